@@ -1,0 +1,3 @@
+from dcgl.cli import main
+
+main()

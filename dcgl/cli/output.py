@@ -1,0 +1,75 @@
+"""Where the commands' results go: answers to standard output, progress and diagnostics to standard error."""
+
+import csv
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn, TextIO
+
+import click
+from rich.console import Console
+
+from dcgl.model.terms import Level
+from dcgl.report.as_json import dumps
+from dcgl.report.summary import Report
+from dcgl.report.terminal import plain, print_answer, print_diagnostics, print_report
+
+_FORMULA = re.compile(r"[-+=@]")
+
+
+def console(stderr: bool = False) -> Console:
+    """Output to a file or a pipe is not folded to the width of a terminal."""
+    return Console(stderr=stderr, width=None if (sys.stderr if stderr else sys.stdout).isatty() else 200)
+
+
+def finish(report: Report, as_json: bool, plans: list[list[str]] | None = None) -> NoReturn:
+    if as_json:
+        click.echo(dumps(report, plans))
+    elif plans is None:
+        print_report(report, console())
+    else:
+        for answer, plan in zip(report.answers, plans, strict=True):
+            print_answer(answer, console())
+            console().print(plain("".join(f"  {line}\n" for line in plan)), soft_wrap=True)
+    print_diagnostics(report.diagnostics, console(stderr=True))
+    sys.exit(report.status)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """A bar on standard error, if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda what, share: None
+        return
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console(stderr=True), transient=True) as bar:
+        task = bar.add_task("starting", total=1.001)
+        yield lambda what, share: bar.update(task, description=plain(what).plain, completed=share)
+
+
+def write_table(columns: dict[str, list[Level]], path: Path | None) -> None:
+    """As CSV, to standard output or to a file. A file is replaced only once all of it is written."""
+    if path is None:
+        _write_csv(columns, sys.stdout, ",")
+        return
+    try:
+        with click.open_file(path, "w", encoding="utf-8", atomic=True) as file:
+            _write_csv(columns, file, "\t" if path.suffix == ".tsv" else ",")  # type: ignore[arg-type]
+    except OSError as failure:
+        raise click.ClickException(f"cannot write {path}: {failure.strerror}") from None
+
+
+def _write_csv(columns: dict[str, list[Level]], file: TextIO, delimiter: str) -> None:
+    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
+    writer.writerow(map(_as_text, columns))
+    cells = [map(_as_text, column) if isinstance(column[0], str) else column for column in columns.values()]
+    writer.writerows(zip(*cells, strict=True))
+
+
+def _as_text(cell: Level) -> Level:
+    """A space in front keeps a spreadsheet from running text as a formula, and is dropped when dcgl reads it."""
+    return f" {cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell

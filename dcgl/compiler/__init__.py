@@ -1,0 +1,1 @@
+"""From a model and its table to a torch module."""

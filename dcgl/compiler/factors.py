@@ -1,0 +1,67 @@
+"""A fitted conditional distribution: a family, and the heads that give its parameters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from dcgl.compiler.candidates import Candidate, shaped
+from dcgl.compiler.heads import Head
+from dcgl.compiler.records import Members
+from dcgl.units import Unit
+from dcgl.units.base import Written
+
+
+@dataclass(frozen=True)
+class Quality:
+    heldout_loglik: float
+    misfit: float
+    """The largest gap between the held-out ranks' distribution and the uniform one, where it is too large for chance."""
+
+
+class Factor(nn.Module):
+    def __init__(
+        self,
+        candidate: Candidate,
+        heads: dict[str, Head],
+        levels: Tensor | None,
+        shape: tuple[Tensor, Tensor] | None,
+        quality: Quality,
+    ) -> None:
+        """`heads` has those of `mean`, `spread` and `spike` that are learned. `shape` is knots and their heights."""
+        super().__init__()
+        self.candidate, self.levels, self.quality = candidate, levels, quality
+        self.heads = nn.ModuleDict(heads)
+        self.knots = None if shape is None else shape[0]
+        self.heights = None if shape is None else nn.Parameter(shape[1])
+
+    @property
+    def conditioner(self) -> str:
+        """That of its mean, or if the mean is written out, of its spread."""
+        return self._head("mean" if "mean" in self.heads else "spread").conditioner.replace("constant", "linear")
+
+    @property
+    def width(self) -> int:
+        """How many numbers it holds for each draw, at most."""
+        return max(max(self._head(name).coefficients.shape[1:]) for name in self.heads)
+
+    def forward(self, predictors: Sequence[Tensor], written: Written, members: Members) -> Unit:
+        given = {name: head(predictors, members) for name, head in self.heads.items()}
+        written = written if self.levels is None else {**written, "levels": self.levels}
+        unit = self.candidate.smooth(given.get("mean"), given.get("spread"), written)
+        if self.knots is not None and self.heights is not None:
+            unit = shaped(unit, self.knots, self.heights[: members.size, None, None])
+        return self.candidate.wrapped(unit, given.get("spike"))
+
+    def lacks_rows(self, predictors: Sequence[Tensor]) -> Tensor:
+        return (
+            self._head("mean").lacks_rows(predictors)
+            if "mean" in self.heads
+            else torch.zeros(1, 1, 1, dtype=torch.bool)
+        )
+
+    def _head(self, name: str) -> Head:
+        head = self.heads[name]
+        assert isinstance(head, Head)
+        return head

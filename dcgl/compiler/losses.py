@@ -1,0 +1,89 @@
+"""The losses by which a mean is fitted. Each is least at the target's mean, whatever the target's distribution.
+
+`raw` is the conditioner's output, with the target's components along the last axis.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+_MAX_LOG = 40.0
+_FLOOR = 1e-15
+
+
+class Loss(ABC):
+    ridge = 1e-3
+    """The weak prior precision of a slope, which keeps a fit finite where the data does not settle it."""
+
+    @abstractmethod
+    def deviance(self, raw: Tensor, target: Tensor) -> Tensor:
+        """Half the deviance of each row: 0 for a perfect fit."""
+
+    @abstractmethod
+    def derivatives(self, raw: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient, and the diagonal of the curvature (for classes, before its rank-one part is taken off)."""
+
+    def mean(self, raw: Tensor) -> Tensor:
+        return raw.clamp(-_MAX_LOG, _MAX_LOG).exp()
+
+    def link(self, mean: Tensor) -> Tensor:
+        return mean.clamp(min=_FLOOR).log()
+
+
+class Squared(Loss):
+    def deviance(self, raw: Tensor, target: Tensor) -> Tensor:
+        return 0.5 * (raw - target)[..., 0] ** 2
+
+    def derivatives(self, raw: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return raw - target, torch.ones_like(raw)
+
+    def mean(self, raw: Tensor) -> Tensor:
+        return raw
+
+    def link(self, mean: Tensor) -> Tensor:
+        return mean
+
+
+class Count(Loss):
+    """The Poisson deviance."""
+
+    ridge = 0.01
+
+    def deviance(self, raw: Tensor, target: Tensor) -> Tensor:
+        return (self.mean(raw) - target * (raw + 1) + torch.xlogy(target, target))[..., 0]
+
+    def derivatives(self, raw: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        mean = self.mean(raw)
+        return mean - target, mean
+
+
+class Relative(Loss):
+    """The Gamma deviance, for a positive target whose errors are in proportion to its mean."""
+
+    def deviance(self, raw: Tensor, target: Tensor) -> Tensor:
+        excess = target.log() - raw
+        return (self.mean(excess) - 1 - excess)[..., 0]
+
+    def derivatives(self, raw: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        ratio = target / self.mean(raw)
+        return 1 - ratio, ratio
+
+
+class Class(Loss):
+    """Cross-entropy, with a logit for every class."""
+
+    ridge = 0.1
+
+    def deviance(self, raw: Tensor, target: Tensor) -> Tensor:
+        return -(target * raw.log_softmax(-1)).sum(-1)
+
+    def derivatives(self, raw: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        mean = self.mean(raw)
+        return mean - target, mean
+
+    def mean(self, raw: Tensor) -> Tensor:
+        return raw.softmax(-1)
+
+
+LOSSES: dict[str, Loss] = {"squared": Squared(), "count": Count(), "relative": Relative(), "class": Class()}

@@ -1,0 +1,52 @@
+"""The network of the Graphical Conditioner: a stack of members, each of which sees its own node's parents alone."""
+
+from dataclasses import dataclass
+from math import prod, sqrt
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+
+def squash(features: Tensor) -> Tensor:
+    """Draws in the far tails, so that a few extreme rows do not set the scale of the hidden units."""
+    return (3 * torch.asinh(features / 3)).float()
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes of a member. Its weights are one flat row, so that a stack of members is one tensor."""
+
+    inputs: int
+    width: int
+    depth: int
+    outputs: int
+
+    @property
+    def parts(self) -> list[tuple[int, int]]:
+        """The hidden layers' weights and biases in turn; then the output's weights, linear skip and bias."""
+        sizes = [self.inputs] + [self.width] * (self.depth - 1)
+        hidden = [part for size in sizes for part in [(size, self.width), (1, self.width)]]
+        return [*hidden, (self.width, self.outputs), (self.inputs, self.outputs), (1, self.outputs)]
+
+    def unpack(self, stack: Tensor) -> list[Tensor]:
+        pieces = stack.split([prod(part) for part in self.parts], 1)
+        return [piece.unflatten(1, part) for piece, part in zip(pieces, self.parts, strict=True)]
+
+    def initial(self, members: int, used: int, rng: torch.Generator) -> Tensor:
+        """Members that read their first `used` inputs and, with their output layers at 0, so far change nothing."""
+        stack = torch.zeros(members, sum(map(prod, self.parts)))
+        parts = self.unpack(stack)
+        for layer in range(self.depth):
+            weight, bias = parts[2 * layer], parts[2 * layer + 1]
+            size = self.width if layer else used
+            weight[:, :size] = torch.randn(members, size, self.width, generator=rng) / sqrt(size)
+            bias[:] = 0.5 * torch.randn(bias.shape, generator=rng)
+        return stack
+
+
+def hidden(layers: list[Tensor], squashed: Tensor) -> Tensor:
+    """The last hidden layer. The inputs are [members, rows, columns], and so is the result."""
+    for weight, bias in zip(layers[::2], layers[1::2], strict=True):
+        squashed = silu(torch.baddbmm(bias, squashed, weight))
+    return squashed

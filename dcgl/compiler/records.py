@@ -1,0 +1,150 @@
+"""The table as training sees it: distinct rows with their counts, dealt into folds, and reweighed for each replicate.
+
+Rows are sorted and merged first, so nothing that follows depends on their order, or on whether equal rows were written
+out or counted.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import blake2b
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dcgl.data.cells import Floats, Indices
+from dcgl.data.table import Table
+
+MAX_REPLICATES = 1000
+MIN_REPLICATES = 40
+_REPLICATE_CELLS = 2**22
+
+
+def generator(*key: object) -> torch.Generator:
+    """A source of random numbers that depends on the key alone."""
+    return torch.Generator().manual_seed(int.from_bytes(blake2b(repr(key).encode(), digest_size=7).digest()))
+
+
+@dataclass(frozen=True)
+class Members:
+    """The leading axis of every fitted number: a member for each fold, then `rounds` replicates of each of those."""
+
+    folds: int = 1
+    rounds: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.folds * (1 + self.rounds)
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    values: dict[str, Tensor]
+    count: Tensor
+    weight: Tensor
+    """The count times the sampling weight, scaled so that a row weighs 1 on average."""
+    fold: Tensor
+    cluster: Tensor | None
+    members: Members
+    seed: int
+    distinct_of_record: Tensor
+    distinct_of_row: Tensor
+    """Which distinct row each row of the table is."""
+
+    def __len__(self) -> int:
+        return len(self.count)
+
+    @cached_property
+    def units(self) -> int:
+        """How many independent observations there are."""
+        return int(self.count.sum() if self.cluster is None else self.cluster.max() + 1)
+
+    @cached_property
+    def excess(self) -> Tensor:
+        """By how much each replicate's Bayesian-bootstrap weight of each record differs from 1."""
+        rng = np.random.default_rng([self.seed, 1])
+        counts = self.count.numpy() if self.cluster is None else np.ones(self.units)
+        rows = [
+            (rng.standard_gamma(counts) / counts - 1).astype(np.float32)
+            for _ in range(self.members.size - self.members.folds)
+        ]
+        excess = torch.from_numpy(np.stack(rows))
+        return excess if self.cluster is None else excess[:, self.cluster]
+
+    def reweighed(self, weight: Tensor, members: Members) -> Iterator[Tensor]:
+        """The weights of these members, a few members at a time."""
+        yield weight.expand(members.folds, -1)
+        if members.rounds:
+            for excess in self.excess[: members.size - members.folds].split(max(1, _REPLICATE_CELLS // len(self))):
+                yield weight * (1 + excess.double()).clamp(min=1e-12)
+
+    def totals(self, group: Tensor, members: Members) -> Tensor:
+        """The weight in each group of records, for each member."""
+        size = int(group.max()) + 1
+        return torch.cat(
+            [
+                each.new_zeros(len(each), size).index_add_(1, group, each)
+                for each in self.reweighed(self.weight, members)
+            ]
+        )
+
+    def held_out(self, per_fold: Tensor) -> Tensor:
+        """For each record, the entry of the member that did not train on it."""
+        return per_fold[self.fold, torch.arange(len(self))]
+
+    def training(self, weight: Tensor) -> Tensor:
+        """Each member's weights, which are 0 in its own fold."""
+        return weight * (self.fold != torch.arange(self.members.folds)[:, None])
+
+    def gain(self, difference: Tensor, weight: Tensor) -> float:
+        """The weighted mean of a per-row difference, in standard errors."""
+        difference = torch.where(weight > 0, difference, 0).nan_to_num(nan=-1e6, neginf=-1e6, posinf=1e6)
+        total = weight @ difference
+        centred = weight * (difference - total / weight.sum())
+        if self.cluster is None:
+            variance = (centred**2 / self.count).sum()
+        else:
+            variance = (centred.new_zeros(self.units).index_add_(0, self.cluster, centred) ** 2).sum()
+        return float(total / (variance.sqrt() + 1e-9))
+
+
+def distinct_rows(columns: list[Floats]) -> tuple[Indices, Indices]:
+    """One row of each kind, in sorted order, and the kind of each row. Missing cells are alike."""
+    keys = [np.where(np.isnan(column), np.inf, column) for column in columns]
+    order = np.lexsort(keys[::-1])
+    starts = np.ones(len(order), dtype=bool)
+    starts[1:] = np.any([key[order][1:] != key[order][:-1] for key in keys], axis=0)
+    kind = np.empty(len(order), dtype=np.intp)
+    kind[order] = starts.cumsum() - 1
+    return order[starts], kind
+
+
+def records_of(table: Table, folds: int, seed: int) -> Records:
+    rng = np.random.default_rng([seed, 0])
+    clusters = [] if table.clusters is None else [table.clusters]
+    first, kind = distinct_rows([*(table.values[name] for name in sorted(table.values)), table.survey, *clusters])
+    totals = np.bincount(kind, table.counts).astype(np.int64)
+
+    cluster = np.unique(clusters[0][first], return_inverse=True)[1] if clusters else None
+    dealt = np.zeros((len(first), folds), dtype=np.int64)
+    turns = rng.permutation(len(first)) if cluster is None else rng.permutation(cluster.max() + 1)[cluster]
+    dealt[np.arange(len(first)), turns % folds] = totals
+    if cluster is None:
+        dealt[totals > 1] = rng.multinomial(totals[totals > 1], np.full(folds, 1 / folds))
+    distinct, fold = dealt.nonzero()
+
+    rows, count = first[distinct], dealt[distinct, fold].astype(np.float64)
+    weight = count * table.survey[rows]
+    replicates = np.clip(_REPLICATE_CELLS // len(rows), MIN_REPLICATES, MAX_REPLICATES)
+    return Records(
+        {name: torch.from_numpy(values[rows]) for name, values in table.values.items()},
+        torch.from_numpy(count),
+        torch.from_numpy(weight * (count.sum() / weight.sum())),
+        torch.from_numpy(fold),
+        None if cluster is None else torch.from_numpy(cluster[distinct]),
+        Members(folds, -(-int(replicates) // folds)),
+        seed,
+        torch.from_numpy(distinct),
+        torch.from_numpy(kind),
+    )

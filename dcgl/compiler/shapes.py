@@ -1,0 +1,56 @@
+"""Fits the shape of an Empirical unit to held-out residuals."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dcgl.compiler.records import Records
+from dcgl.units.empirical import Empirical, centred
+from dcgl.units.scores import below
+
+KNOT_COUNTS = (5, 9, 17, 33)
+ROWS_PER_KNOT = 20
+ROWS_IN_TAIL = 4
+LEAST_SLOPE = 0.01
+"""As a share of the average slope. It keeps tied residuals from making the density infinite."""
+
+
+@dataclass(frozen=True)
+class Residuals:
+    ascending: Tensor
+    order: Tensor
+    weight: Tensor
+    records: Records
+
+    @classmethod
+    def of(cls, residuals: Tensor, weight: Tensor, records: Records) -> "Residuals":
+        ascending, order = torch.where(weight > 0, residuals, 0).sort(stable=True)
+        return cls(ascending, order, weight, records)
+
+    def knot_choices(self) -> list[Tensor]:
+        rows = float(self.records.count[self.weight > 0].sum())
+        reach = float(torch.special.ndtri(torch.tensor(1 - min(0.15, ROWS_IN_TAIL / rows))).clamp(max=4))
+        counts = [count for count in KNOT_COUNTS if count == KNOT_COUNTS[0] or count * ROWS_PER_KNOT <= rows]
+        return [torch.linspace(-reach, reach, count, dtype=torch.float64) for count in counts]
+
+    def held_out(self, loc: Tensor, scale: Tensor, knots: Tensor) -> Empirical:
+        """For each record, the unit whose shape comes from the other folds."""
+        return Empirical(loc, scale, knots, self._heights(self.records.training(self.weight), knots)[self.records.fold])
+
+    def members(self, knots: Tensor) -> Tensor:
+        """The heights for every member. The spread has replicates of its own, so these differ in shape alone."""
+        heights, sizes = [], []
+        for weights in self.records.reweighed(self.weight, self.records.members):
+            heights.append(self._heights(weights, knots))
+            sizes.append((weights[:, self.order] @ self.ascending**2 / weights.sum(1)).sqrt() + 1e-300)
+        size = torch.cat(sizes)
+        return torch.cat(heights) * (size[0] / size)[:, None]
+
+    def _heights(self, weights: Tensor, knots: Tensor) -> Tensor:
+        cumulative = weights[:, self.order].cumsum(1)
+        places = torch.searchsorted(cumulative, below(knots) * cumulative[:, -1:])
+        quantiles = self.ascending[places.clamp(max=len(self.order) - 1)]
+        rises = quantiles.diff()
+        rises = rises.maximum(LEAST_SLOPE * rises.mean(1, keepdim=True) + 1e-9)
+        return centred(knots, torch.nn.functional.pad(rises.cumsum(1), (1, 0)))

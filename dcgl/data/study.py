@@ -1,0 +1,180 @@
+"""A graph joined with its table: all that verdicts and plans may depend on."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dcgl.data.identities import as_formula
+from dcgl.data.sheet import read_file, read_frame
+from dcgl.data.table import Table, columns_of, read_table, wanted_columns
+from dcgl.diagnostics import Cell, Log, Span, error, listed
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import evaluate
+from dcgl.model.domains import Domain
+from dcgl.model.graph import Data, Graph, Node
+from dcgl.model.printer import show
+from dcgl.model.typecheck import node_domains
+
+MAX_TABLE_ENTRIES = 16_384
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    graph: Graph
+    domains: dict[str, Domain]
+    table: Table | None = None
+    _other_tables: dict[tuple[Path, tuple[str, ...]], Table] = field(default_factory=dict)
+
+    @cached_property
+    def gaps(self) -> dict[str, int]:
+        """How many cells are missing, for each learned node that misses any."""
+        if self.table is None:
+            return {}
+        learned = [name for name in self.table.values if self.graph.nodes[name].is_learned]
+        counts = {name: int(self.table.counts[np.isnan(self.table.values[name])].sum()) for name in learned}
+        return {name: count for name, count in counts.items() if count}
+
+    @cached_property
+    def selected(self) -> set[str]:
+        """The nodes that `where` reads."""
+        if not (self.graph.data and self.graph.data.where):
+            return set()
+        selected = set()
+        for column in t.names_in(self.graph.data.where):
+            readers = [node for node in self.graph.nodes.values() if column in columns_of(node)]
+            direct = [node for node in readers if node.source is None or isinstance(node.source, t.Var)]
+            selected |= {node.name for node in direct or readers}
+        return selected
+
+    def rows(self, sweep: t.RowsOf, log: Log) -> Table | None:
+        """The table that a sweep runs over. None if that is the model's own, and the model has none."""
+        table = self.table
+        if sweep.path:
+            key = sweep.path, sweep.nodes
+            if key not in self._other_tables:
+                self._other_tables[key] = self._read_other(sweep.path, sweep, log)
+            table = self._other_tables[key]
+        for name in sweep.nodes:
+            if self.graph.nodes[name].latent or (table and name not in table.values):
+                raise error("unknown-column", sweep.span, f"these rows have no column for {name}")
+        return table
+
+    def _read_other(self, path: Path, sweep: t.RowsOf, log: Log) -> Table:
+        own = self.graph.data or Data(sweep.span)
+        data = Data(sweep.span, missing=own.missing)
+        sheet = read_file(path, wanted_columns(self.graph, data), own.encoding, sweep.span)
+        named = self.graph.ancestors(sweep.nodes) if sweep.nodes else self.graph.nodes
+        graph = replace(self.graph, nodes={name: node for name, node in self.graph.nodes.items() if name in named})
+        found = Log()
+        known = {name: domain for name, domain in self.domains.items() if domain.kind != "unknown"}
+        needed = {name for name in sweep.nodes if not graph.nodes[name].formula}
+        table = _with_formulas(read_table(sheet, graph, data, needed, found, known), graph, found)
+        found.stop_if_failed()
+        log.add(*found)
+        if not table.values:
+            hint = f"its columns are {listed(sheet.header)}"
+            raise error("unknown-column", sweep.span, f"{path} has no column for any node", hint, Cell(str(path)))
+        return table
+
+
+def join(graph: Graph, given: Any, log: Log) -> Study:
+    """The graph with its data: the frame or path `given`, else the file that it names, else none."""
+    data = graph.data or Data(Span(graph.source))
+    source = data.path if given is None else given
+    table = None
+    if source is not None:
+        with log.catching():
+            wanted = wanted_columns(graph, data)
+            if isinstance(source, str | Path):
+                sheet = read_file(Path(source), wanted, data.encoding, data.span)
+            else:
+                sheet = read_frame(source, wanted, data.span)
+            table = read_table(sheet, graph, data, _needed(graph, set(sheet.columns)), log, {})
+    domains = node_domains(graph, table.domains if table else {}, log)
+    if table is None or log.failed:
+        return Study(graph, domains)
+
+    table = _with_formulas(table, graph, log)
+    for node in graph.nodes.values():
+        with log.catching():
+            _check_learnable(node, graph, table, domains)
+    if log.failed:
+        return Study(graph, domains)
+    exact = {name: each for name, node in graph.nodes.items() if (each := as_formula(node, table, domains, log))}
+    return Study(replace(graph, nodes=graph.nodes | exact), domains, table)
+
+
+def _needed(graph: Graph, columns: set[str]) -> set[str]:
+    """The nodes that must have a column: those that are learned, and those that a learned one is computed from."""
+    needed = {
+        name for name, node in graph.nodes.items() if (node.is_learned or name in graph.parametric) and not node.formula
+    }
+    for name, node in reversed(graph.nodes.items()):
+        if name in needed and (not node.formula or name not in columns or name in graph.parametric):
+            needed.update(node.parents)
+    return {name for name in needed if not graph.nodes[name].formula}
+
+
+def _with_formulas(table: Table, graph: Graph, log: Log) -> Table:
+    """The table with a column for each deterministic node whose parents have one."""
+    values = dict(table.values)
+    for name, node in graph.nodes.items():
+        if node.formula and name in graph.parametric:
+            values.pop(name, None)
+        if not node.formula or node.params or not all(parent in values for parent in node.parents):
+            continue
+        computed = evaluate(np, node.formula, lambda leaf: values[leaf.name])  # type: ignore[attr-defined]
+        computed = np.broadcast_to(computed, table.counts.shape)
+        present = reduce(np.logical_and, [~np.isnan(values[parent]) for parent in node.parents], table.counts > 0)
+        if (faulty := present & ~np.isfinite(computed)).any():
+            message = f"{show(node.formula)} is {computed[faulty][0]} in this row"
+            log.add(*error("not-finite", node.formula.span, message, cell=table.cell(int(faulty.argmax()))).diagnostics)
+        stored = values.get(name, computed)
+        if (differs := present & ~np.isnan(stored) & ~np.isclose(stored, computed, rtol=5e-3, atol=1e-9)).any():
+            message = f"the column {name} differs from this formula in {differs.sum():,} rows; the formula is used"
+            log.warn("formula-differs", node.span, message, cell=table.cell(int(differs.argmax()), name))
+        values[name] = np.where(np.isfinite(computed), computed, stored if name in values else np.nan)
+    return replace(table, values=values)
+
+
+def _check_learnable(node: Node, graph: Graph, table: Table, domains: dict[str, Domain]) -> None:
+    if node.formula or node.latent or not (node.is_learned or node.name in graph.parametric):
+        return
+    options = graph.options.updated(node.settings)
+    present = ~np.isnan(table.values[node.name])
+    units = table.counts[present].sum() if table.clusters is None else len(np.unique(table.clusters[present]))
+    if units < max(options.folds, 5):
+        what = "rows" if table.clusters is None else "clusters"
+        message = f"{node.name} has a value in {units:.0f} {what}, and at least {max(options.folds, 5)} are needed"
+        hint = "if each row stands for many, name the column of counts: data ... weight COLUMN"
+        raise error("too-few-rows", node.span, message, hint if present.all() else None, Cell(table.name))
+    for parent in node.parents:
+        if parent in table.values and (absent := np.isnan(table.values[parent])).any():
+            blamed = [name for name in graph.ordered(graph.sources([parent])) if name in table.values] or [parent]
+            row = int(absent.argmax())
+            name = next((name for name in blamed if np.isnan(table.values[name][row])), parent)
+            message = (
+                f"{name} is missing in {np.isnan(table.values[name]).sum():,} rows, "
+                "and a missing cell in a node that has children is not supported yet"
+            )
+            hint = "fill the cells in, or remove the rows if they are missing completely at random"
+            column = next(iter(columns_of(graph.nodes[name])), None)
+            raise error("missing-cell", graph.nodes[name].span, message, hint, table.cell(row, column))
+        if not node.is_written and graph.nodes[parent].formula and parent in graph.parametric:
+            message = f"{parent} depends on a parameter, so it cannot be the parent of a node that is not written out"
+            raise error("parameter", node.span, message, f"write every parameter of {node.name} as a formula")
+    if options.conditioner == "table" and not node.is_written:
+        _check_table(node, domains)
+
+
+def _check_table(node: Node, domains: dict[str, Domain]) -> None:
+    hint = "leave the conditioner out, and one is chosen"
+    if dense := [parent for parent in node.parents if not domains[parent].levels]:
+        message = f"a table needs parents with few levels, and {dense[0]} has many values"
+        raise error("conditioner", node.span, message, hint)
+    if prod(max(1, len(domains[name].levels)) for name in (node.name, *node.parents)) > MAX_TABLE_ENTRIES:
+        raise error("limit", node.span, f"the table of {node.name} would have over {MAX_TABLE_ENTRIES:,} entries", hint)

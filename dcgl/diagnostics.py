@@ -1,0 +1,139 @@
+"""Errors and warnings as data: what is wrong, where in the model, and what to try."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Source:
+    """The text of a model, and the name that messages give it."""
+
+    name: str
+    text: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stretch of a source, by character offsets."""
+
+    source: Source
+    start: int = 0
+    end: int = 0
+
+    @property
+    def text(self) -> str:
+        return self.source.text[self.start : self.end]
+
+    @property
+    def line(self) -> int:
+        return self.source.text.count("\n", 0, self.start) + 1
+
+    @property
+    def column(self) -> int:
+        return self.start - self.source.text.rfind("\n", 0, self.start)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A place in a table. Rows are numbered as a spreadsheet shows them, the header included."""
+
+    file: str
+    row: int | None = None
+    column: str | None = None
+
+    def __str__(self) -> str:
+        row = f", row {self.row}" if self.row is not None else ""
+        return self.file + row + (f", column {self.column}" if self.column is not None else "")
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    code: str
+    span: Span
+    message: str
+    hint: str | None = None
+    cell: Cell | None = None
+    severity: Literal["error", "warning"] = "error"
+
+    def __str__(self) -> str:
+        span = self.span
+        line, start = span.source.text.split("\n")[span.line - 1].replace("\t", " "), span.column - 1
+        cut = max(0, start - 80)
+        line, start = line[cut : start + 120], start - cut
+        gutter = " " * len(str(span.line))
+        carets = "^" * max(1, min(span.end - span.start, len(line) - start))
+        lines = [
+            f"{self.severity}[{self.code}]: {self.message}",
+            f"{gutter}--> {span.source.name}:{span.line}:{span.column}",
+            f"{span.line} | {line}",
+            f"{gutter} | {' ' * start}{carets}",
+        ]
+        notes = [f"{gutter} = {label}: {note}" for label, note in [("data", self.cell), ("hint", self.hint)] if note]
+        return "\n".join(lines + notes)
+
+
+class DcglError(Exception):
+    """Mistakes in a model, its data or a query. `diagnostics` lists them all."""
+
+    def __init__(self, *diagnostics: Diagnostic) -> None:
+        super().__init__(*diagnostics)
+        self.diagnostics = list(diagnostics)
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self.diagnostics))
+
+
+def error(code: str, span: Span, message: str, hint: str | None = None, cell: Cell | None = None) -> DcglError:
+    return DcglError(Diagnostic(code, span, message, hint, cell))
+
+
+def unsupported(span: Span, what: str, hint: str | None = None) -> DcglError:
+    return error("not-supported", span, f"{what} is not supported yet", hint)
+
+
+class Log:
+    """Gathers diagnostics, so that one run reports every mistake."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Diagnostic, None] = {}
+
+    def __iter__(self) -> Iterator[Diagnostic]:
+        return iter(sorted(self._seen, key=lambda each: (each.span.source.name, each.span.start)))
+
+    @property
+    def failed(self) -> bool:
+        return any(each.severity == "error" for each in self._seen)
+
+    def add(self, *diagnostics: Diagnostic) -> None:
+        self._seen.update(dict.fromkeys(diagnostics))
+
+    def warn(self, code: str, span: Span, message: str, hint: str | None = None, cell: Cell | None = None) -> None:
+        self.add(Diagnostic(code, span, message, hint, cell, "warning"))
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        """Record an error raised in the block, and go on after it."""
+        try:
+            yield
+        except DcglError as failure:
+            self.add(*failure.diagnostics)
+
+    def stop_if_failed(self) -> None:
+        if self.failed:
+            raise DcglError(*self)
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """A hint that offers the choice most like a misspelt word, if any is like it."""
+    by_case = {choice.casefold(): choice for choice in choices}
+    matches = get_close_matches(word.casefold(), by_case, n=1, cutoff=0.6)
+    return f"did you mean {by_case[matches[0]]}?" if matches else None
+
+
+def listed(words: Iterable[str], most: int = 12) -> str:
+    """The words as a comma-separated list, cut short if there are many."""
+    every = list(words)
+    return ", ".join(every[:most]) + (f" and {len(every) - most} more" if len(every) > most else "")

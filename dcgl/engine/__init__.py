@@ -1,0 +1,1 @@
+"""From a plan and a module to an answer."""

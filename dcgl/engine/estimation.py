@@ -1,0 +1,173 @@
+"""Draws until the Monte Carlo error no longer matters, and turns the replicates into an interval."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import ceil, log2, sqrt
+
+import torch
+from scipy.special import ndtr, stdtrit
+from torch import Tensor
+
+from dcgl.compiler.records import MIN_REPLICATES, Members, generator
+from dcgl.engine.evaluation import BATCHES, FEW_DRAWS, Evaluation, Shares, Trace, merge, middle
+from dcgl.engine.mishaps import impossible
+from dcgl.engine.runner import Runner
+from dcgl.model import terms as t
+from dcgl.model.options import Options
+from dcgl.planner.sweeps import Points
+
+BESIDE_INTERVAL = 0.05
+"""The Monte Carlo error to reach, as a share of the standard error."""
+BESIDE_SPREAD = 5e-4
+"""The same where nothing is learned, as a share of the spread of what is averaged."""
+IN_REPLICATES = 0.3
+"""The same for how far each replicate is from the fit. It widens an interval by at most 5%."""
+REPLICATE_WORK = 2**23
+UNSEEN_EVENT_DRAWS = 2**18
+"""How long to look for an event that has not occurred yet."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: Tensor
+    mc_error: Tensor
+    replicates: Tensor | None
+    shares: Shares
+
+
+@dataclass(frozen=True)
+class _Round:
+    values: Tensor
+    """[batches, members, points]"""
+    traces: list[list[Trace]]
+    shares: Shares
+    work: int
+
+    @property
+    def is_last(self) -> bool:
+        return all(trace.is_capped for trace in self.traces[0])
+
+
+def estimate(
+    term: t.Term, points: Points, runner: Runner, options: Options, learned: bool, progress: Callable[[float], None]
+) -> Estimate:
+    jumps = any(
+        isinstance(each, t.Reduce | t.Measure) and each.kind in ("quantile", "argmin", "argmax")
+        for each in t.walk(term)
+    )
+    fit = Members(runner.module.options.folds) if learned else Members()
+
+    def run(members: Members, effort: int, guards: bool = False) -> _Round:
+        passes, values, shares, exact = [], [], {}, {}  # type: ignore[var-annotated]
+        for batch in range(BATCHES):
+            seed = generator(options.seed, batch).initial_seed()
+            evaluation = Evaluation(runner, members, seed, effort, options.draws, guards and not batch, exact)
+            values.append(evaluation.value(term, points, shares).expand(members.size, points.size))
+            passes.append(evaluation)
+            progress((batch + 1) / BATCHES)
+            if not evaluation.traces:
+                break
+        return _Round(torch.stack(values), [each.traces for each in passes], shares, passes[0].work)
+
+    def refine(current: _Round, members: Members, effort: int, excess: Callable[[_Round], float]) -> tuple[_Round, int]:
+        while not current.is_last and (ratio := max(excess(current), _starved(current))) > 1:
+            effort += min(4, ceil(1.3 * log2(min(ratio, 100))))
+            current = run(members, effort)
+        return current, effort
+
+    first = run(fit, 0, guards=learned)
+    current, effort = refine(first, fit, 0, lambda _: 0)
+    _require_evidence(current)
+    replicates, scale = None, torch.zeros(points.size)
+    if learned:
+        most = runner.module.records.members.rounds
+        members = Members(
+            fit.folds,
+            min(most, max(ceil(MIN_REPLICATES / fit.folds), REPLICATE_WORK // (fit.folds * max(1, current.work)))),
+        )
+        wide, effort = refine(run(members, effort), members, effort, lambda each: _noise_in_replicates(each, fit.folds))
+        replicates = middle(wide.values, jumps)[fit.folds :] - middle(wide.values[:, 0], jumps)
+        current, scale = _Round(wide.values[:, :1], wide.traces, wide.shares, wide.work), _deviation(replicates)
+        if current.is_last and current.traces[0] and not options.draws:
+            current = run(fit, effort)
+    current, _ = refine(current, fit, effort, lambda each: _noise_in_value(each, scale))
+
+    shares = {key: share for key, share in first.shares.items() if key[0] != "draws"}
+    merge(shares, current.shares)
+    value = middle(current.values[:, 0], jumps)
+    return Estimate(value, _error(current.values[:, 0]), None if replicates is None else value + replicates, shares)
+
+
+def interval(estimate: Estimate, level: float, units: int) -> tuple[Tensor, Tensor]:
+    """A t interval from the replicates' spread; or if they are clearly skewed, their percentiles."""
+    assert estimate.replicates is not None
+    moves, count = estimate.replicates - estimate.value, len(estimate.replicates)
+    # Few replicates and few independent rows both leave the standard error uncertain.
+    from_units, from_both = (
+        float(stdtrit(freedom, (1 + level) / 2)) for freedom in (units - 1, 1 / (1 / (count - 1) + 1 / (units - 1)))
+    )
+    deviation = _deviation(moves)
+    half = from_both * (deviation**2 + estimate.mc_error**2).sqrt()
+    skew = (((moves - moves.nanmean(0)) / deviation) ** 3).nanmean(0)
+    reach = min(from_units, float(torch.special.ndtri(torch.tensor(1 - 1 / (count + 1)))))
+    tails = torch.tensor([ndtr(-reach), ndtr(reach)], dtype=torch.float64)
+    low, high = torch.cat([each.nanquantile(tails, 0) for each in moves.split(4096, 1)], 1) * (from_both / reach)
+    skewed = ~(skew.abs() <= max(0.5, 3 * sqrt(6 / count)))
+    return estimate.value + torch.where(skewed, low.clamp(max=0), -half), estimate.value + torch.where(
+        skewed, high.clamp(min=0), half
+    )
+
+
+def _deviation(values: Tensor) -> Tensor:
+    count = (~values.isnan()).sum(0)
+    return (((values - values.nanmean(0)) ** 2).nansum(0) / (count - 1).clamp(min=1)).sqrt()
+
+
+def _error(batches: Tensor) -> Tensor:
+    return (_deviation(batches - batches.nanmedian(0).values) / (~batches.isnan()).sum(0).sqrt()).nan_to_num()
+
+
+def _excess(error: Tensor, tolerance: Tensor) -> float:
+    """How many times too large the errors are. Each is itself uncertain, so a few among many may be somewhat over."""
+    ratios = torch.where(error > 0, error / tolerance, 0).nan_to_num(0, 100).sort().values
+    return max(float(ratios[int(0.9 * len(ratios))]), float(ratios[-1]) / 3)
+
+
+def _noise_in_replicates(current: _Round, folds: int) -> float:
+    moves = current.values[:, folds:] - current.values[:, :1]
+    return _excess(
+        _error(moves).square().mean(0).sqrt(), IN_REPLICATES * _deviation(moves.nanmean(0)) + _rounding(current)
+    )
+
+
+def _noise_in_value(current: _Round, scale: Tensor) -> float:
+    error, certain = _error(current.values[:, 0]), scale <= _rounding(current)
+    ratios = [_excess(torch.where(certain, 0, error), BESIDE_INTERVAL * scale)]
+    if certain.all() or (certain & (error > _rounding(current))).any():
+        for traces in zip(*current.traces, strict=True):
+            values, spread = torch.stack([each.value for each in traces]), torch.stack([each.spread for each in traces])
+            ratios.append(_excess(_error(values), BESIDE_SPREAD * spread.nanmean(0) + 1e-12 * values.nanmean(0).abs()))
+    return max(ratios)
+
+
+def _rounding(current: _Round) -> Tensor:
+    return 1e-12 * current.values[:, 0].nanmean(0).abs()
+
+
+def _starved(current: _Round) -> float:
+    """Above 1 while the weights leave too few effective draws, or an event that is asked about has never occurred."""
+    ratios = [0.0]
+    for traces in zip(*current.traces, strict=True):
+        effective = torch.stack([each.effective for each in traces]).amin(0) * BATCHES
+        ratios.append(float((4 * FEW_DRAWS / effective).max().sqrt()))
+        never = (torch.stack([each.spread for each in traces]) == 0).all()
+        if never and traces[0].measure.kind in ("P", "density", "E"):
+            ratios.append(sqrt(UNSEEN_EVENT_DRAWS / (traces[0].particles * traces[0].points.size * BATCHES)))
+    return max(ratios)
+
+
+def _require_evidence(current: _Round) -> None:
+    for traces in zip(*current.traces, strict=True):
+        if (empty := (torch.stack([each.effective for each in traces]) == 0).all(0)).any():
+            first = traces[0]
+            raise impossible(first.measure, first.points, int(empty.int().argmax()), draws=first.particles * BATCHES)

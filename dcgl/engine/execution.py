@@ -1,0 +1,165 @@
+"""Runs a plan's steps on a chunk of particles."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from dcgl.compiler.factors import Factor
+from dcgl.compiler.module import DeepCausalGraph
+from dcgl.compiler.records import Members
+from dcgl.compiler.written import gathered, violations, written_unit
+from dcgl.diagnostics import error, listed
+from dcgl.engine.noise import Noise
+from dcgl.engine.particles import Particles
+from dcgl.families import FAMILIES, REQUIREMENTS
+from dcgl.identify.worlds import Apply, Known
+from dcgl.model.arithmetic import apply, look_up
+from dcgl.model.printer import show_level
+from dcgl.planner.plan import Beyond, Cell, Closed, Draw, FactorKey, Mechanism, Plan
+from dcgl.units import Unit
+from dcgl.units.bernoulli import Bernoulli
+from dcgl.units.ordinal import Ordinal
+
+RARE = 0.01
+CENTRAL_SCORE = 2.5758293035489004
+"""The central 99% of a distribution lies within this score."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """All of one shape: [members or 1, points or 1, particles]. An output is 0 wherever the weight is."""
+
+    outputs: list[Tensor]
+    log_weight: Tensor
+    rows: Tensor
+    is_weighted: bool
+    """Whether the weight can differ from one particle to the next."""
+
+
+class Execution:
+    def __init__(
+        self, plan: Plan, module: DeepCausalGraph, members: Members, known: Mapping[int, Tensor], particles: Particles
+    ) -> None:
+        self.plan, self.module, self.members, self.particles = plan, module, members, particles
+        self.factors: dict[FactorKey, Factor] = module.factors_for(plan.factors)
+        self.values = dict(known)
+        self.units: dict[int, Unit] = {}
+        self.log_weight = particles.log_weight
+        self.noises: dict[Hashable, Noise] = defaultdict(lambda: Noise(particles))
+        self.earlier: dict[Hashable, list[tuple[int, Tensor]]] = defaultdict(list)
+
+    def run(self) -> Outcome:
+        values, filters = self.values, set(self.plan.filters)
+        for number, step in self.plan.steps.items():
+            match step:
+                case Known():
+                    pass
+                case Apply(_, args, keys) if keys:
+                    width = len(keys.rows[0])
+                    entries = [
+                        values[arg].squeeze() if values[arg].numel() == 1 else values[arg] for arg in args[width:]
+                    ]
+                    values[number] = look_up(torch, keys, [values[arg] for arg in args[:width]], entries)
+                case Apply(name, args):
+                    values[number] = apply(torch, name, [values[arg] for arg in args])
+                case Cell(node):
+                    values[number] = self.particles.cells[node]
+                case Mechanism():
+                    self.units[number] = self._unit(step)
+                case Draw():
+                    values[number] = self._draw(step)
+                case Closed(kind, (mechanism, *value)):
+                    values[number] = self._closed(kind, mechanism, *(values[each] for each in value)).double()
+                case Beyond(node, (value,)):
+                    values[number] = self._beyond(node, values[value]).double()
+            if number in filters:
+                self._weigh((values[number].abs() > 0).double().log())
+        for slope in self.plan.slopes:
+            self._weigh(values[slope].abs().log())
+
+        outputs = [values[output] for output in self.plan.outputs]
+        shape = torch.broadcast_shapes(
+            (1, 1, len(self.particles)), self.log_weight.shape, *(each.shape for each in outputs)
+        )
+        alive = self.log_weight > -torch.inf
+        outputs = [(each if alive.all() else torch.where(alive, each, 0)).expand(shape) for each in outputs]
+        return Outcome(outputs, self.log_weight.expand(shape), self.particles.rows, self.log_weight.shape[2] > 1)
+
+    def _weigh(self, log_weight: Tensor) -> None:
+        self.log_weight = (self.log_weight + log_weight).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+
+    def _unit(self, step: Mechanism) -> Unit:
+        written = gathered({name: [self.values[each] for each in entries] for name, entries in step.written})
+        for name, value in written.items():
+            self._require_valid(step, name, value)
+            written[name] = value.clamp(0, 1) if name in ("p", "probs") else value
+        if step.factor:
+            return self.factors[step.factor]([self.values[each] for each in step.predictors], written, self.members)
+        assert step.distribution is not None
+        return written_unit(step.distribution, written)
+
+    def _require_valid(self, step: Mechanism, name: str, value: Tensor) -> None:
+        """Replicates of a learned parameter may stray past a bound; the fit itself may not."""
+        assert step.distribution is not None
+        family, own = step.distribution.family, slice(self.members.folds)
+        faulty = violations(family, name, value[own]) & (self.log_weight[own] > -torch.inf)
+        if faulty.any():
+            example = value[own].expand(*faulty.shape, *value.shape[3:])[faulty][0].view(-1).tolist()
+            rule = REQUIREMENTS[FAMILIES[family].parameters[name]]
+            message = (
+                f"{name} of {step.node} must be {rule}, and its formula can give {listed(map(show_level, example))}"
+            )
+            hint = "keep it in range, for instance with sigmoid(...), exp(...) or max(...)"
+            raise error("parameter", dict(step.distribution.written)[name].span, message, hint)
+
+    def _draw(self, draw: Draw) -> Tensor:
+        unit, noise = self.units[draw.mechanism], self.noises[draw.noise]
+        if draw.how in ("observe", "enumerate"):
+            value = _levels(unit)[self.particles.digit(draw.levels)] if draw.value is None else self.values[draw.value]
+            self._weigh(noise.observe(draw, unit, value))
+        else:
+            for comparison, bound in draw.bounds:
+                self._weigh(noise.confine(unit.ranked.where(comparison, self.values[bound])))
+            value = noise.sample(draw, unit)
+            # Equal parents and equal noise give an equal value; rounding must not make `y[t = 1] > y` true.
+            for mechanism, earlier in self.earlier[draw.noise]:
+                pairs = zip(self.plan.steps[mechanism].args, self.plan.steps[draw.mechanism].args, strict=True)
+                same = reduce(torch.logical_and, [self.values[a] == self.values[b] for a, b in pairs])
+                value = torch.where(same, earlier, value)
+        self.earlier[draw.noise].append((draw.mechanism, value))
+        return value
+
+    def _closed(self, kind: str, mechanism: int, value: Tensor | None = None) -> Tensor:
+        unit, step = self.units[mechanism].ranked, self.plan.steps[mechanism]
+        assert isinstance(step, Mechanism)
+        if kind == "unseen":
+            assert step.factor is not None
+            return self.factors[step.factor].lacks_rows([self.values[each] for each in step.predictors])
+        if value is None:
+            return unit.mean
+        if kind == "impossible":
+            return unit.loglk(value) == -torch.inf
+        if kind != "unusual":
+            return unit.chance(kind, value)
+        low, high = unit.scores(value)
+        outside = (high < -CENTRAL_SCORE) | (low > CENTRAL_SCORE)
+        if isinstance(unit, Bernoulli | Ordinal):
+            return torch.where(torch.isin(value, _levels(unit)), unit.loglk(value).exp() < RARE, outside)
+        return outside
+
+    def _beyond(self, node: str, value: Tensor) -> Tensor:
+        seen = self.module.records.values[node]
+        seen = seen[~seen.isnan()]
+        if self.module.study.domains[node].closed:
+            return ~torch.isin(value, seen.unique())
+        slack = 1e-9 * (seen.max() - seen.min())
+        return (value < seen.min() - slack) | (value > seen.max() + slack)
+
+
+def _levels(unit: Unit) -> Tensor:
+    ranked = unit.ranked
+    return ranked.levels if isinstance(ranked, Ordinal) else torch.tensor([0.0, 1.0], dtype=torch.float64)

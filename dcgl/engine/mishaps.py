@@ -1,0 +1,117 @@
+"""What can be wrong with an answer, in words: errors, flags, and verdicts that the data lowers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dcgl.diagnostics import DcglError, Diagnostic, error
+from dcgl.identify.verdict import Judgement, refusal, weakest
+from dcgl.model import terms as t
+from dcgl.model.graph import Query
+from dcgl.model.printer import show, show_level
+from dcgl.planner.sweeps import Points
+
+ASSUMED_ABOVE = 0.2
+
+
+@dataclass(frozen=True)
+class Check:
+    flag: str
+    threshold: float
+    """The share of the population above which a result is flagged."""
+    message: str
+    hint: str
+
+
+_EXTRAPOLATES = "there the answer rests on the conditioner's shape, not on data; ask about values that occur"
+CHECKS = {
+    "unusual": Check(
+        "poor-overlap",
+        0.05,
+        "the value given to {node} is very unlikely for {share} of the population asked about",
+        "for them the answer is extrapolated; ask about a narrower population, or a smaller change",
+    ),
+    "beyond": Check("extrapolation", 0.001, "{node} is taken beyond the values that it has in the data", _EXTRAPOLATES),
+    "unseen": Check(
+        "extrapolation", 0.001, "{node} is needed for a combination of its parents that no row has", _EXTRAPOLATES
+    ),
+    "misfit": Check(
+        "poor-fit",
+        0,
+        "the answer rests on the shape of the distribution of {node}, which fits held-out rows poorly",
+        "leave its family out or try another, or look for a missing parent",
+    ),
+    "draws": Check(
+        "few-effective-draws",
+        0,
+        "the evidence is so unlikely that few draws carry nearly all the weight",
+        "the value and its Monte Carlo error are unreliable; give looser evidence, or more `draws`",
+    ),
+    "rows": Check(
+        "few-effective-draws",
+        0,
+        "fewer than ten rows of the data fit the evidence",
+        "the interval does not show how much other such rows would differ; give looser evidence",
+    ),
+}
+
+
+def flags_of(shares: dict[tuple[str, str], Tensor], size: int) -> list[tuple[str, ...]]:
+    raised: dict[str, Tensor] = {}
+    for (kind, _), share in shares.items():
+        if check := CHECKS.get(kind):
+            raised[check.flag] = raised.get(check.flag, torch.zeros(size, dtype=torch.bool)) | (share > check.threshold)
+    flags: list[tuple[str, ...]] = [()] * size
+    for flag in sorted(raised):
+        for point in raised[flag].nonzero()[:, 0].tolist():
+            flags[point] += (flag,)
+    return flags
+
+
+def warnings_of(
+    query: Query, shares: dict[tuple[str, str], Tensor], overall: dict[tuple[str, str], float]
+) -> list[Diagnostic]:
+    """A warning to explain each flag. `overall` has each share for the query as a whole."""
+    warnings = []
+    for (kind, node), share in shares.items():
+        if (check := CHECKS.get(kind)) and (count := int((share > check.threshold).sum())):
+            where = f", at {count:,} of {len(share):,} points" if len(share) > 1 else ""
+            amount = f"{'up to ' * bool(where)}{overall[kind, node]:.0%}" if overall[kind, node] >= 0.01 else "under 1%"
+            message = f"{query.name}: {check.message.format(node=node, share=amount)}{where}"
+            warnings.append(Diagnostic(check.flag, query.span, message, check.hint, severity="warning"))
+    return warnings
+
+
+def lowered(judgement: Judgement, overall: dict[tuple[str, str], float]) -> Judgement:
+    for (kind, node), share in overall.items():
+        if kind == "impossible" and share > 1e-9:
+            reason = f"the model rules out this value of {node} for {share:.0%} of the population (positivity fails)"
+            return refusal(
+                reason, "ask about those for whom the value is possible, or write out the mechanisms downstream"
+            )
+        if kind == "unusual" and share > ASSUMED_ABOVE:
+            assumption = f"extrapolation: the fit holds for values of {node} that the data hardly shows"
+            judgement = weakest([judgement, Judgement("assumed", (), (assumption,))])
+    return judgement
+
+
+def impossible(measure: t.Measure, points: Points, point: int, in_rows: bool = False, draws: int = 0) -> DcglError:
+    """The error for evidence that has no weight: exactly, or in so many draws."""
+    evidence = ", ".join(
+        show(each.body if isinstance(each, t.In) and each.span is each.body.span else each) for each in measure.evidence
+    )
+    at = ", ".join(
+        f"{name.partition('#')[0]} = {show_level(value)}"
+        for name, value in points.take(np.array([point])).labels()[0].items()
+    )
+    where = f" at {at}" if at else ""
+    span = measure.evidence[0].span if measure.evidence else measure.span
+    if draws:
+        message = f"the evidence `{evidence}` cannot happen{where}, or is too rare to occur in {draws:,} draws"
+    else:
+        message = f"the evidence `{evidence}` cannot happen{where}" + (
+            ": no row of the data fits it" if in_rows else ""
+        )
+    return error("impossible-evidence", span, message, "nothing can be conditioned on an event of probability 0")

@@ -1,0 +1,97 @@
+"""The particles on which a plan runs. Each is a row of the inputs, a branch of the enumeration, and random numbers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import prod
+
+import torch
+from torch import Tensor
+from torch.quasirandom import SobolEngine
+
+from dcgl.compiler.records import Members, Records, distinct_rows
+from dcgl.planner.plan import Plan
+
+_EDGE = 2.0**-32
+
+
+@dataclass(frozen=True)
+class Population:
+    """The distinct rows of some inputs."""
+
+    values: dict[str, Tensor]
+    log_shares: Tensor
+    """[members, rows]"""
+    counts: Tensor
+
+    @classmethod
+    def of(cls, names: tuple[str, ...], records: Records, members: Members) -> "Population":
+        first, kind = map(torch.from_numpy, distinct_rows([records.values[name].numpy() for name in names]))
+        totals = records.totals(kind, members)
+        counts = records.count.new_zeros(len(first)).index_add_(0, kind, records.count)
+        return cls(
+            {name: records.values[name][first] for name in names},
+            totals.div_(totals.sum(1, keepdim=True)).log_(),
+            counts,
+        )
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+
+EVERYONE = Population({}, torch.zeros(1, 1, dtype=torch.float64), torch.ones(1, dtype=torch.float64))
+
+
+@dataclass
+class Particles:
+    """Tensors are [members or 1, points or 1, particles or 1]. A plan's draws take their shares in turn."""
+
+    cells: dict[str, Tensor]
+    log_weight: Tensor
+    uniforms: Tensor
+    branch: Tensor = field(default_factory=lambda: torch.zeros(1, 1, 1, dtype=torch.long))
+    rows: Tensor = field(default_factory=lambda: torch.ones(1, dtype=torch.float64))
+    """How many rows of the data each particle stands for."""
+
+    def __len__(self) -> int:
+        return self.uniforms.shape[2]
+
+    def random(self, count: int) -> Tensor:
+        taken, self.uniforms = self.uniforms.tensor_split([count], -1)
+        return taken
+
+    def digit(self, levels: int) -> Tensor:
+        digit, self.branch = self.branch % levels, self.branch // levels
+        return digit
+
+
+def branches_of(plan: Plan) -> int:
+    return prod(draw.levels for draw in plan.draws if draw.how == "enumerate")
+
+
+def systematic(plan: Plan, population: Population, repeats: int, seed: int, chunk: int) -> Iterator[Particles]:
+    """Every row with every branch, each `repeats` times with its own stretch of a scrambled Sobol sequence."""
+    branches, dimensions = branches_of(plan), sum(draw.uniforms for draw in plan.draws)
+    sobol = SobolEngine(dimensions, scramble=True, seed=seed) if dimensions else None
+    total = len(population) * branches * repeats
+    for start in range(0, total, chunk):
+        index = torch.arange(start, min(total, start + chunk)) // repeats
+        row = index // branches if population.values else torch.zeros(1, dtype=torch.long)
+        uniforms = sobol.draw(len(index), dtype=torch.float64) if sobol else torch.zeros(len(index), 0)
+        yield Particles(
+            {name: values[row].view(1, 1, -1) for name, values in population.values.items()},
+            population.log_shares[:, None, row] - torch.tensor(float(repeats), dtype=torch.float64).log(),
+            uniforms.clamp(_EDGE, 1 - _EDGE)[None, None],
+            (index % branches).view(1, 1, -1),
+            population.counts[row],
+        )
+
+
+def independent(plan: Plan, population: Population, shape: tuple[int, int, int], rng: torch.Generator) -> Particles:
+    """Particles that are independent across members and points as well, as a table of draws needs."""
+    dimensions = sum(draw.uniforms for draw in plan.draws)
+    uniforms = torch.rand(*shape, dimensions + 1, generator=rng, dtype=torch.float64).clamp(min=2.0**-53)
+    row = torch.searchsorted(population.log_shares[0].exp().cumsum(0), uniforms[..., 0].contiguous()).clamp(
+        max=len(population) - 1
+    )
+    cells = {name: values[row] for name, values in population.values.items()}
+    return Particles(cells, torch.zeros(1, 1, 1, dtype=torch.float64), uniforms[..., 1:])

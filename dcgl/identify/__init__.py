@@ -1,0 +1,1 @@
+"""From a graph, a schema and a query to a verdict."""

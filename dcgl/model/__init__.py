@@ -1,0 +1,1 @@
+"""From a tree to a checked graph, with queries as terms over worlds."""

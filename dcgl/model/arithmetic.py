@@ -1,0 +1,141 @@
+"""What the operators compute, for NumPy arrays and torch tensors alike.
+
+Every value is a float64. Truth is 1 or 0, NaN is "unknown" and spreads, and a text level is a code made from its text.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+
+from dcgl.model import terms as t
+
+Array = Any
+"""An array of the library in use, `xp`: NumPy or torch."""
+
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+LOGICAL = ("and", "or", "not")
+
+
+_TEXTS: dict[float, str] = {}
+"""The inverse of the hash, for the texts that have been encoded."""
+
+
+def encode(level: t.Level) -> float:
+    """A level as a number. Text becomes a 52-bit hash, so every table and every model agree on its code."""
+    if not isinstance(level, str):
+        return level
+    code = float(2**52 + int.from_bytes(blake2b(level.encode(), digest_size=8).digest()) % 2**52)
+    _TEXTS[code] = level
+    return code
+
+
+def decode(values: Array) -> list[t.Level]:
+    """A vector as levels again: text for codes, and integers if all are whole."""
+    numbers: list[float] = values.tolist()
+    if numbers and numbers[0] in _TEXTS:
+        return [_TEXTS.get(number, number) for number in numbers]
+    whole = all(number.is_integer() and abs(number) < 2**52 for number in numbers)
+    return [int(number) for number in numbers] if whole else list(numbers)
+
+
+def array(xp: Any, values: Any) -> Array:
+    return xp.asarray(values, dtype=xp.float64)
+
+
+def apply(xp: Any, name: str, args: Sequence[Array]) -> Array:
+    a, b = args[0], args[-1]
+    match name:
+        case "same":
+            return a
+        case "add":
+            return a + b
+        case "sub":
+            return a - b
+        case "mul":
+            return a * b
+        case "div":
+            return a / b
+        case "pow":
+            return a**b
+        case "neg":
+            return -a
+        case "eq" | "ne" | "lt" | "le" | "gt" | "ge":
+            return _truth(xp, getattr(a, f"__{name}__")(b), xp.isnan(a) | xp.isnan(b))
+        case "near":
+            return _truth(xp, abs(a - b) <= 1e-12 * (abs(a) + abs(b) + 1e-3), xp.isnan(a) | xp.isnan(b))
+        case "in":
+            return _truth(xp, reduce(xp.logical_or, [a == item for item in args[1:]]), xp.isnan(a))
+        case "not":
+            return _truth(xp, a == 0, xp.isnan(a))
+        case "and":
+            false = (a == 0) | (b == 0)
+            return _truth(xp, ~false, ~false & (xp.isnan(a) | xp.isnan(b)))
+        case "or":
+            true = (abs(a) > 0) | (abs(b) > 0)
+            return _truth(xp, true, ~true & (xp.isnan(a) | xp.isnan(b)))
+        case "if":
+            return xp.where(xp.isnan(a), a, xp.where(a != 0, args[1], b))
+        case "min" | "max":
+            return reduce(getattr(xp, f"{name}imum"), args)
+        case "round":
+            return xp.sign(a) * xp.floor(abs(a) + 0.5)
+        case "sigmoid":
+            return xp.exp(-xp.logaddexp(xp.zeros_like(a), -a))
+        case "logit":
+            return xp.log(a) - xp.log1p(-a)
+    return getattr(xp, name)(a)
+
+
+def look_up(xp: Any, keys: t.Keys, args: Sequence[Array], values: Sequence[Array]) -> Array:
+    """The value in the row whose keys match, or NaN. The checker has seen to it that every combination has a row."""
+    columns = np.array([[encode(key.value) for key in row] for row in keys.rows]).T
+    position, found, place = array(xp, 0), array(xp, 1) > 0, np.zeros(len(keys.rows))
+    for column, arg in zip(columns, args, strict=True):
+        levels, digits = np.unique(column, return_inverse=True)
+        place = place * len(levels) + digits
+        position = position * len(levels) + sum((arg == level) * digit for digit, level in enumerate(levels.tolist()))
+        found = found & reduce(xp.logical_or, [arg == level for level in levels.tolist()])
+    ordered = [values[row] for row in np.argsort(place)]
+    if all(value.ndim == 0 for value in ordered):
+        chosen = xp.stack(ordered)[xp.asarray(position, dtype=xp.int64)]
+    else:
+        chosen = sum(xp.where(position == row, value, 0.0) for row, value in enumerate(ordered))
+    return xp.where(found, chosen, np.nan)
+
+
+def evaluate(xp: Any, term: t.Term, leaf: Callable[[t.Term], Array]) -> Array:
+    """The value of a term, given the values of whatever in it is not arithmetic."""
+
+    def every(terms: Sequence[t.Term]) -> list[Array]:
+        return [evaluate(xp, each, leaf) for each in terms]
+
+    with np.errstate(all="ignore"):
+        match term:
+            case t.Const(value):
+                return array(xp, encode(value))
+            case t.Op(name, args):
+                return apply(xp, name, every(args))
+            case t.Lookup(args, keys, values):
+                return look_up(xp, keys, every(args), every(values))
+    return leaf(term)
+
+
+def fold(term: t.Term) -> t.Term:
+    """An operation on constants as a constant, and an `if` on a constant as its branch. Any other term as it is."""
+    match term:
+        case t.Op("if", (t.Const(float(condition)), then, otherwise)):
+            return then if condition else otherwise
+        case t.Op(name, args) if all(isinstance(arg, t.Const) for arg in args):
+            numeric = not any(isinstance(arg, t.Const) and isinstance(arg.value, str) for arg in args)
+            if numeric or name in ("eq", "ne", "in"):
+                value = float(evaluate(np, term, lambda _: np.nan))
+                return t.Const(value + 0.0, span=term.span) if np.isfinite(value) else term
+    return term
+
+
+def _truth(xp: Any, holds: Array, unknown: Array) -> Array:
+    return xp.where(unknown, np.nan, array(xp, holds))

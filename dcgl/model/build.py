@@ -1,0 +1,247 @@
+"""Statements to a model: declare every name, then read each statement in the light of all the others."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from graphlib import CycleError, TopologicalSorter
+
+from dcgl.diagnostics import Log, Source, Span, error, unsupported
+from dcgl.model import terms as t
+from dcgl.model.distributions import distribution
+from dcgl.model.files import define, standard_library, statements_of
+from dcgl.model.graph import Assertion, Data, Graph, Node, Query
+from dcgl.model.options import Options, read_settings
+from dcgl.model.questions import Questions
+from dcgl.model.scope import Declaration, Kind, Scope, names_in_range, path_beside
+from dcgl.syntax.parser import parse
+from dcgl.syntax.tree import Syntax
+
+_KINDS: dict[str, Kind] = {
+    "node": "node", "deterministic": "node", "latent": "node",
+    "group": "group", "param": "parameter", "query": "query",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Program:
+    """All that a model file says."""
+
+    graph: Graph
+    queries: tuple[Query, ...]
+    assertions: tuple[Assertion, ...]
+    scope: Scope
+    questions: Questions
+
+    def ask(self, name: str, text: str, log: Log) -> Query:
+        """A further query, given as text."""
+        span = Span(Source(f"<{name}>", text), 0, len(text))
+        with log.catching():
+            return replace(self.questions, log=log).query(name, parse(span, "question"), self.scope)
+        return Query(name, span, t.Invalid(span=span))
+
+    def draws(self, do: str | None, log: Log) -> Query:
+        """The query that draws every node but the latents, in the world that `do` names."""
+        span = Span(Source("<do>", do), 0, len(do)) if do else Span(self.graph.source)
+        world = replace(self.questions, log=log).world(parse(span, "assignments"), self.scope) if do else ()
+        names = tuple(
+            name for name in self.scope.declared if name in self.graph.nodes and not self.graph.nodes[name].latent
+        )
+        columns = tuple(t.In(world, t.Var(name, span=span), span=span) for name in names)
+        return Query("simulate", span, t.Measure("sample", columns, (), names, span=span))
+
+
+def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
+    """The program, as far as it can be read. `overrides` are options, as `name = value`, that replace the file's."""
+    statements = statements_of(source, log)
+    scope = Scope(_declare(statements, log), define(statements, standard_library(), log))
+    questions = Questions(log, _orders(statements, scope))
+
+    def each(*kinds: str) -> list[Syntax]:
+        return [statement for statement in statements if statement.kind in kinds]
+
+    nodes: dict[str, Node] = {}
+    for statement in each("node", "latent", "deterministic"):
+        nodes |= {node.name: node for node in _nodes(statement, scope, questions)}
+    for statement in each("group"):
+        _node_names(statement.children[1].children, scope, log)
+    for statement in each("assume"):
+        log.add(*unsupported(statement.span, "`assume`").diagnostics)
+
+    settings = read_settings((statement.children[0] for statement in each("set")), log)
+    for text in overrides:
+        with log.catching():
+            settings |= read_settings([parse(Span(Source("<set>", text), 0, len(text)), "option")], log)
+    graph = Graph(
+        source,
+        _sorted(nodes, log),
+        tuple(_confounded(statement, nodes, scope, log) for statement in each("confounder")),
+        _params(nodes, scope, log),
+        _data(each("data"), scope, questions),
+        Options().updated(settings),
+    )
+    queries = [questions.declared_query(it.name, scope) for it in scope.declared.values() if it.kind == "query"]
+    assertions = []
+    for statement in each("assert"):
+        with log.catching():
+            assertions.append(questions.assertion(statement, scope))
+    return Program(graph, tuple(queries), tuple(assertions), scope, questions)
+
+
+def _declare(statements: list[Syntax], log: Log) -> dict[str, Declaration]:
+    declared: dict[str, Declaration] = {}
+    for statement in statements:
+        for name in _declared_names(statement, log) if statement.kind in _KINDS else ():
+            if earlier := declared.get(name.text):
+                message = f"{name.text} is already a {earlier.kind}, on line {earlier.name.span.line}"
+                hint = "nodes, groups, parameters and queries each need a name of their own"
+                log.add(*error("duplicate", name.span, message, hint).diagnostics)
+            else:
+                declared[name.text] = Declaration(_KINDS[statement.kind], name, statement)
+    for statement in statements:
+        for name in statement.children if statement.kind == "broken" else ():
+            declared.setdefault(name.text, Declaration("broken", name, statement))
+    return declared
+
+
+def _declared_names(statement: Syntax, log: Log) -> list[Syntax]:
+    head = statement.children[0]
+    head = head.children[0] if head.kind == "joint" else head
+    names: list[Syntax] = []
+    for item in head.children if head.kind == "names" else [head]:
+        with log.catching():
+            names += names_in_range(item) if item.kind == "range" else [item]
+    return names
+
+
+def _orders(statements: list[Syntax], scope: Scope) -> dict[str, tuple[t.Level, ...]]:
+    """The levels of the Ordinal nodes, which comparisons anywhere in the model need."""
+    orders = {}
+    quiet = Questions(Log())
+    for statement in statements:
+        if (family := statement.part("family")) and len(family.children[0].children) <= 2:
+            with quiet.log.catching():
+                read = distribution(family.children[0], scope, quiet, "mechanism")
+                if read.family == "Ordinal":
+                    orders |= {name.text: read.levels for name in _declared_names(statement, quiet.log)}
+    return orders
+
+
+def _nodes(statement: Syntax, scope: Scope, questions: Questions) -> list[Node]:
+    log, latent = questions.log, statement.kind == "latent"
+    names = [name for name in _declared_names(statement, log) if scope.declared[name.text].statement is statement]
+    node = Node("", statement.span, latent=latent)
+    invalid = t.Invalid(span=statement.span)
+    if statement.kind == "deterministic":
+        node = replace(node, formula=invalid)
+        with log.catching():
+            node = replace(node, formula=questions.scalar(statement.children[1], scope, "mechanism"))
+    if joint := statement.part("joint"):
+        log.add(*unsupported(joint.span, "a joint unit").diagnostics)
+    if source := statement.part("source"):
+        node = replace(node, source=invalid)
+        with log.catching():
+            if len(names) > 1:
+                raise error("source", source.span, "`from` gives one node its values", "declare each node on its own")
+            node = replace(node, source=questions.scalar(source.children[0], scope, "columns"))
+    if family := statement.part("family"):
+        node = replace(node, formula=invalid)
+        with log.catching():
+            node = replace(
+                node, formula=None, distribution=distribution(family.children[0], scope, questions, "mechanism")
+            )
+    if options := statement.part("options"):
+        node = replace(node, settings=read_settings(options.children, log, for_node=True))
+
+    arrow = statement.part("parents")
+    listed = _node_names(arrow.children[0].children, scope, log) if arrow else ()
+    mechanism = node.formula or node.distribution
+    named = t.names_in(mechanism) if mechanism else ()
+    node = replace(node, parents=tuple(dict.fromkeys(listed + named)))
+    if latent and not family and not arrow:
+        standard = (("loc", t.Const(0.0, span=node.span)), ("scale", t.Const(1.0, span=node.span)))
+        node = replace(node, distribution=t.Distribution("Normal", standard, span=node.span))
+    if arrow and node.family == "Input":
+        log.add(*error("input", arrow.span, "an input has no parents", "remove `~ Input` or the arrow").diagnostics)
+    elif arrow and node.distribution and node.is_written and (idle := [each for each in listed if each not in named]):
+        message = f"{idle[0]} has no effect here: every parameter is written out, and none reads it"
+        log.warn("idle-parent", arrow.span, message, "use it in a parameter, or leave a parameter to be learned")
+    return [replace(node, name=name.text, span=name.span) for name in names]
+
+
+def _node_names(items: Iterable[Syntax], scope: Scope, log: Log) -> tuple[str, ...]:
+    names = []
+    for item in items:
+        with log.catching():
+            for each, own in scope.spread([item]):
+                with log.catching():
+                    names.append(own.node(each))
+    return tuple(names)
+
+
+def _sorted(nodes: dict[str, Node], log: Log) -> dict[str, Node]:
+    """Inputs first, then by depth, then by name, so that the order of the file changes nothing."""
+    while True:
+        sorter = TopologicalSorter({name: node.parents for name, node in nodes.items()})
+        try:
+            sorter.prepare()
+            break
+        except CycleError as cycle:
+            path = cycle.args[1]
+            node = nodes[path[1]]
+            hint = "a node cannot be its own ancestor; feedback needs a node for each time, as in x1 -> y1 -> x2"
+            log.add(*error("cycle", node.span, f"the arrows form a cycle: {' -> '.join(path)}", hint).diagnostics)
+            nodes = nodes | {node.name: Node(node.name, node.span, formula=t.Invalid(span=node.span))}
+    order: list[str] = []
+    while ready := sorter.get_ready():
+        order += sorted(ready, key=lambda name: (not nodes[name].is_input, name))
+        sorter.done(*ready)
+    return {name: nodes[name] for name in order}
+
+
+def _confounded(statement: Syntax, nodes: dict[str, Node], scope: Scope, log: Log) -> tuple[str, ...]:
+    names = _node_names(statement.children, scope, log)
+    with log.catching():
+        if len(set(names)) < len(names):
+            raise error("confounder", statement.span, "a confounder joins different nodes")
+        for name in names:
+            if nodes[name].is_written and not isinstance(nodes[name].formula, t.Invalid):
+                message = f"{name} is written out, so an unnamed confounder has no way to act on it"
+                raise error("confounder", statement.span, message, "declare a latent, and use it in the formula")
+    return names
+
+
+def _params(nodes: dict[str, Node], scope: Scope, log: Log) -> dict[str, Span]:
+    params = {name: it.name.span for name, it in scope.declared.items() if it.kind == "parameter"}
+    used = {param for node in nodes.values() for param in node.params}
+    for name in sorted(params.keys() - used) if not log.failed else ():
+        hint = "use it in a node's family, as in Normal(loc = slope * x)"
+        log.add(
+            *error("idle-parameter", params[name], f"no node uses {name}, so it cannot be learned", hint).diagnostics
+        )
+    return params
+
+
+def _data(statements: list[Syntax], scope: Scope, questions: Questions) -> Data | None:
+    if not statements:
+        return None
+    log, (path, *clauses) = questions.log, statements[0].children
+    for other in statements[1:]:
+        log.add(*error("duplicate", other.span, "a model has one data statement").diagnostics)
+    data = Data(path.span, path_beside(path))
+    for index, clause in enumerate(clauses):
+        value = clause.children[0]
+        with log.catching():
+            if any(earlier.kind == clause.kind for earlier in clauses[:index]):
+                raise error("duplicate", clause.span, f"`{clause.kind}` is given twice")
+            match clause.kind:
+                case "where":
+                    data = replace(data, where=questions.scalar(value, scope, "columns"))
+                case "missing":
+                    marks = questions.constants(value, scope) if value.children else ()
+                    data = replace(data, missing=tuple(mark.value for mark in marks))
+                case "encoding":
+                    data = replace(data, encoding=value.text)
+                case "weight" | "survey" | "cluster":
+                    data = replace(data, **{clause.kind: t.Var(value.text, span=value.span)})  # type: ignore[arg-type]
+                case _:
+                    raise unsupported(clause.span, f"`{clause.kind}`")
+    return data

@@ -1,0 +1,243 @@
+"""Syntax to terms, for the expressions of mechanisms and of data clauses. Queries add to this."""
+
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Literal
+
+from dcgl.diagnostics import DcglError, Log, Span, error, nearest
+from dcgl.families import FAMILIES, PLANNED
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import fold
+from dcgl.model.scope import Argument, Scope
+from dcgl.syntax.parser import MAX_DEPTH
+from dcgl.syntax.tree import Syntax
+
+MAX_TERMS = 1_000_000
+MAX_POINTS = 5_000_000
+
+FUNCTIONS = ("exp", "log", "sqrt", "abs", "round", "floor", "sigmoid", "logit", "tanh", "sin", "cos")
+SWEEPS = ("linspace", "levels", "grid", "rows")
+MEASURES = ("E", "P", "density", "logdensity", "quantile", "median", "var", "sd", "sample")
+REDUCERS = ("sum", "mean", "min", "max", "argmin", "argmax")
+BUILT_IN = (*FUNCTIONS, *SWEEPS, *MEASURES, *REDUCERS, "lookup", "do")
+
+_COMPARISONS = {"=": "eq", "==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+
+Place = Literal["columns", "mechanism", "query", "assertion", "measure", "measure with do"]
+
+
+@dataclass
+class Expressions:
+    """Resolves names and expands definitions. A mistake is logged and stands as `Invalid`."""
+
+    log: Log
+    orders: dict[str, tuple[t.Level, ...]] = field(default_factory=dict)
+    """The levels of each Ordinal node, which `<` compares by their place."""
+    size: int = 0
+    depth: int = 0
+
+    def term(self, syntax: Syntax, scope: Scope, place: Place) -> t.Term:
+        self.spend(1, scope.at(syntax))
+        self.depth += 1
+        try:
+            if self.depth > MAX_DEPTH:
+                raise error("limit", scope.at(syntax), f"this expands to an expression more than {MAX_DEPTH} deep")
+            term = self.resolve(*scope.follow(syntax), place)
+        except DcglError as failure:
+            if self.size > MAX_TERMS:
+                raise
+            self.log.add(*failure.diagnostics)
+            return t.Invalid(span=scope.at(syntax))
+        finally:
+            self.depth -= 1
+        argument = scope.bound.get(syntax.text) if syntax.kind == "name" else None
+        if isinstance(term, t.Const) and isinstance(argument, Argument) and argument.default_of:
+            return replace(term, default_of=argument.default_of)
+        return term
+
+    def spend(self, terms: int, span: Span) -> None:
+        self.size += terms
+        if self.size > MAX_TERMS:
+            raise error("limit", span, f"the model expands to more than {MAX_TERMS:,} terms")
+
+    def scalar(self, syntax: Syntax, scope: Scope, place: Place) -> t.Term:
+        term = self.term(syntax, scope, place)
+        if isinstance(term, t.Vector):
+            raise error("type", term.span, "one value is needed here, and this is a list")
+        return term
+
+    def constant(self, syntax: Syntax, scope: Scope) -> t.Const:
+        return as_constant(self.term(syntax, scope, "mechanism"))
+
+    def number(self, syntax: Syntax, scope: Scope) -> float:
+        constant = self.constant(syntax, scope)
+        if isinstance(constant.value, str):
+            raise error("type", constant.span, "a number is needed here, and this is text")
+        return constant.value
+
+    def whole(self, syntax: Syntax, scope: Scope, low: int, high: int) -> int:
+        number = self.number(syntax, scope)
+        if not (number.is_integer() and low <= number <= high):
+            raise error("type", scope.at(syntax), f"a whole number from {low:,} to {high:,} is needed here")
+        return int(number)
+
+    def constants(self, syntax: Syntax, scope: Scope) -> tuple[t.Const, ...]:
+        return tuple(map(as_constant, as_list(self.term(syntax, scope, "mechanism"))))
+
+    def resolve(self, syntax: Syntax, scope: Scope, place: Place) -> t.Term:
+        span = scope.at(syntax)
+        match syntax.kind, syntax.children:
+            case "number", _:
+                if float(syntax.text) == float("inf"):
+                    raise error("limit", span, "this number is too large")
+                return t.Const(float(syntax.text), span=span)
+            case "string", _:
+                return t.Const(syntax.text, span=span)
+            case "true" | "false", _:
+                return t.Const(float(syntax.kind == "true"), span=span)
+            case "name", _:
+                return self.name(syntax, scope, place)
+            case "list" | "range", _:
+                return t.Vector(
+                    self.items(syntax.children if syntax.kind == "list" else (syntax,), scope, place), span=span
+                )
+            case "compare", parts:
+                sides = [self.scalar(side, scope, place) for side in parts[::2]]
+                names = [_COMPARISONS[symbol.text] for symbol in parts[1::2]]
+                links = [self._compare(*link, span) for link in zip(names, sides, sides[1:], strict=False)]
+                return reduce(lambda a, b: operation("and", span, a, b), links)
+            case "in", (member, choices):
+                return operation(
+                    "in", span, self.scalar(member, scope, place), *as_list(self.term(choices, scope, place))
+                )
+            case "if", (condition, *branches):
+                return _choice(
+                    self.scalar(condition, scope, place), [self.term(each, scope, place) for each in branches], span
+                )
+            case "function", (name, *args):
+                return self._function(name.text, args, scope, place, span)
+            case "call", (name, *args) if name.text == "lookup":
+                return self._lookup(args, scope, place, span)
+            case "call", (name, *_):
+                raise _not_callable(name, scope)
+            case "world" | "measure" | "field", _:
+                what = {"world": "a world in brackets", "measure": "a measure", "field": "a row's value"}[syntax.kind]
+                raise error("misplaced", span, f"{what} can stand only in a query")
+        return operation(syntax.kind, span, *(self.scalar(child, scope, place) for child in syntax.children))
+
+    def name(self, syntax: Syntax, scope: Scope, place: Place) -> t.Term:
+        span, declaration = scope.at(syntax), scope.declared.get(syntax.text)
+        if isinstance(swept := scope.bound.get(syntax.text), t.Swept):
+            return replace(swept, span=span)
+        if place == "columns":
+            return t.Var(syntax.text, span=span)
+        if declaration and declaration.kind == "parameter":
+            return t.Param(syntax.text, span=span)
+        return t.Var(scope.node(syntax), span=span)
+
+    def items(self, items: tuple[Syntax, ...] | list[Syntax], scope: Scope, place: Place) -> tuple[t.Term, ...]:
+        """The terms of a list, with its groups and ranges written out."""
+        terms: list[t.Term] = []
+        for item, own in scope.spread(items):
+            syntax, inner = own.follow(item)
+            if syntax.kind != "range":
+                terms.append(self.term(item, own, place))
+                continue
+            first = self.whole(syntax.children[0], inner, -(10**15), 10**15)
+            last = self.whole(syntax.children[1], inner, first, first + MAX_TERMS // 2)
+            self.spend(last - first, inner.at(syntax))
+            terms += [t.Const(float(number), span=inner.at(syntax)) for number in range(first, last + 1)]
+        return tuple(terms)
+
+    def _compare(self, name: str, left: t.Term, right: t.Term, span: Span) -> t.Term:
+        order = self._order(left) or self._order(right)
+        if name not in ("eq", "ne") and order and isinstance(order[0], str):
+            keys = t.Keys(tuple((t.Const(level, span=span),) for level in order))
+            places = tuple(t.Const(float(place), span=span) for place in range(len(order)))
+            left, right = (t.Lookup((side,), keys, places, span=side.span) for side in (left, right))
+        return operation(name, span, left, right)
+
+    def _order(self, term: t.Term) -> tuple[t.Level, ...]:
+        match term:
+            case t.Var(name) | t.Field(_, name):
+                return self.orders.get(name, ())
+            case t.In(_, body):
+                return self._order(body)
+        return ()
+
+    def _function(self, name: str, args: list[Syntax], scope: Scope, place: Place, span: Span) -> t.Term:
+        if name not in (*FUNCTIONS, "min", "max") or args[-1].kind == "sweep":
+            hint = f"write {name}(EXPR for v in VALUES)" if name in REDUCERS else None
+            hint = "the mean of a node is E(node)" if name == "mean" and place == "query" else hint
+            raise error("misplaced", span, f"{name} of a sweep can stand only in a query, and needs its `for`", hint)
+        terms = self.items(args, scope, place)
+        if any(isinstance(term, t.Vector) for term in terms) or (len(terms) == 1) != (name in FUNCTIONS):
+            raise error(
+                "arguments", span, f"{name} takes {'one number' if name in FUNCTIONS else 'two or more numbers'}"
+            )
+        return operation(name, span, *terms)
+
+    def _lookup(self, args: list[Syntax], scope: Scope, place: Place, span: Span) -> t.Term:
+        if len(args) != 2 or any(arg.kind == "named" for arg in args):
+            raise error("arguments", span, "lookup takes a list of nodes and a list of rows")
+        nodes, table = (as_list(self.term(arg, scope, place)) for arg in args)
+        rows = [as_list(row) for row in table]
+        for row, whole in zip(rows, table, strict=True):
+            if len(row) != len(nodes) + 1:
+                message = f"this row has {len(row)} entries, and needs {len(nodes) + 1}: one for each node, and a value"
+                raise error("lookup", whole.span, message)
+        keys = t.Keys(tuple(tuple(map(as_constant, row[:-1])) for row in rows))
+        columns = _columns([row[-1] for row in rows])
+        if columns is None:
+            return t.Lookup(nodes, keys, tuple(row[-1] for row in rows), span=span)
+        return t.Vector(tuple(t.Lookup(nodes, keys, column, span=span) for column in columns), span=span)
+
+
+def operation(name: str, span: Span, *args: t.Term) -> t.Term:
+    return fold(t.Op(name, args, span=span))
+
+
+def as_list(term: t.Term) -> tuple[t.Term, ...]:
+    if isinstance(term, t.Vector) and term.items:
+        return term.items
+    raise DcglError if isinstance(term, t.Invalid) else error("type", term.span, "a list of values is needed here")
+
+
+def as_constant(term: t.Term) -> t.Const:
+    if isinstance(term, t.Const):
+        return term
+    if any(isinstance(each, t.Invalid) for each in t.walk(term)):
+        raise DcglError
+    raise error("type", term.span, "a fixed number or level is needed here")
+
+
+def _choice(condition: t.Term, branches: list[t.Term], span: Span) -> t.Term:
+    columns = _columns(branches)
+    if columns is None:
+        return operation("if", span, condition, *branches)
+    return t.Vector(tuple(operation("if", span, condition, *column) for column in columns), span=span)
+
+
+def _columns(alternatives: list[t.Term]) -> list[tuple[t.Term, ...]] | None:
+    """Alternatives that are lists, entry by entry: a choice among lists is a list of choices."""
+    if not any(isinstance(each, t.Vector) for each in alternatives):
+        return None
+    lists = [as_list(each) for each in alternatives]
+    for each, items in zip(alternatives, lists, strict=True):
+        if len(items) != len(lists[0]):
+            raise error("type", each.span, f"this list has {len(items)} entries, and the first has {len(lists[0])}")
+    return list(zip(*lists, strict=True))
+
+
+def _not_callable(name: Syntax, scope: Scope) -> DcglError:
+    span = scope.at(name)
+    if name.text in scope.declared and scope.declared[name.text].kind == "broken":
+        return DcglError()
+    if name.text in SWEEPS:
+        return error("misplaced", span, f"{name.text} gives the values of a sweep", f"write: for v in {name.text}(...)")
+    if name.text in FAMILIES or name.text in PLANNED:
+        return error("misplaced", span, f"{name.text} is a family, not a value", f"write ~ {name.text}(...)")
+    if name.text == "do":
+        return error("misplaced", span, "do(...) stands after the | of a measure", "write E(y | do(t = 1))")
+    hint = nearest(name.text, [*scope.definitions, *BUILT_IN])
+    return error("unknown-definition", span, f"there is no definition called {name.text}", hint)

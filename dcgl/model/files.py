@@ -1,0 +1,80 @@
+"""A model's statements, from its own file, the files that it imports and the standard library."""
+
+from collections.abc import Iterable
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+from dcgl.diagnostics import Log, Source, Span, error
+from dcgl.model.expressions import BUILT_IN
+from dcgl.model.scope import Definition, path_beside
+from dcgl.syntax.parser import parse_file
+from dcgl.syntax.tree import Syntax
+
+MAX_MODEL_BYTES = 20_000_000
+
+
+def read_source(path: Path, blame: Span | None = None) -> Source:
+    span = blame or Span(Source(str(path), ""))
+    try:
+        if path.stat().st_size > MAX_MODEL_BYTES:
+            raise error("limit", span, f"{path} is larger than {MAX_MODEL_BYTES // 10**6} MB", "is it a model?")
+        return Source(str(path), path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise error("file", span, f"{path} is not UTF-8 text", "save it as UTF-8") from None
+    except (OSError, ValueError) as failure:
+        raise error("file", span, f"cannot read {path}: {getattr(failure, 'strerror', failure)}") from None
+
+
+def statements_of(source: Source, log: Log) -> list[Syntax]:
+    """The file's statements, each import replaced by those of its file. A file is read once."""
+    seen = set()
+
+    def read(source: Source, importers: tuple[Path, ...]) -> list[Syntax]:
+        statements = []
+        for statement in parse_file(source, log):
+            if statement.kind != "import":
+                statements.append(statement)
+                continue
+            with log.catching():
+                path = path_beside(statement.children[0])
+                imported = read_source(path, statement.span)
+                if path.resolve() in importers:
+                    raise error("cycle", statement.span, f"{path.name} imports itself, through this line")
+                if path.resolve() not in seen:
+                    seen.add(path.resolve())
+                    statements += read(imported, (*importers, path.resolve()))
+        return statements
+
+    return read(source, (Path(source.name).resolve(),))
+
+
+@cache
+def standard_library() -> dict[str, Definition]:
+    log = Log()
+    entries = sorted((each for each in files("dcgl.stdlib").iterdir() if each.name.endswith(".dcg")), key=str)
+    sources = [Source(each.name, each.read_text(encoding="utf-8")) for each in entries]
+    definitions = define((statement for source in sources for statement in parse_file(source, log)), {}, log)
+    log.stop_if_failed()
+    return definitions
+
+
+def define(statements: Iterable[Syntax], inherited: dict[str, Definition], log: Log) -> dict[str, Definition]:
+    """The definitions in scope. A model's own take the place of the library's, though not inside the library."""
+    definitions = dict(inherited)
+    for statement in statements:
+        if statement.kind != "def":
+            continue
+        name, signature = statement.children[0], statement.part("signature")
+        with log.catching():
+            if name.text in BUILT_IN:
+                raise error("duplicate", name.span, f"{name.text} is built in, and cannot be defined again")
+            if definitions.get(name.text) is not inherited.get(name.text):
+                raise error("duplicate", name.span, f"{name.text} is defined twice")
+            parameters: dict[str, Syntax | None] = {}
+            for label, *default in (each.children for each in (signature.children if signature else ())):
+                if label.text in parameters:
+                    raise error("duplicate", label.span, f"there are two parameters called {label.text}")
+                parameters[label.text] = default[0] if default else None
+            definitions[name.text] = Definition(name.text, parameters, statement.children[-1], definitions)
+    return definitions

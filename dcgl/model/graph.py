@@ -1,0 +1,152 @@
+"""A checked model: its nodes in causal order, its data clause and its questions."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from dcgl.diagnostics import Source, Span
+from dcgl.families import FAMILIES
+from dcgl.model import terms as t
+from dcgl.model.options import Options, Settings
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    span: Span
+    parents: tuple[str, ...] = ()
+    distribution: t.Distribution | None = None
+    formula: t.Term | None = None
+    """What a deterministic node equals."""
+    source: t.Term | None = None
+    """The `from` expression, over columns."""
+    latent: bool = False
+    settings: Settings = field(default_factory=dict)
+
+    @property
+    def family(self) -> str | None:
+        return self.distribution.family if self.distribution else None
+
+    @property
+    def written(self) -> dict[str, t.Term]:
+        return dict(self.distribution.written) if self.distribution else {}
+
+    @cached_property
+    def params(self) -> tuple[str, ...]:
+        term = self.formula or self.distribution
+        return t.params_in(term) if term else ()
+
+    @property
+    def is_input(self) -> bool:
+        return not (self.parents or self.written or self.formula or self.latent)
+
+    @property
+    def is_written(self) -> bool:
+        """Whether a formula gives the node or every parameter of its family, so that it needs no conditioner."""
+        if self.distribution is None:
+            return self.formula is not None
+        family = FAMILIES[self.distribution.family]
+        return not family.learned_shape and set(family.numbers) <= set(self.written)
+
+    @property
+    def is_learned(self) -> bool:
+        return not self.is_written or bool(self.params)
+
+
+@dataclass(frozen=True)
+class Data:
+    """The data clause. A model that is given a table and has no clause gets an empty one."""
+
+    span: Span
+    path: Path | None = None
+    where: t.Term | None = None
+    weight: t.Var | None = None
+    survey: t.Var | None = None
+    cluster: t.Var | None = None
+    missing: tuple[t.Level, ...] | None = None
+    encoding: str | None = None
+
+
+@dataclass(frozen=True)
+class Query:
+    name: str
+    span: Span
+    term: t.Term
+    sweeps: tuple[t.Sweep, ...] = ()
+    settings: Settings = field(default_factory=dict)
+
+    @property
+    def is_sample(self) -> bool:
+        return isinstance(self.term, t.Measure) and self.term.kind == "sample"
+
+
+@dataclass(frozen=True)
+class Assertion:
+    """A condition over answers. Measures that it holds itself are queries of its own."""
+
+    span: Span
+    condition: t.Term
+    queries: tuple[Query, ...]
+
+
+@dataclass(frozen=True)
+class Graph:
+    source: Source
+    nodes: dict[str, Node]
+    """Inputs first, and every other node after its parents."""
+    confounders: tuple[tuple[str, ...], ...]
+    params: dict[str, Span]
+    data: Data | None
+    options: Options
+
+    @cached_property
+    def order(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.nodes)}
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(name for name, node in self.nodes.items() if node.is_input)
+
+    @cached_property
+    def children(self) -> dict[str, list[str]]:
+        children: dict[str, list[str]] = {name: [] for name in self.nodes}
+        for node in self.nodes.values():
+            for parent in node.parents:
+                children[parent].append(node.name)
+        return children
+
+    @cached_property
+    def parametric(self) -> set[str]:
+        """The nodes whose mechanism reads a parameter, itself or through deterministic nodes."""
+        direct = [name for name, node in self.nodes.items() if node.params]
+        return closure(direct, lambda name: self.children[name] if self.nodes[name].formula else ())
+
+    def ordered(self, names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(set(names), key=self.order.__getitem__))
+
+    def ancestors(self, names: Iterable[str]) -> set[str]:
+        """The nodes themselves and all that is upstream of them."""
+        return closure(names, lambda name: self.nodes[name].parents)
+
+    def descendants(self, names: Iterable[str]) -> set[str]:
+        return closure(names, self.children.__getitem__)
+
+    def sources(self, names: Iterable[str]) -> set[str]:
+        """The nodes themselves, with each deterministic one replaced by the random nodes that it is computed from."""
+        reached = closure(names, lambda name: self.nodes[name].parents if self.nodes[name].formula else ())
+        return {name for name in reached if not self.nodes[name].formula}
+
+
+def closure(start: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
+    """All that can be reached from `start`, itself included."""
+    reached = set(start)
+    pending = list(reached)
+    while pending:
+        fresh = set(neighbours(pending.pop())) - reached
+        reached |= fresh
+        pending.extend(fresh)
+    return reached

@@ -1,0 +1,70 @@
+"""The options of `set` and `with`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from dcgl.diagnostics import Log, error, listed, nearest, unsupported
+from dcgl.syntax.tree import Syntax
+
+Settings = dict[str, Any]
+"""Options as written at one place."""
+
+MAX_DRAWS = 10_000_000
+CONDITIONERS = ("auto", "network", "linear", "table")
+NODE_OPTIONS = ("conditioner", "width", "depth", "seed")
+
+_RANGES = {"seed": (0, 2**32 - 1), "draws": (1, MAX_DRAWS), "folds": (2, 20), "width": (1, 1024), "depth": (1, 8)}
+
+
+@dataclass(frozen=True)
+class Options:
+    seed: int = 0
+    level: float = 0.95
+    draws: int | None = None
+    folds: int = 5
+    conditioner: str = "auto"
+    width: int = 32
+    depth: int = 2
+
+    def updated(self, settings: Settings) -> "Options":
+        return replace(self, **settings)
+
+
+def read_settings(options: Iterable[Syntax], log: Log, for_node: bool = False) -> Settings:
+    settings: Settings = {}
+    for option in options:
+        name, value = option.children
+        with log.catching():
+            if name.text in settings:
+                raise error("duplicate", name.span, f"{name.text} is set twice")
+            settings[name.text] = _read(name, value)
+            if for_node and name.text not in NODE_OPTIONS:
+                hint = f"write `set {option.span.text}` for the model; a node takes {listed(NODE_OPTIONS)}"
+                raise error("option", name.span, f"{name.text} cannot be set for one node", hint)
+    return settings
+
+
+def _read(name: Syntax, value: Syntax) -> Any:
+    known = [each.name for each in fields(Options)]
+    if name.text == "heads" or (name.text, value.text) == ("conditioner", "shared"):
+        raise unsupported(
+            name.span, f"`{name.text} = {value.span.text}`", "leave it out: the default finds interactions"
+        )
+    if name.text not in known:
+        hint = nearest(name.text, known) or f"the options are {listed(known)}"
+        raise error("unknown-option", name.span, f"there is no option called {name.text}", hint)
+    if name.text == "conditioner":
+        if value.text not in CONDITIONERS:
+            message = f"conditioner must be one of {listed(CONDITIONERS)}"
+            raise error("option", value.span, message, nearest(value.text, CONDITIONERS))
+        return value.text
+    number = float(value.text) if value.kind == "number" else float("nan")
+    if name.text == "level":
+        if not 0 < number < 1:
+            raise error("option", value.span, "level must be a number between 0 and 1, such as 0.95")
+        return number
+    low, high = _RANGES[name.text]
+    if not (low <= number <= high and number.is_integer()):
+        raise error("option", value.span, f"{name.text} must be a whole number from {low} to {high:,}")
+    return int(number)

@@ -1,0 +1,90 @@
+"""Terms as a user would write them."""
+
+from dcgl.model import terms as t
+
+# Symbol and tightness of binding.
+OPERATORS = {
+    "or": ("or", 1), "and": ("and", 2),
+    "eq": ("=", 4), "ne": ("!=", 4), "lt": ("<", 4), "le": ("<=", 4), "gt": (">", 4), "ge": (">=", 4),
+    "add": ("+", 5), "sub": ("-", 5), "mul": ("*", 6), "div": ("/", 6), "pow": ("^", 8),
+}  # fmt: skip
+_ATOM = 9
+
+
+def show_level(level: t.Level) -> str:
+    if isinstance(level, str):
+        return f"'{level}'" if '"' in level else f'"{level}"'
+    return f"{level:.12g}"
+
+
+def show_name(name: str) -> str:
+    return name if name.isidentifier() and name not in ("if", "not", "true", "false") else f"`{name}`"
+
+
+def show_world(world: t.World) -> str:
+    return ", ".join(map(show, world))
+
+
+def show(term: t.Term, tightness: int = 0) -> str:
+    """The term's text, in brackets if it binds less tightly than its place asks."""
+    text, own = _operation(term) if isinstance(term, t.Op) else (_atom(term), _ATOM)
+    return f"({text})" if own < tightness else text
+
+
+def _operation(term: t.Op) -> tuple[str, int]:
+    match term.name, term.args:
+        case "if", (condition, then, otherwise):
+            return f"if {show(condition)} then {show(then)} else {show(otherwise)}", 0
+        case "not", (operand,):
+            return f"not {show(operand, 3)}", 3
+        case "neg", (operand,):
+            return f"-{show(operand, 7)}", 7
+        case "in", (operand, *items):
+            return f"{show(operand, 5)} in [{', '.join(map(show, items))}]", 4
+        case name, (left, right) if name in OPERATORS:
+            symbol, own = OPERATORS[name]
+            return f"{show(left, own + (own in (4, 8)))} {symbol} {show(right, own + 1)}", own
+    return f"{term.name}({', '.join(map(show, term.args))})", _ATOM
+
+
+def _atom(term: t.Term) -> str:
+    match term:
+        case t.Const(value):
+            return show_level(value)
+        case t.Var(name) | t.Param(name) | t.Answered(name):
+            return show_name(name)
+        case t.Swept(name):
+            return show_name(name.partition("#")[0])
+        case t.Field(row, node):
+            return f"{show_name(row.partition('#')[0])}.{show_name(node)}"
+        case t.Vector(items):
+            return f"[{', '.join(map(show, items))}]"
+        case t.Lookup(args):
+            return f"lookup([{', '.join(map(show, args))}], ...)"
+        case t.Distribution():
+            return _distribution(term)
+        case t.Assignment(node, value):
+            return f"{show_name(node)} {'~' if isinstance(value, t.Distribution) else '='} {show(value)}"
+        case t.In(world, body):
+            return f"{show(body, _ATOM)}[{show_world(world)}]"
+        case t.Measure(kind, args, evidence):
+            given = f" | {', '.join(map(show, evidence))}" if evidence else ""
+            return f"{kind}({', '.join(map(show, args))}{given})"
+        case t.Reduce(kind, body, sweeps):
+            return f"{kind}({show(body)} {' '.join(map(show, sweeps))})"
+        case t.Sweep(name, values):
+            return f"for {show_name(name.partition('#')[0])} in {show(values)}"
+        case t.LevelsOf(node):
+            return f"levels({show_name(node)})"
+        case t.GridOf(node, size):
+            return f"grid({show_name(node)}, {size})"
+        case t.RowsOf(path, nodes):
+            return f"rows({', '.join([*([show_level(path.name)] if path else []), *map(show_name, nodes)])})"
+    return "?"
+
+
+def _distribution(term: t.Distribution) -> str:
+    parts = [f"[{', '.join(map(show_level, term.levels))}]"] if term.levels else []
+    parts += [f"{name} = {show(value)}" for name, value in term.written]
+    text = f"{term.family}({', '.join(parts)})" if parts else term.family
+    return text if term.spike is None else f"Mixture(Point({show_level(term.spike)}), {text})"

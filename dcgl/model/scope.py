@@ -1,0 +1,170 @@
+"""What names mean: the model's one namespace, its definitions, and the bindings inside a definition."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from dcgl.diagnostics import DcglError, Span, error, listed, nearest
+from dcgl.model import terms as t
+from dcgl.syntax.parser import parse
+from dcgl.syntax.tree import Syntax
+
+MAX_NAMES = 100_000
+
+Kind = Literal["node", "group", "parameter", "query", "broken"]
+
+
+@dataclass(frozen=True)
+class Declaration:
+    kind: Kind
+    name: Syntax
+    statement: Syntax
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    parameters: dict[str, Syntax | None]
+    """Each parameter's default."""
+    body: Syntax
+    siblings: dict[str, "Definition"] = field(repr=False, compare=False)
+    """The definitions that its body can see."""
+
+
+@dataclass(frozen=True)
+class Argument:
+    """What a caller wrote, to be read with the caller's names wherever the definition uses it."""
+
+    syntax: Syntax
+    scope: "Scope"
+    default_of: str = ""
+
+
+@dataclass(frozen=True)
+class Scope:
+    declared: dict[str, Declaration]
+    definitions: dict[str, Definition]
+    bound: dict[str, Argument | t.Swept] = field(default_factory=dict)
+    call: Span | None = None
+    """Inside a definition, the user's call, where errors are shown."""
+    expanding: tuple[Definition, ...] = ()
+    outer: "Scope | None" = None
+
+    @property
+    def top(self) -> "Scope":
+        """The scope of the model's own statements."""
+        return self.outer or self
+
+    def at(self, syntax: Syntax) -> Span:
+        return self.call or syntax.span
+
+    def binding(self, name: str, value: t.Swept) -> "Scope":
+        return replace(self, bound=self.bound | {name: value}, outer=self.top)
+
+    def follow(self, syntax: Syntax) -> tuple[Syntax, "Scope"]:
+        """What the syntax stands for, once brackets, arguments and calls of definitions are seen through."""
+        if syntax.kind == "paren":
+            return self.follow(syntax.children[0])
+        if syntax.kind == "name" and isinstance(argument := self.bound.get(syntax.text), Argument):
+            return argument.scope.follow(argument.syntax)
+        name, *given = syntax.children if syntax.kind == "call" else [syntax]
+        shadowed = syntax.kind == "name" and (name.text in self.bound or name.text in self.declared)
+        if name.kind == "name" and not shadowed and (definition := self.definitions.get(name.text)):
+            return self._enter(definition, given, self.at(syntax)).follow(definition.body)
+        return syntax, self
+
+    def _enter(self, definition: Definition, given: Sequence[Syntax], call: Span) -> "Scope":
+        if any(definition is outer for outer in self.expanding):
+            raise error("recursion", call, f"the definition of {definition.name} uses itself")
+        inside = Scope(self.declared, definition.siblings, {}, call, (*self.expanding, definition), self.top)
+        passed = self.match(definition.name, list(definition.parameters), given, call)
+        for name, default in definition.parameters.items():
+            if name in passed:
+                inside.bound[name] = Argument(passed[name], self)
+            elif default:
+                inside.bound[name] = Argument(default, replace(inside, bound=dict(inside.bound)), name)
+            else:
+                usage = f"{definition.name}({', '.join(definition.parameters)})"
+                raise error("arguments", call, f"{definition.name} needs a value for {name}", f"it is {usage}")
+        return inside
+
+    def match(self, callee: str, parameters: list[str], given: Sequence[Syntax], call: Span) -> dict[str, Syntax]:
+        """Arguments by parameter. `name = ...` binds only if the callee has such a parameter, and else compares."""
+        passed: dict[str, Syntax] = {}
+        positional = []
+        for argument in given:
+            if argument.kind != "named":
+                positional.append(argument)
+                continue
+            label, value = argument.children
+            if label.text in passed:
+                raise error("arguments", self.at(label), f"{label.text} is given twice")
+            if label.text in parameters:
+                passed[label.text] = value
+            elif label.text in self.declared or label.text in self.bound:
+                positional.append(parse(argument.span, "expr"))
+            else:
+                hint = nearest(label.text, [*parameters, *self.declared]) or f"it takes {listed(parameters) or 'none'}"
+                raise error("arguments", self.at(label), f"{callee} has no parameter called {label.text}", hint)
+        free = [name for name in parameters if name not in passed]
+        if len(positional) > len(free):
+            message = f"{callee} takes {len(parameters)} arguments, and {len(given)} are given"
+            raise error("arguments", call, message, f"it takes {listed(parameters) or 'none'}")
+        return passed | dict(zip(free, positional, strict=False))
+
+    def node(self, syntax: Syntax) -> str:
+        """The one node that the syntax names."""
+        name, scope = self.follow(syntax)
+        if not scope._is_global(name):
+            raise error("not-a-node", scope.at(name), f"a node is needed here, and `{name.span.text}` is not one")
+        declaration = self.declared.get(name.text)
+        if declaration is None:
+            raise scope.unknown(name)
+        if declaration.kind == "broken":
+            raise DcglError
+        if declaration.kind != "node":
+            raise error("not-a-node", scope.at(name), f"a node is needed here, and {name.text} is a {declaration.kind}")
+        return name.text
+
+    def spread(self, items: Iterable[Syntax], within: tuple[str, ...] = ()) -> list[tuple[Syntax, "Scope"]]:
+        """The items of a list, with groups and ranges of names written out."""
+        spread = []
+        for item in items:
+            syntax, scope = self.follow(item)
+            declaration = self.declared.get(syntax.text) if scope._is_global(syntax) else None
+            if syntax.kind == "range" and all(map(scope._is_global, syntax.children)):
+                spread += scope.spread(names_in_range(syntax), within)
+            elif declaration and declaration.kind == "group":
+                if syntax.text in within:
+                    raise error("cycle", scope.at(syntax), f"the group {syntax.text} contains itself")
+                spread += self.top.spread(declaration.statement.children[1].children, (*within, syntax.text))
+            else:
+                spread.append((item, self))
+            if len(spread) > MAX_NAMES:
+                raise error("limit", self.at(item), f"a list may hold at most {MAX_NAMES:,} items")
+        return spread
+
+    def _is_global(self, syntax: Syntax) -> bool:
+        return syntax.kind == "name" and syntax.text not in self.bound
+
+    def unknown(self, name: Syntax) -> DcglError:
+        hint = nearest(name.text, [*self.declared, *self.bound]) or f"declare it: node {name.span.text}"
+        return error("unknown-node", self.at(name), f"{name.text} is not declared", hint)
+
+
+def names_in_range(syntax: Syntax) -> list[Syntax]:
+    """`x1..x3` as x1, x2, x3. Leading zeros are kept."""
+    first, last = (re.fullmatch(r"(.*?)([0-9]{1,9})", end.text) for end in syntax.children)
+    if not first or not last or first[1] != last[1] or int(first[2]) > int(last[2]):
+        raise error("range", syntax.span, "a range of names needs one stem and rising numbers, as in x1..x25")
+    numbers = range(int(first[2]), int(last[2]) + 1)
+    if len(numbers) > MAX_NAMES:
+        raise error("limit", syntax.span, f"a range may hold at most {MAX_NAMES:,} names")
+    return [Syntax("name", (), syntax.span, f"{first[1]}{number:0{len(first[2])}}") for number in numbers]
+
+
+def path_beside(string: Syntax) -> Path:
+    """A path in a model is relative to the file that it is written in."""
+    return Path(string.span.source.name).parent / Path(string.text).expanduser()

@@ -1,0 +1,188 @@
+"""Terms: expressions whose names are resolved and whose definitions are expanded. Equality ignores where they stand."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dcgl.diagnostics import Span
+
+Level = float | str
+
+
+@dataclass(frozen=True)
+class Term:
+    span: Span = field(compare=False, repr=False, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Invalid(Term):
+    """Stands where an error was reported, so that checking goes on around it."""
+
+
+@dataclass(frozen=True)
+class Const(Term):
+    value: Level
+    default_of: str = field(default="", compare=False)
+    """The parameter of a definition that took this value because the call left it out."""
+
+
+@dataclass(frozen=True)
+class Var(Term):
+    """A node, read in the world around it. In `from` and `where` it is a column."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Param(Term):
+    name: str
+
+
+@dataclass(frozen=True)
+class Swept(Term):
+    """A sweep variable. One that runs over rows is an event: the row's nodes had its values."""
+
+    name: str
+    is_row: bool = False
+
+
+@dataclass(frozen=True)
+class Field(Term):
+    row: str
+    node: str
+
+
+@dataclass(frozen=True)
+class Answered(Term):
+    """In an assertion, the answer to a query."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Op(Term):
+    name: str
+    args: tuple[Term, ...]
+
+
+@dataclass(frozen=True)
+class Vector(Term):
+    items: tuple[Term, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Keys:
+    """The key columns of a lookup table. Compared by identity, since a table can be long."""
+
+    rows: tuple[tuple[Const, ...], ...]
+
+
+@dataclass(frozen=True)
+class Lookup(Term):
+    args: tuple[Term, ...]
+    keys: Keys
+    values: tuple[Term, ...]
+
+
+@dataclass(frozen=True)
+class Distribution(Term):
+    """A family, with the parameters that are written out. `spike` is the value of a point mass mixed into it."""
+
+    family: str
+    written: tuple[tuple[str, Term], ...] = ()
+    levels: tuple[Level, ...] = ()
+    spike: float | None = None
+
+
+@dataclass(frozen=True)
+class Assignment(Term):
+    node: str
+    value: Term
+
+
+World = tuple[Assignment, ...]
+"""Assignments in order of node. The actual world has none."""
+
+
+@dataclass(frozen=True)
+class In(Term):
+    world: World
+    body: Term
+
+
+@dataclass(frozen=True)
+class Measure(Term):
+    kind: str
+    args: tuple[Term, ...]
+    evidence: tuple[Term, ...] = ()
+    labels: tuple[str, ...] = field(default=(), compare=False)
+
+
+@dataclass(frozen=True)
+class LevelsOf(Term):
+    node: str
+
+
+@dataclass(frozen=True)
+class GridOf(Term):
+    node: str
+    size: int
+
+
+@dataclass(frozen=True)
+class RowsOf(Term):
+    path: Path | None
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Sweep(Term):
+    """`name` is unique within its query; what follows a # in it is not shown."""
+
+    name: str
+    values: Vector | LevelsOf | GridOf | RowsOf
+
+
+@dataclass(frozen=True)
+class Reduce(Term):
+    kind: str
+    body: Term
+    sweeps: tuple[Sweep, ...]
+
+
+def children(term: Term) -> tuple[Term, ...]:
+    match term:
+        case Op(_, args) | Vector(args):
+            return args
+        case Lookup(args, _, values):
+            return args + values
+        case Distribution(_, written):
+            return tuple(value for _, value in written)
+        case Assignment(_, value) | Sweep(_, value):
+            return (value,)
+        case In(world, body):
+            return (*world, body)
+        case Measure(_, args, evidence):
+            return args + evidence
+        case Reduce(_, body, sweeps):
+            return (*sweeps, body)
+    return ()
+
+
+def walk(term: Term, stop: tuple[type[Term], ...] = ()) -> Iterator[Term]:
+    """The term and all that is in it, without entering terms of the `stop` types."""
+    pending = [term]
+    while pending:
+        each = pending.pop()
+        yield each
+        if not isinstance(each, stop):
+            pending.extend(reversed(children(each)))
+
+
+def names_in(term: Term, stop: tuple[type[Term], ...] = (Measure,)) -> tuple[str, ...]:
+    """The nodes that a term reads, in order of first mention."""
+    return tuple(dict.fromkeys(each.name for each in walk(term, stop) if isinstance(each, Var)))
+
+
+def params_in(term: Term) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(each.name for each in walk(term) if isinstance(each, Param)))

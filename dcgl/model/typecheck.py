@@ -1,0 +1,313 @@
+"""Checks that need to know each node's values: levels exist, text is not added up, events can happen."""
+
+from dataclasses import dataclass, field, replace
+from graphlib import CycleError, TopologicalSorter
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from dcgl.diagnostics import DcglError, Log, Span, error, listed, nearest
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import COMPARISONS, LOGICAL, apply
+from dcgl.model.domains import BINARY, CONTINUOUS, UNKNOWN, Domain, of_distribution, of_levels
+from dcgl.model.graph import Assertion, Graph, Query
+from dcgl.model.printer import show, show_level
+
+MAX_DERIVED_LEVELS = 64
+NUMBER = Domain("discrete")
+
+
+def node_domains(graph: Graph, columns: dict[str, Domain], log: Log) -> dict[str, Domain]:
+    """Each node's domain, from its column, its family or its formula. Checks the mechanisms on the way."""
+    checker = Checker(graph, {}, log)
+    for name, node in graph.nodes.items():
+        if node.formula:
+            checker.domains[name] = checker.domain(node.formula)
+        else:
+            declared = checker.domain(node.distribution) if node.distribution else UNKNOWN
+            checker.domains[name] = declared if node.is_written else columns.get(name, declared)
+    return checker.domains
+
+
+@dataclass
+class Checker:
+    graph: Graph
+    domains: dict[str, Domain]
+    log: Log
+    swept: dict[str, tuple[t.Const, ...] | Domain] = field(default_factory=dict)
+    answers: dict[str, Domain] = field(default_factory=dict)
+
+    def query(self, query: Query) -> Domain:
+        self.answers[query.name] = self._over(query.sweeps).domain(query.term)
+        return self.answers[query.name]
+
+    def assertion(self, assertion: Assertion) -> None:
+        for query in assertion.queries:
+            self.query(query)
+        with self.log.catching():
+            self._event(assertion.condition)
+
+    def domain(self, term: t.Term) -> Domain:
+        with self.log.catching():
+            return self._domain(term)
+        return UNKNOWN
+
+    def _domain(self, term: t.Term) -> Domain:
+        match term:
+            case t.Const(value):
+                return Domain(
+                    "text" if isinstance(value, str) else "discrete", (value,), nominal=isinstance(value, str)
+                )
+            case t.Var(name):
+                return self.domains.get(name, UNKNOWN)
+            case t.Field(_, node):
+                domain = self.domains[node]
+                return replace(domain, kind="discrete") if domain.kind in ("continuous", "mixed") else domain
+            case t.Swept(name, is_row):
+                if is_row:
+                    raise error(
+                        "type", term.span, "a row is an event, not a value", f"for a value, write {show(term)}.NODE"
+                    )
+                values = self.swept.get(name, NUMBER)
+                return values if isinstance(values, Domain) else _union([self._domain(each) for each in values])
+            case t.Answered(name):
+                return self.answers.get(name, UNKNOWN)
+            case t.Op():
+                return self._operation(term)
+            case t.Lookup():
+                return self._lookup(term)
+            case t.Distribution(_, written):
+                for _, value in written:
+                    for item in value.items if isinstance(value, t.Vector) else (value,):
+                        self._number(item)
+                return of_distribution(term)
+            case t.In(world, body):
+                return self._within(world, term.span).domain(body)
+            case t.Measure():
+                self._measure(term)
+            case t.Reduce(kind, body, sweeps):
+                inner = self._over(sweeps)
+                inner._number(body)
+                if kind.startswith("arg") and not isinstance(sweeps[0].values, t.RowsOf):
+                    return inner.domain(t.Swept(sweeps[0].name, span=term.span))
+            case t.Invalid():
+                return UNKNOWN
+        return NUMBER
+
+    def _over(self, sweeps: tuple[t.Sweep, ...]) -> "Checker":
+        swept = dict(self.swept)
+        for sweep in sweeps:
+            swept[sweep.name] = UNKNOWN
+            with self.log.catching():
+                swept[sweep.name] = self._values(sweep.values)
+        return replace(self, swept=swept)
+
+    def _values(self, values: t.Term) -> tuple[t.Const, ...] | Domain:
+        match values:
+            case t.Vector(items):
+                constants = tuple(item for item in items if isinstance(item, t.Const))
+                if len({type(each.value) for each in constants}) > 1:
+                    raise error("type", values.span, "a sweep's values must be all text or all numbers")
+                return constants
+            case t.LevelsOf(node) if self.domains[node].kind != "unknown":
+                if not self.domains[node].levels:
+                    hint = f"use grid({node}, 20), or declare it Categorical"
+                    raise error("type", values.span, f"{node} has no short list of levels", hint)
+                return tuple(t.Const(level, span=values.span) for level in self.domains[node].levels)
+            case t.GridOf(node):
+                if self.domains[node].closed:
+                    raise error("type", values.span, f"{node} has nothing between its levels", f"use levels({node})")
+                return NUMBER
+        return UNKNOWN
+
+    def _number(self, term: t.Term) -> Domain:
+        domain = self.domain(term)
+        if domain.kind == "text":
+            hint = f"compare it with a level, as in {show(term, 5)} = {show_level(domain.levels[-1])}"
+            message = f"a number is needed here, and {show(term)} is text"
+            raise error("type", term.span, message, None if isinstance(term, t.Const) else hint)
+        return domain
+
+    def _event(self, term: t.Term) -> None:
+        if isinstance(term, t.Swept) and term.is_row:
+            return
+        domain = self._number(term)
+        if domain.kind != "unknown" and not (domain.levels and set(domain.levels) <= {0.0, 1.0}):
+            message = f"an event is needed here, and {show(term)} is not only true or false"
+            raise error("type", term.span, message, f"compare it with something, as in {show(term, 5)} > 0")
+
+    def _operation(self, term: t.Op) -> Domain:
+        name, args = term.name, term.args
+        if name in ("eq", "ne", "in"):
+            for other in args[1:]:
+                self._comparable(args[0], other)
+                self._comparable(other, args[0])
+            return BINARY
+        if name in LOGICAL:
+            for arg in args:
+                self._event(arg)
+            return BINARY
+        if name == "if":
+            self._event(args[0])
+            return self._alternatives(args[1:])
+        domains = [self._number(arg) for arg in args]
+        return BINARY if name in COMPARISONS else _computed(name, args, domains)
+
+    def _alternatives(self, terms: tuple[t.Term, ...]) -> Domain:
+        domains = [self.domain(term) for term in terms]
+        known = [(term, domain) for term, domain in zip(terms, domains, strict=True) if domain.kind != "unknown"]
+        for term, domain in known:
+            if (domain.kind == "text") != (known[0][1].kind == "text"):
+                raise error("type", term.span, "the alternatives must be all text or all numbers")
+        return _union(domains)
+
+    def _comparable(self, subject: t.Term, other: t.Term) -> None:
+        if t.names_in(subject) or not t.names_in(other):
+            self._admits(show(subject.body if isinstance(subject, t.In) else subject), self.domain(subject), other)
+
+    def _admits(self, subject: str, domain: Domain, value: t.Term) -> Domain:
+        """Check that a value may be compared with, or assigned to, something of this domain."""
+        given = self.domain(value)
+        if domain.closed:
+            for constant in self._constants(value):
+                if constant.value not in domain.levels:
+                    raise _unknown_level(subject, domain, constant)
+        if "unknown" not in (domain.kind, given.kind) and (domain.kind == "text") != (given.kind == "text"):
+            kinds = ("text", "a number") if domain.kind == "text" else ("a number", "text")
+            raise error("type", value.span, f"{subject} is {kinds[0]}, and {show(value)} is {kinds[1]}")
+        return given
+
+    def _constants(self, term: t.Term) -> list[t.Const]:
+        """The values in plain sight that the term may take."""
+        match term:
+            case t.Const():
+                return [term]
+            case t.Swept(name) if isinstance(values := self.swept.get(name), tuple):
+                return list(values)
+            case t.Op("if", (_, *branches)) | t.Lookup(_, _, [*branches]):
+                return [constant for branch in branches for constant in self._constants(branch)]
+            case t.Distribution(levels=levels):
+                return [t.Const(level, span=term.span) for level in levels]
+        return []
+
+    def _within(self, world: t.World, span: Span) -> "Checker":
+        """The checker for what stands in a world, where an assigned node takes the values that it is given."""
+        domains = dict(self.domains)
+        for each in world:
+            with self.log.catching():
+                own = self.domains[each.node]
+                given = self._admits(each.node, own, each.value)
+                if own.closed and given.kind == "continuous":
+                    raise error("type", each.span, f"{each.node} takes only {listed(map(show_level, own.levels))}")
+                domains[each.node] = own if own.closed else given
+        edges = {name: node.parents for name, node in self.graph.nodes.items()}
+        for each in world:
+            reads = t.names_in(each.value, (t.Measure, t.In))
+            natural = edges[each.node] if each.node in reads else ()
+            edges[each.node] = tuple(name for name in reads if name != each.node) + natural
+        try:
+            if any(edges[each.node] for each in world):
+                TopologicalSorter(edges).prepare()
+        except CycleError as cycle:
+            hint = "to use a node's actual value, put [] after it"
+            raise error("cycle", span, f"this world has a cycle: {' -> '.join(cycle.args[1])}", hint) from None
+        return replace(self, domains=domains)
+
+    def _lookup(self, term: t.Lookup) -> Domain:
+        rows: set[tuple[t.Level, ...]] = set()
+        for row in term.keys.rows:
+            if (key := tuple(each.value for each in row)) in rows:
+                raise error("lookup", row[0].span, f"the row for {listed(map(show_level, key))} is repeated")
+            rows.add(key)
+        levels = []
+        for arg, column in zip(term.args, zip(*term.keys.rows, strict=True), strict=True):
+            domain, used = self.domain(arg), tuple(dict.fromkeys(each.value for each in column))
+            if isinstance(arg, t.Const):
+                self._admits("this comparison", of_levels(used), arg)
+            elif domain.kind in ("continuous", "mixed"):
+                raise error("lookup", arg.span, f"a lookup needs discrete nodes, and {show(arg)} is continuous")
+            else:
+                for constant in dict.fromkeys(column):
+                    self._admits(show(arg), domain, constant)
+            levels.append(tuple(dict.fromkeys(domain.levels + used)))
+        if prod(map(len, levels)) > len(rows):
+            absent = next(key for key in product(*levels) if key not in rows)
+            which = ", ".join(
+                f"{show(arg)} = {show_level(level)}" for arg, level in zip(term.args, absent, strict=True)
+            )
+            raise error("lookup", term.span, f"there is no row for {which}")
+        return self._alternatives(term.values)
+
+    def _measure(self, measure: t.Measure) -> None:
+        for event in measure.evidence:
+            with self.log.catching():
+                self._event(event)
+                self._has_mass(event, exact=True)
+        for arg in measure.args:
+            with self.log.catching():
+                self._has_mass(arg, exact=measure.kind.endswith("density"))
+                if measure.kind in ("P", "density", "logdensity"):
+                    self._event(arg)
+                elif measure.kind == "sample":
+                    self.domain(arg)
+                else:
+                    self._number(arg)
+        if measure.kind == "quantile":
+            for q in self._constants(measure.args[1]):
+                if isinstance(q.value, float) and not 0 < q.value < 1:
+                    raise error("type", q.span, "a quantile's probability must be between 0 and 1, as in 0.9")
+
+    def _has_mass(self, term: t.Term, exact: bool) -> None:
+        """Only evidence and densities (`exact`) may give a continuous node one value: that has probability 0."""
+        match term:
+            case t.In(world, body):
+                self._within(world, term.span)._has_mass(body, exact)
+            case t.Op("and", args):
+                for arg in args:
+                    self._has_mass(arg, exact)
+            case t.Op(name, args):
+                varying = [arg for arg in args if t.names_in(arg)]
+                pointed = name in ("eq", "ne", "in") and len(varying) == 1 and not (exact and name == "eq")
+                if pointed and self.domain(varying[0]).kind == "continuous":
+                    subject = show(varying[0], 5)
+                    hint = f"ask for density({subject} = ...), or give a range, as in a < {subject} <= b"
+                    message = f"{subject} is continuous, so any one value of it has probability 0"
+                    raise error("continuous-event", term.span, message, hint)
+                for arg in args:
+                    self._has_mass(arg, exact=False)
+
+
+def _unknown_level(subject: str, domain: Domain, constant: t.Const) -> DcglError:
+    levels = [show_level(level) for level in domain.levels]
+    message = f"{subject} has no level {show_level(constant.value)}; its levels are {listed(levels)}"
+    if constant.default_of or (domain == BINARY and isinstance(constant.value, str)):
+        hint = f"say which levels to compare: treated = {levels[-1]}, control = {levels[0]}"
+        hint = hint if constant.default_of else f"write 1 or 0 here; in an effect, {hint}"
+        return error("unknown-level", constant.span, message, hint)
+    return error("unknown-level", constant.span, message, nearest(show_level(constant.value), levels))
+
+
+def _union(domains: list[Domain]) -> Domain:
+    kinds = {domain.kind for domain in domains}
+    if "unknown" in kinds:
+        return UNKNOWN
+    if all(domain.levels for domain in domains):
+        levels = tuple(dict.fromkeys(level for domain in domains for level in domain.levels))
+        return of_levels(levels) if kinds == {"text"} else Domain("discrete", tuple(sorted(levels)))
+    return Domain(kinds.pop() if len(kinds) == 1 else "mixed")
+
+
+def _computed(name: str, args: tuple[t.Term, ...], domains: list[Domain]) -> Domain:
+    kinds = {domain.kind for domain in domains}
+    if "unknown" in kinds:
+        return UNKNOWN
+    if 0 < prod(len(domain.levels) for domain in domains) <= MAX_DERIVED_LEVELS:
+        with np.errstate(all="ignore"):
+            values = apply(np, name, np.meshgrid(*(domain.levels for domain in domains)))
+        return Domain("discrete", tuple(np.unique(values[np.isfinite(values)]).tolist()))
+    if kinds == {"discrete"} or name in ("round", "floor"):
+        return NUMBER
+    varying = {domain.kind for arg, domain in zip(args, domains, strict=True) if t.names_in(arg)}
+    smooth = "continuous" in kinds if name in ("add", "sub") else varying == {"continuous"}
+    return CONTINUOUS if smooth and (name not in ("min", "max") or kinds == {"continuous"}) else Domain("mixed")

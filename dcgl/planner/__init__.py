@@ -1,0 +1,1 @@
+"""From a query and its verdict to a plan."""

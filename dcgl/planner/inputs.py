@@ -1,0 +1,51 @@
+"""How the inputs that a plan needs are drawn: from the rows, or from a fitted density where rows cannot serve."""
+
+from dataclasses import dataclass
+from math import prod
+
+from dcgl.data.study import Study
+from dcgl.data.table import FEW_LEVELS
+
+ROWS_PER_CELL = 20
+FEW_CELLS = 8
+FEW_FREE_INPUTS = 3
+
+
+@dataclass(frozen=True)
+class Layout:
+    from_rows: tuple[str, ...]
+    fitted: dict[str, tuple[str, ...]]
+    """The inputs that come from a fitted conditional density, each with the inputs that it is conditioned on."""
+    taken_as_given: tuple[str, ...]
+    """Observed inputs whose likelihood is the same for every draw, so that they need no distribution at all."""
+
+
+def fills(rows: int, cells: int) -> bool:
+    """Whether so many rows are enough to treat so many combinations of levels one by one."""
+    return cells <= max(FEW_CELLS, rows / ROWS_PER_CELL)
+
+
+def lay_out(
+    study: Study, observed: list[str], scored: list[str], solved: list[str], free: list[str], synthetic: bool
+) -> Layout:
+    """`observed` inputs have exact evidence, `scored` ones are asked for their density, and `solved` ones get their
+    value from an equation over the others. `synthetic` draws copy no row."""
+    matched: list[str] = []
+    for name in observed:
+        domain = study.domains[name]
+        few = domain.closed or 0 < len(domain.levels) <= FEW_LEVELS or domain.kind == "unknown"
+        cells = prod(len(study.domains[each].levels) for each in [*matched, name])
+        if few and name not in study.gaps and (not matched or not study.table or fills(study.table.size, cells)):
+            matched.append(name)
+    dense = [name for name in observed if name not in matched]
+    # A fitted density of many levels is cheapest where it has few predictors; one with gaps must not be a predictor.
+    last = [name for name in free if name in study.gaps] + solved
+    free = sorted((name for name in free if name not in last), key=lambda name: -len(study.domains[name].levels))
+
+    if synthetic or not free or (dense and len(free) <= max(len(dense), FEW_FREE_INPUTS)):
+        return Layout((), _chain(observed, scored + free + last), tuple(observed))
+    return Layout(tuple(matched + free), _chain(matched + free, dense + scored + last), ())
+
+
+def _chain(start: list[str], names: list[str]) -> dict[str, tuple[str, ...]]:
+    return {name: tuple(sorted(start + names[:index])) for index, name in enumerate(names)}

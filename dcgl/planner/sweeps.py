@@ -1,0 +1,136 @@
+"""The points of a sweep."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+import numpy as np
+
+from dcgl.data.cells import Floats, Indices
+from dcgl.data.study import Study
+from dcgl.data.table import Table
+from dcgl.diagnostics import Log, error
+from dcgl.identify.events import RowNodes
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import decode, encode
+
+MAX_POINTS = 5_000_000
+GRID_TAIL = 0.01
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows that a variable runs over, grouped by which of their nodes are present."""
+
+    table: Table | None
+    patterns: list[tuple[str, ...]]
+    pattern_of: Indices
+
+
+@dataclass(frozen=True)
+class Points:
+    """Values of the sweep variables, point by point. That of a row variable is the row's index in its table."""
+
+    size: int = 1
+    values: dict[str, Floats] = field(default_factory=dict)
+    rows: dict[str, Rows] = field(default_factory=dict)
+
+    def crossed(self, sweep: t.Sweep, axis: list[t.Level] | Rows) -> "Points":
+        """Each point with each value of one more variable, which runs fastest."""
+        new = np.arange(len(axis.pattern_of), dtype=float) if isinstance(axis, Rows) else np.array([*map(encode, axis)])
+        if self.size * len(new) > MAX_POINTS:
+            raise error("limit", sweep.span, f"this sweep has more than {MAX_POINTS:,} points")
+        values = {name: np.repeat(old, len(new)) for name, old in self.values.items()}
+        rows = self.rows | {sweep.name: axis} if isinstance(axis, Rows) else self.rows
+        return Points(self.size * len(new), values | {sweep.name: np.tile(new, self.size)}, rows)
+
+    def take(self, indices: Indices) -> "Points":
+        return replace(self, size=len(indices), values={name: each[indices] for name, each in self.values.items()})
+
+    def distinct(self, names: set[str]) -> tuple["Points", Indices]:
+        """The different points over some variables alone, and which of them each point is."""
+        values = {name: each for name, each in self.values.items() if name in names}
+        if len(values) == len(self.values) or not values:
+            return (self, np.arange(self.size)) if values else (Points(), np.zeros(self.size, dtype=np.intp))
+        _, first, which = np.unique(
+            np.column_stack(list(values.values())), axis=0, return_index=True, return_inverse=True
+        )
+        rows = {name: each for name, each in self.rows.items() if name in names}
+        return Points(self.size, values, rows).take(first), which.ravel()
+
+    def cells(self, row: str, node: str) -> Floats:
+        table = self.rows[row].table
+        assert table is not None
+        return table.values[node][self.values[row].astype(np.intp)]
+
+    def labels(self) -> list[dict[str, t.Level]]:
+        """Each point as a user names it. A row goes by its place in its file."""
+        columns = []
+        for name, values in self.values.items():
+            table = self.rows[name].table if name in self.rows else None
+            columns.append(table.positions[values.astype(np.intp)].tolist() if table else decode(values))
+        return [dict(zip(self.values, point, strict=True)) for point in zip(*columns, strict=True)] if columns else [{}]
+
+    def by_pattern(self, names: list[str]) -> Iterator[tuple[RowNodes, Indices]]:
+        """The points, grouped so that within a group each of these row variables gives the same nodes."""
+        kinds = np.zeros(self.size, dtype=np.intp)
+        for name in names:
+            rows = self.rows[name]
+            kinds = kinds * len(rows.patterns) + rows.pattern_of[self.values[name].astype(np.intp)]
+        for kind, patterns in enumerate(product(*(self.rows[name].patterns for name in names))):
+            if len(indices := np.flatnonzero(kinds == kind)):
+                yield dict(zip(names, patterns, strict=True)), indices
+
+
+def rows_of(sweep: t.RowsOf, study: Study, log: Log) -> Rows:
+    table = study.rows(sweep, log)
+    if table is None:
+        nodes = sweep.nodes or tuple(name for name, node in study.graph.nodes.items() if not node.latent)
+        return Rows(None, [nodes], np.zeros(1, dtype=np.intp))
+    nodes = sweep.nodes or tuple(table.values)
+    present = np.column_stack([~np.isnan(table.values[name]) for name in nodes])
+    if present.all():
+        return Rows(table, [nodes], np.zeros(len(present), dtype=np.intp))
+    kinds, which = np.unique(present, axis=0, return_inverse=True)
+    return Rows(
+        table, [tuple(name for name, has in zip(nodes, kind, strict=True) if has) for kind in kinds], which.ravel()
+    )
+
+
+def axis_of(sweep: t.Sweep, study: Study, model_quantile: Callable[[str, float], float]) -> list[t.Level] | Rows:
+    """The values of one sweep variable. A node that has no data gets its grid from the model's own quantiles."""
+    match sweep.values:
+        case t.RowsOf():
+            rows = rows_of(sweep.values, study, Log())
+            if rows.table is None:
+                raise error(
+                    "no-data", sweep.values.span, "rows() needs the model's data", 'name a file: rows("table.csv")'
+                )
+            return rows
+        case t.LevelsOf(node):
+            return list(study.domains[node].levels)
+        case t.GridOf(node, size):
+            tails = [GRID_TAIL, 1 - GRID_TAIL]
+            if study.table and node in study.table.values:
+                values, weights = study.table.values[node], study.table.counts * study.table.survey
+                present = ~np.isnan(values)
+                ends = np.quantile(values[present], tails, weights=weights[present], method="inverted_cdf").tolist()
+            else:
+                ends = [model_quantile(node, tail) for tail in tails]
+            return [float(f"{value:.12g}") for value in np.linspace(ends[0], ends[1], size)]
+    return [item.value for item in sweep.values.items if isinstance(item, t.Const)]
+
+
+def variables_in(term: t.Term) -> set[str]:
+    """The sweep variables that a term reads."""
+    return {
+        each.row if isinstance(each, t.Field) else each.name
+        for each in t.walk(term)
+        if isinstance(each, t.Swept | t.Field)
+    }
+
+
+def row_events(measure: t.Measure) -> list[str]:
+    """The row variables that stand in the measure as events."""
+    parts = (each for part in t.children(measure) for each in t.walk(part, (t.Measure, t.Reduce)))
+    return sorted({each.name for each in parts if isinstance(each, t.Swept) and each.is_row})

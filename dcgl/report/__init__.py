@@ -1,0 +1,1 @@
+"""From answers to the terminal and to JSON."""

@@ -1,0 +1,49 @@
+"""Everything that a command has to report."""
+
+from dataclasses import dataclass, field
+
+from dcgl.diagnostics import Diagnostic
+from dcgl.model.graph import Node
+from dcgl.planner.answer import Answer
+
+
+@dataclass(frozen=True)
+class NodeSummary:
+    name: str
+    family: str | None
+    """None for a node whose family is chosen in a fit that has not been made."""
+    conditioner: str | None = None
+    heldout_loglik: float | None = None
+
+    @classmethod
+    def declared(cls, node: Node, heldout_loglik: float | None = None) -> "NodeSummary":
+        family = "Deterministic" if node.formula else "Input" if node.is_input else node.family
+        return cls(node.name, family, None, heldout_loglik)
+
+
+@dataclass
+class Report:
+    seed: int = 0
+    rows: int | None = None
+    nodes: list[NodeSummary] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+    assertions_held: int = 0
+
+    @classmethod
+    def merged(cls, reports: list["Report"]) -> "Report":
+        """Several models' reports, one after another."""
+        merged = cls()
+        for report in reports:
+            merged.nodes += report.nodes
+            merged.answers += report.answers
+            merged.diagnostics += report.diagnostics
+        return merged
+
+    @property
+    def status(self) -> int:
+        """The exit status: 1 for an error, 3 for a refused query or a failed assertion, and otherwise 0."""
+        errors = {each.code for each in self.diagnostics if each.severity == "error"}
+        if errors - {"assertion-failed"}:
+            return 1
+        return 3 if errors or any(answer.verdict == "refused" for answer in self.answers) else 0

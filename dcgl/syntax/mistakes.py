@@ -1,0 +1,93 @@
+"""Parse failures in the user's terms."""
+
+import re
+
+from lark import Lark, UnexpectedInput, UnexpectedToken
+
+from dcgl.diagnostics import DcglError, Span, error, listed, nearest
+from dcgl.syntax.statements import KEYWORDS
+
+# Habits from other notations: a pattern in the faulty statement, and what to write instead.
+_HABITS = {
+    r"[“”‘’]": "use straight quotes: \" or '",
+    r"\*\*": "a power is written with ^",
+    r"&&?": "write `and`",
+    r"\|\|": "write `or`",
+    r"<>": "write !=",
+    r"!(?!=)": "write `not`",
+    r"<-(?=[\d.])": "`<-` is the arrow to a node's parents; to compare with a negative number, write `< -`",
+    r"(?<!<)->": "arrows are written at the child: node child <- parent",
+    r"//|--": "a comment starts with #",
+    r";": "a statement ends with its line",
+    r"\bnot\s+in\b": "write `not x in [...]`",
+    r"\[[^\]]*\bdo\(": "a bracket needs no do: write y[t = 1]",
+}
+_NOUNS = {"NAME": "a name", "NUMBER": "a number", "STRING": "text in quotes", "COMPARISON": "", "QUOTED": ""}
+_OPERATORS = {"`+`", "`-`", "`*`", "`/`", "`^`", "`[`", "`and`", "`or`", "`in`", "`.`", "`..`", "`(`"}
+_BRACKETS = re.compile(r"""`[^`\n]*`|"[^"\n]*"|'[^'\n]*'|([(\[])|([)\]])""")
+_FOUND = re.compile(r"""`[^`\n]*`|"[^"\n]*"|'[^'\n]*'|\w+|<->?|->|\S""")
+
+
+def describe(mistake: UnexpectedInput, span: Span, text: str, grammar: Lark) -> DcglError:
+    def at(start: int, end: int) -> Span:
+        return Span(span.source, span.start + start, span.start + end)
+
+    ended = isinstance(mistake, UnexpectedToken) and mistake.token.type == "$END"
+    position = len(text.rstrip()) if ended else mistake.pos_in_stream or 0
+    found = _FOUND.match(text, position)
+    word = found[0] if found else ""
+    unquoted = _BRACKETS.sub(lambda match: match[0] if match.lastindex else " " * len(match[0]), text)
+
+    if habit := re.search(r"\b([EP])\s*\[", unquoted[: position + 1]):
+        hint = f"a measure takes round brackets: write {habit[1]}(...)"
+        return error("syntax", at(habit.start(), habit.end()), f"`{habit[1]}[` does not start a measure", hint)
+    if ended and (opening := _unclosed(text)) is not None:
+        return error("syntax", at(opening, opening + 1), f"this `{text[opening]}` is never closed")
+    if word in ('"', "'", "`"):
+        return error("syntax", at(position, position + 1), f"this {word} is never closed", "close it on the same line")
+
+    expected = _expected(mistake, grammar)
+    where = at(position, position + len(word))
+    if "`confounder`" in expected:
+        hint = _habit(unquoted) or nearest(word, KEYWORDS) or f"statements start with {listed(KEYWORDS)}"
+        return error("syntax", where, f"a statement cannot start with `{word}`", hint)
+    message = f"expected {' or '.join(expected) or 'nothing more'}, found {f'`{word}`' if word else 'the end'}"
+    keywords = [each.strip("`") for each in expected if each.strip("`").isalpha()]
+    return error("syntax", where, message, _habit(unquoted) or nearest(word, keywords) or _spelling(text, position))
+
+
+def _habit(text: str) -> str | None:
+    return next((hint for pattern, hint in _HABITS.items() if re.search(pattern, text)), None)
+
+
+def _spelling(text: str, position: int) -> str | None:
+    if re.match(r"(node|latent|group)\b", text) and re.match(r"\w", text[position:]) and "=" not in text[:position]:
+        return "separate names with commas; a name with spaces or symbols goes in `backticks`"
+    if re.match(r"data\s*$", text[:position]):
+        return 'a path goes in quotes: data "table.csv"'
+    return "write: query NAME = ..." if re.match(r"query\s+\w*\s*$", text[:position]) else None
+
+
+def _unclosed(text: str) -> int | None:
+    opened: list[int] = []
+    for match in _BRACKETS.finditer(text):
+        if match[1]:
+            opened.append(match.start())
+        elif match[2] and opened:
+            opened.pop()
+    return opened[-1] if opened else None
+
+
+def _expected(mistake: UnexpectedInput, grammar: Lark) -> list[str]:
+    names: set[str] = mistake.interactive_parser.accepts() if mistake.interactive_parser else set()
+    if "NUMBER" in names:
+        return ["an expression"]
+    words = {_spell(name, grammar) for name in names - {"$END"}} - {""}
+    return ["an operator", *sorted(words - _OPERATORS)] if "`+`" in words else sorted(words)
+
+
+def _spell(terminal: str, grammar: Lark) -> str:
+    if terminal in _NOUNS:
+        return _NOUNS[terminal]
+    pattern = grammar.get_terminal(terminal).pattern.value
+    return "`" + pattern.removesuffix(r"\b") + "`"

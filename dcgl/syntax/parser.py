@@ -1,0 +1,90 @@
+"""Text to syntax trees, one statement at a time, so that a mistake in one does not hide the next."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from functools import cache
+from importlib.resources import files
+
+from lark import Lark, Token, Tree, UnexpectedInput
+
+from dcgl.diagnostics import DcglError, Log, Source, Span, error
+from dcgl.syntax.mistakes import describe
+from dcgl.syntax.statements import blank_comments, statement_end, swallowed_statement
+from dcgl.syntax.tree import Syntax
+
+MAX_DEPTH = 150
+MAX_SYNTAX_ERRORS = 50
+
+_VISIBLE = re.compile(r"\S")
+_DECLARED = re.compile(r"(?:node|latent|group|param|query|def)\b([^~=<]*)")
+_WORD = re.compile(r"`([^`]+)`|(\w+)")
+
+
+@cache
+def grammar() -> Lark:
+    text = files("dcgl.grammar").joinpath("dcg.lark").read_text(encoding="utf-8")
+    starts = ["statement", "question", "expr", "assignments", "option"]
+    return Lark(text, parser="lalr", start=starts, regex=True, propagate_positions=True)
+
+
+def parse_file(source: Source, log: Log) -> Iterator[Syntax]:
+    """The statements of a file. One that does not parse is logged, and stands as `broken` with the names it declares."""
+    text = blank_comments(source.text)
+    end, margin, mistakes = 0, None, 0
+    while (first := _VISIBLE.search(text, end)) and mistakes < MAX_SYNTAX_ERRORS:
+        start = first.start()
+        margin = Span(source, start).column - 1 if margin is None else margin
+        end = statement_end(text, start, margin)
+        try:
+            yield parse(Span(source, start, end), "statement")
+        except DcglError as failure:
+            cut = swallowed_statement(text, start, end)
+            end, mistakes = cut or end, mistakes + 1
+            span = Span(source, start, end)
+            yield _recover(span, log) if cut else _broken(span, failure, log)
+
+
+def parse(span: Span, start: str) -> Syntax:
+    """The text of a span as one rule of the grammar."""
+    text = blank_comments(span.text)
+    try:
+        return _convert(grammar().parse(text, start=start), span, 0)
+    except UnexpectedInput as mistake:
+        raise describe(mistake, span, text, grammar()) from None
+
+
+def _recover(span: Span, log: Log) -> Syntax:
+    """The first part of a statement that ran on into the next, by an open bracket or by indentation."""
+    try:
+        statement = parse(span, "statement")
+    except DcglError as own:
+        return _broken(span, own, log)
+    first = _VISIBLE.search(span.source.text, span.end)
+    assert first is not None
+    with log.catching():
+        where = Span(span.source, first.start(), first.end())
+        raise error("syntax", where, "this line is indented, so it continues the one above", "remove the indentation")
+    return statement
+
+
+def _broken(span: Span, failure: DcglError, log: Log) -> Syntax:
+    log.add(*failure.diagnostics)
+    head = _DECLARED.match(span.text)
+    words = _WORD.findall(head[1] if head else span.text.split("<")[0])
+    return Syntax("broken", tuple(Syntax("name", (), span, quoted or bare) for quoted, bare in words), span)
+
+
+def _convert(tree: Tree[Token] | Token, whole: Span, depth: int) -> Syntax:
+    def within(start: int | None, end: int | None) -> Span:
+        return Span(whole.source, whole.start + (start or 0), whole.start + (end or 0))
+
+    if isinstance(tree, Token):
+        word = tree.value[1:-1] if tree.value[0] in "`\"'" else tree.value
+        kind = "name" if tree.type in ("QUOTED", "LABEL") else tree.type.lower()
+        return Syntax(kind, (), within(tree.start_pos, tree.end_pos), unicodedata.normalize("NFC", word))
+    span = whole if tree.meta.empty else within(tree.meta.start_pos, tree.meta.end_pos)
+    if depth > MAX_DEPTH:
+        message = f"this expression is nested more than {MAX_DEPTH} deep"
+        raise error("limit", span, message, "split it over several nodes, or group its terms in brackets")
+    return Syntax(str(tree.data), tuple([_convert(child, whole, depth + 1) for child in tree.children]), span)

@@ -1,0 +1,99 @@
+"""What every unit can do. Parameters and values are float64 tensors that broadcast against one another."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from dcgl.units.scores import between, log_mass
+
+Written = Mapping[str, Tensor]
+"""The parameters that the model writes out, and the `levels` of a finite family."""
+
+
+@dataclass(frozen=True)
+class Moments:
+    """A regression that a conditioner must fit: the mean of `target`, under one of the compiler's losses."""
+
+    loss: str
+    target: Tensor
+
+
+class Unit(ABC):
+    """A node's distribution given its parents, as a function of noise.
+
+    A family is learned in two regressions: of a mean, and then of a spread around that mean. So an expectation is right
+    wherever the mean is, whether or not the family's shape suits the data.
+    """
+
+    is_discrete: ClassVar[bool] = False
+
+    @abstractmethod
+    def sample(self, noise: Tensor) -> Tensor:
+        """The value that this noise gives."""
+
+    @abstractmethod
+    def loglk(self, value: Tensor) -> Tensor:
+        """The log-density, or the log-mass of a value that has one."""
+
+    @abstractmethod
+    def abduct(self, value: Tensor, uniform: Tensor) -> Tensor:
+        """Noise drawn from its posterior given the value, with `uniform` as the source of chance."""
+
+    @property
+    @abstractmethod
+    def mean(self) -> Tensor: ...
+
+    @property
+    @abstractmethod
+    def ranked(self) -> "Ranked":
+        """The same distribution, with a rank for its noise."""
+
+    @classmethod
+    def mean_of(cls, value: Tensor, written: Written) -> Moments | None:
+        """The first regression, unless the model writes out what it would give."""
+        return None
+
+    @classmethod
+    def spread_of(cls, value: Tensor, mean: Tensor | None, written: Written) -> Moments | None:
+        """The second regression, if the family has a spread that is not written out."""
+        return None
+
+    @classmethod
+    def assemble(cls, mean: Tensor | None, spread: Tensor | None, written: Written) -> Self:
+        """The unit, from what the regressions give and what is written out."""
+        return cls(**written)
+
+
+class Ranked(Unit):
+    """A unit whose noise is its rank, as a standard Normal score, and whose value rises with it."""
+
+    @abstractmethod
+    def scores(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The ends of the interval of noise that gives this value. They are equal where the value has no mass."""
+
+    def loglk(self, value: Tensor) -> Tensor:
+        return log_mass(*self.scores(value))
+
+    def abduct(self, value: Tensor, uniform: Tensor) -> Tensor:
+        return between(*self.scores(value), uniform)
+
+    @property
+    def ranked(self) -> "Ranked":
+        return self
+
+    def where(self, comparison: str, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The interval of noise in which the unit's value is `lt`, `le`, `gt`, `ge` or `eq` to the given one."""
+        low, high = self.scores(value)
+        endless = torch.full_like(low, torch.inf)
+        ends = {"lt": (-endless, low), "le": (-endless, high), "gt": (high, endless), "ge": (low, endless)}
+        return ends.get(comparison, (low, high))
+
+    def chance(self, comparison: str, value: Tensor) -> Tensor:
+        """The probability that a draw compares so with the value."""
+        if comparison == "ne":
+            return 1 - self.chance("eq", value)
+        return torch.where(value.isnan(), value, log_mass(*self.where(comparison, value)).exp())

@@ -1,0 +1,69 @@
+"""The unit of finitely many levels in an order."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dcgl.model.arithmetic import apply
+from dcgl.units.base import Moments, Ranked, Written
+from dcgl.units.scores import score_of
+
+
+@dataclass(frozen=True)
+class Ordinal(Ranked):
+    levels: Tensor
+    """The values, in their order."""
+    probs: Tensor
+    """With the levels along the last axis."""
+
+    is_discrete: ClassVar[bool] = True
+
+    def sample(self, noise: Tensor) -> Tensor:
+        return self.levels[(self._cuts[..., 1:-1] < noise[..., None]).sum(-1)]
+
+    def scores(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        place, found = self._place(value)
+        return pick(self._cuts, place), pick(self._cuts, place + found)
+
+    def loglk(self, value: Tensor) -> Tensor:
+        place, found = self._place(value)
+        return torch.where(found, pick(self.probs, place * found).log(), -torch.inf)
+
+    def chance(self, comparison: str, value: Tensor) -> Tensor:
+        return (self.probs * apply(torch, comparison, (self.levels, value[..., None]))).sum(-1)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.probs @ self.levels
+
+    @classmethod
+    def mean_of(cls, value: Tensor, written: Written) -> Moments | None:
+        return None if "probs" in written else Moments("class", (value[..., None] == written["levels"]).double())
+
+    @classmethod
+    def assemble(cls, mean: Tensor | None, spread: Tensor | None, written: Written) -> Self:
+        probs = written["probs"] if mean is None else mean
+        return cls(written["levels"], probs / probs.sum(-1, keepdim=True))
+
+    @cached_property
+    def _cuts(self) -> Tensor:
+        """The scores at which one level gives way to the next, from minus to plus infinity."""
+        return score_of(pad(self.probs.cumsum(-1), (1, 0)), pad(self.probs.flip(-1).cumsum(-1).flip(-1), (0, 1)))
+
+    def _place(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        """A level's index, or for another value the number of levels under it; and whether it is a level."""
+        ascending, order = self.levels.sort()
+        under = torch.searchsorted(ascending, value.contiguous())
+        nearest = under.clamp(max=len(order) - 1)
+        found = ascending[nearest] == value
+        return torch.where(found, order[nearest], under), found
+
+
+def pick(table: Tensor, index: Tensor) -> Tensor:
+    """An entry of the table's last axis, with the index broadcast against its other axes."""
+    shape = torch.broadcast_shapes(table.shape[:-1], index.shape)
+    return table.expand(*shape, -1).gather(-1, index.expand(shape)[..., None])[..., 0]

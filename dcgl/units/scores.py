@@ -1,0 +1,49 @@
+"""Normal scores. A rank is kept as the standard Normal value of that rank, which stays precise far into both tails."""
+
+from math import log, pi, sqrt
+
+import torch
+from torch import Tensor
+
+LOG_ROOT_TWO_PI = 0.5 * log(2 * pi)
+_TINY = 1e-300
+
+
+def below(score: Tensor) -> Tensor:
+    """The probability under a score."""
+    return 0.5 * torch.special.erfc(-score / sqrt(2))
+
+
+def log_density(score: Tensor) -> Tensor:
+    return -0.5 * score**2 - LOG_ROOT_TWO_PI
+
+
+def score_of(under: Tensor, over: Tensor) -> Tensor:
+    """The score with these probabilities under and over it, from whichever is smaller and so more precise."""
+    lower = under < over
+    score = torch.special.ndtri(torch.where(lower, under, over))
+    return torch.where(lower, score, -score)
+
+
+def log_mass(low: Tensor, high: Tensor) -> Tensor:
+    """The log-probability between two scores; minus infinity if they are not in order."""
+    near, far = _mirrored(low, high)
+    outer, inner = torch.special.log_ndtr(near), torch.special.log_ndtr(far)
+    return torch.where(low < high, inner + torch.log(-torch.expm1((outer - inner).clamp(max=-1e-17))), -torch.inf)
+
+
+def between(low: Tensor, high: Tensor, uniform: Tensor) -> Tensor:
+    """A standard Normal draw confined to an interval, rising with `uniform`."""
+    flipped = low + high > 0
+    near, far = _mirrored(low, high)
+    start, end = below(near), below(far)
+    score = torch.special.ndtri(start + (end - start) * torch.where(flipped, 1 - uniform, uniform))
+    # Past 37 standard deviations the probabilities underflow, and all the mass is at the near end.
+    score = torch.where(end > _TINY, score, far)
+    return torch.where(flipped, -score, score).maximum(low).minimum(high)
+
+
+def _mirrored(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """The interval, reflected if need be so that most of it is negative."""
+    flipped = low + high > 0
+    return torch.where(flipped, -high, low), torch.where(flipped, -low, high)
