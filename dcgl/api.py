@@ -99,7 +99,9 @@ class Checked:
                 method = method_of([self.planner.strategy(*each) for each in self.planner.measures(query, Log())])
             answers.append(Answer.of(query, judgement, study.graph.options.updated(query.settings).level, method))
         nodes = self.as_declared(map(NodeSummary.declared, study.graph.nodes.values()))
-        return Report(study.graph.options.seed, study.table and study.table.size, nodes, answers, list(self.warnings))
+        return Report(
+            study.graph.options.seed, study.table.size if study.table else None, nodes, answers, list(self.warnings)
+        )
 
     def plans(self) -> list[list[str]]:
         return [

@@ -74,7 +74,7 @@ def candidates(declared: t.Distribution | None, domain: Domain, values: Tensor, 
         return [Candidate("Ordinal")]
     found = _suited(values, counts, whole and domain.kind == "discrete")
     if 0 < len(domain.levels) <= FEW_LEVELS:
-        rarest = min(float(counts[values == level].sum()) for level in domain.levels)  # type: ignore[arg-type]
+        rarest = min(float(counts[values == level].sum()) for level in domain.levels)
         found.insert(0 if rarest >= MIN_ROWS_PER_LEVEL else len(found), Candidate("Ordinal"))
     if domain.spike is not None and counts[off := values != domain.spike].sum() >= MIN_ROWS_OFF_SPIKE:
         spiked = [

@@ -109,7 +109,7 @@ class _Regression:
 
     @property
     def table_suffices(self) -> bool:
-        """Whether every combination of levels can have a value of its own, which no other conditioner can improve on."""
+        """Whether every combination of levels can have a value of its own, which nothing can improve on."""
         coarse = all(each.nominal or len(each.levels) <= MAX_STEPS_IN_TABLE for each in self.encodings)
         return self.has_table and coarse and fills(self.rows, self.cells)
 

@@ -30,7 +30,7 @@ class Encoding:
         spread = (share @ (columns - centre) ** 2).sqrt()
         # Scaling up a rare level would make its few rows look like a large effect waiting to be fitted.
         constant = spread <= 1e-12 * centre.abs()
-        scale = torch.full_like(spread, 0.5) if domain.nominal or len(levels) == 2 and domain.closed else spread
+        scale = torch.full_like(spread, 0.5) if domain.nominal or (len(levels) == 2 and domain.closed) else spread
         return cls(levels, domain.nominal, centre, torch.where(constant, 1.0, scale))
 
     def __call__(self, values: Tensor) -> Tensor:

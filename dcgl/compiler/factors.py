@@ -17,7 +17,7 @@ from dcgl.units.base import Written
 class Quality:
     heldout_loglik: float
     misfit: float
-    """The largest gap between the held-out ranks' distribution and the uniform one, where it is too large for chance."""
+    """How far the held-out ranks are from uniform, by Kolmogorov's distance; 0 if chance explains it."""
 
 
 class Factor(nn.Module):

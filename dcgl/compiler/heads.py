@@ -81,7 +81,7 @@ class Head(nn.Module):
         return (units @ weights.transpose(0, 1)).transpose(0, 1).flatten(0, 1)
 
     def _corners(self, predictors: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """The table's cells around each point, with their shares. A number between two levels lies between two cells."""
+        """The cells around each point, with their shares. A number between two levels lies between two cells."""
         corners = [(torch.zeros(1, 1, 1, dtype=torch.long), torch.ones(1, 1, 1, dtype=torch.float64))]
         for encoding, values in zip(self.encodings, predictors, strict=True):
             index, onward = encoding.between(values)

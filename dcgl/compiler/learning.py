@@ -1,4 +1,4 @@
-"""Learns factors: all their means, then all their spreads, then for each the family that predicts held-out rows best."""
+"""Learns factors: all their means, then all their spreads, then for each the family that is best held out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

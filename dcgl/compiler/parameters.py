@@ -104,7 +104,7 @@ class Likelihood:
 
 
 def _inverse(hessian: Tensor) -> tuple[Tensor, Tensor]:
-    """The inverse of the curvature's absolute value, and how much of each parameter lies in directions that have none."""
+    """The inverse of the curvature's absolute value, and each parameter's share in its flat directions."""
     hessian = hessian.nan_to_num(0, 0, 0)
     scale = torch.where(hessian.diagonal() == 0, 1, hessian.diagonal().abs().rsqrt())
     values, vectors = torch.linalg.eigh(hessian * scale * scale[:, None])

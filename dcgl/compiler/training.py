@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
 from math import ceil, log2
 
 import torch
@@ -78,11 +79,14 @@ def train(lessons: list[Lesson], features: Tensor, records: Records, progress: P
         for first in range(0, len(group), MAX_BLOCK):
             indices = group[first : first + MAX_BLOCK]
             block = _Block([lessons[index] for index in indices], features, records, loss, shape)
-            results = block.run(
-                lambda share: progress("training", (len(trained) + share * len(indices)) / len(lessons))
-            )  # noqa: B023
+            done, part = len(trained) / len(lessons), len(indices) / len(lessons)
+            results = block.run(partial(_report, progress, done, part))
             trained |= dict(zip(indices, results, strict=True))
     return [trained[index] for index in range(len(lessons))]
+
+
+def _report(progress: Progress, done: float, part: float, share: float) -> None:
+    progress("training", done + part * share)
 
 
 class _Block:

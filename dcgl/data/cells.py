@@ -111,7 +111,8 @@ class Cells:
             return None
         if self.decimal_mark is None and ("," in text or "." in text):
             row = [(cell or "").strip().translate(_SPACING) for cell in self.sheet.columns[column]].index(text)
-            message = f'"{text}" could be {text.replace(",", ".")} or {re.sub("[.,]", "", text)}, and no other cell says which'
+            readings = f"{text.replace(',', '.')} or {re.sub('[.,]', '', text)}"
+            message = f'"{text}" could be {readings}, and no other cell says which'
             hint = "save the table without separators between thousands, or with another number of decimals"
             raise error("ambiguous-number", span, message, hint, self.sheet.cell(row, column))
         number = float(re.sub(f"[ {'.,'.replace(mark, '')}]", "", text).replace(",", "."))

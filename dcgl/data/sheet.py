@@ -114,7 +114,8 @@ def _read_rows(
     places = _match(header, wanted, Cell(name, line), span)
     width = max(index for index, cell in enumerate(header) if cell.strip()) + 1
     columns: dict[str, list[str | None]] = {column: [] for column in places}
-    numbers, cells = [], []
+    numbers: list[int] = []
+    cells: list[str] = []
     for line, cells in rows:
         if places and (len(cells) < width or any(map(str.strip, cells[len(header) :]))):
             hint = f"a cell that holds a {delimiter!r} goes in quotes, and a note under the table must be removed"

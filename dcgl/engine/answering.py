@@ -1,6 +1,7 @@
 """From a query and its verdict to its answer."""
 
 from math import isfinite
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +45,7 @@ def answer(query: Query, judgement: Judgement, module: DeepCausalGraph, syntheti
         table, shares = sample(query.term, points, evaluation, options.draws or DEFAULT_DRAWS, synthetic)
         columns = [decode(column.flatten()) for column in table]
         size, labels = table.shape[2], query.term.labels
-        fields = [
+        fields: list[dict[str, Any]] = [
             {
                 "samples": {
                     label: column[point * size : (point + 1) * size]
@@ -78,7 +79,7 @@ def answer(query: Query, judgement: Judgement, module: DeepCausalGraph, syntheti
     if judgement.verdict == "refused":
         return Answer.of(query, judgement, options.level)
     rows = zip(points.labels(), flags_of(shares, points.size), fields, strict=True)
-    results = tuple(Result(at, flags=flags, **each) for at, flags, each in rows)  # type: ignore[arg-type]
+    results = tuple(Result(at, flags=flags, **each) for at, flags, each in rows)
     method = method_of(list(runner.strategies.values())) or ("maximum likelihood" if learned else "arithmetic")
     return Answer.of(query, judgement, options.level, method, results, (*warnings_of(query, shares, overall), *notes))
 
@@ -109,7 +110,7 @@ def _is_learned(query: Query, runner: Runner, synthetic: bool) -> bool:
 
 def _numbers(
     query: Query, found: Estimate, module: DeepCausalGraph, level: float, notes: list[Diagnostic]
-) -> list[dict[str, object]]:
+) -> list[dict[str, Any]]:
     study = module.study
     checker = Checker(study.graph, study.domains, Log())
     if checker.query(query).kind == "text":

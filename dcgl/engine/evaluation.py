@@ -235,7 +235,7 @@ def merge(shares: Shares, found: Shares) -> None:
 
 
 def over_sweeps(shares: Tensor, axes: list[list[t.Level] | Rows]) -> Tensor:
-    """[outer points, points of these sweeps] to [outer points]: rows make up one population, and other values several."""
+    """[outer points, these sweeps' points] to [outer points]: the mean over rows, and the worst of other values."""
     shares = shares.unflatten(
         1, [len(axis.pattern_of) if isinstance(axis, Rows) else len(axis) for axis in axes] or [1]
     )

@@ -16,7 +16,7 @@ Interval = tuple[Tensor, Tensor]
 
 @dataclass
 class Noise:
-    """A rank is known to lie in `interval`, which each observed or enumerated value narrows and a sampled one closes."""
+    """A rank lies in `interval`, which each observed or enumerated value narrows and a sampled one closes."""
 
     particles: Particles
     interval: Interval | None = None

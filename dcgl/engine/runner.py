@@ -65,7 +65,7 @@ class Runner:
             points = slice(start, min(size, start + width))
             particles = systematic(plan, population, repeats, seed, max(1, room // width))
             here = at(known, points)
-            yield points, (Execution(plan, self.module, members, here, each).run() for each in particles)  # noqa: B023
+            yield points, (Execution(plan, self.module, members, here, each).run() for each in particles)
 
 
 def knowns(plan: Plan, value: Callable[[t.Term], Tensor]) -> Knowns:

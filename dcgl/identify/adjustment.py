@@ -6,7 +6,7 @@ from dcgl.model.graph import Graph, closure
 
 
 def adjustment_set(graph: Graph, causes: set[str], effects: set[str], given: set[str]) -> tuple[str, ...] | None:
-    """A minimal set that, with `given`, blocks every back-door path from the causes to the effects. None if none does."""
+    """A minimal set that, with `given`, blocks every back-door path from the causes to the effects, if any does."""
     downstream = graph.descendants(causes)
     if given & downstream:
         return None

@@ -59,7 +59,7 @@ def unfold(measure: t.Measure, rows: RowNodes, study: Study, jointly: bool = Fal
     queue = [(atom, evidence) for atom in _atoms(measure.evidence, ACTUAL, rows, graph)]
     queue += [(atom, point) for atom in asked if asks_events]
     # Ancestors come first, so that a value pinned by one event is read by the next.
-    for atom, events in sorted(queue, key=lambda pair: max(map(graph.order.get, t.names_in(pair[0])), default=-1)):  # type: ignore[arg-type,type-var]
+    for atom, events in sorted(queue, key=lambda pair: _depth(pair[0], graph)):
         if is_density and events is point and not _is_equation(atom):
             raise error(
                 "type",
@@ -77,6 +77,10 @@ def unfold(measure: t.Measure, rows: RowNodes, study: Study, jointly: bool = Fal
             conjunction = worlds.apply("and", conjunction, target) if index else target
         targets = [conjunction]
     return Unfolded(measure, worlds, evidence, targets, point)
+
+
+def _depth(event: t.Term, graph: Graph) -> int:
+    return max((graph.order[name] for name in t.names_in(event)), default=-1)
 
 
 def _atoms(events: Iterable[t.Term], world: t.World, rows: RowNodes, graph: Graph) -> Iterator[t.In]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 Verdict = Literal["specified", "identified", "assumed", "bounded", "refused"]
-STRENGTHS = get_args(Verdict)
+STRENGTHS: tuple[Verdict, ...] = get_args(Verdict)
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def refusal(reason: str, hint: str | None = None) -> Judgement:
 
 def weakest(judgements: Iterable[Judgement]) -> Judgement:
     every = list(judgements)
-    verdict = max((each.verdict for each in every), key=STRENGTHS.index, default="specified")
+    verdict = max((each.verdict for each in every), key=STRENGTHS.index, default=STRENGTHS[0])
     if verdict == "refused":
         return next(each for each in every if each.verdict == "refused")
     reasons = dict.fromkeys(reason for each in every for reason in each.reasons)

@@ -114,7 +114,7 @@ def _declared_names(statement: Syntax, log: Log) -> list[Syntax]:
 
 def _orders(statements: list[Syntax], scope: Scope) -> dict[str, tuple[t.Level, ...]]:
     """The levels of the Ordinal nodes, which comparisons anywhere in the model need."""
-    orders = {}
+    orders: dict[str, tuple[t.Level, ...]] = {}
     quiet = Questions(Log())
     for statement in statements:
         if (family := statement.part("family")) and len(family.children[0].children) <= 2:

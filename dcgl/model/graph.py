@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dcgl.diagnostics import Source, Span
 from dcgl.families import FAMILIES
@@ -141,7 +141,7 @@ class Graph:
         return {name for name in reached if not self.nodes[name].formula}
 
 
-def closure(start: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
+def closure(start: Iterable[T], neighbours: Callable[[T], Iterable[Any]]) -> set[T]:
     """All that can be reached from `start`, itself included."""
     reached = set(start)
     pending = list(reached)

@@ -178,8 +178,8 @@ class Questions(Expressions):
 
     def _values(self, syntax: Syntax, scope: Scope) -> t.Vector | t.LevelsOf | t.GridOf | t.RowsOf:
         span = scope.at(syntax)
-        name, *args = syntax.children if syntax.kind == "call" else [None]
-        match name and name.text, args:
+        name, *args = syntax.children if syntax.kind == "call" else [syntax]
+        match name.text if syntax.kind == "call" else None, args:
             case "levels", [node]:
                 return t.LevelsOf(scope.node(node), span=span)
             case "grid", [node, size]:

@@ -78,8 +78,8 @@ class Checker:
             case t.Lookup():
                 return self._lookup(term)
             case t.Distribution(_, written):
-                for _, value in written:
-                    for item in value.items if isinstance(value, t.Vector) else (value,):
+                for _, parameter in written:
+                    for item in parameter.items if isinstance(parameter, t.Vector) else (parameter,):
                         self._number(item)
                 return of_distribution(term)
             case t.In(world, body):

@@ -1,4 +1,4 @@
-"""Takes the last expectation in closed form: a draw that enters linearly, and is used nowhere else, becomes its mean."""
+"""The last expectation in closed form: a draw that enters linearly, and is used nowhere else, becomes its mean."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field

@@ -104,14 +104,10 @@ class Planner:
             if name in table.values and value in worlds.fixed and learners & graph.descendants([name]):
                 check("beyond", name, Beyond(name, (value,)))
         for step in plan.steps.values():
-            if (
-                isinstance(step, Mechanism)
-                and step.factor
-                and step.factor.predictors
-                and not graph.nodes[step.node].is_input
-            ):
-                if all(self.study.domains[each].levels for each in step.factor.predictors):
-                    check("unseen", step.node, Closed("unseen", (builder.add(step),)))
+            if not isinstance(step, Mechanism) or not step.factor or graph.nodes[step.node].is_input:
+                continue
+            if step.predictors and all(self.study.domains[each].levels for each in step.factor.predictors):
+                check("unseen", step.node, Closed("unseen", (builder.add(step),)))
         if not checks:
             return None
         outputs = [reduce(lambda a, b: builder.add(Apply("or", (a, b))), steps) for steps in checks.values()]

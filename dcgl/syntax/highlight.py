@@ -16,8 +16,8 @@ _NAME = r"[^\s\x00-\x40\[\\\]^`{|}~][^\s\x00-\x2f:-@\[\\\]^`{|}~]*"
 
 class DcgLexer(RegexLexer):
     name = "dcg"
-    aliases: ClassVar[list[str]] = ["dcg", "dcgl"]  # type: ignore[misc]
-    filenames: ClassVar[list[str]] = ["*.dcg"]  # type: ignore[misc]
+    aliases: ClassVar[list[str]] = ["dcg", "dcgl"]
+    filenames: ClassVar[list[str]] = ["*.dcg"]
 
     tokens: ClassVar[dict[str, list[Any]]] = {
         "root": [

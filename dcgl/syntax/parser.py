@@ -29,7 +29,7 @@ def grammar() -> Lark:
 
 
 def parse_file(source: Source, log: Log) -> Iterator[Syntax]:
-    """The statements of a file. One that does not parse is logged, and stands as `broken` with the names it declares."""
+    """A file's statements. One that does not parse is logged, and stands as `broken` with the names it declares."""
     text = blank_comments(source.text)
     end, margin, mistakes = 0, None, 0
     while (first := _VISIBLE.search(text, end)) and mistakes < MAX_SYNTAX_ERRORS:

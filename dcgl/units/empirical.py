@@ -12,7 +12,7 @@ from dcgl.units.scores import below, log_density
 
 @dataclass(frozen=True)
 class Empirical(Ranked):
-    """`loc + scale * shape(noise)`, where `shape` joins its knots with straight lines and runs on past the outer ones."""
+    """`loc + scale * shape(noise)`, where `shape` joins its knots with straight lines and runs on past them."""
 
     loc: Tensor
     scale: Tensor
