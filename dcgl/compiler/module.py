@@ -19,6 +19,7 @@ from dcgl.model.graph import Node
 from dcgl.model.options import Options
 from dcgl.model.terms import names_in
 from dcgl.planner.plan import FactorKey
+from dcgl.planner.planner import Planner
 from dcgl.report.summary import NodeSummary
 from dcgl.units import Unit
 
@@ -56,10 +57,11 @@ class DeepCausalGraph(nn.Module):
         assert self.study.table is not None
         return records_of(self.study.table, self.options.folds, self.options.seed)
 
-    @property
-    def finite(self) -> dict[str, int]:
-        """The nodes whose fitted unit has finitely many levels, and how many."""
-        return {key.target: len(factor.levels) for key, factor in self._own.items() if factor.levels is not None}
+    @cached_property
+    def planner(self) -> Planner:
+        """A planner that knows which of the fitted units have finitely many levels."""
+        finite = {key.target: len(factor.levels) for key, factor in self._own.items() if factor.levels is not None}
+        return Planner(self.study, finite)
 
     def forward(self, values: Mapping[str, Tensor]) -> dict[str, Unit]:
         """Each node's unit, given its parents among the values. Inputs and deterministic nodes have none.

@@ -21,7 +21,7 @@ from dcgl.model.graph import Query
 from dcgl.model.printer import show_level
 from dcgl.model.typecheck import Checker
 from dcgl.planner.answer import Answer, Result
-from dcgl.planner.planner import Planner, method_of
+from dcgl.planner.planner import method_of
 from dcgl.planner.sweeps import Points
 
 
@@ -30,7 +30,7 @@ def answer(query: Query, judgement: Judgement, module: DeepCausalGraph, syntheti
     """`synthetic` draws the inputs of a sample from their fitted density, and not from the rows."""
     study = module.study
     options = study.graph.options.updated(query.settings)
-    runner = Runner(module, Planner(study, module.finite))
+    runner = Runner(module, module.planner)
     learned = _is_learned(query, runner, synthetic)
     members = Members(module.options.folds if learned else 1)
     evaluation = Evaluation(

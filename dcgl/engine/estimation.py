@@ -18,7 +18,7 @@ from dcgl.planner.sweeps import Points
 
 BESIDE_INTERVAL = 0.05
 """The Monte Carlo error to reach, as a share of the standard error."""
-BESIDE_SPREAD = 5e-4
+BESIDE_SPREAD = 2e-4
 """The same where nothing is learned, as a share of the spread of what is averaged."""
 IN_REPLICATES = 0.3
 """The same for how far each replicate is from the fit. It widens an interval by at most 5%."""

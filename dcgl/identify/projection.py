@@ -1,0 +1,142 @@
+"""Latent projection: the graph over what is observed, with a bidirected clique for each hidden common cause."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from dcgl.data.study import Study
+from dcgl.model.domains import UNKNOWN
+from dcgl.model.graph import Graph, Node, closure
+
+Nodes = frozenset[str]
+
+
+@dataclass(frozen=True)
+class Confounded(Node):
+    """A node whose latent parents were projected away. It is no input, even if it has no other parent."""
+
+    @property
+    def is_input(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Admg:
+    """A mixed graph over the random nodes. A deterministic node passes its parents on to its children."""
+
+    parents: dict[str, Nodes]
+    """In causal order."""
+    cliques: tuple[Nodes, ...]
+    """Any two nodes of a clique are joined by <->."""
+
+    @cached_property
+    def siblings(self) -> dict[str, Nodes]:
+        joined: dict[str, Nodes] = dict.fromkeys(self.parents, frozenset())
+        for clique in self.cliques:
+            joined |= {name: joined[name] | clique if joined[name] else clique for name in clique}
+        return joined
+
+    @cached_property
+    def order(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.parents)}
+
+    def ordered(self, names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(names, key=self.order.__getitem__))
+
+    def ancestors(self, names: Iterable[str], within: Collection[str] | None = None) -> Nodes:
+        """The nodes and their ancestors, along paths that stay `within` a set."""
+        return frozenset(
+            closure(names, lambda name: (each for each in self.parents[name] if within is None or each in within))
+        )
+
+    def district(self, names: Iterable[str], within: Collection[str] | None = None) -> Nodes:
+        """The nodes and all that bidirected paths `within` a set join them to."""
+        return frozenset(
+            closure(names, lambda name: (each for each in self.siblings[name] if within is None or each in within))
+        )
+
+    def districts(self, within: Collection[str]) -> list[Nodes]:
+        found: list[Nodes] = []
+        placed: set[str] = set()
+        for name in self.ordered(within):
+            if name not in placed:
+                found.append(self.district([name], within))
+                placed |= found[-1]
+        return found
+
+
+def project(study: Study) -> Study:
+    """The study without the latents that have a learned node among their kin.
+
+    Their observed children become confounded, and are learned from the data even if the model writes them out.
+    """
+    graph = study.graph
+    unseen = _unseen(study)
+    groups = [{name, *graph.children[name]} for name in unseen] + [set(names) for names in graph.confounders]
+    learned = [name for group in groups for name in group if graph.nodes[name].is_learned or name in graph.parametric]
+    kin = closure(learned, lambda name: (each for group in groups if name in group for each in group))
+    hidden = unseen & kin
+    if not hidden:
+        return study
+
+    def downward(names: Iterable[str]) -> tuple[str, ...]:
+        return graph.ordered(closure(names, lambda name: graph.children[name] if name in hidden else ()) - hidden)
+
+    nodes: dict[str, Node] = {}
+    for name, node in graph.nodes.items():
+        if name not in hidden and hidden.isdisjoint(node.parents):
+            nodes[name] = node
+        elif name not in hidden:
+            parents = closure(node.parents, lambda each: graph.nodes[each].parents if each in hidden else ()) - hidden
+            family = node.distribution and replace(node.distribution, written=())
+            nodes[name] = Confounded(
+                name, node.span, graph.ordered(parents), family, source=node.source, settings=node.settings
+            )
+    causes = [[name] for name in graph.ordered(hidden) if not graph.nodes[name].formula]
+    confounders = tuple(dict.fromkeys(filter(None, map(downward, [*graph.confounders, *causes]))))
+    params = {name: span for name, span in graph.params.items() if any(name in node.params for node in nodes.values())}
+    projected = replace(graph, nodes=nodes, confounders=confounders, params=params)
+    return replace(study, graph=projected, domains={name: study.domains.get(name, UNKNOWN) for name in nodes})
+
+
+def admg_of(study: Study, roots: Collection[str] = (), inputs: Iterable[Nodes] | None = None) -> Admg:
+    """The mixed graph of a projected study.
+
+    `roots` are deterministic nodes to keep, as nodes without parents. `inputs` are the sets of inputs that may depend
+    on one another; by default they all may.
+    """
+    graph = study.graph
+    parents = {
+        name: frozenset() if node.formula else variables(graph, node.parents, roots)
+        for name, node in graph.nodes.items()
+        if name in roots or not node.formula
+    }
+    cliques = [variables(graph, names, ()) for names in graph.confounders]
+    cliques += [frozenset(graph.inputs)] if inputs is None else inputs
+    if study.selected:
+        # Selection makes dependent all the noise upstream of it, and with it the other children of its hidden causes.
+        upstream = frozenset(name for name in graph.ancestors(study.selected & graph.nodes.keys()) if name in parents)
+        cliques.append(upstream.union(*(clique for clique in cliques if clique & upstream)))
+    return Admg(parents, tuple(clique for clique in cliques if len(clique) > 1))
+
+
+def variables(graph: Graph, names: Iterable[str], roots: Collection[str]) -> Nodes:
+    """The nodes of the mixed graph that these are computed from."""
+
+    def is_passed(name: str) -> bool:
+        return graph.nodes[name].formula is not None and name not in roots
+
+    reached = closure(names, lambda name: graph.nodes[name].parents if is_passed(name) else ())
+    return frozenset(name for name in reached if not is_passed(name))
+
+
+def _unseen(study: Study) -> set[str]:
+    """The latents, and what is computed or drawn from them and has no column."""
+    graph = study.graph
+
+    def is_unseen(name: str) -> bool:
+        node = graph.nodes[name]
+        return bool(node.formula) or (node.is_written and study.table is not None and name not in study.table.values)
+
+    latents = [name for name, node in graph.nodes.items() if node.latent]
+    return closure(latents, lambda name: filter(is_unseen, graph.children[name]))

@@ -1,0 +1,71 @@
+"""Random small discrete models, and their answers by enumerating every cell of their noise."""
+
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+import numpy as np
+
+
+@dataclass
+class RandomModel:
+    """Node `name` takes the value whose cumulative probability, given its parents, first passes its uniform noise."""
+
+    parents: dict
+    tables: dict
+    latents: tuple = ()
+    shuffles: dict = field(default_factory=dict)
+
+    @classmethod
+    def on(cls, parents, rng, sizes=None, latents=()):
+        """Probabilities are whole tenths, so ten cells of noise for each node are exact."""
+        sizes = sizes or dict.fromkeys(parents, 2)
+        tables = {}
+        for name, own in parents.items():
+            shape = [sizes[parent] for parent in own]
+            rows = [
+                1 + rng.multinomial(10 - sizes[name], rng.dirichlet(np.ones(sizes[name]))) for _ in np.ndindex(*shape)
+            ]
+            tables[name] = np.reshape(rows, (*shape, sizes[name]))
+        return cls(parents, tables, tuple(latents))
+
+    @classmethod
+    def drawn(cls, rng, nodes=5):
+        names = [f"v{index}" for index in range(nodes)]
+        return cls.on(
+            {name: [each for each in names[:index] if rng.random() < 0.55] for index, name in enumerate(names)}, rng
+        )
+
+    def shuffled(self, rng):
+        """The model with the same distributions, in which each row of a table reads the noise in an order of its own."""
+        orders = {
+            name: rng.permuted(np.broadcast_to(np.arange(10), (*table.shape[:-1], 10)), axis=-1)
+            for name, table in self.tables.items()
+        }
+        return replace(self, shuffles=orders)
+
+    def text(self):
+        """The model written out. Its nodes must be binary."""
+        lines = []
+        for name, own in self.parents.items():
+            p = self.tables[name][..., 1] / 10
+            rows = [[*key, float(p[key])] for key in product((0, 1), repeat=len(own))]
+            formula = f"lookup([{', '.join(own)}], {rows})" if own else rows[0][0]
+            lines.append(f"{'latent' if name in self.latents else 'node'} {name} ~ Bernoulli({formula})")
+        return "\n".join(lines)
+
+    def world(self, assignments=None):
+        """Each node's value in every cell. An assignment is a value, or a function of the world and the natural value."""
+        noise = np.indices([10] * len(self.parents), sparse=True)
+        values = {}
+        for cell, (name, own) in zip(noise, self.parents.items(), strict=True):
+            row = tuple(values[parent] for parent in own)
+            rank = self.shuffles[name][(*row, cell)] if self.shuffles else cell
+            natural = (self.tables[name].cumsum(-1)[row] <= rank[..., None]).sum(-1)
+            assigned = (assignments or {}).get(name, natural)
+            values[name] = np.asarray(assigned(values, natural) if callable(assigned) else assigned).astype(int)
+        return values
+
+    def mean(self, value, given=True):
+        """NaN if the evidence cannot happen."""
+        value, given = np.broadcast_arrays(value, given)
+        return value[given].mean() if given.any() else np.nan
