@@ -1,5 +1,6 @@
 """The Python interface. The commands are built on it. Nothing here imports torch until a model is fitted."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -38,7 +39,7 @@ def load(path: str | PathLike[str], **options: Any) -> "Model":
 
 def parse(text: str, **options: Any) -> "Model":
     """The model in a text. Paths in it are relative to the working directory."""
-    return Model(Source("<model>", text.replace("\r\n", "\n").removeprefix("\ufeff")), options)
+    return Model(Source("<model>", re.sub(r"\r\n?", "\n", text).removeprefix("\ufeff")), options)
 
 
 class Model:
@@ -85,7 +86,7 @@ class Checked:
         _check_types(program, Checker(study.graph, study.domains, log))
         log.stop_if_failed()
         planner, judgements = Planner(study), {}
-        for query in (*program.queries, *(query for each in program.assertions for query in each.queries)):
+        for query in program.every_query:
             with log.catching():
                 judgements[query.name] = planner.judge(query, log)
         log.stop_if_failed()
@@ -99,9 +100,8 @@ class Checked:
                 method = method_of([self.planner.strategy(*each) for each in self.planner.measures(query, Log())])
             answers.append(Answer.of(query, judgement, study.graph.options.updated(query.settings).level, method))
         nodes = self.as_declared(map(NodeSummary.declared, study.graph.nodes.values()))
-        return Report(
-            study.graph.options.seed, study.table.size if study.table else None, nodes, answers, list(self.warnings)
-        )
+        rows = study.table.size if study.table else None
+        return Report(study.graph.options.seed, rows, nodes, answers, list(self.warnings))
 
     def plans(self) -> list[list[str]]:
         return [
@@ -147,10 +147,7 @@ class Fit:
         """The answers, the outcome of each assertion and every diagnostic. An error in one query stops no other."""
         checked, log, answers = self._checked, Log(), {}
         report = replace(checked.report(), nodes=self.nodes)
-        for query in (
-            *checked.program.queries,
-            *(query for each in checked.program.assertions for query in each.queries),
-        ):
+        for query in checked.program.every_query:
             with log.catching():
                 answers[query.name] = self._answer(query, checked.judgements[query.name])
                 log.add(*answers[query.name].diagnostics)
@@ -173,9 +170,8 @@ class Fit:
             raise ValueError(f"n must be from 1 to {MAX_DRAWS:,}")
         log = Log()
         query = self._checked.program.draws(do, log)
-        return self._ask(
-            replace(query, settings={"draws": n} | ({} if seed is None else {"seed": seed})), log, synthetic=True
-        )
+        settings = {"draws": n} if seed is None else {"draws": n, "seed": seed}
+        return self._ask(replace(query, settings=settings), log, synthetic=True)
 
     def save(self, path: str | PathLike[str]) -> None:
         raise NotImplementedError("saving a fit is not supported yet")

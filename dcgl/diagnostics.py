@@ -1,6 +1,7 @@
 """Errors and warnings as data: what is wrong, where in the model, and what to try."""
 
-from collections.abc import Iterable, Iterator
+import unicodedata
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -64,15 +65,20 @@ class Diagnostic:
         cut = max(0, start - 80)
         line, start = line[cut : start + 120], start - cut
         gutter = " " * len(str(span.line))
-        carets = "^" * max(1, min(span.end - span.start, len(line) - start))
+        carets = "^" * max(1, _width(line[start : start + span.end - span.start]))
         lines = [
             f"{self.severity}[{self.code}]: {self.message}",
             f"{gutter}--> {span.source.name}:{span.line}:{span.column}",
             f"{span.line} | {line}",
-            f"{gutter} | {' ' * start}{carets}",
+            f"{gutter} | {' ' * _width(line[:start])}{carets}",
         ]
         notes = [f"{gutter} = {label}: {note}" for label, note in [("data", self.cell), ("hint", self.hint)] if note]
         return "\n".join(lines + notes)
+
+
+def _width(text: str) -> int:
+    """How many places the text takes in a terminal."""
+    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text if not unicodedata.combining(each))
 
 
 class DcglError(Exception):
@@ -95,20 +101,27 @@ def unsupported(span: Span, what: str, hint: str | None = None) -> DcglError:
 
 
 class Log:
-    """Gathers diagnostics, so that one run reports every mistake."""
+    """Gathers diagnostics, so that one run reports every mistake. One place gets one error of each kind."""
 
     def __init__(self) -> None:
-        self._seen: dict[Diagnostic, None] = {}
+        self._seen: dict[Hashable, Diagnostic] = {}
 
     def __iter__(self) -> Iterator[Diagnostic]:
-        return iter(sorted(self._seen, key=lambda each: (each.span.source.name, each.span.start)))
+        return iter(sorted(self._seen.values(), key=lambda each: (each.span.source.name, each.span.start)))
 
     @property
     def failed(self) -> bool:
-        return any(each.severity == "error" for each in self._seen)
+        return any(each.severity == "error" for each in self._seen.values())
 
     def add(self, *diagnostics: Diagnostic) -> None:
-        self._seen.update(dict.fromkeys(diagnostics))
+        for each in diagnostics:
+            self._seen.setdefault((each.code, each.span, each.cell) if each.severity == "error" else each, each)
+
+    def error(self, code: str, span: Span, message: str, hint: str | None = None, cell: Cell | None = None) -> None:
+        self.add(Diagnostic(code, span, message, hint, cell))
+
+    def unsupported(self, span: Span, what: str) -> None:
+        self.add(*unsupported(span, what).diagnostics)
 
     def warn(self, code: str, span: Span, message: str, hint: str | None = None, cell: Cell | None = None) -> None:
         self.add(Diagnostic(code, span, message, hint, cell, "warning"))

@@ -132,11 +132,8 @@ def simulate(
     with _reporting(as_json), progress_bar() as progress:
         checked = _checked(model, data, (), settings)
         own = checked.program.graph.data
-        if (
-            output
-            and output.exists()
-            and any(path and path.exists() and output.samefile(path) for path in (model, data, own and own.path))
-        ):
+        inputs = [path for path in (model, data, own and own.path) if path and path.exists()]
+        if output and output.exists() and any(map(output.samefile, inputs)):
             raise click.UsageError(f"{output} is the model or its data, and would be overwritten")
         answer = Fit(checked, progress).simulate(rows, do)
     if answer.results:

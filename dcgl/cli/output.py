@@ -1,10 +1,12 @@
 """Where the commands' results go: answers to standard output, progress and diagnostics to standard error."""
 
 import csv
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from io import TextIOWrapper
 from pathlib import Path
 from typing import NoReturn, TextIO
 
@@ -21,7 +23,10 @@ _FORMULA = re.compile(r"[-+=@]")
 
 def console(stderr: bool = False) -> Console:
     """Output to a file or a pipe is not folded to the width of a terminal."""
-    return Console(stderr=stderr, width=None if (sys.stderr if stderr else sys.stdout).isatty() else 200)
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    return Console(stderr=stderr, width=None if stream.isatty() else 200)
 
 
 def finish(report: Report, as_json: bool, plans: list[list[str]] | None = None) -> NoReturn:
@@ -54,13 +59,31 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
 def write_table(columns: dict[str, list[Level]], path: Path | None) -> None:
     """As CSV, to standard output or to a file. A file is replaced only once all of it is written."""
     if path is None:
+        if isinstance(sys.stdout, TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")
         _write_csv(columns, sys.stdout, ",")
+        sys.stdout.flush()
         return
     try:
-        with click.open_file(path, "w", encoding="utf-8", atomic=True) as file:
-            _write_csv(columns, file, "\t" if path.suffix == ".tsv" else ",")  # type: ignore[arg-type]
+        with _replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+            _write_csv(columns, file, "\t" if path.suffix.lower() == ".tsv" else ",")
     except OSError as failure:
         raise click.ClickException(f"cannot write {path}: {failure.strerror}") from None
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A draft that takes the file's place if the block ends well. A pipe or a device is written to as it is."""
+    if path.exists() and not path.is_file():
+        yield path
+        return
+    target = path.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        yield draft
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _write_csv(columns: dict[str, list[Level]], file: TextIO, delimiter: str) -> None:

@@ -90,10 +90,12 @@ class Cells:
             levels = tuple(sorted({str(texts[i]) for i in present}))
             if expected.kind == "unknown" and (doubt := _doubt(name, levels, len(index), categorical)):
                 raise fault("not-levels", present[0], *doubt)
-            self._warn_of_case(name, levels, span)
+            self._warn_of_twins(name, levels, span)
             return Column(values[index], levels)
         for place, word in words.items():
-            hint = f'if it marks a missing cell, add: missing ["", "{word}"]; if these are levels, add: ~ Categorical'
+            hint = f'if it marks a missing cell, add: missing ["", "{word}"]'
+            if expected.kind == "unknown":
+                hint += "; if these are levels, add: ~ Categorical"
             wanted = "0 or 1" if expected == BINARY else "a number"
             raise fault("not-a-number", place, f'{name} must be {wanted}, and this cell is "{word[:40]}"', hint)
         values[present] = [numbers[i] for i in present]
@@ -134,21 +136,25 @@ class Cells:
             open_to_doubt |= len(marks) == 2 and ("," in cell or ("." in cell and self.sheet.delimiter == ";"))
         return None if open_to_doubt and not any(votes.values()) else max(votes, key=votes.__getitem__)
 
-    def _warn_of_case(self, name: str, levels: Iterable[str], span: Span) -> None:
+    def _warn_of_twins(self, name: str, levels: Iterable[str], span: Span) -> None:
         first: dict[str, str] = {}
         for level in levels:
-            if (twin := first.setdefault(level.casefold(), level)) != level:
+            if (twin := first.setdefault(_skeleton(level), level)) != level:
                 message = f"{name} has the levels {show_level(twin)} and {show_level(level)}, which are kept apart"
                 self.log.warn("similar-levels", span, message, "if they mean the same, spell them alike in the table")
+
+
+def _skeleton(level: str) -> str:
+    """A level without what tells slips of typing apart: case, width, spacing, unseen characters, a final stop."""
+    folded = unicodedata.normalize("NFKC", level).casefold()
+    return "".join(each for each in folded if each.isprintable() and each != " ").rstrip(".")
 
 
 def _doubt(name: str, levels: tuple[str, ...], rows: int, categorical: bool) -> tuple[str, str] | None:
     """Why a column of text should not be taken for levels, and what to do."""
     if len(levels) > MAX_LEVELS:
-        return (
-            f"{name} has {len(levels):,} different texts; the limit is {MAX_LEVELS:,} levels",
-            "group them, or leave it out",
-        )
+        message = f"{name} has {len(levels):,} different texts; the limit is {MAX_LEVELS:,} levels"
+        return message, "group them, or leave it out"
     hint = "store plain numbers in the table, or if these are levels, add: ~ Categorical"
     if not categorical and sum(bool(_WITH_UNIT.fullmatch(level)) for level in levels) > len(levels) / 2:
         return f'{name} holds numbers with a unit, such as "{levels[0]}"', hint

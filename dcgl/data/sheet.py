@@ -4,7 +4,7 @@ import csv
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ HEADER_WITHIN = 30
 """How many lines may stand above the header."""
 
 OTHER_FORMATS = (".xlsx", ".xls", ".xlsm", ".ods", ".parquet", ".feather", ".arrow", ".dta", ".sav", ".gz", ".zip")
+
+_TOTALS = ("total", "totals", "grand total")
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,10 @@ def read_file(path: Path, wanted: Collection[str], encoding: str | None, span: S
         raise unsupported(span, f"reading a {path.suffix} file", "save the table as CSV")
     try:
         with path.open(encoding=encoding or "utf-8-sig", newline="") as file:
-            above, delimiter = _find_header(list(islice(file, HEADER_WITHIN)), wanted)
-            file.seek(0)
-            return _read_rows(
-                str(path), _numbered(islice(file, above, None), delimiter, above, path, span), wanted, delimiter, span
-            )
+            head = list(islice(file, HEADER_WITHIN))
+            above, delimiter = _find_header(head, wanted)
+            rows = _numbered(chain(head[above:], file), delimiter, above, path, span)
+            return _read_rows(str(path), rows, wanted, delimiter, span)
     except UnicodeError:
         hint = 'save it as UTF-8, or name its encoding, as in: data "table.csv" encoding "cp1252" (or "utf-16")'
         raise error("encoding", span, f"{path} is not {encoding or 'UTF-8'} text", hint, Cell(str(path))) from None
@@ -59,6 +60,9 @@ def read_frame(frame: Any, wanted: Collection[str], span: Span) -> Sheet:
 
     try:
         table = narwhals.from_native(frame, eager_only=True)
+    except TypeError:
+        kind = type(frame).__name__
+        raise TypeError(f"data must be a path, or a pandas, Polars or Arrow table, and this is a {kind}") from None
     except narwhals.exceptions.DuplicateError as failure:
         raise error("header", span, f"the frame has two columns of one name: {failure}") from None
     header = [str(name) for name in table.columns]
@@ -78,14 +82,11 @@ def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[int, str]:
     names = set(map(_plain, wanted))
 
     def fit(place: tuple[int, str]) -> tuple[int, bool]:
-        cells = next(
-            csv.reader([lines[place[0]][: csv.field_size_limit()]], delimiter=place[1], skipinitialspace=True), []
-        )
+        line, delimiter = lines[place[0]][: csv.field_size_limit()], place[1]
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         return len(names.intersection(map(_plain, cells))), len(cells) > 1
 
-    return max(
-        ((index, delimiter) for index in range(len(lines)) for delimiter in DELIMITERS), key=fit, default=(0, ",")
-    )
+    return max(product(range(len(lines)), DELIMITERS), key=fit, default=(0, ","))
 
 
 def _numbered(
@@ -124,15 +125,14 @@ def _read_rows(
         numbers.append(line)
         for column, index in places.items():
             columns[column].append(cells[index])
-    if any(
-        _plain(cell).rstrip(":") in ("total", "totals", "grand total") and _is_alone(cell, columns) for cell in cells
-    ):
+    if any(_is_total(cell, columns) for cell in cells):
         raise error("table", span, "the last row is a total, not an observation", "remove it", Cell(name, line))
     return Sheet(name, [cell.strip() for cell in header], columns, numbers, delimiter)
 
 
-def _is_alone(cell: str, columns: dict[str, list[str | None]]) -> bool:
-    return sum(column.count(cell) for column in columns.values()) <= 1
+def _is_total(cell: str, columns: dict[str, list[str | None]]) -> bool:
+    """Whether the cell labels a row of totals, and is not a level that other rows have too."""
+    return _plain(cell).rstrip(":") in _TOTALS and sum(column.count(cell) for column in columns.values()) <= 1
 
 
 def _match(header: list[str], wanted: Collection[str], cell: Cell, span: Span) -> dict[str, int]:

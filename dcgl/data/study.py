@@ -13,7 +13,7 @@ from dcgl.data.sheet import read_file, read_frame
 from dcgl.data.table import Table, columns_of, read_table, wanted_columns
 from dcgl.diagnostics import Cell, Log, Span, error, listed
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import evaluate
+from dcgl.model.arithmetic import evaluate_on
 from dcgl.model.domains import Domain
 from dcgl.model.graph import Data, Graph, Node
 from dcgl.model.printer import show
@@ -127,12 +127,11 @@ def _with_formulas(table: Table, graph: Graph, log: Log) -> Table:
             values.pop(name, None)
         if not node.formula or node.params or not all(parent in values for parent in node.parents):
             continue
-        computed = evaluate(np, node.formula, lambda leaf: values[leaf.name])  # type: ignore[attr-defined]
-        computed = np.broadcast_to(computed, table.counts.shape)
+        computed = np.broadcast_to(evaluate_on(values, node.formula), table.counts.shape)
         present = reduce(np.logical_and, [~np.isnan(values[parent]) for parent in node.parents], table.counts > 0)
         if (faulty := present & ~np.isfinite(computed)).any():
             message = f"{show(node.formula)} is {computed[faulty][0]} in this row"
-            log.add(*error("not-finite", node.formula.span, message, cell=table.cell(int(faulty.argmax()))).diagnostics)
+            log.error("not-finite", node.formula.span, message, cell=table.cell(int(faulty.argmax())))
         stored = values.get(name, computed)
         if (differs := present & ~np.isnan(stored) & ~np.isclose(stored, computed, rtol=5e-3, atol=1e-9)).any():
             message = f"the column {name} differs from this formula in {differs.sum():,} rows; the formula is used"
@@ -153,22 +152,28 @@ def _check_learnable(node: Node, graph: Graph, table: Table, domains: dict[str, 
         hint = "if each row stands for many, name the column of counts: data ... weight COLUMN"
         raise error("too-few-rows", node.span, message, hint if present.all() else None, Cell(table.name))
     for parent in node.parents:
-        if parent in table.values and (absent := np.isnan(table.values[parent])).any():
-            blamed = [name for name in graph.ordered(graph.sources([parent])) if name in table.values] or [parent]
-            row = int(absent.argmax())
-            name = next((name for name in blamed if np.isnan(table.values[name][row])), parent)
-            message = (
-                f"{name} is missing in {np.isnan(table.values[name]).sum():,} rows, "
-                "and a missing cell in a node that has children is not supported yet"
-            )
-            hint = "fill the cells in, or remove the rows if they are missing completely at random"
-            column = next(iter(columns_of(graph.nodes[name])), None)
-            raise error("missing-cell", graph.nodes[name].span, message, hint, table.cell(row, column))
+        if parent in table.values:
+            _check_complete(parent, graph, table)
         if not node.is_written and graph.nodes[parent].formula and parent in graph.parametric:
             message = f"{parent} depends on a parameter, so it cannot be the parent of a node that is not written out"
             raise error("parameter", node.span, message, f"write every parameter of {node.name} as a formula")
     if options.conditioner == "table" and not node.is_written:
         _check_table(node, domains)
+
+
+def _check_complete(parent: str, graph: Graph, table: Table) -> None:
+    absent = np.isnan(table.values[parent])
+    if not absent.any() or (absent.all() and graph.nodes[parent].is_learned):
+        return
+    row = int(absent.argmax())
+    sources = (name for name in graph.ordered(graph.sources([parent])) if name in table.values)
+    node = graph.nodes[next((name for name in sources if np.isnan(table.values[name][row])), parent)]
+    message = (
+        f"{node.name} is missing in {np.isnan(table.values[node.name]).sum():,} rows, "
+        "and a missing cell in a node that has children is not supported yet"
+    )
+    hint = "fill the cells in, or remove the rows if they are missing completely at random"
+    raise error("missing-cell", node.span, message, hint, table.cell(row, next(iter(columns_of(node)), None)))
 
 
 def _check_table(node: Node, domains: dict[str, Domain]) -> None:

@@ -10,7 +10,7 @@ from dcgl.data.sheet import Sheet
 from dcgl.diagnostics import Cell, DcglError, Log, error, listed, nearest
 from dcgl.families import FAMILIES, REQUIREMENTS
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import encode, evaluate
+from dcgl.model.arithmetic import encode, evaluate_on
 from dcgl.model.domains import BINARY, UNKNOWN, Domain, Kind, of_distribution, of_levels
 from dcgl.model.graph import Data, Graph, Node
 from dcgl.model.printer import show, show_level
@@ -58,38 +58,37 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
     cells = Cells(sheet, np.arange(len(sheet.rows)), data.missing, log)
     if data.where and len(cells.rows):
         cells = replace(cells, rows=_kept(cells, graph, data.where))
-    if data.weight:
-        cells = replace(cells, rows=cells.rows[_weights(cells, data.weight, whole=True) > 0])
-    if data.survey:
-        cells = replace(cells, rows=cells.rows[_weights(cells, data.survey, whole=False) > 0])
+    counts, survey = np.ones((2, len(cells.rows)))
+    with log.catching():
+        counts = _weights(cells, data.weight, whole=True) if data.weight else counts
+    with log.catching():
+        survey = _weights(cells, data.survey, whole=False) if data.survey else survey
+    weighty = counts * survey > 0
+    cells, counts, survey = replace(cells, rows=cells.rows[weighty]), counts[weighty], survey[weighty]
     if not len(cells.rows):
         filtered = data.where is not None and len(sheet.rows) > 0
         message = f"no row of {sheet.name} passes `where`" if filtered else f"{sheet.name} has no rows"
         raise error("no-rows", data.where.span if data.where else data.span, message, cell=Cell(sheet.name))
 
-    ones = np.ones(len(cells.rows))
-    counts = _weights(cells, data.weight, whole=True) if data.weight else ones
-    survey = _weights(cells, data.survey, whole=False) if data.survey else ones
-    clusters = _clusters(cells, data.cluster) if data.cluster else None
-    values, domains = {}, {}
+    clusters, values, domains = None, {}, {}
+    with log.catching():
+        clusters = _clusters(cells, data.cluster) if data.cluster else None
     for name, node in graph.nodes.items():
-        columns = columns_of(node)
-        if not node.latent and (name in needed or all(column in sheet.columns for column in columns)):
+        if not node.latent and (name in needed or all(column in sheet.columns for column in columns_of(node))):
             with log.catching():
                 expected = known.get(name) or of_distribution(node.distribution)
-                column = _node_column(cells, graph, node, expected)
-                _check_support(cells, node, column, expected)
-                domains[name] = (
-                    expected
-                    if expected.kind != "unknown" and node.family != "Poisson"
-                    else _domain(node, column, counts)
-                )
-                values[name] = (
-                    _off_the_bound(column.values)
-                    if node.family == "LogNormal" and expected.spike != 0
-                    else column.values
-                )
+                values[name], domains[name] = _read_node(cells, graph, node, expected, counts)
     return Table(sheet.name, values, domains, cells.rows, np.asarray(sheet.rows)[cells.rows], counts, survey, clusters)
+
+
+def _read_node(cells: Cells, graph: Graph, node: Node, expected: Domain, counts: Floats) -> tuple[Floats, Domain]:
+    column = _node_column(cells, graph, node, expected)
+    _check_support(cells, node, column, expected)
+    if expected.kind == "unknown" or node.family == "Poisson":
+        return column.values, _domain(node, column, counts)
+    if node.family == "LogNormal" and expected.spike != 0:
+        return _off_the_bound(column.values), expected
+    return column.values, expected
 
 
 def _node_column(cells: Cells, graph: Graph, node: Node, expected: Domain) -> Column:
@@ -124,7 +123,7 @@ def _computed(cells: Cells, graph: Graph, term: t.Term) -> tuple[Floats, Domain,
         raise DcglError(*faults)
     if any(isinstance(each, t.Invalid) for each in t.walk(term)):
         raise DcglError
-    values = evaluate(np, term, lambda leaf: columns[leaf.name].values)  # type: ignore[attr-defined]
+    values = evaluate_on({name: column.values for name, column in columns.items()}, term)
     present = np.ones(len(cells.rows), dtype=bool)
     for column in columns.values():
         present &= ~np.isnan(column.values)

@@ -3,7 +3,7 @@
 Every value is a float64. Truth is 1 or 0, NaN is "unknown" and spreads, and a text level is a code made from its text.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from hashlib import blake2b
 from typing import Any
@@ -122,6 +122,16 @@ def evaluate(xp: Any, term: t.Term, leaf: Callable[[t.Term], Array]) -> Array:
             case t.Lookup(args, keys, values):
                 return look_up(xp, keys, every(args), every(values))
     return leaf(term)
+
+
+def evaluate_on(columns: Mapping[str, Array], term: t.Term) -> Array:
+    """The value of a term over NumPy columns."""
+
+    def column(leaf: t.Term) -> Array:
+        assert isinstance(leaf, t.Var)
+        return columns[leaf.name]
+
+    return evaluate(np, term, column)
 
 
 def fold(term: t.Term) -> t.Term:

@@ -31,6 +31,11 @@ class Program:
     scope: Scope
     questions: Questions
 
+    @property
+    def every_query(self) -> tuple[Query, ...]:
+        """Its own queries, and those that its assertions hold."""
+        return (*self.queries, *(query for each in self.assertions for query in each.queries))
+
     def ask(self, name: str, text: str, log: Log) -> Query:
         """A further query, given as text."""
         span = Span(Source(f"<{name}>", text), 0, len(text))
@@ -64,7 +69,7 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
     for statement in each("group"):
         _node_names(statement.children[1].children, scope, log)
     for statement in each("assume"):
-        log.add(*unsupported(statement.span, "`assume`").diagnostics)
+        log.unsupported(statement.span, "`assume`")
 
     settings = read_settings((statement.children[0] for statement in each("set")), log)
     for text in overrides:
@@ -93,11 +98,11 @@ def _declare(statements: list[Syntax], log: Log) -> dict[str, Declaration]:
             if earlier := declared.get(name.text):
                 message = f"{name.text} is already a {earlier.kind}, on line {earlier.name.span.line}"
                 hint = "nodes, groups, parameters and queries each need a name of their own"
-                log.add(*error("duplicate", name.span, message, hint).diagnostics)
+                log.error("duplicate", name.span, message, hint)
             else:
                 declared[name.text] = Declaration(_KINDS[statement.kind], name, statement)
     for statement in statements:
-        for name in statement.children if statement.kind == "broken" else ():
+        for name in _written_out(statement.children, Log()) if statement.kind == "broken" else ():
             declared.setdefault(name.text, Declaration("broken", name, statement))
     return declared
 
@@ -105,8 +110,12 @@ def _declare(statements: list[Syntax], log: Log) -> dict[str, Declaration]:
 def _declared_names(statement: Syntax, log: Log) -> list[Syntax]:
     head = statement.children[0]
     head = head.children[0] if head.kind == "joint" else head
+    return _written_out(head.children if head.kind == "names" else [head], log)
+
+
+def _written_out(items: Iterable[Syntax], log: Log) -> list[Syntax]:
     names: list[Syntax] = []
-    for item in head.children if head.kind == "names" else [head]:
+    for item in items:
         with log.catching():
             names += names_in_range(item) if item.kind == "range" else [item]
     return names
@@ -126,54 +135,57 @@ def _orders(statements: list[Syntax], scope: Scope) -> dict[str, tuple[t.Level, 
 
 
 def _nodes(statement: Syntax, scope: Scope, questions: Questions) -> list[Node]:
-    log, latent = questions.log, statement.kind == "latent"
-    names = [name for name in _declared_names(statement, log) if scope.declared[name.text].statement is statement]
-    node = Node("", statement.span, latent=latent)
-    invalid = t.Invalid(span=statement.span)
-    if statement.kind == "deterministic":
-        node = replace(node, formula=invalid)
-        with log.catching():
-            node = replace(node, formula=questions.scalar(statement.children[1], scope, "mechanism"))
+    log = questions.log
+    names = [name for name in _declared_names(statement, log) if scope.declared[name.text].name.span == name.span]
+    node = _mechanism(statement, scope, questions)
     if joint := statement.part("joint"):
-        log.add(*unsupported(joint.span, "a joint unit").diagnostics)
+        log.unsupported(joint.span, "a joint unit")
     if source := statement.part("source"):
-        node = replace(node, source=invalid)
+        node = replace(node, source=t.Invalid(span=source.span))
         with log.catching():
             if len(names) > 1:
                 raise error("source", source.span, "`from` gives one node its values", "declare each node on its own")
             node = replace(node, source=questions.scalar(source.children[0], scope, "columns"))
-    if family := statement.part("family"):
-        node = replace(node, formula=invalid)
-        with log.catching():
-            node = replace(
-                node, formula=None, distribution=distribution(family.children[0], scope, questions, "mechanism")
-            )
     if options := statement.part("options"):
         node = replace(node, settings=read_settings(options.children, log, for_node=True))
+    if arrow := statement.part("parents"):
+        node = _with_parents(node, arrow, scope, log)
+    return [replace(node, name=name.text, span=name.span) for name in names]
 
-    arrow = statement.part("parents")
-    listed = _node_names(arrow.children[0].children, scope, log) if arrow else ()
-    mechanism = node.formula or node.distribution
-    named = t.names_in(mechanism) if mechanism else ()
-    node = replace(node, parents=tuple(dict.fromkeys(listed + named)))
-    if latent and not family and not arrow:
-        standard = (("loc", t.Const(0.0, span=node.span)), ("scale", t.Const(1.0, span=node.span)))
-        node = replace(node, distribution=t.Distribution("Normal", standard, span=node.span))
-    if arrow and node.family == "Input":
-        log.add(*error("input", arrow.span, "an input has no parents", "remove `~ Input` or the arrow").diagnostics)
-    elif arrow and node.distribution and node.is_written and (idle := [each for each in listed if each not in named]):
+
+def _mechanism(statement: Syntax, scope: Scope, questions: Questions) -> Node:
+    """A nameless node with the statement's formula or family, and the parents that these name."""
+    span = statement.span
+    node = Node("", span, latent=statement.kind == "latent")
+    with questions.log.catching():
+        if statement.kind == "deterministic":
+            formula = questions.scalar(statement.children[1], scope, "mechanism")
+            return replace(node, formula=formula, parents=t.names_in(formula))
+        if family := statement.part("family"):
+            read = distribution(family.children[0], scope, questions, "mechanism")
+            return replace(node, distribution=read, parents=t.names_in(read))
+        if node.latent and not statement.part("parents"):
+            standard = (("loc", t.Const(0.0, span=span)), ("scale", t.Const(1.0, span=span)))
+            return replace(node, distribution=t.Distribution("Normal", standard, span=span))
+        return node
+    return replace(node, formula=t.Invalid(span=span))
+
+
+def _with_parents(node: Node, arrow: Syntax, scope: Scope, log: Log) -> Node:
+    listed = _node_names(arrow.children[0].children, scope, log)
+    if node.family == "Input":
+        log.error("input", arrow.span, "an input has no parents", "remove `~ Input` or the arrow")
+    elif node.distribution and node.is_written and (idle := [each for each in listed if each not in node.parents]):
         message = f"{idle[0]} has no effect here: every parameter is written out, and none reads it"
         log.warn("idle-parent", arrow.span, message, "use it in a parameter, or leave a parameter to be learned")
-    return [replace(node, name=name.text, span=name.span) for name in names]
+    return replace(node, parents=tuple(dict.fromkeys(listed + node.parents)))
 
 
 def _node_names(items: Iterable[Syntax], scope: Scope, log: Log) -> tuple[str, ...]:
     names = []
     for item in items:
         with log.catching():
-            for each, own in scope.spread([item]):
-                with log.catching():
-                    names.append(own.node(each))
+            names += [own.node(each) for each, own in scope.spread([item])]
     return tuple(names)
 
 
@@ -188,7 +200,7 @@ def _sorted(nodes: dict[str, Node], log: Log) -> dict[str, Node]:
             path = cycle.args[1]
             node = nodes[path[1]]
             hint = "a node cannot be its own ancestor; feedback needs a node for each time, as in x1 -> y1 -> x2"
-            log.add(*error("cycle", node.span, f"the arrows form a cycle: {' -> '.join(path)}", hint).diagnostics)
+            log.error("cycle", node.span, f"the arrows form a cycle: {' -> '.join(path)}", hint)
             nodes = nodes | {node.name: Node(node.name, node.span, formula=t.Invalid(span=node.span))}
     order: list[str] = []
     while ready := sorter.get_ready():
@@ -214,9 +226,7 @@ def _params(nodes: dict[str, Node], scope: Scope, log: Log) -> dict[str, Span]:
     used = {param for node in nodes.values() for param in node.params}
     for name in sorted(params.keys() - used) if not log.failed else ():
         hint = "use it in a node's family, as in Normal(loc = slope * x)"
-        log.add(
-            *error("idle-parameter", params[name], f"no node uses {name}, so it cannot be learned", hint).diagnostics
-        )
+        log.error("idle-parameter", params[name], f"no node uses {name}, so it cannot be learned", hint)
     return params
 
 
@@ -225,10 +235,11 @@ def _data(statements: list[Syntax], scope: Scope, questions: Questions) -> Data 
         return None
     log, (path, *clauses) = questions.log, statements[0].children
     for other in statements[1:]:
-        log.add(*error("duplicate", other.span, "a model has one data statement").diagnostics)
+        log.error("duplicate", other.span, "a model has one data statement")
     data = Data(path.span, path_beside(path))
     for index, clause in enumerate(clauses):
         value = clause.children[0]
+        column = t.Var(value.text, span=value.span)
         with log.catching():
             if any(earlier.kind == clause.kind for earlier in clauses[:index]):
                 raise error("duplicate", clause.span, f"`{clause.kind}` is given twice")
@@ -240,8 +251,12 @@ def _data(statements: list[Syntax], scope: Scope, questions: Questions) -> Data 
                     data = replace(data, missing=tuple(mark.value for mark in marks))
                 case "encoding":
                     data = replace(data, encoding=value.text)
-                case "weight" | "survey" | "cluster":
-                    data = replace(data, **{clause.kind: t.Var(value.text, span=value.span)})  # type: ignore[arg-type]
+                case "weight":
+                    data = replace(data, weight=column)
+                case "survey":
+                    data = replace(data, survey=column)
+                case "cluster":
+                    data = replace(data, cluster=column)
                 case _:
                     raise unsupported(clause.span, f"`{clause.kind}`")
     return data

@@ -13,7 +13,9 @@ from dcgl.syntax.parser import MAX_DEPTH
 from dcgl.syntax.tree import Syntax
 
 MAX_TERMS = 1_000_000
-MAX_POINTS = 5_000_000
+MAX_EXPANDED = 30_000
+"""Limits on one expression: its terms, and those of them that come out of definitions."""
+SHORT_CHAIN = 8
 
 FUNCTIONS = ("exp", "log", "sqrt", "abs", "round", "floor", "sigmoid", "logit", "tanh", "sin", "cos")
 SWEEPS = ("linspace", "levels", "grid", "rows")
@@ -22,6 +24,8 @@ REDUCERS = ("sum", "mean", "min", "max", "argmin", "argmax")
 BUILT_IN = (*FUNCTIONS, *SWEEPS, *MEASURES, *REDUCERS, "lookup", "do")
 
 _COMPARISONS = {"=": "eq", "==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+_OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "and": "and", "or": "or"}
+_INVERSES = {"add": "sub", "sub": "add", "mul": "div", "div": "mul"}
 
 Place = Literal["columns", "mechanism", "query", "assertion", "measure", "measure with do"]
 
@@ -34,20 +38,24 @@ class Expressions:
     orders: dict[str, tuple[t.Level, ...]] = field(default_factory=dict)
     """The levels of each Ordinal node, which `<` compares by their place."""
     size: int = 0
+    expanded: int = 0
     depth: int = 0
 
     def term(self, syntax: Syntax, scope: Scope, place: Place) -> t.Term:
-        self.spend(1, scope.at(syntax))
+        span, outermost = scope.at(syntax), self.depth == 0
+        if outermost:
+            self.size = self.expanded = 0
         self.depth += 1
         try:
-            if self.depth > MAX_DEPTH:
-                raise error("limit", scope.at(syntax), f"this expands to an expression more than {MAX_DEPTH} deep")
+            self.spend(1, span, expanded=scope.call is not None)
             term = self.resolve(*scope.follow(syntax), place)
+            if outermost and t.depth_of(term) > MAX_DEPTH:
+                raise _too_deep(span)
         except DcglError as failure:
-            if self.size > MAX_TERMS:
+            if not outermost and any(each.code == "limit" for each in failure.diagnostics):
                 raise
             self.log.add(*failure.diagnostics)
-            return t.Invalid(span=scope.at(syntax))
+            return t.Invalid(span=span)
         finally:
             self.depth -= 1
         argument = scope.bound.get(syntax.text) if syntax.kind == "name" else None
@@ -55,10 +63,15 @@ class Expressions:
             return replace(term, default_of=argument.default_of)
         return term
 
-    def spend(self, terms: int, span: Span) -> None:
+    def spend(self, terms: int, span: Span, expanded: bool = False) -> None:
         self.size += terms
+        self.expanded += terms * expanded
+        if self.depth > MAX_DEPTH:
+            raise _too_deep(span)
         if self.size > MAX_TERMS:
-            raise error("limit", span, f"the model expands to more than {MAX_TERMS:,} terms")
+            raise error("limit", span, f"this expression has more than {MAX_TERMS:,} terms")
+        if self.expanded > MAX_EXPANDED:
+            raise error("limit", span, f"this expands to more than {MAX_EXPANDED:,} terms")
 
     def scalar(self, syntax: Syntax, scope: Scope, place: Place) -> t.Term:
         term = self.term(syntax, scope, place)
@@ -98,22 +111,22 @@ class Expressions:
             case "name", _:
                 return self.name(syntax, scope, place)
             case "list" | "range", _:
-                return t.Vector(
-                    self.items(syntax.children if syntax.kind == "list" else (syntax,), scope, place), span=span
-                )
+                items = syntax.children if syntax.kind == "list" else (syntax,)
+                return t.Vector(self.items(items, scope, place), span=span)
+            case "sum" | "product" | "both" | "either", parts:
+                operands = [self.scalar(operand, scope, place) for operand in parts[::2]]
+                return _chain(operands, [_OPERATORS[symbol.text] for symbol in parts[1::2]], span)
             case "compare", parts:
                 sides = [self.scalar(side, scope, place) for side in parts[::2]]
                 names = [_COMPARISONS[symbol.text] for symbol in parts[1::2]]
                 links = [self._compare(*link, span) for link in zip(names, sides, sides[1:], strict=False)]
                 return reduce(lambda a, b: operation("and", span, a, b), links)
             case "in", (member, choices):
-                return operation(
-                    "in", span, self.scalar(member, scope, place), *as_list(self.term(choices, scope, place))
-                )
+                subject = self.scalar(member, scope, place)
+                return operation("in", span, subject, *as_list(self.term(choices, scope, place)))
             case "if", (condition, *branches):
-                return _choice(
-                    self.scalar(condition, scope, place), [self.term(each, scope, place) for each in branches], span
-                )
+                test = self.scalar(condition, scope, place)
+                return _choice(test, [self.term(each, scope, place) for each in branches], span)
             case "function", (name, *args):
                 return self._function(name.text, args, scope, place, span)
             case "call", (name, *args) if name.text == "lookup":
@@ -122,7 +135,7 @@ class Expressions:
                 raise _not_callable(name, scope)
             case "world" | "measure" | "field", _:
                 what = {"world": "a world in brackets", "measure": "a measure", "field": "a row's value"}[syntax.kind]
-                raise error("misplaced", span, f"{what} can stand only in a query")
+                raise error("misplaced", span, f"{what} can stand only in a query's own expression")
         return operation(syntax.kind, span, *(self.scalar(child, scope, place) for child in syntax.children))
 
     def name(self, syntax: Syntax, scope: Scope, place: Place) -> t.Term:
@@ -131,7 +144,9 @@ class Expressions:
             return replace(swept, span=span)
         if place == "columns":
             return t.Var(syntax.text, span=span)
-        if declaration and declaration.kind == "parameter":
+        if declaration is None:
+            raise scope.unknown(syntax, may_be_level=True)
+        if declaration.kind == "parameter":
             return t.Param(syntax.text, span=span)
         return t.Var(scope.node(syntax), span=span)
 
@@ -143,8 +158,9 @@ class Expressions:
             if syntax.kind != "range":
                 terms.append(self.term(item, own, place))
                 continue
-            first = self.whole(syntax.children[0], inner, -(10**15), 10**15)
-            last = self.whole(syntax.children[1], inner, first, first + MAX_TERMS // 2)
+            first, last = (self.whole(end, inner, -(10**15), 10**15) for end in syntax.children)
+            if first > last:
+                raise error("range", inner.at(syntax), "a range runs upwards", f"write {last}..{first}")
             self.spend(last - first, inner.at(syntax))
             terms += [t.Const(float(number), span=inner.at(syntax)) for number in range(first, last + 1)]
         return tuple(terms)
@@ -166,15 +182,16 @@ class Expressions:
         return ()
 
     def _function(self, name: str, args: list[Syntax], scope: Scope, place: Place, span: Span) -> t.Term:
-        if name not in (*FUNCTIONS, "min", "max") or args[-1].kind == "sweep":
-            hint = f"write {name}(EXPR for v in VALUES)" if name in REDUCERS else None
-            hint = "the mean of a node is E(node)" if name == "mean" and place == "query" else hint
-            raise error("misplaced", span, f"{name} of a sweep can stand only in a query, and needs its `for`", hint)
+        if args[-1].kind == "sweep":
+            reason = "can stand only in a query" if name in REDUCERS else "has no meaning"
+            raise error("misplaced", span, f"{name} of a sweep {reason}")
+        if name not in (*FUNCTIONS, "min", "max"):
+            hint = "the mean of a node is E(node)" if name == "mean" else f"write {name}(EXPR for v in VALUES)"
+            raise error("arguments", span, f"{name} reduces a sweep, and this has no `for`", hint)
         terms = self.items(args, scope, place)
         if any(isinstance(term, t.Vector) for term in terms) or (len(terms) == 1) != (name in FUNCTIONS):
-            raise error(
-                "arguments", span, f"{name} takes {'one number' if name in FUNCTIONS else 'two or more numbers'}"
-            )
+            takes = "one number" if name in FUNCTIONS else "two or more numbers"
+            raise error("arguments", span, f"{name} takes {takes}")
         return operation(name, span, *terms)
 
     def _lookup(self, args: list[Syntax], scope: Scope, place: Place, span: Span) -> t.Term:
@@ -200,7 +217,9 @@ def operation(name: str, span: Span, *args: t.Term) -> t.Term:
 def as_list(term: t.Term) -> tuple[t.Term, ...]:
     if isinstance(term, t.Vector) and term.items:
         return term.items
-    raise DcglError if isinstance(term, t.Invalid) else error("type", term.span, "a list of values is needed here")
+    if isinstance(term, t.Invalid):
+        raise DcglError
+    raise error("type", term.span, "a list of values is needed here", "a list goes in brackets, as in [1, 5] or [1..3]")
 
 
 def as_constant(term: t.Term) -> t.Const:
@@ -209,6 +228,25 @@ def as_constant(term: t.Term) -> t.Const:
     if any(isinstance(each, t.Invalid) for each in t.walk(term)):
         raise DcglError
     raise error("type", term.span, "a fixed number or level is needed here")
+
+
+def _too_deep(span: Span) -> DcglError:
+    return error("limit", span, f"this expands to an expression more than {MAX_DEPTH} deep")
+
+
+def _chain(operands: list[t.Term], names: list[str], span: Span) -> t.Term:
+    """Operators of one rank, from left to right. A long run is halved to stay shallow: a - b + c is a - (b - c)."""
+    if len(operands) > SHORT_CHAIN:
+        half = len(operands) // 2
+        joint, rest = names[half - 1], names[half:]
+        if joint in ("sub", "div"):
+            rest = [_INVERSES[name] for name in rest]
+        left, right = _chain(operands[:half], names[: half - 1], span), _chain(operands[half:], rest, span)
+        return operation(joint, span, left, right)
+    term = operands[0]
+    for name, operand in zip(names, operands[1:], strict=True):
+        term = operation(name, span, term, operand)
+    return term
 
 
 def _choice(condition: t.Term, branches: list[t.Term], span: Span) -> t.Term:
@@ -239,5 +277,9 @@ def _not_callable(name: Syntax, scope: Scope) -> DcglError:
         return error("misplaced", span, f"{name.text} is a family, not a value", f"write ~ {name.text}(...)")
     if name.text == "do":
         return error("misplaced", span, "do(...) stands after the | of a measure", "write E(y | do(t = 1))")
+    if name.text == "range":
+        return error(
+            "unknown-definition", span, "there is no definition called range", "write 1..5, or linspace(a, b, n)"
+        )
     hint = nearest(name.text, [*scope.definitions, *BUILT_IN])
     return error("unknown-definition", span, f"there is no definition called {name.text}", hint)

@@ -5,7 +5,7 @@ from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
-from dcgl.diagnostics import Log, Source, Span, error
+from dcgl.diagnostics import DcglError, Log, Source, Span, error
 from dcgl.model.expressions import BUILT_IN
 from dcgl.model.scope import Definition, path_beside
 from dcgl.syntax.parser import parse_file
@@ -27,8 +27,12 @@ def read_source(path: Path, blame: Span | None = None) -> Source:
 
 
 def statements_of(source: Source, log: Log) -> list[Syntax]:
-    """The file's statements, each import replaced by those of its file. A file is read once."""
-    seen = set()
+    """The file's statements, each import replaced by those of its file. A file is read once.
+
+    An import that fails ends the reading, since every name from it would be a further error.
+    """
+    seen: set[Path] = set()
+    failures = Log()
 
     def read(source: Source, importers: tuple[Path, ...]) -> list[Syntax]:
         statements = []
@@ -36,7 +40,7 @@ def statements_of(source: Source, log: Log) -> list[Syntax]:
             if statement.kind != "import":
                 statements.append(statement)
                 continue
-            with log.catching():
+            with failures.catching():
                 path = path_beside(statement.children[0])
                 imported = read_source(path, statement.span)
                 if path.resolve() in importers:
@@ -46,7 +50,11 @@ def statements_of(source: Source, log: Log) -> list[Syntax]:
                     statements += read(imported, (*importers, path.resolve()))
         return statements
 
-    return read(source, (Path(source.name).resolve(),))
+    statements = read(source, (Path(source.name).resolve(),))
+    log.add(*failures)
+    if failures.failed:
+        raise DcglError(*log)
+    return statements
 
 
 @cache

@@ -48,9 +48,8 @@ def read_settings(options: Iterable[Syntax], log: Log, for_node: bool = False) -
 def _read(name: Syntax, value: Syntax) -> Any:
     known = [each.name for each in fields(Options)]
     if name.text == "heads" or (name.text, value.text) == ("conditioner", "shared"):
-        raise unsupported(
-            name.span, f"`{name.text} = {value.span.text}`", "leave it out: the default finds interactions"
-        )
+        hint = "leave it out: the default finds interactions"
+        raise unsupported(name.span, f"`{name.text} = {value.span.text}`", hint)
     if name.text not in known:
         hint = nearest(name.text, known) or f"the options are {listed(known)}"
         raise error("unknown-option", name.span, f"there is no option called {name.text}", hint)

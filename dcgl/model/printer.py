@@ -51,8 +51,10 @@ def _atom(term: t.Term) -> str:
     match term:
         case t.Const(value):
             return show_level(value)
-        case t.Var(name) | t.Param(name) | t.Answered(name):
+        case t.Var(name) | t.Param(name):
             return show_name(name)
+        case t.Answered():
+            return term.span.text
         case t.Swept(name):
             return show_name(name.partition("#")[0])
         case t.Field(row, node):

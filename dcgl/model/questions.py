@@ -6,7 +6,7 @@ from itertools import count
 
 import numpy as np
 
-from dcgl.diagnostics import Span, error, unsupported
+from dcgl.diagnostics import DcglError, Span, error
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.distributions import distribution
@@ -38,7 +38,7 @@ class Questions(Expressions):
     def query(self, name: str, question: Syntax, scope: Scope) -> Query:
         body = question.children[0]
         if assuming := question.part("assuming"):
-            self.log.add(*unsupported(assuming.span, "`assuming`").diagnostics)
+            self.log.unsupported(assuming.span, "`assuming`")
         options = question.part("options")
         settings = read_settings(options.children if options else (), self.log)
         with self.log.catching():
@@ -86,7 +86,9 @@ class Questions(Expressions):
             if query.sweeps:
                 hint = "reduce it, as in mean(... for v in ...), or repeat its expression"
                 raise error("type", span, f"{query.name} is swept, so it is not one number", hint)
-            self.spend(sum(1 for _ in t.walk(query.term)), span)
+            if isinstance(query.term, t.Invalid):
+                raise DcglError
+            self.spend(sum(1 for _ in t.walk(query.term)), span, expanded=True)
             return query.term
         term = super().name(syntax, scope, place)
         if isinstance(term, t.Var) and place in ("query", "assertion"):
@@ -107,9 +109,7 @@ class Questions(Expressions):
                 value = self.scalar(right, scope, "measure")
             if value == t.Var(node, span=span):
                 name = show_name(node)
-                hint = (
-                    f"to hold it at its actual value write {name} = {name}[]; or name a world: {name} = {name}[t = 0]"
-                )
+                hint = f"for its actual value write {name} = {name}[]; or name a world: {name} = {name}[t = 0]"
                 raise error("idle-assignment", span, f"`{name} = {name}` changes nothing", hint)
             world[node] = t.Assignment(node, value, span=span)
         return tuple(world[node] for node in sorted(world))
@@ -167,8 +167,8 @@ class Questions(Expressions):
         sweeps = []
         for syntax in syntaxes:
             name, span = syntax.children[0].text, scope.at(syntax.children[0])
-            if not scope.call and (name in scope.declared or name in scope.bound):
-                kind = scope.declared[name].kind if name in scope.declared else "sweep variable"
+            kind = scope.declared[name].kind if name in scope.declared else "sweep variable"
+            if not scope.call and (name in scope.declared or name in scope.bound) and kind != "broken":
                 raise error("duplicate", span, f"the sweep variable {name} would hide a {kind}", "choose another name")
             values = self._values(*scope.follow(syntax.children[1]))
             sweep = t.Sweep(name if shown else f"{name}#{next(self._unique)}", values, span=scope.at(syntax))

@@ -1,14 +1,16 @@
 """What names mean: the model's one namespace, its definitions, and the bindings inside a definition."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from os.path import expanduser
 from pathlib import Path
 from typing import Literal
 
 from dcgl.diagnostics import DcglError, Span, error, listed, nearest
 from dcgl.model import terms as t
-from dcgl.syntax.parser import parse
+from dcgl.model.printer import show_level, show_name
+from dcgl.syntax.parser import MAX_DEPTH, parse
 from dcgl.syntax.tree import Syntax
 
 MAX_NAMES = 100_000
@@ -65,19 +67,31 @@ class Scope:
 
     def follow(self, syntax: Syntax) -> tuple[Syntax, "Scope"]:
         """What the syntax stands for, once brackets, arguments and calls of definitions are seen through."""
-        if syntax.kind == "paren":
-            return self.follow(syntax.children[0])
-        if syntax.kind == "name" and isinstance(argument := self.bound.get(syntax.text), Argument):
-            return argument.scope.follow(argument.syntax)
-        name, *given = syntax.children if syntax.kind == "call" else [syntax]
-        shadowed = syntax.kind == "name" and (name.text in self.bound or name.text in self.declared)
-        if name.kind == "name" and not shadowed and (definition := self.definitions.get(name.text)):
-            return self._enter(definition, given, self.at(syntax)).follow(definition.body)
-        return syntax, self
+        scope = self
+        while True:
+            if syntax.kind == "paren":
+                syntax = syntax.children[0]
+            elif syntax.kind == "name" and isinstance(argument := scope.bound.get(syntax.text), Argument):
+                syntax, scope = argument.syntax, argument.scope
+            elif definition := scope._called(syntax):
+                syntax, scope = definition.body, scope._enter(definition, syntax.children[1:], scope.at(syntax))
+            else:
+                return syntax, scope
+
+    def _called(self, syntax: Syntax) -> Definition | None:
+        """A bare name calls only a definition that needs no arguments, so a column may be called `shift`."""
+        if syntax.kind == "call":
+            return self.definitions.get(syntax.children[0].text)
+        if not self._is_global(syntax) or syntax.text in self.declared:
+            return None
+        definition = self.definitions.get(syntax.text)
+        return definition if definition and all(definition.parameters.values()) else None
 
     def _enter(self, definition: Definition, given: Sequence[Syntax], call: Span) -> "Scope":
         if any(definition is outer for outer in self.expanding):
             raise error("recursion", call, f"the definition of {definition.name} uses itself")
+        if len(self.expanding) > MAX_DEPTH:
+            raise error("limit", call, f"definitions use one another more than {MAX_DEPTH} deep")
         inside = Scope(self.declared, definition.siblings, {}, call, (*self.expanding, definition), self.top)
         passed = self.match(definition.name, list(definition.parameters), given, call)
         for name, default in definition.parameters.items():
@@ -128,29 +142,44 @@ class Scope:
             raise error("not-a-node", scope.at(name), f"a node is needed here, and {name.text} is a {declaration.kind}")
         return name.text
 
-    def spread(self, items: Iterable[Syntax], within: tuple[str, ...] = ()) -> list[tuple[Syntax, "Scope"]]:
+    def spread(self, items: Iterable[Syntax]) -> list[tuple[Syntax, "Scope"]]:
         """The items of a list, with groups and ranges of names written out."""
         spread = []
         for item in items:
             syntax, scope = self.follow(item)
-            declaration = self.declared.get(syntax.text) if scope._is_global(syntax) else None
             if syntax.kind == "range" and all(map(scope._is_global, syntax.children)):
-                spread += scope.spread(names_in_range(syntax), within)
-            elif declaration and declaration.kind == "group":
-                if syntax.text in within:
-                    raise error("cycle", scope.at(syntax), f"the group {syntax.text} contains itself")
-                spread += self.top.spread(declaration.statement.children[1].children, (*within, syntax.text))
+                spread += [(name, scope) for name in names_in_range(syntax)]
+            elif scope._is_group(syntax):
+                spread += [(name, self.top) for name in self.top._members((syntax.text,), set())]
             else:
                 spread.append((item, self))
             if len(spread) > MAX_NAMES:
                 raise error("limit", self.at(item), f"a list may hold at most {MAX_NAMES:,} items")
         return spread
 
+    def _members(self, groups: tuple[str, ...], seen: set[str]) -> Iterator[Syntax]:
+        """The names in the last of these nested groups, each once."""
+        for item in self.declared[groups[-1]].statement.children[1].children:
+            for name in names_in_range(item) if item.kind == "range" else [item]:
+                if name.text in groups:
+                    raise error("cycle", name.span, f"the group {name.text} contains itself")
+                if len(groups) > MAX_DEPTH:
+                    raise error("limit", name.span, f"groups are nested more than {MAX_DEPTH} deep")
+                if name.text not in seen:
+                    seen.add(name.text)
+                    yield from self._members((*groups, name.text), seen) if self._is_group(name) else [name]
+
+    def _is_group(self, syntax: Syntax) -> bool:
+        return self._is_global(syntax) and syntax.text in self.declared and self.declared[syntax.text].kind == "group"
+
     def _is_global(self, syntax: Syntax) -> bool:
         return syntax.kind == "name" and syntax.text not in self.bound
 
-    def unknown(self, name: Syntax) -> DcglError:
-        hint = nearest(name.text, [*self.declared, *self.bound]) or f"declare it: node {name.span.text}"
+    def unknown(self, name: Syntax, may_be_level: bool = False) -> DcglError:
+        remedy = f"declare it: node {show_name(name.text)}"
+        if may_be_level:
+            remedy += f"; or if it is a level, put it in quotes: {show_level(name.text)}"
+        hint = nearest(name.text, [*self.declared, *self.bound]) or remedy
         return error("unknown-node", self.at(name), f"{name.text} is not declared", hint)
 
 
@@ -167,4 +196,4 @@ def names_in_range(syntax: Syntax) -> list[Syntax]:
 
 def path_beside(string: Syntax) -> Path:
     """A path in a model is relative to the file that it is written in."""
-    return Path(string.span.source.name).parent / Path(string.text).expanduser()
+    return Path(string.span.source.name).parent / expanduser(string.text)

@@ -179,6 +179,13 @@ def walk(term: Term, stop: tuple[type[Term], ...] = ()) -> Iterator[Term]:
             pending.extend(reversed(children(each)))
 
 
+def depth_of(term: Term) -> int:
+    depth, layer = 0, [term]
+    while layer:
+        depth, layer = depth + 1, [child for each in layer for child in children(each)]
+    return depth
+
+
 def names_in(term: Term, stop: tuple[type[Term], ...] = (Measure,)) -> tuple[str, ...]:
     """The nodes that a term reads, in order of first mention."""
     return tuple(dict.fromkeys(each.name for each in walk(term, stop) if isinstance(each, Var)))

@@ -20,11 +20,11 @@ def dumps(report: Report, plans: list[list[str]] | None = None) -> str:
         "format": FORMAT,
         "seed": report.seed,
         "rows": report.rows,
-        "nodes": [asdict(node) | {"heldout_loglik": _finite(node.heldout_loglik)} for node in report.nodes],
+        "nodes": [asdict(node) for node in report.nodes],
         "queries": queries,
         "diagnostics": [_diagnostic(each) for each in report.diagnostics],
     }
-    return json.dumps(document, allow_nan=False)
+    return json.dumps(_finite(document), allow_nan=False)
 
 
 def _answer(answer: Answer) -> dict[str, Any]:
@@ -41,16 +41,8 @@ def _answer(answer: Answer) -> dict[str, Any]:
 
 
 def _result(result: Result) -> dict[str, Any]:
-    if result.samples is None:
-        found: dict[str, Any] = {"value": result.value}
-    else:
-        found = {"samples": {label: [*map(_finite, draws)] for label, draws in result.samples.items()}}
-    rest = {
-        "interval": result.interval,
-        "bounds": result.bounds,
-        "mc_error": _finite(result.mc_error),
-        "flags": result.flags,
-    }
+    found: dict[str, Any] = {"value": result.value} if result.samples is None else {"samples": result.samples}
+    rest = {"interval": result.interval, "bounds": result.bounds, "mc_error": result.mc_error, "flags": result.flags}
     return {"at": result.at} | found | rest
 
 
@@ -69,4 +61,9 @@ def _diagnostic(diagnostic: Diagnostic) -> dict[str, Any]:
 
 
 def _finite(value: Any) -> Any:
-    return None if isinstance(value, float) and not isfinite(value) else value
+    """The value with null in place of each number that JSON cannot hold."""
+    if isinstance(value, float):
+        return value if isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    return [*map(_finite, value)] if isinstance(value, list | tuple) else value

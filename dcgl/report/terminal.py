@@ -21,6 +21,7 @@ MAX_LINES = 60
 """A longer table is shown by its first and last lines."""
 
 _COLOURS = {"specified": "green", "identified": "green", "assumed": "yellow", "bounded": "yellow", "refused": "red"}
+_NUMERIC = re.compile(r"$|[-\[\d]")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
@@ -32,50 +33,29 @@ def print_report(report: Report, console: Console) -> None:
     fitted = [node for node in report.nodes if node.conditioner]
     if fitted:
         console.print(plain(f"Fitted to {report.rows:,} rows, with seed {report.seed}", "bold"))
-        lines = [[node.name, str(node.family), str(node.conditioner), f"{node.heldout_loglik:.3f}"] for node in fitted]
-        _print_table(console, ["node", "family", "conditioner", "held-out loglik"], lines, numeric={3})
+        lines = [[node.name, str(node.family), str(node.conditioner), _loglik(node.heldout_loglik)] for node in fitted]
+        _print_table(console, ["node", "family", "conditioner", "held-out loglik"], lines)
         console.print()
     for answer in report.answers:
         print_answer(answer, console)
         console.print()
-    if report.assertions_held:
-        console.print(
-            plain(
-                "1 assertion holds" if report.assertions_held == 1 else f"{report.assertions_held} assertions hold",
-                "green",
-            )
-        )
+    if held := report.assertions_held:
+        console.print(plain("1 assertion holds" if held == 1 else f"{held} assertions hold", "green"))
 
 
 def print_answer(answer: Answer, console: Console) -> None:
-    heading = Text.assemble(
-        plain(answer.name, "bold"), "  ", plain(answer.verdict, _COLOURS[answer.verdict]), ": ", plain(answer.reason)
-    )
-    console.print(heading, soft_wrap=True)
-    for note in [
-        *(f"assumes {each}" for each in answer.assumptions),
-        *([f"hint: {answer.hint}"] if answer.hint else []),
-    ]:
-        console.print(plain(f"  {note}"), soft_wrap=True)
+    name, verdict = plain(answer.name, "bold"), plain(answer.verdict, _COLOURS[answer.verdict])
+    console.print(Text.assemble(name, "  ", verdict, ": ", plain(answer.reason)), soft_wrap=True)
+    for assumption in answer.assumptions:
+        console.print(plain(f"  assumes {assumption}"), soft_wrap=True)
+    if answer.hint:
+        console.print(plain(f"  hint: {answer.hint}"), soft_wrap=True)
     if not answer.results:
         return
     shown = _abridged(answer.results)
-    variables = list(answer.results[0].at)
-    columns, lines = _samples(shown) if answer.results[0].samples else _values(shown, answer.level)
-    cells = [
-        [*(_level(value) for value in result.at.values()), *line, ", ".join(result.flags)] for result, line in lines
-    ]
-    headers = [*variables, *columns, "flags"]
-    used = [index for index in range(len(headers)) if any(line[index] for line in cells)]
-    numeric = {
-        place
-        for place, index in enumerate(used)
-        if headers[index] not in ("flags", "of", "most common")
-        and all(re.match(r"$|[-\[\d]", line[index]) for line in cells)
-    }
-    _print_table(
-        console, [headers[index] for index in used], [[line[index] for index in used] for line in cells], numeric
-    )
+    columns, lines = _samples(shown) if shown[0].samples else _values(shown, answer.level)
+    cells = [[*map(_level, result.at.values()), *line, ", ".join(result.flags)] for result, line in lines]
+    _print_table(console, [*shown[0].at, *columns, "flags"], cells)
     if len(shown) < len(answer.results):
         console.print(plain(f"  the first and last of {len(answer.results):,} points; --json gives them all", "dim"))
 
@@ -87,11 +67,14 @@ def print_diagnostics(diagnostics: Iterable[Diagnostic], console: Console) -> No
         console.print(text, soft_wrap=True)
 
 
-def _print_table(console: Console, headers: list[str], lines: list[list[str]], numeric: set[int]) -> None:
+def _print_table(console: Console, headers: list[str], lines: list[list[str]]) -> None:
+    """Empty columns are left out, and those of numbers are set to the right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")
-    for index, header in enumerate(headers):
-        table.add_column(plain(header), justify="right" if index in numeric else "left", overflow="fold")
-    for line in lines:
+    columns = [(header, cells) for header, *cells in zip(headers, *lines, strict=True) if any(cells)]
+    for header, cells in columns:
+        numeric = all(map(_NUMERIC.match, cells))
+        table.add_column(plain(header), justify="right" if numeric else "left", overflow="fold")
+    for line in zip(*(cells for _, cells in columns), strict=True):
         table.add_row(*map(plain, line))
     console.print(Padding(table, (0, 0, 0, 2), expand=False))
 
@@ -107,8 +90,10 @@ def _values(results: Sequence[Result], level: float) -> tuple[list[str], list[tu
     digits = min(10, max(0, -floor(log10(min(steps))))) if steps else None
 
     def number(value: Level | None) -> str:
-        if value is None or isinstance(value, str) or digits is None:
-            return "not finite" if value is None else _level(value)
+        if value is None:
+            return "not finite"
+        if isinstance(value, str) or digits is None:
+            return _level(value)
         return f"{round(value, digits) + 0.0:.{digits}f}"
 
     lines = [
@@ -123,23 +108,27 @@ def _values(results: Sequence[Result], level: float) -> tuple[list[str], list[tu
 
 
 def _samples(results: Sequence[Result]) -> tuple[list[str], list[tuple[Result, list[str]]]]:
-    lines = []
-    for result in results:
-        for label, draws in (result.samples or {}).items():
-            numbers = sorted(each for each in draws if not isinstance(each, str) and isfinite(each))
-            summary = [""] * 5
-            if numbers:
-                quantiles = [numbers[int(share * (len(numbers) - 1))] for share in (0.05, 0.5, 0.95)]
-                summary = [
-                    f"{each:.4g}" if abs(each) < 1e4 else f"{each:,.0f}"
-                    for each in (fmean(numbers), pstdev(map(float, numbers)), *quantiles)
-                ]
-            common = (
-                [] if numbers else [f"{text} {count / len(draws):.0%}" for text, count in Counter(draws).most_common()]
-            )
-            lines.append((result, [label, f"{len(draws):,}", *summary, listed(common, 4)]))
+    lines = [
+        (result, [label, f"{len(draws):,}", *_summary(draws)])
+        for result in results
+        for label, draws in (result.samples or {}).items()
+    ]
     return ["of", "draws", "mean", "sd", "5%", "median", "95%", "most common"], lines
 
 
+def _summary(draws: list[Level]) -> list[str]:
+    numbers = sorted(float(each) for each in draws if not isinstance(each, str) and isfinite(each))
+    if not numbers:
+        shares = (f"{text} {count / len(draws):.0%}" for text, count in Counter(draws).most_common())
+        return [*[""] * 5, listed(shares, 4)]
+    quantiles = [numbers[int(share * (len(numbers) - 1))] for share in (0.05, 0.5, 0.95)]
+    statistics = [fmean(numbers), pstdev(numbers), *quantiles]
+    return [*(f"{each:.4g}" if abs(each) < 1e4 else f"{each:,.0f}" for each in statistics), ""]
+
+
+def _loglik(value: float | None) -> str:
+    return "" if value is None else f"{value:.3f}"
+
+
 def _level(value: Level) -> str:
-    return value if isinstance(value, str) else str(value) if isinstance(value, int) else f"{value:.6g}"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -21,6 +21,10 @@ _HABITS = {
     r";": "a statement ends with its line",
     r"\bnot\s+in\b": "write `not x in [...]`",
     r"\[[^\]]*\bdo\(": "a bracket needs no do: write y[t = 1]",
+    r"(\[|\bdo\()\s*\w+\s*==": "an assignment takes one =",
+    r"<-[^~]*~": "the family comes before the arrow: node y ~ Normal <- x",
+    r"^(?!.*\bfor\b).*\bin\s+-?\w+\.\.": "a range after `in` goes in brackets: x in [1..3]",
+    r"^node[^=~<]*,[^=~<]*=": "a formula gives one node its value; declare each on its own",
 }
 _NOUNS = {"NAME": "a name", "NUMBER": "a number", "STRING": "text in quotes", "COMPARISON": "", "QUOTED": ""}
 _OPERATORS = {"`+`", "`-`", "`*`", "`/`", "`^`", "`[`", "`and`", "`or`", "`in`", "`.`", "`..`", "`(`"}
@@ -61,7 +65,8 @@ def _habit(text: str) -> str | None:
 
 
 def _spelling(text: str, position: int) -> str | None:
-    if re.match(r"(node|latent|group)\b", text) and re.match(r"\w", text[position:]) and "=" not in text[:position]:
+    in_names = re.fullmatch(r"(node|latent|group)\b([^=~]*|.*<-[^=]*)", text[:position])
+    if in_names and re.match(r"[\w.(%$/-]", text[position:]):
         return "separate names with commas; a name with spaces or symbols goes in `backticks`"
     if re.match(r"data\s*$", text[:position]):
         return 'a path goes in quotes: data "table.csv"'

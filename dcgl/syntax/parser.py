@@ -13,12 +13,12 @@ from dcgl.syntax.mistakes import describe
 from dcgl.syntax.statements import blank_comments, statement_end, swallowed_statement
 from dcgl.syntax.tree import Syntax
 
-MAX_DEPTH = 150
+MAX_DEPTH = 120
 MAX_SYNTAX_ERRORS = 50
 
 _VISIBLE = re.compile(r"\S")
 _DECLARED = re.compile(r"(?:node|latent|group|param|query|def)\b([^~=<]*)")
-_WORD = re.compile(r"`([^`]+)`|(\w+)")
+_WORD = re.compile(r"`([^`]+)`|(\w+)(?:\.\.(\w+))?")
 
 
 @cache
@@ -32,7 +32,9 @@ def parse_file(source: Source, log: Log) -> Iterator[Syntax]:
     """A file's statements. One that does not parse is logged, and stands as `broken` with the names it declares."""
     text = blank_comments(source.text)
     end, margin, mistakes = 0, None, 0
-    while (first := _VISIBLE.search(text, end)) and mistakes < MAX_SYNTAX_ERRORS:
+    while first := _VISIBLE.search(text, end):
+        if mistakes == MAX_SYNTAX_ERRORS:
+            raise DcglError(*log)
         start = first.start()
         margin = Span(source, start).column - 1 if margin is None else margin
         end = statement_end(text, start, margin)
@@ -62,17 +64,19 @@ def _recover(span: Span, log: Log) -> Syntax:
         return _broken(span, own, log)
     first = _VISIBLE.search(span.source.text, span.end)
     assert first is not None
-    with log.catching():
-        where = Span(span.source, first.start(), first.end())
-        raise error("syntax", where, "this line is indented, so it continues the one above", "remove the indentation")
+    where = Span(span.source, first.start(), first.end())
+    log.error("syntax", where, "this line is indented, so it continues the one above", "remove the indentation")
     return statement
 
 
 def _broken(span: Span, failure: DcglError, log: Log) -> Syntax:
     log.add(*failure.diagnostics)
     head = _DECLARED.match(span.text)
-    words = _WORD.findall(head[1] if head else span.text.split("<")[0])
-    return Syntax("broken", tuple(Syntax("name", (), span, quoted or bare) for quoted, bare in words), span)
+    names = []
+    for quoted, bare, last in _WORD.findall(head[1] if head else span.text.split("<")[0]):
+        name = Syntax("name", (), span, quoted or bare)
+        names.append(Syntax("range", (name, Syntax("name", (), span, last)), span) if last else name)
+    return Syntax("broken", tuple(names), span)
 
 
 def _convert(tree: Tree[Token] | Token, whole: Span, depth: int) -> Syntax:
@@ -86,5 +90,5 @@ def _convert(tree: Tree[Token] | Token, whole: Span, depth: int) -> Syntax:
     span = whole if tree.meta.empty else within(tree.meta.start_pos, tree.meta.end_pos)
     if depth > MAX_DEPTH:
         message = f"this expression is nested more than {MAX_DEPTH} deep"
-        raise error("limit", span, message, "split it over several nodes, or group its terms in brackets")
+        raise error("limit", span, message, "split it over several nodes, or use a lookup")
     return Syntax(str(tree.data), tuple([_convert(child, whole, depth + 1) for child in tree.children]), span)

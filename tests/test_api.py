@@ -1,0 +1,105 @@
+"""The Python interface."""
+
+from pathlib import Path
+
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import torch
+
+import dcgl
+
+KIDNEY = Path(__file__).parent.parent / "examples" / "kidney.dcg"
+COUNTS = pd.read_csv(KIDNEY.with_suffix(".csv")).to_dict("list")
+EFFECT = "ate(treatment, recovered, treated = 'A', control = 'B')"
+CAUSED = [(357 * 81 / 87 + 343 * 192 / 263) / 700, (357 * 234 / 270 + 343 * 55 / 80) / 700]
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return dcgl.load(KIDNEY).fit()
+
+
+def test_an_answer(fit):
+    answer = fit.query(EFFECT)
+    assert (answer.verdict, answer.value) == ("identified", pytest.approx(CAUSED[0] - CAUSED[1], abs=0.002))
+    assert answer.interval[0] < 0 < answer.value < answer.interval[1]
+
+
+def test_a_swept_answer_as_a_frame(fit):
+    frame = fit.run()["caused"].to_frame()
+    assert frame["t"].tolist() == ["A", "B"]
+    assert frame["value"].tolist() == pytest.approx(CAUSED, abs=0.002)
+
+
+def test_sample(fit):
+    rows = fit.sample(4000, do="treatment = 'A'")
+    assert (list(rows), set(rows["treatment"])) == (["size", "treatment", "recovered"], {"A"})
+    assert rows["recovered"].mean() == pytest.approx(CAUSED[0], abs=0.03)
+
+
+def test_the_module_is_torch(fit):
+    assert isinstance(fit.module, torch.nn.Module)
+
+
+FRAMES = {
+    "pandas": pd.DataFrame,
+    "pandas with other types": lambda columns: pd.DataFrame(columns, index=list("abcdefgh")).astype(
+        {"size": "category", "recovered": bool, "patients": "Float64"}
+    ),
+    "Polars": pl.DataFrame,
+    "Arrow": pa.table,
+}
+
+
+@pytest.mark.parametrize("kind", FRAMES)
+def test_a_frame_gives_what_its_file_gives(fit, kind):
+    assert dcgl.load(KIDNEY).fit(FRAMES[kind](COUNTS)).query(EFFECT).results == fit.query(EFFECT).results
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_a_null_in_a_frame_is_a_missing_cell(make):
+    frame = make({"t": [0, 1] * 5, "y": [1.5, None, 0.2, 3.1, float("nan"), 2.2, 0.4, 2.9, 1.1, 2.5]})
+    answer = dcgl.parse("node t\nnode y <- t\nquery q = ate(t, y)").check(frame)["q"]
+    assert answer.verdict == "assumed"
+    assert "missing at random" in " ".join(answer.assumptions).lower()
+
+
+def test_an_error_in_a_frame_names_the_position():
+    with pytest.raises(dcgl.DcglError, match="<frame>, row 7, column patients"):
+        dcgl.load(KIDNEY).check(pd.DataFrame(COUNTS | {"patients": [1] * 7 + [-1]}))
+
+
+def test_data_of_another_type_is_refused():
+    with pytest.raises(TypeError, match="this is a dict"):
+        dcgl.load(KIDNEY).check(COUNTS)
+
+
+def test_a_mistake_in_a_query_leaves_the_fit_usable(fit):
+    with pytest.raises(dcgl.DcglError, match="did you mean recovered"):
+        fit.query("E(recoverd)")
+    assert fit.query("P(size = 'small')").value == pytest.approx(357 / 700)
+
+
+def test_keywords_replace_the_options_of_the_model():
+    text = "node x ~ Normal(0, 1)\nset seed = 1"
+    own, same, other = (dcgl.parse(text, **options).fit().sample(5) for options in ({}, {"seed": 1}, {"seed": 2}))
+    assert own.equals(same)
+    assert not own.equals(other)
+
+
+def test_a_failed_assertion_is_a_warning():
+    with pytest.warns(dcgl.DcglWarning, match="does not hold"):
+        assert dcgl.parse("node t ~ Bernoulli(0.25)\nquery p = P(t)\nassert p > 0.5").fit().run()["p"].value == 0.25
+
+
+def test_a_refused_query_has_no_number():
+    model = dcgl.parse("node t\nnode y <- t\nconfounder t <-> y\nquery q = ate(t, y)")
+    answer = model.check()["q"]
+    assert (answer.verdict, answer.value, answer.interval, len(answer.to_frame())) == ("refused", None, None, 0)
+
+
+def test_saving_is_not_supported_yet(fit, tmp_path):
+    with pytest.raises(NotImplementedError, match="not supported yet"):
+        fit.save(tmp_path / "kidney.fit")

@@ -1,0 +1,214 @@
+"""Tables as people save them, the data clauses, and errors that name a cell."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dcgl
+from dcgl.data.study import join
+from dcgl.diagnostics import Cell, Log, Source
+from dcgl.model.arithmetic import decode
+from dcgl.model.build import build
+
+CLEAN = """\
+city,dose,income,smoker,n
+Zürich,1.5,1200.5,1,2
+Köln,0.25,23000.75,0,1
+New York,-2.125,980.1,1,3
+Zürich,3.75,45000,0,0
+Köln,0.5,1500.25,0,4
+New York,10,760.4,1,5
+"""
+COLUMNS = {
+    "city": ["Zürich", "Köln", "New York"] * 2,
+    "dose": [1.5, 0.25, -2.125, 3.75, 0.5, 10],
+    "income": [1200.5, 23000.75, 980.1, 45000, 1500.25, 760.4],
+    "smoker": [1, 0, 1, 0, 0, 1],
+}
+NODES = "node city, dose, income\nnode smoker ~ Bernoulli"
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def read(content, nodes=NODES, clauses=""):
+    """The table and the warnings."""
+    Path("t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    log = Log()
+    study = join(build(Source("m.dcg", f'data "t.csv" {clauses}\n{nodes}'), log).graph, None, log)
+    log.stop_if_failed()
+    return study.table, list(log)
+
+
+def columns(*arguments, **options):
+    return {name: decode(values) for name, values in read(*arguments, **options)[0].values.items()}
+
+
+def errors(*arguments, **options):
+    with pytest.raises(dcgl.DcglError) as caught:
+        read(*arguments, **options)
+    return [each for each in caught.value.diagnostics if each.severity == "error"]
+
+
+def each_line(change):
+    return "".join(f"{change(line)}\n" for line in CLEAN.splitlines())
+
+
+SEMICOLONS = CLEAN.replace(",", ";")
+SAVED = {
+    "clean": CLEAN,
+    "byte-order mark": "\ufeff" + CLEAN,
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.rstrip(),
+    "tabs": CLEAN.replace(",", "\t"),
+    "semicolons": SEMICOLONS,
+    "decimal commas": SEMICOLONS.replace(".", ","),
+    "thousands": CLEAN.replace("45000", '"45,000"').replace("23000.75", '"23,000.75"'),
+    "thousands with decimal commas": SEMICOLONS.replace(".", ",").replace("45000", "45.000"),
+    "minus sign": CLEAN.replace("-", "−"),
+    "exponent": CLEAN.replace("45000", "4.5E+04"),
+    "title": "Survey of doses, by city\n\n" + CLEAN,
+    "empty rows": CLEAN.replace("\nKöln", "\n\n,,,,\nKöln"),
+    "index column": each_line(lambda line: f"{'' if 'city' in line else len(line)},{line}"),
+    "trailing delimiter": each_line(lambda line: line + ","),
+    "quotes": each_line(lambda line: '"' + line.replace(",", '","') + '"'),
+    "spaces": CLEAN.replace(",", " , "),
+    "header case": CLEAN.replace("city,dose", "City,DOSE"),
+    "decomposed accents": CLEAN.replace("ü", "u\u0308"),
+    "TRUE and FALSE": CLEAN.replace(",1,", ",TRUE,").replace(",0,", ",FALSE,"),
+    "yes and no": CLEAN.replace(",1,", ",Yes,").replace(",0,", ",no,"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_reads_the_same_however_it_is_saved(form):
+    assert columns(SAVED[form]) == COLUMNS
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_must_be_named(encoding):
+    assert "encoding" in errors(CLEAN.encode(encoding))[0].hint
+    assert columns(CLEAN.encode(encoding), clauses=f'encoding "{encoding}"') == COLUMNS
+
+
+@pytest.mark.parametrize(
+    ("content", "code", "line", "row", "column"),
+    [
+        (CLEAN.replace("0.25,", "n/a,", 1), "not-a-number", 2, 3, "dose"),
+        (CLEAN.replace("3.75", "inf"), "not-a-number", 2, 5, "dose"),
+        ("A title\n\n" + CLEAN.replace("3.75", "#DIV/0!"), "not-a-number", 2, 7, "dose"),
+        (CLEAN.replace("980.1,1", "980.1,2"), "outside-support", 3, 4, "smoker"),
+        (CLEAN.replace("dose", "dosage"), "unknown-column", 2, None, "dose"),
+        (CLEAN.replace(",n\n", ",dose\n"), "header", 1, 1, None),
+        (CLEAN.replace("45000", "45,000"), "table", 1, 5, None),
+        (CLEAN.replace("Köln", '"Köln', 1), "table", 1, 3, None),
+        (CLEAN + "Total,13.875,72442,3,15\n", "table", 1, 8, None),
+        (CLEAN + "Source: a survey\n", "table", 1, 8, None),
+        (CLEAN.splitlines()[0], "no-rows", 1, None, None),
+        ("", "table", 1, None, None),
+    ],
+)
+def test_an_error_names_the_cell_and_the_line_of_the_model(content, code, line, row, column):
+    (found,) = errors(content)
+    assert (found.code, found.span.line, found.cell) == (code, line, Cell("t.csv", row, column))
+
+
+def test_every_faulty_column_is_reported():
+    found = errors(CLEAN.replace("3.75", "?").replace("980.1", "?"), clauses="weight count")
+    assert [each.cell.column for each in found] == ["count", "dose", "income"]
+
+
+def test_a_number_with_two_readings_is_not_guessed():
+    (found,) = errors("a;b\n" + "1,250;2\n" * 6, "node a, b")
+    assert (found.code, found.cell.row) == ("ambiguous-number", 2)
+
+
+def test_numbers_with_a_unit_are_not_taken_for_levels():
+    assert errors("a\n" + "$12.50\n$3\n" * 3, "node a")[0].code == "not-levels"
+
+
+@pytest.mark.parametrize("slip", ["köln", "Köln.", "Ｋöln", "Köln\u200b"])
+def test_levels_that_differ_by_a_slip_get_a_warning(slip):
+    assert [each.code for each in read(CLEAN.replace("Köln", slip, 1))[1]] == ["similar-levels"]
+
+
+@pytest.mark.parametrize(
+    ("mark", "clause"),
+    [("", ""), ("NA", ""), ("NaN", ""), ("null", ""), ("n/a", 'missing ["n/a"]'), ("-99.0", "missing [-99]")],
+)
+def test_missing_cells(mark, clause):
+    found = columns(CLEAN.replace("3.75", mark), clauses=clause)["dose"]
+    np.testing.assert_array_equal(found, [1.5, 0.25, -2.125, np.nan, 0.5, 10])
+
+
+@pytest.mark.parametrize(("family", "clause"), [('~ Categorical(["EU", "NA"])', ""), ("", "missing []")])
+def test_na_can_be_a_level(family, clause):
+    assert columns("region\n" + "EU\nNA\n" * 3, f"node region {family}", clause) == {"region": ["EU", "NA"] * 3}
+
+
+def test_weight_counts_rows():
+    table, _ = read(CLEAN, clauses="weight n")
+    assert (table.size, table.positions.tolist()) == (15, [0, 1, 2, 4, 5])
+
+
+def test_survey_weights_add_no_rows():
+    table, _ = read(CLEAN, clauses="survey income")
+    assert (table.size, table.survey.tolist()) == (6, COLUMNS["income"])
+
+
+def test_a_fractional_count_points_to_survey():
+    (found,) = errors(CLEAN, clauses="weight income")
+    assert (found.cell, "survey income" in found.hint) == (Cell("t.csv", 2, "income"), True)
+
+
+def test_clusters_are_what_is_counted():
+    assert "3 clusters" in errors(CLEAN, "node dose", "cluster city")[0].message
+
+
+def test_where_keeps_rows_before_they_are_checked():
+    content = CLEAN.replace("0.25,", "spoilt,", 1)
+    assert columns(content, clauses='weight n where city != "Köln" and income < 2000')["dose"] == [1.5, -2.125, 10]
+
+
+def test_where_may_read_a_column_with_the_name_of_a_definition():
+    assert columns(CLEAN.replace(",n\n", ",shift\n"), clauses="where shift > 0")["smoker"] == [1, 0, 1, 0, 1]
+
+
+def test_from_computes_a_node():
+    found = columns(CLEAN, 'node wealth from log(income)\nnode swiss from city = "Zürich"')
+    assert found["wealth"] == pytest.approx([math.log(each) for each in COLUMNS["income"]])
+    assert found["swiss"] == [1, 0, 0, 1, 0, 0]
+
+
+def test_from_may_not_make_a_cell_infinite():
+    (found,) = errors(CLEAN, "node size from log(n)")
+    assert (found.code, found.cell) == ("not-finite", Cell("t.csv", 5, "n"))
+
+
+@pytest.mark.parametrize(
+    ("node", "row"),
+    [("dose ~ LogNormal", 4), ("income ~ Poisson", 2), ('city ~ Categorical(["Zürich", "New York"])', 3)],
+)
+def test_a_value_outside_the_family_names_its_row(node, row):
+    (found,) = errors(CLEAN, f"node {node}")
+    assert (found.code, found.cell.row) == ("outside-support", row)
+
+
+def test_a_column_that_is_a_sum_of_its_parents_is_offered_as_a_formula():
+    content = "a,b,total\n" + "".join(f"{a},{a * a % 7},{a + a * a % 7}\n" for a in range(12))
+    (warning,) = read(content, "node a, b\nnode total <- a, b")[1]
+    assert warning.hint == "write: node total = a + b"
+
+
+def test_a_missing_cell_in_a_parent_is_not_supported_yet():
+    (found,) = errors(CLEAN.replace("3.75", ""), "node dose\nnode income <- dose")
+    assert (found.cell, "not supported yet" in found.message) == (Cell("t.csv", 5, "dose"), True)
+
+
+def test_an_empty_column_is_one_error():
+    assert [each.code for each in errors("a,b\n" + ",1\n,2\n" * 3, "node a\nnode b <- a")] == ["too-few-rows"]
