@@ -23,6 +23,8 @@ from dcgl.units import Moments
 
 EVIDENCE = {False: 1.0, True: 2.0}
 """By how many standard errors a richer conditioner must win, for a mean and for a spread."""
+OPTIMISM = 1.0
+"""The nats that a network gains in each fold by chance, because it stops where that fold likes it best."""
 HIDDEN_RIDGE = 10.0
 """How many rows' worth of trust the last layer keeps in its trained weights, when it is fitted again on all rows."""
 SPREAD_RIDGE = 1.0
@@ -136,7 +138,9 @@ class _Regression:
 
     def better(self, simple: Draft, rich: Draft) -> Draft:
         saved = self.loss.deviance(simple.raw, self.target) - self.loss.deviance(rich.raw, self.target)
-        return rich if self.records.gain(saved, self.weight) > EVIDENCE[self.task.is_spread] else simple
+        nats = float(self.weight @ saved) / self.loss.dispersion(rich.raw, self.target, self.weight)
+        luck = OPTIMISM * self.folds if rich.conditioner == "network" else 0
+        return rich if nats > luck and self.records.gain(saved, self.weight) > EVIDENCE[self.task.is_spread] else simple
 
     def linear(self, columns: int) -> Draft:
         """A fit on all the columns, or on none. It becomes the start of a network or a table."""

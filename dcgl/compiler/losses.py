@@ -24,6 +24,11 @@ class Loss(ABC):
     def derivatives(self, raw: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient, and the diagonal of the curvature (for classes, before its rank-one part is taken off)."""
 
+    def dispersion(self, raw: Tensor, target: Tensor, weight: Tensor) -> float:
+        """What the loss must be divided by to act as a negative log-likelihood."""
+        slope, curvature = self.derivatives(raw, target)
+        return float(weight @ slope[:, 0] ** 2 / (weight @ curvature[:, 0])) + 1e-300
+
     def mean(self, raw: Tensor) -> Tensor:
         return raw.clamp(-_MAX_LOG, _MAX_LOG).exp()
 
@@ -81,6 +86,9 @@ class Class(Loss):
     def derivatives(self, raw: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         mean = self.mean(raw)
         return mean - target, mean
+
+    def dispersion(self, raw: Tensor, target: Tensor, weight: Tensor) -> float:
+        return 1.0
 
     def mean(self, raw: Tensor) -> Tensor:
         return raw.softmax(-1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dcgl.compiler.losses import Class, Loss
+from dcgl.compiler.losses import Loss
 
 MAX_ITERATIONS = 40
 MAX_COUPLED = 600
@@ -58,9 +58,7 @@ class Problem:
         """
         _, curvature = self.loss.derivatives(self.raw(coefficients[None]), self.target)
         slope, _ = self.loss.derivatives(held_out, self.target)
-        dispersion = (
-            1.0 if isinstance(self.loss, Class) else float(weight @ slope[:, 0] ** 2 / (weight @ curvature[0, :, 0]))
-        )
+        dispersion = self.loss.dispersion(held_out, self.target, weight)
         shape = (len(excess), *coefficients.shape)
         gradient = torch.randn(shape, generator=rng, dtype=torch.float64) * (dispersion * self.ridge).sqrt()
         for rows in self._chunks(coefficients.numel()):

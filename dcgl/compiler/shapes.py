@@ -15,6 +15,15 @@ ROWS_IN_TAIL = 4
 LEAST_SLOPE = 0.01
 """As a share of the average slope. It keeps tied residuals from making the density infinite."""
 
+_CHUNK = 2**22
+
+
+def unrounded(values: Tensor, rng: torch.Generator) -> Tensor:
+    """Whole numbers spread evenly over what rounds to them, as [parts, records]. Few records need many parts."""
+    parts = min(64, max(1, 4096 // len(values)))
+    offsets = torch.arange(parts)[:, None] + torch.rand(len(values), generator=rng, dtype=torch.float64)
+    return values + offsets / parts - 0.5
+
 
 @dataclass(frozen=True)
 class Residuals:
@@ -25,8 +34,9 @@ class Residuals:
 
     @classmethod
     def of(cls, residuals: Tensor, weight: Tensor, records: Records) -> "Residuals":
-        ascending, order = torch.where(weight > 0, residuals, 0).sort(stable=True)
-        return cls(ascending, order, weight, records)
+        """`residuals` is [records], or [parts, records] if each record's weight is shared among several."""
+        ascending, order = torch.where(weight > 0, residuals, 0).flatten().sort(stable=True)
+        return cls(ascending, order % len(records), weight, records)
 
     def knot_choices(self) -> list[Tensor]:
         rows = float(self.records.count[self.weight > 0].sum())
@@ -42,8 +52,9 @@ class Residuals:
         """The heights for every member. The spread has replicates of its own, so these differ in shape alone."""
         heights, sizes = [], []
         for weights in self.records.reweighed(self.weight, self.records.members):
-            heights.append(self._heights(weights, knots))
-            sizes.append((weights[:, self.order] @ self.ascending**2 / weights.sum(1)).sqrt() + 1e-300)
+            for some in weights.split(max(1, _CHUNK // len(self.order))):
+                heights.append(self._heights(some, knots))
+                sizes.append((some[:, self.order] @ self.ascending**2 / some.sum(1)).sqrt() + 1e-300)
         size = torch.cat(sizes)
         return torch.cat(heights) * (size[0] / size)[:, None]
 
