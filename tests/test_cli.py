@@ -166,6 +166,11 @@ def test_simulate_draws_under_an_intervention_and_leaves_latents_out(cli):
     assert sorted(os.listdir()) == ["m.dcg", "out.csv"]
 
 
+def test_simulate_needs_a_node(cli):
+    result = cli("simulate", model("latent u"))
+    assert (result.exit_code, "no node to draw" in result.stderr) == (1, True)
+
+
 def test_simulate_follows_the_seed(cli):
     first, again, other = (cli("simulate", model(COINS), "--set", f"seed={seed}").stdout for seed in (1, 1, 2))
     assert first == again != other

@@ -52,6 +52,7 @@ MODELS = [
     ("node a\nnode b = «E(a)", "misplaced", "only in a query"),
     ("node a\nnode b ~ Input «<- a", "input", "no parents"),
     ("node a, b «from log(c)", "source", "on its own"),
+    ('node a from «"Income"', "no-column", "backticks"),
     ("param «slope", "idle-parameter", "cannot be learned"),
     ("set «sed = 1", "unknown-option", "did you mean seed?"),
     ("set level = «95", "option", "0.95"),
@@ -107,6 +108,8 @@ QUERIES = [
     ("v for v in «3..1", "range", "1..3"),
     ("v for v in «levels(x)", "type", "grid(x, 20)"),
     ("v for v in «grid(t, 5)", "type", "levels(t)"),
+    ("«r.x", "unknown-node", "r is not declared"),
+    ('P(«grade < "high")', "unknown-node", "grade"),
     ("«r.x for r in 1..2", "type", "rows()"),
 ]
 

@@ -210,5 +210,10 @@ def test_a_missing_cell_in_a_parent_is_not_supported_yet():
     assert (found.cell, "not supported yet" in found.message) == (Cell("t.csv", 5, "dose"), True)
 
 
+def test_a_short_table_is_one_error():
+    (found,) = errors(CLEAN, clauses="where smoker = 1")
+    assert (found.code, "3 rows" in found.message) == ("too-few-rows", True)
+
+
 def test_an_empty_column_is_one_error():
     assert [each.code for each in errors("a,b\n" + ",1\n,2\n" * 3, "node a\nnode b <- a")] == ["too-few-rows"]

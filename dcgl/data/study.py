@@ -19,6 +19,7 @@ from dcgl.model.graph import Data, Graph, Node
 from dcgl.model.printer import show
 from dcgl.model.typecheck import node_domains
 
+MIN_ROWS = 5
 MAX_TABLE_ENTRIES = 16_384
 
 
@@ -99,9 +100,11 @@ def join(graph: Graph, given: Any, log: Log) -> Study:
         return Study(graph, domains)
 
     table = _with_formulas(table, graph, log)
-    for node in graph.nodes.values():
-        with log.catching():
-            _check_learnable(node, graph, table, domains)
+    with log.catching():
+        _check_size(graph, table)
+        for node in graph.nodes.values():
+            with log.catching():
+                _check_learnable(node, graph, table, domains)
     if log.failed:
         return Study(graph, domains)
     exact = {name: each for name, node in graph.nodes.items() if (each := as_formula(node, table, domains, log))}
@@ -140,24 +143,37 @@ def _with_formulas(table: Table, graph: Graph, log: Log) -> Table:
     return replace(table, values=values)
 
 
-def _check_learnable(node: Node, graph: Graph, table: Table, domains: dict[str, Domain]) -> None:
-    if node.formula or node.latent or not (node.is_learned or node.name in graph.parametric):
-        return
-    options = graph.options.updated(node.settings)
-    present = ~np.isnan(table.values[node.name])
-    units = table.counts[present].sum() if table.clusters is None else len(np.unique(table.clusters[present]))
-    if units < max(options.folds, 5):
-        what = "rows" if table.clusters is None else "clusters"
-        message = f"{node.name} has a value in {units:.0f} {what}, and at least {max(options.folds, 5)} are needed"
+def _learns(node: Node, graph: Graph) -> bool:
+    return not (node.formula or node.latent) and (node.is_learned or node.name in graph.parametric)
+
+
+def _check_size(graph: Graph, table: Table) -> None:
+    """A table that is too short is one error, however many nodes learn from it."""
+    if learner := next((node for node in graph.nodes.values() if _learns(node, graph)), None):
+        _check_enough(table.name, learner, graph, table, table.counts > 0)
+
+
+def _check_enough(what: str, node: Node, graph: Graph, table: Table, rows: np.ndarray) -> None:
+    needed = max(graph.options.folds, MIN_ROWS)
+    found = int(table.counts[rows].sum()) if table.clusters is None else len(np.unique(table.clusters[rows]))
+    if found < needed:
+        units = "rows" if table.clusters is None else "clusters"
+        message = f"{what} has values in {found} {units}, and at least {needed} are needed"
         hint = "if each row stands for many, name the column of counts: data ... weight COLUMN"
-        raise error("too-few-rows", node.span, message, hint if present.all() else None, Cell(table.name))
+        raise error("too-few-rows", node.span, message, hint if rows.all() else None, Cell(table.name))
+
+
+def _check_learnable(node: Node, graph: Graph, table: Table, domains: dict[str, Domain]) -> None:
+    if not _learns(node, graph):
+        return
+    _check_enough(node.name, node, graph, table, ~np.isnan(table.values[node.name]))
     for parent in node.parents:
         if parent in table.values:
             _check_complete(parent, graph, table)
         if not node.is_written and graph.nodes[parent].formula and parent in graph.parametric:
             message = f"{parent} depends on a parameter, so it cannot be the parent of a node that is not written out"
             raise error("parameter", node.span, message, f"write every parameter of {node.name} as a formula")
-    if options.conditioner == "table" and not node.is_written:
+    if graph.options.updated(node.settings).conditioner == "table" and not node.is_written:
         _check_table(node, domains)
 
 

@@ -50,6 +50,8 @@ class Program:
         names = tuple(
             name for name in self.scope.declared if name in self.graph.nodes and not self.graph.nodes[name].latent
         )
+        if not names:
+            log.error("no-nodes", Span(self.graph.source), "the model has no node to draw")
         columns = tuple(t.In(world, t.Var(name, span=span), span=span) for name in names)
         return Query("simulate", span, t.Measure("sample", columns, (), names, span=span))
 
@@ -145,7 +147,7 @@ def _nodes(statement: Syntax, scope: Scope, questions: Questions) -> list[Node]:
         with log.catching():
             if len(names) > 1:
                 raise error("source", source.span, "`from` gives one node its values", "declare each node on its own")
-            node = replace(node, source=questions.scalar(source.children[0], scope, "columns"))
+            node = replace(node, source=_over_columns(source.children[0], scope, questions))
     if options := statement.part("options"):
         node = replace(node, settings=read_settings(options.children, log, for_node=True))
     if arrow := statement.part("parents"):
@@ -169,6 +171,13 @@ def _mechanism(statement: Syntax, scope: Scope, questions: Questions) -> Node:
             return replace(node, distribution=t.Distribution("Normal", standard, span=span))
         return node
     return replace(node, formula=t.Invalid(span=span))
+
+
+def _over_columns(syntax: Syntax, scope: Scope, questions: Questions) -> t.Term:
+    term = questions.scalar(syntax, scope, "columns")
+    if not any(isinstance(each, t.Var | t.Invalid) for each in t.walk(term)):
+        raise error("no-column", syntax.span, "this reads no column", "a column's name goes bare or in `backticks`")
+    return term
 
 
 def _with_parents(node: Node, arrow: Syntax, scope: Scope, log: Log) -> Node:
@@ -245,7 +254,7 @@ def _data(statements: list[Syntax], scope: Scope, questions: Questions) -> Data 
                 raise error("duplicate", clause.span, f"`{clause.kind}` is given twice")
             match clause.kind:
                 case "where":
-                    data = replace(data, where=questions.scalar(value, scope, "columns"))
+                    data = replace(data, where=_over_columns(value, scope, questions))
                 case "missing":
                     marks = questions.constants(value, scope) if value.children else ()
                     data = replace(data, missing=tuple(mark.value for mark in marks))

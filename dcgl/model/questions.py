@@ -69,6 +69,8 @@ class Questions(Expressions):
                 return self._bracket(body, assignments, scope, place, span)
             case "field", (row, node):
                 swept = self.term(row, scope, "measure")
+                if isinstance(swept, t.Invalid):
+                    return swept
                 if not (isinstance(swept, t.Swept) and swept.is_row):
                     raise error("type", scope.at(row), f"{row.text} is not a row", f"add: for {row.text} in rows()")
                 return t.Field(swept.name, scope.node(node), span=span)
@@ -178,7 +180,7 @@ class Questions(Expressions):
 
     def _values(self, syntax: Syntax, scope: Scope) -> t.Vector | t.LevelsOf | t.GridOf | t.RowsOf:
         span = scope.at(syntax)
-        name, *args = syntax.children if syntax.kind == "call" else [syntax]
+        name, *args = syntax.children if syntax.kind == "call" else (syntax,)
         match name.text if syntax.kind == "call" else None, args:
             case "levels", [node]:
                 return t.LevelsOf(scope.node(node), span=span)
@@ -189,8 +191,8 @@ class Questions(Expressions):
                 values = np.linspace(*ends, self.whole(size, scope, 2, MAX_TERMS // 2))
                 return t.Vector(tuple(t.Const(float(f"{each:.15g}"), span=span) for each in values), span=span)
             case "rows", _:
-                first = scope.follow(args[0])[0] if args else None
-                path = path_beside(first) if first and first.kind == "string" else None
+                file = scope.follow(args[0])[0] if args else None
+                path = path_beside(file) if file and file.kind == "string" else None
                 nodes = [own.node(item) for item, own in scope.spread(args[bool(path) :])]
                 return t.RowsOf(path, tuple(dict.fromkeys(nodes)), span=span)
             case ("levels" | "grid" | "linspace") as kind, _:

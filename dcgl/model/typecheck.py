@@ -151,6 +151,8 @@ class Checker:
         if name == "if":
             self._event(args[0])
             return self._alternatives(args[1:])
+        if name in COMPARISONS and any(isinstance(arg, t.Invalid) for arg in args):
+            return BINARY
         domains = [self._number(arg) for arg in args]
         return BINARY if name in COMPARISONS else _computed(name, args, domains)
 
