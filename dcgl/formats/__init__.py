@@ -1,0 +1,1 @@
+"""Models from the formats of other tools."""
