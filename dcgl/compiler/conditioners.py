@@ -23,7 +23,7 @@ from dcgl.units import Moments
 
 EVIDENCE = {False: 1.0, True: 2.0}
 """By how many standard errors a richer conditioner must win, for a mean and for a spread."""
-OPTIMISM = 1.0
+OPTIMISM = 2.0
 """The nats that a network gains in each fold by chance, because it stops where that fold likes it best."""
 HIDDEN_RIDGE = 10.0
 """How many rows' worth of trust the last layer keeps in its trained weights, when it is fitted again on all rows."""

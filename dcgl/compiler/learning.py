@@ -11,7 +11,7 @@ from dcgl.compiler.conditioners import Draft, Task, regress
 from dcgl.compiler.encoding import Encoding
 from dcgl.compiler.factors import Factor, Quality
 from dcgl.compiler.records import Records, generator
-from dcgl.compiler.shapes import Residuals
+from dcgl.compiler.shapes import Residuals, unrounded
 from dcgl.compiler.training import Progress
 from dcgl.data.study import Study
 from dcgl.diagnostics import error
@@ -154,9 +154,7 @@ class Learner:
             return [(candidate.wrapped(unit, spike), None)]
         value = self.records.values[key.target]
         if candidate.least is not None:
-            value = (
-                value + torch.rand(len(value), generator=generator(self.records.seed, key), dtype=torch.float64) - 0.5
-            )
+            value = unrounded(value, generator(self.records.seed, key))
         loc, scale = frame_of(unit)
         residuals = Residuals.of((value - loc) / scale, self._off_spike(key, candidate), self.records)
         return [
