@@ -1,0 +1,82 @@
+"""Maximises a marginal likelihood in its coefficients by damped Newton steps, and gives their bootstrap replicates."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dcgl.compiler.latent.information import Information
+from dcgl.compiler.latent.likelihood import Likelihood
+from dcgl.compiler.latent.quadrature import MAX_POINTS
+
+MAX_ITERATIONS = 150
+QUADRATURE_TOLERANCE = 0.003
+"""In nats a row."""
+
+
+@dataclass(frozen=True)
+class Summit:
+    likelihood: Likelihood
+    height: Tensor
+    """Each member's penalised log-likelihood."""
+    converged: bool
+
+
+def climb(likelihood: Likelihood, rows: Tensor, weights: Tensor, tolerance: float) -> Summit:
+    """Each member has its own row of weights and its own damping, and stops on its own."""
+    coefficients, ridge, prior = likelihood.coefficients, likelihood.ridge, likelihood.prior
+
+    def height_at(trial: Tensor) -> Tensor:
+        loglk = torch.where(weights[:, rows] > 0, weights[:, rows] * likelihood.at(trial).loglk(rows), 0).sum(1)
+        return (loglk - (trial - prior).square() @ ridge / 2).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+
+    height = height_at(coefficients)
+    going = moved = height.isfinite()
+    damping = torch.full_like(height, 1e-3)
+    for _ in range(MAX_ITERATIONS):
+        if not going.any():
+            break
+        if moved.any():
+            information = Information.of(likelihood.at(coefficients), rows, weights)
+            gradient = information.scores.sum(1) - ridge * (coefficients - prior)
+        step = (_inverse(information, ridge, damping) @ gradient[..., None])[..., 0]
+        trial = height_at(coefficients + step)
+        moved = going & (trial > height)
+        coefficients = torch.where(moved[:, None], coefficients + step, coefficients)
+        height, damping = torch.where(moved, trial, height), damping * torch.where(moved, 0.2, 8.0)
+        going = going & ((step * gradient).sum(1) / 2 > tolerance)
+    return Summit(likelihood.at(coefficients), height, not going.any())
+
+
+def refined(likelihood: Likelihood, rows: Tensor) -> tuple[Likelihood, bool]:
+    """With the first rule that agrees with a finer one on these rows, and whether any within reach does."""
+    share = likelihood.records.weight[rows] / likelihood.records.weight[rows].sum()
+    loglk = likelihood.loglk(rows)
+    while likelihood.rule.dimensions:
+        finer = replace(likelihood, rule=likelihood.rule.finer)
+        coarse, loglk = loglk, finer.loglk(rows[: max(8, len(rows) * 256 // finer.rule.size)])
+        rows, share = rows[: loglk.shape[1]], share[: loglk.shape[1]]
+        if ((loglk - coarse[:, : len(rows)]).abs() @ share).mean() <= QUADRATURE_TOLERANCE * share.sum():
+            break
+        if finer.rule.size * finer.combinations > MAX_POINTS or finer.rule.order > 200:
+            return likelihood, False
+        likelihood = finer
+    return likelihood, True
+
+
+def with_replicates(likelihood: Likelihood) -> Likelihood:
+    """From one member, or one for each fold, to all members. A replicate is one Newton step under its own weights."""
+    records, coefficients = likelihood.records, likelihood.coefficients
+    information = Information.of(likelihood, torch.arange(len(records)), records.weight.expand(len(coefficients), -1))
+    inverse = _inverse(information, likelihood.ridge, coefficients.new_zeros(len(coefficients)))
+    excess = records.excess.double().unflatten(0, (-1, len(coefficients))).transpose(0, 1)
+    replicates = (coefficients[:, None] + excess @ information.scores @ inverse).transpose(0, 1).flatten(0, 1)
+    return likelihood.at(torch.cat([coefficients.expand(records.members.folds, -1), replicates]))
+
+
+def _inverse(information: Information, ridge: Tensor, damping: Tensor) -> Tensor:
+    """Of the curvature's absolute value, so that a step leads away from a saddle."""
+    scale = (information.outer.diagonal(dim1=1, dim2=2) + ridge + 1e-300).rsqrt()
+    scales = scale[:, :, None] * scale[:, None, :]
+    values, vectors = torch.linalg.eigh(((information.observed + torch.diag(ridge)) * scales).nan_to_num(0, 0, 0))
+    return vectors / (values.abs() + damping[:, None] + 1e-10)[:, None, :] @ vectors.mT * scales

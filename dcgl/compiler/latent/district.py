@@ -1,0 +1,116 @@
+"""The sets of nodes that must be fitted together, because they share latents or parameters."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dcgl.data.study import Study
+from dcgl.diagnostics import error, unsupported
+from dcgl.identify.explicit import predictors_of
+from dcgl.model.graph import Graph, Node, closure
+from dcgl.model.terms import names_in
+
+
+@dataclass(frozen=True)
+class District:
+    study: Study
+    nodes: tuple[str, ...]
+    """Its random nodes, in causal order."""
+    recorded: frozenset[str]
+    """The nodes of the whole graph whose values the data gives."""
+
+    @property
+    def graph(self) -> Graph:
+        return self.study.graph
+
+    @cached_property
+    def observed(self) -> tuple[str, ...]:
+        return tuple(name for name in self.nodes if name in self.recorded)
+
+    @cached_property
+    def hidden(self) -> tuple[str, ...]:
+        """Its latents, and any node that is written out and has no column."""
+        return tuple(name for name in self.nodes if name not in self.recorded)
+
+    @cached_property
+    def steps(self) -> tuple[Node, ...]:
+        """Its nodes and the deterministic ones between them, in causal order."""
+        between = [name for name in self.upstream(self.nodes) if name not in self.recorded]
+        return tuple(self.graph.nodes[name] for name in self.graph.ordered([*self.nodes, *between]))
+
+    @cached_property
+    def params(self) -> tuple[str, ...]:
+        return tuple(sorted({param for node in self.steps for param in node.params}))
+
+    def upstream(self, names: Iterable[str]) -> set[str]:
+        """What the nodes read, itself or through nodes that the data does not give."""
+        graph = self.graph
+        return closure(
+            [each for name in names for each in predictors_of(graph.nodes[name], graph)],
+            lambda name: () if name in self.recorded else predictors_of(graph.nodes[name], graph),
+        )
+
+    def is_arbitrary(self, latent: str) -> bool:
+        """Whether conditioners alone read the latent, so that its origin, unit and direction mean nothing."""
+        readers = [self.graph.nodes[name] for name in self.graph.children[latent] if name in self.nodes]
+        formulas = [node for node in self.steps if node.formula and latent in node.parents]
+        return not formulas and not any(node.distribution and latent in names_in(node.distribution) for node in readers)
+
+
+def latent_districts(study: Study) -> list[District]:
+    """Those that have a latent and something to learn."""
+    assert study.table is not None
+    graph = study.graph
+    computed = [name for name, node in graph.nodes.items() if node.formula]
+    unseen = [name for name in computed if any(graph.nodes[each].latent for each in graph.sources([name]))]
+    recorded = frozenset(study.table.values).difference(unseen)
+    whole = District(study, (), recorded)
+    ties = {}
+    for name in graph.ordered(recorded.difference(computed)):
+        unrecorded = whole.upstream([name]) - recorded
+        params = [param for each in (name, *unrecorded) for param in graph.nodes[each].params]
+        ties[name] = {name, *params, *unrecorded.difference(computed)}
+    groups = {
+        graph.ordered(
+            closure([name], lambda each: [x for tie in ties.values() if each in tie for x in tie]) - {*graph.params}
+        )
+        for name, tie in ties.items()
+        if len(tie) > 1
+    }
+    districts = [District(study, names, recorded) for names in sorted(groups)]
+    for name, node in graph.nodes.items():
+        if node.latent and node.is_learned and not any(name in names for names in groups):
+            message = f"no node in the data depends on {name}, so it cannot be learned"
+            raise error("latent", node.span, message, "give it a child, or write its parameters out")
+    districts = [each for each in districts if each.hidden and any(node.is_learned for node in each.steps)]
+    for district in districts:
+        _check(district)
+    return districts
+
+
+def _check(district: District) -> None:
+    study, graph = district.study, district.graph
+    assert study.table is not None
+    selected = graph.ancestors(study.selected)
+    for name in district.nodes:
+        node = graph.nodes[name]
+        if name in selected:
+            raise unsupported(node.span, f"fitting a latent to rows that `where` selects by {name} or its effects")
+        if node.family == "Empirical" or (name in district.hidden and node.family == "Poisson"):
+            raise unsupported(node.span, f"the family {node.family} for {name}, which is fitted with a latent,")
+        if node.distribution and name in district.hidden and node.distribution.spike is not None:
+            raise unsupported(node.span, "a latent with a point mass")
+        if name in district.hidden and node.family in ("Categorical", "Ordinal") and not study.domains[name].levels:
+            hint = f"list them, as in {node.family}([1, 2, 3])"
+            raise error("latent", node.span, f"{name} has no column to take its levels from", hint)
+        if node.is_written:
+            continue
+        if graph.options.updated(node.settings).conditioner == "table":
+            raise unsupported(node.span, "a table that is fitted with a latent", "leave the conditioner out")
+        if any(graph.nodes[parent].formula and parent in graph.parametric for parent in node.parents):
+            raise unsupported(node.span, "a learned latent whose parent depends on a parameter")
+    for name in graph.ordered(district.upstream(district.nodes) & district.recorded):
+        if np.isnan(study.table.values[name]).any():
+            raise unsupported(graph.nodes[name].span, f"a missing cell in {name}, which has children,")

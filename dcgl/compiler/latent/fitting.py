@@ -1,0 +1,194 @@
+"""Fits each district: linear means first, then networks and sloping spreads, each kept if it is better held out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from dcgl.compiler.candidates import Candidate
+from dcgl.compiler.conditioners import MIN_ROWS_FOR_NETWORK, SPREAD_RIDGE
+from dcgl.compiler.encoding import Encoding
+from dcgl.compiler.factors import Factor, Quality
+from dcgl.compiler.latent.ascent import Summit, climb, refined, with_replicates
+from dcgl.compiler.latent.district import District, latent_districts
+from dcgl.compiler.latent.information import Information
+from dcgl.compiler.latent.likelihood import PARAMS, Likelihood
+from dcgl.compiler.latent.networks import trained
+from dcgl.compiler.latent.start import FIXED, linear_start, oriented, scattered
+from dcgl.compiler.latent.yardstick import Yardstick
+from dcgl.compiler.records import Records, generator
+from dcgl.compiler.training import Progress
+from dcgl.data.study import Study
+from dcgl.diagnostics import error, listed
+from dcgl.identify.explicit import predictors_of
+from dcgl.model.options import Options
+from dcgl.planner.plan import FactorKey
+
+SAMPLE = 1000
+"""How many records serve to compare starts and quadrature rules."""
+FINE = 0.01
+"""The gain, in nats over all the rows, that is not worth another step."""
+ROUGH = 0.5
+"""The same for a network, and for a fit that is only compared with others."""
+EVIDENCE = 2.0
+"""By how many standard errors a richer model must win."""
+SHORTFALL = 3.0
+"""By how many standard errors the factorisation must win, for the fit of the latents to count as poor."""
+
+
+@dataclass(frozen=True)
+class DistrictFit:
+    nodes: tuple[str, ...]
+    """Its latents and observed nodes, in causal order."""
+    heldout_loglik: float
+    """Of the observed nodes given their parents outside the district, in nats a row."""
+    factorised_loglik: float
+    """The same for the factorisation, which has no latent."""
+    falls_short: bool
+    converged: bool
+    """Whether training came to rest, and a finer quadrature rule changes nothing."""
+    determined: bool
+    """Whether the data settles the linear fit. If not, other mechanisms are as likely, and intervals leave them out."""
+
+
+@dataclass(frozen=True)
+class LatentFit:
+    factors: dict[FactorKey, Factor] = field(default_factory=dict)
+    params: dict[str, Tensor] = field(default_factory=dict)
+    """The value of each member."""
+    districts: list[DistrictFit] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Stage:
+    by_fold: Likelihood
+    held_out: Tensor
+    rested: bool
+    """Whether any networks stopped improving."""
+
+
+@torch.no_grad()
+def fit_latents(study: Study, records: Records, options: Options, progress: Progress) -> LatentFit:
+    """`study` has no confounders: see `dcgl.identify.explicit`."""
+    fit = LatentFit()
+    for district in latent_districts(study):
+        _Fitter(district, records, options, progress).add_to(fit)
+    return fit
+
+
+class _Fitter:
+    def __init__(self, district: District, records: Records, options: Options, progress: Progress) -> None:
+        self.district, self.records, self.options = district, records, options
+        self.yardstick = Yardstick.of(district, records, options, progress)
+        self.progress = partial(progress, f"fitting {listed(district.hidden, 3)}")
+        self.rows = torch.arange(len(records))
+        self.sample = torch.randperm(len(records), generator=generator(records.seed, "sample"))[:SAMPLE]
+
+    def add_to(self, fit: LatentFit) -> None:
+        district, records, graph = self.district, self.records, self.district.graph
+        latents = {name: Candidate(graph.nodes[name].family or "Normal") for name in district.hidden}
+        start, encodings = linear_start(district, records, self.yardstick.candidates | latents)
+        self.progress(0.0)
+        summit = self._on_all_rows(self._best_start(start))
+        whole = oriented(summit.likelihood)
+        determined = self._is_determined(whole)
+        # The folds start from one fit, so that they agree on what each latent means.
+        linear = self._on_folds(whole.at(whole.coefficients.expand(records.members.folds, -1)))
+        stage = self._with_spreads(self._with_networks(linear), encodings)
+        if stage is not linear:
+            rich = stage.by_fold
+            summit = self._on_all_rows(rich if rich.is_deep else rich.at(rich.coefficients[:1]))
+            whole = summit.likelihood
+        members, converged = with_replicates(whole), summit.converged and stage.rested
+
+        share = records.weight / records.weight.sum()
+        quality = Quality(float(share @ stage.held_out), 0.0)
+        for name in district.nodes:
+            if heads := {role: each.head() for (node, role), each in members.regressions.items() if node == name}:
+                candidate = members.candidates[name]
+                levels = members.levels(name) if candidate.base in ("Categorical", "Ordinal") else None
+                key = FactorKey(name, predictors_of(graph.nodes[name], graph))
+                fit.factors[key] = Factor(candidate, heads, levels, None, quality)
+        if district.params:
+            fit.params.update(zip(district.params, members.regressions[PARAMS].coefficients[..., 0].T, strict=True))
+        short = records.gain(self.yardstick.loglk - stage.held_out, records.weight) > SHORTFALL
+        factorised = float(share @ self.yardstick.loglk)
+        fit.districts.append(
+            DistrictFit(district.nodes, quality.heldout_loglik, factorised, short, converged, determined)
+        )
+
+    def _best_start(self, start: Likelihood) -> Likelihood:
+        """The highest of several climbs on a sample of the records; among equals, the first."""
+        starts = scattered(start)
+        weights = self.records.weight.expand(len(starts.coefficients), -1)
+        summit = climb(starts, self.sample, weights, ROUGH / 5)
+        if not summit.height.isfinite().any():
+            names = self.district.observed
+            message = f"no values of the learned parameters were found under which {listed(names)} fit every row"
+            hint = "write them so that every value is allowed, as in p = sigmoid(a + b * u) or scale = exp(s)"
+            raise error("parameter", self.district.graph.nodes[names[0]].span, message, hint)
+        first = (summit.height >= summit.height.max() - 1).int().argmax()
+        return starts.at(summit.likelihood.coefficients[first, None])
+
+    def _on_all_rows(self, start: Likelihood) -> Summit:
+        """The fit, climbed again each time that it turns out to need a finer rule."""
+        weights = self.records.weight.expand(len(start.coefficients), -1)
+        while True:
+            summit = climb(start, self.rows, weights, ROUGH if start.is_deep else FINE)
+            start, exact = refined(summit.likelihood, self.sample)
+            if start.rule == summit.likelihood.rule:
+                return replace(summit, converged=summit.converged and exact)
+
+    def _on_folds(self, start: Likelihood) -> _Stage:
+        return self._stage(climb(start, self.rows, self.records.training(self.records.weight), ROUGH).likelihood)
+
+    def _with_networks(self, stage: _Stage) -> _Stage:
+        records, nodes = self.records, self.district.graph.nodes
+        wanted = ("network", "auto") if records.count.sum() >= MIN_ROWS_FOR_NETWORK else ("network",)
+        options = {
+            (name, role): own
+            for (name, role), regression in stage.by_fold.regressions.items()
+            if role in ("mean", "spike") and regression.encodings
+            if (own := self.options.updated(nodes[name].settings)).conditioner in wanted
+        }
+        if not options:
+            return stage
+        rich = self._stage(*trained(stage.by_fold, options, self.progress))
+        return rich if any(each.conditioner == "network" for each in options.values()) else self._better(stage, rich)
+
+    def _with_spreads(self, stage: _Stage, encodings: Mapping[str, Encoding]) -> _Stage:
+        """Spreads that vary with the recorded parents."""
+        graph, sloped = self.district.graph, {}
+        for (name, role), regression in stage.by_fold.regressions.items():
+            if role != "spread" or regression.encodings:
+                continue
+            predictors = {each: encodings[each] for each in predictors_of(graph.nodes[name], graph)}
+            if predictors.keys() & self.district.recorded:
+                sloped[name, role] = regression = regression.reading(predictors, SPREAD_RIDGE)
+                for latent in predictors.keys() - self.district.recorded:
+                    regression.ridge[regression.columns(latent)] = FIXED
+        if not sloped:
+            return stage
+        rich = self._on_folds(replace(stage.by_fold, regressions={**stage.by_fold.regressions, **sloped}))
+        return self._better(stage, replace(rich, rested=stage.rested))
+
+    def _stage(self, by_fold: Likelihood, rested: bool = True) -> _Stage:
+        by_fold, _ = refined(by_fold, self.sample)
+        return _Stage(by_fold, self.records.held_out(by_fold.loglk(self.rows)).nan_to_num(-1e6, neginf=-1e6), rested)
+
+    def _better(self, simple: _Stage, rich: _Stage) -> _Stage:
+        return rich if self.records.gain(rich.held_out - simple.held_out, self.records.weight) > EVIDENCE else simple
+
+    def _is_determined(self, whole: Likelihood) -> bool:
+        """A `param` that is not determined is an error, since a query can read it."""
+        information = Information.of(whole, self.rows, self.records.weight[None])
+        redundant, unseen = information.open_directions(whole.ridge < FIXED)
+        openness = torch.cat([redundant, unseen], 1).square().sum(1)
+        shares = openness[whole.places[PARAMS][:, 0]].tolist() if self.district.params else []
+        if tangled := [name for name, share in zip(self.district.params, shares, strict=True) if share > 0.01]:
+            message = f"the data cannot determine {listed(tangled)}: other values fit it just as well"
+            hint = "fix one to a number, or give the latent more children"
+            raise error("parameter", self.district.graph.params[tangled[0]], message, hint)
+        return not unseen.numel()

@@ -1,0 +1,102 @@
+"""Adds networks to a district's linear means, and trains every fold's together on the marginal likelihood."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from dcgl.compiler.latent.likelihood import PARAMS, Likelihood, Slot
+from dcgl.compiler.latent.start import FIXED
+from dcgl.compiler.network import Shape
+from dcgl.compiler.records import generator
+from dcgl.model.options import Options
+
+RATE = 0.01
+BATCH = 128
+HIDDEN_RIDGE = 10.0
+"""The trust that the last layer keeps in its trained weights, when it is fitted again on all the rows."""
+MAX_VALIDATION = 4096
+CHECK_EVERY = 25
+PATIENCE = 6
+MAX_CHECKS = 120
+PROGRESS = 3e-4
+"""The least gain, in nats a row, that renews a member's patience."""
+
+
+@torch.enable_grad()
+def trained(
+    linear: Likelihood, options: Mapping[Slot, Options], progress: Callable[[float], None]
+) -> tuple[Likelihood, bool]:
+    """From each fold's linear fit to its networks, and whether all of them stopped improving on their own fold."""
+    records, folds = linear.records, linear.records.members.folds
+    start, rng = _deepened(linear, options), generator(records.seed, linear.district.nodes, "batches")
+    tensors = [start.coefficients, *(layer for slot in options for layer in start.regressions[slot].layers)]
+    stack = torch.cat([each.flatten(1).double() for each in tensors], 1)
+    reach = torch.ones_like(stack[0])
+    reach[: len(start.ridge)] = start.ridge < FIXED
+    if PARAMS in start.places:
+        reach[start.places[PARAMS]] = stack[0, start.places[PARAMS]].abs().clamp(max=1)
+
+    def unpacked(stack: Tensor) -> Likelihood:
+        coefficients, *pieces = stack.split([each[0].numel() for each in tensors], 1)
+        layers = (each.unflatten(1, like.shape[1:]).float() for each, like in zip(pieces, tensors[1:], strict=True))
+        moved = start.at(coefficients).regressions
+        deep = {slot: replace(moved[slot], layers=tuple(next(layers) for _ in moved[slot].layers)) for slot in options}
+        return replace(start, regressions={**moved, **deep})
+
+    training = records.training(records.weight)
+    validation = torch.randperm(len(records), generator=rng)[: folds * MAX_VALIDATION]
+
+    @torch.no_grad()
+    def held_out(stack: Tensor, members: Tensor) -> Tensor:
+        scores = []
+        for member, fold in zip(stack, members, strict=True):
+            rows = validation[records.fold[validation] == fold]
+            scores.append(unpacked(member[None]).loglk(rows)[0] @ records.weight[rows] / records.weight[rows].sum())
+        return torch.stack(scores)
+
+    active = torch.arange(folds)
+    best, best_score = stack.clone(), held_out(stack, active)
+    first, second = torch.zeros_like(stack), torch.zeros_like(stack)
+    rate, waited = torch.full((folds,), RATE), torch.zeros(folds)
+    for check in range(MAX_CHECKS):
+        for step in range(check * CHECK_EVERY + 1, (check + 1) * CHECK_EVERY + 1):
+            rows = torch.multinomial(records.weight, BATCH, replacement=True, generator=rng)
+            gradient = _gradient(unpacked, stack, rows, training[active][:, rows] > 0)
+            first.lerp_(gradient, 0.1)
+            second.lerp_(gradient**2, 0.01)
+            direction = first / ((second / (1 - 0.99**step)).sqrt() + 1e-8) / (1 - 0.9**step)
+            stack = stack + rate[active, None] * reach * direction
+
+        score = held_out(stack, active)
+        better = score > best_score[active]
+        waited[active] = torch.where(score > best_score[active] + PROGRESS, 0, waited[active] + 1)
+        best[active[better]], best_score[active[better]] = stack[better], score[better]
+        rate[active] *= torch.where((waited[active] > 0) & (waited[active] % 2 == 0), 0.5, 1.0)
+        going = waited[active] < PATIENCE
+        active, stack, first, second = active[going], stack[going], first[going], second[going]
+        progress(max(1 - len(active) / folds, check / MAX_CHECKS))
+        if not len(active):
+            break
+    return unpacked(best), not len(active)
+
+
+def _gradient(unpacked: Callable[[Tensor], Likelihood], stack: Tensor, rows: Tensor, used: Tensor) -> Tensor:
+    stack, gradient, done = stack.detach().requires_grad_(), torch.zeros_like(stack), 0
+    likelihood = unpacked(stack)
+    for chunk in likelihood.chunks(rows):
+        loglk = likelihood.terms(chunk)[0].logsumexp(-1) * used[:, done : done + len(chunk)]
+        gradient += torch.autograd.grad(loglk.sum() / len(rows), stack, retain_graph=True)[0].nan_to_num(0, 0, 0)
+        done += len(chunk)
+    return gradient
+
+
+def _deepened(linear: Likelihood, options: Mapping[Slot, Options]) -> Likelihood:
+    regressions = dict(linear.regressions)
+    for slot, own in options.items():
+        members, outputs, columns = regressions[slot].coefficients.shape
+        shape = Shape(columns - 1, own.width, own.depth, outputs)
+        layers = shape.unpack(shape.initial(members, shape.inputs, generator(own.seed, slot)))[:-3]
+        regressions[slot] = regressions[slot].deepened(layers, HIDDEN_RIDGE)
+    return replace(linear, regressions=regressions)

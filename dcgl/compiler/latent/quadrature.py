@@ -1,0 +1,103 @@
+"""Adaptive quadrature over standard Normal noise: a product rule, moved to where each integrand has its mass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dcgl.units.scores import log_density
+
+MAX_POINTS = 3**7
+MAX_HERMITE = 9
+"""Beyond this order the points are evenly spaced, which suits an integrand with several modes."""
+REACH = 6.0
+NEGLIGIBLE = 12.0
+"""How many nats under its peak an integrand stops mattering."""
+WINDOW = 2.5
+"""The reach of an even rule, in standard deviations of the points that matter."""
+MAX_SHIFT = 4.0
+"""How far one pass may move the rule, in its own standard deviations."""
+MIN_PRECISION = 0.1
+MAX_PASSES = 10
+SETTLED = {True: 0.003, False: 0.1}
+"""The mean squared move that ends the passes, for a Hermite rule and for an even one."""
+
+Integrand = Callable[[Tensor], Tensor]
+"""From noise [..., points, dimensions] to the logarithm of what is averaged over it, [..., points]."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    dimensions: int
+    order: int
+    """How many points it has along each dimension."""
+
+    @property
+    def size(self) -> int:
+        return self.order**self.dimensions
+
+    @property
+    def is_hermite(self) -> bool:
+        return self.order <= MAX_HERMITE
+
+    @property
+    def finer(self) -> "Rule":
+        return Rule(self.dimensions, 2 * self.order - 1)
+
+    def place(self, integrand: Integrand, shape: tuple[int, ...], passes: int = MAX_PASSES) -> tuple[Tensor, Tensor]:
+        """The noise at which to evaluate each integrand of a batch, and the logarithms of its weights."""
+        points, weights = self._grid
+        identity = torch.eye(self.dimensions, dtype=torch.float64)
+        centre, root = points.new_zeros(*shape, 1, self.dimensions), identity.expand(*shape, -1, -1)
+        noise, volume = centre + points, points.new_zeros(*shape, 1)
+        for _ in range(passes if self.dimensions else 0):
+            heights = (integrand(noise) + log_density(noise).sum(-1)).nan_to_num(-1e12, neginf=-1e12)
+            heights = heights - heights.amax(-1, keepdim=True)
+            shift, stretch = self._parabola(heights) if self.is_hermite else self._cover(heights)
+            centre, root = centre + shift[..., None, :] @ root, stretch @ root
+            noise = centre + points @ root
+            volume = volume + stretch.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
+            if (shift.square().sum(-1) + (stretch - identity).square().sum((-2, -1))).mean() < SETTLED[self.is_hermite]:
+                break
+        return noise, weights.log() + volume + (log_density(noise) - log_density(points)).sum(-1)
+
+    @cached_property
+    def _grid(self) -> tuple[Tensor, Tensor]:
+        if self.is_hermite:
+            line, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(self.order))
+        else:
+            line = torch.linspace(-REACH, REACH, self.order, dtype=torch.float64)
+            weights = log_density(line).exp()
+        index = torch.tensor(list(product(range(self.order), repeat=self.dimensions)), dtype=torch.long)
+        return line[index], (weights / weights.sum())[index].prod(-1)
+
+    def _parabola(self, heights: Tensor) -> tuple[Tensor, Tensor]:
+        """The Normal whose logarithm is nearest the heights. One pass finds a Normal integrand, however sharp it is."""
+        points, weights = self._grid
+        identity = torch.eye(self.dimensions, dtype=torch.float64)
+        slope = (heights * weights) @ points
+        precision = torch.tensordot(heights * weights, identity - points[:, :, None] * points[:, None, :], 1)
+        peaked = torch.linalg.cholesky_ex(precision - MIN_PRECISION * identity).info == 0
+        lower = torch.linalg.cholesky_ex(torch.where(peaked[..., None, None], precision, identity)).L
+        stretch = torch.linalg.solve_triangular(lower, identity, upper=False)
+        shift = ((stretch * slope[..., None, :]).sum(-1, keepdim=True) * stretch).sum(-2)
+        trusted = peaked & (shift.abs().amax(-1) <= MAX_SHIFT)
+        return (
+            torch.where(trusted[..., None], shift, points[heights.argmax(-1)]),
+            torch.where(trusted[..., None, None], stretch, identity),
+        )
+
+    def _cover(self, heights: Tensor) -> tuple[Tensor, Tensor]:
+        """A window on all the points that matter. They count alike, so a peak that falls between two is not lost."""
+        points, _ = self._grid
+        live = (heights > -NEGLIGIBLE).double()
+        shares = live / live.sum(-1, keepdim=True)
+        shift = shares @ points
+        offsets = points - shift[..., None, :]
+        blur = (REACH / (self.order - 1)) ** 2 * torch.eye(self.dimensions, dtype=torch.float64)
+        spread = torch.linalg.cholesky((offsets * shares[..., None]).mT @ offsets + blur, upper=True)
+        return shift, spread * WINDOW / REACH

@@ -1,0 +1,48 @@
+"""A district fitted with no latent: each node given the earlier ones and what they read (Tian and Pearl, 2002).
+
+Nothing in it is hard to train, so it shows what likelihood a fit of the latents should reach.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dcgl.compiler.candidates import Candidate
+from dcgl.compiler.latent.district import District
+from dcgl.compiler.latent.likelihood import present_loglk
+from dcgl.compiler.learning import Learner
+from dcgl.compiler.records import Members, Records
+from dcgl.compiler.training import Progress
+from dcgl.model.options import Options
+from dcgl.planner.plan import FactorKey
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    candidates: dict[str, Candidate]
+    """The family that suits each observed node."""
+    loglk: Tensor
+    """Of each record, lowered so that its mean is the held-out one."""
+
+    @classmethod
+    def of(cls, district: District, records: Records, options: Options, progress: Progress) -> "Yardstick":
+        graph, nodes, keys = district.graph, dict(district.graph.nodes), []
+        for index, name in enumerate(district.observed):
+            earlier = [each for each in district.observed[:index] if not records.values[each].isnan().any()]
+            reads = district.upstream([name, *earlier]) & district.recorded
+            keys.append(FactorKey(name, graph.ordered([*earlier, *reads])))
+            if distribution := nodes[name].distribution:
+                nodes[name] = replace(nodes[name], distribution=replace(distribution, written=()))
+        study = replace(district.study, graph=replace(graph, nodes=nodes))
+        automatic = options.updated({"conditioner": "auto"})
+        factors = Learner(study, records, dict.fromkeys(keys, automatic), progress).fit_means().finish()
+
+        share, total = records.weight / records.weight.sum(), torch.zeros_like(records.weight)
+        for key, factor in factors.items():
+            value = records.values[key.target]
+            predictors = [records.values[name].view(1, 1, -1) for name in key.predictors]
+            loglk = present_loglk(factor(predictors, {}, Members(records.members.folds)), value).mean((0, 1))
+            loglk = loglk.nan_to_num(0, 0, 0)
+            total += loglk - share @ loglk + factor.quality.heldout_loglik * share[~value.isnan()].sum()
+        return cls({key.target: replace(each.candidate, empirical=False) for key, each in factors.items()}, total)
