@@ -132,6 +132,20 @@ confounder t <-> y"""
     assert found[0] == pytest.approx(sizes @ balke_pearl(within), abs=EXACT)
 
 
+def test_a_cause_of_the_outcome_alone_does_not_cost_the_instrument():
+    text = "node a, b, c, z ~ Bernoulli\nnode t ~ Bernoulli <- z\nnode y ~ Bernoulli <- a, b, c, t\nconfounder t <-> y"
+    trial = trials(np.random.default_rng(5), 1)
+    joint = np.broadcast_to(trial, (1, *[2] * 6))
+    assert solve(program(text, "E(y[t = 1])"), "abczty", joint) == pytest.approx(balke_pearl(trial), abs=EXACT)
+
+
+def test_large_values_and_rare_evidence_keep_their_precision():
+    joint = np.array([[[4e8, 2e8], [1, 3]]])
+    assert solve(program(BOW, "att(t, y)"), "ty", joint)[0] == pytest.approx([-0.25, 0.75], abs=EXACT)
+    found = solve(program(BOW, "E(1e9 + y[t = 1])"), "ty", np.array([[[4.0, 2], [1, 3]]]))
+    assert found[0] - 1e9 == pytest.approx([0.3, 0.9], abs=1e-6)
+
+
 def test_a_combination_that_never_occurs_is_left_open():
     text = 'node age ~ Categorical(["young", "mid", "old"])\nnode t = age = "old"\nnode y ~ Bernoulli <- age, t'
     joint = np.array([[[0.1, 0.2], [0.3, 0.1], [0.1, 0.2]]])

@@ -43,23 +43,24 @@ class Polytope:
         totals = self.matrix @ q
         return replace(self, totals=totals / totals[self.stratum])
 
-    def least_ratio(self, fraction: Callable[[Floats], tuple[Floats, Floats]], above: float) -> Floats:
-        """For each member the least of top·q / bottom·q, or NaN if bottom·q is always 0. It is less than `above`.
+    def least_ratio(self, fraction: Callable[[Floats], tuple[Floats, Floats]], is_linear: bool) -> Floats:
+        """For each member the least of top·q / bottom·q, which is from 0 to 1; NaN if bottom·q is always 0.
 
         This is Dinkelbach's method: q beats a ratio r if (top - r bottom)·q < 0. It reaches the optimum of the
         Charnes-Cooper program, and also lets `fraction(r)` choose the [types, members] of top and bottom to suit r.
+        `is_linear` says that bottom·q is always 1, so that one round is enough.
         """
-        ratio = np.full(self.totals.shape[1], above)
+        ratio = np.full(self.totals.shape[1], 2.0)
         active = np.arange(len(ratio))
         while len(active):
             top, bottom = (part[:, active] for part in fraction(ratio))
             q = _minimise(top - ratio[active] * bottom, self.matrix, self.totals[:, active])
             with np.errstate(invalid="ignore"):
                 found = (top * q).sum(axis=0) / (bottom * q).sum(axis=0)
-            better = found < ratio[active] - TOLERANCE * np.abs(found - above)
-            active = active[better]
-            ratio[active] = found[better]
-        return np.where(ratio < above, ratio, np.nan)
+            better = found < ratio[active] - TOLERANCE
+            ratio[active[better]] = found[better]
+            active = active[better & (not is_linear)]
+        return np.where(ratio < 2, ratio, np.nan)
 
 
 def _minimise(costs: Floats, matrix: Any, totals: Floats) -> Floats:

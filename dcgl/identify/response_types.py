@@ -28,8 +28,8 @@ from dcgl.model import terms as t
 from dcgl.model.arithmetic import apply, encode, look_up
 from dcgl.model.domains import Domain, of_distribution
 
-MAX_TYPES = 1024
-"""The variables of the linear program."""
+MAX_TYPES = 640
+"""The variables of the linear program. At this size, a hundred members take about two seconds."""
 MAX_CELLS = 16_384
 """The cells of the joint; also the types times the arms of the experiments, or times the values of the drawn nodes."""
 
@@ -68,19 +68,19 @@ class Program:
         `joint` is [members, *levels of each node] of weights, and `known` has the value of each `Known` step.
         """
         data, types = Contingency(self.study, self.nodes, joint), self._types(known)
-        holds = self._evidence(types)
-        target = np.where(holds, types.values[self.unfolded.targets[0]], 0.0)
-        if not np.isfinite(target).all():
-            return np.tile([-inf, inf], (data.members, 1))
+        target, holds = np.broadcast_arrays(types.values[self.unfolded.targets[0]], self._evidence(types))
+        if not (holds.any() and np.isfinite(target[holds]).all()):
+            return np.tile([-inf, inf] if holds.any() else [np.nan, np.nan], (data.members, 1))
         polytope = reduce(mul, [self._polytope(each, types, data)[0] for each in self.experiments])
         size = data.probability({name: types.values[name] for name in self.strata})
         sizes, chances = np.broadcast_to(size, (len(types), data.members)), list(self._chances(types, data))
-        above = 2 * float(np.abs(target).max()) or 1.0
-        lower, upper = (
-            sign * polytope.least_ratio(partial(_fraction, sign * target, holds, chances, sizes), above)
-            for sign in (1, -1)
+        low, span = target[holds].min(), np.ptp(target[holds]) or 1.0
+        share = np.where(holds, (target - low) / span, 0.0)
+        rising, falling = (
+            polytope.least_ratio(partial(_fraction, each, holds, chances, sizes), is_linear=bool(holds.all()))
+            for each in (share, holds - share)
         )
-        return np.sort(np.stack([lower, upper], axis=1)) + 0.0
+        return low + span * np.sort(np.stack([rising, 1 - falling], axis=1))
 
     def violation(self, joint: Floats) -> Floats:
         """For each member, the share of its probability that must move for the confounded districts to allow it."""
@@ -191,13 +191,13 @@ def _stratifications(whole: Program, admg: Admg) -> Iterator[tuple[str, ...]]:
     """Ever larger ancestral sets of covariates.
 
     Nothing is lost by stratifying on a parent of all the nodes that respond. A parent of only some is an instrument for
-    the rest, and a stratum gives that up.
+    the rest, and a stratum gives that up; so the parents of assigned nodes alone, the best instruments, go last.
     """
-    graph = whole.study.graph
-    covariates = set(whole.nodes) - graph.descendants(each.node for each, _, _ in whole.unfolded.worlds.assignments())
-    responding = whole.typed - covariates
-    reach = Counter(parent for name in responding for parent in admg.parents[name])
-    for least in range(max(1, len(responding)), -1, -1):
+    graph, assigned = whole.study.graph, {each.node for each, _, _ in whole.unfolded.worlds.assignments()}
+    covariates = set(whole.nodes) - graph.descendants(assigned)
+    worth = {name: 1 if name in assigned else 2 for name in whole.typed - covariates}
+    reach = {each: sum(worth[name] for name in worth if each in admg.parents[name]) for each in covariates}
+    for least in range(max(1, sum(worth.values())), -1, -1):
         lines = [admg.ancestors([name]) for name in covariates if reach[name] >= least]
         yield graph.ordered(set().union(*(line for line in lines if not any(0 < reach[each] < least for each in line))))
 
