@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from dcgl.data.study import join
 from dcgl.diagnostics import DcglError, Diagnostic, Log, Source
-from dcgl.identify.verdict import Judgement
 from dcgl.model.build import Program, build
 from dcgl.model.files import read_source
 from dcgl.model.graph import Query
@@ -18,7 +17,9 @@ from dcgl.model.options import MAX_DRAWS, Options
 from dcgl.model.typecheck import Checker, node_domains
 from dcgl.planner.answer import Answer
 from dcgl.planner.assertions import failure
+from dcgl.planner.estimand import Estimand
 from dcgl.planner.planner import Planner, method_of
+from dcgl.planner.resolver import measures, resolve, rows_in
 from dcgl.report.explanation import explain
 from dcgl.report.summary import NodeSummary, Report
 
@@ -73,7 +74,7 @@ class Checked:
 
     program: Program
     planner: Planner
-    judgements: dict[str, Judgement]
+    estimands: dict[str, Estimand]
     warnings: list[Diagnostic]
 
     @classmethod
@@ -85,29 +86,32 @@ class Checked:
         study = join(program.graph, data, log)
         _check_types(program, Checker(study.graph, study.domains, log))
         log.stop_if_failed()
-        planner, judgements = Planner(study), {}
+        planner, estimands = Planner(study), {}
         for query in program.every_query:
             with log.catching():
-                judgements[query.name] = planner.judge(query, log)
+                estimands[query.name] = resolve(query, planner, log)
         log.stop_if_failed()
-        return cls(program, planner, judgements, list(log))
+        return cls(program, planner, estimands, list(log))
 
     def report(self, planned: bool = False) -> Report:
         study, answers = self.planner.study, []
         for query in self.program.queries:
-            judgement, method = self.judgements[query.name], None
-            if planned and judgement.verdict != "refused":
-                method = method_of([self.planner.strategy(*each) for each in self.planner.measures(query, Log())])
-            answers.append(Answer.of(query, judgement, study.graph.options.updated(query.settings).level, method))
+            estimand, method = self.estimands[query.name], None
+            if planned and estimand.terms:
+                cases = measures(estimand.terms, rows_in(query, study, Log()))
+                method = method_of(estimand, (self.planner_for(estimand).strategy(*case) for case in cases))
+            level = study.graph.options.updated(query.settings).level
+            answers.append(Answer.of(query, estimand.judgement, level, method))
         nodes = self.as_declared(map(NodeSummary.declared, study.graph.nodes.values()))
         rows = study.table.size if study.table else None
         return Report(study.graph.options.seed, rows, nodes, answers, list(self.warnings))
 
     def plans(self) -> list[list[str]]:
-        return [
-            explain(each, self.planner, self.judgements[each.name].verdict == "refused")
-            for each in self.program.queries
-        ]
+        pairs = [(query, self.estimands[query.name]) for query in self.program.queries]
+        return [explain(query, estimand, self.planner_for(estimand)) for query, estimand in pairs]
+
+    def planner_for(self, estimand: Estimand) -> Planner:
+        return self.planner.with_latents if estimand.fits_latents else self.planner
 
     def as_declared(self, nodes: Iterable[NodeSummary]) -> list[NodeSummary]:
         order = {name: index for index, name in enumerate(self.program.scope.declared)}
@@ -119,8 +123,8 @@ class Fit:
 
     def __init__(self, checked: Checked, progress: Callable[[str, float], None] = lambda what, share: None) -> None:
         self._checked, self._progress = checked, progress
-        self._modules: dict[Options, DeepCausalGraph] = {}
-        self.module = self._module({})
+        self._modules: dict[tuple[Options, bool], DeepCausalGraph] = {}
+        self.module = self._module(checked.planner, {})
         """The torch module."""
 
     @property
@@ -149,7 +153,7 @@ class Fit:
         report = replace(checked.report(), nodes=self.nodes)
         for query in checked.program.every_query:
             with log.catching():
-                answers[query.name] = self._answer(query, checked.judgements[query.name])
+                answers[query.name] = self._answer(query, checked.estimands[query.name])
                 log.add(*answers[query.name].diagnostics)
         failures = [found for each in checked.program.assertions if (found := failure(each, answers))]
         report.answers = [answers.get(answer.name, answer) for answer in report.answers]
@@ -180,25 +184,24 @@ class Fit:
         planner = self._checked.planner
         Checker(planner.study.graph, planner.study.domains, log).query(query)
         log.stop_if_failed()
-        return self._answer(query, planner.judge(query, log), synthetic)
+        return self._answer(query, resolve(query, planner, log), synthetic)
 
-    def _answer(self, query: Query, judgement: Judgement, synthetic: bool = False) -> Answer:
+    def _answer(self, query: Query, estimand: Estimand, synthetic: bool = False) -> Answer:
         from dcgl.engine.answering import answer
 
-        if judgement.verdict == "refused":
-            return Answer.of(query, judgement, self.module.options.updated(query.settings).level)
-        return answer(query, judgement, self._module(query.settings), synthetic)
+        if estimand.judgement.verdict == "refused":
+            return Answer.of(query, estimand.judgement, self.module.options.updated(query.settings).level)
+        return answer(query, estimand, self._module(self._checked.planner_for(estimand), query.settings), synthetic)
 
-    def _module(self, settings: dict[str, Any]) -> "DeepCausalGraph":
-        """The module for a query. One that sets an option of the fit itself gets a fit of its own."""
+    def _module(self, planner: Planner, settings: dict[str, Any]) -> "DeepCausalGraph":
+        """The module for a query. One that needs the latents, or sets an option of the fit, gets a fit of its own."""
         from dcgl.compiler.module import DeepCausalGraph
 
-        planner = self._checked.planner
         own = {name: value for name, value in settings.items() if name not in ("seed", "level", "draws")}
-        options = planner.study.graph.options.updated(own)
-        if options not in self._modules:
-            self._modules[options] = DeepCausalGraph(planner.study, planner.districts, options, self._progress)
-        return self._modules[options]
+        key = planner.study.graph.options.updated(own), planner.fits_latents
+        if key not in self._modules:
+            self._modules[key] = DeepCausalGraph(planner, key[0], self._progress)
+        return self._modules[key]
 
 
 def _check_types(program: Program, checker: Checker) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 import numpy as np
+import pandas as pd
 
 
 @dataclass
@@ -35,6 +36,22 @@ class RandomModel:
             {name: [each for each in names[:index] if rng.random() < 0.55] for index, name in enumerate(names)}, rng
         )
 
+    @classmethod
+    def confounded(cls, rng, nodes, latents, size=2):
+        """With latents that have two or three children each, and sometimes a parent."""
+        names = [f"v{index}" for index in range(nodes)]
+        parents = {name: [each for each in names[:index] if rng.random() < 0.45] for index, name in enumerate(names)}
+        ordered = {name: [] for name in names}
+        for index in range(latents):
+            children = sorted(rng.choice(nodes, rng.choice([2, 2, 2, 3]), replace=False))
+            cause = [names[rng.integers(children[0])]] if children[0] and rng.random() < 0.2 else []
+            ordered[names[children[0]]].append((f"u{index}", cause))
+            for child in children:
+                parents[names[child]].append(f"u{index}")
+        graph = dict(each for name in names for each in [*ordered[name], (name, parents[name])])
+        sizes = {name: size if name in names else 2 for name in graph}
+        return cls.on(graph, rng, sizes, [name for name in graph if name not in names])
+
     def shuffled(self, rng):
         """The model with the same distributions, in which each row of a table reads the noise in an order of its own."""
         orders = {
@@ -64,6 +81,22 @@ class RandomModel:
             assigned = (assignments or {}).get(name, natural)
             values[name] = np.asarray(assigned(values, natural) if callable(assigned) else assigned).astype(int)
         return values
+
+    def joint(self, do=None):
+        """Every combination of values, with a whole number in proportion to its probability."""
+        sizes = [table.shape[-1] for table in self.tables.values()]
+        frame = pd.DataFrame(product(*map(range, sizes)), columns=list(self.tables)).assign(n=1)
+        for name, own in self.parents.items():
+            chances = self.tables[name][tuple(frame[each] for each in (*own, name))]
+            frame["n"] *= frame[name] == do[name] if name in (do or {}) else chances
+        return frame[frame.n > 0]
+
+    def graph(self, clauses=""):
+        """The model's graph alone, to be learned from a table of counts."""
+        lines = [f'data "counts.csv" weight n {clauses}']
+        for name, own in self.parents.items():
+            lines.append(f"{'latent' if name in self.latents else 'node'} {name}{' <- ' * bool(own)}{', '.join(own)}")
+        return "\n".join(lines)
 
     def mean(self, value, given=True):
         """NaN if the evidence cannot happen."""

@@ -9,16 +9,17 @@ from pathlib import Path
 import click
 
 from dcgl.api import Checked, Fit
-from dcgl.cli.output import console, finish, progress_bar, write_table
+from dcgl.cli.output import console, finish, progress_bar, write_table, writing
 from dcgl.data.sheet import OTHER_FORMATS
 from dcgl.diagnostics import DcglError, Log
+from dcgl.formats.bif import from_bif
 from dcgl.model.build import build
 from dcgl.model.files import read_source
 from dcgl.model.options import MAX_DRAWS
 from dcgl.report.summary import Report
 from dcgl.report.terminal import plain, print_diagnostics, print_report
 
-PLANNED_COMMANDS = ("fit", "diagnose", "graph", "import", "discover", "fmt", "lsp")
+PLANNED_COMMANDS = ("fit", "diagnose", "graph", "discover", "fmt", "lsp")
 PLANNED_OPTIONS = ("--out", "--report", "--fit", "--jobs", "--scheduler")
 
 _FILE = click.Path(path_type=Path)
@@ -142,6 +143,21 @@ def simulate(
     report.diagnostics += answer.diagnostics
     report.answers = [replace(answer, results=())] if as_json or not answer.results else []
     finish(report, as_json)
+
+
+@main.command("import")
+@click.argument("file", type=_FILE)
+@click.option("-o", "--output", type=_FILE, metavar="MODEL", help="The .dcg file to write.  [default: standard output]")
+def import_(file: Path, output: Path | None) -> None:
+    """Turn a Bayesian network in BIF into a model, with its tables."""
+    if file.suffix.lower() != ".bif":
+        raise click.UsageError("importing anything but a .bif file is not supported yet")
+    if output and output.exists() and file.exists() and output.samefile(file):
+        raise click.UsageError(f"{output} is the file to import, and would be overwritten")
+    with _reporting(as_json=False):
+        text = from_bif(read_source(file))
+    with writing(output) as stream:
+        stream.write(text)
 
 
 def _checked(model: Path, data: Path | None, asked: Sequence[str] | None, settings: Sequence[str]) -> Checked:

@@ -57,16 +57,22 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
 
 
 def write_table(columns: dict[str, list[Level]], path: Path | None) -> None:
-    """As CSV, to standard output or to a file. A file is replaced only once all of it is written."""
+    with writing(path) as file:
+        _write_csv(columns, file, "\t" if path and path.suffix.lower() == ".tsv" else ",")
+
+
+@contextmanager
+def writing(path: Path | None) -> Iterator[TextIO]:
+    """Standard output, or a file that is replaced only once all of it is written. Either way in UTF-8."""
     if path is None:
         if isinstance(sys.stdout, TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")
-        _write_csv(columns, sys.stdout, ",")
+        yield sys.stdout
         sys.stdout.flush()
         return
     try:
         with _replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-            _write_csv(columns, file, "\t" if path.suffix.lower() == ".tsv" else ",")
+            yield file
     except OSError as failure:
         raise click.ClickException(f"cannot write {path}: {failure.strerror}") from None
 

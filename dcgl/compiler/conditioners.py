@@ -122,7 +122,9 @@ class _Regression:
 
     def closed_form(self) -> Draft:
         conditioner = self.task.options.conditioner
-        outright = conditioner == "table" or (self.table_suffices and (conditioner == "auto" or not self.encodings))
+        outright = (conditioner == "table" and self.has_table) or (
+            self.table_suffices and (conditioner == "auto" or not self.encodings)
+        )
         if self.task.is_spread:
             constant = self.linear(0)
             if not self.encodings:

@@ -50,7 +50,10 @@ class Learner:
         }
         self.weights, self.candidates = {}, {}
         for key in self.options:
-            present = torch.stack([~records.values[name].isnan() for name in (key.target, *key.predictors)]).all(0)
+            # Inputs that an experiment sets say nothing of how the others go with them.
+            inputs = set(key.predictors) & set(study.graph.inputs) if key.target in study.graph.inputs else ()
+            present = records.showing([key.target, *key.regime.free, *inputs], key.predictors, key.regime.held)
+            self._require(key, present)
             declared, domain = study.graph.nodes[key.target].distribution, study.domains[key.target]
             self.weights[key] = records.weight * present
             self.candidates[key] = candidates(
@@ -90,10 +93,13 @@ class Learner:
         return [(key, candidate) for key, each in self.candidates.items() for candidate in each]
 
     def _task(self, key: FactorKey, name: str, moments: Moments, weight: Tensor, is_spread: bool = False) -> Task:
-        if self.records.count[weight > 0].sum() < self.records.members.folds:
+        self._require(key, weight > 0)
+        return Task(f"{key} {name}", key.predictors, moments, weight, self.options[key], is_spread)
+
+    def _require(self, key: FactorKey, rows: Tensor) -> None:
+        if self.records.count[rows].sum() < self.records.members.folds:
             span = self.study.graph.nodes[key.target].span
             raise error("too-few-rows", span, f"there are too few rows to learn the distribution of {key.target}")
-        return Task(f"{key} {name}", key.predictors, moments, weight, self.options[key], is_spread)
 
     def _regress(self, tasks: dict[_Use, Task], what: str) -> None:
         """Candidates that ask for the same regression share it."""
@@ -176,7 +182,7 @@ def _wins(
 
 def _size(candidate: Candidate) -> int:
     size = {"Poisson": 1, "Exponential": 1, "Ordinal": 3}.get(candidate.base, 2)
-    return size + candidate.empirical + (candidate.spike is not None)
+    return size + (candidate.empirical or candidate.spike is not None)
 
 
 def _misfit(unit: Unit, value: Tensor, weight: Tensor, records: Records) -> float:

@@ -1,24 +1,25 @@
 """The Deep Causal Graph: one torch module for the whole model."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from dcgl.compiler.factors import Factor
+from dcgl.compiler.instruments import SlopeEstimate, estimate_slope
+from dcgl.compiler.latent import DistrictFit, fit_latents
 from dcgl.compiler.learning import Learner
 from dcgl.compiler.parameters import Likelihood
 from dcgl.compiler.records import Members, Records, records_of
 from dcgl.compiler.training import Progress
 from dcgl.compiler.written import written_of, written_unit
-from dcgl.data.study import Study
-from dcgl.diagnostics import error, listed
-from dcgl.identify.districts import Districts
+from dcgl.diagnostics import Span, error, listed, unsupported
 from dcgl.model.graph import Node
 from dcgl.model.options import Options
-from dcgl.model.terms import names_in
-from dcgl.planner.plan import FactorKey
+from dcgl.planner.estimand import Slope
+from dcgl.planner.plan import FactorKey, Plan
 from dcgl.planner.planner import Planner
 from dcgl.report.summary import NodeSummary
 from dcgl.units import Unit
@@ -30,26 +31,29 @@ class DeepCausalGraph(nn.Module):
     A later factor never changes an earlier one, so no answer depends on which other queries are asked.
     """
 
-    def __init__(self, study: Study, districts: Districts, options: Options, progress: Progress) -> None:
+    def __init__(self, planner: Planner, options: Options, progress: Progress) -> None:
         super().__init__()
-        self.study, self.options, self.progress = study, options, progress
+        self.study, self.options, self.progress = planner.observed, options, progress
+        self.declared = planner.study
+        """The study with its latents, which `study` has only if they are fitted."""
         self.factors = nn.ModuleList()
-        self.params: nn.Parameter | None = None
-        self._districts = districts
+        self.params = nn.ParameterList()
+        self.latent_districts: list[DistrictFit] = []
+        self._planner = planner
         self._own: dict[FactorKey, Factor] = {}
         self._extra: dict[tuple[FactorKey, ...], dict[FactorKey, Factor]] = {}
+        self._params: dict[str, nn.Parameter] = {}
         self._held_out_params: dict[str, Tensor] = {}
-        learned = [node for node in study.graph.nodes.values() if node.is_learned and not node.latent]
-        if learned and study.table is None:
+        self._slopes: dict[Slope, SlopeEstimate] = {}
+        learned = [node for node in self.study.graph.nodes.values() if node.is_learned]
+        if learned and self.study.table is None:
             message = f"{listed(node.name for node in learned)} must be learned, and the model has no data"
-            raise error(
-                "no-data",
-                learned[0].span,
-                message,
-                'add: data "table.csv"; or pass --data; or write every parameter out',
-            )
+            hint = 'add: data "table.csv"; or pass --data; or write every parameter out'
+            raise error("no-data", learned[0].span, message, hint)
         if learned:
             with torch.no_grad():
+                if planner.fits_latents:
+                    self._learn_latents()
                 self._learn()
 
     @cached_property
@@ -57,11 +61,10 @@ class DeepCausalGraph(nn.Module):
         assert self.study.table is not None
         return records_of(self.study.table, self.options.folds, self.options.seed)
 
-    @cached_property
-    def planner(self) -> Planner:
-        """A planner that knows which of the fitted units have finitely many levels."""
-        finite = {key.target: len(factor.levels) for key, factor in self._own.items() if factor.levels is not None}
-        return Planner(self.study, finite)
+    def planner_for(self, plans: Iterable[Plan]) -> Planner:
+        """A planner that knows which factors of these plans have turned out to have finitely many levels."""
+        factors = [*self._own.items(), *(pair for plan in plans for pair in self.factors_for(plan.factors).items())]
+        return self._planner.knowing({key for key, factor in factors if factor.levels is not None})
 
     def forward(self, values: Mapping[str, Tensor]) -> dict[str, Unit]:
         """Each node's unit, given its parents among the values. Inputs and deterministic nodes have none.
@@ -83,26 +86,27 @@ class DeepCausalGraph(nn.Module):
         return units
 
     def param(self, name: str, members: Members) -> Tensor:
-        assert self.params is not None
-        return self.params[: members.size, list(self.study.graph.params).index(name)]
+        return self._params[name][: members.size]
+
+    def slope(self, slope: Slope) -> SlopeEstimate:
+        if slope not in self._slopes:
+            self._slopes[slope] = estimate_slope(slope, self.study, self.records, self.options, self.progress)
+        return self._slopes[slope]
 
     def factors_for(self, keys: Iterable[FactorKey]) -> dict[FactorKey, Factor]:
         """The factors of one plan. Those that are no node's own are fitted together, on first use."""
         keys = sorted(keys)
         extra = tuple(key for key in keys if key not in self._own)
-        if extra not in self._extra:
-            automatic = self.options.updated({"conditioner": "auto"})
-            learner = (
-                Learner(self.study, self.records, dict.fromkeys(extra, automatic), self.progress) if extra else None
-            )
-            self._extra[extra] = {} if learner is None else learner.fit_means().finish()
+        if extra and extra not in self._extra:
+            learner = Learner(self.study, self.records, {key: self._options_of(key) for key in extra}, self.progress)
+            self._extra[extra] = learner.fit_means().finish()
             self.factors.extend(self._extra[extra].values())
-        return {key: self._own[key] for key in keys if key in self._own} | self._extra[extra]
+        return {key: self._own[key] for key in keys if key in self._own} | self._extra.get(extra, {})
 
     def summary(self) -> list[NodeSummary]:
         fitted = {key.target: factor for key, factor in self._own.items()}
         summaries = []
-        for name, node in self.study.graph.nodes.items():
+        for name, node in self.declared.graph.nodes.items():
             if factor := fitted.get(name):
                 summaries.append(
                     NodeSummary(name, factor.candidate.name, factor.conditioner, factor.quality.heldout_loglik)
@@ -111,60 +115,53 @@ class DeepCausalGraph(nn.Module):
                 summaries.append(NodeSummary.declared(node, self._written_loglik(node)))
         return summaries
 
+    def _options_of(self, key: FactorKey) -> Options:
+        return self.options.updated(self.study.graph.nodes[key.target].settings)
+
+    def _learn_latents(self) -> None:
+        if self.records.set_in:
+            raise unsupported(Span(self.study.graph.source), "fitting latents to the rows of experiments (`regime`)")
+        fit = fit_latents(self.study, self.records, self.options, self.progress)
+        self.latent_districts = fit.districts
+        self._keep(fit.factors, fit.params)
+
     def _learn(self) -> None:
-        graph, records, districts = self.study.graph, self.records, self._districts
-        # A written parameter that reads a latent has no value in the data; queries that touch such a node are refused.
-        nodes = [node for node in graph.nodes.values() if self._is_recorded(node)]
-        keys = {
-            node.name: FactorKey(node.name, districts.predictors[node.name])
-            for node in nodes
-            if node.name in districts.predictors
-        }
-        options = {key: self.options.updated(graph.nodes[name].settings) for name, key in keys.items()}
-        learner = Learner(self.study, records, options, self.progress)
+        """All that is not learned yet: first the means, then the parameters, then the spreads."""
+        graph, records = self.study.graph, self.records
+        done = {name for district in self.latent_districts for name in district.nodes}
+        keys = {name: key for name, key in self._planner.keys.items() if name not in done}
+        learner = Learner(self.study, records, {key: self._options_of(key) for key in keys.values()}, self.progress)
         learner.written = {key: dict.fromkeys(graph.nodes[name].written, records.weight) for name, key in keys.items()}
         learner.fit_means()
-        params: dict[str, Tensor] = {}
-        if graph.params:
-            if hidden := [
-                node
-                for node in graph.nodes.values()
-                if node.name in graph.parametric and not node.formula and node not in nodes
-            ]:
-                raise error(
-                    "not-supported",
-                    hidden[0].span,
-                    "a parameter in a mechanism that reads a latent is not supported yet",
-                )
-            users = [node for node in nodes if node.name in graph.parametric]
+        if params := {name: span for name, span in graph.params.items() if name not in self._params}:
+            users = [node for name, node in graph.nodes.items() if name in graph.parametric - done and not node.formula]
             means = {node.name: learner.mean(keys[node.name]) for node in users if node.name in keys}
-            estimates = Likelihood(graph, records, users, means).estimate()
-            self.params = nn.Parameter(estimates.members)
-            self._held_out_params = dict(zip(graph.params, estimates.held_out.unbind(1), strict=True))
-            params = dict(zip(graph.params, estimates.members[0], strict=True))
+            estimates = Likelihood(replace(graph, params=params), records, users, means).estimate()
+            self._keep({}, dict(zip(params, estimates.members.unbind(1), strict=True)))
+            self._held_out_params = dict(zip(params, estimates.held_out.unbind(1), strict=True))
+        fitted = {name: values[0] for name, values in self._params.items()}
         learner.written = {
-            key: written_of(graph.nodes[name], graph, records.values, params) for name, key in keys.items()
+            key: written_of(graph.nodes[name], graph, records.values, fitted) for name, key in keys.items()
         }
-        self._own = learner.finish()
-        self.factors.extend(self._own.values())
+        self._keep(learner.finish(), {})
 
-    def _is_recorded(self, node: Node) -> bool:
-        """Whether the node is random, and the data has it and all that its written parameters read."""
-        table, graph = self.study.table, self.study.graph
-        if table is None or node.formula or node.name not in table.values:
-            return False
-        reads = [
-            name for name in (names_in(node.distribution) if node.distribution else ()) if name not in table.values
-        ]
-        return graph.sources(reads) <= table.values.keys()
+    def _keep(self, factors: dict[FactorKey, Factor], params: dict[str, Tensor]) -> None:
+        self._own |= factors
+        self.factors.extend(factors.values())
+        for name, values in params.items():
+            self._params[name] = nn.Parameter(values)
+            self.params.append(self._params[name])
 
     def _written_loglik(self, node: Node) -> float | None:
-        if not (node.distribution and node.is_written and self._is_recorded(node)):
+        """That of a node that is written out, if the data has it and all that it reads."""
+        table, graph = self.study.table, self.study.graph
+        if table is None or not (node.distribution and node.is_written) or graph.nodes.get(node.name) != node:
+            return None
+        lacking = [name for name in (node.name, *node.parents) if name not in table.values]
+        if not graph.sources(lacking) <= table.values.keys():
             return None
         records = self.records
-        written = written_of(node, self.study.graph, records.values, self._held_out_params)
-        present = torch.stack(
-            [~records.values[name].isnan() for name in (node.name, *node.parents) if name in records.values]
-        ).all(0)
+        written = written_of(node, graph, records.values, self._held_out_params)
+        rows = records.showing([node.name], records.values.keys() & node.parents)
         loglk = written_unit(node.distribution, written).loglk(records.values[node.name].nan_to_num())
-        return float(records.weight[present] @ loglk[present] / records.weight[present].sum())
+        return float(records.weight[rows] @ loglk[rows] / records.weight[rows].sum())

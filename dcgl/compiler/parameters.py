@@ -74,7 +74,7 @@ class Likelihood:
         cost = params.new_zeros(())
         for node in self.users:
             assert node.distribution is not None
-            rows = ~self.records.values[node.name].isnan()
+            rows = self.records.showing([node.name])
             values = {
                 name: self.records.values[name][rows]
                 for name in self.graph.ancestors([node.name]) & self.records.values.keys()

@@ -4,8 +4,8 @@ Rows are sorted and merged first, so nothing that follows depends on their order
 out or counted.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
 
@@ -51,6 +51,7 @@ class Records:
     distinct_of_record: Tensor
     distinct_of_row: Tensor
     """Which distinct row each row of the table is."""
+    set_in: dict[str, Tensor] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.count)
@@ -72,6 +73,17 @@ class Records:
         excess = torch.from_numpy(np.stack(rows))
         return excess if self.cluster is None else excess[:, self.cluster]
 
+    def showing(self, natural: Iterable[str], present: Iterable[str] = (), held: Iterable[str] = ()) -> Tensor:
+        """The records in which some nodes arose by themselves, others at least have a value, and others were set."""
+        rows = torch.ones(len(self), dtype=torch.bool)
+        for name in natural:
+            rows &= ~self.values[name].isnan() & ~self.set_in.get(name, torch.tensor(False))
+        for name in present:
+            rows &= ~self.values[name].isnan()
+        for name in held:
+            rows &= self.set_in[name]
+        return rows
+
     def reweighed(self, weight: Tensor, members: Members) -> Iterator[Tensor]:
         """The weights of these members, a few members at a time."""
         yield weight.expand(members.folds, -1)
@@ -79,14 +91,12 @@ class Records:
             for excess in self.excess[: members.size - members.folds].split(max(1, _REPLICATE_CELLS // len(self))):
                 yield weight * (1 + excess.double()).clamp(min=1e-12)
 
-    def totals(self, group: Tensor, members: Members) -> Tensor:
-        """The weight in each group of records, for each member."""
+    def totals(self, group: Tensor, members: Members, rows: Tensor | None = None) -> Tensor:
+        """The weight in each group of records, for each member. Only the records in `rows` count."""
+        weight = self.weight if rows is None else self.weight * rows
         size = int(group.max()) + 1
         return torch.cat(
-            [
-                each.new_zeros(len(each), size).index_add_(1, group, each)
-                for each in self.reweighed(self.weight, members)
-            ]
+            [each.new_zeros(len(each), size).index_add_(1, group, each) for each in self.reweighed(weight, members)]
         )
 
     def held_out(self, per_fold: Tensor) -> Tensor:
@@ -100,13 +110,16 @@ class Records:
     def gain(self, difference: Tensor, weight: Tensor) -> float:
         """The weighted mean of a per-row difference, in standard errors."""
         difference = torch.where(weight > 0, difference, 0).nan_to_num(nan=-1e6, neginf=-1e6, posinf=1e6)
-        total = weight @ difference
-        centred = weight * (difference - total / weight.sum())
+        parts = weight * difference
+        return float(parts.sum() / (self.covariance(parts[:, None], weight).sqrt() + 1e-9))
+
+    def covariance(self, parts: Tensor, weight: Tensor) -> Tensor:
+        """That of the columns' totals. `parts` is [records, columns], and already weighted."""
+        centred = parts - weight[:, None] * parts.sum(0) / weight.sum()
         if self.cluster is None:
-            variance = (centred**2 / self.count).sum()
-        else:
-            variance = (centred.new_zeros(self.units).index_add_(0, self.cluster, centred) ** 2).sum()
-        return float(total / (variance.sqrt() + 1e-9))
+            return centred.T @ (centred / self.count[:, None])
+        totals = centred.new_zeros(self.units, parts.shape[1]).index_add_(0, self.cluster, centred)
+        return totals.T @ totals
 
 
 def distinct_rows(columns: list[Floats]) -> tuple[Indices, Indices]:
@@ -123,7 +136,10 @@ def distinct_rows(columns: list[Floats]) -> tuple[Indices, Indices]:
 def records_of(table: Table, folds: int, seed: int) -> Records:
     rng = np.random.default_rng([seed, 0])
     clusters = [] if table.clusters is None else [table.clusters]
-    first, kind = distinct_rows([*(table.values[name] for name in sorted(table.values)), table.survey, *clusters])
+    experiments = [table.set_in[name].astype(np.float64) for name in sorted(table.set_in)]
+    first, kind = distinct_rows(
+        [*(table.values[name] for name in sorted(table.values)), table.survey, *clusters, *experiments]
+    )
     totals = np.bincount(kind, table.counts).astype(np.int64)
 
     cluster = np.unique(clusters[0][first], return_inverse=True)[1] if clusters else None
@@ -147,4 +163,5 @@ def records_of(table: Table, folds: int, seed: int) -> Records:
         seed,
         torch.from_numpy(distinct),
         torch.from_numpy(kind),
+        {name: torch.from_numpy(where[rows]) for name, where in table.set_in.items()},
     )

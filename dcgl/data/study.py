@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from itertools import compress
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -35,9 +36,17 @@ class Study:
         """How many cells are missing, for each learned node that misses any."""
         if self.table is None:
             return {}
-        learned = [name for name in self.table.values if self.graph.nodes[name].is_learned]
+        learned = [name for name, node in self.graph.nodes.items() if node.is_learned and name in self.table.values]
         counts = {name: int(self.table.counts[np.isnan(self.table.values[name])].sum()) for name in learned}
         return {name: count for name, count in counts.items() if count}
+
+    @cached_property
+    def regimes(self) -> list[frozenset[str]]:
+        """For each kind of row, the nodes that an experiment sets in it."""
+        if self.table is None or not self.table.set_in:
+            return [frozenset()]
+        kinds = np.unique(np.column_stack(list(self.table.set_in.values())), axis=0)
+        return [frozenset(compress(self.table.set_in, kind)) for kind in kinds]
 
     @cached_property
     def selected(self) -> set[str]:

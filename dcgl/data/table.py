@@ -1,6 +1,6 @@
 """A sheet as the values of a model's nodes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -34,6 +34,8 @@ class Table:
     counts: Floats
     survey: Floats
     clusters: Floats | None = None
+    set_in: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each node that an experiment sets, the rows in which it does."""
 
     @cached_property
     def size(self) -> int:
@@ -49,7 +51,7 @@ def columns_of(node: Node) -> tuple[str, ...]:
 
 
 def wanted_columns(graph: Graph, data: Data) -> set[str]:
-    clauses = [term for term in (data.where, data.weight, data.survey, data.cluster) if term]
+    clauses = [term for term in (data.where, data.weight, data.survey, data.cluster, data.regime) if term]
     return {name for node in graph.nodes.values() for name in columns_of(node)}.union(*map(t.names_in, clauses))
 
 
@@ -73,12 +75,16 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
     clusters, values, domains = None, {}, {}
     with log.catching():
         clusters = _clusters(cells, data.cluster) if data.cluster else None
+    set_in = {}
+    with log.catching():
+        set_in = _experiments(cells, graph, data.regime) if data.regime else {}
     for name, node in graph.nodes.items():
         if not node.latent and (name in needed or all(column in sheet.columns for column in columns_of(node))):
             with log.catching():
                 expected = known.get(name) or of_distribution(node.distribution)
                 values[name], domains[name] = _read_node(cells, graph, node, expected, counts)
-    return Table(sheet.name, values, domains, cells.rows, np.asarray(sheet.rows)[cells.rows], counts, survey, clusters)
+    numbers = np.asarray(sheet.rows)[cells.rows]
+    return Table(sheet.name, values, domains, cells.rows, numbers, counts, survey, clusters, set_in)
 
 
 def _read_node(cells: Cells, graph: Graph, node: Node, expected: Domain, counts: Floats) -> tuple[Floats, Domain]:
@@ -170,6 +176,21 @@ def _clusters(cells: Cells, column: t.Var) -> Floats:
             "cluster", column.span, int(np.isnan(values).argmax()), column.name, "this row has no cluster"
         )
     return values
+
+
+def _experiments(cells: Cells, graph: Graph, column: t.Var) -> dict[str, np.ndarray]:
+    found = replace(cells, log=Log()).read(column.name, column.span, Domain("text"))
+    settable = [name for name, node in graph.nodes.items() if not (node.latent or node.formula)]
+    set_in: dict[str, np.ndarray] = {}
+    for text in found.levels:
+        rows = found.values == encode(text)
+        for name in [text] if text in settable else text.split():
+            if name not in settable:
+                message = f'a regime names the nodes that were set, and "{name}" is not a node that can be'
+                hint = nearest(name, settable) or "leave the cell empty in a row that was only observed"
+                raise cells.fault("regime", column.span, int(rows.argmax()), column.name, message, hint)
+            set_in[name] = set_in.get(name, rows) | rows
+    return set_in
 
 
 def _check_support(cells: Cells, node: Node, column: Column, expected: Domain) -> None:

@@ -9,9 +9,11 @@ from scipy.special import ndtr, stdtrit
 from torch import Tensor
 
 from dcgl.compiler.records import MIN_REPLICATES, Members, generator
-from dcgl.engine.evaluation import BATCHES, FEW_DRAWS, Evaluation, Shares, Trace, merge, middle
+from dcgl.engine.evaluation import Evaluation, Memo
+from dcgl.engine.measuring import BATCHES, FEW_DRAWS, Effort, Trace, middle
 from dcgl.engine.mishaps import impossible
 from dcgl.engine.runner import Runner
+from dcgl.engine.shares import Shares, merge
 from dcgl.model import terms as t
 from dcgl.model.options import Options
 from dcgl.planner.sweeps import Points
@@ -49,8 +51,15 @@ class _Round:
 
 
 def estimate(
-    term: t.Term, points: Points, runner: Runner, options: Options, learned: bool, progress: Callable[[float], None]
+    term: t.Term,
+    points: Points,
+    runner: Runner,
+    options: Options,
+    learned: bool,
+    replicated: bool,
+    progress: Callable[[float], None],
 ) -> Estimate:
+    """Unless it is `replicated`, a learned term gets no interval, and as many draws as one that is written out."""
     jumps = any(
         isinstance(each, t.Reduce | t.Measure) and each.kind in ("quantile", "argmin", "argmax")
         for each in t.walk(term)
@@ -58,10 +67,11 @@ def estimate(
     fit = Members(runner.module.options.folds) if learned else Members()
 
     def run(members: Members, effort: int, guards: bool = False) -> _Round:
-        passes, values, shares, exact = [], [], {}, {}  # type: ignore[var-annotated]
+        passes, values, exact = [], [], Memo()
+        shares: Shares = {}
         for batch in range(BATCHES):
             seed = generator(options.seed, batch).initial_seed()
-            evaluation = Evaluation(runner, members, seed, effort, options.draws, guards and not batch, exact)
+            evaluation = Evaluation(runner, Effort(members, seed, effort, options.draws), guards and not batch, exact)
             values.append(evaluation.value(term, points, shares).expand(members.size, points.size))
             passes.append(evaluation)
             progress((batch + 1) / BATCHES)
@@ -79,7 +89,7 @@ def estimate(
     current, effort = refine(first, fit, 0, lambda _: 0)
     _require_evidence(current)
     replicates, scale = None, torch.zeros(points.size)
-    if learned:
+    if learned and replicated:
         most = runner.module.records.members.rounds
         members = Members(
             fit.folds,

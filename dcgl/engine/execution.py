@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import reduce
+from math import prod
 
 import torch
 from torch import Tensor
@@ -14,16 +15,18 @@ from dcgl.compiler.records import Members
 from dcgl.compiler.written import gathered, violations, written_unit
 from dcgl.diagnostics import error, listed
 from dcgl.engine.noise import Noise
-from dcgl.engine.particles import Particles
+from dcgl.engine.particles import EVERYONE, Particles, systematic
 from dcgl.families import FAMILIES, REQUIREMENTS
 from dcgl.identify.worlds import Apply, Known
 from dcgl.model.arithmetic import apply, look_up
 from dcgl.model.printer import show_level
-from dcgl.planner.plan import Beyond, Cell, Closed, Draw, FactorKey, Mechanism, Plan
+from dcgl.planner.plan import Beyond, Cell, Choice, Closed, Divisor, Draw, FactorKey, Given, Mechanism, Plan
 from dcgl.units import Unit
 from dcgl.units.bernoulli import Bernoulli
 from dcgl.units.ordinal import Ordinal
 
+INNER_DRAWS = 128
+INNER_CHUNK = 2**17
 RARE = 0.01
 CENTRAL_SCORE = 2.5758293035489004
 """The central 99% of a distribution lies within this score."""
@@ -42,10 +45,16 @@ class Outcome:
 
 class Execution:
     def __init__(
-        self, plan: Plan, module: DeepCausalGraph, members: Members, known: Mapping[int, Tensor], particles: Particles
+        self,
+        plan: Plan,
+        factors: Mapping[FactorKey, Factor],
+        module: DeepCausalGraph,
+        members: Members,
+        known: Mapping[int, Tensor],
+        particles: Particles,
     ) -> None:
         self.plan, self.module, self.members, self.particles = plan, module, members, particles
-        self.factors: dict[FactorKey, Factor] = module.factors_for(plan.factors)
+        self.factors = factors
         self.values = dict(known)
         self.units: dict[int, Unit] = {}
         self.log_weight = particles.log_weight
@@ -56,8 +65,12 @@ class Execution:
         values, filters = self.values, set(self.plan.filters)
         for number, step in self.plan.steps.items():
             match step:
-                case Known():
+                case Known() | Given():
                     pass
+                case Choice(levels):
+                    values[number] = self._branch(levels)
+                case Divisor(inner):
+                    values[number] = (-self._log_total(inner, {arg: values[arg] for arg in step.args})).exp()
                 case Apply(_, args, keys) if keys:
                     width = len(keys.rows[0])
                     entries = [
@@ -89,6 +102,20 @@ class Execution:
         outputs = [(each if alive.all() else torch.where(alive, each, 0)).expand(shape) for each in outputs]
         return Outcome(outputs, self.log_weight.expand(shape), self.particles.rows, self.log_weight.shape[2] > 1)
 
+    def _branch(self, levels: tuple[float, ...]) -> Tensor:
+        return torch.tensor(levels, dtype=torch.float64)[self.particles.digit(len(levels))]
+
+    def _log_total(self, plan: Plan, given: dict[int, Tensor]) -> Tensor:
+        """The total weight of an inner plan, for which each particle of this one is a point."""
+        _, *shape = torch.broadcast_shapes((1, 1, 1), *(each.shape for each in given.values()))
+        known = {key: each.expand(-1, *shape).flatten(1)[..., None] for key, each in given.items()}
+        chunk, repeats = max(1, INNER_CHUNK // (self.members.size * prod(shape))), INNER_DRAWS if plan.is_random else 1
+        total = torch.tensor(-torch.inf, dtype=torch.float64)
+        for particles in systematic(plan, EVERYONE, repeats, self.particles.seed + 1, chunk):
+            inner = Execution(plan, self.factors, self.module, self.members, known, particles).run()
+            total = total.logaddexp(inner.log_weight.logsumexp(-1))
+        return total.expand(-1, prod(shape)).unflatten(1, shape)
+
     def _weigh(self, log_weight: Tensor) -> None:
         self.log_weight = (self.log_weight + log_weight).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
@@ -119,7 +146,7 @@ class Execution:
     def _draw(self, draw: Draw) -> Tensor:
         unit, noise = self.units[draw.mechanism], self.noises[draw.noise]
         if draw.how in ("observe", "enumerate"):
-            value = _levels(unit)[self.particles.digit(draw.levels)] if draw.value is None else self.values[draw.value]
+            value = self._branch(draw.levels) if draw.value is None else self.values[draw.value]
             self._weigh(noise.observe(draw, unit, value))
         else:
             for comparison, bound in draw.bounds:

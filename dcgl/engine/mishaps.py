@@ -1,19 +1,22 @@
 """What can be wrong with an answer, in words: errors, flags, and verdicts that the data lowers."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dcgl.diagnostics import DcglError, Diagnostic, error
-from dcgl.identify.verdict import Judgement, refusal, weakest
+from dcgl.engine.shares import Shares
+from dcgl.identify.verdict import REJECTION_LEVEL, Judgement, refusal, weakest
 from dcgl.model import terms as t
 from dcgl.model.graph import Query
 from dcgl.model.printer import show, show_level
 from dcgl.planner.sweeps import Points
 
 ASSUMED_ABOVE = 0.2
+REJECTION_SCORE = NormalDist().inv_cdf(1 - REJECTION_LEVEL)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,24 @@ CHECKS = {
         "the answer rests on the shape of the distribution of {node}, which fits held-out rows poorly",
         "leave its family out or try another, or look for a missing parent",
     ),
+    "latent": Check(
+        "poor-fit",
+        0,
+        "the latents behind {node} fit the data worse than a model without them, or their fit did not come to rest",
+        "the confounding may be understated; try other families, or a model with another latent",
+    ),
+    "open": Check(
+        "poor-fit",
+        0,
+        "other mechanisms for {node} and its latents fit the data just as well, and the interval leaves them out",
+        "write out enough of the mechanisms, or add children of the latent, for the data to settle the rest",
+    ),
+    "weak": Check(
+        "weak-instrument",
+        0,
+        "the instrument moves {node} too little for the value to be trusted",
+        "the interval allows for that and may have no end; look for a stronger instrument or more rows",
+    ),
     "draws": Check(
         "few-effective-draws",
         0,
@@ -58,7 +79,7 @@ CHECKS = {
 }
 
 
-def flags_of(shares: dict[tuple[str, str], Tensor], size: int) -> list[tuple[str, ...]]:
+def flags_of(shares: Shares, size: int) -> list[tuple[str, ...]]:
     raised: dict[str, Tensor] = {}
     for (kind, _), share in shares.items():
         if check := CHECKS.get(kind):
@@ -70,9 +91,7 @@ def flags_of(shares: dict[tuple[str, str], Tensor], size: int) -> list[tuple[str
     return flags
 
 
-def warnings_of(
-    query: Query, shares: dict[tuple[str, str], Tensor], overall: dict[tuple[str, str], float]
-) -> list[Diagnostic]:
+def warnings_of(query: Query, shares: Shares, overall: dict[tuple[str, str], float]) -> list[Diagnostic]:
     """A warning to explain each flag. `overall` has each share for the query as a whole."""
     warnings = []
     for (kind, node), share in shares.items():
@@ -90,6 +109,10 @@ def lowered(judgement: Judgement, overall: dict[tuple[str, str], float]) -> Judg
             reason = f"the model rules out this value of {node} for {share:.0%} of the population (positivity fails)"
             return refusal(
                 reason, "ask about those for whom the value is possible, or write out the mechanisms downstream"
+            )
+        if kind == "rejected" and share:
+            return refusal(
+                f"the data rejects {node} at the {REJECTION_LEVEL} level", "look for a missing arrow or confounder"
             )
         if kind == "unusual" and share > ASSUMED_ABOVE:
             assumption = f"extrapolation: the fit holds for values of {node} that the data hardly shows"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import prod
+from math import log
 
 import torch
 from torch import Tensor
@@ -25,14 +25,14 @@ class Population:
 
     @classmethod
     def of(cls, names: tuple[str, ...], records: Records, members: Members) -> "Population":
-        first, kind = map(torch.from_numpy, distinct_rows([records.values[name].numpy() for name in names]))
-        totals = records.totals(kind, members)
-        counts = records.count.new_zeros(len(first)).index_add_(0, kind, records.count)
-        return cls(
-            {name: records.values[name][first] for name in names},
-            totals.div_(totals.sum(1, keepdim=True)).log_(),
-            counts,
-        )
+        """A value that an experiment has set is no draw of an input, so such rows are left out."""
+        rows = records.showing(names)
+        first, kind = map(torch.from_numpy, distinct_rows([records.values[name][rows].numpy() for name in names]))
+        group = torch.zeros(len(records), dtype=torch.long).masked_scatter(rows, kind)
+        totals = records.totals(group, members, rows)
+        counts = records.count.new_zeros(len(first)).index_add_(0, kind, records.count[rows])
+        values = {name: records.values[name][rows][first] for name in names}
+        return cls(values, totals.div_(totals.sum(1, keepdim=True)).log_(), counts)
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -48,6 +48,7 @@ class Particles:
     cells: dict[str, Tensor]
     log_weight: Tensor
     uniforms: Tensor
+    seed: int
     branch: Tensor = field(default_factory=lambda: torch.zeros(1, 1, 1, dtype=torch.long))
     rows: Tensor = field(default_factory=lambda: torch.ones(1, dtype=torch.float64))
     """How many rows of the data each particle stands for."""
@@ -64,23 +65,26 @@ class Particles:
         return digit
 
 
-def branches_of(plan: Plan) -> int:
-    return prod(draw.levels for draw in plan.draws if draw.how == "enumerate")
+def systematic(
+    plan: Plan, population: Population, repeats: int, seed: int, chunk: int, log_weights: Tensor | None = None
+) -> Iterator[Particles]:
+    """Every row with every branch, each `repeats` times with its own stretch of a scrambled Sobol sequence.
 
-
-def systematic(plan: Plan, population: Population, repeats: int, seed: int, chunk: int) -> Iterator[Particles]:
-    """Every row with every branch, each `repeats` times with its own stretch of a scrambled Sobol sequence."""
-    branches, dimensions = branches_of(plan), sum(draw.uniforms for draw in plan.draws)
+    `log_weights` is [members, points, rows and branches], and takes the place of the rows' own shares.
+    """
+    population = population if plan.reads_rows else EVERYONE
+    branches, dimensions = plan.branches, sum(draw.uniforms for draw in plan.draws)
     sobol = SobolEngine(dimensions, scramble=True, seed=seed) if dimensions else None
     total = len(population) * branches * repeats
     for start in range(0, total, chunk):
         index = torch.arange(start, min(total, start + chunk)) // repeats
-        row = index // branches if population.values else torch.zeros(1, dtype=torch.long)
+        row = index // branches if plan.reads_rows else torch.zeros(1, dtype=torch.long)
         uniforms = sobol.draw(len(index), dtype=torch.float64) if sobol else torch.zeros(len(index), 0)
         yield Particles(
             {name: values[row].view(1, 1, -1) for name, values in population.values.items()},
-            population.log_shares[:, None, row] - torch.tensor(float(repeats), dtype=torch.float64).log(),
+            (population.log_shares[:, None, row] if log_weights is None else log_weights[..., index]) - log(repeats),
             uniforms.clamp(_EDGE, 1 - _EDGE)[None, None],
+            seed,
             (index % branches).view(1, 1, -1),
             population.counts[row],
         )
@@ -94,4 +98,4 @@ def independent(plan: Plan, population: Population, shape: tuple[int, int, int],
         max=len(population) - 1
     )
     cells = {name: values[row] for name, values in population.values.items()}
-    return Particles(cells, torch.zeros(1, 1, 1, dtype=torch.float64), uniforms[..., 1:])
+    return Particles(cells, torch.zeros(1, 1, 1, dtype=torch.float64), uniforms[..., 1:], rng.initial_seed())

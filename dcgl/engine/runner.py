@@ -1,22 +1,26 @@
 """Runs plans at the points of a sweep, in chunks small enough that memory stays flat."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.records import Members
+from dcgl.engine.elimination import summed_out
 from dcgl.engine.execution import Execution, Outcome
-from dcgl.engine.particles import EVERYONE, Population, branches_of, systematic
+from dcgl.engine.particles import EVERYONE, Population, systematic
 from dcgl.identify.events import RowNodes
 from dcgl.identify.worlds import Known
 from dcgl.model import terms as t
 from dcgl.planner.plan import Plan, Strategy
-from dcgl.planner.planner import Planner
 
 CHUNK_NUMBERS = 2**22
+MAX_HELD = 2**24
+"""How many numbers may be kept for one stretch of points, for a quantile or an elimination."""
 
 Knowns = dict[int, Tensor]
 """The value of each known step, as [members or 1, points or 1, 1]."""
@@ -25,14 +29,19 @@ Knowns = dict[int, Tensor]
 @dataclass
 class Runner:
     module: DeepCausalGraph
-    planner: Planner
     strategies: dict[tuple[t.Measure, tuple[object, ...]], Strategy] = field(default_factory=dict)
+    solutions: dict[Hashable, np.ndarray] = field(default_factory=dict)
+    """Those of linear programs, each of which gives both bounds."""
     _populations: dict[tuple[tuple[str, ...], Members], Population] = field(default_factory=dict)
 
     def strategy(self, measure: t.Measure, rows: RowNodes, synthetic: bool = False) -> Strategy:
         key = measure, (*rows.items(), synthetic)
         if key not in self.strategies:
-            self.strategies[key] = self.planner.strategy(measure, rows, synthetic)
+            # Which draws can be enumerated is known only once the factors that a first plan asks for are fitted.
+            planner = self.module.planner_for(())
+            first = planner.strategy(measure, rows, synthetic)
+            wiser = self.module.planner_for(first.plans)
+            self.strategies[key] = first if wiser.finite == planner.finite else wiser.strategy(measure, rows, synthetic)
         return self.strategies[key]
 
     def population(self, plan: Plan, members: Members) -> Population:
@@ -43,37 +52,36 @@ class Runner:
 
     def strata(self, plan: Plan, members: Members) -> int:
         """How many combinations of a row and a branch there are."""
-        return len(self.population(plan, members)) * branches_of(plan)
+        return plan.branches * (len(self.population(plan, members)) if plan.reads_rows else 1)
 
     def chunk(self, plan: Plan) -> int:
         """How many particles, counted over members and points, to hold at once."""
         widths = [factor.width for factor in self.module.factors_for(plan.factors).values()]
-        return CHUNK_NUMBERS // max([32, len(plan.steps) // 4, *widths, *(draw.levels for draw in plan.draws)])
+        return CHUNK_NUMBERS // max([32, len(plan.steps) // 4, *widths, *(len(draw.levels) for draw in plan.draws)])
 
     def outcomes(
         self, plan: Plan, members: Members, known: Knowns, size: int, repeats: int, seed: int
     ) -> Iterator[tuple[slice, Iterator[Outcome]]]:
         """For each stretch of the `size` points, the outcome of each chunk of particles."""
-        population = self.population(plan, members)
-        room = max(1, self.chunk(plan) // members.size)
-        width = min(
-            size,
-            max(1, room // min(64, self.strata(plan, members) * repeats)),
-            max(1, 2**24 // (members.size * self.strata(plan, members) * repeats)),
-        )
+        population, factors = self.population(plan, members), self.module.factors_for(plan.factors)
+        room, particles = max(1, self.chunk(plan) // members.size), self.strata(plan, members) * repeats
+        held = members.size * max(particles, plan.elimination.size if plan.elimination else 1)
+        width = max(1, min(size, room // min(64, particles), MAX_HELD // held))
+
+        def run(part: Plan, here: Knowns, times: int, log_weights: Tensor | None) -> Iterator[Outcome]:
+            for each in systematic(part, population, times, seed, max(1, room // width), log_weights):
+                yield Execution(part, factors, self.module, members, here, each).run()
+
         for start in range(0, size, width):
             points = slice(start, min(size, start + width))
-            particles = systematic(plan, population, repeats, seed, max(1, room // width))
             here = at(known, points)
-            yield points, (Execution(plan, self.module, members, here, each).run() for each in particles)
+            weights = summed_out(plan, population, partial(run, here=here, times=1)) if plan.elimination else None
+            yield points, run(plan, here, repeats, weights)
 
 
 def knowns(plan: Plan, value: Callable[[t.Term], Tensor]) -> Knowns:
-    return {
-        number: torch.atleast_2d(value(step.term))[..., None]
-        for number, step in plan.steps.items()
-        if isinstance(step, Known)
-    }
+    terms = {number: step.term for number, step in plan.every_step if isinstance(step, Known)}
+    return {number: torch.atleast_2d(value(term))[..., None] for number, term in terms.items()}
 
 
 def at(known: Knowns, points: slice) -> Knowns:

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from dcgl.compiler.records import generator
 from dcgl.diagnostics import error
-from dcgl.engine.evaluation import FEW_DRAWS, Evaluation, Shares, merge
+from dcgl.engine.evaluation import Evaluation
 from dcgl.engine.execution import Execution
+from dcgl.engine.measuring import FEW_DRAWS
 from dcgl.engine.mishaps import impossible
 from dcgl.engine.particles import independent
 from dcgl.engine.runner import Knowns, at, knowns
+from dcgl.engine.shares import Shares, merge
 from dcgl.model import terms as t
 from dcgl.model.options import MAX_DRAWS
 from dcgl.planner.plan import Plan
@@ -32,17 +34,17 @@ def sample(
         message = f"{draws:,} draws at each of {points.size:,} points is over the limit of {MAX_DRAWS:,} in all"
         raise error("limit", measure.span, message, "ask for fewer: with draws = 10")
     table = torch.empty(len(measure.args), points.size, draws, dtype=torch.float64)
-    rng = generator(evaluation.seed, "sample")
+    rng = generator(evaluation.effort.seed, "sample")
     shares: Shares = {}
     for rows, indices in points.by_pattern(row_events(measure)):
         strategy, here = evaluation.runner.strategy(measure, rows, synthetic), points.take(indices)
-        found = evaluation.guard(strategy, here) if evaluation.guards else {}
-        known = knowns(strategy.plan, lambda term: evaluation.value(term, here, found))  # noqa: B023
+        found = evaluation.guarded(strategy, here)
+        known = knowns(strategy.plans[0], lambda term: evaluation.value(term, here, found))  # noqa: B023
         width, worth = max(1, 2**14 // max(draws, FEW_DRAWS)), torch.empty(here.size, dtype=torch.float64)
         for start in range(0, here.size, width):
             where = slice(start, min(here.size, start + width))
             table[:, indices[where]], worth[where], tried = _draw(
-                strategy.plan, evaluation, at(known, where), where.stop - start, draws, rng
+                strategy.plans[0], evaluation, at(known, where), where.stop - start, draws, rng
             )
             if (empty := np.flatnonzero(worth[where] == 0)).size:
                 raise impossible(measure, here, start + int(empty[0]), draws=tried)
@@ -56,14 +58,15 @@ def _draw(
     plan: Plan, evaluation: Evaluation, known: Knowns, size: int, draws: int, rng: torch.Generator
 ) -> tuple[Tensor, Tensor, int]:
     """The draws at some points, how many independent ones their pool was worth, and its size."""
-    runner, members = evaluation.runner, evaluation.members
+    runner, members = evaluation.runner, evaluation.effort.members
     population, chunk = runner.population(plan, members), max(2, runner.chunk(plan) // (members.size * size))
     each, wanted = max(2, ceil(draws / members.size)), POOL * max(draws, FEW_DRAWS)
+    factors = runner.module.factors_for(plan.factors)
     most = max(each, MAX_POOL // (members.size * size))
     while True:
         shapes = [(members.size, size, min(chunk, each - start)) for start in range(0, each, chunk)]
         outcomes = [
-            Execution(plan, runner.module, members, known, independent(plan, population, shape, rng)).run()
+            Execution(plan, factors, runner.module, members, known, independent(plan, population, shape, rng)).run()
             for shape in shapes
         ]
         values = torch.cat(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial, reduce
 
 from dcgl.data.study import Study
 from dcgl.diagnostics import Log, error
@@ -46,10 +47,12 @@ class Unfolded:
     targets: list[int]
     """The measure's expressions. None for a density, which has `point` in their place."""
     point: Events
+    assignments: list[tuple[t.Assignment, t.World, int]]
+    """Those that the measure reads, each with its world and its value."""
 
 
 def unfold(measure: t.Measure, rows: RowNodes, study: Study, jointly: bool = False) -> Unfolded:
-    """`jointly` lets the events of a P or a density merge worlds as evidence does, which suits a verdict alone."""
+    """`jointly` lets the events of a P or a density merge worlds as evidence does, and makes them its `point`."""
     graph = study.graph
     reader = _Reader(study, Worlds(graph))
     evidence, point = Events(), Events()
@@ -72,11 +75,8 @@ def unfold(measure: t.Measure, rows: RowNodes, study: Study, jointly: bool = Fal
     worlds = reader.worlds
     targets = [] if asks_events else [worlds.step(arg) for arg in (asked if measure.kind == "P" else measure.args)]
     if measure.kind == "P" and not asks_events:
-        conjunction = worlds.constant(1.0)
-        for index, target in enumerate(targets):
-            conjunction = worlds.apply("and", conjunction, target) if index else target
-        targets = [conjunction]
-    return Unfolded(measure, worlds, evidence, targets, point)
+        targets = [reduce(partial(worlds.apply, "and"), targets or [worlds.constant(1.0)])]
+    return Unfolded(measure, worlds, evidence, targets, point, worlds.assignments())
 
 
 def _depth(event: t.Term, graph: Graph) -> int:

@@ -36,6 +36,13 @@ class Admg:
             joined |= {name: joined[name] | clique if joined[name] else clique for name in clique}
         return joined
 
+    def setting(self, names: Nodes) -> "Admg":
+        """The graph of an experiment: these nodes have no parents, hidden or not."""
+        if not names:
+            return self
+        parents = {name: frozenset() if name in names else own for name, own in self.parents.items()}
+        return Admg(parents, tuple(clique - names for clique in self.cliques))
+
     @cached_property
     def order(self) -> dict[str, int]:
         return {name: index for index, name in enumerate(self.parents)}
@@ -68,15 +75,16 @@ class Admg:
 def project(study: Study) -> Study:
     """The study without the latents that have a learned node among their kin.
 
-    Their observed children become confounded, and are learned from the data even if the model writes them out.
+    Their observed children become confounded. What the model says of such a node's family and parameters holds given
+    the latent, and not given what is observed, so its distribution is learned afresh.
     """
     graph = study.graph
     unseen = _unseen(study)
     groups = [{name, *graph.children[name]} for name in unseen] + [set(names) for names in graph.confounders]
     learned = [name for group in groups for name in group if graph.nodes[name].is_learned or name in graph.parametric]
     kin = closure(learned, lambda name: (each for group in groups if name in group for each in group))
-    hidden = unseen & kin
-    if not hidden:
+    hidden, confounded = unseen & kin, {name for names in graph.confounders for name in names}
+    if not hidden and not confounded:
         return study
 
     def downward(names: Iterable[str]) -> tuple[str, ...]:
@@ -84,11 +92,12 @@ def project(study: Study) -> Study:
 
     nodes: dict[str, Node] = {}
     for name, node in graph.nodes.items():
-        if name not in hidden and hidden.isdisjoint(node.parents):
+        if node.is_input or (name not in hidden | confounded and hidden.isdisjoint(node.parents)):
             nodes[name] = node
         elif name not in hidden:
             parents = closure(node.parents, lambda each: graph.nodes[each].parents if each in hidden else ()) - hidden
-            family = node.distribution and replace(node.distribution, written=())
+            finite = node.family in ("Bernoulli", "Categorical", "Ordinal")
+            family = replace(node.distribution, written=()) if node.distribution and finite else None
             nodes[name] = Confounded(
                 name, node.span, graph.ordered(parents), family, source=node.source, settings=node.settings
             )

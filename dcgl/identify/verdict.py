@@ -7,6 +7,12 @@ from typing import Literal, get_args
 Verdict = Literal["specified", "identified", "assumed", "bounded", "refused"]
 STRENGTHS: tuple[Verdict, ...] = get_args(Verdict)
 
+Gap = Literal["", "coupling", "identity", "latent"]
+"""What the data leaves open that an assumption could settle: how a node's noise carries across worlds, a
+distribution under an intervention, or a latent itself."""
+
+REJECTION_LEVEL = 0.001
+
 
 @dataclass(frozen=True)
 class Judgement:
@@ -14,28 +20,27 @@ class Judgement:
     reasons: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()
     hint: str | None = None
-    """For a refusal, what would help."""
+    """Where there is no value, what would help."""
+    gap: Gap = ""
 
     @property
     def reason(self) -> str:
-        return "; ".join(self.reasons) or NO_REASON[self.verdict == "specified"]
+        if self.verdict == "specified":
+            return "every mechanism that it touches is written out"
+        return "; ".join(self.reasons) or "no intervention reaches it, so the data's distribution gives it"
 
 
-NO_REASON = (
-    "read from the data's distribution: no intervention reaches it",
-    "every mechanism that it touches is written out",
-)
-
-
-def refusal(reason: str, hint: str | None = None) -> Judgement:
-    return Judgement("refused", (reason,), hint=hint)
+def refusal(reason: str, hint: str | None = None, gap: Gap = "") -> Judgement:
+    return Judgement("refused", (reason,), hint=hint, gap=gap)
 
 
 def weakest(judgements: Iterable[Judgement]) -> Judgement:
     every = list(judgements)
     verdict = max((each.verdict for each in every), key=STRENGTHS.index, default=STRENGTHS[0])
+    worst = [each for each in every if each.verdict == verdict]
     if verdict == "refused":
-        return next(each for each in every if each.verdict == "refused")
-    reasons = dict.fromkeys(reason for each in every for reason in each.reasons)
+        return min(worst, key=lambda each: bool(each.gap))
+    reasons = dict.fromkeys(reason for each in (worst if verdict == "bounded" else every) for reason in each.reasons)
     assumptions = dict.fromkeys(assumption for each in every for assumption in each.assumptions)
-    return Judgement(verdict, tuple(reasons), tuple(assumptions))
+    gap: Gap = next((each.gap for each in every if each.gap), "")
+    return Judgement(verdict, tuple(reasons), tuple(assumptions), next((each.hint for each in worst), None), gap)

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
+from dcgl.diagnostics import Span
+from dcgl.identify.explicit import InputConfounder
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import fold
 from dcgl.model.graph import Graph, closure
@@ -42,6 +44,8 @@ class Instance:
     distribution: t.Distribution | None = field(compare=False)
     fresh: t.World | None = None
     """For a random intervention, the world that draws it."""
+    copy: int = 0
+    """Above 0 for a variable of a formula's sum, which is the node in no world."""
 
     @property
     def args(self) -> tuple[int, ...]:
@@ -49,7 +53,7 @@ class Instance:
 
     @property
     def noise(self) -> Hashable:
-        return self.node, self.fresh
+        return self.node, self.fresh, self.copy
 
 
 Step = Known | Apply | Instance
@@ -79,6 +83,8 @@ class Worlds:
 
     def apply(self, name: str, *args: int) -> int:
         terms = [step.term for arg in args if isinstance(step := self.steps[arg], Known)]
+        if name == "and" and any(isinstance(term, t.Const) and not term.value for term in terms):
+            return self.constant(0.0)
         if name == "if" and isinstance(condition := getattr(self.steps[args[0]], "term", None), t.Const):
             return args[1] if condition.value else args[2]
         if len(terms) == len(args) and isinstance(
@@ -88,10 +94,10 @@ class Worlds:
         return self.add(Apply(name, args))
 
     def constant(self, value: t.Level) -> int:
-        return self.add(Known(t.Const(value, span=next(iter(self.graph.nodes.values())).span)))
+        return self.add(Known(t.Const(value, span=Span(self.graph.source))))
 
     def step(self, term: t.Term, world: t.World = ACTUAL) -> int:
-        return self._term(term, lambda name: self.value(name, world))
+        return self.compute(term, lambda name: self.value(name, world))
 
     def value(self, node: str, world: t.World = ACTUAL) -> int:
         """The node in the world."""
@@ -122,8 +128,16 @@ class Worlds:
         if node.formula:
             return self._named(self.step(node.formula, world), name, world)
         parents = () if node.is_written else tuple(self.value(each, world) for each in self.graph.ordered(node.parents))
+        if isinstance(node, InputConfounder):
+            parents += tuple(map(self.value, node.reads_actual))
         written = self._written(node.distribution, lambda parent: self.value(parent, world))
         return self._named(self.add(Instance(name, parents, written, node.distribution)), name, world)
+
+    def copy_of(self, name: str) -> int:
+        """A new variable for a sum over the node."""
+        number, span = self.add(Instance(name, (), (), None, copy=1 + len(self.steps))), self.graph.nodes[name].span
+        self.origins[number] = t.In(ACTUAL, t.Var(f"{name}′", span=span), span=span)
+        return number
 
     def assignments(self) -> list[tuple[t.Assignment, t.World, int]]:
         """Every assignment that has been read so far, with its world and its value."""
@@ -143,25 +157,26 @@ class Worlds:
 
         if isinstance(value, t.Distribution):
             return self._named(self.add(Instance(name, (), self._written(value, read), value, world)), name, world)
-        return self._term(value, read)
+        return self.compute(value, read)
 
     def _written(
         self, family: t.Distribution | None, read: Callable[[str], int]
     ) -> tuple[tuple[str, tuple[int, ...]], ...]:
         written = family.written if family else ()
         items = [(name, term.items if isinstance(term, t.Vector) else (term,)) for name, term in written]
-        return tuple((name, tuple(self._term(term, read) for term in terms)) for name, terms in items)
+        return tuple((name, tuple(self.compute(term, read) for term in terms)) for name, terms in items)
 
-    def _term(self, term: t.Term, read: Callable[[str], int]) -> int:
+    def compute(self, term: t.Term, read: Callable[[str], int]) -> int:
+        """The step for a term, given the step for each node that it reads outside brackets."""
         match term:
             case t.Var(name):
                 return read(name)
             case t.In(world, body):
                 return self.step(body, world)
             case t.Op(name, args):
-                return self.apply(name, *[self._term(arg, read) for arg in args])
+                return self.apply(name, *[self.compute(arg, read) for arg in args])
             case t.Lookup(args, keys, values):
-                return self.add(Apply("lookup", tuple([self._term(arg, read) for arg in args + values]), keys))
+                return self.add(Apply("lookup", tuple([self.compute(arg, read) for arg in args + values]), keys))
         return self.add(Known(term))
 
     def _named(self, step: int, name: str, world: t.World) -> int:

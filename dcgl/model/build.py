@@ -70,8 +70,6 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
         nodes |= {node.name: node for node in _nodes(statement, scope, questions)}
     for statement in each("group"):
         _node_names(statement.children[1].children, scope, log)
-    for statement in each("assume"):
-        log.unsupported(statement.span, "`assume`")
 
     settings = read_settings((statement.children[0] for statement in each("set")), log)
     for text in overrides:
@@ -84,6 +82,7 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
         _params(nodes, scope, log),
         _data(each("data"), scope, questions),
         Options().updated(settings),
+        questions.assumptions([statement.children[0] for statement in each("assume")], scope),
     )
     queries = [questions.declared_query(it.name, scope) for it in scope.declared.values() if it.kind == "query"]
     assertions = []
@@ -266,6 +265,8 @@ def _data(statements: list[Syntax], scope: Scope, questions: Questions) -> Data 
                     data = replace(data, survey=column)
                 case "cluster":
                     data = replace(data, cluster=column)
+                case "regime":
+                    data = replace(data, regime=column)
                 case _:
                     raise unsupported(clause.span, f"`{clause.kind}`")
     return data

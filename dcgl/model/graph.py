@@ -67,8 +67,20 @@ class Data:
     weight: t.Var | None = None
     survey: t.Var | None = None
     cluster: t.Var | None = None
+    regime: t.Var | None = None
     missing: tuple[t.Level, ...] | None = None
     encoding: str | None = None
+
+
+@dataclass(frozen=True)
+class Assumption:
+    kind: str
+    """`linear`, `monotone` or `model`. The last names no nodes."""
+    cause: str = ""
+    effect: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind}({self.cause} -> {self.effect})" if self.cause else self.kind
 
 
 @dataclass(frozen=True)
@@ -78,6 +90,7 @@ class Query:
     term: t.Term
     sweeps: tuple[t.Sweep, ...] = ()
     settings: Settings = field(default_factory=dict)
+    assumptions: tuple[Assumption, ...] = ()
 
     @property
     def is_sample(self) -> bool:
@@ -102,6 +115,7 @@ class Graph:
     params: dict[str, Span]
     data: Data | None
     options: Options
+    assumptions: tuple[Assumption, ...] = ()
 
     @cached_property
     def order(self) -> dict[str, int]:

@@ -18,7 +18,7 @@ def show_level(level: t.Level) -> str:
 
 
 def show_name(name: str) -> str:
-    return name if name.isidentifier() and name not in ("if", "not", "true", "false") else f"`{name}`"
+    return name if name.rstrip("′").isidentifier() and name not in ("if", "not", "true", "false") else f"`{name}`"
 
 
 def show_world(world: t.World) -> str:
@@ -82,7 +82,7 @@ def _atom(term: t.Term) -> str:
             return f"grid({show_name(node)}, {size})"
         case t.RowsOf(path, nodes):
             return f"rows({', '.join([*([show_level(path.name)] if path else []), *map(show_name, nodes)])})"
-    return "?"
+    return "?" if isinstance(term, t.Invalid) else str(term)
 
 
 def _distribution(term: t.Distribution) -> str:

@@ -1,21 +1,23 @@
 """Syntax to terms, for queries and assertions: measures, worlds and sweeps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
 import numpy as np
 
-from dcgl.diagnostics import DcglError, Span, error
+from dcgl.diagnostics import DcglError, Span, error, listed, nearest
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.distributions import distribution
 from dcgl.model.expressions import MAX_TERMS, REDUCERS, Expressions, Place, operation
-from dcgl.model.graph import Assertion, Query
+from dcgl.model.graph import Assertion, Assumption, Query
 from dcgl.model.options import read_settings
 from dcgl.model.printer import show, show_name, show_world
 from dcgl.model.scope import Scope, path_beside
 from dcgl.syntax.tree import Syntax
+
+ASSUMPTIONS = {"linear": "linear(cause -> effect)", "monotone": "monotone(cause -> effect)", "model": "model"}
 
 
 @dataclass
@@ -37,16 +39,29 @@ class Questions(Expressions):
 
     def query(self, name: str, question: Syntax, scope: Scope) -> Query:
         body = question.children[0]
-        if assuming := question.part("assuming"):
-            self.log.unsupported(assuming.span, "`assuming`")
-        options = question.part("options")
+        assuming, options = question.part("assuming"), question.part("options")
+        assumptions = self.assumptions(assuming.children if assuming else (), scope)
         settings = read_settings(options.children if options else (), self.log)
         with self.log.catching():
             sweeps, inner = self._sweeps(question.parts("sweep"), scope, shown=True)
             term = self.scalar(body, inner, "query")
             _check_samples(term)
-            return Query(name, body.span, term, sweeps, settings)
+            return Query(name, body.span, term, sweeps, settings, assumptions)
         return Query(name, body.span, t.Invalid(span=body.span))
+
+    def assumptions(self, syntaxes: Iterable[Syntax], scope: Scope) -> tuple[Assumption, ...]:
+        found = []
+        for syntax in syntaxes:
+            kind, *ends = syntax.children
+            with self.log.catching():
+                if kind.text not in ASSUMPTIONS:
+                    hint = nearest(kind.text, ASSUMPTIONS) or f"the assumptions are {listed(ASSUMPTIONS.values())}"
+                    raise error("unknown-assumption", kind.span, f"there is no assumption called {kind.text}", hint)
+                nodes = [scope.node(end) for end in ends]
+                if len(set(nodes)) != (0 if kind.text == "model" else 2):
+                    raise error("arguments", syntax.span, f"write {ASSUMPTIONS[kind.text]}")
+                found.append(Assumption(kind.text, *nodes))
+        return tuple(found)
 
     def assertion(self, statement: Syntax, scope: Scope) -> Assertion:
         self._lifted = []

@@ -84,13 +84,20 @@ class Answer:
         """A row for each point of the sweep, or for each draw of a sample. Sweep variables come first."""
         import pandas
 
-        columns = ["value", "low", "high", "mc_error", "flags"]
+        columns = ["value", "low", "high", "lower_bound", "upper_bound", "mc_error", "flags"]
         rows: list[tuple[Any, ...]] = []
         for result in self.results:
             at = tuple(result.at.values())
             if result.samples is None:
                 rows.append(
-                    (*at, result.value, *(result.interval or (None, None)), result.mc_error, " ".join(result.flags))
+                    (
+                        *at,
+                        result.value,
+                        *(result.interval or (None, None)),
+                        *(result.bounds or (None, None)),
+                        result.mc_error,
+                        " ".join(result.flags),
+                    )
                 )
             else:
                 columns = list(result.samples)

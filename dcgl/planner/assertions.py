@@ -6,10 +6,12 @@ import numpy as np
 
 from dcgl.diagnostics import Diagnostic, listed
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import encode, evaluate
+from dcgl.model.arithmetic import encode, evaluate_on
 from dcgl.model.graph import Assertion
 from dcgl.model.printer import show_level
 from dcgl.planner.answer import Answer, Result
+from dcgl.planner.estimand import Range, rewritten
+from dcgl.planner.ranges import combined, point
 
 
 def failure(assertion: Assertion, answers: Mapping[str, Answer]) -> Diagnostic | None:
@@ -36,21 +38,42 @@ def failure(assertion: Assertion, answers: Mapping[str, Answer]) -> Diagnostic |
             for each in matching[tuple(at[each] for each in shared)]
         ]
 
-    def column(term: t.Term) -> np.ndarray:
-        assert isinstance(term, t.Answered)
-        values = [results[names.index(term.name)].value for _, results in cases]
-        return np.array([np.nan if value is None else encode(value) for value in values])
-
-    holds = np.broadcast_to(evaluate(np, assertion.condition, column) == 1, len(cases))
+    # Each answer stands as a column for each end of its bounds, and the condition must hold at its worst.
+    columns: dict[str, np.ndarray] = {}
+    for index, name in enumerate(names):
+        ends = np.array([_ends(results[index]) for _, results in cases])
+        columns |= {f"{side} {name}": ends[:, side] for side in (0, 1)}
+    truth = _range(assertion.condition, {name for name in names if answers[name].verdict == "bounded"})
+    if truth is None:
+        return failed("bounds cannot be carried through it")
+    holds = np.broadcast_to(evaluate_on(columns, truth.low) == 1, len(cases))
     if holds.all():
         return None
     at, results = cases[int(holds.argmin())]
-    values = [
-        f"{titles.get(name, name)} is {_shown(result.value)}" for name, result in zip(names, results, strict=True)
-    ]
+    values = [f"{titles.get(name, name)} is {_shown(result)}" for name, result in zip(names, results, strict=True)]
     place = f" at {listed(f'{name} = {show_level(value)}' for name, value in at.items())}" if at else ""
     return failed((listed(values) or "it is false") + place)
 
 
-def _shown(value: t.Level | None) -> str:
-    return "not a number" if value is None else show_level(value) if isinstance(value, str) else f"{value:.6g}"
+def _ends(result: Result) -> tuple[float, float]:
+    if result.value is None:
+        return result.bounds or (np.nan, np.nan)
+    return encode(result.value), encode(result.value)
+
+
+def _range(term: t.Term, bounded: set[str]) -> Range | None:
+    def column(each: t.Term, side: int = 0) -> t.Term | None:
+        return t.Var(f"{side} {each.name}", span=each.span) if isinstance(each, t.Answered) else None
+
+    if bounded.isdisjoint(each.name for each in t.walk(term) if isinstance(each, t.Answered)):
+        return point(rewritten(term, column))
+    if (low := column(term)) and (high := column(term, 1)):
+        return Range(low, high)
+    args = [found for arg in t.children(term) if (found := _range(arg, bounded))]
+    return combined(term.name, args, term.span) if isinstance(term, t.Op) and len(args) == len(term.args) else None
+
+
+def _shown(result: Result) -> str:
+    if result.value is None:
+        return f"between {result.bounds[0]:.6g} and {result.bounds[1]:.6g}" if result.bounds else "not a number"
+    return show_level(result.value) if isinstance(result.value, str) else f"{result.value:.6g}"

@@ -2,8 +2,11 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
 from typing import Literal
 
+from dcgl.identify.formulas import Regime
 from dcgl.identify.worlds import Apply, Known
 from dcgl.model import terms as t
 
@@ -14,6 +17,8 @@ class FactorKey:
 
     target: str
     predictors: tuple[str, ...]
+    regime: Regime = field(default_factory=Regime)
+    """Which rows show it, apart from leaving out those in which the target itself is set."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Draw:
     how: Literal["sample", "enumerate", "observe", "abduct"] = "sample"
     value: int | None = None
     bounds: tuple[tuple[str, int], ...] = ()
-    levels: int = 0
+    levels: tuple[float, ...] = ()
     shared: bool = False
     """Whether another draw in the plan has the same noise."""
     gumbel: bool = False
@@ -61,7 +66,7 @@ class Draw:
     @property
     def uniforms(self) -> int:
         """How many random numbers it takes."""
-        return self.levels if self.gumbel else int(self.how == "sample")
+        return len(self.levels) if self.gumbel else int(self.how == "sample")
 
     @property
     def args(self) -> tuple[int, ...]:
@@ -89,44 +94,111 @@ class Beyond:
     args: tuple[int]
 
 
-Step = Known | Apply | Mechanism | Cell | Draw | Closed | Beyond
+@dataclass(frozen=True)
+class Choice:
+    """Branches over some values, whose weights an elimination supplies."""
+
+    levels: tuple[float, ...]
+    args: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Given:
+    """In the plan of an integral, a step of the plan around it."""
+
+    args: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Divisor:
+    """One over the total weight of another plan, which is run afresh for each value of the steps that it is given."""
+
+    plan: "Plan"
+
+    @property
+    def args(self) -> tuple[int, ...]:
+        return tuple(number for number, step in self.plan.steps.items() if isinstance(step, Given))
+
+
+Step = Known | Apply | Mechanism | Cell | Draw | Closed | Beyond | Choice | Given | Divisor
+
+
+@dataclass(frozen=True)
+class Elimination:
+    """Variable elimination. Each table is a plan that branches over its variables, and gives their weights."""
+
+    tables: tuple["Plan", ...]
+    order: tuple[int, ...]
+    """The variables to sum out, by their steps' numbers. `ROWS` stands for the row of the inputs."""
+    size: int
+    """The entries in the largest table on the way."""
+
+
+ROWS = 2**62
 
 
 @dataclass(frozen=True)
 class Plan:
     steps: dict[int, Step]
     """In the order in which they run."""
-    outputs: tuple[int, ...]
+    outputs: tuple[int, ...] = ()
     filters: tuple[int, ...] = ()
     slopes: tuple[int, ...] = ()
+    """Steps whose size multiplies the weight."""
+    elimination: Elimination | None = None
     names: dict[int, t.In] = field(default_factory=dict, compare=False)
 
-    @property
-    def cells(self) -> tuple[str, ...]:
-        return tuple(sorted(step.node for step in self.steps.values() if isinstance(step, Cell)))
+    @cached_property
+    def every_step(self) -> list[tuple[int, Step]]:
+        """Its own steps, and those of the plans inside it."""
+        inner = [step.plan for step in self.steps.values() if isinstance(step, Divisor)]
+        inner += self.elimination.tables if self.elimination else ()
+        return [*(each for plan in inner for each in plan.every_step), *self.steps.items()]
 
-    @property
+    @cached_property
+    def cells(self) -> tuple[str, ...]:
+        return tuple(sorted({step.node for _, step in self.every_step if isinstance(step, Cell)}))
+
+    @cached_property
+    def factors(self) -> list[FactorKey]:
+        return sorted({step.factor for _, step in self.every_step if isinstance(step, Mechanism) and step.factor})
+
+    @cached_property
     def draws(self) -> list[Draw]:
         return [step for step in self.steps.values() if isinstance(step, Draw)]
 
-    @property
-    def factors(self) -> list[FactorKey]:
-        return sorted({step.factor for step in self.steps.values() if isinstance(step, Mechanism) and step.factor})
+    @cached_property
+    def variables(self) -> dict[int, int]:
+        """The steps that it branches over, each with its number of levels. The first changes fastest."""
+        return {
+            number: len(step.levels)
+            for number, step in self.steps.items()
+            if isinstance(step, Choice) or (isinstance(step, Draw) and step.how == "enumerate")
+        }
 
     @property
+    def branches(self) -> int:
+        return prod(self.variables.values())
+
+    @property
+    def reads_rows(self) -> bool:
+        return any(isinstance(step, Cell) for step in self.steps.values())
+
+    @cached_property
     def is_random(self) -> bool:
-        return any(draw.uniforms for draw in self.draws)
+        return any(isinstance(step, Draw) and step.uniforms for _, step in self.every_step)
 
-    @property
+    @cached_property
     def is_weighted(self) -> bool:
-        return bool(self.filters) or any(draw.how == "observe" or draw.bounds for draw in self.draws)
+        return bool(self.filters or self.slopes) or any(draw.how == "observe" or draw.bounds for draw in self.draws)
 
     @property
     def method(self) -> str:
-        if any(draw.shared and (draw.how == "observe" or draw.bounds) for draw in self.draws):
+        draws = [step for _, step in self.every_step if isinstance(step, Draw)]
+        if any(draw.shared and (draw.how == "observe" or draw.bounds) for draw in draws):
             return "abduction"
         if not self.is_random:
-            return "enumeration"
+            return "variable elimination" if self.elimination else "enumeration"
         return "likelihood weighting" if self.is_weighted else "sampling"
 
 
@@ -143,7 +215,8 @@ class Guard:
 class Strategy:
     """How one measure is answered."""
 
-    plan: Plan
+    plans: tuple[Plan, ...]
+    """Their values add up. There are several where the summands of an expectation take different formulas."""
     evidence: Plan | None = None
-    """For a density, the plan for the evidence alone, by whose total weight it is divided."""
-    guard: Guard | None = None
+    """If there is one, the measure is the plan's total weight divided by this one's, as a density is."""
+    guards: tuple[Guard, ...] = ()

@@ -1,131 +1,145 @@
-"""Verdicts for whole queries, and a strategy for each of their measures."""
+"""A strategy for each measure."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property, reduce
-from itertools import product
+from collections.abc import Collection, Iterable
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from dcgl.data.study import Study
-from dcgl.diagnostics import Log, error
-from dcgl.identify.districts import Districts, districts_of
-from dcgl.identify.events import Events, RowNodes, Unfolded, unfold
+from dcgl.identify.events import Events, RowNodes, unfold
+from dcgl.identify.explicit import explicit, predictors_of
+from dcgl.identify.factorisation import Factorisation
+from dcgl.identify.formulas import Regime
 from dcgl.identify.judge import Judge
-from dcgl.identify.verdict import Judgement, weakest
-from dcgl.identify.worlds import Apply, Instance
+from dcgl.identify.projection import admg_of, project
+from dcgl.identify.tian import pillow
 from dcgl.model import terms as t
-from dcgl.model.graph import Query
 from dcgl.planner.builder import Builder
-from dcgl.planner.plan import Beyond, Closed, Guard, Mechanism, Plan, Strategy
-from dcgl.planner.sweeps import Rows, row_events, rows_of
+from dcgl.planner.estimand import Estimand, Extreme, Slope
+from dcgl.planner.expansion import Expansion
+from dcgl.planner.guards import cell_guard, value_guard
+from dcgl.planner.plan import FactorKey, Guard, Plan, Strategy
 
-METHODS = ("enumeration", "sampling", "likelihood weighting", "abduction")
+METHODS = ("enumeration", "variable elimination", "sampling", "likelihood weighting", "abduction")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Planner:
     study: Study
-    finite: Mapping[str, int] = field(default_factory=dict)
-    """Nodes whose fitted unit has turned out to have few levels, and how many."""
+    fits_latents: bool = False
+    """Whether the latents are fitted and taken as true, which makes them nodes like any other."""
+    finite: Collection[FactorKey] = ()
+    """The factors whose unit has turned out to have finitely many levels."""
 
     @cached_property
-    def districts(self) -> Districts:
-        return districts_of(self.study)
+    def observed(self) -> Study:
+        """The study whose nodes get factors."""
+        return self.study if self.fits_latents else project(self.study)
 
-    def measures(self, query: Query, log: Log) -> Iterator[tuple[t.Measure, RowNodes]]:
-        """Each measure in the query, once for each set of nodes that its rows give."""
-        terms = [each for root in (*query.sweeps, query.term) for each in t.walk(root)]
-        rows: dict[str, Rows] = {
-            each.name: rows_of(each.values, self.study, log)
-            for each in terms
-            if isinstance(each, t.Sweep) and isinstance(each.values, t.RowsOf)
-        }
-        for each in terms:
-            if isinstance(each, t.Field) and (table := rows[each.row].table) and each.node not in table.values:
-                raise error("unknown-column", each.span, f"these rows have no column for {each.node}")
-        for measure in dict.fromkeys(each for each in terms if isinstance(each, t.Measure)):
-            names = row_events(measure)
-            for patterns in product(*(rows[name].patterns for name in names)):
-                yield measure, dict(zip(names, patterns, strict=True))
+    @cached_property
+    def keys(self) -> dict[str, FactorKey]:
+        """Each learned node's own factor, for those that the data shows. A confounded node's has more than parents."""
+        study, keys = self.observed, {}
+        admg, settable = admg_of(study), frozenset().union(*study.regimes)
+        for name, node in study.graph.nodes.items():
+            if node.is_written or node.is_input:
+                continue
+            district = admg.district([name])
+            given = pillow(study.graph, admg, name, district) if len(district) > 1 else predictors_of(node, study.graph)
+            if study.table and not self.fits_latents:
+                given = tuple(each for each in given if each in study.table.values)
+            regime = Regime(free=admg.ordered(district & settable - {name}))
+            if any(regime.admits(row) and name not in row for row in study.regimes):
+                keys[name] = FactorKey(name, given, regime)
+        return keys
 
-    def judge(self, query: Query, log: Log) -> Judgement:
-        judge = Judge(self.study, self.districts, self.study.graph.options.updated(query.settings))
-        judgements = [judge.measure(measure, rows) for measure, rows in self.measures(query, log)]
-        return weakest(judgements + [judge.param(name) for name in t.params_in(query.term)])
+    def judge(self, settings: dict[str, object] | None = None) -> Judge:
+        return Judge(self.study, self.observed, self.study.graph.options.updated(settings or {}), self.fits_latents)
+
+    def knowing(self, finite: Collection[FactorKey]) -> "Planner":
+        known = copy(self)
+        known.finite = finite
+        return known
+
+    @cached_property
+    def with_latents(self) -> "Planner":
+        """The planner for `assuming model`."""
+        study = explicit(self.study)
+        data = study.graph.data and replace(study.graph.data, where=None)
+        return Planner(replace(study, graph=replace(study.graph, data=data)), fits_latents=True)
 
     def strategy(self, measure: t.Measure, rows: RowNodes, synthetic: bool = False) -> Strategy:
-        """`synthetic` draws the inputs from their fitted density, and not from the rows."""
-        unfolded = unfold(measure, rows, self.study)
-        assignments = unfolded.worlds.assignments()
-        builder = Builder(self.study, self.districts, self.finite, unfolded)
-        evidence = builder.prepare(unfolded.targets, unfolded.point, synthetic)
-        close, branch = measure.kind in ("E", "P"), measure.kind != "sample"
-        plan = builder.plan(unfolded.targets, [evidence, unfolded.point], close, branch)
-        alone = builder.plan([], [evidence]) if measure.kind.endswith("density") else None
-        return Strategy(plan, alone, self._guard(unfolded, assignments, plan))
-
-    def _guard(
-        self, unfolded: Unfolded, assignments: list[tuple[t.Assignment, t.World, int]], plan: Plan
-    ) -> Guard | None:
-        """Checks of the values that are assigned or observed upstream of a conditioner."""
-        graph, worlds, table = self.study.graph, unfolded.worlds, self.study.table
-        learners = {key.target for key in plan.factors}
-        if not learners or table is None:
-            return None
-        builder = Builder(self.study, self.districts, self.finite, unfolded)
-        checks: dict[tuple[str, str], list[int]] = {}
-
-        def check(kind: str, name: str, step: Closed | Beyond, *conditions: int) -> None:
-            both = reduce(lambda a, b: builder.add(Apply("and", (a, b))), conditions, builder.add(step))
-            checks.setdefault((kind, name), []).append(both)
-
-        for assignment, world, value in assignments:
-            name, node = assignment.node, graph.nodes[assignment.node]
-            affected = learners & graph.descendants(graph.children[name])
-            if not affected or name not in table.values:
-                continue
-            natural = worlds.natural(name, world)
-            seen = worlds.pins.get(natural)
-            if value in (natural, seen):
-                continue
-            differs = [] if seen is None else [builder.add(Apply("ne", (value, seen)))]
-            instance = worlds.steps[natural]
-            if node.formula or node.is_input or not isinstance(instance, Instance):
-                mechanism = builder.conditional(name, self._companions(name, affected), world)
-            elif node.is_written and name in self.districts.confounded:
-                continue
-            else:
-                mechanism = builder.mechanism(instance, world)
-            check("unusual", name, Closed("unusual", (mechanism, value)), *differs)
-            check("beyond", name, Beyond(name, (value,)))
-            if node.is_written and node.parents and not node.formula:
-                check("impossible", name, Closed("impossible", (mechanism, value)))
-        for number, value in (unfolded.evidence.exact | unfolded.point.exact).items():
-            name = worlds.instances([number])[number].node
-            if name in table.values and value in worlds.fixed and learners & graph.descendants([name]):
-                check("beyond", name, Beyond(name, (value,)))
-        for step in plan.steps.values():
-            if not isinstance(step, Mechanism) or not step.factor or graph.nodes[step.node].is_input:
-                continue
-            if step.predictors and all(self.study.domains[each].levels for each in step.factor.predictors):
-                check("unseen", step.node, Closed("unseen", (builder.add(step),)))
-        if not checks:
-            return None
-        outputs = [reduce(lambda a, b: builder.add(Apply("or", (a, b))), steps) for steps in checks.values()]
-        return Guard(builder.plan(outputs, [builder.prepare(outputs, Events())]), tuple(checks))
-
-    def _companions(self, name: str, affected: set[str]) -> set[str]:
-        """What stands in for the parents of an input or a deterministic node: the others that act beside it."""
-        graph, table = self.study.graph, self.study.table
-        assert table is not None
-        if graph.nodes[name].is_input:
-            others = graph.ancestors(affected).intersection(graph.inputs)
+        """For a measure that is not refused. `synthetic` draws the inputs from their fitted density, not the rows."""
+        derivation = self.judge().measure(measure, rows)
+        parts, guards = derivation.parts, []
+        study, unfolded = parts[0].study, parts[0].unfolded
+        plans: tuple[Plan, ...]
+        alone: Plan | None
+        if derivation.divisor:
+            plans, alone = (self._total(parts[0]),), self._total(derivation.divisor)
+            unfolded, evidence = unfold(measure, rows, study), Events()
         else:
-            others = {parent for each in affected for parent in graph.nodes[each].parents}
-        return {
-            each for each in others - graph.descendants([name]) if each in table.values and each not in self.study.gaps
-        }
+            # Summands that each take a formula cannot share one plan.
+            groups = [[part] for part in parts] if any(part.pieces for part in parts) else [list(parts)]
+            built = [self._planned(group, len(groups) == 1, synthetic) for group in groups]
+            plans, alone = tuple(plan for plan, _, _ in built), built[0][1]
+            guards, evidence = [guard for _, _, found in built for guard in found], _bearing_evidence(parts)
+        if learners := {key.target for plan in plans for key in plan.factors}:
+            guards += value_guard(Builder(study, self.keys, self.finite, unfolded), learners, evidence)
+        return Strategy(plans, alone, tuple(guards))
+
+    def _planned(
+        self, parts: list[Factorisation], whole: bool, synthetic: bool
+    ) -> tuple[Plan, Plan | None, list[Guard]]:
+        unfolded, builder = parts[0].unfolded, self._builder(parts[0], normalised=True)
+        kind, targets = unfolded.measure.kind, unfolded.targets if whole else [*parts[0].roots]
+        evidence = builder.place_inputs(targets, _bearing_evidence(parts), unfolded.point, synthetic)
+        plan = builder.plan(targets, [evidence, unfolded.point], close=kind in ("E", "P"), branch=kind != "sample")
+        alone = builder.plan([], [evidence]) if kind.endswith("density") else None
+        return plan, alone, cell_guard(builder, plan, evidence)
+
+    def _total(self, part: Factorisation) -> Plan:
+        """The plan whose total weight is the probability of some events."""
+        builder = self._builder(part, normalised=False)
+        builder.place_inputs([], Events(), part.unfolded.point)
+        return builder.plan([], [part.unfolded.point])
+
+    def _builder(self, part: Factorisation, normalised: bool) -> Builder:
+        builder = Builder(part.study, self.keys, self.finite, part.unfolded)
+        assert isinstance(part.pieces, list)
+        Expansion(builder, part, normalised).expand(part.pieces)
+        return builder
 
 
-def method_of(strategies: list[Strategy]) -> str | None:
-    """The most involved routine among them."""
-    return max((each.plan.method for each in strategies), key=METHODS.index, default=None)
+def method_of(estimand: Estimand, strategies: Iterable[Strategy]) -> str:
+    """The most involved routine that the answer takes."""
+    kinds = {type(part) for term in ([estimand.term] if estimand.term else estimand.terms) for part in t.walk(term)}
+    if Extreme in kinds:
+        return "linear programming"
+    if Slope in kinds:
+        return "instrumental variables"
+    methods = [plan.method for each in strategies for plan in each.plans]
+    return max(methods, key=METHODS.index, default="maximum likelihood" if t.Param in kinds else "arithmetic")
+
+
+def _bearing_evidence(parts: Collection[Factorisation]) -> Events:
+    """The evidence that bears on the targets, and any other that the model could show to be impossible."""
+    first, bearing = next(iter(parts)), set().union(*(part.bearing for part in parts))
+    worlds, evidence, nodes = first.unfolded.worlds, first.unfolded.evidence, first.study.graph.nodes
+    has_formulas = any(part.pieces for part in parts)
+
+    def is_kept(number: int, fallible: bool = False) -> bool:
+        if number in bearing:
+            return True
+        value = evidence.exact.get(number, number)
+        upstream = [nodes[each.node] for each in worlds.instances(worlds.ancestors([number, value])).values()]
+        entangled = any(first.is_tied(node.name) or (node.is_input and has_formulas) for node in upstream)
+        unshown = any(all(node.name in regime for regime in first.study.regimes) for node in upstream)
+        return not (entangled or unshown) and (fallible or any(node.is_written for node in upstream))
+
+    return Events(
+        {number: value for number, value in evidence.exact.items() if is_kept(number)},
+        {number: bounds for number, bounds in evidence.ranges.items() if is_kept(number)},
+        [number for number in evidence.filters if is_kept(number, fallible=True)],
+        [number for number in evidence.slopes if number in bearing or number in worlds.fixed],
+    )

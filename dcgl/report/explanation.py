@@ -5,44 +5,62 @@ from dcgl.identify.worlds import Apply, Known
 from dcgl.model import terms as t
 from dcgl.model.graph import Query
 from dcgl.model.printer import OPERATORS, show, show_name, show_world
-from dcgl.planner.plan import Cell, Closed, Draw, Mechanism, Plan
+from dcgl.planner.estimand import Estimand
+from dcgl.planner.plan import ROWS, Cell, Closed, Divisor, Draw, Mechanism, Plan
 from dcgl.planner.planner import Planner
+from dcgl.planner.resolver import measures, rows_in
 
 
-def explain(query: Query, planner: Planner, refused: bool) -> list[str]:
-    lines = [f"estimand: {' '.join(map(show, (query.term, *query.sweeps)))}"]
-    measures = list(planner.measures(query, Log()))
-    for measure, rows in [] if refused else measures:
-        plan = planner.strategy(measure, rows).plan
-        if len(measures) > 1:
-            lines.append(
-                f"measure: {show(measure)}"
-                + "".join(f", where {row} gives {listed(nodes)}" for row, nodes in rows.items())
-            )
-        lines += ["  " * (len(measures) > 1) + line for line in _describe(measure, plan, planner)]
+def explain(query: Query, estimand: Estimand, planner: Planner) -> list[str]:
+    lines = [f"estimand: {' '.join(map(show, (estimand.term or query.term, *query.sweeps)))}"]
+    if estimand.bounds:
+        lines += [f"lower bound: {show(estimand.bounds.low)}", f"upper bound: {show(estimand.bounds.high)}"]
+    cases = list(measures([estimand.term] if estimand.term else estimand.terms, rows_in(query, planner.study, Log())))
+    for measure, rows in cases:
+        plans = planner.strategy(measure, rows).plans
+        described = _overview(measure, plans, planner)
+        for index, plan in enumerate(plans, 1):
+            described += [f"routine{f' for summand {index}' * (len(plans) > 1)}: {plan.method}", *_steps(plan)]
+        if len(cases) > 1:
+            where = "".join(f", where {row} gives {listed(nodes)}" for row, nodes in rows.items())
+            described = [f"measure: {show(measure)}{where}", *(f"  {line}" for line in described)]
+        lines += described
     return lines
 
 
-def _describe(measure: t.Measure, plan: Plan, planner: Planner) -> list[str]:
-    graph = planner.study.graph
+def _overview(measure: t.Measure, plans: tuple[Plan, ...], planner: Planner) -> list[str]:
     named = dict.fromkeys(each.world for each in t.walk(measure) if isinstance(each, t.In) and each.world)
-    read = {plan.names[number].body for number in plan.steps if number in plan.names}
-    used = {step.node for step in plan.steps.values() if isinstance(step, Mechanism | Cell)} | set(t.names_in(measure))
-    used |= {each.name for each in read if isinstance(each, t.Var)} | {each.node for world in named for each in world}
-    used |= {name for key in plan.factors for name in key.predictors}
-    lines = [f"worlds: {', '.join(['actual', *(f'[{show_world(world)}]' for world in named)])}"]
-    lines.append(f"pruned: {listed((name for name in graph.nodes if name not in used), 30) or 'nothing'}")
-    lines.append(f"routine: {plan.method}")
+    used = {*t.names_in(measure), *(each.node for world in named for each in world)}
+    for plan in plans:
+        used.update(step.node for _, step in plan.every_step if isinstance(step, Mechanism | Cell))
+        used.update(
+            name
+            for number, _ in plan.every_step
+            if number in plan.names
+            for name in t.names_in(plan.names[number].body)
+        )
+        used.update(name for key in plan.factors for name in key.predictors)
+    worlds = ", ".join(["actual", *(f"[{show_world(world)}]" for world in named)])
+    pruned = listed((name for name in planner.study.graph.nodes if name not in used), 30)
+    return [f"worlds: {worlds}", f"pruned: {pruned or 'nothing'}"]
+
+
+def _steps(plan: Plan) -> list[str]:
     steps = [f"take {listed(map(show_name, plan.cells), 30)} from the rows of the data"] if plan.cells else []
+    if elimination := plan.elimination:
+        names = ["the rows" if number == ROWS else _value(number, plan) for number in elimination.order]
+        steps.append(f"sum out {listed(names, 30) or 'nothing'}, in tables of at most {elimination.size:,} entries")
     for number, step in plan.steps.items():
         if isinstance(step, Draw):
             steps.append(_draw(step, plan))
         elif isinstance(step, Closed):
             value = f" {OPERATORS[step.kind][0]} {_value(step.args[1], plan)}" if step.args[1:] else ""
             steps.append(f"take {'P' if value else 'E'}({_mechanism(step.args[0], plan, value)}) in closed form")
+        elif isinstance(step, Divisor):
+            steps.append("divide by the formula's denominator, found for each draw")
         if number in plan.filters:
             steps.append(f"keep the draws with {_value(number, plan, named=False)}")
-    return lines + [f"  {index}. {step}" for index, step in enumerate(steps, 1)]
+    return [f"  {index}. {step}" for index, step in enumerate(steps, 1)]
 
 
 def _draw(draw: Draw, plan: Plan) -> str:
@@ -62,13 +80,13 @@ def _mechanism(number: int, plan: Plan, value: str = "") -> str:
     given = []
     for name, arg in zip(step.factor.predictors if step.factor else (), step.predictors, strict=True):
         text = _value(arg, plan)
-        given.append(text if text.partition("[")[0] == show_name(name) else f"{show_name(name)} = {text}")
+        given.append(text if text.partition("[")[0].rstrip("′") == show_name(name) else f"{show_name(name)} = {text}")
     given += [f"{name} = {listed((_value(arg, plan) for arg in args), 4)}" for name, args in step.written]
     return f"{show_name(step.node)}{value}{' | ' * bool(given)}{listed(given)}"
 
 
 def _value(number: int, plan: Plan, named: bool = True) -> str:
-    step = plan.steps[number]
+    step = plan.steps.get(number)
     if isinstance(step, Known):
         return show(step.term)
     if isinstance(step, Apply) and step.name == "same":

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from math import floor, isfinite, log10
+from math import floor, inf, isfinite, log10
 from statistics import fmean, pstdev
 
 from rich import box
@@ -86,7 +86,9 @@ def _abridged(results: Sequence[Result]) -> Sequence[Result]:
 def _values(results: Sequence[Result], level: float) -> tuple[list[str], list[tuple[Result, list[str]]]]:
     """Digits go as far as the narrowest interval, or the Monte Carlo error, gives them meaning."""
     widths = [each.interval[1] - each.interval[0] for each in results if each.interval]
-    steps = [width / 100 for width in widths if width > 1e-9] or [each.mc_error for each in results if each.mc_error]
+    steps = [width / 100 for width in widths if 1e-9 < width < inf] or [
+        each.mc_error for each in results if each.mc_error
+    ]
     digits = min(10, max(0, -floor(log10(min(steps))))) if steps else None
 
     def number(value: Level | None) -> str:
@@ -98,13 +100,16 @@ def _values(results: Sequence[Result], level: float) -> tuple[list[str], list[tu
 
     lines = [
         [
-            number(each.value),
-            f"[{number(each.interval[0])}, {number(each.interval[1])}]" if each.interval else "",
+            "" if each.value is None and each.bounds else number(each.value),
+            " to ".join(map(number, each.bounds)) if each.bounds and each.value is None else "",
+            f"[{', '.join(map(number, each.interval))}]" if each.interval else "",
+            " to ".join(map(number, each.bounds)) if each.bounds and each.value is not None else "",
             f"{each.mc_error:.2g}" if each.mc_error else "",
         ]
         for each in results
     ]
-    return ["value", f"{level * 100:g}% interval", "MC error"], list(zip(results, lines, strict=True))
+    columns = ["value", "bounds", f"{level * 100:g}% interval", "bounds without assuming", "MC error"]
+    return columns, list(zip(results, lines, strict=True))
 
 
 def _samples(results: Sequence[Result]) -> tuple[list[str], list[tuple[Result, list[str]]]]:

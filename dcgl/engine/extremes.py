@@ -1,0 +1,61 @@
+"""Bounds by linear programming, for the data and for each replicate."""
+
+from collections.abc import Callable
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dcgl.compiler.records import MIN_REPLICATES, Members
+from dcgl.engine.mishaps import REJECTION_SCORE, impossible
+from dcgl.engine.runner import Runner
+from dcgl.engine.shares import Shares
+from dcgl.identify.response_types import Program
+from dcgl.identify.worlds import Known
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import encode
+from dcgl.planner.estimand import Extreme
+from dcgl.planner.sweeps import Points
+
+WORK_PER_PROGRAM = 2**17
+"""What one program costs, in draws of nodes."""
+
+
+def extremes(
+    term: Extreme, points: Points, runner: Runner, members: Members, value: Callable[[t.Term], Tensor]
+) -> tuple[Tensor, Shares]:
+    """[members, points], and whether the data rejects the graph, as it does if an instrument is not valid."""
+    program, steps = term.program, term.program.unfolded.worlds.steps
+    known = {key: value(step.term)[0].expand(points.size) for key, step in enumerate(steps) if isinstance(step, Known)}
+    joint = _joint(program, runner, members)
+
+    def solved(values: tuple[float, ...]) -> np.ndarray:
+        key = term.measure, members, values
+        if key not in runner.solutions:
+            runner.solutions[key] = program.solve(joint, dict(zip(known, values, strict=True)))
+        return runner.solutions[key]
+
+    ends = np.stack([solved(tuple(float(each[at]) for each in known.values())) for at in range(points.size)], 1)
+    if (empty := np.isnan(ends[0, :, 0])).any():
+        raise impossible(term.measure, points, int(empty.argmax()), in_rows=True)
+    shares: Shares = {}
+    if term.side == 0 and not members.rounds and program.violation(joint)[0] > 0:
+        distances = program.violation(
+            _joint(program, runner, Members(members.folds, -(-MIN_REPLICATES // members.folds)))
+        )
+        rejected = distances[0] > REJECTION_SCORE * distances[1:].std()
+        shares["rejected", "the inequalities that the graph implies"] = torch.full((points.size,), bool(rejected))
+    side = torch.from_numpy(ends[..., term.side])
+    return torch.cat([side[:1].expand(members.folds - 1, -1), side]), shares
+
+
+def _joint(program: Program, runner: Runner, members: Members) -> np.ndarray:
+    """The weight of each combination of levels: in the data, and then in each replicate."""
+    records, domains = runner.module.records, runner.module.study.domains
+    sizes, cell = [len(domains[name].levels) for name in program.nodes], torch.zeros(len(records), dtype=torch.long)
+    for name, size in zip(program.nodes, sizes, strict=True):
+        codes = torch.tensor([*map(encode, domains[name].levels)], dtype=torch.float64)
+        cell = cell * size + (records.values[name][:, None] == codes).int().argmax(1)
+    totals = records.totals(cell, members)[members.folds - 1 :]
+    return torch.nn.functional.pad(totals, (0, prod(sizes) - totals.shape[1])).view(-1, *sizes).numpy()

@@ -1,0 +1,117 @@
+"""One plan of one measure, at one level of effort: how many particles it gets, and the statistic that they give."""
+
+from dataclasses import dataclass, replace
+from math import ceil, log2
+
+import torch
+from torch import Tensor
+
+from dcgl.compiler.records import Members
+from dcgl.engine.execution import INNER_DRAWS
+from dcgl.engine.runner import Knowns, Runner
+from dcgl.engine.statistics import quantile, tally
+from dcgl.model import terms as t
+from dcgl.planner.plan import Divisor, Mechanism, Plan
+from dcgl.planner.sweeps import Points
+
+BATCHES = 8
+"""How many independent scrambles give the Monte Carlo error."""
+MAX_WORK = 2**24
+"""The most draws of nodes for one measure in one batch, counted over members and points."""
+MAX_PARTICLES = 2**20
+FEW_DRAWS = 100
+
+
+@dataclass(frozen=True)
+class Effort:
+    members: Members
+    seed: int
+    level: int = 0
+    """Each level doubles the draws."""
+    draws: int | None = None
+    """The number of draws, if the user has fixed it."""
+
+    def repeats(self, plan: Plan, strata: int, points: int) -> tuple[int, bool]:
+        """How many draws each row and branch gets, and whether more effort would get it no more."""
+        if not any(draw.uniforms for draw in plan.draws):
+            return 1, True
+        if self.draws:
+            return ceil(self.draws / BATCHES / strata), True
+        start = 256 if self.members.folds > 1 else 8192
+        least = 32 if any(draw.bounds for draw in plan.draws) or plan.filters else 2
+        first = _power_of_two(max(least, min(start, 128 * start / points)) / strata)
+        most = _power_of_two(min(MAX_PARTICLES, MAX_WORK / (self.members.size * points * _cost(plan))) / strata)
+        return max(first, min(first << self.level, most)), first << self.level >= most
+
+    def of_the_fit(self, level: int) -> "Effort":
+        """Without the replicates."""
+        return replace(self, members=Members(self.members.folds), level=level, draws=None)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Tensors are [members, points]."""
+
+    value: Tensor
+    spread: Tensor
+    """That of what is averaged."""
+    log_total: Tensor
+    effective: Tensor
+    effective_rows: Tensor
+    particles: int
+    is_capped: bool
+    work: int
+    """Draws of nodes for each member, over all the batches."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What one Monte Carlo estimate looked like. Tensors are [points], for the members of the fit itself."""
+
+    measure: t.Measure
+    points: Points
+    value: Tensor
+    spread: Tensor
+    effective: Tensor
+    particles: int
+    is_capped: bool
+
+
+def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, effort: Effort) -> Measured:
+    strata = runner.strata(plan, effort.members)
+    repeats, is_capped = effort.repeats(plan, strata, points)
+    parts = []
+    for where, outcomes in runner.outcomes(plan, effort.members, known, points, repeats, effort.seed):
+        kept = list(outcomes) if kind == "quantile" else []
+        sums = tally(kept or outcomes)
+        value = spread = sums.log_total
+        if plan.outputs:
+            variance = sums.variances[0]
+            spread = variance if kind == "var" else variance.sqrt()
+            value = spread if kind in ("var", "sd") else sums.means[0]
+        if kept:
+            value = quantile(kept, torch.stack([each.outputs[1].amax(-1) for each in kept]).amax(0))
+        columns = (value, spread, sums.log_total, sums.effective, sums.effective_rows)
+        parts.append(torch.stack([each.expand(effort.members.size, where.stop - where.start) for each in columns]))
+    value, spread, log_total, effective, effective_rows = torch.cat(parts, 2)
+    work = strata * repeats * _cost(plan) + (plan.elimination.size if plan.elimination else 0)
+    work *= points * (BATCHES if plan.is_random else 1)
+    return Measured(value, spread, log_total, effective, effective_rows, strata * repeats, is_capped, work)
+
+
+def middle(values: Tensor, jumps: bool) -> Tensor:
+    """The mean over the first axis. If the values move in jumps, as a quantile of counts does, one of them instead."""
+    mean, median = values.nanmean(0), values.nanmedian(0).values
+    agree = (values == median).sum(0)
+    return torch.where(agree > (1 if jumps else len(values) - 1), median, mean)
+
+
+def _cost(plan: Plan) -> int:
+    """How many mechanisms one particle evaluates."""
+    inner = [step.plan for step in plan.steps.values() if isinstance(step, Divisor)]
+    nested = sum(_cost(each) * each.branches * (INNER_DRAWS if each.is_random else 1) for each in inner)
+    return max(1, sum(isinstance(step, Mechanism) for step in plan.steps.values()) + nested)
+
+
+def _power_of_two(number: float) -> int:
+    return 1 << ceil(log2(max(number, 1)))

@@ -1,0 +1,174 @@
+"""The joint distribution of instances, as a product of c-factors (Correa, Lee and Bareinboim 2021).
+
+Instances are grouped by the districts that their nodes form among themselves. A group's factor is a c-factor if all its
+members agree on the value of every node that they read, and else no experiment could show it. Evidence in a part of the
+graph that nothing joins to the target cancels, and need not be identified.
+"""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from dcgl.data.study import Study
+from dcgl.identify.events import Unfolded
+from dcgl.identify.projection import Admg, Nodes, admg_of, variables
+from dcgl.identify.tian import Hedge, Identified, identify
+from dcgl.identify.worlds import Instance, connected
+from dcgl.model.graph import closure
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Instances whose joint distribution takes a formula."""
+
+    members: dict[str, int]
+    context: dict[str, int]
+    """The value of each member and each parent."""
+    identified: Identified
+
+
+@dataclass(frozen=True)
+class Clash:
+    """Confounded instances that read one node at two values."""
+
+    node: str
+    members: Nodes
+
+
+@dataclass(frozen=True)
+class Factorisation:
+    unfolded: Unfolded
+    study: Study
+    roots: frozenset[int]
+    input_sets: tuple[Nodes, ...] | None = None
+    """The sets of inputs that may depend on one another, if not all may."""
+
+    @cached_property
+    def admg(self) -> Admg:
+        return admg_of(self.study, self.assigned_formulas, self.input_sets)
+
+    @cached_property
+    def assigned_formulas(self) -> Nodes:
+        nodes = self.study.graph.nodes
+        return frozenset(each.node for each, _, _ in self.unfolded.assignments if nodes[each.node].formula)
+
+    @cached_property
+    def bearing(self) -> set[int]:
+        """The roots' ancestors, and the evidence that is not independent of them."""
+        worlds, evidence = self.unfolded.worlds, self.unfolded.evidence
+        steps = closure([*self.roots, *evidence.steps], self._reads) - worlds.fixed
+        nodes = {each.node for each in self._own(steps).values()}
+        districts = {name: district for district in self.admg.districts(nodes) for name in district}
+        links: dict[int, Iterable[Hashable]] = {}
+        for number in steps:
+            step = worlds.steps[number]
+            noise = [districts[step.node] if step.fresh is None else step.noise] if isinstance(step, Instance) else []
+            links[number] = [*(arg for arg in self._reads(number) if arg not in worlds.fixed), *noise]
+        return connected(self.roots, links)
+
+    @cached_property
+    def instances(self) -> dict[int, Instance]:
+        """Those that bear on the roots, without the draws of random interventions."""
+        return self._own(self.bearing)
+
+    @cached_property
+    def changed(self) -> dict[int, Instance]:
+        """Those that differ from the actual world's."""
+        return {key: each for key, each in self.instances.items() if key != self.unfolded.worlds.unpinned(each.node)}
+
+    @cached_property
+    def pieces(self) -> list[Piece] | Hedge | Clash:
+        """Without pieces, each instance follows its own node's conditional, and the inputs come from the rows."""
+        by_node: dict[str, list[int]] = {}
+        for number, instance in self.instances.items():
+            by_node.setdefault(instance.node, []).append(number)
+        pieces = []
+        for district in self.admg.districts(self.admg.district(by_node)):
+            nodes = district.intersection(by_node)
+            found = self._pieces(nodes, by_node, district)
+            if not isinstance(found, list):
+                return found
+            pieces += found
+        return pieces
+
+    def is_tied(self, name: str) -> bool:
+        """Whether the node shares hidden causes with another, as more than one input among others."""
+        return name in self._tied
+
+    @cached_property
+    def _tied(self) -> Nodes:
+        inputs = self.study.graph.inputs
+        return self.admg.district(name for clique in self.admg.cliques for name in clique.difference(inputs))
+
+    def _pieces(self, nodes: Nodes, by_node: dict[str, list[int]], district: Nodes) -> list[Piece] | Hedge | Clash:
+        graph, regimes = self.study.graph, self.study.regimes
+        if not self.is_tied(min(nodes)):
+            learned = {name for name in nodes if graph.nodes[name].is_learned}
+            return [] if any(map(learned.isdisjoint, regimes)) else Hedge(nodes, nodes)
+        entangled = graph.descendants(district)
+        for name in self.assigned_formulas.intersection(
+            each for member in district for each in self.admg.parents[member]
+        ):
+            if sources := graph.sources([name]) & entangled:
+                return Hedge(nodes, district | {name} | sources)
+        together = self._context(nodes, by_node)
+        pieces = []
+        for group in [nodes] if isinstance(together, dict) else self.admg.districts(nodes):
+            context = self._context(group, by_node)
+            if isinstance(context, Clash):
+                return context
+            found = identify(group, graph, self.admg, self.assigned_formulas, regimes)
+            if isinstance(found, Hedge) and len(parts := self.admg.districts(group)) > 1:
+                # Each part may be shown by an experiment of its own.
+                split = [self._pieces(part, by_node, district) for part in parts]
+                failed = [each for each in split if not isinstance(each, list)]
+                return failed[0] if failed else [piece for each in split if isinstance(each, list) for piece in each]
+            if isinstance(found, Hedge):
+                return found
+            pieces.append(Piece({name: by_node[name][0] for name in group}, context, found))
+        return pieces
+
+    def _context(self, nodes: Nodes, by_node: dict[str, list[int]]) -> dict[str, int] | Clash:
+        pins = self.unfolded.worlds.pins
+        context: dict[str, int] = {}
+        for name in self.admg.ordered(nodes):
+            for number in by_node[name]:
+                for each, value in {**self._parents(number), name: pins.get(number, number)}.items():
+                    if context.setdefault(each, value) != value:
+                        return Clash(each, nodes)
+        return context
+
+    def _parents(self, number: int) -> dict[str, int]:
+        """The values of an instance's parents in the mixed graph."""
+        worlds, graph = self.unfolded.worlds, self.study.graph
+        node, world = worlds.instances([number])[number].node, worlds.origins[number].world
+        names = variables(graph, graph.nodes[node].parents, self.assigned_formulas)
+        return {name: worlds.value(name, world) for name in self.admg.ordered(names)}
+
+    def _reads(self, number: int) -> tuple[int, ...]:
+        step, unfolded = self.unfolded.worlds.steps[number], self.unfolded
+        value = unfolded.evidence.exact.get(number, unfolded.point.exact.get(number, number))
+        tied = isinstance(step, Instance) and step.fresh is None and self.is_tied(step.node)
+        return (*step.args, value, *(self._parents(number).values() if tied else ()))
+
+    def _own(self, steps: Iterable[int]) -> dict[int, Instance]:
+        return {key: each for key, each in self.unfolded.worlds.instances(steps).items() if each.fresh is None}
+
+
+def factorise(unfolded: Unfolded, study: Study, roots: Iterable[int]) -> Factorisation:
+    """With all the inputs tied if that succeeds, and otherwise with as few of them untied as will do."""
+    tied = Factorisation(unfolded, study, frozenset(roots))
+    if isinstance(tied.pieces, list) or study.selected:
+        return tied
+    relevant = study.graph.ancestors(each.node for each in tied.instances.values())
+    sets: list[Nodes] = []
+
+    def attempt(inputs: list[Nodes]) -> Factorisation:
+        return Factorisation(unfolded, study, tied.roots, tuple(inputs))
+
+    if not isinstance(attempt([]).pieces, list):
+        return tied
+    for name in filter(relevant.__contains__, study.graph.inputs):
+        joined = ([*sets[:index], each | {name}, *sets[index + 1 :]] for index, each in enumerate(sets))
+        sets = next((each for each in joined if isinstance(attempt(each).pieces, list)), [*sets, frozenset([name])])
+    return attempt(sets)

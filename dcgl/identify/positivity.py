@@ -1,0 +1,38 @@
+"""Combinations of parents that the model itself rules out."""
+
+from dcgl.diagnostics import listed
+from dcgl.identify.factorisation import Factorisation
+from dcgl.identify.verdict import Judgement, refusal
+from dcgl.model.graph import Graph, closure
+
+
+def ruled_out(factorisation: Factorisation) -> Judgement | None:
+    """Positivity fails where a conditioner reads both an assigned deterministic node and all that determines it."""
+    graph, worlds = factorisation.study.graph, factorisation.unfolded.worlds
+    learners = graph.ordered(
+        each.node for each in factorisation.changed.values() if not graph.nodes[each.node].is_written
+    )
+    for assignment, world, value in factorisation.unfolded.assignments:
+        name = assignment.node
+        if not graph.nodes[name].formula or worlds.pins.get(natural := worlds.natural(name, world), natural) == value:
+            continue
+        if learner := next((each for each in learners if _sees_through(graph, each, name)), None):
+            sources = listed(graph.ordered(graph.sources([name])))
+            fact = f"is determined by {sources}, which {learner} also depends on" if sources else "never varies"
+            reason = f"{name} {fact}, so no row can show {learner} under another value of it (positivity fails)"
+            hint = f"write out the mechanism of {learner}, or use data in which {name} varies freely"
+            return refusal(reason, hint, gap="identity")
+    return None
+
+
+def _sees_through(graph: Graph, learner: str, assigned: str) -> bool:
+    def through(name: str) -> tuple[str, ...]:
+        return graph.nodes[name].parents if graph.nodes[name].formula and name != assigned else ()
+
+    def revealed(name: str) -> tuple[str, ...]:
+        return through(name) if len(graph.sources([name])) == 1 else ()
+
+    parents = graph.nodes[learner].parents
+    seen = closure(parents, revealed) - {assigned}
+    basis = closure(graph.nodes[assigned].parents, lambda name: () if name in seen else through(name))
+    return assigned in closure(parents, through) and all(name in seen or graph.nodes[name].formula for name in basis)

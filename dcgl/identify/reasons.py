@@ -1,0 +1,147 @@
+"""Why a measure is identified or is not, in the user's own nodes."""
+
+from dcgl.diagnostics import listed
+from dcgl.identify.adjustment import BackDoors
+from dcgl.identify.events import RowNodes
+from dcgl.identify.factorisation import Clash, Factorisation, Piece
+from dcgl.identify.formulas import Conditional, Formula, show_formula
+from dcgl.identify.projection import variables
+from dcgl.identify.tian import Hedge
+from dcgl.identify.verdict import Judgement, refusal
+from dcgl.identify.worlds import Known
+from dcgl.model import terms as t
+from dcgl.model.printer import show, show_name
+
+MAX_NODES_IN_FORMULA = 16
+
+
+def why_identified(factorisation: Factorisation, pieces: list[Piece], rows: RowNodes) -> str:
+    """An adjustment set if one does the job, and otherwise the formula."""
+    experiments = sorted({name for piece in pieces for name in piece.identified.regime.held})
+    if experiments:
+        return f"from the rows in which {listed(experiments)} is set by experiment: {_formula(factorisation, pieces)}"
+    chosen = _adjustment_set(factorisation, rows)
+    if chosen is None:
+        return _formula(factorisation, pieces)
+    return f"adjust for {listed(map(show_name, chosen), 30)}" if chosen else "no adjustment needed"
+
+
+def why_not(factorisation: Factorisation, obstacle: Hedge | Clash) -> Judgement:
+    graph, admg = factorisation.study.graph, factorisation.admg
+    nodes = obstacle.outer if isinstance(obstacle, Hedge) else obstacle.members
+    if isinstance(obstacle, Hedge) and obstacle.inner == obstacle.outer:
+        reason = f"every row sets {listed(admg.ordered(nodes))} or a node confounded with it, so none shows it as it is"
+        return refusal(reason, "add rows that are only observed, or assign it in the query")
+    if nodes & graph.ancestors(factorisation.study.selected & graph.nodes.keys()) - set(graph.inputs):
+        read = listed(sorted(factorisation.study.selected))
+        reason = f"`where` selects rows by {read}, which biases what they show of {listed(admg.ordered(nodes))}"
+        return refusal(reason, "keep all the rows, and give the condition as evidence after the | of the query")
+
+    shared = [graph.ordered(clique & nodes) for clique in admg.cliques if len(clique & nodes) > 1]
+    arcs = listed(dict.fromkeys(" <-> ".join(names) for names in shared), 6)
+    if isinstance(obstacle, Clash):
+        reason = (
+            f"it needs {obstacle.node} at two values within the confounded set {{{listed(admg.ordered(nodes))}}} "
+            f"({arcs}), which no observation or experiment shows (a recanting district)"
+        )
+        return refusal(reason, _remedies(factorisation, shared, []), gap="identity")
+    causes = [each.node for each, _, _ in factorisation.unfolded.assignments if each.node in nodes - obstacle.inner]
+    causes = list(dict.fromkeys(causes)) or list(graph.ordered(nodes - obstacle.inner))
+    reason = (
+        f"the effect of {listed(causes)} on {listed(admg.ordered(obstacle.inner))} cannot be told from confounding: "
+        f"{{{listed(graph.ordered(nodes))}}} is a hedge ({arcs})"
+    )
+    return refusal(reason, _remedies(factorisation, shared, causes), gap="identity")
+
+
+def why_not_coupled(factorisation: Factorisation, repeated: list[str], confounded: str) -> Judgement:
+    reason = (
+        f"{across_worlds(factorisation, repeated)}; keeping each node's noise does not settle that, "
+        f"because {confounded} has a hidden cause"
+    )
+    shared = [tuple(names) for names in factorisation.study.graph.confounders if confounded in names]
+    return refusal(reason, _remedies(factorisation, shared, []), gap="identity")
+
+
+def across_worlds(factorisation: Factorisation, repeated: list[str]) -> str:
+    nested = any(isinstance(each, t.In) for it, _, _ in factorisation.unfolded.assignments for each in t.walk(it.value))
+    witness = f" ({repeated[0]} is a recanting witness)" if nested else ""
+    return f"it reads {listed(repeated)} in more than one world{witness}"
+
+
+def _remedies(factorisation: Factorisation, shared: list[tuple[str, ...]], causes: list[str]) -> str:
+    graph, measure = factorisation.study.graph, factorisation.unfolded.measure
+    hidden = [names for names in shared if not set(names) <= set(graph.inputs)] or shared
+    remedies = [f"measure the common cause of {' and '.join(names)}" for names in hidden[:1]]
+    effects = [name for name in _read(measure.args) if name in factorisation.admg.parents]
+    if len(causes) == len(effects) == 1 and causes[0] in factorisation.admg.parents:
+        (cause,), (effect,) = causes, effects
+        if found := BackDoors(factorisation.admg, frozenset(causes)).instruments(effect):
+            z = found[0][0]
+            use = f"{z} is an instrument: add `assuming linear({cause} -> {effect})`"
+            if (
+                len(factorisation.study.domains[cause].levels) in (0, 2)
+                and len(factorisation.study.domains[z].levels) == 2
+            ):
+                use += f", or ask for `late({z}, {cause}, {effect}) assuming monotone({z} -> {cause})`"
+            remedies.insert(0, use)
+        else:
+            remedies.append(f"find an instrument for {cause}, or a mediator that carries all its effect")
+    if causes:
+        remedies.append(f"add rows in which {listed(causes)} is randomised (`regime`)")
+    else:
+        remedies.append("take the fitted latents as true with `assuming model`")
+    return "; or ".join(remedies)
+
+
+def _adjustment_set(factorisation: Factorisation, rows: RowNodes) -> tuple[str, ...] | None:
+    graph, unfolded = factorisation.study.graph, factorisation.unfolded
+    if any(set(t.names_in(each.value)) - {each.node} for each, _, _ in unfolded.assignments):
+        return None
+    causes = frozenset(each.node for each, _, _ in unfolded.assignments)
+    if causes & factorisation.assigned_formulas:
+        return None
+    given = set(_read(unfolded.measure.evidence)).union(*rows.values())
+    effects, known = (variables(graph, names, ()) - causes for names in (_read(unfolded.measure.args), given))
+    return BackDoors(factorisation.admg, causes).adjustment_set(effects, known)
+
+
+def _formula(factorisation: Factorisation, pieces: list[Piece]) -> str:
+    graph, worlds, unfolded = factorisation.study.graph, factorisation.unfolded.worlds, factorisation.unfolded
+    nodes = graph.ordered(each.node for each in factorisation.instances.values())
+    if len(set(nodes).union(*(piece.identified.reduction.kernel for piece in pieces))) > MAX_NODES_IN_FORMULA:
+        return f"{'the product of the c-factors' if pieces else 'the g-formula'} over {listed(nodes)}"
+
+    def text(name: str, step: int) -> str:
+        known = worlds.steps[step]
+        return f"{show_name(name)} = {show(known.term)}" if isinstance(known, Known) and several else show_name(name)
+
+    several = any(t.names_in(each.value) for each, _, _ in unfolded.assignments)
+    formulas: dict[int, str] = {}
+    for piece in pieces:
+        names = {name: text(name, step) for name, step in piece.context.items()}
+        names = {each.node: show_name(each.node) for each, _, _ in unfolded.assignments} | names
+        formulas[min(piece.members.values())] = show_formula(piece.identified.formula, names)
+    plain = {key: each for key, each in factorisation.instances.items() if not factorisation.is_tied(each.node)}
+    if inputs := graph.ordered(each.node for each in plain.values() if graph.nodes[each.node].is_input):
+        formulas[-1] = show_formula(Formula((Conditional(inputs),)), {})
+    for number, each in plain.items():
+        parents = graph.ordered(graph.nodes[each.node].parents)
+        if each.node not in inputs:
+            names = {name: text(name, step) for name, step in zip(parents, each.parents, strict=False)}
+            formulas[number] = show_formula(Formula((Conditional((each.node,), parents),)), names)
+
+    pinned = {factorisation.instances[number].node for number in worlds.pins if number in factorisation.instances}
+    summed = [
+        name
+        for name in nodes
+        if name not in pinned and name not in _read(unfolded.measure.args + unfolded.measure.evidence)
+    ]
+    product = " ".join(dict.fromkeys(formulas[key] for key in sorted(formulas)))
+    total = f"Σ_{{{', '.join(map(show_name, summed))}}} {product}" if summed else product
+    return f"{'in proportion to' if unfolded.measure.evidence else 'by the formula'} {total}"
+
+
+def _read(terms: tuple[t.Term, ...]) -> list[str]:
+    """The nodes that the terms read, without those that only their assignments do."""
+    return list(dict.fromkeys(name for term in terms for name in t.names_in(term, (t.Measure, t.Assignment))))

@@ -1,0 +1,132 @@
+"""Identification of a c-factor Q[C]: the distribution of the nodes C when every other node is set.
+
+This is Identify(C, T, Q) of Tian and Pearl (2002), which Huang and Valtorta (2006) showed to be complete, tried on the
+observed distribution and then on each experiment (Lee, Correa and Bareinboim 2019). Whether it succeeds depends on the
+graph alone, so the search is kept apart from the algebra, which costs more and is done only when it is needed.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+from dcgl.identify.formulas import Conditional, Formula, Regime
+from dcgl.identify.projection import Admg, Nodes, variables
+from dcgl.model.graph import Graph
+
+
+@dataclass(frozen=True)
+class Hedge:
+    """Every node of `outer` is an ancestor of `inner`, and bidirected paths join them all."""
+
+    inner: Nodes
+    outer: Nodes
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """From Q[kernel] to Q[wanted]: sum out all but `ancestors`, then take the part that each next step needs."""
+
+    wanted: Nodes
+    kernel: Nodes
+    ancestors: Nodes
+    steps: tuple["Reduction", ...]
+
+
+@dataclass(frozen=True)
+class Identified:
+    graph: Graph
+    admg: Admg
+    """That of the rows that are used."""
+    roots: Collection[str]
+    regime: Regime
+    reduction: Reduction
+
+    @cached_property
+    def formula(self) -> Formula:
+        """Its free variables are the wanted nodes and their parents."""
+        kernel = self.reduction.kernel
+        inputs = tuple(name for name in self.admg.ordered(kernel) if self.graph.nodes[name].is_input)
+        parts = [Conditional(inputs, regime=self.regime)] if inputs else []
+        for name in self.admg.ordered(kernel.difference(inputs)):
+            given = pillow(self.graph, self.admg, name, kernel)
+            parts.append(Conditional((name,), given, variables(self.graph, given, self.roots), self.regime))
+        return self._reduced(Formula(tuple(parts)), self.reduction)
+
+    def _reduced(self, formula: Formula, reduction: Reduction) -> Formula:
+        formula = self._forgetting(formula.summed(reduction.kernel - reduction.ancestors), reduction)
+        if not reduction.steps:
+            return formula
+        parts = [self._reduced(self._part(formula, reduction.ancestors, step.kernel), step) for step in reduction.steps]
+        return reduce(Formula.__mul__, parts)
+
+    def _part(self, formula: Formula, whole: Nodes, part: Nodes) -> Formula:
+        """Lemma 4: Q[part] is the product of its nodes' conditionals, within Q[whole], on all the earlier nodes."""
+        if part == whole:
+            return formula
+        result, later = Formula(), formula
+        for name in reversed(self.admg.ordered(whole)):
+            earlier = later.summed([name])
+            result, later = later / earlier * result if name in part else result, earlier
+        return result
+
+    def _forgetting(self, formula: Formula, reduction: Reduction) -> Formula:
+        """The formula averaged over the outside variables on which the result cannot depend.
+
+        Any distribution of them gives the same result. Averaging before a ratio is taken lets every row have its say.
+        """
+        kept = reduction.wanted.union(*(step.kernel for step in reduction.steps))
+        needed = reduction.ancestors.union(*(self.admg.parents[name] for name in kept))
+        outside = self.admg.ordered(formula.free - reduction.ancestors)
+        spare = [name for name in outside if name not in needed]
+        for name in reversed(spare):
+            given = outside[: outside.index(name)]
+            formula = Formula((Conditional((name,), given, frozenset(given), Regime(self.regime.held)),)) * formula
+        return formula.summed(spare) if spare else formula
+
+
+def identify(
+    wanted: Nodes, graph: Graph, admg: Admg, roots: Collection[str], regimes: list[Nodes]
+) -> Identified | Hedge:
+    """`regimes` has, for each kind of row, the nodes that an experiment sets in it."""
+    relevant, settable = admg.ancestors(wanted), frozenset().union(*regimes)
+    district = admg.district(wanted, relevant)
+    hedge = Hedge(wanted, wanted)
+    # The fewer nodes that must be set, the more rows can be pooled.
+    for held in sorted(
+        {frozenset(), *(row & scope for row in regimes for scope in (district, relevant))}, key=_smallest
+    ):
+        if held & wanted:
+            continue
+        cut = admg.setting(held)
+        kernel = cut.district(wanted, cut.ancestors(wanted))
+        regime, found = Regime(admg.ordered(held), admg.ordered(kernel & settable)), _reduce(wanted, kernel, cut)
+        if isinstance(found, Reduction) and any(map(regime.admits, regimes)):
+            return Identified(graph, cut, roots, regime, found)
+        hedge = found if isinstance(found, Hedge) and not held else hedge
+    return hedge
+
+
+def pillow(graph: Graph, admg: Admg, name: str, within: Collection[str]) -> tuple[str, ...]:
+    """What a node is conditioned on: the earlier nodes of its district, their parents and its own."""
+    members = admg.district([name], {each for each in within if admg.order[each] <= admg.order[name]})
+    return graph.ordered((members - {name}).union(*(graph.nodes[each].parents for each in members)))
+
+
+def _reduce(wanted: Nodes, kernel: Nodes, admg: Admg) -> Reduction | Hedge:
+    ancestors = admg.ancestors(wanted, kernel)
+    if ancestors == wanted:
+        return Reduction(wanted, kernel, ancestors, ())
+    # The wanted nodes stay together as long as they can, which keeps the formula short.
+    parts = [wanted] if admg.district(wanted, ancestors) != ancestors else admg.districts(wanted)
+    steps = []
+    for part in parts:
+        smaller = admg.district(part, ancestors)
+        found = Hedge(wanted, ancestors) if (part, smaller) == (wanted, ancestors) else _reduce(part, smaller, admg)
+        if isinstance(found, Hedge):
+            return found
+        steps.append(found)
+    return Reduction(wanted, kernel, ancestors, tuple(steps))
+
+
+def _smallest(nodes: Nodes) -> tuple[int, list[str]]:
+    return len(nodes), sorted(nodes)

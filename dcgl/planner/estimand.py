@@ -1,0 +1,93 @@
+"""An estimand: a query as terms that can be computed, for its value and for its bounds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from dcgl.diagnostics import listed
+from dcgl.identify.response_types import Program
+from dcgl.identify.verdict import Judgement
+from dcgl.model import terms as t
+from dcgl.model.printer import show
+
+
+@dataclass(frozen=True)
+class Slope(t.Term):
+    """The one slope of `effect` on `cause`, from instruments. A cause that is not confounded is its own instrument."""
+
+    cause: str
+    effect: str
+    instruments: tuple[str, ...]
+    covariates: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"slope({self.cause} -> {self.effect}, by {listed(self.instruments)})"
+
+
+@dataclass(frozen=True)
+class Extreme(t.Term):
+    """The least (side 0) or greatest (side 1) value of a measure over all the models that fit the data."""
+
+    measure: t.Measure
+    side: int
+    program: Program = field(compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return f"{('least', 'greatest')[self.side]}({show(self.measure)})"
+
+
+@dataclass(frozen=True)
+class Range:
+    low: t.Term
+    high: t.Term
+
+    @property
+    def is_point(self) -> bool:
+        return self.low is self.high
+
+
+@dataclass(frozen=True)
+class Consequence:
+    """A term that an assumption keeps from being negative, so that the data can reject the assumption."""
+
+    term: t.Term
+    assumption: str
+    divides: bool = False
+    """Whether the value is divided by it, and so is unreliable if it may be near 0."""
+
+
+@dataclass(frozen=True)
+class Estimand:
+    judgement: Judgement
+    term: t.Term | None = None
+    range: Range | None = None
+    """What is known without assumptions: the term itself if it is identified, else its bounds, else None."""
+    consequences: tuple[Consequence, ...] = ()
+    fits_latents: bool = False
+
+    @property
+    def bounds(self) -> Range | None:
+        return None if self.range is None or self.range.is_point else self.range
+
+    @property
+    def terms(self) -> list[t.Term]:
+        """All that must be computed."""
+        ends = [self.bounds.low, self.bounds.high] if self.bounds else []
+        return [*([self.term] if self.term else []), *ends, *(each.term for each in self.consequences)]
+
+
+def rewritten(term: t.Term, change: Callable[[t.Term], t.Term | None]) -> t.Term:
+    """The term with `change` applied from the outside in. Where that gives None, the term's parts are tried."""
+
+    def within(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(within, value))
+        return rewritten(value, change) if isinstance(value, t.Term) else value
+
+    if (changed := change(term)) is not None:
+        return changed
+    return (
+        replace(term, **{each.name: within(getattr(term, each.name)) for each in fields(term)})
+        if t.children(term)
+        else term
+    )

@@ -1,0 +1,91 @@
+"""A formula as steps of a plan.
+
+Each variable is drawn from the first conditional that has it as a target. Any other conditional weighs the draws by its
+likelihood, and a denominator is a plan of its own.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from dcgl.identify.factorisation import Factorisation, Piece
+from dcgl.identify.formulas import Conditional, Formula, Regime, Sum
+from dcgl.planner.builder import Builder, Weights
+from dcgl.planner.plan import Divisor, Draw, FactorKey
+
+
+@dataclass(frozen=True)
+class _Scope:
+    values: dict[str, int]
+    slots: dict[str, int]
+    """The instance behind each variable that this formula must draw. Its value may be one that evidence has fixed."""
+    weights: Weights
+
+
+@dataclass
+class Expansion:
+    builder: Builder
+    factorisation: Factorisation
+    normalised: bool
+    """Whether the plan's weights are divided by their total, so that a constant divisor can be left out."""
+    _undrawn: set[int] = field(default_factory=set)
+    _turn: Iterator[int] = field(default_factory=count)
+    _from_rows: set[str] = field(default_factory=set)
+    """The districts of the inputs that come from the rows. A plan has one row, so each can do so once."""
+
+    def expand(self, pieces: list[Piece]) -> None:
+        inputs = self.builder.study.graph.inputs
+        for piece in sorted(pieces, key=lambda each: each.members.keys().isdisjoint(inputs)):
+            self._undrawn.update(piece.members.values())
+            self._formula(piece.identified.formula, _Scope(piece.context, piece.members, self.builder.weights))
+
+    def _formula(self, formula: Formula, scope: _Scope) -> None:
+        worlds = self.builder.unfolded.worlds
+        for part in formula.above:
+            if isinstance(part, Conditional):
+                self._conditional(part, scope)
+                continue
+            copies = {name: worlds.copy_of(name) for name in sorted(part.over)}
+            self._undrawn.update(copies.values())
+            self._formula(part.body, _Scope(scope.values | copies, scope.slots | copies, scope.weights))
+        for part in formula.below:
+            self._divide(part, scope)
+
+    def _divide(self, part: Conditional | Sum, scope: _Scope) -> None:
+        outer = {scope.values[name] for name in part.free}
+        if self.normalised and scope.weights is self.builder.weights and outer <= self.builder.unfolded.worlds.fixed:
+            return
+        inner = _Scope(scope.values, {}, Weights())
+        self._formula(Formula((part,)), inner)
+        scope.weights.divisors.append(self.builder.add(Divisor(self.builder.integral(inner.weights, outer))))
+
+    def _conditional(self, part: Conditional, scope: _Scope) -> None:
+        builder, slots = self.builder, [scope.slots.get(name) for name in part.targets]
+        outermost_inputs = builder.study.graph.nodes[part.targets[0]].is_input and scope.weights is builder.weights
+        if (
+            outermost_inputs
+            and not part.given
+            and self._undrawn.issuperset(slots)
+            and self._from_rows.isdisjoint(part.targets)
+        ):
+            self._from_rows |= self.factorisation.admg.district(part.targets)
+            self._undrawn.difference_update(slots)
+            return
+        for index, (name, slot) in enumerate(zip(part.targets, slots, strict=True)):
+            given = part.given + part.targets[:index]
+            regime = Regime(part.regime.held, tuple(each for each in part.regime.free if each != name))
+            mechanism = builder.conditional(
+                FactorKey(name, given, regime), [self._value(each, scope) for each in given]
+            )
+            if slot is not None and slot in self._undrawn:
+                self._undrawn.remove(slot)
+                builder.define(slot, Draw(mechanism, ("drawn", slot)))
+            else:
+                noise = "weighed", next(self._turn)
+                scope.weights.observed.append(builder.add(Draw(mechanism, noise, "observe", scope.values[name])))
+
+    def _value(self, name: str, scope: _Scope) -> int:
+        formula = self.builder.study.graph.nodes[name].formula
+        if formula is None or name in self.factorisation.assigned_formulas:
+            return scope.values[name]
+        return self.builder.unfolded.worlds.compute(formula, lambda each: self._value(each, scope))

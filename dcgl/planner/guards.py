@@ -1,0 +1,96 @@
+"""Plans that check whether the data has what an answer needs."""
+
+from dataclasses import dataclass, field
+from functools import reduce
+
+from dcgl.identify.events import Events
+from dcgl.identify.worlds import Apply, Instance
+from dcgl.model import terms as t
+from dcgl.planner.builder import Builder
+from dcgl.planner.plan import Beyond, Closed, FactorKey, Guard, Mechanism, Plan
+
+
+@dataclass
+class _Checks:
+    builder: Builder
+    steps: dict[tuple[str, str], list[int]] = field(default_factory=dict)
+
+    def add(self, kind: str, name: str, step: Closed | Beyond, *conditions: int) -> None:
+        self.steps.setdefault((kind, name), []).append(self._joined("and", [self.builder.add(step), *conditions]))
+
+    def outputs(self) -> list[int]:
+        return [self._joined("or", steps) for steps in self.steps.values()]
+
+    def _joined(self, operator: str, steps: list[int]) -> int:
+        return reduce(lambda a, b: self.builder.add(Apply(operator, (a, b))), steps)
+
+
+def cell_guard(builder: Builder, plan: Plan, evidence: Events) -> list[Guard]:
+    """Whether the plan asks a table about a combination that no row has. `builder` is the one that built it."""
+    study, checks = builder.study, _Checks(builder)
+    for step in dict.fromkeys(step for _, step in plan.every_step if isinstance(step, Mechanism)):
+        inner = step not in plan.steps.values() and plan.elimination is None
+        if not step.factor or not step.predictors or inner or study.graph.nodes[step.node].is_input:
+            continue
+        if all(study.domains[each].levels for each in step.factor.predictors):
+            checks.add("unseen", step.node, Closed("unseen", (builder.add(step),)))
+    return [Guard(builder.plan(checks.outputs(), [evidence]), tuple(checks.steps))] if checks.steps else []
+
+
+def value_guard(builder: Builder, learners: set[str], evidence: Events) -> list[Guard]:
+    """Whether the values that are assigned or observed upstream of these learned nodes are ones that the data shows."""
+    graph, table, unfolded = builder.study.graph, builder.study.table, builder.unfolded
+    if table is None:
+        return []
+    checks, worlds = _Checks(builder), unfolded.worlds
+    for assignment, world, value in unfolded.assignments:
+        affected = learners & graph.descendants(graph.children[assignment.node])
+        if affected and assignment.node in table.values:
+            _check_assignment(checks, assignment.node, world, value, affected)
+    for number, instance in worlds.instances(exact := unfolded.evidence.exact | unfolded.point.exact).items():
+        name = instance.node
+        if name in table.values and exact[number] in worlds.fixed and learners & graph.descendants([name]):
+            checks.add("beyond", name, Beyond(name, (exact[number],)))
+    if not checks.steps:
+        return []
+    outputs = checks.outputs()
+    return [Guard(builder.plan(outputs, [builder.place_inputs(outputs, evidence, Events())]), tuple(checks.steps))]
+
+
+def _check_assignment(checks: _Checks, name: str, world: t.World, value: int, affected: set[str]) -> None:
+    builder = checks.builder
+    study, worlds, node = builder.study, builder.unfolded.worlds, builder.study.graph.nodes[name]
+    natural = worlds.natural(name, world)
+    seen = worlds.pins.get(natural)
+    if value in (natural, seen):
+        return
+    checks.add("beyond", name, Beyond(name, (value,)))
+    # An experiment gives every unit a chance of each value, and shows nothing of how its nodes arise by themselves.
+    upstream = study.graph.ancestors([name])
+    if any(name in regime for regime in study.regimes) or any(
+        all(each in regime for regime in study.regimes) for each in upstream
+    ):
+        return
+    instance = worlds.steps[natural]
+    if node.formula or node.is_input or not isinstance(instance, Instance):
+        others = tuple(sorted(_companions(builder, name, affected)))
+        mechanism = builder.conditional(FactorKey(name, others), [worlds.value(each, world) for each in others])
+    else:
+        mechanism = builder.mechanism(instance, world)
+    differs = [] if seen is None else [builder.add(Apply("ne", (value, seen)))]
+    checks.add("unusual", name, Closed("unusual", (mechanism, value)), *differs)
+    if node.is_written and node.parents and not node.formula:
+        checks.add("impossible", name, Closed("impossible", (mechanism, value)), *differs)
+
+
+def _companions(builder: Builder, name: str, affected: set[str]) -> set[str]:
+    """What stands in for the parents of an input or a deterministic node: the others that act beside it."""
+    graph, table = builder.study.graph, builder.study.table
+    assert table is not None
+    if graph.nodes[name].is_input:
+        others = graph.ancestors(affected).intersection(graph.inputs)
+    else:
+        others = {parent for each in affected for parent in graph.nodes[each].parents}
+    return {
+        each for each in others - graph.descendants([name]) if each in table.values and each not in builder.study.gaps
+    }

@@ -1,0 +1,201 @@
+"""From a query to its estimand: identified if it can be, else under its assumptions, else bounded, else refused."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from dcgl.data.study import Study
+from dcgl.diagnostics import Log, error, listed
+from dcgl.identify.events import RowNodes, unfold
+from dcgl.identify.judge import Judge
+from dcgl.identify.response_types import program_for
+from dcgl.identify.verdict import Judgement, refusal, weakest
+from dcgl.model import terms as t
+from dcgl.model.graph import Assumption, Query
+from dcgl.model.printer import show
+from dcgl.planner.assumptions import restated
+from dcgl.planner.bounds import by_complement, by_summands, frechet, natural
+from dcgl.planner.estimand import Estimand, Extreme, Range, Slope, rewritten
+from dcgl.planner.phrasing import Phrasing
+from dcgl.planner.planner import Planner
+from dcgl.planner.ranges import combined, point
+from dcgl.planner.sweeps import Rows, row_events, rows_of
+
+_SPECIFIED = Judgement("specified")
+
+
+def resolve(query: Query, planner: Planner, log: Log) -> Estimand:
+    study, rows = planner.study, rows_in(query, planner.study, log)
+    assumptions = (*query.assumptions, *study.graph.assumptions)
+    found = Resolver(planner.judge(query.settings), rows, assumptions).term(query.term)
+    if found.term is None and found.judgement.gap and any(each.kind == "model" for each in assumptions):
+        return _under_model(query, planner, rows, found)
+    if query.is_sample:
+        return replace(found, range=None)
+    return found
+
+
+def rows_in(query: Query, study: Study, log: Log) -> dict[str, Rows]:
+    """What each of the query's row variables runs over."""
+    terms = [each for root in (*query.sweeps, query.term) for each in t.walk(root)]
+    rows = {
+        each.name: rows_of(each.values, study, log)
+        for each in terms
+        if isinstance(each, t.Sweep) and isinstance(each.values, t.RowsOf)
+    }
+    for each in terms:
+        if isinstance(each, t.Field) and (table := rows[each.row].table) and each.node not in table.values:
+            raise error("unknown-column", each.span, f"these rows have no column for {each.node}")
+    return rows
+
+
+def cases(measure: t.Measure, rows: dict[str, Rows]) -> Iterator[RowNodes]:
+    """Each set of nodes that the measure's rows can give."""
+    names = row_events(measure)
+    return (dict(zip(names, patterns, strict=True)) for patterns in product(*(rows[name].patterns for name in names)))
+
+
+def measures(terms: list[t.Term], rows: dict[str, Rows]) -> Iterator[tuple[t.Measure, RowNodes]]:
+    found = dict.fromkeys(each for term in terms for each in t.walk(term) if isinstance(each, t.Measure))
+    return ((measure, case) for measure in found for case in cases(measure, rows))
+
+
+def _under_model(query: Query, planner: Planner, rows: dict[str, Rows], without: Estimand) -> Estimand:
+    graph = planner.study.graph
+    if any(not graph.nodes[name].is_input for name in graph.sources(graph.ancestors(planner.study.selected))):
+        return Estimand(refusal("the mechanisms cannot be fitted from rows that `where` selects by their outcomes"))
+    found = Resolver(planner.with_latents.judge(query.settings), rows, ()).term(query.term)
+    if found.term is None:
+        return found
+    trust = Judgement(
+        "assumed", ("from the fitted mechanisms and latents",), ("model: the fitted mechanisms and latents are true",)
+    )
+    judgement = replace(weakest([trust, found.judgement]), reasons=trust.reasons)
+    return Estimand(judgement, found.term, fits_latents=True)
+
+
+@dataclass(frozen=True)
+class Resolver:
+    judge: Judge
+    rows: dict[str, Rows]
+    assumptions: tuple[Assumption, ...]
+    splits_worlds: bool = True
+    """Whether bounds may be built from each world's own probabilities. Those are not split again."""
+
+    def term(self, term: t.Term) -> Estimand:
+        match term:
+            case t.Measure():
+                return self._measure(term)
+            case t.Param(name):
+                return _exactly(term, self.judge.param(name))
+            case Slope(cause, effect, instruments, covariates):
+                nodes = [self.judge.observed.graph.nodes[name] for name in (cause, effect, *instruments, *covariates)]
+                return _exactly(term, weakest(map(self.judge.learned, nodes)))
+            case t.Op() | t.Lookup() | t.Reduce():
+                return self._composite(term)
+        return _exactly(term, _SPECIFIED)
+
+    def _composite(self, term: t.Op | t.Lookup | t.Reduce) -> Estimand:
+        parts = {part: self.term(part) for part in t.children(term)}
+        judgement = weakest(each.judgement for each in parts.values())
+        consequences = tuple(consequence for each in parts.values() for consequence in each.consequences)
+        value = None
+        if all(each.term for each in parts.values()):
+            value = rewritten(term, lambda part: None if part is term else parts[part].term if part in parts else None)
+        ranges = [found for part in t.children(term) if (found := parts[part].range)]
+        bounds = None
+        if len(ranges) == len(t.children(term)):
+            if value and all(each.is_point for each in ranges):
+                bounds = point(value)
+            elif isinstance(term, t.Op):
+                bounds = combined(term.name, ranges, term.span)
+            elif isinstance(term, t.Reduce) and not term.kind.startswith("arg"):
+                bounds = Range(replace(term, body=ranges[-1].low), replace(term, body=ranges[-1].high))
+        if value is None and bounds is None and judgement.verdict != "refused":
+            reason = f"{judgement.reason}; and bounds cannot be carried through `{show(term)}`"
+            return Estimand(refusal(reason, judgement.hint, judgement.gap))
+        return (
+            Estimand(judgement) if judgement.verdict == "refused" else Estimand(judgement, value, bounds, consequences)
+        )
+
+    def _measure(self, measure: t.Measure) -> Estimand:
+        nested = (each for part in t.children(measure) for each in t.walk(part, (t.Measure, t.Reduce)))
+        inner = {each: self.term(each) for each in nested if isinstance(each, t.Measure | t.Reduce | Slope)}
+        if lacking := [each.judgement for each in inner.values() if each.term is None]:
+            return Estimand(replace(lacking[0], verdict="refused"))
+        whole = measure
+        restored = rewritten(whole, lambda part: inner[part].term if part is not whole and part in inner else None)
+        assert isinstance(restored, t.Measure)
+        found = self._own(restored)
+        judgement = weakest([found.judgement, *(each.judgement for each in inner.values())])
+        certain = all(each.range and each.range.is_point for each in inner.values())
+        consequences = found.consequences + tuple(one for each in inner.values() for one in each.consequences)
+        return Estimand(judgement, found.term, found.range if certain or not found.term else None, consequences)
+
+    def _own(self, measure: t.Measure) -> Estimand:
+        judgement = weakest(self.judge.measure(measure, case).judgement for case in cases(measure, self.rows))
+        if judgement.gap in ("", "latent"):
+            return _exactly(measure, judgement)
+        say, plain = Phrasing(self.judge.observed, measure.span), replace(self, assumptions=())
+        averages = measure.kind in ("E", "P") and not row_events(measure)
+        named = set(t.names_in(measure)) <= say.study.graph.nodes.keys()
+        if averages and named and (other := by_complement(measure, say)) and _is_certain(found := plain.term(other)):
+            return replace(
+                found, judgement=weakest([found.judgement, Judgement("identified", ("the node has two levels",))])
+            )
+
+        bounded = plain._bounded(measure, judgement, say) if averages and named else None
+        for assumption in self.assumptions if named else ():
+            if assumption.kind != "model" and (other_way := restated(measure, assumption, say)):
+                found = plain.term(other_way.term)
+                if _is_certain(found):
+                    own = Judgement("assumed", (other_way.reason,), (str(assumption),))
+                    verdict = weakest([own, replace(found.judgement, reasons=())])
+                    return Estimand(verdict, found.term, bounded.range if bounded else None, other_way.consequences)
+        if judgement.verdict != "refused":
+            return Estimand(judgement, measure, bounded.range if bounded else None)
+        if bounded is None:
+            return Estimand(judgement)
+        reasons = (*judgement.reasons, *bounded.judgement.reasons)
+        return replace(
+            bounded,
+            judgement=replace(judgement, verdict="bounded", reasons=reasons, assumptions=bounded.judgement.assumptions),
+        )
+
+    def _bounded(self, measure: t.Measure, judgement: Judgement, say: Phrasing) -> Estimand | None:
+        """The best bounds that can be had, with how they were found as the judgement's reason."""
+        study, span = say.study, measure.span
+        if study.regimes == [frozenset()] and (program := program_for(unfold(measure, {}, study), study)):
+            ends = Range(Extreme(measure, 0, program, span=span), Extreme(measure, 1, program, span=span))
+            return Estimand(
+                Judgement("bounded", ("the bounds are those of a linear program over response types",)), range=ends
+            )
+        attempts = [
+            ("Tian-Pearl", frechet(measure, say, stratified)) for stratified in (True, False) if self.splits_worlds
+        ]
+        if judgement.verdict == "refused":
+            total = by_summands(measure, say)
+            attempts.append(("natural", point(total) if total else natural(measure, say)))
+        found = []
+        for name, tried in attempts:
+            inner = replace(self, splits_worlds=self.splits_worlds and name == "natural")
+            low, high = (inner.term(tried.low), inner.term(tried.high)) if tried else (None, None)
+            if low and high and low.range and high.range:
+                found.append((name, low.range.low, high.range.high, weakest([low.judgement, high.judgement])))
+        if not found:
+            return None
+        names, lows, highs, judgements = zip(*found, strict=True)
+        ends = Range(
+            *((say.op(name, *terms) if len(terms) > 1 else terms[0]) for name, terms in (("max", lows), ("min", highs)))
+        )
+        reason = f"the bounds are the {listed(dict.fromkeys(names))} ones"
+        made = tuple(each for each in weakest(judgements).assumptions if not each.startswith("kept noise"))
+        return Estimand(Judgement("bounded", (reason,), made), range=ends)
+
+
+def _exactly(term: t.Term, judgement: Judgement) -> Estimand:
+    return Estimand(judgement) if judgement.verdict == "refused" else Estimand(judgement, term, point(term))
+
+
+def _is_certain(estimand: Estimand) -> bool:
+    return estimand.term is not None and estimand.range is not None and estimand.range.is_point

@@ -1,0 +1,111 @@
+"""Puts a plan's steps in order, and picks how each draw is made: enumerated, eliminated, abducted or sampled."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from math import prod
+
+from dcgl.data.study import Study
+from dcgl.diagnostics import Span, unsupported
+from dcgl.model.domains import Domain
+from dcgl.model.graph import closure
+from dcgl.planner.elimination import eliminated
+from dcgl.planner.plan import Draw, Plan, Step
+
+FEW_BRANCHES = 1024
+"""Up to so many, plain enumeration is as quick as elimination."""
+MAX_EXACT_BRANCHES = 2**18
+MAX_BRANCHES_WITH_SAMPLING = 32
+MAX_ROWS_WITH_BRANCHES = 4096
+
+
+@dataclass(frozen=True)
+class Routines:
+    study: Study
+    span: Span
+    domain: Callable[[Draw], Domain]
+    levels: Callable[[Draw], tuple[float, ...]]
+
+    def settle(self, plan: Plan, roots: list[int], branch: bool, eliminate: bool = True) -> Plan:
+        plan = replace(plan, steps=self._described(self._ordered(plan.steps, roots)))
+        if not branch:
+            return plan
+        costs: dict[Hashable, int] = {}
+        for draw in plan.draws:
+            if draw.how == "sample":
+                costs[draw.noise] = costs.get(draw.noise, 1) * (0 if draw.gumbel else len(draw.levels))
+        rows = self._rows(plan.cells)
+        many = prod(filter(None, costs.values())) > min(FEW_BRANCHES, max(4, MAX_EXACT_BRANCHES // rows))
+        if eliminate and many and (better := eliminated(plan, rows)):
+            return better
+
+        # Enumerate all that is finite if that ends the sampling, and otherwise only a little.
+        budget, enumerated = max(4, MAX_EXACT_BRANCHES // rows), set()
+        if not 0 < prod(costs.values()) <= budget:
+            budget = min(MAX_BRANCHES_WITH_SAMPLING, max(2, MAX_ROWS_WITH_BRANCHES // rows))
+        for noise, cost in costs.items():
+            if 0 < cost <= budget:
+                enumerated.add(noise)
+                budget //= cost
+        chosen = {
+            number: replace(step, how="enumerate")
+            for number, step in plan.steps.items()
+            if isinstance(step, Draw) and step.how == "sample" and step.noise in enumerated
+        }
+        return replace(plan, steps=plan.steps | chosen)
+
+    def _ordered(self, steps: dict[int, Step], roots: list[int]) -> dict[int, Step]:
+        """The steps in an order in which they can run, with evidence on a node's noise before its other uses."""
+        siblings: dict[Hashable, dict[int, Draw]] = defaultdict(dict)
+        for number, step in sorted(steps.items()):
+            if isinstance(step, Draw):
+                siblings[step.noise][number] = step
+        needs = {number: list(step.args) for number, step in steps.items()}
+        for draws in siblings.values():
+            group = sorted(draws, key=lambda number: (draws[number].how != "observe", not draws[number].bounds))
+            for index, number in enumerate(group):
+                for earlier in group[:index]:
+                    if number not in closure([earlier], needs.__getitem__):
+                        needs[number].append(earlier)
+                    elif draws[earlier].how == "observe" and self.domain(draws[earlier]).kind not in (
+                        "text",
+                        "discrete",
+                    ):
+                        raise unsupported(self.span, "exact evidence on a node in a world that reads it")
+            exact = [draw for draw in draws.values() if draw.how == "observe"]
+            if len(exact) > 1 and self.domain(exact[0]).kind == "continuous":
+                raise unsupported(self.span, "an exact value for one continuous node in two worlds")
+
+        ordered: dict[int, Step] = {}
+        pending, entered = list(reversed(roots)), set()
+        while pending:
+            number = pending[-1]
+            if not (lacking := [need for need in needs[number] if need not in ordered]):
+                ordered[pending.pop()] = steps[number]
+            elif number in entered:
+                raise unsupported(self.span, "a formula whose sums depend on the worlds that they define")
+            else:
+                entered.add(number)
+                pending += reversed(lacking)
+        return ordered
+
+    def _described(self, steps: dict[int, Step]) -> dict[int, Step]:
+        """With each draw's levels, and how it shares its noise."""
+        draws = {number: step for number, step in steps.items() if isinstance(step, Draw)}
+        uses = Counter(draw.noise for draw in draws.values())
+        settled = {
+            draw.noise for draw in draws.values() if draw.how == "observe" and self.domain(draw).kind == "continuous"
+        }
+
+        def described(draw: Draw) -> Draw:
+            how = "abduct" if draw.how == "sample" and draw.noise in settled else draw.how
+            levels, shared = self.levels(draw), uses[draw.noise] > 1
+            gumbel = shared and len(levels) > 2 and self.domain(draw).nominal
+            return replace(draw, how=how, levels=levels, shared=shared, gumbel=gumbel)
+
+        return steps | {number: described(draw) for number, draw in draws.items()}
+
+    def _rows(self, cells: tuple[str, ...]) -> int:
+        """At most how many different rows these inputs have."""
+        size = len(self.study.table.counts) if self.study.table else 1
+        return min(size, prod(len(self.study.domains[name].levels) or size for name in cells))

@@ -1,0 +1,260 @@
+"""Hidden confounders: verdicts, formulas on continuous data, bounds, assumptions and experiments."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from brute_force import RandomModel
+from conftest import ROOT
+from scipy.special import expit
+from test_learned_models import assert_near, fit
+
+import dcgl
+
+BOW = "node t\nnode y <- t\nconfounder t <-> y\n"
+BINARY_BOW = "node t ~ Bernoulli\nnode y ~ Bernoulli <- t\nconfounder t <-> y\n"
+INSTRUMENT = "node z\nnode t <- z\nnode y <- t\nconfounder t <-> y\n"
+FRONT_DOOR = "node t\nnode m <- t\nnode y <- m\nconfounder t <-> y\n"
+NAPKIN = "node w\nnode z <- w\nnode t <- z\nnode y <- t\nconfounder w <-> t\nconfounder w <-> y\n"
+M_BIAS = "node t\nnode z <- a\nnode a\nnode y <- t\nconfounder t <-> z\nconfounder z <-> y\n"
+WITNESS = "node t\nnode l <- t\nnode m <- t, l\nnode y <- t, l, m\n"
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def check(model, query, frame=None):
+    return dcgl.parse(f"{model}\nquery asked = {query}").check(frame)["asked"]
+
+
+@pytest.mark.parametrize(
+    ("model", "query", "verdict", "words"),
+    [
+        ("node t\nnode y <- t", "ate(t, y)", "identified", "no adjustment needed"),
+        ("node t, x\nnode y <- t, x", "ate(t, y)", "identified", "adjust for x"),
+        ("node t\nnode y <- t", "E(y[t = 1] - y[t = 0])", "identified", "no adjustment needed"),
+        ("node t\nnode y <- t", "var(y[t = 1] - y[t = 0])", "assumed", "y keeps its rank"),
+        ("node t\nnode y <- t", "P(y[t = 1] > 0, y > 1, t = 1)", "identified", ""),
+        ("node t\nnode y ~ Categorical([1, 2, 3]) <- t", "P(y[t = 1] = 1 | y = 2)", "assumed", "Gumbel"),
+        (WITNESS, "nde(t, m, y)", "assumed", "l is a recanting witness"),
+        (WITNESS + "confounder l <-> y", "nde(t, m, y)", "refused", "l is a recanting witness"),
+        (BOW, "E(y | t = 1)", "identified", "no intervention"),
+        (BOW, "ate(t, y)", "refused", "{t, y} is a hedge (t <-> y)"),
+        (BOW, "ate(t, y)", "refused", "measure the common cause of t and y"),
+        (BINARY_BOW, "ate(t, y)", "bounded", "hedge"),
+        (BINARY_BOW, "argmax(E(y | do(t = v)) for v in [0, 1])", "refused", "bounds cannot be carried"),
+        (BOW, "ate(t, y) assuming linear(t -> y)", "refused", "find an instrument"),
+        (INSTRUMENT, "ate(t, y)", "refused", "z is an instrument: add `assuming linear(t -> y)`"),
+        (INSTRUMENT + "assume linear(t -> y)", "shift(t, y)", "assumed", "from the instrument z"),
+        (INSTRUMENT + "assume linear(t -> y)", "ate(z, y)", "identified", "no adjustment needed"),
+        (FRONT_DOOR, "E(y | do(t = 1))", "identified", "Σ_{m} P(m | t) Σ_{t′} P(t′) P(y | t′, m)"),
+        (NAPKIN, "E(y | do(t = 1))", "identified", "/"),
+        (M_BIAS, "E(y | do(t = 1))", "identified", "no adjustment needed"),
+        (M_BIAS, "E(y | do(t = z))", "refused", "hedge"),
+        ("node t\nnode d = 2 * t\nnode y <- d\nconfounder t <-> y", "ate(t, y)", "refused", "hedge"),
+        ("node age\nnode t = age >= 65\nnode y <- t, age", "ate(t, y)", "refused", "positivity"),
+        ("node age\nnode t = age >= 65\nnode y <- t", "ate(t, y)", "identified", ""),
+        ("node x\nlatent u <- x\nnode a, b <- u", "E(a[x = 1])", "identified", "no adjustment needed"),
+        ("node x\nlatent u <- x\nnode a, b <- u", "E(a[x = 1] * b[x = 0])", "refused", "x at two values"),
+        ("latent u\nnode a, b <- u", "E(u | a = 1)", "refused", "assuming model"),
+        ("latent u\nnode a, b <- u", "E(u | a = 1) assuming model", "assumed", "fitted mechanisms"),
+        ("latent u\nnode t <- u\nnode y ~ Normal(t + u, 1)", "ate(t, y)", "specified", "written out"),
+        ("node t, x\nnode y <- t, x\nconfounder x <-> y", "ate(t, y)", "identified", "independent inputs: t and x"),
+    ],
+)
+def test_verdicts(model, query, verdict, words):
+    answer = check(model, query)
+    assert answer.verdict == verdict
+    assert words in " ".join([answer.reason, answer.hint or "", *answer.assumptions])
+
+
+@pytest.mark.parametrize(
+    ("where", "verdict"), [("y > 0", "refused"), ("m > 0", "refused"), ("t > 0", "identified"), ("x > 0", "identified")]
+)
+def test_selection(where, verdict, rng):
+    frame = pd.DataFrame(rng.normal(size=(100, 4)), columns=list("xtmy"))
+    model = f'data "t.csv" where {where}\nnode x\nnode t <- x\nnode m <- t\nnode y <- m, x'
+    assert check(model, "ate(t, y)", frame).verdict == verdict
+
+
+def test_independence_of_inputs_is_tested(rng):
+    model, (t, x, y) = "node t, x\nnode y <- t, x\nconfounder x <-> y", rng.normal(size=(3, 500))
+    assert check(model, "ate(t, y)", pd.DataFrame({"t": t, "x": x, "y": y})).verdict == "identified"
+    assert check(model, "ate(t, y)", pd.DataFrame({"t": t, "x": x + t**2, "y": y})).verdict == "refused"
+
+
+def test_front_door(rng):
+    u = rng.exponential(size=4000) - 1
+    t = u + rng.normal(size=4000)
+    m = np.tanh(t) + 0.7 * rng.normal(size=4000)
+    fitted = fit(FRONT_DOOR, t=t, m=m, y=2 * m + 2 * u + rng.normal(size=4000))
+    assert_near(fitted.query("ate(t, y)"), 2 * np.tanh(1), widest=0.3)
+    assert fitted.query("E(y | t = 1) - E(y | t = 0)").value > 2 * np.tanh(1) + 0.5
+
+
+def test_napkin_with_continuous_nodes(rng):
+    a, b, *noise = rng.normal(size=(6, 4000))
+    w = a + b + 0.5 * noise[0]
+    z = 0.5 * w + noise[1]
+    t = z + a + 0.7 * noise[2]
+    assert_near(fit(NAPKIN, w=w, z=z, t=t, y=t + 2 * b + noise[3]).query("ate(t, y)"), 1, widest=0.3)
+
+
+def test_a_confounded_outcome_under_a_random_intervention(rng):
+    model = RandomModel.on({"u": [], "t": ["u"], "m": ["t"], "y": ["m", "u"]}, rng, latents=["u"])
+    fitted = dcgl.parse(model.graph()).fit(model.joint().drop(columns="u"))
+    truth = 0.3 * model.mean(model.world({"t": 1})["y"]) + 0.7 * model.mean(model.world({"t": 0})["y"])
+    assert fitted.query("E(y | do(t ~ Bernoulli(0.3)))").value == pytest.approx(truth)
+    assert fitted.sample(20_000, do="t ~ Bernoulli(0.3)").y.mean() == pytest.approx(truth, abs=0.015)
+
+
+def test_the_vitamin_a_trial():
+    answers = dcgl.load(ROOT / "examples/vitamin_a.dcg").fit().run()
+    effect, compliers = answers["effect"], answers["compliers"]
+    assert (effect.verdict, effect.value) == ("bounded", None)
+    assert effect.bounds == pytest.approx((-0.1946, 0.0054), abs=5e-5)
+    assert effect.interval[0] < effect.bounds[0] < effect.bounds[1] < effect.interval[1]
+    assert compliers.value == pytest.approx((74 / 11588 - 46 / 12094) / (9675 / 12094))
+    assert (compliers.verdict, compliers.assumptions) == ("assumed", ("monotone(offered -> took)",))
+
+
+def test_natural_bounds_with_a_continuous_covariate(rng):
+    x = rng.normal(size=3000)
+    t, y = rng.random(3000) < expit(x), rng.random(3000) < expit(x + 1)
+    answer = fit("node x\nnode t <- x\nnode y <- t, x\nconfounder t <-> y", x=x, t=t, y=y).query("ate(t, y)")
+    low = np.mean(y & t) - np.mean(y & ~t) - t.mean()
+    assert (answer.verdict, answer.bounds) == ("bounded", pytest.approx((low, low + 1), abs=0.02))
+
+
+def test_an_assertion_must_hold_across_the_bounds():
+    frame = pd.DataFrame({"t": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [40, 10, 10, 40]})
+    asserts = "assert effect > -0.3 and effect < 0.9\nassert effect > 0\nassert effect != 0.1"
+    report = dcgl.parse(f'data "t.csv" weight n\n{BOW}query effect = ate(t, y)\n{asserts}').fit(frame).report()
+    assert report.answers[0].bounds == pytest.approx((-0.2, 0.8))
+    assert (report.assertions_held, report.status) == (1, 3)
+
+
+def test_an_instrument_that_breaks_its_inequality_is_refused():
+    frame = pd.DataFrame({"z": [0, 0, 1, 1], "t": [0, 1, 0, 1], "y": [0, 1, 1, 0], "n": [900, 100, 900, 100]})
+    answer = dcgl.parse(f'data "t.csv" weight n\n{INSTRUMENT}').fit(frame).query("ate(t, y)")
+    assert (answer.verdict, answer.results) == ("refused", ())
+    assert "rejects" in answer.reason
+
+
+def test_tian_pearl_bounds_stand_beside_the_probabilities_of_causation():
+    written = dcgl.parse("node t ~ Bernoulli(0.5)\nnode y ~ Bernoulli(0.2 + 0.5 * t)").fit()
+    frame = pd.DataFrame({"t": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [800, 200, 300, 700]})
+    learned = dcgl.parse('data "t.csv" weight n\nnode t\nnode y <- t').fit(frame)
+    for fitted in (written, learned):
+        for query, bounds in {"pns": (0.5, 0.7), "pn": (5 / 7, 1), "ps": (5 / 8, 7 / 8)}.items():
+            answer = fitted.query(f"{query}(t, y)")
+            assert (answer.verdict, answer.bounds) == ("assumed", pytest.approx(bounds))
+            monotone = fitted.query(f"{query}(t, y) assuming monotone(t -> y)")
+            assert (monotone.value, monotone.assumptions) == (pytest.approx(bounds[0]), ("monotone(t -> y)",))
+
+
+def test_necessity_from_a_trial_and_a_survey():
+    """The example of Tian and Pearl (2000), where the two together settle it."""
+    frame = pd.DataFrame(
+        {"t": [1, 1, 0, 0] * 2, "y": [1, 0] * 4, "how": ["t"] * 4 + [""] * 4, "n": [16, 984, 14, 986, 2, 998, 28, 972]}
+    )
+    fitted = dcgl.parse(f'data "t.csv" weight n regime how\n{BOW}').fit(frame)
+    assert fitted.query("pn(t, y)").bounds == pytest.approx((1, 1))
+    assert fitted.query("pns(t, y)").bounds == pytest.approx((0.002, 0.016))
+
+
+def test_monotonicity_that_the_data_rejects(rng):
+    t = rng.random(2000) < 0.5
+    answer = fit("node t\nnode y <- t", t=t, y=rng.random(2000) < 0.6 - 0.3 * t).query(
+        "pns(t, y) assuming monotone(t -> y)"
+    )
+    assert (answer.verdict, answer.results) == ("refused", ())
+
+
+def instrumented(rng, strength, rows=2000):
+    z, u, *noise = rng.normal(size=(4, rows))
+    t = strength * z + u + noise[0]
+    return {"z": z, "t": t, "y": 2 * t + 3 * u + noise[1]}
+
+
+def test_a_linear_effect_from_an_instrument(rng):
+    columns = instrumented(rng, 1)
+    fitted = fit(INSTRUMENT + "assume linear(t -> y)", **columns)
+    z, t, y = columns.values()
+    slope = np.cov(z, y)[0, 1] / np.cov(z, t)[0, 1]
+    answer = fitted.query("shift(t, y, by = 3)")
+    assert (answer.value, answer.flags) == (pytest.approx(3 * slope), ())
+    assert_near(answer, 6, widest=1)
+    assert fitted.query("E(y[t = 1] | t = 0, y = 5)").value == pytest.approx(5 + slope)
+    assert_near(fitted.query("E(y | do(t = 1))"), 2, widest=0.6)
+
+
+def test_a_weak_instrument_is_flagged_and_its_interval_holds(rng):
+    answers = [
+        fit(INSTRUMENT, **instrumented(rng, 0.01, 40)).query("shift(t, y) assuming linear(t -> y)") for _ in range(20)
+    ]
+    assert sum(each.interval[0] <= 2 <= each.interval[1] for each in answers) >= 16
+    assert sum("weak-instrument" in each.flags for each in answers) >= 18
+
+
+def test_instruments_that_disagree_are_refused(rng):
+    columns, other = instrumented(rng, 1), rng.normal(size=2000)
+    columns |= {"v": other, "t": columns["t"] + other}
+    model = "node z, v\nnode t <- z, v\nnode y <- t\nconfounder t <-> y"
+    assert fit(model, **columns).query("shift(t, y) assuming linear(t -> y)").verdict == "refused"
+
+
+def test_card(shared):
+    answers = dcgl.load(ROOT / "examples/card.dcg").fit(shared("data/card/card.csv")).run()
+    assert answers["return"].value == pytest.approx(0.1315, abs=1e-4)
+    assert answers["return"].interval == pytest.approx((0.025, 0.28), abs=0.01)
+
+
+def test_an_experiment_among_observations(rng):
+    u, randomised = rng.normal(size=5000), rng.random(5000) < 0.2
+    t = np.where(randomised, rng.random(5000) < 0.5, u + 1 > 0)
+    frame = pd.DataFrame({"t": t, "y": 2 * u + rng.normal(size=5000), "how": np.where(randomised, "t", "")})
+    fitted = dcgl.parse(f'data "t.csv" regime how\n{BOW}').fit(frame)
+    assert_near(fitted.query("ate(t, y)"), 0, widest=0.6)
+    assert fitted.query("E(t)").value == pytest.approx(t[~randomised].mean())
+    assert fitted.query("E(y | t = 1)").value == pytest.approx(frame.y[t & ~randomised].mean())
+    assert dcgl.parse(f'data "t.csv" regime how\n{BOW}').fit(frame[randomised]).query("E(y)").verdict == "refused"
+
+
+def test_a_regime_names_nodes():
+    frame = pd.DataFrame({"dose": [0, 1] * 5, "how": [""] * 9 + ["dos"]})
+    with pytest.raises(dcgl.DcglError, match="did you mean dose"):
+        dcgl.parse('data "t.csv" regime how\nnode dose').fit(frame)
+
+
+def test_both_routes_agree_on_an_identified_effect(rng):
+    u, *noise = rng.normal(size=(4, 2000))
+    t = u + 0.7 * noise[0]
+    m = t + noise[1]
+    fitted = fit("latent u\nnode t <- u\nnode m <- t\nnode y <- m, u", t=t, m=m, y=m + 2 * u + 0.7 * noise[2])
+    by_formula, by_latent = fitted.query("E(y[t = 1])"), fitted.query("E(y[t = 1] + 0 * u) assuming model")
+    assert (by_formula.verdict, by_latent.verdict) == ("identified", "assumed")
+    assert_near(by_formula, 1, widest=0.3)
+    assert by_latent.value == pytest.approx(by_formula.value, abs=0.03)
+
+
+def test_a_long_chain_with_rare_evidence_is_exact():
+    lines = ["node x0 ~ Bernoulli(0.5)"] + [f"node x{n} ~ Bernoulli(0.05 + 0.9 * x{n - 1})" for n in range(1, 40)]
+    lines.append("node alarm ~ Bernoulli(if x39 = 1 then 2e-6 else 1e-9)\nnode size ~ Normal(x0, 1)")
+    fitted = dcgl.parse("\n".join(lines)).fit()
+    same = (1 + 0.9**39) / 2
+    truth = (same * 2e-6 + (1 - same) * 1e-9) / (2e-6 + 1e-9)
+    answer = fitted.query("P(x0 = 1 | alarm = 1)")
+    assert (answer.value, answer.method) == (pytest.approx(truth, abs=1e-12), "variable elimination")
+    assert fitted.query("E(size^2 | alarm = 1)").value == pytest.approx(1 + truth, abs=1e-3)
+
+
+def test_elimination_over_learned_tables_and_rows(rng):
+    columns = {"a": rng.integers(2, size=3000), "x0": rng.integers(2, size=3000)}
+    for n in range(1, 14):
+        columns[f"x{n}"] = columns[f"x{n - 1}"] ^ (rng.random(3000) < 0.02 + 0.05 * columns["a"])
+    model = "node a, x0\n" + "\n".join(f"node x{n} <- a, x{n - 1}" for n in range(1, 14))
+    answer = fit(model, **columns).query("ate(x0, x13)")
+    assert answer.method == "variable elimination"
+    assert_near(answer, (0.96**13 + 0.86**13) / 2, widest=0.06)
