@@ -7,6 +7,7 @@ import torch
 from scipy import integrate, stats
 from scipy.special import expit
 
+import dcgl
 from dcgl.compiler.latent import fit_latents
 from dcgl.compiler.latent.quadrature import Rule
 from dcgl.compiler.records import Members, records_of
@@ -74,10 +75,10 @@ def test_a_confounder_becomes_a_latent_parent(rng):
 
 @pytest.mark.parametrize(("order", "power", "value"), [(5, 1, 2.0), (129, 2, 2.0)])
 def test_quadrature_of_sharp_and_of_two_peaked_integrands(order, power, value):
-    def integrand(noise):
+    def integrand(noise, rows=None):
         return torch.distributions.Normal(noise[..., 0] ** power, 0.1).log_prob(torch.tensor(value))
 
-    noise, weights = Rule(1, order).place(integrand, (1,))
+    noise, weights = Rule(1, order).place(integrand, (1, 1))
     peak = value ** (1 / power)
     exact, _ = integrate.quad(
         lambda u: stats.norm.pdf(u) * stats.norm.pdf(value, u**power, 0.1), -8, 8, points=[-peak, peak]
@@ -106,6 +107,21 @@ def test_linear_factor_model(rng, noise):
 
     resampled = [one_factor(np.cov(data[rng.integers(1500, size=1500)].T))[0][0] for _ in range(1000)]
     assert fitted.loading("a")[3:].std() == pytest.approx(np.std(resampled), rel=0.15)
+
+
+def test_evidence_reweighs_the_latent_and_a_counterfactual_keeps_it(rng):
+    t = rng.integers(2, size=600)
+    data = rng.normal(size=(600, 1)) * [1.0, 0.8, 1.5] + 0.7 * rng.normal(size=(600, 3)) + np.outer(t, [1, 0, 2])
+    fit = dcgl.parse(LINEAR + "node t\nlatent u\nnode a, b, c ~ Normal <- t, u").fit(
+        pd.DataFrame(data, columns=list("abc")).assign(t=t)
+    )
+    means = np.stack([data[t == each].mean(0) for each in (0, 1)])
+    covariance = np.cov((data - means[t]).T, bias=True)
+    posterior = one_factor(covariance)[0] @ np.linalg.solve(covariance, 1 - means[0])
+    seen = "t = 0, a = 1, b = 1, c = 1"
+    assert fit.query(f"E(u | {seen}) assuming model").value == pytest.approx(posterior, abs=0.01)
+    moved = fit.query(f"E(c[t = 1] | {seen}) assuming model").value
+    assert moved == pytest.approx(1 + means[1, 2] - means[0, 2], abs=0.01)
 
 
 def test_three_sharp_confounders_in_one_district(rng):

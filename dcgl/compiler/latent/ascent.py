@@ -42,9 +42,11 @@ def climb(likelihood: Likelihood, rows: Tensor, weights: Tensor, tolerance: floa
         step = (_inverse(information, ridge, damping) @ gradient[..., None])[..., 0]
         trial = height_at(coefficients + step)
         moved = going & (trial > height)
+        # A step that gains what the curvature promised has reached the top.
+        surprise = (step * gradient).sum(1) / 2 - torch.where(moved, trial - height, 0)
         coefficients = torch.where(moved[:, None], coefficients + step, coefficients)
         height, damping = torch.where(moved, trial, height), damping * torch.where(moved, 0.2, 8.0)
-        going = going & ((step * gradient).sum(1) / 2 > tolerance)
+        going = going & (surprise.abs() > tolerance)
     return Summit(likelihood.at(coefficients), height, not going.any())
 
 

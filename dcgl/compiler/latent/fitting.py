@@ -113,8 +113,7 @@ class _Fitter:
                 fit.factors[key] = Factor(candidate, heads, levels, None, quality)
         if district.params:
             fit.params.update(zip(district.params, members.regressions[PARAMS].coefficients[..., 0].T, strict=True))
-        short = records.gain(self.yardstick.loglk - stage.held_out, records.weight) > SHORTFALL
-        factorised = float(share @ self.yardstick.loglk)
+        factorised, short = float(share @ self.yardstick.loglk), self._falls_short(stage)
         fit.districts.append(
             DistrictFit(district.nodes, quality.heldout_loglik, factorised, short, converged, determined)
         )
@@ -145,6 +144,7 @@ class _Fitter:
         return self._stage(climb(start, self.rows, self.records.training(self.records.weight), ROUGH).likelihood)
 
     def _with_networks(self, stage: _Stage) -> _Stage:
+        """If the trained networks fall short, Newton's method takes their last layers the rest of the way."""
         records, nodes = self.records, self.district.graph.nodes
         wanted = ("network", "auto") if records.count.sum() >= MIN_ROWS_FOR_NETWORK else ("network",)
         options = {
@@ -156,7 +156,11 @@ class _Fitter:
         if not options:
             return stage
         rich = self._stage(*trained(stage.by_fold, options, self.progress))
-        return rich if any(each.conditioner == "network" for each in options.values()) else self._better(stage, rich)
+        if all(each.conditioner == "auto" for each in options.values()) and self._better(stage, rich) is stage:
+            return stage
+        if not self._falls_short(rich):
+            return rich
+        return self._better(rich, replace(self._on_folds(rich.by_fold), rested=rich.rested))
 
     def _with_spreads(self, stage: _Stage, encodings: Mapping[str, Encoding]) -> _Stage:
         """Spreads that vary with the recorded parents."""
@@ -180,6 +184,9 @@ class _Fitter:
 
     def _better(self, simple: _Stage, rich: _Stage) -> _Stage:
         return rich if self.records.gain(rich.held_out - simple.held_out, self.records.weight) > EVIDENCE else simple
+
+    def _falls_short(self, stage: _Stage) -> bool:
+        return self.records.gain(self.yardstick.loglk - stage.held_out, self.records.weight) > SHORTFALL
 
     def _is_determined(self, whole: Likelihood) -> bool:
         """A `param` that is not determined is an error, since a query can read it."""

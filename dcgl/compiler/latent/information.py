@@ -60,7 +60,7 @@ def _of_chunk(likelihood: Likelihood, rows: Tensor, weights: Tensor) -> tuple[Te
         if not (slots := likelihood.slots(node)):
             continue
         designs = {slot: likelihood.regressions[slot].design(values) for slot in slots}
-        raws = {slot: likelihood.regressions[slot].raw(designs[slot]).expand(*terms.shape, -1) for slot in slots}
+        raws = {slot: likelihood.regressions[slot].raw(values).expand(*terms.shape, -1) for slot in slots}
         slopes = _slopes(likelihood, node, values, raws)
         for slot in slots:
             design = designs[slot].expand(*terms.shape, -1)

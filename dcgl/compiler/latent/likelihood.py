@@ -14,12 +14,13 @@ from torch import Tensor
 
 from dcgl.compiler.candidates import Candidate
 from dcgl.compiler.latent.district import District
-from dcgl.compiler.latent.quadrature import MAX_PASSES, Rule
+from dcgl.compiler.latent.quadrature import Rule
 from dcgl.compiler.latent.regression import Regression
 from dcgl.compiler.records import Records
 from dcgl.compiler.written import violations, written_of
 from dcgl.model.arithmetic import encode, evaluate
 from dcgl.model.graph import Node
+from dcgl.model.terms import Term, Var
 from dcgl.units import Unit
 
 Slot = tuple[str, str]
@@ -90,15 +91,19 @@ class Likelihood:
         """[members, rows]"""
         return torch.cat([self.terms(each)[0].logsumexp(-1) for each in self.chunks(rows)], 1)
 
-    def terms(self, rows: Tensor, passes: int = MAX_PASSES) -> tuple[Tensor, dict[str, Tensor]]:
+    def terms(self, rows: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The logarithm of each point's part in the likelihood, and the nodes' values there.
 
         The points count as fixed, so the gradient of the whole is the posterior mean of the complete-data score.
         """
         known = self.known(rows)
         shape = (len(self.coefficients), len(rows), self.combinations)
+
+        def integrand(noise: Tensor, some: Tensor) -> Tensor:
+            return self._joint({name: value[:, some] for name, value in known.items()}, noise)[0]
+
         with torch.no_grad():
-            noise, weights = self.rule.place(lambda noise: self._joint(known, noise)[0], shape, passes)
+            noise, weights = self.rule.place(integrand, shape)
         joint, values = self._joint(known, noise)
         return (joint + weights).flatten(2), values
 
@@ -114,7 +119,12 @@ class Likelihood:
         return [*own, PARAMS] if node.name in self.district.graph.parametric else own
 
     def raws(self, node: Node, values: Mapping[str, Tensor]) -> dict[Slot, Tensor]:
-        return {slot: self.regressions[slot].raw(self.regressions[slot].design(values)) for slot in self.slots(node)}
+        """Where a point has no likelihood its gradient can be NaN, which must not reach the weights."""
+        raws = {slot: self.regressions[slot].raw(values) for slot in self.slots(node)}
+        for raw in raws.values():
+            if raw.requires_grad:
+                raw.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
+        return raws
 
     def unit(self, node: Node, values: Mapping[str, Tensor], raws: Mapping[Slot, Tensor]) -> Unit:
         """The node's unit. A written parameter that is out of its range makes it NaN."""
@@ -133,7 +143,8 @@ class Likelihood:
         """A deterministic node's value. One that reads a parameter is left to the written parameters that use it."""
         if node.formula is None or node.name in self.district.graph.parametric:
             return {}
-        return {node.name: evaluate(torch, node.formula, lambda term: values[vars(term)["name"]])}
+        leaves: dict[Term, Tensor] = {Var(name, span=node.span): values[name] for name in node.parents}
+        return {node.name: evaluate(torch, node.formula, leaves.__getitem__)}
 
     def _joint(self, known: Mapping[str, Tensor], noise: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         values, discrete = dict(known), self.discrete

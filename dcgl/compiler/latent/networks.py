@@ -18,10 +18,12 @@ HIDDEN_RIDGE = 10.0
 """The trust that the last layer keeps in its trained weights, when it is fitted again on all the rows."""
 MAX_VALIDATION = 4096
 CHECK_EVERY = 25
-PATIENCE = 6
+PATIENCE = 5
 MAX_CHECKS = 120
-PROGRESS = 3e-4
-"""The least gain, in nats a row, that renews a member's patience."""
+PROGRESS, PROGRESS_IN_FOLD = 3e-4, 0.5
+"""The least gain that renews a member's patience, in nats a row and in nats over its whole fold."""
+AVERAGING = 0.03
+"""What is kept is a running mean of the weights: where the noise is small, their jitter costs more than any misfit."""
 
 
 @torch.enable_grad()
@@ -58,7 +60,8 @@ def trained(
 
     active = torch.arange(folds)
     best, best_score = stack.clone(), held_out(stack, active)
-    first, second = torch.zeros_like(stack), torch.zeros_like(stack)
+    average, first, second = stack.clone(), torch.zeros_like(stack), torch.zeros_like(stack)
+    worthwhile = max(PROGRESS, PROGRESS_IN_FOLD * folds / float(records.count.sum()))
     rate, waited = torch.full((folds,), RATE), torch.zeros(folds)
     for check in range(MAX_CHECKS):
         for step in range(check * CHECK_EVERY + 1, (check + 1) * CHECK_EVERY + 1):
@@ -68,14 +71,15 @@ def trained(
             second.lerp_(gradient**2, 0.01)
             direction = first / ((second / (1 - 0.99**step)).sqrt() + 1e-8) / (1 - 0.9**step)
             stack = stack + rate[active, None] * reach * direction
+            average.lerp_(stack, max(AVERAGING, 4 / (step + 3)))
 
-        score = held_out(stack, active)
+        score = held_out(average, active)
         better = score > best_score[active]
-        waited[active] = torch.where(score > best_score[active] + PROGRESS, 0, waited[active] + 1)
-        best[active[better]], best_score[active[better]] = stack[better], score[better]
+        waited[active] = torch.where(score > best_score[active] + worthwhile, 0, waited[active] + 1)
+        best[active[better]], best_score[active[better]] = average[better], score[better]
         rate[active] *= torch.where((waited[active] > 0) & (waited[active] % 2 == 0), 0.5, 1.0)
         going = waited[active] < PATIENCE
-        active, stack, first, second = active[going], stack[going], first[going], second[going]
+        active, stack, average, first, second = (each[going] for each in (active, stack, average, first, second))
         progress(max(1 - len(active) / folds, check / MAX_CHECKS))
         if not len(active):
             break
@@ -87,7 +91,7 @@ def _gradient(unpacked: Callable[[Tensor], Likelihood], stack: Tensor, rows: Ten
     likelihood = unpacked(stack)
     for chunk in likelihood.chunks(rows):
         loglk = likelihood.terms(chunk)[0].logsumexp(-1) * used[:, done : done + len(chunk)]
-        gradient += torch.autograd.grad(loglk.sum() / len(rows), stack, retain_graph=True)[0].nan_to_num(0, 0, 0)
+        gradient += torch.autograd.grad(loglk.sum() / len(rows), stack, retain_graph=True)[0]
         done += len(chunk)
     return gradient
 

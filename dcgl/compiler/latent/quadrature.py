@@ -23,11 +23,13 @@ MAX_SHIFT = 4.0
 """How far one pass may move the rule, in its own standard deviations."""
 MIN_PRECISION = 0.1
 MAX_PASSES = 10
-SETTLED = {True: 0.003, False: 0.1}
-"""The mean squared move that ends the passes, for a Hermite rule and for an even one."""
+FULL_PASSES = 3
+"""Later passes go half of the way, so that the rule does not swing to and fro."""
+SETTLED = 0.05
+"""The squared move after which a row needs no further pass."""
 
-Integrand = Callable[[Tensor], Tensor]
-"""From noise [..., points, dimensions] to the logarithm of what is averaged over it, [..., points]."""
+Integrand = Callable[[Tensor, Tensor], Tensor]
+"""From noise [..., points, dimensions] for some rows to the logarithm of what is averaged over it, [..., points]."""
 
 
 @dataclass(frozen=True)
@@ -48,21 +50,28 @@ class Rule:
     def finer(self) -> "Rule":
         return Rule(self.dimensions, 2 * self.order - 1)
 
-    def place(self, integrand: Integrand, shape: tuple[int, ...], passes: int = MAX_PASSES) -> tuple[Tensor, Tensor]:
-        """The noise at which to evaluate each integrand of a batch, and the logarithms of its weights."""
+    def place(self, integrand: Integrand, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        """The noise at which to evaluate each integrand, and the logarithms of its weights.
+
+        `shape` is that of the batch of integrands. Its second axis is rows, each of which moves until it has settled.
+        """
         points, weights = self._grid
         identity = torch.eye(self.dimensions, dtype=torch.float64)
-        centre, root = points.new_zeros(*shape, 1, self.dimensions), identity.expand(*shape, -1, -1)
-        noise, volume = centre + points, points.new_zeros(*shape, 1)
-        for _ in range(passes if self.dimensions else 0):
-            heights = (integrand(noise) + log_density(noise).sum(-1)).nan_to_num(-1e12, neginf=-1e12)
+        centre, root = points.new_zeros(*shape, 1, self.dimensions), identity.repeat(*shape, 1, 1)
+        rows = torch.arange(shape[1])
+        for done in range(MAX_PASSES if self.dimensions else 0):
+            noise = centre[:, rows] + points @ root[:, rows]
+            heights = (integrand(noise, rows) + log_density(noise).sum(-1)).nan_to_num(-1e12, neginf=-1e12)
             heights = heights - heights.amax(-1, keepdim=True)
             shift, stretch = self._parabola(heights) if self.is_hermite else self._cover(heights)
-            centre, root = centre + shift[..., None, :] @ root, stretch @ root
-            noise = centre + points @ root
-            volume = volume + stretch.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
-            if (shift.square().sum(-1) + (stretch - identity).square().sum((-2, -1))).mean() < SETTLED[self.is_hermite]:
+            if done >= FULL_PASSES:
+                shift, stretch = shift / 2, (stretch + identity) / 2
+            centre[:, rows] += shift[..., None, :] @ root[:, rows]
+            root[:, rows] = stretch @ root[:, rows]
+            move = shift.square().sum(-1) + (stretch - identity).square().sum((-2, -1))
+            if not len(rows := rows[move.transpose(0, 1).flatten(1).amax(1) > SETTLED]):
                 break
+        noise, volume = centre + points @ root, root.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
         return noise, weights.log() + volume + (log_density(noise) - log_density(points)).sum(-1)
 
     @cached_property

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dcgl.compiler.encoding import Encoding, features
+from dcgl.compiler.encoding import Encoding
 from dcgl.compiler.heads import Head, Output
 from dcgl.compiler.network import hidden, squash
 
@@ -31,15 +32,13 @@ class Regression:
         return pad(self.coefficients[..., linear:], (linear, 0))
 
     def design(self, values: Mapping[str, Tensor]) -> Tensor:
-        members = len(self.coefficients)
-        inputs = features(list(self.encodings.values()), [values[name] for name in self.encodings], (members, 1, 1))
-        parts = [inputs.new_ones(*inputs.shape[:3], 1), inputs]
-        if self.layers:
-            parts.append(hidden(list(self.layers), squash(inputs.flatten(1, 2))).unflatten(1, inputs.shape[1:3]))
-        return torch.cat(parts, -1)
+        return _side_by_side(self._blocks(values))
 
-    def raw(self, design: Tensor) -> Tensor:
-        return (design.flatten(1, 2) @ self.coefficients.mT).unflatten(1, design.shape[1:3])
+    def raw(self, values: Mapping[str, Tensor]) -> Tensor:
+        """Block by block, so that a predictor which is the same at all of a record's points is worked on once."""
+        blocks = self._blocks(values)
+        parts = self.coefficients.mT.split([block.shape[-1] for block in blocks], 1)
+        return reduce(torch.add, map(_times, blocks, parts))
 
     def columns(self, name: str) -> slice:
         """Where a predictor is in the design."""
@@ -63,3 +62,21 @@ class Regression:
         return replace(
             self, coefficients=pad(self.coefficients, (0, columns)), ridge=pad(self.ridge, (0, columns), value=ridge)
         )
+
+    def _blocks(self, values: Mapping[str, Tensor]) -> list[Tensor]:
+        constant = self.coefficients.new_ones(len(self.coefficients), 1, 1, 1)
+        inputs = [encoding(values[name]) for name, encoding in self.encodings.items()]
+        if not self.layers:
+            return [constant, *inputs]
+        squashed = _side_by_side([*map(squash, inputs)]).expand(len(constant), -1, -1, -1)
+        units = hidden(list(self.layers), squashed.flatten(1, 2))
+        return [constant, *inputs, units.unflatten(1, squashed.shape[1:3])]
+
+
+def _side_by_side(blocks: list[Tensor]) -> Tensor:
+    shape = [max(block.shape[axis] for block in blocks) for axis in range(3)]
+    return torch.cat([block.expand(*shape, -1) for block in blocks], -1)
+
+
+def _times(block: Tensor, coefficients: Tensor) -> Tensor:
+    return (block.flatten(1, 2) @ coefficients.to(block.dtype)).unflatten(1, block.shape[1:3])
