@@ -32,6 +32,8 @@ FINE = 0.01
 """The gain, in nats over all the rows, that is not worth another step."""
 ROUGH = 0.5
 """The same for a network, and for a fit that is only compared with others."""
+ROUGH_PER_RECORD = 3e-4
+"""On a large table, the same for the folds, whose held-out likelihoods need be no closer than this."""
 EVIDENCE = 2.0
 """By how many standard errors a richer model must win."""
 SHORTFALL = 3.0
@@ -141,7 +143,8 @@ class _Fitter:
                 return replace(summit, converged=summit.converged and exact)
 
     def _on_folds(self, start: Likelihood) -> _Stage:
-        return self._stage(climb(start, self.rows, self.records.training(self.records.weight), ROUGH).likelihood)
+        tolerance = max(ROUGH, ROUGH_PER_RECORD * len(self.records))
+        return self._stage(climb(start, self.rows, self.records.training(self.records.weight), tolerance).likelihood)
 
     def _with_networks(self, stage: _Stage) -> _Stage:
         """If the trained networks fall short, Newton's method takes their last layers the rest of the way."""
