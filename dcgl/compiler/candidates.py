@@ -83,7 +83,7 @@ def candidates(declared: t.Distribution | None, domain: Domain, values: Tensor, 
             if each.base != "Poisson"
         ]
         # A mass and a density cannot be compared, and at a value that repeats the mass is what the data shows.
-        return found + spiked if whole else spiked
+        return [each for each in found if whole and not each.empirical] + spiked
     return found
 
 

@@ -21,10 +21,9 @@ from dcgl.model.options import Options
 from dcgl.planner.inputs import fills
 from dcgl.units import Moments
 
-EVIDENCE = {False: 1.0, True: 2.0}
-"""By how many standard errors a richer conditioner must win, for a mean and for a spread."""
-OPTIMISM = 2.0
-"""The nats that a network gains in each fold by chance, because it stops where that fold likes it best."""
+EVIDENCE = {False: 0.25, True: 2.0}
+"""By how many standard errors a richer conditioner must win, for a mean and for a spread. A mean that is too simple
+biases every effect, while one that is too rich only widens the intervals."""
 HIDDEN_RIDGE = 10.0
 """How many rows' worth of trust the last layer keeps in its trained weights, when it is fitted again on all rows."""
 SPREAD_RIDGE = 1.0
@@ -77,10 +76,9 @@ def regress(tasks: Sequence[Task], encodings: dict[str, Encoding], records: Reco
         if fit.wants_network:
             lessons[index] = fit.lesson()
     for index, trained in zip(lessons, train(list(lessons.values()), shared, records, progress), strict=True):
-        network, forced = fits[index].network(trained), fits[index].task.options.conditioner == "network"
-        drafts[index] = (
-            network if forced and not fits[index].task.is_spread else fits[index].better(drafts[index], network)
-        )
+        fit, network = fits[index], fits[index].network(trained)
+        forced = fit.task.options.conditioner == "network" and not fit.task.is_spread
+        drafts[index] = network if forced else fit.better(drafts[index], network, trained.luck)
     return drafts
 
 
@@ -138,11 +136,9 @@ class _Regression:
                 return self.table()
         return self.better(best, self.table()) if conditioner in ("auto", "table") and self.has_table else best
 
-    def better(self, simple: Draft, rich: Draft) -> Draft:
-        saved = self.loss.deviance(simple.raw, self.target) - self.loss.deviance(rich.raw, self.target)
-        nats = float(self.weight @ saved) / self.loss.dispersion(rich.raw, self.target, self.weight)
-        luck = OPTIMISM * self.folds if rich.conditioner == "network" else 0
-        return rich if nats > luck and self.records.gain(saved, self.weight) > EVIDENCE[self.task.is_spread] else simple
+    def better(self, simple: Draft, rich: Draft, luck: float = 0.0) -> Draft:
+        saved = self.loss.deviance(simple.raw, self.target) - self.loss.deviance(rich.raw, self.target) - luck
+        return rich if self.records.gain(saved, self.weight) > EVIDENCE[self.task.is_spread] else simple
 
     def linear(self, columns: int) -> Draft:
         """A fit on all the columns, or on none. It becomes the start of a network or a table."""

@@ -55,6 +55,8 @@ class Trained:
     output: Tensor
     skip: Tensor
     bias: Tensor
+    luck: float
+    """By how much the held-out deviance of a row is flattered, because each member stopped where its fold liked best."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,9 @@ class _Block:
         steps = CHECK_EVERY * (1 if whole else min(4, ceil(size / (8 * BATCH))))
 
         best, best_score = stack.clone(), self._deviance(stack, active, validation)
-        first, second = torch.zeros_like(stack), torch.zeros_like(stack)
+        curves = [best_score.clone()]
+        # What is judged and kept is a running average of the weights, which the steps' own jitter has left.
+        first, second, average = torch.zeros_like(stack), torch.zeros_like(stack), stack.clone()
         rate, waited = torch.full((len(stack),), RATE), torch.zeros(len(stack))
         for check in range(MAX_CHECKS):
             for step in range(check * steps + 1, (check + 1) * steps + 1):
@@ -135,19 +139,26 @@ class _Block:
                 second.lerp_(gradient**2, 0.01)
                 direction = first / ((second / (1 - 0.99**step)).sqrt() + 1e-8) / (1 - 0.9**step)
                 stack = stack - rate[active, None] * direction
+                average.lerp_(stack, 1 / steps)
 
-            score = self._deviance(stack, active, validation)
+            score = self._deviance(average, active, validation)
+            curves.append(curves[-1].index_put((active,), score))
             better = score < best_score[active]
             waited[active] = torch.where(score < best_score[active] * (1 - 3e-4), 0, waited[active] + 1)
-            best[active[better]], best_score[active[better]] = stack[better], score[better]
+            best[active[better]], best_score[active[better]] = average[better], score[better]
             rate[active] *= torch.where((waited[active] > 0) & (waited[active] % 3 == 0), 0.6, 1.0)
             if not (going := waited[active] < PATIENCE).all():
-                active, stack, first, second = active[going], stack[going], first[going], second[going]
+                active, stack, first, second, average = (
+                    each[going] for each in (active, stack, first, second, average)
+                )
                 validation, whole = validation.keep(going), whole and whole.keep(going)
             progress(max(1 - len(active) / len(best), check / MAX_CHECKS))
             if not len(active):
                 break
-        return [self._trained(index, members) for index, members in enumerate(best.split(folds))]
+        histories = (torch.stack(curves, 1).nan_to_num(1e6, 1e6) * self.deviance[:, None]).split(folds)
+        return [
+            self._trained(index, *each) for index, each in enumerate(zip(best.split(folds), histories, strict=True))
+        ]
 
     def _held_out_rows(self, rng: torch.Generator) -> Tensor:
         """For each member, rows of its own fold first. Any others that fill the line get no weight."""
@@ -182,11 +193,15 @@ class _Block:
         objective = (self._deviance(stack, members, batch).clamp(min=1e-8).sqrt() + penalty).sum()
         return torch.autograd.grad(objective, stack)[0].nan_to_num(0, 0, 0)
 
-    def _trained(self, index: int, members: Tensor) -> Trained:
+    def _trained(self, index: int, members: Tensor, curves: Tensor) -> Trained:
+        """`curves` is each member's held-out deviance at each check. The luck is judged against stopping where the
+        other folds like best."""
+        unbiased = curves.gather(1, (curves.sum(0) - curves).argmin(1, keepdim=True))[:, 0]
         used, gain = len(self.lessons[index].columns), self.gain[index * len(members)]
         first, *layers, output, skip, bias = self.shape.unpack(members)
         layers = [each.clone() for each in (first[:, :used], *layers)]
-        return Trained(layers, *((gain * each).double() for each in (output, skip[:, :used], bias)))
+        output, skip, bias = ((gain * each).double() for each in (output, skip[:, :used], bias))
+        return Trained(layers, output, skip, bias, float((unbiased - curves.amin(1)).mean()))
 
 
 def _noise(lesson: Lesson) -> tuple[float, float]:

@@ -29,6 +29,10 @@ class Check:
 
 
 _EXTRAPOLATES = "there the answer rests on the conditioner's shape, not on data; ask about values that occur"
+_EXTRAPOLATIONS = {
+    "unusual": "the fit holds for values of {node} that the data hardly shows",
+    "unseen": "the fit of {node} holds for combinations that no row has",
+}
 CHECKS = {
     "unusual": Check(
         "poor-overlap",
@@ -114,8 +118,8 @@ def lowered(judgement: Judgement, overall: dict[tuple[str, str], float]) -> Judg
             return refusal(
                 f"the data rejects {node} at the {REJECTION_LEVEL} level", "look for a missing arrow or confounder"
             )
-        if kind == "unusual" and share > ASSUMED_ABOVE:
-            assumption = f"extrapolation: the fit holds for values of {node} that the data hardly shows"
+        if kind in _EXTRAPOLATIONS and share > ASSUMED_ABOVE:
+            assumption = f"extrapolation: {_EXTRAPOLATIONS[kind].format(node=node)}"
             judgement = weakest([judgement, Judgement("assumed", (), (assumption,))])
     return judgement
 

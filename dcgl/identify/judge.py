@@ -132,7 +132,7 @@ class Judge:
             judgements.append(param if param.verdict == "refused" else replace(param, reasons=()))
         if judgements and part.changed and not repeated:
             judgements.append(Judgement("identified", (why_identified(part, pieces, rows),)))
-        if not judgements and any(graph.nodes[name].is_learned for name in t.names_in(part.unfolded.measure)):
+        if not judgements and any(graph.nodes[name].is_learned for name in t.names_in(part.unfolded.measure, ())):
             judgements.append(Judgement("identified"))
         if repeated:
             kept = tuple(self._kept_noise(graph.nodes[name]) for name in repeated)

@@ -138,7 +138,7 @@ class Resolver:
             return _exactly(measure, judgement)
         say, plain = Phrasing(self.judge.observed, measure.span), replace(self, assumptions=())
         averages = measure.kind in ("E", "P") and not row_events(measure)
-        named = set(t.names_in(measure)) <= say.study.graph.nodes.keys()
+        named = set(t.names_in(measure, ())) <= say.study.graph.nodes.keys()
         if averages and named and (other := by_complement(measure, say)) and _is_certain(found := plain.term(other)):
             return replace(
                 found, judgement=weakest([found.judgement, Judgement("identified", ("the node has two levels",))])

@@ -30,7 +30,7 @@ def explain(query: Query, estimand: Estimand, planner: Planner) -> list[str]:
 
 def _overview(measure: t.Measure, plans: tuple[Plan, ...], planner: Planner) -> list[str]:
     named = dict.fromkeys(each.world for each in t.walk(measure) if isinstance(each, t.In) and each.world)
-    used = {*t.names_in(measure), *(each.node for world in named for each in world)}
+    used = {*t.names_in(measure, ()), *(each.node for world in named for each in world)}
     for plan in plans:
         used.update(step.node for _, step in plan.every_step if isinstance(step, Mechanism | Cell))
         used.update(

@@ -1,0 +1,104 @@
+"""Times and peak memory of whole processes. Usage: speed.py [PYTHON_WITH_DOWHY]
+
+The bike table and the Bayesian networks are read from ../shared, and their rows are skipped where that is absent.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared"
+DCGL = [sys.executable, "-m", "dcgl"]
+REPEATS = 3
+
+
+def timed(label, command, threads=None):
+    """The median time of a few runs, and the peak memory of the largest process in any of them."""
+    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    seconds, peak = [], 0
+    for _ in range(REPEATS):
+        start = time.perf_counter()
+        process = subprocess.Popen(
+            map(str, command), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode not in (0, 3):
+            sys.exit(f"{label} failed: {' '.join(map(str, command))}")
+        seconds.append(time.perf_counter() - start)
+        peak = max(peak, usage.ru_maxrss)
+    print(f"{label:58}{median(seconds):7.2f} s{peak / 1024:7.0f} MB", flush=True)
+    return median(seconds)
+
+
+def bike(peer):
+    days = SHARED / "data/bike/day.csv"
+    if not days.exists():
+        return print(f"skipping the bike model: there is no {days}")
+    plain, confounded = (
+        [*DCGL, "run", ROOT / "examples" / name, "--data", days] for name in ("bike.dcg", "bike_confounded.dcg")
+    )
+    curve = ["-q", "E(cnt | do(temp = t)) for t in grid(temp, 20)"]
+    ours = timed("bike curve, 20 points with intervals", plain + curve)
+    print(
+        f"  with the confounder: {timed('the same with the confounder', confounded + curve) / ours:.2f} times as long"
+    )
+    if peer:
+        print(
+            f"  dcgl is {timed('the same with dowhy.gcm', [peer, ROOT / 'benchmarks/bike_dowhy.py', days]) / ours:.1f} times as fast"
+        )
+    latent = ["-q", "E(windspeed[weathersit = 1] | weathersit = 2, windspeed = 0.2) assuming model"]
+    return timed("bike model with its latent fitted, on one thread", confounded + latent, threads=1)
+
+
+def networks(scratch):
+    cases = SHARED / "cases/bnlearn/queries.json"
+    if not cases.exists():
+        return print(f"skipping the Bayesian networks: there is no {cases}")
+    asked = {}
+    for case in json.loads(cases.read_text()):
+        target, do, given = (
+            [f'`{a}` = "{b}"' for a, b in pairs]
+            for pairs in ([case["target"]], case["do"].items(), case["given"].items())
+        )
+        conditions = [f"do({', '.join(do)})"] * bool(do) + given
+        asked.setdefault(case["network"], []).extend(["-q", f"P({target[0]} | {', '.join(conditions)})"])
+    for name, queries in asked.items():
+        subprocess.run([*DCGL, "import", cases.with_name(f"{name}.bif"), "-o", scratch / "net.dcg"], check=True)
+        timed(f"{name}, {len(queries) // 2} queries", [*DCGL, "run", scratch / "net.dcg", *queries])
+    return None
+
+
+def verdicts(scratch, nodes=200):
+    rng = np.random.default_rng(0)
+    lines = ["node v0"]
+    for child in range(1, nodes):
+        parents = {rng.integers(max(0, child - 15), child) for _ in range(3)}
+        lines.append(f"node v{child} <- {', '.join(f'v{parent}' for parent in sorted(parents))}")
+    starts = rng.integers(nodes - 10, size=nodes // 2)
+    lines += [f"confounder v{start} <-> v{start + rng.integers(1, 10)}" for start in starts]
+    lines += [f"query q{cause} = ate(v{cause}, v{nodes - 1})" for cause in range(20, nodes, 40)]
+    (scratch / "wide.dcg").write_text("\n".join(lines))
+    timed(f"check: {nodes} nodes, {nodes // 2} confounders, 5 queries", [*DCGL, "check", scratch / "wide.dcg"])
+
+
+def main(peer=None):
+    timed("import torch", [sys.executable, "-c", "import torch"])
+    timed("check: kidney stones", [*DCGL, "check", ROOT / "examples/kidney.dcg"])
+    timed("run: kidney stones", [*DCGL, "run", ROOT / "examples/kidney.dcg"])
+    with tempfile.TemporaryDirectory() as scratch:
+        verdicts(Path(scratch))
+        bike(peer)
+        networks(Path(scratch))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
