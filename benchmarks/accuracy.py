@@ -1,4 +1,4 @@
-"""Errors against a known truth: unit counterfactuals, and effects under hidden confounding. Usage: accuracy.py [TABLES]"""
+"""Errors of unit counterfactuals, and of effects under hidden confounding. Usage: accuracy.py [TABLES]"""
 
 import sys
 import warnings
@@ -43,7 +43,8 @@ def continuous_napkin(rng, rows, t=None):
 def hidden_confounding(tables):
     print(f"ate(t, y), {tables} tables of {ROWS:,} rows")
     print(
-        f"{'model':20}{'truth':>8}{'mean':>8}{'mean |error|':>14}{'rmse':>8}{'width':>8}{'covered':>9}{'conditioning':>14}"
+        f"{'model':20}{'truth':>8}{'mean':>8}{'mean |error|':>14}"
+        f"{'rmse':>8}{'width':>8}{'covered':>9}{'conditioning':>14}"
     )
     for model in (front_door, discrete_napkin, continuous_napkin):
         treated, control = (model(np.random.default_rng(0), 4_000_000, arm)[1]["y"] for arm in (1, 0))

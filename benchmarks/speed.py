@@ -52,9 +52,8 @@ def bike(peer):
         f"  with the confounder: {timed('the same with the confounder', confounded + curve) / ours:.2f} times as long"
     )
     if peer:
-        print(
-            f"  dcgl is {timed('the same with dowhy.gcm', [peer, ROOT / 'benchmarks/bike_dowhy.py', days]) / ours:.1f} times as fast"
-        )
+        theirs = timed("the same with dowhy.gcm", [peer, ROOT / "benchmarks/bike_dowhy.py", days])
+        print(f"  dcgl is {theirs / ours:.1f} times as fast")
     latent = ["-q", "E(windspeed[weathersit = 1] | weathersit = 2, windspeed = 0.2) assuming model"]
     return timed("bike model with its latent fitted, on one thread", confounded + latent, threads=1)
 

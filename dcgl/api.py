@@ -13,7 +13,7 @@ from dcgl.diagnostics import DcglError, Diagnostic, Log, Source
 from dcgl.model.build import Program, build
 from dcgl.model.files import read_source
 from dcgl.model.graph import Query
-from dcgl.model.options import MAX_DRAWS, Options
+from dcgl.model.options import MAX_DRAWS, Options, fit_settings
 from dcgl.model.typecheck import Checker, node_domains
 from dcgl.planner.answer import Answer
 from dcgl.planner.assertions import failure
@@ -197,8 +197,7 @@ class Fit:
         """The module for a query. One that needs the latents, or sets an option of the fit, gets a fit of its own."""
         from dcgl.compiler.module import DeepCausalGraph
 
-        own = {name: value for name, value in settings.items() if name not in ("seed", "level", "draws")}
-        key = planner.study.graph.options.updated(own), planner.fits_latents
+        key = planner.study.graph.options.updated(fit_settings(settings)), planner.fits_latents
         if key not in self._modules:
             self._modules[key] = DeepCausalGraph(planner, key[0], self._progress)
         return self._modules[key]

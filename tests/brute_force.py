@@ -53,7 +53,7 @@ class RandomModel:
         return cls.on(graph, rng, sizes, [name for name in graph if name not in names])
 
     def shuffled(self, rng):
-        """The model with the same distributions, in which each row of a table reads the noise in an order of its own."""
+        """The same distributions, with each row of a table reading the noise in an order of its own."""
         orders = {
             name: rng.permuted(np.broadcast_to(np.arange(10), (*table.shape[:-1], 10)), axis=-1)
             for name, table in self.tables.items()
@@ -71,7 +71,7 @@ class RandomModel:
         return "\n".join(lines)
 
     def world(self, assignments=None):
-        """Each node's value in every cell. An assignment is a value, or a function of the world and the natural value."""
+        """Each node's value in every cell. An assignment is a value, or a function of the world and its own value."""
         noise = np.indices([10] * len(self.parents), sparse=True)
         values = {}
         for cell, (name, own) in zip(noise, self.parents.items(), strict=True):

@@ -85,10 +85,10 @@ def test_independence_of_inputs_is_tested(rng):
 
 
 def test_front_door(rng):
-    u = rng.exponential(size=4000) - 1
-    t = u + rng.normal(size=4000)
-    m = np.tanh(t) + 0.7 * rng.normal(size=4000)
-    fitted = fit(FRONT_DOOR, t=t, m=m, y=2 * m + 2 * u + rng.normal(size=4000))
+    u = rng.exponential(size=10_000) - 1
+    t = u + rng.normal(size=10_000)
+    m = np.tanh(t) + 0.7 * rng.normal(size=10_000)
+    fitted = fit(FRONT_DOOR, t=t, m=m, y=2 * m + 2 * u + rng.normal(size=10_000))
     assert_near(fitted.query("ate(t, y)"), 2 * np.tanh(1), widest=0.3)
     assert fitted.query("E(y | t = 1) - E(y | t = 0)").value > 2 * np.tanh(1) + 0.5
 
@@ -190,6 +190,17 @@ def test_a_linear_effect_from_an_instrument(rng):
     assert_near(fitted.query("E(y | do(t = 1))"), 2, widest=0.6)
 
 
+def test_a_query_takes_on_the_assumptions_and_the_fit_of_one_that_it_names(rng):
+    slope = "query slope = shift(t, y) assuming linear(t -> y) with conditioner = linear\nquery twice = 2 * slope"
+    answers = fit(INSTRUMENT + slope, **instrumented(rng, 1, 200)).run()
+    assert answers["twice"].value == 2 * answers["slope"].value
+    assert answers["twice"].assumptions == (
+        "linear(t -> y)",
+        "t has a linear conditioner",
+        "y has a linear conditioner",
+    )
+
+
 def test_a_weak_instrument_is_flagged_and_its_interval_holds(rng):
     answers = [
         fit(INSTRUMENT, **instrumented(rng, 0.01, 40)).query("shift(t, y) assuming linear(t -> y)") for _ in range(20)
@@ -220,6 +231,14 @@ def test_an_experiment_among_observations(rng):
     assert fitted.query("E(t)").value == pytest.approx(t[~randomised].mean())
     assert fitted.query("E(y | t = 1)").value == pytest.approx(frame.y[t & ~randomised].mean())
     assert dcgl.parse(f'data "t.csv" regime how\n{BOW}').fit(frame[randomised]).query("E(y)").verdict == "refused"
+
+
+def test_a_value_that_was_set_is_not_taken_for_evidence_on_its_causes(rng):
+    frame = pd.DataFrame(rng.normal(size=(20, 3)), columns=list("xty")).assign(how=["", "t"] * 10)
+    model = 'data "t.csv" regime how\nnode x\nnode t <- x\nnode y <- t, x'
+    assert check(model, "E(y[t = 0] | r) for r in rows()", frame).verdict == "assumed"
+    with pytest.raises(dcgl.DcglError, match="without all the causes of t"):
+        check(model, "E(y[t = 0] | r) for r in rows(t, y)", frame)
 
 
 def test_a_regime_names_nodes():

@@ -76,6 +76,16 @@ def test_the_best_level_is_named_and_a_close_call_is_said(kidney):
     assert [each.code for each in answer.diagnostics] == ["close-call"]
 
 
+def test_berkeley_admissions():
+    answers = dcgl.load(ROOT / "examples/berkeley.dcg").fit().run()
+    counts = pd.read_csv(ROOT / "examples/berkeley.csv").pivot_table("applicants", "department", ["sex", "admitted"])
+    women, men = counts["female"], counts["male"]
+    rates = women[1] / women.sum(axis=1) - men[1] / men.sum(axis=1)
+    assert answers["gap"].value == pytest.approx(557 / 1835 - 1198 / 2691)
+    assert answers["direct"].value == pytest.approx(rates @ men.sum(axis=1) / 2691)
+    assert answers["direct"].reason.startswith("by the formula")
+
+
 def test_nhefs(shared):
     answer = dcgl.load(ROOT / "examples/nhefs.dcg").fit(shared("data/nhefs/NHEFS.csv")).query("effect")
     assert 3.1 <= answer.value <= 3.8

@@ -211,6 +211,7 @@ def test_the_columns_of_a_sample_are_drawn_together():
     [
         (SPRINKLER, "P(c = 1 | either = 1, s = 0, r = 0)", "impossible-evidence", "either = 1, s = 0, r = 0"),
         (SPRINKLER, "sample(c | either = 1, s = 0, r = 0)", "impossible-evidence", "either = 1"),
+        (LINEAR, "E(y | t = 1, t = 0)", "impossible-evidence", "t = 1, t = 0` cannot happen"),
         (TREATED, "E(t | k = 2.5)", "impossible-evidence", "k = 2.5"),
         (TREATED, "E(m | t = 1, e = -1)", "impossible-evidence", "e = -1"),
         (TREATED, "E(t | k = n) for n in [1, -1]", "impossible-evidence", "n = -1"),

@@ -56,7 +56,7 @@ class Trained:
     skip: Tensor
     bias: Tensor
     luck: float
-    """By how much the held-out deviance of a row is flattered, because each member stopped where its fold liked best."""
+    """How much a row's held-out deviance is flattered, because each member stopped where its fold liked best."""
 
 
 @dataclass(frozen=True)

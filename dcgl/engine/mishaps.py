@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dcgl.diagnostics import DcglError, Diagnostic, error
+from dcgl.diagnostics import DcglError, Diagnostic
 from dcgl.engine.shares import Shares
+from dcgl.identify.events import impossible_evidence
 from dcgl.identify.verdict import REJECTION_LEVEL, Judgement, refusal, weakest
 from dcgl.model import terms as t
 from dcgl.model.graph import Query
-from dcgl.model.printer import show, show_level
+from dcgl.model.printer import show_level
 from dcgl.planner.sweeps import Points
 
 ASSUMED_ABOVE = 0.2
@@ -126,19 +127,7 @@ def lowered(judgement: Judgement, overall: dict[tuple[str, str], float]) -> Judg
 
 def impossible(measure: t.Measure, points: Points, point: int, in_rows: bool = False, draws: int = 0) -> DcglError:
     """The error for evidence that has no weight: exactly, or in so many draws."""
-    evidence = ", ".join(
-        show(each.body if isinstance(each, t.In) and each.span is each.body.span else each) for each in measure.evidence
-    )
-    at = ", ".join(
-        f"{name.partition('#')[0]} = {show_level(value)}"
-        for name, value in points.take(np.array([point])).labels()[0].items()
-    )
-    where = f" at {at}" if at else ""
-    span = measure.evidence[0].span if measure.evidence else measure.span
-    if draws:
-        message = f"the evidence `{evidence}` cannot happen{where}, or is too rare to occur in {draws:,} draws"
-    else:
-        message = f"the evidence `{evidence}` cannot happen{where}" + (
-            ": no row of the data fits it" if in_rows else ""
-        )
-    return error("impossible-evidence", span, message, "nothing can be conditioned on an event of probability 0")
+    labels = points.take(np.array([point])).labels()[0]
+    at = ", ".join(f"{name.partition('#')[0]} = {show_level(value)}" for name, value in labels.items())
+    why = f", or is too rare to occur in {draws:,} draws" if draws else ": no row of the data fits it" * in_rows
+    return impossible_evidence(measure, " at " * bool(at) + at + why)

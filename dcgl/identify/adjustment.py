@@ -1,11 +1,17 @@
 """Adjustment sets and instruments, by d-separation in the mixed graph."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Set
 from dataclasses import dataclass
 from functools import cached_property
 
 from dcgl.identify.projection import Admg
 from dcgl.model.graph import closure
+
+MAX_LONE_INSTRUMENTS = 8
+"""How many of the nearest ancestors are tried with other covariates, if none is an instrument given them all."""
+
+Moral = dict[Hashable, list[Hashable]]
 
 
 @dataclass(frozen=True)
@@ -30,31 +36,28 @@ class BackDoors:
         usable = self.admg.ancestors(self.causes | effects | given) - self.downstream - given
         nearest = usable.intersection(parent for cause in self.causes for parent in self.admg.parents[cause])
 
-        def blocks(chosen: Set[str]) -> bool:
-            return self._separated(self.causes, effects - chosen - given, chosen | given)
-
-        for chosen in (nearest, usable):
-            if blocks(chosen):
-                for name in self.admg.ordered(chosen):
-                    chosen = chosen - {name} if blocks(chosen - {name}) else chosen
-                return self.admg.ordered(chosen)
+        moral = self._moral(self.causes | effects | given)
+        for chosen in (nearest - effects, usable - effects):
+            if (met := _met(moral, self.causes, chosen | given)).isdisjoint(effects - given):
+                # Of those that the causes meet, the ones that the effects meet too (Tian, Paz and Pearl 1998).
+                return self.admg.ordered(chosen & met & _met(moral, effects - given, chosen & met | given))
         return None
 
     def instruments(self, effect: str) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
         """Ancestors of the causes that reach the effect through them alone, and the covariates that make it so."""
         usable = self.admg.ancestors(self.causes | {effect}) - self.downstream - {effect}
-        candidates = self.admg.ordered(self.admg.ancestors(self.causes) & usable)
-
-        def valid(chosen: Set[str], given: Set[str]) -> bool:
-            return self._separated(chosen, {effect}, given) and not self._separated(chosen, self.causes, given)
-
-        together = frozenset(name for name in candidates if valid({name}, usable - {name}))
+        candidates, moral = self.admg.ancestors(self.causes) & usable, self._moral(self.causes | {effect})
+        together = (candidates & _met(moral, self.causes, usable)) - _met(
+            self._moral(usable | {effect}), {effect}, usable
+        )
         options = [(together, usable - together)] if together else []
-        for name in candidates:
+        for name in self.admg.ordered(candidates)[: -MAX_LONE_INSTRUMENTS - 1 : -1]:
             ancestors = self.admg.ancestors([name])
-            for given in (usable, usable - ancestors, ancestors, frozenset()):
-                options.append((frozenset([name]), given - {name}))
-        return next(((self.admg.ordered(z), self.admg.ordered(w)) for z, w in options if valid(z, w)), None)
+            options += [(frozenset([name]), given - {name}) for given in (usable - ancestors, ancestors, frozenset())]
+        for chosen, given in options:
+            if self._separated(chosen, {effect}, given) and not self._separated(chosen, self.causes, given):
+                return self.admg.ordered(chosen), self.admg.ordered(given)
+        return None
 
     @cached_property
     def _parents(self) -> dict[Hashable, list[Hashable]]:
@@ -69,10 +72,18 @@ class BackDoors:
         return parents
 
     def _separated(self, a: Set[str], b: Set[str], given: Set[str]) -> bool:
-        """d-separation, as separation in the moral graph of the ancestors. A family stands in for its marriages."""
-        neighbours: dict[Hashable, list[Hashable]] = {name: [] for name in a}
-        for child in closure(a | b | given, self._parents.__getitem__):
-            neighbours[(child,)] = members = [each for each in (child, *self._parents[child]) if each not in given]
-            for member in members:
-                neighbours.setdefault(member, []).append((child,))
-        return closure(a, neighbours.__getitem__).isdisjoint(b)
+        return _met(self._moral(a | b | given), a, given).isdisjoint(b)
+
+    def _moral(self, names: Set[str]) -> Moral:
+        """The moral graph of the nodes' ancestors. A family stands in for its marriages."""
+        neighbours: Moral = defaultdict(list)
+        for child in closure(names, self._parents.__getitem__):
+            neighbours[(child,)] = [child, *self._parents[child]]
+            for member in neighbours[(child,)]:
+                neighbours[member].append((child,))
+        return neighbours
+
+
+def _met(moral: Moral, start: Set[str], given: Set[str]) -> set[str]:
+    """All that paths from `start` reach. They end at a node that is given."""
+    return closure(start, lambda each: () if each in given else moral[each])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial, reduce
 
 from dcgl.data.study import Study
-from dcgl.diagnostics import Log, error
+from dcgl.diagnostics import DcglError, Log, error
 from dcgl.identify.worlds import ACTUAL, Apply, Instance, Worlds
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import MIRRORED
@@ -73,10 +73,22 @@ def unfold(measure: t.Measure, rows: RowNodes, study: Study, jointly: bool = Fal
         reader.read(atom, events, pin=events is evidence or jointly)
 
     worlds = reader.worlds
+    if worlds.constant(0.0) in evidence.filters:
+        raise impossible_evidence(measure)
     targets = [] if asks_events else [worlds.step(arg) for arg in (asked if measure.kind == "P" else measure.args)]
     if measure.kind == "P" and not asks_events:
         targets = [reduce(partial(worlds.apply, "and"), targets or [worlds.constant(1.0)])]
     return Unfolded(measure, worlds, evidence, targets, point, worlds.assignments())
+
+
+def impossible_evidence(measure: t.Measure, detail: str = "") -> DcglError:
+    """The message shows each event as it was written, without the world of the measure's `do`."""
+    written = (
+        each.body if isinstance(each, t.In) and each.span is each.body.span else each for each in measure.evidence
+    )
+    span = measure.evidence[0].span if measure.evidence else measure.span
+    message = f"the evidence `{', '.join(map(show, written))}` cannot happen{detail}"
+    return error("impossible-evidence", span, message, "nothing can be conditioned on an event of probability 0")
 
 
 def _depth(event: t.Term, graph: Graph) -> int:

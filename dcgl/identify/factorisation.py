@@ -7,7 +7,7 @@ graph that nothing joins to the target cancels, and need not be identified.
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from dcgl.data.study import Study
 from dcgl.identify.events import Unfolded
@@ -56,14 +56,15 @@ class Factorisation:
     def bearing(self) -> set[int]:
         """The roots' ancestors, and the evidence that is not independent of them."""
         worlds, evidence = self.unfolded.worlds, self.unfolded.evidence
-        steps = closure([*self.roots, *evidence.steps], self._reads) - worlds.fixed
+        reads = cache(self._reads)
+        steps = closure([*self.roots, *evidence.steps], reads) - worlds.fixed
         nodes = {each.node for each in self._own(steps).values()}
         districts = {name: district for district in self.admg.districts(nodes) for name in district}
         links: dict[int, Iterable[Hashable]] = {}
         for number in steps:
             step = worlds.steps[number]
             noise = [districts[step.node] if step.fresh is None else step.noise] if isinstance(step, Instance) else []
-            links[number] = [*(arg for arg in self._reads(number) if arg not in worlds.fixed), *noise]
+            links[number] = [*(arg for arg in reads(number) if arg not in worlds.fixed), *noise]
         return connected(self.roots, links)
 
     @cached_property
@@ -105,11 +106,10 @@ class Factorisation:
         if not self.is_tied(min(nodes)):
             learned = {name for name in nodes if graph.nodes[name].is_learned}
             return [] if any(map(learned.isdisjoint, regimes)) else Hedge(nodes, nodes)
-        entangled = graph.descendants(district)
         for name in self.assigned_formulas.intersection(
             each for member in district for each in self.admg.parents[member]
         ):
-            if sources := graph.sources([name]) & entangled:
+            if sources := graph.sources([name]) & graph.descendants(district):
                 return Hedge(nodes, district | {name} | sources)
         together = self._context(nodes, by_node)
         pieces = []
@@ -166,9 +166,10 @@ def factorise(unfolded: Unfolded, study: Study, roots: Iterable[int]) -> Factori
     def attempt(inputs: list[Nodes]) -> Factorisation:
         return Factorisation(unfolded, study, tied.roots, tuple(inputs))
 
-    if not isinstance(attempt([]).pieces, list):
+    inputs = [name for name in study.graph.inputs if name in relevant]
+    if len(inputs) < 2 or not isinstance(attempt([]).pieces, list):
         return tied
-    for name in filter(relevant.__contains__, study.graph.inputs):
+    for name in inputs:
         joined = ([*sets[:index], each | {name}, *sets[index + 1 :]] for index, each in enumerate(sets))
         sets = next((each for each in joined if isinstance(attempt(each).pieces, list)), [*sets, frozenset([name])])
     return attempt(sets)

@@ -96,7 +96,8 @@ def _remedies(factorisation: Factorisation, shared: list[tuple[str, ...]], cause
 
 def _adjustment_set(factorisation: Factorisation, rows: RowNodes) -> tuple[str, ...] | None:
     graph, unfolded = factorisation.study.graph, factorisation.unfolded
-    if any(set(t.names_in(each.value)) - {each.node} for each, _, _ in unfolded.assignments):
+    read = [(each.node, part) for each, _, _ in unfolded.assignments for part in t.walk(each.value, (t.Measure,))]
+    if any(isinstance(part, t.In) or (isinstance(part, t.Var) and part.name != node) for node, part in read):
         return None
     causes = frozenset(each.node for each, _, _ in unfolded.assignments)
     if causes & factorisation.assigned_formulas:

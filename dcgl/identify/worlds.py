@@ -106,6 +106,8 @@ class Worlds:
 
     def unpinned(self, node: str, world: t.World = ACTUAL) -> int:
         values = self._values.setdefault(world, {})
+        if node in values:
+            return values[node]
         assigned = {each.node: each.value for each in world}
         pending = [node]
         while pending:

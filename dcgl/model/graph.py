@@ -160,7 +160,8 @@ def closure(start: Iterable[T], neighbours: Callable[[T], Iterable[Any]]) -> set
     reached = set(start)
     pending = list(reached)
     while pending:
-        fresh = set(neighbours(pending.pop())) - reached
-        reached |= fresh
-        pending.extend(fresh)
+        for each in neighbours(pending.pop()):
+            if each not in reached:
+                reached.add(each)
+                pending.append(each)
     return reached

@@ -31,6 +31,11 @@ class Options:
         return replace(self, **settings)
 
 
+def fit_settings(settings: Settings) -> Settings:
+    """Those of a query's settings that call for a fit of its own."""
+    return {name: value for name, value in settings.items() if name not in ("seed", "level", "draws")}
+
+
 def read_settings(options: Iterable[Syntax], log: Log, for_node: bool = False) -> Settings:
     settings: Settings = {}
     for option in options:

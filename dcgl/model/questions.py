@@ -1,7 +1,7 @@
 """Syntax to terms, for queries and assertions: measures, worlds and sweeps."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 import numpy as np
@@ -12,7 +12,7 @@ from dcgl.model import terms as t
 from dcgl.model.distributions import distribution
 from dcgl.model.expressions import MAX_TERMS, REDUCERS, Expressions, Place, operation
 from dcgl.model.graph import Assertion, Assumption, Query
-from dcgl.model.options import read_settings
+from dcgl.model.options import Settings, fit_settings, read_settings
 from dcgl.model.printer import show, show_name, show_world
 from dcgl.model.scope import Scope, path_beside
 from dcgl.syntax.tree import Syntax
@@ -26,6 +26,8 @@ class Questions(Expressions):
     """The model's queries by name, read on first use. None marks one that is being read."""
     _unique: Iterator[int] = field(default_factory=count)
     _lifted: list[Query] = field(default_factory=list)
+    _named: list[Query] = field(default_factory=list)
+    """The queries whose names stand in the one that is being read."""
 
     def declared_query(self, name: Syntax, scope: Scope) -> Query:
         if name.text not in self.queries:
@@ -38,16 +40,39 @@ class Questions(Expressions):
         return query
 
     def query(self, name: str, question: Syntax, scope: Scope) -> Query:
-        body = question.children[0]
         assuming, options = question.part("assuming"), question.part("options")
         assumptions = self.assumptions(assuming.children if assuming else (), scope)
         settings = read_settings(options.children if options else (), self.log)
+        start = len(self._named)
+        return self._inheriting(self._bare(name, question, scope), settings, assumptions, self._named_since(start))
+
+    def _named_since(self, start: int) -> list[Query]:
+        named, self._named[start:] = self._named[start:], []
+        return named
+
+    def _bare(self, name: str, question: Syntax, scope: Scope) -> Query:
+        body = question.children[0]
         with self.log.catching():
             sweeps, inner = self._sweeps(question.parts("sweep"), scope, shown=True)
             term = self.scalar(body, inner, "query")
             _check_samples(term)
-            return Query(name, body.span, term, sweeps, settings, assumptions)
+            return Query(name, body.span, term, sweeps)
         return Query(name, body.span, t.Invalid(span=body.span))
+
+    def _inheriting(
+        self, query: Query, settings: Settings, assumptions: tuple[Assumption, ...], named: list[Query]
+    ) -> Query:
+        """A query that names others takes on their assumptions and their fit, so that each keeps its own value."""
+        fits = {tuple(sorted(fit_settings(each.settings).items())): each for each in named}
+        if len(fits) > 1:
+            message = f"{listed(each.name for each in fits.values())} come from fits with different options"
+            self.log.error("option", query.span, message, "set the options for the whole model, with `set`")
+        inherited = (assumption for each in named for assumption in each.assumptions)
+        return replace(
+            query,
+            settings=dict(next(iter(fits), ())) | settings,
+            assumptions=tuple(dict.fromkeys([*assumptions, *inherited])),
+        )
 
     def assumptions(self, syntaxes: Iterable[Syntax], scope: Scope) -> tuple[Assumption, ...]:
         found = []
@@ -106,6 +131,7 @@ class Questions(Expressions):
             if isinstance(query.term, t.Invalid):
                 raise DcglError
             self.spend(sum(1 for _ in t.walk(query.term)), span, expanded=True)
+            self._named.append(query)
             return query.term
         term = super().name(syntax, scope, place)
         if isinstance(term, t.Var) and place in ("query", "assertion"):
@@ -132,7 +158,7 @@ class Questions(Expressions):
         return tuple(world[node] for node in sorted(world))
 
     def _lift(self, term: t.Term) -> t.Term:
-        query = Query(f"assert#{next(self._unique)}", term.span, term)
+        query = self._inheriting(Query(f"assert#{next(self._unique)}", term.span, term), {}, (), self._named_since(0))
         if query.is_sample:
             raise error("type", term.span, "a table of draws cannot be asserted")
         self._lifted.append(query)

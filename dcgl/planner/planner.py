@@ -22,6 +22,9 @@ from dcgl.planner.plan import FactorKey, Guard, Plan, Strategy
 
 METHODS = ("enumeration", "variable elimination", "sampling", "likelihood weighting", "abduction")
 
+_Built = tuple[Plan, Plan | None, list[Guard]]
+"""A plan, that of its evidence alone if it is for a density, and its guards."""
+
 
 @dataclass
 class Planner:
@@ -79,18 +82,24 @@ class Planner:
             plans, alone = (self._total(parts[0]),), self._total(derivation.divisor)
             unfolded, evidence = unfold(measure, rows, study), Events()
         else:
-            # Summands that each take a formula cannot share one plan.
-            groups = [[part] for part in parts] if any(part.pieces for part in parts) else [list(parts)]
-            built = [self._planned(group, len(groups) == 1, synthetic) for group in groups]
+            built = self._summed(parts, synthetic)
             plans, alone = tuple(plan for plan, _, _ in built), built[0][1]
             guards, evidence = [guard for _, _, found in built for guard in found], _bearing_evidence(parts)
         if learners := {key.target for plan in plans for key in plan.factors}:
             guards += value_guard(Builder(study, self.keys, self.finite, unfolded), learners, evidence)
         return Strategy(plans, alone, tuple(guards))
 
-    def _planned(
-        self, parts: list[Factorisation], whole: bool, synthetic: bool
-    ) -> tuple[Plan, Plan | None, list[Guard]]:
+    def _summed(self, parts: tuple[Factorisation, ...], synthetic: bool) -> list[_Built]:
+        """One plan for all the summands, unless each takes a formula of its own, or is exact only on its own."""
+        if len(parts) > 1 and any(part.pieces for part in parts):
+            return [self._planned([part], False, synthetic) for part in parts]
+        whole = self._planned(list(parts), True, synthetic)
+        if len(parts) > 1 and whole[0].is_random and all(draw.levels for draw in whole[0].draws if draw.uniforms):
+            apart = [self._planned([part], False, synthetic) for part in parts]
+            return [whole] if any(plan.is_random for plan, _, _ in apart) else apart
+        return [whole]
+
+    def _planned(self, parts: list[Factorisation], whole: bool, synthetic: bool) -> _Built:
         unfolded, builder = parts[0].unfolded, self._builder(parts[0], normalised=True)
         kind, targets = unfolded.measure.kind, unfolded.targets if whole else [*parts[0].roots]
         evidence = builder.place_inputs(targets, _bearing_evidence(parts), unfolded.point, synthetic)

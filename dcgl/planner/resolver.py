@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from dcgl.data.study import Study
-from dcgl.diagnostics import Log, error, listed
+from dcgl.diagnostics import Log, Span, error, listed, unsupported
 from dcgl.identify.events import RowNodes, unfold
 from dcgl.identify.judge import Judge
 from dcgl.identify.response_types import program_for
@@ -46,7 +46,19 @@ def rows_in(query: Query, study: Study, log: Log) -> dict[str, Rows]:
     for each in terms:
         if isinstance(each, t.Field) and (table := rows[each.row].table) and each.node not in table.values:
             raise error("unknown-column", each.span, f"these rows have no column for {each.node}")
+        if isinstance(each, t.Swept) and each.is_row:
+            _check_experiments(rows[each.name], study, each.span)
     return rows
+
+
+def _check_experiments(rows: Rows, study: Study, span: Span) -> None:
+    """A value that was set says nothing of its causes. As evidence it is harmless only if the row gives them all."""
+    graph = study.graph
+    for name, pattern in product(rows.table.set_in if rows.table else (), rows.patterns):
+        causes = graph.inputs if graph.nodes[name].is_input else graph.sources(graph.nodes[name].parents)
+        if name in pattern and (not set(causes) <= set(pattern) or any(name in each for each in graph.confounders)):
+            what = f"taking as evidence a row in which {name} was set, without all the causes of {name},"
+            raise unsupported(span, what, f"leave it out of rows(...), and assign it: do({name} = r.{name})")
 
 
 def cases(measure: t.Measure, rows: dict[str, Rows]) -> Iterator[RowNodes]:
