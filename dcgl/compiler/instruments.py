@@ -10,9 +10,10 @@ import torch
 from scipy.special import chdtri
 from torch import Tensor
 
-from dcgl.compiler.conditioners import Task, regress
+from dcgl.compiler.conditioners import regress
 from dcgl.compiler.encoding import Encoding, features
 from dcgl.compiler.records import Records
+from dcgl.compiler.regression import Task
 from dcgl.compiler.training import Progress
 from dcgl.data.study import Study
 from dcgl.diagnostics import error, listed

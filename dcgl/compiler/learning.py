@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from dcgl.compiler.candidates import Candidate, candidates, frame_of
-from dcgl.compiler.conditioners import Draft, Task, regress
+from dcgl.compiler.conditioners import regress
 from dcgl.compiler.encoding import Encoding
 from dcgl.compiler.factors import Factor, Quality
 from dcgl.compiler.records import Records, generator
+from dcgl.compiler.regression import Draft, Task
 from dcgl.compiler.shapes import Residuals, unrounded
 from dcgl.compiler.training import Progress
 from dcgl.data.study import Study
