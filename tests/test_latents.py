@@ -78,7 +78,7 @@ def test_quadrature_of_sharp_and_of_two_peaked_integrands(order, power, value):
     def integrand(noise, rows=None):
         return torch.distributions.Normal(noise[..., 0] ** power, 0.1).log_prob(torch.tensor(value))
 
-    noise, weights = Rule(1, order).place(integrand, (1, 1))
+    noise, weights, _ = Rule(1, order).place(integrand, (1, 1))
     peak = value ** (1 / power)
     exact, _ = integrate.quad(
         lambda u: stats.norm.pdf(u) * stats.norm.pdf(value, u**power, 0.1), -8, 8, points=[-peak, peak]

@@ -26,27 +26,27 @@ def climb(likelihood: Likelihood, rows: Tensor, weights: Tensor, tolerance: floa
     """Each member has its own row of weights and its own damping, and stops on its own."""
     coefficients, ridge, prior = likelihood.coefficients, likelihood.ridge, likelihood.prior
 
-    def height_at(trial: Tensor) -> Tensor:
-        loglk = torch.where(weights[:, rows] > 0, weights[:, rows] * likelihood.at(trial).loglk(rows), 0).sum(1)
-        return (loglk - (trial - prior).square() @ ridge / 2).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+    def height_at(trial: Tensor, loglk: Tensor) -> Tensor:
+        total = torch.where(weights[:, rows] > 0, weights[:, rows] * loglk, 0).sum(1)
+        return (total - (trial - prior).square() @ ridge / 2).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
-    height = height_at(coefficients)
-    going = moved = height.isfinite()
-    damping = torch.full_like(height, 1e-3)
+    information = Information.of(likelihood, rows, weights)
+    height = height_at(coefficients, information.loglk)
+    going, damping = height.isfinite(), torch.full_like(height, 1e-3)
     for _ in range(MAX_ITERATIONS):
-        if not going.any():
-            break
-        if moved.any():
-            information = Information.of(likelihood.at(coefficients), rows, weights)
-            gradient = information.scores.sum(1) - ridge * (coefficients - prior)
+        gradient = information.scores.sum(1) - ridge * (coefficients - prior)
         step = (_inverse(information, ridge, damping) @ gradient[..., None])[..., 0]
-        trial = height_at(coefficients + step)
+        trial = height_at(coefficients + step, likelihood.at(coefficients + step).loglk(rows))
         moved = going & (trial > height)
         # A step that gains what the curvature promised has reached the top.
         surprise = (step * gradient).sum(1) / 2 - torch.where(moved, trial - height, 0)
         coefficients = torch.where(moved[:, None], coefficients + step, coefficients)
         height, damping = torch.where(moved, trial, height), damping * torch.where(moved, 0.2, 8.0)
         going = going & (surprise.abs() > tolerance)
+        if not going.any():
+            break
+        if (going & moved).any():
+            information = Information.of(likelihood.at(coefficients), rows, weights)
     return Summit(likelihood.at(coefficients), height, not going.any())
 
 

@@ -1,4 +1,4 @@
-"""Fits each district: linear means first, then networks and sloping spreads, each kept if it is better held out."""
+"""Fits each district: linear means first, then sloping spreads and networks, each kept if it is better held out."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dcgl.compiler.candidates import Candidate
-from dcgl.compiler.conditioners import MIN_ROWS_FOR_NETWORK, SPREAD_RIDGE
+from dcgl.compiler.conditioners import MIN_ROWS_FOR_NETWORK
 from dcgl.compiler.encoding import Encoding
 from dcgl.compiler.factors import Factor, Quality
 from dcgl.compiler.latent.ascent import Summit, climb, refined, with_replicates
@@ -19,6 +19,7 @@ from dcgl.compiler.latent.networks import trained
 from dcgl.compiler.latent.start import FIXED, linear_start, oriented, scattered
 from dcgl.compiler.latent.yardstick import Yardstick
 from dcgl.compiler.records import Records, generator
+from dcgl.compiler.regression import SPREAD_RIDGE
 from dcgl.compiler.training import Progress
 from dcgl.data.study import Study
 from dcgl.diagnostics import error, listed
@@ -36,6 +37,8 @@ ROUGH_PER_RECORD = 3e-4
 """On a large table, the same for the folds, whose held-out likelihoods need be no closer than this."""
 EVIDENCE = 2.0
 """By how many standard errors a richer model must win."""
+MATCH = 1.0
+"""Within how many standard errors of a linear factorisation the linear fit must be, for networks not to be tried."""
 SHORTFALL = 3.0
 """By how many standard errors the factorisation must win, for the fit of the latents to count as poor."""
 
@@ -98,7 +101,11 @@ class _Fitter:
         determined = self._is_determined(whole)
         # The folds start from one fit, so that they agree on what each latent means.
         linear = self._on_folds(whole.at(whole.coefficients.expand(records.members.folds, -1)))
-        stage = self._with_spreads(self._with_networks(linear), encodings)
+        sloped = self._with_spreads(linear, encodings)
+        stage = self._with_networks(sloped)
+        if stage is not sloped:
+            # The misfit of linear means can hide how a spread varies.
+            stage = self._with_spreads(stage, encodings)
         if stage is not linear:
             rich = stage.by_fold
             summit = self._on_all_rows(rich if rich.is_deep else rich.at(rich.coefficients[:1]))
@@ -115,7 +122,7 @@ class _Fitter:
                 fit.factors[key] = Factor(candidate, heads, levels, None, quality)
         if district.params:
             fit.params.update(zip(district.params, members.regressions[PARAMS].coefficients[..., 0].T, strict=True))
-        factorised, short = float(share @ self.yardstick.loglk), self._falls_short(stage)
+        factorised, short = float(share @ self.yardstick.loglk), self._shortfall(stage) > SHORTFALL
         fit.districts.append(
             DistrictFit(district.nodes, quality.heldout_loglik, factorised, short, converged, determined)
         )
@@ -144,7 +151,8 @@ class _Fitter:
 
     def _on_folds(self, start: Likelihood) -> _Stage:
         tolerance = max(ROUGH, ROUGH_PER_RECORD * len(self.records))
-        return self._stage(climb(start, self.rows, self.records.training(self.records.weight), tolerance).likelihood)
+        weights = self.records.training(self.records.weight)
+        return self._stage(climb(start, self.rows, weights, tolerance).likelihood)
 
     def _with_networks(self, stage: _Stage) -> _Stage:
         """If the trained networks fall short, Newton's method takes their last layers the rest of the way."""
@@ -156,12 +164,13 @@ class _Fitter:
             if role in ("mean", "spike") and regression.encodings
             if (own := self.options.updated(nodes[name].settings)).conditioner in wanted
         }
-        if not options:
+        optional = all(each.conditioner == "auto" for each in options.values())
+        if not options or (optional and self.yardstick.is_linear and self._shortfall(stage) < MATCH):
             return stage
         rich = self._stage(*trained(stage.by_fold, options, self.progress))
-        if all(each.conditioner == "auto" for each in options.values()) and self._better(stage, rich) is stage:
+        if optional and self._better(stage, rich) is stage:
             return stage
-        if not self._falls_short(rich):
+        if self._shortfall(rich) <= SHORTFALL:
             return rich
         return self._better(rich, replace(self._on_folds(rich.by_fold), rested=rich.rested))
 
@@ -188,8 +197,8 @@ class _Fitter:
     def _better(self, simple: _Stage, rich: _Stage) -> _Stage:
         return rich if self.records.gain(rich.held_out - simple.held_out, self.records.weight) > EVIDENCE else simple
 
-    def _falls_short(self, stage: _Stage) -> bool:
-        return self.records.gain(self.yardstick.loglk - stage.held_out, self.records.weight) > SHORTFALL
+    def _shortfall(self, stage: _Stage) -> float:
+        return self.records.gain(self.yardstick.loglk - stage.held_out, self.records.weight)
 
     def _is_determined(self, whole: Likelihood) -> bool:
         """A `param` that is not determined is an error, since a query can read it."""

@@ -17,6 +17,8 @@ FLAT = 1e-6
 
 @dataclass(frozen=True)
 class Information:
+    loglk: Tensor
+    """[members, rows]"""
     scores: Tensor
     """[members, rows, coefficients], each times its row's weight."""
     observed: Tensor
@@ -29,12 +31,14 @@ class Information:
     @classmethod
     def of(cls, likelihood: Likelihood, rows: Tensor, weights: Tensor) -> "Information":
         """`weights` is [members, records]."""
-        scores, matrices = [], torch.zeros(())
-        for chunk in likelihood.chunks(rows):
-            score, parts = _of_chunk(likelihood, chunk, weights[:, chunk])
-            scores.append(score)
-            matrices = matrices + parts
-        return cls(torch.cat(scores, 1), *matrices)
+        loglks, scores, matrices = [], [], torch.zeros(())
+        for chunk in rows.split(likelihood.capacity):
+            points = _Points(likelihood, chunk, weights[:, chunk])
+            loglks.append(points.loglk)
+            scores.append(points.scores * weights[:, chunk, None])
+            outer, complete = scores[-1].mT @ points.scores, points.complete()
+            matrices = matrices + torch.stack([points.curvature() - complete + outer, outer, complete])
+        return cls(torch.cat(loglks, 1), torch.cat(scores, 1), *matrices)
 
     def open_directions(self, free: Tensor) -> tuple[Tensor, Tensor]:
         """Where the first member's likelihood is level in the `free` coefficients, as the columns of two matrices.
@@ -49,41 +53,54 @@ class Information:
         return vectors[:, idle], torch.linalg.qr(basis @ directions[:, shares < FLAT]).Q
 
 
-def _of_chunk(likelihood: Likelihood, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    terms, values = likelihood.terms(rows)
-    posterior, places = terms.softmax(-1).nan_to_num(), likelihood.places
-    mass = (posterior * weights[..., None])[..., None]
-    size = len(likelihood.ridge)
-    pointwise, curvature = terms.new_zeros(*terms.shape, size), terms.new_zeros(len(terms), size, size)
-    for name in likelihood.district.nodes:
-        node = likelihood.district.graph.nodes[name]
-        if not (slots := likelihood.slots(node)):
-            continue
-        designs = {slot: likelihood.regressions[slot].design(values) for slot in slots}
-        raws = {slot: likelihood.regressions[slot].raw(values).expand(*terms.shape, -1) for slot in slots}
-        slopes = _slopes(likelihood, node, values, raws)
-        for slot in slots:
-            design = designs[slot].expand(*terms.shape, -1)
-            for output, place in enumerate(places[slot]):
-                pointwise[..., int(place[0]) : int(place[-1]) + 1].addcmul_(slopes[slot][..., output, None], design)
-                nudged = raws[slot].clone()
-                nudged[..., output] += NUDGE
-                for other, slope in _slopes(likelihood, node, values, raws | {slot: nudged}).items():
-                    bend = (mass * (slope - slopes[other]) / NUDGE)[..., None] * designs[other][..., None, :]
-                    block = design.flatten(1, 2).mT @ bend.flatten(3).flatten(1, 2)
-                    curvature[:, place[:, None], places[other].flatten()] -= block
-    scores = (posterior[..., None, :] @ pointwise)[..., 0, :]
-    weighted, rooted = scores * weights[..., None], pointwise.mul_(mass.sqrt()).flatten(1, 2)
-    outer, complete = weighted.mT @ scores, rooted.mT @ rooted
-    return weighted, torch.stack([(curvature + curvature.mT) / 2 - complete + outer, outer, complete])
+class _Points:
+    """The derivatives of the complete-data likelihood at the points of some rows, averaged over their posterior."""
 
+    def __init__(self, likelihood: Likelihood, rows: Tensor, weights: Tensor) -> None:
+        placement, district = likelihood.placed(rows), likelihood.district
+        self.likelihood, self.places = likelihood, likelihood.places
+        self.values = likelihood.values(rows, placement.noise)
+        self.loglk, posterior = placement.terms.logsumexp(-1), placement.terms.softmax(-1).nan_to_num()
+        self.mass = (posterior * weights[..., None])[..., None]
+        self.nodes = [node for name in district.nodes if likelihood.slots(node := district.graph.nodes[name])]
+        self.designs, self.raws = {}, {}
+        for slot, regression in likelihood.regressions.items():
+            self.designs[slot] = regression.design(self.values).expand(*posterior.shape, -1)
+            raw = self.designs[slot].flatten(1, 2) @ regression.coefficients.mT
+            self.raws[slot] = raw.unflatten(1, posterior.shape[1:])
+        self.slopes = {slot: torch.zeros_like(raw) for slot, raw in self.raws.items()}
+        for node in self.nodes:
+            for slot, slope in self._slopes(node, self.raws).items():
+                self.slopes[slot] += slope
+        parts = [(posterior[..., None] * self.slopes[slot]).mT @ design for slot, design in self.designs.items()]
+        self.scores = torch.cat([each.flatten(2) for each in parts], 2)
 
-@torch.enable_grad()
-def _slopes(
-    likelihood: Likelihood, node: Node, values: Mapping[str, Tensor], raws: Mapping[Slot, Tensor]
-) -> dict[Slot, Tensor]:
-    """The derivative of the node's log-likelihood in each raw output, at each point."""
-    free = {slot: raw.detach().requires_grad_() for slot, raw in raws.items()}
-    loglk = present_loglk(likelihood.unit(node, values, free), values[node.name])
-    slopes = torch.autograd.grad(loglk.sum(), list(free.values()))
-    return {slot: slope.nan_to_num(0, 0, 0) for slot, slope in zip(free, slopes, strict=True)}
+    def complete(self) -> Tensor:
+        root = self.mass.sqrt()
+        parts = [(root * self.slopes[slot])[..., None] * each[..., None, :] for slot, each in self.designs.items()]
+        rooted = torch.cat([each.flatten(3) for each in parts], 3).flatten(1, 2)
+        return rooted.mT @ rooted
+
+    def curvature(self) -> Tensor:
+        size = self.scores.shape[2]
+        total = self.scores.new_zeros(len(self.scores), size, size)
+        for node in self.nodes:
+            slopes = self._slopes(node, self.raws)
+            for slot in slopes:
+                for output, place in enumerate(self.places[slot]):
+                    nudged = self.raws[slot].clone()
+                    nudged[..., output] += NUDGE
+                    for other, slope in self._slopes(node, self.raws | {slot: nudged}).items():
+                        bend = self.mass * (slope - slopes[other]) / NUDGE
+                        bent = (bend[..., None] * self.designs[other][..., None, :]).flatten(3).flatten(1, 2)
+                        block = self.designs[slot].flatten(1, 2).mT @ bent
+                        total[:, place[:, None], self.places[other].flatten()] -= block
+        return (total + total.mT) / 2
+
+    @torch.enable_grad()
+    def _slopes(self, node: Node, raws: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
+        """The derivative of the node's log-likelihood in each raw output, at each point."""
+        free = {slot: raws[slot].detach().requires_grad_() for slot in self.likelihood.slots(node)}
+        loglk = present_loglk(self.likelihood.unit(node, self.values, free), self.values[node.name])
+        slopes = torch.autograd.grad(loglk.sum(), list(free.values()))
+        return {slot: slope.nan_to_num(0, 0, 0) for slot, slope in zip(free, slopes, strict=True)}

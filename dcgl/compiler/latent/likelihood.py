@@ -4,8 +4,9 @@ Values are [members or 1, records, points or 1]. The points run over every combi
 and within each over a quadrature rule for the noise of the continuous ones.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from math import prod
 
@@ -30,6 +31,26 @@ PARAMS: Slot = ("", "params")
 """The numbers declared with `param`, as the outputs of a constant."""
 
 _CHUNK = 2**21
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the rule lies for some records."""
+
+    rows: Tensor
+    noise: Tensor
+    weights: Tensor
+    """The logarithm of each point's weight."""
+    terms: Tensor
+    """That of its part in the likelihood for which the rule was placed."""
+
+    @classmethod
+    def joined(cls, parts: list["Placement"]) -> "Placement":
+        columns = zip(*((each.noise, each.weights, each.terms) for each in parts), strict=True)
+        return cls(torch.cat([each.rows for each in parts]), *(torch.cat(each, 1) for each in columns))
+
+    def __getitem__(self, some: Tensor) -> "Placement":
+        return Placement(self.rows[some], self.noise[:, some], self.weights[:, some], self.terms[:, some])
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +85,7 @@ class Likelihood:
         pieces = torch.arange(len(self.ridge)).split([*map(prod, shapes.values())])
         return {slot: piece.view(shape) for (slot, shape), piece in zip(shapes.items(), pieces, strict=True)}
 
-    @property
+    @cached_property
     def discrete(self) -> dict[str, Tensor]:
         """The levels of each discrete latent."""
         return {name: levels for name in self.district.hidden if len(levels := self.levels(name))}
@@ -83,29 +104,37 @@ class Likelihood:
         }
         return replace(self, regressions=moved)
 
-    def chunks(self, rows: Tensor) -> Iterator[Tensor]:
-        """The rows, as many at a time as keeps memory flat."""
-        yield from rows.split(max(1, _CHUNK // (self.coefficients.numel() * self.combinations * self.rule.size)))
+    @property
+    def capacity(self) -> int:
+        """How many rows at a time keep memory flat."""
+        return max(1, _CHUNK // (self.coefficients.numel() * self.combinations * self.rule.size))
 
     def loglk(self, rows: Tensor) -> Tensor:
         """[members, rows]"""
-        return torch.cat([self.terms(each)[0].logsumexp(-1) for each in self.chunks(rows)], 1)
+        return torch.cat([self.placed(each).terms.logsumexp(-1) for each in rows.split(self.capacity)], 1)
 
-    def terms(self, rows: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The logarithm of each point's part in the likelihood, and the nodes' values there.
-
-        The points count as fixed, so the gradient of the whole is the posterior mean of the complete-data score.
-        """
-        known = self.known(rows)
+    @torch.no_grad()
+    def placed(self, rows: Tensor) -> Placement:
         shape = (len(self.coefficients), len(rows), self.combinations)
+        noise, weights, joint = self.rule.place(lambda noise, some: self._joint(rows[some], noise), shape)
+        return Placement(rows, noise, weights.flatten(2), (joint + weights).flatten(2))
 
-        def integrand(noise: Tensor, some: Tensor) -> Tensor:
-            return self._joint({name: value[:, some] for name, value in known.items()}, noise)[0]
+    def loglk_at(self, placement: Placement) -> Tensor:
+        """The points count as fixed, so the gradient is the posterior mean of the complete-data score."""
+        return (self._joint(placement.rows, placement.noise).flatten(2) + placement.weights).logsumexp(-1)
 
-        with torch.no_grad():
-            noise, weights = self.rule.place(integrand, shape)
-        joint, values = self._joint(known, noise)
-        return (joint + weights).flatten(2), values
+    def values(self, rows: Tensor, noise: Tensor) -> dict[str, Tensor]:
+        """Of the district's nodes and of those that they read, at each point."""
+        values, discrete = self.known(rows), self.discrete
+        for name, column in zip(discrete, zip(*product(*discrete.values()), strict=True), strict=True):
+            values[name] = torch.stack(column).repeat_interleave(self.rule.size).expand(1, len(rows), -1)
+        noises = iter(noise.flatten(2, 3).unbind(-1))
+        for node in self.district.steps:
+            if node.formula:
+                values |= self.computed(node, values)
+            elif node.name not in values:
+                values[node.name] = self.unit(node, values, self.raws(node, values)).sample(next(noises))
+        return values
 
     def known(self, rows: Tensor) -> dict[str, Tensor]:
         """What the data says of the district's nodes and of those that they read."""
@@ -146,26 +175,19 @@ class Likelihood:
         leaves: dict[Term, Tensor] = {Var(name, span=node.span): values[name] for name in node.parents}
         return {node.name: evaluate(torch, node.formula, leaves.__getitem__)}
 
-    def _joint(self, known: Mapping[str, Tensor], noise: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        values, discrete = dict(known), self.discrete
-        for name, column in zip(discrete, zip(*product(*discrete.values()), strict=True), strict=True):
-            values[name] = torch.stack(column).repeat_interleave(self.rule.size).expand(1, noise.shape[1], -1)
-        noises = iter(noise.flatten(2, 3).unbind(-1))
-        joint = noise.new_zeros(noise.shape[:-1]).flatten(2)
-        for node in self.district.steps:
-            if node.formula:
-                values |= self.computed(node, values)
-                continue
-            unit = self.unit(node, values, self.raws(node, values))
-            if node.name in values:
-                joint = joint + present_loglk(unit, values[node.name])
-                continue
-            values[node.name] = unit.sample(next(noises)).detach()
-            if torch.is_grad_enabled():
+    def _joint(self, rows: Tensor, noise: Tensor) -> Tensor:
+        with torch.no_grad():
+            values = self.values(rows, noise)
+        joint, summed = noise.new_zeros(noise.shape[:-1]).flatten(2), self.discrete
+        for name in self.district.nodes:
+            node = self.district.graph.nodes[name]
+            if name in self.district.recorded or name in summed:
+                joint = joint + present_loglk(self.unit(node, values, self.raws(node, values)), values[name])
+            elif torch.is_grad_enabled() and self.slots(node):
                 # The rule's weights hold the density of the noise; this adds its gradient alone.
-                prior = unit.loglk(values[node.name]).nan_to_num(0, 0, 0)
+                prior = self.unit(node, values, self.raws(node, values)).loglk(values[name]).nan_to_num(0, 0, 0)
                 joint = joint + (prior - prior.detach())
-        return joint.view(noise.shape[:-1]), values
+        return joint.view(noise.shape[:-1])
 
 
 def present_loglk(unit: Unit, value: Tensor) -> Tensor:

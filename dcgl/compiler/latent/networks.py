@@ -1,12 +1,12 @@
 """Adds networks to a district's linear means, and trains every fold's together on the marginal likelihood."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from dcgl.compiler.latent.likelihood import PARAMS, Likelihood, Slot
+from dcgl.compiler.latent.likelihood import PARAMS, Likelihood, Placement, Slot
 from dcgl.compiler.latent.start import FIXED
 from dcgl.compiler.network import Shape
 from dcgl.compiler.records import generator
@@ -18,6 +18,8 @@ HIDDEN_RIDGE = 10.0
 """The trust that the last layer keeps in its trained weights, when it is fitted again on all the rows."""
 MAX_VALIDATION = 4096
 CHECK_EVERY = 25
+PLACE_EVERY = 5
+"""For how many steps the quadrature rule is placed at once. In so few, a posterior hardly moves."""
 PATIENCE = 5
 MAX_CHECKS = 120
 PROGRESS, PROGRESS_IN_FOLD = 3e-4, 0.5
@@ -65,8 +67,10 @@ def trained(
     rate, waited = torch.full((folds,), RATE), torch.zeros(folds)
     for check in range(MAX_CHECKS):
         for step in range(check * CHECK_EVERY + 1, (check + 1) * CHECK_EVERY + 1):
-            rows = torch.multinomial(records.weight, BATCH, replacement=True, generator=rng)
-            gradient = _gradient(unpacked, stack, rows, training[active][:, rows] > 0)
+            if (step - 1) % PLACE_EVERY == 0:
+                batches = _batches(unpacked(stack), rng)
+            batch = next(batches)
+            gradient = _gradient(unpacked, stack, batch, training[active] > 0)
             first.lerp_(gradient, 0.1)
             second.lerp_(gradient**2, 0.01)
             direction = first / ((second / (1 - 0.99**step)).sqrt() + 1e-8) / (1 - 0.9**step)
@@ -86,13 +90,19 @@ def trained(
     return unpacked(best), not len(active)
 
 
-def _gradient(unpacked: Callable[[Tensor], Likelihood], stack: Tensor, rows: Tensor, used: Tensor) -> Tensor:
-    stack, gradient, done = stack.detach().requires_grad_(), torch.zeros_like(stack), 0
+def _batches(likelihood: Likelihood, rng: torch.Generator) -> Iterator[Placement]:
+    drawn = torch.multinomial(likelihood.records.weight, PLACE_EVERY * BATCH, replacement=True, generator=rng)
+    rows, index = drawn.unique(return_inverse=True)
+    placement = Placement.joined([*map(likelihood.placed, rows.split(likelihood.capacity))])
+    return (placement[each] for each in index.split(BATCH))
+
+
+def _gradient(unpacked: Callable[[Tensor], Likelihood], stack: Tensor, batch: Placement, used: Tensor) -> Tensor:
+    stack, gradient = stack.detach().requires_grad_(), torch.zeros_like(stack)
     likelihood = unpacked(stack)
-    for chunk in likelihood.chunks(rows):
-        loglk = likelihood.terms(chunk)[0].logsumexp(-1) * used[:, done : done + len(chunk)]
-        gradient += torch.autograd.grad(loglk.sum() / len(rows), stack, retain_graph=True)[0]
-        done += len(chunk)
+    for some in torch.arange(BATCH).split(likelihood.capacity):
+        loglk = likelihood.loglk_at(batch[some]) * used[:, batch.rows[some]]
+        gradient += torch.autograd.grad(loglk.sum() / BATCH, stack, retain_graph=True)[0]
     return gradient
 
 

@@ -50,29 +50,34 @@ class Rule:
     def finer(self) -> "Rule":
         return Rule(self.dimensions, 2 * self.order - 1)
 
-    def place(self, integrand: Integrand, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        """The noise at which to evaluate each integrand, and the logarithms of its weights.
+    def place(self, integrand: Integrand, shape: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+        """The noise at which each integrand was last evaluated, the logarithms of its weights, and the integrand there.
 
         `shape` is that of the batch of integrands. Its second axis is rows, each of which moves until it has settled.
         """
         points, weights = self._grid
         identity = torch.eye(self.dimensions, dtype=torch.float64)
         centre, root = points.new_zeros(*shape, 1, self.dimensions), identity.repeat(*shape, 1, 1)
-        rows = torch.arange(shape[1])
+        rows, noise = torch.arange(shape[1]), centre + points
+        found = integrand(noise, rows)
         for done in range(MAX_PASSES if self.dimensions else 0):
-            noise = centre[:, rows] + points @ root[:, rows]
-            heights = (integrand(noise, rows) + log_density(noise).sum(-1)).nan_to_num(-1e12, neginf=-1e12)
+            heights = (found[:, rows] + log_density(noise[:, rows]).sum(-1)).nan_to_num(-1e12, neginf=-1e12)
             heights = heights - heights.amax(-1, keepdim=True)
             shift, stretch = self._parabola(heights) if self.is_hermite else self._cover(heights)
             if done >= FULL_PASSES:
                 shift, stretch = shift / 2, (stretch + identity) / 2
+            if done:
+                move = shift.square().sum(-1) + (stretch - identity).square().sum((-2, -1))
+                moving = move.transpose(0, 1).flatten(1).amax(1) > SETTLED
+                if not moving.any():
+                    break
+                rows, shift, stretch = rows[moving], shift[:, moving], stretch[:, moving]
             centre[:, rows] += shift[..., None, :] @ root[:, rows]
             root[:, rows] = stretch @ root[:, rows]
-            move = shift.square().sum(-1) + (stretch - identity).square().sum((-2, -1))
-            if not len(rows := rows[move.transpose(0, 1).flatten(1).amax(1) > SETTLED]):
-                break
-        noise, volume = centre + points @ root, root.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
-        return noise, weights.log() + volume + (log_density(noise) - log_density(points)).sum(-1)
+            noise[:, rows] = centre[:, rows] + points @ root[:, rows]
+            found[:, rows] = integrand(noise[:, rows], rows)
+        volume = root.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
+        return noise, weights.log() + volume + (log_density(noise) - log_density(points)).sum(-1), found
 
     @cached_property
     def _grid(self) -> tuple[Tensor, Tensor]:

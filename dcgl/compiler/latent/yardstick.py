@@ -24,6 +24,8 @@ class Yardstick:
     """The family that suits each observed node."""
     loglk: Tensor
     """Of each record, lowered so that its mean is the held-out one."""
+    is_linear: bool
+    """Whether every mean is linear."""
 
     @classmethod
     def of(cls, district: District, records: Records, options: Options, progress: Progress) -> "Yardstick":
@@ -45,4 +47,6 @@ class Yardstick:
             loglk = present_loglk(factor(predictors, {}, Members(records.members.folds)), value).mean((0, 1))
             loglk = loglk.nan_to_num(0, 0, 0)
             total += loglk - share @ loglk + factor.quality.heldout_loglik * share[~value.isnan()].sum()
-        return cls({key.target: replace(each.candidate, empirical=False) for key, each in factors.items()}, total)
+        candidates = {key.target: replace(each.candidate, empirical=False) for key, each in factors.items()}
+        means = [head for each in factors.values() for role, head in each.heads.items() if role != "spread"]
+        return cls(candidates, total, all(head.conditioner in ("constant", "linear") for head in means))
