@@ -201,6 +201,44 @@ def test_a_confounder_of_an_input_is_drawn_given_it(rng):
     assert fitted.unit("x <-> a <-> b", [0, 1], written={"scale": 1.0}).loc.diff().mean() == pytest.approx(0.8, abs=0.1)
 
 
+EXPERIMENT = LINEAR + 'data "t.csv" regime how\n'
+
+
+def test_an_experiment_settles_a_bow(rng):
+    u, is_set = rng.normal(size=3000), rng.random(3000) < 0.4
+    x = np.where(is_set, rng.normal(2, 2, size=3000), u + 0.7 * rng.normal(size=3000))
+    y = 0.5 * x + 1.5 * u + 0.7 * rng.normal(size=3000)
+    text = EXPERIMENT + "latent u\nnode x ~ Normal <- u\nnode y ~ Normal <- x, u"
+    fitted = Fitted(text, x=x, y=y, how=np.where(is_set, "x", ""))
+    error = np.hypot(1.5, 0.7) / (2 * is_set.sum() ** 0.5)
+    assert float(fitted.unit("y", 0.0, [0, 1]).mean.diff().mean()) == pytest.approx(0.5, abs=3 * error)
+    assert float(fitted.unit("x", 0.0).mean.mean()) == pytest.approx(x[~is_set].mean(), abs=0.05)
+    assert fitted.loading("x")[0] ** 2 + fitted.noise("x") ** 2 == pytest.approx(x[~is_set].var(), rel=0.03)
+    assert (fitted.district.converged, fitted.district.falls_short) == (True, False)
+
+
+def test_a_set_input_says_nothing_of_its_confounder():
+    """The table holds the exact frequencies, so the effect on the treated is known: it needs both kinds of row."""
+    points, weights = np.polynomial.hermite_e.hermegauss(40)
+    chance = np.array([[expit(x + 1.5 * (points + actual) - 1) @ weights for actual in (0, 1)] for x in (0, 1)])
+    chance, natural = chance / weights.sum(), np.array([0.7, 0.3])
+    kinds = [("", x, natural[x], chance[x, x]) for x in (0, 1)] + [("x", x, 0.5, chance[x] @ natural) for x in (0, 1)]
+    rows = [(how, x, y, round(1e6 * share * (p if y else 1 - p))) for how, x, share, p in kinds for y in (0, 1)]
+    text = LINEAR + 'data "t.csv" regime how weight n\nnode x\nnode y <- x\nconfounder x <-> y'
+    fitted = Fitted(text, **pd.DataFrame(rows, columns=["how", "x", "y", "n"]))
+    for x, actual in np.ndindex(2, 2):
+        centre = float(fitted.unit("x <-> y", actual, written={"scale": 1.0}).loc.mean())
+        found = fitted.unit("y", x, centre + points).p.mean((0, 1)).numpy() @ weights / weights.sum()
+        assert found == pytest.approx(chance[x, actual], abs=2e-3)
+
+
+@pytest.mark.parametrize(("parents", "message"), [("x, z", "may go with z"), ("x", "has many values")])
+def test_a_set_input_whose_actual_value_cannot_be_summed_is_an_error(rng, parents, message):
+    x, y, z = rng.normal(size=(3, 100))
+    with pytest.raises(DcglError, match=message):
+        Fitted(EXPERIMENT + f"node x, z\nnode y <- {parents}\nconfounder x <-> y", x=x, y=y, z=z, how=["x", ""] * 50)
+
+
 def test_nonlinear_front_door(rng):
     u = rng.normal(size=3000)
     x = u + 0.7 * rng.normal(size=3000)

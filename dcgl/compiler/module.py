@@ -15,7 +15,7 @@ from dcgl.compiler.parameters import Likelihood
 from dcgl.compiler.records import Members, Records, records_of
 from dcgl.compiler.training import Progress
 from dcgl.compiler.written import written_of, written_unit
-from dcgl.diagnostics import Span, error, listed, unsupported
+from dcgl.diagnostics import error, listed
 from dcgl.model.graph import Node
 from dcgl.model.options import Options
 from dcgl.planner.estimand import Slope
@@ -119,8 +119,6 @@ class DeepCausalGraph(nn.Module):
         return self.options.updated(self.study.graph.nodes[key.target].settings)
 
     def _learn_latents(self) -> None:
-        if self.records.set_in:
-            raise unsupported(Span(self.study.graph.source), "fitting latents to the rows of experiments (`regime`)")
         fit = fit_latents(self.study, self.records, self.options, self.progress)
         self.latent_districts = fit.districts
         self._keep(fit.factors, fit.params)

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from dcgl.data.study import Study
-from dcgl.diagnostics import error, unsupported
-from dcgl.identify.explicit import predictors_of
+from dcgl.diagnostics import error, listed, unsupported
+from dcgl.identify.explicit import InputConfounder, predictors_of
 from dcgl.model.graph import Graph, Node, closure
 from dcgl.model.terms import names_in
 
@@ -43,6 +43,19 @@ class District:
     @cached_property
     def params(self) -> tuple[str, ...]:
         return tuple(sorted({param for node in self.steps for param in node.params}))
+
+    @cached_property
+    def actual(self) -> dict[str, str]:
+        """For each input that a latent is tied to and that experiments set, a name for the value it would have had."""
+        assert self.study.table is not None
+        nodes = [node for node in self.steps if isinstance(node, InputConfounder)]
+        return {name: f"{name}′" for node in nodes for name in node.reads_actual if name in self.study.table.set_in}
+
+    @cached_property
+    def settable(self) -> tuple[str, ...]:
+        """Its nodes that experiments set, and the inputs of `actual`."""
+        assert self.study.table is not None
+        return self.graph.ordered([*self.actual, *(name for name in self.nodes if name in self.study.table.set_in)])
 
     def upstream(self, names: Iterable[str]) -> set[str]:
         """What the nodes read, itself or through nodes that the data does not give."""
@@ -87,6 +100,7 @@ def latent_districts(study: Study) -> list[District]:
     districts = [each for each in districts if each.hidden and any(node.is_learned for node in each.steps)]
     for district in districts:
         _check(district)
+        _check_experiments(district)
     return districts
 
 
@@ -114,3 +128,20 @@ def _check(district: District) -> None:
     for name in graph.ordered(district.upstream(district.nodes) & district.recorded):
         if np.isnan(study.table.values[name]).any():
             raise unsupported(graph.nodes[name].span, f"a missing cell in {name}, which has children,")
+
+
+def _check_experiments(district: District) -> None:
+    """A set input's actual value is summed over its frequencies, so nothing else that is given may bear on it."""
+    graph = district.graph
+    for name in district.settable:
+        if name not in district.recorded:
+            raise unsupported(graph.nodes[name].span, f"an experiment that sets {name}, which has no column,")
+    given = graph.ancestors(district.upstream(district.nodes)).difference(district.nodes)
+    telling = {name for name in given if graph.nodes[name].is_input or isinstance(graph.nodes[name], InputConfounder)}
+    for name in district.actual:
+        others = graph.ordered(telling - {name})
+        if others or not district.study.domains[name].levels:
+            reason = f"may go with {listed(others)}" if others else "has many values"
+            what = f"fitting a confounder of the input {name}, which experiments set and which {reason},"
+            hint = f"write the confounder as a latent, and make it a parent of {name}"
+            raise unsupported(graph.nodes[name].span, what, hint)

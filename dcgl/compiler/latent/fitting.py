@@ -48,7 +48,7 @@ class DistrictFit:
     nodes: tuple[str, ...]
     """Its latents and observed nodes, in causal order."""
     heldout_loglik: float
-    """Of the observed nodes given their parents outside the district, in nats a row."""
+    """Of the observed nodes given their parents outside the district, in nats a row where none of them is set."""
     factorised_loglik: float
     """The same for the factorisation, which has no latent."""
     falls_short: bool
@@ -112,8 +112,7 @@ class _Fitter:
             whole = summit.likelihood
         members, converged = with_replicates(whole), summit.converged and stage.rested
 
-        share = records.weight / records.weight.sum()
-        quality = Quality(float(share @ stage.held_out), 0.0)
+        quality = Quality(float(records.weight @ stage.held_out / records.weight.sum()), 0.0)
         for name in district.nodes:
             if heads := {role: each.head() for (node, role), each in members.regressions.items() if node == name}:
                 candidate = members.candidates[name]
@@ -122,29 +121,32 @@ class _Fitter:
                 fit.factors[key] = Factor(candidate, heads, levels, None, quality)
         if district.params:
             fit.params.update(zip(district.params, members.regressions[PARAMS].coefficients[..., 0].T, strict=True))
-        factorised, short = float(share @ self.yardstick.loglk), self._shortfall(stage) > SHORTFALL
-        fit.districts.append(
-            DistrictFit(district.nodes, quality.heldout_loglik, factorised, short, converged, determined)
-        )
+        share = self.yardstick.weight / self.yardstick.weight.sum()
+        held_out, factorised = float(share @ stage.held_out), float(share @ self.yardstick.loglk)
+        short = self._shortfall(stage) > SHORTFALL
+        fit.districts.append(DistrictFit(district.nodes, held_out, factorised, short, converged, determined))
 
     def _best_start(self, start: Likelihood) -> Likelihood:
         """The highest of several climbs on a sample of the records; among equals, the first."""
         starts = scattered(start)
         weights = self.records.weight.expand(len(starts.coefficients), -1)
-        summit = climb(starts, self.sample, weights, ROUGH / 5)
+        summit = self._possible(climb(starts, self.sample, weights, ROUGH / 5))
+        first = (summit.height >= summit.height.max() - 1).int().argmax()
+        return starts.at(summit.likelihood.coefficients[first, None])
+
+    def _possible(self, summit: Summit) -> Summit:
         if not summit.height.isfinite().any():
             names = self.district.observed
             message = f"no values of the learned parameters were found under which {listed(names)} fit every row"
             hint = "write them so that every value is allowed, as in p = sigmoid(a + b * u) or scale = exp(s)"
             raise error("parameter", self.district.graph.nodes[names[0]].span, message, hint)
-        first = (summit.height >= summit.height.max() - 1).int().argmax()
-        return starts.at(summit.likelihood.coefficients[first, None])
+        return summit
 
     def _on_all_rows(self, start: Likelihood) -> Summit:
         """The fit, climbed again each time that it turns out to need a finer rule."""
         weights = self.records.weight.expand(len(start.coefficients), -1)
         while True:
-            summit = climb(start, self.rows, weights, ROUGH if start.is_deep else FINE)
+            summit = self._possible(climb(start, self.rows, weights, ROUGH if start.is_deep else FINE))
             start, exact = refined(summit.likelihood, self.sample)
             if start.rule == summit.likelihood.rule:
                 return replace(summit, converged=summit.converged and exact)
@@ -198,7 +200,7 @@ class _Fitter:
         return rich if self.records.gain(rich.held_out - simple.held_out, self.records.weight) > EVIDENCE else simple
 
     def _shortfall(self, stage: _Stage) -> float:
-        return self.records.gain(self.yardstick.loglk - stage.held_out, self.records.weight)
+        return self.records.gain(self.yardstick.loglk - stage.held_out, self.yardstick.weight)
 
     def _is_determined(self, whole: Likelihood) -> bool:
         """A `param` that is not determined is an error, since a query can read it."""

@@ -58,7 +58,7 @@ class _Points:
 
     def __init__(self, likelihood: Likelihood, rows: Tensor, weights: Tensor) -> None:
         placement, district = likelihood.placed(rows), likelihood.district
-        self.likelihood, self.places = likelihood, likelihood.places
+        self.likelihood, self.rows, self.places = likelihood, rows, likelihood.places
         self.values = likelihood.values(rows, placement.noise)
         self.loglk, posterior = placement.terms.logsumexp(-1), placement.terms.softmax(-1).nan_to_num()
         self.mass = (posterior * weights[..., None])[..., None]
@@ -101,6 +101,7 @@ class _Points:
     def _slopes(self, node: Node, raws: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
         """The derivative of the node's log-likelihood in each raw output, at each point."""
         free = {slot: raws[slot].detach().requires_grad_() for slot in self.likelihood.slots(node)}
-        loglk = present_loglk(self.likelihood.unit(node, self.values, free), self.values[node.name])
+        unit = self.likelihood.unit(node, self.values, free)
+        loglk = present_loglk(unit, self.likelihood.outcome(node.name, self.rows, self.values))
         slopes = torch.autograd.grad(loglk.sum(), list(free.values()))
         return {slot: slope.nan_to_num(0, 0, 0) for slot, slope in zip(free, slopes, strict=True)}

@@ -87,8 +87,9 @@ class Likelihood:
 
     @cached_property
     def discrete(self) -> dict[str, Tensor]:
-        """The levels of each discrete latent."""
-        return {name: levels for name in self.district.hidden if len(levels := self.levels(name))}
+        """The levels of each discrete latent, and of the actual value of each input that experiments set."""
+        latents = {name: levels for name in self.district.hidden if len(levels := self.levels(name))}
+        return latents | {actual: self.levels(name) for name, actual in self.district.actual.items()}
 
     @property
     def combinations(self) -> int:
@@ -117,7 +118,8 @@ class Likelihood:
     def placed(self, rows: Tensor) -> Placement:
         shape = (len(self.coefficients), len(rows), self.combinations)
         noise, weights, joint = self.rule.place(lambda noise, some: self._joint(rows[some], noise), shape)
-        return Placement(rows, noise, weights.flatten(2), (joint + weights).flatten(2))
+        weights = weights.flatten(2) + self._actual_weights(rows)
+        return Placement(rows, noise, weights, joint.flatten(2) + weights)
 
     def loglk_at(self, placement: Placement) -> Tensor:
         """The points count as fixed, so the gradient is the posterior mean of the complete-data score."""
@@ -125,9 +127,7 @@ class Likelihood:
 
     def values(self, rows: Tensor, noise: Tensor) -> dict[str, Tensor]:
         """Of the district's nodes and of those that they read, at each point."""
-        values, discrete = self.known(rows), self.discrete
-        for name, column in zip(discrete, zip(*product(*discrete.values()), strict=True), strict=True):
-            values[name] = torch.stack(column).repeat_interleave(self.rule.size).expand(1, len(rows), -1)
+        values = self.known(rows) | {name: each.expand(1, len(rows), -1) for name, each in self._summed.items()}
         noises = iter(noise.flatten(2, 3).unbind(-1))
         for node in self.district.steps:
             if node.formula:
@@ -141,6 +141,12 @@ class Likelihood:
         district = self.district
         names = district.recorded & district.upstream(district.nodes).union(district.nodes)
         return {name: self.records.values[name][rows].view(1, -1, 1) for name in names}
+
+    def outcome(self, name: str, rows: Tensor, values: Mapping[str, Tensor]) -> Tensor:
+        """What the node's own mechanism gave. Where an experiment set it, that is missing."""
+        if name not in self.records.set_in:
+            return values[name]
+        return torch.where(self.records.set_in[name][rows, None], torch.nan, values[name])
 
     def slots(self, node: Node) -> list[Slot]:
         """The regressions that a node's unit depends on."""
@@ -175,14 +181,31 @@ class Likelihood:
         leaves: dict[Term, Tensor] = {Var(name, span=node.span): values[name] for name in node.parents}
         return {node.name: evaluate(torch, node.formula, leaves.__getitem__)}
 
+    @cached_property
+    def _summed(self) -> dict[str, Tensor]:
+        """The value of each of `discrete` at each point."""
+        columns = zip(self.discrete, zip(*product(*self.discrete.values()), strict=True), strict=True)
+        return {name: torch.stack(column).repeat_interleave(self.rule.size) for name, column in columns}
+
+    def _actual_weights(self, rows: Tensor) -> Tensor:
+        """In logarithms. An input's actual value is the one seen, or if it was set, follows the observed rows."""
+        records, total = self.records, torch.zeros((), dtype=torch.float64)
+        for name, actual in self.district.actual.items():
+            levels, natural = self.discrete[actual], records.weight * records.showing([name])
+            matches = (records.values[name][:, None] == levels).double()
+            chances = torch.where(records.set_in[name][rows, None], natural @ matches / natural.sum(), matches[rows])
+            total = total + (chances @ (levels[:, None] == self._summed[actual]).double()).log()
+        return total
+
     def _joint(self, rows: Tensor, noise: Tensor) -> Tensor:
         with torch.no_grad():
             values = self.values(rows, noise)
-        joint, summed = noise.new_zeros(noise.shape[:-1]).flatten(2), self.discrete
+        joint = noise.new_zeros(noise.shape[:-1]).flatten(2)
         for name in self.district.nodes:
             node = self.district.graph.nodes[name]
-            if name in self.district.recorded or name in summed:
-                joint = joint + present_loglk(self.unit(node, values, self.raws(node, values)), values[name])
+            if name in self.district.recorded or name in self.discrete:
+                unit = self.unit(node, values, self.raws(node, values))
+                joint = joint + present_loglk(unit, self.outcome(name, rows, values))
             elif torch.is_grad_enabled() and self.slots(node):
                 # The rule's weights hold the density of the noise; this adds its gradient alone.
                 prior = self.unit(node, values, self.raws(node, values)).loglk(values[name]).nan_to_num(0, 0, 0)

@@ -17,7 +17,7 @@ from dcgl.compiler.losses import LOSSES, Class, Squared
 from dcgl.compiler.parameters import STARTS
 from dcgl.compiler.records import Records, generator
 from dcgl.diagnostics import listed, unsupported
-from dcgl.identify.explicit import predictors_of
+from dcgl.identify.explicit import InputConfounder, predictors_of
 from dcgl.model import terms as t
 from dcgl.model.graph import Node
 from dcgl.units import UNITS, Moments
@@ -43,6 +43,7 @@ def linear_start(
     likelihood = Likelihood(district, records, candidates, regressions, Rule(0, 1))
     domains, values = district.study.domains, likelihood.known(torch.arange(len(records)))
     encodings = {name: Encoding.of(domains[name], each.flatten(), records.weight) for name, each in values.items()}
+    values |= {actual: values[name] for name, actual in district.actual.items()}
     scores = torch.special.ndtri((torch.arange(len(records), dtype=torch.float64) + 0.5) / len(records))
     for node in district.steps:
         name = node.name
@@ -50,6 +51,8 @@ def linear_start(
             values |= likelihood.computed(node, values)
         else:
             predictors = {} if node.is_written else {x: encodings[x] for x in predictors_of(node, district.graph)}
+            if isinstance(node, InputConfounder):
+                predictors = {district.actual.get(x, x): encoding for x, encoding in predictors.items()}
             regressions |= _regressions(likelihood, node, predictors)
         if name in district.hidden:
             noise = scores[torch.randperm(len(scores), generator=generator(records.seed, name))].view(1, -1, 1)
@@ -58,7 +61,7 @@ def linear_start(
             seen = likelihood.discrete.get(name, values[name].flatten())
             encodings[name] = Encoding.of(domains[name], seen, torch.ones_like(seen))
 
-    dimensions = len(district.hidden) - len(likelihood.discrete)
+    dimensions = len(set(district.hidden) - likelihood.discrete.keys())
     rule = Rule(dimensions, 5 if dimensions == 1 else 3)
     if rule.size * likelihood.combinations > MAX_POINTS:
         span = district.graph.nodes[district.hidden[0]].span
@@ -118,7 +121,9 @@ def _regressions(likelihood: Likelihood, node: Node, predictors: Mapping[str, En
     district, records = likelihood.district, likelihood.records
     candidate, is_hidden = likelihood.candidates[node.name], node.name in district.hidden
     value = torch.ones_like(records.weight) if is_hidden else records.values[node.name]
-    rows = ~value.isnan() if candidate.spike is None else ~value.isnan() & (value != candidate.spike)
+    rows = records.showing([] if is_hidden else [node.name])
+    if candidate.spike is not None:
+        rows &= value != candidate.spike
     value, share = value[rows], records.weight[rows] / records.weight[rows].sum()
     centre = share @ (value.log() if candidate.base == "LogNormal" and node.written else value)
     written = dict.fromkeys(node.written, centre)

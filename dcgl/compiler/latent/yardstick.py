@@ -1,6 +1,7 @@
 """A district fitted with no latent: each node given the earlier ones and what they read (Tian and Pearl, 2002).
 
 Nothing in it is hard to train, so it shows what likelihood a fit of the latents should reach.
+It holds in the rows where no experiment touches the district.
 """
 
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from dcgl.compiler.latent.likelihood import present_loglk
 from dcgl.compiler.learning import Learner
 from dcgl.compiler.records import Members, Records
 from dcgl.compiler.training import Progress
+from dcgl.identify.formulas import Regime
 from dcgl.model.options import Options
 from dcgl.planner.plan import FactorKey
 
@@ -22,10 +24,12 @@ from dcgl.planner.plan import FactorKey
 class Yardstick:
     candidates: dict[str, Candidate]
     """The family that suits each observed node."""
+    weight: Tensor
+    """Of each record, and 0 where it does not hold."""
     loglk: Tensor
     """Of each record, lowered so that its mean is the held-out one."""
     is_linear: bool
-    """Whether every mean is linear."""
+    """Whether it holds in every row, with means that are all linear."""
 
     @classmethod
     def of(cls, district: District, records: Records, options: Options, progress: Progress) -> "Yardstick":
@@ -33,14 +37,15 @@ class Yardstick:
         for index, name in enumerate(district.observed):
             earlier = [each for each in district.observed[:index] if not records.values[each].isnan().any()]
             reads = district.upstream([name, *earlier]) & district.recorded
-            keys.append(FactorKey(name, graph.ordered([*earlier, *reads])))
+            keys.append(FactorKey(name, graph.ordered([*earlier, *reads]), Regime(free=district.settable)))
             if distribution := nodes[name].distribution:
                 nodes[name] = replace(nodes[name], distribution=replace(distribution, written=()))
         study = replace(district.study, graph=replace(graph, nodes=nodes))
         automatic = options.updated({"conditioner": "auto"})
         factors = Learner(study, records, dict.fromkeys(keys, automatic), progress).fit_means().finish()
 
-        share, total = records.weight / records.weight.sum(), torch.zeros_like(records.weight)
+        weight = records.weight * records.showing(district.settable)
+        share, total = weight / weight.sum(), torch.zeros_like(records.weight)
         for key, factor in factors.items():
             value = records.values[key.target]
             predictors = [records.values[name].view(1, 1, -1) for name in key.predictors]
@@ -49,4 +54,5 @@ class Yardstick:
             total += loglk - share @ loglk + factor.quality.heldout_loglik * share[~value.isnan()].sum()
         candidates = {key.target: replace(each.candidate, empirical=False) for key, each in factors.items()}
         means = [head for each in factors.values() for role, head in each.heads.items() if role != "spread"]
-        return cls(candidates, total, all(head.conditioner in ("constant", "linear") for head in means))
+        is_linear = not district.settable and all(head.conditioner in ("constant", "linear") for head in means)
+        return cls(candidates, weight, total, is_linear)
