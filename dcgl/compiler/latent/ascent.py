@@ -26,28 +26,33 @@ def climb(likelihood: Likelihood, rows: Tensor, weights: Tensor, tolerance: floa
     """Each member has its own row of weights and its own damping, and stops on its own."""
     coefficients, ridge, prior = likelihood.coefficients, likelihood.ridge, likelihood.prior
 
-    def height_at(trial: Tensor, loglk: Tensor) -> Tensor:
-        total = torch.where(weights[:, rows] > 0, weights[:, rows] * loglk, 0).sum(1)
-        return (total - (trial - prior).square() @ ridge / 2).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+    def height_of(members: Tensor, trial: Tensor, loglk: Tensor) -> Tensor:
+        total = torch.where(weights[members][:, rows] > 0, weights[members][:, rows] * loglk, 0).sum(1)
+        penalty = (trial - prior[members]).square() @ ridge / 2
+        return (total - penalty).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
-    information = Information.of(likelihood, rows, weights)
-    height = height_at(coefficients, information.loglk)
-    going, damping = height.isfinite(), torch.full_like(height, 1e-3)
+    information, members = Information.of(likelihood, rows, weights), torch.arange(len(coefficients))
+    scores, observed, outer = information.scores.sum(1), information.observed, information.outer
+    height = height_of(members, coefficients, information.loglk)
+    going, damping = members[height.isfinite()], torch.full_like(height, 1e-3)
     for _ in range(MAX_ITERATIONS):
-        gradient = information.scores.sum(1) - ridge * (coefficients - prior)
-        step = (_inverse(information, ridge, damping) @ gradient[..., None])[..., 0]
-        trial = height_at(coefficients + step, likelihood.at(coefficients + step).loglk(rows))
-        moved = going & (trial > height)
-        # A step that gains what the curvature promised has reached the top.
-        surprise = (step * gradient).sum(1) / 2 - torch.where(moved, trial - height, 0)
-        coefficients = torch.where(moved[:, None], coefficients + step, coefficients)
-        height, damping = torch.where(moved, trial, height), damping * torch.where(moved, 0.2, 8.0)
-        going = going & (surprise.abs() > tolerance)
-        if not going.any():
+        if not len(going):
             break
-        if (going & moved).any():
-            information = Information.of(likelihood.at(coefficients), rows, weights)
-    return Summit(likelihood.at(coefficients), height, not going.any())
+        gradient = (scores - ridge * (coefficients - prior))[going]
+        step = (_inverse(observed[going], outer[going], ridge, damping[going]) @ gradient[..., None])[..., 0]
+        trial = coefficients[going] + step
+        reached = height_of(going, trial, likelihood.only(going).at(trial).loglk(rows))
+        moved = reached > height[going]
+        # A step that gains what the curvature promised has reached the top.
+        surprise = (step * gradient).sum(1) / 2 - torch.where(moved, reached - height[going], 0)
+        coefficients[going[moved]], height[going[moved]] = trial[moved], reached[moved]
+        damping[going] *= torch.where(moved, 0.2, 8.0)
+        onward = surprise.abs() > tolerance
+        going, stale = going[onward], going[onward & moved]
+        if len(stale):
+            fresh = Information.of(likelihood.at(coefficients).only(stale), rows, weights[stale])
+            scores[stale], observed[stale], outer[stale] = fresh.scores.sum(1), fresh.observed, fresh.outer
+    return Summit(likelihood.at(coefficients), height, not len(going))
 
 
 def refined(likelihood: Likelihood, rows: Tensor) -> tuple[Likelihood, bool]:
@@ -70,15 +75,15 @@ def with_replicates(likelihood: Likelihood) -> Likelihood:
     """From one member, or one for each fold, to all members. A replicate is one Newton step under its own weights."""
     records, coefficients = likelihood.records, likelihood.coefficients
     information = Information.of(likelihood, torch.arange(len(records)), records.weight.expand(len(coefficients), -1))
-    inverse = _inverse(information, likelihood.ridge, coefficients.new_zeros(len(coefficients)))
+    inverse = _inverse(information.observed, information.outer, likelihood.ridge, torch.zeros(len(coefficients)))
     excess = records.excess.double().unflatten(0, (-1, len(coefficients))).transpose(0, 1)
     replicates = (coefficients[:, None] + excess @ information.scores @ inverse).transpose(0, 1).flatten(0, 1)
     return likelihood.at(torch.cat([coefficients.expand(records.members.folds, -1), replicates]))
 
 
-def _inverse(information: Information, ridge: Tensor, damping: Tensor) -> Tensor:
+def _inverse(observed: Tensor, outer: Tensor, ridge: Tensor, damping: Tensor) -> Tensor:
     """Of the curvature's absolute value, so that a step leads away from a saddle."""
-    scale = (information.outer.diagonal(dim1=1, dim2=2) + ridge + 1e-300).rsqrt()
+    scale = (outer.diagonal(dim1=1, dim2=2) + ridge + 1e-300).rsqrt()
     scales = scale[:, :, None] * scale[:, None, :]
-    values, vectors = torch.linalg.eigh(((information.observed + torch.diag(ridge)) * scales).nan_to_num(0, 0, 0))
+    values, vectors = torch.linalg.eigh(((observed + torch.diag(ridge)) * scales).nan_to_num(0, 0, 0))
     return vectors / (values.abs() + damping[:, None] + 1e-10)[:, None, :] @ vectors.mT * scales

@@ -105,6 +105,9 @@ class Likelihood:
         }
         return replace(self, regressions=moved)
 
+    def only(self, members: Tensor) -> "Likelihood":
+        return replace(self, regressions={slot: each.only(members) for slot, each in self.regressions.items()})
+
     @property
     def capacity(self) -> int:
         """How many rows at a time keep memory flat."""

@@ -54,6 +54,10 @@ class Regression:
         """A linear function with a network that so far adds nothing."""
         return replace(self._widened(layers[-1].shape[-1], ridge), layers=tuple(layers))
 
+    def only(self, members: Tensor) -> "Regression":
+        layers = tuple(each[members] for each in self.layers)
+        return replace(self, coefficients=self.coefficients[members], layers=layers)
+
     def head(self) -> Head:
         conditioner = "network" if self.layers else "linear" if self.encodings else "constant"
         return Head(conditioner, list(self.encodings.values()), self.output, self.coefficients, self.layers)
