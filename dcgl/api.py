@@ -173,7 +173,7 @@ class Fit:
         if not 1 <= n <= MAX_DRAWS:
             raise ValueError(f"n must be from 1 to {MAX_DRAWS:,}")
         log = Log()
-        query = self._checked.program.draws(do, log)
+        query = self._checked.program.draws(do, self._checked.planner.observed.graph.nodes, log)
         settings = {"draws": n} if seed is None else {"draws": n, "seed": seed}
         return self._ask(replace(query, settings=settings), log, synthetic=True)
 

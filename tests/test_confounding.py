@@ -93,6 +93,26 @@ def test_front_door(rng):
     assert fitted.query("E(y | t = 1) - E(y | t = 0)").value > 2 * np.tanh(1) + 0.5
 
 
+def test_a_mediator_that_gives_the_treatment_away_leaves_the_front_door_unsupported(rng):
+    t = rng.integers(2, size=500)
+    answer = fit(FRONT_DOOR, t=t, m=10 * t + rng.normal(size=500), y=rng.normal(size=500)).query("ate(t, y)")
+    assert (answer.verdict, answer.flags) == ("assumed", ("poor-overlap",))
+
+
+def test_a_denominator_that_varies_from_draw_to_draw(rng):
+    a, b, *noise = rng.normal(size=(6, 4000))
+    w = a + b + 0.5 * noise[0]
+    z = 0.5 * w + noise[1]
+    t = z + a + 0.7 * noise[2]
+    fitted = fit("set conditioner = linear\n" + NAPKIN, w=w, z=z, t=t, y=t + 2 * b + noise[3])
+    assert_near(fitted.query("E(y | do(t ~ Normal(1, 0.5)))"), 1, widest=0.3)
+
+
+def test_what_is_computed_from_a_latent_is_left_out_of_a_simulated_table(rng):
+    model = "latent u\nnode twice = 2 * u\nnode t <- u\nnode y <- t, twice"
+    assert list(fit(model, t=rng.normal(size=40), y=rng.normal(size=40)).sample(5)) == ["t", "y"]
+
+
 def test_napkin_with_continuous_nodes(rng):
     a, b, *noise = rng.normal(size=(6, 4000))
     w = a + b + 0.5 * noise[0]
@@ -172,6 +192,23 @@ def test_monotonicity_that_the_data_rejects(rng):
     assert (answer.verdict, answer.results) == ("refused", ())
 
 
+def test_monotonicity_that_holds_on_average_and_fails_in_a_group(rng):
+    x, t = rng.integers(2, size=(2, 3000))
+    y = rng.random(3000) < np.where(x, 0.1 + 0.8 * t, 0.7 - 0.5 * t)
+    assert (
+        fit("node x, t\nnode y <- t, x", x=x, t=t, y=y).query("pns(t, y) assuming monotone(t -> y)").verdict
+        == "refused"
+    )
+
+
+def test_a_line_through_a_binary_outcome_gives_its_mean_and_nothing_about_one_unit(rng):
+    z, u = rng.integers(2, size=(2, 8000))
+    t = rng.random(8000) < 0.1 + 0.5 * z + 0.3 * u
+    fitted = fit(INSTRUMENT + "assume linear(t -> y)", z=z, t=t, y=rng.random(8000) < 0.1 + 0.3 * t + 0.4 * u)
+    assert_near(fitted.query("P(y = 0 | do(t = 1))"), 0.4, widest=0.07)
+    assert fitted.query("E(y[t = 0] | t = 1, y = 1)").verdict == "bounded"
+
+
 def instrumented(rng, strength, rows=2000):
     z, u, *noise = rng.normal(size=(4, rows))
     t = strength * z + u + noise[0]
@@ -188,6 +225,21 @@ def test_a_linear_effect_from_an_instrument(rng):
     assert_near(answer, 6, widest=1)
     assert fitted.query("E(y[t = 1] | t = 0, y = 5)").value == pytest.approx(5 + slope)
     assert_near(fitted.query("E(y | do(t = 1))"), 2, widest=0.6)
+
+
+def test_an_instrument_with_outcomes_that_are_missing_by_treatment(rng):
+    columns = instrumented(rng, 1, 10_000)
+    columns["y"][rng.random(10_000) > 0.15 + 0.85 * (columns["t"] > 0)] = np.nan
+    assert_near(fit(INSTRUMENT, **columns).query("shift(t, y) assuming linear(t -> y)"), 2, widest=0.4)
+
+
+def test_a_square_that_the_model_names_is_adjusted_for(rng):
+    x, u, *noise = rng.normal(size=(5, 2000))
+    z = x**2 + noise[0]
+    t = z + u + noise[1]
+    model = "set conditioner = linear\nnode x\nnode x2 = x^2\nnode z <- x2\nnode t <- z\nnode y <- t, x2\nconfounder t <-> y"
+    fitted = fit(model, x=x, z=z, t=t, y=2 * t + 3 * x**2 + u + noise[2])
+    assert_near(fitted.query("shift(t, y) assuming linear(t -> y)"), 2, widest=0.2)
 
 
 def test_a_query_takes_on_the_assumptions_and_the_fit_of_one_that_it_names(rng):
@@ -231,6 +283,22 @@ def test_an_experiment_among_observations(rng):
     assert fitted.query("E(t)").value == pytest.approx(t[~randomised].mean())
     assert fitted.query("E(y | t = 1)").value == pytest.approx(frame.y[t & ~randomised].mean())
     assert dcgl.parse(f'data "t.csv" regime how\n{BOW}').fit(frame[randomised]).query("E(y)").verdict == "refused"
+
+
+def test_an_experiment_speaks_only_of_the_values_that_it_tried(rng):
+    model, how = f'data "t.csv" regime how\n{BOW}', ["t", ""] * 100
+    t = rng.normal(size=200) * np.tile([0.1, 3], 100)
+    answer = (
+        dcgl.parse(model).fit(pd.DataFrame({"t": t, "y": t + rng.normal(size=200), "how": how})).query("E(y[t = 2])")
+    )
+    assert (answer.verdict, answer.flags) == ("assumed", ("poor-overlap",))
+
+    one_arm = pd.DataFrame(
+        {"t": [1, 1, 1, 1, 0, 0], "y": [0, 1] * 3, "how": ["t", "t"] + [""] * 4, "n": [400, 600, 150, 350, 300, 200]}
+    )
+    fitted = dcgl.parse(model.replace("regime", "weight n regime")).fit(one_arm)
+    assert fitted.query("ate(t, y)").bounds == pytest.approx((0.6 - 0.7, 0.6 - 0.2))
+    assert fitted.query("atc(t, y)").value == pytest.approx((0.6 - 0.35) / 0.5 - 0.4)
 
 
 def test_a_value_that_was_set_is_not_taken_for_evidence_on_its_causes(rng):

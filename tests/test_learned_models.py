@@ -197,6 +197,25 @@ def test_a_mean_is_right_where_the_family_is_wrong(rng):
     assert fitted.query("median(y)").flags == ("poor-fit",)
 
 
+@pytest.mark.parametrize(
+    "recorded", [lambda x: np.exp(4 * x), lambda x: np.r_[1e6, x[1:]]], ids=["skewed", "one wild cell"]
+)
+def test_adjustment_survives_an_awkward_covariate(recorded, rng):
+    x = rng.normal(size=1500)
+    t = rng.random(1500) < expit(x)
+    fitted = fit("node x\nnode t <- x\nnode y <- t, x", x=recorded(x), t=t, y=t + x + rng.normal(size=1500))
+    assert_near(fitted.query("ate(t, y)"), 1, widest=0.3)
+
+
+def test_one_wild_outcome_moves_the_mean_and_not_the_median(rng):
+    t = rng.integers(2, size=1500)
+    y = np.r_[9999, (t + rng.normal(size=1500))[1:]]
+    fitted = fit("node t\nnode y <- t", t=t, y=y)
+    assert_near(fitted.query("qte(t, y, 0.5)"), 1, widest=0.3)
+    assert_near(fitted.query("P(y > 0 | do(t = 1))"), stats.norm.cdf(1), widest=0.08)
+    assert fitted.query("E(y)").value == pytest.approx(y.mean())
+
+
 def test_inputs_are_drawn_together(rng):
     age = rng.normal(size=3000)
     edu = np.digitize(age + 0.5 * rng.normal(size=3000), [-0.5, 0.5])

@@ -116,6 +116,8 @@ CASES = [
     (EQUATIONS, "E(y[x = 3] | x = 1, y = 0)", 4 / 3),
     (EQUATIONS, "density(big = 2)", stats.lognorm(2).pdf(2)),
     (EQUATIONS, "density(x = 1)", norm.pdf(1, 0, sqrt(1.25))),
+    # Given t = 0, l * (1 + b) = 2 is l = 2 with b = 0, or l = 1, at half the density, with b = 1.
+    (TREATED, "P(b = 1 | t = 0, l * (1 + b) = 2)", 1 / (1 + 8 * stats.lognorm(0.5).pdf(2) / stats.lognorm(0.5).pdf(1))),
     (TREATED, "nde(t, m, y)", 0),
     (TREATED, "nie(t, m, y)", 6),
     (TREATED, "E(w[t = 1] | t = 0, w = 1.5)", 4),

@@ -22,6 +22,8 @@ MAX_POISSON_MEAN = 100
 MIN_ROWS_PER_LEVEL = 10
 MIN_ROWS_FOR_SHAPE = 50
 MIN_ROWS_OFF_SPIKE = 10
+WILD = 4
+"""A value is wild if it lies this many times the width of the central 90% outside it."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ class Candidate:
     least: float | None = None
     """If it is rounded to whole numbers, the least that it can give."""
     spike: float | None = None
+    fence: tuple[float, float] | None = None
+    """If a few values are wild, the shape is laid around a centre that is fitted with them drawn in to these limits.
+    The mean is still fitted to the values as they are."""
 
     @property
     def name(self) -> str:
@@ -55,8 +60,8 @@ def frame_of(unit: Unit) -> tuple[Tensor, Tensor]:
     return unit.mean, unit.scale * unit.mean if isinstance(unit, LogNormal) else unit.scale
 
 
-def shaped(unit: Unit, knots: Tensor, heights: Tensor) -> Ranked:
-    return Empirical(*frame_of(unit), knots, heights)
+def shaped(unit: Unit, knots: Tensor, heights: Tensor, mean: Tensor) -> Ranked:
+    return Empirical(*frame_of(unit), knots, heights, mean)
 
 
 def candidates(declared: t.Distribution | None, domain: Domain, values: Tensor, counts: Tensor) -> list[Candidate]:
@@ -100,4 +105,9 @@ def _continuous(values: Tensor) -> list[Candidate]:
     low = float(values.min()) if len(values) else 0.0
     bases = ["Normal", "LogNormal"] if low > 0 else ["Normal"]
     exponential = [Candidate("Exponential")] if low >= 0 else []
-    return [*exponential, *map(Candidate, bases), *(Candidate(base, empirical=True) for base in bases)]
+    found = [*exponential, *map(Candidate, bases), *(Candidate(base, empirical=True) for base in bases)]
+    ends = values.sort().values[[len(values) // 20, -1 - len(values) // 20]] if len(values) else torch.zeros(2)
+    (first, last), width = ends.tolist(), float(ends.diff())
+    if width and (low < first - WILD * width or values.max() > last + WILD * width):
+        found.append(Candidate("Normal", empirical=True, fence=(first - width, last + width)))
+    return found

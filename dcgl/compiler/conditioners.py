@@ -31,8 +31,12 @@ def regress(tasks: Sequence[Task], encodings: dict[str, Encoding], records: Reco
 
     drafts, pupils = [], {}
     for index, task in enumerate(tasks):
-        mask = torch.cat([torch.zeros(0, dtype=torch.long), *(columns[name] for name in task.predictors)])
-        fit = Regression(task, [encodings[name] for name in task.predictors], shared, mask, records)
+        own = [
+            encodings[name].straight if task.options.conditioner == "linear" else encodings[name]
+            for name in task.predictors
+        ]
+        masks = (columns[name][: len(each.centre)] for name, each in zip(task.predictors, own, strict=True))
+        fit = Regression(task, own, shared, torch.cat([torch.zeros(0, dtype=torch.long), *masks]), records)
         line, draft = _closed_form(fit)
         drafts.append(draft)
         if _wants_network(fit):

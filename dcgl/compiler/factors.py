@@ -12,6 +12,8 @@ from dcgl.compiler.records import Members
 from dcgl.units import Unit
 from dcgl.units.base import Written
 
+ROLES = ("mean", "centre", "spread", "spike")
+
 
 @dataclass(frozen=True)
 class Quality:
@@ -29,7 +31,7 @@ class Factor(nn.Module):
         shape: tuple[Tensor, Tensor] | None,
         quality: Quality,
     ) -> None:
-        """`heads` has those of `mean`, `spread` and `spike` that are learned. `shape` is knots and their heights."""
+        """`heads` has those of the `ROLES` that are learned. `shape` is knots and their heights."""
         super().__init__()
         self.candidate, self.levels, self.quality = candidate, levels, quality
         self.heads = nn.ModuleDict(heads)
@@ -49,10 +51,15 @@ class Factor(nn.Module):
     def forward(self, predictors: Sequence[Tensor], written: Written, members: Members) -> Unit:
         given = {name: head(predictors, members) for name, head in self.heads.items()}
         written = written if self.levels is None else {**written, "levels": self.levels}
-        unit = self.candidate.smooth(given.get("mean"), given.get("spread"), written)
+        unit = self.candidate.smooth(given.get("centre", given.get("mean")), given.get("spread"), written)
         if self.knots is not None and self.heights is not None:
-            unit = shaped(unit, self.knots, self.heights[: members.size, None, None])
+            unit = shaped(unit, self.knots, self.heights[: members.size, None, None], given["mean"])
         return self.candidate.wrapped(unit, given.get("spike"))
+
+    def mean(self, predictors: Sequence[Tensor], members: Members) -> Tensor | None:
+        """The unit's mean, if one head gives it, so that the others need not run."""
+        alone = self.levels is None and self.candidate.base != "Bernoulli" and self.candidate.spike is None
+        return self._head("mean")(predictors, members) if alone else None
 
     def lacks_rows(self, predictors: Sequence[Tensor]) -> Tensor:
         return (

@@ -25,6 +25,7 @@ from dcgl.units import Moments
 
 WEAK_BELOW = 10.0
 """The first stage's F statistic under which instruments count as weak."""
+LEAST_CHANCE_SEEN = 0.01
 _GRID = 20_001
 
 
@@ -53,35 +54,23 @@ class SlopeEstimate:
 
 
 def estimate_slope(slope: Slope, study: Study, records: Records, options: Options, progress: Progress) -> SlopeEstimate:
-    upstream = study.graph.ancestors([slope.effect, slope.cause]) & records.set_in.keys()
-    weight = records.weight * records.showing(
-        [slope.effect, slope.cause, *upstream], slope.instruments + slope.covariates
-    )
+    graph, others = study.graph, slope.instruments + slope.covariates
+    weight = records.weight * records.showing([slope.cause], others)
+    for name in graph.ancestors([slope.effect]) & records.set_in.keys():
+        weight = weight * ~records.set_in[name]
     encodings = {
-        name: Encoding.of(study.domains[name], records.values[name], weight)
-        for name in slope.instruments + slope.covariates
+        name: Encoding.of(study.domains[name], records.values[name], weight, ranked=True)
+        for name in (slope.cause, *others)
     }
+    linear = any(
+        options.updated(graph.nodes[name].settings).conditioner == "linear" for name in (slope.cause, slope.effect)
+    )
+    fits = _Fits(slope, encodings, records, options.updated({"conditioner": "linear" if linear else "auto"}), progress)
+    weight = fits.allowing_for_gaps(weight)
     cause, domain = records.values[slope.cause], study.domains[slope.cause]
     dose = (cause == encode(domain.levels[1])).double() if domain.nominal else cause
-    instruments = features(
-        [encodings[name] for name in slope.instruments],
-        [records.values[name] for name in slope.instruments],
-        (len(records),),
-    )
-    columns = torch.column_stack([records.values[slope.effect], dose, instruments]).nan_to_num()
-    linear = any(
-        options.updated(study.graph.nodes[name].settings).conditioner == "linear"
-        for name in (slope.cause, slope.effect)
-    )
-    left = _residuals(
-        columns,
-        slope,
-        encodings,
-        weight,
-        records,
-        options.updated({"conditioner": "linear" if linear else "auto"}),
-        progress,
-    )
+    columns = torch.column_stack([records.values[slope.effect], dose, fits.features(slope.instruments)])
+    left = fits.residuals(columns.nan_to_num(), weight)
 
     # The instruments as uncorrelated columns, without any that the covariates or the other instruments account for.
     sizes, axes = torch.linalg.eigh(left[:, 2:].T @ (weight[:, None] * left[:, 2:]) / weight.sum())
@@ -111,31 +100,47 @@ def estimate_slope(slope: Slope, study: Study, records: Records, options: Option
     )
 
 
-def _residuals(
-    columns: Tensor,
-    slope: Slope,
-    encodings: dict[str, Encoding],
-    weight: Tensor,
-    records: Records,
-    options: Options,
-    progress: Progress,
-) -> Tensor:
-    """What the covariates leave of each column: by least squares, or where that is worse, by held-out predictions."""
-    names = slope.covariates
-    design = features(
-        [encodings[name] for name in names], [records.values[name] for name in names], (len(records),)
-    ).nan_to_num()
-    design, root = torch.cat([torch.ones(len(records), 1), design], 1), weight.sqrt()[:, None]
-    left = columns - design @ torch.linalg.lstsq(design * root, columns * root, rcond=1e-10, driver="gelsd").solution
-    if names and options.conditioner != "linear":
-        tasks = [
-            Task(f"{slope} {index}", names, Moments("squared", each), weight, options)
-            for index, each in enumerate(columns.T)
-        ]
-        for index, draft in enumerate(regress(tasks, encodings, records, progress)):
-            if draft.conditioner != "linear":
+@dataclass(frozen=True)
+class _Fits:
+    slope: Slope
+    encodings: dict[str, Encoding]
+    records: Records
+    options: Options
+    progress: Progress
+
+    def features(self, names: tuple[str, ...]) -> Tensor:
+        values = [self.records.values[name] for name in names]
+        return features([self.encodings[name].straight for name in names], values, (len(self.records),)).nan_to_num()
+
+    def allowing_for_gaps(self, weight: Tensor) -> Tensor:
+        """Rows with an outcome stand in for those like them without one. Dropping those could open a path to the
+        instrument, if the cause has a say in which are missing."""
+        seen = ~self.records.values[self.slope.effect].isnan()
+        if seen[weight > 0].all():
+            return weight
+        moments = Moments("class", torch.stack([~seen, seen], 1).double())
+        task = Task(
+            f"{self.slope} seen", tuple(self.encodings), moments, weight, self.options.updated({"conditioner": "auto"})
+        )
+        (draft,) = regress([task], self.encodings, self.records, self.progress)
+        return weight * seen / draft.held_out[:, 1].clamp(min=LEAST_CHANCE_SEEN)
+
+    def residuals(self, columns: Tensor, weight: Tensor) -> Tensor:
+        """What the covariates leave of each column: by least squares, or by held-out predictions if better."""
+        names, root = self.slope.covariates, weight.sqrt()[:, None]
+        design = torch.cat([torch.ones(len(self.records), 1), self.features(names)], 1)
+        left = (
+            columns - design @ torch.linalg.lstsq(design * root, columns * root, rcond=1e-10, driver="gelsd").solution
+        )
+        if not names or self.options.conditioner == "linear":
+            return left
+        moments = [Moments("squared", column) for column in columns.T]
+        tasks = [Task(f"{self.slope} {index}", names, each, weight, self.options) for index, each in enumerate(moments)]
+        straight = not any(self.encodings[name].ranks for name in names)
+        for index, draft in enumerate(regress(tasks, self.encodings, self.records, self.progress)):
+            if not (straight and draft.conditioner == "linear"):
                 left[:, index] = columns[:, index] - draft.held_out
-    return left
+        return left
 
 
 def _quadratic(vector: Tensor, covariance: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from dcgl.compiler.candidates import Candidate, candidates, frame_of
 from dcgl.compiler.conditioners import regress
 from dcgl.compiler.encoding import Encoding
-from dcgl.compiler.factors import Factor, Quality
+from dcgl.compiler.factors import ROLES, Factor, Quality
 from dcgl.compiler.records import Records, generator
 from dcgl.compiler.regression import Draft, Task
 from dcgl.compiler.shapes import Residuals, unrounded
@@ -26,6 +26,8 @@ from dcgl.units.scores import below
 EVIDENCE = 2.0
 """By how many standard errors a later family must win."""
 DECISIVE_NATS = 20.0
+WORST_ROW = 100.0
+"""How many nats under the typical row's a row can count against a family."""
 LEAST_MISFIT = 0.04
 CHANCE_MISFIT = 1.95
 """Over the root of the number of rows, the Kolmogorov distance that chance passes once in a thousand."""
@@ -47,7 +49,7 @@ class Learner:
         records, study = self.records, self.study
         names = {name for key in self.options for name in key.predictors}
         self.encodings = {
-            name: Encoding.of(study.domains[name], records.values[name], records.weight) for name in names
+            name: Encoding.of(study.domains[name], records.values[name], records.weight, ranked=True) for name in names
         }
         self.weights, self.candidates = {}, {}
         for key in self.options:
@@ -68,6 +70,9 @@ class Learner:
             if moments := UNITS[candidate.base].mean_of(value, self._written(key, candidate)):
                 name = f"{moments.loss} {candidate.spike}"
                 tasks[key, candidate, "mean"] = self._task(key, name, moments, self._off_spike(key, candidate))
+            if candidate.fence:
+                moments, name = Moments("squared", value.clamp(*candidate.fence)), f"centre {candidate.spike}"
+                tasks[key, candidate, "centre"] = self._task(key, name, moments, self._off_spike(key, candidate))
             if candidate.spike is not None:
                 moments = Moments(
                     "class", torch.stack([value != candidate.spike, value == candidate.spike], 1).double()
@@ -84,8 +89,10 @@ class Learner:
         tasks: dict[_Use, Task] = {}
         for key, candidate in self._trials():
             value, mean = self.records.values[key.target], self._held_out(key, candidate, "mean")
+            if candidate.fence:
+                value, mean = value.clamp(*candidate.fence), self._held_out(key, candidate, "centre")
             if moments := UNITS[candidate.base].spread_of(value, mean, self._written(key, candidate)):
-                name = f"spread {candidate.base} {candidate.spike}"
+                name = f"spread {candidate.base} {candidate.spike} {candidate.fence}"
                 tasks[key, candidate, "spread"] = self._task(key, name, moments, self._off_spike(key, candidate), True)
         self._regress(tasks, "spreads")
         return {key: self._choose(key) for key in self.options}
@@ -136,16 +143,12 @@ class Learner:
                 (unit.loglk(value).nan_to_num(-1e6, neginf=-1e6), unit, shape)
                 for unit, shape in self._units(key, candidate)
             ]
-            loglk, unit, shape = max(trials, key=lambda trial: float(weight @ trial[0]))
-            if best is None or _wins(self.records, loglk, best[0], weight, candidate, best[3]):
+            loglk, unit, shape = max(trials, key=lambda trial: float(weight @ _floored(trial[0])))
+            if best is None or _wins(self.records, _floored(loglk), _floored(best[0]), weight, candidate, best[3]):
                 best = loglk, unit, shape, candidate
         assert best is not None
         loglk, unit, shape, candidate = best
-        heads = {
-            role: draft.finish()
-            for role in ("mean", "spread", "spike")
-            if (draft := self._drafts.get((key, candidate, role)))
-        }
+        heads = {role: draft.finish() for role in ROLES if (draft := self._drafts.get((key, candidate, role)))}
         levels = self._written(key, candidate).get("levels")
         finite = levels is not None or candidate.base == "Bernoulli"
         quality = Quality(
@@ -155,19 +158,26 @@ class Learner:
 
     def _units(self, key: FactorKey, candidate: Candidate) -> Sequence[tuple[Unit, tuple[Residuals, Tensor] | None]]:
         """The candidate's held-out unit in each record; if it is Empirical, once for each number of knots."""
-        mean, spread, spike = (self._held_out(key, candidate, role) for role in ("mean", "spread", "spike"))
-        unit = candidate.smooth(mean, spread, self._written(key, candidate))
+        mean, centre, spread, spike = (self._held_out(key, candidate, role) for role in ROLES)
+        unit = candidate.smooth(mean if centre is None else centre, spread, self._written(key, candidate))
         if not candidate.empirical:
             return [(candidate.wrapped(unit, spike), None)]
         value = self.records.values[key.target]
         if candidate.least is not None:
             value = unrounded(value, generator(self.records.seed, key))
         loc, scale = frame_of(unit)
-        residuals = Residuals.of((value - loc) / scale, self._off_spike(key, candidate), self.records)
+        residuals = Residuals.of(
+            (value - loc) / scale, self._off_spike(key, candidate), self.records, wild=bool(candidate.fence)
+        )
         return [
             (candidate.wrapped(residuals.held_out(loc, scale, knots), spike), (residuals, knots))
             for knots in residuals.knot_choices()
         ]
+
+
+def _floored(loglk: Tensor) -> Tensor:
+    """One wild row must not decide how all the others are described."""
+    return loglk.clamp(min=float(loglk.median()) - WORST_ROW)
 
 
 def _wins(

@@ -31,18 +31,26 @@ class Residuals:
     order: Tensor
     weight: Tensor
     records: Records
+    wild: bool
+    """Whether they are measured from a centre that ignores wild values, and not from the mean."""
 
     @classmethod
-    def of(cls, residuals: Tensor, weight: Tensor, records: Records) -> "Residuals":
+    def of(cls, residuals: Tensor, weight: Tensor, records: Records, wild: bool) -> "Residuals":
         """`residuals` is [records], or [parts, records] if each record's weight is shared among several."""
         ascending, order = torch.where(weight > 0, residuals, 0).flatten().sort(stable=True)
-        return cls(ascending, order % len(records), weight, records)
+        return cls(ascending, order % len(records), weight, records, wild)
 
     def knot_choices(self) -> list[Tensor]:
         rows = float(self.records.count[self.weight > 0].sum())
         reach = float(torch.special.ndtri(torch.tensor(1 - min(0.15, ROWS_IN_TAIL / rows))).clamp(max=4))
         counts = [count for count in KNOT_COUNTS if count == KNOT_COUNTS[0] or count * ROWS_PER_KNOT <= rows]
-        return [torch.linspace(-reach, reach, count, dtype=torch.float64) for count in counts]
+        # Wild values get knots of their own, for the outermost rows.
+        outer = -torch.special.ndtri(torch.tensor([2.5, 1.5, 0.5], dtype=torch.float64) / rows)[: 3 * self.wild]
+        outer, inner = (
+            outer[outer > reach],
+            [torch.linspace(-reach, reach, count, dtype=torch.float64) for count in counts],
+        )
+        return [torch.cat([-outer.flip(0), knots, outer]) for knots in inner]
 
     def held_out(self, loc: Tensor, scale: Tensor, knots: Tensor) -> Empirical:
         """For each record, the unit whose shape comes from the other folds."""
@@ -56,12 +64,14 @@ class Residuals:
                 heights.append(self._heights(some, knots))
                 sizes.append((some[:, self.order] @ self.ascending**2 / some.sum(1)).sqrt() + 1e-300)
         size = torch.cat(sizes)
-        return torch.cat(heights) * (size[0] / size)[:, None]
+        return torch.cat(heights) * (1 if self.wild else (size[0] / size)[:, None])
 
     def _heights(self, weights: Tensor, knots: Tensor) -> Tensor:
         cumulative = weights[:, self.order].cumsum(1)
         places = torch.searchsorted(cumulative, below(knots) * cumulative[:, -1:])
         quantiles = self.ascending[places.clamp(max=len(self.order) - 1)]
         rises = quantiles.diff()
-        rises = rises.maximum(LEAST_SLOPE * rises.mean(1, keepdim=True) + 1e-9)
-        return centred(knots, torch.nn.functional.pad(rises.cumsum(1), (1, 0)))
+        typical = rises.median(1, keepdim=True).values if self.wild else rises.mean(1, keepdim=True)
+        heights = torch.nn.functional.pad(rises.maximum(LEAST_SLOPE * typical + 1e-9).cumsum(1), (1, 0))
+        middle = [len(knots) // 2]
+        return heights - heights[:, middle] + quantiles[:, middle] if self.wild else centred(knots, heights)

@@ -139,8 +139,11 @@ class _Answering:
             found = self._estimate(term)
             self._note_unless_finite(found.value)
             columns |= {"value": found.value.clamp(*limits) + 0.0, "mc_error": found.mc_error}
+            endless = [self._test(each) for each in self.estimand.consequences]
             if self.is_learned:
-                columns["interval"] = self._allowing_for_instruments(term, self._interval(found)).clamp(*limits)
+                columns["interval"] = self._allowing_for_instruments(term, self._interval(found), endless).clamp(
+                    *limits
+                )
         rows = (
             dict(zip(columns, row, strict=True))
             for row in zip(*(each.tolist() for each in columns.values()), strict=True)
@@ -160,11 +163,11 @@ class _Answering:
     def _interval(self, found: Estimate) -> Tensor:
         return torch.stack(interval(found, self.options.level, self.runner.module.records.units), 1)
 
-    def _allowing_for_instruments(self, term: t.Term, ends: Tensor) -> Tensor:
+    def _allowing_for_instruments(self, term: t.Term, ends: Tensor, endless: list[Tensor]) -> Tensor:
         """A ratio whose divisor may be near 0 is far from Normal, so the interval takes in one that stays valid."""
         everything = torch.tensor([-inf, inf], dtype=torch.float64)
-        for consequence in self.estimand.consequences:
-            ends = torch.where(self._test(consequence)[:, None], everything, ends)
+        for points in endless:
+            ends = torch.where(points[:, None], everything, ends)
         for slope in dict.fromkeys(each for each in t.walk(term) if isinstance(each, Slope)):
             for end in self.runner.module.slope(slope).interval(self.options.level):
                 fixed: dict[t.Term, t.Term] = {slope: t.Const(end, span=slope.span)}
@@ -179,12 +182,15 @@ class _Answering:
     def _test(self, consequence: Consequence) -> Tensor:
         """Tests it against the data. Returns the points at which it is a divisor that may well be 0."""
         found = self._estimate(consequence.term)
-        assert found.replicates is not None
-        score = found.value / (found.replicates.std(0) + 1e-12)
+        # A bound takes the worse side of each noisy cell, so the bootstrap's bias is taken off first.
+        replicates = found.value.expand(2, -1) if found.replicates is None else found.replicates
+        error = replicates.std(0) + 3 * found.mc_error + 1e-6
+        score = (2 * found.value - replicates.mean(0)) / error
         merge(self.shares, {("rejected", consequence.assumption): score < -REJECTION_SCORE})
-        if consequence.divides:
-            merge(self.shares, {("weak", "the treatment"): score**2 < WEAK_BELOW})
-        return (self._interval(found)[:, 0] <= 0) & consequence.divides
+        if not consequence.divides or found.replicates is None:
+            return torch.zeros(self.points.size, dtype=torch.bool)
+        merge(self.shares, {("weak", "the treatment"): score**2 < WEAK_BELOW})
+        return self._interval(found)[:, 0] <= 0
 
     def _levels(self, found: Estimate) -> list[Fields]:
         """A level has no interval, so say when the replicates often choose another."""

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
@@ -25,11 +26,10 @@ from dcgl.units import Unit
 from dcgl.units.bernoulli import Bernoulli
 from dcgl.units.ordinal import Ordinal
 
-INNER_DRAWS = 128
+INNER_DRAWS = 64
 INNER_CHUNK = 2**17
-RARE = 0.01
-CENTRAL_SCORE = 2.5758293035489004
-"""The central 99% of a distribution lies within this score."""
+RARITIES = {"unusual": 0.01, "strained": 0.001}
+"""A value lacks support if it has less probability than this, or lies outside all but this much of a distribution."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Execution:
         values, filters = self.values, set(self.plan.filters)
         for number, step in self.plan.steps.items():
             match step:
-                case Known() | Given():
+                case Known() | Given() | Mechanism():
                     pass
                 case Choice(levels):
                     values[number] = self._branch(levels)
@@ -81,14 +81,12 @@ class Execution:
                     values[number] = apply(torch, name, [values[arg] for arg in args])
                 case Cell(node):
                     values[number] = self.particles.cells[node]
-                case Mechanism():
-                    self.units[number] = self._unit(step)
                 case Draw():
                     values[number] = self._draw(step)
                 case Closed(kind, (mechanism, *value)):
                     values[number] = self._closed(kind, mechanism, *(values[each] for each in value)).double()
-                case Beyond(node, (value,)):
-                    values[number] = self._beyond(node, values[value]).double()
+                case Beyond(node, (value,), when_set):
+                    values[number] = self._beyond(node, values[value], when_set).double()
             if number in filters:
                 self._weigh((values[number].abs() > 0).double().log())
         for slope in self.plan.slopes:
@@ -119,7 +117,14 @@ class Execution:
     def _weigh(self, log_weight: Tensor) -> None:
         self.log_weight = (self.log_weight + log_weight).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
-    def _unit(self, step: Mechanism) -> Unit:
+    def _unit(self, number: int) -> Unit:
+        if number not in self.units:
+            step = self.plan.steps[number]
+            assert isinstance(step, Mechanism)
+            self.units[number] = self._assemble(step)
+        return self.units[number]
+
+    def _assemble(self, step: Mechanism) -> Unit:
         written = gathered({name: [self.values[each] for each in entries] for name, entries in step.written})
         for name, value in written.items():
             self._require_valid(step, name, value)
@@ -144,7 +149,7 @@ class Execution:
             raise error("parameter", dict(step.distribution.written)[name].span, message, hint)
 
     def _draw(self, draw: Draw) -> Tensor:
-        unit, noise = self.units[draw.mechanism], self.noises[draw.noise]
+        unit, noise = self._unit(draw.mechanism), self.noises[draw.noise]
         if draw.how in ("observe", "enumerate"):
             value = self._branch(draw.levels) if draw.value is None else self.values[draw.value]
             self._weigh(noise.observe(draw, unit, value))
@@ -161,26 +166,30 @@ class Execution:
         return value
 
     def _closed(self, kind: str, mechanism: int, value: Tensor | None = None) -> Tensor:
-        unit, step = self.units[mechanism].ranked, self.plan.steps[mechanism]
+        step = self.plan.steps[mechanism]
         assert isinstance(step, Mechanism)
-        if kind == "unseen":
-            assert step.factor is not None
-            return self.factors[step.factor].lacks_rows([self.values[each] for each in step.predictors])
+        if step.factor and value is None:
+            factor, predictors = self.factors[step.factor], [self.values[each] for each in step.predictors]
+            if kind == "unseen":
+                return factor.lacks_rows(predictors)
+            if not step.written and (mean := factor.mean(predictors, self.members)) is not None:
+                return mean
+        unit = self._unit(mechanism).ranked
         if value is None:
             return unit.mean
         if kind == "impossible":
             return unit.loglk(value) == -torch.inf
-        if kind != "unusual":
+        if kind not in RARITIES:
             return unit.chance(kind, value)
-        low, high = unit.scores(value)
-        outside = (high < -CENTRAL_SCORE) | (low > CENTRAL_SCORE)
+        (low, high), reach = unit.scores(value), NormalDist().inv_cdf(1 - RARITIES[kind] / 2)
+        outside = (high < -reach) | (low > reach)
         if isinstance(unit, Bernoulli | Ordinal):
-            return torch.where(torch.isin(value, _levels(unit)), unit.loglk(value).exp() < RARE, outside)
+            return torch.where(torch.isin(value, _levels(unit)), unit.loglk(value).exp() < RARITIES[kind], outside)
         return outside
 
-    def _beyond(self, node: str, value: Tensor) -> Tensor:
-        seen = self.module.records.values[node]
-        seen = seen[~seen.isnan()]
+    def _beyond(self, node: str, value: Tensor, when_set: bool) -> Tensor:
+        records = self.module.records
+        seen = records.values[node][records.showing([], [node], [node] * when_set)]
         if self.module.study.domains[node].closed:
             return ~torch.isin(value, seen.unique())
         slack = 1e-9 * (seen.max() - seen.min())

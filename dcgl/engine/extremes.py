@@ -18,7 +18,7 @@ from dcgl.model.arithmetic import encode
 from dcgl.planner.estimand import Extreme
 from dcgl.planner.sweeps import Points
 
-WORK_PER_PROGRAM = 2**17
+WORK_PER_PROGRAM = 2**19
 """What one program costs, in draws of nodes."""
 
 

@@ -19,6 +19,8 @@ BATCHES = 8
 MAX_WORK = 2**24
 """The most draws of nodes for one measure in one batch, counted over members and points."""
 MAX_PARTICLES = 2**20
+LEARNED_COST = 8
+"""How many written mechanisms take as long as a learned one."""
 FEW_DRAWS = 100
 
 
@@ -107,10 +109,11 @@ def middle(values: Tensor, jumps: bool) -> Tensor:
 
 
 def _cost(plan: Plan) -> int:
-    """How many mechanisms one particle evaluates."""
+    """What the mechanisms of one particle cost."""
     inner = [step.plan for step in plan.steps.values() if isinstance(step, Divisor)]
     nested = sum(_cost(each) * each.branches * (INNER_DRAWS if each.is_random else 1) for each in inner)
-    return max(1, sum(isinstance(step, Mechanism) for step in plan.steps.values()) + nested)
+    own = [LEARNED_COST if step.factor else 1 for step in plan.steps.values() if isinstance(step, Mechanism)]
+    return max(1, sum(own) + nested)
 
 
 def _power_of_two(number: float) -> int:

@@ -32,6 +32,7 @@ class Check:
 _EXTRAPOLATES = "there the answer rests on the conditioner's shape, not on data; ask about values that occur"
 _EXTRAPOLATIONS = {
     "unusual": "the fit holds for values of {node} that the data hardly shows",
+    "strained": "the fit holds for values of {node} with other parents than the data shows them with",
     "unseen": "the fit of {node} holds for combinations that no row has",
 }
 CHECKS = {
@@ -40,6 +41,12 @@ CHECKS = {
         0.05,
         "the value given to {node} is very unlikely for {share} of the population asked about",
         "for them the answer is extrapolated; ask about a narrower population, or a smaller change",
+    ),
+    "strained": Check(
+        "poor-overlap",
+        0.05,
+        "for {share} of the population, the formula needs values of {node} that hardly occur with those parents",
+        "{node} follows its parents too closely for their effects to be told apart; there the answer is extrapolated",
     ),
     "beyond": Check("extrapolation", 0.001, "{node} is taken beyond the values that it has in the data", _EXTRAPOLATES),
     "unseen": Check(
@@ -104,7 +111,9 @@ def warnings_of(query: Query, shares: Shares, overall: dict[tuple[str, str], flo
             where = f", at {count:,} of {len(share):,} points" if len(share) > 1 else ""
             amount = f"{'up to ' * bool(where)}{overall[kind, node]:.0%}" if overall[kind, node] >= 0.01 else "under 1%"
             message = f"{query.name}: {check.message.format(node=node, share=amount)}{where}"
-            warnings.append(Diagnostic(check.flag, query.span, message, check.hint, severity="warning"))
+            warnings.append(
+                Diagnostic(check.flag, query.span, message, check.hint.format(node=node), severity="warning")
+            )
     return warnings
 
 
@@ -121,6 +130,8 @@ def lowered(judgement: Judgement, overall: dict[tuple[str, str], float]) -> Judg
             )
         if kind in _EXTRAPOLATIONS and share > ASSUMED_ABOVE:
             assumption = f"extrapolation: {_EXTRAPOLATIONS[kind].format(node=node)}"
+            if judgement.verdict == "bounded":
+                return refusal(f"{judgement.reason}; but they would rest on {assumption}", judgement.hint)
             judgement = weakest([judgement, Judgement("assumed", (), (assumption,))])
     return judgement
 

@@ -142,6 +142,9 @@ class _Reader:
             events.exact[subject] = self.valued[subject] = bound
         elif name == "eq" and self._is_continuous(atom):
             self._solve(subject, bound, events, atom)
+        elif name == "eq" and self._is_scaled(subject, bound):
+            events.filters.append(worlds.apply("ne", bound, worlds.constant(0.0)))
+            self._solve(subject, bound, events, atom)
         elif name in ("lt", "le", "gt", "ge") and instance:
             events.ranges.setdefault(subject, []).append((name, bound))
         elif isinstance(step := worlds.steps[number], Apply) and step.name == "eq":
@@ -167,6 +170,15 @@ class _Reader:
         checker = Checker(self.study.graph, self.study.domains, Log())
         sides = atom.body.args if isinstance(atom.body, t.Op) else ()
         return any(checker.domain(t.In(atom.world, side, span=side.span)).kind == "continuous" for side in sides)
+
+    def _is_scaled(self, subject: int, value: int) -> bool:
+        """Whether the subject is a continuous node times something else, and so has no mass at any value but 0."""
+        step, worlds = self.worlds.steps[subject], self.worlds
+        factors = (
+            worlds.instances(step.args).values() if isinstance(step, Apply) and step.name in ("mul", "div") else ()
+        )
+        continuous = any(self.study.domains[each.node].kind == "continuous" for each in factors)
+        return continuous and value != worlds.constant(0.0)
 
     def _solve(self, subject: int, value: int, events: Events, atom: t.In) -> None:
         """Impose `subject = value` by giving one continuous instance in it the value that makes it so."""

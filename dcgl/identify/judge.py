@@ -8,7 +8,7 @@ from dcgl.data.study import Study
 from dcgl.diagnostics import listed
 from dcgl.identify.events import RowNodes, Unfolded, unfold
 from dcgl.identify.factorisation import Factorisation, factorise
-from dcgl.identify.positivity import ruled_out
+from dcgl.identify.positivity import ruled_out, untried
 from dcgl.identify.reasons import across_worlds, why_identified, why_not, why_not_coupled
 from dcgl.identify.summands import summands
 from dcgl.identify.verdict import REJECTION_LEVEL, STRENGTHS, Judgement, refusal, weakest
@@ -121,7 +121,7 @@ class Judge:
             return why_not(part, pieces)
         used = set(tally).union(*(piece.identified.reduction.kernel for piece in pieces))
         nodes = [graph.nodes[name] for name in graph.ordered(used)]
-        if refused := self._selected(nodes) or (None if self.trusting else ruled_out(part)):
+        if refused := self._selected(nodes) or untried(part, pieces) or (None if self.trusting else ruled_out(part)):
             return refused
 
         judgements = [self.learned(node) for node in nodes if node.is_learned]

@@ -1,9 +1,13 @@
-"""Combinations of parents that the model itself rules out."""
+"""Combinations of parents that the model, or the design of an experiment, rules out."""
 
 from dcgl.diagnostics import listed
-from dcgl.identify.factorisation import Factorisation
+from dcgl.identify.factorisation import Factorisation, Piece
 from dcgl.identify.verdict import Judgement, refusal
+from dcgl.identify.worlds import Known
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import encode
 from dcgl.model.graph import Graph, closure
+from dcgl.model.printer import show_level
 
 
 def ruled_out(factorisation: Factorisation) -> Judgement | None:
@@ -22,6 +26,19 @@ def ruled_out(factorisation: Factorisation) -> Judgement | None:
             reason = f"{name} {fact}, so no row can show {learner} under another value of it (positivity fails)"
             hint = f"write out the mechanism of {learner}, or use data in which {name} varies freely"
             return refusal(reason, hint, gap="identity")
+    return None
+
+
+def untried(factorisation: Factorisation, pieces: list[Piece]) -> Judgement | None:
+    """Positivity fails where the answer must come from an experiment that never gave the node this level."""
+    study, steps = factorisation.study, factorisation.unfolded.worlds.steps
+    for piece in pieces:
+        for name in sorted(piece.context.keys() & piece.identified.regime.held):
+            match steps[piece.context[name]]:
+                case Known(t.Const(level)) if study.table and study.domains[name].closed:
+                    if encode(level) not in study.table.values[name][study.table.set_in[name]]:
+                        reason = f"{name} is confounded, and no experiment sets it to {show_level(level)}"
+                        return refusal(reason, "add rows in which one does", gap="identity")
     return None
 
 

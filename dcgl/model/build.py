@@ -1,6 +1,6 @@
 """Statements to a model: declare every name, then read each statement in the light of all the others."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 
@@ -43,13 +43,11 @@ class Program:
             return replace(self.questions, log=log).query(name, parse(span, "question"), self.scope)
         return Query(name, span, t.Invalid(span=span))
 
-    def draws(self, do: str | None, log: Log) -> Query:
-        """The query that draws every node but the latents, in the world that `do` names."""
+    def draws(self, do: str | None, among: Collection[str], log: Log) -> Query:
+        """The query that draws these nodes, but for any latents, in the world that `do` names."""
         span = Span(Source("<do>", do), 0, len(do)) if do else Span(self.graph.source)
         world = replace(self.questions, log=log).world(parse(span, "assignments"), self.scope) if do else ()
-        names = tuple(
-            name for name in self.scope.declared if name in self.graph.nodes and not self.graph.nodes[name].latent
-        )
+        names = tuple(name for name in self.scope.declared if name in among and not self.graph.nodes[name].latent)
         if not names:
             log.error("no-nodes", Span(self.graph.source), "the model has no node to draw")
         columns = tuple(t.In(world, t.Var(name, span=span), span=span) for name in names)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dcgl.diagnostics import listed
 from dcgl.identify.adjustment import BackDoors
-from dcgl.identify.projection import admg_of, variables
+from dcgl.identify.projection import admg_of
 from dcgl.model import terms as t
 from dcgl.model.graph import Assumption, closure
 from dcgl.planner.estimand import Consequence, Slope, rewritten
@@ -32,45 +32,35 @@ def restated(measure: t.Measure, assumption: Assumption, say: Phrasing) -> Resta
 
 def _linear(measure: t.Measure, assumption: Assumption, say: Phrasing) -> Restated | None:
     """With one slope for everyone, y[t = v] is y + slope * (v - t)."""
-    cause, effect = assumption.cause, assumption.effect
+    cause, effect, domains = assumption.cause, assumption.effect, say.study.domains
     slope = _slope(cause, effect, say)
-    nominal = say.study.domains[cause].nominal
-    if slope is None or say.study.domains[effect].nominal or (nominal and not say.two_levels(cause)):
+    if slope is None or domains[effect].nominal or (domains[cause].nominal and not say.two_levels(cause)):
         return None
     affected, settled = say.downstream([cause]), []
 
     def dose(value: t.Term) -> t.Term:
-        return say.op("eq", value, say.two_levels(cause)[1]) if nominal else value
+        return say.op("eq", value, say.two_levels(cause)[1]) if domains[cause].nominal else value
 
     def change(term: t.Term) -> t.Term | None:
-        match term:
-            case t.In((t.Assignment(node, value),), t.Var(name) as body) if node == cause and not isinstance(
-                value, t.Distribution
-            ):
-                if (affected - {cause}).intersection(t.names_in(value, (t.Measure, t.In))):
-                    return term
-                value = rewritten(at_nodes(value), change)
-                if name != effect:
-                    return value if name == cause else term if name in affected else body
-                settled.append(name)
-                return say.op(
-                    "add", body, say.op("mul", slope, _cancelled(say.op("sub", dose(value), dose(say.var(cause))), say))
-                )
-        return term if isinstance(term, t.Measure | t.In) else None
+        if not isinstance(term, t.In):
+            return term if isinstance(term, t.Measure) else None
+        (assignment, *others), name = term.world, t.names_in(term.body)[0]
+        reads = (affected - {cause}).intersection(t.names_in(assignment.value, (t.Measure, t.In)))
+        if others or reads or assignment.node != cause or isinstance(assignment.value, t.Distribution):
+            return term
+        value, formula = rewritten(at_nodes(assignment.value), change), say.study.graph.nodes[name].formula
+        if name == effect:
+            settled.append(name)
+            step = _cancelled(say.op("sub", dose(value), dose(say.var(cause))), say)
+            return say.op("add", term.body, say.op("mul", slope, step))
+        if formula and name in affected:
+            return rewritten(at_nodes(formula, term.world), change)
+        return value if name == cause else term if name in affected else term.body
 
-    if say.study.domains[effect].closed:
-        # A line through a 0/1 outcome says something of its mean alone.
-        event = equation(measure.args[0]) if measure.kind == "P" and len(measure.args) == 1 else None
-        target = event[0] if event and event[1] == say.term(1.0) else at_nodes(measure.args[0])
-        linear = all(isinstance(part, t.Var | t.In) for _, part in signed_parts(target))
-        if (
-            measure.kind not in ("E", "P")
-            or len(measure.args) > 1
-            or not linear
-            or any(map(worlds_in, measure.evidence))
-        ):
+    if domains[effect].closed:
+        if (plain := _as_mean(measure, effect, say)) is None:
             return None
-        measure = t.Measure("E", (target,), measure.evidence, span=measure.span)
+        measure = plain
     args, evidence = (
         tuple(rewritten(at_nodes(each), change) for each in terms) for terms in (measure.args, measure.evidence)
     )
@@ -84,15 +74,38 @@ def _linear(measure: t.Measure, assumption: Assumption, say: Phrasing) -> Restat
     return Restated(term, f"the slope of {effect} on {cause}{using}{adjusting}")
 
 
+def _as_mean(measure: t.Measure, effect: str, say: Phrasing) -> t.Measure | None:
+    """A line through a 0/1 outcome holds for its mean, and not for each unit. So the measure must be a plain mean,
+    among units that are not chosen by the outcome."""
+    target = at_nodes(say.target(measure))
+    if measure.kind == "P" and (event := equation(target)) and say.two_levels(effect) == (0.0, 1.0):
+        target = {say.term(1.0): event[0], say.term(0.0): say.op("sub", 1.0, event[0])}.get(event[1], target)
+    parts = [part.body if isinstance(part, t.In) else part for _, part in signed_parts(target)]
+    is_linear = all(isinstance(part, t.Const) or part == say.var(effect) for part in parts)
+    if measure.kind in ("E", "P") and is_linear and avoids(list(measure.evidence), say.downstream([effect])):
+        return t.Measure("E", (target,), measure.evidence, span=measure.span)
+    return None
+
+
 def _slope(cause: str, effect: str, say: Phrasing) -> Slope | None:
     graph = say.study.graph
     if graph.nodes[cause].formula or graph.nodes[effect].formula:
         return None
     doors = BackDoors(admg_of(say.study), frozenset([cause]))
-    if (covariates := doors.adjustment_set(variables(graph, [effect], ()), frozenset())) is not None:
-        return Slope(cause, effect, (cause,), covariates, span=say.span)
-    found = doors.instruments(effect)
-    return Slope(cause, effect, *found, span=say.span) if found else None
+    adjusting = doors.adjustment_set({effect}, frozenset())
+    found = doors.instruments(effect) if adjusting is None else ((cause,), adjusting)
+    if found is None:
+        return None
+
+    def with_functions(names: tuple[str, ...], of: tuple[str, ...], upstream: str) -> tuple[str, ...]:
+        """A deterministic node of the covariates, such as a square, is a covariate too; and so for instruments."""
+        sources = {name: graph.sources([name]) for name in graph.ancestors([upstream]) - graph.parametric}
+        return graph.ordered([*names, *(name for name, own in sources.items() if own & {*names} and own <= {*of})])
+
+    instruments, covariates = found
+    if adjusting is None:
+        instruments = with_functions(instruments, instruments + covariates, cause)
+    return Slope(cause, effect, instruments, with_functions(covariates, covariates, effect), span=say.span)
 
 
 def _cancelled(term: t.Term, say: Phrasing) -> t.Term:
@@ -166,9 +179,10 @@ def _nested_events(measure: t.Measure, assumption: Assumption, say: Phrasing) ->
     held = say.all_of(event for event in events if event not in rest)
     affected = say.downstream([cause]) - {cause}
     outcomes = [say.setting(say.var(effect), cause, level) for level in (low, high)]
+    had = dict(filter(None, map(equation, rest))).get(say.var(cause), say.var(cause))
 
     def case(term: t.Term, values: tuple[t.Level, t.Level]) -> t.Term:
-        actual = say.op("if", say.op("eq", say.var(cause), high), values[1], values[0])
+        actual = say.op("if", say.op("eq", had, high), values[1], values[0])
         known = {outcomes[0]: say.term(values[0]), outcomes[1]: say.term(values[1]), say.var(effect): actual}
         return rewritten(term, known.get)
 

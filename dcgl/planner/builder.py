@@ -24,6 +24,8 @@ class Weights:
 
     observed: list[int] = field(default_factory=list)
     divisors: list[int] = field(default_factory=list)
+    crossings: list[tuple[str, int, int]] = field(default_factory=list)
+    """Nodes that it reads beside other parents than gave rise to them: each with its mechanism there, and its value."""
 
 
 @dataclass

@@ -10,6 +10,7 @@ from itertools import count
 
 from dcgl.identify.factorisation import Factorisation, Piece
 from dcgl.identify.formulas import Conditional, Formula, Regime, Sum
+from dcgl.identify.projection import variables
 from dcgl.planner.builder import Builder, Weights
 from dcgl.planner.plan import Divisor, Draw, FactorKey
 
@@ -80,9 +81,22 @@ class Expansion:
             if slot is not None and slot in self._undrawn:
                 self._undrawn.remove(slot)
                 builder.define(slot, Draw(mechanism, ("drawn", slot)))
+                self._note_crossings(part, scope)
             else:
                 noise = "weighed", next(self._turn)
                 scope.weights.observed.append(builder.add(Draw(mechanism, noise, "observe", scope.values[name])))
+
+    def _note_crossings(self, part: Conditional, scope: _Scope) -> None:
+        """The front door reads a mediator that one treatment gave rise to beside another, which the data must show."""
+        builder, graph = self.builder, self.builder.study.graph
+        for name in sorted(part.reads - scope.slots.keys()):
+            key = builder.keys.get(name)
+            if key is None or part.regime.held or graph.nodes[name].written:
+                continue
+            reads = variables(graph, key.predictors, self.factorisation.assigned_formulas)
+            if scope.slots.keys() & reads and scope.values.keys() >= reads:
+                mechanism = builder.conditional(key, [self._value(each, scope) for each in key.predictors])
+                scope.weights.crossings.append((name, mechanism, scope.values[name]))
 
     def _value(self, name: str, scope: _Scope) -> int:
         formula = self.builder.study.graph.nodes[name].formula

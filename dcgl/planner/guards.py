@@ -25,9 +25,11 @@ class _Checks:
         return reduce(lambda a, b: self.builder.add(Apply(operator, (a, b))), steps)
 
 
-def cell_guard(builder: Builder, plan: Plan, evidence: Events) -> list[Guard]:
-    """Whether the plan asks a table about a combination that no row has. `builder` is the one that built it."""
+def combination_guard(builder: Builder, plan: Plan, evidence: Events) -> list[Guard]:
+    """Whether the plan asks a factor about a combination that the data lacks. `builder` is the one that built it."""
     study, checks = builder.study, _Checks(builder)
+    for name, mechanism, value in builder.weights.crossings:
+        checks.add("strained", name, Closed("strained", (mechanism, value)))
     for step in dict.fromkeys(step for _, step in plan.every_step if isinstance(step, Mechanism)):
         inner = step not in plan.steps.values() and plan.elimination is None
         if not step.factor or not step.predictors or inner or study.graph.nodes[step.node].is_input:
@@ -37,16 +39,17 @@ def cell_guard(builder: Builder, plan: Plan, evidence: Events) -> list[Guard]:
     return [Guard(builder.plan(checks.outputs(), [evidence]), tuple(checks.steps))] if checks.steps else []
 
 
-def value_guard(builder: Builder, learners: set[str], evidence: Events) -> list[Guard]:
-    """Whether the values that are assigned or observed upstream of these learned nodes are ones that the data shows."""
+def value_guard(builder: Builder, factors: list[FactorKey], evidence: Events) -> list[Guard]:
+    """Whether the values that are assigned or observed upstream of these factors are ones that the data shows."""
     graph, table, unfolded = builder.study.graph, builder.study.table, builder.unfolded
     if table is None:
         return []
     checks, worlds = _Checks(builder), unfolded.worlds
+    learners, held = {key.target for key in factors}, {name for key in factors for name in key.regime.held}
     for assignment, world, value in unfolded.assignments:
         affected = learners & graph.descendants(graph.children[assignment.node])
         if affected and assignment.node in table.values:
-            _check_assignment(checks, assignment.node, world, value, affected)
+            _check_assignment(checks, assignment.node, world, value, affected, assignment.node in held)
     for number, instance in worlds.instances(exact := unfolded.evidence.exact | unfolded.point.exact).items():
         name = instance.node
         if name in table.values and exact[number] in worlds.fixed and learners & graph.descendants([name]):
@@ -57,7 +60,8 @@ def value_guard(builder: Builder, learners: set[str], evidence: Events) -> list[
     return [Guard(builder.plan(outputs, [builder.place_inputs(outputs, evidence, Events())]), tuple(checks.steps))]
 
 
-def _check_assignment(checks: _Checks, name: str, world: t.World, value: int, affected: set[str]) -> None:
+def _check_assignment(checks: _Checks, name: str, world: t.World, value: int, affected: set[str], held: bool) -> None:
+    """`held` says that the answer comes from the rows in which an experiment sets the node."""
     builder = checks.builder
     study, worlds, node = builder.study, builder.unfolded.worlds, builder.study.graph.nodes[name]
     natural = worlds.natural(name, world)
@@ -65,11 +69,11 @@ def _check_assignment(checks: _Checks, name: str, world: t.World, value: int, af
     if value in (natural, seen):
         return
     checks.add("beyond", name, Beyond(name, (value,)))
-    # An experiment gives every unit a chance of each value, and shows nothing of how its nodes arise by themselves.
-    upstream = study.graph.ancestors([name])
-    if any(name in regime for regime in study.regimes) or any(
-        all(each in regime for regime in study.regimes) for each in upstream
-    ):
+    # An experiment gives every unit a chance of each value that it tries.
+    untried = Beyond(name, (value,), when_set=True) if any(name in regime for regime in study.regimes) else None
+    if held or any(all(each in regime for regime in study.regimes) for each in study.graph.ancestors([name])):
+        if untried:
+            checks.add("unusual", name, untried)
         return
     instance = worlds.steps[natural]
     if node.formula or node.is_input or not isinstance(instance, Instance):
@@ -78,6 +82,7 @@ def _check_assignment(checks: _Checks, name: str, world: t.World, value: int, af
     else:
         mechanism = builder.mechanism(instance, world)
     differs = [] if seen is None else [builder.add(Apply("ne", (value, seen)))]
+    differs += [builder.add(untried)] if untried else []
     checks.add("unusual", name, Closed("unusual", (mechanism, value)), *differs)
     if node.is_written and node.parents and not node.formula:
         checks.add("impossible", name, Closed("impossible", (mechanism, value)), *differs)

@@ -77,8 +77,8 @@ class Draw:
 class Closed:
     """A property of a mechanism in closed form.
 
-    `kind` is `mean`, a comparison (the chance that a draw compares so with the value), `unusual` (whether the value
-    lacks support), `impossible`, or `unseen` (whether a table has no row of the data for these predictors).
+    `kind` is `mean`, a comparison (the chance that a draw compares so with the value), `unusual` or `strained`
+    (whether the value lacks support), `impossible`, or `unseen` (whether a table has no row for these predictors).
     """
 
     kind: str
@@ -92,6 +92,8 @@ class Beyond:
 
     node: str
     args: tuple[int]
+    when_set: bool = False
+    """Whether only the rows in which an experiment sets it count."""
 
 
 @dataclass(frozen=True)
@@ -208,7 +210,7 @@ class Guard:
 
     plan: Plan
     checks: tuple[tuple[str, str], ...]
-    """For each output, what it checks (`unusual`, `impossible`, `unseen` or `beyond`) and of which node."""
+    """For each output, what it checks (a kind of `Closed`, or `beyond`) and of which node."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from dcgl.model import terms as t
 from dcgl.planner.builder import Builder
 from dcgl.planner.estimand import Estimand, Extreme, Slope
 from dcgl.planner.expansion import Expansion
-from dcgl.planner.guards import cell_guard, value_guard
+from dcgl.planner.guards import combination_guard, value_guard
 from dcgl.planner.plan import FactorKey, Guard, Plan, Strategy
 
 METHODS = ("enumeration", "variable elimination", "sampling", "likelihood weighting", "abduction")
@@ -85,8 +85,8 @@ class Planner:
             built = self._summed(parts, synthetic)
             plans, alone = tuple(plan for plan, _, _ in built), built[0][1]
             guards, evidence = [guard for _, _, found in built for guard in found], _bearing_evidence(parts)
-        if learners := {key.target for plan in plans for key in plan.factors}:
-            guards += value_guard(Builder(study, self.keys, self.finite, unfolded), learners, evidence)
+        if factors := [key for plan in plans for key in plan.factors]:
+            guards += value_guard(Builder(study, self.keys, self.finite, unfolded), factors, evidence)
         return Strategy(plans, alone, tuple(guards))
 
     def _summed(self, parts: tuple[Factorisation, ...], synthetic: bool) -> list[_Built]:
@@ -105,7 +105,7 @@ class Planner:
         evidence = builder.place_inputs(targets, _bearing_evidence(parts), unfolded.point, synthetic)
         plan = builder.plan(targets, [evidence, unfolded.point], close=kind in ("E", "P"), branch=kind != "sample")
         alone = builder.plan([], [evidence]) if kind.endswith("density") else None
-        return plan, alone, cell_guard(builder, plan, evidence)
+        return plan, alone, combination_guard(builder, plan, evidence)
 
     def _total(self, part: Factorisation) -> Plan:
         """The plan whose total weight is the probability of some events."""

@@ -42,6 +42,9 @@ def combined(name: str, args: list[Range], span: Span) -> Range | None:
             return equal if name == "eq" else combined("not", [equal], span)
         case "abs":
             return Range(op("max", a.low, op("neg", a.high), 0.0), op("max", op("neg", a.low), a.high))
+        case "pow" if isinstance(b.low, t.Const) and b.is_point and float(b.low.value) > 0:
+            base = combined("abs", [a], span) if float(b.low.value) % 2 == 0 else a
+            return base and Range(op(name, base.low, b.low), op(name, base.high, b.low))
         case "if" if a.is_point:
             return Range(op("if", *lows), op("if", *highs))
         case "mul" | "div":

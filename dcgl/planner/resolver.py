@@ -15,8 +15,8 @@ from dcgl.model.graph import Assumption, Query
 from dcgl.model.printer import show
 from dcgl.planner.assumptions import restated
 from dcgl.planner.bounds import by_complement, by_summands, frechet, natural
-from dcgl.planner.estimand import Estimand, Extreme, Range, Slope, rewritten
-from dcgl.planner.phrasing import Phrasing
+from dcgl.planner.estimand import Consequence, Estimand, Extreme, Range, Slope, rewritten
+from dcgl.planner.phrasing import Phrasing, signed_parts
 from dcgl.planner.planner import Planner
 from dcgl.planner.ranges import combined, point
 from dcgl.planner.sweeps import Rows, row_events, rows_of
@@ -110,6 +110,10 @@ class Resolver:
     def _composite(self, term: t.Op | t.Lookup | t.Reduce) -> Estimand:
         parts = {part: self.term(part) for part in t.children(term)}
         judgement = weakest(each.judgement for each in parts.values())
+        if isinstance(term, t.Reduce) and any(
+            isinstance(each.values, t.RowsOf) and not each.values.path for each in term.sweeps
+        ):
+            judgement = weakest([judgement, Judgement("identified")])
         consequences = tuple(consequence for each in parts.values() for consequence in each.consequences)
         value = None
         if all(each.term for each in parts.values()):
@@ -151,21 +155,16 @@ class Resolver:
         say, plain = Phrasing(self.judge.observed, measure.span), replace(self, assumptions=())
         averages = measure.kind in ("E", "P") and not row_events(measure)
         named = set(t.names_in(measure, ())) <= say.study.graph.nodes.keys()
-        if averages and named and (other := by_complement(measure, say)) and _is_certain(found := plain.term(other)):
-            return replace(
-                found, judgement=weakest([found.judgement, Judgement("identified", ("the node has two levels",))])
-            )
+        if averages and named and (found := plain._by_two_levels(measure, say)):
+            return found
 
         bounded = plain._bounded(measure, judgement, say) if averages and named else None
+        ends = bounded.range if bounded else None
         for assumption in self.assumptions if named else ():
-            if assumption.kind != "model" and (other_way := restated(measure, assumption, say)):
-                found = plain.term(other_way.term)
-                if _is_certain(found):
-                    own = Judgement("assumed", (other_way.reason,), (str(assumption),))
-                    verdict = weakest([own, replace(found.judgement, reasons=())])
-                    return Estimand(verdict, found.term, bounded.range if bounded else None, other_way.consequences)
+            if assumption.kind != "model" and (found := plain._assuming(measure, assumption, ends, say)):
+                return found
         if judgement.verdict != "refused":
-            return Estimand(judgement, measure, bounded.range if bounded else None)
+            return Estimand(judgement, measure, ends)
         if bounded is None:
             return Estimand(judgement)
         reasons = (*judgement.reasons, *bounded.judgement.reasons)
@@ -173,6 +172,31 @@ class Resolver:
             bounded,
             judgement=replace(judgement, verdict="bounded", reasons=reasons, assumptions=bounded.judgement.assumptions),
         )
+
+    def _assuming(
+        self, measure: t.Measure, assumption: Assumption, ends: Range | None, say: Phrasing
+    ) -> Estimand | None:
+        other = restated(measure, assumption, say)
+        if other is None or not _is_certain(found := self.term(other.term)):
+            return None
+        tests = [replace(each, term=term) for each in other.consequences if (term := self.term(each.term).term)]
+        # An assumption that takes the value outside its own bounds is at odds with the data.
+        if ends and found.term:
+            margins = say.op("sub", found.term, ends.low), say.op("sub", ends.high, found.term)
+            tests += [Consequence(margin, str(assumption)) for margin in margins]
+        own = Judgement("assumed", (other.reason,), (str(assumption),))
+        return Estimand(weakest([own, replace(found.judgement, reasons=())]), found.term, ends, tuple(tests))
+
+    def _by_two_levels(self, measure: t.Measure, say: Phrasing) -> Estimand | None:
+        """The measure, if it is identified because the node that it assigns has only two levels."""
+        parts = [say.mean(part, measure.evidence) for _, part in signed_parts(say.target(measure))]
+        if not any(isinstance(part, t.Measure) and by_complement(part, say) for part in parts):
+            return None
+        other = by_summands(measure, say) or by_complement(measure, say)
+        if other is None or not _is_certain(found := self.term(other)):
+            return None
+        reason = Judgement("identified", ("with two levels, the overall mean less one group's part gives the other's",))
+        return replace(found, judgement=weakest([found.judgement, reason]))
 
     def _bounded(self, measure: t.Measure, judgement: Judgement, say: Phrasing) -> Estimand | None:
         """The best bounds that can be had, with how they were found as the judgement's reason."""

@@ -19,7 +19,9 @@ class Empirical(Ranked):
     knots: Tensor
     """Rising scores."""
     heights: Tensor
-    """The shape at each knot, along the last axis: rising, and `centred`."""
+    """The shape at each knot, along the last axis: rising."""
+    expectation: Tensor | None = None
+    """The mean, if the heights are not `centred`."""
 
     def sample(self, noise: Tensor) -> Tensor:
         piece = torch.searchsorted(self.knots[1:-1], noise.contiguous())
@@ -36,7 +38,7 @@ class Empirical(Ranked):
 
     @property
     def mean(self) -> Tensor:
-        return self.loc
+        return self.loc if self.expectation is None else self.expectation
 
     @property
     def _slopes(self) -> Tensor:
