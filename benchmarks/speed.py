@@ -3,6 +3,7 @@
 The bike table and the Bayesian networks are read from ../shared, and their rows are skipped where that is absent.
 """
 
+import compileall
 import json
 import os
 import subprocess
@@ -90,6 +91,7 @@ def verdicts(scratch, nodes=200):
 
 
 def main(peer=None):
+    compileall.compile_dir(ROOT / "dcgl", quiet=1)  # as installing a wheel does
     timed("import torch", [sys.executable, "-c", "import torch"])
     timed("check: kidney stones", [*DCGL, "check", ROOT / "examples/kidney.dcg"])
     timed("run: kidney stones", [*DCGL, "run", ROOT / "examples/kidney.dcg"])

@@ -237,8 +237,8 @@ def test_a_square_that_the_model_names_is_adjusted_for(rng):
     x, u, *noise = rng.normal(size=(5, 2000))
     z = x**2 + noise[0]
     t = z + u + noise[1]
-    model = "set conditioner = linear\nnode x\nnode x2 = x^2\nnode z <- x2\nnode t <- z\nnode y <- t, x2\nconfounder t <-> y"
-    fitted = fit(model, x=x, z=z, t=t, y=2 * t + 3 * x**2 + u + noise[2])
+    model = "node x\nnode x2 = x^2\nnode z <- x2\nnode t <- z\nnode y <- t, x2\nconfounder t <-> y\n"
+    fitted = fit(model + "set conditioner = linear", x=x, z=z, t=t, y=2 * t + 3 * x**2 + u + noise[2])
     assert_near(fitted.query("shift(t, y) assuming linear(t -> y)"), 2, widest=0.2)
 
 

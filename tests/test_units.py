@@ -32,7 +32,7 @@ CASES = {
     "Normal": (unit("Normal", loc=1, scale=2), stats.norm(1, 2)),
     "LogNormal": (unit("LogNormal", loc=0.5, scale=0.7), stats.lognorm(0.7, scale=np.exp(0.5))),
     "Exponential": (unit("Exponential", rate=4), stats.expon(scale=0.25)),
-    "Empirical": (Empirical(tensor(1), tensor(2), KNOTS, 1.5 * KNOTS), stats.norm(1, 3)),
+    "Empirical": (Empirical(tensor(1), tensor(2), 7 * KNOTS, 10.5 * KNOTS), stats.norm(1, 3)),
     "Poisson": (unit("Poisson", rate=3), stats.poisson(3)),
     "rare Poisson": (unit("Poisson", rate=0.01), stats.poisson(0.01)),
     "large Poisson": (unit("Poisson", rate=5000), stats.poisson(5000)),
@@ -85,10 +85,14 @@ def test_mean(name):
     assert float(dcu.mean) == pytest.approx(reference.mean())
 
 
-def test_a_centred_shape_has_mean_zero():
+def test_a_bent_shape_with_its_tails_is_a_distribution_with_mean_zero():
     heights = centred(KNOTS, tensor([0, 0.1, 0.5, 2, 9]))
     dcu = Empirical(tensor(0), tensor(1), KNOTS, heights)
-    assert stats.norm.expect(lambda score: float(dcu.sample(tensor([score])))) == pytest.approx(0, abs=1e-6)
+    scores = np.linspace(-10, 10, 200_001)
+    values = dcu.sample(tensor(scores))
+    assert np.trapezoid(values.numpy() * stats.norm.pdf(scores), scores) == pytest.approx(0, abs=1e-6)
+    assert np.trapezoid(dcu.loglk(values).exp().numpy(), values.numpy()) == pytest.approx(1, abs=1e-3)
+    assert dcu.scores(values)[0].numpy() == pytest.approx(scores)
 
 
 def test_a_spike_keeps_the_rank_in_the_whole_mixture():

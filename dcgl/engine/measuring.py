@@ -39,7 +39,7 @@ class Effort:
             return 1, True
         if self.draws:
             return ceil(self.draws / BATCHES / strata), True
-        start = 256 if self.members.folds > 1 else 8192
+        start = 128 if self.members.folds > 1 else 8192
         least = 32 if any(draw.bounds for draw in plan.draws) or plan.filters else 2
         first = _power_of_two(max(least, min(start, 128 * start / points)) / strata)
         most = _power_of_two(min(MAX_PARTICLES, MAX_WORK / (self.members.size * points * _cost(plan))) / strata)

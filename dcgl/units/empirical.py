@@ -12,7 +12,10 @@ from dcgl.units.scores import below, log_density
 
 @dataclass(frozen=True)
 class Empirical(Ranked):
-    """`loc + scale * shape(noise)`, where `shape` joins its knots with straight lines and runs on past them."""
+    """`loc + scale * shape(noise)`, where `shape` joins its knots with straight lines.
+
+    Past the outer knots it grows exponentially, so that a residual larger than any seen is unlikely and not absurd.
+    """
 
     loc: Tensor
     scale: Tensor
@@ -24,6 +27,8 @@ class Empirical(Ranked):
     """The mean, if the heights are not `centred`."""
 
     def sample(self, noise: Tensor) -> Tensor:
+        inside = noise.clamp(self.knots[0], self.knots[-1])
+        noise = inside + (noise - inside).sign() * (noise - inside).abs().expm1()
         piece = torch.searchsorted(self.knots[1:-1], noise.contiguous())
         shape = pick(self.heights, piece) + pick(self._slopes, piece) * (noise - self.knots[piece])
         return self.loc + self.scale * shape
@@ -48,12 +53,18 @@ class Empirical(Ranked):
         height = (value - self.loc) / self.scale
         piece = (self.heights[..., 1:-1] < height[..., None]).sum(-1)
         slope = pick(self._slopes, piece)
-        return self.knots[piece] + (height - pick(self.heights, piece)) / slope, slope
+        straight = self.knots[piece] + (height - pick(self.heights, piece)) / slope
+        inside = straight.clamp(self.knots[0], self.knots[-1])
+        past = straight - inside
+        return inside + past.sign() * past.abs().log1p(), slope * (1 + past.abs())
 
 
 def centred(knots: Tensor, heights: Tensor) -> Tensor:
-    """The heights, moved so that the shape has mean 0."""
+    """The heights, moved so that the shape has mean 0. The knots run from under 0 to over it."""
     slopes = heights.diff() / knots.diff()
-    ends = torch.cat([knots.new_tensor([-torch.inf]), knots[1:-1], knots.new_tensor([torch.inf])])
-    mass, moment = below(ends).diff(), -log_density(ends).exp().diff()
-    return heights - ((heights[..., :-1] - slopes * knots[:-1]) * mass + slopes * moment).sum(-1, keepdim=True)
+    mass, moment = below(knots).diff(), -log_density(knots).exp().diff()
+    inner = ((heights[..., :-1] - slopes * knots[:-1]) * mass + slopes * moment).sum(-1)
+    reach = knots[[0, -1]].abs()
+    growth = ((0.5 - reach).exp() * below(1 - reach) - below(-reach)) * knots.new_tensor([-1, 1])
+    tails = heights[..., [0, -1]] @ below(-reach) + slopes[..., [0, -1]] @ growth
+    return heights - (inner + tails)[..., None]
