@@ -105,7 +105,10 @@ def estimate(
     shares = {key: share for key, share in first.shares.items() if key[0] != "draws"}
     merge(shares, current.shares)
     value = middle(current.values[:, 0], jumps)
-    return Estimate(value, _error(current.values[:, 0]), None if replicates is None else value + replicates, shares)
+    error = _error(current.values[:, 0])
+    return Estimate(
+        value, error * (error > _rounding(current)), None if replicates is None else value + replicates, shares
+    )
 
 
 def interval(estimate: Estimate, level: float, units: int) -> tuple[Tensor, Tensor]:
