@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dcgl.compiler.encoding import Encoding
 from dcgl.compiler.heads import Head, Output
-from dcgl.compiler.losses import LOSSES, Class, Relative, Squared
+from dcgl.compiler.losses import LOSSES, Class, Loss, Relative, Squared
 from dcgl.compiler.newton import Problem
 from dcgl.compiler.records import Records, generator
 from dcgl.model.options import Options
@@ -65,12 +65,7 @@ class Regression:
         share = self.weight / self.weight.sum()
         mean = share @ torch.where(used, target, 0)
         target = torch.where(used, target, mean)
-        if isinstance(self.loss, Class):
-            self.output = Output(self.loss, 0.0, 1.0)
-        elif isinstance(self.loss, Squared):
-            self.output = Output(self.loss, float(mean), float((share @ (target - mean) ** 2).sqrt()) or 1.0)
-        else:
-            self.output = Output(self.loss, 0.0, float(mean) or 1e-24)
+        self.output = standardising(self.loss, target, share)
         target = (target - self.output.centre) / self.output.scale
         self.target = target.clamp(min=1e-12) if isinstance(self.loss, Relative) else target
 
@@ -110,3 +105,13 @@ class Regression:
             return self.output
         used = raw[self.weight > 0]
         return replace(self.output, low=float(used.min()) - SPREAD_MARGIN, high=float(used.max()) + SPREAD_MARGIN)
+
+
+def standardising(loss: Loss, target: Tensor, share: Tensor) -> Output:
+    """The output that gives a raw value of size 1 the target's own centre and scale."""
+    if isinstance(loss, Class):
+        return Output(loss, 0.0, 1.0)
+    mean = float(share @ target)
+    if isinstance(loss, Squared):
+        return Output(loss, mean, float((share @ (target - mean) ** 2).sqrt()) or 1.0)
+    return Output(loss, 0.0, mean or 1e-24)

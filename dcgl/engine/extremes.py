@@ -11,10 +11,10 @@ from dcgl.compiler.records import MIN_REPLICATES, Members
 from dcgl.engine.mishaps import REJECTION_SCORE, impossible
 from dcgl.engine.runner import Runner
 from dcgl.engine.shares import Shares
+from dcgl.identify.contingency import codes
 from dcgl.identify.response_types import Program
 from dcgl.identify.worlds import Known
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import encode
 from dcgl.planner.estimand import Extreme
 from dcgl.planner.sweeps import Points
 
@@ -55,7 +55,7 @@ def _joint(program: Program, runner: Runner, members: Members) -> np.ndarray:
     records, domains = runner.module.records, runner.module.study.domains
     sizes, cell = [len(domains[name].levels) for name in program.nodes], torch.zeros(len(records), dtype=torch.long)
     for name, size in zip(program.nodes, sizes, strict=True):
-        codes = torch.tensor([*map(encode, domains[name].levels)], dtype=torch.float64)
-        cell = cell * size + (records.values[name][:, None] == codes).int().argmax(1)
+        levels = torch.from_numpy(codes(domains[name]))
+        cell = cell * size + (records.values[name][:, None] == levels).int().argmax(1)
     totals = records.totals(cell, members)[members.folds - 1 :]
     return torch.nn.functional.pad(totals, (0, prod(sizes) - totals.shape[1])).view(-1, *sizes).numpy()

@@ -35,12 +35,13 @@ class Routines:
             if draw.how == "sample":
                 costs[draw.noise] = costs.get(draw.noise, 1) * (0 if draw.gumbel else len(draw.levels))
         rows = self._rows(plan.cells)
-        many = prod(filter(None, costs.values())) > min(FEW_BRANCHES, max(4, MAX_EXACT_BRANCHES // rows))
+        budget = max(4, MAX_EXACT_BRANCHES // rows)
+        many = prod(filter(None, costs.values())) > min(FEW_BRANCHES, budget)
         if eliminate and many and (better := eliminated(plan, rows)):
             return better
 
         # Enumerate all that is finite if that ends the sampling, and otherwise only a little.
-        budget, enumerated = max(4, MAX_EXACT_BRANCHES // rows), set()
+        enumerated = set()
         if not 0 < prod(costs.values()) <= budget:
             budget = min(MAX_BRANCHES_WITH_SAMPLING, max(2, MAX_ROWS_WITH_BRANCHES // rows))
         for noise, cost in costs.items():

@@ -19,7 +19,8 @@ from dcgl.compiler.latent.quadrature import Rule
 from dcgl.compiler.latent.regression import Regression
 from dcgl.compiler.records import Records
 from dcgl.compiler.written import violations, written_of
-from dcgl.model.arithmetic import encode, evaluate
+from dcgl.identify.contingency import codes
+from dcgl.model.arithmetic import evaluate
 from dcgl.model.graph import Node
 from dcgl.model.terms import Term, Var
 from dcgl.units import Unit
@@ -96,7 +97,7 @@ class Likelihood:
         return prod(map(len, self.discrete.values()))
 
     def levels(self, name: str) -> Tensor:
-        return torch.tensor([*map(encode, self.district.study.domains[name].levels)], dtype=torch.float64)
+        return torch.from_numpy(codes(self.district.study.domains[name]))
 
     def at(self, coefficients: Tensor) -> "Likelihood":
         moved = {

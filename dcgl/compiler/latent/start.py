@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from dcgl.compiler.candidates import Candidate
 from dcgl.compiler.encoding import Encoding
@@ -13,9 +12,10 @@ from dcgl.compiler.latent.district import District
 from dcgl.compiler.latent.likelihood import PARAMS, Likelihood, Slot
 from dcgl.compiler.latent.quadrature import MAX_POINTS, Rule
 from dcgl.compiler.latent.regression import Regression
-from dcgl.compiler.losses import LOSSES, Class, Squared
+from dcgl.compiler.losses import LOSSES, Class
 from dcgl.compiler.parameters import STARTS
 from dcgl.compiler.records import Records, generator
+from dcgl.compiler.regression import standardising
 from dcgl.diagnostics import listed, unsupported
 from dcgl.identify.explicit import InputConfounder, predictors_of
 from dcgl.model import terms as t
@@ -140,7 +140,7 @@ def _regressions(likelihood: Likelihood, node: Node, predictors: Mapping[str, En
         if moments is None:
             continue
         loss = LOSSES[moments.loss]
-        output = Output(loss, 0.0, 1.0) if is_hidden else _output(moments, share)
+        output = Output(loss, 0.0, 1.0) if is_hidden else standardising(loss, moments.target, share)
         slope, intercept = loss.ridge, loss.ridge / 10
         if role == "spread":
             output, intercept = replace(output, low=-SPREAD_RANGE, high=SPREAD_RANGE), LATENT_RIDGE
@@ -154,13 +154,3 @@ def _regressions(likelihood: Likelihood, node: Node, predictors: Mapping[str, En
                 regression.ridge[regression.columns(latent)] = LATENT_RIDGE
         regressions[node.name, role] = regression
     return regressions
-
-
-def _output(moments: Moments, share: Tensor) -> Output:
-    loss = LOSSES[moments.loss]
-    if isinstance(loss, Class):
-        return Output(loss, 0.0, 1.0)
-    mean = float(share @ moments.target)
-    if isinstance(loss, Squared):
-        return Output(loss, mean, float(share @ (moments.target - mean) ** 2) ** 0.5 or 1.0)
-    return Output(loss, 0.0, mean or 1e-24)
