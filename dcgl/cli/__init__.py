@@ -1,5 +1,32 @@
 """The `dcgl` command."""
 
-from dcgl.cli.commands import main
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = ["main"]
+import click
+
+from dcgl.cli import commands
+
+
+class _Commands(click.Group):
+    """Imports a command only when it is called, so that none waits for what another needs."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(_modules())
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        name = _modules().get(cmd_name)
+        return None if name is None else getattr(import_module(f"{commands.__name__}.{name}"), name)
+
+
+def _modules() -> dict[str, str]:
+    return {module.name.rstrip("_"): module.name for module in iter_modules(commands.__path__)}
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="dcgl")
+def main() -> None:
+    """Answers causal questions from a model and a table, and says of each whether the data can determine it.
+
+    Exit status: 0 all answered; 1 an error in the model or data; 2 a wrong call; 3 a query refused or an assert failed.
+    """

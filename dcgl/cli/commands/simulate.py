@@ -1,0 +1,49 @@
+"""`dcgl simulate`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from dcgl.api import Fit
+from dcgl.cli.output import finish, progress_bar, write_table
+from dcgl.cli.shared import FILE, checked_model, data_option, json_option, model_argument, reporting, set_option
+from dcgl.data.sheet import OTHER_FORMATS
+from dcgl.model.options import MAX_DRAWS
+
+
+@click.command()
+@model_argument
+@click.option("-n", "--rows", type=click.IntRange(1, MAX_DRAWS), default=1000, show_default=True, help="How many rows.")
+@click.option("-o", "--output", type=FILE, metavar="FILE", help="The CSV file to write.  [default: standard output]")
+@click.option("--do", metavar="ASSIGNMENTS", help='Draw under an intervention, such as "t = 1".')
+@data_option
+@set_option
+@json_option
+def simulate(
+    model: Path,
+    rows: int,
+    output: Path | None,
+    do: str | None,
+    data: Path | None,
+    settings: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Draw a table from the model."""
+    if as_json and output is None:
+        raise click.UsageError("--json takes standard output, so name a file for the table with -o")
+    if output and output.suffix.lower() in OTHER_FORMATS:
+        raise click.UsageError(f"writing a {output.suffix} file is not supported yet; name a .csv file")
+    with reporting(as_json), progress_bar() as progress:
+        checked = checked_model(model, data, (), settings)
+        own = checked.program.graph.data
+        inputs = [path for path in (model, data, own and own.path) if path and path.exists()]
+        if output and output.exists() and any(map(output.samefile, inputs)):
+            raise click.UsageError(f"{output} is the model or its data, and would be overwritten")
+        answer = Fit(checked, progress).simulate(rows, do)
+    if answer.results:
+        write_table(answer.samples, output)
+    report = checked.report()
+    report.diagnostics += answer.diagnostics
+    report.answers = [replace(answer, results=())] if as_json or not answer.results else []
+    finish(report, as_json)
