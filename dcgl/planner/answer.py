@@ -7,6 +7,7 @@ from dcgl.diagnostics import Diagnostic
 from dcgl.identify.verdict import Judgement, Verdict
 from dcgl.model.graph import Query
 from dcgl.model.terms import Level
+from dcgl.planner.captions import Caption
 
 if TYPE_CHECKING:
     import pandas
@@ -41,6 +42,9 @@ class Answer:
     hint: str | None = None
     """What would help, if it is refused."""
     diagnostics: tuple[Diagnostic, ...] = field(default=(), repr=False)
+    culprit: tuple[str, ...] = field(default=(), repr=False)
+    """The nodes to blame, if it is refused or bounded."""
+    caption: Caption | None = field(default=None, repr=False)
 
     @classmethod
     def of(

@@ -1,0 +1,140 @@
+"""What a plot of an answer shows besides its numbers. These are plain values, so that an answer can be stored."""
+
+from dataclasses import dataclass, field
+from math import ceil
+from typing import Literal
+
+import numpy as np
+
+from dcgl.data.study import Study
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import decode
+from dcgl.model.graph import Query
+
+MAX_PANELS = 12
+MAX_BINS = 40
+_TAIL = 0.002
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A sweep variable."""
+
+    label: str
+    kind: Literal["number", "level", "row"]
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """A column of the data: the density in bins of one `width` around `at`, or with no width, each level's share."""
+
+    at: tuple[t.Level, ...]
+    heights: tuple[float, ...]
+    width: float | None = None
+
+
+@dataclass(frozen=True)
+class Caption:
+    quantity: str
+    """The query's expression, as it was written."""
+    sweeps: str = ""
+    axes: dict[str, Axis] = field(default_factory=dict)
+    histograms: dict[str, Histogram] = field(default_factory=dict)
+    """By the sweep variable of a density, or the label of a column of draws."""
+    no_effect: float | None = None
+    """0 for a difference and 1 for a ratio."""
+
+
+def caption_of(query: Query, study: Study) -> Caption:
+    roles = {sweep.name: _role(sweep, query.term) for sweep in query.sweeps}
+    nodes = [node for node, _ in roles.values()]
+    axes = {}
+    for sweep in query.sweeps:
+        node, role = roles[sweep.name]
+        what = f"{node}, {role}" if role and nodes.count(node) > 1 else node
+        axes[sweep.name] = Axis(f"{what} ({sweep.name})" if node else sweep.name, _kind(sweep, node, study))
+    shown = list(_distributed(query.term).items())[:MAX_PANELS]
+    histograms = {key: found for key, node in shown if (found := _histogram(node, study))}
+    sweeps = " ".join(sweep.span.text for sweep in query.sweeps)
+    return Caption(_in_one_line(query.span.text), _in_one_line(sweeps), axes, histograms, _no_effect(query.term))
+
+
+def _in_one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _bare(term: t.Term) -> t.Term:
+    return _bare(term.body) if isinstance(term, t.In) else term
+
+
+def _equated(term: t.Term) -> tuple[str, str] | None:
+    """The sweep variable and the node of `node = variable`."""
+    match _bare(term):
+        case t.Op("eq", (left, t.Swept(name))) | t.Op("eq", (t.Swept(name), left)):
+            return (name, node.name) if isinstance(node := _bare(left), t.Var) else None
+    return None
+
+
+def _role(sweep: t.Sweep, term: t.Term) -> tuple[str | None, str]:
+    """The node whose values the variable takes, and whether that node is set to them or seen at them."""
+    if isinstance(sweep.values, t.RowsOf):
+        return "row", ""
+    for part in t.walk(term):
+        match part:
+            case t.Assignment(node, t.Swept(sweep.name)):
+                return node, "set"
+            case t.Op() if (pair := _equated(part)) and pair[0] == sweep.name:
+                return pair[1], "observed"
+    return sweep.values.node if isinstance(sweep.values, t.GridOf | t.LevelsOf) else None, ""
+
+
+def _kind(sweep: t.Sweep, node: str | None, study: Study) -> Literal["number", "level", "row"]:
+    if isinstance(sweep.values, t.RowsOf):
+        return "row"
+    return "level" if node in study.domains and study.domains[node].nominal else "number"
+
+
+def _distributed(term: t.Term) -> dict[str, str]:
+    """The nodes whose distribution the query traces, by the sweep variable or the label that stands for each."""
+    match term:
+        case t.Measure("sample", args, _, labels):
+            bodies = zip(labels, map(_bare, args), strict=False)
+            return {label: body.name for label, body in bodies if isinstance(body, t.Var)}
+        case t.Measure("density", (event,)) if pair := _equated(event):
+            return dict([pair])
+    return {}
+
+
+def _no_effect(term: t.Term) -> float | None:
+    match _bare(term):
+        case t.Op("sub", (left, right)) if not (isinstance(left, t.Const) or isinstance(right, t.Const)):
+            return 0.0
+        case t.Op("div", (left, right)) if not isinstance(right, t.Const):
+            return 0.0 if _no_effect(left) == 0 else 1.0
+        case t.Measure("E", (arg,)) if _no_effect(arg) == 0:
+            return 0.0
+    return None
+
+
+def _histogram(node: str, study: Study) -> Histogram | None:
+    """Of the rows in which no experiment set the node. A wild value or a spike counts in the total, but gets no bin."""
+    if study.table is None or node not in study.table.values:
+        return None
+    table, domain = study.table, study.domains[node]
+    kept = ~np.isnan(table.values[node]) & ~table.set_in.get(node, np.False_)
+    if not kept.any():
+        return None
+    values, weights = table.values[node][kept], (table.counts * table.survey)[kept]
+    weights = weights / weights.sum()
+    if domain.levels:
+        levels, which = np.unique(values, return_inverse=True)
+        return Histogram(tuple(decode(levels)), tuple(np.bincount(which, weights).tolist()))
+    low, high = np.quantile(values, [_TAIL, 1 - _TAIL], weights=weights, method="inverted_cdf")
+    bins = min(MAX_BINS, ceil(table.counts[kept].sum() ** 0.5))
+    width = (high - low) / bins or 1.0
+    if (values == values.round()).all():
+        low, width = low - 0.5, ceil((high - low + 1) / bins)
+        bins = ceil((high - low) / width)
+    smooth = np.where(values == domain.spike, 0, weights) if domain.kind == "mixed" else weights
+    shares, edges = np.histogram(values, bins, (low, max(high, low + bins * width)), weights=smooth)
+    return Histogram(tuple((edges[:-1] + width / 2).tolist()), tuple((shares / width).tolist()), float(width))
