@@ -65,20 +65,22 @@ class Diagnostic:
         cut = max(0, start - 80)
         line, start = line[cut : start + 120], start - cut
         gutter = " " * len(str(span.line))
-        carets = "^" * max(1, _width(line[start : start + span.end - span.start]))
+        carets = "^" * max(1, width(line[start : start + span.end - span.start]))
         lines = [
             f"{self.severity}[{self.code}]: {self.message}",
             f"{gutter}--> {span.source.name}:{span.line}:{span.column}",
             f"{span.line} | {line}",
-            f"{gutter} | {' ' * _width(line[:start])}{carets}",
+            f"{gutter} | {' ' * width(line[:start])}{carets}",
         ]
         notes = [f"{gutter} = {label}: {note}" for label, note in [("data", self.cell), ("hint", self.hint)] if note]
         return "\n".join(lines + notes)
 
 
-def _width(text: str) -> int:
+def width(text: str) -> int:
     """How many places the text takes in a terminal."""
-    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text if not unicodedata.combining(each))
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asianwidth(each) in "WF") for each in text if not unicodedata.combining(each))
 
 
 class DcglError(Exception):

@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from functools import cache
 from importlib.resources import files
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
+from typing import BinaryIO
 
 from dcgl.diagnostics import DcglError, Log, Source, Span, error
 from dcgl.model.expressions import BUILT_IN
@@ -14,12 +16,15 @@ from dcgl.syntax.tree import Syntax
 MAX_MODEL_BYTES = 20_000_000
 
 
-def read_source(path: Path, blame: Span | None = None) -> Source:
+def read_source(path: Path, blame: Span | None = None, stream: BinaryIO | None = None) -> Source:
+    """The text of a file, or of a stream in its place. No more is read than the limit, as a pipe may have no end."""
     span = blame or Span(Source(str(path), ""))
     try:
-        if path.stat().st_size > MAX_MODEL_BYTES:
+        with stream or path.open("rb") as file:
+            content = file.read(MAX_MODEL_BYTES + 1)
+        if len(content) > MAX_MODEL_BYTES:
             raise error("limit", span, f"{path} is larger than {MAX_MODEL_BYTES // 10**6} MB", "is it a model?")
-        return Source(str(path), path.read_text(encoding="utf-8-sig"))
+        return Source(str(path), TextIOWrapper(BytesIO(content), "utf-8-sig").read())
     except UnicodeDecodeError:
         raise error("file", span, f"{path} is not UTF-8 text", "save it as UTF-8") from None
     except (OSError, ValueError) as failure:

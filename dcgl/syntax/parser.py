@@ -56,6 +56,11 @@ def parse(span: Span, start: str) -> Syntax:
         raise describe(mistake, span, text, grammar()) from None
 
 
+def tokens_of(statement: Span) -> list[Token]:
+    """Every word and symbol of a statement that parses, with offsets from its start."""
+    return grammar().parse_interactive(blank_comments(statement.text), "statement").exhaust_lexer()
+
+
 def _recover(span: Span, log: Log) -> Syntax:
     """The first part of a statement that ran on into the next, by an open bracket or by indentation."""
     try:

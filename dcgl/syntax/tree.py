@@ -17,6 +17,11 @@ class Syntax:
     span: Span
     text: str = ""
 
+    @property
+    def shape(self) -> tuple[object, ...]:
+        """The tree without its spans, to compare with another."""
+        return self.kind, self.text, *(child.shape for child in self.children)
+
     def part(self, kind: str) -> "Syntax | None":
         return next(iter(self.parts(kind)), None)
 
