@@ -1,0 +1,97 @@
+"""A diagram as DOT, dagitty, GML or Mermaid. Whatever a name holds, it stays text."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from dcgl.formats.diagram import Diagram
+
+Attributes = Mapping[str, object]
+
+_EDGES: dict[str, Attributes] = {"->": {}, "<->": {"dir": "both", "style": "dashed"}, "--": {"dir": "none"}}
+_LINKS = {"->": "-->", "<->": "<-.->", "--": "---"}
+
+
+@dataclass(frozen=True)
+class DotStyle:
+    """Graphviz attributes: of the graph, of every node and edge, and of single ones. Values are plain text."""
+
+    graph: Attributes = field(default_factory=dict)
+    node: Attributes = field(default_factory=dict)
+    edge: Attributes = field(default_factory=dict)
+    nodes: Mapping[str, Attributes] = field(default_factory=dict)
+    edges: Mapping[tuple[str, str, str], Attributes] = field(default_factory=dict)
+    """Keyed as in `Diagram.edges`."""
+
+
+def to_dot(diagram: Diagram, style: DotStyle | None = None) -> str:
+    style = style or DotStyle()
+    defaults = {"graph": style.graph, "node": style.node, "edge": style.edge}
+    lines = [kind + _bracket(attributes) for kind, attributes in defaults.items() if attributes]
+    for name in diagram.nodes:
+        own = dict.fromkeys(diagram.roles(name), "true")
+        own |= {"style": "dashed"} if name in diagram.latent else {}
+        own |= {"label": name} if "&" in name or name.startswith("%") else {}
+        lines.append(_quoted(name) + _bracket({**own, **style.nodes.get(name, {})}))
+    for a, kind, b in diagram.edges:
+        lines.append(f"{_quoted(a)} -> {_quoted(b)}" + _bracket({**_EDGES[kind], **style.edges.get((a, kind, b), {})}))
+    return _block("digraph {", (f"{line};" for line in lines), "}")
+
+
+def to_dagitty(diagram: Diagram) -> str:
+    def word(name: str) -> str:
+        if name in ("graph", "node"):
+            return f'"{name} "'  # dagitty refuses these two names, even in quotes
+        return (
+            name if re.fullmatch(r"(?!(?i:edge|graph|node|subgraph)$)[A-Za-z_]\w*", name, re.ASCII) else _quoted(name)
+        )
+
+    nodes = [word(name) + (f" [{','.join(roles)}]" if (roles := diagram.roles(name)) else "") for name in diagram.nodes]
+    edges = [f"{word(a)} {kind} {word(b)}" for a, kind, b in diagram.edges]
+    return _block("pdag {" if diagram.undirected else "dag {", nodes + edges, "}")
+
+
+def to_gml(diagram: Diagram) -> str:
+    """GML has one kind of edge. So `<->` becomes a latent node, and `--` an arrow each way; both are marked."""
+    whole = diagram.with_causes_of(diagram.bidirected)
+    ids = {name: number for number, name in enumerate(whole.nodes)}
+    lines = ["directed 1"]
+    for name, number in ids.items():
+        label = re.sub(r'[^ -~]|["&]', lambda match: f"&#{ord(match[0])};", name)
+        marks = ['observed "no"' if role == "latent" else f"{role} 1" for role in whole.roles(name)]
+        marks += ["confounder 1"] if number >= len(diagram.nodes) else []
+        lines.append(" ".join([f'node [ id {number} label "{label}"', *marks, "]"]))
+    lines += [f"edge [ source {ids[a]} target {ids[b]} ]" for a, b in whole.arrows]
+    both_ways = [ends for pair in whole.undirected for ends in (pair, pair[::-1])]
+    lines += [f"edge [ source {ids[a]} target {ids[b]} undirected 1 ]" for a, b in both_ways]
+    return _block("graph [", lines, "]")
+
+
+def to_mermaid(diagram: Diagram) -> str:
+    ids = {name: f"n{number}" for number, name in enumerate(diagram.nodes)}
+    lines = []
+    for name in diagram.nodes:
+        label = re.sub(r"[^\w ]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"#{ord(match[0])};", name)
+        lines.append(f'{ids[name]}(["{label}"]):::latent' if name in diagram.latent else f'{ids[name]}["{label}"]')
+    lines += [f"{ids[a]} {_LINKS[kind]} {ids[b]}" for a, kind, b in diagram.edges]
+    lines += ["classDef latent stroke-dasharray: 5 5"] if diagram.latent else []
+    return _block("flowchart LR", lines)
+
+
+WRITERS: dict[str, Callable[[Diagram], str]] = {
+    ".dot": to_dot, ".gv": to_dot, ".dagitty": to_dagitty, ".gml": to_gml, ".mmd": to_mermaid,
+}  # fmt: skip
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+
+
+def _bracket(attributes: Attributes) -> str:
+    """Graphviz reads `&lt;` in a label as an entity, so there `&` is escaped too."""
+    texts = {key: str(value).replace("&", "&amp;" if "label" in key else "&") for key, value in attributes.items()}
+    return f" [{', '.join(f'{key}={_quoted(text)}' for key, text in texts.items())}]" if texts else ""
+
+
+def _block(head: str, lines: Iterable[str], *foot: str) -> str:
+    return "\n".join([head, *(f"  {line}" for line in lines), *foot, ""])
