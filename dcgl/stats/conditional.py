@@ -1,0 +1,235 @@
+"""Tests of whether two columns are independent given others.
+
+Features of both columns are regressed on a flexible basis of those given, and score tests ask whether what is left of
+one is correlated with what is left of the other. This is Shah and Peters' generalised covariance measure, over several
+features. It errs only by the product of the two regressions' errors, and its variance is estimated from the rows.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from dcgl.data.cells import Floats, Indices
+from dcgl.data.table import Table
+from dcgl.model.domains import Domain
+from dcgl.stats.bases import GROUPS, Projection, Variable, cells_of, flexible, products
+from dcgl.stats.completeness import completeness_weights
+from dcgl.stats.design import Design, design_of, whitener
+
+MAX_ROWS = 50_000
+MAX_PRODUCTS = 48
+SCREEN_FEATURES = 9
+_EXACT = 1e-10
+
+
+@dataclass(frozen=True)
+class Dependence:
+    p_value: float
+    strength: float = 0.0
+    """The largest correlation between what is left of the two columns, from 0 to 1."""
+
+
+class IndependenceTests:
+    """Tests on one table, or on the `rows` of it that a mask picks. They are symmetric, and results are kept."""
+
+    def __init__(self, table: Table, domains: Mapping[str, Domain], rows: np.ndarray | None = None) -> None:
+        self.table, self.domains = table, domains
+        kept = np.arange(len(table.counts)) if rows is None else np.flatnonzero(rows)
+        self.rows, self.design = design_of(table, _thinned(table, kept))
+        self._variables: dict[str, Variable] = {}
+        self._found: dict[tuple[str, ...], Dependence] = {}
+        self._gaps = {name for name, values in table.values.items() if np.isnan(values[self.rows]).any()}
+
+    def p_value(self, a: str, b: str, given: Sequence[str] = ()) -> float:
+        """The p-value of "a and b are independent given these". It is 1 where those given determine a or b."""
+        return self.dependence(a, b, given).p_value
+
+    def dependence(self, a: str, b: str, given: Sequence[str] = ()) -> Dependence:
+        names = (*sorted((a, b)), *sorted(given))
+        if names not in self._found:
+            variables, design = self.prepared(names)
+            self._found[names] = dependence(variables, design) if variables else Dependence(1.0)
+        return self._found[names]
+
+    def screen(self, a: str, b: str, given: Sequence[str] = ()) -> float:
+        """A quicker p-value, whose time does not grow with the rows. It takes the effects of those given to add up,
+        and the noise to be even, so `p_value` should confirm a dependence that it finds.
+
+        It is `p_value` itself for discrete columns, clusters, sampling weights and missing cells.
+        """
+        from scipy.special import chdtrc
+
+        names = (a, b, *given)
+        if not self._is_plain or self._gaps.intersection(names) or all(self._variable(n).is_discrete for n in names):
+            return self.p_value(a, b, given)
+        gram, places = self._gram
+        index = np.concatenate([places[name] for name in (*given, a, b)])
+        first, second = len(places[a]), len(places[b])
+        block, start = gram[np.ix_(index, index)], len(index) - first - second
+        slopes = np.linalg.solve(block[:start, :start] + 1e-11 * np.eye(start), block[:start, start:])
+        left = block[start:, start:] - block[start:, :start] @ slopes
+        if not (first and second) or min(left[0, 0], left[first, first]) < 10 * _EXACT:
+            return 1.0
+        roots = [np.linalg.cholesky(each + 1e-9 * np.eye(len(each))) for each in _diagonal_blocks(left, first)]
+        squares = np.linalg.solve(roots[1], np.linalg.solve(roots[0], left[:first, first:]).T) ** 2
+        i, j = (len(places[name]) if self._variable(name).nominal else 1 for name in (b, a))
+        parts = [(0.6, squares[:i, :j]), (0.2, squares[i:, :j]), (0.2, squares[:i, j:])]
+        freedom = max(self.design.units - start - 1, 0)
+        return _combined([(share, chdtrc(part.size, freedom * part.sum())) for share, part in parts if part.size])
+
+    def prepared(self, names: Sequence[str]) -> tuple[list[Variable], Design]:
+        """The columns in the rows that have them all, and those rows' design. No columns if there are no such rows."""
+        if len(self.rows) and not self._gaps.intersection(names):
+            return [self._variable(name) for name in names], self.design
+        present = ~np.isnan([self.table.values[name][self.rows] for name in names]).any(axis=0)
+        if not present.any():
+            return [], self.design
+        rows, design = design_of(self.table, self.rows[present])
+        complete = [self._variable(name) for name in self.table.values if name not in self._gaps]
+        design = replace(design, survey=design.survey * completeness_weights(present, complete, self.design))
+        return [Variable(self.table.values[n][rows], design.share, self.domains[n].nominal) for n in names], design
+
+    def _variable(self, name: str) -> Variable:
+        if name not in self._variables:
+            values = self.table.values[name][self.rows]
+            self._variables[name] = Variable(values, self.design.share, self.domains[name].nominal)
+        return self._variables[name]
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        return bool(len(self.rows)) and self.design.starts is None and not np.ptp(self.design.survey)
+
+    @cached_property
+    def _gram(self) -> tuple[Floats, dict[str, Indices]]:
+        """The correlations of all columns' features, and where each column's are. Its first is the column itself."""
+        size = int(np.clip(self.design.units / 60, 2, SCREEN_FEATURES))
+        names, blocks = [name for name in self.table.values if name not in self._gaps], []
+        for variable in map(self._variable, names):
+            trend = self.design.standardised(variable.indicators(GROUPS) if variable.nominal else variable.raw)
+            blocks.append(np.hstack([trend, _beyond(trend, variable.fine(size), self.design)]))
+        rooted = np.hstack(blocks) * np.sqrt(self.design.share)[:, None]
+        places = np.split(np.arange(rooted.shape[1]), np.cumsum([block.shape[1] for block in blocks])[:-1])
+        return rooted.T @ rooted, dict(zip(names, places, strict=True))
+
+
+def dependence(variables: Sequence[Variable], design: Design) -> Dependence:
+    """Of the first two variables, given the others.
+
+    Five tests share the level: the two trends; each trend against the other's curves; the curves, which also see
+    spreads that move together; and trends whose product varies with what is given.
+    """
+    (a, b, *given), design = _merged(variables, design)
+    if min(len(a.distinct), len(b.distinct)) < 2:
+        return Dependence(1.0)
+    given = [each for each in given if len(each.distinct) > 1]
+    projection, targets, modifiers = adjusted(a, b, given, design)
+    if projection.rank > design.counts.sum() - 3:
+        return Dependence(1.0)
+    (a_trend, a_curves), (b_trend, b_curves) = (
+        _features(each, target, projection, design) for each, target in zip((a, b), targets, strict=True)
+    )
+    if not (a_trend.size and b_trend.size):
+        return Dependence(1.0)
+    modifiers = modifiers[:, : min(GROUPS, MAX_PRODUCTS // (a_trend.shape[1] * b_trend.shape[1]))]
+    parts = [
+        (0.5, a_trend, b_trend),
+        (0.125, a_trend, b_curves),
+        (0.125, a_curves, b_trend),
+        (0.1, a_curves[:, :2], b_curves[:, :2]),
+        (0.15, _beyond(a_trend, products(a_trend, modifiers), design), b_trend),
+    ]
+    parts = [(share, left, right) for share, left, right in parts if left.size and right.size]
+    inflation = 1 / (1 - min(projection.rank / design.units, 0.75))
+    p_value = _combined([(share, design.test(left, right, inflation)) for share, left, right in parts])
+    left, right = (design.standardised(np.hstack(each)) for each in ((a_trend, a_curves), (b_trend, b_curves)))
+    return Dependence(p_value, min(1.0, float(np.linalg.norm((left.T * design.share) @ right, 2))))
+
+
+def adjusted(
+    a: Variable, b: Variable, given: Sequence[Variable], design: Design
+) -> tuple[Projection, list[Floats], Floats]:
+    """The projection onto functions of those given; a and b on the scales that suit it; and what may modify a trend.
+
+    Splines of the two fitted values join the basis, for links and other functions of a sum.
+    """
+    projection = flexible(given, design)
+    targets = [_target(each, projection, design) for each in (a, b)]
+    modifiers = np.empty((len(design.share), 0))
+    if given and all(each.is_discrete for each in given) and projection.cells.max() < GROUPS:
+        modifiers = Variable(projection.cells * 1.0, design.share, nominal=True).indicators(GROUPS)
+    elif 0 < len(given) <= GROUPS:
+        modifiers = np.hstack([each.indicators(4) if each.nominal else each.score for each in given])
+    if len(given) > 1 and projection.features.size:
+        fitted = [(each - projection.residuals(each))[:, 0].round(9) for each in targets]
+        first, second = (Variable(each, design.share) for each in fitted)
+        size = int(np.clip(design.units / 60, 2, 10))
+        mixed = products(first.coarse(size // 3 or 1), second.coarse(size // 3 or 1))
+        projection = projection.extended(np.hstack([first.fine(size), second.fine(size), mixed]))
+    return projection, targets, modifiers - design.share @ modifiers
+
+
+def _target(variable: Variable, projection: Projection, design: Design) -> Floats:
+    """The column or its normal score, whichever leaves residuals with the lighter tails."""
+    if variable.nominal:
+        return variable.indicators(GROUPS)
+    both = np.hstack([variable.raw, variable.score])
+    squares = projection.residuals(both) ** 2
+    variances = design.share @ squares
+    if variances[0] < _EXACT or variable.is_discrete:
+        return variable.raw
+    raw, score = design.share @ squares**2 / (variances**2 + 1e-300)
+    return variable.score if score < 0.8 * raw else variable.raw
+
+
+def _features(variable: Variable, target: Floats, projection: Projection, design: Design) -> tuple[Floats, Floats]:
+    """What is left of the variable's trend, and of its curves. Those of a continuous one are functions of its noise,
+    which depend far less on what is given than functions of its value."""
+    trend = projection.residuals(target)
+    trend = trend @ whitener((trend.T * design.share) @ trend, _EXACT)
+    if variable.nominal or not trend.size:
+        return trend, trend[:, :0]
+    if not variable.is_discrete and variable.tally.max() < 0.2:
+        variable = Variable(trend[:, 0].round(9), design.share)
+        trend = design.standardised(projection.residuals(variable.score))
+    curves = projection.residuals(variable.curves(2 if design.units < 400 else 4))
+    curves = curves - trend @ ((trend.T * design.share) @ curves)
+    return trend, curves[:, design.share @ curves**2 > _EXACT]
+
+
+def _beyond(standard: Floats, features: Floats, design: Design) -> Floats:
+    """The features, standardised, less what some that are standardised already explain of them."""
+    rest = features - design.share @ features - standard @ ((standard.T * design.share) @ features)
+    return rest @ whitener((rest.T * design.share) @ rest, _EXACT)
+
+
+def _merged(variables: Sequence[Variable], design: Design) -> tuple[list[Variable], Design]:
+    """Discrete rows as a table of counts, which gives the same result sooner."""
+    if design.starts is not None or np.ptp(design.survey) or not all(each.is_discrete for each in variables):
+        return list(variables), design
+    cells = cells_of(variables, len(design.counts))
+    counts = np.bincount(cells, design.counts)
+    row = np.empty(len(counts), dtype=int)
+    row[cells] = np.arange(len(cells))
+    design = Design(counts, np.ones(len(counts)), None)
+    return [Variable(each.distinct[each.index[row]], design.share, each.nominal) for each in variables], design
+
+
+def _combined(parts: Sequence[tuple[float, float]]) -> float:
+    """One p-value from nearly independent ones, each with its share of the level (Šidák's rule, weighted)."""
+    total = sum(share for share, _ in parts)
+    return float(min(1.0 if p >= 1 else -np.expm1(np.log1p(-p) * total / share) for share, p in parts))
+
+
+def _diagonal_blocks(matrix: Floats, first: int) -> tuple[Floats, Floats]:
+    return matrix[:first, :first], matrix[first:, first:]
+
+
+def _thinned(table: Table, rows: Indices) -> Indices:
+    """About MAX_ROWS of the rows, in whole clusters. With more, a test would see the basis's own error."""
+    if len(rows) <= MAX_ROWS:
+        return rows
+    units = rows if table.clusters is None else np.unique(table.clusters[rows], return_inverse=True)[1]
+    share = max(MAX_ROWS / len(rows), 200 / (units.max() + 1))
+    return rows[np.random.default_rng(0).random(units.max() + 1)[units] < share]
