@@ -8,9 +8,10 @@ import click
 
 from dcgl.api import Checked
 from dcgl.cli.output import finish
-from dcgl.diagnostics import DcglError, Log
+from dcgl.diagnostics import DcglError, Log, Source, Span, error
 from dcgl.model.build import build
 from dcgl.model.files import read_source
+from dcgl.parallel import MAX_JOBS, WorkersError, workers
 from dcgl.report.summary import Report
 
 FILE = click.Path(path_type=Path)
@@ -30,6 +31,22 @@ query_option = click.option(
     metavar="EXPR",
     help="Ask this in place of the model's queries. Repeatable.",
 )
+
+jobs_option = click.option(
+    "-j", "--jobs", type=click.IntRange(1, MAX_JOBS), default=1, metavar="N", help="Work in this many processes."
+)
+scheduler_option = click.option("--scheduler", metavar="ADDRESS", help="Work on the Dask cluster at this address.")
+
+
+@contextmanager
+def working(jobs: int, scheduler: str | None) -> Iterator[None]:
+    if jobs > 1 and scheduler is not None:
+        raise click.UsageError("give --jobs or --scheduler, not both")
+    try:
+        with workers(jobs, scheduler):
+            yield
+    except WorkersError as failure:
+        raise error("workers", Span(Source("<workers>", scheduler or f"--jobs {jobs}")), str(failure)) from None
 
 
 def checked_model(model: Path, data: Path | None, asked: Sequence[str] | None, settings: Sequence[str]) -> Checked:

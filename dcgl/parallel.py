@@ -1,0 +1,154 @@
+"""A map that runs here, over this machine's cores or over a Dask cluster, and gives the same numbers in each case."""
+
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from contextvars import Context, ContextVar
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MAX_JOBS = 256
+CONNECT_SECONDS = 3
+WORKER_SECONDS = 20
+"""How long to wait for a cluster that has no worker."""
+
+
+class WorkersError(Exception):
+    """The workers cannot be reached, or cannot do the work."""
+
+
+@dataclass(frozen=True)
+class _Pool:
+    size: int
+    run: Callable[[bytes, list[bytes]], Any]
+    """Generates the outcome of a pickled function for each pickled item, in order."""
+
+
+_pool: ContextVar[_Pool | None] = ContextVar("pool", default=None)
+
+
+@contextmanager
+def workers(jobs: int = 1, scheduler: str | None = None) -> Iterator[None]:
+    """Within the block, dcgl spreads its work over `jobs` processes, or over the Dask cluster at `scheduler`."""
+    if not 1 <= jobs <= MAX_JOBS:
+        raise ValueError(f"jobs must be from 1 to {MAX_JOBS}")
+    if scheduler is None:
+        with _using(_Pool(jobs, partial(_on_cores, jobs)) if jobs > 1 else None):
+            yield
+        return
+    with _connected(scheduler) as client:
+        size = sum(client.nthreads().values())
+        with _using(_Pool(max(2, size), partial(_on_cluster, client))):
+            yield
+
+
+def worker_count() -> int:
+    """How many items `spread` can work on at once."""
+    pool = _pool.get()
+    return pool.size if pool else 1
+
+
+def spread(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """As `map`. The function, a module's own or a `partial` of one, the items and the results must pickle.
+
+    A result may depend on nothing but the function and its item, since a lost one is computed again.
+    """
+    pool = _pool.get()
+    if pool is None or len(items := list(items)) < 2:
+        yield from map(function, items)
+        return
+    torch = sys.modules.get("torch")
+    task = torch and (torch.get_num_threads(), torch.is_grad_enabled()), pickle.dumps(function)
+    with closing(pool.run(pickle.dumps(task), [pickle.dumps(item) for item in items])) as outcomes:
+        yield from map(pickle.loads, outcomes)
+
+
+@contextmanager
+def _using(pool: _Pool | None) -> Iterator[None]:
+    token = _pool.set(pool)
+    try:
+        yield
+    finally:
+        _pool.reset(token)
+
+
+def _perform(task: bytes, item: bytes) -> bytes:
+    """The order of a sum depends on the number of threads, so a worker takes the caller's, and lets idle ones sleep."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    settings, function = pickle.loads(task)
+    if settings:
+        torch = import_module("torch")
+        torch.set_num_threads(settings[0])
+        torch.set_grad_enabled(settings[1])
+    return pickle.dumps(Context().run(pickle.loads(function), pickle.loads(item)))
+
+
+def _on_cores(jobs: int, task: bytes, items: list[bytes]) -> Iterator[bytes]:
+    import warnings
+    from concurrent.futures import BrokenExecutor
+
+    from joblib import Parallel, delayed
+
+    outcomes = Parallel(jobs, return_as="generator")(delayed(_perform)(task, item) for item in items)
+    try:
+        for outcome in outcomes:  # noqa: UP028 (closing it is left to the last clause)
+            yield outcome
+    except BrokenExecutor:
+        raise WorkersError("a worker process was killed; if memory ran out, try fewer jobs") from None
+    finally:
+        with warnings.catch_warnings(action="ignore"):
+            outcomes.close()
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    try:
+        import dask
+        import distributed
+    except ImportError:
+        raise WorkersError("a cluster needs Dask: pip install 'dcgl[cluster]'") from None
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}):
+        try:
+            client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as failure:
+            why = failure.__cause__ or failure
+            raise WorkersError(f"cannot reach a Dask scheduler at {address}: {why}") from None
+        with client:
+            _require_workers(client)
+            yield client
+
+
+def _require_workers(client: Any) -> None:
+    try:
+        client.wait_for_workers(1, timeout=WORKER_SECONDS)
+    except TimeoutError:
+        raise WorkersError(f"the Dask cluster has had no worker for {WORKER_SECONDS} seconds") from None
+
+
+def _on_cluster(client: Any, task: bytes, items: list[bytes]) -> Iterator[bytes]:
+    """The task is submitted and not scattered, so that the scheduler can send it again when a worker dies."""
+    from concurrent.futures import CancelledError
+
+    from distributed import KilledWorker, wait
+
+    shared = client.submit(bytes, task, pure=False)
+    futures = [client.submit(_perform, shared, item, pure=False) for item in items]
+    try:
+        for future in futures:
+            while not future.done():
+                try:
+                    wait(future, timeout=1)
+                except TimeoutError:
+                    _require_workers(client)
+            yield future.result()
+    except KilledWorker:
+        raise WorkersError("worker after worker died on the same task; they may lack memory") from None
+    except (CancelledError, OSError) as failure:
+        raise WorkersError(f"the Dask cluster was lost: {failure}") from None
