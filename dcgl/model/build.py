@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from graphlib import CycleError, TopologicalSorter
+from graphlib import CycleError
 
-from dcgl.diagnostics import Log, Source, Span, error, unsupported
+from dcgl.diagnostics import Log, Source, Span, error
 from dcgl.model import terms as t
 from dcgl.model.distributions import distribution
+from dcgl.model.edges import with_edges
 from dcgl.model.files import define, standard_library, statements_of
-from dcgl.model.graph import Assertion, Data, Graph, Node, Query
+from dcgl.model.graph import Assertion, Data, Graph, Node, Query, causal_order
 from dcgl.model.options import Options, read_settings
 from dcgl.model.questions import Questions
 from dcgl.model.scope import Declaration, Kind, Scope, names_in_range, path_beside
@@ -82,6 +83,7 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
         Options().updated(settings),
         questions.assumptions([statement.children[0] for statement in each("assume")], scope),
     )
+    graph = with_edges(graph, statements, lambda items: _node_names(items, scope, log), log)
     queries = [questions.declared_query(it.name, scope) for it in scope.declared.values() if it.kind == "query"]
     assertions = []
     for statement in each("assert"):
@@ -196,23 +198,15 @@ def _node_names(items: Iterable[Syntax], scope: Scope, log: Log) -> tuple[str, .
 
 
 def _sorted(nodes: dict[str, Node], log: Log) -> dict[str, Node]:
-    """Inputs first, then by depth, then by name, so that the order of the file changes nothing."""
     while True:
-        sorter = TopologicalSorter({name: node.parents for name, node in nodes.items()})
         try:
-            sorter.prepare()
-            break
+            return causal_order(nodes)
         except CycleError as cycle:
             path = cycle.args[1]
             node = nodes[path[1]]
             hint = "a node cannot be its own ancestor; feedback needs a node for each time, as in x1 -> y1 -> x2"
             log.error("cycle", node.span, f"the arrows form a cycle: {' -> '.join(path)}", hint)
             nodes = nodes | {node.name: Node(node.name, node.span, formula=t.Invalid(span=node.span))}
-    order: list[str] = []
-    while ready := sorter.get_ready():
-        order += sorted(ready, key=lambda name: (not nodes[name].is_input, name))
-        sorter.done(*ready)
-    return {name: nodes[name] for name in order}
 
 
 def _confounded(statement: Syntax, nodes: dict[str, Node], scope: Scope, log: Log) -> tuple[str, ...]:
@@ -265,6 +259,6 @@ def _data(statements: list[Syntax], scope: Scope, questions: Questions) -> Data 
                     data = replace(data, cluster=column)
                 case "regime":
                     data = replace(data, regime=column)
-                case _:
-                    raise unsupported(clause.span, f"`{clause.kind}`")
+                case "sheet":
+                    data = replace(data, sheet=value.text)
     return data

@@ -1,8 +1,9 @@
 """A checked model: its nodes in causal order, its data clause and its questions."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from dcgl.diagnostics import Source, Span
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.options import Options, Settings
+from dcgl.model.pattern import Arrow
 
 T = TypeVar("T")
 
@@ -70,6 +72,7 @@ class Data:
     regime: t.Var | None = None
     missing: tuple[t.Level, ...] | None = None
     encoding: str | None = None
+    sheet: str | None = None
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,25 @@ class Graph:
     data: Data | None
     options: Options
     assumptions: tuple[Assumption, ...] = ()
+    undirected: tuple[Arrow, ...] = ()
+    """The edges whose direction is open. The nodes' parents hold one admissible orientation of them, so that the graph
+    can be fitted and tested. What depends on directions must read `arrows`, or try each orientation."""
+    forbidden: frozenset[Arrow] = frozenset()
+
+    @cached_property
+    def arrows(self) -> tuple[Arrow, ...]:
+        """Those whose direction is known, as cause and effect."""
+        undirected = set(map(frozenset, self.undirected))
+        pairs = ((parent, name) for name, node in self.nodes.items() for parent in node.parents)
+        return tuple(pair for pair in pairs if frozenset(pair) not in undirected)
+
+    def oriented(self, directions: Iterable[Arrow]) -> "Graph":
+        """The graph with an arrow for each open edge."""
+        parents: dict[str, list[str]] = {name: [] for name in self.nodes}
+        for cause, effect in (*self.arrows, *sorted(directions)):
+            parents[effect].append(cause)
+        nodes = {name: replace(node, parents=tuple(parents[name])) for name, node in self.nodes.items()}
+        return replace(self, nodes=causal_order(nodes), undirected=())
 
     @cached_property
     def order(self) -> dict[str, int]:
@@ -153,6 +175,17 @@ class Graph:
         """The nodes themselves, with each deterministic one replaced by the random nodes that it is computed from."""
         reached = closure(names, lambda name: self.nodes[name].parents if self.nodes[name].formula else ())
         return {name for name in reached if not self.nodes[name].formula}
+
+
+def causal_order(nodes: dict[str, Node]) -> dict[str, Node]:
+    """Inputs first, then by depth, then by name, so that the order of the file changes nothing."""
+    sorter = TopologicalSorter({name: node.parents for name, node in nodes.items()})
+    sorter.prepare()
+    order: list[str] = []
+    while ready := sorter.get_ready():
+        order += sorted(ready, key=lambda name: (not nodes[name].is_input, name))
+        sorter.done(*ready)
+    return {name: nodes[name] for name in order}
 
 
 def closure(start: Iterable[T], neighbours: Callable[[T], Iterable[Any]]) -> set[T]:

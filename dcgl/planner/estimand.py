@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dcgl.diagnostics import listed
 from dcgl.identify.response_types import Program
 from dcgl.identify.verdict import Judgement
 from dcgl.model import terms as t
+from dcgl.model.pattern import Arrow
 from dcgl.model.printer import show
+
+if TYPE_CHECKING:
+    from dcgl.planner.planner import Planner
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,12 @@ class Estimand:
     """What is known without assumptions: the term itself if it is identified, else its bounds, else None."""
     consequences: tuple[Consequence, ...] = ()
     fits_latents: bool = False
+    orientations: tuple["Estimand", ...] = ()
+    """Where open edges bear on the query, it has no terms of its own, and an estimand for each way they may point."""
+    planner: "Planner | None" = field(default=None, compare=False, repr=False)
+    """For one of those, the planner of its graph."""
+    directions: tuple[Arrow, ...] = ()
+    """And the directions that set it apart from the others."""
 
     @property
     def bounds(self) -> Range | None:

@@ -16,6 +16,7 @@ from dcgl.model.printer import show
 from dcgl.planner.assumptions import restated
 from dcgl.planner.bounds import by_complement, by_summands, frechet, natural
 from dcgl.planner.estimand import Consequence, Estimand, Extreme, Range, Slope, rewritten
+from dcgl.planner.orientations import over_orientations
 from dcgl.planner.phrasing import Phrasing, signed_parts
 from dcgl.planner.planner import Planner
 from dcgl.planner.ranges import combined, point
@@ -25,8 +26,14 @@ _SPECIFIED = Judgement("specified")
 
 
 def resolve(query: Query, planner: Planner, log: Log) -> Estimand:
-    study, rows = planner.study, rows_in(query, planner.study, log)
-    assumptions = (*query.assumptions, *study.graph.assumptions)
+    rows = rows_in(query, planner.study, log)
+    if planner.study.graph.undirected:
+        return over_orientations(query, planner, lambda each: _resolved(query, each, rows))
+    return _resolved(query, planner, rows)
+
+
+def _resolved(query: Query, planner: Planner, rows: dict[str, Rows]) -> Estimand:
+    assumptions = (*query.assumptions, *planner.study.graph.assumptions)
     found = Resolver(planner.judge(query.settings), rows, assumptions).term(query.term)
     if found.term is None and found.judgement.gap and any(each.kind == "model" for each in assumptions):
         return _under_model(query, planner, rows, found)

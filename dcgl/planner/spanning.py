@@ -1,0 +1,72 @@
+"""One answer from those under each orientation of the open edges."""
+
+from dataclasses import replace
+from math import inf
+
+from dcgl.identify.verdict import STRENGTHS
+from dcgl.planner.answer import Answer, Interval, Result
+from dcgl.planner.estimand import Estimand
+from dcgl.planner.orientations import arrows_in_words
+
+MOST_NAMED = 4
+
+
+def spanning(estimand: Estimand, answers: list[Answer]) -> Answer:
+    """Orientations that should agree, but whose values the data sets apart, give bounds as well."""
+    cases = [f"if {arrows_in_words(each.directions)}" for each in estimand.orientations]
+    for case, answer in zip(cases, answers, strict=True):
+        if answer.verdict == "refused":
+            return replace(answer, reason=f"{case}, as the model allows, then {answer.reason}")
+    judgement = estimand.judgement
+    points = list(zip(*(answer.results for answer in answers), strict=True))
+    verdict, reason = (
+        max((judgement.verdict, *(each.verdict for each in answers)), key=STRENGTHS.index),
+        judgement.reason,
+    )
+    if verdict != "bounded" and any(map(_clash, points)):
+        verdict, reason = "bounded", "the orientations make different claims about the data, and give different values"
+    if verdict == "bounded" and len(points) == 1 and len(answers) <= MOST_NAMED:
+        reason += ": " + ", ".join(f"{_shown(each)} {case}" for case, each in zip(cases, points[0], strict=True))
+    assumptions = [*judgement.assumptions, *(each for answer in answers for each in answer.assumptions)]
+    return replace(
+        answers[0],
+        verdict=verdict,
+        reason=reason,
+        assumptions=tuple(dict.fromkeys(assumptions)),
+        hint=judgement.hint,
+        results=tuple(_merged(results, verdict == "bounded") for results in points),
+        diagnostics=tuple({each.code: each for answer in answers for each in answer.diagnostics}.values()),
+    )
+
+
+def _ends(result: Result) -> Interval:
+    return (result.value, result.value) if isinstance(result.value, float) else result.bounds or (-inf, inf)
+
+
+def _hull(intervals: list[Interval]) -> Interval:
+    return min(low for low, _ in intervals), max(high for _, high in intervals)
+
+
+def _clash(results: tuple[Result, ...]) -> bool:
+    """Whether some value lies outside the interval of another."""
+    least, greatest = _hull([_ends(each) for each in results])
+    return any(least < each.interval[0] or each.interval[1] < greatest for each in results if each.interval)
+
+
+def _merged(results: tuple[Result, ...], bounded: bool) -> Result:
+    around = _hull([each.interval or _ends(each) for each in results])
+    merged = replace(
+        results[0],
+        interval=around if any(each.interval for each in results) else None,
+        mc_error=max(each.mc_error or 0.0 for each in results),
+        flags=tuple(dict.fromkeys(flag for each in results for flag in each.flags)),
+    )
+    if bounded:
+        return replace(merged, value=None, bounds=_hull([_ends(each) for each in results]))
+    known = [each.bounds for each in results if each.bounds]
+    return replace(merged, bounds=_hull(known) if len(known) == len(results) else None)
+
+
+def _shown(result: Result) -> str:
+    low, high = _ends(result)
+    return f"{low:.3g}" if low == high else f"{low:.3g} to {high:.3g}"
