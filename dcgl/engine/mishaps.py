@@ -121,9 +121,8 @@ def lowered(judgement: Judgement, overall: dict[tuple[str, str], float]) -> Judg
     for (kind, node), share in overall.items():
         if kind == "impossible" and share > 1e-9:
             reason = f"the model rules out this value of {node} for {share:.0%} of the population (positivity fails)"
-            return refusal(
-                reason, "ask about those for whom the value is possible, or write out the mechanisms downstream"
-            )
+            hint = "ask about those for whom the value is possible, or write out the mechanisms downstream"
+            return refusal(reason, hint, culprit=[node])
         if kind == "rejected" and share:
             return refusal(
                 f"the data rejects {node} at the {REJECTION_LEVEL} level", "look for a missing arrow or confounder"
@@ -131,7 +130,7 @@ def lowered(judgement: Judgement, overall: dict[tuple[str, str], float]) -> Judg
         if kind in _EXTRAPOLATIONS and share > ASSUMED_ABOVE:
             assumption = f"extrapolation: {_EXTRAPOLATIONS[kind].format(node=node)}"
             if judgement.verdict == "bounded":
-                return refusal(f"{judgement.reason}; but they would rest on {assumption}", judgement.hint)
+                return refusal(f"{judgement.reason}; but they would rest on {assumption}", judgement.hint, "", [node])
             judgement = weakest([judgement, Judgement("assumed", (), (assumption,))])
     return judgement
 

@@ -52,11 +52,8 @@ class Judge:
                 *(each.node for each in t.walk(measure) if isinstance(each, t.Assignment)),
             ]
             if hidden := [name for name in named if name not in self.observed.graph.nodes]:
-                return Derivation(
-                    refusal(
-                        f"{hidden[0]} is never observed, so the data does not determine it", _MODEL_HINT, gap="latent"
-                    )
-                )
+                reason = f"{hidden[0]} is never observed, so the data does not determine it"
+                return Derivation(refusal(reason, _MODEL_HINT, gap="latent", culprit=hidden))
 
         parts = self._parts(unfold(measure, rows, self.observed), self.observed)
         plain = Derivation(weakest(self._part(part, rows) for part in parts), parts)
@@ -78,6 +75,7 @@ class Judge:
                 f"{name} is part of the mechanism of {confounded[0]}, which has a hidden cause",
                 _MODEL_HINT,
                 gap="latent",
+                culprit=confounded,
             )
         reason = f"{name} is the maximum-likelihood estimate from {listed(node.name for node in users)}"
         return self._selected(users) or weakest([Judgement("identified", (reason,)), *map(self.learned, users)])
@@ -150,7 +148,8 @@ class Judge:
             if node.written and node.name in upstream:
                 read = listed(sorted(self.study.selected))
                 reason = f"`where` selects rows by {read}, so they do not follow the mechanism written for {node.name}"
-                return refusal(reason, "keep all the rows, and give the condition as evidence after the | of the query")
+                hint = "keep all the rows, and give the condition as evidence after the | of the query"
+                return refusal(reason, hint, culprit={node.name, *self.study.selected})
         return None
 
     def _independences(self, part: Factorisation) -> list[Judgement]:
@@ -165,7 +164,8 @@ class Judge:
                     reason = (
                         f"it needs the inputs {a} and {b} to be independent, and the data rejects that (p = {p:.1g})"
                     )
-                    return [refusal(reason, "draw the arrow or the confounder that joins them", gap="identity")]
+                    hint = "draw the arrow or the confounder that joins them"
+                    return [refusal(reason, hint, gap="identity", culprit=[a, b])]
         claims = [
             f"independent inputs: {listed(first)} and {listed(second)}" for first, second in combinations(sets, 2)
         ]

@@ -25,7 +25,7 @@ def ruled_out(factorisation: Factorisation) -> Judgement | None:
             fact = f"is determined by {sources}, which {learner} also depends on" if sources else "never varies"
             reason = f"{name} {fact}, so no row can show {learner} under another value of it (positivity fails)"
             hint = f"write out the mechanism of {learner}, or use data in which {name} varies freely"
-            return refusal(reason, hint, gap="identity")
+            return refusal(reason, hint, gap="identity", culprit={name, learner} | graph.sources([name]))
     return None
 
 
@@ -38,7 +38,7 @@ def untried(factorisation: Factorisation, pieces: list[Piece]) -> Judgement | No
                 case Known(t.Const(level)) if study.table and study.domains[name].closed:
                     if encode(level) not in study.table.values[name][study.table.set_in[name]]:
                         reason = f"{name} is confounded, and no experiment sets it to {show_level(level)}"
-                        return refusal(reason, "add rows in which one does", gap="identity")
+                        return refusal(reason, "add rows in which one does", gap="identity", culprit=[name])
     return None
 
 

@@ -31,11 +31,12 @@ def why_not(factorisation: Factorisation, obstacle: Hedge | Clash) -> Judgement:
     nodes = obstacle.outer if isinstance(obstacle, Hedge) else obstacle.members
     if isinstance(obstacle, Hedge) and obstacle.inner == obstacle.outer:
         reason = f"every row sets {listed(admg.ordered(nodes))} or a node confounded with it, so none shows it as it is"
-        return refusal(reason, "add rows that are only observed, or assign it in the query")
+        return refusal(reason, "add rows that are only observed, or assign it in the query", culprit=nodes)
     if nodes & graph.ancestors(factorisation.study.selected & graph.nodes.keys()) - set(graph.inputs):
         read = listed(sorted(factorisation.study.selected))
         reason = f"`where` selects rows by {read}, which biases what they show of {listed(admg.ordered(nodes))}"
-        return refusal(reason, "keep all the rows, and give the condition as evidence after the | of the query")
+        hint = "keep all the rows, and give the condition as evidence after the | of the query"
+        return refusal(reason, hint, culprit=nodes | factorisation.study.selected)
 
     shared = [graph.ordered(clique & nodes) for clique in admg.cliques if len(clique & nodes) > 1]
     arcs = listed(dict.fromkeys(" <-> ".join(names) for names in shared), 6)
@@ -44,14 +45,14 @@ def why_not(factorisation: Factorisation, obstacle: Hedge | Clash) -> Judgement:
             f"it needs {obstacle.node} at two values within the confounded set {{{listed(admg.ordered(nodes))}}} "
             f"({arcs}), which no observation or experiment shows (a recanting district)"
         )
-        return refusal(reason, _remedies(factorisation, shared, []), gap="identity")
+        return refusal(reason, _remedies(factorisation, shared, []), gap="identity", culprit=nodes | {obstacle.node})
     causes = [each.node for each, _, _ in factorisation.unfolded.assignments if each.node in nodes - obstacle.inner]
     causes = list(dict.fromkeys(causes)) or list(graph.ordered(nodes - obstacle.inner))
     reason = (
         f"the effect of {listed(causes)} on {listed(admg.ordered(obstacle.inner))} cannot be told from confounding: "
         f"{{{listed(graph.ordered(nodes))}}} is a hedge ({arcs})"
     )
-    return refusal(reason, _remedies(factorisation, shared, causes), gap="identity")
+    return refusal(reason, _remedies(factorisation, shared, causes), gap="identity", culprit=nodes)
 
 
 def why_not_coupled(factorisation: Factorisation, repeated: list[str], confounded: str) -> Judgement:
@@ -60,7 +61,7 @@ def why_not_coupled(factorisation: Factorisation, repeated: list[str], confounde
         f"because {confounded} has a hidden cause"
     )
     shared = [tuple(names) for names in factorisation.study.graph.confounders if confounded in names]
-    return refusal(reason, _remedies(factorisation, shared, []), gap="identity")
+    return refusal(reason, _remedies(factorisation, shared, []), gap="identity", culprit={confounded}.union(*shared))
 
 
 def across_worlds(factorisation: Factorisation, repeated: list[str]) -> str:

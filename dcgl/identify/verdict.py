@@ -22,6 +22,8 @@ class Judgement:
     hint: str | None = None
     """Where there is no value, what would help."""
     gap: Gap = ""
+    culprit: tuple[str, ...] = ()
+    """Where there is no value, the nodes that are to blame."""
 
     @property
     def reason(self) -> str:
@@ -30,8 +32,8 @@ class Judgement:
         return "; ".join(self.reasons) or "no intervention reaches it, so the data's distribution gives it"
 
 
-def refusal(reason: str, hint: str | None = None, gap: Gap = "") -> Judgement:
-    return Judgement("refused", (reason,), hint=hint, gap=gap)
+def refusal(reason: str, hint: str | None = None, gap: Gap = "", culprit: Iterable[str] = ()) -> Judgement:
+    return Judgement("refused", (reason,), hint=hint, gap=gap, culprit=tuple(sorted(set(culprit))))
 
 
 def weakest(judgements: Iterable[Judgement]) -> Judgement:
@@ -43,4 +45,5 @@ def weakest(judgements: Iterable[Judgement]) -> Judgement:
     reasons = dict.fromkeys(reason for each in (worst if verdict == "bounded" else every) for reason in each.reasons)
     assumptions = dict.fromkeys(assumption for each in every for assumption in each.assumptions)
     gap: Gap = next((each.gap for each in every if each.gap), "")
-    return Judgement(verdict, tuple(reasons), tuple(assumptions), next((each.hint for each in worst), None), gap)
+    hint, culprit = next(((each.hint, each.culprit) for each in worst), (None, ()))
+    return Judgement(verdict, tuple(reasons), tuple(assumptions), hint, gap, culprit)
