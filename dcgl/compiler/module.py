@@ -1,7 +1,7 @@
 """The Deep Causal Graph: one torch module for the whole model."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -25,32 +25,41 @@ from dcgl.report.summary import NodeSummary
 from dcgl.units import Unit
 
 
+@dataclass
+class Learned:
+    """All that training has found. A saved fit holds this, so nothing in it may have an entry for each row."""
+
+    own: dict[FactorKey, Factor] = field(default_factory=dict)
+    extra: dict[tuple[FactorKey, ...], dict[FactorKey, Factor]] = field(default_factory=dict)
+    params: dict[str, nn.Parameter] = field(default_factory=dict)
+    held_out_params: dict[str, Tensor] = field(default_factory=dict)
+    slopes: dict[Slope, SlopeEstimate] = field(default_factory=dict)
+    districts: list[DistrictFit] = field(default_factory=list)
+
+
 class DeepCausalGraph(nn.Module):
     """A store of factors: each learned node's own, and those that queries turn out to need.
 
     A later factor never changes an earlier one, so no answer depends on which other queries are asked.
     """
 
-    def __init__(self, planner: Planner, options: Options, progress: Progress) -> None:
+    def __init__(self, planner: Planner, options: Options, progress: Progress, learned: Learned | None = None) -> None:
+        """Given what was `learned` earlier from the same data, it trains nothing."""
         super().__init__()
         self.study, self.options, self.progress = planner.observed, options, progress
         self.declared = planner.study
         """The study with its latents, which `study` has only if they are fitted."""
-        self.factors = nn.ModuleList()
-        self.params = nn.ParameterList()
-        self.latent_districts: list[DistrictFit] = []
+        self.learned = learned or Learned()
+        groups = self.learned.own, *self.learned.extra.values()
+        self.factors = nn.ModuleList(factor for group in groups for factor in group.values())
+        self.params = nn.ParameterList(self.learned.params.values())
         self._planner = planner
-        self._own: dict[FactorKey, Factor] = {}
-        self._extra: dict[tuple[FactorKey, ...], dict[FactorKey, Factor]] = {}
-        self._params: dict[str, nn.Parameter] = {}
-        self._held_out_params: dict[str, Tensor] = {}
-        self._slopes: dict[Slope, SlopeEstimate] = {}
-        learned = [node for node in self.study.graph.nodes.values() if node.is_learned]
-        if learned and self.study.table is None:
-            message = f"{listed(node.name for node in learned)} must be learned, and the model has no data"
+        unknown = [node for node in self.study.graph.nodes.values() if node.is_learned]
+        if unknown and self.study.table is None:
+            message = f"{listed(node.name for node in unknown)} must be learned, and the model has no data"
             hint = 'add: data "table.csv"; or pass --data; or write every parameter out'
-            raise error("no-data", learned[0].span, message, hint)
-        if learned:
+            raise error("no-data", unknown[0].span, message, hint)
+        if unknown and learned is None:
             with torch.no_grad():
                 if planner.fits_latents:
                     self._learn_latents()
@@ -61,9 +70,16 @@ class DeepCausalGraph(nn.Module):
         assert self.study.table is not None
         return records_of(self.study.table, self.options.folds, self.options.seed)
 
+    @property
+    def latent_districts(self) -> list[DistrictFit]:
+        return self.learned.districts
+
     def planner_for(self, plans: Iterable[Plan]) -> Planner:
         """A planner that knows which factors of these plans have turned out to have finitely many levels."""
-        factors = [*self._own.items(), *(pair for plan in plans for pair in self.factors_for(plan.factors).items())]
+        factors = [
+            *self.learned.own.items(),
+            *(pair for plan in plans for pair in self.factors_for(plan.factors).items()),
+        ]
         return self._planner.knowing({key for key, factor in factors if factor.levels is not None})
 
     def forward(self, values: Mapping[str, Tensor]) -> dict[str, Unit]:
@@ -75,36 +91,38 @@ class DeepCausalGraph(nn.Module):
         members = Members(self.options.folds)
         columns = {name: each.view(1, 1, -1) for name, each in values.items()}
         params = {name: self.param(name, members)[:, None, None] for name in self.study.graph.params}
-        own = {key.target: key for key in self._own}
+        own = {key.target: key for key in self.learned.own}
         units = {}
         for node in self.study.graph.nodes.values():
             if key := own.get(node.name):
                 written = written_of(node, self.study.graph, columns, params)
-                units[node.name] = self._own[key]([columns[name] for name in key.predictors], written, members)
+                units[node.name] = self.learned.own[key]([columns[name] for name in key.predictors], written, members)
             elif node.distribution and node.is_written:
                 units[node.name] = written_unit(node.distribution, written_of(node, self.study.graph, columns, params))
         return units
 
     def param(self, name: str, members: Members) -> Tensor:
-        return self._params[name][: members.size]
+        return self.learned.params[name][: members.size]
 
     def slope(self, slope: Slope) -> SlopeEstimate:
-        if slope not in self._slopes:
-            self._slopes[slope] = estimate_slope(slope, self.study, self.records, self.options, self.progress)
-        return self._slopes[slope]
+        if slope not in self.learned.slopes:
+            self.learned.slopes[slope] = estimate_slope(slope, self.study, self.records, self.options, self.progress)
+        return self.learned.slopes[slope]
 
     def factors_for(self, keys: Iterable[FactorKey]) -> dict[FactorKey, Factor]:
         """The factors of one plan. Those that are no node's own are fitted together, on first use."""
         keys = sorted(keys)
-        extra = tuple(key for key in keys if key not in self._own)
-        if extra and extra not in self._extra:
+        extra = tuple(key for key in keys if key not in self.learned.own)
+        if extra and extra not in self.learned.extra:
             learner = Learner(self.study, self.records, {key: self._options_of(key) for key in extra}, self.progress)
-            self._extra[extra] = learner.fit_means().finish()
-            self.factors.extend(self._extra[extra].values())
-        return {key: self._own[key] for key in keys if key in self._own} | self._extra.get(extra, {})
+            self.learned.extra[extra] = learner.fit_means().finish()
+            self.factors.extend(self.learned.extra[extra].values())
+        return {key: self.learned.own[key] for key in keys if key in self.learned.own} | self.learned.extra.get(
+            extra, {}
+        )
 
     def summary(self) -> list[NodeSummary]:
-        fitted = {key.target: factor for key, factor in self._own.items()}
+        fitted = {key.target: factor for key, factor in self.learned.own.items()}
         summaries = []
         for name, node in self.declared.graph.nodes.items():
             if factor := fitted.get(name):
@@ -120,35 +138,35 @@ class DeepCausalGraph(nn.Module):
 
     def _learn_latents(self) -> None:
         fit = fit_latents(self.study, self.records, self.options, self.progress)
-        self.latent_districts = fit.districts
+        self.learned.districts = fit.districts
         self._keep(fit.factors, fit.params)
 
     def _learn(self) -> None:
         """All that is not learned yet: first the means, then the parameters, then the spreads."""
         graph, records = self.study.graph, self.records
-        done = {name for district in self.latent_districts for name in district.nodes}
+        done = {name for district in self.learned.districts for name in district.nodes}
         keys = {name: key for name, key in self._planner.keys.items() if name not in done}
         learner = Learner(self.study, records, {key: self._options_of(key) for key in keys.values()}, self.progress)
         learner.written = {key: dict.fromkeys(graph.nodes[name].written, records.weight) for name, key in keys.items()}
         learner.fit_means()
-        if params := {name: span for name, span in graph.params.items() if name not in self._params}:
+        if params := {name: span for name, span in graph.params.items() if name not in self.learned.params}:
             users = [node for name, node in graph.nodes.items() if name in graph.parametric - done and not node.formula]
             means = {node.name: learner.mean(keys[node.name]) for node in users if node.name in keys}
             estimates = Likelihood(replace(graph, params=params), records, users, means).estimate()
             self._keep({}, dict(zip(params, estimates.members.unbind(1), strict=True)))
-            self._held_out_params = dict(zip(params, estimates.held_out.unbind(1), strict=True))
-        fitted = {name: values[0] for name, values in self._params.items()}
+            self.learned.held_out_params = dict(zip(params, estimates.held_out.unbind(1), strict=True))
+        fitted = {name: values[0] for name, values in self.learned.params.items()}
         learner.written = {
             key: written_of(graph.nodes[name], graph, records.values, fitted) for name, key in keys.items()
         }
         self._keep(learner.finish(), {})
 
     def _keep(self, factors: dict[FactorKey, Factor], params: dict[str, Tensor]) -> None:
-        self._own |= factors
+        self.learned.own |= factors
         self.factors.extend(factors.values())
         for name, values in params.items():
-            self._params[name] = nn.Parameter(values)
-            self.params.append(self._params[name])
+            self.learned.params[name] = nn.Parameter(values)
+            self.params.append(self.learned.params[name])
 
     def _written_loglik(self, node: Node) -> float | None:
         """That of a node that is written out, if the data has it and all that it reads."""
@@ -159,7 +177,7 @@ class DeepCausalGraph(nn.Module):
         if not graph.sources(lacking) <= table.values.keys():
             return None
         records = self.records
-        written = written_of(node, graph, records.values, self._held_out_params)
+        written = written_of(node, graph, records.values, self.learned.held_out_params)
         rows = records.showing([node.name], records.values.keys() & node.parents)
         loglk = written_unit(node.distribution, written).loglk(records.values[node.name].nan_to_num())
         return float(records.weight[rows] @ loglk[rows] / records.weight[rows].sum())
