@@ -1,16 +1,18 @@
 """A model's statements, from its own file, the files that it imports and the standard library."""
 
+import re
 from collections.abc import Iterable
 from functools import cache
-from importlib.resources import files
+from importlib import import_module
 from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import BinaryIO
 
 from dcgl.diagnostics import DcglError, Log, Source, Span, error
 from dcgl.model.expressions import BUILT_IN
-from dcgl.model.scope import Definition, path_beside
+from dcgl.model.scope import Definition, parameters_of, path_beside
 from dcgl.syntax.parser import parse_file
+from dcgl.syntax.statements import blank_comments, statement_end
 from dcgl.syntax.tree import Syntax
 
 MAX_MODEL_BYTES = 20_000_000
@@ -64,11 +66,13 @@ def statements_of(source: Source, log: Log) -> list[Syntax]:
 
 @cache
 def standard_library() -> dict[str, Definition]:
-    log = Log()
-    entries = sorted((each for each in files("dcgl.stdlib").iterdir() if each.name.endswith(".dcg")), key=str)
-    sources = [Source(each.name, each.read_text(encoding="utf-8")) for each in entries]
-    definitions = define((statement for source in sources for statement in parse_file(source, log)), {}, log)
-    log.stop_if_failed()
+    definitions: dict[str, Definition] = {}
+    for path in sorted(Path(import_module("dcgl.stdlib").__path__[0]).glob("*.dcg")):
+        source = Source(str(path), path.read_text(encoding="utf-8"))
+        text = blank_comments(source.text)
+        for head in re.finditer(r"^def (\w+)", text, re.MULTILINE):
+            span = Span(source, head.start(), statement_end(text, head.start(), 0))
+            definitions[head[1]] = Definition(head[1], span, definitions)
     return definitions
 
 
@@ -78,16 +82,16 @@ def define(statements: Iterable[Syntax], inherited: dict[str, Definition], log: 
     for statement in statements:
         if statement.kind != "def":
             continue
-        name, signature = statement.children[0], statement.part("signature")
+        name = statement.children[0]
         with log.catching():
             if name.text in BUILT_IN:
                 raise error("duplicate", name.span, f"{name.text} is built in, and cannot be defined again")
             if definitions.get(name.text) is not inherited.get(name.text):
                 raise error("duplicate", name.span, f"{name.text} is defined twice")
-            parameters: dict[str, Syntax | None] = {}
-            for label, *default in (each.children for each in (signature.children if signature else ())):
-                if label.text in parameters:
+            labels: set[str] = set()
+            for label, *_ in parameters_of(statement):
+                if label.text in labels:
                     raise error("duplicate", label.span, f"there are two parameters called {label.text}")
-                parameters[label.text] = default[0] if default else None
-            definitions[name.text] = Definition(name.text, parameters, statement.children[-1], definitions)
+                labels.add(label.text)
+            definitions[name.text] = Definition(name.text, statement.span, definitions)
     return definitions

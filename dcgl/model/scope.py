@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from os.path import expanduser
 from pathlib import Path
 from typing import Literal
@@ -28,11 +29,28 @@ class Declaration:
 @dataclass(frozen=True)
 class Definition:
     name: str
-    parameters: dict[str, Syntax | None]
-    """Each parameter's default."""
-    body: Syntax
+    span: Span
+    """Its statement, which is parsed on first use, as a model needs little of the standard library."""
     siblings: dict[str, "Definition"] = field(repr=False, compare=False)
     """The definitions that its body can see."""
+
+    @cached_property
+    def statement(self) -> Syntax:
+        return parse(self.span, "statement")
+
+    @cached_property
+    def parameters(self) -> dict[str, Syntax | None]:
+        """Each parameter's default."""
+        return {label.text: next(iter(default), None) for label, *default in parameters_of(self.statement)}
+
+    @property
+    def body(self) -> Syntax:
+        return self.statement.children[-1]
+
+
+def parameters_of(definition: Syntax) -> list[tuple[Syntax, ...]]:
+    """Each parameter's name, with its default if it has one."""
+    return [each.children for signature in definition.parts("signature") for each in signature.children]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from dcgl.syntax.statements import KEYWORDS
 # Habits from other notations: a pattern in the faulty statement, and what to write instead.
 _HABITS = {
     r"[“”‘’]": "use straight quotes: \" or '",
+    r"[≤≥≠←×−]": "write operators in ASCII: <= >= != <- * -",
     r"\*\*": "a power is written with ^",
     r"&&?": "write `and`",
     r"\|\|": "write `or`",
@@ -61,6 +62,15 @@ def describe(mistake: UnexpectedInput, span: Span, text: str, grammar: Lark) -> 
     message = f"expected {' or '.join(expected) or 'nothing more'}, found {f'`{word}`' if word else 'the end'}"
     keywords = [each.strip("`") for each in expected if each.strip("`").isalpha()]
     return error("syntax", where, message, _habit(unquoted) or nearest(word, keywords) or _spelling(text, position))
+
+
+def stray_symbol(word: Span) -> DcglError:
+    """For a word that is no identifier."""
+    index, symbol = next((i, each) for i, each in enumerate(word.text) if not ("_" * bool(i) + each).isidentifier())
+    shown = f"`{symbol}`" if symbol.isprintable() else f"the invisible character U+{ord(symbol):04X}"
+    hint = _habit(word.text) or "a name with spaces or symbols goes in `backticks`"
+    where = Span(word.source, word.start + index, word.start + index + 1)
+    return error("syntax", where, f"{shown} has no meaning here", hint)
 
 
 def _habit(text: str) -> str | None:

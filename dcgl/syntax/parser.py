@@ -3,13 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Iterator
-from functools import cache
-from importlib.resources import files
+from functools import lru_cache
 
-from lark import Lark, Token, Tree, UnexpectedInput
+from lark import Token, Tree, UnexpectedInput
 
 from dcgl.diagnostics import DcglError, Log, Source, Span, error
-from dcgl.syntax.mistakes import describe
+from dcgl.syntax.grammar import grammar
+from dcgl.syntax.mistakes import describe, stray_symbol
 from dcgl.syntax.statements import blank_comments, statement_end, swallowed_statement
 from dcgl.syntax.tree import Syntax
 
@@ -19,13 +19,6 @@ MAX_SYNTAX_ERRORS = 50
 _VISIBLE = re.compile(r"\S")
 _DECLARED = re.compile(r"(?:node|latent|group|param|query|def)\b([^~=<]*)")
 _WORD = re.compile(r"`([^`]+)`|(\w+)(?:\.\.(\w+))?")
-
-
-@cache
-def grammar() -> Lark:
-    text = files("dcgl.grammar").joinpath("dcg.lark").read_text(encoding="utf-8")
-    starts = ["statement", "question", "expr", "assignments", "option"]
-    return Lark(text, parser="lalr", start=starts, regex=True, propagate_positions=True)
 
 
 def parse_file(source: Source, log: Log) -> Iterator[Syntax]:
@@ -51,9 +44,15 @@ def parse(span: Span, start: str) -> Syntax:
     """The text of a span as one rule of the grammar."""
     text = blank_comments(span.text)
     try:
-        return _convert(grammar().parse(text, start=start), span, 0)
+        return _convert(_tree(text, start), span, 0)
     except UnexpectedInput as mistake:
         raise describe(mistake, span, text, grammar()) from None
+
+
+@lru_cache(maxsize=4096)
+def _tree(text: str, start: str) -> Tree[Token]:
+    """Kept, since an editor sends the whole file again when one statement changes."""
+    return grammar().parse(text, start=start)
 
 
 def tokens_of(statement: Span) -> list[Token]:
@@ -89,6 +88,8 @@ def _convert(tree: Tree[Token] | Token, whole: Span, depth: int) -> Syntax:
         return Span(whole.source, whole.start + (start or 0), whole.start + (end or 0))
 
     if isinstance(tree, Token):
+        if tree.type in ("NAME", "LABEL") and tree[0] != "`" and not tree.isidentifier():
+            raise stray_symbol(within(tree.start_pos, tree.end_pos))
         word = tree.value[1:-1] if tree.value[0] in "`\"'" else tree.value
         kind = "name" if tree.type in ("QUOTED", "LABEL") else tree.type.lower()
         return Syntax(kind, (), within(tree.start_pos, tree.end_pos), unicodedata.normalize("NFC", word))
