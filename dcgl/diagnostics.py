@@ -80,7 +80,7 @@ def width(text: str) -> int:
     """How many places the text takes in a terminal."""
     if text.isascii():
         return len(text)
-    return sum(1 + (unicodedata.east_asianwidth(each) in "WF") for each in text if not unicodedata.combining(each))
+    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text if not unicodedata.combining(each))
 
 
 class DcglError(Exception):

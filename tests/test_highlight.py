@@ -136,7 +136,7 @@ def test_each_word_is_coloured_as_what_the_parser_takes_it_for(column, colour, t
 
 def test_the_sample_has_every_terminal_and_every_statement():
     used = [token for _, token in tokens(EVERYTHING)]
-    assert {each.type for each in used} == {each.name for each in grammar().terminals} - set(grammar().ignore_tokens)
+    assert {each.type for each in used} == {each.name for each in grammar().terminals} - set(built().ignore_tokens)
     first = grammar().parse_interactive("", "statement").accepts()
     assert {SPELLINGS[name] for name in first} == set(KEYWORDS)
 
