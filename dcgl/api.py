@@ -14,12 +14,14 @@ from dcgl.model.build import Program, build
 from dcgl.model.files import read_source
 from dcgl.model.graph import Query
 from dcgl.model.options import MAX_DRAWS, Options, fit_settings
+from dcgl.model.pattern import Arrow
 from dcgl.model.typecheck import Checker, node_domains
 from dcgl.planner.answer import Answer
 from dcgl.planner.assertions import failure
 from dcgl.planner.estimand import Estimand
 from dcgl.planner.planner import Planner, method_of
 from dcgl.planner.resolver import measures, resolve, rows_in
+from dcgl.planner.spanning import spanning
 from dcgl.report.explanation import explain
 from dcgl.report.summary import NodeSummary, Report
 
@@ -111,7 +113,8 @@ class Checked:
         return [explain(query, estimand, self.planner_for(estimand)) for query, estimand in pairs]
 
     def planner_for(self, estimand: Estimand) -> Planner:
-        return self.planner.with_latents if estimand.fits_latents else self.planner
+        planner = estimand.planner or self.planner
+        return planner.with_latents if estimand.fits_latents else planner
 
     def as_declared(self, nodes: Iterable[NodeSummary]) -> list[NodeSummary]:
         order = {name: index for index, name in enumerate(self.program.scope.declared)}
@@ -123,7 +126,7 @@ class Fit:
 
     def __init__(self, checked: Checked, progress: Callable[[str, float], None] = lambda what, share: None) -> None:
         self._checked, self._progress = checked, progress
-        self._modules: dict[tuple[Options, bool], DeepCausalGraph] = {}
+        self._modules: dict[tuple[Options, bool, tuple[Arrow, ...]], DeepCausalGraph] = {}
         self.module = self._module(checked.planner, {})
         """The torch module."""
 
@@ -191,13 +194,16 @@ class Fit:
 
         if estimand.judgement.verdict == "refused":
             return Answer.of(query, estimand.judgement, self.module.options.updated(query.settings).level)
+        if estimand.orientations:
+            return spanning(estimand, [self._answer(query, each, synthetic) for each in estimand.orientations])
         return answer(query, estimand, self._module(self._checked.planner_for(estimand), query.settings), synthetic)
 
     def _module(self, planner: Planner, settings: dict[str, Any]) -> "DeepCausalGraph":
         """The module for a query. One that needs the latents, or sets an option of the fit, gets a fit of its own."""
         from dcgl.compiler.module import DeepCausalGraph
 
-        key = planner.study.graph.options.updated(fit_settings(settings)), planner.fits_latents
+        graph = planner.study.graph
+        key = graph.options.updated(fit_settings(settings)), planner.fits_latents, graph.arrows
         if key not in self._modules:
             self._modules[key] = DeepCausalGraph(planner, key[0], self._progress)
         return self._modules[key]
