@@ -86,12 +86,18 @@ class Lookup(Term):
 
 @dataclass(frozen=True)
 class Distribution(Term):
-    """A family, with the parameters that are written out. `spike` is the value of a point mass mixed into it."""
+    """A family, with the parameters that are written out. `spike` is the value of a point mass mixed into it.
+
+    What is written of the families in `parts` is kept here too, under names such as `2.loc`: see `dcgl.model.parts`.
+    """
 
     family: str
     written: tuple[tuple[str, Term], ...] = ()
     levels: tuple[Level, ...] = ()
     spike: float | None = None
+    parts: tuple["Distribution", ...] = ()
+    settings: tuple[tuple[str, float], ...] = ()
+    """Fixed bounds, sizes, and the value of a point among other families. They do not count as written out."""
 
 
 @dataclass(frozen=True)
