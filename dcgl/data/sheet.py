@@ -1,152 +1,180 @@
-"""A file or a frame as columns of text. Nothing is given a type here."""
+"""A table's columns as they are stored, and how they are found under a header. Nothing is given a type here."""
 
-import csv
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice, product
-from pathlib import Path
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from dcgl.diagnostics import Cell, Span, error, unsupported
+import numpy as np
 
-DELIMITERS = ",;\t|"
+from dcgl.data.notation import number
+from dcgl.data.stored import Indices, Listed, Stored, spelt
+from dcgl.diagnostics import Cell, Span, error
+
+MAX_BYTES = 4 * 10**9
+MAX_CELLS = 200 * 10**6
+"""Of the columns that are read."""
 HEADER_WITHIN = 30
 """How many lines may stand above the header."""
+LAST_ROWS = 200
+"""How many rows are looked at to tell a row of totals from a level called `total`."""
 
-OTHER_FORMATS = (".xlsx", ".xls", ".xlsm", ".ods", ".parquet", ".feather", ".arrow", ".dta", ".sav", ".gz", ".zip")
+_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean", "gesamt", "summe", "totale", "totaal")
 
-_TOTALS = ("total", "totals", "grand total")
+Wanted = Collection[str] | None
+"""The names of the columns to read. None stands for all that have a name."""
+Row = Sequence[object]
 
 
 @dataclass(frozen=True)
 class Sheet:
     name: str
     header: list[str]
-    columns: dict[str, list[str | None]]
-    """The cells of those wanted columns that were found. None is a frame's null."""
-    rows: Sequence[int]
+    columns: Mapping[str, Stored]
+    """Those of the wanted columns that were found."""
+    rows: Indices
     """Each row's number, for messages: its line in a file, its position in a frame."""
     delimiter: str = ","
+    labels: Mapping[str, Mapping[str | None, str]] = field(default_factory=dict)
+    """For each column with value labels, the label of each code."""
+    tab: str | None = None
+    """Its name, if it is one of several in a workbook."""
 
     def cell(self, index: int, column: str | None) -> Cell:
-        return Cell(self.name, self.rows[index], column)
+        return Cell(self.name, int(self.rows[index]), column)
+
+    def decimal_mark(self, column: str) -> str | None:
+        """The mark that the column's own cells need, else the one that all other columns with such cells need."""
+        return self.columns[column].decimal_mark or self._common_mark
+
+    @cached_property
+    def _common_mark(self) -> str | None:
+        marks = {stored.decimal_mark for stored in self.columns.values()} - {None}
+        return marks.pop() if len(marks) == 1 else None
 
 
-def read_file(path: Path, wanted: Collection[str], encoding: str | None, span: Span) -> Sheet:
-    """A delimited text file. Its header is the first line that holds the most wanted names, under any delimiter."""
-    if path.suffix.lower() in OTHER_FORMATS:
-        raise unsupported(span, f"reading a {path.suffix} file", "save the table as CSV")
-    try:
-        with path.open(encoding=encoding or "utf-8-sig", newline="") as file:
-            head = list(islice(file, HEADER_WITHIN))
-            above, delimiter = _find_header(head, wanted)
-            rows = _numbered(chain(head[above:], file), delimiter, above, path, span)
-            return _read_rows(str(path), rows, wanted, delimiter, span)
-    except UnicodeError:
-        hint = 'save it as UTF-8, or name its encoding, as in: data "table.csv" encoding "cp1252" (or "utf-16")'
-        raise error("encoding", span, f"{path} is not {encoding or 'UTF-8'} text", hint, Cell(str(path))) from None
-    except LookupError:
-        raise error("encoding", span, f'there is no text encoding called "{encoding}"') from None
-    except (OSError, ValueError) as failure:
-        hint = "a path in a model is relative to the model's file; --data names another table"
-        reason = getattr(failure, "strerror", failure)
-        raise error("file", span, f"cannot read {path}: {reason}", hint, Cell(str(path))) from None
+def plain(name: object) -> str:
+    """A column's name without case, stray spaces and unseen characters."""
+    words = unicodedata.normalize("NFC", spelt(name) or "").casefold().split()
+    return "".join(filter(str.isprintable, " ".join(words)))
 
 
-def read_frame(frame: Any, wanted: Collection[str], span: Span) -> Sheet:
-    """A pandas, Polars or Arrow table."""
-    import narwhals
-
-    try:
-        table = narwhals.from_native(frame, eager_only=True)
-    except TypeError:
-        kind = type(frame).__name__
-        raise TypeError(f"data must be a path, or a pandas, Polars or Arrow table, and this is a {kind}") from None
-    except narwhals.exceptions.DuplicateError as failure:
-        raise error("header", span, f"the frame has two columns of one name: {failure}") from None
-    header = [str(name) for name in table.columns]
-    columns = {}
-    for name, index in _match(header, wanted, Cell("<frame>"), span).items():
-        series = table[:, index]
-        cells = zip(series.to_list(), series.is_null().to_list(), strict=True)
-        columns[name] = [None if null or value != value else str(value) for value, null in cells]
-    return Sheet("<frame>", header, columns, range(len(table)))
+def filled(row: Row) -> list[bool]:
+    return [bool(cell.strip()) if isinstance(cell, str) else cell is not None for cell in row]
 
 
-def _plain(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split()).lstrip("\ufeff")
+def header_fit(row: Row, wanted: Wanted, width: int) -> int:
+    """How like a header the row is: by the wanted names in it, or by spanning a table of this width."""
+    if wanted is not None:
+        return len(set(map(plain, wanted)).intersection(map(plain, row)))
+    named = filled(row)
+    return any(named) and (2 * sum(named) > width or (sum(named) == width - 1 and not named[0]))
 
 
-def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[int, str]:
-    names = set(map(_plain, wanted))
-
-    def fit(place: tuple[int, str]) -> tuple[int, bool]:
-        line, delimiter = lines[place[0]][: csv.field_size_limit()], place[1]
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        return len(names.intersection(map(_plain, cells))), len(cells) > 1
-
-    return max(product(range(len(lines)), DELIMITERS), key=fit, default=(0, ","))
-
-
-def _numbered(
-    lines: Iterator[str], delimiter: str, above: int, path: Path, span: Span
-) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, each with the line on which it starts."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    line = above + 1
-    try:
-        for cells in reader:
-            if reader.line_num + above > line and cells[-1].count("\n") > 1 and delimiter in cells[-1]:
-                raise csv.Error("a quote is opened and never closed")
-            if any(map(str.strip, cells)):
-                yield line, cells
-            line = above + reader.line_num + 1
-    except csv.Error as failure:
-        raise error("table", span, f"this row cannot be read: {failure}", cell=Cell(str(path), line)) from None
-
-
-def _read_rows(
-    name: str, rows: Iterator[tuple[int, list[str]]], wanted: Collection[str], delimiter: str, span: Span
-) -> Sheet:
-    line, header = next(rows, (0, []))
-    if not header:
-        raise error("table", span, f"{name} is empty", cell=Cell(name))
-    places = _match(header, wanted, Cell(name, line), span)
-    width = max(index for index, cell in enumerate(header) if cell.strip()) + 1
-    columns: dict[str, list[str | None]] = {column: [] for column in places}
-    numbers: list[int] = []
-    cells: list[str] = []
-    for line, cells in rows:
-        if places and (len(cells) < width or any(map(str.strip, cells[len(header) :]))):
-            hint = f"a cell that holds a {delimiter!r} goes in quotes, and a note under the table must be removed"
-            message = f"this row has {len(cells)} cells, and the header has {width}"
-            raise error("table", span, message, hint, Cell(name, line))
-        numbers.append(line)
-        for column, index in places.items():
-            columns[column].append(cells[index])
-    if any(_is_total(cell, columns) for cell in cells):
-        raise error("table", span, "the last row is a total, not an observation", "remove it", Cell(name, line))
-    return Sheet(name, [cell.strip() for cell in header], columns, numbers, delimiter)
-
-
-def _is_total(cell: str, columns: dict[str, list[str | None]]) -> bool:
-    """Whether the cell labels a row of totals, and is not a level that other rows have too."""
-    return _plain(cell).rstrip(":") in _TOTALS and sum(column.count(cell) for column in columns.values()) <= 1
-
-
-def _match(header: list[str], wanted: Collection[str], cell: Cell, span: Span) -> dict[str, int]:
+def match(header: list[str], wanted: Wanted, cell: Cell, span: Span) -> dict[str, int]:
     """Where each wanted column is. Letter case and stray spaces matter only where they tell two columns apart."""
+    titles = [" ".join(unicodedata.normalize("NFC", title).split()) for title in header]
     alike: dict[str, list[int]] = {}
-    for index, title in enumerate(header):
-        alike.setdefault(_plain(title), []).append(index)
+    for index, title in enumerate(titles):
+        alike.setdefault(plain(title), []).append(index)
+    names = dict.fromkeys(filter(plain, titles) if wanted is None else sorted(wanted))
     places = {}
-    for name in wanted:
-        found = alike.get(_plain(name), [])
-        exact = [index for index in found if header[index].strip() == name]
-        found = exact or [index for index in found if header[index].strip() not in wanted]
+    for name in names:
+        found = alike.get(plain(name), [])
+        exact = [index for index in found if header[index] == name] or [each for each in found if titles[each] == name]
+        found = exact or [index for index in found if titles[index] not in names]
         if len(found) > 1:
             raise error("header", span, f"{len(found)} columns are called {name}", "rename all but one", cell)
         if found:
             places[name] = found[0]
     return places
+
+
+def check_cells(cells: int, name: str, span: Span) -> None:
+    if cells > MAX_CELLS:
+        message = f"the columns to be read from {name} have over {MAX_CELLS:,} cells, which is the limit"
+        raise error("limit", span, message, "use a sample of the rows", Cell(name))
+
+
+def check_bytes(size: int, limit: int, name: str, span: Span, verb: str = "takes") -> None:
+    if size > limit:
+        message = f"{name} {verb} {size / 1e6:,.0f} MB; the limit is {limit // 10**6:,} MB"
+        raise error("limit", span, message, "save just the columns that the model reads, as Parquet", Cell(name))
+
+
+def from_rows(name: str, rows: Iterable[tuple[int, Row]], wanted: Wanted, span: Span, delimiter: str = ",") -> Sheet:
+    """The sheet of these numbered rows, of which the first is the header. Empty rows are left out."""
+    rows = ((line, cells) for line, cells in rows if any(filled(cells[:1])) or any(filled(cells)))
+    line, titles = next(rows, (0, []))
+    if not titles:
+        raise error("table", span, f"{name} is empty", cell=Cell(name))
+    header = [spelt(title) or "" for title in titles]
+    places = places_under(header, wanted, Cell(name, line), span)
+    width = max(index for index, title in enumerate(header) if title.strip()) + 1
+    columns = {column: Listed() for column in places}
+    appends = [(columns[column].cells.append, index) for column, index in places.items()]
+    numbers: list[int] = []
+    last: deque[Row] = deque(maxlen=LAST_ROWS)
+    for line, cells in rows if places else ():
+        if len(cells) < width or (len(cells) > len(header) and any(filled(cells[len(header) :]))):
+            hint = f"a cell that holds a {delimiter!r} goes in quotes, and a note under the table must be removed"
+            message = f"this row has {len(cells)} cells, and the header has {width}"
+            raise error("table", span, message, hint, Cell(name, line))
+        numbers.append(line)
+        check_cells(len(numbers) * len(places), name, span)
+        last.append(cells)
+        for append, index in appends:
+            append(cells[index])
+    numbers = numbers if places else [line for line, _ in rows]
+    sheet = Sheet(name, [title.strip() for title in header], columns, np.array(numbers, dtype=np.intp), delimiter)
+    check_last_row(sheet, list(last), span)
+    return sheet
+
+
+def places_under(header: list[str], wanted: Wanted, cell: Cell, span: Span) -> dict[str, int]:
+    """As `match`, for a header that is only a row like the others."""
+    if wanted is None and all(number(title, ".") is not None for title in header if title.strip()):
+        raise error("header", span, "the first row holds numbers and no names", "add a row of column names", cell)
+    return match(header, wanted, cell, span)
+
+
+def check_last_row(sheet: Sheet, last: Sequence[Row], span: Span) -> None:
+    """A row that is no observation would pass for one if only its numbers, or only its empty cells, were read."""
+    if len(last) < 2:
+        return
+    cell = sheet.cell(-1, None)
+    for label in (each for each in last[-1] if isinstance(each, str) and plain(each).rstrip(":") in _TOTALS):
+        if not any(label in row for row in last[:-1]) and not _is_level(label, sheet):
+            raise error("table", span, f'the last row, "{label.strip()}", is not an observation', "remove it", cell)
+    lone = [each for each, present in zip(last[-1], filled(last[-1]), strict=True) if present]
+    is_sentence = (
+        len(lone) == 1 and isinstance(lone[0], str) and number(lone[0], ",") is None and " " in lone[0].strip()
+    )
+    if is_sentence and all(sum(filled(row)) > 1 and lone[0] not in row for row in last[:-1]):
+        raise error("table", span, f'the last row is a note, "{str(lone[0])[:40]}"', "remove it", cell)
+
+
+def _is_level(label: str, sheet: Sheet) -> bool:
+    earlier = (np.flatnonzero(np.isnan(stored.numbers(".")[:-1])) for stored in sheet.columns.values())
+    return any(label in stored.texts(rows)[0] for stored, rows in zip(sheet.columns.values(), earlier, strict=True))
+
+
+def read_file(path: Any, wanted: Wanted, encoding: str | None, span: Span) -> Sheet:
+    return _old(path, wanted, encoding, span)
+
+
+def read_frame(frame: Any, wanted: Wanted, span: Span) -> Sheet:
+    return _old(frame, wanted, None, span)
+
+
+def _old(source: Any, wanted: Wanted, encoding: str | None, span: Span) -> Sheet:
+    from dcgl.data.reading import read_sheet
+    from dcgl.diagnostics import Log
+    from dcgl.model.graph import Data
+
+    return read_sheet(source, wanted, Data(span, encoding=encoding), Log())
+
+
+OTHER_FORMATS = (".xlsx", ".parquet", ".dta")

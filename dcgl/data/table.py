@@ -19,6 +19,7 @@ from dcgl.model.typecheck import NUMBER, Checker
 FEW_LEVELS = 12
 FEW_WHOLE_LEVELS = 32
 MAX_COUNT = 10**12
+TEXT = Domain("text")
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
             with log.catching():
                 expected = known.get(name) or of_distribution(node.distribution)
                 values[name], domains[name] = _read_node(cells, graph, node, expected, counts)
-    numbers = np.asarray(sheet.rows)[cells.rows]
+    numbers = sheet.rows[cells.rows]
     return Table(sheet.name, values, domains, cells.rows, numbers, counts, survey, clusters, set_in)
 
 
@@ -119,7 +120,9 @@ def _computed(cells: Cells, graph: Graph, term: t.Term) -> tuple[Floats, Domain,
     """An expression over columns: its values, its domain, and the rows in which no cell that it reads is missing."""
     read = {each.name: each.span for each in t.walk(term) if isinstance(each, t.Var)}
     as_text = _compared_with_text(term)
-    columns = {name: cells.read(name, span, UNKNOWN, categorical=name in as_text) for name, span in read.items()}
+    columns = {
+        name: cells.read(name, span, TEXT if name in as_text else UNKNOWN, codes=True) for name, span in read.items()
+    }
     domains = {name: of_levels(column.levels) if column.levels else _plain(column) for name, column in columns.items()}
     found = Log()
     domain = Checker(graph, domains, found).domain(term)
@@ -170,7 +173,8 @@ def _weights(cells: Cells, column: t.Var, whole: bool) -> Floats:
 
 
 def _clusters(cells: Cells, column: t.Var) -> Floats:
-    values = replace(cells, log=Log()).read(column.name, column.span, Domain("text")).values
+    values = replace(cells, log=Log()).read(column.name, column.span, TEXT).values
+    values[values == encode("")] = np.nan
     if np.isnan(values).any():
         raise cells.fault(
             "cluster", column.span, int(np.isnan(values).argmax()), column.name, "this row has no cluster"
@@ -179,7 +183,7 @@ def _clusters(cells: Cells, column: t.Var) -> Floats:
 
 
 def _experiments(cells: Cells, graph: Graph, column: t.Var) -> dict[str, np.ndarray]:
-    found = replace(cells, log=Log()).read(column.name, column.span, Domain("text"))
+    found = replace(cells, log=Log()).read(column.name, column.span, TEXT)
     settable = [name for name, node in graph.nodes.items() if not (node.latent or node.formula)]
     set_in: dict[str, np.ndarray] = {}
     for text in found.levels:
@@ -226,8 +230,7 @@ def _domain(node: Node, column: Column, counts: Floats) -> Domain:
             raise error("arguments", node.span, f"the order of the levels of {node.name} is not known", hint)
         return of_levels(column.levels)
     present = ~np.isnan(column.values)
-    distinct, index = np.unique(column.values[present], return_inverse=True)
-    tally = np.bincount(index, counts[present])
+    distinct, tally = _tallied(column.values[present], counts[present])
     if not len(distinct):
         return UNKNOWN
     if node.family in ("Categorical", "Ordinal"):
@@ -242,6 +245,13 @@ def _domain(node: Node, column: Column, counts: Floats) -> Domain:
     spike = None if few and len(distinct) <= FEW_LEVELS else _spike(distinct, tally, whole)
     kind: Kind = "discrete" if whole or few else "continuous" if spike is None else "mixed"
     return Domain(kind, tuple(distinct.tolist()) if few else (), spike=spike)
+
+
+def _tallied(values: Floats, counts: Floats) -> tuple[Floats, np.ndarray]:
+    if (counts == 1).all():  # sorting the values is several times quicker than sorting their places
+        return np.unique(values, return_counts=True)
+    distinct, index = np.unique(values, return_inverse=True)
+    return distinct, np.bincount(index, counts)
 
 
 def _spike(distinct: Floats, tally: np.ndarray, whole: bool) -> float | None:

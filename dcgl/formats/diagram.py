@@ -24,12 +24,13 @@ class Diagram:
     def of(cls, graph: Graph, order: Iterable[str] = (), queries: Iterable[Query] = ()) -> "Diagram":
         """The nodes come in `order`. The first query about the effect of one node gives the exposure and outcomes."""
         nodes = tuple(name for name in dict.fromkeys([*order, *graph.nodes]) if name in graph.nodes)
+        places = {name: place for place, name in enumerate(nodes)}
         groups = tuple(dict.fromkeys(graph.confounders))
         diagram = cls(
             nodes,
-            tuple((parent, name) for name in nodes for parent in graph.nodes[name].parents),
+            tuple(sorted(graph.arrows, key=lambda arrow: places[arrow[1]])),
             tuple((group[0], group[1]) for group in groups if len(group) == 2),
-            tuple(getattr(graph, "undirected", ())),
+            graph.undirected,
             frozenset(name for name in nodes if graph.nodes[name].latent),
             *_roles(queries),
         )

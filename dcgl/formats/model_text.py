@@ -6,8 +6,7 @@ from graphlib import TopologicalSorter
 from dcgl.formats.diagram import Diagram, fresh
 from dcgl.model.domains import UNKNOWN, Domain
 from dcgl.model.printer import show_level, show_name
-
-WIDTH = 100
+from dcgl.syntax.formatter import format_text
 
 
 def written(name: str) -> str:
@@ -16,14 +15,7 @@ def written(name: str) -> str:
 
 
 def listing(head: str, names: Iterable[str]) -> str:
-    """A statement that ends in a list of names, folded if it is long."""
-    lines = [head]
-    for index, name in enumerate(map(written, names)):
-        lines[-1] += "," if index else ""
-        if index and len(lines[-1]) + len(name) >= WIDTH:
-            lines.append("   ")
-        lines[-1] += f" {name}"
-    return "\n".join(lines)
+    return f"{head} {', '.join(map(written, names))}"
 
 
 def statements(diagram: Diagram) -> str:
@@ -40,7 +32,7 @@ def statements(diagram: Diagram) -> str:
     lines += [listing(f"{kinds[name]} {written(name)} <-", parents[name]) for name in children]
     lines += [f"confounder {written(a)} <-> {written(b)}" for a, b in diagram.bidirected]
     lines += [f"edge {written(a)} -- {written(b)}" for a, b in diagram.undirected]
-    return "".join(f"{line}\n" for line in lines)
+    return format_text("".join(f"{line}\n" for line in lines))
 
 
 def effect_queries(diagram: Diagram, domains: Mapping[str, Domain]) -> str:

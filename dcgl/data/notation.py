@@ -1,0 +1,46 @@
+"""Numbers as people spell them."""
+
+import re
+from collections.abc import Iterable
+from math import isfinite
+
+_SPACING = str.maketrans({"−": "-", "–": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "’": " ", "'": " "})
+_AMOUNT = r"[-+]?[\d., ]*\d"
+_WITH_UNIT = re.compile(rf"[-+(]?\s*([$€£¥₹]\s*{_AMOUNT}|[A-Z]{{3}} {_AMOUNT}|{_AMOUNT}\s*([$€£¥₹%]| [A-Z]{{3}}))\)?")
+
+
+def _notation(decimal: str, group: str) -> re.Pattern[str]:
+    whole = rf"[0-9]+|[1-9][0-9]{{0,2}}([{group} ][0-9]{{3}})+|[1-9][0-9]?([{group}][0-9]{{2}})+[{group}][0-9]{{3}}"
+    return re.compile(rf"[-+]?(({whole})([{decimal}][0-9]*)?|[{decimal}][0-9]+)([eE][-+]?[0-9]+)?")
+
+
+_NOTATIONS = {".": _notation(".", ","), ",": _notation(",", ".")}
+
+
+def number(text: str, mark: str) -> float | None:
+    """The finite number that the text spells, with this decimal mark."""
+    if mark == "." and "_" not in text:
+        try:
+            return found if isfinite(found := float(text)) else None
+        except ValueError:
+            pass
+    text = text.translate(_SPACING).strip()
+    if not _NOTATIONS[mark].fullmatch(text):
+        return None
+    found = float(text.replace(" ", "").replace(".,".replace(mark, ""), "").replace(",", "."))
+    return found if isfinite(found) else None
+
+
+def decimal_mark(texts: Iterable[str | None]) -> str | None:
+    """The mark that most of these cells need in order to be numbers. None if no cell needs one."""
+    votes = {".": 0, ",": 0}
+    for text in texts:
+        if text and ("." in text or "," in text):
+            plain = text.translate(_SPACING).strip()
+            marks = [mark for mark, notation in _NOTATIONS.items() if notation.fullmatch(plain)]
+            votes[marks[0] if marks else "."] += len(marks) == 1
+    return max(votes, key=votes.__getitem__) if any(votes.values()) else None
+
+
+def has_unit(text: str) -> bool:
+    return bool(_WITH_UNIT.fullmatch(text.translate(_SPACING)))

@@ -1,0 +1,58 @@
+"""A path or a frame as a sheet. Each format's library is imported only when a table needs it."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from dcgl.data.delimited import read_text
+from dcgl.data.sheet import MAX_BYTES, Sheet, Wanted, check_bytes
+from dcgl.diagnostics import Cell, Log, error
+from dcgl.model.graph import Data
+
+WORKBOOKS = (".xlsx", ".xlsm")
+PARQUET = (".parquet", ".pq")
+FOREIGN = (
+    ".xls", ".xlsb", ".ods", ".numbers", ".sav", ".sas7bdat", ".rds", ".rdata", ".feather", ".arrow", ".json", ".jsonl",
+    ".npy", ".npz", ".pkl", ".gz", ".bz2", ".xz", ".zip",
+)  # fmt: skip
+"""What would be misread if it were taken for delimited text, as any other suffix is."""
+FORMATS = "CSV, TSV, xlsx, Parquet and Stata"
+
+
+def read_sheet(source: Any, wanted: Wanted, data: Data, log: Log) -> Sheet:
+    """`data` gives the sheet of a workbook, the encoding of a text file, and the place in the model to blame."""
+    if not isinstance(source, str | PathLike):
+        from dcgl.data.typed import read_frame
+
+        return read_frame(source, wanted, data.span)
+    path = Path(source)
+    try:
+        return _read_file(path, wanted, data, log)
+    except (OSError, ValueError) as failure:
+        relative = "a path in a model is relative to the model's file; --data names another table"
+        hint = relative if path == data.path and data.span.text and isinstance(failure, FileNotFoundError) else None
+        reason = getattr(failure, "strerror", None) or failure
+        raise error("file", data.span, f"cannot read {path}: {reason}", hint, Cell(str(path))) from None
+
+
+def _read_file(path: Path, wanted: Wanted, data: Data, log: Log) -> Sheet:
+    suffix, size = path.suffix.lower(), path.stat().st_size
+    if suffix in FOREIGN:
+        message = f"{path} is a {suffix} file, and dcgl reads {FORMATS} files"
+        raise error("format", data.span, message, "unpack it, or save it as one of those", Cell(str(path)))
+    if suffix in WORKBOOKS:
+        from dcgl.data.workbook import read_workbook
+
+        return read_workbook(path, wanted, data.sheet, data.span, log)
+    if data.sheet is not None and path == data.path:
+        raise error("sheet", data.span, f"{path} is not a workbook, so it has no sheets", "remove the `sheet` clause")
+    if suffix in PARQUET:
+        from dcgl.data.typed import read_parquet
+
+        return read_parquet(path, wanted, data.span)
+    check_bytes(size, MAX_BYTES, str(path), data.span)
+    if suffix == ".dta":
+        from dcgl.data.typed import read_stata
+
+        return read_stata(path, wanted, data.span)
+    return read_text(path, wanted, data.encoding, data.span)

@@ -1,0 +1,147 @@
+"""A table with no model: every column that could be a node, typed by its cells."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dcgl.data.cells import MISSING, Cells
+from dcgl.data.notation import number
+from dcgl.data.reading import read_sheet
+from dcgl.data.sheet import Sheet, match
+from dcgl.data.table import FEW_WHOLE_LEVELS, Table, read_table
+from dcgl.diagnostics import Cell, DcglError, Log, Source, Span, error, listed, nearest
+from dcgl.formats.model_text import written
+from dcgl.model import terms as t
+from dcgl.model.domains import UNKNOWN
+from dcgl.model.graph import Data, Graph, Node
+from dcgl.model.options import Options
+from dcgl.model.printer import show_level
+
+MANY_LEVELS = 100
+OTHER_MARKS = {"n/a", "#n/a", "n.a.", "na", "nan", "null", "none", "missing", "unknown", "?", ".", "-", "--", "–", "—"}
+"""Words that stand for a missing cell if they stand among numbers."""
+
+_IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id|id[\W_].*|seqn|unnamed: \d+|__index_level_\d+__)|.*[a-z](Id|ID)")
+_COUNTER = re.compile(r"(?i)index|idx|rows?|row.?(names?|number|no)|obs|nr|no\.?|#|instant|\.\.\.1|level_0")
+
+
+@dataclass(frozen=True)
+class Whole:
+    table: Table
+    data: Data
+    """The clauses under which a model reads the same table."""
+    skipped: dict[str, str]
+    """Why each column that is no node is left out."""
+
+    def statement(self, model: Path | None) -> str:
+        return data_statement(self.data, model)
+
+
+def data_statement(data: Data, model: Path | None) -> str:
+    """The `data` statement of a model that is saved at this path, or in the working directory."""
+    path = data.path or Path("data.csv")
+    with suppress(ValueError):  # on another drive
+        path = Path(os.path.relpath(path.resolve(), (model.resolve().parent if model else Path.cwd())))
+    texts = {"sheet": data.sheet, "encoding": data.encoding}
+    columns = {"weight": data.weight, "regime": data.regime}
+    clauses = [f"{clause} {show_level(text)}" for clause, text in texts.items() if text]
+    clauses += [f"{clause} {written(column.name)}" for clause, column in columns.items() if column]
+    clauses += [f"missing [{', '.join(map(show_level, data.missing))}]"] if data.missing else []
+    return " ".join(["data", show_level(path.as_posix()), *clauses])
+
+
+def read_whole(
+    source: Any,
+    log: Log,
+    regime: str | None = None,
+    weight: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+) -> Whole:
+    """A path or a frame. Each column that is left out gets a warning."""
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    span = Span(Source(str(path or "<frame>"), ""))
+    data = Data(span, path, sheet=sheet, encoding=encoding)
+    found = read_sheet(source, None, data, log)
+    data = replace(
+        data,
+        sheet=found.tab,
+        regime=_column(found, regime, span),
+        weight=_column(found, weight, span),
+        missing=_marks(found, span, log),
+    )
+    cells = Cells(found, np.arange(len(found.rows)), data.missing, Log())
+    names = [name for name in found.columns if name not in [each.name for each in (data.regime, data.weight) if each]]
+    skipped = {name: reason for name in names if len(found.rows) and (reason := _objection(cells, name, span))}
+    for name, reason in skipped.items():
+        log.warn("column-left-out", span, f"{name} is left out: {reason}", cell=Cell(found.name, column=name))
+    if unnamed := [str(place) for place, title in enumerate(found.header, 1) if not title][:1]:
+        log.warn("column-left-out", span, f"column {unnamed[0]} is left out: it has no name", cell=Cell(found.name))
+    nodes = {name: Node(name, span) for name in names if name not in skipped}
+    if not nodes:
+        reasons = listed((f"{name}: {reason}" for name, reason in skipped.items()), 3)
+        raise error("no-nodes", span, f"no column of {found.name} can be a node", reasons or None, Cell(found.name))
+    table = read_table(found, Graph(span.source, nodes, (), {}, data, Options()), data, set(nodes), log, {})
+    log.stop_if_failed()
+    return Whole(table, data, skipped)
+
+
+def _column(sheet: Sheet, name: str | None, span: Span) -> t.Var | None:
+    if name is None:
+        return None
+    columns = list(sheet.columns)
+    if not (places := match(columns, [name], Cell(sheet.name), span)):
+        hint = nearest(name, columns) or f"its columns are {listed(columns)}"
+        raise error("unknown-column", span, f"{sheet.name} has no column called {name}", hint, Cell(sheet.name))
+    return t.Var(columns[places[name]], span=span)
+
+
+def _marks(sheet: Sheet, span: Span, log: Log) -> tuple[str, ...] | None:
+    """A `missing` list, if columns of numbers use other marks than the usual, and no column has those as levels."""
+    among_numbers: set[str] = set()
+    as_levels: set[str] = set()
+    usual: set[str] = {""}
+    for name, stored in sheet.columns.items():
+        mark = sheet.decimal_mark(name)
+        unread = np.flatnonzero(np.isnan(stored.numbers(mark)))
+        texts = {text.strip() for text in stored.texts(unread)[0] if text is not None}
+        usual |= texts.intersection(MISSING)
+        words = {text for text in texts.difference(MISSING) if number(text, mark or ".") is None}
+        has_numbers = len(unread) < len(sheet.rows) or texts.difference(MISSING, words)
+        numeric = has_numbers and all(word.casefold() in OTHER_MARKS for word in words)
+        (among_numbers if numeric else as_levels).update(words)
+    if not (marks := sorted(among_numbers - as_levels)):
+        return None
+    message = f"among numbers, {listed(map(show_level, marks))} is taken for a missing cell"
+    log.warn("missing-marks", span, message, cell=Cell(sheet.name))
+    return (*sorted(usual), *marks)
+
+
+def _objection(cells: Cells, name: str, span: Span) -> str | None:
+    """Why the column makes no node."""
+    if "`" in name:
+        return "its name holds a backtick"
+    try:
+        column = cells.read(name, span, UNKNOWN)
+    except DcglError as failure:
+        (found,) = failure.diagnostics
+        if found.code == "ambiguous-number":
+            raise
+        row = f" (row {found.cell.row})" if found.cell and found.code == "not-a-number" else ""
+        return f"it{found.message.removeprefix(name)}{row}"
+    present = column.values[~np.isnan(column.values)]
+    if not len(present) or (present == present[0]).all():
+        return "it has one value only" if len(present) else "it is empty"
+    if len(column.levels) > MANY_LEVELS:
+        return f'it has {len(column.levels):,} different texts, such as "{column.levels[0][:40]}"'
+    whole = bool((present == np.round(present)).all())
+    if whole and _IDENTIFIER.fullmatch(name) and len(np.unique(present)) > min(FEW_WHOLE_LEVELS, len(present) - 1):
+        return "it is an identifier"
+    if whole and _COUNTER.fullmatch(name) and (np.diff(present) > 0).all():
+        return "it numbers the rows"
+    return None
