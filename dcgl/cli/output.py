@@ -1,7 +1,6 @@
 """Where the commands' results go: answers to standard output, progress and diagnostics to standard error."""
 
 import csv
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from dcgl.model.terms import Level
 from dcgl.report.as_json import dumps
 from dcgl.report.summary import Report
 from dcgl.report.terminal import plain, print_answer, print_diagnostics, print_report
+from dcgl.store.files import replacing
 
 _FORMULA = re.compile(r"[-+=@]")
 
@@ -70,32 +70,33 @@ def writing(path: Path | None) -> Iterator[TextIO]:
         yield sys.stdout
         sys.stdout.flush()
         return
-    try:
-        with _replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-            yield file
-    except OSError as failure:
-        raise click.ClickException(f"cannot write {path}: {failure.strerror}") from None
+    with _draft(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        yield file
+
+
+def write_bytes(content: bytes, path: Path) -> None:
+    with _draft(path) as draft:
+        draft.write_bytes(content)
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A draft that takes the file's place if the block ends well. A pipe or a device is written to as it is."""
-    if path.exists() and not path.is_file():
-        yield path
-        return
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
+def _draft(path: Path) -> Iterator[Path]:
+    with failing_to_write(path), replacing(path) as draft:
         yield draft
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def failing_to_write(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as failure:
+        raise click.ClickException(f"cannot write {path}: {failure.strerror}") from None
 
 
 def _write_csv(columns: dict[str, list[Level]], file: TextIO, delimiter: str) -> None:
     writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
     writer.writerow(map(_as_text, columns))
-    cells = [map(_as_text, column) if isinstance(column[0], str) else column for column in columns.values()]
+    cells = [map(_as_text, column) if str in map(type, column) else column for column in columns.values()]
     writer.writerows(zip(*cells, strict=True))
 
 

@@ -7,12 +7,16 @@ from dcgl.diagnostics import Diagnostic
 from dcgl.identify.verdict import Judgement, Verdict
 from dcgl.model.graph import Query
 from dcgl.model.terms import Level
-from dcgl.planner.captions import Caption
+from dcgl.planner.caption import Caption
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 Interval = tuple[float, float]
+
+_COLUMNS = ("value", "low", "high", "lower_bound", "upper_bound", "mc_error", "flags")
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,8 @@ class Answer:
         diagnostics: tuple[Diagnostic, ...] = (),
     ) -> "Answer":
         verdict, reason, assumptions = judgement.verdict, judgement.reason, judgement.assumptions
-        return cls(query.name, verdict, reason, assumptions, method, level, results, judgement.hint, diagnostics)
+        hint, culprit = judgement.hint, judgement.culprit
+        return cls(query.name, verdict, reason, assumptions, method, level, results, hint, diagnostics, culprit)
 
     @property
     def value(self) -> Any:
@@ -84,33 +89,60 @@ class Answer:
         """The flags of all its results."""
         return tuple(dict.fromkeys(flag for result in self.results for flag in result.flags))
 
-    def to_frame(self) -> "pandas.DataFrame":
+    def columns(self) -> dict[str, list[Any]]:
         """A row for each point of the sweep, or for each draw of a sample. Sweep variables come first."""
+        results, own = self.results, {}
+        if results and results[0].samples is not None:
+            tables = [result.samples or {} for result in results]
+            own = {label: [draw for table in tables for draw in table[label]] for label in tables[0]}
+            repeats = len(next(iter(tables[0].values())))
+        else:
+            rows = [
+                (
+                    it.value,
+                    *(it.interval or (None, None)),
+                    *(it.bounds or (None, None)),
+                    it.mc_error,
+                    " ".join(it.flags),
+                )
+                for it in results
+            ]
+            own, repeats = {name: [row[index] for row in rows] for index, name in enumerate(_COLUMNS)}, 1
+        swept = {
+            f"for {name}" if name in own else name: [result.at[name] for result in results for _ in range(repeats)]
+            for name in (results[0].at if results else ())
+        }
+        return swept | own
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """Its `columns` as a pandas frame."""
         import pandas
 
-        columns = ["value", "low", "high", "lower_bound", "upper_bound", "mc_error", "flags"]
-        rows: list[tuple[Any, ...]] = []
-        for result in self.results:
-            at = tuple(result.at.values())
-            if result.samples is None:
-                rows.append(
-                    (
-                        *at,
-                        result.value,
-                        *(result.interval or (None, None)),
-                        *(result.bounds or (None, None)),
-                        result.mc_error,
-                        " ".join(result.flags),
-                    )
-                )
-            else:
-                columns = list(result.samples)
-                rows += [at + draw for draw in zip(*result.samples.values(), strict=True)]
-        return pandas.DataFrame(rows, columns=[*(self.results[0].at if self.results else ()), *columns])
+        return pandas.DataFrame(self.columns())
 
-    def plot(self) -> None:
-        raise NotImplementedError("plots are not supported yet; to_frame() gives the numbers to draw")
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """A matplotlib figure that suits the shape of the results. Given `ax`, it is drawn there."""
+        from dcgl.report.plots import plot
+
+        return plot(self, ax)
+
+    def __str__(self) -> str:
+        from dcgl.report.terminal import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return Answers({self.name: self})._repr_html_()
 
     def _each(self, name: str) -> Any:
         values = [getattr(result, name) for result in self.results]
         return None if not values else values if self.results[0].at else values[0]
+
+
+class Answers(dict[str, Answer]):
+    """Answers by name, which a notebook shows."""
+
+    def _repr_html_(self) -> str:
+        from dcgl.report.page import answers_html
+
+        return answers_html(self.values())

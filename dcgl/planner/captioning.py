@@ -1,6 +1,5 @@
-"""What a plot of an answer shows besides its numbers. These are plain values, so that an answer can be stored."""
+"""A query's caption, from its terms and the data."""
 
-from dataclasses import dataclass, field
 from math import ceil
 from typing import Literal
 
@@ -10,39 +9,7 @@ from dcgl.data.study import Study
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode
 from dcgl.model.graph import Query
-
-MAX_PANELS = 12
-MAX_BINS = 40
-_TAIL = 0.002
-
-
-@dataclass(frozen=True)
-class Axis:
-    """A sweep variable."""
-
-    label: str
-    kind: Literal["number", "level", "row"]
-
-
-@dataclass(frozen=True)
-class Histogram:
-    """A column of the data: the density in bins of one `width` around `at`, or with no width, each level's share."""
-
-    at: tuple[t.Level, ...]
-    heights: tuple[float, ...]
-    width: float | None = None
-
-
-@dataclass(frozen=True)
-class Caption:
-    quantity: str
-    """The query's expression, as it was written."""
-    sweeps: str = ""
-    axes: dict[str, Axis] = field(default_factory=dict)
-    histograms: dict[str, Histogram] = field(default_factory=dict)
-    """By the sweep variable of a density, or the label of a column of draws."""
-    no_effect: float | None = None
-    """0 for a difference and 1 for a ratio."""
+from dcgl.planner.caption import MAX_BINS, MAX_PANELS, TAIL, Axis, Caption, Histogram
 
 
 def caption_of(query: Query, study: Study) -> Caption:
@@ -109,8 +76,10 @@ def _no_effect(term: t.Term) -> float | None:
     match _bare(term):
         case t.Op("sub", (left, right)) if not (isinstance(left, t.Const) or isinstance(right, t.Const)):
             return 0.0
-        case t.Op("div", (left, right)) if not isinstance(right, t.Const):
-            return 0.0 if _no_effect(left) == 0 else 1.0
+        case t.Op("div", (left, _)) if _no_effect(left) == 0:
+            return 0.0
+        case t.Op("div", (left, right)) if t.names_in(left, ()) == t.names_in(right, ()) != ():
+            return 1.0
         case t.Measure("E", (arg,)) if _no_effect(arg) == 0:
             return 0.0
     return None
@@ -129,7 +98,7 @@ def _histogram(node: str, study: Study) -> Histogram | None:
     if domain.levels:
         levels, which = np.unique(values, return_inverse=True)
         return Histogram(tuple(decode(levels)), tuple(np.bincount(which, weights).tolist()))
-    low, high = np.quantile(values, [_TAIL, 1 - _TAIL], weights=weights, method="inverted_cdf")
+    low, high = np.quantile(values, [TAIL, 1 - TAIL], weights=weights, method="inverted_cdf")
     bins = min(MAX_BINS, ceil(table.counts[kept].sum() ** 0.5))
     width = (high - low) / bins or 1.0
     if (values == values.round()).all():

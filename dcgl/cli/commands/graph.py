@@ -1,0 +1,63 @@
+"""`dcgl graph`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from dcgl.api import Checked
+from dcgl.cli.output import console, write_bytes, writing
+from dcgl.cli.pictures import quiet_fonts
+from dcgl.cli.shared import FILE, data_option, model_argument, reporting
+from dcgl.diagnostics import Log, listed
+from dcgl.formats.export import WRITERS
+from dcgl.model.build import Program, build
+from dcgl.model.files import read_source
+from dcgl.planner.answer import Answer
+from dcgl.report.drawing import PICTURES, blamed, diagram_of, picture, styled_dot
+from dcgl.report.terminal import plain, print_answer
+
+_SUFFIXES = listed([*PICTURES, *WRITERS])
+
+
+@click.command()
+@model_argument
+@click.option("-o", "--output", type=FILE, metavar="FILE", help=f"One of {_SUFFIXES}. By default, DOT is printed.")
+@data_option
+@click.option(
+    "-q", "--query", "asked", multiple=True, metavar="EXPR", help="A query, or the name of one, in place of them all."
+)
+@click.option("--plain", "is_plain", is_flag=True, help="Highlight nothing, and read no data.")
+def graph(model: Path, output: Path | None, data: Path | None, asked: tuple[str, ...], is_plain: bool) -> None:
+    """Draw or export the graph. What makes a query refused is red."""
+    suffix = output.suffix.lower() if output else ".dot"
+    if suffix not in (*PICTURES, *WRITERS):
+        raise click.BadParameter(f"its name must end in one of {_SUFFIXES}", param_hint="-o")
+    is_dot = WRITERS.get(suffix) is WRITERS[".dot"]
+    with reporting(as_json=False):
+        log = Log()
+        program = build(read_source(model), log)
+        log.stop_if_failed()
+        highlights = not is_plain and (is_dot or suffix in PICTURES) and bool(asked or data or program.queries)
+        answers = blamed(_verdicts(program, data, asked)) if highlights else []
+        if output and suffix in PICTURES:
+            with quiet_fonts():
+                content = picture(program, suffix[1:], answers)
+            write_bytes(content, output)
+        else:
+            with writing(output) as file:
+                file.write(styled_dot(program, answers) if is_dot else WRITERS[suffix](diagram_of(program)))
+    for answer in answers:
+        print_answer(answer, console(stderr=True))
+
+
+def _verdicts(program: Program, data: Path | None, asked: tuple[str, ...]) -> list[Answer]:
+    """A graph is often drawn before there is a table, so a model's own file need not exist."""
+    clause = program.graph.data
+    if data is None and clause and clause.path and not clause.path.exists():
+        console(stderr=True).print(plain(f"{clause.path} is not there, so the verdicts come from the graph alone"))
+        program = replace(program, graph=replace(program.graph, data=replace(clause, path=None)))
+    names = {query.name for query in program.queries}
+    if asked and set(asked) <= names:
+        return [each for each in Checked.of(program, data, None, Log()).report().answers if each.name in asked]
+    return Checked.of(program, data, asked or None, Log()).report().answers

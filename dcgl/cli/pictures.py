@@ -1,0 +1,112 @@
+"""The files that `run` and `graph` write: tables, plots, pictures of the graph and the report."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from dcgl.cli.output import failing_to_write, write_bytes, write_table
+from dcgl.model import terms as t
+from dcgl.planner.answer import Answer
+from dcgl.report.summary import Report
+
+if TYPE_CHECKING:
+    from dcgl.model.build import Program
+
+_DEVICES = re.compile(r"con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE)
+"""Names that Windows keeps for itself, whatever the suffix."""
+
+
+def _checked_page(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+    """A slip here could replace the model or its table, and would show only after the fit."""
+    if path and path.suffix.lower() not in (".html", ".htm"):
+        raise click.BadParameter("the report is a page, so its name must end in .html")
+    return path
+
+
+out_option = click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Write each answer here, as a CSV table and a plot.",
+)
+report_option = click.option(
+    "--report",
+    "page",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE.html",
+    callback=_checked_page,
+    help="Write one page with the model, its graph and the answers.",
+)
+
+
+def write_pictures(report: Report, program: "Program", data: Path | None, out: Path | None, page: Path | None) -> None:
+    """`data` is the table that was given in place of the model's."""
+    if out:
+        _write_answers(report.answers, out, _tables_read(program, data))
+    if page:
+        from dcgl.report.page import page as html
+
+        with quiet_fonts():
+            text = html(report, program)
+        write_bytes(text.encode(), page)
+
+
+def _tables_read(program: "Program", data: Path | None) -> list[Path]:
+    terms = (each for query in program.every_query for root in (query.term, *query.sweeps) for each in t.walk(root))
+    paths = [
+        data,
+        program.graph.data and program.graph.data.path,
+        *(it.path for it in terms if isinstance(it, t.RowsOf)),
+    ]
+    return [path for path in paths if path and path.exists()]
+
+
+def _write_answers(answers: list[Answer], folder: Path, kept: list[Path]) -> None:
+    """An answer that has no numbers gets a plot that says so and an empty table, if an earlier run left it files."""
+    from dcgl.report.plots import image, plot
+
+    def is_kept(stem: str) -> bool:
+        table = folder / f"{stem}.csv"
+        return table.exists() and any(map(table.samefile, kept))
+
+    with failing_to_write(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    for answer, name in zip(answers, file_names(answer.name for answer in answers), strict=True):
+        stem = f"{name}.answer" if is_kept(name) else name
+        if answer.results or (folder / f"{stem}.csv").exists():
+            figure = plot(answer)
+            for kind in ("svg", "png"):
+                write_bytes(image(figure, kind), folder / f"{stem}.{kind}")
+            write_table(answer.columns(), folder / f"{stem}.csv")
+
+
+def file_names(names: Iterable[str]) -> Iterator[str]:
+    """For each name a different one that any file system takes, even one that ignores case."""
+    taken: set[str] = set()
+    for name in names:
+        stem = re.sub(r"[^\w-]+", "_", unicodedata.normalize("NFC", name))[:50].lstrip("-") or "_"
+        stem = found = f"{stem}_" if _DEVICES.fullmatch(stem) else stem
+        number = 1
+        while found.casefold() in taken:
+            found = f"{stem}-{(number := number + 1)}"
+        taken.add(found.casefold())
+        yield found
+
+
+@contextmanager
+def quiet_fonts() -> Iterator[None]:
+    """Graphviz's own copy of fontconfig complains, past Python, of a system's newer settings."""
+    original = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)

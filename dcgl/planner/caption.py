@@ -1,0 +1,40 @@
+"""What a plot of an answer shows besides its numbers. These are plain values, so that an answer can be stored."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dcgl.model.terms import Level
+
+MAX_PANELS = 12
+MAX_BINS = 40
+TAIL = 0.002
+"""The share at each end of a distribution that gets no bin, so that a wild value cannot squeeze all the others."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A sweep variable."""
+
+    label: str
+    kind: Literal["number", "level", "row"]
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """A column of the data: the density in bins of one `width` around `at`, or with no width, each level's share."""
+
+    at: tuple[Level, ...]
+    heights: tuple[float, ...]
+    width: float | None = None
+
+
+@dataclass(frozen=True)
+class Caption:
+    quantity: str
+    """The query's expression, as it was written."""
+    sweeps: str = ""
+    axes: dict[str, Axis] = field(default_factory=dict)
+    histograms: dict[str, Histogram] = field(default_factory=dict)
+    """By the sweep variable of a density, or the label of a column of draws."""
+    no_effect: float | None = None
+    """0 for a difference and 1 for a ratio."""

@@ -1,0 +1,90 @@
+"""The marks that plots share. An interval is a plain line or band; bounds are hatched, and have no centre."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+
+from dcgl.data.cells import Floats
+from dcgl.planner.caption import Histogram
+from dcgl.report.plots.points import Points
+from dcgl.report.plots.style import AMBER, BLUE, BOUNDS, FLAGGED, GREY, Key, text
+
+_MARGIN = 0.06
+_DATA: dict[str, Any] = {"color": "#d5d8dd", "linewidth": 0, "zorder": 0.6}
+
+
+def extent(points: Points, also: float | None = None) -> tuple[float, float]:
+    """The range of the value axis. An end that is infinite is drawn up to its edge, far from all else."""
+    numbers = np.append(points.numbers, [] if also is None else also)
+    low, high = (numbers.min(), numbers.max()) if len(numbers) else (0.0, 0.0)
+    span = high - low if high - low > 1e-9 * abs(high) else abs(high) or 1.0
+    endless = np.isinf(np.hstack([points.interval, points.bounds])).any(1)
+    return low - span * (0.4 if endless[0] else _MARGIN), high + span * (0.4 if endless[1] else _MARGIN)
+
+
+def interval_label(points: Points) -> str:
+    around = " around the bounds" if points.answer.verdict == "bounded" else ""
+    return f"{points.answer.level * 100:g}% interval{around}"
+
+
+def note_bounds(points: Points, key: Key) -> None:
+    alone = points.answer.verdict == "bounded"
+    key.add("bounds: it may be anywhere in here" if alone else "bounds without the assumptions", Patch(**BOUNDS))
+
+
+def flags_label(points: Points) -> str:
+    counts, total = Counter(flag for each in points.answer.results for flag in each.flags), len(points.answer.results)
+    shares = (f"{flag} ({count:,} of {total:,})" if total > 1 else flag for flag, count in counts.items())
+    return f"flagged {', '.join(shares)}"
+
+
+def mark_flagged(axes: Axes, x: Floats, y: Floats, points: Points, key: Key, **style: Any) -> None:
+    if points.flagged.any():
+        (marks,) = axes.plot(x[points.flagged], y[points.flagged], **FLAGGED | style)
+        key.add(flags_label(points), marks)
+
+
+def band(axes: Axes, x: Floats, points: Points, limits: tuple[float, float], key: Key, colour: Any = None) -> None:
+    """The values as a line, with their interval and their bounds. `colour` sets one series apart from others."""
+    interval, bounds = points.interval.clip(*limits), points.bounds.clip(*limits)
+    dense = len(points) > 2000
+    if not np.isnan(bounds).all():
+        own = {"edgecolor": colour, "facecolor": "none"} if colour else {}
+        axes.fill_between(x, *bounds, **BOUNDS | own, rasterized=dense, zorder=1)
+        note_bounds(points, key)
+    if not np.isnan(interval).all():
+        if points.answer.verdict == "bounded":
+            lines = axes.plot(x, interval.T, color=colour or AMBER, linewidth=0.8, linestyle=":")
+            key.add(interval_label(points), lines[0])
+        else:
+            axes.fill_between(x, *interval, color=colour or BLUE, alpha=0.2, linewidth=0, rasterized=dense)
+            key.add(interval_label(points), Patch(color=GREY if colour else BLUE, alpha=0.25, linewidth=0))
+    marker, style = "o" if len(points) <= 12 or points.choices else "", "" if points.choices else "-"
+    axes.plot(x, points.value, color=colour or BLUE, linewidth=1.6, linestyle=style, marker=marker, markersize=3.5)
+    mark_flagged(axes, x, np.where(np.isnan(points.value), bounds[0], points.value), points, key)
+
+
+def value_axis(axes: Axes, points: Points, limits: tuple[float, float], upright: bool = True) -> None:
+    """Sets up the axis that the values are read on, with a line at no effect."""
+    axis, null = axes.yaxis if upright else axes.xaxis, points.caption.no_effect
+    (axes.set_ylim if upright else axes.set_xlim)(*limits)
+    axis.set_label_text(text(points.caption.quantity, 42 if upright else 70, 3))
+    axis.grid(True)
+    if points.choices:
+        axis.set_ticks(range(len(points.choices)), [text(each, 20) for each in points.choices])
+        (axes.set_ylim if upright else axes.set_xlim)(-0.5, len(points.choices) - 0.5)
+    elif null is not None and limits[0] < null < limits[1]:
+        (axes.axhline if upright else axes.axvline)(null, color=GREY, linewidth=0.8, linestyle="--", zorder=1.5)
+
+
+def data_bars(axes: Axes, histogram: Histogram, key: Key, at: Floats | None = None) -> None:
+    """The data's own distribution, behind all else. `at` are the places of levels that are not numbers."""
+    x = np.array(histogram.at, dtype=float) if at is None else at
+    if histogram.width:
+        axes.stairs(histogram.heights, np.append(x, x[-1] + histogram.width) - histogram.width / 2, fill=True, **_DATA)
+    else:
+        axes.bar(x, histogram.heights, 0.9 * min(np.diff(np.sort(x)), default=1.0), **_DATA)
+    key.add("all the data", Patch(**_DATA))

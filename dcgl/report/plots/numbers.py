@@ -1,0 +1,157 @@
+"""A panel for each shape of numeric result. Each takes the sweep variables that vary within it."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.colors import CenteredNorm, Normalize
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from dcgl.data.cells import Floats
+from dcgl.planner.answer import Result
+from dcgl.report.plots.marks import band, data_bars, extent, interval_label, mark_flagged, note_bounds, value_axis
+from dcgl.report.plots.points import Points, spaced
+from dcgl.report.plots.style import AMBER, BLUE, BOUNDS, INK, RED, Key, colours, text
+from dcgl.report.tables import numbers_of, show_cell
+
+MAX_RANKS = 600
+MAX_STRANDS = 150
+
+
+def forest(axes: Axes, points: Points, whole: Points, names: list[str], key: Key) -> None:
+    """A line for each result, with its numbers at the right. `whole` is all that shares the scale."""
+    limits, y = extent(whole, points.caption.no_effect), np.arange(len(points), dtype=float)
+    bounded = points.answer.verdict == "bounded"
+    interval, bounds = points.interval.clip(*limits), points.bounds.clip(*limits)
+    if not np.isnan(bounds).all():
+        axes.barh(y, bounds[1] - bounds[0], 0.5, bounds[0], **BOUNDS, zorder=2.2 if bounded else 1)
+        note_bounds(points, key)
+    if not np.isnan(interval).all():
+        style: dict[str, Any] = {"color": AMBER, "linestyle": ":"} if bounded else {"color": BLUE}
+        axes.hlines(y, *interval, linewidth=1.6, **style)
+        key.add(interval_label(points), Line2D([], [], linewidth=1.6, **style))
+    for side, arrow in enumerate("<>"):
+        if (endless := np.isinf(points.interval[side]) | np.isinf(points.bounds[side])).any():
+            axes.plot(np.full(endless.sum(), limits[side]), y[endless], arrow, color=INK, markersize=5, clip_on=False)
+    axes.plot(points.value, y, "o", color=BLUE, markersize=5, zorder=3)
+    mark_flagged(axes, np.where(np.isnan(points.value), bounds[0], points.value), y, points, key, markersize=8)
+
+    value_axis(axes, points, limits, upright=False)
+    axes.set_ylim(len(points) - 0.4, -0.6)
+    axes.set_yticks(y, [text(", ".join(show_cell(each.at[name]) for name in names), 28) for each in points.results])
+    axes.set_ylabel(text(", ".join(points.axis(name).label for name in names), max(14, 4 * len(points)), 3))
+    beside = axes.secondary_yaxis("right")
+    beside.set_ticks(y, [text(_in_figures(each, whole), 44) for each in points.results])
+    for each, side in ((axes, "left"), (beside, "right")):
+        each.tick_params(axis="y", length=0, pad=6)
+        each.spines[side].set_visible(False)
+
+
+def _in_figures(result: Result, whole: Points) -> str:
+    number = numbers_of(whole.results)
+    if result.value is None and result.bounds:
+        return " to ".join(map(number, result.bounds))
+    return number(result.value) + (f"  [{', '.join(map(number, result.interval))}]" if result.interval else "")
+
+
+def curves(axes: Axes, points: Points, whole: Points, names: list[str], key: Key) -> None:
+    """Along the first variable, a curve for each value of the second. A density stands over the data's histogram."""
+    along, *others = names
+    histogram, limits = points.caption.histograms.get(along), extent(whole)
+    if histogram:
+        data_bars(axes, histogram, key)
+        limits = 0.0, max(limits[1], 1.05 * max(histogram.heights))
+    series = [each.sorted_by(along) for each in points.split(others)]
+    shades = colours(len(series), all(points.axis(name).kind == "number" for name in others))
+    for each, colour in zip(series, shades, strict=True):
+        if others:
+            key.add(each.place(others), Line2D([], [], color=colour, linewidth=1.6))
+    for each, colour in zip(series, shades, strict=True):
+        band(axes, np.array(each.at(along), dtype=float), each, limits, key, colour if others else None)
+    value_axis(axes, points, limits)
+    _sweep_axis(axes.xaxis, points, along)
+
+
+def strands(axes: Axes, points: Points, whole: Points, names: list[str], key: Key) -> None:
+    """Along the first variable, a thin curve for each row of the second, and their mean."""
+    along, row = names
+    rows = [each.sorted_by(along) for each in points.split([row])]
+    x, shown = np.array(rows[0].at(along), dtype=float), [rows[index] for index in spaced(len(rows), MAX_STRANDS)]
+    lines = axes.plot(x, np.array([each.value for each in shown]).T, color=BLUE, linewidth=0.5, alpha=0.3)
+    key.add("each row" if len(shown) == len(rows) else f"{len(shown)} of the {len(rows):,} rows", lines[0])
+    mean = np.ma.masked_invalid([each.value for each in rows]).mean(0)
+    key.add("mean of the rows", axes.plot(x, mean, color=INK, linewidth=2, zorder=6)[0])
+    every = Points(points.answer, [result for each in shown for result in each.results])
+    mark_flagged(axes, np.array(every.at(along), dtype=float), every.value, every, key, markersize=2.5, alpha=0.6)
+    value_axis(axes, points, extent(whole))
+    _sweep_axis(axes.xaxis, points, along)
+
+
+def ranked(axes: Axes, points: Points, whole: Points, names: list[str], key: Key) -> None:
+    """Any number of rows or levels, from the least value to the greatest."""
+    order = np.argsort(np.where(np.isnan(points.value), points.bounds[0], points.value), kind="stable")
+    ranks, limits = spaced(len(points), MAX_RANKS), extent(whole)
+    flagged = np.flatnonzero(points.flagged[order])
+    ranks = np.union1d(ranks, flagged[spaced(len(flagged), MAX_RANKS // 4)])
+    band(axes, ranks + 1.0, points.take(order[ranks]), limits, key)
+    finite = points.value[np.isfinite(points.value)]
+    if len(finite) and not points.choices:
+        key.add("mean", axes.axhline(finite.mean(), color=INK, linewidth=0.8))
+    value_axis(axes, points, limits)
+    axes.set_xlabel(text(f"{points.axis(names[0]).label}, ranked by its answer", 60))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+
+
+def heat_map(axes: Axes, points: Points, whole: Points, names: list[str], key: Key, layer: str = "value") -> None:
+    """One number of each result as a colour: the first variable across, and the second up."""
+    (x, columns), (y, rows) = (_places(points, name) for name in names)
+    cells = np.full((len(y), len(x)), np.nan)
+    cells[rows, columns] = _layer(points, layer)
+    scale = np.ma.masked_invalid(whole.bounds if layer.endswith("bound") else _layer(whole, layer)).compressed()
+    low, high = (scale.min(), scale.max()) if len(scale) else (0.0, 1.0)
+    null = points.caption.no_effect
+    if layer == "width":
+        label, shades, norm = f"width of the {interval_label(points)}", "Greys", Normalize(0, high)
+    else:
+        label, shades, norm = points.caption.quantity if layer == "value" else layer, "viridis", Normalize(low, high)
+        if null is not None and low < null < high:
+            shades, norm = "PuOr_r", CenteredNorm(null, max(high - null, null - low))
+    mesh = axes.pcolormesh(x, y, cells, shading="nearest", cmap=shades, norm=norm, rasterized=True)
+    bar = axes.figure.colorbar(mesh, ax=axes, location="top", label=text(label, 48, 3), aspect=28)
+    bar.outline.set_visible(False)
+    if points.choices:
+        bar.set_ticks(range(len(points.choices)), labels=[text(each, 14) for each in points.choices])
+    size = float(np.clip(90 / max(len(x), len(y)), 1, 6))
+    style = {"marker": "X", "markersize": size * 1.3, "markeredgecolor": "white", "markeredgewidth": size / 10}
+    mark_flagged(axes, x[columns], y[rows], points, key, **style, color=RED, rasterized=len(points) > 2000)
+    _sweep_axis(axes.xaxis, points, names[0])
+    _sweep_axis(axes.yaxis, points, names[1])
+
+
+def _layer(points: Points, layer: str) -> Floats:
+    if layer == "width":
+        return points.interval[1] - points.interval[0]
+    return points.value if layer == "value" else points.bounds[int(layer == "upper bound")]
+
+
+def _places(points: Points, name: str) -> tuple[Floats, np.ndarray]:
+    """Where a variable's values lie on their axis, and which of them each point has."""
+    values = points.at(name)
+    if points.axis(name).kind == "number":
+        return np.unique(np.array(values, dtype=float), return_inverse=True)
+    index = {value: place for place, value in enumerate(dict.fromkeys(values))}
+    return np.arange(len(index), dtype=float), np.array([index[value] for value in values])
+
+
+def _sweep_axis(axis: Axis, points: Points, name: str) -> None:
+    axis.set_label_text(text(points.axis(name).label, 44, 2))
+    values = list(dict.fromkeys(points.at(name)))
+    if points.axis(name).kind != "number":
+        shown = spaced(len(values), 20)
+        labels = [text(values[index], 16) for index in shown]
+        slanted = axis.axis_name == "x" and sum(map(len, labels)) > 24  # type: ignore[attr-defined]
+        axis.set_ticks(shown, labels, **({"rotation": 45, "ha": "right"} if slanted else {}))
+    elif all(float(value).is_integer() for value in values):
+        axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))

@@ -1,0 +1,93 @@
+"""An answer's results as columns, and the parts into which its sweeps divide them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import nan
+
+import numpy as np
+
+from dcgl.data.cells import Floats
+from dcgl.model.terms import Level
+from dcgl.planner.answer import Answer, Result
+from dcgl.planner.caption import Axis, Caption
+from dcgl.report.tables import show_cell
+
+
+@dataclass(frozen=True)
+class Points:
+    """Some of an answer's results. What a result lacks is NaN."""
+
+    answer: Answer
+    results: Sequence[Result]
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+    @property
+    def caption(self) -> Caption:
+        return self.answer.caption or Caption(self.answer.name)
+
+    @cached_property
+    def choices(self) -> list[str]:
+        """The values of an answer that names levels. Each is drawn at its place in this list."""
+        return sorted({each.value for each in self.answer.results if isinstance(each.value, str)})
+
+    @cached_property
+    def value(self) -> Floats:
+        values = (each.value for each in self.results)
+        return np.array([self.choices.index(each) if isinstance(each, str) else each for each in values], dtype=float)
+
+    @cached_property
+    def interval(self) -> Floats:
+        return np.array([each.interval or (nan, nan) for each in self.results]).T
+
+    @cached_property
+    def bounds(self) -> Floats:
+        return np.array([each.bounds or (nan, nan) for each in self.results]).T
+
+    @cached_property
+    def flagged(self) -> np.ndarray:
+        return np.array([bool(each.flags) for each in self.results])
+
+    @property
+    def numbers(self) -> Floats:
+        """Every finite number that is drawn."""
+        every = np.concatenate([self.value, *self.interval, *self.bounds])
+        return every[np.isfinite(every)]
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """How many values each variable takes, for those that take several."""
+        counts = {name: len(set(self.at(name))) for name in self.results[0].at}
+        return {name: count for name, count in counts.items() if count > 1}
+
+    def at(self, name: str) -> list[Level]:
+        return [each.at[name] for each in self.results]
+
+    def axis(self, name: str) -> Axis:
+        axis = self.caption.axes.get(name, Axis(name, "number"))
+        return replace(axis, kind="level") if isinstance(self.results[0].at[name], str) else axis
+
+    def take(self, indices: Iterable[int]) -> "Points":
+        return Points(self.answer, [self.results[index] for index in indices])
+
+    def sorted_by(self, name: str) -> "Points":
+        return Points(self.answer, sorted(self.results, key=lambda each: each.at[name]))
+
+    def split(self, names: Sequence[str]) -> list["Points"]:
+        """A part for each combination of these variables, in the order of the sweep."""
+        parts: dict[tuple[Level, ...], list[Result]] = defaultdict(list)
+        for each in self.results:
+            parts[tuple(each.at[name] for name in names)].append(each)
+        return [Points(self.answer, results) for results in parts.values()]
+
+    def place(self, names: Iterable[str]) -> str:
+        """Where the first point is, as in `t = 1, u = 2`."""
+        return ", ".join(f"{name} = {show_cell(self.results[0].at[name])}" for name in names)
+
+
+def spaced(count: int, most: int) -> np.ndarray:
+    """At most so many indices, evenly spread, with the first and the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)

@@ -1,0 +1,145 @@
+"""A report's numbers as tables of text, for a terminal or a page."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import floor, inf, isfinite, log10
+from statistics import fmean, median, pstdev
+
+from dcgl.diagnostics import listed
+from dcgl.model.terms import Level
+from dcgl.planner.answer import Answer, Result
+from dcgl.report.summary import NodeSummary
+
+MAX_LINES = 60
+"""A longer table is shown by a few lines, evenly spread, and a summary of them all."""
+FEW_LINES = 15
+
+_NUMERIC = re.compile(r"$|[-\[\d]")
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+_Lines = tuple[list[str], list[tuple[Result, list[str]]]]
+
+
+@dataclass(frozen=True)
+class Table:
+    headers: list[str]
+    lines: list[list[str]]
+    notes: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, headers: list[str], lines: list[list[str]], notes: Sequence[str] = ()) -> "Table":
+        """Without the columns that are empty."""
+        kept = [index for index in range(len(headers)) if any(line[index] for line in lines)]
+        return cls([headers[index] for index in kept], [[line[index] for index in kept] for line in lines], notes)
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [all(map(_NUMERIC.match, column)) for column in zip(*self.lines, strict=True)]
+
+
+def printable(text: str) -> str:
+    """Without the codes that steer a terminal, or that XML cannot hold."""
+    return _CONTROL.sub("\ufffd", text)
+
+
+def show_cell(value: Level) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def nodes_table(nodes: Sequence[NodeSummary]) -> Table:
+    """The nodes that were fitted."""
+    lines = [
+        [
+            node.name,
+            str(node.family),
+            node.conditioner,
+            "" if (score := node.heldout_loglik) is None else f"{score:.3f}",
+        ]
+        for node in nodes
+        if node.conditioner
+    ]
+    return Table.of(["node", "family", "conditioner", "held-out loglik"], lines)
+
+
+def answer_table(answer: Answer) -> Table:
+    """For an answer that has results."""
+    results = shown = answer.results
+    if len(results) > MAX_LINES:
+        shown = tuple(results[round(step * (len(results) - 1) / (FEW_LINES - 1))] for step in range(FEW_LINES))
+    columns, lines = _samples(shown) if shown[0].samples else _values(shown, answer.level)
+    cells = [[*map(show_cell, result.at.values()), *line, ", ".join(result.flags)] for result, line in lines]
+    notes = [] if shown is results else _overview(results, numbers_of(shown))
+    return Table.of([*shown[0].at, *columns, "flags"], cells, notes)
+
+
+def numbers_of(results: Sequence[Result]) -> Callable[[Level | None], str]:
+    """How to write their numbers: as far as the narrowest interval, or the Monte Carlo error, gives digits meaning."""
+    widths = [each.interval[1] - each.interval[0] for each in results if each.interval]
+    steps = [width / 100 for width in widths if 1e-9 < width < inf] or [
+        each.mc_error for each in results if each.mc_error
+    ]
+    digits = min(10, max(0, -floor(log10(min(steps))))) if steps else None
+
+    def number(value: Level | None) -> str:
+        if value is None:
+            return "not finite"
+        if isinstance(value, str) or digits is None:
+            return show_cell(value)
+        return f"{round(value, digits) + 0.0:.{digits}f}"
+
+    return number
+
+
+def _overview(results: Sequence[Result], number: Callable[[Level | None], str]) -> list[str]:
+    """What the lines that are left out could hide."""
+
+    def at(index: int) -> str:
+        where = ", ".join(f"{name} = {show_cell(value)}" for name, value in results[index].at.items())
+        return f"{number(results[index].value)} at {where}"
+
+    notes = [f"{FEW_LINES} of {len(results):,} points; --json or --out DIR gives them all"]
+    values = {index: each.value for index, each in enumerate(results) if isinstance(each.value, int | float)}
+    if values:
+        centre = f"mean {number(fmean(values.values()))}, median {number(median(values.values()))}"
+        least, greatest = (at(pick(values, key=values.__getitem__)) for pick in (min, max))
+        notes.append(f"{centre}; least {least}; greatest {greatest}")
+    if flags := Counter(flag for each in results for flag in each.flags):
+        notes.append("flagged " + ", ".join(f"{flag} at {count:,}" for flag, count in flags.items()) + " of them")
+    return notes
+
+
+def _values(results: Sequence[Result], level: float) -> _Lines:
+    number = numbers_of(results)
+    lines = [
+        [
+            "" if each.value is None and each.bounds else number(each.value),
+            " to ".join(map(number, each.bounds)) if each.bounds and each.value is None else "",
+            f"[{', '.join(map(number, each.interval))}]" if each.interval else "",
+            " to ".join(map(number, each.bounds)) if each.bounds and each.value is not None else "",
+            f"{each.mc_error:.2g}" if each.mc_error else "",
+        ]
+        for each in results
+    ]
+    columns = ["value", "bounds", f"{level * 100:g}% interval", "bounds without assuming", "MC error"]
+    return columns, list(zip(results, lines, strict=True))
+
+
+def _samples(results: Sequence[Result]) -> _Lines:
+    lines = [
+        (result, [label, f"{len(draws):,}", *_summary(draws)])
+        for result in results
+        for label, draws in (result.samples or {}).items()
+    ]
+    return ["of", "draws", "mean", "sd", "5%", "median", "95%", "most common"], lines
+
+
+def _summary(draws: list[Level]) -> list[str]:
+    numbers = sorted(float(each) for each in draws if not isinstance(each, str) and isfinite(each))
+    if not numbers:
+        shares = (f"{text} {count / len(draws):.0%}" for text, count in Counter(draws).most_common())
+        return [*[""] * 5, listed(shares, 4)]
+    quantiles = [numbers[int(share * (len(numbers) - 1))] for share in (0.05, 0.5, 0.95)]
+    statistics = [fmean(numbers), pstdev(numbers), *quantiles]
+    return [*(f"{each:.4g}" if abs(each) < 1e4 else f"{each:,.0f}" for each in statistics), ""]

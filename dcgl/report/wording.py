@@ -1,0 +1,40 @@
+"""Verdicts, assumptions and results in plain words, for a reader who has not read the manual."""
+
+from dcgl.planner.answer import Answer
+from dcgl.report.tables import numbers_of
+
+VERDICTS = {
+    "specified": "The model gives this answer by itself. Nothing was learned from data, so it is as true as the model.",
+    "identified": "If the graph is right, the data determines this answer.",
+    "assumed": "The data alone does not determine this answer. It holds if the graph and these assumptions are right.",
+    "bounded": "The data does not determine this answer, but confines it. More rows would not close the bounds.",
+    "refused": "No number is given, because none could be trusted.",
+}
+
+_ASSUMPTIONS = {
+    "kept noise": "A case that is high for its circumstances would have been as high in others. No data can test this.",
+    "missing at random": "Whether a cell is missing depends on what was recorded, and not on the missing value itself.",
+    "linear(": "One more unit of the cause adds the same amount to the effect, for everyone and at every level.",
+    "monotone(": "Raising the first never lowers the second, for anyone.",
+    "model:": "Other hidden causes could fit the data as well as the fitted ones, and give another answer.",
+    "extrapolation": "The data has few cases like those asked about, so the fitted shape is carried beyond it.",
+    "independent inputs": "These have no common cause, and neither causes the other.",
+}
+
+
+def gloss(assumption: str) -> str:
+    return next((words for start, words in _ASSUMPTIONS.items() if assumption.startswith(start)), "")
+
+
+def gist(answer: Answer) -> str:
+    """The result in a few characters."""
+    if not answer.results:
+        return "no number"
+    result, number = answer.results[0], numbers_of(answer.results)
+    if result.samples:
+        return f"{len(answer.results) * len(next(iter(result.samples.values()))):,} draws"
+    if len(answer.results) > 1:
+        return f"{len(answer.results):,} points"
+    if result.value is None and result.bounds:
+        return "between " + " and ".join(map(number, result.bounds))
+    return number(result.value) + (f" [{', '.join(map(number, result.interval))}]" if result.interval else "")
