@@ -25,7 +25,6 @@ from dcgl.units import Moments
 
 WEAK_BELOW = 10.0
 """The first stage's F statistic under which instruments count as weak."""
-LEAST_CHANCE_SEEN = 0.01
 _GRID = 20_001
 
 
@@ -55,7 +54,7 @@ class SlopeEstimate:
 
 def estimate_slope(slope: Slope, study: Study, records: Records, options: Options, progress: Progress) -> SlopeEstimate:
     graph, others = study.graph, slope.instruments + slope.covariates
-    weight = records.weight * records.showing([slope.cause], others)
+    weight = records.weight * records.showing([slope.cause], [slope.effect, *others])
     for name in graph.ancestors([slope.effect]) & records.set_in.keys():
         weight = weight * ~records.set_in[name]
     encodings = {
@@ -66,7 +65,6 @@ def estimate_slope(slope: Slope, study: Study, records: Records, options: Option
         options.updated(graph.nodes[name].settings).conditioner == "linear" for name in (slope.cause, slope.effect)
     )
     fits = _Fits(slope, encodings, records, options.updated({"conditioner": "linear" if linear else "auto"}), progress)
-    weight = fits.allowing_for_gaps(weight)
     cause, domain = records.values[slope.cause], study.domains[slope.cause]
     dose = (cause == encode(domain.levels[1])).double() if domain.nominal else cause
     columns = torch.column_stack([records.values[slope.effect], dose, fits.features(slope.instruments)])
@@ -111,19 +109,6 @@ class _Fits:
     def features(self, names: tuple[str, ...]) -> Tensor:
         values = [self.records.values[name] for name in names]
         return features([self.encodings[name].straight for name in names], values, (len(self.records),)).nan_to_num()
-
-    def allowing_for_gaps(self, weight: Tensor) -> Tensor:
-        """Rows with an outcome stand in for those like them without one. Dropping those could open a path to the
-        instrument, if the cause has a say in which are missing."""
-        seen = ~self.records.values[self.slope.effect].isnan()
-        if seen[weight > 0].all():
-            return weight
-        moments = Moments("class", torch.stack([~seen, seen], 1).double())
-        task = Task(
-            f"{self.slope} seen", tuple(self.encodings), moments, weight, self.options.updated({"conditioner": "auto"})
-        )
-        (draft,) = regress([task], self.encodings, self.records, self.progress)
-        return weight * seen / draft.held_out[:, 1].clamp(min=LEAST_CHANCE_SEEN)
 
     def residuals(self, columns: Tensor, weight: Tensor) -> Tensor:
         """What the covariates leave of each column: by least squares, or by held-out predictions if better."""

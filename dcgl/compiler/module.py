@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dcgl.compiler.factors import Factor
+from dcgl.compiler.gaps import Ties, completed
 from dcgl.compiler.instruments import SlopeEstimate, estimate_slope
 from dcgl.compiler.latent import DistrictFit, fit_latents
 from dcgl.compiler.learning import Learner
@@ -67,8 +68,13 @@ class DeepCausalGraph(nn.Module):
 
     @cached_property
     def records(self) -> Records:
-        assert self.study.table is not None
-        return records_of(self.study.table, self.options.folds, self.options.seed)
+        """With missing cells filled in, except those of nodes that nothing reads."""
+        return self._completed(self._ties)
+
+    @cached_property
+    def full_records(self) -> Records:
+        """With those filled in too, for what reads such a node beside less than its own predictors."""
+        return self._completed(Ties.of(self.study, everything=True)) if self._ties.left else self.records
 
     @property
     def latent_districts(self) -> list[DistrictFit]:
@@ -106,7 +112,8 @@ class DeepCausalGraph(nn.Module):
 
     def slope(self, slope: Slope) -> SlopeEstimate:
         if slope not in self.learned.slopes:
-            self.learned.slopes[slope] = estimate_slope(slope, self.study, self.records, self.options, self.progress)
+            records = self.full_records if slope.effect in self._ties.left else self.records
+            self.learned.slopes[slope] = estimate_slope(slope, self.study, records, self.options, self.progress)
         return self.learned.slopes[slope]
 
     def factors_for(self, keys: Iterable[FactorKey]) -> dict[FactorKey, Factor]:
@@ -114,7 +121,12 @@ class DeepCausalGraph(nn.Module):
         keys = sorted(keys)
         extra = tuple(key for key in keys if key not in self.learned.own)
         if extra and extra not in self.learned.extra:
-            learner = Learner(self.study, self.records, {key: self._options_of(key) for key in extra}, self.progress)
+            left = self._ties.left
+            biased = any(
+                set(left.get(key.target, ())) - {*key.predictors} or left.keys() & key.predictors for key in extra
+            )
+            records = self.full_records if biased else self.records
+            learner = Learner(self.study, records, {key: self._options_of(key) for key in extra}, self.progress)
             self.learned.extra[extra] = learner.fit_means().finish()
             self.factors.extend(self.learned.extra[extra].values())
         return {key: self.learned.own[key] for key in keys if key in self.learned.own} | self.learned.extra.get(
@@ -132,6 +144,15 @@ class DeepCausalGraph(nn.Module):
             else:
                 summaries.append(NodeSummary.declared(node, self._written_loglik(node)))
         return summaries
+
+    @cached_property
+    def _ties(self) -> Ties:
+        return Ties.of(self.study)
+
+    def _completed(self, ties: Ties) -> Records:
+        assert self.study.table is not None
+        records = records_of(self.study.table, self.options.folds, self.options.seed)
+        return completed(ties, self.study, records, self.options, self.progress)
 
     def _options_of(self, key: FactorKey) -> Options:
         return self.options.updated(self.study.graph.nodes[key.target].settings)
@@ -178,6 +199,6 @@ class DeepCausalGraph(nn.Module):
             return None
         records = self.records
         written = written_of(node, graph, records.values, self.learned.held_out_params)
-        rows = records.showing([node.name], records.values.keys() & node.parents)
+        rows = records.showing([node.name]) & records.measured([node.name, *records.values.keys() & node.parents])
         loglk = written_unit(node.distribution, written).loglk(records.values[node.name].nan_to_num())
         return float(records.weight[rows] @ loglk[rows] / records.weight[rows].sum())

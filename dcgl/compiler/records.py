@@ -5,7 +5,7 @@ out or counted.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
 
@@ -52,6 +52,9 @@ class Records:
     distinct_of_row: Tensor
     """Which distinct row each row of the table is."""
     set_in: dict[str, Tensor] = field(default_factory=dict)
+    imputed: dict[str, Tensor] = field(default_factory=dict)
+    """For each node whose missing cells are filled in, the records in which they are. Their counts are fractions."""
+    imputed_excess: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.count)
@@ -59,11 +62,13 @@ class Records:
     @cached_property
     def units(self) -> int:
         """How many independent observations there are."""
-        return int(self.count.sum() if self.cluster is None else self.cluster.max() + 1)
+        return int(self.count.sum().round() if self.cluster is None else self.cluster.max() + 1)
 
     @cached_property
     def excess(self) -> Tensor:
         """By how much each replicate's Bayesian-bootstrap weight of each record differs from 1."""
+        if self.imputed_excess is not None:
+            return self.imputed_excess
         rng = np.random.default_rng([self.seed, 1])
         counts = self.count.numpy() if self.cluster is None else np.ones(self.units)
         rows = [
@@ -72,6 +77,28 @@ class Records:
         ]
         excess = torch.from_numpy(np.stack(rows))
         return excess if self.cluster is None else excess[:, self.cluster]
+
+    def copied(self, source: Tensor, share: Tensor, filled: dict[str, Tensor], excess: Tensor) -> "Records":
+        """With copies in the place of the records. Each has a share of its source, and the same fold and cluster."""
+        return replace(
+            self,
+            values={name: each[source] for name, each in self.values.items()} | filled,
+            count=self.count[source] * share,
+            weight=self.weight[source] * share,
+            fold=self.fold[source],
+            cluster=None if self.cluster is None else self.cluster[source],
+            distinct_of_record=self.distinct_of_record[source],
+            set_in={name: each[source] for name, each in self.set_in.items()},
+            imputed={name: self.values[name][source].isnan() for name in filled},
+            imputed_excess=excess,
+        )
+
+    def measured(self, names: Iterable[str], held: Iterable[str] = ()) -> Tensor:
+        """The records in which the table itself gives these nodes, and others were set."""
+        rows = self.showing([], names := list(names), held)
+        for name in self.imputed.keys() & names:
+            rows &= ~self.imputed[name]
+        return rows
 
     def showing(self, natural: Iterable[str], present: Iterable[str] = (), held: Iterable[str] = ()) -> Tensor:
         """The records in which some nodes arose by themselves, others at least have a value, and others were set."""
@@ -116,6 +143,10 @@ class Records:
     def covariance(self, parts: Tensor, weight: Tensor) -> Tensor:
         """That of the columns' totals. `parts` is [records, columns], and already weighted."""
         centred = parts - weight[:, None] * parts.sum(0) / weight.sum()
+        if self.imputed_excess is not None:
+            # The copies of a row go together, and all rows share in the error of the imputation.
+            moves = (self.imputed_excess @ centred.float()).double()
+            return moves.T @ moves / len(moves)
         if self.cluster is None:
             return centred.T @ (centred / self.count[:, None])
         totals = centred.new_zeros(self.units, parts.shape[1]).index_add_(0, self.cluster, centred)

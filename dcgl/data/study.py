@@ -33,11 +33,11 @@ class Study:
 
     @cached_property
     def gaps(self) -> dict[str, int]:
-        """How many cells are missing, for each learned node that misses any."""
+        """How many cells are missing, for each random node that misses any."""
         if self.table is None:
             return {}
-        learned = [name for name, node in self.graph.nodes.items() if node.is_learned and name in self.table.values]
-        counts = {name: int(self.table.counts[np.isnan(self.table.values[name])].sum()) for name in learned}
+        random = [name for name, node in self.graph.nodes.items() if not node.formula and name in self.table.values]
+        counts = {name: int(self.table.counts[np.isnan(self.table.values[name])].sum()) for name in random}
         return {name: count for name, count in counts.items() if count}
 
     @cached_property
@@ -178,7 +178,7 @@ def _check_learnable(node: Node, graph: Graph, table: Table, domains: dict[str, 
     _check_enough(node.name, node, graph, table, ~np.isnan(table.values[node.name]))
     for parent in node.parents:
         if parent in table.values:
-            _check_complete(parent, graph, table)
+            _check_together(node, parent, graph, table)
         if not node.is_written and graph.nodes[parent].formula and parent in graph.parametric:
             message = f"{parent} depends on a parameter, so it cannot be the parent of a node that is not written out"
             raise error("parameter", node.span, message, f"write every parameter of {node.name} as a formula")
@@ -186,19 +186,11 @@ def _check_learnable(node: Node, graph: Graph, table: Table, domains: dict[str, 
         _check_table(node, domains)
 
 
-def _check_complete(parent: str, graph: Graph, table: Table) -> None:
-    absent = np.isnan(table.values[parent])
-    if not absent.any() or (absent.all() and graph.nodes[parent].is_learned):
-        return
-    row = int(absent.argmax())
-    sources = (name for name in graph.ordered(graph.sources([parent])) if name in table.values)
-    node = graph.nodes[next((name for name in sources if np.isnan(table.values[name][row])), parent)]
-    message = (
-        f"{node.name} is missing in {np.isnan(table.values[node.name]).sum():,} rows, "
-        "and a missing cell in a node that has children is not supported yet"
-    )
-    hint = "fill the cells in, or remove the rows if they are missing completely at random"
-    raise error("missing-cell", node.span, message, hint, table.cell(row, next(iter(columns_of(node)), None)))
+def _check_together(node: Node, parent: str, graph: Graph, table: Table) -> None:
+    """Nothing could tell how a node follows a parent that it is never seen with."""
+    own, other = (~np.isnan(table.values[name]) for name in (node.name, parent))
+    if not other.all() and (other.any() or not graph.nodes[parent].is_learned):
+        _check_enough(f"{node.name}, together with its parent {parent},", node, graph, table, own & other)
 
 
 def _check_table(node: Node, domains: dict[str, Domain]) -> None:

@@ -189,7 +189,7 @@ class Execution:
 
     def _beyond(self, node: str, value: Tensor, when_set: bool) -> Tensor:
         records = self.module.records
-        seen = records.values[node][records.showing([], [node], [node] * when_set)]
+        seen = records.values[node][records.measured([node], [node] * when_set)]
         if self.module.study.domains[node].closed:
             return ~torch.isin(value, seen.unique())
         slack = 1e-9 * (seen.max() - seen.min())

@@ -1,6 +1,7 @@
 """Whether the graph and the data's distribution determine a measure, and from which factors."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import combinations
 
@@ -89,9 +90,14 @@ class Judge:
         if conditioner != "auto" and node.parents and not node.is_written:
             fixed.append(f"{node.name} has a {conditioner} conditioner")
         fixed = [] if node.is_input else fixed
-        if gaps := self.study.gaps.get(node.name):
-            return Judgement("assumed", (), (*fixed, f"missing at random: {node.name} ({gaps:,} cells)"))
-        return Judgement("identified", (), tuple(fixed))
+        return weakest([Judgement("identified", (), tuple(fixed)), self.at_random([node.name, *node.parents])])
+
+    def at_random(self, names: Iterable[str]) -> Judgement:
+        """What it takes to read these nodes from the table."""
+        graph, gaps = self.observed.graph, self.observed.gaps
+        gappy = graph.ordered(graph.sources(name for name in names if name in graph.nodes) & gaps.keys())
+        claims = tuple(f"missing at random: {name} ({gaps[name]:,} cell{'s' * (gaps[name] > 1)})" for name in gappy)
+        return Judgement("assumed" if claims else "identified", (), claims)
 
     def _parts(self, unfolded: Unfolded, study: Study) -> tuple[Factorisation, ...]:
         if unfolded.measure.kind == "E":

@@ -96,6 +96,4 @@ def _companions(builder: Builder, name: str, affected: set[str]) -> set[str]:
         others = graph.ancestors(affected).intersection(graph.inputs)
     else:
         others = {parent for each in affected for parent in graph.nodes[each].parents}
-    return {
-        each for each in others - graph.descendants([name]) if each in table.values and each not in builder.study.gaps
-    }
+    return (others - graph.descendants([name])) & table.values.keys()

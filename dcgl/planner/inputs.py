@@ -35,16 +35,15 @@ def lay_out(
         domain = study.domains[name]
         few = domain.closed or 0 < len(domain.levels) <= FEW_LEVELS or domain.kind == "unknown"
         cells = prod(len(study.domains[each].levels) for each in [*matched, name])
-        if few and name not in study.gaps and (not matched or not study.table or fills(study.table.size, cells)):
+        if few and (not matched or not study.table or fills(study.table.size, cells)):
             matched.append(name)
     dense = [name for name in observed if name not in matched]
-    # A fitted density of many levels is cheapest where it has few predictors; one with gaps must not be a predictor.
-    last = [name for name in free if name in study.gaps] + solved
-    free = sorted((name for name in free if name not in last), key=lambda name: -len(study.domains[name].levels))
+    # A fitted density of many levels is cheapest where it has few predictors.
+    free = sorted(free, key=lambda name: -len(study.domains[name].levels))
 
     if synthetic or not free or (dense and len(free) <= max(len(dense), FEW_FREE_INPUTS)):
-        return Layout((), _chain(observed, scored + free + last), tuple(observed))
-    return Layout(tuple(matched + free), _chain(matched + free, dense + scored + last), ())
+        return Layout((), _chain(observed, scored + free + solved), tuple(observed))
+    return Layout(tuple(matched + free), _chain(matched + free, dense + scored + solved), ())
 
 
 def _chain(start: list[str], names: list[str]) -> dict[str, tuple[str, ...]]:
