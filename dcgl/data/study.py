@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dcgl.data.identities import as_formula
-from dcgl.data.sheet import read_file, read_frame
+from dcgl.data.reading import read_sheet
 from dcgl.data.table import Table, columns_of, read_table, wanted_columns
 from dcgl.diagnostics import Cell, Log, Span, error, listed
 from dcgl.model import terms as t
@@ -75,8 +75,10 @@ class Study:
 
     def _read_other(self, path: Path, sweep: t.RowsOf, log: Log) -> Table:
         own = self.graph.data or Data(sweep.span)
-        data = Data(sweep.span, missing=own.missing)
-        sheet = read_file(path, wanted_columns(self.graph, data), own.encoding, sweep.span)
+        data = Data(
+            sweep.span, missing=own.missing, encoding=own.encoding, sheet=own.sheet if path == own.path else None
+        )
+        sheet = read_sheet(path, wanted_columns(self.graph, data), data, log)
         named = self.graph.ancestors(sweep.nodes) if sweep.nodes else self.graph.nodes
         graph = replace(self.graph, nodes={name: node for name, node in self.graph.nodes.items() if name in named})
         found = Log()
@@ -98,11 +100,7 @@ def join(graph: Graph, given: Any, log: Log) -> Study:
     table = None
     if source is not None:
         with log.catching():
-            wanted = wanted_columns(graph, data)
-            if isinstance(source, str | Path):
-                sheet = read_file(Path(source), wanted, data.encoding, data.span)
-            else:
-                sheet = read_frame(source, wanted, data.span)
+            sheet = read_sheet(source, wanted_columns(graph, data), data, log)
             table = read_table(sheet, graph, data, _needed(graph, set(sheet.columns)), log, {})
     domains = node_domains(graph, table.domains if table else {}, log)
     if table is None or log.failed:
