@@ -6,12 +6,15 @@ from dcgl.model import terms as t
 from dcgl.model.graph import Query
 from dcgl.model.printer import OPERATORS, show, show_name, show_world
 from dcgl.planner.estimand import Estimand
+from dcgl.planner.orientations import arrows_in_words
 from dcgl.planner.plan import ROWS, Cell, Closed, Divisor, Draw, Mechanism, Plan
 from dcgl.planner.planner import Planner
 from dcgl.planner.resolver import measures, rows_in
 
 
 def explain(query: Query, estimand: Estimand, planner: Planner) -> list[str]:
+    if estimand.orientations:
+        return [line for each in estimand.orientations for line in _oriented(query, each)]
     lines = [f"estimand: {' '.join(map(show, (estimand.term or query.term, *query.sweeps)))}"]
     if estimand.bounds:
         lines += [f"lower bound: {show(estimand.bounds.low)}", f"upper bound: {show(estimand.bounds.high)}"]
@@ -26,6 +29,13 @@ def explain(query: Query, estimand: Estimand, planner: Planner) -> list[str]:
             described = [f"measure: {show(measure)}{where}", *(f"  {line}" for line in described)]
         lines += described
     return lines
+
+
+def _oriented(query: Query, estimand: Estimand) -> list[str]:
+    assert estimand.planner is not None
+    planner = estimand.planner.with_latents if estimand.fits_latents else estimand.planner
+    heading = f"if {arrows_in_words(estimand.directions)}: {estimand.judgement.reason}"
+    return [heading, *(f"  {line}" for line in explain(query, estimand, planner))]
 
 
 def _overview(measure: t.Measure, plans: tuple[Plan, ...], planner: Planner) -> list[str]:
