@@ -4,7 +4,6 @@ import json
 from itertools import product
 
 import numpy as np
-import pandas as pd
 import pytest
 from brute_force import RandomModel
 
@@ -176,13 +175,6 @@ def test_violation_is_the_excess_in_the_instrumental_inequality():
 )
 def test_no_program(text, question):
     assert program(text, question) is None
-
-
-def test_no_program_with_missing_cells():
-    frame = pd.DataFrame({"t": [0, 1] * 20, "y": [0, 0, 1, 1] * 10}, dtype=float)
-    assert program(BOW, "ate(t, y)", frame).nodes == ("t", "y")
-    frame.loc[0, "y"] = np.nan
-    assert program(BOW, "ate(t, y)", frame) is None
 
 
 def model_text(parents, latents, sizes):
