@@ -1,7 +1,34 @@
 """dcgl: a language and compiler for causal questions."""
 
-from dcgl.api import DcglWarning, Fit, Model, load, parse
-from dcgl.diagnostics import DcglError, Diagnostic
-from dcgl.planner.answer import Answer, Result
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Answer", "DcglError", "DcglWarning", "Diagnostic", "Fit", "Model", "Result", "load", "parse"]
+if TYPE_CHECKING:
+    from dcgl.api import DcglWarning, Fit, Model, load, parse
+    from dcgl.diagnostics import DcglError, Diagnostic
+    from dcgl.parallel import WorkersError, workers
+    from dcgl.planner.answer import Answer, Result
+
+__all__ = [
+    "Answer", "DcglError", "DcglWarning", "Diagnostic", "Fit", "Model", "Result", "WorkersError", "load", "parse",
+    "workers",
+]  # fmt: skip
+
+_HOMES = {
+    "dcgl.api": ("DcglWarning", "Fit", "Model", "load", "parse"),
+    "dcgl.diagnostics": ("DcglError", "Diagnostic"),
+    "dcgl.parallel": ("WorkersError", "workers"),
+    "dcgl.planner.answer": ("Answer", "Result"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Names are imported on first use, so that a command starts with no more than it needs."""
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(home), name)
+    raise AttributeError(f"module 'dcgl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

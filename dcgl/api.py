@@ -2,33 +2,40 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dcgl.data.study import join
+from dcgl.checked import Checked, check_types
 from dcgl.diagnostics import DcglError, Diagnostic, Log, Source
 from dcgl.model.build import Program, build
 from dcgl.model.files import read_source
 from dcgl.model.graph import Query
-from dcgl.model.options import MAX_DRAWS, Options, fit_settings
-from dcgl.model.pattern import Arrow
+from dcgl.model.options import MAX_DRAWS
 from dcgl.model.typecheck import Checker, node_domains
+from dcgl.parallel import Local, spread, worker_count
 from dcgl.planner.answer import Answer
 from dcgl.planner.assertions import failure
 from dcgl.planner.estimand import Estimand
-from dcgl.planner.planner import Planner, method_of
-from dcgl.planner.resolver import measures, resolve, rows_in
+from dcgl.planner.resolver import resolve
 from dcgl.planner.spanning import spanning
-from dcgl.report.explanation import explain
 from dcgl.report.summary import NodeSummary, Report
+from dcgl.store.cache import Cache
+from dcgl.store.files import replacing
+from dcgl.store.outline import know_levels
 
 if TYPE_CHECKING:
     import pandas
 
-    from dcgl.compiler.module import DeepCausalGraph
+    from dcgl.engine.modules import Modules
+
+__all__ = ["Checked", "DcglWarning", "Fit", "Model", "load", "parse"]
+
+Progress = Callable[[str, float], None]
+_QUIET = Local()
 
 
 class DcglWarning(UserWarning):
@@ -52,7 +59,7 @@ class Model:
         log = Log()
         self._program = build(source, log, [f"{name} = {value}" for name, value in options.items()])
         graph = self._program.graph
-        _check_types(self._program, Checker(graph, node_domains(graph, {}, log), log))
+        check_types(self._program, Checker(graph, node_domains(graph, {}, log), log))
         log.stop_if_failed()
         _warn(log)
 
@@ -64,81 +71,61 @@ class Model:
         """Learn the model from a pandas, Polars or Arrow table or a path; by default, from the file that it names."""
         return Fit(self._study(data))
 
+    def load_fit(self, path: str | PathLike[str], data: Any = None) -> "Fit":
+        """A saved fit of this model. If no table is given, and none lies where the model says, it does without."""
+        fit = Fit.restored(self._program, data, Path(path), Log())
+        _warn(fit.checked.warnings)
+        return fit
+
     def _study(self, data: Any) -> "Checked":
         checked = Checked.of(self._program, data, None, Log())
         _warn(checked.warnings)
         return checked
 
 
-@dataclass(frozen=True)
-class Checked:
-    """A program with its data and the verdicts on its queries."""
-
-    program: Program
-    planner: Planner
-    estimands: dict[str, Estimand]
-    warnings: list[Diagnostic]
-
-    @classmethod
-    def of(cls, program: Program, data: Any, asked: Sequence[str] | None, log: Log) -> "Checked":
-        """`asked` are queries to take the place of the program's own queries and assertions."""
-        if asked is not None:
-            queries = tuple(program.ask(f"q{number}", text, log) for number, text in enumerate(asked, 1))
-            program = replace(program, queries=queries, assertions=())
-        study = join(program.graph, data, log)
-        _check_types(program, Checker(study.graph, study.domains, log))
-        log.stop_if_failed()
-        planner, estimands = Planner(study), {}
-        for query in program.every_query:
-            with log.catching():
-                estimands[query.name] = resolve(query, planner, log)
-        log.stop_if_failed()
-        return cls(program, planner, estimands, list(log))
-
-    def report(self, planned: bool = False) -> Report:
-        study, answers = self.planner.study, []
-        for query in self.program.queries:
-            estimand, method = self.estimands[query.name], None
-            if planned and estimand.terms:
-                cases = measures(estimand.terms, rows_in(query, study, Log()))
-                method = method_of(estimand, (self.planner_for(estimand).strategy(*case) for case in cases))
-            level = study.graph.options.updated(query.settings).level
-            answers.append(Answer.of(query, estimand.judgement, level, method))
-        nodes = self.as_declared(map(NodeSummary.declared, study.graph.nodes.values()))
-        rows = study.table.size if study.table else None
-        return Report(study.graph.options.seed, rows, nodes, answers, list(self.warnings))
-
-    def plans(self) -> list[list[str]]:
-        pairs = [(query, self.estimands[query.name]) for query in self.program.queries]
-        return [explain(query, estimand, self.planner_for(estimand)) for query, estimand in pairs]
-
-    def planner_for(self, estimand: Estimand) -> Planner:
-        planner = estimand.planner or self.planner
-        return planner.with_latents if estimand.fits_latents else planner
-
-    def as_declared(self, nodes: Iterable[NodeSummary]) -> list[NodeSummary]:
-        order = {name: index for index, name in enumerate(self.program.scope.declared)}
-        return sorted(nodes, key=lambda node: order[node.name])
-
-
 class Fit:
     """A model that has learned from its data, ready for any query."""
 
-    def __init__(self, checked: Checked, progress: Callable[[str, float], None] = lambda what, share: None) -> None:
-        self._checked, self._progress = checked, progress
-        self._modules: dict[tuple[Options, bool, tuple[Arrow, ...]], DeepCausalGraph] = {}
-        self.module = self._module(checked.planner, {})
+    def __init__(self, checked: Checked, progress: Progress = _QUIET, modules: "Modules | None" = None) -> None:
+        from dcgl.engine.modules import Modules
+
+        self.checked, self._modules = checked, modules or Modules(progress)
+        self.module = self._modules.of(checked.planner, {})
         """The torch module."""
+        self._modules.keep()
+
+    @classmethod
+    def cached(cls, checked: Checked, cache: Cache | None, progress: Progress) -> "Fit":
+        from dcgl.engine.saving import Cached
+
+        study = checked.planner.study
+        modules = Cached(progress, cache, checked.program.graph, study) if cache and study.table else None
+        return cls(checked, progress, modules)
+
+    @classmethod
+    def restored(cls, program: Program, data: Any, path: Path, log: Log, progress: Progress = _QUIET) -> "Fit":
+        from dcgl.engine.detached import Detached, stand_in
+        from dcgl.engine.modules import Modules
+        from dcgl.engine.saving import Saved
+
+        log.stop_if_failed()
+        saved, own = Saved.read(path, program.graph), program.graph.data
+        if saved.table and data is None and not (own and own.path and own.path.exists()):
+            study = stand_in(program, saved, path, progress, log)
+            return cls(Checked.of(program, study, None, log), progress, Detached(progress, saved))
+        checked = Checked.of(program, data, None, log)
+        saved.require_data(checked.planner.study, path)
+        return cls(checked, progress, Modules(progress, saved.learned))
 
     @property
     def nodes(self) -> list[NodeSummary]:
         """Each node's family, conditioner and held-out log-likelihood."""
-        return self._checked.as_declared(self.module.summary())
+        return self.checked.as_declared(self._modules.summary(self.checked.planner))
 
     def query(self, text: str) -> Answer:
         """The answer to all that may follow the `=` of a query: an expression, its sweeps and its options."""
         log = Log()
-        answer = self._ask(self._checked.program.ask("query", text, log), log)
+        answer = self._ask(self.checked.program.ask("query", text, log), log)
         _warn([*log, *answer.diagnostics])
         return answer
 
@@ -147,17 +134,20 @@ class Fit:
         report = self.report()
         if report.status == 1:
             raise DcglError(*report.diagnostics)
-        _warn(each for each in report.diagnostics if each not in self._checked.warnings)
+        _warn(each for each in report.diagnostics if each not in self.checked.warnings)
         return {answer.name: answer for answer in report.answers}
 
     def report(self) -> Report:
         """The answers, the outcome of each assertion and every diagnostic. An error in one query stops no other."""
-        checked, log, answers = self._checked, Log(), {}
+        checked, log, answers = self.checked, Log(), {}
         report = replace(checked.report(), nodes=self.nodes)
-        for query in checked.program.every_query:
-            with log.catching():
-                answers[query.name] = self._answer(query, checked.estimands[query.name])
-                log.add(*answers[query.name].diagnostics)
+        if worker_count() > 1:
+            self._prepare()
+        for outcome in spread(self._outcome, range(len(checked.program.every_query))):
+            log.add(*outcome.diagnostics)
+            if isinstance(outcome, Answer):
+                answers[outcome.name] = outcome
+        self._modules.keep()
         failures = [found for each in checked.program.assertions if (found := failure(each, answers))]
         report.answers = [answers.get(answer.name, answer) for answer in report.answers]
         report.diagnostics += [*log, *failures]
@@ -176,44 +166,53 @@ class Fit:
         if not 1 <= n <= MAX_DRAWS:
             raise ValueError(f"n must be from 1 to {MAX_DRAWS:,}")
         log = Log()
-        query = self._checked.program.draws(do, self._checked.planner.observed.graph.nodes, log)
+        query = self.checked.program.draws(do, self.checked.planner.observed.graph.nodes, log)
         settings = {"draws": n} if seed is None else {"draws": n, "seed": seed}
-        return self._ask(replace(query, settings=settings), log, synthetic=True)
+        answer = self._ask(replace(query, settings=settings), log, synthetic=True)
+        self._modules.keep()
+        return answer
 
     def save(self, path: str | PathLike[str]) -> None:
-        raise NotImplementedError("saving a fit is not supported yet")
+        """Write the fit, with all that its queries need and the inputs' joint density, and none of the data's rows."""
+        from dcgl.engine.detached import Detached
+        from dcgl.engine.saving import Saved
+
+        if isinstance(self._modules, Detached):
+            raise ValueError("a fit without its data has nothing new to save; copy its file")
+        self._prepare()
+        content = bytes(Saved.of(self.checked.program, self.checked.planner, self._modules))
+        with replacing(Path(path)) as draft:
+            draft.write_bytes(content)
+
+    def _prepare(self) -> None:
+        """Fit what the model's own queries need. A query that fails here fails again, aloud, when it is answered."""
+        for query in self.checked.program.every_query:
+            estimand = self.checked.estimands[query.name]
+            for each in estimand.orientations or [estimand]:
+                with suppress(DcglError):
+                    if each.judgement.verdict != "refused":
+                        self._modules.prepare(query, each, self.checked.planner_for(each))
+
+    def _outcome(self, number: int) -> Answer | DcglError:
+        know_levels(self.checked.planner.study.domains)
+        query = self.checked.program.every_query[number]
+        try:
+            return self._answer(query, self.checked.estimands[query.name])
+        except DcglError as error:
+            return error
 
     def _ask(self, query: Query, log: Log, synthetic: bool = False) -> Answer:
-        planner = self._checked.planner
+        planner = self.checked.planner
         Checker(planner.study.graph, planner.study.domains, log).query(query)
         log.stop_if_failed()
         return self._answer(query, resolve(query, planner, log), synthetic)
 
     def _answer(self, query: Query, estimand: Estimand, synthetic: bool = False) -> Answer:
-        from dcgl.engine.answering import answer
-
         if estimand.judgement.verdict == "refused":
             return Answer.of(query, estimand.judgement, self.module.options.updated(query.settings).level)
         if estimand.orientations:
             return spanning(estimand, [self._answer(query, each, synthetic) for each in estimand.orientations])
-        return answer(query, estimand, self._module(self._checked.planner_for(estimand), query.settings), synthetic)
-
-    def _module(self, planner: Planner, settings: dict[str, Any]) -> "DeepCausalGraph":
-        """The module for a query. One that needs the latents, or sets an option of the fit, gets a fit of its own."""
-        from dcgl.compiler.module import DeepCausalGraph
-
-        graph = planner.study.graph
-        key = graph.options.updated(fit_settings(settings)), planner.fits_latents, graph.arrows
-        if key not in self._modules:
-            self._modules[key] = DeepCausalGraph(planner, key[0], self._progress)
-        return self._modules[key]
-
-
-def _check_types(program: Program, checker: Checker) -> None:
-    for query in program.queries:
-        checker.query(query)
-    for assertion in program.assertions:
-        checker.assertion(assertion)
+        return self._modules.answer(query, estimand, self.checked.planner_for(estimand), synthetic)
 
 
 def _warn(diagnostics: Iterable[Diagnostic]) -> None:

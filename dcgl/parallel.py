@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -22,6 +23,20 @@ WORKER_SECONDS = 20
 
 class WorkersError(Exception):
     """The workers cannot be reached, or cannot do the work."""
+
+
+@dataclass(frozen=True)
+class Local:
+    """A callback, such as a progress bar's, that stays behind when its holder is sent to a worker."""
+
+    function: Callable[..., None] | None = None
+
+    def __call__(self, *arguments: Any) -> None:
+        if self.function:
+            self.function(*arguments)
+
+    def __reduce__(self) -> tuple[type["Local"], tuple[()]]:
+        return Local, ()
 
 
 @dataclass(frozen=True)
@@ -90,13 +105,23 @@ def _perform(task: bytes, item: bytes) -> bytes:
     return pickle.dumps(Context().run(pickle.loads(function), pickle.loads(item)))
 
 
+def _in_child(task: bytes, item: bytes) -> bytes:
+    """Ctrl-C reaches every process of the terminal, and is for the parent to act on."""
+    from multiprocessing import parent_process
+    from threading import current_thread, main_thread
+
+    if parent_process() and current_thread() is main_thread():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    return _perform(task, item)
+
+
 def _on_cores(jobs: int, task: bytes, items: list[bytes]) -> Iterator[bytes]:
     import warnings
     from concurrent.futures import BrokenExecutor
 
     from joblib import Parallel, delayed
 
-    outcomes = Parallel(jobs, return_as="generator")(delayed(_perform)(task, item) for item in items)
+    outcomes = Parallel(jobs, return_as="generator")(delayed(_in_child)(task, item) for item in items)
     try:
         for outcome in outcomes:  # noqa: UP028 (closing it is left to the last clause)
             yield outcome

@@ -22,6 +22,22 @@ def shared():
     return path
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _cache_of_the_session(tmp_path_factory):
+    """Keeps wider fixtures, too, out of the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DCGL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """The folder of this test's cache entries, which starts out absent."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("DCGL_CACHE_DIR", str(folder))
+    return folder / "entries"
+
+
 @pytest.fixture
 def cli(tmp_path, monkeypatch):
     """Runs the command in an empty folder. With --json, the result also has `json`."""

@@ -98,8 +98,3 @@ def test_a_refused_query_has_no_number():
     model = dcgl.parse("node t\nnode y <- t\nconfounder t <-> y\nquery q = ate(t, y)")
     answer = model.check()["q"]
     assert (answer.verdict, answer.value, answer.interval, len(answer.to_frame())) == ("refused", None, None, 0)
-
-
-def test_saving_is_not_supported_yet(fit, tmp_path):
-    with pytest.raises(NotImplementedError, match="not supported yet"):
-        fit.save(tmp_path / "kidney.fit")

@@ -4,25 +4,47 @@ from pathlib import Path
 
 import click
 
-from dcgl.api import Fit
+from dcgl.cli import shared
 from dcgl.cli.output import finish, progress_bar
-from dcgl.cli.shared import checked_model, data_option, json_option, model_argument, query_option, reporting, set_option
+from dcgl.diagnostics import Log
+from dcgl.store.cache import Cache
+from dcgl.store.reruns import Rerun, imports_of, paths_in
 
 
 @click.command()
-@model_argument
-@data_option
-@query_option
-@set_option
-@json_option
-@click.option("--no-cache", is_flag=True, hidden=True, expose_value=False)
+@shared.model_argument
+@shared.data_option
+@shared.query_option
+@shared.set_option
+@shared.json_option
+@shared.fit_option
+@shared.cache_option
+@shared.jobs_option
+@shared.scheduler_option
 @click.option("--device", default="cpu", hidden=True)
 def run(
-    model: Path, data: Path | None, asked: tuple[str, ...], settings: tuple[str, ...], as_json: bool, device: str
+    model: Path,
+    data: Path | None,
+    asked: tuple[str, ...],
+    settings: tuple[str, ...],
+    as_json: bool,
+    saved: Path | None,
+    no_cache: bool,
+    jobs: int,
+    scheduler: str | None,
+    device: str,
 ) -> None:
     """Fit the model and answer its queries."""
     if device != "cpu":
         raise click.UsageError(f"--device {device} is not supported yet")
-    with reporting(as_json), progress_bar() as progress:
-        report = Fit(checked_model(model, data, asked or None, settings), progress).report()
+    cache, log = None if no_cache else Cache.open(), Log()
+    with shared.reporting(as_json), shared.working(jobs, scheduler):
+        rerun = Rerun(cache, model, [data, asked, settings, saved, device])
+        if (report := rerun.found()) is None:
+            rerun.note(imports_of(model))
+            program = shared.read_program(model, asked or None, settings, log)
+            rerun.note(paths_in([data or program.graph.data, saved, program.every_query]))
+            with progress_bar() as progress:
+                report = shared.fitted(program, data, saved, cache, log, progress).report()
+            rerun.keep(report)
     finish(report, as_json)

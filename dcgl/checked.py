@@ -1,0 +1,80 @@
+"""A program joined with its data and judged: all that can be known before training."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dcgl.data.study import Study, join
+from dcgl.diagnostics import Diagnostic, Log
+from dcgl.model.build import Program
+from dcgl.model.typecheck import Checker
+from dcgl.planner.answer import Answer
+from dcgl.planner.estimand import Estimand
+from dcgl.planner.planner import Planner, method_of
+from dcgl.planner.resolver import measures, resolve, rows_in
+from dcgl.report.explanation import explain
+from dcgl.report.summary import NodeSummary, Report
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A program with its data and the verdicts on its queries."""
+
+    program: Program
+    planner: Planner
+    estimands: dict[str, Estimand]
+    warnings: list[Diagnostic]
+
+    @classmethod
+    def of(cls, program: Program, data: Any, asked: Sequence[str] | None, log: Log) -> "Checked":
+        """`data` is a path, a frame or a study that is joined already."""
+        program = asking(program, asked, log)
+        study = data if isinstance(data, Study) else join(program.graph, data, log)
+        check_types(program, Checker(study.graph, study.domains, log))
+        log.stop_if_failed()
+        planner, estimands = Planner(study), {}
+        for query in program.every_query:
+            with log.catching():
+                estimands[query.name] = resolve(query, planner, log)
+        log.stop_if_failed()
+        return cls(program, planner, estimands, list(log))
+
+    def report(self, planned: bool = False) -> Report:
+        study, answers = self.planner.study, []
+        for query in self.program.queries:
+            estimand, method = self.estimands[query.name], None
+            if planned and estimand.terms:
+                cases = measures(estimand.terms, rows_in(query, study, Log()))
+                method = method_of(estimand, (self.planner_for(estimand).strategy(*case) for case in cases))
+            level = study.graph.options.updated(query.settings).level
+            answers.append(Answer.of(query, estimand.judgement, level, method))
+        nodes = self.as_declared(map(NodeSummary.declared, study.graph.nodes.values()))
+        rows = study.table.size if study.table else None
+        return Report(study.graph.options.seed, rows, nodes, answers, list(self.warnings))
+
+    def plans(self) -> list[list[str]]:
+        pairs = [(query, self.estimands[query.name]) for query in self.program.queries]
+        return [explain(query, estimand, self.planner_for(estimand)) for query, estimand in pairs]
+
+    def planner_for(self, estimand: Estimand) -> Planner:
+        planner = estimand.planner or self.planner
+        return planner.with_latents if estimand.fits_latents else planner
+
+    def as_declared(self, nodes: Iterable[NodeSummary]) -> list[NodeSummary]:
+        order = {name: index for index, name in enumerate(self.program.scope.declared)}
+        return sorted(nodes, key=lambda node: order[node.name])
+
+
+def check_types(program: Program, checker: Checker) -> None:
+    for query in program.queries:
+        checker.query(query)
+    for assertion in program.assertions:
+        checker.assertion(assertion)
+
+
+def asking(program: Program, asked: Sequence[str] | None, log: Log) -> Program:
+    """The program with these queries in place of its own queries and assertions."""
+    if asked is None:
+        return program
+    queries = tuple(program.ask(f"q{number}", text, log) for number, text in enumerate(asked, 1))
+    return replace(program, queries=queries, assertions=())

@@ -1,0 +1,42 @@
+"""`dcgl fit`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from dcgl.api import Fit
+from dcgl.cli import shared
+from dcgl.cli.output import finish, progress_bar
+
+
+@click.command()
+@shared.model_argument
+@click.option("-o", "--output", type=shared.FILE, required=True, metavar="FILE", help="The file to write.")
+@shared.data_option
+@shared.set_option
+@shared.json_option
+@shared.jobs_option
+@shared.scheduler_option
+def fit(
+    model: Path,
+    output: Path,
+    data: Path | None,
+    settings: tuple[str, ...],
+    as_json: bool,
+    jobs: int,
+    scheduler: str | None,
+) -> None:
+    """Fit the model, and save the fit for `run --fit`."""
+    if output.is_dir() or not output.parent.is_dir():
+        raise click.ClickException(f"cannot write {output}: name a file in a folder that exists")
+    with shared.reporting(as_json), shared.working(jobs, scheduler), progress_bar() as progress:
+        checked = shared.checked_model(model, data, None, settings)
+        shared.spare_inputs(output, checked.program, data)
+        made = Fit(checked, progress)
+        try:
+            made.save(output)
+        except OSError as failure:
+            raise click.ClickException(f"cannot write {output}: {failure.strerror}") from None
+    click.echo(f"Saved the fit to {output}", err=True)
+    finish(replace(checked.report(), nodes=made.nodes, answers=[]), as_json)

@@ -1,0 +1,81 @@
+"""The modules of one fit: the model's own, and any that a query needs besides."""
+
+from copy import copy
+from dataclasses import dataclass, fields, replace
+
+import torch
+
+from dcgl.compiler.module import DeepCausalGraph, Learned
+from dcgl.compiler.records import Members
+from dcgl.compiler.training import Progress
+from dcgl.diagnostics import Log
+from dcgl.engine.answering import answer
+from dcgl.engine.runner import Runner
+from dcgl.model import terms as t
+from dcgl.model.graph import Query
+from dcgl.model.options import Options, Settings, fit_settings
+from dcgl.model.pattern import Arrow
+from dcgl.parallel import Local
+from dcgl.planner.answer import Answer
+from dcgl.planner.estimand import Estimand, Slope
+from dcgl.planner.planner import Planner
+from dcgl.planner.resolver import measures, rows_in
+from dcgl.report.summary import NodeSummary
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A query that needs the latents, sets an option of the fit or turns an open edge gets a module of its own."""
+
+    options: Options
+    fits_latents: bool
+    arrows: frozenset[Arrow]
+    synthetic: bool
+    """Whether it only draws new rows. Those need no intervals, so its extra factors go almost without replicates."""
+
+
+class Modules:
+    def __init__(self, progress: Progress, learned: dict[Variant, Learned] | None = None) -> None:
+        self.progress, self.learned = Local(progress), learned or {}
+        self._made: dict[Variant, DeepCausalGraph] = {}
+
+    def of(self, planner: Planner, settings: Settings, synthetic: bool = False) -> DeepCausalGraph:
+        graph = planner.study.graph
+        options = graph.options.updated(fit_settings(settings))
+        trained = replace(options, level=Options.level, draws=None)
+        variant = Variant(trained, planner.fits_latents, frozenset(graph.arrows), synthetic)
+        if variant not in self._made:
+            whole = self.of(planner, settings) if synthetic else None
+            if whole and variant not in self.learned:
+                copies = {each.name: copy(getattr(whole.learned, each.name)) for each in fields(Learned)}
+                self.learned[variant] = replace(Learned(**copies), extra={})
+            module = self._made[variant] = self.make(planner, options, self.learned.get(variant))
+            self.learned[variant] = module.learned
+            if whole and planner.study.table:
+                module.records = replace(whole.records, members=Members(options.folds, 1))
+        return self._made[variant]
+
+    def make(self, planner: Planner, options: Options, learned: Learned | None) -> DeepCausalGraph:
+        return DeepCausalGraph(planner, options, self.progress, learned)
+
+    def summary(self, planner: Planner) -> list[NodeSummary]:
+        return self.of(planner, {}).summary()
+
+    def answer(self, query: Query, estimand: Estimand, planner: Planner, synthetic: bool) -> Answer:
+        return answer(query, estimand, self.of(planner, query.settings, synthetic), synthetic)
+
+    @torch.no_grad()
+    def prepare(self, query: Query, estimand: Estimand, planner: Planner, synthetic: bool = False) -> None:
+        """Fit what the query needs, without answering it."""
+        module = self.of(planner, query.settings, synthetic)
+        for case in measures(estimand.terms, rows_in(query, module.declared, Log())):
+            strategy = Runner(module).strategy(*case, synthetic)
+            guards = [] if synthetic else [guard.plan for guard in strategy.guards]
+            for plan in filter(None, [*strategy.plans, strategy.evidence, *guards]):
+                module.factors_for(plan.factors)
+        for part in (part for term in estimand.terms for part in t.walk(term)):
+            if isinstance(part, Slope):
+                module.slope(part)
+
+    def keep(self) -> None:
+        """Called when more may have been learned."""

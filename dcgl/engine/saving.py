@@ -1,0 +1,139 @@
+"""A fit as a file: one that the user saves, or an entry of the cache."""
+
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from dcgl.compiler.module import Learned
+from dcgl.compiler.records import Members
+from dcgl.compiler.storing import FitCodec
+from dcgl.compiler.training import Progress
+from dcgl.data.study import Study
+from dcgl.diagnostics import DcglError, Log, Source, Span, error
+from dcgl.engine.modules import Modules, Variant
+from dcgl.model.build import Program
+from dcgl.model.graph import Graph
+from dcgl.planner.planner import Planner
+from dcgl.planner.resolver import resolve
+from dcgl.report.summary import NodeSummary
+from dcgl.store import digests
+from dcgl.store.archive import UnreadableError, pack, unpack
+from dcgl.store.cache import Cache
+from dcgl.store.codec import UnknownLayoutError
+from dcgl.store.origin import Origin, exact_digest, loose_digest
+from dcgl.store.outline import Outline
+
+_AGAIN = "fit the model again: dcgl fit MODEL -o FILE"
+
+
+@dataclass(frozen=True)
+class Remembered:
+    """What a fit keeps of its table."""
+
+    digest: str
+    outline: Outline
+    members: Members
+    drawn: tuple[str, ...]
+    """The columns that the fit can draw together."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    origin: Origin
+    table: Remembered | None
+    nodes: list[NodeSummary]
+    learned: dict[Variant, Learned]
+
+    @classmethod
+    def of(cls, program: Program, planner: Planner, modules: Modules) -> "Saved":
+        study, table = planner.study, None
+        if study.table:
+            members, drawn = modules.of(planner, {}).records.members, _fit_density(program, planner, modules)
+            table = Remembered(loose_digest(study.table), Outline.of(study, program.graph), members, drawn)
+        return cls(Origin.of(program.graph), table, modules.summary(planner), modules.learned)
+
+    @classmethod
+    def read(cls, path: Path, graph: Graph) -> "Saved":
+        span = Span(graph.source)
+        try:
+            saved = _loaded(path.read_bytes(), span, cls)
+        except OSError as failure:
+            raise error("fit", span, f"cannot read {path}: {failure.strerror}") from None
+        except UnreadableError as failure:
+            raise error("fit", span, f"{path} {failure}", _AGAIN) from None
+        if differences := "; ".join(saved.origin.differences(Origin.of(graph))):
+            hint = f"use the model and the options that it was fitted with, or {_AGAIN}"
+            raise error("fit", span, f"{path} is a fit of a different model: {differences}", hint)
+        return saved
+
+    def require_data(self, study: Study, path: Path) -> None:
+        if study.table and not (self.table and self.table.digest == loose_digest(study.table)):
+            rows = f"{self.table.outline.rows:,} rows" if self.table else "no table"
+            message = (
+                f"{path} was fitted to different data ({rows}) than {study.table.name} ({study.table.size:,} rows)"
+            )
+            span = study.graph.data.span if study.graph.data else Span(study.graph.source)
+            raise error("fit", span, message, f"give the table that it was fitted to, or {_AGAIN}")
+
+    def __bytes__(self) -> bytes:
+        return _dumped(self)
+
+
+class Cached(Modules):
+    """Modules that start from what earlier runs of the same model on the same table have learned, and add to it."""
+
+    def __init__(self, progress: Progress, cache: Cache, graph: Graph, study: Study) -> None:
+        super().__init__(progress)
+        assert study.table is not None
+        units = [*map(digests.of_file, digests.files_of_own_units())]
+        key = digests.of_code(), units, Origin.of(graph), exact_digest(study.table), study.domains
+        self._cache, self._name = cache, digests.of_value(key) + ".fit"
+        with suppress(UnreadableError):
+            self.learned = _loaded(cache.read(self._name) or b"", Span(graph.source), dict)
+        self._kept = self._extent()
+
+    def keep(self) -> None:
+        if self._kept != (extent := self._extent()):
+            self._kept = extent
+            with suppress(UnknownLayoutError):
+                self._cache.write(self._name, _dumped(self.learned))
+
+    def _extent(self) -> list[int]:
+        parts = [getattr(learned, each.name) for learned in self.learned.values() for each in fields(learned)]
+        return [len(part) if isinstance(part, dict | list) else part is not None for part in parts]
+
+
+def _fit_density(program: Program, planner: Planner, modules: Modules) -> tuple[str, ...]:
+    """Fits what it takes to draw the table's columns; or failing that, where there are experiments, its inputs."""
+    study, log = planner.observed, Log()
+    assert study.table is not None
+    unseen = study.graph.descendants(frozenset.intersection(*study.regimes))
+    columns = tuple(name for name in study.graph.nodes if name in study.table.values and name not in unseen)
+    inputs = tuple(name for name in study.graph.inputs if name in columns)
+    for names in [columns, inputs] if study.table.set_in else [columns]:
+        with suppress(DcglError):
+            query = program.draws(None, names, log)
+            if names and (estimand := resolve(query, planner, log)).judgement.verdict != "refused":
+                modules.prepare(query, estimand, planner, synthetic=True)
+                return names
+    return ()
+
+
+def _dumped(value: object) -> bytes:
+    codec = FitCodec(Span(Source("", "")))
+    return pack({"dcgl": version("dcgl"), "root": codec.encode(value), "objects": codec.objects}, codec.arrays)
+
+
+def _loaded(content: bytes, span: Span, kind: type) -> Any:
+    try:
+        document, arrays = unpack(content)
+        found = FitCodec(span, document["objects"], arrays).decode(document["root"])
+    except UnknownLayoutError as failure:
+        raise UnreadableError(f"does not suit this version of dcgl: {failure}") from None
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        raise UnreadableError("is damaged") from None
+    if not isinstance(found, kind):
+        raise UnreadableError("is not a saved fit")
+    return found

@@ -1,0 +1,71 @@
+"""Digests of what an answer depends on: files, values, and dcgl's own code."""
+
+import hashlib
+import json
+import os
+import sys
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from dcgl.diagnostics import Source, Span
+
+ABSENT = "absent"
+
+
+def of_value(value: Any) -> str:
+    """Equal for values that say the same, wherever they were written."""
+    return hashlib.sha256(json.dumps(value, default=_meaning).encode()).hexdigest()
+
+
+def _meaning(value: Any) -> Any:
+    if isinstance(value, Span | Source):
+        return None
+    if is_dataclass(value):
+        return [type(value).__name__, *(getattr(value, each.name) for each in fields(value) if each.compare)]
+    return sorted(map(of_value, value)) if isinstance(value, set | frozenset) else str(value)
+
+
+def can_be_reread(path: Path) -> bool:
+    return os.path.isfile(path) and not os.path.abspath(path).startswith(("/dev/fd/", "/dev/stdin", "/proc/"))
+
+
+def of_file(path: Path) -> str | None:
+    """None for what cannot be read twice, such as a pipe, or cannot be read at all."""
+    if not can_be_reread(path):
+        return None if os.path.exists(path) else ABSENT
+    with suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
+@cache
+def of_code() -> str:
+    """That of dcgl's source, grammar and library, and of the versions of Python and of every installed package."""
+    digest = hashlib.sha256(sys.version.encode())
+    for package in ("dcgl", "dcgl.grammar", "dcgl.stdlib"):
+        for folder, inner, names in os.walk(import_module(package).__path__[0]):
+            inner[:] = sorted(set(inner) - {"__pycache__", "node_modules"})
+            for name in sorted(name for name in names if name.endswith((".py", ".lark", ".dcg"))):
+                with open(os.path.join(folder, name), "rb") as file:
+                    digest.update(name.encode() + file.read())
+    installed: set[str] = set()
+    for folder in sys.path:
+        with suppress(OSError):
+            installed.update(name for name in os.listdir(folder) if name.endswith((".dist-info", ".egg-info")))
+    digest.update(repr(sorted(installed)).encode())
+    return digest.hexdigest()
+
+
+def files_of_own_units() -> list[Path]:
+    """The source of each package that has given dcgl a unit, as far as it is loaded."""
+    base = sys.modules.get("dcgl.units.base")
+    classes = [base.Unit] if base else []
+    for each in classes:
+        classes += each.__subclasses__()
+    packages = {each.__module__.partition(".")[0] for each in classes} - {"dcgl"}
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] in packages]
+    return sorted(Path(file) for module in modules if (file := getattr(module, "__file__", None)))

@@ -1,0 +1,145 @@
+"""What verdicts and flags need to know of a table, without its rows; and a stand-in table that agrees with it."""
+
+from dataclasses import dataclass, replace
+from math import ceil, floor, log2, log10
+
+import numpy as np
+
+from dcgl.data.cells import Floats
+from dcgl.data.study import Study
+from dcgl.data.table import Table
+from dcgl.model.arithmetic import encode
+from dcgl.model.domains import Domain
+from dcgl.model.graph import Graph, Node
+from dcgl.planner.sweeps import GRID_TAIL
+
+MIN_STAND_IN = 2**12
+MAX_STAND_IN = 2**20
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Where some values lie."""
+
+    levels: tuple[float, ...]
+    """Those that occur, if the node has few."""
+    ends: tuple[float, float]
+    """Rounded outwards, so that they do not give away the outermost cells."""
+
+    @classmethod
+    def of(cls, values: Floats, domain: Domain) -> "Spread":
+        low, high = float(values.min()), float(values.max())
+        if domain.levels or low == high:
+            return cls(tuple(np.unique(values).tolist()), (low, high))
+        # An end that is near 0 is rounded on its own scale, so that it keeps its sign.
+        sizes, least = (min(high - low, abs(end) or 1) for end in (low, high)), float(domain.kind == "discrete")
+        low_step, high_step = (max(least, 10.0 ** (floor(log10(size)) - 2)) for size in sizes)
+        return cls((), (min(low, floor(low / low_step) * low_step), max(high, ceil(high / high_step) * high_step)))
+
+    def filler(self, size: int) -> Floats:
+        return np.resize(self.levels, size) if self.levels else np.linspace(*self.ends, size)
+
+
+@dataclass(frozen=True)
+class Column:
+    spread: Spread
+    grid: tuple[float, float]
+    """The ends of `grid(node, n)`."""
+    missing: int
+
+    def conformed(self, drawn: Floats, present: np.ndarray) -> Floats:
+        """Draws with the column's range and grid. Only a few, in the tails, move."""
+        order = np.flatnonzero(present)[drawn[present].argsort(kind="stable")]
+        values = np.where(present, drawn.clip(*self.spread.ends), np.nan)
+        for tail, end in zip((GRID_TAIL, 1 - GRID_TAIL), self.grid, strict=True):
+            place = ceil(tail * len(order)) - 1
+            values[order[: place + 2]] = values[order[: place + 2]].clip(max=end)
+            values[order[max(0, place - 1) :]] = values[order[max(0, place - 1) :]].clip(min=end)
+        return values
+
+
+@dataclass(frozen=True)
+class Outline:
+    rows: int
+    units: float
+    """How many independent rows of equal weight the table is worth, at least."""
+    domains: dict[str, Domain]
+    columns: dict[str, Column | None]
+    """None for one that is empty."""
+    experiments: list[tuple[float, dict[str, Spread]]]
+    """For each kind of row, its share and the values that are set in it."""
+    formulas: dict[str, Node]
+    """The nodes that the data showed to be exact functions of their parents."""
+
+    @classmethod
+    def of(cls, study: Study, declared: Graph) -> "Outline":
+        table = study.table
+        assert table is not None
+        weights = table.counts * table.survey
+        totals = weights / np.sqrt(table.counts)
+        if table.clusters is not None:
+            totals = np.bincount(np.unique(table.clusters, return_inverse=True)[1], weights)
+        experiments = []
+        for regime in study.regimes:
+            rows = np.all([where == (name in regime) for name, where in table.set_in.items()] or [weights > 0], axis=0)
+            seen = {name: table.values[name][rows & ~np.isnan(table.values[name])] for name in sorted(regime)}
+            spreads = {name: Spread.of(values, study.domains[name]) for name, values in seen.items() if len(values)}
+            experiments.append((float(weights[rows].sum() / weights.sum()), spreads))
+        return cls(
+            table.size,
+            float(weights.sum() ** 2 / (totals @ totals)),
+            study.domains,
+            {name: _column(table, name, study.domains[name]) for name in table.values},
+            experiments,
+            {
+                name: node
+                for name, node in study.graph.nodes.items()
+                if node.formula and not declared.nodes[name].formula
+            },
+        )
+
+    @property
+    def size(self) -> int:
+        """How many rows a stand-in has: a power of two, as evenly spread draws need."""
+        return min(MAX_STAND_IN, max(MIN_STAND_IN, 2 ** ceil(log2(self.units))))
+
+    def study(self, graph: Graph, name: str, drawn: dict[str, Floats]) -> Study:
+        """The graph with a stand-in whose rows together count for as many as the data's.
+
+        A column that is not `drawn` only shows which values occur.
+        """
+        size, rng, values = self.size, np.random.default_rng(0), {}
+        know_levels(self.domains)
+        for node, column in self.columns.items():
+            values[node] = np.full(size, np.nan)
+            if column:
+                present = rng.permutation(size) >= min(size - 1, ceil(column.missing * size / self.rows))
+                values[node] = column.conformed(drawn.get(node, column.spread.filler(size)), present)
+        set_in: dict[str, np.ndarray] = {}
+        lengths = [max([2, *(len(each.levels) for each in spreads.values())]) for _, spreads in self.experiments]
+        spare, start = max(0, size - sum(lengths)), 0
+        for (share, spreads), least in zip(self.experiments, lengths, strict=True):
+            rows = np.arange(start, start := start + least + round(share * spare)) % size
+            rows = np.arange(rows[0], size) if spreads is self.experiments[-1][1] else rows
+            for node, spread in spreads.items():
+                set_in.setdefault(node, np.zeros(size, dtype=bool))[rows] = True
+                values[node][rows] = rng.permutation(spread.filler(len(rows)))
+        places, counts = np.arange(size), np.full(size, self.rows / size)
+        table = Table(name, values, self.domains, places, places, counts, np.ones(size), None, set_in)
+        return Study(replace(graph, nodes=graph.nodes | self.formulas), self.domains, table)
+
+
+def know_levels(domains: dict[str, Domain]) -> None:
+    """A process that has not read the table must have encoded its texts before it can decode them."""
+    for domain in domains.values():
+        for level in domain.levels:
+            encode(level)
+
+
+def _column(table: Table, name: str, domain: Domain) -> Column | None:
+    present = ~np.isnan(table.values[name])
+    if not present.any():
+        return None
+    values, weights = table.values[name][present], (table.counts * table.survey)[present]
+    low, high = np.quantile(values, [GRID_TAIL, 1 - GRID_TAIL], weights=weights, method="inverted_cdf").tolist()
+    return Column(Spread.of(values, domain), (low, high), int(table.counts[~present].sum()))

@@ -1,0 +1,89 @@
+"""A run's report, kept with a digest of each file that it read. Finding one needs neither the parser nor NumPy."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from dcgl.diagnostics import DcglError, Log, Source, Span
+from dcgl.planner.answer import Result
+from dcgl.report.summary import Report
+from dcgl.store import digests
+from dcgl.store.cache import Cache
+from dcgl.store.codec import Codec, UnknownLayoutError
+
+
+class _Reports(Codec):
+    modules = ("dcgl.diagnostics", "dcgl.planner", "dcgl.report")
+
+    def is_plain(self, value: Any) -> bool:
+        return isinstance(value, Result)
+
+
+class Rerun:
+    """Each file is noted before the run reads it, and a report is kept only if none has changed by the end."""
+
+    def __init__(self, cache: Cache | None, model: Path, call: object) -> None:
+        """`call` is all else on the command line that bears on the answers."""
+        self._cache = cache
+        self._files: dict[str, str | None] = {}
+        if cache:
+            self.note([model])
+            place = os.getcwd(), os.path.expanduser("~")
+            self._name = digests.of_value([digests.of_code(), place, self._files, call]) + ".answers"
+
+    def found(self) -> Report | None:
+        if self._cache and (content := self._cache.read(self._name)):
+            with suppress(zlib.error, ValueError, UnknownLayoutError):
+                entry = json.loads(zlib.decompress(content))
+                if _unchanged(entry["files"]):
+                    return _Reports(entry["objects"]).decode(entry["report"])
+        return None
+
+    def note(self, paths: Iterable[Path]) -> None:
+        if self._cache:
+            self._files |= {str(path): digests.of_file(path) for path in paths if str(path) not in self._files}
+
+    def keep(self, report: Report) -> None:
+        self.note(digests.files_of_own_units())
+        if self._cache and report.status != 1 and _unchanged(self._files):
+            codec = _Reports()
+            with suppress(UnknownLayoutError):
+                entry = {"files": self._files, "report": codec.encode(report), "objects": codec.objects}
+                self._cache.write(self._name, zlib.compress(json.dumps(entry).encode(), 1))
+
+
+def imports_of(model: Path) -> Iterator[Path]:
+    """The model and all that it imports, each given before it is read."""
+    from dcgl.model.files import read_source
+    from dcgl.model.scope import path_beside
+    from dcgl.syntax.parser import parse_file
+
+    pending, seen = [model], set()
+    for path in pending:
+        yield path
+        with suppress(DcglError):
+            if digests.can_be_reread(path) and path.resolve() not in seen:
+                seen.add(path.resolve())
+                statements = parse_file(source, Log()) if "import" in (source := read_source(path)).text else []
+                pending += [path_beside(each.children[0]) for each in statements if each.kind == "import"]
+
+
+def paths_in(value: Any) -> Iterator[Path]:
+    """Every file that some part of a program names."""
+    pending = [value]
+    for each in pending:
+        if isinstance(each, Path):
+            yield each
+        elif isinstance(each, tuple | list):
+            pending += each
+        elif is_dataclass(each) and not isinstance(each, Span | Source):
+            pending += [getattr(each, field.name) for field in fields(each)]
+
+
+def _unchanged(files: dict[str, str | None]) -> bool:
+    return all(digest is not None and digests.of_file(Path(path)) == digest for path, digest in files.items())
