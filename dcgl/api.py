@@ -17,8 +17,9 @@ from dcgl.model.graph import Query
 from dcgl.model.options import MAX_DRAWS
 from dcgl.model.typecheck import Checker, node_domains
 from dcgl.parallel import Local, spread, worker_count
-from dcgl.planner.answer import Answer
+from dcgl.planner.answer import Answer, Answers
 from dcgl.planner.assertions import failure
+from dcgl.planner.captioning import caption_of
 from dcgl.planner.estimand import Estimand
 from dcgl.planner.resolver import resolve
 from dcgl.planner.spanning import spanning
@@ -65,7 +66,7 @@ class Model:
 
     def check(self, data: Any = None) -> dict[str, Answer]:
         """Each query's verdict, with no training and no numbers."""
-        return {answer.name: answer for answer in self._study(data).report().answers}
+        return Answers({answer.name: answer for answer in self._study(data).report().answers})
 
     def fit(self, data: Any = None) -> "Fit":
         """Learn the model from a pandas, Polars or Arrow table or a path; by default, from the file that it names."""
@@ -76,6 +77,11 @@ class Model:
         fit = Fit.restored(self._program, data, Path(path), Log())
         _warn(fit.checked.warnings)
         return fit
+
+    def _repr_html_(self) -> str:
+        from dcgl.report.page import model_html
+
+        return model_html(self._program)
 
     def _study(self, data: Any) -> "Checked":
         checked = Checked.of(self._program, data, None, Log())
@@ -135,7 +141,7 @@ class Fit:
         if report.status == 1:
             raise DcglError(*report.diagnostics)
         _warn(each for each in report.diagnostics if each not in self.checked.warnings)
-        return {answer.name: answer for answer in report.answers}
+        return Answers({answer.name: answer for answer in report.answers})
 
     def report(self) -> Report:
         """The answers, the outcome of each assertion and every diagnostic. An error in one query stops no other."""
@@ -174,15 +180,19 @@ class Fit:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the fit, with all that its queries need and the inputs' joint density, and none of the data's rows."""
-        from dcgl.engine.detached import Detached
         from dcgl.engine.saving import Saved
 
-        if isinstance(self._modules, Detached):
+        if self._modules.is_detached:
             raise ValueError("a fit without its data has nothing new to save; copy its file")
         self._prepare()
         content = bytes(Saved.of(self.checked.program, self.checked.planner, self._modules))
         with replacing(Path(path)) as draft:
             draft.write_bytes(content)
+
+    def _repr_html_(self) -> str:
+        from dcgl.report.page import fit_html
+
+        return fit_html(self.checked.program, self.nodes)
 
     def _prepare(self) -> None:
         """Fit what the model's own queries need. A query that fails here fails again, aloud, when it is answered."""
@@ -209,10 +219,14 @@ class Fit:
 
     def _answer(self, query: Query, estimand: Estimand, synthetic: bool = False) -> Answer:
         if estimand.judgement.verdict == "refused":
-            return Answer.of(query, estimand.judgement, self.module.options.updated(query.settings).level)
-        if estimand.orientations:
-            return spanning(estimand, [self._answer(query, each, synthetic) for each in estimand.orientations])
-        return self._modules.answer(query, estimand, self.checked.planner_for(estimand), synthetic)
+            found = Answer.of(query, estimand.judgement, self.module.options.updated(query.settings).level)
+        elif estimand.orientations:
+            found = spanning(estimand, [self._answer(query, each, synthetic) for each in estimand.orientations])
+        else:
+            found = self._modules.answer(query, estimand, self.checked.planner_for(estimand), synthetic)
+        study = self.checked.planner.study
+        shown = replace(study, table=None) if self._modules.is_detached else study
+        return replace(found, caption=caption_of(query, shown))
 
 
 def _warn(diagnostics: Iterable[Diagnostic]) -> None:

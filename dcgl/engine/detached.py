@@ -36,6 +36,8 @@ ASSUMPTION = "the population follows the fitted joint density, since the fit's d
 
 
 class Detached(Modules):
+    is_detached = True
+
     def __init__(self, progress: Progress, saved: Saved) -> None:
         super().__init__(progress, saved.learned)
         self.saved = saved

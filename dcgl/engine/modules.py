@@ -35,6 +35,9 @@ class Variant:
 
 
 class Modules:
+    is_detached = False
+    """Whether the study's table only stands in for the data."""
+
     def __init__(self, progress: Progress, learned: dict[Variant, Learned] | None = None) -> None:
         self.progress, self.learned = Local(progress), learned or {}
         self._made: dict[Variant, DeepCausalGraph] = {}

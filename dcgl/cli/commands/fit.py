@@ -7,7 +7,7 @@ import click
 
 from dcgl.api import Fit
 from dcgl.cli import shared
-from dcgl.cli.output import finish, progress_bar
+from dcgl.cli.output import failing_to_write, finish, progress_bar
 
 
 @click.command()
@@ -34,9 +34,7 @@ def fit(
         checked = shared.checked_model(model, data, None, settings)
         shared.spare_inputs(output, checked.program, data)
         made = Fit(checked, progress)
-        try:
+        with failing_to_write(output):
             made.save(output)
-        except OSError as failure:
-            raise click.ClickException(f"cannot write {output}: {failure.strerror}") from None
     click.echo(f"Saved the fit to {output}", err=True)
     finish(replace(checked.report(), nodes=made.nodes, answers=[]), as_json)
