@@ -28,6 +28,8 @@ class Node:
     """The `from` expression, over columns."""
     latent: bool = False
     settings: Settings = field(default_factory=dict)
+    earlier: tuple[str, ...] = ()
+    """The parts of its joint unit that are written before it. It is drawn given them, but they are not its causes."""
 
     @property
     def family(self) -> str | None:
@@ -146,6 +148,11 @@ class Graph:
     @cached_property
     def inputs(self) -> tuple[str, ...]:
         return tuple(name for name, node in self.nodes.items() if node.is_input)
+
+    @cached_property
+    def joints(self) -> set[tuple[str, ...]]:
+        """Those of the `confounders` that are joint units."""
+        return {(*node.earlier, name) for name, node in self.nodes.items() if node.earlier} & set(self.confounders)
 
     @cached_property
     def children(self) -> dict[str, list[str]]:
