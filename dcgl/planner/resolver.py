@@ -210,9 +210,8 @@ class Resolver:
         study, span = say.study, measure.span
         if study.regimes == [frozenset()] and (program := program_for(unfold(measure, {}, study), study)):
             ends = Range(Extreme(measure, 0, program, span=span), Extreme(measure, 1, program, span=span))
-            return Estimand(
-                Judgement("bounded", ("the bounds are those of a linear program over response types",)), range=ends
-            )
+            reasons = ("the bounds are those of a linear program over response types",)
+            return Estimand(Judgement("bounded", reasons, self.judge.at_random(program.nodes).assumptions), range=ends)
         attempts = [
             ("Tian-Pearl", frechet(measure, say, stratified)) for stratified in (True, False) if self.splits_worlds
         ]
