@@ -58,7 +58,7 @@ class Program:
 def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
     """The program, as far as it can be read. `overrides` are options, as `name = value`, that replace the file's."""
     statements = statements_of(source, log)
-    scope = Scope(_declare(statements, log), define(statements, standard_library(), log))
+    scope = Scope(declare(statements, log), define(statements, standard_library(), log))
     questions = Questions(log, _orders(statements, scope))
 
     def each(*kinds: str) -> list[Syntax]:
@@ -92,7 +92,7 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
     return Program(graph, tuple(queries), tuple(assertions), scope, questions)
 
 
-def _declare(statements: list[Syntax], log: Log) -> dict[str, Declaration]:
+def declare(statements: list[Syntax], log: Log) -> dict[str, Declaration]:
     declared: dict[str, Declaration] = {}
     for statement in statements:
         for name in _declared_names(statement, log) if statement.kind in _KINDS else ():
