@@ -1,10 +1,8 @@
 """The files that `run` and `graph` write: tables, plots, pictures of the graph and the report."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,9 +50,7 @@ def write_pictures(report: Report, program: "Program", data: Path | None, out: P
     if page:
         from dcgl.report.page import page as html
 
-        with quiet_fonts():
-            text = html(report, program)
-        write_bytes(text.encode(), page)
+        write_bytes(html(report, program).encode(), page)
 
 
 def _tables_read(program: "Program", data: Path | None) -> list[Path]:
@@ -97,16 +93,3 @@ def file_names(names: Iterable[str]) -> Iterator[str]:
             found = f"{stem}-{(number := number + 1)}"
         taken.add(found.casefold())
         yield found
-
-
-@contextmanager
-def quiet_fonts() -> Iterator[None]:
-    """Graphviz's own copy of fontconfig complains, past Python, of a system's newer settings."""
-    original = os.dup(2)
-    try:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-            yield
-    finally:
-        os.dup2(original, 2)
-        os.close(original)

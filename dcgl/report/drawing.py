@@ -1,7 +1,9 @@
 """A model's graph as a picture, with the part that is to blame for a refusal in red."""
 
+import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from textwrap import fill
 
@@ -56,7 +58,21 @@ def picture(program: Program, kind: str, answers: Sequence[Answer] = (), caption
     style = _style(program, diagram, answers, bundles, captioned)
     if kind == "png":
         style = replace(style, graph={**style.graph, "dpi": 200, "size": "30,30"})
-    return AGraph(string=printable(to_dot(diagram, style))).draw(format=kind, prog="dot")
+    with _quiet_fonts():
+        return AGraph(string=printable(to_dot(diagram, style))).draw(format=kind, prog="dot")
+
+
+@contextmanager
+def _quiet_fonts() -> Iterator[None]:
+    """Graphviz's own copy of fontconfig complains, past Python, of a system's newer settings."""
+    original = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
 
 
 def _bundled(diagram: Diagram, apart: Collection[str]) -> tuple[Diagram, dict[str, list[str]]]:

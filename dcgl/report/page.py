@@ -57,7 +57,7 @@ def _parts() -> Any:
     )
     environment.globals |= {
         "wording": wording, "answer_table": answer_table, "nodes_table": nodes_table, "plot": _plot, "graph": _graph,
-        "code": _code, "listing": _listing, "sources": _sources, "file_name": lambda source: PurePath(source.name).name,
+        "prose": _prose, "code": _code, "listing": _listing, "sources": _sources, "file_name": lambda source: PurePath(source.name).name,
     }  # fmt: skip
     return environment.get_template("page.jinja").module
 
@@ -65,21 +65,21 @@ def _parts() -> Any:
 def _plot(answer: Answer) -> Markup:
     from dcgl.report.plots import image, plot
 
-    return _inline(image(plot(answer, titled=False), "svg"), f"plot of {answer.name}", answer.name)
+    return _inline(image(plot(answer, titled=False), "svg"), f"plot of {answer.name}")
 
 
 def _graph(program: Program, answer: Answer | None = None) -> Markup:
     label = f"the graph, with the culprit of {answer.name} in red" if answer else "the model's graph"
     try:
-        return _inline(picture(program, "svg", [answer] if answer else [], captioned=False), label, "")
+        return _inline(picture(program, "svg", [answer] if answer else [], captioned=False), label)
     except DcglError as failure:
         return Markup("<p>{}</p>").format(failure.diagnostics[0].message)
 
 
-def _inline(svg: bytes, label: str, salt: str) -> Markup:
+def _inline(svg: bytes, label: str) -> Markup:
     """An SVG file as an element of a page: with no namespace or style sheet, and with ids that no other picture has."""
     root = ElementTree.fromstring(svg)
-    prefix = "p" + blake2b(svg + salt.encode(errors="replace"), digest_size=4).hexdigest()
+    prefix = "p" + blake2b(svg + label.encode(errors="replace"), digest_size=4).hexdigest()
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2]
         element.attrib = {name.rpartition("}")[2]: value for name, value in element.attrib.items()}
@@ -91,6 +91,12 @@ def _inline(svg: bytes, label: str, salt: str) -> Markup:
                 element.set(name, re.sub(r"(^|url\()#", rf"\1#{prefix}", value))
     root.attrib |= {"role": "img", "aria-label": printable(label)}
     return Markup(ElementTree.tostring(root, encoding="unicode"))
+
+
+def _prose(text: str) -> Markup:
+    """A message, with what it has in backticks set as code."""
+    parts = re.split(r"`([^`]+)`", printable(text))
+    return Markup().join(Markup("<code>{}</code>").format(it) if n % 2 else it for n, it in enumerate(parts))
 
 
 def _code(text: str) -> Markup:

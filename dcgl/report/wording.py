@@ -21,6 +21,17 @@ _ASSUMPTIONS = {
     "independent inputs": "These have no common cause, and neither causes the other.",
 }
 
+_JARGON = {
+    "is a hedge": "Something unobserved moves both cause and effect, and nothing observed separates the two.",
+    "recanting": "It asks for one node to act as if it had two values at once.",
+    "positivity fails": "No row can show the combination that it asks about.",
+    "adjust for": "Cases that are alike in these are compared, and the comparisons averaged.",
+}
+
+
+def jargon(reason: str) -> str:
+    return next((words for term, words in _JARGON.items() if term in reason), "")
+
 
 def gloss(assumption: str) -> str:
     return next((words for start, words in _ASSUMPTIONS.items() if assumption.startswith(start)), "")

@@ -7,7 +7,6 @@ import click
 
 from dcgl.api import Checked
 from dcgl.cli.output import console, write_bytes, writing
-from dcgl.cli.pictures import quiet_fonts
 from dcgl.cli.shared import FILE, data_option, model_argument, reporting
 from dcgl.diagnostics import Log, listed
 from dcgl.formats.export import WRITERS
@@ -41,9 +40,7 @@ def graph(model: Path, output: Path | None, data: Path | None, asked: tuple[str,
         highlights = not is_plain and (is_dot or suffix in PICTURES) and bool(asked or data or program.queries)
         answers = blamed(_verdicts(program, data, asked)) if highlights else []
         if output and suffix in PICTURES:
-            with quiet_fonts():
-                content = picture(program, suffix[1:], answers)
-            write_bytes(content, output)
+            write_bytes(picture(program, suffix[1:], answers), output)
         else:
             with writing(output) as file:
                 file.write(styled_dot(program, answers) if is_dot else WRITERS[suffix](diagram_of(program)))

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from dcgl.planner.answer import Answer
 from dcgl.planner.caption import MAX_PANELS
-from dcgl.report.plots.draws import MAX_SERIES, draws
+from dcgl.report.plots.draws import draws
 from dcgl.report.plots.numbers import curves, forest, heat_map, ranked, strands
 from dcgl.report.plots.points import Points, spaced
 from dcgl.report.plots.style import SERIES, Key, Plot, image, styled, text
@@ -21,6 +21,8 @@ __all__ = ["image", "plot"]
 WIDTH = 6.4
 """Inches: a page's text, in a paper with one column."""
 MAX_FOREST = 30
+_LINE = 110
+"""Characters of a legend."""
 
 Chart = Callable[[Axes, Points, Points, list[str], Key], None]
 
@@ -52,7 +54,8 @@ def plot(answer: Answer, axes: Axes | None = None, titled: bool = True) -> Figur
         if labels and axes:
             cells[0].legend(handles, labels)
         elif labels:
-            across = max(1, min(len(labels), 100 // (max(map(len, labels)) + 8)))
+            lengths = [len(label) + 8 for label in labels]
+            across = len(labels) if sum(lengths) <= _LINE else max(1, _LINE // max(lengths))
             figure.legend(handles, labels, loc="outside lower center", ncols=across)
             figure.set_figheight(figure.get_figheight() + 0.2 * ceil(len(labels) / across))
         title = "; ".join(filter(None, [f"{answer.name}: {answer.verdict}" if titled else "", layout.note]))
@@ -85,7 +88,7 @@ def _layout(answer: Answer) -> Layout:
     if labels := list(answer.results[0].samples or ()):
         cut = f"the first {MAX_PANELS} of {len(labels)} columns" * (len(labels) > MAX_PANELS)
         shown = [("", partial(draws, points=whole, label=label)) for label in labels[:MAX_PANELS]]
-        return Layout(shown, 3.0 if len(labels) == 1 else 2.3, note="; ".join(filter(None, [fixed, cut])))
+        return Layout(shown, 3.3 if len(labels) == 1 else 2.5, note="; ".join(filter(None, [fixed, cut])))
 
     chart, names = _chart(whole)
     across = [name for name in whole.sizes if name not in names]
@@ -104,7 +107,7 @@ def _layout(answer: Answer) -> Layout:
     cut = f"{len(chosen)} of {len(parts):,} panels" * (len(chosen) < len(parts))
     note = "; ".join(filter(None, [fixed, cut]))
     if chart is forest:
-        return Layout(panels, 0.7 + 0.24 * len(parts[0]) + 0.2 * bool(across), 1, note)
+        return Layout(panels, 0.8 + 0.24 * len(parts[0]) + 0.2 * bool(across), 1, note)
     if chart is heat_map:
         return Layout(panels, 4.6 if len(panels) == 1 else 3.5, note=note)
     return Layout(panels, 3.4 if len(panels) == 1 else 2.6, note=note)
@@ -123,7 +126,7 @@ def _chart(points: Points) -> tuple[Chart, list[str]]:
         if not others:
             return curves, [along]
         kind, size = points.axis(others[0]).kind, sizes[others[0]]
-        if size <= (MAX_SERIES if traced else len(SERIES) if kind != "number" else 3 if sizes[along] > 6 else 2):
+        if size <= (8 if traced else len(SERIES) if kind != "number" else 3 if sizes[along] > 6 else 2):
             return curves, [along, others[0]]
         if kind == "row" and points.answer.verdict != "bounded":
             return strands, [along, others[0]]

@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from dcgl.data.cells import Floats
 from dcgl.model.terms import Level
 from dcgl.planner.caption import MAX_BINS, TAIL, Histogram
-from dcgl.report.plots.marks import data_bars, flags_label
+from dcgl.report.plots.marks import data_bars, edges_of, flags_label
 from dcgl.report.plots.points import Points
-from dcgl.report.plots.style import Key, colours, text
+from dcgl.report.plots.style import FLAGGED, GREY, Key, colours, text
 
-MAX_SERIES = 8
+MAX_SERIES = 12
 MAX_BARS = 20
 
 
@@ -25,20 +27,23 @@ def draws(axes: Axes, points: Points, label: str, key: Key) -> None:
     parts = points.split(names) if len(points) <= MAX_SERIES else [points]
     series = [[draw for each in part.results for draw in _finite((each.samples or {})[label])] for part in parts]
     shades = colours(len(parts), all(points.axis(name).kind == "number" for name in names))
-    for part, colour in zip(parts, shades, strict=True):
-        name = (
-            part.place(names) if len(parts) > 1 else f"draws, pooled over {len(points):,} points" if names else "draws"
-        )
-        key.add(name + " (flagged)" * bool(part.flagged.any()), Patch(color=colour, alpha=0.7, linewidth=0))
+    whole = f"draws, pooled over {len(points):,} points" if names else "draws"
+    titles = [part.place(names) + " ×" * bool(part.flagged.any()) for part in parts] if len(parts) > 1 else [whole]
 
     histogram, counts = points.caption.histograms.get(label), Counter(draw for each in series for draw in each)
-    if len(counts) <= MAX_BARS or isinstance(next(iter(counts)), str):
-        _bars(axes, series, shades, counts, None if histogram and histogram.width else histogram, key)
+    binned = histogram if histogram and histogram.width else None
+    is_discrete = len(counts) <= MAX_BARS or isinstance(next(iter(counts)), str)
+    if is_discrete or len(series) <= 2:
+        for title, colour in zip(titles, shades, strict=True):
+            key.add(title, Patch(color=colour, alpha=0.7, linewidth=0))
+    if is_discrete:
+        _bars(axes, series, shades, counts, None if binned else histogram, key)
+    elif len(series) <= 2:
+        _overlaid(axes, *_binned(series), shades, binned, key)
     else:
-        numbers = [np.array(each, dtype=float) for each in series]
-        _outlines(axes, numbers, shades, histogram if histogram and histogram.width else None, key)
+        _stacked(axes, *_binned(series), shades, binned, titles)
     if points.flagged.any():
-        key.add(flags_label(points), Patch(visible=False))
+        key.add(flags_label(points), Line2D([], [], **FLAGGED))
     axes.set_xlabel(text(label, 44, 2))
     axes.yaxis.grid(True)
 
@@ -70,21 +75,47 @@ def _bars(
     axes.set_ylabel("share" if len(counts) <= MAX_BARS else f"share (the {MAX_BARS} most common)")
 
 
-def _outlines(
-    axes: Axes, series: list[np.ndarray], shades: Sequence[Any], histogram: Histogram | None, key: Key
-) -> None:
-    """Histograms on common bins. They are not smoothed, so that a spike or a bound shows as it is."""
-    pooled = np.concatenate(series)
+def _binned(series: list[list[Level]]) -> tuple[Floats, list[Floats]]:
+    """Edges, and each series' density between them. They are not smoothed, so that a spike or a bound shows."""
+    columns = [np.array(each, dtype=float) for each in series]
+    pooled = np.concatenate(columns)
     low, high = np.quantile(pooled, [TAIL, 1 - TAIL])
-    bins = min(MAX_BINS + 10 * len(series), max(10, ceil(2 * len(pooled) ** 0.4)))
-    width = (high - low) / bins or 1.0
+    width = (high - low) / min(MAX_BINS + 10 * len(series), max(10, ceil(2 * len(pooled) ** 0.4))) or 1.0
     if (pooled == pooled.round()).all():
         low, width = low // 1 - 0.5, ceil(width)
-    edges = low + width * np.arange(ceil((high - low) / width) + 2)
+    edges = low + width * np.arange((high - low) // width + 2)
+    return edges, [np.histogram(each, edges)[0] / (max(1, len(each)) * width) for each in columns]
+
+
+def _overlaid(
+    axes: Axes, edges: Floats, densities: list[Floats], shades: Sequence[Any], histogram: Histogram | None, key: Key
+) -> None:
     if histogram:
         data_bars(axes, histogram, key)
-    for column, colour in zip(series, shades, strict=True):
-        heights = np.histogram(column, edges)[0] / (max(1, len(column)) * width)
-        axes.stairs(heights, edges, fill=True, color=colour, alpha=0.25, linewidth=0)
-        axes.stairs(heights, edges, color=colour, linewidth=1.2)
+    for density, colour in zip(densities, shades, strict=True):
+        _steps(axes, edges, density, colour, 0)
     axes.set_ylabel("density")
+
+
+def _stacked(
+    axes: Axes,
+    edges: Floats,
+    densities: list[Floats],
+    shades: Sequence[Any],
+    histogram: Histogram | None,
+    titles: list[str],
+) -> None:
+    """One above another, on one scale, with the data at the bottom."""
+    ridges = [(edges, *each) for each in zip(densities, shades, titles, strict=True)]
+    if histogram:
+        ridges.insert(0, (edges_of(histogram), np.array(histogram.heights), GREY, "all the data"))
+    tallest = max(density.max() for _, density, _, _ in ridges)
+    for floor, (own, density, colour, _) in enumerate(ridges):
+        _steps(axes, own, floor + 1.25 * density / tallest, colour, floor)
+    axes.set_yticks(range(len(ridges)), [text(title, 24) for *_, title in ridges])
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+
+
+def _steps(axes: Axes, edges: Floats, tops: Floats, colour: Any, floor: float) -> None:
+    axes.stairs(tops, edges, baseline=floor, fill=True, facecolor=(colour, 0.3), edgecolor=colour, linewidth=1.1)

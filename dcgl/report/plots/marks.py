@@ -1,6 +1,5 @@
 """The marks that plots share. An interval is a plain line or band; bounds are hatched, and have no centre."""
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from dcgl.report.plots.points import Points
 from dcgl.report.plots.style import AMBER, BLUE, BOUNDS, FLAGGED, GREY, Key, text
 
 _MARGIN = 0.06
+_CELLS = 40
 _DATA: dict[str, Any] = {"color": "#d5d8dd", "linewidth": 0, "zorder": 0.6}
 
 
@@ -36,14 +36,19 @@ def note_bounds(points: Points, key: Key) -> None:
 
 
 def flags_label(points: Points) -> str:
-    counts, total = Counter(flag for each in points.answer.results for flag in each.flags), len(points.answer.results)
-    shares = (f"{flag} ({count:,} of {total:,})" if total > 1 else flag for flag, count in counts.items())
-    return f"flagged {', '.join(shares)}"
+    results = points.answer.results
+    share = f" ({sum(bool(each.flags) for each in results):,} of {len(results):,})" * (len(results) > 1)
+    return ", ".join(points.answer.flags) + share
 
 
 def mark_flagged(axes: Axes, x: Floats, y: Floats, points: Points, key: Key, **style: Any) -> None:
+    """Of marks that would lie on one another, one is drawn."""
     if points.flagged.any():
-        (marks,) = axes.plot(x[points.flagged], y[points.flagged], **FLAGGED | style)
+        places = np.column_stack([x, y])
+        spans = np.ma.masked_invalid(places).ptp(0).filled(0) + 1e-300
+        shown = places[points.flagged]
+        first = np.unique((np.nan_to_num(shown) - np.nan_to_num(shown[0])) // (spans / _CELLS), axis=0, return_index=True)[1]
+        (marks,) = axes.plot(*shown[first].T, **FLAGGED | style)
         key.add(flags_label(points), marks)
 
 
@@ -80,11 +85,15 @@ def value_axis(axes: Axes, points: Points, limits: tuple[float, float], upright:
         (axes.axhline if upright else axes.axvline)(null, color=GREY, linewidth=0.8, linestyle="--", zorder=1.5)
 
 
+def edges_of(histogram: Histogram) -> Floats:
+    return float(histogram.at[0]) + (np.arange(len(histogram.at) + 1) - 0.5) * (histogram.width or 1.0)
+
+
 def data_bars(axes: Axes, histogram: Histogram, key: Key, at: Floats | None = None) -> None:
     """The data's own distribution, behind all else. `at` are the places of levels that are not numbers."""
-    x = np.array(histogram.at, dtype=float) if at is None else at
     if histogram.width:
-        axes.stairs(histogram.heights, np.append(x, x[-1] + histogram.width) - histogram.width / 2, fill=True, **_DATA)
+        axes.stairs(histogram.heights, edges_of(histogram), fill=True, **_DATA)
     else:
+        x = np.array(histogram.at, dtype=float) if at is None else at
         axes.bar(x, histogram.heights, 0.9 * min(np.diff(np.sort(x)), default=1.0), **_DATA)
     key.add("all the data", Patch(**_DATA))

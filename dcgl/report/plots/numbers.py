@@ -115,17 +115,17 @@ def heat_map(axes: Axes, points: Points, whole: Points, names: list[str], key: K
     if layer == "width":
         label, shades, norm = f"width of the {interval_label(points)}", "Greys", Normalize(0, high)
     else:
-        label, shades, norm = points.caption.quantity if layer == "value" else layer, "viridis", Normalize(low, high)
+        label, shades, norm = points.caption.quantity + f": {layer}" * (layer != "value"), "viridis", Normalize(low, high)
         if null is not None and low < null < high:
             shades, norm = "PuOr_r", CenteredNorm(null, max(high - null, null - low))
     mesh = axes.pcolormesh(x, y, cells, shading="nearest", cmap=shades, norm=norm, rasterized=True)
-    bar = axes.figure.colorbar(mesh, ax=axes, location="top", label=text(label, 48, 3), aspect=28)
+    bar = axes.figure.colorbar(mesh, ax=axes, location="top", label=text(label, 40, 3), aspect=28)
     bar.outline.set_visible(False)
     if points.choices:
         bar.set_ticks(range(len(points.choices)), labels=[text(each, 14) for each in points.choices])
-    size = float(np.clip(90 / max(len(x), len(y)), 1, 6))
+    size = float(np.clip(60 / max(len(x), len(y)), 2, 5))
     style = {"marker": "X", "markersize": size * 1.3, "markeredgecolor": "white", "markeredgewidth": size / 10}
-    mark_flagged(axes, x[columns], y[rows], points, key, **style, color=RED, rasterized=len(points) > 2000)
+    mark_flagged(axes, x[columns], y[rows], points, key, **style, color=RED)
     _sweep_axis(axes.xaxis, points, names[0])
     _sweep_axis(axes.yaxis, points, names[1])
 

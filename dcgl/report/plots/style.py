@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from io import BytesIO
+from math import ceil
 from textwrap import fill
 from typing import Any
 
@@ -28,6 +29,7 @@ _RC: dict[Any, Any] = {
     "text.color": INK, "axes.labelcolor": INK, "xtick.color": INK, "ytick.color": INK, "axes.edgecolor": GREY,
     "axes.spines.top": False, "axes.spines.right": False, "axes.axisbelow": True, "axes.formatter.useoffset": False,
     "grid.color": "#e6e8eb", "grid.linewidth": 0.6, "legend.frameon": False, "hatch.linewidth": 0.5,
+    "figure.constrained_layout.w_pad": 0.08, "figure.constrained_layout.h_pad": 0.06,
     "svg.fonttype": "none", "svg.hashsalt": "dcgl", "pdf.fonttype": 42,
 }  # fmt: skip
 
@@ -69,8 +71,10 @@ def image(figure: Figure, kind: str) -> bytes:
 def text(words: Level, width: int = 80, lines: int = 1) -> str:
     """A label, folded and cut to fit."""
     label = printable(show_cell(words))
+    label = label if len(label) <= width * lines else label[: width * lines - 1] + "…"
     if len(label) > width:
-        label = fill(label, width, max_lines=lines, placeholder=" …") if lines > 1 else label[: width - 1] + "…"
+        even = min(width, len(label) // ceil(len(label) / width) + 10)
+        label = fill(label.replace(" = ", "\xa0=\xa0"), even).replace("\xa0", " ")
     return label.replace("$", r"\$")
 
 
@@ -78,4 +82,4 @@ def colours(count: int, ordered: bool) -> Sequence[Any]:
     """Colours that the colour-blind can tell apart. They run from dark to light if the series have an order."""
     if count <= (2 if ordered else len(SERIES)):
         return SERIES[:count]
-    return [tuple(each) for each in colormaps["viridis"](np.linspace(0.05, 0.85, count))]
+    return [tuple(each) for each in colormaps["viridis"](np.linspace(0.1, 0.8, count))]
