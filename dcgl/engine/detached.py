@@ -10,7 +10,7 @@ import torch
 
 from dcgl.compiler.factors import Factor
 from dcgl.compiler.instruments import SlopeEstimate
-from dcgl.compiler.module import DeepCausalGraph, Learned
+from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.records import Members, Records, generator, records_of
 from dcgl.compiler.training import Progress
 from dcgl.data.cells import Floats
@@ -18,7 +18,7 @@ from dcgl.data.study import Study
 from dcgl.diagnostics import DcglError, Log, Span, error
 from dcgl.engine.evaluation import Evaluation
 from dcgl.engine.measuring import Effort
-from dcgl.engine.modules import Modules
+from dcgl.engine.modules import Modules, Variant
 from dcgl.engine.runner import Runner, knowns
 from dcgl.engine.saving import Remembered, Saved
 from dcgl.model import terms as t
@@ -31,6 +31,7 @@ from dcgl.planner.plan import FactorKey
 from dcgl.planner.planner import Planner
 from dcgl.planner.sweeps import Points
 from dcgl.report.summary import NodeSummary
+from dcgl.store.outline import StandIn
 
 ASSUMPTION = "the population follows the fitted joint density, since the fit's data is not at hand"
 
@@ -42,12 +43,12 @@ class Detached(Modules):
         super().__init__(progress, saved.learned)
         self.saved = saved
 
-    def make(self, planner: Planner, options: Options, learned: Learned | None) -> DeepCausalGraph:
-        if learned is None:
+    def make(self, planner: Planner, options: Options, variant: Variant) -> DeepCausalGraph:
+        if variant not in self.learned:
             raise _needs_data(Span(planner.study.graph.source), "a fit of its own")
         assert self.saved.table is not None
-        module = _OnStandIn(planner, options, self.progress, learned)
-        module.remembered = self.saved.table
+        module = _OnStandIn(planner, options, self.progress, self.learned[variant])
+        module.remembered, module.members = self.saved.table, self.saved.table.members[options.folds]
         return module
 
     def summary(self, planner: Planner) -> list[NodeSummary]:
@@ -72,16 +73,20 @@ class Detached(Modules):
 
 class _OnStandIn(DeepCausalGraph):
     remembered: Remembered
+    members: Members
 
     @cached_property
     def records(self) -> Records:
         """Each row counts for a fraction of one, so that the replicates vary as much as those of the data."""
-        table, folds, most = self.study.table, self.options.folds, self.remembered.members
-        assert table is not None
-        records = records_of(replace(table, counts=np.ones(len(table.counts))), folds, self.options.seed)
-        share = np.ceil(self.remembered.outline.units - 1e-6) / len(table.counts)
-        members = most if most.folds == folds else Members(folds, max(1, (most.size - most.folds) // folds - 1))
-        return replace(records, count=records.count * share, weight=records.weight * share, members=members)
+        table, kept, folds = self.study.table, self.remembered, self.options.folds
+        assert isinstance(table, StandIn)
+        whole = replace(table, values=table.complete, counts=np.ones(len(table.counts)))
+        records, share = records_of(whole, folds, self.options.seed), kept.outline.units / len(table.counts)
+        return replace(records, count=records.count * share, weight=records.weight * share, members=self.members)
+
+    @cached_property
+    def full_records(self) -> Records:
+        return self.records
 
     def slope(self, slope: Slope) -> SlopeEstimate:
         if slope not in self.learned.slopes:

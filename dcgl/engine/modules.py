@@ -40,26 +40,27 @@ class Modules:
 
     def __init__(self, progress: Progress, learned: dict[Variant, Learned] | None = None) -> None:
         self.progress, self.learned = Local(progress), learned or {}
-        self._made: dict[Variant, DeepCausalGraph] = {}
+        self.made: dict[Variant, DeepCausalGraph] = {}
 
     def of(self, planner: Planner, settings: Settings, synthetic: bool = False) -> DeepCausalGraph:
         graph = planner.study.graph
         options = graph.options.updated(fit_settings(settings))
         trained = replace(options, level=Options.level, draws=None)
         variant = Variant(trained, planner.fits_latents, frozenset(graph.arrows), synthetic)
-        if variant not in self._made:
-            whole = self.of(planner, settings) if synthetic else None
-            if whole and variant not in self.learned:
+        if variant not in self.made:
+            whole = self.of(planner, settings) if synthetic and variant not in self.learned else None
+            if whole:
                 copies = {each.name: copy(getattr(whole.learned, each.name)) for each in fields(Learned)}
                 self.learned[variant] = replace(Learned(**copies), extra={})
-            module = self._made[variant] = self.make(planner, options, self.learned.get(variant))
+            module = self.made[variant] = self.make(planner, options, variant)
             self.learned[variant] = module.learned
             if whole and planner.study.table:
-                module.records = replace(whole.records, members=Members(options.folds, 1))
-        return self._made[variant]
+                records = whole.records
+                module.records = records if records.imputed else replace(records, members=Members(options.folds, 1))
+        return self.made[variant]
 
-    def make(self, planner: Planner, options: Options, learned: Learned | None) -> DeepCausalGraph:
-        return DeepCausalGraph(planner, options, self.progress, learned)
+    def make(self, planner: Planner, options: Options, variant: Variant) -> DeepCausalGraph:
+        return DeepCausalGraph(planner, options, self.progress, self.learned.get(variant))
 
     def summary(self, planner: Planner) -> list[NodeSummary]:
         return self.of(planner, {}).summary()

@@ -6,8 +6,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from dcgl.compiler.module import Learned
-from dcgl.compiler.records import Members
+from dcgl.compiler.module import DeepCausalGraph, Learned
+from dcgl.compiler.records import Members, Records
 from dcgl.compiler.storing import FitCodec
 from dcgl.compiler.training import Progress
 from dcgl.data.study import Study
@@ -15,6 +15,7 @@ from dcgl.diagnostics import DcglError, Log, Source, Span, error
 from dcgl.engine.modules import Modules, Variant
 from dcgl.model.build import Program
 from dcgl.model.graph import Graph
+from dcgl.model.options import Options
 from dcgl.planner.planner import Planner
 from dcgl.planner.resolver import resolve
 from dcgl.report.summary import NodeSummary
@@ -34,7 +35,8 @@ class Remembered:
 
     digest: str
     outline: Outline
-    members: Members
+    members: dict[int, Members]
+    """For each number of folds that a module has."""
     drawn: tuple[str, ...]
     """The columns that the fit can draw together."""
 
@@ -50,15 +52,17 @@ class Saved:
     def of(cls, program: Program, planner: Planner, modules: Modules) -> "Saved":
         study, table = planner.study, None
         if study.table:
-            members, drawn = modules.of(planner, {}).records.members, _fit_density(program, planner, modules)
+            drawn = _fit_density(program, planner, modules)
+            made = [module for variant, module in modules.made.items() if not variant.synthetic]
+            members = {module.options.folds: module.records.members for module in made}
             table = Remembered(loose_digest(study.table), Outline.of(study, program.graph), members, drawn)
-        return cls(Origin.of(program.graph), table, modules.summary(planner), modules.learned)
+        return cls(Origin.of(program.graph), table, modules.summary(planner), {each: modules.learned[each] for each in modules.made})
 
     @classmethod
     def read(cls, path: Path, graph: Graph) -> "Saved":
         span = Span(graph.source)
         try:
-            saved = _loaded(path.read_bytes(), span, cls)
+            saved = _loaded(path.read_bytes(), FitCodec, span, cls)
         except OSError as failure:
             raise error("fit", span, f"cannot read {path}: {failure.strerror}") from None
         except UnreadableError as failure:
@@ -78,11 +82,18 @@ class Saved:
             raise error("fit", span, message, f"give the table that it was fitted to, or {_AGAIN}")
 
     def __bytes__(self) -> bytes:
-        return _dumped(self)
+        return _dumped(self, FitCodec)
+
+
+class _CacheCodec(FitCodec):
+    barred = ()
 
 
 class Cached(Modules):
-    """Modules that start from what earlier runs of the same model on the same table have learned, and add to it."""
+    """Modules that start from what earlier runs of the same model on the same table have learned, and add to it.
+
+    Filling in missing cells is training too, so unlike a saved fit, the cache keeps the rows that come of it.
+    """
 
     def __init__(self, progress: Progress, cache: Cache, graph: Graph, study: Study) -> None:
         super().__init__(progress)
@@ -90,19 +101,28 @@ class Cached(Modules):
         units = [*map(digests.of_file, digests.files_of_own_units())]
         key = digests.of_code(), units, Origin.of(graph), exact_digest(study.table), study.domains
         self._cache, self._name = cache, digests.of_value(key) + ".fit"
+        self._filled: dict[tuple[Variant, str], Records] = {}
         with suppress(UnreadableError):
-            self.learned = _loaded(cache.read(self._name) or b"", Span(graph.source), dict)
+            self.learned, self._filled = _loaded(cache.read(self._name) or b"", _CacheCodec, Span(graph.source), tuple)
         self._kept = self._extent()
 
+    def make(self, planner: Planner, options: Options, variant: Variant) -> DeepCausalGraph:
+        module = super().make(planner, options, variant)
+        vars(module).update({name: records for (owner, name), records in self._filled.items() if owner == variant})
+        return module
+
     def keep(self) -> None:
+        for variant, module in self.made.items():
+            held = vars(module).items()
+            self._filled |= {(variant, name): each for name, each in held if isinstance(each, Records) and each.imputed}
         if self._kept != (extent := self._extent()):
             self._kept = extent
             with suppress(UnknownLayoutError):
-                self._cache.write(self._name, _dumped(self.learned))
+                self._cache.write(self._name, _dumped((self.learned, self._filled), _CacheCodec))
 
     def _extent(self) -> list[int]:
         parts = [getattr(learned, each.name) for learned in self.learned.values() for each in fields(learned)]
-        return [len(part) if isinstance(part, dict | list) else part is not None for part in parts]
+        return [len(part) if isinstance(part, dict | list) else part is not None for part in (*parts, self._filled)]
 
 
 def _fit_density(program: Program, planner: Planner, modules: Modules) -> tuple[str, ...]:
@@ -121,15 +141,15 @@ def _fit_density(program: Program, planner: Planner, modules: Modules) -> tuple[
     return ()
 
 
-def _dumped(value: object) -> bytes:
-    codec = FitCodec(Span(Source("", "")))
+def _dumped(value: object, kind: type[FitCodec]) -> bytes:
+    codec = kind(Span(Source("", "")))
     return pack({"dcgl": version("dcgl"), "root": codec.encode(value), "objects": codec.objects}, codec.arrays)
 
 
-def _loaded(content: bytes, span: Span, kind: type) -> Any:
+def _loaded(content: bytes, codec: type[FitCodec], span: Span, kind: type) -> Any:
     try:
         document, arrays = unpack(content)
-        found = FitCodec(span, document["objects"], arrays).decode(document["root"])
+        found = codec(span, document["objects"], arrays).decode(document["root"])
     except UnknownLayoutError as failure:
         raise UnreadableError(f"does not suit this version of dcgl: {failure}") from None
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):

@@ -1,12 +1,12 @@
 """What verdicts and flags need to know of a table, without its rows; and a stand-in table that agrees with it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import ceil, floor, log2, log10
 
 import numpy as np
 
 from dcgl.data.cells import Floats
-from dcgl.data.study import Study
+from dcgl.data.study import MIN_ROWS, Study
 from dcgl.data.table import Table
 from dcgl.model.arithmetic import encode
 from dcgl.model.domains import Domain
@@ -15,6 +15,13 @@ from dcgl.planner.sweeps import GRID_TAIL
 
 MIN_STAND_IN = 2**12
 MAX_STAND_IN = 2**20
+
+
+@dataclass(frozen=True)
+class StandIn(Table):
+    """Its `values` miss as many cells as the data does, so that verdicts come out the same."""
+
+    complete: dict[str, Floats] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,9 +55,9 @@ class Column:
     missing: int
 
     def conformed(self, drawn: Floats, present: np.ndarray) -> Floats:
-        """Draws with the column's range and grid. Only a few, in the tails, move."""
+        """Draws with the column's range, and where `present`, its grid. Only a few, in the tails, move."""
         order = np.flatnonzero(present)[drawn[present].argsort(kind="stable")]
-        values = np.where(present, drawn.clip(*self.spread.ends), np.nan)
+        values = drawn.clip(*self.spread.ends)
         for tail, end in zip((GRID_TAIL, 1 - GRID_TAIL), self.grid, strict=True):
             place = ceil(tail * len(order)) - 1
             values[order[: place + 2]] = values[order[: place + 2]].clip(max=end)
@@ -61,8 +68,8 @@ class Column:
 @dataclass(frozen=True)
 class Outline:
     rows: int
-    units: float
-    """How many independent rows of equal weight the table is worth, at least."""
+    units: int
+    """How many independent rows of equal weight, with all their inputs, the table is worth."""
     domains: dict[str, Domain]
     columns: dict[str, Column | None]
     """None for one that is empty."""
@@ -85,9 +92,10 @@ class Outline:
             seen = {name: table.values[name][rows & ~np.isnan(table.values[name])] for name in sorted(regime)}
             spreads = {name: Spread.of(values, study.domains[name]) for name, values in seen.items() if len(values)}
             experiments.append((float(weights[rows].sum() / weights.sum()), spreads))
+        seen_share = 1 - max((study.gaps.get(name, 0) for name in study.graph.inputs), default=0) / table.size
         return cls(
             table.size,
-            float(weights.sum() ** 2 / (totals @ totals)),
+            max(MIN_ROWS, round(seen_share * weights.sum() ** 2 / (totals @ totals))),
             study.domains,
             {name: _column(table, name, study.domains[name]) for name in table.values},
             experiments,
@@ -108,25 +116,29 @@ class Outline:
 
         A column that is not `drawn` only shows which values occur.
         """
-        size, rng, values = self.size, np.random.default_rng(0), {}
+        size, rng = self.size, np.random.default_rng(0)
         know_levels(self.domains)
+        complete, present = {}, {}
         for node, column in self.columns.items():
-            values[node] = np.full(size, np.nan)
+            complete[node], present[node] = np.full(size, np.nan), np.zeros(size, dtype=bool)
             if column:
-                present = rng.permutation(size) >= min(size - 1, ceil(column.missing * size / self.rows))
-                values[node] = column.conformed(drawn.get(node, column.spread.filler(size)), present)
+                present[node] = rng.permutation(size) >= min(size - 1, ceil(column.missing * size / self.rows))
+                complete[node] = column.conformed(drawn.get(node, column.spread.filler(size)), present[node])
         set_in: dict[str, np.ndarray] = {}
-        lengths = [max([2, *(len(each.levels) for each in spreads.values())]) for _, spreads in self.experiments]
-        spare, start = max(0, size - sum(lengths)), 0
-        for (share, spreads), least in zip(self.experiments, lengths, strict=True):
-            rows = np.arange(start, start := start + least + round(share * spare)) % size
-            rows = np.arange(rows[0], size) if spreads is self.experiments[-1][1] else rows
+        for rows, (_, spreads) in zip(self._rows_of_experiments(), self.experiments, strict=True):
             for node, spread in spreads.items():
                 set_in.setdefault(node, np.zeros(size, dtype=bool))[rows] = True
-                values[node][rows] = rng.permutation(spread.filler(len(rows)))
+                complete[node][rows] = rng.permutation(spread.filler(len(rows)))
+        values = {node: np.where(present[node], each, np.nan) for node, each in complete.items()}
         places, counts = np.arange(size), np.full(size, self.rows / size)
-        table = Table(name, values, self.domains, places, places, counts, np.ones(size), None, set_in)
+        table = StandIn(name, values, self.domains, places, places, counts, np.ones(size), set_in=set_in, complete=complete)
         return Study(replace(graph, nodes=graph.nodes | self.formulas), self.domains, table)
+
+    def _rows_of_experiments(self) -> list[np.ndarray]:
+        """Each gets its share, and however rare it is, room for all the levels that it tries."""
+        least = np.array([max([2, *(len(each.levels) for each in tried.values())]) for _, tried in self.experiments])
+        lengths = least + np.array([share for share, _ in self.experiments]) * max(0, self.size - least.sum())
+        return np.split(np.arange(self.size), lengths.cumsum()[:-1].round().astype(int))
 
 
 def know_levels(domains: dict[str, Domain]) -> None:
