@@ -1,31 +1,24 @@
 """A Bayesian network in the BIF format, as the text of a model that is written out."""
 
-import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import cache
 from graphlib import CycleError, TopologicalSorter
-from importlib.resources import files
 from itertools import product
 from math import prod
-from typing import Any
 
-from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
+from lark import Token
 
 from dcgl.diagnostics import DcglError, Log, Source, Span, error, listed, nearest
-from dcgl.model.printer import show_level, show_name
+from dcgl.formats.model_text import written
+from dcgl.formats.parsing import Tree, parse, span_of
+from dcgl.model.printer import show_level
 
 MAX_TABLE_ENTRIES = 200_000
 LEAST_SLACK, MOST_SLACK = Decimal("1e-6"), Decimal("0.02")
 """A row may miss 1 by what its decimal places explain, within these limits. The least is that of single precision."""
 
-_TERMINALS = {"WORD": "a name", "STRING": "a name", "_TITLE": "a name", "NUMBER": "a number", "COUNT": "a whole number"}
-_FOUND = re.compile(r"\w+|\S")
-
-Tree = Any
-"""Lark's tree, whose children are trees or tokens as the grammar says."""
 Row = list[float]
 
 
@@ -49,7 +42,7 @@ class _Variable:
 
 def from_bif(source: Source) -> str:
     """The text of a .dcg model with the network's nodes, in the order of the file. States become text levels."""
-    tree, reader, log = _parse(source), _Reader(source), Log()
+    tree, reader, log = parse(source, "BIF"), _Reader(source), Log()
     passes: dict[str, Callable[..., None]] = {"variable": reader.declare, "probability": reader.fill}
     for kind, read in passes.items():
         for block in tree.children:
@@ -65,37 +58,12 @@ def _statement(variable: _Variable) -> str:
     def listing(*items: object) -> str:
         return f"[{', '.join(map(str, items))}]"
 
-    head = f"node {show_name(variable.name)} ~ Categorical({listing(*map(show_level, variable.states))}, probs = "
+    head = f"node {written(variable.name)} ~ Categorical({listing(*map(show_level, variable.states))}, probs = "
     if not variable.parents:
         return f"{head}{variable.rows[()]})\n"
-    parents = listing(*(show_name(parent.name) for parent in variable.parents))
+    parents = listing(*(written(parent.name) for parent in variable.parents))
     rows = ",\n".join(f"  {listing(*map(show_level, key), variable.rows[key])}" for key in variable.settings())
     return f"{head}lookup({parents}, [\n{rows}]))\n"
-
-
-@cache
-def _grammar() -> Lark:
-    text = files("dcgl.grammar").joinpath("bif.lark").read_text(encoding="utf-8")
-    return Lark(text, parser="lalr", propagate_positions=True)
-
-
-def _parse(source: Source) -> Tree:
-    try:
-        return _grammar().parse(source.text)
-    except (UnexpectedCharacters, UnexpectedToken) as mistake:
-        ended = isinstance(mistake, UnexpectedToken) and mistake.token.type == "$END"
-        found = None if ended else _FOUND.search(source.text, mistake.pos_in_stream or 0)
-        end = len(source.text.rstrip())
-        span = Span(source, *found.span()) if found else Span(source, end, end)
-        expected = sorted({_described(name) for name in mistake.interactive_parser.accepts()})
-        message = f"`{span.text}` cannot stand here in a BIF file" if found else "the file ends too soon"
-        raise error("syntax", span, message, f"expected {' or '.join(expected)}") from None
-
-
-def _described(terminal: str) -> str:
-    if terminal in ("$END", "_PROPERTY"):
-        return "the end of the file" if terminal == "$END" else "`property ...;`"
-    return _TERMINALS.get(terminal) or f"`{_grammar().get_terminal(terminal).pattern.value}`"
 
 
 def _text(token: Token) -> str:
@@ -204,8 +172,7 @@ class _Reader:
         return list(seen)
 
     def _span(self, part: Token | Tree) -> Span:
-        place = part if isinstance(part, Token) else part.meta
-        return Span(self.source, place.start_pos or 0, place.end_pos or 0)
+        return span_of(self.source, part)
 
     def _error(self, code: str, part: Token | Tree, message: str, hint: str | None = None) -> DcglError:
         return error(code, self._span(part), message, hint)

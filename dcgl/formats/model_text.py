@@ -14,6 +14,10 @@ def written(name: str) -> str:
     return f"`{name}`" if name.endswith("′") else show_name(name)
 
 
+def comment(text: str) -> str:
+    return f"# {' '.join(text.split())}"
+
+
 def listing(head: str, names: Iterable[str]) -> str:
     return f"{head} {', '.join(map(written, names))}"
 

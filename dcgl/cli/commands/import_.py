@@ -1,25 +1,73 @@
 """`dcgl import`."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from dcgl.cli.output import writing
+from dcgl.cli.output import console, writing
 from dcgl.cli.shared import FILE, reporting
+from dcgl.data.study import join
+from dcgl.data.whole import data_statement
+from dcgl.diagnostics import Log, Source, Span
 from dcgl.formats.bif import from_bif
+from dcgl.formats.dot import from_dot
+from dcgl.formats.drawing import Drawing
+from dcgl.formats.gml import from_gml
+from dcgl.formats.model_text import comment, effect_queries, statements, written
+from dcgl.model.build import build
 from dcgl.model.files import read_source
+from dcgl.model.graph import Data
+from dcgl.report.terminal import print_diagnostics
+
+_READERS = {".dagitty": from_dot, ".dag": from_dot, ".txt": from_dot, ".dot": from_dot, ".gv": from_dot, ".gml": from_gml}
 
 
 @click.command("import")
 @click.argument("file", type=FILE)
 @click.option("-o", "--output", type=FILE, metavar="MODEL", help="The .dcg file to write.  [default: standard output]")
-def import_(file: Path, output: Path | None) -> None:
-    """Turn a Bayesian network in BIF into a model, with its tables."""
-    if file.suffix.lower() != ".bif":
-        raise click.UsageError("importing anything but a .bif file is not supported yet")
-    if output and output.exists() and file.exists() and output.samefile(file):
-        raise click.UsageError(f"{output} is the file to import, and would be overwritten")
+@click.option("--data", type=FILE, metavar="FILE", help="A table for the model to name. Its levels shape the query.")
+def import_(file: Path, output: Path | None, data: Path | None) -> None:
+    """Turn a graph in dagitty, DOT or GML, or a Bayesian network in BIF, into a model."""
+    suffix = file.suffix.lower()
+    if suffix not in (".bif", "", *_READERS):
+        raise click.UsageError(f"{file} must end in one of {', '.join(_READERS)} or .bif")
+    if suffix == ".bif" and data:
+        raise click.UsageError("a BIF file has its own tables, and needs no --data")
+    for each in (file, data):
+        if output and each and output.exists() and each.exists() and output.samefile(each):
+            raise click.UsageError(f"{output} is a file to be read, and would be overwritten")
+    log = Log()
     with reporting(as_json=False):
-        text = from_bif(read_source(file))
+        source = read_source(file)
+        if suffix == ".bif":
+            text = from_bif(source)
+        else:
+            read = from_gml if re.match(r"\s*graph\s*\[", source.text) else _READERS.get(suffix, from_dot)
+            text = _model(read(source, log), data, output)
     with writing(output) as stream:
         stream.write(text)
+    print_diagnostics(list(log), console(stderr=True))
+
+
+def _model(drawing: Drawing, data: Path | None, output: Path | None) -> str:
+    diagram, log = drawing.diagram(), drawing.log
+    for name in drawing.having("selected"):
+        message = f"{name} is marked as selected, so the model keeps the rows with {name} = 1, and allows for that"
+        hint = "name the table in the `data` statement; if it holds selected rows only, give it that column, of ones"
+        log.warn("selected", drawing.nodes[name], message, hint)
+    notes = [f"{name}: {label}" for name, label in drawing.labels.items()] + [each.message for each in log]
+    if adjusted := drawing.having("adjusted"):
+        notes.append(f"marked as adjusted: {', '.join(adjusted)}. dcgl chooses what to adjust for, and shows it")
+    where = " and ".join(f"{written(name)} = 1" for name in drawing.having("selected"))
+    clause = data_statement(Data(Span(drawing.source), data), output) + (where and f" where {where}")
+    parts = ["".join(f"{comment(note)}\n" for note in notes), f"{clause}\n" if data or where else "", statements(diagram)]
+    text = "\n".join(filter(None, parts))
+
+    found = Log()
+    graph = build(Source(str(output or "<model>"), text), found).graph
+    found.stop_if_failed()
+    domains = join(graph, data, found).domains if data else {}
+    log.add(*(replace(each, severity="warning") for each in found))  # they are mended in the model, so it is written
+    return "\n".join(filter(None, [text, effect_queries(diagram, domains)]))

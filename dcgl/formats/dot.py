@@ -1,0 +1,123 @@
+"""A graph in Graphviz's DOT, or in dagitty's dialect of it."""
+
+import re
+from dataclasses import dataclass, field
+from html import unescape
+from itertools import product
+
+from lark import Token
+
+from dcgl.diagnostics import Log, Source, Span, error
+from dcgl.formats.drawing import MAX_EDGES, ROLES, Drawing, roles_in
+from dcgl.formats.parsing import Tree, parse, span_of
+
+MAX_NESTING = 100
+
+Attributes = dict[str, str]
+
+_GRAPHVIZ = re.compile(r'(?>\s|(?://|#)[^\n]*|/\*[\s\S]*?\*/)*+(?:strict\s+)?(?:di)?graph(?:\s*"[^"]*"|\s+[\w.]+)?\s*\{', re.I)
+_DAGITTY_ROLES = ROLES | {
+    "l": "latent", "u": "latent", "e": "exposure", "source": "exposure", "o": "outcome", "target": "outcome",
+    "a": "adjusted", "s": "selected",
+}  # fmt: skip
+_ESCAPES = {"\\": "\\", '"': '"', "\n": "", "n": "\n", "l": "\n", "r": "\n"}
+_KINDS = {(False, True): "->", (True, False): "<-", (True, True): "<->", (False, False): "--"}
+
+
+def from_dot(source: Source, log: Log) -> Drawing:
+    """The first word tells the dialect. In dagitty a comma only separates; in Graphviz it makes a list of nodes."""
+    graphviz = bool(_GRAPHVIZ.match(source.text))
+    tree = parse(source, "DOT") if graphviz else parse(source, "DOT", "dagitty", "%ignore _COMMA\n")
+    if tree.children and isinstance(head := tree.children[0], Token):
+        if kind := re.match(r"(strict\s+)?(mag|pag)", head, re.I):
+            message = f"an arrow of a {kind[2].upper()} may also hide a common cause, so it is no causal diagram yet"
+            raise error("format", span_of(source, head), message, "add <-> wherever one may be, and write `dag` here")
+        tree = tree.children[1]
+    reader = _Reader(source, graphviz)
+    reader.group(tree, {"node": {}, "edge": {}, "graph": {}} if graphviz else {"graph": {}}, 0)
+    return reader.drawing(log)
+
+
+def _text(token: Token) -> str:
+    if token.type == "HTML":
+        return re.sub(r"<[^<>]*>", "", re.sub(r"(?i)<br[^<>]*>", " ", token[1:-1]))
+    if token.type != "STRING":
+        return str(token)
+    joined = "".join(re.findall(r'"((?:[^"\\]|\\[\s\S])*)"', token))
+    return re.sub(r"\\([\s\S])", lambda match: _ESCAPES.get(match[1], match[0]), joined)
+
+
+def _kind(symbol: str, attributes: Attributes) -> str:
+    """The edge as Graphviz draws it."""
+    if symbol not in ("->", "--"):
+        return symbol
+    direction = attributes.get("dir", "forward" if symbol == "->" else "none")
+    tail = attributes.get("arrowtail", "normal") if direction in ("back", "both") else "none"
+    head = attributes.get("arrowhead", "normal") if direction in ("forward", "both") else "none"
+    return "@-@" if "odot" in (tail, head) else _KINDS[tail != "none", head != "none"]
+
+
+@dataclass
+class _Reader:
+    source: Source
+    graphviz: bool
+    nodes: dict[str, tuple[Span, Attributes]] = field(default_factory=dict)
+    edges: list[tuple[str, str, str, Span]] = field(default_factory=list)
+
+    def group(self, tree: Tree, inherited: dict[str, Attributes], depth: int) -> list[str]:
+        """Reads the statements in a pair of braces, and gives the nodes that they name."""
+        if depth > MAX_NESTING:
+            raise error("limit", span_of(self.source, tree), f"braces nest more than {MAX_NESTING} deep")
+        defaults, members = dict(inherited), []
+        for statement in (each for each in tree.children if each.data == "chain"):
+            lists = [part for part in statement.children if getattr(part, "data", None) == "attributes"]
+            pairs = [entry.children for each in lists for entry in each.children]
+            own = {_text(key).lower(): _text(value[0]) if value else "true" for key, *value in pairs}
+            parts = statement.children[: len(statement.children) - len(lists)]
+            first = parts[0].children[0]
+            if len(parts) == 1 and isinstance(first, Token) and first.lower() in defaults:
+                defaults[first.lower()] = defaults[first.lower()] | own
+                continue
+            ends = [[name for each in end.children for name in self._member(each, defaults, depth)] for end in parts[::2]]
+            members += [name for end in ends for name in end]
+            for name in ends[0] if len(ends) == 1 else ():
+                self.nodes[name][1].update(own)
+            self._join(ends, parts, defaults.get("edge", {}) | own)
+        return list(dict.fromkeys(members))
+
+    def _member(self, part: Token | Tree, defaults: dict[str, Attributes], depth: int) -> list[str]:
+        if not isinstance(part, Token):
+            return self.group(part, defaults, depth + 1)
+        self.nodes.setdefault(_text(part), (span_of(self.source, part), dict(defaults.get("node", {}))))
+        return [_text(part)]
+
+    def _join(self, ends: list[list[str]], parts: list[Tree], attributes: Attributes) -> None:
+        for index in range(1, len(ends)) if "invis" not in attributes.get("style", "") else ():
+            left, symbol, right = parts[2 * index - 2 : 2 * index + 1]
+            span = Span(self.source, span_of(self.source, left).start, span_of(self.source, right).end)
+            if len(self.edges) + len(ends[index - 1]) * len(ends[index]) > MAX_EDGES:
+                raise error("limit", span, f"the graph has over {MAX_EDGES:,} edges")
+            kind = _kind(str(symbol), attributes)
+            self.edges += [(a, kind, b, span) for a, b in product(ends[index - 1], ends[index])]
+
+    def drawing(self, log: Log) -> Drawing:
+        drawing, names = Drawing(self.source, log), {}
+        joined = {end for a, _, b, _ in self.edges for end in (a, b)}
+        numbered = all(re.fullmatch(r"(?i)(n|node)?_?\d+", key) for key in self.nodes)
+        for key, (span, attributes) in self.nodes.items():
+            style, label = attributes.get("style", ""), unescape(attributes.get("label", "")).replace("\\N", key)
+            if "invis" in style and key not in joined:
+                continue
+            roles = roles_in(attributes, ROLES if self.graphviz else _DAGITTY_ROLES)
+            name = names[key] = drawing.node(label if numbered and label else key, span, roles)
+            if label.split() not in ([], name.split()):
+                drawing.labels[name] = " ".join(label.split())
+            looks = re.search("dashed|dotted", style) or re.match("(?i)unobserved|unmeasured", label)
+            if looks and attributes.keys().isdisjoint(("latent", "unobserved", "observed")):
+                roles.add("latent")
+                message = f"{name} is drawn as {looks[0].lower()}, so it is taken for a latent"
+                log.warn("assumed-latent", span, message, "if it has a column, declare it with `node`")
+        for a, kind, b, span in self.edges:
+            with log.catching():
+                drawing.edge(names[a], kind, names[b], span)
+        return drawing

@@ -1,0 +1,110 @@
+"""What a graph file draws, and whether that is a causal diagram."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+
+from dcgl.diagnostics import Log, Source, Span, error
+from dcgl.formats.diagram import Diagram, Pair
+from dcgl.formats.model_text import written
+from dcgl.model.graph import closure
+
+MAX_EDGES = 100_000
+ROLES = {
+    "latent": "latent", "unobserved": "latent", "exposure": "exposure", "treatment": "exposure", "outcome": "outcome",
+    "adjusted": "adjusted", "selected": "selected",
+}  # fmt: skip
+"""By the attribute that gives each."""
+_NO = ("no", "false", "0")
+
+
+def roles_in(attributes: Mapping[str, str], names: Mapping[str, str] = ROLES) -> set[str]:
+    roles = {names[key] for key, value in attributes.items() if key in names and value.lower() not in _NO}
+    return roles | {"latent"} if attributes.get("observed", "yes").lower() in _NO else roles
+
+
+@dataclass
+class Drawing:
+    source: Source
+    log: Log
+    nodes: dict[str, Span] = field(default_factory=dict)
+    roles: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    edges: dict[tuple[str, str, str], Span] = field(default_factory=dict)
+    """Keyed as in `Diagram.edges`."""
+    labels: dict[str, str] = field(default_factory=dict)
+
+    def node(self, text: str, span: Span, roles: set[str]) -> str:
+        """Adds a node, and gives its name."""
+        name = " ".join(unicodedata.normalize("NFC", text).split())
+        if not name or "`" in name:
+            raise error("name", span, "a name cannot be empty or hold a backtick")
+        if name in self.nodes:
+            raise error("duplicate", span, f"two nodes are called {name}")
+        self.nodes[name], self.roles[name] = span, roles
+        return name
+
+    def edge(self, a: str, kind: str, b: str, span: Span) -> None:
+        if "@" in kind:
+            message = "a circle on an edge leaves open whether there is a hidden cause, which a model must say"
+            raise error("edge", span, message, f"choose ->, <-> or -- between {a} and {b}; -> with <-> is the safest")
+        if a == b:
+            raise error("cycle", span, f"{a} has an edge to itself", "feedback needs a node for each time")
+        a, kind, b = (b, "->", a) if kind == "<-" else (a, kind, b)
+        if kind == "->" or (b, kind, a) not in self.edges:
+            self.edges.setdefault((a, kind, b), span)
+
+    def having(self, role: str) -> list[str]:
+        return [name for name in self.nodes if role in self.roles[name]]
+
+    def pairs(self, kind: str) -> tuple[Pair, ...]:
+        return tuple((a, b) for a, own, b in self.edges if own == kind)
+
+    def diagram(self) -> Diagram:
+        if not self.nodes:
+            raise error("syntax", Span(self.source), "this file draws no node")
+        self._check_acyclic()
+        for a, b in self.pairs("--"):
+            if (a, "->", b) in self.edges or (b, "->", a) in self.edges:
+                self.log.error("edge", self.edges[a, "--", b], f"{a} and {b} have an arrow, and also an edge with none")
+            elif hidden := [name for name in (a, b) if "latent" in self.roles[name]]:
+                self.log.error("edge", self.edges[a, "--", b], f"{hidden[0]} is latent, so its edges need a direction")
+        for name, span in self.nodes.items():
+            if {"exposure", "outcome"} <= self.roles[name]:
+                self.log.error("roles", span, f"{name} is marked as both the exposure and the outcome")
+        self.log.stop_if_failed()
+        self._warn_of_adjustments()
+        roles = (frozenset(self.having(role)) for role in ("latent", "exposure", "outcome"))
+        return Diagram(tuple(self.nodes), self.pairs("->"), self.pairs("<->"), self.pairs("--"), *roles)
+
+    def _neighbours(self, upstream: bool) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {name: [] for name in self.nodes}
+        for cause, effect in self.pairs("->"):
+            found[effect if upstream else cause].append(cause if upstream else effect)
+        return found
+
+    def _check_acyclic(self) -> None:
+        try:
+            TopologicalSorter(self._neighbours(upstream=True)).prepare()
+        except CycleError as failure:
+            cycle = failure.args[1]
+            hint = "feedback needs a node for each time, as in x1 -> y1 -> x2"
+            hint += "; a hidden common cause is <->, and an unknown direction is --" if len(cycle) == 3 else ""
+            span = self.edges[cycle[-2], "->", cycle[-1]]
+            raise error("cycle", span, f"the arrows form a cycle: {' -> '.join(cycle)}", hint) from None
+
+    def _warn_of_adjustments(self) -> None:
+        """dcgl chooses what to adjust for, so these marks do no harm here. They did wherever they were followed."""
+        exposures, outcomes = self.having("exposure"), self.having("outcome")
+        affected = closure(exposures, self._neighbours(upstream=False).__getitem__).difference(exposures, outcomes)
+        causes = closure(outcomes, self._neighbours(upstream=True).__getitem__)
+        for name in (each for each in self.having("adjusted") if each in affected):
+            hint = "the query asks for the total effect, and dcgl chooses what to adjust for"
+            if name in causes:
+                message = f"{name} is marked as adjusted, but it is a mediator: adjusting for it hides part of the effect"
+                hint += f"; the direct effect is nde({', '.join(map(written, (exposures[0], name, outcomes[0])))})"
+                self.log.warn("adjusted-mediator", self.nodes[name], message, hint)
+            else:
+                message = f"{name} is marked as adjusted, but the exposure affects it: adjusting for it can add bias"
+                self.log.warn("adjusted-descendant", self.nodes[name], message, hint)
