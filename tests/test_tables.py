@@ -205,11 +205,6 @@ def test_a_column_that_is_a_sum_of_its_parents_is_offered_as_a_formula():
     assert warning.hint == "write: node total = a + b"
 
 
-def test_a_missing_cell_in_a_parent_is_not_supported_yet():
-    (found,) = errors(CLEAN.replace("3.75", ""), "node dose\nnode income <- dose")
-    assert (found.cell, "not supported yet" in found.message) == (Cell("t.csv", 5, "dose"), True)
-
-
 def test_a_short_table_is_one_error():
     (found,) = errors(CLEAN, clauses="where smoker = 1")
     assert (found.code, "3 rows" in found.message) == ("too-few-rows", True)

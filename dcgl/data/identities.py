@@ -19,7 +19,9 @@ def as_formula(node: Node, table: Table, domains: dict[str, Domain], log: Log) -
     if not node.parents or node.formula or node.written or node.latent or domains[node.name].closed:
         return None
     parents = [name for name in node.parents if name in table.values and not domains[name].nominal]
-    present = ~np.isnan(table.values[node.name])
+    present = ~np.isnan([table.values[name] for name in (node.name, *parents)]).any(axis=0)
+    if not present.any():
+        return None
     target = table.values[node.name][present]
     design = np.column_stack([*(table.values[name][present] for name in parents), np.ones(len(target))])
     if _exact_slopes(design[:_GLANCE], target[:_GLANCE]) is None:
