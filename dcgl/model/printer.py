@@ -76,6 +76,11 @@ def _atom(term: t.Term) -> str:
             return f"{kind}({show(body)} {' '.join(map(show, sweeps))})"
         case t.Sweep(name, values):
             return f"for {show_name(name.partition('#')[0])} in {show(values)}"
+        case t.Attribution(kind, node, target, events):
+            name = show_name(str(node.value)) if isinstance(node, t.Const) else show(node)
+            return f"{kind}_due_to({', '.join([name, *map(show, (target, *events))])})"
+        case t.AncestorsOf(nodes):
+            return f"ancestors({', '.join(map(show_name, nodes))})"
         case t.LevelsOf(node):
             return f"levels({show_name(node)})"
         case t.GridOf(node, size):

@@ -9,6 +9,7 @@ import numpy as np
 from dcgl.diagnostics import DcglError, Span, error, listed, nearest
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
+from dcgl.model.attributions import ATTRIBUTIONS, attribution
 from dcgl.model.distributions import distribution
 from dcgl.model.expressions import MAX_TERMS, REDUCERS, Expressions, Place, operation
 from dcgl.model.graph import Assertion, Assumption, Query
@@ -96,12 +97,17 @@ class Questions(Expressions):
     def resolve(self, syntax: Syntax, scope: Scope, place: Place) -> t.Term:
         span = scope.at(syntax)
         reduces = syntax.kind == "function" and syntax.children[0].text in REDUCERS and bool(syntax.part("sweep"))
+        attributes = syntax.kind == "call" and syntax.children[0].text in ATTRIBUTIONS
+        if attributes and place not in ("query", "assertion"):
+            raise error("misplaced", span, f"{syntax.children[0].text} can stand only in a query, outside any measure")
         if place in ("columns", "mechanism"):
             return super().resolve(syntax, scope, place)
-        if place == "assertion" and (reduces or syntax.kind == "measure"):
+        if place == "assertion" and (reduces or attributes or syntax.kind == "measure"):
             return self._lift(self.resolve(syntax, scope, "query"))
         if reduces:
             return self._reduce(syntax, scope)
+        if attributes:
+            return attribution(syntax, scope, self)
         match syntax.kind, syntax.children:
             case "measure", (kind, *parts):
                 return self._measure(kind.text, parts, scope, span)
@@ -219,7 +225,7 @@ class Questions(Expressions):
             sweeps.append(sweep)
         return tuple(sweeps), scope
 
-    def _values(self, syntax: Syntax, scope: Scope) -> t.Vector | t.LevelsOf | t.GridOf | t.RowsOf:
+    def _values(self, syntax: Syntax, scope: Scope) -> t.Vector | t.LevelsOf | t.GridOf | t.RowsOf | t.AncestorsOf:
         span = scope.at(syntax)
         name, *args = syntax.children if syntax.kind == "call" else (syntax,)
         match name.text if syntax.kind == "call" else None, args:
@@ -236,6 +242,10 @@ class Questions(Expressions):
                 path = path_beside(file) if file and file.kind == "string" else None
                 nodes = [own.node(item) for item, own in scope.spread(args[bool(path) :])]
                 return t.RowsOf(path, tuple(dict.fromkeys(nodes)), span=span)
+            case "ancestors", _:
+                if not args:
+                    raise error("arguments", span, "write ancestors(node)")
+                return t.AncestorsOf(tuple(own.node(item) for item, own in scope.spread(args)), span=span)
             case ("levels" | "grid" | "linspace") as kind, _:
                 usage = {"levels": "levels(node)", "grid": "grid(node, n)", "linspace": "linspace(from, to, n)"}
                 raise error("arguments", span, f"write {usage[kind]}")

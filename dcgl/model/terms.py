@@ -125,6 +125,22 @@ class Measure(Term):
 
 
 @dataclass(frozen=True)
+class Attribution(Term):
+    """One node's Shapley value in a row's `anomaly`, a `change` or a `variance`. `node` gives its name as text."""
+
+    kind: str
+    node: Term
+    target: Term
+    events: tuple[Term, ...] = ()
+    """The row, or the two periods."""
+
+
+@dataclass(frozen=True)
+class AncestorsOf(Term):
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class LevelsOf(Term):
     node: str
 
@@ -146,7 +162,7 @@ class Sweep(Term):
     """`name` is unique within its query; what follows a # in it is not shown."""
 
     name: str
-    values: Vector | LevelsOf | GridOf | RowsOf
+    values: Vector | LevelsOf | GridOf | RowsOf | AncestorsOf
 
 
 @dataclass(frozen=True)
@@ -170,6 +186,8 @@ def children(term: Term) -> tuple[Term, ...]:
             return (*world, body)
         case Measure(_, args, evidence):
             return args + evidence
+        case Attribution(_, node, target, events):
+            return (node, target, *events)
         case Reduce(_, body, sweeps):
             return (*sweeps, body)
     return ()
@@ -192,7 +210,7 @@ def depth_of(term: Term) -> int:
     return depth
 
 
-def names_in(term: Term, stop: tuple[type[Term], ...] = (Measure,)) -> tuple[str, ...]:
+def names_in(term: Term, stop: tuple[type[Term], ...] = (Measure, Attribution)) -> tuple[str, ...]:
     """The nodes that a term reads, in order of first mention."""
     return tuple(dict.fromkeys(each.name for each in walk(term, stop) if isinstance(each, Var)))
 

@@ -10,6 +10,7 @@ import numpy as np
 from dcgl.diagnostics import DcglError, Log, Span, error, listed, nearest
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import COMPARISONS, LOGICAL, apply
+from dcgl.model.attributions import contributors
 from dcgl.model.domains import BINARY, CONTINUOUS, UNKNOWN, Domain, of_distribution, of_levels
 from dcgl.model.graph import Assertion, Graph, Query
 from dcgl.model.printer import show, show_level
@@ -86,6 +87,8 @@ class Checker:
                 return self._within(world, term.span).domain(body)
             case t.Measure():
                 self._measure(term)
+            case t.Attribution():
+                self._attribution(term)
             case t.Reduce(kind, body, sweeps):
                 inner = self._over(sweeps)
                 inner._number(body)
@@ -115,6 +118,8 @@ class Checker:
                     hint = f"use grid({node}, 20), or declare it Categorical"
                     raise error("type", values.span, f"{node} has no short list of levels", hint)
                 return tuple(t.Const(level, span=values.span) for level in self.domains[node].levels)
+            case t.AncestorsOf(nodes):
+                return tuple(t.Const(name, span=values.span) for name in contributors(self.graph, nodes))
             case t.GridOf(node):
                 if self.domains[node].closed:
                     raise error("type", values.span, f"{node} has nothing between its levels", f"use levels({node})")
@@ -259,6 +264,17 @@ class Checker:
             for q in self._constants(measure.args[1]):
                 if isinstance(q.value, float) and not 0 < q.value < 1:
                     raise error("type", q.span, "a quantile's probability must be between 0 and 1, as in 0.9")
+
+    def _attribution(self, term: t.Attribution) -> None:
+        names = [each.value for each in self._constants(term.node)]
+        if not names or not all(name in self.graph.nodes for name in names):
+            message = f"a node is needed here, and {show(term.node)} does not run over nodes"
+            raise error("not-a-node", term.node.span, message, f"write: for {show(term.node)} in ancestors(NODE)")
+        self._number(term.target)
+        for event in term.events:
+            self._event(event)
+        for each in (term.target, *term.events):
+            self._has_mass(each, exact=False)
 
     def _has_mass(self, term: t.Term, exact: bool) -> None:
         """Only evidence and densities (`exact`) may give a continuous node one value: that has probability 0."""

@@ -1,0 +1,250 @@
+"""Attribution: the target is moved from one state to another, a node at a time, and each node is credited its step.
+
+For an anomaly the noise moves from a fresh draw to the row's. For a change the mechanisms move from one period's to the
+other's. For a variance the noise moves from one draw to a second, and a step counts by half of the whole move.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import ceil, log2
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.quasirandom import SobolEngine
+
+from dcgl.compiler.module import DeepCausalGraph
+from dcgl.compiler.records import generator
+from dcgl.engine.measuring import BATCHES, FEW_DRAWS, LEARNED_COST, MAX_WORK, Effort, Trace
+from dcgl.engine.periods import Period, Values
+from dcgl.engine.runner import CHUNK_NUMBERS
+from dcgl.engine.shapley import coalitions, shapley
+from dcgl.engine.shares import Shares
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import decode, encode
+from dcgl.planner.attribution import Game
+from dcgl.planner.estimand import rewritten
+from dcgl.planner.plan import FactorKey
+from dcgl.planner.sweeps import Points, variables_in
+from dcgl.units import Unit
+from dcgl.units.categorical import Categorical, gumbel
+
+if TYPE_CHECKING:
+    from dcgl.engine.evaluation import Evaluation
+
+LEAST_DRAWS = 4
+_EDGE = 2.0**-31
+_ROUNDING = 1e-10
+
+
+def attributed(term: t.Attribution, points: Points, evaluation: "Evaluation") -> tuple[Tensor, Shares]:
+    """The term as [members, points], and what its checks find. Points that differ in the node alone share one game."""
+    effort, module = evaluation.effort, evaluation.runner.module
+    cases, case_of = points.distinct(set().union(*map(variables_in, (term.target, *term.events))))
+    scalars = cases.values.keys() - cases.rows.keys()
+    settings, setting_of = cases.distinct(scalars)
+    game = Game(term, module.declared, module.study)
+    cost = coalitions(len(game.players)) * (len(game.players) + (LEARNED_COST - 1) * len(game.keys))
+    draws, is_capped = _draws(game, effort, cost * cases.size)
+
+    # A last player stands for every node that has no part.
+    values = torch.zeros(effort.members.size, cases.size, len(game.players) + 1, dtype=torch.float64)
+    spread, effective = torch.zeros(2, cases.size, dtype=torch.float64)
+    shares: Shares = {}
+    for index in range(settings.size):
+        constants: dict[t.Term, t.Term] = {
+            t.Swept(name, span=term.span): t.Const(decode(column)[index], span=term.span)
+            for name, column in settings.values.items()
+        }
+        play = _Play(replace(game, term=rewritten(term, constants.get)), module, effort, draws)  # type: ignore[arg-type]
+        here = np.flatnonzero(setting_of == index)
+        for rows, indices in cases.take(here).by_pattern(list(cases.rows)):
+            given = [(row, name) for row, names in rows.items() for name in names if name in game.players]
+            for at in np.array_split(here[indices], min(len(indices), ceil(len(indices) * draws / play.room))):
+                cells = {name: torch.from_numpy(cases.take(at).cells(row, name)) for row, name in given}
+                values[:, at, :-1], spread[at], effective[at] = play.run(cells, len(at))
+                for key, share in play.checks(cells).items() if evaluation.guards else ():
+                    shares.setdefault(key, torch.zeros(cases.size))[at] = share
+
+    places = {encode(name): place for place, name in enumerate(game.players)}
+    codes = points.values[term.node.name] if isinstance(term.node, t.Swept) else [encode(term.node.value)] * points.size  # type: ignore[attr-defined]
+    value, folds = values[:, case_of, [places.get(code, -1) for code in codes]], effort.members.folds
+    centre, measure = value[:folds].mean(0), t.Measure("var", (term.target,), term.events, span=term.span)
+    evaluation.traces.append(Trace(measure, points, centre, spread[case_of], effective[case_of], draws, is_capped))
+    evaluation.work += cost * cases.size * draws * BATCHES
+    shares["draws", ""] = (effective * BATCHES < FEW_DRAWS).float()
+    return torch.cat([centre.expand(folds, -1), value[folds:]]), {key: each[case_of] for key, each in shares.items()}
+
+
+def _draws(game: Game, effort: Effort, cost: int) -> tuple[int, bool]:
+    """How many a batch gets, and whether more effort would get it no more."""
+    if effort.draws:
+        return ceil(effort.draws / BATCHES), True
+    most = max(LEAST_DRAWS, 1 << int(log2(max(1, MAX_WORK / (effort.members.size * cost)))))
+    wanted = (2048 if not game.is_learned else 32 if game.term.kind == "anomaly" else 128) << effort.level
+    return min(wanted, most), wanted >= most
+
+
+@dataclass
+class _State:
+    """One end of the move. Tensors are [members or 1, 1, draws], with a last axis for Gumbel noise."""
+
+    values: dict[str, Tensor]
+    """Of the roots, and of whatever else a row gives."""
+    noise: dict[str, Tensor] = field(default_factory=dict)
+    """Ranks as Normal scores; or for a node with Gumbel noise, that."""
+
+    def at(self, draws: Tensor) -> "_State":
+        return _State(*({name: each[:, :, draws] for name, each in part.items()} for part in (self.values, self.noise)))
+
+
+@dataclass
+class _Play:
+    game: Game
+    module: DeepCausalGraph
+    effort: Effort
+    draws: int
+
+    def __post_init__(self) -> None:
+        game, self.rng = self.game, generator(self.effort.seed, "attribution")
+        events = game.term.events if game.term.kind == "change" else (None, None)
+        self.periods = [Period(game, self.module, self.effort.members, event) for event in events]
+        names = tuple(dict.fromkeys(game.roots + game.players))
+        sobol = SobolEngine(2 * len(names), scramble=True, seed=self.effort.seed)
+        uniforms = sobol.draw(self.draws, dtype=torch.float64).clamp(_EDGE, 1 - _EDGE).T.unflatten(0, (-1, 2))
+        self.start, self.end = (self._fresh(names, uniforms[:, side], self.periods[side]) for side in (0, 1))
+        if game.term.kind == "change":
+            self.end.noise = self.start.noise
+        self.turns = torch.rand(len(game.players), self.draws, generator=self.rng)
+
+    @cached_property
+    def room(self) -> int:
+        """How many draws to hold at once."""
+        players = len(self.game.players)
+        return max(1, CHUNK_NUMBERS // (max(32, players) * self.effort.members.size * coalitions(players)))
+
+    def run(self, cells: Values, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Shapley values as [members or 1, rows, players]; and for each row, the spread and the effective draws."""
+        steps, log_weights = [], []
+        for index in torch.arange(rows * self.draws).split(self.room):
+            draws = index % self.draws
+            start, end = self.start.at(draws), self.end.at(draws)
+            log_weight = torch.zeros(1, 1, len(index), dtype=torch.float64)
+            if self.game.term.kind == "anomaly":
+                row = {name: each[index // self.draws].view(1, 1, -1) for name, each in cells.items()}
+                end, log_weight = self._abducted(row, end, log_weight)
+            steps.append(shapley(lambda inside: self._worth(inside, start, end), self.turns[:, draws]))  # noqa: B023
+            log_weights.append(log_weight)
+        step, log_weight = (torch.cat(each, 2).unflatten(2, (rows, -1)) for each in (steps, log_weights))
+        if self.game.term.kind == "variance":
+            step = step * step.sum(1, keepdim=True) / 2
+        weight = log_weight.softmax(3).nan_to_num()
+        effective = (1 / weight[: self.effort.members.folds, 0].square().sum(2)).nan_to_num(posinf=0).mean(0)
+        step = torch.where(weight > 0, step, 0)
+        means, spread = (step * weight).sum(3).mT, (step[0].square().sum(0) * weight[0, 0]).sum(1).sqrt()
+        return (
+            torch.where(means.abs() < _ROUNDING * spread[:, None], 0, means),
+            spread,
+            torch.where(effective < self.draws / 2, effective, torch.inf),
+        )
+
+    def checks(self, cells: Values) -> Shares:
+        shares: Shares = {}
+        for period, other in zip(self.periods, self.periods[::-1], strict=True):
+            for name, (key, factor) in period.factors.items():
+                if factor.quality.misfit:
+                    shares["misfit", name] = torch.ones(())
+                for parent in (period.records.values.keys() - self.game.clocks) & set(key.predictors):
+                    column, weight = period.records.values[parent], other.records.weight
+                    seen = column[(period.records.weight > 0) & ~column.isnan()]
+                    if parent in cells:
+                        shares["beyond", parent] = self._outside(parent, cells[parent], seen).float()
+                    elif period.event and not self.game.graph.sources([parent]) <= set(self.game.clocks):
+                        share = (weight @ self._outside(parent, column, seen).double() / weight.sum()).float()
+                        shares["apart", parent] = share.maximum(shares.get(("apart", parent), share))
+        return shares
+
+    def _outside(self, name: str, values: Tensor, seen: Tensor) -> Tensor:
+        if self.game.study.domains[name].closed:
+            return ~torch.isin(values, seen.unique()) & ~values.isnan()
+        return (values < seen.min()) | (values > seen.max())
+
+    def _fresh(self, names: tuple[str, ...], uniforms: Tensor, period: Period) -> _State:
+        state = _State(period.roots(uniforms[: len(self.game.roots)], self.rng))
+        for name, own in zip(names, uniforms, strict=True):
+            state.noise[name] = torch.special.ndtri(own).view(1, 1, -1)
+            if levels := self._gumbels.get(name):
+                state.noise[name] = gumbel(self._uniform(1, 1, self.draws, levels))
+        return state
+
+    @cached_property
+    def _gumbels(self) -> dict[str, int]:
+        """How many levels each node has whose noise is a Gumbel draw for each."""
+        game, domains = self.game, self.game.study.domains
+        nodes = [game.graph.nodes[name] for name in game.players if game.term.kind != "change"]
+        named = [
+            node.name for node in nodes if node.parents and node.family != "Ordinal" and domains[node.name].nominal
+        ]
+        return {name: len(domains[name].levels) for name in named if len(domains[name].levels) > 2}
+
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.rand(*shape, generator=self.rng, dtype=torch.float64).clamp(min=_EDGE)
+
+    def _coupled(self, name: str, unit: Unit) -> Unit:
+        return unit if name in self._gumbels and isinstance(unit, Categorical) else unit.ranked
+
+    def _abducted(self, row: Values, fresh: _State, log_weight: Tensor) -> tuple[_State, Tensor]:
+        """The row's noise. Cells that it lacks are drawn, and weighed by the likelihood of those downstream."""
+        game, period = self.game, self.periods[0]
+        state, unsure = _State(dict(row)), game.graph.descendants(set(game.players) - set(row))
+        values = dict(row)
+        for name in game.players:
+            if name in game.roots:
+                if name not in row:
+                    key = FactorKey(name, tuple(each for each in game.roots if each in values))
+                    unit = period.conditional(key, self.module.factors_for([key])[key], values, {})
+                    state.values[name] = values[name] = unit.ranked.sample(fresh.noise[name])
+                continue
+            unit, noise = self._coupled(name, period.unit(name, values)), fresh.noise[name]
+            if name in row:
+                uniform = (-(-noise).exp()).exp() if name in self._gumbels else torch.special.ndtr(noise)
+                noise = unit.abduct(row[name], uniform).nan_to_num(0, 38, -38)
+                if name in unsure:
+                    log_weight = (log_weight + unit.loglk(row[name])).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+            else:
+                values[name] = unit.sample(noise)
+            state.noise[name] = noise
+        return state, log_weight
+
+    def _worth(self, inside: Tensor, start: _State, end: _State) -> Tensor:
+        """The target, where each node that is inside a coalition has made the move."""
+        game, (before, after) = self.game, self.periods
+        values: dict[str, Tensor] = {}
+        intact: dict[str, Tensor] = {}
+        for name, moved in zip(game.players, inside[:, None], strict=True):
+            intact[name] = moved
+            for parent in game.graph.sources(game.graph.nodes[name].parents):
+                intact[name] = intact[name] & intact[parent]
+            if name in game.roots:
+                values[name] = torch.where(moved, end.values[name], start.values[name])
+            elif game.term.kind == "change":
+                old, new = (
+                    period.unit(name, self._timed(values, state)).ranked.sample(state.noise[name])
+                    for period, state in ((before, start), (after, end))
+                )
+                values[name] = torch.where(moved, new, old)
+            else:
+                mask = moved[..., None] if name in self._gumbels else moved
+                noise = torch.where(mask, end.noise[name], start.noise[name])
+                values[name] = self._coupled(name, before.unit(name, values)).sample(noise)
+                if name in end.values:
+                    # The row's own value stands, even where the fit thinks it impossible.
+                    values[name] = torch.where(intact[name], end.values[name], values[name])
+        target = before.value(game.term.target, values)
+        return target.expand(len(target), inside.shape[1], next(iter(start.noise.values())).shape[2])
+
+    def _timed(self, values: Mapping[str, Tensor], state: _State) -> Values:
+        """A mechanism reads the clock of its own period, so that the passing of time counts as its change."""
+        return {**values, **{name: state.values[name] for name in self.game.clocks}}

@@ -1,0 +1,182 @@
+"""What an attribution draws from: the mechanisms and the inputs, of the whole table or of one period."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from dcgl.compiler.factors import Factor
+from dcgl.compiler.learning import Learner
+from dcgl.compiler.module import DeepCausalGraph
+from dcgl.compiler.records import Members, Records, generator
+from dcgl.compiler.written import violations, written_of, written_unit
+from dcgl.data.study import MIN_ROWS
+from dcgl.diagnostics import error
+from dcgl.engine.particles import Population
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import evaluate
+from dcgl.model.graph import Node
+from dcgl.model.printer import show
+from dcgl.planner.attribution import Game
+from dcgl.planner.plan import FactorKey
+from dcgl.units import Unit
+
+CLOCK_DRAWS = 2**14
+
+Values = Mapping[str, Tensor]
+
+_KEPT: WeakKeyDictionary[DeepCausalGraph, dict[Hashable, Any]] = WeakKeyDictionary()
+"""For each module, the factors and populations that its attributions have needed."""
+
+
+@dataclass(frozen=True)
+class Period:
+    """The rows in which `event` holds, or with no event, all of them."""
+
+    game: Game
+    module: DeepCausalGraph
+    members: Members
+    event: t.Term | None = None
+    _kept: dict[Hashable, Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_kept", _KEPT.setdefault(self.module, {}))
+
+    def value(self, term: t.Term, values: Values) -> Tensor:
+        """Deterministic nodes are computed from the random ones."""
+        known = dict(values)
+
+        def leaf(each: t.Term) -> Tensor:
+            assert isinstance(each, t.Var | t.Param)
+            if each.name not in known:
+                formula = self.game.graph.nodes[each.name].formula if isinstance(each, t.Var) else None
+                known[each.name] = evaluate(torch, formula, leaf) if formula else self._params[each.name]
+            return known[each.name]
+
+        return evaluate(torch, term, leaf)
+
+    def unit(self, name: str, values: Values) -> Unit:
+        node = self.game.graph.nodes[name]
+        refitted = self.event is not None and name in self.factors
+        written = {} if refitted else written_of(node, self.game.graph, values, self._params)
+        for parameter, value in written.items():
+            _require_valid(node, parameter, torch.atleast_1d(value)[: self.members.folds] if value.ndim > 2 else value)
+        if name not in self.factors:
+            assert node.distribution is not None
+            return written_unit(node.distribution, written)
+        return self.conditional(*self.factors[name], values, written)
+
+    def conditional(self, key: FactorKey, factor: Factor, values: Values, written: Values) -> Unit:
+        given = [self.value(t.Var(each, span=self.game.term.span), values) for each in key.predictors]
+        return factor([each.view((1,) * (3 - each.ndim) + each.shape) for each in given], written, self.members)
+
+    @cached_property
+    def factors(self) -> dict[str, tuple[FactorKey, Factor]]:
+        keys = tuple(self.game.keys.values())
+        if self.event is None or not keys:
+            fitted = self.module.factors_for(keys)
+        else:
+            if (self.event, keys) not in self._kept:
+                self._kept[self.event, keys] = self._refit(keys)
+            fitted = self._kept[self.event, keys]
+        return {key.target: (key, factor) for key, factor in fitted.items()}
+
+    @cached_property
+    def records(self) -> Records:
+        """Other rows weigh nothing, so that both periods share each replicate's weights."""
+        records = self.module.records
+        if self.event is None:
+            return records
+        inside = self.value(self.event, records.values) == 1
+        if (count := int(records.count[inside].sum())) < max(MIN_ROWS, records.members.folds):
+            message = f"{show(self.event)} holds in {count} rows, which are too few to learn a period from"
+            raise error("too-few-rows", self.event.span, message)
+        return replace(records, weight=records.weight * inside)
+
+    def roots(self, uniforms: Tensor, rng: torch.Generator) -> dict[str, Tensor]:
+        """Draws of the inputs, [members or 1, 1, draws], from [roots, draws] evenly spread uniforms.
+
+        Drawn rows say which values go together, and each member's own quantiles say what the values are. So a replicate
+        moves its draws a little, and does not draw other rows.
+        """
+        if not self.game.roots:
+            return {}
+        population, draws = self._population, {}
+        shares = population.log_shares.exp()
+        rows = _quantiles(shares[:1], uniforms[0])[0]
+        for name, own in zip(self.game.roots, uniforms, strict=True):
+            column, order = population.values[name].sort()
+            shuffled = torch.randperm(len(rows), generator=rng)
+            ranks = shuffled[population.values[name][rows][shuffled].argsort(stable=True)].argsort()
+            spread = own.sort().values[ranks] if draws else own
+            draws[name] = column[_quantiles(shares[:, order], spread)][:, None]
+        return draws
+
+    @property
+    def _population(self) -> Population:
+        key = "population", self.event, self.game.roots
+        if key not in self._kept or self._kept[key][0] != self.members:
+            found = (
+                Population.of(self.game.roots, self.records, self.members) if self.game.is_learned else self._drawn()
+            )
+            self._kept[key] = self.members, found
+        return self._kept[key][1]
+
+    def _drawn(self) -> Population:
+        """Clocks that are written out have no rows, so rows are made for them."""
+        assert self.event is not None
+        scores = torch.special.ndtri((torch.arange(CLOCK_DRAWS, dtype=torch.float64) + 0.5) / CLOCK_DRAWS)
+        values = {}
+        for name in self.game.roots:
+            values[name] = self.unit(name, {}).ranked.sample(scores)
+            scores = scores[torch.randperm(CLOCK_DRAWS, generator=generator(name))]
+        inside = self.value(self.event, values) == 1
+        if not inside.any():
+            raise error("impossible-evidence", self.event.span, f"{show(self.event)} never or hardly ever holds")
+        counts = torch.ones(int(inside.sum()), dtype=torch.float64)
+        return Population(
+            {name: each[inside] for name, each in values.items()}, (counts / len(counts)).log()[None], counts
+        )
+
+    @cached_property
+    def _params(self) -> dict[str, Tensor]:
+        return {name: self.module.param(name, self.members)[:, None, None] for name in self.module.study.graph.params}
+
+    def _refit(self, keys: tuple[FactorKey, ...]) -> dict[FactorKey, Factor]:
+        """What is written of a learned node holds for the whole table, and a period may depart from it."""
+        study, records, graph = self.module.study, self.records, self.game.graph
+        inside = records.weight > 0
+        fixed = {name for name, values in records.values.items() if values[inside].min() == values[inside].max()}
+        nodes = {key.target: _freed(graph.nodes[key.target]) for key in keys}
+        options = {
+            replace(
+                key, predictors=tuple(each for each in key.predictors if each not in fixed)
+            ): self.module.options.updated(nodes[key.target].settings)
+            for key in keys
+        }
+        study = replace(study, graph=replace(graph, nodes=graph.nodes | nodes))
+        return Learner(study, records, options, self.module.progress).fit_means().finish()
+
+
+def _freed(node: Node) -> Node:
+    if node.distribution is None or not node.written:
+        return node
+    finite = node.family in ("Bernoulli", "Categorical", "Ordinal")
+    return replace(node, distribution=replace(node.distribution, written=()) if finite else None)
+
+
+def _quantiles(shares: Tensor, uniforms: Tensor) -> Tensor:
+    """For each member, the entry of `shares` that each uniform falls in."""
+    ends = shares.cumsum(1)
+    return torch.searchsorted(ends, uniforms * ends[:, -1:]).clamp(max=shares.shape[1] - 1)
+
+
+def _require_valid(node: Node, parameter: str, value: Tensor) -> None:
+    if node.family and violations(node.family, parameter, value).any():
+        message = f"the formula for {parameter} of {node.name} can give a value that {node.family} does not allow"
+        hint = "keep it in range, for instance with sigmoid(...), exp(...) or max(...)"
+        raise error("parameter", node.written[parameter].span, message, hint)
