@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import dcgl
+from dcgl.data import delimited
 from dcgl.data.study import join
 from dcgl.diagnostics import Cell, Log, Source
 from dcgl.model.arithmetic import decode
@@ -30,9 +31,12 @@ COLUMNS = {
 NODES = "node city, dose, income\nnode smoker ~ Bernoulli"
 
 
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True, params=["row by row", "in bulk"])
+def in_a_folder(request, tmp_path, monkeypatch):
+    """Each test also runs through the reader of long files."""
     monkeypatch.chdir(tmp_path)
+    if request.param == "in bulk":
+        monkeypatch.setattr(delimited, "BULK_FROM", 1)
 
 
 def read(content, nodes=NODES, clauses=""):

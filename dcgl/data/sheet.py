@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -159,22 +158,3 @@ def check_last_row(sheet: Sheet, last: Sequence[Row], span: Span) -> None:
 def _is_level(label: str, sheet: Sheet) -> bool:
     earlier = (np.flatnonzero(np.isnan(stored.numbers(".")[:-1])) for stored in sheet.columns.values())
     return any(label in stored.texts(rows)[0] for stored, rows in zip(sheet.columns.values(), earlier, strict=True))
-
-
-def read_file(path: Any, wanted: Wanted, encoding: str | None, span: Span) -> Sheet:
-    return _old(path, wanted, encoding, span)
-
-
-def read_frame(frame: Any, wanted: Wanted, span: Span) -> Sheet:
-    return _old(frame, wanted, None, span)
-
-
-def _old(source: Any, wanted: Wanted, encoding: str | None, span: Span) -> Sheet:
-    from dcgl.data.reading import read_sheet
-    from dcgl.diagnostics import Log
-    from dcgl.model.graph import Data
-
-    return read_sheet(source, wanted, Data(span, encoding=encoding), Log())
-
-
-OTHER_FORMATS = (".xlsx", ".parquet", ".dta")

@@ -1,21 +1,23 @@
 """`dcgl simulate`."""
 
 from dataclasses import replace
+from io import BytesIO
 from pathlib import Path
 
 import click
 
 from dcgl.api import Fit
-from dcgl.cli.output import finish, progress_bar, write_table
+from dcgl.cli.output import finish, progress_bar, write_bytes, write_table
 from dcgl.cli.shared import FILE, checked_model, data_option, json_option, model_argument, reporting, set_option
-from dcgl.data.sheet import OTHER_FORMATS
+from dcgl.data.reading import FOREIGN, FORMATS
+from dcgl.data.writing import MAX_WORKBOOK_ROWS, WRITERS
 from dcgl.model.options import MAX_DRAWS
 
 
 @click.command()
 @model_argument
 @click.option("-n", "--rows", type=click.IntRange(1, MAX_DRAWS), default=1000, show_default=True, help="How many rows.")
-@click.option("-o", "--output", type=FILE, metavar="FILE", help="The CSV file to write.  [default: standard output]")
+@click.option("-o", "--output", type=FILE, metavar="FILE", help="The .csv, .tsv, .xlsx, .parquet or .dta file to write.  [default: standard output]")
 @click.option("--do", metavar="ASSIGNMENTS", help='Draw under an intervention, such as "t = 1".')
 @data_option
 @set_option
@@ -32,8 +34,11 @@ def simulate(
     """Draw a table from the model."""
     if as_json and output is None:
         raise click.UsageError("--json takes standard output, so name a file for the table with -o")
-    if output and output.suffix.lower() in OTHER_FORMATS:
-        raise click.UsageError(f"writing a {output.suffix} file is not supported yet; name a .csv file")
+    suffix = output.suffix.lower() if output else ""
+    if suffix in (*FOREIGN, ".xlsm"):
+        raise click.UsageError(f"dcgl writes {FORMATS} files, and no {suffix} file")
+    if suffix == ".xlsx" and rows > MAX_WORKBOOK_ROWS:
+        raise click.UsageError(f"a sheet holds at most {MAX_WORKBOOK_ROWS:,} rows; name a .parquet or .csv file")
     with reporting(as_json), progress_bar() as progress:
         checked = checked_model(model, data, (), settings)
         own = checked.program.graph.data
@@ -41,7 +46,14 @@ def simulate(
         if output and output.exists() and any(map(output.samefile, inputs)):
             raise click.UsageError(f"{output} is the model or its data, and would be overwritten")
         answer = Fit(checked, progress).simulate(rows, do)
-    if answer.results:
+    if answer.results and output and suffix in WRITERS:
+        content = BytesIO()
+        try:
+            WRITERS[suffix](answer.samples, content)
+        except ValueError as failure:
+            raise click.ClickException(f"cannot write {output}: {failure}") from None
+        write_bytes(content.getvalue(), output)
+    elif answer.results:
         write_table(answer.samples, output)
     report = checked.report()
     report.diagnostics += answer.diagnostics
