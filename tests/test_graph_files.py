@@ -99,7 +99,10 @@ def test_a_confounder_of_three_is_one_latent():
         ("digraph { 0 [label=X]; 1 [label=<<b>Y</b>>]; 0 -> 1 [dir=both, arrowtail=none] }", "X -> Y"),
         ('digraph { t [label="The treatment"]; t -> y }', "t -> y"),
         ('graph[directed 1 node[id "Z" label "Z"] node[id "X"] edge[source "Z" target "X"]]', "Z -> X"),
-        ('graph [ node [ id 1 label "a" graphics [ x -1.5 ] ] node [ id 2 name "b" ] edge [ source 1 target 2 ] ]', "a -- b"),
+        (
+            'graph [ node [ id 1 label "a" graphics [ x -1.5 ] ] node [ id 2 name "b" ] edge [ source 1 target 2 ] ]',
+            "a -- b",
+        ),
     ],
 )
 def test_edges_are_read_as_their_tool_means_them(text, expected):
@@ -149,7 +152,11 @@ def test_a_bad_graph_is_an_error_at_its_place(text, message, marked):
     assert caught.value.diagnostics[0].span.text == marked
 
 
-@pytest.mark.parametrize("text", ["{" * 5000 + "}" * 5000, " -> ".join("{" + " ".join(f"{x}{n}" for n in range(400)) + "}" for x in "ab")], ids=["deep", "dense"])
+@pytest.mark.parametrize(
+    "text",
+    ["{" * 5000 + "}" * 5000, " -> ".join("{" + " ".join(f"{x}{n}" for n in range(400)) + "}" for x in "ab")],
+    ids=["deep", "dense"],
+)
 def test_limits(text):
     with pytest.raises(DcglError) as caught:
         read(text)

@@ -137,7 +137,10 @@ def test_merged_cells_and_hidden_rows_are_read_and_reported():
         first.row_dimensions[6].hidden = True
 
     columns, warnings = read(book(change, a=ROWS))
-    assert (columns["city"], sorted(warnings)) == (["Zürich"] * 4 + COLUMNS["city"][4:], ["hidden-rows", "merged-cells"])
+    assert (columns["city"], sorted(warnings)) == (
+        ["Zürich"] * 4 + COLUMNS["city"][4:],
+        ["hidden-rows", "merged-cells"],
+    )
 
 
 def test_a_workbook_that_unpacks_to_too_much_is_refused(monkeypatch):
@@ -231,7 +234,10 @@ def test_a_whole_table_says_what_it_leaves_out():
     Path("t.csv").write_text(SURVEY, encoding="utf-8")
     log = Log()
     whole = read_whole("t.csv", log)
-    assert (list(whole.table.values), list(whole.skipped)) == (["Größe (m)", "Smoker", "Dose"], ["Patient ID", "Site", "Remark"])
+    assert (list(whole.table.values), list(whole.skipped)) == (
+        ["Größe (m)", "Smoker", "Dose"],
+        ["Patient ID", "Site", "Remark"],
+    )
     assert sorted(each.code for each in log) == ["column-left-out"] * 4 + ["missing-marks"]
     assert whole.table.values["Größe (m)"][:3].tolist() == [1.5, 1.51, 1.54]
     assert np.isnan(whole.table.values["Dose"]).sum() == 9

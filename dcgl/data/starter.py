@@ -34,7 +34,9 @@ def starter(whole: Whole, model: Path | None, effect: tuple[str, str] | None = N
     else:
         treatment, outcome = effect
         group = [fresh("covariates", table.values)] if others else []
-        lines += ["# The answer is right only if none of these is affected by the treatment, and no common cause is missing."]
+        lines += [
+            "# The answer is right only if none of these is affected by the treatment, and no common cause is missing."
+        ]
         lines += [listing(f"group {name} =", others) for name in group]
         lines += [node(treatment, "".join(group)), node(outcome, ", ".join([written(treatment), *group]))]
         lines += [comment(f"If one may be missing, add: confounder {written(treatment)} <-> {written(outcome)}"), ""]

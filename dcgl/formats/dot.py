@@ -15,7 +15,9 @@ MAX_NESTING = 100
 
 Attributes = dict[str, str]
 
-_GRAPHVIZ = re.compile(r'(?>\s|(?://|#)[^\n]*|/\*[\s\S]*?\*/)*+(?:strict\s+)?(?:di)?graph(?:\s*"[^"]*"|\s+[\w.]+)?\s*\{', re.I)
+_GRAPHVIZ = re.compile(
+    r'(?>\s|(?://|#)[^\n]*|/\*[\s\S]*?\*/)*+(?:strict\s+)?(?:di)?graph(?:\s*"[^"]*"|\s+[\w.]+)?\s*\{', re.I
+)
 _DAGITTY_ROLES = ROLES | {
     "l": "latent", "u": "latent", "e": "exposure", "source": "exposure", "o": "outcome", "target": "outcome",
     "a": "adjusted", "s": "selected",
@@ -78,7 +80,9 @@ class _Reader:
             if len(parts) == 1 and isinstance(first, Token) and first.lower() in defaults:
                 defaults[first.lower()] = defaults[first.lower()] | own
                 continue
-            ends = [[name for each in end.children for name in self._member(each, defaults, depth)] for end in parts[::2]]
+            ends = [
+                [name for each in end.children for name in self._member(each, defaults, depth)] for end in parts[::2]
+            ]
             members += [name for end in ends for name in end]
             for name in ends[0] if len(ends) == 1 else ():
                 self.nodes[name][1].update(own)

@@ -102,7 +102,9 @@ class Drawing:
         for name in (each for each in self.having("adjusted") if each in affected):
             hint = "the query asks for the total effect, and dcgl chooses what to adjust for"
             if name in causes:
-                message = f"{name} is marked as adjusted, but it is a mediator: adjusting for it hides part of the effect"
+                message = (
+                    f"{name} is marked as adjusted, but it is a mediator: adjusting for it hides part of the effect"
+                )
                 hint += f"; the direct effect is nde({', '.join(map(written, (exposures[0], name, outcomes[0])))})"
                 self.log.warn("adjusted-mediator", self.nodes[name], message, hint)
             else:

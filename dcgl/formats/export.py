@@ -27,7 +27,8 @@ class DotStyle:
 def to_dot(diagram: Diagram, style: DotStyle | None = None) -> str:
     style = style or DotStyle()
     defaults = {"graph": style.graph, "node": style.node, "edge": style.edge}
-    lines = [kind + _bracket(attributes) for kind, attributes in defaults.items() if attributes]
+    lines = ['node [label="\\N"]']  # the default of `dot`, though not of the Graphviz library
+    lines += [kind + _bracket(attributes) for kind, attributes in defaults.items() if attributes]
     for name in diagram.nodes:
         own = dict.fromkeys(diagram.roles(name), "true")
         own |= {"style": "dashed"} if name in diagram.latent else {}

@@ -37,8 +37,12 @@ def parse(source: Source, language: str, title: str | None = None, addition: str
         end = len(source.text.rstrip())
         span = Span(source, *found.span()) if found else Span(source, end, end)
         literals = {each.name: f"`{each.pattern.value}`" for each in grammar.terminals if each.pattern.type == "str"}
-        expected = sorted({(literals | _TERMINALS).get(name, "") for name in mistake.interactive_parser.accepts()} - {""})
-        message = f"`{span.text}` cannot stand here in a {title or language} file" if found else "the file ends too soon"
+        expected = sorted(
+            {(literals | _TERMINALS).get(name, "") for name in mistake.interactive_parser.accepts()} - {""}
+        )
+        message = (
+            f"`{span.text}` cannot stand here in a {title or language} file" if found else "the file ends too soon"
+        )
         raise error("syntax", span, message, f"expected {' or '.join(expected)}") from None
 
 

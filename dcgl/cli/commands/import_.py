@@ -21,7 +21,14 @@ from dcgl.model.files import read_source
 from dcgl.model.graph import Data
 from dcgl.report.terminal import print_diagnostics
 
-_READERS = {".dagitty": from_dot, ".dag": from_dot, ".txt": from_dot, ".dot": from_dot, ".gv": from_dot, ".gml": from_gml}
+_READERS = {
+    ".dagitty": from_dot,
+    ".dag": from_dot,
+    ".txt": from_dot,
+    ".dot": from_dot,
+    ".gv": from_dot,
+    ".gml": from_gml,
+}
 
 
 @click.command("import")
@@ -62,7 +69,11 @@ def _model(drawing: Drawing, data: Path | None, output: Path | None) -> str:
         notes.append(f"marked as adjusted: {', '.join(adjusted)}. dcgl chooses what to adjust for, and shows it")
     where = " and ".join(f"{written(name)} = 1" for name in drawing.having("selected"))
     clause = data_statement(Data(Span(drawing.source), data), output) + (where and f" where {where}")
-    parts = ["".join(f"{comment(note)}\n" for note in notes), f"{clause}\n" if data or where else "", statements(diagram)]
+    parts = [
+        "".join(f"{comment(note)}\n" for note in notes),
+        f"{clause}\n" if data or where else "",
+        statements(diagram),
+    ]
     text = "\n".join(filter(None, parts))
 
     found = Log()

@@ -17,7 +17,13 @@ from dcgl.model.options import MAX_DRAWS
 @click.command()
 @model_argument
 @click.option("-n", "--rows", type=click.IntRange(1, MAX_DRAWS), default=1000, show_default=True, help="How many rows.")
-@click.option("-o", "--output", type=FILE, metavar="FILE", help="The .csv, .tsv, .xlsx, .parquet or .dta file to write.  [default: standard output]")
+@click.option(
+    "-o",
+    "--output",
+    type=FILE,
+    metavar="FILE",
+    help="The .csv, .tsv, .xlsx, .parquet or .dta file to write.  [default: standard output]",
+)
 @click.option("--do", metavar="ASSIGNMENTS", help='Draw under an intervention, such as "t = 1".')
 @data_option
 @set_option
