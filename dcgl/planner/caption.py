@@ -5,6 +5,9 @@ from typing import Literal
 
 from dcgl.model.terms import Level
 
+Kind = Literal["number", "level", "row", "share"]
+"""A `share` names the node to which a part of something is attributed."""
+
 MAX_PANELS = 12
 MAX_BINS = 40
 TAIL = 0.002
@@ -16,7 +19,7 @@ class Axis:
     """A sweep variable."""
 
     label: str
-    kind: Literal["number", "level", "row"]
+    kind: Kind
 
 
 @dataclass(frozen=True)
@@ -38,3 +41,8 @@ class Caption:
     """By the sweep variable of a density, or the label of a column of draws."""
     no_effect: float | None = None
     """0 for a difference and 1 for a ratio."""
+
+    @property
+    def share(self) -> str | None:
+        """The sweep variable of an attribution."""
+        return next((name for name, axis in self.axes.items() if axis.kind == "share"), None)

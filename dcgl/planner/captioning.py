@@ -1,7 +1,6 @@
 """A query's caption, from its terms and the data."""
 
 from math import ceil
-from typing import Literal
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from dcgl.data.study import Study
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode
 from dcgl.model.graph import Query
-from dcgl.planner.caption import MAX_BINS, MAX_PANELS, TAIL, Axis, Caption, Histogram
+from dcgl.planner.caption import MAX_BINS, MAX_PANELS, TAIL, Axis, Caption, Histogram, Kind
 
 
 def caption_of(query: Query, study: Study) -> Caption:
@@ -55,7 +54,7 @@ def _role(sweep: t.Sweep, term: t.Term) -> tuple[str | None, str]:
     return sweep.values.node if isinstance(sweep.values, t.GridOf | t.LevelsOf) else None, ""
 
 
-def _kind(sweep: t.Sweep, node: str | None, study: Study) -> Literal["number", "level", "row"]:
+def _kind(sweep: t.Sweep, node: str | None, study: Study) -> Kind:
     if isinstance(sweep.values, t.RowsOf):
         return "row"
     return "level" if node in study.domains and study.domains[node].nominal else "number"

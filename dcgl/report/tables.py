@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from heapq import nlargest
 from math import floor, inf, isfinite, log10
 from statistics import fmean, median, pstdev
 
@@ -13,7 +14,7 @@ from dcgl.planner.answer import Answer, Result
 from dcgl.report.summary import NodeSummary
 
 MAX_LINES = 60
-"""A longer table is shown by a few lines, evenly spread, and a summary of them all."""
+"""A longer table is shown by a few lines, and a summary of them all."""
 FEW_LINES = 15
 
 _NUMERIC = re.compile(r"$|[-\[\d]")
@@ -66,11 +67,15 @@ def nodes_table(nodes: Sequence[NodeSummary]) -> Table:
 def answer_table(answer: Answer) -> Table:
     """For an answer that has results."""
     results = shown = answer.results
-    if len(results) > MAX_LINES:
+    by_size = bool(answer.caption and answer.caption.share)
+    if len(results) > MAX_LINES and by_size:
+        shown = tuple(nlargest(FEW_LINES, results, lambda it: abs(it.value) if isinstance(it.value, float) else 0))
+    elif len(results) > MAX_LINES:
         shown = tuple(results[round(step * (len(results) - 1) / (FEW_LINES - 1))] for step in range(FEW_LINES))
     columns, lines = _samples(shown) if shown[0].samples else _values(shown, answer.level)
     cells = [[*map(show_cell, result.at.values()), *line, ", ".join(result.flags)] for result, line in lines]
-    notes = [] if shown is results else _overview(results, numbers_of(shown))
+    cut = f"{'the greatest ' * by_size}{FEW_LINES} of {len(results):,} points; --json or --out DIR gives them all"
+    notes = [] if shown is results else [cut, *_overview(results, numbers_of(shown))]
     return Table.of([*shown[0].at, *columns, "flags"], cells, notes)
 
 
@@ -99,14 +104,14 @@ def _overview(results: Sequence[Result], number: Callable[[Level | None], str]) 
         where = ", ".join(f"{name} = {show_cell(value)}" for name, value in results[index].at.items())
         return f"{number(results[index].value)} at {where}"
 
-    notes = [f"{FEW_LINES} of {len(results):,} points; --json or --out DIR gives them all"]
+    notes = []
     values = {index: each.value for index, each in enumerate(results) if isinstance(each.value, int | float)}
     if values:
         centre = f"mean {number(fmean(values.values()))}, median {number(median(values.values()))}"
         least, greatest = (at(pick(values, key=values.__getitem__)) for pick in (min, max))
         notes.append(f"{centre}; least {least}; greatest {greatest}")
     if flags := Counter(flag for each in results for flag in each.flags):
-        notes.append("flagged " + ", ".join(f"{flag} at {count:,}" for flag, count in flags.items()) + " of them")
+        notes.append("flagged: " + ", ".join(f"{count:,} {flag}" for flag, count in flags.items()))
     return notes
 
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from dcgl.planner.answer import Answer
 from dcgl.planner.caption import MAX_PANELS
 from dcgl.report.plots.draws import draws
-from dcgl.report.plots.numbers import curves, forest, heat_map, ranked, strands
+from dcgl.report.plots.numbers import MAX_FOREST, curves, forest, heat_map, ranked, shares, strands
 from dcgl.report.plots.points import Points, spaced
 from dcgl.report.plots.style import SERIES, Key, Plot, image, styled, text
 
@@ -20,7 +20,6 @@ __all__ = ["image", "plot"]
 
 WIDTH = 6.4
 """Inches: a page's text, in a paper with one column."""
-MAX_FOREST = 30
 _LINE = 110
 """Characters of a legend."""
 
@@ -106,8 +105,8 @@ def _layout(answer: Answer) -> Layout:
     ]
     cut = f"{len(chosen)} of {len(parts):,} panels" * (len(chosen) < len(parts))
     note = "; ".join(filter(None, [fixed, cut]))
-    if chart is forest:
-        return Layout(panels, 0.8 + 0.24 * len(parts[0]) + 0.2 * bool(across), 1, note)
+    if chart in (forest, shares):
+        return Layout(panels, 0.8 + 0.24 * min(MAX_FOREST, len(parts[0])) + 0.2 * bool(across), 1, note)
     if chart is heat_map:
         return Layout(panels, 4.6 if len(panels) == 1 else 3.5, note=note)
     return Layout(panels, 3.4 if len(panels) == 1 else 2.6, note=note)
@@ -116,6 +115,10 @@ def _layout(answer: Answer) -> Layout:
 def _chart(points: Points) -> tuple[Chart, list[str]]:
     """The kind of panel, and the variables that it shows. Each value of any other gets a panel of its own."""
     sizes = points.sizes
+    if (share := points.caption.share) in sizes and len(points) <= 4 * sizes[share]:
+        return shares, [share]
+    if share in sizes and len(sizes) == 2:
+        return heat_map, sorted(sizes, key=lambda name: name == share)
     numeric = [name for name in sizes if points.axis(name).kind == "number"]
     traced = [name for name in numeric if name in points.caption.histograms]
     along = max(traced or numeric, key=sizes.__getitem__, default=None)
@@ -128,7 +131,7 @@ def _chart(points: Points) -> tuple[Chart, list[str]]:
         kind, size = points.axis(others[0]).kind, sizes[others[0]]
         if size <= (8 if traced else len(SERIES) if kind != "number" else 3 if sizes[along] > 6 else 2):
             return curves, [along, others[0]]
-        if kind == "row" and points.answer.verdict != "bounded":
+        if kind == "row" and points.answer.verdict != "bounded" and not points.choices:
             return strands, [along, others[0]]
         return heat_map, [name for name in sizes if name in (along, others[0])]
     if len(points) <= MAX_FOREST:

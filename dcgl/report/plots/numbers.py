@@ -16,6 +16,7 @@ from dcgl.report.plots.points import Points, spaced
 from dcgl.report.plots.style import AMBER, BLUE, BOUNDS, INK, RED, Key, colours, text
 from dcgl.report.tables import numbers_of, show_cell
 
+MAX_FOREST = 30
 MAX_RANKS = 600
 MAX_STRANDS = 150
 
@@ -47,6 +48,16 @@ def forest(axes: Axes, points: Points, whole: Points, names: list[str], key: Key
     for each, side in ((axes, "left"), (beside, "right")):
         each.tick_params(axis="y", length=0, pad=6)
         each.spines[side].set_visible(False)
+
+
+def shares(axes: Axes, points: Points, whole: Points, names: list[str], key: Key) -> None:
+    """The greatest parts of an attribution, as bars from zero."""
+    greatest = np.argsort(-abs(points.value), kind="stable")[:MAX_FOREST]
+    shown = points.take(greatest[np.argsort(-points.value[greatest], kind="stable")])
+    forest(axes, shown, whole, names, key)
+    axes.barh(np.arange(len(shown)), np.nan_to_num(shown.value), 0.62, color=BLUE, alpha=0.25, linewidth=0)
+    if len(shown) < len(points):
+        axes.set_ylabel(f"the {len(shown)} greatest of {len(points):,}")
 
 
 def _in_figures(result: Result, whole: Points) -> str:
