@@ -1,6 +1,7 @@
 """Fits the conditionals and draws the missing cells in turn (stochastic EM), and passes on what is left uncertain."""
 
 from dataclasses import replace
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -15,16 +16,18 @@ from dcgl.compiler.training import Progress
 from dcgl.data.study import Study
 from dcgl.model.options import Options
 
-ROUNDS = 5
-"""The rounds of drawing and fitting whose coefficients are averaged, and compared with those before."""
-STAGES = (2, 1, 12)
-"""At most how many times in each stage. Between stages the terms are chosen afresh."""
+ROUNDS = 4
+"""The rounds of drawing and fitting between two leaps."""
+MAX_LEAPS = (3, 8)
+"""Before terms are chosen again, and at the end."""
+MAX_GROWTHS = 3
 ROWS_PER_TERM = 10
 FEW_TERMS = 12
 """An input with more predictors than this reads only those that it needs, as does a node with too few rows for all."""
 CHOOSING_ROWS = 6000
-MOST_LOST = 0.98
-"""The greatest share of the information in any direction that counts as lost. Noise can put the estimate over 1."""
+MOST_LOST = (0.85, 0.98)
+"""The greatest share of the information in any direction that counts as lost, for a leap and for the replicates.
+Noise can put the estimate over 1."""
 
 
 def completed(ties: Ties, study: Study, records: Records, options: Options, progress: Progress) -> Records:
@@ -52,16 +55,22 @@ class _Completion:
         self.fits: dict[str, Conditional] = {}
 
     def run(self, progress: Progress) -> Records:
-        copies = self.copies
+        """Terms are chosen on completed rows, since rows that were kept by their outcome show bends that are not there.
+        Means come first, or a mixture would take the rows that a poor mean has completed for outliers."""
+        copies, steps = self.copies, count()
         self.fits = {name: self._first(name) for name in self.ties.predictors}
         copies.start(self.fits)
-        for stage, most in enumerate(STAGES):
-            progress("filling missing cells", stage / len(STAGES))
-            if stage:
-                self.fits = {
-                    name: self._chosen(name, self._few(name, copies.sample(name).weight)) for name in self.fits
-                }
-            self._settle(most)
+        settled = self._settle(MAX_LEAPS[0])
+        for shapes in (False, True):
+            for _ in range(MAX_GROWTHS):
+                progress("filling missing cells", next(steps) / (2 * MAX_GROWTHS))
+                grown = {name: self._grown(name, fit, shapes) for name, fit in self.fits.items()}
+                if all(grown[name] is fit for name, fit in self.fits.items()):
+                    break
+                self.fits = grown
+                settled = self._settle(MAX_LEAPS[0])
+        if not settled:
+            self._settle(MAX_LEAPS[1])
         excess = self._excess()
         values = {name: copies.values[name] for name in (*self.ties.filled, *self.ties.formulas)}
         return self.records.copied(copies.layout.source, copies.share, values, excess)
@@ -96,7 +105,11 @@ class _Completion:
         read = [copies.missing[each] for each in self.ties.predictors[name] if each in copies.missing]
         whole = weight * ~torch.stack([copies.missing[name], *read]).any(0)
         enough = whole.sum() >= min(ROWS_PER_TERM * (1 + len(self._atoms(name))), weight.sum() / 2)
-        return self._chosen(name, self._few(name, whole if enough else weight), plain=True)
+        sample, law, atoms = self._few(name, whole if enough else weight), copies.laws[name], self._atoms(name)
+        room = float(sample.weight.sum()) / ROWS_PER_TERM
+        if len(atoms) * law.main <= (min(room, FEW_TERMS) if self.graph.nodes[name].is_input else room):
+            return Conditional.linear(law, atoms).climbed(sample, 25)
+        return Conditional.linear(law, []).climbed(sample, 25).grown(sample, atoms, None, range(law.main))
 
     def _few(self, name: str, weight: Tensor) -> Sample:
         """Copies enough to choose terms by. Those of one record stay together."""
@@ -106,75 +119,91 @@ class _Completion:
             rows = rows[kept[source[rows]]]
         return replace(self.copies.sample(name, rows), weight=weight[rows])
 
-    def _chosen(self, name: str, sample: Sample, plain: bool = False) -> Conditional:
-        """`plain` leaves the spread and the shape alone, which rows that were kept by their outcome would distort."""
-        law, atoms, node = self.copies.laws[name], self._atoms(name), self.graph.nodes[name]
-        room = min(float(sample.weight.sum()) / ROWS_PER_TERM, FEW_TERMS if node.is_input else 100 * FEW_TERMS)
-        fit = Conditional.linear(law, atoms if len(atoms) * law.main <= room else []).climbed(sample, 25)
-        if self.options.updated(node.settings).conditioner == "linear" and not node.written:
-            fit = fit.grown(sample, atoms, None, law.main)
-        else:
-            curved = {atom for atom in atoms if (each := self.encodings.get(atom[0])) and _is_curved(each)}
-            fit = fit.grown(sample, atoms, curved, law.main)
-            fit = fit if plain else fit.grown(sample, atoms, curved, law.sloped)
-        return fit if plain else fit.mixed(sample)
+    def _grown(self, name: str, fit: Conditional, shapes: bool) -> Conditional:
+        """The same fit, if the rows call for nothing more."""
+        atoms, node, sample = self._atoms(name), self.graph.nodes[name], self._few(name, self.copies.sample(name).weight)
+        curved = {atom for atom in atoms if (each := self.encodings.get(atom[0])) and _is_curved(each)}
+        straight = self.options.updated(node.settings).conditioner == "linear" and not (node.written or shapes)
+        outputs = range(fit.law.main, fit.law.sloped) if shapes else range(fit.law.main)
+        fit = fit.grown(sample, atoms, None if straight else curved, outputs)
+        return fit.mixed(sample) if shapes else fit
 
-    def _settle(self, most: int) -> None:
-        """Until the coefficients move no more than the draws' own noise moves them."""
+    def _settle(self, most: int) -> bool:
+        """Until the coefficients move no more than the draws' own noise moves them. Returns whether they came to that.
+
+        Where much is lost, each round goes only a small part of the way, so a leap takes the rest of it.
+        """
         copies, chains = self.copies, self.copies.layout.chains
-        noise = float((copies.weight * copies.share / chains)[chains > 0].sum() / self.records.weight.sum()) / ROUNDS
-        last = self.fits
+        noise = float((copies.weight * copies.share / chains)[chains > 0].sum() / self.records.weight.sum())
         for _ in range(most):
-            history = []
-            for _ in range(ROUNDS):
-                copies.sweep(self.fits)
+            path = [self._coefficients]
+            for turn in range(ROUNDS):
+                (copies.sweep if turn else copies.mix)(self.fits)
                 self.fits = {name: fit.climbed(copies.sample(name), 1) for name, fit in self.fits.items()}
-                history.append(self.fits)
-            drift, size, means = 0.0, 0, {}
-            for name, fit in self.fits.items():
-                means[name] = replace(
-                    fit, coefficients=torch.stack([each[name].coefficients for each in history]).mean(0)
-                )
-                move = (means[name].coefficients - last[name].coefficients)[fit.free]
-                drift, size = drift + float(move @ fit.information(copies.sample(name)) @ move), size + len(move)
-            last = means
-            if drift < 1e-3 + 3 * noise * (size + 4):
-                break
-        self.fits = last
+                path.append(self._coefficients)
+            complete, move = self._information(), path[-1] - path[0]
+            if move @ complete @ move < 1e-4 + 2 * noise * (len(move) + 4):
+                self._place(torch.stack(path[1:]).mean(0) if noise else path[-1])
+                return True
+            whiten, shares, axes = _lost_shares(complete, self._scores()[2])
+            left = shares.clamp(0, MOST_LOST[0]) ** ROUNDS
+            self._place(path[-1] + whiten.T @ (axes * left / (1 - left)) @ axes.T @ whiten @ complete @ move)
+        return False
+
+    @property
+    def _coefficients(self) -> Tensor:
+        return torch.cat([fit.coefficients[fit.free] for fit in self.fits.values()])
+
+    def _place(self, coefficients: Tensor) -> None:
+        parts = coefficients.split([int(fit.free.sum()) for fit in self.fits.values()])
+        for (name, fit), part in zip(self.fits.items(), parts, strict=True):
+            self.fits[name] = replace(fit, coefficients=fit.coefficients.masked_scatter(fit.free, part))
+
+    def _information(self) -> Tensor:
+        """That of the complete data."""
+        return torch.block_diag(*(fit.information(self.copies.sample(name)) for name, fit in self.fits.items()))
+
+    def _scores(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each record's score; by how much that of each of its copies differs, if it has several; and the information
+        that is lost, which is the variance of the score within the records (Louis, 1982)."""
+        copies, layout, unsure = self.copies, self.copies.layout, self.copies.layout.unsure
+        parts = (fit.scores(copies.sample(name)) * copies.speaks[name][:, None] for name, fit in self.fits.items())
+        scores = torch.cat([each.float() for each in parts], 1)
+        means = layout.totals(copies.share.float()[:, None] * scores)
+        apart = scores[unsure] - means[layout.source[unsure]]
+        # Chains are centred on their own mean, which hides a part of their spread.
+        stretched = apart * torch.where(layout.chains > 0, layout.chains / (layout.chains - 1), 1)[unsure, None].float()
+        lost = apart.T @ ((copies.weight * copies.share).float()[unsure, None] * stretched)
+        return self.records.weight.float()[:, None] * means, stretched, lost.double()
 
     def _excess(self) -> Tensor:
-        """Each replicate's weights, less 1. A replicate moves the coefficients, which moves the shares of the copies.
-
-        The information is that of the complete data, less the variance of the score within each record (Louis, 1982).
-        """
+        """Each replicate's weights, less 1. A replicate moves the coefficients, which moves the shares of the copies."""
         copies, layout, records = self.copies, self.copies.layout, self.records
-        unsure = ((layout.totals(torch.ones(len(layout.source))) > 1)[layout.source]).nonzero()[:, 0]
-        # Chains are centred on their own mean, which hides a part of their spread.
-        unbiased = torch.where(layout.chains > 0, layout.chains / (layout.chains - 1), 1)[unsure, None].float()
         pull, lost, sweeps = torch.zeros(()), torch.zeros(()), ROUNDS if layout.chains.any() else 1
         for _ in range(sweeps):
             copies.sweep(self.fits)
-            parts = (fit.scores(copies.sample(name)) * copies.speaks[name][:, None] for name, fit in self.fits.items())
-            scores = torch.cat([each.float() for each in parts], 1)
-            means = layout.totals(copies.share.float()[:, None] * scores)
-            apart = scores[unsure] - means[layout.source[unsure]]
-            pull = pull + records.weight.float()[:, None] * means / sweeps
-            lost = lost + apart.T @ ((copies.weight * copies.share).float()[unsure, None] * unbiased * apart) / sweeps
-        complete = torch.block_diag(*(fit.information(copies.sample(name)) for name, fit in self.fits.items()))
-        whiten = torch.linalg.cholesky(complete).inverse()
-        shares, axes = torch.linalg.eigh(whiten @ lost.double() @ whiten.T)
-        inverse = whiten.T @ (axes / (1 - shares.clamp(0, MOST_LOST))) @ axes.T @ whiten
+            scores, apart, variance = self._scores()
+            pull, lost = pull + scores / sweeps, lost + variance / sweeps
+        whiten, shares, axes = _lost_shares(self._information(), lost)
+        inverse = whiten.T @ (axes / (1 - shares.clamp(0, MOST_LOST[1]))) @ axes.T @ whiten
         prior = RIDGE**0.5 * torch.randn(len(records.excess), len(inverse), generator=self.rng)
         moves = ((records.excess @ pull + prior).double() @ inverse).float()
 
         excess = records.excess[:, layout.source]
-        excess[:, unsure] += moves @ (unbiased * apart).T
+        excess.index_add_(1, layout.unsure, moves @ apart.T)
         # Where one chain stands for many rows, resampling those rows does not show how much it was luck.
         luck = (1 - layout.chains / records.count[layout.source]).clamp(min=0).sqrt().float() * (layout.chains > 0)
         if luck.any():
             noise = luck[:, None] * torch.randn(len(luck), len(excess), generator=self.rng)
             excess += (noise - layout.totals(copies.share.float()[:, None] * noise)[layout.source]).T
         return excess
+
+
+def _lost_shares(complete: Tensor, lost: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A map under which the complete information is the identity, and there the eigensystem of what is lost."""
+    whiten = torch.linalg.cholesky(complete).inverse()
+    shares, axes = torch.linalg.eigh(whiten @ lost @ whiten.T)
+    return whiten, shares, axes
 
 
 def _is_curved(encoding: Encoding) -> bool:

@@ -101,8 +101,8 @@ class Conditional:
                 break
         return replace(self, coefficients=coefficients)
 
-    def grown(self, sample: Sample, atoms: list[Atom], curved: Collection[Atom] | None, outputs: int) -> "Conditional":
-        """With the terms that its first `outputs` call for: atoms, and unless `curved` is None, bends and products."""
+    def grown(self, sample: Sample, atoms: list[Atom], curved: Collection[Atom] | None, outputs: range) -> "Conditional":
+        """With the terms that these outputs call for: atoms, and unless `curved` is None, bends and products."""
         best = self
         for _ in range(MAX_ROUNDS):
             candidates: list[Term] = [(atom,) for atom in atoms]
@@ -158,7 +158,7 @@ class Conditional:
         products = [tuple(sorted((*term, atom))) for term in bases if len(term) < MAX_DEGREE for atom in partners]
         return list(dict.fromkeys([*bends, *products]))
 
-    def _picks(self, sample: Sample, candidates: list[Term], outputs: int) -> list[tuple[Term, int]]:
+    def _picks(self, sample: Sample, candidates: list[Term], outputs: range) -> list[tuple[Term, int]]:
         """Forward selection by score tests. One must beat chance under the model's variance, and under the data's."""
         if not candidates:
             return []
@@ -166,7 +166,7 @@ class Conditional:
         raw = design @ self.coefficients
         slopes = self.law.slope(raw, sample.state)
         curvatures = self.law.curvature(raw, slopes).clamp(min=0)
-        for output in range(outputs):
+        for output in outputs:
             slope, weight = slopes[:, output], sample.weight * curvatures[:, output]
             basis, sizes = design[:, self.free[:, output]], weight @ tried**2
             gram = basis.T @ (weight[:, None] * basis)
@@ -177,7 +177,7 @@ class Conditional:
                 is_new = expected > 1e-6 * sizes
                 statistics = is_new * ((sample.weight * slope) @ left) ** 2 / (expected.maximum(seen) + RIDGE)
                 best = int(statistics.nan_to_num().argmax())
-                if not statistics[best] > 2 + 2 * log(max(1, int(is_new.sum())) * (1 + output)):
+                if not statistics[best] > 2 + 2 * log(max(1, int(is_new.sum())) * len(outputs) * (1 + 3 * bool(outputs.start))):
                     break
                 picks.append((candidates[best], output))
                 chosen = left[:, best].clone()

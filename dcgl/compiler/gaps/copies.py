@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 import torch
@@ -20,6 +21,7 @@ CHAINS = (2, 4, 10)
 """The least, the usual and the greatest number of chains for a row."""
 CHAINS_IN_ALL = (2000, 40_000)
 """A few rows get more chains, up to the first number in all; many get fewer, down to the second."""
+MAX_SWEEPS = 20
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,11 @@ class Layout:
         source = torch.arange(len(records)).repeat_interleave(copies)
         turn = torch.arange(len(source)) - (copies.cumsum(0) - copies)[source]
         return cls(source, turn, (chains * ~enumerated)[source])
+
+    @cached_property
+    def unsure(self) -> Tensor:
+        """The copies that are not their record's only one."""
+        return (self.source.bincount() > 1)[self.source].nonzero()[:, 0]
 
     def totals(self, parts: Tensor) -> Tensor:
         """For each record, the sum over its copies."""
@@ -97,19 +104,27 @@ class Copies:
         for name, rows in self.rows.items():
             self._put(name, rows, self.laws[name].sample(fits[name].raw(self.sample(name, rows)), self.rng))
 
-    def sweep(self, fits: Mapping[str, Conditional]) -> None:
-        """Moves every chain once in each missing cell, and weighs the copies that are enumerated."""
-        raws = {name: fit.raw(self.sample(name)) for name, fit in fits.items()}
+    def mix(self, fits: Mapping[str, Conditional]) -> None:
+        """Sweeps until the chains have caught up with these fits, and so their likelihood has stopped rising."""
+        height = self.sweep(fits)
+        for _ in range(MAX_SWEEPS if self.layout.chains.any() else 0):
+            before, height = height, self.sweep(fits)
+            if height <= before:
+                break
+
+    def sweep(self, fits: Mapping[str, Conditional]) -> float:
+        """Moves every chain once in each missing cell, and weighs the other copies. Returns the log-likelihood."""
+        raws, layout = {name: fit.raw(self.sample(name)) for name, fit in fits.items()}, self.layout
         for name, rows in self.rows.items():
             if len(rows):
                 self._move(name, rows, fits, raws)
-        layout = self.layout
-        if ((layout.chains == 0) & (layout.turn > 0)).any():
-            logs = (fit.law.loglk(raws[name], self.states[name]) * self.speaks[name] for name, fit in fits.items())
-            total = torch.stack([*logs]).sum(0) * (layout.chains == 0)
-            peak = layout.totals(total).scatter_reduce_(0, layout.source, total, "amax", include_self=False)
-            odds = (total - peak[layout.source]).exp()
-            self.share = odds / layout.totals(odds)[layout.source]
+        logs = (fit.law.loglk(raws[name], self.states[name]) * self.speaks[name] for name, fit in fits.items())
+        total = torch.stack([*logs]).sum(0)
+        listed = total * (layout.chains == 0)
+        peak = layout.totals(listed).scatter_reduce_(0, layout.source, listed, "amax", include_self=False)
+        odds = (listed - peak[layout.source]).exp()
+        self.share = odds / layout.totals(odds)[layout.source]
+        return float((self.weight * self.share) @ total)
 
     def _move(self, name: str, rows: Tensor, fits: Mapping[str, Conditional], raws: dict[str, Tensor]) -> None:
         law, changing, here = fits[name].law, (name, *self.ties.filled[name]), _Rows(self.features, rows[:, None])

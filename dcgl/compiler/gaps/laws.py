@@ -6,6 +6,7 @@ follow the predictors from the start, and the first `sloped` may come to.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
 from math import inf
 
 import torch
@@ -14,8 +15,9 @@ from torch import Tensor
 from dcgl.data.table import FEW_WHOLE_LEVELS
 from dcgl.model.domains import Domain
 from dcgl.model.graph import Node
+from dcgl.units.scores import LOG_ROOT_TWO_PI
 
-TRIES = 6
+TRIES = 4
 """How many other values a number is offered at each move."""
 NARROWEST = -2.5
 """The logarithm of the least width of a component, as a share of the scale. Tied values would take it to 0."""
@@ -54,8 +56,8 @@ class Levels:
         return self.levels[state]
 
     def loglk(self, raw: Tensor, state: Tensor) -> Tensor:
-        logs = (raw @ self.basis).log_softmax(-1)
-        return logs.gather(-1, state.expand(logs.shape[:-1])[..., None])[..., 0]
+        logits = raw @ self.basis
+        return logits.gather(-1, state.expand(logits.shape[:-1])[..., None])[..., 0] - _log_total(logits)
 
     def slope(self, raw: Tensor, state: Tensor) -> Tensor:
         return self.basis.T[state] - (raw @ self.basis).softmax(-1) @ self.basis.T
@@ -126,11 +128,11 @@ class Numbers:
         else:
             shares, means, widths = self._mixture(raw)
             parts = shares - widths - 0.5 * ((residual[..., None] - means) / widths.exp()) ** 2
-            smooth = parts.logsumexp(-1) - spread
+            smooth = _log_total(parts) - spread
         if self.spike is None:
             return smooth
         # The Normal's constant belongs to the smooth part alone, which matters once a state can leave the spike.
-        return torch.where(state == inf, raw[..., 1], smooth - 0.9189385) - torch.nn.functional.softplus(raw[..., 1])
+        return torch.where(state == inf, raw[..., 1], smooth - LOG_ROOT_TWO_PI) - torch.nn.functional.softplus(raw[..., 1])
 
     @torch.enable_grad()
     def slope(self, raw: Tensor, state: Tensor) -> Tensor:
@@ -191,7 +193,7 @@ class Numbers:
 
     def _mixture(self, raw: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits, means, widths = raw[..., self.sloped :].tensor_split(3, -1)
-        return logits.log_softmax(-1), means, widths.clamp(min=NARROWEST)
+        return logits - _log_total(logits)[..., None], means, widths.clamp(min=NARROWEST)
 
 
 Law = Levels | Numbers
@@ -217,6 +219,11 @@ def pick(log_weights: Tensor, rng: torch.Generator) -> Tensor:
     """An index along the last axis, drawn by these weights; the first, if none has any."""
     cumulative = log_weights.nan_to_num(-inf, -inf, -inf).softmax(-1).cumsum(-1)
     return (cumulative[..., :-1] < _uniform((*cumulative.shape[:-1], 1), rng)).sum(-1)
+
+
+def _log_total(logs: Tensor) -> Tensor:
+    """Over the last axis. Where that is short, `logsumexp` is several times slower."""
+    return reduce(torch.logaddexp, logs.unbind(-1)) if logs.shape[-1] <= 3 else logs.logsumexp(-1)
 
 
 def _uniform(shape: tuple[int, ...], rng: torch.Generator) -> Tensor:
