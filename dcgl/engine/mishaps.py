@@ -33,6 +33,7 @@ _EXTRAPOLATES = "there the answer rests on the conditioner's shape, not on data;
 _EXTRAPOLATIONS = {
     "unusual": "the fit holds for values of {node} that the data hardly shows",
     "strained": "the fit holds for values of {node} with other parents than the data shows them with",
+    "apart": "each period's fit holds for the values that {node} takes only in the other",
     "unseen": "the fit of {node} holds for combinations that no row has",
 }
 CHECKS = {
@@ -47,6 +48,12 @@ CHECKS = {
         0.05,
         "for {share} of the population, the formula needs values of {node} that hardly occur with those parents",
         "{node} follows its parents too closely for their effects to be told apart; there the answer is extrapolated",
+    ),
+    "apart": Check(
+        "poor-overlap",
+        0.05,
+        "in {share} of one period's rows, {node} has values that the other period never shows",
+        "how the change is shared out rests on extrapolation there; compare periods that are more alike",
     ),
     "beyond": Check("extrapolation", 0.001, "{node} is taken beyond the values that it has in the data", _EXTRAPOLATES),
     "unseen": Check(
