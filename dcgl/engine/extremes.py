@@ -52,7 +52,7 @@ def extremes(
 
 def _joint(program: Program, runner: Runner, members: Members) -> np.ndarray:
     """The weight of each combination of levels: in the data, and then in each replicate."""
-    records, domains = runner.module.records, runner.module.study.domains
+    records, domains = runner.module.full_records, runner.module.study.domains
     sizes, cell = [len(domains[name].levels) for name in program.nodes], torch.zeros(len(records), dtype=torch.long)
     for name, size in zip(program.nodes, sizes, strict=True):
         levels = torch.from_numpy(codes(domains[name]))
