@@ -27,6 +27,7 @@ from dcgl.model.options import Options
 from dcgl.model.printer import show_level
 from dcgl.model.typecheck import Checker
 from dcgl.planner.answer import Answer, Result
+from dcgl.planner.attribution import rests_on_data
 from dcgl.planner.estimand import Consequence, Estimand, Extreme, Slope, rewritten
 from dcgl.planner.planner import method_of
 from dcgl.planner.resolver import measures, rows_in
@@ -84,7 +85,7 @@ class _Answering:
         ]
         return (
             any(plan.factors or plan.cells for plan in plans)
-            or any(isinstance(part, t.Param | Slope | Extreme) for part in parts)
+            or any(isinstance(part, t.Param | Slope | Extreme) or rests_on_data(part, study) for part in parts)
             or any(isinstance(values, t.RowsOf) and not values.path for values in averaged)
             or any(isinstance(part, t.GridOf) and study.table and part.node not in study.table.values for part in parts)
         )

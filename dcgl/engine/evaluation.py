@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dcgl.compiler.instruments import WEAK_BELOW
+from dcgl.engine.attribution import attributed
 from dcgl.engine.extremes import WORK_PER_PROGRAM, extremes
 from dcgl.engine.measuring import BATCHES, FEW_DRAWS, Effort, Measured, Trace, measured, middle
 from dcgl.engine.mishaps import impossible
@@ -60,6 +61,10 @@ class Evaluation:
                     return slope.members[: members.size, None]
                 case t.Reduce():
                     return self._reduce(each, points, shares)
+                case t.Attribution():
+                    value, found = attributed(each, points, self)
+                    merge(shares, found)
+                    return value
             assert isinstance(each, t.Measure | Extreme)
             distinct, which = points.distinct(variables_in(each if isinstance(each, t.Measure) else each.measure))
             value, found = self._remembered(each, distinct)

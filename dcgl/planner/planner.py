@@ -123,6 +123,8 @@ class Planner:
 def method_of(estimand: Estimand, strategies: Iterable[Strategy]) -> str:
     """The most involved routine that the answer takes."""
     kinds = {type(part) for term in ([estimand.term] if estimand.term else estimand.terms) for part in t.walk(term)}
+    if t.Attribution in kinds:
+        return "Shapley values"
     if Extreme in kinds:
         return "linear programming"
     if Slope in kinds:

@@ -13,6 +13,7 @@ from dcgl.diagnostics import Log, error
 from dcgl.identify.events import RowNodes
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode, encode
+from dcgl.model.attributions import contributors
 
 MAX_POINTS = 5_000_000
 GRID_TAIL = 0.01
@@ -109,6 +110,8 @@ def axis_of(sweep: t.Sweep, study: Study, model_quantile: Callable[[str, float],
             return rows
         case t.LevelsOf(node):
             return list(study.domains[node].levels)
+        case t.AncestorsOf(nodes):
+            return [*contributors(study.graph, nodes)]
         case t.GridOf(node, size):
             tails = [GRID_TAIL, 1 - GRID_TAIL]
             if study.table and node in study.table.values:
