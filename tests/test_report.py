@@ -57,7 +57,9 @@ def test_a_confounder_has_two_heads_and_an_open_edge_none(cli):
 
 
 def test_many_like_inputs_share_a_box_that_names_them_all(cli):
-    parts, texts = drawn(cli, 'data "later.csv"\nnode x1..x25\nnode t <- x1..x25\nnode y <- t, x1..x25\nquery e = ate(t, y)')
+    parts, texts = drawn(
+        cli, 'data "later.csv"\nnode x1..x25\nnode t <- x1..x25\nnode y <- t, x1..x25\nquery e = ate(t, y)'
+    )
     assert len(parts) == 3 + 3
     assert set(re.findall(r"x\d+", " ".join(texts))) == {f"x{n}" for n in range(1, 26)}
 
@@ -68,7 +70,14 @@ def test_a_name_stays_text_in_the_graph(cli):
 
 @pytest.mark.parametrize(
     ("suffix", "start"),
-    [("png", b"\x89PNG"), ("pdf", b"%PDF"), ("dot", b"digraph"), ("dagitty", b"dag {"), ("mmd", b"flow"), ("gml", b"graph [")],
+    [
+        ("png", b"\x89PNG"),
+        ("pdf", b"%PDF"),
+        ("dot", b"digraph"),
+        ("dagitty", b"dag {"),
+        ("mmd", b"flow"),
+        ("gml", b"graph ["),
+    ],
 )
 def test_the_suffix_chooses_the_format(cli, suffix, start):
     assert cli("graph", ROOT / "examples/vitamin_a.dcg", "-o", f"g.{suffix}").exit_code == 0
@@ -79,7 +88,10 @@ def test_the_dot_of_a_refusal_imports_as_the_same_graph(cli):
     Path("m.dcg").write_text(BOW + "node c <- y\nconfounder w <-> c\n")
     cli("graph", "m.dcg", "-o", "g.dot")
     assert cli("import", "g.dot", "-o", "back.dcg").exit_code == 0
-    there, back = (set(cli("graph", name, "-o", f"{name}.dagitty") and Path(f"{name}.dagitty").read_text().splitlines()) for name in ("m.dcg", "back.dcg"))
+    there, back = (
+        set(cli("graph", name, "-o", f"{name}.dagitty") and Path(f"{name}.dagitty").read_text().splitlines())
+        for name in ("m.dcg", "back.dcg")
+    )
     assert there == back and "  u [latent]" in back
 
 
@@ -91,7 +103,9 @@ def test_a_wrong_file_name_is_refused_before_anything_is_written(cli):
 
 
 def test_a_graph_too_large_to_draw_is_refused(cli):
-    Path("m.dcg").write_text("node x1..x60\nnode y1..y90 <- x1..x60\n" + "".join(f"node z{n} <- x{n}\n" for n in range(1, 61)))
+    Path("m.dcg").write_text(
+        "node x1..x60\nnode y1..y90 <- x1..x60\n" + "".join(f"node z{n} <- x{n}\n" for n in range(1, 61))
+    )
     result = cli("graph", "m.dcg", "-o", "g.svg")
     assert result.exit_code == 1 and "5,000 nodes and edges" in result.stderr
 
@@ -114,7 +128,10 @@ def test_names_and_levels_stay_text_in_files_and_in_the_page(cli):
     Path("m.dcg").write_text(AWKWARD, "utf-8")
     assert cli("run", "m.dcg", "--out", "a/b", "--report", "a/b/r.html").exit_code == 0
     written = {str(path) for path in Path("a").rglob("*.*")}
-    assert written == {"a/b/r.html", *(f"a/b/{stem}.{kind}" for stem in ("_up", "_h1_") for kind in ("csv", "svg", "png"))}
+    assert written == {
+        "a/b/r.html",
+        *(f"a/b/{stem}.{kind}" for stem in ("_up", "_h1_") for kind in ("csv", "svg", "png")),
+    }
     rows = list(csv.DictReader(Path("a/b/_up.csv").read_text("utf-8").splitlines()))
     assert {row["for value"]: float(row["value"]) for row in rows} == pytest.approx({f" {LEVEL}": 0.25, "b": 0.75})
     page = Page(Path("a/b/r.html").read_text("utf-8"))
@@ -168,7 +185,9 @@ def test_models_fits_and_answers_show_themselves_in_a_notebook():
     answers = fit.run()
     shown = [Page(each._repr_html_()) for each in (model, fit, model.check(), answers, answers["caused"])]
     assert [page.tags.count("svg") for page in shown] == [1, 1, 0, 3, 1]
-    for page, words in zip(shown, ["node treatment <- size", "Bernoulli", "adjust for size", "0.05", "0.83"], strict=True):
+    for page, words in zip(
+        shown, ["node treatment <- size", "Bernoulli", "adjust for size", "0.05", "0.83"], strict=True
+    ):
         assert words in page.text
     assert "<svg" in answers["caused"].plot()._repr_svg_()
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import click
 
 from dcgl.cli.output import failing_to_write, write_bytes, write_table
-from dcgl.model import terms as t
 from dcgl.planner.answer import Answer
 from dcgl.report.summary import Report
+from dcgl.store.reruns import paths_in
 
 if TYPE_CHECKING:
     from dcgl.model.build import Program
@@ -46,25 +46,16 @@ report_option = click.option(
 def write_pictures(report: Report, program: "Program", data: Path | None, out: Path | None, page: Path | None) -> None:
     """`data` is the table that was given in place of the model's."""
     if out:
-        _write_answers(report.answers, out, _tables_read(program, data))
+        read = paths_in([data, program.graph.data, program.every_query])
+        _write_answers(report.answers, out, [path for path in read if path.exists()])
     if page:
         from dcgl.report.page import page as html
 
         write_bytes(html(report, program).encode(), page)
 
 
-def _tables_read(program: "Program", data: Path | None) -> list[Path]:
-    terms = (each for query in program.every_query for root in (query.term, *query.sweeps) for each in t.walk(root))
-    paths = [
-        data,
-        program.graph.data and program.graph.data.path,
-        *(it.path for it in terms if isinstance(it, t.RowsOf)),
-    ]
-    return [path for path in paths if path and path.exists()]
-
-
 def _write_answers(answers: list[Answer], folder: Path, kept: list[Path]) -> None:
-    """An answer that has no numbers gets a plot that says so and an empty table, if an earlier run left it files."""
+    """No `kept` table is replaced. An answer without numbers gets files only to replace those of an earlier run."""
     from dcgl.report.plots import image, plot
 
     def is_kept(stem: str) -> bool:

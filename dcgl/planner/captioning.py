@@ -45,6 +45,8 @@ def _role(sweep: t.Sweep, term: t.Term) -> tuple[str | None, str]:
     """The node whose values the variable takes, and whether that node is set to them or seen at them."""
     if isinstance(sweep.values, t.RowsOf):
         return "row", ""
+    if isinstance(sweep.values, t.AncestorsOf):
+        return "node", ""
     for part in t.walk(term):
         match part:
             case t.Assignment(node, t.Swept(sweep.name)):
@@ -57,6 +59,8 @@ def _role(sweep: t.Sweep, term: t.Term) -> tuple[str | None, str]:
 def _kind(sweep: t.Sweep, node: str | None, study: Study) -> Kind:
     if isinstance(sweep.values, t.RowsOf):
         return "row"
+    if isinstance(sweep.values, t.AncestorsOf):
+        return "share"
     return "level" if node in study.domains and study.domains[node].nominal else "number"
 
 
@@ -74,6 +78,8 @@ def _distributed(term: t.Term) -> dict[str, str]:
 def _no_effect(term: t.Term) -> float | None:
     match _bare(term):
         case t.Op("sub", (left, right)) if not (isinstance(left, t.Const) or isinstance(right, t.Const)):
+            return 0.0
+        case t.Attribution():
             return 0.0
         case t.Op("div", (left, _)) if _no_effect(left) == 0:
             return 0.0

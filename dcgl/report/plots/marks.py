@@ -47,7 +47,9 @@ def mark_flagged(axes: Axes, x: Floats, y: Floats, points: Points, key: Key, **s
         places = np.column_stack([x, y])
         spans = np.ma.masked_invalid(places).ptp(0).filled(0) + 1e-300
         shown = places[points.flagged]
-        first = np.unique((np.nan_to_num(shown) - np.nan_to_num(shown[0])) // (spans / _CELLS), axis=0, return_index=True)[1]
+        first = np.unique(
+            (np.nan_to_num(shown) - np.nan_to_num(shown[0])) // (spans / _CELLS), axis=0, return_index=True
+        )[1]
         (marks,) = axes.plot(*shown[first].T, **FLAGGED | style)
         key.add(flags_label(points), marks)
 

@@ -126,7 +126,11 @@ def heat_map(axes: Axes, points: Points, whole: Points, names: list[str], key: K
     if layer == "width":
         label, shades, norm = f"width of the {interval_label(points)}", "Greys", Normalize(0, high)
     else:
-        label, shades, norm = points.caption.quantity + f": {layer}" * (layer != "value"), "viridis", Normalize(low, high)
+        label, shades, norm = (
+            points.caption.quantity + f": {layer}" * (layer != "value"),
+            "viridis",
+            Normalize(low, high),
+        )
         if null is not None and low < null < high:
             shades, norm = "PuOr_r", CenteredNorm(null, max(high - null, null - low))
     mesh = axes.pcolormesh(x, y, cells, shading="nearest", cmap=shades, norm=norm, rasterized=True)
