@@ -14,6 +14,7 @@ from dcgl.model import terms as t
 from dcgl.model.graph import Assumption, Query
 from dcgl.model.printer import show
 from dcgl.planner.assumptions import restated
+from dcgl.planner.attribution import judge_attribution
 from dcgl.planner.bounds import by_complement, by_summands, frechet, natural
 from dcgl.planner.estimand import Consequence, Estimand, Extreme, Range, Slope, rewritten
 from dcgl.planner.orientations import over_orientations
@@ -105,6 +106,8 @@ class Resolver:
         match term:
             case t.Measure():
                 return self._measure(term)
+            case t.Attribution():
+                return _exactly(term, judge_attribution(term, self.judge, self.rows))
             case t.Param(name):
                 return _exactly(term, self.judge.param(name))
             case Slope(cause, effect, instruments, covariates):
