@@ -6,12 +6,14 @@ from pathlib import Path
 
 import click
 
-from dcgl.api import Fit
+from dcgl.cli import shared
 from dcgl.cli.output import finish, progress_bar, write_bytes, write_table
-from dcgl.cli.shared import FILE, checked_model, data_option, json_option, model_argument, reporting, set_option
+from dcgl.cli.shared import FILE, data_option, json_option, model_argument, reporting, set_option
 from dcgl.data.reading import FOREIGN, FORMATS
 from dcgl.data.writing import MAX_WORKBOOK_ROWS, WRITERS
+from dcgl.diagnostics import Log
 from dcgl.model.options import MAX_DRAWS
+from dcgl.store.cache import Cache
 
 
 @click.command()
@@ -28,6 +30,8 @@ from dcgl.model.options import MAX_DRAWS
 @data_option
 @set_option
 @json_option
+@shared.fit_option
+@shared.cache_option
 def simulate(
     model: Path,
     rows: int,
@@ -36,6 +40,8 @@ def simulate(
     data: Path | None,
     settings: tuple[str, ...],
     as_json: bool,
+    saved: Path | None,
+    no_cache: bool,
 ) -> None:
     """Draw a table from the model."""
     if as_json and output is None:
@@ -46,12 +52,10 @@ def simulate(
     if suffix == ".xlsx" and rows > MAX_WORKBOOK_ROWS:
         raise click.UsageError(f"a sheet holds at most {MAX_WORKBOOK_ROWS:,} rows; name a .parquet or .csv file")
     with reporting(as_json), progress_bar() as progress:
-        checked = checked_model(model, data, (), settings)
-        own = checked.program.graph.data
-        inputs = [path for path in (model, data, own and own.path) if path and path.exists()]
-        if output and output.exists() and any(map(output.samefile, inputs)):
-            raise click.UsageError(f"{output} is the model or its data, and would be overwritten")
-        answer = Fit(checked, progress).simulate(rows, do)
+        program = shared.read_program(model, (), settings, log := Log())
+        shared.spare_inputs(output, program, data, saved)
+        fit = shared.fitted(program, data, saved, None if no_cache else Cache.open(), log, progress)
+        answer = fit.simulate(rows, do)
     if answer.results and output and suffix in WRITERS:
         content = BytesIO()
         try:
@@ -61,7 +65,7 @@ def simulate(
         write_bytes(content.getvalue(), output)
     elif answer.results:
         write_table(answer.samples, output)
-    report = checked.report()
+    report = fit.checked.report()
     report.diagnostics += answer.diagnostics
     report.answers = [replace(answer, results=())] if as_json or not answer.results else []
     finish(report, as_json)
