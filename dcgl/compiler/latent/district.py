@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from dcgl.data.study import Study
 from dcgl.diagnostics import error, listed, unsupported
 from dcgl.identify.explicit import InputConfounder, predictors_of
@@ -125,9 +123,6 @@ def _check(district: District) -> None:
             raise unsupported(node.span, "a table that is fitted with a latent", "leave the conditioner out")
         if any(graph.nodes[parent].formula and parent in graph.parametric for parent in node.parents):
             raise unsupported(node.span, "a learned latent whose parent depends on a parameter")
-    for name in graph.ordered(district.upstream(district.nodes) & district.recorded):
-        if np.isnan(study.table.values[name]).any():
-            raise unsupported(graph.nodes[name].span, f"a missing cell in {name}, which has children,")
 
 
 def _check_experiments(district: District) -> None:
