@@ -91,22 +91,14 @@ class Answer:
 
     def columns(self) -> dict[str, list[Any]]:
         """A row for each point of the sweep, or for each draw of a sample. Sweep variables come first."""
-        results, own = self.results, {}
+        results = self.results
+        own: dict[str, list[Any]]
         if results and results[0].samples is not None:
             tables = [result.samples or {} for result in results]
             own = {label: [draw for table in tables for draw in table[label]] for label in tables[0]}
             repeats = len(next(iter(tables[0].values())))
         else:
-            rows = [
-                (
-                    it.value,
-                    *(it.interval or (None, None)),
-                    *(it.bounds or (None, None)),
-                    it.mc_error,
-                    " ".join(it.flags),
-                )
-                for it in results
-            ]
+            rows = [*map(_row, results)]
             own, repeats = {name: [row[index] for row in rows] for index, name in enumerate(_COLUMNS)}, 1
         swept = {
             f"for {name}" if name in own else name: [result.at[name] for result in results for _ in range(repeats)]
@@ -146,3 +138,8 @@ class Answers(dict[str, Answer]):
         from dcgl.report.page import answers_html
 
         return answers_html(self.values())
+
+
+def _row(result: Result) -> tuple[Any, ...]:
+    interval, bounds = result.interval or (None, None), result.bounds or (None, None)
+    return result.value, *interval, *bounds, result.mc_error, " ".join(result.flags)

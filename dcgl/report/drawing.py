@@ -103,7 +103,7 @@ def _style(
     for name, names in bundles.items():
         nodes[name] |= {"label": fill(", ".join(names), max(26, int(6 * len(names) ** 0.5)), break_long_words=False)}
     for edge in diagram.edges:
-        edges[edge] |= {"constraint": "false"} if edge[1] == "<->" else {}
+        edges[edge] |= {"constraint": "false", "minlen": 2} if edge[1] == "<->" else {}
     for answer in answers:
         culprit = _with_hidden_causes(diagram, set(answer.culprit))
         for name in culprit:
@@ -111,12 +111,14 @@ def _style(
         for a, kind, b in diagram.edges:
             edges[a, kind, b] |= _BLAMED if {a, b} <= culprit else {}
 
-    graph: dict[str, object] = {"rankdir": "LR", "nodesep": 0.3, "ranksep": 0.45, "pad": 0.12}
+    crowding = len(diagram.edges) / max(1, len(diagram.nodes))
+    graph: dict[str, object] = {"rankdir": "LR", "nodesep": 0.3, "pad": 0.12}
+    graph["ranksep"] = round(min(1.5, max(0.45, 0.5 * crowding)), 2)
     if len(diagram.edges) > _CURVED_UP_TO:
         graph |= {"splines": "line", "nslimit": 1, "mclimit": 0.2}
     if answers and captioned:
-        names = listed((answer.name for answer in answers), 4)
-        label = f"\nin red: why {names} {'is' if len(answers) == 1 else 'are'} {answers[0].verdict}"
+        queries = listed((answer.name for answer in answers), 4)
+        label = f"\nin red: why {queries} {'is' if len(answers) == 1 else 'are'} {answers[0].verdict}"
         graph |= {"label": label, "fontname": _FONT, "fontsize": 10, "fontcolor": _RED}
     return DotStyle(graph, _NODE, _EDGE, nodes, edges)
 

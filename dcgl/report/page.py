@@ -57,7 +57,8 @@ def _parts() -> Any:
     )
     environment.globals |= {
         "wording": wording, "answer_table": answer_table, "nodes_table": nodes_table, "plot": _plot, "graph": _graph,
-        "prose": _prose, "code": _code, "listing": _listing, "sources": _sources, "file_name": lambda source: PurePath(source.name).name,
+        "prose": _prose, "code": _code, "listing": _listing, "sources": _sources,
+        "file_name": lambda source: PurePath(source.name).name,
     }  # fmt: skip
     return environment.get_template("page.jinja").module
 

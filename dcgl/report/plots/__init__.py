@@ -1,6 +1,6 @@
 """The plot that suits an answer's shape. Importing this imports matplotlib."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import ceil
@@ -23,12 +23,13 @@ WIDTH = 6.4
 _LINE = 110
 """Characters of a legend."""
 
-Chart = Callable[[Axes, Points, Points, list[str], Key], None]
+Chart = Callable[..., None]
+"""A panel of `numbers`."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    panels: list[tuple[str, Callable[..., None]]]
+    panels: Sequence[tuple[str, Callable[..., None]]]
     """Each panel's title, and what draws it, given `axes` and `key`."""
     height: float = 3.0
     """Of one panel, in inches."""
@@ -98,7 +99,7 @@ def _layout(answer: Answer) -> Layout:
     elif chart is heat_map and not across and np.isfinite(whole.interval).any():
         layers.append(partial(heat_map, layer="width"))
     chosen = [parts[index] for index in spaced(len(parts), MAX_PANELS // len(layers))]
-    panels: list[tuple[str, Callable[..., None]]] = [
+    panels = [
         (part.place(across), partial(layer, points=part, whole=whole, names=names))
         for part in chosen
         for layer in layers

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from dcgl.data.cells import Floats
 from dcgl.model.terms import Level
 from dcgl.planner.caption import MAX_BINS, TAIL, Histogram
-from dcgl.report.plots.marks import data_bars, edges_of, flags_label
+from dcgl.report.plots.marks import data_bars, edges_of, flags_label, name_ticks
 from dcgl.report.plots.points import Points
 from dcgl.report.plots.style import FLAGGED, GREY, Key, colours, text
 
@@ -69,9 +69,7 @@ def _bars(
         tally = Counter(column)
         shares = [tally[level] / max(1, len(column)) for level in levels]
         axes.bar(x + (index + 0.5) * width - 0.32, shares, width, color=colour, alpha=0.8)
-    labels = [text(level, 16) for level in levels]
-    slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if sum(map(len, labels)) > 36 else {}
-    axes.set_xticks(x, labels, **slant)
+    name_ticks(axes.xaxis, x, levels)
     axes.set_ylabel("share" if len(counts) <= MAX_BARS else f"share (the {MAX_BARS} most common)")
 
 

@@ -1,12 +1,16 @@
 """The marks that plots share. An interval is a plain line or band; bounds are hatched, and have no centre."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from matplotlib.artist import setp
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis, XAxis
 from matplotlib.patches import Patch
 
 from dcgl.data.cells import Floats
+from dcgl.model.terms import Level
 from dcgl.planner.caption import Histogram
 from dcgl.report.plots.points import Points
 from dcgl.report.plots.style import AMBER, BLUE, BOUNDS, FLAGGED, GREY, Key, text
@@ -21,8 +25,9 @@ def extent(points: Points, also: float | None = None) -> tuple[float, float]:
     numbers = np.append(points.numbers, [] if also is None else also)
     low, high = (numbers.min(), numbers.max()) if len(numbers) else (0.0, 0.0)
     span = high - low if high - low > 1e-9 * abs(high) else abs(high) or 1.0
-    endless = np.isinf(np.hstack([points.interval, points.bounds])).any(1)
-    return low - span * (0.4 if endless[0] else _MARGIN), high + span * (0.4 if endless[1] else _MARGIN)
+    ends = np.hstack([points.interval, points.bounds])
+    below, above = (0.4 if np.isinf(side).any() else _MARGIN for side in ends)
+    return low - span * below, high + span * above
 
 
 def interval_label(points: Points) -> str:
@@ -45,12 +50,10 @@ def mark_flagged(axes: Axes, x: Floats, y: Floats, points: Points, key: Key, **s
     """Of marks that would lie on one another, one is drawn."""
     if points.flagged.any():
         places = np.column_stack([x, y])
-        spans = np.ma.masked_invalid(places).ptp(0).filled(0) + 1e-300
-        shown = places[points.flagged]
-        first = np.unique(
-            (np.nan_to_num(shown) - np.nan_to_num(shown[0])) // (spans / _CELLS), axis=0, return_index=True
-        )[1]
-        (marks,) = axes.plot(*shown[first].T, **FLAGGED | style)
+        known = np.nan_to_num(places)
+        cells = (known - known.min(0)) // (np.ptp(known, axis=0) / _CELLS + 1e-300)
+        first = np.unique(cells[points.flagged], axis=0, return_index=True)[1]
+        (marks,) = axes.plot(*places[points.flagged][first].T, **FLAGGED | style)
         key.add(flags_label(points), marks)
 
 
@@ -99,3 +102,11 @@ def data_bars(axes: Axes, histogram: Histogram, key: Key, at: Floats | None = No
         x = np.array(histogram.at, dtype=float) if at is None else at
         axes.bar(x, histogram.heights, 0.9 * min(np.diff(np.sort(x)), default=1.0), **_DATA)
     key.add("all the data", Patch(**_DATA))
+
+
+def name_ticks(axis: Axis, places: Floats, levels: Iterable[Level]) -> None:
+    """Names that would run into one another are slanted."""
+    labels = [text(level, 16) for level in levels]
+    axis.set_ticks(places, labels)
+    if isinstance(axis, XAxis) and len(labels) * max(map(len, labels), default=0) > 32:
+        setp(axis.get_ticklabels(), rotation=45, ha="right", rotation_mode="anchor")

@@ -11,7 +11,16 @@ from matplotlib.ticker import MaxNLocator
 
 from dcgl.data.cells import Floats
 from dcgl.planner.answer import Result
-from dcgl.report.plots.marks import band, data_bars, extent, interval_label, mark_flagged, note_bounds, value_axis
+from dcgl.report.plots.marks import (
+    band,
+    data_bars,
+    extent,
+    interval_label,
+    mark_flagged,
+    name_ticks,
+    note_bounds,
+    value_axis,
+)
 from dcgl.report.plots.points import Points, spaced
 from dcgl.report.plots.style import AMBER, BLUE, BOUNDS, INK, RED, Key, colours, text
 from dcgl.report.tables import numbers_of, show_cell
@@ -45,9 +54,9 @@ def forest(axes: Axes, points: Points, whole: Points, names: list[str], key: Key
     axes.set_ylabel(text(", ".join(points.axis(name).label for name in names), max(14, 4 * len(points)), 3))
     beside = axes.secondary_yaxis("right")
     beside.set_ticks(y, [text(_in_figures(each, whole), 44) for each in points.results])
-    for each, side in ((axes, "left"), (beside, "right")):
+    for each, edge in ((axes, "left"), (beside, "right")):
         each.tick_params(axis="y", length=0, pad=6)
-        each.spines[side].set_visible(False)
+        each.spines[edge].set_visible(False)
 
 
 def shares(axes: Axes, points: Points, whole: Points, names: list[str], key: Key) -> None:
@@ -165,8 +174,6 @@ def _sweep_axis(axis: Axis, points: Points, name: str) -> None:
     values = list(dict.fromkeys(points.at(name)))
     if points.axis(name).kind != "number":
         shown = spaced(len(values), 20)
-        labels = [text(values[index], 16) for index in shown]
-        slanted = axis.axis_name == "x" and sum(map(len, labels)) > 24  # type: ignore[attr-defined]
-        axis.set_ticks(shown, labels, **({"rotation": 45, "ha": "right"} if slanted else {}))
+        name_ticks(axis, shown, (values[index] for index in shown))
     elif all(float(value).is_integer() for value in values):
         axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))

@@ -45,9 +45,9 @@ class Plot(Figure):
 class Key:
     """The legend, which all the panels of a plot share."""
 
-    entries: dict[str, Artist | tuple[Artist, ...]] = field(default_factory=dict)
+    entries: dict[str, Artist] = field(default_factory=dict)
 
-    def add(self, label: str, handle: Artist | tuple[Artist, ...]) -> None:
+    def add(self, label: str, handle: Artist) -> None:
         self.entries.setdefault(label, handle)
 
 
