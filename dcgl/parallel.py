@@ -147,7 +147,17 @@ def _connected(address: str) -> Iterator[Any]:
             raise WorkersError(f"cannot reach a Dask scheduler at {address}: {why}") from None
         with client:
             _require_workers(client)
+            _require_version(client)
             yield client
+
+
+def _require_version(client: Any) -> None:
+    from importlib.metadata import version
+
+    for worker, found in client.run(version, "dcgl", on_error="return").items():
+        if found != version("dcgl"):
+            has = f"dcgl {found}" if isinstance(found, str) else "no dcgl"
+            raise WorkersError(f"the worker at {worker} has {has}; install dcgl {version('dcgl')} there")
 
 
 def _require_workers(client: Any) -> None:
@@ -161,7 +171,7 @@ def _on_cluster(client: Any, task: bytes, items: list[bytes]) -> Iterator[bytes]
     """The task is submitted and not scattered, so that the scheduler can send it again when a worker dies."""
     from concurrent.futures import CancelledError
 
-    from distributed import KilledWorker, wait
+    from distributed import KilledWorker
 
     shared = client.submit(bytes, task, pure=False)
     futures = [client.submit(_perform, shared, item, pure=False) for item in items]
@@ -169,7 +179,7 @@ def _on_cluster(client: Any, task: bytes, items: list[bytes]) -> Iterator[bytes]
         for future in futures:
             while not future.done():
                 try:
-                    wait(future, timeout=1)
+                    future.exception(timeout=1)
                 except TimeoutError:
                     _require_workers(client)
             yield future.result()

@@ -50,3 +50,13 @@ def cli(tmp_path, monkeypatch):
         return result
 
     return invoke
+
+
+@pytest.fixture
+def trainings(monkeypatch):
+    """A list that gains an entry each time that some factors are trained."""
+    from dcgl.compiler.learning import Learner
+
+    calls, finish = [], Learner.finish
+    monkeypatch.setattr(Learner, "finish", lambda learner: calls.append(list(learner.options)) or finish(learner))
+    return calls

@@ -154,7 +154,7 @@ def test_explain_shows_the_routine(cli):
 def test_torch_is_not_imported(command):
     result = process("-X", "importtime", "-m", "dcgl", command, KIDNEY, stdout=subprocess.PIPE)
     modules = {line.split("|")[-1].strip() for line in result.stderr.decode().splitlines()}
-    assert (result.returncode, "dcgl.api" in modules, "torch" in modules) == (0, True, False)
+    assert (result.returncode, "dcgl.checked" in modules, "torch" in modules) == (0, True, False)
 
 
 def test_simulate_draws_under_an_intervention_and_leaves_latents_out(cli):

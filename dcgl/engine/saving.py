@@ -56,7 +56,12 @@ class Saved:
             made = [module for variant, module in modules.made.items() if not variant.synthetic]
             members = {module.options.folds: module.records.members for module in made}
             table = Remembered(loose_digest(study.table), Outline.of(study, program.graph), members, drawn)
-        return cls(Origin.of(program.graph), table, modules.summary(planner), {each: modules.learned[each] for each in modules.made})
+        return cls(
+            Origin.of(program.graph),
+            table,
+            modules.summary(planner),
+            {each: modules.learned[each] for each in modules.made},
+        )
 
     @classmethod
     def read(cls, path: Path, graph: Graph) -> "Saved":
@@ -143,7 +148,7 @@ def _fit_density(program: Program, planner: Planner, modules: Modules) -> tuple[
 
 def _dumped(value: object, kind: type[FitCodec]) -> bytes:
     codec = kind(Span(Source("", "")))
-    return pack({"dcgl": version("dcgl"), "root": codec.encode(value), "objects": codec.objects}, codec.arrays)
+    return pack({"version": version("dcgl"), "root": codec.encode(value), "objects": codec.objects}, codec.arrays)
 
 
 def _loaded(content: bytes, codec: type[FitCodec], span: Span, kind: type) -> Any:

@@ -20,8 +20,9 @@ class UnreadableError(Exception):
 
 
 def pack(document: Json, arrays: Arrays) -> bytes:
-    text = json.dumps(document, separators=(",", ":"))
-    return safetensors.numpy.save(arrays, {"dcgl_format": str(FORMAT), "fit": text, "sha256": _checksum(text, arrays)})
+    """All goes under one key, since safetensors writes several in a random order."""
+    sealed = {"format": FORMAT, "sha256": _checksum(document, arrays), "fit": document}
+    return safetensors.numpy.save(arrays, {"dcgl": json.dumps(sealed, separators=(",", ":"))})
 
 
 def unpack(content: bytes) -> tuple[Json, Arrays]:
@@ -32,17 +33,18 @@ def unpack(content: bytes) -> tuple[Json, Arrays]:
     except (SafetensorError, KeyError):
         raise UnreadableError("is damaged or cut short") from None
     metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__") or {}
-    if "dcgl_format" not in metadata:
+    if "dcgl" not in metadata:
         raise UnreadableError("is damaged, or is not a saved fit")
-    if metadata["dcgl_format"] != str(FORMAT):
-        raise UnreadableError(f"has format {metadata['dcgl_format']}, and this version of dcgl reads format {FORMAT}")
-    if metadata.get("sha256") != _checksum(metadata.get("fit", ""), arrays):
+    sealed = json.loads(metadata["dcgl"])
+    if sealed["format"] != FORMAT:
+        raise UnreadableError(f"has format {sealed['format']}, and this version of dcgl reads format {FORMAT}")
+    if sealed["sha256"] != _checksum(sealed["fit"], arrays):
         raise UnreadableError("is damaged: its checksum does not match")
-    return json.loads(metadata["fit"]), arrays
+    return sealed["fit"], arrays
 
 
-def _checksum(text: str, arrays: Mapping[str, np.ndarray]) -> str:
-    digest = hashlib.sha256(text.encode())
+def _checksum(document: Json, arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(json.dumps(document).encode())
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype} {array.shape}".encode())
         digest.update(array.tobytes())

@@ -131,7 +131,9 @@ class Outline:
                 complete[node][rows] = rng.permutation(spread.filler(len(rows)))
         values = {node: np.where(present[node], each, np.nan) for node, each in complete.items()}
         places, counts = np.arange(size), np.full(size, self.rows / size)
-        table = StandIn(name, values, self.domains, places, places, counts, np.ones(size), set_in=set_in, complete=complete)
+        table = StandIn(
+            name, values, self.domains, places, places, counts, np.ones(size), set_in=set_in, complete=complete
+        )
         return Study(replace(graph, nodes=graph.nodes | self.formulas), self.domains, table)
 
     def _rows_of_experiments(self) -> list[np.ndarray]:
