@@ -7,11 +7,11 @@ import zipfile
 
 import pytest
 from conftest import ROOT
+from dcgl.grammar.generate import editor_grammars
 from pygments.lexers import get_lexer_for_filename
 
 from dcgl.diagnostics import Log, Source
 from dcgl.families import FAMILIES
-from dcgl.grammar.generate import editor_grammars
 from dcgl.syntax.grammar import built, grammar, origin, shipped_tables
 from dcgl.syntax.parser import parse_file, tokens_of
 from dcgl.syntax.statements import KEYWORDS, blank_comments

@@ -18,10 +18,11 @@ MAX_EXPANDED = 30_000
 SHORT_CHAIN = 8
 
 FUNCTIONS = ("exp", "log", "sqrt", "abs", "round", "floor", "sigmoid", "logit", "tanh", "sin", "cos")
-SWEEPS = ("linspace", "levels", "grid", "rows")
+SWEEPS = ("linspace", "levels", "grid", "rows", "ancestors")
 MEASURES = ("E", "P", "density", "logdensity", "quantile", "median", "var", "sd", "sample")
 REDUCERS = ("sum", "mean", "min", "max", "argmin", "argmax")
-BUILT_IN = (*FUNCTIONS, *SWEEPS, *MEASURES, *REDUCERS, "lookup", "do")
+SHARES = ("anomaly_due_to", "change_due_to", "variance_due_to")
+BUILT_IN = (*FUNCTIONS, *SWEEPS, *MEASURES, *REDUCERS, *SHARES, "lookup", "do")
 
 _COMPARISONS = {"=": "eq", "==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "and": "and", "or": "or"}

@@ -1,0 +1,131 @@
+"""The editor's files: their text, saved or not, their analyses, and places in them as the protocol counts."""
+
+import asyncio
+import os
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from lsprotocol import types
+from pygls.lsp.server import LanguageServer
+from pygls.uris import to_fs_path
+
+from dcgl.diagnostics import DcglError, Diagnostic, Source, Span
+from dcgl.lsp.analysis import Analysis, analyse
+from dcgl.lsp.symbols import Symbols, statements_in, with_imports
+from dcgl.model.files import read_source
+
+PATIENCE = 0.03
+"""Seconds for which a reply that can do with the last analysis waits for the next."""
+
+_SEVERITIES = {"error": types.DiagnosticSeverity.Error, "warning": types.DiagnosticSeverity.Warning}
+
+
+class Documents(LanguageServer):
+    def __init__(self, version: str) -> None:
+        super().__init__("dcgl", version, text_document_sync_kind=types.TextDocumentSyncKind.Full)
+        self._analyses: dict[str, Analysis] = {}
+        self._turn = asyncio.Lock()
+
+    def source(self, uri: str) -> Source:
+        text = self.workspace.get_text_document(uri).source
+        return Source(_name(uri), re.sub(r"\r\n?", "\n", text).replace("\ufeff", " ", text.startswith("\ufeff")))
+
+    def read(self, path: Path) -> Source:
+        uri = self._open().get(str(path))
+        return self.source(uri) if uri else read_source(path)
+
+    def symbols(self, uri: str) -> Symbols:
+        return Symbols(with_imports(self.source(uri), self.read))
+
+    def models_with(self, source: Source) -> Iterator[Symbols]:
+        """The models that import a file: those that are open, beside it or in the workspace."""
+        folders = [to_fs_path(each) for each in (*self.workspace.folders, self.workspace.root_uri or "") if each]
+        found = [path for folder in set(folders) if folder for path in _models_under(folder)]
+        beside = Path(source.name).parent.glob("*.dcg")
+        for name in {*self._open(), *map(os.path.realpath, [*found, *beside])} - {source.name}:
+            with suppress(DcglError):
+                if "import" in (other := self.read(Path(name))).text and source in with_imports(other, self.read):
+                    yield Symbols(with_imports(other, self.read))
+
+    async def analysis(self, uri: str, again: bool = False) -> Analysis:
+        """That of the present text. One runs at a time, so changes that come meanwhile are taken together."""
+        async with self._turn:
+            if uri not in self.workspace.text_documents:
+                return Analysis(Source(uri, ""), [])
+            source, last = self.source(uri), self._analyses.get(uri)
+            if last and last.source == source and not again:
+                return last
+            version = self.workspace.get_text_document(uri).version
+            found = await asyncio.to_thread(analyse, source, last.ground if last else None)
+            if uri in self.workspace.text_documents:
+                self._analyses[uri] = found
+                diagnostics = [self._diagnostic(each, source) for each in found.diagnostics]
+                self.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, diagnostics, version))
+            return found
+
+    async def recent_analysis(self, uri: str) -> Analysis:
+        pending = asyncio.ensure_future(self.analysis(uri))
+        await asyncio.wait([pending], timeout=PATIENCE)
+        return self._analyses.get(uri) or await pending
+
+    def forget(self, uri: str) -> None:
+        self._analyses.pop(uri, None)
+        self.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, []))
+
+    def offset(self, source: Source, position: types.Position) -> int:
+        starts = _line_starts(source)
+        if position.line >= len(starts):
+            return len(source.text)
+        start, units = starts[position.line], self.workspace.position_codec.client_num_units
+        line = source.text[start:].partition("\n")[0]
+        return start + bisect_left(range(len(line)), position.character, key=lambda end: units(line[:end]))
+
+    def range(self, span: Span) -> types.Range:
+        starts, units = _line_starts(span.source), self.workspace.position_codec.client_num_units
+        lines = [(bisect_right(starts, offset) - 1, offset) for offset in (span.start, span.end)]
+        return types.Range(*(types.Position(line, units(span.source.text[starts[line] : at])) for line, at in lines))
+
+    def uri(self, source: Source) -> str:
+        return self._open().get(source.name) or Path(source.name).resolve().as_uri()
+
+    def location(self, span: Span) -> types.Location:
+        return types.Location(self.uri(span.source), self.range(span))
+
+    def _open(self) -> dict[str, str]:
+        return {_name(each.uri): each.uri for each in self.workspace.text_documents.values()}
+
+    def _diagnostic(self, found: Diagnostic, source: Source) -> types.Diagnostic:
+        """One in an imported file is shown at the import."""
+        notes = [f"{label}: {note}" for label, note in [("data", found.cell), ("hint", found.hint)] if note]
+        span, message, related = found.span, "\n".join([found.message, *notes]), None
+        if span.source.name != source.name:
+            message = f"{Path(span.source.name).name}:{span.line}: {message}"
+            related = [types.DiagnosticRelatedInformation(self.location(span), found.message)]
+            imports = [each.span for each in statements_in(source) if each.kind == "import"]
+            named = [each for each in imports if Path(span.source.name).name in each.text]
+            span = next(iter(named + imports), Span(source))
+        severity = _SEVERITIES[found.severity]
+        return types.Diagnostic(
+            self.range(span), message, severity, found.code, source="dcgl", related_information=related
+        )
+
+
+@lru_cache(maxsize=256)
+def _name(uri: str) -> str:
+    path = to_fs_path(uri)
+    return os.path.realpath(path) if path else uri
+
+
+@lru_cache(maxsize=64)
+def _line_starts(source: Source) -> list[int]:
+    return [0, *(match.end() for match in re.finditer("\n", source.text))]
+
+
+def _models_under(root: str) -> Iterator[str]:
+    for folder, folders, files in os.walk(root):
+        folders[:] = [each for each in folders if not each.startswith(".") and each != "node_modules"]
+        yield from (os.path.join(folder, each) for each in files if each.endswith(".dcg"))
