@@ -4,12 +4,14 @@ import os
 import pickle
 import signal
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from itertools import islice
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -59,8 +61,8 @@ def workers(jobs: int = 1, scheduler: str | None = None) -> Iterator[None]:
             yield
         return
     with _connected(scheduler) as client:
-        size = sum(client.nthreads().values())
-        with _using(_Pool(max(2, size), partial(_on_cluster, client))):
+        size = max(2, sum(client.nthreads().values()))
+        with _using(_Pool(size, partial(_on_cluster, client, size))):
             yield
 
 
@@ -167,22 +169,23 @@ def _require_workers(client: Any) -> None:
         raise WorkersError(f"the Dask cluster has had no worker for {WORKER_SECONDS} seconds") from None
 
 
-def _on_cluster(client: Any, task: bytes, items: list[bytes]) -> Iterator[bytes]:
-    """The task is submitted and not scattered, so that the scheduler can send it again when a worker dies."""
+def _on_cluster(client: Any, size: int, task: bytes, items: list[bytes]) -> Iterator[bytes]:
+    """Each item goes with its own copy of the task, a few at a time, so that no worker waits on one that has died."""
     from concurrent.futures import CancelledError
 
     from distributed import KilledWorker
 
-    shared = client.submit(bytes, task, pure=False)
-    futures = [client.submit(_perform, shared, item, pure=False) for item in items]
+    unsent = (client.submit(_perform, task, item, key=f"dcgl-{os.urandom(8).hex()}") for item in items)
     try:
-        for future in futures:
-            while not future.done():
-                try:
-                    future.exception(timeout=1)
-                except TimeoutError:
-                    _require_workers(client)
-            yield future.result()
+        sent = deque(islice(unsent, 3 * size))
+        while sent:
+            with suppress(TimeoutError):
+                sent[0].exception(timeout=1)
+            if sent[0].done():
+                sent.extend(islice(unsent, 1))
+                yield sent.popleft().result()
+            else:
+                _require_workers(client)
     except KilledWorker:
         raise WorkersError("worker after worker died on the same task; they may lack memory") from None
     except (CancelledError, OSError) as failure:
