@@ -1,8 +1,9 @@
 """Features of columns, and least squares on them."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import combinations
+from math import comb, prod
 
 import numpy as np
 
@@ -19,7 +20,6 @@ class Variable:
     """A column with no missing cell. Features are [rows, features], and do not depend on its units."""
 
     def __init__(self, values: Floats, share: Floats, nominal: bool = False) -> None:
-        self.share = share
         self.distinct, self.index = np.unique(values, return_inverse=True)
         self.tally = np.bincount(self.index, share)
         self.nominal = nominal and len(self.distinct) > 2
@@ -69,50 +69,55 @@ class Variable:
 
 
 def products(a: Floats, b: Floats) -> Floats:
-    return (a[:, :, None] * b[:, None, :]).reshape(len(a), -1)
+    return np.einsum("ij,ik->ijk", a, b).reshape(len(a), -1)
 
 
 def cells_of(variables: Sequence[Variable], rows: int) -> Indices:
     """A number for each combination of values that occurs."""
     cells = np.zeros(rows, dtype=int)
     for variable in variables:
-        cells = np.unique(cells * len(variable.distinct) + variable.index, return_inverse=True)[1]
+        cells = cells * len(variable.distinct) + variable.index
+        cells = np.unique(cells, return_inverse=True)[1] if cells.max() > 4 * rows else _renumbered(cells)
     return cells
 
 
-def flexible(given: Sequence[Variable], design: Design) -> "Projection":
-    """Onto as many functions of the variables as the rows can bear: cells, splines and interactions."""
+def _renumbered(cells: Indices) -> Indices:
+    return ((np.bincount(cells) > 0).cumsum() - 1)[cells]
+
+
+def flexible(given: Sequence[Variable], design: Design, without: Variable | None = None) -> "Projection":
+    """Onto as many functions of the variables as the rows can bear: cells, splines and interactions.
+
+    Those that read `without` are left out, and the others stay as they would be with it.
+    """
     rows = len(design.share)
     budget = int(min(design.units / 6, 5 * np.sqrt(design.units), MAX_FEATURES))
     discrete = sorted((each for each in given if each.is_discrete), key=lambda each: -len(each.distinct))
-    cells = cells_of(discrete, rows)
-    if cells.max() > design.units / (3 if len(discrete) == len(given) else 8):
+    if cells_of(discrete, rows).max() > design.units / (3 if len(discrete) == len(given) else 8):
         discrete = discrete[:1]
-        cells = cells_of(discrete, rows)
     rest = [each for each in given if each not in discrete]
     each_gets = int(np.clip(0.6 * budget / max(len(rest), 1), 1, 2 + 2 * design.units**0.25))
-    features = [np.empty((rows, 0)), *(each.fine(each_gets) for each in rest)]
+    features: dict[tuple[Variable, ...], Floats] = {(each,): each.fine(each_gets) for each in rest}
     for order, sizes in ((2, (6, 4, 3, 2, 1)), (3, (2, 1))):
-        room = budget - sum(each.shape[1] for each in features)
-        features += _interactions(given, discrete, order, sizes, room)
-    return Projection(np.hstack(features), design.share, cells)
+        room = budget - sum(each.shape[1] for each in features.values())
+        features |= _interactions(given, discrete, order, sizes, room)
+    kept = [each for group, each in features.items() if without not in group]
+    cells = cells_of([each for each in discrete if each is not without], rows)
+    return Projection(np.hstack([np.empty((rows, 0)), *kept]), design.share, cells)
 
 
 def _interactions(
     given: Sequence[Variable], absorbed: Sequence[Variable], order: int, sizes: Sequence[int], room: int
-) -> list[Floats]:
+) -> dict[tuple[Variable, ...], Floats]:
     """The products of `order` variables' features, of the largest size that there is room for."""
-    if len(given) ** order > 50 * MAX_FEATURES:
-        return []
+    if comb(len(given), order) - comb(len(absorbed), order) > room:
+        return {}
     groups = [group for group in combinations(given, order) if not all(each in absorbed for each in group)]
     for size in sizes if groups else ():
         coarse = {each: each.coarse(size) for each in given}
-        if sum(np.prod([coarse[each].shape[1] for each in group]) for group in groups) <= room:
-            found = [products(coarse[first], coarse[second]) for first, second, *_ in groups]
-            if order == 2:
-                return found
-            return [products(pair, coarse[group[2]]) for pair, group in zip(found, groups, strict=True)]
-    return []
+        if sum(prod(coarse[each].shape[1] for each in group) for group in groups) <= room:
+            return {group: reduce(products, (coarse[each] for each in group)) for group in groups}
+    return {}
 
 
 class Projection:

@@ -7,7 +7,7 @@ features. It errs only by the product of the two regressions' errors, and its va
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -22,6 +22,9 @@ MAX_ROWS = 50_000
 MAX_PRODUCTS = 48
 SCREEN_FEATURES = 9
 _EXACT = 1e-10
+
+_flexible = lru_cache(maxsize=1)(flexible)
+"""Tests in a row often have the same columns given."""
 
 
 @dataclass(frozen=True)
@@ -154,7 +157,7 @@ def adjusted(
 
     Splines of the two fitted values join the basis, for links and other functions of a sum.
     """
-    projection = flexible(given, design)
+    projection = _flexible(tuple(given), design)
     targets = [_target(each, projection, design) for each in (a, b)]
     modifiers = np.empty((len(design.share), 0))
     if given and all(each.is_discrete for each in given) and projection.cells.max() < GROUPS:

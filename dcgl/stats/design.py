@@ -20,7 +20,7 @@ def design_of(table: Table, rows: Indices) -> tuple[Indices, "Design"]:
     return rows, Design(table.counts[rows], table.survey[rows], np.unique(table.clusters[rows], return_index=True)[1])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Design:
     counts: Floats
     survey: Floats

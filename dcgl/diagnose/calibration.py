@@ -1,0 +1,104 @@
+"""Whether each node's fitted distribution holds in rows that it was not fitted to."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.special import chdtrc, ndtr
+
+from dcgl.compiler.module import DeepCausalGraph
+from dcgl.compiler.records import distinct_rows
+from dcgl.data.cells import Floats
+from dcgl.data.study import Study
+from dcgl.data.table import Table
+from dcgl.diagnose.findings import Calibration
+from dcgl.diagnose.predictions import by_row, rows_of, showing, unit_given
+from dcgl.planner.plan import FactorKey
+from dcgl.planner.planner import Planner
+from dcgl.stats.bases import Variable, products
+from dcgl.stats.conditional import IndependenceTests
+from dcgl.stats.design import Design, whitener
+from dcgl.stats.multiplicity import holm
+
+HELD_OUT = 1 / 3
+MIN_ROWS = 10
+LEAST_GAP = 0.05
+"""With enough rows any fit is rejected, so a smaller gap is not held against it."""
+
+
+def calibrations(module: DeepCausalGraph, level: float) -> list[Calibration]:
+    """The model is fitted again without a third of the rows, so that no choice of the fit has seen them."""
+    study, luck = module.study, 0.0
+    assert study.table is not None
+    held = study.table
+    if any(node.is_learned and not node.is_input for node in study.graph.nodes.values()):
+        kept, held = _split(study.table, module.options.seed)
+        study, luck = replace(study, table=kept), HELD_OUT / (1 - HELD_OUT)
+        module = DeepCausalGraph(Planner(study), module.options, module.progress)
+    keys, found = Planner(study).keys, []
+    for name, node in study.graph.nodes.items():
+        if node.is_written and node.distribution:
+            keys[name] = FactorKey(name, study.graph.ordered(study.graph.sources(node.parents)))
+        if name in keys and (each := _calibration(module, keys[name], study, held, luck * node.is_learned)):
+            found.append(each)
+    adjusted = holm([each.p_value for each in found])
+    return [replace(each, rejected=p < level and each.gap > LEAST_GAP) for each, p in zip(found, adjusted, strict=True)]
+
+
+def _split(table: Table, seed: int) -> tuple[Table, Table]:
+    """By cluster, and in a way that depends neither on the rows' order nor on how equal ones are counted."""
+    rng = np.random.default_rng([seed, 2])
+    if table.clusters is None:
+        experiments = [table.set_in[name] * 1.0 for name in sorted(table.set_in)]
+        first, kind = distinct_rows([*(table.values[name] for name in sorted(table.values)), table.survey, *experiments])
+        table = rows_of(table, first, np.bincount(kind, table.counts))
+        held = rng.binomial(table.counts.astype(np.int64), HELD_OUT).astype(float)
+    else:
+        cluster = np.unique(table.clusters, return_inverse=True)[1]
+        held = table.counts * (rng.permutation(cluster.max() + 1) < HELD_OUT * cluster.max())[cluster]
+    kept = table.counts - held
+    return rows_of(table, np.flatnonzero(kept), kept[kept > 0]), rows_of(table, np.flatnonzero(held), held[held > 0])
+
+
+def _calibration(module: DeepCausalGraph, key: FactorKey, study: Study, table: Table, luck: float) -> Calibration | None:
+    """`luck` is how much the fit's own sampling error adds to the variance of the held-out rows' means."""
+    names = [key.target, *key.predictors]
+    if not set(names) <= table.values.keys() or not len(table.counts):
+        return None
+    natural = ~np.any([table.set_in.get(name, table.counts < 0) for name in (key.target, *key.regime.free)], axis=0)
+    tests = IndependenceTests(table, study.domains, natural)
+    variables, design = tests.prepared(names)
+    if not variables or design.units < MIN_ROWS:
+        return None
+    table = rows_of(table, tests.rows[showing(table, key.target, key.predictors)[tests.rows]])
+    unit, size, target = unit_given(module, key, table).ranked, len(table.counts), variables[0]
+    low, high = (ndtr(by_row(each, size)) for each in unit.scores(torch.from_numpy(table.values[key.target])))
+    # What is expected of a row is told by the rank that it would give a middling value.
+    middle = target.distinct[np.searchsorted(target.tally.cumsum(), 0.5)]
+    expected = sum(ndtr(by_row(each, size)) for each in unit.scores(torch.tensor(middle, dtype=torch.float64)))
+    thirds = _thirds(Variable(np.round(expected, 2), design.share))
+    levels = np.linspace(0.05, 0.95, 19)
+    under = np.clip((levels - low[:, None]) / (high - low + 1e-12)[:, None], 0, 1)
+    groups = np.column_stack([np.ones(size), thirds]) * design.share[:, None]
+    curves = (groups / groups.sum(axis=0)).T @ under
+    gap = float(np.abs(curves - levels).max())
+    coverage = float(curves[0, 14] - curves[0, 4]), float(curves[0, 18] - curves[0, 0])
+    p_value = _uniform(low, high, thirds, len(target.distinct), design, 1 + luck)
+    return Calibration(key.target, int(design.counts.sum()), *coverage, gap, p_value, False)
+
+
+def _thirds(variable: Variable) -> Floats:
+    third = (3 * (variable.tally.cumsum() - variable.tally / 2)).astype(int)[variable.index]
+    return (third[:, None] == np.unique(third)).astype(float)
+
+
+def _uniform(low: Floats, high: Floats, thirds: Floats, values: int, design: Design, inflation: float) -> float:
+    """Neyman's smooth test of the ranks, with their centre and spread in each third. A rank is even within its ends."""
+    nodes, weights = np.polynomial.legendre.leggauss(3)
+    ranks = (low + high - 1)[:, None] + (high - low)[:, None] * nodes
+    degree = int(np.clip(values - 1, 1, 4))
+    moments = np.einsum("ind,n->id", np.polynomial.legendre.legvander(ranks, degree)[..., 1:], weights / 2)
+    terms = np.hstack([products(moments[:, :2], thirds), moments[:, 2:]])
+    totals = design.totals(terms)
+    scores = design.share @ terms @ whitener(totals.T @ totals)
+    return float(chdtrc(len(scores), scores @ scores / inflation)) if len(scores) else 1.0

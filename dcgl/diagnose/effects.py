@@ -1,0 +1,103 @@
+"""The effects that a model's queries ask about, each as a cause, an outcome and the covariates to adjust for."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dcgl.data.study import Study
+from dcgl.diagnostics import Span
+from dcgl.identify.adjustment import BackDoors
+from dcgl.identify.projection import admg_of
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import encode, evaluate_on
+from dcgl.model.domains import BINARY
+from dcgl.model.graph import Query
+from dcgl.model.printer import show, show_level
+from dcgl.stats.conditional import IndependenceTests
+
+MAX_CONTRASTS = 3
+"""Of a cause with many named levels, how many are set against the first."""
+
+
+@dataclass(frozen=True)
+class Effect:
+    cause: str
+    levels: tuple[t.Level, ...]
+    """The treated level and the control. None, if the effect is a slope."""
+    outcome: t.Term
+    given: tuple[str, ...] | None
+    """None if no adjustment identifies it."""
+
+    @property
+    def cause_label(self) -> str:
+        if self.levels in ((), (1.0, 0.0)):
+            return self.cause
+        return f"{self.cause} = {show_level(self.levels[0])} against {show_level(self.levels[1])}"
+
+    @property
+    def outcome_label(self) -> str:
+        return self.outcome.name if isinstance(self.outcome, t.Var) else show(self.outcome)
+
+    def shown_by(self, study: Study) -> tuple[Study, np.ndarray]:
+        """The study with the cause and the outcome as numbers, and the rows that show the effect by observation."""
+        table = study.table
+        assert table is not None
+        values, domains = dict(table.values), dict(study.domains)
+        rows = np.ones(len(table.counts), dtype=bool)
+        for name in study.graph.ancestors(t.names_in(self.outcome)).intersection(table.set_in):
+            rows &= ~table.set_in[name]
+        if not isinstance(self.outcome, t.Var):
+            values[self.outcome_label], domains[self.outcome_label] = evaluate_on(values, self.outcome), BINARY
+        if self.levels:
+            cause, (treated, control) = values[self.cause], map(encode, self.levels)
+            rows &= np.isin(cause, (treated, control)) | np.isnan(cause)
+            values[self.cause], domains[self.cause] = np.where(np.isnan(cause), np.nan, cause == treated), BINARY
+        return replace(study, table=replace(table, values=values), domains=domains), rows
+
+    def tests(self, study: Study) -> IndependenceTests:
+        shown, rows = self.shown_by(study)
+        assert shown.table is not None
+        return IndependenceTests(shown.table, shown.domains, rows)
+
+
+def effects_in(queries: Iterable[Query], study: Study) -> dict[Effect, Span]:
+    """With the first query that asks for each. `study` is without its latents."""
+    assert study.table is not None
+    graph, admg, found = study.graph, admg_of(study), dict[Effect, Span]()
+    shown = graph.nodes.keys() & study.table.values.keys()
+    for query in queries:
+        worlds = [each for each in t.walk(query.term) if isinstance(each, t.In) and len(each.world) == 1]
+        for world in worlds:
+            cause = world.world[0].node
+            if not {cause, *t.names_in(world.body)} <= shown:
+                continue
+            assigned = [each.world[0].value for each in worlds if each.world[0].node == cause]
+            for outcome in _outcomes(world.body, graph.descendants([cause]) - {cause}, study):
+                given = None
+                if not graph.nodes[cause].formula and cause not in (ends := graph.sources(t.names_in(outcome))):
+                    given = BackDoors(admg, frozenset([cause])).adjustment_set(ends, frozenset())
+                for levels in _contrasts(cause, assigned, study):
+                    if not any(each == Effect(cause, levels[::-1], outcome, given) for each in found):
+                        found.setdefault(Effect(cause, levels, outcome, given if shown >= {*(given or ())} else None), query.span)
+    return found
+
+
+def _outcomes(body: t.Term, affected: set[str], study: Study) -> Iterator[t.Term]:
+    """Each number that is read, and each test of a named level."""
+    for part in t.walk(body, (t.In, t.Measure)):
+        match part:
+            case t.Var(name) if name in affected and not study.domains[name].nominal:
+                yield part
+            case t.Op("eq", (t.Var(name), t.Const())) if name in affected and study.domains[name].nominal:
+                yield part
+
+
+def _contrasts(cause: str, assigned: list[t.Term], study: Study) -> list[tuple[t.Level, ...]]:
+    domain = study.domains[cause]
+    if not domain.closed:
+        return [()]
+    named = tuple(dict.fromkeys(each.value for each in assigned if isinstance(each, t.Const)))
+    if len(named) == 2:
+        return [named]
+    return [(level, domain.levels[0]) for level in domain.levels[1 : 1 + MAX_CONTRASTS]]

@@ -1,0 +1,107 @@
+"""Runs every check on a fit, and says in a warning what to do about each that fails."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from dcgl.compiler.module import DeepCausalGraph
+from dcgl.data.study import Study
+from dcgl.diagnose.calibration import calibrations
+from dcgl.diagnose.diagnosis import Diagnosis
+from dcgl.diagnose.effects import effects_in
+from dcgl.diagnose.findings import Relation, Suggestion
+from dcgl.diagnose.independences import Independences
+from dcgl.diagnose.overlap import overlaps
+from dcgl.diagnose.placebos import placebos
+from dcgl.diagnose.sensitivity import sensitivity
+from dcgl.diagnostics import Diagnostic, Log, Span, error
+from dcgl.model.graph import Graph, Query
+from dcgl.model.printer import show, show_level, show_name
+from dcgl.stats.relations import exact_relations
+
+MAX_PLACEBO_FITS = 6
+
+
+def require_data(study: Study) -> None:
+    if study.table is None:
+        hint = 'add: data "table.csv"; or pass --data'
+        raise error("no-data", Span(study.graph.source), "a diagnosis needs data, and the model has none", hint)
+
+
+@torch.no_grad()
+def examine(module: DeepCausalGraph, queries: Sequence[Query]) -> Diagnosis:
+    """Overlap, placebos and sensitivity are about the effects that the queries ask for."""
+    study, level, skipped = module.study, module.options.level, Log()
+    require_data(study)
+    found = Diagnosis(round(1 - level, 12), relations=_relations(study))
+    found.independences, found.suggestions = Independences(study, found.level, module.progress).run()
+    effects = effects_in(queries, study)
+    adjusted = [effect for effect in effects if effect.given is not None]
+    with skipped.catching():
+        found.calibration = calibrations(module, found.level)
+    with skipped.catching():
+        found.overlap = overlaps(module, effects)
+    found.placebos = placebos(module, adjusted[:MAX_PLACEBO_FITS], level, skipped)
+    for effect, span in effects.items():
+        if effect.given is not None and (each := sensitivity(effect, study, level)):
+            found.sensitivity.append(each)
+        else:
+            why = "no adjustment identifies it" if effect.given is None else "its covariates leave nothing to compare"
+            skipped.warn("", span, f"the sensitivity of the effect of {effect.cause} on {effect.outcome_label}: {why}")
+    notes = [
+        replace(each, code="not-checked", message=f"a check was left out: {each.message}", severity="warning")
+        for each in skipped
+    ]
+    found.diagnostics = [*_warnings(found, study.graph), *notes]
+    return found
+
+
+def _relations(study: Study) -> list[Relation]:
+    """Those that the model declares are no news. One that was found in reading the data has its column's span."""
+    assert study.table is not None
+    nodes = study.graph.nodes
+    found = {name: node.formula for name, node in nodes.items() if node.formula and node.formula.span == node.span}
+    random = {name: study.domains[name] for name, node in nodes.items() if not node.formula}
+    return [Relation(name, show(formula)) for name, formula in [*found.items(), *exact_relations(study.table, random)]]
+
+
+def _warnings(found: Diagnosis, graph: Graph) -> Iterator[Diagnostic]:
+    def warning(code: str, node: str, message: str, hint: str) -> Diagnostic:
+        span = graph.nodes[node].span if node in graph.nodes else Span(graph.source)
+        return Diagnostic(code, span, message, hint, severity="warning")
+
+    for each in found.suggestions:
+        message = f"{each.a} and {each.b} depend on one another in a way that the graph rules out"
+        yield warning("missing-arrow", each.b, message, _remedy(each, graph))
+    for relation in found.relations:
+        if not graph.nodes[relation.node].formula:
+            message = f"{relation.node} equals {relation.formula} in every row"
+            hint = f"write: node {show_name(relation.node)} = {relation.formula}; or leave it out"
+            yield warning("exact-function", relation.node, message, hint)
+    for node in (each.node for each in found.calibration if each.rejected):
+        message = f"held-out values of {node} do not follow its fitted distribution"
+        yield warning("poor-fit", node, message, "leave its family and conditioner out, or try others")
+    for one in (each for each in found.overlap if each.poor):
+        message = f"{one.node} = {show_level(one.value)} is very unlikely for {one.unsupported:.0%} of the rows"
+        hint = "an effect of setting it is extrapolated for them; ask about a narrower population, or a smaller change"
+        yield warning("poor-overlap", one.node, message, hint)
+    for placebo in (each for each in found.placebos if each.failed):
+        if placebo.kind == "treatment":
+            message = f"a made-up {placebo.cause} seems to affect {placebo.outcome}, so the adjustment is incomplete"
+            hint = f"leave the family and conditioner of {placebo.outcome} out, and check the overlap"
+        else:
+            message = f"{placebo.cause} seems to affect {placebo.outcome}, which the graph says that it cannot"
+            hint = "look for a hidden cause of both, which may bias the real effect too"
+        yield warning("placebo", placebo.outcome, message, hint)
+
+
+def _remedy(change: Suggestion, graph: Graph) -> str:
+    a, b, node = show_name(change.a), show_name(change.b), graph.nodes[change.b]
+    if change.kind == "confounder":
+        remedy = f"write: confounder {a} <-> {b}"
+    elif node.is_written:
+        remedy = f"let the formula of {b} read {a}"
+    else:
+        remedy = f"write: node {b} <- {', '.join(map(show_name, (*node.parents, change.a)))}"
+    return remedy + f"; the data cannot tell that from {' or '.join(change.alternatives)}" * bool(change.alternatives)

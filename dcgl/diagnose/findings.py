@@ -1,0 +1,100 @@
+"""What a diagnosis finds, as plain values. Their fields are the keys of its JSON."""
+
+from dataclasses import dataclass
+
+from dcgl.model.terms import Level
+from dcgl.planner.answer import Interval
+
+
+@dataclass(frozen=True)
+class Independence:
+    a: str
+    b: str
+    given: tuple[str, ...]
+    p_value: float
+    adjusted_p_value: float
+    rejected: bool
+    strength: float
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """A change to the graph, and any others that the data cannot tell from it."""
+
+    kind: str
+    """`arrow`, from a to b, or `confounder`."""
+    a: str
+    b: str
+    explains: int
+    """How many rejected independences it accounts for."""
+    alternatives: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.a} {'->' if self.kind == 'arrow' else '<->'} {self.b}"
+
+
+@dataclass(frozen=True)
+class Relation:
+    node: str
+    formula: str
+
+
+@dataclass(frozen=True)
+class Calibration:
+    node: str
+    rows: int
+    coverage_50: float
+    coverage_90: float
+    gap: float
+    """How far the ranks are from uniform, at worst: over all rows, or those with low, middle or high predictions."""
+    p_value: float
+    rejected: bool
+
+
+@dataclass(frozen=True)
+class Overlap:
+    node: str
+    given: tuple[str, ...]
+    value: Level
+    unsupported: float
+    """The share of the rows for which the value is very unlikely."""
+    chances: tuple[float, ...] | None
+    """The 1st, 50th and 99th percentiles of its probability, if it has one."""
+    poor: bool
+
+
+@dataclass(frozen=True)
+class Placebo:
+    kind: str
+    """`treatment` or `outcome`: which of the two is the placebo."""
+    cause: str
+    outcome: str
+    value: float
+    interval: Interval
+    failed: bool
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """An observed covariate as a yardstick for a hidden one."""
+
+    covariate: str
+    cause_share: float
+    outcome_share: float
+    adjusted: float | None
+    """The effect, if a hidden confounder as strong worked against it."""
+    times: float | None
+    """How many times as strong one must be to erase the effect. None if no multiple would."""
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    cause: str
+    outcome: str
+    given: tuple[str, ...]
+    effect: float
+    interval: Interval
+    robustness: float
+    """The share of what is left of both the cause's and the outcome's variance that would erase the effect."""
+    robustness_of_interval: float
+    benchmarks: tuple[Benchmark, ...]

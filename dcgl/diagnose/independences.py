@@ -1,0 +1,118 @@
+"""The independences that a graph implies, their tests, and the arrows that would account for those that fail."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+
+import numpy as np
+
+from dcgl.data.study import Study
+from dcgl.diagnose.findings import Independence, Suggestion
+from dcgl.identify.projection import Admg, admg_of
+from dcgl.stats.conditional import Dependence, IndependenceTests
+from dcgl.stats.multiplicity import holm
+
+MAX_SUGGESTIONS = 8
+TRIED_PAIRS = 4
+WATCHED_PAIRS = 40
+
+Pair = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Claim:
+    a: str
+    b: str
+    given: tuple[str, ...]
+    natural: frozenset[str]
+    """It holds in the rows in which no experiment sets these."""
+
+
+def implied(admg: Admg, a: str, b: str) -> Claim | None:
+    """That two nodes are independent given the later one's Markov blanket among their ancestors, if they ever are."""
+    if b in admg.ancestors([a]):
+        a, b = b, a
+    district = admg.district([b], admg.ancestors([a, b]))
+    blanket = district.union(*(admg.parents[name] for name in district)) - {b}
+    return None if a in blanket else Claim(a, b, admg.ordered(blanket), district)
+
+
+@dataclass
+class Independences:
+    study: Study
+    """Without its latents."""
+    level: float
+    progress: Callable[[str, float], None]
+    _tests: dict[frozenset[str], IndependenceTests] = field(default_factory=dict)
+
+    def run(self) -> tuple[list[Independence], list[Suggestion]]:
+        """Every pair that the graph can separate is tested once."""
+        graph = self.study.graph
+        # A deterministic node stays, since its child depends on its parents through it alone.
+        admg = Admg({name: frozenset(node.parents) for name, node in graph.nodes.items()}, admg_of(self.study).cliques)
+        random = [name for name, node in graph.nodes.items() if not node.formula]
+        claims = [claim for later, b in enumerate(random) for a in random[:later] if (claim := self._claim(admg, a, b))]
+        results = []
+        for done, claim in enumerate(claims):
+            self.progress("testing independences", done / len(claims))
+            results.append(self._test(claim))
+        adjusted = holm([each.p_value for each in results])
+        found = [
+            Independence(claim.a, claim.b, claim.given, result.p_value, p, p < self.level, result.strength)
+            for claim, result, p in zip(claims, results, adjusted, strict=True)
+        ]
+        rejected = [each for each in found if each.rejected]
+        threshold = self.level / max(1, len(found) - len(rejected) + 1)
+        return found, list(self._repairs(admg, [(each.a, each.b) for each in rejected], threshold))
+
+    def _claim(self, admg: Admg, a: str, b: str) -> Claim | None:
+        assert self.study.table is not None
+        claim = implied(admg, a, b)
+        return claim if claim and {a, b, *claim.given} <= self.study.table.values.keys() else None
+
+    def _test(self, claim: Claim) -> Dependence:
+        table = self.study.table
+        assert table is not None
+        natural = claim.natural.intersection(table.set_in)
+        if natural not in self._tests:
+            rows = ~np.any([table.set_in[name] for name in natural], axis=0) if natural else None
+            self._tests[natural] = IndependenceTests(table, self.study.domains, rows)
+        return self._tests[natural].dependence(claim.a, claim.b, claim.given)
+
+    def _failures(self, admg: Admg, pairs: list[Pair], threshold: float) -> list[Pair]:
+        """The pairs whose claim in this graph is rejected, the most strongly dependent first."""
+        tested = {pair: self._test(claim) for pair in pairs if (claim := self._claim(admg, *pair))}
+        failed = [pair for pair, result in tested.items() if result.p_value < threshold]
+        return sorted(failed, key=lambda pair: -tested[pair].strength)
+
+    def _repairs(self, admg: Admg, rejected: list[Pair], threshold: float) -> Iterator[Suggestion]:
+        """One missing arrow breaks many claims. So changes are made one by one, each time the one that leaves fewest."""
+        graph = self.study.graph
+        for done in range(MAX_SUGGESTIONS):
+            self.progress("looking for missing arrows", done / MAX_SUGGESTIONS)
+            if not (rejected := self._failures(admg, rejected, threshold)):
+                return
+            watched, trials = rejected[:WATCHED_PAIRS], []
+            for pair in rejected[:TRIED_PAIRS]:
+                # An arrow that points the wrong way claims new independences among the nodes around it.
+                around = graph.sources([*pair, *admg.parents[pair[0]], *admg.parents[pair[1]]])
+                pairs = list(dict.fromkeys([*watched, *combinations(graph.ordered(around), 2)]))
+                before = len(self._failures(admg, pairs, threshold))
+                for change, changed in self._changes(admg, *pair):
+                    left = self._failures(changed, pairs, threshold)
+                    trials.append((replace(change, explains=before - len(left)), changed))
+            best, changed = max(trials, key=lambda trial: trial[0].explains)
+            if best.explains <= 0:
+                return
+            equals = [each for each, _ in trials if each.explains == best.explains and {each.a, each.b} == {best.a, best.b}]
+            yield replace(best, alternatives=tuple(map(str, equals[1:])))
+            admg = changed
+
+    def _changes(self, admg: Admg, a: str, b: str) -> Iterator[tuple[Suggestion, Admg]]:
+        """The ways to join two nodes. An arrow into an input comes last, since that would be an input no more."""
+        nodes = self.study.graph.nodes
+        arrows = [(cause, effect) for cause, effect in ((a, b), (b, a)) if effect not in admg.ancestors([cause])]
+        for cause, effect in sorted(arrows, key=lambda arrow: nodes[arrow[1]].is_input):
+            parents = admg.parents | {effect: admg.parents[effect] | {cause}}
+            yield Suggestion("arrow", cause, effect, 0, ()), Admg(parents, admg.cliques)
+        yield Suggestion("confounder", a, b, 0, ()), Admg(admg.parents, (*admg.cliques, frozenset([a, b])))

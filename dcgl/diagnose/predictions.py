@@ -1,0 +1,54 @@
+"""A fit's distributions in the rows of a table."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dcgl.compiler.module import DeepCausalGraph
+from dcgl.compiler.records import Members
+from dcgl.data.cells import Floats, Indices
+from dcgl.data.table import Table
+from dcgl.planner.plan import FactorKey
+from dcgl.units import Unit
+
+
+def rows_of(table: Table, rows: Indices, counts: Floats | None = None) -> Table:
+    """Some of the rows, with other counts if those are given."""
+    return replace(
+        table,
+        values={name: column[rows] for name, column in table.values.items()},
+        positions=table.positions[rows],
+        numbers=table.numbers[rows],
+        counts=table.counts[rows] if counts is None else counts,
+        survey=table.survey[rows],
+        clusters=None if table.clusters is None else table.clusters[rows],
+        set_in={name: where[rows] for name, where in table.set_in.items()},
+    )
+
+
+def showing(table: Table, name: str, given: Sequence[str]) -> np.ndarray:
+    """The rows in which the node arose by itself, and none of these cells is missing."""
+    present = ~np.isnan([table.values[each] for each in (name, *given)]).any(axis=0)
+    return present & ~table.set_in.get(name, np.False_)
+
+
+def unit_given(module: DeepCausalGraph, key: FactorKey, table: Table) -> Unit:
+    """[folds or 1, 1, rows or 1]. A node with a parameter written out is given by its own mechanism."""
+    graph, size = module.study.graph, len(table.counts)
+    if graph.nodes[key.target].written:
+        # The module gives every node's unit at once, so cells that this one does not read get any value.
+        columns = {name: table.values.get(name, np.zeros(size)) for name in graph.nodes.keys() - graph.parametric}
+        columns |= {name: table.values[name] for name in graph.parametric & table.values.keys()}
+        return module({name: torch.from_numpy(each).nan_to_num() for name, each in columns.items()})[key.target]
+    predictors = [torch.from_numpy(table.values[name]).view(1, 1, -1) for name in key.predictors]
+    return module.factors_for([key])[key](predictors, {}, Members(module.options.folds))
+
+
+def by_row(values: Tensor, size: int) -> Floats:
+    """The members of the fit take turns over the rows."""
+    values = values.reshape((1,) * (3 - values.ndim) + values.shape).expand(-1, 1, size)
+    rows = torch.arange(size)
+    return values[rows % len(values), 0, rows].cpu().numpy()
