@@ -50,7 +50,9 @@ def _split(table: Table, seed: int) -> tuple[Table, Table]:
     rng = np.random.default_rng([seed, 2])
     if table.clusters is None:
         experiments = [table.set_in[name] * 1.0 for name in sorted(table.set_in)]
-        first, kind = distinct_rows([*(table.values[name] for name in sorted(table.values)), table.survey, *experiments])
+        first, kind = distinct_rows(
+            [*(table.values[name] for name in sorted(table.values)), table.survey, *experiments]
+        )
         table = rows_of(table, first, np.bincount(kind, table.counts))
         held = rng.binomial(table.counts.astype(np.int64), HELD_OUT).astype(float)
     else:
@@ -60,7 +62,9 @@ def _split(table: Table, seed: int) -> tuple[Table, Table]:
     return rows_of(table, np.flatnonzero(kept), kept[kept > 0]), rows_of(table, np.flatnonzero(held), held[held > 0])
 
 
-def _calibration(module: DeepCausalGraph, key: FactorKey, study: Study, table: Table, luck: float) -> Calibration | None:
+def _calibration(
+    module: DeepCausalGraph, key: FactorKey, study: Study, table: Table, luck: float
+) -> Calibration | None:
     """`luck` is how much the fit's own sampling error adds to the variance of the held-out rows' means."""
     names = [key.target, *key.predictors]
     if not set(names) <= table.values.keys() or not len(table.counts):

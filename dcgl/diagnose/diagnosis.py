@@ -10,7 +10,7 @@ from rich.console import Console
 from dcgl.diagnose.findings import Calibration, Independence, Overlap, Placebo, Relation, Sensitivity, Suggestion
 from dcgl.diagnostics import Diagnostic, listed
 from dcgl.planner.answer import Interval
-from dcgl.report.tables import Table, show_cell
+from dcgl.report.tables import Table
 from dcgl.report.terminal import plain, print_table
 
 MAX_LINES = 12
@@ -77,7 +77,12 @@ class Diagnosis:
     def _independences(self) -> _Section:
         count, rejected = len(self.independences), sum(each.rejected for each in self.independences)
         if not count:
-            return "Independences", "the graph implies none that can be tested, so the data cannot reject it", False, None
+            return (
+                "Independences",
+                "the graph implies none that can be tested, so the data cannot reject it",
+                False,
+                None,
+            )
         shown = sorted(self.independences, key=lambda each: (not each.rejected, each.p_value, -each.strength))
         lines = [
             [
@@ -88,7 +93,9 @@ class Diagnosis:
         ]
         notes = [f"the {MAX_LINES} least likely; --json gives them all"] * (count > MAX_LINES)
         table = Table.of(["node", "independent of", "given", "strength", "p", "adjusted p", ""], lines, notes)
-        summary = f"the data rejects {rejected or 'none'} of the {count:,} that the graph implies, at level {self.level:g}"
+        summary = (
+            f"the data rejects {rejected or 'none'} of the {count:,} that the graph implies, at level {self.level:g}"
+        )
         return "Independences", summary, not rejected, table
 
     def _calibration(self) -> _Section:
@@ -106,7 +113,7 @@ class Diagnosis:
     def _overlap(self) -> _Section:
         lines = [
             [
-                *(each.node, show_cell(each.value), listed(each.given, 4)),
+                *(each.node, each.value, listed(each.given, 4)),
                 *(" / ".join(f"{chance:.3f}" for chance in each.chances or ()), f"{each.unsupported:.1%}"),
                 "poor" * each.poor,
             ]

@@ -66,21 +66,26 @@ def effects_in(queries: Iterable[Query], study: Study) -> dict[Effect, Span]:
     assert study.table is not None
     graph, admg, found = study.graph, admg_of(study), dict[Effect, Span]()
     shown = graph.nodes.keys() & study.table.values.keys()
-    for query in queries:
-        worlds = [each for each in t.walk(query.term) if isinstance(each, t.In) and len(each.world) == 1]
-        for world in worlds:
+    # A query that names two levels says which way round they go.
+    for query in sorted(queries, key=lambda query: bool(query.sweeps)):
+        worlds = worlds_of(query)
+        for world in (each for each in worlds if {each.world[0].node, *t.names_in(each.body)} <= shown):
             cause = world.world[0].node
-            if not {cause, *t.names_in(world.body)} <= shown:
-                continue
             assigned = [each.world[0].value for each in worlds if each.world[0].node == cause]
             for outcome in _outcomes(world.body, graph.descendants([cause]) - {cause}, study):
-                given = None
-                if not graph.nodes[cause].formula and cause not in (ends := graph.sources(t.names_in(outcome))):
+                given, ends = None, graph.sources(t.names_in(outcome))
+                if not graph.nodes[cause].formula and cause not in ends:
                     given = BackDoors(admg, frozenset([cause])).adjustment_set(ends, frozenset())
+                given = given if shown.issuperset(given or ()) else None
                 for levels in _contrasts(cause, assigned, study):
-                    if not any(each == Effect(cause, levels[::-1], outcome, given) for each in found):
-                        found.setdefault(Effect(cause, levels, outcome, given if shown >= {*(given or ())} else None), query.span)
+                    if Effect(cause, levels[::-1], outcome, given) not in found:
+                        found.setdefault(Effect(cause, levels, outcome, given), query.span)
     return found
+
+
+def worlds_of(query: Query) -> list[t.In]:
+    """What it reads in worlds that set one node."""
+    return [each for each in t.walk(query.term) if isinstance(each, t.In) and len(each.world) == 1]
 
 
 def _outcomes(body: t.Term, affected: set[str], study: Study) -> Iterator[t.Term]:

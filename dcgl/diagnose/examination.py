@@ -17,7 +17,7 @@ from dcgl.diagnose.placebos import placebos
 from dcgl.diagnose.sensitivity import sensitivity
 from dcgl.diagnostics import Diagnostic, Log, Span, error
 from dcgl.model.graph import Graph, Query
-from dcgl.model.printer import show, show_level, show_name
+from dcgl.model.printer import show, show_name
 from dcgl.stats.relations import exact_relations
 
 MAX_PLACEBO_FITS = 6
@@ -41,7 +41,7 @@ def examine(module: DeepCausalGraph, queries: Sequence[Query]) -> Diagnosis:
     with skipped.catching():
         found.calibration = calibrations(module, found.level)
     with skipped.catching():
-        found.overlap = overlaps(module, effects)
+        found.overlap = overlaps(module, effects, queries)
     found.placebos = placebos(module, adjusted[:MAX_PLACEBO_FITS], level, skipped)
     for effect, span in effects.items():
         if effect.given is not None and (each := sensitivity(effect, study, level)):
@@ -83,7 +83,7 @@ def _warnings(found: Diagnosis, graph: Graph) -> Iterator[Diagnostic]:
         message = f"held-out values of {node} do not follow its fitted distribution"
         yield warning("poor-fit", node, message, "leave its family and conditioner out, or try others")
     for one in (each for each in found.overlap if each.poor):
-        message = f"{one.node} = {show_level(one.value)} is very unlikely for {one.unsupported:.0%} of the rows"
+        message = f"{one.node} = {one.value} is very unlikely for {one.unsupported:.0%} of the rows"
         hint = "an effect of setting it is extrapolated for them; ask about a narrower population, or a smaller change"
         yield warning("poor-overlap", one.node, message, hint)
     for placebo in (each for each in found.placebos if each.failed):

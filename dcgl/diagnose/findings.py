@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from dcgl.model.terms import Level
 from dcgl.planner.answer import Interval
 
 
@@ -55,7 +54,8 @@ class Calibration:
 class Overlap:
     node: str
     given: tuple[str, ...]
-    value: Level
+    value: str
+    """As it would be written in a `do`."""
     unsupported: float
     """The share of the rows for which the value is very unlikely."""
     chances: tuple[float, ...] | None

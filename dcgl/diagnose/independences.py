@@ -86,7 +86,7 @@ class Independences:
         return sorted(failed, key=lambda pair: -tested[pair].strength)
 
     def _repairs(self, admg: Admg, rejected: list[Pair], threshold: float) -> Iterator[Suggestion]:
-        """One missing arrow breaks many claims. So changes are made one by one, each time the one that leaves fewest."""
+        """One missing arrow breaks many claims. So changes are made in turn, each the one that leaves fewest."""
         graph = self.study.graph
         for done in range(MAX_SUGGESTIONS):
             self.progress("looking for missing arrows", done / MAX_SUGGESTIONS)
@@ -104,7 +104,9 @@ class Independences:
             best, changed = max(trials, key=lambda trial: trial[0].explains)
             if best.explains <= 0:
                 return
-            equals = [each for each, _ in trials if each.explains == best.explains and {each.a, each.b} == {best.a, best.b}]
+            equals = [
+                each for each, _ in trials if each.explains == best.explains and {each.a, each.b} == {best.a, best.b}
+            ]
             yield replace(best, alternatives=tuple(map(str, equals[1:])))
             admg = changed
 

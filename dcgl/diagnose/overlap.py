@@ -7,48 +7,69 @@ import torch
 from scipy.special import ndtr
 
 from dcgl.compiler.module import DeepCausalGraph
-from dcgl.diagnose.effects import Effect
+from dcgl.data.table import Table
+from dcgl.diagnose.effects import Effect, worlds_of
 from dcgl.diagnose.findings import Overlap
 from dcgl.diagnose.predictions import by_row, rows_of, showing, unit_given
-from dcgl.model.arithmetic import decode
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import decode, evaluate_on
+from dcgl.model.domains import Domain
+from dcgl.model.graph import Node, Query
+from dcgl.model.printer import show
 from dcgl.planner.plan import FactorKey
 
 UNLIKELY = 0.01
 POOR_ABOVE = 0.05
-MAX_LEVELS = 6
-"""A cause with more values is tried at its first and last deciles, or at its commonest levels."""
+MAX_VALUES = 6
 
 
-def overlaps(module: DeepCausalGraph, effects: Iterable[Effect]) -> list[Overlap]:
-    """Of the causes that the queries set. With none, of each node that has both parents and children."""
-    graph, table = module.study.graph, module.study.table
+def overlaps(module: DeepCausalGraph, effects: Iterable[Effect], queries: Iterable[Query]) -> list[Overlap]:
+    """Of the causes that the queries set. With none, of each node with few levels that has parents and children."""
+    graph, table, domains = module.study.graph, module.study.table, module.study.domains
     assert table is not None
-    causes = [(each.cause, each.given) for each in effects]
-    causes = causes or [(name, None) for name, node in graph.nodes.items() if graph.children[name] and not node.formula]
-    keys = [
-        FactorKey(name, graph.ordered(graph.nodes[name].parents if given is None or graph.nodes[name].written else given))
-        for name, given in causes
-    ]
-    shown = [key for key in dict.fromkeys(keys) if key.predictors and {key.target, *key.predictors} <= table.values.keys()]
-    return [each for key in shown for each in _overlaps(module, key)]
+    inner = [name for name, node in graph.nodes.items() if graph.children[name] and not node.formula]
+    causes = [(each.cause, each.given) for each in effects] or [(name, None) for name in inner if domains[name].closed]
+    assignments = [each.world[0] for query in queries for each in worlds_of(query)]
+    found: dict[FactorKey, list[Overlap]] = {}
+    for name, given in causes:
+        node = graph.nodes[name]
+        key = FactorKey(name, graph.ordered(node.parents if given is None or node.written else given))
+        if key.predictors and key not in found and {name, *key.predictors} <= table.values.keys():
+            rows = rows_of(table, np.flatnonzero(showing(table, name, key.predictors)))
+            if rows.size >= module.options.folds:
+                asked = [each.value for each in assignments if each.node == name]
+                found[key] = list(_overlaps(module, key, rows, _values(node, domains[name], rows, asked)))
+    return [each for own in found.values() for each in own]
 
 
-def _overlaps(module: DeepCausalGraph, key: FactorKey) -> Iterator[Overlap]:
-    table, domain = module.study.table, module.study.domains[key.target]
-    assert table is not None
-    table = rows_of(table, np.flatnonzero(showing(table, key.target, key.predictors)))
-    if table.size < module.options.folds:
-        return
+def _values(node: Node, domain: Domain, table: Table, asked: list[t.Term]) -> list[t.Term]:
+    """Those that are asked for. A sweep stands for the commonest levels, or for the first and last deciles."""
+
+    def is_plain(term: t.Term) -> bool:
+        parts = all(isinstance(each, t.Const | t.Var | t.Op) for each in t.walk(term))
+        return parts and table.values.keys() >= set(t.names_in(term))
+
+    plain = list(filter(is_plain, asked))
+    if len(plain) < len(asked) or not asked:
+        column, weights = table.values[node.name], table.counts * table.survey
+        values, which = np.unique(column, return_inverse=True)
+        if domain.closed or len(values) <= MAX_VALUES:
+            values = values[np.argsort(-np.bincount(which, weights), kind="stable")]
+        else:
+            values = np.quantile(column, [0.1, 0.9], weights=weights, method="inverted_cdf")
+        plain += [t.Const(level, span=node.span) for level in decode(values)]
+    return list(dict.fromkeys(plain))[:MAX_VALUES]
+
+
+def _overlaps(module: DeepCausalGraph, key: FactorKey, table: Table, values: list[t.Term]) -> Iterator[Overlap]:
     unit, weights = unit_given(module, key, table).ranked, table.counts * table.survey
-    values, which = np.unique(table.values[key.target], return_inverse=True)
-    finite = domain.nominal or len(values) <= MAX_LEVELS
-    if finite:
-        values = values[np.sort(np.argsort(-np.bincount(which, weights), kind="stable")[:MAX_LEVELS])]
-    else:
-        values = np.unique(np.quantile(table.values[key.target], [0.1, 0.9], weights=weights, method="inverted_cdf"))
-    for value, level in zip(torch.from_numpy(values), decode(values), strict=True):
+    domain = module.study.domains[key.target]
+    finite = domain.closed or 0 < len(domain.levels) <= MAX_VALUES
+    for term in values:
+        value = torch.as_tensor(evaluate_on(table.values, term))
         low, high = (ndtr(by_row(each, len(weights))) for each in unit.scores(value))
         unlikely = high - low < UNLIKELY if finite else (high < UNLIKELY / 2) | (low > 1 - UNLIKELY / 2)
         share = float(weights @ unlikely / weights.sum())
         chances = np.quantile(high - low, [0.01, 0.5, 0.99], weights=weights, method="inverted_cdf").tolist()
-        yield Overlap(key.target, key.predictors, level, share, tuple(chances) if finite else None, share > POOR_ABOVE)
+        percentiles = tuple(chances) if finite else None
+        yield Overlap(key.target, key.predictors, show(term), share, percentiles, share > POOR_ABOVE)

@@ -91,7 +91,7 @@ def _made_up(effect: Effect, module: DeepCausalGraph, level: float) -> tuple[flo
 
 
 def _reduced(effect: Effect, whole: Study) -> Study:
-    """The covariates as inputs, the cause and the outcome. The outcome keeps its options, and a family that it names."""
+    """The covariates as inputs, the cause and the outcome, which keeps its options and a family that it names."""
     (study, rows), given, span = effect.shown_by(whole), effect.given or (), effect.outcome.span
     assert study.table is not None
     cause, outcome, graph = effect.cause, effect.outcome_label, study.graph

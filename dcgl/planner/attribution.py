@@ -99,6 +99,9 @@ def judge_attribution(term: t.Attribution, judge: Judge, rows: Mapping[str, Rows
     if coupled and term.kind != "change":
         kept = f"kept noise: the noise of {listed(coupled, 6)} is kept when that of the nodes upstream changes"
         own = replace(own, verdict="assumed", assumptions=(kept,))
+    if term.kind == "change" and (gaps := game.graph.ordered(game.upstream.intersection(game.study.gaps))):
+        pooled = f"the missing cells of {listed(gaps)} follow the model that is fitted to both periods together"
+        own = replace(own, verdict="assumed", assumptions=(pooled,))
     return weakest([own, *params, *learned])
 
 
