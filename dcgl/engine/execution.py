@@ -135,9 +135,14 @@ class Execution:
         return written_unit(step.distribution, written)
 
     def _require_valid(self, step: Mechanism, name: str, value: Tensor) -> None:
-        """Replicates of a learned parameter may stray past a bound; the fit itself may not."""
+        """Replicates of a learned parameter may stray past a bound; the fit itself may not.
+
+        Steered particles come after plain ones, so where they alone find a fault, it is too remote to count.
+        """
         assert step.distribution is not None
         family, own = step.distribution.family, slice(self.members.folds)
+        if self.particles.is_steered:
+            self._weigh((~violations(family, name, value)).double().log())
         faulty = violations(family, name, value[own]) & (self.log_weight[own] > -torch.inf)
         if faulty.any():
             example = value[own].expand(*faulty.shape, *value.shape[3:])[faulty][0].view(-1).tolist()

@@ -87,7 +87,7 @@ CHECKS = {
         "few-effective-draws",
         0,
         "the evidence is so unlikely that few draws carry nearly all the weight",
-        "the value and its Monte Carlo error are unreliable; give looser evidence, or more `draws`",
+        "the value and its Monte Carlo error are unreliable; give looser evidence, fewer points, or more `draws`",
     ),
     "rows": Check(
         "few-effective-draws",

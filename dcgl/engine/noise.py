@@ -46,14 +46,14 @@ class Noise:
         return torch.where(low == high, inside.double().log(), log_mass(*self.interval) - log_mass(low, high))
 
     def sample(self, draw: Draw, unit: Unit) -> Tensor:
-        uniforms = self.particles.random(draw.uniforms)
         if draw.gumbel:
+            uniforms = self.particles.random(draw.uniforms)
             self.gumbels = gumbel(uniforms) if self.gumbels is None else self.gumbels
             return unit.sample(self.gumbels)
         if self.interval is None:
-            score = torch.special.ndtri(uniforms[..., 0])
+            score = self.particles.normal(1)[..., 0]
         else:
-            score = self.interval[0] if draw.how == "abduct" else between(*self.interval, uniforms[..., 0])
+            score = between(*self.interval, self.particles.random(1)[..., 0]) if draw.uniforms else self.interval[0]
             score = score.nan_to_num(0, 38, -38)
         self.interval = score, score
         return unit.ranked.sample(score)

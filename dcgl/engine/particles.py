@@ -1,7 +1,7 @@
 """The particles on which a plan runs. Each is a row of the inputs, a branch of the enumeration, and random numbers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import log
 
 import torch
@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from dcgl.compiler.records import Members, Records, distinct_rows
+from dcgl.engine.proposals import Proposal
 from dcgl.planner.plan import Plan
+from dcgl.units.scores import below
 
 _EDGE = 2.0**-32
 
@@ -37,6 +39,9 @@ class Population:
     def __len__(self) -> int:
         return len(self.counts)
 
+    def row_at(self, uniform: Tensor) -> Tensor:
+        return torch.searchsorted(self.log_shares[0].exp().cumsum(0), uniform.contiguous()).clamp(max=len(self) - 1)
+
 
 EVERYONE = Population({}, torch.zeros(1, 1, dtype=torch.float64), torch.ones(1, dtype=torch.float64))
 
@@ -47,18 +52,31 @@ class Particles:
 
     cells: dict[str, Tensor]
     log_weight: Tensor
-    uniforms: Tensor
+    scores: Tensor
+    """The random numbers along a last axis, as Normal scores, which can lie far out in either tail."""
     seed: int
     branch: Tensor = field(default_factory=lambda: torch.zeros(1, 1, 1, dtype=torch.long))
     rows: Tensor = field(default_factory=lambda: torch.ones(1, dtype=torch.float64))
     """How many rows of the data each particle stands for."""
+    is_steered: bool = False
+    """Whether they are drawn toward the evidence, and so may reach where plain ones never do."""
 
     def __len__(self) -> int:
-        return self.uniforms.shape[2]
+        return self.scores.shape[2]
+
+    def normal(self, count: int) -> Tensor:
+        taken, self.scores = self.scores.tensor_split([count], -1)
+        return taken
 
     def random(self, count: int) -> Tensor:
-        taken, self.uniforms = self.uniforms.tensor_split([count], -1)
-        return taken
+        return below(self.normal(count)).clamp(max=1 - 2.0**-53)
+
+    def steered(self, proposal: Proposal | None) -> "Particles":
+        """Drawn from the proposal instead, which takes the last random number to pick its component."""
+        if proposal is None:
+            return self
+        scores, log_weight = proposal.steer(self.scores[..., :-1], below(self.scores[..., -1]))
+        return replace(self, scores=scores, log_weight=self.log_weight + log_weight, is_steered=True)
 
     def digit(self, levels: int) -> Tensor:
         digit, self.branch = self.branch % levels, self.branch // levels
@@ -66,14 +84,20 @@ class Particles:
 
 
 def systematic(
-    plan: Plan, population: Population, repeats: int, seed: int, chunk: int, log_weights: Tensor | None = None
+    plan: Plan,
+    population: Population,
+    repeats: int,
+    seed: int,
+    chunk: int,
+    log_weights: Tensor | None = None,
+    proposal: Proposal | None = None,
 ) -> Iterator[Particles]:
     """Every row with every branch, each `repeats` times with its own stretch of a scrambled Sobol sequence.
 
     `log_weights` is [members, points, rows and branches], and takes the place of the rows' own shares.
     """
     population = population if plan.reads_rows else EVERYONE
-    branches, dimensions = plan.branches, sum(draw.uniforms for draw in plan.draws)
+    branches, dimensions = plan.branches, sum(draw.uniforms for draw in plan.draws) + bool(proposal)
     sobol = SobolEngine(dimensions, scramble=True, seed=seed) if dimensions else None
     total = len(population) * branches * repeats
     for start in range(0, total, chunk):
@@ -83,19 +107,23 @@ def systematic(
         yield Particles(
             {name: values[row].view(1, 1, -1) for name, values in population.values.items()},
             (population.log_shares[:, None, row] if log_weights is None else log_weights[..., index]) - log(repeats),
-            uniforms.clamp(_EDGE, 1 - _EDGE)[None, None],
+            torch.special.ndtri(uniforms.clamp(_EDGE, 1 - _EDGE))[None, None],
             seed,
             (index % branches).view(1, 1, -1),
             population.counts[row],
-        )
+        ).steered(proposal)
 
 
-def independent(plan: Plan, population: Population, shape: tuple[int, int, int], rng: torch.Generator) -> Particles:
+def independent(
+    plan: Plan,
+    population: Population,
+    shape: tuple[int, int, int],
+    rng: torch.Generator,
+    proposal: Proposal | None = None,
+) -> Particles:
     """Particles that are independent across members and points as well, as a table of draws needs."""
-    dimensions = sum(draw.uniforms for draw in plan.draws)
+    dimensions = sum(draw.uniforms for draw in plan.draws) + bool(proposal)
     uniforms = torch.rand(*shape, dimensions + 1, generator=rng, dtype=torch.float64).clamp(min=2.0**-53)
-    row = torch.searchsorted(population.log_shares[0].exp().cumsum(0), uniforms[..., 0].contiguous()).clamp(
-        max=len(population) - 1
-    )
+    row, scores = population.row_at(uniforms[..., 0]), torch.special.ndtri(uniforms[..., 1:])
     cells = {name: values[row] for name, values in population.values.items()}
-    return Particles(cells, torch.zeros(1, 1, 1, dtype=torch.float64), uniforms[..., 1:], rng.initial_seed())
+    return Particles(cells, torch.zeros(1, 1, 1, dtype=torch.float64), scores, rng.initial_seed()).steered(proposal)

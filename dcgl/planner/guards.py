@@ -3,11 +3,16 @@
 from dataclasses import dataclass, field
 from functools import reduce
 
+import numpy as np
+
 from dcgl.identify.events import Events
 from dcgl.identify.worlds import Apply, Instance
 from dcgl.model import terms as t
 from dcgl.planner.builder import Builder
 from dcgl.planner.plan import Beyond, Closed, FactorKey, Guard, Mechanism, Plan
+
+_ENDS = {"gt": np.nanmax, "ge": np.nanmax, "lt": np.nanmin, "le": np.nanmin}
+"""For each comparison, the end of the data past which its bound leaves no row."""
 
 
 @dataclass
@@ -15,7 +20,7 @@ class _Checks:
     builder: Builder
     steps: dict[tuple[str, str], list[int]] = field(default_factory=dict)
 
-    def add(self, kind: str, name: str, step: Closed | Beyond, *conditions: int) -> None:
+    def add(self, kind: str, name: str, step: Closed | Beyond | Apply, *conditions: int) -> None:
         self.steps.setdefault((kind, name), []).append(self._joined("and", [self.builder.add(step), *conditions]))
 
     def outputs(self) -> list[int]:
@@ -54,6 +59,13 @@ def value_guard(builder: Builder, factors: list[FactorKey], evidence: Events) ->
         name = instance.node
         if name in table.values and exact[number] in worlds.fixed and learners & graph.descendants([name]):
             checks.add("beyond", name, Beyond(name, (exact[number],)))
+    for number, instance in worlds.instances(ranges := unfolded.evidence.ranges).items():
+        name = instance.node
+        if name in table.values and learners & graph.descendants([name]):
+            for comparison, bound in ranges[number]:
+                if comparison in _ENDS and bound in worlds.fixed:
+                    end = worlds.constant(float(_ENDS[comparison](table.values[name])))
+                    checks.add("beyond", name, Apply(comparison[0] + "t", (bound, end)))
     if not checks.steps:
         return []
     outputs = checks.outputs()

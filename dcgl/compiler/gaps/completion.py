@@ -121,7 +121,11 @@ class _Completion:
 
     def _grown(self, name: str, fit: Conditional, shapes: bool) -> Conditional:
         """The same fit, if the rows call for nothing more."""
-        atoms, node, sample = self._atoms(name), self.graph.nodes[name], self._few(name, self.copies.sample(name).weight)
+        atoms, node, sample = (
+            self._atoms(name),
+            self.graph.nodes[name],
+            self._few(name, self.copies.sample(name).weight),
+        )
         curved = {atom for atom in atoms if (each := self.encodings.get(atom[0])) and _is_curved(each)}
         straight = self.options.updated(node.settings).conditioner == "linear" and not (node.written or shapes)
         outputs = range(fit.law.main, fit.law.sloped) if shapes else range(fit.law.main)
@@ -177,7 +181,7 @@ class _Completion:
         return self.records.weight.float()[:, None] * means, stretched, lost.double()
 
     def _excess(self) -> Tensor:
-        """Each replicate's weights, less 1. A replicate moves the coefficients, which moves the shares of the copies."""
+        """Each replicate's weights, less 1. A replicate moves the coefficients, and so the shares of the copies."""
         copies, layout, records = self.copies, self.copies.layout, self.records
         pull, lost, sweeps = torch.zeros(()), torch.zeros(()), ROUNDS if layout.chains.any() else 1
         for _ in range(sweeps):

@@ -101,7 +101,9 @@ class Conditional:
                 break
         return replace(self, coefficients=coefficients)
 
-    def grown(self, sample: Sample, atoms: list[Atom], curved: Collection[Atom] | None, outputs: range) -> "Conditional":
+    def grown(
+        self, sample: Sample, atoms: list[Atom], curved: Collection[Atom] | None, outputs: range
+    ) -> "Conditional":
         """With the terms that these outputs call for: atoms, and unless `curved` is None, bends and products."""
         best = self
         for _ in range(MAX_ROUNDS):
@@ -177,7 +179,9 @@ class Conditional:
                 is_new = expected > 1e-6 * sizes
                 statistics = is_new * ((sample.weight * slope) @ left) ** 2 / (expected.maximum(seen) + RIDGE)
                 best = int(statistics.nan_to_num().argmax())
-                if not statistics[best] > 2 + 2 * log(max(1, int(is_new.sum())) * len(outputs) * (1 + 3 * bool(outputs.start))):
+                if not statistics[best] > 2 + 2 * log(
+                    max(1, int(is_new.sum())) * len(outputs) * (1 + 3 * bool(outputs.start))
+                ):
                     break
                 picks.append((candidates[best], output))
                 chosen = left[:, best].clone()

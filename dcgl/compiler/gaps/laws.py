@@ -132,7 +132,9 @@ class Numbers:
         if self.spike is None:
             return smooth
         # The Normal's constant belongs to the smooth part alone, which matters once a state can leave the spike.
-        return torch.where(state == inf, raw[..., 1], smooth - LOG_ROOT_TWO_PI) - torch.nn.functional.softplus(raw[..., 1])
+        return torch.where(state == inf, raw[..., 1], smooth - LOG_ROOT_TWO_PI) - torch.nn.functional.softplus(
+            raw[..., 1]
+        )
 
     @torch.enable_grad()
     def slope(self, raw: Tensor, state: Tensor) -> Tensor:

@@ -1,0 +1,107 @@
+"""A distribution of the noise that favours what the evidence favours, and the weights that make up for it."""
+
+from dataclasses import dataclass, fields
+from math import log
+
+import torch
+from torch import Tensor
+
+MAX_COMPONENTS = 8
+DRAWS_PER_NUMBER = 24
+"""How many draws each component needs for each dimension."""
+ROUNDS = 8
+WIDTHS, SHARES = (1.15, 3.0), (0.75, 0.17)
+"""Each component is drawn at two widths, and the rest of the draws are plain. So no weight can be far too large."""
+PLAIN = 1 - sum(SHARES)
+UNTOUCHED = (0.45, 2.0)
+"""A variance in this range is taken to be the noise's own, which many dimensions would otherwise add up to lose."""
+FARTHEST = 37.0
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """For each point, a mixture of Normals over the scores of some dimensions. Tensors are [points, components, …]."""
+
+    dimensions: Tensor
+    shares: Tensor
+    means: Tensor
+    axes: Tensor
+    spreads: Tensor
+
+    @classmethod
+    def around(cls, dimensions: Tensor, scores: Tensor, components: int | None = None) -> "Proposal":
+        """Fitted to draws, as [points, draws, dimensions], by EM from slices along their longest axis."""
+        _, draws, width = scores.shape
+        count = components or max(1, min(MAX_COMPONENTS, draws // (DRAWS_PER_NUMBER * (width + 1))))
+        fit = cls._fitted(dimensions, scores, scores.new_ones(len(scores), 1, draws))
+        if count == 1:
+            return fit
+        along = fit.standardised(scores, 0)[..., -1].argsort(1).argsort(1)
+        belonging = (along[:, None] * count // draws == torch.arange(count)[:, None]).double()
+        for _ in range(ROUNDS):
+            fit = cls._fitted(dimensions, scores, belonging)
+            belonging = torch.stack([fit.log_part(scores, index, (1.0,), (1.0,)) for index in range(count)], 1).softmax(
+                1
+            )
+        return fit
+
+    @classmethod
+    def _fitted(cls, dimensions: Tensor, scores: Tensor, belonging: Tensor) -> "Proposal":
+        """A component with few draws of its own borrows the spread within the others."""
+        sizes, width = belonging.sum(2) + 1e-9, scores.shape[2]
+        means = belonging @ scores / sizes[..., None]
+        apart = scores[:, None] - means[:, :, None]
+        squares = apart.mT @ (belonging[..., None] * apart)
+        within = squares.sum(1, keepdim=True) / scores.shape[1]
+        variances, axes = torch.linalg.eigh((squares + 2 * within) / (sizes + 2)[..., None, None])
+        untouched = (variances > UNTOUCHED[0]) & (variances < UNTOUCHED[1]) & (width > 4)
+        spreads = torch.where(untouched, 1 / WIDTHS[0], variances.clamp(min=1e-18).sqrt())
+        return cls(dimensions, (sizes + 8) / (sizes + 8).sum(1, keepdim=True), means, axes, spreads)
+
+    def at(self, points: Tensor | slice) -> "Proposal":
+        return Proposal(self.dimensions, *(each[points] for each in self._parts))
+
+    def joined(self, other: "Proposal") -> "Proposal":
+        """Half of each."""
+        shares, *rest = (torch.cat(pair, 1) for pair in zip(self._parts, other._parts, strict=True))
+        return Proposal(self.dimensions, shares / 2, *rest)
+
+    def standardised(self, scores: Tensor, component: int) -> Tensor:
+        return (scores - self.means[:, component, None]) @ self.axes[:, component] / self.spreads[:, component, None]
+
+    def placed(self, standard: Tensor, component: int) -> Tensor:
+        return self.means[:, component, None] + standard * self.spreads[:, component, None] @ self.axes[:, component].mT
+
+    def log_part(self, scores: Tensor, component: int, widths: tuple[float, ...], shares: tuple[float, ...]) -> Tensor:
+        """What a component adds to the density, less the Normal's constant."""
+        square, size = self.standardised(scores, component).square().sum(-1), len(self.dimensions)
+        parts = [
+            log(share) - size * log(width) - square / (2 * width**2)
+            for width, share in zip(widths, shares, strict=True)
+        ]
+        own = self.shares[:, component].log() - self.spreads[:, component].log().sum(-1)
+        return own[:, None] + torch.stack(parts).logsumexp(0)
+
+    def steer(self, scores: Tensor, choice: Tensor) -> tuple[Tensor, Tensor]:
+        """Turns plain scores, [members or 1, points or 1, particles, dimensions], into draws with log-weights.
+
+        `choice` is uniform, and picks the component.
+        """
+        scores = scores.expand(-1, len(self.shares), -1, -1).clone()
+        plain, components = scores[..., self.dimensions], range(self.shares.shape[1])
+        moved, start = plain, self.shares.new_full((len(self.shares), 1), PLAIN)
+        for component in components:
+            middle = start + SHARES[0] * self.shares[:, component, None]
+            width = torch.where(choice < middle, *map(plain.new_tensor, WIDTHS))
+            moved = torch.where((choice >= start)[..., None], self.placed(width[..., None] * plain, component), moved)
+            start = middle + SHARES[1] * self.shares[:, component, None]
+        prior = -0.5 * moved.square().sum(-1)
+        density = prior + log(PLAIN)
+        for component in components:
+            density = density.logaddexp(self.log_part(moved, component, WIDTHS, SHARES))
+        scores[..., self.dimensions] = moved.clamp(-FARTHEST, FARTHEST)
+        return scores, prior - density
+
+    @property
+    def _parts(self) -> list[Tensor]:
+        return [getattr(self, each.name) for each in fields(self)[1:]]

@@ -1,0 +1,192 @@
+"""Finds the noise that unlikely evidence needs, by imposing the evidence a little at a time (sequential Monte Carlo).
+
+What it finds only shapes a proposal. The answer is still an importance sample, so a poor search costs precision alone.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from dcgl.compiler.module import DeepCausalGraph
+from dcgl.compiler.records import Members
+from dcgl.engine.elimination import summed_out
+from dcgl.engine.execution import Execution, Outcome
+from dcgl.engine.particles import Particles, Population, systematic
+from dcgl.engine.proposals import FARTHEST, Proposal
+from dcgl.identify.worlds import Apply
+from dcgl.model.graph import closure
+from dcgl.planner.plan import Draw, Plan
+
+KEPT = 0.4
+"""The share of the draws that each step's weights are worth."""
+MOVES = 4
+MAX_STEPS = 60
+FULL = 1e12
+"""The strength at which the conditions count as imposed. Likelihoods are in full from a strength of 1."""
+_TEXT_CODES = 2.0**51
+
+
+def steerable(plan: Plan, event: bool) -> Tensor:
+    """The dimensions of the noise that the weight depends on, and if the output is an `event`, those of that too."""
+    steps = plan.steps
+    draws = {number: step for number, step in steps.items() if isinstance(step, Draw)}
+    weighed = [number for number, draw in draws.items() if draw.how == "observe" or draw.bounds]
+    roots = [*weighed, *plan.filters, *plan.slopes, *plan.outputs[:event]]
+    noises = {draws[number].noise for number in closure(roots, lambda number: steps[number].args) if number in draws}
+    matters = [draw.noise in noises for draw in plan.draws for _ in range(draw.uniforms)]
+    return torch.tensor(matters, dtype=torch.bool).nonzero()[:, 0]
+
+
+@dataclass(frozen=True)
+class _Draws:
+    """Tensors are [points, draws, …]."""
+
+    scores: Tensor
+    row: Tensor
+    branch: Tensor
+    loglk: Tensor
+    shortfall: Tensor
+    """How far each is from meeting the conditions."""
+
+    def height(self, strength: Tensor) -> Tensor:
+        return strength.clamp(max=1) * self.loglk - strength * self.shortfall
+
+
+@dataclass(frozen=True)
+class Search:
+    plan: Plan
+    module: DeepCausalGraph
+    population: Population
+    members: Members
+    known: Mapping[int, Tensor]
+    dimensions: Tensor
+    shape: tuple[int, int]
+    """Points, and draws for each."""
+    rng: torch.Generator
+    event: bool = False
+    """Whether the output, a probability, is sought along with the evidence."""
+
+    def proposal(self) -> Proposal:
+        draws = self._tried(self._normal(), *self._strata())
+        strength, idle = torch.zeros(self.shape[0], 1, dtype=torch.float64), 0
+        for _ in range(MAX_STEPS):
+            stronger = _next_strength(draws, strength)
+            draws, strength = self._resampled(draws, _increments(draws, strength, stronger)), stronger
+            for _ in range(MOVES):
+                draws = self._moved(draws, strength)
+            idle += bool((strength >= FULL).all())
+            if idle > (3 if draws.shortfall.any() else 1):
+                break
+        return Proposal.around(self.dimensions, draws.scores)
+
+    def _normal(self) -> Tensor:
+        return torch.randn(*self.shape, len(self.dimensions), generator=self.rng).double()
+
+    def _uniform(self) -> Tensor:
+        return torch.rand(self.shape, generator=self.rng, dtype=torch.float64)
+
+    def _strata(self) -> tuple[Tensor, Tensor]:
+        row = self.population.row_at(self._uniform()) * self.plan.reads_rows
+        return row, (self._uniform() * self.plan.branches).long()
+
+    @cached_property
+    def _eliminated(self) -> Tensor:
+        """The log-weight of each row and branch, of which the row's share is in how often it is drawn already."""
+        factors, chunk = self.module.factors_for(self.plan.factors), 4 * self.shape[1]
+
+        def run(part: Plan, *, log_weights: Tensor | None) -> Iterator[Outcome]:
+            for each in systematic(part, self.population, 1, 0, chunk, log_weights):
+                yield Execution(part, factors, self.module, self.members, self.known, each).run()
+
+        logs = summed_out(self.plan, self.population, run).unflatten(2, (-1, self.plan.branches))
+        shares = self.population.log_shares[0, :, None] if self.plan.reads_rows else 0
+        return (logs - shares).expand(-1, self.shape[0], -1, -1)
+
+    def _resampled(self, draws: _Draws, log_weights: Tensor) -> _Draws:
+        points, size = self.shape
+        places = (torch.arange(size) + self._uniform()[:, :1]) / size
+        chosen = torch.searchsorted(log_weights.softmax(1).cumsum(1), places).clamp(max=size - 1)
+        return _Draws(*(each[torch.arange(points)[:, None], chosen] for each in vars(draws).values()))
+
+    def _moved(self, draws: _Draws, strength: Tensor) -> _Draws:
+        """A step of random length that keeps the draws' own Normal fit; or one along the line between two other draws,
+        which follows a bend or jumps between modes. Some try another row and branch as well."""
+        fit, length = Proposal.around(self.dimensions, draws.scores, 1), 30 ** -self._uniform()[..., None].square()
+        here = fit.standardised(draws.scores, 0)
+        there = (1 - length**2).sqrt() * here + length * self._normal()
+        first, second = (draws.scores[:, torch.randperm(self.shape[1], generator=self.rng)] for _ in range(2))
+        along = self._uniform() < (0.5 if len(self.dimensions) < 8 else 0.2)
+        scores = torch.where(along[..., None], draws.scores + length * (first - second), fit.placed(there, 0))
+        fresh = self._uniform() < 0.25
+        strata = (torch.where(fresh, *pair) for pair in zip(self._strata(), (draws.row, draws.branch), strict=True))
+        tried = self._tried(scores, *strata)
+        gain = tried.height(strength) - draws.height(strength) + (draws.scores**2 - scores**2).sum(-1) / 2
+        taken = self._uniform().log() < gain + ~along * (there**2 - here**2).sum(-1) / 2
+        pairs = zip(vars(tried).values(), vars(draws).values(), strict=True)
+        return _Draws(*(torch.where(taken[..., None] if new.ndim > 2 else taken, new, old) for new, old in pairs))
+
+    @cached_property
+    def _unfiltered(self) -> Plan:
+        return replace(self.plan, filters=())
+
+    def _tried(self, scores: Tensor, row: Tensor, branch: Tensor) -> _Draws:
+        plan, every = self._unfiltered, scores.new_zeros(1, *self.shape, sum(each.uniforms for each in self.plan.draws))
+        every[..., self.dimensions] = scores.clamp(-FARTHEST, FARTHEST)
+        cells = {name: values[row][None] for name, values in self.population.values.items()}
+        particles = Particles(cells, scores.new_zeros(1, 1, 1), every, 0, branch[None], is_steered=True)
+        run = Execution(plan, self.module.factors_for(plan.factors), self.module, self.members, self.known, particles)
+        loglk, conditions = run.run().log_weight, [*self.plan.filters]
+        if plan.elimination:
+            loglk = loglk + self._eliminated[:, torch.arange(self.shape[0])[:, None], row, branch]
+        for number in _factors(plan, plan.outputs[0]) if self.event else ():
+            loglk = loglk + torch.where(run.values[number] > 0, run.values[number].log(), 0)
+            conditions.append(number)
+        shortfall = sum((_shortfall(plan, run.values, each, True) for each in conditions), scores.new_zeros(1, 1, 1))
+        return _Draws(
+            scores,
+            row,
+            branch,
+            loglk.logsumexp(0).nan_to_num(-1e100, -1e100, -1e100).expand(self.shape),
+            shortfall.mean(0).nan_to_num(1e100, 1e100).expand(self.shape),
+        )
+
+
+def _increments(draws: _Draws, strength: Tensor, stronger: Tensor) -> Tensor:
+    return (stronger.clamp(max=1) - strength.clamp(max=1)) * draws.loglk - (stronger - strength) * draws.shortfall
+
+
+def _next_strength(draws: _Draws, strength: Tensor) -> Tensor:
+    """As far as leaves enough of the draws that are possible at all, by bisection in logarithms."""
+    wanted = KEPT * ((draws.loglk > -1e100) & (draws.shortfall < 1e100)).sum(1, keepdim=True)
+    power = torch.full_like(strength, -15.0)
+    for halvings in range(10):
+        weights = _increments(draws, strength, strength + 10 ** (further := power + 16 / 2**halvings)).softmax(1)
+        power = torch.where(1 / weights.square().sum(1, keepdim=True) >= wanted, further, power)
+    return (strength + 10**power).clamp(max=FULL)
+
+
+def _factors(plan: Plan, number: int) -> Iterator[int]:
+    match plan.steps[number]:
+        case Apply("mul" | "and", args):
+            for each in args:
+                yield from _factors(plan, each)
+        case _:
+            yield number
+
+
+def _shortfall(plan: Plan, values: Mapping[int, Tensor], number: int, wanted: bool) -> Tensor:
+    """0 where a condition is as wanted; elsewhere the gap between the sides of its comparisons, or failing that 1."""
+    fails = ((values[number] != 0) != wanted).double()
+    match plan.steps[number]:
+        case Apply("not", (operand,)):
+            return _shortfall(plan, values, operand, not wanted)
+        case Apply("and" | "or" as name, (first, second)):
+            parts = _shortfall(plan, values, first, wanted), _shortfall(plan, values, second, wanted)
+            return torch.add(*parts) if (name == "and") == wanted else torch.minimum(*parts)
+        case Apply("lt" | "le" | "gt" | "ge" | "eq", (left, right)):
+            gap = (values[left] - values[right]).abs()
+            return fails * torch.where((gap == 0) | (values[left].abs() > _TEXT_CODES), 1, gap)
+    return fails
