@@ -236,11 +236,16 @@ def test_a_whole_table_says_what_it_leaves_out():
     whole = read_whole("t.csv", log)
     assert (list(whole.table.values), list(whole.skipped)) == (
         ["Größe (m)", "Smoker", "Dose"],
-        ["Patient ID", "Site", "Remark"],
+        ["Patient ID", "Site", "Remark", "column 1"],
     )
     assert sorted(each.code for each in log) == ["column-left-out"] * 4 + ["missing-marks"]
     assert whole.table.values["Größe (m)"][:3].tolist() == [1.5, 1.51, 1.54]
     assert np.isnan(whole.table.values["Dose"]).sum() == 9
+
+
+def test_a_row_of_units_is_not_taken_for_data():
+    with pytest.raises(DcglError, match="row under the header"):
+        read_whole(book(a=[ROWS[0], ["", "mg", "-", ""], *ROWS[1:]]), Log())
 
 
 def test_a_starter_model_runs(cli):

@@ -75,6 +75,15 @@ SAVED = {
     "thousands": CLEAN.replace("45000", '"45,000"').replace("23000.75", '"23,000.75"'),
     "thousands with decimal commas": SEMICOLONS.replace(".", ",").replace("45000", "45.000"),
     "minus sign": CLEAN.replace("-", "−"),
+    "full-width digits": CLEAN.replace("-2.125", "－２．１２５"),
+    "padding with NUL": CLEAN.replace("Köln", "Köln\0\0", 1),
+    "a mark of its own in one column": SEMICOLONS.replace(";1.5;", ";1,5;")
+    .replace(";0.25", ";0,25")
+    .replace("-2.", "-2,")
+    .replace("3.75", "3,75")
+    .replace(";0.5", ";0,5"),
+    "a cell of two lines": CLEAN.replace(",3\n", ',"a, b, c\nd, e, f"\n'),
+    "a space before a quote": CLEAN.replace(",0.25", ', "0.25"'),
     "exponent": CLEAN.replace("45000", "4.5E+04"),
     "title": "Survey of doses, by city\n\n" + CLEAN,
     "empty rows": CLEAN.replace("\nKöln", "\n\n,,,,\nKöln"),
@@ -104,6 +113,10 @@ def test_another_encoding_must_be_named(encoding):
     ("content", "code", "line", "row", "column"),
     [
         (CLEAN.replace("0.25,", "n/a,", 1), "not-a-number", 2, 3, "dose"),
+        (CLEAN.replace("3.75", "TRUE"), "not-a-number", 2, 5, "dose"),
+        (CLEAN.replace("3.75", '"3,75"'), "not-a-number", 2, 5, "dose"),
+        (CLEAN.replace("Köln", '"Köln', 1).replace("New", '"New', 1), "table", 1, 3, None),
+        (CLEAN + "Source: a survey,,,,\n", "table", 1, 8, None),
         (CLEAN.replace("3.75", "inf"), "not-a-number", 2, 5, "dose"),
         ("A title\n\n" + CLEAN.replace("3.75", "#DIV/0!"), "not-a-number", 2, 7, "dose"),
         (CLEAN.replace("980.1,1", "980.1,2"), "outside-support", 3, 4, "smoker"),
@@ -130,6 +143,35 @@ def test_every_faulty_column_is_reported():
 def test_a_number_with_two_readings_is_not_guessed():
     (found,) = errors("a;b\n" + "1,250;2\n" * 6, "node a, b")
     assert (found.code, found.cell.row) == ("ambiguous-number", 2)
+
+
+@pytest.mark.parametrize("form", ["decimal commas", "thousands", "gaps", "late decimals"])
+def test_a_long_column_reads_exactly(form):
+    values = np.round(np.random.default_rng(0).normal(size=1500) * 3000, 2)
+    if form == "late decimals":
+        values[:-1] = np.round(values[:-1])
+    cells = [f"{value:,.2f}" if form == "thousands" else f"{value:.10g}" for value in values]
+    if form == "gaps":
+        cells[::7], values[::7] = ["NA"] * len(cells[::7]), np.nan
+    content = "x;y\n" + "".join(f" {cell};1\n" for cell in cells)
+    found = read(content.replace(".", ",") if "decimal" in form else content, "node x")[0]
+    np.testing.assert_array_equal(found.values["x"], values)
+
+
+@pytest.mark.parametrize(
+    ("content", "nodes", "clause", "code"),
+    [
+        ("v\n" + "1.1\n1.10\n2\n" * 2, "node v ~ Categorical", "", "similar-levels"),
+        (CLEAN.replace("Köln", "", 1), "node city", "missing [-99]", "odd-level"),
+        ("a,b\n" + "x,y\nz,w\n" * 3 + "a,b\nx,w\n", "node a, b", "", "odd-level"),
+    ],
+)
+def test_a_level_that_is_likely_a_slip_gets_a_warning(content, nodes, clause, code):
+    assert {each.code for each in read(content, nodes, clause)[1]} == {code}
+
+
+def test_a_column_that_is_compared_with_text_is_read_as_text():
+    assert columns("zip,x\n" + "02134,1\n2134,2\n" * 5, "node x", 'where zip = "02134"') == {"x": [1] * 5}
 
 
 def test_numbers_with_a_unit_are_not_taken_for_levels():

@@ -89,7 +89,7 @@ def _floats(array: Any) -> Floats:
         return np.full(len(array), np.nan)
     values = np.frombuffer(array.buffers()[1], np.float64, len(array), 8 * array.offset).copy()
     if array.null_count:
-        values[np.from_dlpack(pc.indices_nonzero(array.is_null()))] = np.nan
+        values[np.from_dlpack(pc.indices_nonzero(array.is_null())).astype(np.intp)] = np.nan
     return values
 
 

@@ -85,16 +85,19 @@ class Cells:
         if expected.kind == "text":
             return self._levels(self._spelt(stored, name, span, everything, marks))
 
-        values = stored.numbers(self.sheet.decimal_mark(name))[self.rows]
+        values = np.full(len(self.rows), np.nan)
+        if not categorical:  # the spelling of a code matters
+            values = stored.numbers(self.sheet.decimal_mark(name))[self.rows]
         unread = np.flatnonzero(~np.isfinite(values))
         values[np.isin(values, [mark for mark in marks if not isinstance(mark, str)])] = np.nan
         rest = self._spelt(stored, name, span, unread, marks)
         words = [place for place in rest.present if rest.numbers[place] is None]
         truths = ANSWERS if expected == BINARY else TRUTH
-        if words and not all(rest.texts[place].casefold() in truths for place in words):
+        if words and not _is_binary(values, rest, truths):
             cells = rest.count(rest.present) + np.isfinite(values).sum()
             if expected.kind != "unknown" or not (categorical or 2 * rest.count(words) > cells):
-                raise self._not_a_number(rest, words[0], expected)
+                odd = (place for place in words if rest.texts[place].casefold() not in truths)
+                raise self._not_a_number(rest, next(odd, words[0]), expected)
             whole = rest if len(unread) == len(values) else self._spelt(stored, name, span, everything, marks)
             if doubt := _doubt(name, sorted({whole.texts[place] for place in whole.present}), len(values), categorical):
                 raise self.fault("not-levels", span, whole.row_of(whole.present[0]), name, *doubt)
@@ -127,7 +130,7 @@ class Cells:
 
     def _spelt(self, stored: Stored, name: str, span: Span, rows: Indices, marks: set[t.Level]) -> _Spelt:
         found, index = stored.texts(self.rows[rows])
-        texts = [unicodedata.normalize("NFC", text or "").strip() for text in found]
+        texts = [unicodedata.normalize("NFC", text or "").rstrip("\0").strip() for text in found]
         mark = self.sheet.decimal_mark(name) or "."
         numbers = [number(text, mark) for text in texts]
         present = [i for i, text in enumerate(texts) if found[i] is not None and marks.isdisjoint((text, numbers[i]))]
@@ -145,6 +148,8 @@ class Cells:
         hint = f"if it marks a missing cell, write: missing [{', '.join(map(show_level, marks))}]"
         if expected.kind == "unknown":
             hint += "; if these are levels, add: ~ Categorical"
+        if self.rows[column.row_of(place)] == 0:
+            hint += "; if this row holds units, remove it"
         if has_unit(word):
             hint = "store plain numbers in the table, with the unit in the column's name"
         elif number(word, ".") is not None or number(word, ",") is not None:
@@ -187,6 +192,11 @@ class Cells:
 
         rows = rows_with_name(column, self.rows)
         return len(self.sheet.columns) > 1 and all(len(rows_with_name(name, rows)) for name in self.sheet.columns)
+
+
+def _is_binary(values: Floats, rest: _Spelt, truths: dict[str, float]) -> bool:
+    spelt = all(rest.numbers[place] in (0, 1) or rest.texts[place].casefold() in truths for place in rest.present)
+    return spelt and bool(np.isin(values[np.isfinite(values)], (0, 1)).all())
 
 
 def _skeleton(level: str) -> str:

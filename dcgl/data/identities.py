@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dcgl.data.cells import Floats
+from dcgl.data.stored import GLANCE, Floats, Indices
 from dcgl.data.table import Table
 from dcgl.diagnostics import Log, Span
 from dcgl.model import terms as t
@@ -10,7 +10,6 @@ from dcgl.model.domains import Domain
 from dcgl.model.graph import Node
 from dcgl.model.printer import show, show_name
 
-_GLANCE = 1000
 _TOLERANCE = 1e-7
 
 
@@ -19,13 +18,15 @@ def as_formula(node: Node, table: Table, domains: dict[str, Domain], log: Log) -
     if not node.parents or node.formula or node.written or node.latent or domains[node.name].closed:
         return None
     parents = [name for name in node.parents if name in table.values and not domains[name].nominal]
-    present = ~np.isnan([table.values[name] for name in (node.name, *parents)]).any(axis=0)
-    if not present.any():
+    rows = np.flatnonzero(~np.any([np.isnan(table.values[name]) for name in (node.name, *parents)], axis=0))
+
+    def system(rows: Indices) -> tuple[Floats, Floats]:
+        design = np.column_stack([*(table.values[name][rows] for name in parents), np.ones(len(rows))])
+        return design, table.values[node.name][rows]
+
+    if not len(rows) or _exact_slopes(*system(rows[:GLANCE])) is None:
         return None
-    target = table.values[node.name][present]
-    design = np.column_stack([*(table.values[name][present] for name in parents), np.ones(len(target))])
-    if _exact_slopes(design[:_GLANCE], target[:_GLANCE]) is None:
-        return None
+    design, target = system(rows)
     slopes = _exact_slopes(design, target)
     width = design.shape[1]
     # Collinear parents leave the formula open, and a line passes through a few points by chance.

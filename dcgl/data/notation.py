@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 from math import isfinite
 
-_SPACING = str.maketrans({"−": "-", "–": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "’": " ", "'": " "})
+_FULL_WIDTH = {chr(0xFEE0 + ord(each)): each for each in "0123456789+-.,"}
+_SPACING = str.maketrans(_FULL_WIDTH | dict.fromkeys("−–", "-") | dict.fromkeys("\u00a0\u202f\u2009’'", " "))
 _AMOUNT = r"[-+]?[\d., ]*\d"
 _WITH_UNIT = re.compile(rf"[-+(]?\s*([$€£¥₹]\s*{_AMOUNT}|[A-Z]{{3}} {_AMOUNT}|{_AMOUNT}\s*([$€£¥₹%]| [A-Z]{{3}}))\)?")
 

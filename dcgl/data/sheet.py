@@ -23,7 +23,7 @@ LAST_ROWS = 200
 _TOTALS = ("total", "totals", "grand total", "sum", "average", "mean", "gesamt", "summe", "totale", "totaal")
 
 Wanted = Collection[str] | None
-"""The names of the columns to read. None stands for all that have a name."""
+"""The names of the columns to read. None stands for all."""
 Row = Sequence[object]
 
 
@@ -123,7 +123,7 @@ def from_rows(name: str, rows: Iterable[tuple[int, Row]], wanted: Wanted, span: 
             raise error("table", span, message, hint, Cell(name, line))
         numbers.append(line)
         check_cells(len(numbers) * len(places), name, span)
-        last.append(cells)
+        last.append(cells := cells if len(cells) >= len(header) else [*cells, *[""] * (len(header) - len(cells))])
         for append, index in appends:
             append(cells[index])
     numbers = numbers if places else [line for line, _ in rows]
@@ -136,6 +136,8 @@ def places_under(header: list[str], wanted: Wanted, cell: Cell, span: Span) -> d
     """As `match`, for a header that is only a row like the others."""
     if wanted is None and all(number(title, ".") is not None for title in header if title.strip()):
         raise error("header", span, "the first row holds numbers and no names", "add a row of column names", cell)
+    if wanted is None:
+        header = [title if plain(title) else f"column {place}" for place, title in enumerate(header, 1)]
     return match(header, wanted, cell, span)
 
 

@@ -99,12 +99,12 @@ def _read_node(cells: Cells, graph: Graph, node: Node, expected: Domain, counts:
 
 
 def _node_column(cells: Cells, graph: Graph, node: Node, expected: Domain) -> Column:
-    categorical = node.family in ("Categorical", "Ordinal")
+    categorical, codes = node.family in ("Categorical", "Ordinal"), node.family == "Ordinal"
     match node.source:
         case None:
-            return cells.read(node.name, node.span, expected, categorical)
+            return cells.read(node.name, node.span, expected, categorical, codes)
         case t.Var(name):
-            return cells.read(name, node.source.span, expected, categorical)
+            return cells.read(name, node.source.span, expected, categorical, codes)
     values, domain, present = _computed(cells, graph, node.source)
     if (faulty := present & ~np.isfinite(values)).any():
         message = f"{show(node.source)} is {values[faulty][0]} in this row"

@@ -34,6 +34,7 @@ def read_parquet(path: Path, wanted: Wanted, span: Span) -> Sheet:
         check_bytes(sum(part.total_uncompressed_size for part in parts), MAX_BYTES, name, span, "unpacks to")
         with ParquetFile(path, read_dictionary=sorted({part.path_in_schema for part in parts})) as file:
             table = file.read(chosen)
+        pa.default_memory_pool().release_unused()
     except (pa.ArrowException, OSError) as failure:
         raise error("file", span, f"{path} cannot be read as Parquet: {failure}", cell=Cell(name)) from None
     columns = {column: _stored(table[header[index]]) for column, index in places.items()}
@@ -55,7 +56,7 @@ def read_stata(path: Path, wanted: Wanted, span: Span) -> Sheet:
             check_cells(size * max(1, len(places)), name, span)
             chosen = [header[index] for index in places.values()]
             starts = range(0, size if chosen else 0, _STATA_ROWS)
-            parts = [reader.read(_STATA_ROWS, columns=chosen) for _ in starts]
+            parts = [reader.read(_STATA_ROWS, columns=chosen) for _ in starts]  # type: ignore[attr-defined]
             sets = reader.value_labels()
     except (ValueError, StructError, LookupError, StopIteration, OverflowError, TypeError) as failure:
         raise error("file", span, f"{path} cannot be read as a Stata file: {failure}", cell=Cell(name)) from None

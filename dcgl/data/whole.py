@@ -12,7 +12,7 @@ import numpy as np
 from dcgl.data.cells import MISSING, Cells
 from dcgl.data.notation import number
 from dcgl.data.reading import read_sheet
-from dcgl.data.sheet import Sheet, match
+from dcgl.data.sheet import Sheet, filled, match, plain
 from dcgl.data.table import FEW_WHOLE_LEVELS, Table, read_table
 from dcgl.diagnostics import Cell, DcglError, Log, Source, Span, error, listed, nearest
 from dcgl.formats.model_text import written
@@ -26,6 +26,7 @@ MANY_LEVELS = 100
 OTHER_MARKS = {"n/a", "#n/a", "n.a.", "na", "nan", "null", "none", "missing", "unknown", "?", ".", "-", "--", "–", "—"}
 """Words that stand for a missing cell if they stand among numbers."""
 
+_FIRST_ROWS = 6
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id|id[\W_].*|seqn|unnamed: \d+|__index_level_\d+__)|.*[a-z](Id|ID)")
 _COUNTER = re.compile(r"(?i)index|idx|rows?|row.?(names?|number|no)|obs|nr|no\.?|#|instant|\.\.\.1|level_0")
 
@@ -46,7 +47,9 @@ def data_statement(data: Data, model: Path | None) -> str:
     """The `data` statement of a model that is saved at this path, or in the working directory."""
     path = data.path or Path("data.csv")
     with suppress(ValueError):  # on another drive
-        path = Path(os.path.relpath(path.resolve(), (model.resolve().parent if model else Path.cwd())))
+        folder = model.resolve().parent if model else Path.cwd()
+        relative = Path(os.path.relpath(path.parent.resolve() / path.name, folder))
+        path = path if path.is_absolute() and ".." in relative.parts else relative
     texts = {"sheet": data.sheet, "encoding": data.encoding}
     columns = {"weight": data.weight, "regime": data.regime}
     clauses = [f"{clause} {show_level(text)}" for clause, text in texts.items() if text]
@@ -68,6 +71,7 @@ def read_whole(
     span = Span(Source(str(path or "<frame>"), ""))
     data = Data(span, path, sheet=sheet, encoding=encoding)
     found = read_sheet(source, None, data, log)
+    _check_first_row(found, span)
     data = replace(
         data,
         sheet=found.tab,
@@ -77,11 +81,13 @@ def read_whole(
     )
     cells = Cells(found, np.arange(len(found.rows)), data.missing, Log())
     names = [name for name in found.columns if name not in [each.name for each in (data.regime, data.weight) if each]]
+    titles = set(map(plain, found.header))
+    unnamed = {name for name in names if plain(name) not in titles}
+    names = [name for name in names if name not in unnamed or any(filled(found.columns[name].texts(cells.rows)[0]))]
     skipped = {name: reason for name in names if len(found.rows) and (reason := _objection(cells, name, span))}
+    skipped |= {name: "it has no name" for name in names if name in unnamed}
     for name, reason in skipped.items():
         log.warn("column-left-out", span, f"{name} is left out: {reason}", cell=Cell(found.name, column=name))
-    if unnamed := [str(place) for place, title in enumerate(found.header, 1) if not title][:1]:
-        log.warn("column-left-out", span, f"column {unnamed[0]} is left out: it has no name", cell=Cell(found.name))
     nodes = {name: Node(name, span) for name in names if name not in skipped}
     if not nodes:
         reasons = listed((f"{name}: {reason}" for name, reason in skipped.items()), 3)
@@ -99,6 +105,20 @@ def _column(sheet: Sheet, name: str | None, span: Span) -> t.Var | None:
         hint = nearest(name, columns) or f"its columns are {listed(columns)}"
         raise error("unknown-column", span, f"{sheet.name} has no column called {name}", hint, Cell(sheet.name))
     return t.Var(columns[places[name]], span=span)
+
+
+def _check_first_row(sheet: Sheet, span: Span) -> None:
+    """Under a row of units, every column of numbers would be left out for its one word."""
+    kinds = []
+    for name, stored in sheet.columns.items():
+        texts, index = stored.texts(np.arange(min(len(sheet.rows), _FIRST_ROWS)))
+        cells = [(texts[place] or "").strip() for place in index]
+        numeric = [number(cell, sheet.decimal_mark(name) or ".") is not None for cell in cells]
+        if len(cells) > 2 and all(numeric[1:]):
+            kinds.append("number" if numeric[0] else "gap" if cells[0] in MISSING else "word")
+    if kinds.count("word") > 1 and "number" not in kinds:
+        message = "the row under the header holds words where the others hold numbers"
+        raise error("table", span, message, "if they are units or more names, remove the row", sheet.cell(0, None))
 
 
 def _marks(sheet: Sheet, span: Span, log: Log) -> tuple[str, ...] | None:

@@ -140,6 +140,6 @@ class _Layout:
             "hidden-rows": (self.hidden, "hidden rows are read like the others", "`where` leaves rows out"),
             "merged-cells": (self.filled_in, "rows take their value from a merged cell above them", None),
         }
-        for code, (lines, message, hint) in notes.items():
+        for code, (lines, message, advice) in notes.items():
             if found := sorted(lines.intersection(sheet.rows.tolist())) if lines else []:
-                log.warn(code, span, f"{len(found):,} {message}", hint, Cell(sheet.name, found[0]))
+                log.warn(code, span, f"{len(found):,} {message}", advice, Cell(sheet.name, found[0]))

@@ -44,6 +44,8 @@ def effect_queries(diagram: Diagram, domains: Mapping[str, Domain]) -> str:
     exposures = [name for name in diagram.nodes if name in diagram.exposures]
     outcomes = [name for name in diagram.nodes if name in diagram.outcomes and exposures]
     taken, lines = set(diagram.nodes), []
+    if outcomes and any(domains.get(name, UNKNOWN).kind == "unknown" for name in exposures):
+        lines.append('# The exposure is set to 1 and to 0. For other values: ate(t, y, treated = "A", control = "B")\n')
     for outcome in outcomes:
         name = fresh("effect" if len(outcomes) == 1 else f"effect_on_{outcome}", taken)
         taken.add(name)
