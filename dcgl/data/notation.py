@@ -35,11 +35,15 @@ def number(text: str, mark: str) -> float | None:
 def decimal_mark(texts: Iterable[str | None]) -> str | None:
     """The mark that most of these cells need in order to be numbers. None if no cell needs one."""
     votes = {".": 0, ",": 0}
-    for text in texts:
-        if text and ("." in text or "," in text):
-            plain = text.translate(_SPACING).strip()
-            marks = [mark for mark, notation in _NOTATIONS.items() if notation.fullmatch(plain)]
-            votes[marks[0] if marks else "."] += len(marks) == 1
+    marked = [text for text in texts if text and ("." in text or "," in text)]
+    enough = len(marked) // 2 + 1 if any("," in text for text in marked) else 1
+    for text in marked:
+        plain = text.translate(_SPACING).strip()
+        marks = [mark for mark, notation in _NOTATIONS.items() if notation.fullmatch(plain)]
+        if len(marks) == 1:
+            votes[marks[0]] += 1
+            if votes[marks[0]] >= enough:
+                break
     return max(votes, key=votes.__getitem__) if any(votes.values()) else None
 
 
