@@ -21,6 +21,8 @@ FORMATS = "CSV, TSV, xlsx, Parquet and Stata"
 
 def read_sheet(source: Any, wanted: Wanted, data: Data, log: Log) -> Sheet:
     """`data` gives the sheet of a workbook, the encoding of a text file, and the place in the model to blame."""
+    if isinstance(source, Sheet):
+        return source
     if not isinstance(source, str | PathLike):
         from dcgl.data.typed import read_frame
 
