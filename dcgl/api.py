@@ -1,46 +1,19 @@
 """The Python interface. The commands are built on it. Nothing here imports torch until a model is fitted."""
 
 import re
-import warnings
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dcgl.checked import Checked, check_types
-from dcgl.diagnostics import DcglError, Diagnostic, Log, Source
-from dcgl.model.build import Program, build
+from dcgl.diagnostics import Log, Source
+from dcgl.fit import DcglWarning, Fit, warn
+from dcgl.model.build import build
 from dcgl.model.files import read_source
-from dcgl.model.graph import Query
-from dcgl.model.options import MAX_DRAWS
 from dcgl.model.typecheck import Checker, node_domains
-from dcgl.parallel import Local, spread, worker_count
 from dcgl.planner.answer import Answer, Answers
-from dcgl.planner.assertions import failure
-from dcgl.planner.captioning import caption_of
-from dcgl.planner.estimand import Estimand
-from dcgl.planner.resolver import resolve
-from dcgl.planner.spanning import spanning
-from dcgl.report.summary import NodeSummary, Report
-from dcgl.store.cache import Cache
-from dcgl.store.files import replacing
-from dcgl.store.outline import know_levels
-
-if TYPE_CHECKING:
-    import pandas
-
-    from dcgl.engine.modules import Modules
 
 __all__ = ["Checked", "DcglWarning", "Fit", "Model", "load", "parse"]
-
-Progress = Callable[[str, float], None]
-_QUIET = Local()
-
-
-class DcglWarning(UserWarning):
-    """Something about the data or an answer that a careful user should know."""
 
 
 def load(path: str | PathLike[str], **options: Any) -> "Model":
@@ -62,7 +35,7 @@ class Model:
         graph = self._program.graph
         check_types(self._program, Checker(graph, node_domains(graph, {}, log), log))
         log.stop_if_failed()
-        _warn(log)
+        warn(log)
 
     def check(self, data: Any = None) -> dict[str, Answer]:
         """Each query's verdict, with no training and no numbers."""
@@ -75,7 +48,7 @@ class Model:
     def load_fit(self, path: str | PathLike[str], data: Any = None) -> "Fit":
         """A saved fit of this model. If no table is given, and none lies where the model says, it does without."""
         fit = Fit.restored(self._program, data, Path(path), Log())
-        _warn(fit.checked.warnings)
+        warn(fit.checked.warnings)
         return fit
 
     def _repr_html_(self) -> str:
@@ -85,150 +58,5 @@ class Model:
 
     def _study(self, data: Any) -> "Checked":
         checked = Checked.of(self._program, data, None, Log())
-        _warn(checked.warnings)
+        warn(checked.warnings)
         return checked
-
-
-class Fit:
-    """A model that has learned from its data, ready for any query."""
-
-    def __init__(self, checked: Checked, progress: Progress = _QUIET, modules: "Modules | None" = None) -> None:
-        from dcgl.engine.modules import Modules
-
-        self.checked, self._modules = checked, modules or Modules(progress)
-        self.module = self._modules.of(checked.planner, {})
-        """The torch module."""
-        self._modules.keep()
-
-    @classmethod
-    def cached(cls, checked: Checked, cache: Cache | None, progress: Progress) -> "Fit":
-        from dcgl.engine.saving import Cached
-
-        study = checked.planner.study
-        modules = Cached(progress, cache, checked.program.graph, study) if cache and study.table else None
-        return cls(checked, progress, modules)
-
-    @classmethod
-    def restored(cls, program: Program, data: Any, path: Path, log: Log, progress: Progress = _QUIET) -> "Fit":
-        from dcgl.engine.detached import Detached, stand_in
-        from dcgl.engine.modules import Modules
-        from dcgl.engine.saving import Saved
-
-        log.stop_if_failed()
-        saved, own = Saved.read(path, program.graph), program.graph.data
-        if saved.table and data is None and not (own and own.path and own.path.exists()):
-            study = stand_in(program, saved, path, progress, log)
-            return cls(Checked.of(program, study, None, log), progress, Detached(progress, saved))
-        checked = Checked.of(program, data, None, log)
-        saved.require_data(checked.planner.study, path)
-        return cls(checked, progress, Modules(progress, saved.learned))
-
-    @property
-    def nodes(self) -> list[NodeSummary]:
-        """Each node's family, conditioner and held-out log-likelihood."""
-        return self.checked.as_declared(self._modules.summary(self.checked.planner))
-
-    def query(self, text: str) -> Answer:
-        """The answer to all that may follow the `=` of a query: an expression, its sweeps and its options."""
-        log = Log()
-        answer = self._ask(self.checked.program.ask("query", text, log), log)
-        _warn([*log, *answer.diagnostics])
-        return answer
-
-    def run(self) -> dict[str, Answer]:
-        """The answers to the model's own queries. An assertion that fails is a warning here."""
-        report = self.report()
-        if report.status == 1:
-            raise DcglError(*report.diagnostics)
-        _warn(each for each in report.diagnostics if each not in self.checked.warnings)
-        return Answers({answer.name: answer for answer in report.answers})
-
-    def report(self) -> Report:
-        """The answers, the outcome of each assertion and every diagnostic. An error in one query stops no other."""
-        checked, log, answers = self.checked, Log(), {}
-        report = replace(checked.report(), nodes=self.nodes)
-        if worker_count() > 1:
-            self._prepare()
-        for outcome in spread(self._outcome, range(len(checked.program.every_query))):
-            log.add(*outcome.diagnostics)
-            if isinstance(outcome, Answer):
-                answers[outcome.name] = outcome
-        self._modules.keep()
-        failures = [found for each in checked.program.assertions if (found := failure(each, answers))]
-        report.answers = [answers.get(answer.name, answer) for answer in report.answers]
-        report.diagnostics += [*log, *failures]
-        report.assertions_held = len(checked.program.assertions) - len(failures)
-        return report
-
-    def sample(self, n: int, do: str | None = None, seed: int | None = None) -> "pandas.DataFrame":
-        """A table of `n` new rows, without the latents. `do` is what a `do(...)` holds, such as "t = 1"."""
-        answer = self.simulate(n, do, seed)
-        if answer.verdict == "refused":
-            raise ValueError(f"these rows cannot be drawn: {answer.reason}")
-        return answer.to_frame()
-
-    def simulate(self, n: int, do: str | None = None, seed: int | None = None) -> Answer:
-        """The same rows as `sample`, as an answer with its verdict."""
-        if not 1 <= n <= MAX_DRAWS:
-            raise ValueError(f"n must be from 1 to {MAX_DRAWS:,}")
-        log = Log()
-        query = self.checked.program.draws(do, self.checked.planner.observed.graph.nodes, log)
-        settings = {"draws": n} if seed is None else {"draws": n, "seed": seed}
-        answer = self._ask(replace(query, settings=settings), log, synthetic=True)
-        self._modules.keep()
-        return answer
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write the fit, with all that its queries need and the inputs' joint density, and none of the data's rows."""
-        from dcgl.engine.saving import Saved
-
-        if self._modules.is_detached:
-            raise ValueError("a fit without its data has nothing new to save; copy its file")
-        self._prepare()
-        content = bytes(Saved.of(self.checked.program, self.checked.planner, self._modules))
-        with replacing(Path(path)) as draft:
-            draft.write_bytes(content)
-
-    def _repr_html_(self) -> str:
-        from dcgl.report.page import fit_html
-
-        return fit_html(self.checked.program, self.nodes)
-
-    def _prepare(self) -> None:
-        """Fit what the model's own queries need. A query that fails here fails again, aloud, when it is answered."""
-        for query in self.checked.program.every_query:
-            estimand = self.checked.estimands[query.name]
-            for each in estimand.orientations or [estimand]:
-                with suppress(DcglError):
-                    if each.judgement.verdict != "refused":
-                        self._modules.prepare(query, each, self.checked.planner_for(each))
-
-    def _outcome(self, number: int) -> Answer | DcglError:
-        know_levels(self.checked.planner.study.domains)
-        query = self.checked.program.every_query[number]
-        try:
-            return self._answer(query, self.checked.estimands[query.name])
-        except DcglError as error:
-            return error
-
-    def _ask(self, query: Query, log: Log, synthetic: bool = False) -> Answer:
-        planner = self.checked.planner
-        Checker(planner.study.graph, planner.study.domains, log).query(query)
-        log.stop_if_failed()
-        return self._answer(query, resolve(query, planner, log), synthetic)
-
-    def _answer(self, query: Query, estimand: Estimand, synthetic: bool = False) -> Answer:
-        if estimand.judgement.verdict == "refused":
-            found = Answer.of(query, estimand.judgement, self.module.options.updated(query.settings).level)
-        elif estimand.orientations:
-            found = spanning(estimand, [self._answer(query, each, synthetic) for each in estimand.orientations])
-        else:
-            found = self._modules.answer(query, estimand, self.checked.planner_for(estimand), synthetic)
-        study = self.checked.planner.study
-        shown = replace(study, table=None) if self._modules.is_detached else study
-        return replace(found, caption=caption_of(query, shown))
-
-
-def _warn(diagnostics: Iterable[Diagnostic]) -> None:
-    for diagnostic in diagnostics:
-        warnings.warn(f"{diagnostic.message} [{diagnostic.code}]", DcglWarning, stacklevel=3)

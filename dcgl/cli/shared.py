@@ -14,7 +14,8 @@ from dcgl.report.summary import Report
 from dcgl.store.cache import Cache
 
 if TYPE_CHECKING:
-    from dcgl.api import Checked, Fit, Progress
+    from dcgl.checked import Checked
+    from dcgl.fit import Fit, Progress
     from dcgl.model.build import Program
 
 FILE = click.Path(path_type=Path)
@@ -75,7 +76,8 @@ def fitted(
     program: "Program", data: Path | None, saved: Path | None, cache: Cache | None, log: Log, progress: "Progress"
 ) -> "Fit":
     """The saved fit if there is one, else that of the cache, else a new one."""
-    from dcgl.api import Checked, Fit
+    from dcgl.checked import Checked
+    from dcgl.fit import Fit
 
     if saved:
         return Fit.restored(program, data, saved, log, progress)

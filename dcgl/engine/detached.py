@@ -59,6 +59,8 @@ class Detached(Modules):
             if isinstance(part, t.RowsOf) and not part.path:
                 hint = 'pass --data, or name a file: rows("table.csv")'
                 raise error("no-data", part.span, "rows() needs the model's data, and a saved fit has no rows", hint)
+            if isinstance(part, t.Attribution) and part.kind == "change":
+                raise error("no-data", part.span, "a change is learned from the rows of each period", "pass --data")
         try:
             found = super().answer(query, estimand, planner, synthetic)
         except DcglError as failure:

@@ -103,8 +103,7 @@ class Cached(Modules):
     def __init__(self, progress: Progress, cache: Cache, graph: Graph, study: Study) -> None:
         super().__init__(progress)
         assert study.table is not None
-        units = [*map(digests.of_file, digests.files_of_own_units())]
-        key = digests.of_code(), units, Origin.of(graph), exact_digest(study.table), study.domains
+        key = digests.of_code(), Origin.of(graph), exact_digest(study.table), study.domains
         self._cache, self._name = cache, digests.of_value(key) + ".fit"
         self._filled: dict[tuple[Variant, str], Records] = {}
         with suppress(UnreadableError):

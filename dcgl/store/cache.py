@@ -25,9 +25,12 @@ class Cache:
 
     @classmethod
     def open(cls) -> "Cache | None":
-        """None if there can be no folder that is the user's alone."""
+        """None if it is given no room, or if there can be no folder that is the user's alone."""
         from platformdirs import user_cache_dir
 
+        megabytes = os.environ.get("DCGL_CACHE_MB", "")
+        if not (limit := 10**6 * (int(megabytes) if megabytes.isdecimal() else DEFAULT_MEGABYTES)):
+            return None
         try:
             folder = Path(os.environ.get("DCGL_CACHE_DIR") or user_cache_dir("dcgl", appauthor=False)) / "entries"
             folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -36,8 +39,7 @@ class Cache:
             return None
         if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
             return None
-        megabytes = os.environ.get("DCGL_CACHE_MB", "")
-        return cls(folder, 10**6 * (int(megabytes) if megabytes.isdecimal() else DEFAULT_MEGABYTES))
+        return cls(folder, limit)
 
     def read(self, name: str) -> bytes | None:
         with suppress(OSError):

@@ -58,14 +58,3 @@ def of_code() -> str:
             installed.update(name for name in os.listdir(folder) if name.endswith((".dist-info", ".egg-info")))
     digest.update(repr(sorted(installed)).encode())
     return digest.hexdigest()
-
-
-def files_of_own_units() -> list[Path]:
-    """The source of each package that has given dcgl a unit, as far as it is loaded."""
-    base = sys.modules.get("dcgl.units.base")
-    classes = [base.Unit] if base else []
-    for each in classes:
-        classes += each.__subclasses__()
-    packages = {each.__module__.partition(".")[0] for each in classes} - {"dcgl"}
-    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] in packages]
-    return sorted(Path(file) for module in modules if (file := getattr(module, "__file__", None)))

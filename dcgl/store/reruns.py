@@ -2,19 +2,24 @@
 
 import json
 import os
+import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dcgl.diagnostics import DcglError, Log, Source, Span
+from dcgl.model.terms import Distribution
 from dcgl.planner.answer import Result
 from dcgl.report.summary import Report
 from dcgl.store import digests
 from dcgl.store.cache import Cache
 from dcgl.store.codec import Codec, UnknownLayoutError
+
+if TYPE_CHECKING:
+    from dcgl.model.build import Program
 
 
 class _Reports(Codec):
@@ -48,9 +53,8 @@ class Rerun:
         if self._cache:
             self._files |= {str(path): digests.of_file(path) for path in paths if str(path) not in self._files}
 
-    def keep(self, report: Report) -> None:
-        self.note(digests.files_of_own_units())
-        if self._cache and report.status != 1 and _unchanged(self._files):
+    def keep(self, report: Report, program: "Program") -> None:
+        if self._cache and report.status != 1 and not names_own_unit(program) and _unchanged(self._files):
             codec = _Reports()
             with suppress(UnknownLayoutError):
                 entry = {"files": self._files, "report": codec.encode(report), "objects": codec.objects}
@@ -75,11 +79,22 @@ def imports_of(model: Path) -> Iterator[Path]:
 
 def paths_in(value: Any) -> Iterator[Path]:
     """Every file that some part of a program names."""
+    return (each for each in _parts(value) if isinstance(each, Path))
+
+
+def names_own_unit(program: "Program") -> bool:
+    """A user's unit is code that may change unseen and that other processes lack: it is neither cached nor sent."""
+    units = getattr(sys.modules.get("dcgl.units"), "UNITS", {})
+    own = {name for name, unit in units.items() if not unit.__module__.startswith("dcgl.")}
+    parts = _parts([*program.graph.nodes.values(), program.every_query]) if own else ()
+    return any(isinstance(each, Distribution) and each.family in own for each in parts)
+
+
+def _parts(value: Any) -> Iterator[Any]:
     pending = [value]
     for each in pending:
-        if isinstance(each, Path):
-            yield each
-        elif isinstance(each, tuple | list):
+        yield each
+        if isinstance(each, tuple | list):
             pending += each
         elif is_dataclass(each) and not isinstance(each, Span | Source):
             pending += [getattr(each, field.name) for field in fields(each)]

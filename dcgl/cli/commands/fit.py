@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from dcgl.api import Fit
 from dcgl.cli import shared
 from dcgl.cli.output import failing_to_write, finish, progress_bar
+from dcgl.fit import Fit
 
 
 @click.command()

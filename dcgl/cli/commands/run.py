@@ -53,7 +53,7 @@ def run(
             rerun.note(paths_in([data or program.graph.data, saved, program.every_query]))
             with progress_bar() as progress:
                 report = shared.fitted(program, data, saved, cache, log, progress).report()
-            rerun.keep(report)
+            rerun.keep(report, program)
     try:
         finish(report, as_json)
     finally:  # The answers are printed first, so that a file which cannot be written loses none.
