@@ -31,6 +31,7 @@ from dcgl.store.reruns import names_own_unit
 if TYPE_CHECKING:
     import pandas
 
+    from dcgl.diagnose.diagnosis import Diagnosis
     from dcgl.engine.modules import Modules
 
 Progress = Callable[[str, float], None]
@@ -128,6 +129,16 @@ class Fit:
         answer = self._ask(replace(query, settings=settings), log, synthetic=True)
         self._modules.keep()
         return answer
+
+    def diagnose(self) -> "Diagnosis":
+        """Tests of the graph and the fit against the data, and how the model's effects bear a hidden confounder."""
+        from dcgl.diagnose.examination import examine
+
+        if self._modules.is_detached:
+            raise ValueError("a diagnosis needs the fit's data")
+        found = examine(self.module, self.checked.program.every_query)
+        warn(found.diagnostics)
+        return found
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the fit, with all that its queries need and the inputs' joint density, and none of the data's rows."""
