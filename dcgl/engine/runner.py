@@ -13,6 +13,7 @@ from dcgl.compiler.records import Members
 from dcgl.engine.elimination import summed_out
 from dcgl.engine.execution import Execution, Outcome
 from dcgl.engine.particles import EVERYONE, Population, systematic
+from dcgl.engine.proposals import Proposal
 from dcgl.identify.events import RowNodes
 from dcgl.identify.worlds import Known
 from dcgl.model import terms as t
@@ -32,6 +33,8 @@ class Runner:
     strategies: dict[tuple[t.Measure, tuple[object, ...]], Strategy] = field(default_factory=dict)
     solutions: dict[Hashable, np.ndarray] = field(default_factory=dict)
     """Those of linear programs, each of which gives both bounds."""
+    proposals: dict[tuple[int, int], list[tuple[Knowns, Tensor, Proposal]]] = field(default_factory=dict)
+    """By the identity of a plan and its number of points: for what was known there, which points are steered, and how."""
     _populations: dict[tuple[tuple[str, ...], Members], Population] = field(default_factory=dict)
 
     def strategy(self, measure: t.Measure, rows: RowNodes, synthetic: bool = False) -> Strategy:
@@ -60,7 +63,14 @@ class Runner:
         return CHUNK_NUMBERS // max([32, len(plan.steps) // 4, *widths, *(len(draw.levels) for draw in plan.draws)])
 
     def outcomes(
-        self, plan: Plan, members: Members, known: Knowns, size: int, repeats: int, seed: int
+        self,
+        plan: Plan,
+        members: Members,
+        known: Knowns,
+        size: int,
+        repeats: int,
+        seed: int,
+        proposal: Proposal | None = None,
     ) -> Iterator[tuple[slice, Iterator[Outcome]]]:
         """For each stretch of the `size` points, the outcome of each chunk of particles."""
         population, factors = self.population(plan, members), self.module.factors_for(plan.factors)
@@ -68,15 +78,17 @@ class Runner:
         held = members.size * max(particles, plan.elimination.size if plan.elimination else 1)
         width = max(1, min(size, room // min(64, particles), MAX_HELD // held))
 
-        def run(part: Plan, here: Knowns, times: int, log_weights: Tensor | None) -> Iterator[Outcome]:
-            for each in systematic(part, population, times, seed, max(1, room // width), log_weights):
+        def run(
+            part: Plan, here: Knowns, times: int, log_weights: Tensor | None, toward: Proposal | None = None
+        ) -> Iterator[Outcome]:
+            for each in systematic(part, population, times, seed, max(1, room // width), log_weights, toward):
                 yield Execution(part, factors, self.module, members, here, each).run()
 
         for start in range(0, size, width):
             points = slice(start, min(size, start + width))
             here = at(known, points)
             weights = summed_out(plan, population, partial(run, here=here, times=1)) if plan.elimination else None
-            yield points, run(plan, here, repeats, weights)
+            yield points, run(plan, here, repeats, weights, proposal and proposal.at(points))
 
 
 def knowns(plan: Plan, value: Callable[[t.Term], Tensor]) -> Knowns:
@@ -84,5 +96,5 @@ def knowns(plan: Plan, value: Callable[[t.Term], Tensor]) -> Knowns:
     return {number: torch.atleast_2d(value(term))[..., None] for number, term in terms.items()}
 
 
-def at(known: Knowns, points: slice) -> Knowns:
+def at(known: Knowns, points: slice | Tensor) -> Knowns:
     return {number: value if value.shape[1] == 1 else value[:, points] for number, value in known.items()}
