@@ -118,7 +118,6 @@ PLANNED = [
     "node a ~ «Truncated(Normal, 0, 1)",
     "node a ~ «Mixture(Normal, Normal)",
     "node «(a, b)",
-    'data "t.xlsx" «sheet "first"',
     "node a\nnode b <- a with «heads = a",
     "set «conditioner = shared",
 ]
