@@ -39,12 +39,14 @@ async def replies(folder, with_data):
         client.text_document_did_open(types.DidOpenTextDocumentParams(types.TextDocumentItem(uri, "dcg", 0, text)))
         assert not (await published.get()).diagnostics
 
-    def typing(line):
+    def typing(line, wait=False):
         async def change(turn):
             whole = types.TextDocumentContentChangeWholeDocument(f"{text}{line.format(turn)}\n")
             version = types.VersionedTextDocumentIdentifier(turn, uri)
             client.text_document_did_change(types.DidChangeTextDocumentParams(version, [whole]))
             assert not (await published.get()).diagnostics
+            if wait:
+                await hints(turn)
 
         return change
 
@@ -56,12 +58,14 @@ async def replies(folder, with_data):
 
     at = types.Position(text.count("\n") - 1, len("query q9 = shift(x"))
     whole = types.Range(types.Position(0, 0), types.Position(at.line + 1, 0))
+    hints = asking("inlay_hint", types.InlayHintParams, range=whole)
     steps = {
         "errors, on opening": opening,
         "errors, after a node is edited": typing("node extra = x1 + {}"),
-        "errors, after a query is edited": typing("query  extra = E(x1) + {}"),
+        "all verdicts, after a node is edited": typing("node extra = x2 + {}", wait=True),
+        "all verdicts, after a query is edited": typing("query  extra = shift(x5, x150, by = {})", wait=True),
         "hover": asking("hover", types.HoverParams, position=at),
-        "inlay hints": asking("inlay_hint", types.InlayHintParams, range=whole),
+        "inlay hints": hints,
         "completion": asking("completion", types.CompletionParams, position=at),
         "definition": asking("definition", types.DefinitionParams, position=at),
         "rename": asking("rename", types.RenameParams, position=at, new_name="renamed"),

@@ -1,64 +1,45 @@
 """What `dcgl check` finds, for a model that is being edited: a faulty query costs no other query its verdict."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
-from dcgl.data.reading import read_sheet
-from dcgl.data.sheet import Sheet
 from dcgl.data.study import join
-from dcgl.data.table import wanted_columns
 from dcgl.diagnostics import DcglError, Diagnostic, Log, Source, Span
 from dcgl.identify.verdict import Judgement
 from dcgl.lsp.symbols import statements_in, with_imports
+from dcgl.lsp.tables import TableFile, stamp
 from dcgl.model import terms as t
 from dcgl.model.build import Program, build
 from dcgl.model.files import read_source
-from dcgl.model.graph import Query
+from dcgl.model.graph import Graph, Query
 from dcgl.model.typecheck import Checker
 from dcgl.planner.planner import Planner
 from dcgl.planner.resolver import resolve
 
-MOST_LEVELS = 200
+MANY_NODES = 50
+MANY_BYTES = 10**6
+"""Past either, the errors that are quick to find are shown without waiting for the others."""
 
 _QUESTION = re.compile(r"(query|assert)\b")
 
 
 @dataclass(frozen=True)
 class Ground:
-    """The graph joined with its table. It is kept while only the questions change, as a table is slow to read."""
+    """The graph joined with its table, and the verdicts reached on it. It is kept while only the questions change."""
 
     key: tuple[object, ...]
     statements: list[Span]
     planner: Planner
     found: list[Diagnostic]
+    file: TableFile | None
+    verdicts: dict[object, Judgement] = field(default_factory=dict)
 
-    @cached_property
-    def sheet(self) -> Sheet | None:
-        graph = self.planner.study.graph
-        if graph.data and graph.data.path:
-            with suppress(DcglError):
-                return read_sheet(graph.data.path, wanted_columns(graph, graph.data), graph.data, Log())
-        return None
-
-    @cached_property
+    @property
     def columns(self) -> list[str]:
-        return [name for name in self.sheet.header if name] if self.sheet else []
-
-    def cells(self, column: str) -> list[t.Level]:
-        """The different texts in a column that no node need read."""
-        data = self.planner.study.graph.data
-        if data and data.path and column in self.columns:
-            with suppress(DcglError):
-                sheet = read_sheet(data.path, [column], data, Log())
-                texts = {each.strip() for each in sheet.columns[column].texts(np.arange(len(sheet.rows)))[0] if each}
-                return [*sorted(filter(re.compile(r"[^\W\d]").search, texts))][:MOST_LEVELS]
-        return []
+        return self.file.columns if self.file else []
 
 
 @dataclass(frozen=True)
@@ -67,10 +48,12 @@ class Analysis:
     diagnostics: list[Diagnostic]
     verdicts: dict[str, Judgement] = field(default_factory=dict)
     ground: Ground | None = None
+    is_complete: bool = True
+    is_large: bool = False
 
 
-def analyse(source: Source, ground: Ground | None) -> Analysis:
-    """`ground` is that of the file's last analysis."""
+def analyse(source: Source, ground: Ground | None) -> Iterator[Analysis]:
+    """Ever fuller analyses, so that the work can be dropped after any. `ground` is that of the last."""
     log, verdicts = Log(), {}
     with suppress(DcglError), log.catching():
         program = build(source, log)
@@ -78,12 +61,16 @@ def analyse(source: Source, ground: Ground | None) -> Analysis:
         questions = [span for span in statements if _QUESTION.match(span.text)]
         basis = [span for span in statements if not _QUESTION.match(span.text)]
         mistakes = [each for each in _errors(log) if not any(_holds(span, each.span) for span in questions)]
-        key = (*(span.text for span in basis), len(mistakes), *map(_stamp, _tables(program)))
-        ground = ground if ground and ground.key == key else _joined(program, key, basis, mistakes)
+        stamps = [stamp(path) for path in _tables(program)]
+        key = (*(span.text for span in basis), len(mistakes), *stamps)
+        large = len(program.graph.nodes) > MANY_NODES or any(each.size > MANY_BYTES for each in stamps)
+        if not (ground and ground.key == key):
+            yield Analysis(source, list(log), {}, ground, False, large)
+            ground = _joined(program.graph, key, basis, mistakes, ground)
 
         found = Log()
-        checker = Checker(ground.planner.study.graph, ground.planner.study.domains, found)
         found.add(*ground.found)
+        checker = Checker(ground.planner.study.graph, ground.planner.study.domains, found)
         for query in program.queries:
             checker.query(query)
         for assertion in program.assertions:
@@ -91,18 +78,24 @@ def analyse(source: Source, ground: Ground | None) -> Analysis:
         errors = [*_errors(log), *_errors(found)]
         faulty = [span for span in questions if any(_holds(span, each.span) for each in errors)]
         for query in program.every_query if not _errors(ground.found) else ():
+            asked = query.term, query.sweeps, repr(query.settings), query.assumptions
             if _is_sound(query, faulty):
-                with found.catching():
-                    verdicts[query.name] = resolve(query, ground.planner, found).judgement
+                if asked not in ground.verdicts:
+                    yield Analysis(source, list(log), {}, ground, False)
+                    with found.catching():
+                        ground.verdicts[asked] = resolve(query, ground.planner, found).judgement
+                verdicts |= {query.name: ground.verdicts[asked]} if asked in ground.verdicts else {}
         log.add(*(replace(each, span=_moved(each.span, ground.statements, basis)) for each in found))
-    return Analysis(source, list(log), verdicts, ground)
+    yield Analysis(source, list(log), verdicts, ground)
 
 
-def _joined(program: Program, key: tuple[object, ...], basis: list[Span], mistakes: list[Diagnostic]) -> Ground:
-    log = Log()
-    log.add(*mistakes)
-    study = join(program.graph, None, log)
-    return Ground(key, basis, Planner(study), list(log))
+def _joined(
+    graph: Graph, key: tuple[object, ...], basis: list[Span], mistakes: list[Diagnostic], last: Ground | None
+) -> Ground:
+    log, file = Log(), TableFile.of(graph, last.file if last else None)
+    log.add(*mistakes, *(file.warnings if file else ()))
+    study = join(graph, file.sheet if file else None, log)
+    return Ground(key, basis, Planner(study), list(log), file)
 
 
 def _errors(diagnostics: Log | Sequence[Diagnostic]) -> list[Diagnostic]:
@@ -135,10 +128,3 @@ def _tables(program: Program) -> list[Path]:
     terms = (each for query in program.every_query for root in (query.term, *query.sweeps) for each in t.walk(root))
     paths = [program.graph.data and program.graph.data.path, *(it.path for it in terms if isinstance(it, t.RowsOf))]
     return sorted({path for path in paths if path})
-
-
-def _stamp(path: Path) -> tuple[object, ...]:
-    with suppress(OSError, ValueError):
-        status = path.stat()
-        return path, status.st_mtime_ns, status.st_size
-    return (path,)

@@ -99,7 +99,7 @@ class _Context:
         if not (subject and self.ground):
             return ()
         if self._reads_columns():
-            return self.ground.cells(subject)
+            return self.ground.file.texts(subject) if self.ground.file else ()
         domain = self.ground.planner.study.domains.get(subject)
         return domain.levels if domain else ()
 

@@ -52,25 +52,34 @@ class Documents(LanguageServer):
                     yield Symbols(with_imports(other, self.read))
 
     async def analysis(self, uri: str, again: bool = False) -> Analysis:
-        """That of the present text. One runs at a time, so changes that come meanwhile are taken together."""
+        """That of the present text. One runs at a time, and starts over if the text changes."""
         async with self._turn:
+            while uri in self.workspace.text_documents:
+                last = self._analyses.get(uri)
+                if last and last.is_complete and last.source == self.source(uri) and not again:
+                    return last
+                await self._analyse(uri, last)
+                again = False
+            return Analysis(Source(uri, ""), [])
+
+    async def _analyse(self, uri: str, last: Analysis | None) -> None:
+        source, version = self.source(uri), self.workspace.get_text_document(uri).version
+        steps, shown = analyse(source, last.ground if last else None), None
+        while found := await asyncio.to_thread(next, steps, None):
             if uri not in self.workspace.text_documents:
-                return Analysis(Source(uri, ""), [])
-            source, last = self.source(uri), self._analyses.get(uri)
-            if last and last.source == source and not again:
-                return last
-            version = self.workspace.get_text_document(uri).version
-            found = await asyncio.to_thread(analyse, source, last.ground if last else None)
-            if uri in self.workspace.text_documents:
-                self._analyses[uri] = found
-                diagnostics = [self._diagnostic(each, source) for each in found.diagnostics]
+                return
+            self._analyses[uri] = found
+            if (found.is_complete or found.is_large) and found.diagnostics != shown:
+                shown, diagnostics = found.diagnostics, [self._diagnostic(each, source) for each in found.diagnostics]
                 self.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, diagnostics, version))
-            return found
+            if found.is_complete or self.source(uri) != source:
+                return
 
     async def recent_analysis(self, uri: str) -> Analysis:
         pending = asyncio.ensure_future(self.analysis(uri))
         await asyncio.wait([pending], timeout=PATIENCE)
-        return self._analyses.get(uri) or await pending
+        last = self._analyses.get(uri)
+        return last if last and last.ground else await pending
 
     def forget(self, uri: str) -> None:
         self._analyses.pop(uri, None)

@@ -72,8 +72,10 @@ def closed(params: types.DidCloseTextDocumentParams) -> None:
 
 @server.feature(types.TEXT_DOCUMENT_HOVER)
 async def hovered(params: types.HoverParams) -> types.Hover | None:
-    analysis = await server.analysis(params.text_document.uri)
     symbols, offset = _at(params)
+    statement = symbols.statement_at(offset)
+    needs_verdict = statement and statement.kind in ("query", "assert")
+    analysis = await (server.analysis if needs_verdict else server.recent_analysis)(params.text_document.uri)
     text = hover(symbols, analysis, offset)
     return types.Hover(_markdown(text)) if text else None
 

@@ -59,7 +59,7 @@ def format_source(source: Source) -> str:
     text = "\n".join(_with_comments(_with_queries_aligned(lines))).strip("\n")
     text += "\n" * bool(text)
     for before, after in zip(statements, _statements(Source(source.name, text)), strict=True):
-        if before.shape != after.shape:
+        if before.span.text != after.span.text and before.shape != after.shape:
             raise error("format", before.span, "the standard layout would change what this means")
     return text
 

@@ -57,7 +57,12 @@ def _tree(text: str, start: str) -> Tree[Token]:
 
 def tokens_of(statement: Span) -> list[Token]:
     """Every word and symbol of a statement that parses, with offsets from its start."""
-    return grammar().parse_interactive(blank_comments(statement.text), "statement").exhaust_lexer()
+    return _tokens(blank_comments(statement.text))
+
+
+@lru_cache(maxsize=4096)
+def _tokens(text: str) -> list[Token]:
+    return grammar().parse_interactive(text, "statement").exhaust_lexer()
 
 
 def _recover(span: Span, log: Log) -> Syntax:
