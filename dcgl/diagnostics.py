@@ -1,11 +1,16 @@
 """Errors and warnings as data: what is wrong, where in the model, and what to try."""
 
 import unicodedata
+from bisect import bisect
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Literal
+
+MAX_ERRORS = 250
+MAX_CHOICES = 1000
+"""Among more names than this, only those next to a misspelt one in the alphabet are compared with it."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,10 @@ class DcglError(Exception):
         return "\n\n".join(map(str, self.diagnostics))
 
 
+class Halt(DcglError):
+    """There is no use in looking for more mistakes, so no log catches this. It holds those found so far."""
+
+
 def error(code: str, span: Span, message: str, hint: str | None = None, cell: Cell | None = None) -> DcglError:
     return DcglError(Diagnostic(code, span, message, hint, cell))
 
@@ -107,17 +116,23 @@ class Log:
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, Diagnostic] = {}
+        self._errors = 0
 
     def __iter__(self) -> Iterator[Diagnostic]:
         return iter(sorted(self._seen.values(), key=lambda each: (each.span.source.name, each.span.start)))
 
     @property
     def failed(self) -> bool:
-        return any(each.severity == "error" for each in self._seen.values())
+        return self._errors > 0
 
     def add(self, *diagnostics: Diagnostic) -> None:
         for each in diagnostics:
-            self._seen.setdefault((each.code, each.span, each.cell) if each.severity == "error" else each, each)
+            key = (each.code, each.span, each.cell) if each.severity == "error" else each
+            self._errors += each.severity == "error" and key not in self._seen
+            if self._errors > MAX_ERRORS:
+                last = Diagnostic("limit", each.span, f"there are over {MAX_ERRORS} errors, and no more are looked for")
+                raise Halt(*self, last)
+            self._seen.setdefault(key, each)
 
     def error(self, code: str, span: Span, message: str, hint: str | None = None, cell: Cell | None = None) -> None:
         self.add(Diagnostic(code, span, message, hint, cell))
@@ -133,6 +148,8 @@ class Log:
         """Record an error raised in the block, and go on after it."""
         try:
             yield
+        except Halt:
+            raise
         except DcglError as failure:
             self.add(*failure.diagnostics)
 
@@ -144,7 +161,9 @@ class Log:
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """A hint that offers the choice most like a misspelt word, if any is like it."""
     by_case = {choice.casefold(): choice for choice in choices}
-    matches = get_close_matches(word.casefold(), by_case, n=1, cutoff=0.6)
+    names, word = sorted(by_case), word.casefold()
+    start = max(0, bisect(names, word) - 50)
+    matches = get_close_matches(word[:200], names if len(names) <= MAX_CHOICES else names[start : start + 100], 1, 0.6)
     return f"did you mean {by_case[matches[0]]}?" if matches else None
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from dcgl.lsp.symbols import statements_in, with_imports
 from dcgl.lsp.tables import TableFile, stamp
 from dcgl.model import terms as t
 from dcgl.model.build import Program, build
-from dcgl.model.files import read_source
+from dcgl.model.files import read_import
 from dcgl.model.graph import Graph, Query
 from dcgl.model.typecheck import Checker
 from dcgl.planner.planner import Planner
@@ -55,9 +54,9 @@ class Analysis:
 def analyse(source: Source, ground: Ground | None) -> Iterator[Analysis]:
     """Ever fuller analyses, so that the work can be dropped after any. `ground` is that of the last."""
     log, verdicts = Log(), {}
-    with suppress(DcglError), log.catching():
+    try:
         program = build(source, log)
-        statements = [each.span for file in with_imports(source, read_source) for each in statements_in(file)]
+        statements = [each.span for file in with_imports(source, read_import) for each in statements_in(file)]
         questions = [span for span in statements if _QUESTION.match(span.text)]
         basis = [span for span in statements if not _QUESTION.match(span.text)]
         mistakes = [each for each in _errors(log) if not any(_holds(span, each.span) for span in questions)]
@@ -86,7 +85,10 @@ def analyse(source: Source, ground: Ground | None) -> Iterator[Analysis]:
                         ground.verdicts[asked] = resolve(query, ground.planner, found).judgement
                 verdicts |= {query.name: ground.verdicts[asked]} if asked in ground.verdicts else {}
         log.add(*(replace(each, span=_moved(each.span, ground.statements, basis)) for each in found))
-    yield Analysis(source, list(log), verdicts, ground)
+    except DcglError as failure:
+        yield Analysis(source, failure.diagnostics, {}, ground)
+    else:
+        yield Analysis(source, list(log), verdicts, ground)
 
 
 def _joined(

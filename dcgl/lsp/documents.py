@@ -16,7 +16,7 @@ from pygls.uris import to_fs_path
 from dcgl.diagnostics import DcglError, Diagnostic, Source, Span
 from dcgl.lsp.analysis import Analysis, analyse
 from dcgl.lsp.symbols import Symbols, statements_in, with_imports
-from dcgl.model.files import read_source
+from dcgl.model.files import read_import
 
 PATIENCE = 0.03
 """Seconds for which a reply that can do with the last analysis waits for the next."""
@@ -36,7 +36,7 @@ class Documents(LanguageServer):
 
     def read(self, path: Path) -> Source:
         uri = self._open().get(str(path))
-        return self.source(uri) if uri else read_source(path)
+        return self.source(uri) if uri else read_import(path)
 
     def symbols(self, uri: str) -> Symbols:
         return Symbols(with_imports(self.source(uri), self.read))

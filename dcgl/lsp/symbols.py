@@ -10,8 +10,9 @@ from pathlib import Path
 from dcgl.diagnostics import DcglError, Log, Source, Span
 from dcgl.families import FAMILIES
 from dcgl.model.build import declare
+from dcgl.model.bulk import check_bulk
 from dcgl.model.files import define, standard_library
-from dcgl.model.scope import names_in_range, parameters_of, path_beside
+from dcgl.model.scope import Declaration, names_in_range, parameters_of, path_beside
 from dcgl.syntax.parser import parse_file
 from dcgl.syntax.tree import Syntax
 
@@ -34,9 +35,9 @@ _Mentions = Iterator[tuple[Span, Symbol]]
 
 @lru_cache(maxsize=64)
 def statements_in(source: Source) -> list[Syntax]:
-    statements, log = [], Log()
-    with log.catching():
-        for statement in parse_file(source, log):
+    statements = []
+    with suppress(DcglError):
+        for statement in parse_file(source, Log()):
             statements.append(statement)
     return statements
 
@@ -57,8 +58,12 @@ class Symbols:
     def __init__(self, sources: list[Source]) -> None:
         self.sources = sources
         self.statements = [statement for source in sources for statement in statements_in(source)]
-        self.declared = declare(self.statements, Log())
-        self.definitions = define(self.statements, standard_library(), Log())
+        self.declared: dict[str, Declaration] = {}
+        self.definitions = standard_library()
+        with suppress(DcglError):
+            check_bulk(self.statements)
+            self.declared = declare(self.statements, Log())
+            self.definitions = define(self.statements, self.definitions, Log())
 
     @cached_property
     def mentions(self) -> list[tuple[Span, Symbol]]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Literal
 
-from dcgl.diagnostics import DcglError, Log, Span, error, nearest
+from dcgl.diagnostics import DcglError, Diagnostic, Halt, Log, Span, error, nearest
 from dcgl.families import FAMILIES, PLANNED
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import fold
@@ -15,6 +15,9 @@ from dcgl.syntax.tree import Syntax
 MAX_TERMS = 1_000_000
 MAX_EXPANDED = 30_000
 """Limits on one expression: its terms, and those of them that come out of definitions."""
+MAX_ALL_TERMS = 3_000_000
+MAX_ALL_EXPANDED = 300_000
+"""The same, on all the expressions of a model together."""
 SHORT_CHAIN = 8
 
 FUNCTIONS = ("exp", "log", "sqrt", "abs", "round", "floor", "sigmoid", "logit", "tanh", "sin", "cos")
@@ -41,6 +44,8 @@ class Expressions:
     size: int = 0
     expanded: int = 0
     depth: int = 0
+    all_terms: int = 0
+    all_expanded: int = 0
 
     def term(self, syntax: Syntax, scope: Scope, place: Place) -> t.Term:
         span, outermost = scope.at(syntax), self.depth == 0
@@ -49,11 +54,12 @@ class Expressions:
         self.depth += 1
         try:
             self.spend(1, span, expanded=scope.call is not None)
-            term = self.resolve(*scope.follow(syntax), place)
+            term = self.resolve(*scope.follow(syntax, lambda: self.spend(1, span, expanded=True)), place)
             if outermost and t.depth_of(term) > MAX_DEPTH:
                 raise _too_deep(span)
         except DcglError as failure:
-            if not outermost and any(each.code == "limit" for each in failure.diagnostics):
+            over = any(each.code == "limit" for each in failure.diagnostics)
+            if isinstance(failure, Halt) or (over and not outermost):
                 raise
             self.log.add(*failure.diagnostics)
             return t.Invalid(span=span)
@@ -73,6 +79,15 @@ class Expressions:
             raise error("limit", span, f"this expression has more than {MAX_TERMS:,} terms")
         if self.expanded > MAX_EXPANDED:
             raise error("limit", span, f"this expands to more than {MAX_EXPANDED:,} terms")
+        self.count(terms, span, expanded)
+
+    def count(self, terms: int, span: Span, expanded: bool = False) -> None:
+        """Add to the model's totals."""
+        self.all_terms += terms
+        self.all_expanded += terms * expanded
+        if self.all_terms > MAX_ALL_TERMS or self.all_expanded > MAX_ALL_EXPANDED:
+            limits = f"{MAX_ALL_TERMS:,} terms, of which {MAX_ALL_EXPANDED:,} from definitions and named queries"
+            raise Halt(*self.log, Diagnostic("limit", span, f"here the model passes its limit of {limits}"))
 
     def scalar(self, syntax: Syntax, scope: Scope, place: Place) -> t.Term:
         term = self.term(syntax, scope, place)

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
 from io import BytesIO, TextIOWrapper
+from os.path import exists, isfile, realpath
 from pathlib import Path
 from typing import BinaryIO
 
-from dcgl.diagnostics import DcglError, Log, Source, Span, error
+from dcgl.diagnostics import DcglError, Diagnostic, Halt, Log, Source, Span, error
+from dcgl.model.bulk import check_bulk
 from dcgl.model.expressions import BUILT_IN
 from dcgl.model.scope import Definition, parameters_of, path_beside
 from dcgl.syntax.parser import parse_file
@@ -16,6 +18,8 @@ from dcgl.syntax.statements import blank_comments, statement_end
 from dcgl.syntax.tree import Syntax
 
 MAX_MODEL_BYTES = 20_000_000
+"""Of a file, and of a model with all that it imports."""
+MAX_IMPORT_DEPTH = 50
 
 
 def read_source(path: Path, blame: Span | None = None, stream: BinaryIO | None = None) -> Source:
@@ -33,15 +37,24 @@ def read_source(path: Path, blame: Span | None = None, stream: BinaryIO | None =
         raise error("file", span, f"cannot read {path}: {getattr(failure, 'strerror', failure)}") from None
 
 
+def read_import(path: Path, blame: Span | None = None) -> Source:
+    """A pipe or a device could keep the reader waiting."""
+    if exists(path) and not isfile(path):
+        raise error("file", blame or Span(Source(str(path), "")), f"cannot import {path}: it is not a file")
+    return read_source(path, blame)
+
+
 def statements_of(source: Source, log: Log) -> list[Syntax]:
     """The file's statements, each import replaced by those of its file. A file is read once.
 
     An import that fails ends the reading, since every name from it would be a further error.
     """
-    seen: set[Path] = set()
+    lengths = {realpath(source.name): len(source.text)}
     failures = Log()
 
-    def read(source: Source, importers: tuple[Path, ...]) -> list[Syntax]:
+    def read(source: Source, importers: tuple[str, ...]) -> list[Syntax]:
+        if sum(lengths.values()) > MAX_MODEL_BYTES:
+            raise Halt(Diagnostic("limit", Span(source), f"the model is larger than {MAX_MODEL_BYTES // 10**6} MB"))
         statements = []
         for statement in parse_file(source, log):
             if statement.kind != "import":
@@ -49,18 +62,23 @@ def statements_of(source: Source, log: Log) -> list[Syntax]:
                 continue
             with failures.catching():
                 path = path_beside(statement.children[0])
-                imported = read_source(path, statement.span)
-                if path.resolve() in importers:
-                    raise error("cycle", statement.span, f"{path.name} imports itself, through this line")
-                if path.resolve() not in seen:
-                    seen.add(path.resolve())
-                    statements += read(imported, (*importers, path.resolve()))
+                real = realpath(path) if isfile(path) else ""
+                if real in importers:
+                    cycle = " -> ".join(Path(each).name for each in (*importers[importers.index(real) :], real))
+                    raise error("cycle", statement.span, f"{path.name} imports itself, through this line: {cycle}")
+                if len(importers) > MAX_IMPORT_DEPTH:
+                    raise error("limit", statement.span, f"imports are nested more than {MAX_IMPORT_DEPTH} deep")
+                if real not in lengths:
+                    imported = read_import(path, statement.span)
+                    lengths[real] = len(imported.text)
+                    statements += read(imported, (*importers, real))
         return statements
 
-    statements = read(source, (Path(source.name).resolve(),))
+    statements = read(source, tuple(lengths))
     log.add(*failures)
     if failures.failed:
         raise DcglError(*log)
+    check_bulk(statements)
     return statements
 
 

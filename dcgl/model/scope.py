@@ -1,7 +1,7 @@
 """What names mean: the model's one namespace, its definitions, and the bindings inside a definition."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os.path import expanduser
@@ -15,6 +15,7 @@ from dcgl.syntax.parser import MAX_DEPTH, parse
 from dcgl.syntax.tree import Syntax
 
 MAX_NAMES = 100_000
+MAX_STEPS = 2_000
 
 Kind = Literal["node", "group", "parameter", "query", "broken"]
 
@@ -83,18 +84,20 @@ class Scope:
     def binding(self, name: str, value: t.Swept) -> "Scope":
         return replace(self, bound=self.bound | {name: value}, outer=self.top)
 
-    def follow(self, syntax: Syntax) -> tuple[Syntax, "Scope"]:
+    def follow(self, syntax: Syntax, on_call: Callable[[], None] = lambda: None) -> tuple[Syntax, "Scope"]:
         """What the syntax stands for, once brackets, arguments and calls of definitions are seen through."""
-        scope = self
-        while True:
+        scope, start = self, self.at(syntax)
+        for _ in range(MAX_STEPS):
             if syntax.kind == "paren":
                 syntax = syntax.children[0]
             elif syntax.kind == "name" and isinstance(argument := scope.bound.get(syntax.text), Argument):
                 syntax, scope = argument.syntax, argument.scope
             elif definition := scope._called(syntax):
+                on_call()
                 syntax, scope = definition.body, scope._enter(definition, syntax.children[1:], scope.at(syntax))
             else:
                 return syntax, scope
+        raise error("limit", start, f"definitions pass this on more than {MAX_STEPS:,} times")
 
     def _called(self, syntax: Syntax) -> Definition | None:
         """A bare name calls only a definition that needs no arguments, so a column may be called `shift`."""
@@ -203,13 +206,19 @@ class Scope:
 
 def names_in_range(syntax: Syntax) -> list[Syntax]:
     """`x1..x3` as x1, x2, x3. Leading zeros are kept."""
+    stem, numbers, digits = numbers_in_range(syntax)
+    return [Syntax("name", (), syntax.span, f"{stem}{number:0{digits}}") for number in numbers]
+
+
+def numbers_in_range(syntax: Syntax) -> tuple[str, range, int]:
+    """The stem, the numbers, and how many digits they have at least."""
     first, last = (re.fullmatch(r"(.*?)([0-9]{1,9})", end.text) for end in syntax.children)
     if not first or not last or first[1] != last[1] or int(first[2]) > int(last[2]):
         raise error("range", syntax.span, "a range of names needs one stem and rising numbers, as in x1..x25")
     numbers = range(int(first[2]), int(last[2]) + 1)
     if len(numbers) > MAX_NAMES:
         raise error("limit", syntax.span, f"a range may hold at most {MAX_NAMES:,} names")
-    return [Syntax("name", (), syntax.span, f"{first[1]}{number:0{len(first[2])}}") for number in numbers]
+    return first[1], numbers, len(first[2])
 
 
 def path_beside(string: Syntax) -> Path:

@@ -30,6 +30,8 @@ _HABITS = {
     r"^(?!.*\bfor\b).*\bin\s+-?\w+\.\.": "a range after `in` goes in brackets: x in [1..3]",
     r"^node[^=~<]*,[^=~<]*=": "a formula gives one node its value; declare each on its own",
 }
+_NEAR = 500
+"""How far from a mistake a habit is looked for."""
 _NOUNS = {"NAME": "a name", "NUMBER": "a number", "STRING": "text in quotes", "COMPARISON": "", "QUOTED": ""}
 _OPERATORS = {"`+`", "`-`", "`*`", "`/`", "`^`", "`[`", "`and`", "`or`", "`in`", "`.`", "`..`", "`(`"}
 _BRACKETS = re.compile(r"""`[^`\n]*`|"[^"\n]*"|'[^'\n]*'|([(\[])|([)\]])""")
@@ -45,6 +47,7 @@ def describe(mistake: UnexpectedInput, span: Span, text: str, grammar: Lark) -> 
     found = _FOUND.match(text, position)
     word = found[0] if found else ""
     unquoted = _BRACKETS.sub(lambda match: match[0] if match.lastindex else " " * len(match[0]), text)
+    near = unquoted[max(0, position - _NEAR) : position + _NEAR]
 
     if habit := re.search(r"\b([EP])\s*\[", unquoted[: position + 1]):
         hint = f"a measure takes round brackets: write {habit[1]}(...)"
@@ -57,11 +60,11 @@ def describe(mistake: UnexpectedInput, span: Span, text: str, grammar: Lark) -> 
     expected = _expected(mistake, grammar)
     where = at(position, position + len(word))
     if "`confounder`" in expected:
-        hint = _habit(unquoted) or nearest(word, KEYWORDS) or f"statements start with {listed(KEYWORDS)}"
+        hint = _habit(near) or nearest(word, KEYWORDS) or f"statements start with {listed(KEYWORDS)}"
         return error("syntax", where, f"a statement cannot start with `{word}`", hint)
     message = f"expected {' or '.join(expected) or 'nothing more'}, found {f'`{word}`' if word else 'the end'}"
     keywords = [each.strip("`") for each in expected if each.strip("`").isalpha()]
-    return error("syntax", where, message, _habit(unquoted) or nearest(word, keywords) or _spelling(text, position))
+    return error("syntax", where, message, _habit(near) or nearest(word, keywords) or _spelling(text, position))
 
 
 def stray_symbol(word: Span) -> DcglError:
@@ -78,7 +81,7 @@ def _habit(text: str) -> str | None:
 
 
 def _spelling(text: str, position: int) -> str | None:
-    in_names = re.fullmatch(r"(node|latent|group)\b([^=~]*|.*<-[^=]*)", text[:position])
+    in_names = re.fullmatch(r"(node|latent|group)\b([^=~]*|(?>.*<-)[^=]*)", text[:position])
     if in_names and re.match(r"[\w.(%$/-]", text[position:]):
         return "separate names with commas; a name with spaces or symbols goes in `backticks`"
     if re.match(r"data\s*$", text[:position]):

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from lark import Token, Tree, UnexpectedInput
 
-from dcgl.diagnostics import DcglError, Log, Source, Span, error
+from dcgl.diagnostics import DcglError, Halt, Log, Source, Span, error
 from dcgl.syntax.grammar import grammar
 from dcgl.syntax.mistakes import describe, stray_symbol
 from dcgl.syntax.statements import blank_comments, statement_end, swallowed_statement
@@ -27,7 +27,7 @@ def parse_file(source: Source, log: Log) -> Iterator[Syntax]:
     end, margin, mistakes = 0, None, 0
     while first := _VISIBLE.search(text, end):
         if mistakes == MAX_SYNTAX_ERRORS:
-            raise DcglError(*log)
+            raise Halt(*log)
         start = first.start()
         margin = Span(source, start).column - 1 if margin is None else margin
         end = statement_end(text, start, margin)
