@@ -77,6 +77,8 @@ class Diagnostic:
             f"{span.line} | {line}",
             f"{gutter} | {' ' * width(line[:start])}{carets}",
         ]
+        if not span.source.text:  # a table, or a file that could not be read: there is no line to show
+            del lines[1:]
         notes = [f"{gutter} = {label}: {note}" for label, note in [("data", self.cell), ("hint", self.hint)] if note]
         return "\n".join(lines + notes)
 
