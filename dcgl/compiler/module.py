@@ -152,7 +152,7 @@ class DeepCausalGraph(nn.Module):
     def _completed(self, ties: Ties) -> Records:
         assert self.study.table is not None
         records = records_of(self.study.table, self.options.folds, self.options.seed)
-        return completed(ties, self.study, records, self.options, self.progress)
+        return completed(ties, self.study, records, self.progress)
 
     def _options_of(self, key: FactorKey) -> Options:
         return self.options.updated(self.study.graph.nodes[key.target].settings)

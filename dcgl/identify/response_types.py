@@ -41,7 +41,7 @@ def program_for(unfolded: Unfolded, study: Study) -> "Program | None":
     nodes = graph.ordered(name for name in involved if not graph.nodes[name].formula)
     draws = [each for each in instances if each.fresh is not None]
     if (
-        any(graph.nodes[name].is_written or graph.nodes[name].latent or name in study.gaps for name in nodes)
+        any(graph.nodes[name].is_written or graph.nodes[name].latent for name in nodes)
         or not involved.isdisjoint(graph.parametric)
         or not all(each.written and _domain(each, study).levels for each in draws)
         or not 0 < cells(study, nodes) <= MAX_CELLS

@@ -14,7 +14,6 @@ from dcgl.compiler.gaps.ties import Ties
 from dcgl.compiler.records import Records, generator
 from dcgl.compiler.training import Progress
 from dcgl.data.study import Study
-from dcgl.model.options import Options
 
 ROUNDS = 4
 """The rounds of drawing and fitting between two leaps."""
@@ -30,17 +29,17 @@ MOST_LOST = (0.85, 0.98)
 Noise can put the estimate over 1."""
 
 
-def completed(ties: Ties, study: Study, records: Records, options: Options, progress: Progress) -> Records:
+def completed(ties: Ties, study: Study, records: Records, progress: Progress) -> Records:
     """The records without the gaps of `ties.filled`."""
     if not ties.filled:
         return records
     with torch.no_grad():
-        return _Completion(ties, study, records, options).run(progress)
+        return _Completion(ties, study, records).run(progress)
 
 
 class _Completion:
-    def __init__(self, ties: Ties, study: Study, records: Records, options: Options) -> None:
-        self.ties, self.graph, self.records, self.options = ties, study.graph, records, options
+    def __init__(self, ties: Ties, study: Study, records: Records) -> None:
+        self.ties, self.graph, self.records = ties, study.graph, records
         self.rng = generator(records.seed, "gaps")
         self.encodings = {
             name: Encoding.of(study.domains[name], records.values[name], records.weight, ranked=True)
@@ -121,15 +120,10 @@ class _Completion:
 
     def _grown(self, name: str, fit: Conditional, shapes: bool) -> Conditional:
         """The same fit, if the rows call for nothing more."""
-        atoms, node, sample = (
-            self._atoms(name),
-            self.graph.nodes[name],
-            self._few(name, self.copies.sample(name).weight),
-        )
+        atoms, sample = self._atoms(name), self._few(name, self.copies.sample(name).weight)
         curved = {atom for atom in atoms if (each := self.encodings.get(atom[0])) and _is_curved(each)}
-        straight = self.options.updated(node.settings).conditioner == "linear" and not (node.written or shapes)
         outputs = range(fit.law.main, fit.law.sloped) if shapes else range(fit.law.main)
-        fit = fit.grown(sample, atoms, None if straight else curved, outputs)
+        fit = fit.grown(sample, atoms, curved, outputs)
         return fit.mixed(sample) if shapes else fit
 
     def _settle(self, most: int) -> bool:

@@ -1,0 +1,167 @@
+"""Missing cells are integrated out: the effect is right where dropping the rows is not, and the interval is honest."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.optimize import minimize
+from scipy.special import expit, logsumexp
+from test_learned_models import assert_near
+
+import dcgl
+from dcgl.diagnostics import DcglError
+
+LINEAR = "set conditioner = linear\n"
+CONFOUNDED = "node x\nnode t <- x\nnode y <- t, x\n"
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def coins(rng, chances):
+    return 1.0 * (rng.random(len(chances)) < chances)
+
+
+def confounded(rng, size):
+    x = rng.normal(size=size)
+    t = coins(rng, expit(x))
+    return pd.DataFrame({"x": x, "t": t, "y": 2 * t + x + rng.normal(size=size)})
+
+
+def hidden(rng, frame, names, by="y", most=0.9):
+    """Cells go missing where another column is high."""
+    chances = most * expit(4 * (frame[by] - frame[by].mean()) / frame[by].std() - 1)
+    return frame.assign(**{name: frame[name].mask(rng.random(len(frame)) < chances) for name in names})
+
+
+def ask(model, frame, query):
+    return dcgl.parse(model).fit(frame).query(query)
+
+
+def likeliest_effect(frame):
+    """By the exact likelihood of `confounded`, with x integrated by quadrature. Also its standard error."""
+    (x, t, y), gap = frame.to_numpy().T, frame["x"].isna().to_numpy()
+    nodes, weights = np.polynomial.hermite_e.hermegauss(24)
+
+    def children(p, x, t, y):
+        logit = p[2] + p[3] * x
+        return t * logit - np.logaddexp(0, logit) - ((y - p[4] - p[5] * t - p[6] * x) / np.exp(p[7])) ** 2 / 2 - p[7]
+
+    def cost(p):
+        seen = children(p, x[~gap], t[~gap], y[~gap]) - ((x[~gap] - p[0]) / np.exp(p[1])) ** 2 / 2 - p[1]
+        unseen = children(p, p[0] + np.exp(p[1]) * nodes, t[gap, None], y[gap, None]) + np.log(weights)
+        return -seen.sum() - logsumexp(unseen, 1).sum()
+
+    best, steps = minimize(cost, [0, 0, 0, 1, 0, 2, 1, 0]).x, 1e-3 * np.eye(8)
+    curvature = [[cost(best + a + b) - cost(best + a) - cost(best + b) + cost(best) for a in steps] for b in steps]
+    return best[5], 1e-3 * np.linalg.inv(curvature)[5, 5] ** 0.5
+
+
+def test_a_confounder_that_is_missing_by_the_outcome(rng):
+    frame = hidden(rng, confounded(rng, 3000), "x")
+    answer, dropped = (ask(LINEAR + CONFOUNDED, each, "ate(t, y)") for each in (frame, frame.dropna()))
+    effect, error = likeliest_effect(frame)
+    assert_near(answer, 2, widest=0.3)
+    assert answer.value == pytest.approx(effect, abs=error)
+    assert (answer.interval[1] - answer.interval[0]) / 3.92 == pytest.approx(error, rel=0.2)
+    assert dropped.interval[1] < 2
+    assert answer.verdict == "assumed"
+    assert f"missing at random: x ({frame['x'].isna().sum():,} cells)" in answer.assumptions
+
+
+def test_a_table_of_counts_has_the_likeliest_answer_and_its_error():
+    """With t missing by y alone, P(t | y) comes from the whole rows and P(y) from all."""
+    frame = pd.DataFrame(
+        [(0, 0, 4000), (1, 0, 2000), (None, 0, 1000), (0, 1, 100), (1, 1, 300), (None, 1, 3600)], columns=[*"tyn"]
+    )
+
+    def effect(counts):
+        joint = [counts[at : at + 2] * counts[at : at + 3].sum() / counts[at : at + 2].sum() for at in (0, 3)]
+        return np.diff(joint[1] / (joint[0] + joint[1]))[0]
+
+    counts = frame["n"].to_numpy(float)
+    error = np.std([*map(effect, np.random.default_rng(0).gamma(counts, size=(4000, 6)))])
+    answer = ask('data "t.csv" weight n\nnode t\nnode y <- t', frame, "ate(t, y)")
+    assert answer.value == pytest.approx(effect(counts), abs=0.002)
+    assert (answer.interval[1] - answer.interval[0]) / 3.92 == pytest.approx(error, rel=0.1)
+
+
+def test_several_columns_of_mixed_types_and_a_formula(rng):
+    size = 1500
+    group, age = rng.integers(3, size=size), rng.normal(size=size)
+    visits, income = rng.poisson(np.exp(0.3 * age + 0.5)), np.exp(0.4 * age + 0.3 * rng.normal(size=size))
+    t = coins(rng, expit(age + 0.5 * group - 0.5))
+    m = t + 0.3 * visits + rng.normal(size=size)
+    y = t + m + 2 * np.log(income) + (group == 1) + rng.normal(size=size)
+    columns = {"group": np.array([*"abc"])[group], "age": age, "visits": visits, "income": income, "t": t, "m": m}
+    frame = hidden(rng, pd.DataFrame(columns | {"y": y}), columns, most=0.5)
+    model = "node group, age, visits, income\nnode scale = log(income)\nnode t <- age, group\nnode m <- t, visits\n"
+    fitted = dcgl.parse(LINEAR + model + "node y <- t, m, scale, group").fit(frame)
+    assert_near(fitted.query("ate(t, y)"), 2, widest=0.5)
+    assert_near(fitted.query("nie(t, m, y)"), 1, widest=0.4)
+    assert_near(fitted.query("E(age)"), 0, widest=0.15)
+    assert fitted.query("E(scale)").assumptions == (
+        f"missing at random: income ({frame['income'].isna().sum()} cells)",
+    )
+
+
+def test_a_bend_is_kept_in_the_cells_that_are_filled_in(rng):
+    x = rng.normal(size=1000)
+    frame = hidden(rng, pd.DataFrame({"x": x, "y": x**2 + 0.3 * rng.normal(size=1000)}), "x", most=0.7)
+    assert frame["x"].var() < 0.8
+    assert_near(ask(LINEAR + "node x\nnode y <- x", frame, "var(x)"), 1, widest=0.3)
+
+
+def test_a_parameter(rng):
+    price = rng.uniform(1, 3, 1000)
+    frame = pd.DataFrame({"price": price, "sales": 10 - 2 * price + rng.normal(size=1000)})
+    frame = hidden(rng, frame, ["price"], by="sales")
+    model = "param a, b\nnode price\nnode sales ~ Normal(a + b * price, 1)"
+    assert_near(ask(model, frame, "b"), -2, widest=0.35)
+    assert ask(model, frame.dropna(), "b").interval[0] > -2
+
+
+def test_an_instrument_whose_treatment_is_missing_by_the_outcome(rng):
+    z, u, *noise = rng.normal(size=(4, 2000))
+    t = z + u + noise[0]
+    frame = hidden(rng, pd.DataFrame({"z": z, "t": t, "y": t + 2 * u + noise[1]}), "zt", most=0.7)
+    model = LINEAR + "node z\nnode t <- z\nnode y <- t\nconfounder t <-> y"
+    assert_near(ask(model, frame, "shift(t, y) assuming linear(t -> y)"), 1, widest=0.4)
+
+
+def test_bounds_are_those_of_the_whole_table():
+    """A third of the outcomes of the treated are missing. The bounds are -P(t != y) and P(t = y)."""
+    rows = [(0, 0, 300), (0, 1, 100), (1, 0, 100), (1, 1, 300), (1, None, 200)]
+    model = 'data "t.csv" weight n\nnode t\nnode y <- t\nconfounder t <-> y'
+    answer = ask(model, pd.DataFrame(rows, columns=[*"tyn"]), "ate(t, y)")
+    assert (answer.verdict, answer.assumptions) == ("bounded", ("missing at random: y (200 cells)",))
+    assert answer.results[0].bounds == pytest.approx((-0.25, 0.75), abs=0.002)
+
+
+def test_a_row_gives_what_it_has(rng, tmp_path):
+    """Given t = 1 and y alone, x is that of the rows like it."""
+    frame, many = hidden(rng, confounded(rng, 1500), "x"), confounded(rng, 400_000)
+    pd.DataFrame({"x": [None, 0.5], "t": [1, 1], "y": [4, 4]}).to_csv(path := tmp_path / "new.csv", index=False)
+    absent, present = ask(LINEAR + CONFOUNDED, frame, f"E(x | r) for r in rows('{path}')").results
+    assert_near(absent, many["x"][(many["t"] == 1) & (abs(many["y"] - 4) < 0.1)].mean(), widest=0.3)
+    assert present.value == 0.5
+
+
+def test_a_query_that_reads_no_gap_stays_identified(rng):
+    frame = hidden(rng, confounded(rng, 200), "t")
+    model = dcgl.parse(CONFOUNDED + "query mean = E(x)\nquery set = E(y | do(t = 1))")
+    assert [answer.verdict for answer in model.check(frame).values()] == ["identified", "assumed"]
+
+
+def test_an_outcome_alone_or_no_gap_needs_no_copies(rng):
+    frame = confounded(rng, 100)
+    for each in (frame, hidden(rng, frame, "y", by="x")):
+        assert len(dcgl.parse(LINEAR + CONFOUNDED).fit(each).module.records) == 100
+
+
+def test_a_node_that_is_never_seen_with_its_parent_is_an_error(rng):
+    frame = confounded(rng, 100)
+    frame.loc[:49, "x"] = frame.loc[50:, "y"] = np.nan
+    with pytest.raises(DcglError, match="y, together with its parent x, has values in 0 rows"):
+        dcgl.parse(CONFOUNDED).fit(frame)
