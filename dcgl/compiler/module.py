@@ -36,6 +36,8 @@ class Learned:
     held_out_params: dict[str, Tensor] = field(default_factory=dict)
     slopes: dict[Slope, SlopeEstimate] = field(default_factory=dict)
     districts: list[DistrictFit] = field(default_factory=list)
+    periods: dict[str, dict[FactorKey, Factor]] = field(default_factory=dict)
+    """The factors of each period that a change has been attributed over."""
 
 
 class DeepCausalGraph(nn.Module):
