@@ -189,6 +189,11 @@ def test_statas_lettered_missing_codes_are_missing():
     np.testing.assert_array_equal(read("t.dta", "node x")[0]["x"], [11, np.nan, np.nan, 14, 15, 16, 17])
 
 
+def test_binned_columns_of_pandas_are_levels():
+    frame = pd.DataFrame({"band": pd.cut([1, 2, 7, 8, 3], [0, 5, 10])})
+    assert read(frame, "node band")[0] == {"band": ["(0, 5]", "(0, 5]", "(5, 10]", "(5, 10]", "(0, 5]"]}
+
+
 def test_long_identifiers_stay_apart_as_clusters():
     frame = pa.table({"id": [2**60 + n for n in range(6)], "dose": COLUMNS["dose"]})
     assert read(frame, "node dose", "cluster id")[0] == {"dose": COLUMNS["dose"]}

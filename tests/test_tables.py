@@ -84,6 +84,7 @@ SAVED = {
     .replace(";0.5", ";0,5"),
     "a cell of two lines": CLEAN.replace(",3\n", ',"a, b, c\nd, e, f"\n'),
     "a space before a quote": CLEAN.replace(",0.25", ', "0.25"'),
+    "a header of two lines": CLEAN.replace(",dose,", ',"dose\n",'),
     "exponent": CLEAN.replace("45000", "4.5E+04"),
     "title": "Survey of doses, by city\n\n" + CLEAN,
     "empty rows": CLEAN.replace("\nKöln", "\n\n,,,,\nKöln"),

@@ -1,6 +1,7 @@
 """A text file whose cells are set apart by commas, semicolons, tabs or pipes."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -23,12 +24,11 @@ def read_text(path: Path, wanted: Wanted, encoding: str | None, span: Span) -> S
             lines = _lines(file, path, span)
             head = list(islice(lines, HEADER_WITHIN))
             above, delimiter = _find_header(head, wanted)
-            if path.stat().st_size >= BULK_FROM:
+            header = _first_row(head[above:], delimiter)
+            if path.stat().st_size >= BULK_FROM and not re.search("[\r\n]", "".join(header)):
                 from dcgl.data.bulk import read_regular
 
-                if sheet := read_regular(
-                    path, encoding, above, _cells(head[above], delimiter), delimiter, wanted, span
-                ):
+                if sheet := read_regular(path, encoding, above, header, delimiter, wanted, span):
                     return sheet
             rows = _numbered(chain(head[above:], lines), delimiter, above, path, span)
             return from_rows(str(path), rows, wanted, span, delimiter)
@@ -47,9 +47,9 @@ def _lines(file: TextIO, path: Path, span: Span) -> Iterator[str]:
         yield line.removeprefix("\ufeff") if number == 1 else line
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def _first_row(lines: list[str], delimiter: str) -> list[str]:
     try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:
         return []
 
@@ -58,7 +58,7 @@ def _find_header(lines: list[str], wanted: Wanted) -> tuple[int, str]:
     """The first line that is most like a header, under the delimiter that gives the most lines its width."""
     fits = {}
     for delimiter in DELIMITERS:
-        rows = [_cells(line, delimiter) for line in lines]
+        rows = [_first_row(lines[start:], delimiter) for start in range(len(lines))]
         widths = Counter(len(row) for row in rows if any(filled(row)))
         width = max(widths, key=lambda each: (widths[each], each), default=0)
         for above, row in enumerate(rows):
@@ -67,7 +67,7 @@ def _find_header(lines: list[str], wanted: Wanted) -> tuple[int, str]:
             # Without names to go by, a line of words beats any split of the numbers below it.
             fits[above, delimiter] = (fit, width > 1 and widths[width], -above) if wanted is None else (fit, alike, 0)
     above, delimiter = max(fits, key=fits.__getitem__, default=(0, ","))
-    return above, delimiter if lines and delimiter in lines[above] else ","
+    return above, delimiter if len(_first_row(lines[above:], delimiter)) > 1 else ","
 
 
 def _numbered(

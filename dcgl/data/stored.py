@@ -71,6 +71,8 @@ def spelt(value: object) -> str | None:
     match value:
         case str() | None:
             return value
+        case bytes():
+            return value.decode(errors="backslashreplace")
         case _ if value != value:
             return None
         case float() if value.is_integer() and abs(value) < 1e16:

@@ -96,7 +96,8 @@ def _of_series(series: Any) -> Stored:
         array = series.to_arrow()
     except (pa.ArrowException, OverflowError, TypeError):
         array = None
-    if array is None or isinstance(array.type, pa.BaseExtensionType):  # such as numbers among text, or periods
+    if array is None or isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType):
+        # Such as numbers among text, periods, or the intervals of `pandas.cut`.
         cells = zip(series.to_list(), series.is_null().to_list(), strict=True)
         return Listed([None if null else value for value, null in cells])
     return _stored(array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array]))
