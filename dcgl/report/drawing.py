@@ -102,8 +102,10 @@ def _style(
         nodes[name] |= {"peripheries": 2} if node.formula else {}
     for name, names in bundles.items():
         nodes[name] |= {"label": fill(", ".join(names), max(26, int(6 * len(names) ** 0.5)), break_long_words=False)}
-    for edge in diagram.edges:
-        edges[edge] |= {"constraint": "false", "minlen": 2} if edge[1] == "<->" else {}
+    joined = set(map(frozenset, diagram.arrows))
+    for a, b in diagram.bidirected:
+        bow = {"tailport": "n", "headport": "n"} if {a, b} in joined else {}
+        edges[a, "<->", b] |= {"constraint": "false", "minlen": 2, **bow}
     for answer in answers:
         culprit = _with_hidden_causes(diagram, set(answer.culprit))
         for name in culprit:

@@ -103,13 +103,12 @@ def _stacked(
     histogram: Histogram | None,
     titles: list[str],
 ) -> None:
-    """One above another, on one scale, with the data at the bottom."""
+    """One above another, with the data at the bottom. All are as tall, so that a spike flattens no other."""
     ridges = [(edges, *each) for each in zip(densities, shades, titles, strict=True)]
     if histogram:
         ridges.insert(0, (edges_of(histogram), np.array(histogram.heights), GREY, "all the data"))
-    tallest = max(density.max() for _, density, _, _ in ridges)
     for floor, (own, density, colour, _) in enumerate(ridges):
-        _steps(axes, own, floor + 1.25 * density / tallest, colour, floor)
+        _steps(axes, own, floor + 0.9 * density / (density.max() or 1), colour, floor)
     axes.set_yticks(range(len(ridges)), [text(title, 24) for *_, title in ridges])
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
