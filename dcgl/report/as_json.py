@@ -12,7 +12,8 @@ from dcgl.report.summary import Report
 FORMAT = 1
 
 
-def dumps(report: Report, plans: list[list[str]] | None = None) -> str:
+def dumps(report: Report, plans: list[list[str]] | None = None, more: dict[str, Any] | None = None) -> str:
+    """`more` has the keys that a command adds."""
     queries = [_answer(answer) for answer in report.answers]
     for query, plan in zip(queries, plans or (), strict=False):
         query["plan"] = plan
@@ -24,7 +25,7 @@ def dumps(report: Report, plans: list[list[str]] | None = None) -> str:
         "queries": queries,
         "diagnostics": [_diagnostic(each) for each in report.diagnostics],
     }
-    return json.dumps(_finite(document), allow_nan=False)
+    return json.dumps(_finite(document | (more or {})), allow_nan=False)
 
 
 def _answer(answer: Answer) -> dict[str, Any]:
