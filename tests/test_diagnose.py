@@ -1,0 +1,109 @@
+"""A diagnosis finds the faults that are planted, and no others."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+
+import dcgl
+from dcgl.data.study import join
+from dcgl.diagnose.effects import Effect
+from dcgl.diagnose.independences import Independences
+from dcgl.diagnose.sensitivity import sensitivity
+from dcgl.diagnostics import Log, Source
+from dcgl.identify.projection import project
+from dcgl.model import terms as t
+from dcgl.model.build import build
+
+LINEAR = "set conditioner = linear\nset level = 0.999\n"
+
+
+def study_of(model, **columns):
+    return project(join(build(Source("model", model), Log(), []).graph, pd.DataFrame(columns), Log()))
+
+
+def checked(model, **columns):
+    return Independences(study_of(model, **columns), 0.001, lambda what, share: None).run()
+
+
+def noise(count, size=800):
+    return np.random.default_rng(0).normal(size=(count, size))
+
+
+def test_a_removed_arrow_is_suggested_once_and_the_right_way_round():
+    e = noise(5)
+    a, b = e[0], e[0] + e[1]
+    c, d = np.tanh(b) + e[2], a + e[3]
+    columns = {"a": a, "b": b, "c": c, "d": d, "y": d + 0.4 * c**2 + e[4]}
+    model = "node a\nnode b <- a\nnode c <- b\nnode d <- a\nnode y <- d"
+    tests, suggestions = checked(model + ", c", **columns)
+    assert (len(tests), suggestions, any(each.rejected for each in tests)) == (5, [], False)
+    assert [str(each) for each in checked(model, **columns)[1]] == ["c -> y"]
+
+
+def test_only_what_the_graph_implies_is_tested():
+    u, z, e, f, g = noise(5)
+    columns = {"z": z, "w": z + g, "t": z + u + e, "y": z + 2 * u + e + f, "m": z + e}
+
+    def claims(model):
+        return {(each.a, each.b, each.given) for each in checked(model, **columns)[0]}
+
+    assert claims("node z, w\nnode t <- z") == {("w", "t", ("z",))}
+    assert claims("node z\nnode t <- z\nnode y <- t\nconfounder t <-> y") == set()
+    assert claims("node z\nlatent u\nnode t <- z, u\nnode y <- u") == {("z", "y", ())}
+    assert claims("node z, w\nnode s = z + w\nnode t <- s") == {("z", "t", ("s",)), ("w", "t", ("s",))}
+    assert claims("data 'x' where y > 0\nnode z\nnode t <- z\nnode m <- z\nnode y <- t, m") == set()
+
+
+def test_rows_in_which_a_node_was_set_do_not_count_against_its_parents():
+    z, e, f = noise(3)
+    x, is_set = z + e, np.arange(800) % 2 == 0
+    columns = {"z": z, "x": x, "y": np.where(is_set, z, x) + f, "regime": np.where(is_set, "y", "")}
+    model = "node z\nnode x <- z\nnode y <- x"
+    assert checked(model, **columns)[0][0].rejected
+    assert not checked("data 'x' regime regime\n" + model, **columns)[0][0].rejected
+
+
+def test_a_hidden_twin_of_a_covariate_is_bounded_by_it():
+    """t = x + u + e and y = t + x + u + f. Leaving u out adds 1/2, and u is just as strong as x.
+
+    The four are made exactly uncorrelated, which leaves next to no sampling error.
+    """
+    x, u, e, f = np.linalg.qr(noise(4, 5000).T)[0].T * np.sqrt(5000)
+    study = study_of("node x\nnode t <- x\nnode y <- t, x", x=x, t=x + u + e, y=2 * x + 2 * u + e + f)
+    found = sensitivity(Effect("t", (), t.Var("y", span=study.graph.nodes["y"].span), ("x",)), study, 0.95)
+    (benchmark,) = found.benchmarks
+    assert (found.effect, benchmark.adjusted) == pytest.approx((1.5, 1), abs=0.03)
+    assert benchmark.cause_share == pytest.approx(1 / 3, abs=0.02)
+    # The residual variances are 2 and 3/2, and a share r of both gives a bias of r √(3/4) / √(1 − r).
+    assert found.robustness * np.sqrt(0.75 / (1 - found.robustness)) == pytest.approx(1.5, rel=0.03)
+
+
+def test_a_line_through_a_curve_fails_calibration_and_its_placebo():
+    x, e, u = noise(3, 1500)
+    treated = np.random.default_rng(1).random(1500) < expit(2 * x)
+    table = pd.DataFrame({"x": x, "t": treated * 1, "y": x**3 + e, "fine": x + u})
+    found = dcgl.parse(LINEAR + "node x\nnode t <- x\nnode y ~ Normal <- t, x\nnode fine <- x\nquery q = ate(t, y)")
+    found = found.fit(table).diagnose()
+    assert [each.node for each in found.calibration if each.rejected] == ["y"]
+    fine = next(each for each in found.calibration if each.node == "fine")
+    assert (fine.coverage_50, fine.coverage_90) == pytest.approx((0.5, 0.9), abs=0.07)
+    assert [(each.kind, each.failed) for each in found.placebos] == [("treatment", True), ("outcome", False)]
+    assert found.overlap[0].unsupported == pytest.approx((expit(2 * x) < 0.01).mean(), abs=0.012)
+    assert {each.code for each in found.diagnostics} == {"poor-fit", "placebo"}
+
+
+def test_the_command_names_exact_columns_and_the_missing_arrow(cli):
+    a, b, e, f = noise(4, 300).round(4)
+    table = {"a": a, "b": b, "total": a + b, "twice": 2 * a, "m": a + e, "y": 2 * a + e + f}
+    pd.DataFrame(table).to_csv("table.csv", index=False)
+    with open("model.dcg", "w") as file:
+        file.write(LINEAR + "node a, b, twice\nnode total <- a, b\nnode m <- a\nnode y <- m")
+    result = cli("diagnose", "model.dcg", "--data", "table.csv", "--json")
+    assert result.exit_code == 0
+    assert result.json["relations"] == [{"node": "total", "formula": "a + b"}, {"node": "twice", "formula": "2 * a"}]
+    rejected = [(each["a"], each["b"], each["given"]) for each in result.json["independences"] if each["rejected"]]
+    assert rejected == [("a", "y", ["m"]), ("twice", "y", ["m"])]
+    assert "write: node y <- m, a" in [each.get("hint", "").split(";")[0] for each in result.json["diagnostics"]]
+    assert "a -> y" in cli("diagnose", "model.dcg", "--data", "table.csv").stdout
+    assert cli("diagnose", "model.dcg", "--json").json["diagnostics"][0]["code"] == "no-data"
