@@ -235,7 +235,8 @@ class Questions(Expressions):
                 return t.GridOf(scope.node(node), self.whole(size, scope, 2, MAX_TERMS // 2), span=span)
             case "linspace", [first, last, size]:
                 ends = self.number(first, scope), self.number(last, scope)
-                values = np.linspace(*ends, self.whole(size, scope, 2, MAX_TERMS // 2))
+                self.count(length := self.whole(size, scope, 2, MAX_TERMS // 2), span)
+                values = np.linspace(*ends, length)
                 return t.Vector(tuple(t.Const(float(f"{each:.15g}"), span=span) for each in values), span=span)
             case "rows", _:
                 file = scope.follow(args[0])[0] if args else None
