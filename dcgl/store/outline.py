@@ -1,7 +1,7 @@
 """What verdicts and flags need to know of a table, without its rows; and a stand-in table that agrees with it."""
 
 from dataclasses import dataclass, field, replace
-from math import ceil, floor, log2, log10
+from math import ceil, floor, log2, log10, prod
 
 import numpy as np
 
@@ -108,8 +108,13 @@ class Outline:
 
     @property
     def size(self) -> int:
-        """How many rows a stand-in has: a power of two, as evenly spread draws need."""
-        return min(MAX_STAND_IN, max(MIN_STAND_IN, 2 ** ceil(log2(self.units))))
+        """How many rows a stand-in has: a power of two, as evenly spread draws need.
+
+        Where they fall into few cells they are cheap, and bounds turn on the rare cells, so there are more.
+        """
+        cells = prod(len(self.domains[name].levels) or MAX_STAND_IN for name in self.columns)
+        rows = max(MIN_STAND_IN, self.units) * (16 if cells <= MIN_STAND_IN else 1)
+        return min(MAX_STAND_IN, 2 ** ceil(log2(rows)))
 
     def study(self, graph: Graph, name: str, drawn: dict[str, Floats]) -> Study:
         """The graph with a stand-in whose rows together count for as many as the data's.
