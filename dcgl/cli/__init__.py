@@ -1,5 +1,7 @@
 """The `dcgl` command."""
 
+import atexit
+import gc
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
@@ -11,6 +13,12 @@ from dcgl.cli import commands
 
 class _Commands(click.Group):
     """Imports a command only when it is called, so that none waits for what another needs."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        """Imports make many objects and little garbage. Searching them for it, often and at exit, slows a short run."""
+        gc.set_threshold(20_000)
+        atexit.register(gc.freeze)
+        return super().main(*args, **kwargs)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_modules())
