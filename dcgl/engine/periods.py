@@ -1,9 +1,8 @@
 """What an attribution draws from: the mechanisms and the inputs, of the whole table or of one period."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -29,8 +28,8 @@ CLOCK_DRAWS = 2**14
 
 Values = Mapping[str, Tensor]
 
-_KEPT: WeakKeyDictionary[DeepCausalGraph, dict[Hashable, Any]] = WeakKeyDictionary()
-"""For each module, the factors and populations that its attributions have needed."""
+_POPULATIONS: WeakKeyDictionary[DeepCausalGraph, dict[Hashable, tuple[Members, Population]]] = WeakKeyDictionary()
+"""Every pass over a query needs the same ones."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,6 @@ class Period:
     module: DeepCausalGraph
     members: Members
     event: t.Term | None = None
-    _kept: dict[Hashable, Any] = field(init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_kept", _KEPT.setdefault(self.module, {}))
 
     def value(self, term: t.Term, values: Values) -> Tensor:
         """Deterministic nodes are computed from the random ones."""
@@ -80,9 +75,8 @@ class Period:
         if self.event is None or not keys:
             fitted = self.module.factors_for(keys)
         else:
-            if (self.event, keys) not in self._kept:
-                self._kept[self.event, keys] = self._refit(keys)
-            fitted = self._kept[self.event, keys]
+            kept, name = self.module.learned.periods, repr((self.event, keys))
+            fitted = kept[name] = kept.get(name) or self._refit(keys)
         return {key.target: (key, factor) for key, factor in fitted.items()}
 
     @cached_property
@@ -92,7 +86,7 @@ class Period:
         if self.event is None:
             return records
         inside = self.value(self.event, records.values) == 1
-        if (count := int(records.count[inside].sum())) < max(MIN_ROWS, records.members.folds):
+        if (count := round(float(records.count[inside].sum()))) < max(MIN_ROWS, records.members.folds):
             message = f"{show(self.event)} holds in {count} rows, which are too few to learn a period from"
             raise error("too-few-rows", self.event.span, message)
         return replace(records, weight=records.weight * inside)
@@ -118,13 +112,11 @@ class Period:
 
     @property
     def _population(self) -> Population:
-        key = "population", self.event, self.game.roots
-        if key not in self._kept or self._kept[key][0] != self.members:
-            found = (
-                Population.of(self.game.roots, self.records, self.members) if self.game.is_learned else self._drawn()
-            )
-            self._kept[key] = self.members, found
-        return self._kept[key][1]
+        kept, roots = _POPULATIONS.setdefault(self.module, {}), self.game.roots
+        if (key := (self.event, roots)) not in kept or kept[key][0] != self.members:
+            found = Population.of(roots, self.records, self.members) if self.game.is_learned else self._drawn()
+            kept[key] = self.members, found
+        return kept[key][1]
 
     def _drawn(self) -> Population:
         """Clocks that are written out have no rows, so rows are made for them."""
