@@ -21,6 +21,7 @@ from dcgl.planner.orientations import over_orientations
 from dcgl.planner.phrasing import Phrasing, signed_parts
 from dcgl.planner.planner import Planner
 from dcgl.planner.ranges import combined, point
+from dcgl.planner.sizes import check_sizes
 from dcgl.planner.sweeps import Rows, row_events, rows_of
 
 _SPECIFIED = Judgement("specified")
@@ -28,6 +29,7 @@ _SPECIFIED = Judgement("specified")
 
 def resolve(query: Query, planner: Planner, log: Log) -> Estimand:
     rows = rows_in(query, planner.study, log)
+    check_sizes(query, planner.study, rows)
     if planner.study.graph.undirected:
         return over_orientations(query, planner, lambda each: _resolved(query, each, rows))
     return _resolved(query, planner, rows)
