@@ -39,7 +39,7 @@ class Sample:
     weight: Tensor
 
     def design(self, terms: Collection[Term]) -> Tensor:
-        return torch.stack([_product(term, self.features).expand(len(self.state)) for term in terms], 1)
+        return torch.stack([_product(term, self.features).expand(len(self.state)) for term in terms]).T
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,20 +164,22 @@ class Conditional:
         """Forward selection by score tests. One must beat chance under the model's variance, and under the data's."""
         if not candidates:
             return []
-        design, tried, picks = sample.design(self.terms), sample.design(candidates), []
-        raw = design @ self.coefficients
+        design, tried, picks = sample.design(self.terms), sample.design(candidates).float(), []
+        raw, share = design @ self.coefficients, sample.weight.float()
         slopes = self.law.slope(raw, sample.state)
-        curvatures = self.law.curvature(raw, slopes).clamp(min=0)
+        curvatures = self.law.curvature(raw, slopes).clamp(min=0).float()
         for output in outputs:
-            slope, weight = slopes[:, output], sample.weight * curvatures[:, output]
+            slope, weight = slopes[:, output].float(), share * curvatures[:, output]
             basis, sizes = design[:, self.free[:, output]], weight @ tried**2
             gram = basis.T @ (weight[:, None] * basis)
-            gram.diagonal().mul_(1 + 1e-10).add_(1e-9)
-            left = tried - basis @ torch.linalg.solve(gram, (weight[:, None] * basis).T @ tried)
+            gram.diagonal().mul_(1 + 1e-7).add_(1e-9)
+            left = tried.addmm(
+                basis.float(), torch.linalg.solve(gram, (weight[:, None] * basis).T).float() @ tried, alpha=-1
+            )
             for _ in range(PICKS):
-                expected, seen = torch.stack([weight, sample.weight * slope**2]) @ left**2
-                is_new = expected > 1e-6 * sizes
-                statistics = is_new * ((sample.weight * slope) @ left) ** 2 / (expected.maximum(seen) + RIDGE)
+                expected, seen = torch.stack([weight, share * slope**2]) @ left**2
+                is_new = expected > 1e-4 * sizes
+                statistics = is_new * ((share * slope) @ left) ** 2 / (expected.maximum(seen) + RIDGE)
                 best = int(statistics.nan_to_num().argmax())
                 if not statistics[best] > 2 + 2 * log(
                     max(1, int(is_new.sum())) * len(outputs) * (1 + 3 * bool(outputs.start))
@@ -185,7 +187,7 @@ class Conditional:
                     break
                 picks.append((candidates[best], output))
                 chosen = left[:, best].clone()
-                left -= chosen.outer((weight * chosen) @ left / expected[best])
+                left.addr_(chosen, (weight * chosen) @ left / expected[best], alpha=-1)
         return picks
 
 

@@ -68,17 +68,25 @@ class Levels:
 
     def information(self, raw: Tensor, slope: Tensor, design: Tensor, weight: Tensor, free: Tensor) -> Tensor:
         (terms, outputs), chances = free.nonzero().T, (raw @ self.basis).softmax(-1)
-        mean = design[:, terms] * (chances @ self.basis.T)[:, outputs]
-        total = -mean.T @ (weight[:, None] * mean)
-        for chance, loading in zip(chances.T, self.basis[outputs].T, strict=True):
-            total += (design.T @ ((weight * chance)[:, None] * design))[terms][:, terms] * loading.outer(loading)
-        return total
+        columns, means = design[:, terms], chances @ self.basis.T
+        centres = columns * means[:, outputs]
+        # The second moments: those with a constant all at once, and then those of each output that has other terms.
+        total = self.basis[outputs] @ ((weight[:, None] * chances).T @ columns * self.basis[outputs].T)
+        for output in outputs[terms > 0].unique():
+            own, moments = outputs == output, chances @ (self.basis[output] * self.basis).T
+            total[own] = (weight[:, None] * columns[:, own]).T @ (columns * moments[:, outputs])
+        return total - centres.T @ (weight[:, None] * centres)
 
     def sample(self, raw: Tensor, rng: torch.Generator) -> Tensor:
         return pick(raw @ self.basis, rng)
 
     def offers(self, raw: Tensor, state: Tensor, rng: torch.Generator) -> Iterator[Offer]:
-        yield torch.arange(len(self.levels)).expand(len(raw), -1), raw @ self.basis
+        """Every level if they are few, and otherwise fresh draws."""
+        if len(self.levels) <= 2 * TRIES:
+            yield torch.arange(len(self.levels)).expand(len(raw), -1), raw @ self.basis
+        else:
+            drawn = torch.multinomial((raw @ self.basis).softmax(-1), TRIES, replacement=True, generator=rng)
+            yield torch.cat([state[:, None], drawn], 1), raw.new_zeros(len(raw), 1 + TRIES)
 
 
 @dataclass(frozen=True)
