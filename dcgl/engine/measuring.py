@@ -1,15 +1,20 @@
 """One plan of one measure, at one level of effort: how many particles it gets, and the statistic that they give."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil, log2
 
 import torch
 from torch import Tensor
 
 from dcgl.compiler.records import Members
-from dcgl.engine.execution import INNER_DRAWS
-from dcgl.engine.runner import Knowns, Runner
+from dcgl.engine.execution import INNER_DRAWS, Outcome
+from dcgl.engine.proposals import Proposal
+from dcgl.engine.runner import Knowns, Runner, at
 from dcgl.engine.statistics import quantile, tally
+from dcgl.engine.steering import LEAST_PARTICLES, Yield, steering
+from dcgl.engine.stretches import reduced
 from dcgl.model import terms as t
 from dcgl.planner.plan import Divisor, Mechanism, Plan
 from dcgl.planner.sweeps import Points
@@ -42,7 +47,7 @@ class Effort:
         start = 128 if self.members.folds > 1 else 8192
         least = 32 if any(draw.bounds for draw in plan.draws) or plan.filters else 2
         first = _power_of_two(max(least, min(start, 128 * start / points)) / strata)
-        most = _power_of_two(min(MAX_PARTICLES, MAX_WORK / (self.members.size * points * _cost(plan))) / strata)
+        most = _power_of_two(min(MAX_PARTICLES, MAX_WORK / (self.members.size * points * cost_of(plan))) / strata)
         return max(first, min(first << self.level, most)), first << self.level >= most
 
     def of_the_fit(self, level: int) -> "Effort":
@@ -80,25 +85,57 @@ class Trace:
 
 
 def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, effort: Effort) -> Measured:
-    strata = runner.strata(plan, effort.members)
+    strata, folds = runner.strata(plan, effort.members), effort.members.folds
     repeats, is_capped = effort.repeats(plan, strata, points)
-    parts = []
-    for where, outcomes in runner.outcomes(plan, effort.members, known, points, repeats, effort.seed):
-        kept = list(outcomes) if kind == "quantile" else []
-        sums = tally(kept or outcomes)
-        value = spread = sums.log_total
-        if plan.outputs:
-            variance = sums.variances[0]
-            spread = variance if kind == "var" else variance.sqrt()
-            value = spread if kind in ("var", "sd") else sums.means[0]
-        if kept:
-            value = quantile(kept, torch.stack([each.outputs[1].amax(-1) for each in kept]).amax(0))
-        columns = (value, spread, sums.log_total, sums.effective, sums.effective_rows)
-        parts.append(torch.stack([each.expand(effort.members.size, where.stop - where.start) for each in columns]))
-    value, spread, log_total, effective, effective_rows = torch.cat(parts, 2)
-    work = strata * repeats * _cost(plan) + (plan.elimination.size if plan.elimination else 0)
+    columns = torch.empty(5, effort.members.size, points, dtype=torch.float64)
+
+    def run(some: Tensor, proposal: Proposal | None = None) -> Yield:
+        here = known if len(some) == points else at(known, some)
+        stretches = partial(runner.outcomes, plan, effort.members, here, len(some), repeats, effort.seed, proposal)
+        work = 0 if plan.elimination else effort.members.size * len(some) * strata * repeats * cost_of(plan)
+        for where, found in reduced(partial(_statistics, kind, plan), stretches, work):
+            shape = effort.members.size, where.stop - where.start
+            columns[:, :, some[where]] = torch.stack([each.expand(shape) for each in found])
+        value, spread, _, effective, _ = columns[:, :folds, some].mean(1)
+        return Yield.of(effective, strata * repeats, *(value, spread) * (kind == "P" and bool(plan.outputs)))
+
+    # A search is made once, and serves every batch and every level of effort.
+    searches, plain = runner.proposals.setdefault((id(plan), points), []), torch.ones(points, dtype=torch.bool)
+    steered = next((each[1:] for each in searches if _alike(each[0], known)), None)
+    if steered is None:
+        found = run(plain.nonzero()[:, 0])
+        if plan.is_random and strata * repeats >= LEAST_PARTICLES:
+            kept = columns.clone()
+            if steered := steering(plan, known, found, runner, effort.members, cost_of(plan), run):
+                searches.append((known, *steered))
+                columns.copy_(kept)
+    elif len(steered[0]) < points:
+        run(plain.index_fill(0, steered[0], False).nonzero()[:, 0])
+    if steered and len(steered[0]):
+        run(*steered)
+
+    value, spread, log_total, effective, effective_rows = columns
+    work = strata * repeats * cost_of(plan) + (plan.elimination.size if plan.elimination else 0)
     work *= points * (BATCHES if plan.is_random else 1)
     return Measured(value, spread, log_total, effective, effective_rows, strata * repeats, is_capped, work)
+
+
+def _statistics(kind: str, plan: Plan, outcomes: Iterator[Outcome]) -> tuple[Tensor, ...]:
+    kept = list(outcomes) if kind == "quantile" else []
+    sums = tally(kept or outcomes)
+    value = spread = sums.log_total
+    if plan.outputs:
+        variance = sums.variances[0]
+        spread = variance if kind == "var" else variance.sqrt()
+        value = spread if kind in ("var", "sd") else sums.means[0]
+    if kept:
+        value = quantile(kept, torch.stack([each.outputs[1].amax(-1) for each in kept]).amax(0))
+    return value, spread, sums.log_total, sums.effective, sums.effective_rows
+
+
+def _alike(first: Knowns, second: Knowns) -> bool:
+    """A known value that is itself a measure differs a little from batch to batch."""
+    return all(torch.isclose(first[key][0], second[key][0], rtol=0.01, equal_nan=True).all() for key in first)
 
 
 def middle(values: Tensor, jumps: bool) -> Tensor:
@@ -108,10 +145,10 @@ def middle(values: Tensor, jumps: bool) -> Tensor:
     return torch.where(agree > (1 if jumps else len(values) - 1), median, mean)
 
 
-def _cost(plan: Plan) -> int:
+def cost_of(plan: Plan) -> int:
     """What the mechanisms of one particle cost."""
     inner = [step.plan for step in plan.steps.values() if isinstance(step, Divisor)]
-    nested = sum(_cost(each) * each.branches * (INNER_DRAWS if each.is_random else 1) for each in inner)
+    nested = sum(cost_of(each) * each.branches * (INNER_DRAWS if each.is_random else 1) for each in inner)
     own = [LEARNED_COST if step.factor else 1 for step in plan.steps.values() if isinstance(step, Mechanism)]
     return max(1, sum(own) + nested)
 

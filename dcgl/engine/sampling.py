@@ -1,20 +1,24 @@
 """Tables of independent draws."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from math import ceil
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dcgl.compiler.records import generator
+from dcgl.compiler.records import Members, generator
 from dcgl.diagnostics import error
 from dcgl.engine.evaluation import Evaluation
 from dcgl.engine.execution import Execution
-from dcgl.engine.measuring import FEW_DRAWS
+from dcgl.engine.measuring import FEW_DRAWS, cost_of
 from dcgl.engine.mishaps import impossible
 from dcgl.engine.particles import independent
-from dcgl.engine.runner import Knowns, at, knowns
+from dcgl.engine.proposals import Proposal
+from dcgl.engine.runner import Knowns, Runner, at, knowns
 from dcgl.engine.shares import Shares, merge
+from dcgl.engine.steering import LEAST_PARTICLES, Yield, steering
 from dcgl.model import terms as t
 from dcgl.model.options import MAX_DRAWS
 from dcgl.planner.plan import Plan
@@ -54,41 +58,75 @@ def sample(
     return table, shares
 
 
+@dataclass(frozen=True)
+class _Pool:
+    values: Tensor
+    """[expressions, points, draws]"""
+    weights: Tensor
+    is_weighted: bool
+
+    @cached_property
+    def worth(self) -> Tensor:
+        return (self.weights.sum(1) ** 2 / (self.weights**2).sum(1)).nan_to_num()
+
+    @property
+    def found(self) -> Yield:
+        return Yield.of(self.worth, self.weights.shape[1])
+
+
 def _draw(
     plan: Plan, evaluation: Evaluation, known: Knowns, size: int, draws: int, rng: torch.Generator
 ) -> tuple[Tensor, Tensor, int]:
     """The draws at some points, how many independent ones their pool was worth, and its size."""
     runner, members = evaluation.runner, evaluation.effort.members
-    population, chunk = runner.population(plan, members), max(2, runner.chunk(plan) // (members.size * size))
     each, wanted = max(2, ceil(draws / members.size)), POOL * max(draws, FEW_DRAWS)
-    factors = runner.module.factors_for(plan.factors)
     most = max(each, MAX_POOL // (members.size * size))
+    steered, has_searched = None, False
+
+    def pool(points: Tensor, proposal: Proposal | None = None) -> _Pool:
+        return _pool(plan, runner, members, at(known, points), (len(points), each), rng, proposal)
+
     while True:
-        shapes = [(members.size, size, min(chunk, each - start)) for start in range(0, each, chunk)]
-        outcomes = [
-            Execution(plan, factors, runner.module, members, known, independent(plan, population, shape, rng)).run()
-            for shape in shapes
-        ]
-        values = torch.cat(
-            [
-                torch.stack([output.expand(shape) for output in outcome.outputs])
-                for outcome, shape in zip(outcomes, shapes, strict=True)
-            ],
-            3,
-        )
-        log_weight = torch.cat(
-            [outcome.log_weight.expand(shape) for outcome, shape in zip(outcomes, shapes, strict=True)], 2
-        )
-        values, weights = (
-            values.transpose(1, 2).flatten(2),
-            log_weight.softmax(2).nan_to_num().transpose(0, 1).flatten(1),
-        )
-        worth = (weights.sum(1) ** 2 / (weights**2).sum(1)).nan_to_num()
-        if not any(outcome.is_weighted for outcome in outcomes) and worth.all():
+        plain = pool(torch.arange(size))
+        values, weights = plain.values, plain.weights
+        if not plain.is_weighted and plain.worth.all():
             picks = torch.rand(weights.shape, generator=rng).argsort(1)[:, :draws]
-            return values.gather(2, picks.expand(len(values), -1, -1)), worth * torch.inf, each * members.size
+            return values.gather(2, picks.expand(len(values), -1, -1)), plain.worth * torch.inf, each * members.size
+        if not has_searched and each * members.size >= LEAST_PARTICLES:
+            steered = steering(
+                plan, known, plain.found, runner, members, cost_of(plan), lambda *some: pool(*some).found
+            )
+            has_searched = steered is not None
+        if steered and len(steered[0]):
+            better = pool(*steered)
+            values[:, steered[0]], weights[steered[0]] = better.values, better.weights
+        worth = _Pool(values, weights, True).worth
         if worth.min() >= wanted or each >= most:
             uniforms = torch.rand(size, draws, generator=rng, dtype=torch.float64) * weights.sum(1, keepdim=True)
             picks = torch.searchsorted(weights.cumsum(1), uniforms, right=True).clamp(max=weights.shape[1] - 1)
             return values.gather(2, picks.expand(len(values), -1, -1)), worth, each * members.size
         each = min(most, ceil(each * min(64, 1.2 * wanted / max(1, float(worth.min())))))
+
+
+def _pool(
+    plan: Plan,
+    runner: Runner,
+    members: Members,
+    known: Knowns,
+    size: tuple[int, int],
+    rng: torch.Generator,
+    proposal: Proposal | None,
+) -> _Pool:
+    """`size` is the points, and the draws at each for each member."""
+    (points, each), factors = size, runner.module.factors_for(plan.factors)
+    population, chunk = runner.population(plan, members), max(2, runner.chunk(plan) // (members.size * points))
+    values, log_weights, is_weighted = [], [], False
+    for start in range(0, each, chunk):
+        shape = members.size, points, min(chunk, each - start)
+        particles = independent(plan, population, shape, rng, proposal)
+        outcome = Execution(plan, factors, runner.module, members, known, particles).run()
+        values.append(torch.stack([output.expand(shape) for output in outcome.outputs]))
+        log_weights.append(outcome.log_weight.expand(shape))
+        is_weighted |= outcome.is_weighted
+    weights = torch.cat(log_weights, 2).softmax(2).nan_to_num().transpose(0, 1).flatten(1)
+    return _Pool(torch.cat(values, 3).transpose(1, 2).flatten(2), weights, is_weighted)

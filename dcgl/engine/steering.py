@@ -1,0 +1,77 @@
+"""At which points plain draws seldom meet the evidence, or the event that is asked about, and what to draw there."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dcgl.compiler.records import Members, generator
+from dcgl.engine.proposals import Proposal
+from dcgl.engine.runner import Knowns, Runner, at
+from dcgl.engine.tempering import Search, steerable
+from dcgl.planner.plan import Plan
+
+STARVED = 0.02
+"""The share of the draws that the weights must be worth."""
+RARE = 0.002
+"""The same for those in which an event occurs."""
+LEAST_PARTICLES = 100
+"""Fewer cannot show either."""
+SEARCH_DRAWS = (128, 1024)
+SEARCH_WORK = 2**23
+"""The most draws of nodes for one move of the search, counted over members and points."""
+MAX_HELD = 2**22
+
+
+@dataclass(frozen=True)
+class Yield:
+    """What some draws gave, for each point."""
+
+    share: Tensor
+    """That of the draws which their weights are worth."""
+    is_rare: Tensor
+
+    @classmethod
+    def of(
+        cls, effective: Tensor, particles: int, chance: Tensor | None = None, spread: Tensor | None = None
+    ) -> "Yield":
+        if chance is None or spread is None:
+            return cls(effective / particles, torch.zeros_like(effective, dtype=torch.bool))
+        hits = (chance**2 / (chance**2 + spread**2)).nan_to_num()
+        return cls(effective / particles, (chance < 10 * RARE) & (hits < (2 / effective).clamp(min=RARE)))
+
+
+def steering(
+    plan: Plan,
+    known: Knowns,
+    plain: Yield,
+    runner: Runner,
+    members: Members,
+    cost: int,
+    trial: Callable[[Tensor, Proposal], Yield],
+) -> tuple[Tensor, Proposal] | None:
+    """The points that need a proposal and gain by it, the neediest first if not all can be afforded.
+
+    `cost` is that of one particle, and `trial` draws at some points from a proposal for them.
+    """
+    starved = (plain.share < STARVED) & bool(len(steerable(plan, False)))
+    needy = (starved | plain.is_rare).nonzero()[:, 0]
+    if not len(needy) or not len(dimensions := steerable(plan, bool(plain.is_rare.any()))):
+        return None
+    # The evidence may need other noise under a replicate than under the fit.
+    members = Members(members.folds, int(members.folds > 1 and len(needy) <= 32))
+    held = max(len(plan.steps), plan.elimination.size // SEARCH_DRAWS[0] if plan.elimination else 0) * members.size
+    room = min(SEARCH_WORK // (cost * members.size), MAX_HELD // max(held, 8 * len(dimensions)))
+    points = needy[plain.share[needy].argsort(stable=True)][: max(1, room // SEARCH_DRAWS[0])].sort().values
+    shape = len(points), max(SEARCH_DRAWS[0], min(SEARCH_DRAWS[1], room // len(points)))
+    population, rng = runner.population(plan, members), generator(runner.module.options.seed, "search")
+    search = Search(plan, runner.module, population, members, at(known, points), dimensions, shape, rng)
+
+    proposal = search.proposal()
+    found = trial(points, proposal)
+    rare = plain.is_rare[points] & ~starved[points] | found.is_rare
+    if rare.any():
+        proposal = proposal.joined(replace(search, event=True).proposal())
+    gains = rare | (found.share > 2 * plain.share[points])
+    return points[gains], proposal.at(gains)
