@@ -11,7 +11,7 @@ from dcgl.diagnostics import Span, error, listed
 from dcgl.formats.diagram import Diagram, fresh
 from dcgl.formats.export import DotStyle, to_dot
 from dcgl.model.build import Program
-from dcgl.model.graph import closure
+from dcgl.model.graph import Graph, closure
 from dcgl.planner.answer import Answer
 from dcgl.report.tables import printable
 
@@ -20,6 +20,7 @@ MAX_PARTS = 5_000
 """Nodes and edges together."""
 MIN_BUNDLE = 6
 _CURVED_UP_TO = 300
+_LAYERED_UP_TO = 5_000
 
 _RED, _FONT = "#c4271c", "Helvetica"
 _NODE = {
@@ -56,10 +57,20 @@ def picture(program: Program, kind: str, answers: Sequence[Answer] = (), caption
     from pygraphviz import AGraph
 
     style = _style(program, diagram, answers, bundles, captioned)
-    if kind == "png":
-        style = replace(style, graph={**style.graph, "dpi": 200, "size": "30,30"})
+    layered = _layers_crossed(program.graph, diagram) <= _LAYERED_UP_TO
+    pixels = {"dpi": 200, "size": "30,30"} if kind == "png" else {}
+    springs = {} if layered else {"overlap": "scale", "splines": "line", "outputorder": "edgesfirst"}
+    style = replace(style, graph={**style.graph, **pixels, **springs})
     with _quiet_fonts():
-        return AGraph(string=printable(to_dot(diagram, style))).draw(format=kind, prog="dot")
+        return AGraph(string=printable(to_dot(diagram, style))).draw(format=kind, prog="dot" if layered else "sfdp")
+
+
+def _layers_crossed(graph: Graph, diagram: Diagram) -> int:
+    """The time that a layered drawing takes grows fast with this."""
+    depth: dict[str, int] = defaultdict(int)
+    for name, node in graph.nodes.items():
+        depth[name] = max((depth[parent] + 1 for parent in node.parents), default=0)
+    return sum(abs(depth[a] - depth[b]) for a, _, b in diagram.edges)
 
 
 @contextmanager
