@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from itertools import islice
+from threading import current_thread, main_thread
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -107,14 +108,17 @@ def _perform(task: bytes, item: bytes) -> bytes:
     return pickle.dumps(Context().run(pickle.loads(function), pickle.loads(item)))
 
 
-def _in_child(task: bytes, item: bytes) -> bytes:
-    """Ctrl-C reaches every process of the terminal, and is for the parent to act on."""
-    from multiprocessing import parent_process
-    from threading import current_thread, main_thread
-
-    if parent_process() and current_thread() is main_thread():
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-    return _perform(task, item)
+@contextmanager
+def _deaf() -> Iterator[None]:
+    """Ctrl-C reaches every process of the terminal. Those that start in this block leave it to their parent."""
+    if current_thread() is not main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def _on_cores(jobs: int, task: bytes, items: list[bytes]) -> Iterator[bytes]:
@@ -123,7 +127,8 @@ def _on_cores(jobs: int, task: bytes, items: list[bytes]) -> Iterator[bytes]:
 
     from joblib import Parallel, delayed
 
-    outcomes = Parallel(jobs, return_as="generator")(delayed(_in_child)(task, item) for item in items)
+    with _deaf():
+        outcomes = Parallel(jobs, return_as="generator")(delayed(_perform)(task, item) for item in items)
     try:
         for outcome in outcomes:  # noqa: UP028 (closing it is left to the last clause)
             yield outcome
@@ -136,6 +141,8 @@ def _on_cores(jobs: int, task: bytes, items: list[bytes]) -> Iterator[bytes]:
 
 @contextmanager
 def _connected(address: str) -> Iterator[Any]:
+    if not address.strip():
+        raise WorkersError("the scheduler's address is empty")
     try:
         import dask
         import distributed
@@ -145,7 +152,7 @@ def _connected(address: str) -> Iterator[Any]:
         try:
             client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as failure:
-            why = failure.__cause__ or failure
+            why = str(failure.__cause__ or failure).rpartition(">: ")[2]
             raise WorkersError(f"cannot reach a Dask scheduler at {address}: {why}") from None
         with client:
             _require_workers(client)
@@ -188,5 +195,5 @@ def _on_cluster(client: Any, size: int, task: bytes, items: list[bytes]) -> Iter
                 _require_workers(client)
     except KilledWorker:
         raise WorkersError("worker after worker died on the same task; they may lack memory") from None
-    except (CancelledError, OSError) as failure:
-        raise WorkersError(f"the Dask cluster was lost: {failure}") from None
+    except (CancelledError, OSError):
+        raise WorkersError("the connection to the Dask scheduler was lost") from None

@@ -109,4 +109,5 @@ def test_ctrl_c_ends_the_jobs():
         process.stdout.readline(), process.stdout.readline()
         os.killpg(process.pid, signal.SIGINT)
         # The pipes close only when every worker has ended too.
-        assert process.communicate(timeout=60)[0] == "stopped\n"
+        output, errors = process.communicate(timeout=60)
+    assert (output, "Traceback" in errors) == ("stopped\n", False)

@@ -51,7 +51,8 @@ def working(jobs: int, scheduler: str | None) -> Iterator[None]:
         with workers(jobs, scheduler):
             yield
     except WorkersError as failure:
-        raise error("workers", Span(Source("<workers>", scheduler or f"--jobs {jobs}")), str(failure)) from None
+        option = f"--jobs {jobs}" if scheduler is None else f"--scheduler {scheduler}"
+        raise error("workers", Span(Source("<workers>", option), 0, len(option)), str(failure)) from None
 
 
 def read_program(model: Path, asked: Sequence[str] | None, settings: Sequence[str], log: Log) -> "Program":

@@ -12,7 +12,7 @@ from dcgl.diagnostics import Span
 from dcgl.store.archive import Arrays
 from dcgl.store.codec import Codec, Json
 
-_CONTAINERS = {each.__name__: each for each in (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList)}
+_CONTAINERS: dict[str, type] = {each.__name__: each for each in (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList)}
 _BOOKKEEPING = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
 
 
@@ -23,7 +23,7 @@ class FitCodec(Codec):
         "dcgl.compiler", "dcgl.units", "dcgl.engine.modules", "dcgl.engine.saving", "dcgl.store.origin",
         "dcgl.store.outline", "dcgl.report.summary", "dcgl.planner", "dcgl.identify", "dcgl.model",
     )  # fmt: skip
-    barred = ("dcgl.compiler.records:Records",)
+    barred: tuple[str, ...] = ("dcgl.compiler.records:Records",)
 
     def __init__(self, span: Span, objects: Sequence[Json] = (), arrays: Arrays | None = None) -> None:
         super().__init__(objects)

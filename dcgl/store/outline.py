@@ -85,7 +85,7 @@ class Outline:
         weights = table.counts * table.survey
         totals = weights / np.sqrt(table.counts)
         if table.clusters is not None:
-            totals = np.bincount(np.unique(table.clusters, return_inverse=True)[1], weights)
+            totals = np.bincount(np.unique(table.clusters, return_inverse=True)[1], weights).astype(float)
         experiments = []
         for regime in study.regimes:
             rows = np.all([where == (name in regime) for name, where in table.set_in.items()] or [weights > 0], axis=0)
