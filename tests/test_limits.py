@@ -31,6 +31,7 @@ TOO_LARGE = {
     ),
     "many ranges": (lines("node a{0}_1..a{0}_90000", 1000), "100,000 names"),
     "arrows": ("node x1..x40000\ngroup g = x1..x40000\nnode y1..y40000 <- g", "5,000,000 words"),
+    "tiers": ("node a, b1..b3000, c1..c3000\ntiers a then b1..b3000 then c1..c3000", "5,000,000 words"),
     "one group, often": (f"node x1..x9000\ngroup g = x1..x9000\nnode y <- {'g, ' * 1000}g", "5,000,000 words"),
     "one formula, often": (f"node y1..y50000 ~ Normal({'1 + ' * 100}1, 1)", "5,000,000 words"),
     "grid": (COIN + "query q = a + b for a in 1..3000 for b in 1..3000", "9,000,000 points"),

@@ -1,6 +1,7 @@
 """The language server, as a process that a real client talks to. In a test's text, ‸ marks the cursor."""
 
 import asyncio
+import os
 import re
 import sys
 from pathlib import Path
@@ -141,6 +142,21 @@ async def test_an_error_in_the_data_follows_its_line_and_its_file(editor):
     event = types.FileEvent((editor.path.parent / "t.csv").as_uri(), types.FileChangeType.Changed)
     editor.client.workspace_did_change_watched_files(types.DidChangeWatchedFilesParams([event]))
     assert await editor.diagnostics() == []
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+async def test_a_pipe_does_not_keep_the_server_waiting(editor):
+    os.mkfifo(editor.path.parent / "pipe")
+    for text in ['data "pipe"\nnode x', 'import "pipe"', 'node x\nquery q = E(x | r) for r in rows("pipe")']:
+        assert [each.code for each in await editor.type(text)] == ["file"]
+
+
+async def test_a_large_model_gets_its_quick_errors_first_and_then_the_rest(editor):
+    first = await editor.type("node x1..x60\nnode y <- x1\nquery q = E(y[x1 = y])\nquery r = E(z)\nquery s = E(y)")
+    assert await editor.hints() == {4: "identified"}
+    last = editor.client.diagnostics.get(editor.id.uri, first)
+    assert "unknown-node" in [each.code for each in first]
+    assert [each.code for each in last] == ["cycle", "unknown-node"]
 
 
 async def test_an_error_in_an_imported_file_is_shown_at_the_import(editor):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dcgl.data.study import join
-from dcgl.diagnostics import DcglError, Diagnostic, Log, Source, Span
+from dcgl.diagnostics import DcglError, Diagnostic, Log, Source, Span, error
 from dcgl.identify.verdict import Judgement
 from dcgl.lsp.symbols import statements_in, with_imports
 from dcgl.lsp.tables import TableFile, stamp
@@ -53,7 +53,7 @@ class Analysis:
 
 def analyse(source: Source, ground: Ground | None) -> Iterator[Analysis]:
     """Ever fuller analyses, so that the work can be dropped after any. `ground` is that of the last."""
-    log, verdicts = Log(), {}
+    log, verdicts = Log(), dict[str, Judgement]()
     try:
         program = build(source, log)
         statements = [each.span for file in with_imports(source, read_import) for each in statements_in(file)]
@@ -61,6 +61,8 @@ def analyse(source: Source, ground: Ground | None) -> Iterator[Analysis]:
         basis = [span for span in statements if not _QUESTION.match(span.text)]
         mistakes = [each for each in _errors(log) if not any(_holds(span, each.span) for span in questions)]
         stamps = [stamp(path) for path in _tables(program)]
+        if endless := next((each.path for each in stamps if each.is_stream), None):
+            raise error("file", Span(source), f"{endless} is a pipe or a device, which the editor does not read")
         key = (*(span.text for span in basis), len(mistakes), *stamps)
         large = len(program.graph.nodes) > MANY_NODES or any(each.size > MANY_BYTES for each in stamps)
         if not (ground and ground.key == key):

@@ -45,8 +45,8 @@ class Documents(LanguageServer):
         """The models that import a file: those that are open, beside it or in the workspace."""
         folders = [to_fs_path(each) for each in (*self.workspace.folders, self.workspace.root_uri or "") if each]
         found = [path for folder in set(folders) if folder for path in _models_under(folder)]
-        beside = Path(source.name).parent.glob("*.dcg")
-        for name in {*self._open(), *map(os.path.realpath, [*found, *beside])} - {source.name}:
+        found += map(str, Path(source.name).parent.glob("*.dcg"))
+        for name in sorted({*self._open(), *map(os.path.realpath, found)} - {source.name}):
             with suppress(DcglError):
                 if "import" in (other := self.read(Path(name))).text and source in with_imports(other, self.read):
                     yield Symbols(with_imports(other, self.read))

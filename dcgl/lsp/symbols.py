@@ -146,7 +146,7 @@ class Symbols:
 
     def _definition(self, name: str) -> Symbol | None:
         definition = self.definitions.get(name)
-        return definition and Symbol("definition", name, definition.statement.children[0].span)
+        return Symbol("definition", name, definition.statement.children[0].span) if definition else None
 
 
 def _family(name: str) -> Symbol | None:

@@ -23,12 +23,13 @@ class Stamp(NamedTuple):
     path: Path
     size: int = 0
     changed: int = 0
+    is_stream: bool = False
 
 
 def stamp(path: Path) -> Stamp:
     with suppress(OSError, ValueError):
         status = path.stat()
-        return Stamp(path, status.st_size, status.st_mtime_ns)
+        return Stamp(path, status.st_size, status.st_mtime_ns, not (path.is_file() or path.is_dir()))
     return Stamp(path)
 
 

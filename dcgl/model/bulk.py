@@ -34,8 +34,10 @@ def check_bulk(statements: list[Syntax]) -> None:
 
     words = 0
     for statement in (each for each in statements if each.children):
-        first, *rest = map(size, statement.children)
-        words += first + sum(rest) * (first if statement.children[0].kind in ("names", "joint") else 1)
+        before = 0  # what follows a list of names holds for each of them
+        for part in statement.children:
+            words += (own := size(part)) * max(1, before)
+            before += own * (part.kind in ("names", "joint"))
         if words > MAX_WORDS:
             message = f"with its ranges and groups written out, the model has over {MAX_WORDS:,} words by this line"
             raise error("limit", statement.span, message)
