@@ -1,0 +1,96 @@
+"""The score that the default ends on: each node's likelihood under a flexible mechanism."""
+
+from collections.abc import Iterator, Sequence
+from copy import copy
+
+import numpy as np
+
+from dcgl.data.cells import Floats
+from dcgl.discovery import mechanisms
+from dcgl.discovery.graphs import Marks, Parents, members
+from dcgl.discovery.mechanisms import Fitted, Rows
+from dcgl.discovery.sample import Sample
+from dcgl.discovery.scores import Score
+
+LEAST_RESAMPLES = 50
+LEAST_ROWS = 10
+
+
+class Flexible(Score):
+    """Each mechanism is fitted once, to all the rows. A resample only weighs the rows' log-likelihoods anew."""
+
+    def __init__(self, sample: Sample, candidates: Marks, resamples: int = 0, uneven: bool = True) -> None:
+        """`candidates` are the pairs that are worth a fit."""
+        super().__init__(sample)
+        self.candidates, self.uneven = candidates, uneven
+        draws = [np.ones(len(sample.weight)), *map(sample.draw, range(max(resamples, LEAST_RESAMPLES)))]
+        self._weights = np.array(draws) * sample.weight
+        self._fits: dict[tuple[int, Parents], Floats] = {}
+        self._version = 0
+
+    def resampled(self, number: int) -> "Flexible":
+        other = copy(self)
+        other._known, other._version = {}, number + 1
+        return other
+
+    def additions(self, node: int, parents: Parents) -> Sequence[int]:
+        return [each for each in self.candidates[node].nonzero()[0].tolist() if each not in parents]
+
+    def standard_error(self, dag: Marks, other: Marks) -> float:
+        """Of the difference between two graphs' scores."""
+        changed = np.flatnonzero((dag != other).any(0)).tolist()
+        gaps = [self._versions(n, members(dag[:, n])) - self._versions(n, members(other[:, n])) for n in changed]
+        return float(np.sum(gaps, 0)[1 : LEAST_RESAMPLES + 1].std())
+
+    def noise(self, node: int, parents: Parents) -> Floats:
+        """The node's standardised residuals, with NaN in the rows that have none."""
+        noise = np.full(len(self.sample.weight), np.nan)
+        for rows, fit in self._parts(node, parents):
+            if fit.noise is not None:
+                noise[rows] = fit.noise
+        return noise
+
+    def beyond_lines(self, node: int, parents: Parents) -> float:
+        """By how much a continuous node's mechanism beats a straight line with Normal noise."""
+        sample, total = self.sample, self.local(node, parents) + self._prior(node, parents)
+        for rows in map(sample.rows, sample.mechanisms(node)):
+            columns, weight = [sample.columns[each] for each in sorted(parents)], sample.weight[rows]
+            total -= mechanisms.straight(sample.columns[node].untied[rows], columns, rows, weight).score(weight)
+        return total
+
+    def _local(self, node: int, parents: Parents) -> float:
+        return float(self._versions(node, parents)[self._version])
+
+    def _prior(self, node: int, parents: Parents) -> float:
+        return float(self.sample.edge_costs[node, sorted(parents)].sum())
+
+    def _versions(self, node: int, parents: Parents) -> Floats:
+        """The score on the rows themselves, and then on each resample."""
+        if (node, parents) not in self._fits:
+            loglik, penalty = np.zeros(len(self.sample.weight)), self._prior(node, parents)
+            for rows, fit in self._parts(node, parents):
+                loglik[rows] += fit.loglik
+                penalty += fit.penalty
+            self._fits[node, parents] = self._weights @ loglik - penalty
+        return self._fits[node, parents]
+
+    def _parts(self, node: int, parents: Parents) -> Iterator[tuple[Rows, Fitted]]:
+        """A node with a spike has two: whether it is on the spike, and its value if it is not."""
+        sample, column = self.sample, self.sample.columns[node]
+        columns = [sample.columns[each] for each in sorted(parents)]
+        for rows in map(sample.rows, sample.mechanisms(node)):
+            if column.discrete:
+                yield rows, mechanisms.discrete(column.codes[rows], columns, rows, sample.weight[rows])
+                continue
+            if column.spike is not None:
+                yield rows, mechanisms.discrete(column.spike[rows].astype(np.intp), columns, rows, sample.weight[rows])
+                rows = np.arange(len(column.spike))[rows][~column.spike[rows]]
+            if len(weight := sample.weight[rows]) < LEAST_ROWS:
+                continue
+            fits = [mechanisms.continuous(column.untied[rows], columns, rows, weight, self.uneven)]
+            if isinstance((warped := column.warped).stretch, np.ndarray):
+                fit = mechanisms.continuous(
+                    warped.untied[rows], [each.warped for each in columns], rows, weight, self.uneven
+                )
+                fits.append(Fitted(fit.loglik + warped.stretch[rows], fit.penalty + mechanisms.CURVE_COST, fit.noise))
+            yield rows, max(fits, key=lambda each: each.score(weight))

@@ -1,0 +1,52 @@
+"""A node's score as the held-out likelihood of the unit that dcgl would fit to it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from dcgl.compiler.learning import Learner
+from dcgl.compiler.records import records_of
+from dcgl.data.study import Study
+from dcgl.diagnostics import Source, Span
+from dcgl.discovery.graphs import Marks, Parents, members
+from dcgl.discovery.sample import Sample
+from dcgl.discovery.scores import Score
+from dcgl.identify.formulas import Regime
+from dcgl.model.domains import CONTINUOUS, of_levels
+from dcgl.model.graph import Graph, Node
+from dcgl.model.options import Options
+from dcgl.planner.plan import FactorKey
+
+
+class HeldOut(Score):
+    """Rows in which a node is set are left out of its own fit."""
+
+    def __init__(self, sample: Sample, candidates: Marks) -> None:
+        super().__init__(sample)
+        self.candidates, self.options = candidates, Options(seed=sample.seed)
+        columns, span = dict(zip(sample.names, sample.columns, strict=True)), Span(Source(sample.table.name, ""))
+        domains = {
+            name: of_levels(tuple(np.unique(each.values).tolist()), nominal=True) if each.discrete else CONTINUOUS
+            for name, each in columns.items()
+        }
+        table = replace(sample.table, values={name: each.untied for name, each in columns.items()}, domains=domains)
+        # Any node may get parents, so none is an input.
+        nodes = {name: Node(name, span, tuple(other for other in columns if other != name)) for name in columns}
+        self.study = Study(Graph(span.source, nodes, (), {}, None, self.options), domains, table)
+        self.records = records_of(table, self.options.folds, sample.seed)
+
+    def additions(self, node: int, parents: Parents) -> Sequence[int]:
+        return sorted(members(self.candidates[node]) - parents)
+
+    @torch.no_grad()
+    def _local(self, node: int, parents: Parents) -> float:
+        sample, names = self.sample, self.sample.names
+        observed = ~sample.regimes[0][sample.regimes[1], node]
+        if observed.sum() < 2 * self.options.folds:
+            return -float(len(parents))
+        key = FactorKey(names[node], tuple(names[each] for each in sorted(parents)), Regime())
+        learner = Learner(self.study, self.records, {key: self.options}, lambda what, share: None)
+        loglik = learner.fit_means().finish()[key].quality.heldout_loglik
+        return float(sample.weight @ observed * loglik - sample.edge_costs[node, sorted(parents)].sum())

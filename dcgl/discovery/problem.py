@@ -1,0 +1,154 @@
+"""What is to be searched: a table, read as the proposed model will read it, and the partial model that is known."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dcgl.data.cells import MISSING
+from dcgl.data.study import join
+from dcgl.data.table import Table
+from dcgl.data.whole import Whole, read_whole
+from dcgl.diagnostics import Diagnostic, Log, Source, Span, error, listed, nearest
+from dcgl.discovery.choices import Choices
+from dcgl.discovery.graphs import Knowledge
+from dcgl.discovery.sample import Sample
+from dcgl.discovery.screening import screened
+from dcgl.formats.model_text import written
+from dcgl.model import terms as t
+from dcgl.model.build import Program, build, declare
+from dcgl.model.files import statements_of
+from dcgl.model.graph import Data, Graph, Node
+from dcgl.syntax.tree import Syntax
+
+OBSERVED = ("none", "obs", "observed", "observational", "-")
+"""What a regime column may hold in place of an empty cell."""
+LIKELIHOOD_PARENTS = 3
+"""The plain likelihood gains from every arrow, so it needs a limit."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    program: Program
+    """The knowledge, with a declaration for every other column."""
+    statements: list[Syntax]
+    """The knowledge's own."""
+    data: Data
+    sample: Sample
+    rows: int
+    formulas: dict[str, t.Term]
+    skipped: dict[str, str]
+
+    @property
+    def graph(self) -> Graph:
+        return self.program.graph
+
+    def is_fixed(self, node: Node) -> bool:
+        """Whether its declaration leaves no room for other parents."""
+        in_joint = any(node.name in joint for joint in self.graph.joints)
+        return bool(node.latent or node.formula or node.written or node.family == "Input" or in_joint)
+
+    def knowledge(self, choices: Choices) -> Knowledge:
+        graph, names, sets = self.graph, self.sample.names, self.sample.regimes[0]
+        required = self._marks(graph.arrows)
+        free = np.array([not self.is_fixed(graph.nodes[name]) for name in names]) & (~sets.all(0) | choices.imperfect)
+        allowed = required | ~(self._marks(graph.forbidden) | required.T | np.eye(len(names), dtype=bool)) & free
+        joined = required | self._marks(graph.undirected)
+        # A change of mechanism shows only against rows without it.
+        parted = (sets[:, :, None] & ~sets[:, None]).any(0) & (~sets.all(0))[:, None]
+        most = choices.max_parents or (LIKELIHOOD_PARENTS if choices.score == "likelihood" else len(names))
+        allowed |= (joined | joined.T) & ~(allowed | allowed.T)
+        return Knowledge(allowed, joined | joined.T, parted | parted.T, most)
+
+    def _marks(self, pairs: Collection[tuple[str, str]]) -> np.ndarray:
+        marks = np.zeros((self.sample.size,) * 2, dtype=bool)
+        for a, b in pairs:
+            if a in self._places and b in self._places:
+                marks[self._places[a], self._places[b]] = True
+        return marks
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.sample.names)}
+
+
+def problem_of(
+    source: Any, known: Source | None, clauses: Mapping[str, str], ignored: Collection[str], choices: Choices, log: Log
+) -> Problem:
+    """`clauses` replace those of the knowledge's `data` statement."""
+    known = known or Source("<knowledge>", "")
+    statements = statements_of(known, log)
+    declared = declare(statements, log)
+    log.stop_if_failed()
+    own = next((each.children[1:] for each in statements if each.kind == "data"), ())
+    given = {each.kind: each.children[0].text for each in own} | dict(clauses)
+    found = Log()
+    whole = read_whole(source, found, None, given.get("weight"), given.get("sheet"), given.get("encoding"))
+    span, every = whole.data.span, [*whole.table.values, *whole.skipped]
+    if unknown := [name for name in ignored if name not in every]:
+        hint = nearest(unknown[0], every) or f"its columns are {listed(every)}"
+        raise error("unknown-column", span, f"{whole.table.name} has no column called {unknown[0]}", hint)
+
+    read = {word.text for each in statements if (part := each.part("source")) for word in _words(part)}
+    taken = {*declared, *ignored, *read, *(given.get(each) for each in ("regime", "cluster", "survey"))}
+    log.add(*(each for each in found if not (each.cell and each.cell.column in taken)))
+    columns = [name for name in whole.table.values if name not in taken]
+    text = known.text + "".join(f"\nnode {written(name)}" for name in columns)
+    program = build(Source(known.name, text), log)
+    log.stop_if_failed()
+    graph, data = program.graph, _data(whole, program.graph.data, clauses)
+    if inner := next((node for node in graph.nodes.values() if node.latent and node.parents), None):
+        message = f"a search cannot place {inner.name}, which is a latent with parents"
+        raise error("knowledge", inner.span, message, "add it to the model afterwards")
+
+    table = _table(source, graph, data) if statements or data.regime else whole.table
+    names = [name for name in graph.nodes if name in table.values]
+    needed = {name for pair in (*graph.arrows, *graph.undirected, *graph.confounders) for name in pair}
+    needed |= {name for name in declared if name in graph.nodes and graph.nodes[name].distribution}
+    mentioned = {word.text for each in statements for word in _words(each)}
+    computed = [name for name in names if graph.nodes[name].formula]
+    names, formulas, skipped = screened(table, [n for n in names if n not in computed], mentioned, needed, span, log)
+    names += [name for name in computed if len(np.unique(table.values[name])) > 1]
+    sample = Sample.of(table, names, choices.imperfect, choices.seed)
+    log.add(*_notes(table, sample, span))
+    skipped |= {name: reason for name, reason in whole.skipped.items() if name not in taken}
+    return Problem(program, statements, data, sample, table.size, formulas, skipped)
+
+
+def _words(syntax: Syntax) -> list[Syntax]:
+    return [syntax] if syntax.kind == "name" else [word for child in syntax.children for word in _words(child)]
+
+
+def _data(whole: Whole, own: Data | None, clauses: Mapping[str, str]) -> Data:
+    data = whole.data
+    if own:
+        kept = {"where": own.where, "survey": own.survey, "cluster": own.cluster, "regime": own.regime}
+        data = replace(data, missing=own.missing or data.missing, **kept)
+    if regime := clauses.get("regime"):
+        data = replace(data, regime=t.Var(regime, span=data.span))
+    levels = {name: set(domain.levels) for name, domain in whole.table.domains.items()}
+    if data.regime:
+        marks = levels.pop(data.regime.name, set()).difference(levels, *levels.values())
+        if words := sorted(each for each in marks if isinstance(each, str) and each.casefold() in OBSERVED):
+            data = replace(data, missing=(*(data.missing or MISSING), *words))
+    return data
+
+
+def _table(source: Any, graph: Graph, data: Data) -> Table:
+    found = Log()
+    study = join(replace(graph, data=data), Path(source) if data.path else source, found)
+    found.stop_if_failed()
+    assert study.table is not None
+    return replace(study.table, domains=study.domains)
+
+
+def _notes(table: Table, sample: Sample, span: Span) -> list[Diagnostic]:
+    notes = {}
+    if len(sample.weight) < table.size:
+        notes["rows-sampled"] = f"the search reads {len(sample.weight):,} of the {table.size:,} rows, drawn at random"
+    if gaps := [name for name in sample.names if np.isnan(table.values[name]).any()]:
+        notes["missing-cell"] = f"cells of {listed(gaps)} are missing, and are taken to be missing at random"
+    return [Diagnostic(code, span, message, severity="warning") for code, message in notes.items()]

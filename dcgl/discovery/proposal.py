@@ -1,0 +1,111 @@
+"""A proposed graph, with the stability of each edge."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dcgl.diagnostics import Diagnostic, Log, Source, listed
+from dcgl.discovery.choices import Choices, Progress
+from dcgl.discovery.graphs import Found, Marks, pairs
+from dcgl.discovery.links import Link
+from dcgl.discovery.methods import search
+from dcgl.discovery.problem import Problem, problem_of
+from dcgl.discovery.writing import model_text
+from dcgl.model import terms as t
+from dcgl.parallel import spread
+
+Pair = tuple[str, str]
+UNSTABLE = 0.5
+
+
+@dataclass(frozen=True)
+class Proposal:
+    links: tuple[Link, ...]
+    """Every arrow, open edge and confounder of the search, with its stability."""
+    choices: Choices
+    problem: Problem = field(repr=False)
+    diagnostics: tuple[Diagnostic, ...] = field(repr=False)
+
+    @property
+    def directed(self) -> list[Pair]:
+        """As cause and effect. It includes the arrows into columns that are formulas."""
+        formulas = [(each, name) for name, formula in self.problem.formulas.items() for each in t.names_in(formula)]
+        return [*self._pairs("->"), *formulas]
+
+    @property
+    def undirected(self) -> list[Pair]:
+        return self._pairs("--")
+
+    @property
+    def confounded(self) -> list[Pair]:
+        """The pairs for which FCI finds a hidden common cause."""
+        return self._pairs("<->")
+
+    @property
+    def text(self) -> str:
+        """The model. Its path to the table is from the working directory."""
+        return self.text_at(None)
+
+    def text_at(self, path: Path | None) -> str:
+        return model_text(self.problem, self.links, self.choices, path)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        Path(path).write_text(self.text_at(Path(path)), encoding="utf-8")
+
+    def _pairs(self, kind: str) -> list[Pair]:
+        return [(link.a, link.b) for link in self.links if link.kind == kind]
+
+
+def propose(
+    source: Any,
+    known: Source | None,
+    clauses: Mapping[str, str],
+    ignored: Collection[str],
+    choices: Choices,
+    progress: Progress = lambda what, share: None,
+) -> Proposal:
+    log = Log()
+    progress("reading the table", 0)
+    with log.catching():
+        problem = problem_of(source, known, clauses, ignored, choices, log)
+    log.stop_if_failed()
+    knowledge = problem.knowledge(choices)
+    found, again = search(problem.sample, knowledge, choices, progress)
+    repeats: list[Found] = []
+    for each in spread(again, range(choices.resamples)):
+        repeats.append(each)
+        progress("bootstrap", len(repeats) / choices.resamples)
+    links = _links(found, repeats, knowledge.required, problem.sample.names)
+    if weak := [f"{it.a} {it.kind} {it.b}" for it in links if it.stability is not None and it.stability < UNSTABLE]:
+        hint = "settle them with what you know, or with more rows"
+        log.warn("unstable", problem.data.span, f"under half of the resamples agree on {listed(weak, 8)}", hint)
+    return Proposal(links, choices, problem, tuple(log))
+
+
+def _links(found: Found, repeats: list[Found], required: Marks, names: tuple[str, ...]) -> tuple[Link, ...]:
+    def kinds(each: Found) -> dict[str, Marks]:
+        marks, none = each.marks, np.zeros_like(each.marks)
+        confounded, suspected = (none if it is None else it for it in (each.confounded, each.suspected))
+        return {"->": marks & ~marks.T, "--": marks & marks.T, "<->": confounded, "<?>": suspected}
+
+    def share(holds: list[np.bool_]) -> float | None:
+        return float(np.mean(holds)) if holds else None
+
+    others, links = [kinds(each) for each in repeats], []
+    joined = [each["->"] | each["->"].T | each["--"] | each["<->"] for each in others]
+    for kind, marks in kinds(found).items():
+        for a, b in pairs(marks if kind == "->" else np.triu(marks)):
+            leans = kind == "--" and found.leaning is not None and (found.leaning[a, b] or found.leaning[b, a])
+            a, b = (b, a) if leans and found.leaning is not None and found.leaning[b, a] else (a, b)
+            adjacency = share([each[a, b] for each in joined])
+            stability = share([each[kind][a, b] for each in others]) if kind in ("->", "<->") else adjacency
+            by_noise = kind == "->" and found.by_noise is not None and found.by_noise[a, b]
+            basis = (
+                "known" if kind == "->" and required[a, b] else "noise" if by_noise else "leaning" if leans else None
+            )
+            links.append(Link(names[a], kind, names[b], stability, adjacency, basis))
+    return tuple(links)
