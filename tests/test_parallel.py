@@ -23,6 +23,7 @@ node kind, x
 node y ~ Normal <- x, kind with conditioner = network
 query curve = E(y | do(x = v)) for v in -1..1
 query draws = sample(kind, y) with draws = 5
+query each = E(y[x = v] | r) for r in rows() for v in 0..2
 query never = E(y | x > 1, x < 0, y > 0)
 """
 
@@ -54,10 +55,13 @@ def run(cli):
     return partial(cli, "run", "m.dcg", "--json", "--no-cache")
 
 
-def test_jobs_give_the_same_output(run):
-    local = run()
-    assert [len(each["results"]) for each in local.json["queries"]] == [3, 1, 0]
+def test_jobs_give_the_same_output(run, monkeypatch):
+    local, shared = run(), []
+    assert [len(each["results"]) for each in local.json["queries"]] == [3, 1, 240, 0]
+    monkeypatch.setattr("dcgl.engine.stretches.LEAST_WORK", 1)
+    monkeypatch.setattr("dcgl.engine.stretches.spread", lambda *work: shared.append(work) or spread(*work))
     assert run("--jobs", 2).stdout == local.stdout
+    assert shared, "the points of the sweep over rows went to the workers"
 
 
 def test_a_killed_job_is_an_error(tmp_path):
