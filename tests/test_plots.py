@@ -166,6 +166,12 @@ def test_draws_of_levels_stand_over_the_datas_shares(fit):
     assert [bar.get_height() for bar in found.plot().axes[0].patches] == pytest.approx([0.75, 0.25, 0, 1])
 
 
+def test_ordered_levels_keep_their_order():
+    frame = pd.DataFrame({"g": ["mid", "low", "high", "mid"] * 10})
+    found = dcgl.parse('node g ~ Ordinal(["low", "mid", "high"])').fit(frame).query("sample(g) with draws = 20")
+    assert [each.get_text() for each in found.plot().axes[0].get_xticklabels()] == ["low", "mid", "high"]
+
+
 def test_an_effect_shows_the_line_of_no_effect(fit):
     (axes,) = fit.query("ate(g, y, treated = 'b', control = 'a')").plot().axes
     assert lines(axes, linestyle="--") == [[[0, 0], [0, 1]]]

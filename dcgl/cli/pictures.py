@@ -66,7 +66,7 @@ def _write_answers(answers: list[Answer], folder: Path, kept: list[Path]) -> Non
         folder.mkdir(parents=True, exist_ok=True)
     for answer, name in zip(answers, file_names(answer.name for answer in answers), strict=True):
         stem = f"{name}.answer" if is_kept(name) else name
-        if answer.results or (folder / f"{stem}.csv").exists():
+        if answer.results or all((folder / f"{stem}.{kind}").exists() for kind in ("csv", "svg", "png")):
             figure = plot(answer)
             for kind in ("svg", "png"):
                 write_bytes(image(figure, kind), folder / f"{stem}.{kind}")

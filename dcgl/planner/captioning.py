@@ -102,7 +102,9 @@ def _histogram(node: str, study: Study) -> Histogram | None:
     weights = weights / weights.sum()
     if domain.levels:
         levels, which = np.unique(values, return_inverse=True)
-        return Histogram(tuple(decode(levels)), tuple(np.bincount(which, weights).tolist()))
+        seen = dict(zip(decode(levels), np.bincount(which, weights).tolist(), strict=True))
+        in_order = dict.fromkeys(domain.levels, 0.0) | seen
+        return Histogram(tuple(in_order), tuple(in_order.values()))
     low, high = np.quantile(values, [TAIL, 1 - TAIL], weights=weights, method="inverted_cdf")
     bins = min(MAX_BINS, ceil(table.counts[kept].sum() ** 0.5))
     width = (high - low) / bins or 1.0

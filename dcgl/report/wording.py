@@ -1,7 +1,7 @@
 """Verdicts, assumptions and results in plain words, for a reader who has not read the manual."""
 
 from dcgl.planner.answer import Answer
-from dcgl.report.tables import numbers_of
+from dcgl.report.tables import numbers_of, show_cell
 
 VERDICTS = {
     "specified": "The model gives this answer by itself. Nothing was learned from data, so it is as true as the model.",
@@ -44,6 +44,9 @@ def gist(answer: Answer) -> str:
     result, number = answer.results[0], numbers_of(answer.results)
     if result.samples:
         return f"{len(answer.results) * len(next(iter(result.samples.values()))):,} draws"
+    if 1 < len(answer.results) <= 3 and answer.verdict != "bounded":
+        places = (", ".join(map(show_cell, each.at.values())) for each in answer.results)
+        return "; ".join(f"{number(it.value)} at {place}" for it, place in zip(answer.results, places, strict=True))
     if len(answer.results) > 1:
         return f"{len(answer.results):,} points"
     if result.value is None and result.bounds:

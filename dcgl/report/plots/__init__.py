@@ -20,7 +20,7 @@ __all__ = ["image", "plot"]
 
 WIDTH = 6.4
 """Inches: a page's text, in a paper with one column."""
-_LINE = 110
+_LINE = 100
 """Characters of a legend."""
 
 Chart = Callable[..., None]
@@ -144,6 +144,6 @@ def _chart(points: Points) -> tuple[Chart, list[str]]:
 
 
 def _no_numbers(axes: Axes, key: Key, answer: Answer) -> None:
-    why = answer.reason if answer.verdict == "refused" else "the model has not been fitted"
+    why = answer.reason if answer.verdict == "refused" else "it has not been answered"
     axes.text(0, 1, text(f"No numbers: {why}", 90, 6), va="top")
     axes.set_axis_off()

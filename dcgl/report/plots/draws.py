@@ -61,7 +61,8 @@ def _bars(
     key: Key,
 ) -> None:
     seen = dict(zip(histogram.at, histogram.heights, strict=True)) if histogram else {}
-    levels = sorted([*dict.fromkeys([*(level for level, _ in counts.most_common()), *seen])][:MAX_BARS])
+    levels = [*dict.fromkeys([*(level for level, _ in counts.most_common()), *seen])][:MAX_BARS]
+    levels = [level for level in seen if level in levels] if seen.keys() >= set(levels) else sorted(levels)
     x, width = np.arange(len(levels), dtype=float), 0.64 / len(series)
     if seen:
         data_bars(axes, Histogram(tuple(levels), tuple(seen.get(level, 0.0) for level in levels)), key, x)

@@ -16,7 +16,6 @@ from dcgl.report.plots.points import Points
 from dcgl.report.plots.style import AMBER, BLUE, BOUNDS, FLAGGED, GREY, Key, text
 
 _MARGIN = 0.06
-_CELLS = 40
 _DATA: dict[str, Any] = {"color": "#d5d8dd", "linewidth": 0, "zorder": 0.6}
 
 
@@ -46,12 +45,12 @@ def flags_label(points: Points) -> str:
     return ", ".join(points.answer.flags) + share
 
 
-def mark_flagged(axes: Axes, x: Floats, y: Floats, points: Points, key: Key, **style: Any) -> None:
-    """Of marks that would lie on one another, one is drawn."""
+def mark_flagged(axes: Axes, x: Floats, y: Floats, points: Points, key: Key, across: int = 40, **style: Any) -> None:
+    """Of marks that would lie on one another, one is drawn: at most so many `across` each axis."""
     if points.flagged.any():
         places = np.column_stack([x, y])
         known = np.nan_to_num(places)
-        cells = (known - known.min(0)) // (np.ptp(known, axis=0) / _CELLS + 1e-300)
+        cells = (known - known.min(0)) // (np.ptp(known, axis=0) / across + 1e-300)
         first = np.unique(cells[points.flagged], axis=0, return_index=True)[1]
         (marks,) = axes.plot(*places[points.flagged][first].T, **FLAGGED | style)
         key.add(flags_label(points), marks)

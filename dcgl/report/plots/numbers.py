@@ -51,7 +51,8 @@ def forest(axes: Axes, points: Points, whole: Points, names: list[str], key: Key
     value_axis(axes, points, limits, upright=False)
     axes.set_ylim(len(points) - 0.4, -0.6)
     axes.set_yticks(y, [text(", ".join(show_cell(each.at[name]) for name in names), 28) for each in points.results])
-    axes.set_ylabel(text(", ".join(points.axis(name).label for name in names), max(14, 4 * len(points)), 3))
+    label = text(", ".join(points.axis(name).label for name in names), 14, 3)
+    axes.set_ylabel(label, rotation=0, ha="right", va="center", labelpad=8)
     beside = axes.secondary_yaxis("right")
     beside.set_ticks(y, [text(_in_figures(each, whole), 44) for each in points.results])
     for each, edge in ((axes, "left"), (beside, "right")):
@@ -66,7 +67,7 @@ def shares(axes: Axes, points: Points, whole: Points, names: list[str], key: Key
     forest(axes, shown, whole, names, key)
     axes.barh(np.arange(len(shown)), np.nan_to_num(shown.value), 0.62, color=BLUE, alpha=0.25, linewidth=0)
     if len(shown) < len(points):
-        axes.set_ylabel(f"the {len(shown)} greatest of {len(points):,}")
+        axes.set_ylabel(f"the {len(shown)} greatest\nof {len(points):,}")
 
 
 def _in_figures(result: Result, whole: Points) -> str:
@@ -133,7 +134,7 @@ def heat_map(axes: Axes, points: Points, whole: Points, names: list[str], key: K
     low, high = (scale.min(), scale.max()) if len(scale) else (0.0, 1.0)
     null = points.caption.no_effect
     if layer == "width":
-        label, shades, norm = f"width of the {interval_label(points)}", "Greys", Normalize(0, high)
+        label, shades, norm = f"width of the {interval_label(points)}", "Greys", Normalize(0, 1.25 * high)
     else:
         label, shades, norm = (
             points.caption.quantity + f": {layer}" * (layer != "value"),
@@ -149,7 +150,7 @@ def heat_map(axes: Axes, points: Points, whole: Points, names: list[str], key: K
         bar.set_ticks(range(len(points.choices)), labels=[text(each, 14) for each in points.choices])
     size = float(np.clip(60 / max(len(x), len(y)), 2, 5))
     style = {"marker": "X", "markersize": size * 1.3, "markeredgecolor": "white", "markeredgewidth": size / 10}
-    mark_flagged(axes, x[columns], y[rows], points, key, **style, color=RED)
+    mark_flagged(axes, x[columns], y[rows], points, key, 100, **style, color=RED)
     _sweep_axis(axes.xaxis, points, names[0])
     _sweep_axis(axes.yaxis, points, names[1])
 
@@ -173,7 +174,7 @@ def _sweep_axis(axis: Axis, points: Points, name: str) -> None:
     axis.set_label_text(text(points.axis(name).label, 44, 2))
     values = list(dict.fromkeys(points.at(name)))
     if points.axis(name).kind != "number":
-        shown = spaced(len(values), 20)
+        shown = spaced(len(values), 7 if points.axis(name).kind == "row" and len(values) > 12 else 20)
         name_ticks(axis, shown, (values[index] for index in shown))
     elif all(float(value).is_integer() for value in values):
         axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
