@@ -6,6 +6,7 @@ import random
 import sys
 import tempfile
 import time
+from itertools import count
 from pathlib import Path
 from statistics import median
 
@@ -32,6 +33,7 @@ async def replies(folder, with_data):
     text, uri, published = model(folder, with_data), (folder / "model.dcg").as_uri(), asyncio.Queue()
     client, document = LanguageClient("benchmark", "1"), types.TextDocumentIdentifier(uri)
     client.feature(types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS)(lambda params: published.put_nowait(params))
+    versions = count(1)
     await client.start_io(*DCGL, "lsp")
     await client.initialize_async(types.InitializeParams(types.ClientCapabilities()))
 
@@ -42,9 +44,10 @@ async def replies(folder, with_data):
     def typing(line, wait=False):
         async def change(turn):
             whole = types.TextDocumentContentChangeWholeDocument(f"{text}{line.format(turn)}\n")
-            version = types.VersionedTextDocumentIdentifier(turn, uri)
+            version = types.VersionedTextDocumentIdentifier(next(versions), uri)
             client.text_document_did_change(types.DidChangeTextDocumentParams(version, [whole]))
-            assert not (await published.get()).diagnostics
+            while (await published.get()).version != version.version:
+                pass
             if wait:
                 await hints(turn)
 
@@ -74,6 +77,8 @@ async def replies(folder, with_data):
     print(f"{NODES} nodes and {QUERIES} queries, " + (f"with {ROWS:,} rows" if with_data else "without data"))
     for label, step in steps.items():
         seconds = []
+        if step is not opening:
+            await hints(0)  # lets the last step's work end
         for turn in range(1 if step is opening else REPEATS):
             start = time.perf_counter()
             await step(turn + 1)

@@ -29,6 +29,7 @@ TOO_LARGE = {
         "def f0(a) = a\n" + lines("def f{1}(a) = f{0}(f{0}(a))", 60) + "node y = f60(1)",
         "2,000 times",
     ),
+    "brackets, before they are parsed": ("node y = " + "(" * 10**5, "120 deep"),
     "many ranges": (lines("node a{0}_1..a{0}_90000", 1000), "100,000 names"),
     "arrows": ("node x1..x40000\ngroup g = x1..x40000\nnode y1..y40000 <- g", "5,000,000 words"),
     "tiers": ("node a, b1..b3000, c1..c3000\ntiers a then b1..b3000 then c1..c3000", "5,000,000 words"),

@@ -82,15 +82,13 @@ def analyse(source: Source, ground: Ground | None) -> Iterator[Analysis]:
             asked = query.term, query.sweeps, repr(query.settings), query.assumptions
             if _is_sound(query, faulty):
                 if asked not in ground.verdicts:
-                    yield Analysis(source, list(log), {}, ground, False)
+                    yield Analysis(source, _placed(log, found, ground, basis), {}, ground, False, large)
                     with found.catching():
                         ground.verdicts[asked] = resolve(query, ground.planner, found).judgement
                 verdicts |= {query.name: ground.verdicts[asked]} if asked in ground.verdicts else {}
-        log.add(*(replace(each, span=_moved(each.span, ground.statements, basis)) for each in found))
+        yield Analysis(source, _placed(log, found, ground, basis), verdicts, ground, True, large)
     except DcglError as failure:
         yield Analysis(source, failure.diagnostics, {}, ground)
-    else:
-        yield Analysis(source, list(log), verdicts, ground)
 
 
 def _joined(
@@ -118,6 +116,13 @@ def _is_sound(query: Query, faulty: list[Span]) -> bool:
     return not any(isinstance(each, t.Invalid) for each in terms) and not any(
         _holds(statement, span) for statement in faulty for span in spans
     )
+
+
+def _placed(log: Log, found: Log, ground: Ground, basis: list[Span]) -> list[Diagnostic]:
+    """Those of the present text, with those that were found on the ground of an earlier one."""
+    both = Log()
+    both.add(*log, *(replace(each, span=_moved(each.span, ground.statements, basis)) for each in found))
+    return list(both)
 
 
 def _moved(span: Span, before: list[Span], after: list[Span]) -> Span:

@@ -62,18 +62,29 @@ class Documents(LanguageServer):
                 again = False
             return Analysis(Source(uri, ""), [])
 
+    async def glance(self, uri: str) -> None:
+        """Show a large model's quick errors now, if the analysis of an earlier text would keep them waiting."""
+        last = self._analyses.get(uri)
+        if last and last.is_large and self._turn.locked():
+            found = await asyncio.to_thread(next, analyse(self.source(uri), last.ground))
+            if self._analyses.get(uri, found).source != found.source:
+                self._show(uri, found)
+
     async def _analyse(self, uri: str, last: Analysis | None) -> None:
-        source, version = self.source(uri), self.workspace.get_text_document(uri).version
-        steps, shown = analyse(source, last.ground if last else None), None
-        while found := await asyncio.to_thread(next, steps, None):
-            if uri not in self.workspace.text_documents:
-                return
+        steps, shown = analyse(self.source(uri), last.ground if last else None), None
+        while (found := await asyncio.to_thread(next, steps, None)) and uri in self.workspace.text_documents:
             self._analyses[uri] = found
             if (found.is_complete or found.is_large) and found.diagnostics != shown:
-                shown, diagnostics = found.diagnostics, [self._diagnostic(each, source) for each in found.diagnostics]
-                self.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, diagnostics, version))
-            if found.is_complete or self.source(uri) != source:
+                self._show(uri, found)
+                shown = found.diagnostics
+            if found.source != self.source(uri):
                 return
+
+    def _show(self, uri: str, found: Analysis) -> None:
+        if uri in self.workspace.text_documents and found.source == self.source(uri):
+            diagnostics = [self._diagnostic(each, found.source) for each in found.diagnostics]
+            version = self.workspace.get_text_document(uri).version
+            self.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, diagnostics, version))
 
     async def recent_analysis(self, uri: str) -> Analysis:
         pending = asyncio.ensure_future(self.analysis(uri))

@@ -10,7 +10,7 @@ from lark import Token, Tree, UnexpectedInput
 from dcgl.diagnostics import DcglError, Halt, Log, Source, Span, error
 from dcgl.syntax.grammar import grammar
 from dcgl.syntax.mistakes import describe, stray_symbol
-from dcgl.syntax.statements import blank_comments, statement_end, swallowed_statement
+from dcgl.syntax.statements import blank_comments, bracket_past, statement_end, swallowed_statement
 from dcgl.syntax.tree import Syntax
 
 MAX_DEPTH = 120
@@ -43,6 +43,8 @@ def parse_file(source: Source, log: Log) -> Iterator[Syntax]:
 def parse(span: Span, start: str) -> Syntax:
     """The text of a span as one rule of the grammar."""
     text = blank_comments(span.text)
+    if deep := bracket_past(text, MAX_DEPTH):
+        raise _too_deep(Span(span.source, span.start + deep, span.start + deep + 1))
     try:
         return _convert(_tree(text, start), span, 0)
     except UnexpectedInput as mistake:
@@ -100,6 +102,10 @@ def _convert(tree: Tree[Token] | Token, whole: Span, depth: int) -> Syntax:
         return Syntax(kind, (), within(tree.start_pos, tree.end_pos), unicodedata.normalize("NFC", word))
     span = whole if tree.meta.empty else within(tree.meta.start_pos, tree.meta.end_pos)
     if depth > MAX_DEPTH:
-        message = f"this expression is nested more than {MAX_DEPTH} deep"
-        raise error("limit", span, message, "split it over several nodes, or use a lookup")
+        raise _too_deep(span)
     return Syntax(str(tree.data), tuple([_convert(child, whole, depth + 1) for child in tree.children]), span)
+
+
+def _too_deep(span: Span) -> DcglError:
+    message = f"this expression is nested more than {MAX_DEPTH} deep"
+    return error("limit", span, message, "split it over several nodes, or use a lookup")

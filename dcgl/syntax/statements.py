@@ -41,6 +41,16 @@ def statement_end(text: str, start: int, margin: int) -> int:
     return len(text)
 
 
+def bracket_past(text: str, most: int) -> int | None:
+    """The first bracket that makes more than so many open at once."""
+    depth = 0
+    for match in _LANDMARK.finditer(text) if len(text) > most else ():
+        depth += bool(match["opening"]) - bool(match["closing"])
+        if depth > most:
+            return match.start()
+    return None
+
+
 def swallowed_statement(text: str, start: int, end: int) -> int | None:
     """The first later line in a faulty statement that looks like a statement of its own."""
     match = _OPENING_LINE.search(text, start, end)
