@@ -17,7 +17,7 @@ from dcgl.engine.evaluation import Evaluation
 from dcgl.engine.measuring import Effort
 from dcgl.engine.mishaps import REJECTION_SCORE, flags_of, lowered, warnings_of
 from dcgl.engine.runner import Runner
-from dcgl.engine.sampling import DEFAULT_DRAWS, sample
+from dcgl.engine.sampling import sample
 from dcgl.engine.shares import Shares, merge, over_sweeps
 from dcgl.identify.worlds import Known
 from dcgl.model import terms as t
@@ -31,6 +31,7 @@ from dcgl.planner.attribution import rests_on_data
 from dcgl.planner.estimand import Consequence, Estimand, Extreme, Slope, rewritten
 from dcgl.planner.planner import method_of
 from dcgl.planner.resolver import measures, rows_in
+from dcgl.planner.sizes import DEFAULT_DRAWS
 from dcgl.planner.sweeps import Points, Rows
 
 Fields = dict[str, Any]
