@@ -24,6 +24,10 @@ class Choices:
     max_parents: int | None = None
     imperfect: bool = False
     seed: int = 0
+    regime: str | None = None
+    weight: str | None = None
+    sheet: str | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         faults = {
@@ -39,6 +43,12 @@ class Choices:
         }
         if fault := next((text for text, holds in faults.items() if holds), None):
             raise ValueError(fault)
+
+    @property
+    def clauses(self) -> dict[str, str]:
+        """Those of the `data` statement. They replace the knowledge's."""
+        given = {"regime": self.regime, "weight": self.weight, "sheet": self.sheet, "encoding": self.encoding}
+        return {name: value for name, value in given.items() if value}
 
     @property
     def level(self) -> float:

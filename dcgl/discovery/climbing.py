@@ -57,7 +57,7 @@ def _changes(score: Score, knowledge: Knowledge, dag: Marks) -> Iterator[Step]:
 
 
 def ges(score: Score, knowledge: Knowledge) -> Marks:
-    """Chickering's two phases, until neither gains. Where equivalent graphs score differently, arrows are turned too."""
+    """Chickering's two phases, until neither gains. Arrows are turned too, as equivalent graphs may score apart."""
     dag = knowledge.least()
     while True:
         before = score.total(dag)

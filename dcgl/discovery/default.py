@@ -1,4 +1,4 @@
-"""The default search. Quick scores find the graph roughly, and flexible mechanisms finish it if the table needs them."""
+"""The default search. Quick scores find the graph roughly, and flexible mechanisms finish it where that is needed."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -58,9 +58,9 @@ def rough_search(sample: Sample, knowledge: Knowledge, resamples: int, uneven: b
 def finished(rough: Rough, knowledge: Knowledge, progress: Progress) -> Marks:
     """Climbs the flexible score. A weak arrow that a test of independence does not confirm is then ruled out."""
     dag, score, sample = rough.dag, rough.score, rough.score.sample
-    tests, doubtful = Tests(sample), DOUBTFUL_NATS * sample.weight.sum()
+    tests, doubtful = Tests(sample), min(DOUBTFUL_NATS * sample.weight.sum(), 150)
     progress("fitting mechanisms", 0)
-    dag = hill_climb(score, knowledge, dag)
+    dag = hill_climb(score, knowledge, dag, patience=4)
     while True:
         unconfirmed = {}
         for number, (a, b) in enumerate(arrows := pairs(dag & ~knowledge.joined)):

@@ -16,6 +16,7 @@ from dcgl.discovery.scores import bdeu, cells_of, log_shares, tabulated
 
 MOST_INTERACTING = 5
 BINS = 512
+RIDGE = 3e-5
 LEAST_NOISE = 1e-4
 
 Rows = Indices | slice
@@ -41,13 +42,14 @@ def straight(target: Floats, parents: Sequence[Column], rows: Rows, weight: Floa
 
 def continuous(target: Floats, parents: Sequence[Column], rows: Rows, weight: Floats, uneven: bool = True) -> Fitted:
     """A flexible mean and, if the noise may be `uneven`, a flexible scale, around noise of any shape."""
-    lines, extras, price = _lines(parents, rows, weight), _extras(parents, rows), _price(weight)
+    lines, extras, price = _lines(parents, rows, weight), _curves(parents, rows), _price(weight)
     spreads = [part for each in parents for part in _parts(each.bounded[rows], each.discrete, (1, 2))] if uneven else []
-    mean = _Selection(lines, extras, target[:, None], weight, price)
+    mean = _Selection(lines, extras + _products(parents, rows, 0), target[:, None], weight, price)
     if len(parents) > 1:
         # Functions of the fitted sum stand for a link, and for noise that grows with the mean.
         index = _waves(mean.fitted[:, 0])
         extras, spreads = [index[:, :3], index[:, 3:], *extras], [index[:, :2], *spreads] if uneven else []
+        extras += _products(parents, rows, 3)
     residuals = target - mean.fitted[:, 0]
     scale, cost = _scale(residuals, spreads, weight, price)
     noise = _standard(residuals / scale, weight)
@@ -108,7 +110,9 @@ def _logistic(codes: Indices, parents: Sequence[Column], rows: Rows, weight: Flo
     # What is left over points to the further features that are worth a second fit.
     variance = (fitted * (1 - fitted)).mean(1) + 1e-3
     left = (chosen - fitted)[:, 1:] / variance[:, None]
-    richer = _Selection(lines, _extras(parents, rows), left, weight * variance / variance.mean(), price)
+    richer = _Selection(
+        lines, _curves(parents, rows) + _products(parents, rows, 1), left, weight * variance / variance.mean(), price
+    )
     if richer.design.shape[1] == lines.shape[1]:
         return plain
     penalty = plain.penalty + richer.penalty - price * (lines.shape[1] - 1) * levels
@@ -119,16 +123,20 @@ class _Selection:
     """Least squares on the base, whose first feature is constant, and on the extra groups that BIC lets in."""
 
     def __init__(self, base: Floats, extras: Sequence[Floats], target: Floats, weight: Floats, price: float) -> None:
-        features, size, rows = np.vstack([each.T for each in (base, *extras, target)]), target.shape[1], weight.sum()
-        rooted = features * np.sqrt(weight / rows)
-        gram = rooted @ rooted.T + LEAST_NOISE**2 * np.eye(len(features))
+        size, rows = target.shape[1], weight.sum()
+        # Single precision is enough to choose by, once the base is taken out of the target.
+        rest = target - _fitted(base, target, weight)
+        rooted = np.concatenate([each.T for each in (base, *extras, rest / (rest.std() + 1e-12))], dtype=np.float32)
+        rooted *= np.sqrt(weight / rows).astype(np.float32)
+        gram = (rooted @ rooted.T).astype(float)
+        gram += np.diag(RIDGE * gram.diagonal() + 1e-10)
         widths = np.array([each.shape[1] for each in extras], dtype=np.intp)
         starts, costs = base.shape[1] + widths.cumsum() - widths, price * size * widths + CURVE_COST
-        kept, self.penalty = list(range(base.shape[1])), price * size * (base.shape[1] - 1)
-        left, untried = _swept(gram, slice(len(kept))), np.ones(len(extras), dtype=bool)
+        kept, self.penalty = [base], price * size * (base.shape[1] - 1)
+        left, untried = _swept(gram, slice(base.shape[1])), np.ones(len(extras), dtype=bool)
         while untried.any():
             # The features' own gains add up to about their group's, which picks the one to try.
-            variances = left.diagonal().clip(LEAST_NOISE**2)
+            variances = left.diagonal().clip(1e-10)
             shares = (left[:-size, -size:] ** 2 / variances[-size:]).sum(1) / variances[:-size]
             hopes = np.where(untried, rows / 2 * np.add.reduceat(shares, starts) - 0.7 * costs, 0)
             if hopes[best := hopes.argmax()] <= 0:
@@ -136,11 +144,16 @@ class _Selection:
             group, untried[best] = slice(starts[best], starts[best] + widths[best]), False
             after = _swept(left, group)
             before, now = (np.linalg.slogdet(each[-size:, -size:])[1] for each in (left, after))
-            if rows / 2 * (before - now) > costs[best] and len(kept) + widths[best] < rows / 4:
+            if rows / 2 * (before - now) > costs[best] and self.penalty / price / size + widths[best] < rows / 4:
                 left, self.penalty = after, self.penalty + costs[best]
-                kept += range(group.start, group.stop)
-        self.design = features[kept].T
-        self.fitted: Floats = self.design @ np.linalg.solve(gram[np.ix_(kept, kept)], gram[kept, -size:])
+                kept.append(extras[best])
+        self.design = np.vstack([each.T for each in kept]).T
+        self.fitted = _fitted(self.design, target, weight) if len(kept) > 1 else target - rest
+
+
+def _fitted(design: Floats, target: Floats, weight: Floats) -> Floats:
+    weighted = design.T * (weight / weight.sum())
+    return design @ np.linalg.solve(weighted @ design + 1e-9 * np.eye(len(weighted)), weighted @ target)
 
 
 def _swept(gram: Floats, group: slice) -> Floats:
@@ -162,15 +175,19 @@ def _parts(features: Floats, whole: bool, cuts: Sequence[int]) -> list[Floats]:
     return [each for each in np.split(features, [] if whole else cuts, axis=1) if each.size]
 
 
-def _extras(parents: Sequence[Column], rows: Rows) -> list[Floats]:
-    """Groups of features beyond the straight lines: each parent's curves, and products of two parents' features."""
+def _curves(parents: Sequence[Column], rows: Rows) -> list[Floats]:
     curved = [each.features[rows, 1:] for each in parents if not each.discrete]
-    extras = [part for each in curved for part in _parts(each, False, (1, 2, 4, 7))]
+    return [part for each in curved for part in _parts(each, False, (1, 2, 4, 7))]
+
+
+def _products(parents: Sequence[Column], rows: Rows, degrees: int) -> list[Floats]:
+    """For each pair of parents their product, and then those of their curves, a group to each degree."""
+    extras, bounded = [], {id(each): each.bounded.T[:, rows].astype(np.float32) for each in parents if degrees}
     for a, b in combinations(parents if len(parents) <= 2 * MOST_INTERACTING else (), 2):
         extras.append(a.features[rows, :1] * b.features[rows, :1])
-        if len(parents) <= MOST_INTERACTING:
-            left, right = a.bounded[rows].T, b.bounded[rows].T
-            for degree in range(1, 4):
+        if degrees and len(parents) <= MOST_INTERACTING:
+            left, right = bounded[id(a)], bounded[id(b)]
+            for degree in range(1, degrees + 1):
                 terms = [
                     left[i] * right[degree - i] for i in range(min(degree + 1, len(left))) if degree - i < len(right)
                 ]

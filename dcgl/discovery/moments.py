@@ -106,7 +106,7 @@ class Additive(Score):
         return gains
 
     def covariances(self) -> tuple[list[Floats], Indices]:
-        """Those of the rows in which a node is not set, and which is each node's. It is -1 if there are no such rows."""
+        """Those of the rows in which a node is not set, and which is each node's; -1 if it has no such rows."""
         own = [each[0] if each else None for each in self._moments]
         distinct = list(dict.fromkeys(each for each in own if each))
         return [each.covariance for each in distinct], np.array([distinct.index(each) if each else -1 for each in own])

@@ -1,4 +1,4 @@
-"""Directions beyond the equivalence class. Curves, and noise that is not Normal, fit one way round and not the other."""
+"""Directions beyond the equivalence class. Curves, and noise that is not Normal, fit only one way round."""
 
 from dataclasses import dataclass, field
 

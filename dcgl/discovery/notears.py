@@ -1,4 +1,4 @@
-"""NOTEARS (Zheng and others, 2018): sparse least squares, with a smooth penalty on cycles that grows until none is left."""
+"""NOTEARS (Zheng and others, 2018): sparse least squares, under a growing penalty on cycles."""
 
 import numpy as np
 from scipy.linalg import expm

@@ -1,6 +1,6 @@
 """What is to be searched: a table, read as the proposed model will read it, and the partial model that is known."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -75,16 +75,13 @@ class Problem:
         return {name: place for place, name in enumerate(self.sample.names)}
 
 
-def problem_of(
-    source: Any, known: Source | None, clauses: Mapping[str, str], ignored: Collection[str], choices: Choices, log: Log
-) -> Problem:
-    """`clauses` replace those of the knowledge's `data` statement."""
+def problem_of(source: Any, known: Source | None, ignored: Collection[str], choices: Choices, log: Log) -> Problem:
     known = known or Source("<knowledge>", "")
     statements = statements_of(known, log)
     declared = declare(statements, log)
     log.stop_if_failed()
     own = next((each.children[1:] for each in statements if each.kind == "data"), ())
-    given = {each.kind: each.children[0].text for each in own} | dict(clauses)
+    given = {each.kind: each.children[0].text for each in own} | choices.clauses
     found = Log()
     whole = read_whole(source, found, None, given.get("weight"), given.get("sheet"), given.get("encoding"))
     span, every = whole.data.span, [*whole.table.values, *whole.skipped]
@@ -99,7 +96,7 @@ def problem_of(
     text = known.text + "".join(f"\nnode {written(name)}" for name in columns)
     program = build(Source(known.name, text), log)
     log.stop_if_failed()
-    graph, data = program.graph, _data(whole, program.graph.data, clauses)
+    graph, data = program.graph, _data(whole, program.graph.data, choices.regime)
     if inner := next((node for node in graph.nodes.values() if node.latent and node.parents), None):
         message = f"a search cannot place {inner.name}, which is a latent with parents"
         raise error("knowledge", inner.span, message, "add it to the model afterwards")
@@ -122,12 +119,12 @@ def _words(syntax: Syntax) -> list[Syntax]:
     return [syntax] if syntax.kind == "name" else [word for child in syntax.children for word in _words(child)]
 
 
-def _data(whole: Whole, own: Data | None, clauses: Mapping[str, str]) -> Data:
+def _data(whole: Whole, own: Data | None, regime: str | None) -> Data:
     data = whole.data
     if own:
         kept = {"where": own.where, "survey": own.survey, "cluster": own.cluster, "regime": own.regime}
         data = replace(data, missing=own.missing or data.missing, **kept)
-    if regime := clauses.get("regime"):
+    if regime:
         data = replace(data, regime=t.Var(regime, span=data.span))
     levels = {name: set(domain.levels) for name, domain in whole.table.domains.items()}
     if data.regime:

@@ -1,6 +1,6 @@
 """A proposed graph, with the stability of each edge."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -63,7 +63,6 @@ class Proposal:
 def propose(
     source: Any,
     known: Source | None,
-    clauses: Mapping[str, str],
     ignored: Collection[str],
     choices: Choices,
     progress: Progress = lambda what, share: None,
@@ -71,7 +70,7 @@ def propose(
     log = Log()
     progress("reading the table", 0)
     with log.catching():
-        problem = problem_of(source, known, clauses, ignored, choices, log)
+        problem = problem_of(source, known, ignored, choices, log)
     log.stop_if_failed()
     knowledge = problem.knowledge(choices)
     found, again = search(problem.sample, knowledge, choices, progress)

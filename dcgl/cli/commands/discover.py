@@ -50,7 +50,6 @@ def discover(
     **options: Any,
 ) -> None:
     """Propose a model from a table."""
-    clauses = {name: value for name in ("regime", "weight", "sheet", "encoding") if (value := options.pop(name))}
     try:
         choices = Choices(**options)
     except ValueError as failure:
@@ -66,7 +65,7 @@ def discover(
     from dcgl.discovery.proposal import propose
 
     with reporting(as_json), working(jobs, scheduler), progress_bar() as progress:
-        proposal = propose(data, read_source(knowledge) if knowledge else None, clauses, ignored, choices, progress)
+        proposal = propose(data, read_source(knowledge) if knowledge else None, ignored, choices, progress)
         text = proposal.text_at(output)
     if output or not as_json:
         with writing(output) as stream:
