@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis, XAxis
 from matplotlib.patches import Patch
@@ -108,4 +107,5 @@ def name_ticks(axis: Axis, places: Floats, levels: Iterable[Level]) -> None:
     labels = [text(level, 16) for level in levels]
     axis.set_ticks(places, labels)
     if isinstance(axis, XAxis) and len(labels) * max(map(len, labels), default=0) > 32:
-        setp(axis.get_ticklabels(), rotation=45, ha="right", rotation_mode="anchor")
+        for label in axis.get_ticklabels():
+            label.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
