@@ -119,7 +119,6 @@ PLANNED = [
     "node a ~ «Mixture(Normal, Normal)",
     "node «(a, b)",
     "node a\nnode b <- a with «heads = a",
-    "set «conditioner = shared",
 ]
 
 

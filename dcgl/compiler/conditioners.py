@@ -1,52 +1,53 @@
 """Fits each regression with the conditioners that suit it, and chooses among them on held-out rows."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from math import inf
 
 import torch
 from torch import Tensor
 
-from dcgl.compiler.encoding import Encoding, features
-from dcgl.compiler.heads import Head
-from dcgl.compiler.network import hidden, squash
+from dcgl.compiler.bases.arms import Arms
+from dcgl.compiler.bases.indices import Indices
+from dcgl.compiler.blending import Rival, blend
+from dcgl.compiler.encoding import Encoding
 from dcgl.compiler.records import Records
 from dcgl.compiler.regression import Draft, Line, Regression, Task
+from dcgl.compiler.rivals import Rivals
 from dcgl.compiler.tables import Cells
-from dcgl.compiler.training import Lesson, Progress, Trained, train
+from dcgl.compiler.training import Progress, train
 
 EVIDENCE = {False: 0.25, True: 2.0}
 """By how many standard errors a richer conditioner must win, for a mean and for a spread. A mean that is too simple
 biases every effect, while one that is too rich only widens the intervals."""
-HIDDEN_RIDGE = 10.0
-"""How many rows' worth of trust the last layer keeps in its trained weights, when it is fitted again on all rows."""
 MIN_ROWS_FOR_NETWORK = 50
+BENT = 1.5
+"""By how many standard errors splines or an index must beat the line for a network to be worth its training."""
 
 
 def regress(tasks: Sequence[Task], encodings: dict[str, Encoding], records: Records, progress: Progress) -> list[Draft]:
     """The best conditioner for each task. All their networks train together."""
     names = sorted({name for task in tasks for name in task.predictors})
-    values, widths = [records.values[name] for name in names], [len(encodings[name].centre) for name in names]
-    shared = features([encodings[name] for name in names], values, (len(records),)).nan_to_num()
-    columns = dict(zip(names, torch.arange(shared.shape[1]).split(widths), strict=False))
+    widths = [len(encodings[name].centre) for name in names]
+    columns = dict(zip(names, torch.arange(sum(widths)).split(widths), strict=False))
 
-    drafts, pupils = [], {}
-    for index, task in enumerate(tasks):
+    contests: list[_Contest] = []
+    for task in tasks:
+        progress("searching", len(contests) / len(tasks) / 2)
         own = [
             encodings[name].straight if task.options.conditioner == "linear" else encodings[name]
             for name in task.predictors
         ]
         masks = (columns[name][: len(each.centre)] for name, each in zip(task.predictors, own, strict=True))
-        fit = Regression(task, own, shared, torch.cat([torch.zeros(0, dtype=torch.long), *masks]), records)
-        line, draft = _closed_form(fit)
-        drafts.append(draft)
-        if _wants_network(fit):
-            pupils[index] = fit, line
-    networks = train([_lesson(*pupil) for pupil in pupils.values()], shared, records, progress)
-    for (index, (fit, line)), trained in zip(pupils.items(), networks, strict=True):
-        network = _network(fit, line, trained)
-        forced = fit.task.options.conditioner == "network" and not fit.task.is_spread
-        drafts[index] = network if forced or _wins(fit, network, drafts[index], trained.luck) else drafts[index]
-    return drafts
+        fit = Regression(task, own, torch.cat([torch.zeros(0, dtype=torch.long), *masks]), records)
+        contests.append(_Contest(fit, *_closed_form(fit)).opened())
+    pupils = [each for each in contests if each.wants_network]
+    lessons = [each.rivals.lesson(each.arms) for each in pupils]
+    networks = train(lessons, records, lambda what, share: progress(what, (1 + share) / 2))
+    for contest, trained in zip(pupils, networks, strict=True):
+        contest.entries.append(contest.rivals.network(trained, contest.arms))
+    return [each.winner() for each in contests]
 
 
 def _closed_form(fit: Regression) -> tuple[Line, Draft]:
@@ -61,45 +62,74 @@ def _closed_form(fit: Regression) -> tuple[Line, Draft]:
     return line, table if outright or _wins(fit, table, line.draft) else line.draft
 
 
-def _wants_network(fit: Regression) -> bool:
-    automatic = not Cells(fit).are_filled and fit.rows >= MIN_ROWS_FOR_NETWORK
-    return bool(fit.encodings) and {"network": True, "auto": automatic}.get(fit.task.options.conditioner, False)
+@dataclass
+class _Contest:
+    """The flexible conditioners that try to beat a regression's closed form."""
+
+    fit: Regression
+    line: Line
+    simple: Draft
+    entries: list[Rival] = field(default_factory=list)
+
+    def opened(self) -> "_Contest":
+        """With all its entries but a network. A spread gets splines alone, and three or more classes get neither."""
+        if self._asked in ("", "network", "heads", "shared") or self.fit.target.shape[1] > 1:
+            return self
+        self.entries += [self.rivals.shrunk()] if self._asked == "auto" else []
+        self.entries += self.rivals.splines() if self._asked != "index" else []
+        if self._asked != "splines" and not self.fit.task.is_spread:
+            bar = min((each.mean_deviance(self.rivals.judges) for each in self.entries), default=inf)
+            self.entries += self.rivals.index(bar)
+        return self
+
+    @property
+    def wants_network(self) -> bool:
+        if not self._asked or self.fit.task.is_spread:
+            return False
+        if self._asked in ("network", "heads", "shared") or self.fit.target.shape[1] > 1:
+            return True
+        if self._asked != "auto" or len(self.entries) == 1:
+            return False
+        return _gain(self.fit, self._best.raw, self.entries[0].raw) > BENT
+
+    @cached_property
+    def arms(self) -> Arms:
+        """Those of the index if it has any, since it has looked past the bend; else by what the line leaves."""
+        found = (each.expansions[0].basis for each in self.entries)
+        arms = next((each.arms for each in found if isinstance(each, Indices)), None)
+        return arms or self.rivals.arms
+
+    def winner(self) -> Draft:
+        if not self._asked:
+            return self.simple
+        best, luck = blend(self.fit, self.entries, self.rivals.judges) if self.entries else (self.simple, 0.0)
+        if self._asked == "auto" and not _wins(self.fit, best, self.simple, luck):
+            best = self.simple
+        return replace(best, finish=partial(self.fit.with_noise, best))
+
+    @cached_property
+    def rivals(self) -> Rivals:
+        return Rivals(self.fit, self.line)
+
+    @property
+    def _best(self) -> Rival:
+        return min(self.entries, key=lambda each: each.mean_deviance(self.rivals.judges))
+
+    @cached_property
+    def _asked(self) -> str:
+        """The conditioner that the options ask for, or nothing if the closed form stands."""
+        fit, conditioner = self.fit, self.fit.task.options.conditioner
+        if not fit.encodings or conditioner in ("linear", "table"):
+            return ""
+        if conditioner == "auto" or fit.task.is_spread:
+            return "" if Cells(fit).are_filled or fit.rows < MIN_ROWS_FOR_NETWORK else "auto"
+        return conditioner
 
 
 def _wins(fit: Regression, rich: Draft, simple: Draft, luck: float = 0.0) -> bool:
-    saved = fit.loss.deviance(simple.raw, fit.target) - fit.loss.deviance(rich.raw, fit.target) - luck
-    return fit.records.gain(saved, fit.weight) > EVIDENCE[fit.task.is_spread]
+    return _gain(fit, rich.raw, simple.raw, luck) > EVIDENCE[fit.task.is_spread]
 
 
-def _lesson(fit: Regression, line: Line) -> Lesson:
-    start, options = (line.by_fold @ fit.design(line.columns).T).mT, fit.task.options
-    shape = options.width, options.depth
-    return Lesson(fit.task.name, fit.mask, fit.target, fit.weight, start, fit.loss, *shape, options.seed)
-
-
-def _network(fit: Regression, line: Line, trained: Trained) -> Draft:
-    """Each fold's network. When it is finished, its last layer is fitted again on all the rows."""
-    linear = fit.padded(line.by_fold) + torch.cat([trained.bias, trained.skip], 1).mT
-    last, units = torch.cat([linear, trained.output.mT], 2), slice(linear.shape[2], None)
-
-    def design(fold: int, rows: Tensor | slice) -> Tensor:
-        plain = fit.design(len(fit.mask))[rows]
-        return torch.cat(
-            [plain, hidden([each[fold, None] for each in trained.layers], squash(plain[None, :, 1:]))[0]], 1
-        )
-
-    raw = torch.empty_like(fit.target)
-    for fold in range(fit.folds):
-        raw[fit.records.fold == fold] = design(fold, fit.records.fold == fold) @ last[fold].T
-
-    def finish() -> Head:
-        members = []
-        for fold in range(fit.folds):
-            problem = replace(fit.problem(design(fold, slice(None))), prior=last[fold])
-            problem.ridge[units] = HIDDEN_RIDGE * (problem.design[:, units].var(0) + 1e-3)
-            members.append(
-                fit.with_replicates(problem, problem.solve(fit.weight[None], last[fold, None])[0], raw, fold)
-            )
-        return Head("network", fit.encodings, fit.confined(raw), torch.stack(members, 1).flatten(0, 1), trained.layers)
-
-    return Draft("network", raw, fit.confined(raw), finish)
+def _gain(fit: Regression, rich: Tensor, simple: Tensor, luck: float = 0.0) -> float:
+    saved = fit.loss.deviance(simple, fit.target) - fit.loss.deviance(rich, fit.target) - luck
+    return fit.records.gain(saved, fit.weight)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from dcgl.compiler.bases.basis import Basis
 from dcgl.compiler.encoding import Encoding, features
 from dcgl.compiler.losses import Class, Loss
-from dcgl.compiler.network import hidden, squash
 from dcgl.compiler.records import Members
 
 
@@ -27,11 +27,36 @@ class Output:
         return mean if isinstance(self.loss, Class) else self.centre + self.scale * mean[..., 0]
 
 
-class Head(nn.Module):
-    """A linear function of the predictors, to which a network or a table may add.
+@dataclass(frozen=True)
+class Noise:
+    """What a correction needs to know of the rows behind a head."""
 
-    Predictors are [members or 1, points or 1, draws or 1]. Every coefficient has a leading member axis, but the hidden
-    layers have one member for each fold, which that fold's replicates share.
+    variance: float
+    """That of the raw output, had it been fitted as a constant."""
+    deviance: float
+    """The mean on held-out rows."""
+
+
+class Addend(nn.Module):
+    """What one basis adds to the raw output: for every member, or for those of one fold."""
+
+    def __init__(self, basis: Basis, coefficients: Tensor, fold: int | None = None) -> None:
+        """`coefficients` is [members, outputs, the basis's columns]."""
+        super().__init__()
+        self.basis, self.fold = basis, fold
+        self.coefficients = nn.Parameter(coefficients.mT.float().contiguous())
+
+    def add_to(self, raw: Tensor, inputs: Tensor, folds: int) -> None:
+        own = slice(None) if self.fold is None else slice(self.fold, None, folds)
+        inputs = inputs if len(inputs) == 1 else inputs[own]
+        columns = self.basis(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2])
+        raw[own] += times(columns, self.coefficients[: len(raw[own])])
+
+
+class Head(nn.Module):
+    """A linear function of the predictors, to which bases or a table may add.
+
+    Predictors are [members or 1, points or 1, draws or 1]. Every coefficient has a leading member axis.
     """
 
     def __init__(
@@ -40,30 +65,45 @@ class Head(nn.Module):
         encodings: Sequence[Encoding],
         output: Output,
         coefficients: Tensor,
-        layers: Sequence[Tensor] = (),
+        addends: Sequence[Addend] = (),
         table: Tensor | None = None,
         unseen: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.conditioner, self.encodings, self.output = conditioner, list(encodings), output
         self.coefficients = nn.Parameter(coefficients.mT.contiguous())
-        self.layers = nn.ParameterList(layers)
+        self.addends = nn.ModuleList(addends)
         self.table = None if table is None else nn.Parameter(table)
         self.unseen = unseen
+        self.noise: Noise | None = None
+        """None if the head has no bias to correct: it is a full table, or has the form that the user asked for."""
+
+    @property
+    def width(self) -> int:
+        """How many numbers it holds for each draw, at most."""
+        return max(*self.coefficients.shape[1:], *(each.coefficients.shape[1] for each in self.each_addend))
 
     def forward(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
+        return self.output(self.raw(predictors, members))
+
+    def raw(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
         predictors = predictors[: len(self.encodings)]
         inputs = features(self.encodings, predictors, (1, 1, 1))
         flat, coefficients = inputs.flatten(1, 2), self.coefficients[: members.size]
-        bias, slopes, weights = coefficients.tensor_split([1, 1 + flat.shape[2]], 1)
-        raw = bias + (torch.einsum("qd,mdo->mqo", flat[0], slopes) if len(flat) == 1 else flat @ slopes)
-        if len(self.layers):
-            raw = raw + self._network(squash(flat), weights.float().unflatten(0, (-1, members.folds)))
+        raw, single = coefficients[:, :1] + times(flat, coefficients[:, 1:]), flat.float() if self.addends else flat
+        for addend in self.each_addend:
+            addend.add_to(raw, single, members.folds)
         raw = raw.unflatten(1, inputs.shape[1:3])
         if self.table is not None:
             member = torch.arange(members.size)[:, None, None]
             raw = raw + sum(share[..., None] * self.table[member, cell] for cell, share in self._corners(predictors))
-        return self.output(raw)
+        return raw
+
+    def first(self) -> "Head":
+        """Its first member alone."""
+        addends = [Addend(each.basis, each.coefficients[:1].mT) for each in self.each_addend if not each.fold]
+        table = None if self.table is None else self.table[:1]
+        return Head(self.conditioner, self.encodings, self.output, self.coefficients[:1].mT, addends, table)
 
     def lacks_rows(self, predictors: Sequence[Tensor]) -> Tensor:
         """Whether a table is asked about a combination that the data does not have."""
@@ -71,14 +111,9 @@ class Head(nn.Module):
             return torch.zeros(1, 1, 1, dtype=torch.bool)
         return sum(share * self.unseen[cell] for cell, share in self._corners(predictors)) > 0  # type: ignore[return-value]
 
-    def _network(self, squashed: Tensor, weights: Tensor) -> Tensor:
-        rounds, folds = weights.shape[:2]
-        if len(squashed) == 1:
-            units = hidden(list(self.layers), squashed.expand(folds, -1, -1))
-            return torch.einsum("kqh,jkho->jkqo", units, weights).flatten(0, 1)
-        by_fold = squashed.unflatten(0, (rounds, folds)).transpose(0, 1).flatten(1, 2)
-        units = hidden(list(self.layers), by_fold).unflatten(1, (rounds, -1))
-        return (units @ weights.transpose(0, 1)).transpose(0, 1).flatten(0, 1)
+    @property
+    def each_addend(self) -> list[Addend]:
+        return [each for each in self.addends if isinstance(each, Addend)]
 
     def _corners(self, predictors: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """The cells around each point, with their shares. A number between two levels lies between two cells."""
@@ -90,3 +125,8 @@ class Head(nn.Module):
                 (cell * len(encoding.levels) + side, share * part) for cell, share in corners for side, part in sides
             ]
         return corners
+
+
+def times(columns: Tensor, coefficients: Tensor) -> Tensor:
+    """Columns that all the members share take one matrix product."""
+    return torch.einsum("qd,mdo->mqo", columns[0], coefficients) if len(columns) == 1 else columns @ coefficients

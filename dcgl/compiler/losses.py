@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 _MAX_LOG = 40.0
 _FLOOR = 1e-15
@@ -15,6 +16,7 @@ _FLOOR = 1e-15
 class Loss(ABC):
     ridge = 1e-3
     """The weak prior precision of a slope, which keeps a fit finite where the data does not settle it."""
+    is_quadratic = False
 
     @abstractmethod
     def deviance(self, raw: Tensor, target: Tensor) -> Tensor:
@@ -23,6 +25,10 @@ class Loss(ABC):
     @abstractmethod
     def derivatives(self, raw: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient, and the diagonal of the curvature (for classes, before its rank-one part is taken off)."""
+
+    def information(self, raw: Tensor) -> Tensor:
+        """The curvature that a row is expected to have."""
+        return torch.ones_like(raw)
 
     def dispersion(self, raw: Tensor, target: Tensor, weight: Tensor) -> float:
         """What the loss must be divided by to act as a negative log-likelihood."""
@@ -37,6 +43,8 @@ class Loss(ABC):
 
 
 class Squared(Loss):
+    is_quadratic = True
+
     def deviance(self, raw: Tensor, target: Tensor) -> Tensor:
         return 0.5 * (raw - target)[..., 0] ** 2
 
@@ -61,6 +69,9 @@ class Count(Loss):
     def derivatives(self, raw: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         mean = self.mean(raw)
         return mean - target, mean
+
+    def information(self, raw: Tensor) -> Tensor:
+        return self.mean(raw)
 
 
 class Relative(Loss):
@@ -94,4 +105,26 @@ class Class(Loss):
         return raw.softmax(-1)
 
 
+class Binary(Class):
+    """Two classes, with one logit between them: a quarter of the work. Target and raw output have one component."""
+
+    ridge = Class.ridge / 2
+
+    def deviance(self, raw: Tensor, target: Tensor) -> Tensor:
+        return (softplus(raw) - target * raw)[..., 0]
+
+    def derivatives(self, raw: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return raw.sigmoid() - target, self.information(raw)
+
+    def information(self, raw: Tensor) -> Tensor:
+        return raw.sigmoid() * (-raw).sigmoid()
+
+    def mean(self, raw: Tensor) -> Tensor:
+        return torch.cat([-raw, raw], -1).sigmoid()
+
+    def link(self, mean: Tensor) -> Tensor:
+        return super().link(mean).diff()
+
+
+BINARY = Binary()
 LOSSES: dict[str, Loss] = {"squared": Squared(), "count": Count(), "relative": Relative(), "class": Class()}

@@ -1,11 +1,15 @@
 """The network of the Graphical Conditioner: a stack of members, each of which sees its own node's parents alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod, sqrt
 
 import torch
-from torch import Tensor
-from torch.nn.functional import silu
+from torch import Tensor, nn
+from torch.nn.functional import pad, silu
+
+from dcgl.compiler.bases.arms import Arms
+from dcgl.compiler.bases.basis import Basis, crossed
 
 
 def squash(features: Tensor) -> Tensor:
@@ -50,3 +54,19 @@ def hidden(layers: list[Tensor], squashed: Tensor) -> Tensor:
     for weight, bias in zip(layers[::2], layers[1::2], strict=True):
         squashed = silu(torch.baddbmm(bias, squashed, weight))
     return squashed
+
+
+class Network(Basis):
+    """One member's hidden units. With arms it is the paper's bi-headed network: each arm has an output layer too."""
+
+    def __init__(self, layers: Sequence[Tensor], arms: Arms | None = None) -> None:
+        """Each of the `layers` has a member axis of length 1."""
+        super().__init__()
+        self.layers, self.arms = nn.ParameterList(each.clone() for each in layers), arms
+
+    def forward(self, features: Tensor) -> Tensor:
+        units = hidden(list(self.layers), squash(features)[None])[0]
+        if not self.arms:
+            return units
+        shared = pad(torch.cat([features.float(), units], 1), (1, 0), value=1.0)
+        return torch.cat([units, crossed(self.arms(features).float(), shared)], 1)

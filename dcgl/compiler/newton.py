@@ -1,5 +1,6 @@
 """Generalised linear fits by Newton's method, and their bootstrap replicates by one Newton step each."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -23,9 +24,12 @@ class Problem:
     loss: Loss
     ridge: Tensor
     prior: Tensor
+    offset: Tensor | None = None
+    """What another fit adds to each row's raw output."""
 
     def raw(self, coefficients: Tensor) -> Tensor:
-        return (coefficients @ self.design.T).mT
+        raw = (coefficients @ self.design.T).mT
+        return raw if self.offset is None else raw + self.offset
 
     def solve(self, weights: Tensor, start: Tensor) -> Tensor:
         """A fit for each row of weights."""
@@ -64,6 +68,16 @@ class Problem:
         for rows in self._chunks(coefficients.numel()):
             scores = (weight[rows, None] * slope[rows])[:, :, None] * self.design[rows, None, :]
             gradient += (excess[:, rows].double() @ scores.flatten(1)).view(shape)
+        return -_times(self._inverse(curvature, weight[None]), gradient)
+
+    def answering(self, coefficients: Tensor, weight: Tensor, shifts: Iterable[tuple[slice, Tensor]]) -> Tensor:
+        """How one fit moves when its offset does. Each shift is for a stretch of rows, as [fits, rows, outputs]."""
+        _, curvature = self.loss.derivatives(self.raw(coefficients[None]), self.target)
+        gradient = coefficients.new_zeros(())
+        for rows, shift in shifts:
+            own = curvature[:, rows]
+            bent = own * (shift - (own * shift).sum(2, keepdim=True) * (own.shape[2] > 1))
+            gradient = gradient + (bent * weight[rows, None]).mT @ self.design[rows]
         return -_times(self._inverse(curvature, weight[None]), gradient)
 
     def _objective(self, coefficients: Tensor, weights: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from dcgl.compiler.encoding import Encoding
-from dcgl.compiler.heads import Head, Output
-from dcgl.compiler.losses import LOSSES, Class, Loss, Relative, Squared
+from dcgl.compiler.encoding import Encoding, features
+from dcgl.compiler.heads import Head, Noise, Output
+from dcgl.compiler.losses import BINARY, LOSSES, Class, Count, Loss, Relative, Squared
 from dcgl.compiler.newton import Problem
 from dcgl.compiler.records import Records, generator
 from dcgl.model.options import Options
@@ -18,6 +18,8 @@ from dcgl.units import Moments
 SPREAD_RIDGE = 1.0
 SPREAD_MARGIN = 2.0
 """How far the logarithm of a spread may go beyond the range that it has in the data."""
+MEAN_MARGIN = 1.0
+"""The same for a mean, or half that range if it is more."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,14 @@ class Line:
 
 
 class Regression:
-    def __init__(self, task: Task, encodings: list[Encoding], shared: Tensor, mask: Tensor, records: Records) -> None:
-        """`shared` has the features of many nodes, and `mask` the columns of it that this one may read."""
-        self.task, self.encodings, self.shared, self.mask, self.records = task, encodings, shared, mask, records
+    def __init__(self, task: Task, encodings: list[Encoding], mask: Tensor, records: Records) -> None:
+        """`mask` says where its features are among those of all the nodes."""
+        self.task, self.encodings, self.mask, self.records = task, encodings, mask, records
         self.loss, self.weight, self.folds = LOSSES[task.moments.loss], task.weight, records.members.folds
         self.rows = int(records.count[self.weight > 0].sum())
         target, used = task.moments.target.view(len(records), -1), self.weight[:, None] > 0
+        if isinstance(self.loss, Class) and target.shape[1] == 2:
+            self.loss, target = BINARY, target[:, 1:]
         share = self.weight / self.weight.sum()
         mean = share @ torch.where(used, target, 0)
         target = torch.where(used, target, mean)
@@ -81,16 +85,25 @@ class Regression:
 
         return Line(columns, whole[0], by_fold, Draft(name, raw, output, finish))
 
+    @cached_property
+    def features(self) -> Tensor:
+        values = [self.records.values[name] for name in self.task.predictors]
+        return features(self.encodings, values, (len(self.records),)).nan_to_num_()
+
     def design(self, columns: int) -> Tensor:
-        return torch.cat([torch.ones(len(self.records), 1), self.shared[:, self.mask[:columns]]], 1)
+        return torch.nn.functional.pad(self.features[:, :columns], (1, 0), value=1.0)
 
     def padded(self, coefficients: Tensor) -> Tensor:
         """Coefficients of a line, with a 0 for each column that it does not read."""
         return torch.nn.functional.pad(coefficients, (0, 1 + len(self.mask) - coefficients.shape[-1]))
 
-    def problem(self, design: Tensor) -> Problem:
-        ridge = design.new_full((design.shape[1],), SPREAD_RIDGE if self.task.is_spread else self.loss.ridge)
+    def ridge(self, columns: int) -> Tensor:
+        ridge = self.target.new_full((columns,), SPREAD_RIDGE if self.task.is_spread else self.loss.ridge)
         ridge[0] = self.loss.ridge / 10
+        return ridge
+
+    def problem(self, design: Tensor) -> Problem:
+        ridge = self.ridge(design.shape[1])
         return Problem(design, self.target, self.loss, ridge, design.new_zeros(self.target.shape[1], len(ridge)))
 
     def with_replicates(self, problem: Problem, coefficients: Tensor, raw: Tensor, fold: int | None = None) -> Tensor:
@@ -100,11 +113,24 @@ class Regression:
         moves = problem.replicates(coefficients, self.weight, raw, excess, rng)
         return torch.cat([coefficients.expand(self.folds if fold is None else 1, -1, -1), coefficients + moves])
 
+    def with_noise(self, draft: Draft) -> Head:
+        """The finished head, ready to be corrected for a query."""
+        head, (slope, curvature) = draft.finish(), self.loss.derivatives(draft.raw, self.target)
+        scores = self.records.covariance(self.weight[:, None] * slope, self.weight).trace()
+        variance = scores * slope.shape[1] / (self.weight @ curvature.sum(1)) ** 2
+        deviance = self.weight @ self.loss.deviance(draft.raw, self.target) / self.weight.sum()
+        head.noise = Noise(float(variance), float(deviance))
+        return head
+
     def confined(self, raw: Tensor) -> Output:
-        if not self.task.is_spread:
-            return self.output
+        """A rare draw of a parent, far out, must not be blown up by an exponential that nobody asked for."""
         used = raw[self.weight > 0]
-        return replace(self.output, low=float(used.min()) - SPREAD_MARGIN, high=float(used.max()) + SPREAD_MARGIN)
+        low, high = float(used.min()), float(used.max())
+        if self.task.is_spread:
+            return replace(self.output, low=low - SPREAD_MARGIN, high=high + SPREAD_MARGIN)
+        if isinstance(self.loss, Count | Relative) and self.task.options.conditioner != "linear":
+            return replace(self.output, high=high + max(MEAN_MARGIN, (high - low) / 2))
+        return self.output
 
 
 def standardising(loss: Loss, target: Tensor, share: Tensor) -> Output:

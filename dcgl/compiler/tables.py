@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dcgl.compiler.encoding import features
 from dcgl.compiler.heads import Head
-from dcgl.compiler.losses import Class, Count
+from dcgl.compiler.losses import Binary, Class, Count
 from dcgl.compiler.records import generator
 from dcgl.compiler.regression import Draft, Line, Regression
 from dcgl.data.study import MAX_TABLE_ENTRIES
@@ -31,9 +31,7 @@ class Cells:
     @property
     def are_few(self) -> bool:
         """Whether there can be a table at all."""
-        return 0 < self.size * self.fit.target.shape[1] <= MAX_TABLE_ENTRIES and self.size <= max(
-            self.fit.rows, FEW_CELLS
-        )
+        return 0 < self.size * self._target.shape[1] <= MAX_TABLE_ENTRIES and self.size <= max(self.fit.rows, FEW_CELLS)
 
     @property
     def are_filled(self) -> bool:
@@ -49,6 +47,12 @@ class Cells:
         return Draft("table", raw, fit.confined(raw), lambda: self._head(line, raw))
 
     @cached_property
+    def _target(self) -> Tensor:
+        """With a column for each class, even of two."""
+        target = self.fit.target
+        return torch.cat([1 - target, target], 1) if isinstance(self.fit.loss, Binary) else target
+
+    @cached_property
     def _of_record(self) -> Tensor:
         cell = torch.zeros(len(self.fit.records), dtype=torch.long)
         for name, encoding in zip(self.fit.task.predictors, self.fit.encodings, strict=True):
@@ -59,12 +63,12 @@ class Cells:
     def _pseudo(self) -> tuple[float, float]:
         """A pseudo-count and what one count adds to the target. It keeps a cell with no events from ruling them out."""
         if isinstance(self.fit.loss, Class):
-            return 1 / self.fit.target.shape[1], 1.0
+            return 1 / self._target.shape[1], 1.0
         return 0.5 * isinstance(self.fit.loss, Count), 1 / self.fit.output.scale
 
     def _tally(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """For each row of weights, the target's sum and the weight in each cell."""
-        target, cell = self.fit.target, self._of_record
+        target, cell = self._target, self._of_record
         (row, column), outputs = target.nonzero().T, target.shape[1]
         sums = weights.new_zeros(len(weights), self.size * outputs)
         sums.index_add_(1, cell[row] * outputs + column, weights[:, row] * target[row, column])
@@ -90,5 +94,5 @@ class Cells:
         coefficients = fit.padded(fit.with_replicates(fit.problem(fit.design(line.columns)), line.whole, raw))
         linear = (coefficients @ torch.cat([torch.ones(len(inputs), 1), inputs], 1).T).mT
         guess = torch.cat([torch.zeros(fit.folds, *noise.shape[1:]), noise * (2 if pseudo else 1)])
-        table = torch.where(rows > 0, values - linear, guess)
+        table = torch.where(rows > 0, values - linear, guess.diff() if isinstance(fit.loss, Binary) else guess)
         return Head("table", fit.encodings, fit.confined(raw), coefficients, table=table, unseen=rows[:, 0] == 0)

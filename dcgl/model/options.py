@@ -4,15 +4,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from dcgl.diagnostics import Log, error, listed, nearest, unsupported
+from dcgl.diagnostics import Log, error, listed, nearest
 from dcgl.syntax.tree import Syntax
 
 Settings = dict[str, Any]
 """Options as written at one place."""
 
 MAX_DRAWS = 10_000_000
-CONDITIONERS = ("auto", "network", "linear", "table")
-NODE_OPTIONS = ("conditioner", "width", "depth", "seed")
+MAX_HEADS = 12
+CONDITIONERS = ("auto", "linear", "table", "splines", "index", "network", "heads", "shared")
+NODE_OPTIONS = ("conditioner", "heads", "width", "depth", "seed")
 
 _RANGES = {"seed": (0, 2**32 - 1), "draws": (1, MAX_DRAWS), "folds": (2, 20), "width": (1, 1024), "depth": (1, 8)}
 
@@ -26,6 +27,8 @@ class Options:
     conditioner: str = "auto"
     width: int = 32
     depth: int = 2
+    heads: str | None = None
+    """The parent for each of whose levels a network has an output layer."""
 
     def updated(self, settings: Settings) -> "Options":
         return replace(self, **settings)
@@ -52,12 +55,13 @@ def read_settings(options: Iterable[Syntax], log: Log, for_node: bool = False) -
 
 def _read(name: Syntax, value: Syntax) -> Any:
     known = [each.name for each in fields(Options)]
-    if name.text == "heads" or (name.text, value.text) == ("conditioner", "shared"):
-        hint = "leave it out: the default finds interactions"
-        raise unsupported(name.span, f"`{name.text} = {value.span.text}`", hint)
     if name.text not in known:
         hint = nearest(name.text, known) or f"the options are {listed(known)}"
         raise error("unknown-option", name.span, f"there is no option called {name.text}", hint)
+    if name.text == "heads":
+        if value.kind != "name":
+            raise error("option", value.span, "heads must be the name of a parent, as in heads = treated")
+        return value.text
     if name.text == "conditioner":
         if value.text not in CONDITIONERS:
             message = f"conditioner must be one of {listed(CONDITIONERS)}"

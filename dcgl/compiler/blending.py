@@ -1,0 +1,85 @@
+"""Fits that have learned bases, judged on held-out rows and blended into one head."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations_with_replacement
+
+import torch
+from torch import Tensor
+
+from dcgl.compiler.bases.basis import Expansion
+from dcgl.compiler.heads import Addend, Head
+from dcgl.compiler.newton import Problem
+from dcgl.compiler.regression import Draft, Regression
+
+PARTS = 4
+"""A blend is made of so many equal parts. Finer shares would be fitted to the noise of the held-out rows."""
+PART_COST = 1.0
+"""In nats, for each conditioner in a blend after the first."""
+DOUBT = 1.0
+"""In the replicates no prior is stronger than this many times the data: what was shrunk away stays uncertain."""
+
+
+@dataclass(frozen=True)
+class Rival:
+    """One conditioner's fit: an expansion for each fold, or on a long table one for all."""
+
+    name: str
+    fit: Regression
+    expansions: list[Expansion]
+    luck: float = 0.0
+    """How much a row's held-out deviance is flattered."""
+
+    @cached_property
+    def raw(self) -> Tensor:
+        """Each record's output, from a fit that has not seen it. One basis for all has seen some of them."""
+        fit, raw = self.fit, torch.empty_like(self.fit.target)
+        for fold in range(fit.folds):
+            rows, expansion = fit.records.fold == fold, self.expansions[fold % len(self.expansions)]
+            raw[rows] = expansion.design(fit.features[rows]) @ expansion.coefficients.T
+        return raw
+
+    def mean_deviance(self, rows: Tensor) -> float:
+        weight = self.fit.weight[rows]
+        return float(weight @ self.fit.loss.deviance(self.raw[rows], self.fit.target[rows]) / weight.sum())
+
+    def finished(self, share: float, raw: Tensor) -> tuple[Tensor, list[Addend]]:
+        """Its share of a head's linear coefficients and addends, fitted again on all the rows. `raw` is the blend's."""
+        fit, slopes, addends = self.fit, [], []
+        for index, each in enumerate(self.expansions):
+            fold = index if len(self.expansions) > 1 else None
+            problem = Problem(each.design(fit.features), fit.target, fit.loss, each.ridge, each.prior)
+            whole = problem.solve(fit.weight[None], each.coefficients[None])[0]
+            information = fit.weight * fit.loss.information(raw).mean(1) @ problem.design.square()
+            doubting = replace(problem, ridge=each.ridge.minimum(DOUBT * information + fit.loss.ridge))
+            members = share * fit.with_replicates(doubting, whole, raw, fold)
+            linear, own = members.tensor_split([1 + len(fit.mask)], 2)
+            slopes.append(linear)
+            addends += [Addend(each.basis, own, fold)] if each.basis else []
+        return torch.stack(slopes, 1).flatten(0, 1), addends
+
+
+def blend(fit: Regression, rivals: Sequence[Rival], rows: Tensor) -> tuple[Draft, float]:
+    """The mix of the rivals that is best on these rows, and how much it flatters a row's held-out deviance."""
+    weight, target, raws = fit.weight[rows], fit.target[rows], [each.raw[rows] for each in rivals]
+    nat = min(fit.loss.dispersion(raw, target, weight) for raw in raws) / float(weight.sum())
+
+    def luck(parts: tuple[int, ...]) -> float:
+        return sum(rivals[each].luck for each in parts) / PARTS + PART_COST * nat * (len(set(parts)) - 1)
+
+    def cost(parts: tuple[int, ...]) -> float:
+        deviance = fit.loss.deviance(torch.stack([raws[each] for each in parts]).mean(0), target)
+        return float((weight @ deviance / weight.sum()).nan_to_num(torch.inf)) + luck(parts)
+
+    best = min(combinations_with_replacement(range(len(rivals)), PARTS), key=cost)
+    shares = [(rivals[each], count / PARTS) for each, count in Counter(best).most_common()]
+    raw = torch.stack([share * rival.raw for rival, share in shares]).sum(0)
+    name, output = shares[0][0].name, fit.confined(raw)
+
+    def finish() -> Head:
+        slopes, addends = zip(*(rival.finished(share, raw) for rival, share in shares), strict=True)
+        return Head(name, fit.encodings, output, torch.stack(slopes).sum(0), [one for each in addends for one in each])
+
+    return Draft(name, raw, output, finish), luck(best)
