@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -32,6 +33,7 @@ def die_once(marker, number):
     """Ends the worker that is first to get 3, as the system would if memory ran out."""
     if number == 3 and not marker.exists():
         marker.touch()
+        time.sleep(1)  # Dask would spend 30 seconds on a result that it was fetching just then.
         os.kill(os.getpid(), signal.SIGKILL)
     return number**2, os.getpid()
 
