@@ -4,18 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dcgl.api import DcglWarning, Fit, Model, load, parse
+    from dcgl.api import DcglWarning, Fit, Model, discover, load, parse
     from dcgl.diagnostics import DcglError, Diagnostic
     from dcgl.parallel import WorkersError, workers
     from dcgl.planner.answer import Answer, Result
 
 __all__ = [
-    "Answer", "DcglError", "DcglWarning", "Diagnostic", "Fit", "Model", "Result", "WorkersError", "load", "parse",
-    "workers",
+    "Answer", "DcglError", "DcglWarning", "Diagnostic", "Fit", "Model", "Result", "WorkersError", "discover", "load",
+    "parse", "workers",
 ]  # fmt: skip
 
 _HOMES = {
-    "dcgl.api": ("DcglWarning", "Fit", "Model", "load", "parse"),
+    "dcgl.api": ("DcglWarning", "Fit", "Model", "discover", "load", "parse"),
     "dcgl.diagnostics": ("DcglError", "Diagnostic"),
     "dcgl.parallel": ("WorkersError", "workers"),
     "dcgl.planner.answer": ("Answer", "Result"),

@@ -1,9 +1,10 @@
 """The Python interface. The commands are built on it. Nothing here imports torch until a model is fitted."""
 
 import re
+from collections.abc import Collection
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dcgl.checked import Checked, check_types
 from dcgl.diagnostics import Log, Source
@@ -13,7 +14,10 @@ from dcgl.model.files import read_source
 from dcgl.model.typecheck import Checker, node_domains
 from dcgl.planner.answer import Answer, Answers
 
-__all__ = ["Checked", "DcglWarning", "Fit", "Model", "load", "parse"]
+if TYPE_CHECKING:
+    from dcgl.discovery.proposal import Proposal
+
+__all__ = ["Checked", "DcglWarning", "Fit", "Model", "discover", "load", "parse"]
 
 
 def load(path: str | PathLike[str], **options: Any) -> "Model":
@@ -24,6 +28,25 @@ def load(path: str | PathLike[str], **options: Any) -> "Model":
 def parse(text: str, **options: Any) -> "Model":
     """The model in a text. Paths in it are relative to the working directory."""
     return Model(Source("<model>", re.sub(r"\r\n?", "\n", text).removeprefix("\ufeff")), options)
+
+
+def discover(
+    data: Any, knowledge: str | PathLike[str] | None = None, *, ignore: Collection[str] = (), **options: Any
+) -> "Proposal":
+    """A model for a table or its path. `knowledge` is a partial model, as text or as the path of a .dcg file.
+
+    The keywords are the options of `dcgl discover`, such as `method="pc"` or `regime="target"`.
+    """
+    from dcgl.discovery.choices import Choices
+    from dcgl.discovery.proposal import propose
+
+    if isinstance(knowledge, str) and not knowledge.endswith(".dcg"):
+        known = Source("<knowledge>", knowledge)
+    else:
+        known = None if knowledge is None else read_source(Path(knowledge))
+    proposal = propose(data, known, [ignore] if isinstance(ignore, str) else ignore, Choices(**options))
+    warn(proposal.diagnostics)
+    return proposal
 
 
 class Model:
