@@ -1,10 +1,11 @@
 """The options of `set` and `with`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from dcgl.diagnostics import Log, error, listed, nearest
+from dcgl.diagnostics import Log, Span, error, listed, nearest
+from dcgl.model.domains import Domain
 from dcgl.syntax.tree import Syntax
 
 Settings = dict[str, Any]
@@ -76,3 +77,14 @@ def _read(name: Syntax, value: Syntax) -> Any:
     if not (low <= number <= high and number.is_integer()):
         raise error("option", value.span, f"{name.text} must be a whole number from {low} to {high:,}")
     return int(number)
+
+
+def check_heads(settings: Settings, parents: Mapping[str, Domain], span: Span, log: Log) -> None:
+    """`heads` must name one of these nodes, with few levels."""
+    if (name := settings.get("heads")) is None:
+        return
+    if name not in parents:
+        log.error("option", span, f"heads must name a parent, and {name} is not one", nearest(name, parents))
+    elif parents[name].kind != "unknown" and not 0 < len(parents[name].levels) <= MAX_HEADS:
+        message = f"heads needs a parent with at most {MAX_HEADS} levels, and {name} has more values"
+        log.error("option", span, message, "leave it out: the default finds interactions")
