@@ -1,35 +1,40 @@
-"""The families that are tried for a node, and how each becomes a unit."""
+"""The families that are tried for a node."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from dcgl.data.table import FEW_LEVELS
+from dcgl.diagnostics import Source, Span
+from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.domains import BINARY, Domain
-from dcgl.model.printer import show_level
-from dcgl.units import UNITS, Ranked, Unit
-from dcgl.units.base import Written
-from dcgl.units.empirical import Empirical
-from dcgl.units.lognormal import LogNormal
-from dcgl.units.normal import Normal
-from dcgl.units.rounded import Rounded
-from dcgl.units.spiked import Spiked
+from dcgl.model.parts import parts_of
+from dcgl.model.printer import show
+from dcgl.model.supports import support_of
+from dcgl.units import BUILT_IN, UNITS
 
 MAX_POISSON_MEAN = 100
 """Above it, a Poisson is as good as a rounded Normal and is not worth a fit of its own."""
 MIN_ROWS_PER_LEVEL = 10
-MIN_ROWS_FOR_SHAPE = 50
 MIN_ROWS_OFF_SPIKE = 10
 WILD = 4
 """A value is wild if it lies this many times the width of the central 90% outside it."""
+NEAR = 0.5
+"""Within how many standard deviations of a natural bound the data must come, for a flow to be given it."""
+COARSE = 50
+"""Whole numbers whose central 90% is narrower than this are trained on by their mass. For others a density will do."""
+
+NOWHERE = Span(Source("<family>", ""))
+_SIZES = {"Poisson": 1, "Exponential": 1, "StudentT": 3, "AsymmetricLaplace": 3, "Ordinal": 3, "Flow": 12}
 
 
 @dataclass(frozen=True)
 class Candidate:
     base: str
-    """The family whose mean and spread are fitted."""
     empirical: bool = False
     """Whether the residuals' own shape takes the place of the family's."""
     least: float | None = None
@@ -38,76 +43,142 @@ class Candidate:
     fence: tuple[float, float] | None = None
     """If a few values are wild, the shape is laid around a centre that is fitted with them drawn in to these limits.
     The mean is still fitted to the values as they are."""
+    parts: tuple["Candidate", ...] = ()
+    settings: tuple[tuple[str, float], ...] = ()
+
+    @classmethod
+    def of(cls, declared: t.Distribution, values: Tensor | None = None) -> Self:
+        """A Uniform among other families has no slope to learn its bounds by, and takes the ends of the values."""
+        parts = []
+        for part in parts_of(declared):
+            if part.family == "Uniform" and values is not None:
+                ends = ("low", float(values.min())), ("high", float(values.max()))
+                part = replace(part, settings=tuple(end for end in ends if end[0] not in dict(part.written)))
+            parts.append(cls.of(part, values))
+        return cls(declared.family, spike=declared.spike, parts=tuple(parts), settings=declared.settings)
 
     @property
     def name(self) -> str:
-        name = "Empirical" if self.empirical else self.base
-        return name if self.spike is None else f"Mixture(Point({show_level(self.spike)}), {name})"
+        """As it can be written in a model."""
+        return show(self.distribution)
 
-    def smooth(self, mean: Tensor | None, spread: Tensor | None, written: Written) -> Unit:
-        return UNITS[self.base].assemble(mean, spread, written)
+    @property
+    def distribution(self) -> t.Distribution:
+        family, parts = "Empirical" if self.empirical else self.base, tuple(part.distribution for part in self.parts)
+        return t.Distribution(family, spike=self.spike, parts=parts, settings=self.settings, span=NOWHERE)
 
-    def wrapped(self, unit: Unit, spiking: Tensor | None) -> Unit:
-        """The unit on whole numbers, and with its spike, if this candidate has either."""
-        if self.least is not None:
-            unit = Rounded(unit.ranked, self.least)
-        return unit if self.spike is None or spiking is None else Spiked(self.spike, spiking[..., 1], unit.ranked)
+    @property
+    def is_flexible(self) -> bool:
+        """Whether all its numbers are learned by maximum likelihood, and not through a mean and a spread."""
+        return self.base not in UNITS or self.base not in BUILT_IN
 
+    @property
+    def is_free_form(self) -> bool:
+        """Whether it can take nearly any shape, and so has many numbers and many peaks of likelihood."""
+        return any(map(self.holds, ("Flow", "Mixture", "Compound")))
 
-def frame_of(unit: Unit) -> tuple[Tensor, Tensor]:
-    """The centre and the scale by which an Empirical unit standardises the residuals of its base."""
-    assert isinstance(unit, Normal | LogNormal)
-    return unit.mean, unit.scale * unit.mean if isinstance(unit, LogNormal) else unit.scale
+    @property
+    def is_finite(self) -> bool:
+        return FAMILIES[self.base].support in ("binary", "levels")
 
+    @property
+    def has_mass(self) -> bool:
+        """Whether single values of its family have mass, before any rounding or spike."""
+        return any(each.massive for each in support_of(replace(self.distribution, spike=None)))
 
-def shaped(unit: Unit, knots: Tensor, heights: Tensor, mean: Tensor) -> Ranked:
-    return Empirical(*frame_of(unit), knots, heights, mean)
+    @property
+    def size(self) -> int:
+        """About how many numbers it has. A larger family must win by more than chance."""
+        own = sum(1 + part.size for part in self.parts) or _SIZES.get(self.base, 2)
+        return own + 2 * self.empirical + (self.spike is not None)
 
-
-def candidates(declared: t.Distribution | None, domain: Domain, values: Tensor, counts: Tensor) -> list[Candidate]:
-    """In order of preference: a later one must be clearly better. `values` are those that are present."""
-    if declared and declared.family != "Input":
-        rest = values if declared.spike is None else values[values != declared.spike]
-        if declared.family == "Empirical":
-            return [replace(each, spike=declared.spike) for each in _continuous(rest) if each.empirical]
-        return [Candidate(declared.family, spike=declared.spike)]
-    if domain.closed:
-        return [Candidate("Bernoulli" if domain == BINARY else "Categorical")]
-
-    whole = bool((values == values.round()).all())
-    if domain.levels and (not whole or len(values.unique()) == 1):
-        return [Candidate("Ordinal")]
-    found = _suited(values, counts, whole and domain.kind == "discrete")
-    if 0 < len(domain.levels) <= FEW_LEVELS:
-        rarest = min(float(counts[values == level].sum()) for level in domain.levels)
-        found.insert(0 if rarest >= MIN_ROWS_PER_LEVEL else len(found), Candidate("Ordinal"))
-    if domain.spike is not None and counts[off := values != domain.spike].sum() >= MIN_ROWS_OFF_SPIKE:
-        spiked = [
-            replace(each, spike=domain.spike)
-            for each in _suited(values[off], counts[off], whole)
-            if each.base != "Poisson"
-        ]
-        # A mass and a density cannot be compared, and at a value that repeats the mass is what the data shows.
-        return [each for each in found if whole and not each.empirical] + spiked
-    return found
+    def holds(self, family: str) -> bool:
+        return self.base == family or any(part.holds(family) for part in self.parts)
 
 
-def _suited(values: Tensor, counts: Tensor, whole: bool) -> list[Candidate]:
-    found = [each for each in _continuous(values) if not each.empirical or counts.sum() >= MIN_ROWS_FOR_SHAPE]
-    if not whole:
+@dataclass(frozen=True)
+class Values:
+    """A node's values, where they are present and off any spike."""
+
+    values: Tensor
+    counts: Tensor
+    spike: float | None = None
+    rounded: bool = False
+    """Whether the families that are tried must give whole numbers."""
+
+    def simple(self) -> list[Candidate]:
+        """Those that suit the support. The first is Normal, whose mean and residuals serve to screen the others."""
+        low, high = float(self.values.min()), float(self.values.max())
+        names = ["Normal", *["Exponential"] * (low >= 0), *["LogNormal", "Gamma"] * (low > 0)]
+        names += ["Beta"] * (low > 0 and high < 1)
+        names += [] if self.are_coarse else ["Laplace", "StudentT", "AsymmetricLaplace"]
+        found = [self.adapted(Candidate(name)) for name in names]
+        if self.rounded and low >= 0 and self.spike is None:
+            small = self.counts @ self.values <= MAX_POISSON_MEAN * self.counts.sum()
+            found += map(Candidate, ["Poisson"] * bool(small) + ["NegativeBinomial"])
         return found
-    low = float(values.min())
-    found = [replace(each, least=min(low, 1.0) if low >= 0 else -torch.inf) for each in found]
-    return [Candidate("Poisson"), *found] if low >= 0 and counts @ values <= MAX_POISSON_MEAN * counts.sum() else found
+
+    def empirical(self, bases: list[str]) -> list[Candidate]:
+        found = [Candidate(base, empirical=True) for base in bases if base in ("Normal", "LogNormal")]
+        found += [Candidate("Normal", empirical=True, fence=self.fence)] if self.fence else []
+        return [*map(self.adapted, found)]
+
+    def flow(self) -> Candidate:
+        """Bounded by 0, or by 0 and 1, if the data stays within that and comes near."""
+        low, high, near = float(self.values.min()), float(self.values.max()), NEAR * float(self.values.std())
+        bounds = [("low", 0.0)] * (0 <= low < near) + [("high", 1.0)] * (low >= 0 and 1 - near < high <= 1)
+        return self.adapted(Candidate("Flow", fence=self.fence, settings=() if self.rounded else tuple(bounds)))
+
+    def mixture(self, size: int) -> Candidate:
+        return self.adapted(Candidate("Mixture", fence=self.fence, parts=(Candidate("Normal"),) * size))
+
+    def adapted(self, candidate: Candidate) -> Candidate:
+        low = float(self.values.min())
+        least = (min(low, 1.0) if low >= 0 else -torch.inf) if self.rounded else None
+        return replace(candidate, least=least, spike=self.spike)
+
+    @cached_property
+    def are_coarse(self) -> bool:
+        return bool((self.values == self.values.round()).all()) and self._middle[1] - self._middle[0] < COARSE
+
+    @cached_property
+    def fence(self) -> tuple[float, float] | None:
+        first, last = self._middle
+        reach = WILD * (width := last - first)
+        wild = width and (self.values.min() < first - reach or self.values.max() > last + reach)
+        return (first - width, last + width) if wild else None
+
+    @cached_property
+    def _middle(self) -> list[float]:
+        return self.values.sort().values[[len(self.values) // 20, -1 - len(self.values) // 20]].tolist()
 
 
-def _continuous(values: Tensor) -> list[Candidate]:
-    low = float(values.min()) if len(values) else 0.0
-    bases = ["Normal", "LogNormal"] if low > 0 else ["Normal"]
-    exponential = [Candidate("Exponential")] if low >= 0 else []
-    found = [*exponential, *map(Candidate, bases), *(Candidate(base, empirical=True) for base in bases)]
-    ends = values.sort().values[[len(values) // 20, -1 - len(values) // 20]] if len(values) else torch.zeros(2)
-    (first, last), width = ends.tolist(), float(ends.diff())
-    if width and (low < first - WILD * width or values.max() > last + WILD * width):
-        found.append(Candidate("Normal", empirical=True, fence=(first - width, last + width)))
-    return found
+def finite(domain: Domain, values: Tensor, counts: Tensor) -> tuple[Candidate | None, bool]:
+    """For a node with no family and few values, the family of those values; and whether it is the first choice."""
+    if domain.closed:
+        return Candidate("Bernoulli" if domain == BINARY else "Categorical"), True
+    if is_settled(domain, values):
+        return Candidate("Ordinal"), True
+    if not 0 < len(domain.levels) <= FEW_LEVELS:
+        return None, False
+    return Candidate("Ordinal"), min(
+        counts[values == level].sum() for level in domain.levels
+    ).item() >= MIN_ROWS_PER_LEVEL
+
+
+def is_settled(domain: Domain, values: Tensor) -> bool:
+    """Whether no family but that of its levels can suit the node."""
+    return domain.closed or (bool(domain.levels) and ((values != values.round()).any() or len(values.unique()) == 1))
+
+
+def readings(domain: Domain, values: Tensor, counts: Tensor) -> list[Values]:
+    """The values as they are, and without a value that repeats often.
+
+    A mass and a density cannot be compared, and at a value that repeats the mass is what the data shows. So only whole
+    numbers, of which each has a mass, are read both ways.
+    """
+    whole = bool((values == values.round()).all())
+    plain = Values(values, counts, rounded=whole and domain.kind == "discrete")
+    if domain.spike is None or counts[off := values != domain.spike].sum() < MIN_ROWS_OFF_SPIKE:
+        return [plain]
+    return [*[plain] * whole, Values(values[off], counts[off], domain.spike, whole)]

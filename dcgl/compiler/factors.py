@@ -1,25 +1,40 @@
-"""A fitted conditional distribution: a family, and the heads that give its parameters."""
+"""A fitted conditional distribution: a family, and the conditioners that give its parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from dcgl.compiler.candidates import Candidate, shaped
+from dcgl.compiler.assembly import Assembly, Frame, shapes_of, simple_unit, wrapped
+from dcgl.compiler.candidates import Candidate
 from dcgl.compiler.heads import Head
+from dcgl.compiler.losses import LOSSES
 from dcgl.compiler.records import Members
-from dcgl.units import Unit
+from dcgl.compiler.shaper import Shaper, by_fold, by_member
+from dcgl.compiler.shapes import shaped
+from dcgl.families import FAMILIES
+from dcgl.model.supports import support_of
+from dcgl.units import UNITS, Moments, Unit
 from dcgl.units.base import Written
-
-ROLES = ("mean", "centre", "spread", "spike")
+from dcgl.units.expecting import Expecting
 
 
 @dataclass(frozen=True)
 class Quality:
     heldout_loglik: float
     misfit: float
-    """How far the held-out ranks are from uniform, by Kolmogorov's distance; 0 if chance explains it."""
+    """How far the held-out ranks are from uniform, overall or given the parents; 0 if chance explains it."""
+
+
+def shape_of(
+    candidate: Candidate, written: Written, given: Mapping[str, Tensor], raw: Tensor | None, frame: Frame | None = None
+) -> Unit:
+    """The unit before any rounding or spike. `given` has the regressions' means, and `raw` what else is learned."""
+    if frame is not None:
+        return Assembly(frame, raw).unit(candidate, written)
+    shapes = {} if raw is None else dict(zip(shapes_of(candidate.base, written), raw.unbind(-1), strict=True))
+    return simple_unit(candidate, written, {**given, **shapes})
 
 
 class Factor(nn.Module):
@@ -30,36 +45,73 @@ class Factor(nn.Module):
         levels: Tensor | None,
         shape: tuple[Tensor, Tensor] | None,
         quality: Quality,
+        shaper: Shaper | None = None,
     ) -> None:
-        """`heads` has those of the `ROLES` that are learned. `shape` is knots and their heights."""
+        """`heads` may have a `mean`, `centre`, `spread` and `spike`. `shape` is knots and their heights."""
         super().__init__()
-        self.candidate, self.levels, self.quality = candidate, levels, quality
+        self.candidate, self.levels, self.quality, self.shaper = candidate, levels, quality, shaper
         self.heads = nn.ModuleDict(heads)
         self.knots = None if shape is None else shape[0]
         self.heights = None if shape is None else nn.Parameter(shape[1])
 
     @property
     def conditioner(self) -> str:
-        """That of its mean, or if the mean is written out, of its spread."""
-        return self._head("mean" if "mean" in self.heads else "spread").conditioner.replace("constant", "linear")
+        """That of its mean, or if the mean is written out, of what is learned."""
+        for role in ("mean", "spread"):
+            if role in self.heads:
+                return self._head(role).conditioner.replace("constant", "linear")
+        return "network" if self.shaper and self.shaper.is_deep else "linear"
 
     @property
     def width(self) -> int:
         """How many numbers it holds for each draw, at most."""
-        return max(max(self._head(name).coefficients.shape[1:]) for name in self.heads)
+        widths = [max(self._head(name).coefficients.shape[1:]) for name in self.heads]
+        return max(*widths, 0, 4 * self.shaper.width if self.shaper else 1, 200 * self.candidate.holds("Compound"))
 
     def forward(self, predictors: Sequence[Tensor], written: Written, members: Members) -> Unit:
-        given = {name: head(predictors, members) for name, head in self.heads.items()}
+        candidate, shaper = self.candidate, self.shaper
+        framing = shaper and shaper.framing
+        roles = [role for role in self.heads if not (framing and role == "centre")]
+        given = {role: self.heads[role](predictors, members) for role in roles}
         written = written if self.levels is None else {**written, "levels": self.levels}
-        unit = self.candidate.smooth(given.get("centre", given.get("mean")), given.get("spread"), written)
+        raw, frame = self._raw(shaper, predictors, members) if shaper else (None, None)
+        unit = shape_of(candidate, written, given, raw, frame)
         if self.knots is not None and self.heights is not None:
             unit = shaped(unit, self.knots, self.heights[: members.size, None, None], given["mean"])
-        return self.candidate.wrapped(unit, given.get("spike"))
+        elif framing and "mean" in given:
+            unit = Expecting(unit.ranked, self._possible(given["mean"]))
+        elif candidate.base == "Uniform":
+            unit = Expecting(unit.ranked, simple_unit(candidate, written, given).mean)
+        return wrapped(candidate, unit, given.get("spike"))
 
     def mean(self, predictors: Sequence[Tensor], members: Members) -> Tensor | None:
         """The unit's mean, if one head gives it, so that the others need not run."""
-        alone = self.levels is None and self.candidate.base != "Bernoulli" and self.candidate.spike is None
-        return self._head("mean")(predictors, members) if alone else None
+        candidate = self.candidate
+        if self.shaper and self.shaper.framing and "mean" in self.heads and candidate.spike is None:
+            return self._possible(self._head("mean")(predictors, members))
+        plain = not (candidate.is_flexible or candidate.is_finite or FAMILIES[candidate.base].support == "probability")
+        return self._head("mean")(predictors, members) if plain and candidate.spike is None else None
+
+    def regressions(self, value: Tensor, written_names: Collection[str]) -> dict[str, tuple[Moments, Tensor]]:
+        """For each head that gives the unit's mean: what it was fitted to, and the records that were not on a spike."""
+        candidate, found = self.candidate, {}
+        off = value != (torch.nan if candidate.spike is None else candidate.spike)
+        if written_names or "mean" not in self.heads or (candidate.is_flexible and self.shaper is None):
+            return {}
+        if candidate.is_flexible:
+            loss = next(name for name, each in LOSSES.items() if type(each) is type(self._head("mean").output.loss))
+            found["mean"] = Moments(loss, value), off
+        elif moments := UNITS[candidate.base].mean_of(value, {} if self.levels is None else {"levels": self.levels}):
+            found["mean"] = moments, off
+        if candidate.spike is not None:
+            found["spike"] = Moments("class", torch.stack([off, ~off], 1).double()), torch.ones_like(off)
+        return found
+
+    def with_heads(self, heads: Mapping[str, Head]) -> "Factor":
+        """The same, with some heads replaced."""
+        shape = None if self.knots is None or self.heights is None else (self.knots, self.heights)
+        own = {role: self._head(role) for role in self.heads}
+        return Factor(self.candidate, {**own, **heads}, self.levels, shape, self.quality, self.shaper)
 
     def lacks_rows(self, predictors: Sequence[Tensor]) -> Tensor:
         return (
@@ -67,6 +119,21 @@ class Factor(nn.Module):
             if "mean" in self.heads
             else torch.zeros(1, 1, 1, dtype=torch.bool)
         )
+
+    def _raw(self, shaper: Shaper, predictors: Sequence[Tensor], members: Members) -> tuple[Tensor, Frame | None]:
+        """The centre that a shaper was fitted around has no replicates here: the shaper's own move the unit."""
+        folded, centre = by_fold(predictors, members), None
+        if shaper.framing and (role := "centre" if "centre" in self.heads else "mean") in self.heads and shaper.is_deep:
+            centre = self.heads[role](folded, Members(members.folds))
+        raw = shaper(folded, centre, members)
+        if shaper.framing is None:
+            return raw, None
+        fold = torch.arange(members.size)[:, None, None] % members.folds
+        return raw, shaper.framing.frame(None if centre is None else by_member(centre, predictors, members), fold)
+
+    def _possible(self, mean: Tensor) -> Tensor:
+        support = support_of(self.candidate.distribution)
+        return mean.clamp(min(each.low for each in support), max(each.high for each in support))
 
     def _head(self, name: str) -> Head:
         head = self.heads[name]

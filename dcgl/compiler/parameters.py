@@ -1,20 +1,33 @@
 """The numbers declared with `param`, by maximum likelihood over all the nodes that use them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from dcgl.compiler.assembly import Frame, shapes_of, starts_of
+from dcgl.compiler.candidates import Candidate
+from dcgl.compiler.factors import shape_of
 from dcgl.compiler.records import Records, generator
-from dcgl.compiler.written import violations, written_of, written_unit
+from dcgl.compiler.written import out_of_range, written_of, written_unit
 from dcgl.diagnostics import error, listed
 from dcgl.model.graph import Graph, Node
-from dcgl.units import UNITS
+from dcgl.model.parts import families_in
+from dcgl.model.terms import params_in
+from dcgl.units import UNITS, Unit
+from dcgl.units.base import Written
 
 STARTS = (1.0, 0.5, 0.1, 0.0, -1.0, 10.0, 0.001)
 RANDOM_STARTS = 40
 STARTS_FOLLOWED = 4
 MAX_ITERATIONS = 300
+OTHERS_RIDGE = 0.05
+"""On the raw numbers that stand in for what is left to a conditioner."""
+SMOOTH = ("Normal", "LogNormal", "Exponential", "Poisson", "Bernoulli", "Categorical")
+"""The families whose fit finds its way from small numbers, whatever the size of the data."""
+KINKED = ("Laplace", "AsymmetricLaplace")
+"""The families whose log-likelihood has no curvature to go by."""
 
 
 @dataclass(frozen=True)
@@ -36,10 +49,7 @@ class Likelihood:
     @torch.enable_grad()
     def estimate(self) -> Estimates:
         names, records = list(self.graph.params), self.records
-        random = torch.randn(
-            RANDOM_STARTS, len(names), generator=generator(records.seed, "params"), dtype=torch.float64
-        )
-        starts = [*(torch.full_like(random[0], start) for start in STARTS), *random[::2], *random[1::2].abs() / 3]
+        starts = self._starts()
         valid = sorted(
             (each for each in starts if self._cost(each).isfinite()), key=lambda each: float(self._cost(each))
         )
@@ -53,8 +63,8 @@ class Likelihood:
             )
         best = min(map(self._descend, valid[:STARTS_FOLLOWED]), key=lambda each: float(self._cost(each)))
 
-        inverse, flat = _inverse(torch.autograd.functional.hessian(self._cost, best))
-        if tangled := [name for name, loading in zip(names, flat.tolist(), strict=True) if loading > 0.01]:
+        inverse, flat = _inverse(self._curvature(best))
+        if tangled := [name for name, loading in zip(names, flat.tolist(), strict=False) if loading > 0.01]:
             message = f"the data cannot determine {listed(tangled)}: other values fit it just as well"
             raise error(
                 "parameter",
@@ -62,39 +72,100 @@ class Likelihood:
                 message,
                 "fix one to a number, or write the formula with fewer",
             )
-        per_record = best.repeat(len(records), 1).requires_grad_()
-        moves = -torch.autograd.grad(self._cost(per_record), per_record)[0] @ inverse
+        best, moves = best[: len(names)], -(self._gradients(best) @ inverse)[:, : len(names)]
         folds = moves.new_zeros(records.members.folds, len(names)).index_add_(0, records.fold, moves)
         replicates = best + records.excess.double() @ moves
         held_out = best - folds[records.fold] * records.members.folds / (records.members.folds - 1)
         return Estimates(torch.cat([best.expand(records.members.folds, -1), replicates]), held_out)
 
-    def _cost(self, params: Tensor) -> Tensor:
-        """The negative log-likelihood. A spread that is left to a conditioner is a constant here, at its best value."""
-        cost = params.new_zeros(())
+    @cached_property
+    def _others(self) -> dict[str, Tensor]:
+        """For each user, where the raw numbers start that it leaves to a conditioner. They are constants here, and
+        follow the parameters in one vector."""
+        found = {}
         for node in self.users:
+            assert node.distribution is not None
+            candidate, names = (
+                Candidate.of(node.distribution, self.records.values[node.name].nan_to_num()),
+                dict.fromkeys(node.written, torch.ones(()).double()),
+            )
+            start = (
+                starts_of(candidate, names)
+                if candidate.is_flexible
+                else torch.zeros(len(shapes_of(candidate.base, names)))
+            )
+            found[node.name] = start.double()
+        return found
+
+    def _starts(self) -> list[Tensor]:
+        """Small numbers, and numbers of the size of the data."""
+        rng, size = generator(self.records.seed, "params"), len(self.graph.params)
+        random = torch.randn(RANDOM_STARTS, size, generator=rng, dtype=torch.float64)
+        starts = [*(torch.full_like(random[0], start) for start in STARTS), *random[::2], *random[1::2].abs() / 3]
+        for node in (node for node in self.users if node.family not in SMOOTH):
+            seen = self.records.values[node.name][self.records.showing([node.name])]
+            starts += [*(seen.mean() + seen.std() * random), *(2 * seen.abs().max() * random)]
+        return [torch.cat([start, *self._others.values()]) for start in starts]
+
+    def _cost(self, numbers: Tensor) -> Tensor:
+        """The negative log-likelihood. `numbers` may have a row for each record."""
+        cost = numbers.new_zeros(())
+        sizes = [len(self.graph.params), *map(len, self._others.values())]
+        for index, node in enumerate(self.users, 1):
             assert node.distribution is not None
             rows = self.records.showing([node.name])
             values = {
                 name: self.records.values[name][rows]
                 for name in self.graph.ancestors([node.name]) & self.records.values.keys()
             }
-            named = dict(zip(self.graph.params, (params[rows] if params.ndim > 1 else params).unbind(-1), strict=True))
-            written = written_of(node, self.graph, values, named)
-            if any(violations(node.distribution.family, name, value).any() for name, value in written.items()):
+            pieces = (numbers[rows] if numbers.ndim > 1 else numbers).split(sizes, -1)
+            written = written_of(
+                node, self.graph, values, dict(zip(self.graph.params, pieces[0].unbind(-1), strict=True))
+            )
+            if any(out_of_range(node.distribution, name, written).any() for name in written):
                 return cost + torch.inf
-            value, weight, mean = values[node.name], self.records.weight[rows], self.means.get(node.name)
-            mean = None if mean is None else mean[rows]
-            moments = UNITS[node.distribution.family].spread_of(value, mean, written)
-            spread = None if moments is None else (weight @ moments.target / weight.sum()).detach() + 1e-300
-            cost = cost - weight @ written_unit(node.distribution, written, mean, spread).loglk(value)
-        return cost
+            value, weight = values[node.name], self.records.weight[rows]
+            loglk = self._unit(node, rows, written, pieces[index]).loglk(value)
+            loglk = loglk - OTHERS_RIDGE * pieces[index].square().sum(-1) / weight.sum()
+            # A bound has no slope toward the rows that it must hold. A weak barrier gives it one.
+            for name in (name for name in ("low", "high") if name in written and params_in(node.written[name])):
+                loglk = loglk + (value - written[name]).abs().log() / (weight.sum() + 2).log()
+            cost = cost - weight @ loglk
+        return cost.nan_to_num(torch.inf, torch.inf)
+
+    def _unit(self, node: Node, rows: Tensor, written: Written, raw: Tensor) -> Unit:
+        """A spread that is left to a conditioner is a constant here, at its best value."""
+        assert node.distribution is not None
+        if node.is_written:
+            return written_unit(node.distribution, written)
+        value, share = self.records.values[node.name][rows], self.records.weight[rows] / self.records.weight[rows].sum()
+        candidate, mean = Candidate.of(node.distribution, value), self.means.get(node.name)
+        given = {} if mean is None else {"mean": mean[rows]}
+        if candidate.is_flexible:
+            centre = given.get("mean", share @ value)
+            return shape_of(candidate, written, {}, raw, Frame(centre, float(share @ (value - centre).abs()) or 1.0))
+        if moments := UNITS[candidate.base].spread_of(value, given.get("mean"), written):
+            given["spread"] = (share @ moments.target).detach() + 1e-300
+        return shape_of(candidate, written, given, raw)
+
+    def _gradients(self, numbers: Tensor) -> Tensor:
+        """Of each record's part in the cost."""
+        per_record = numbers.repeat(len(self.records), 1).requires_grad_()
+        return torch.autograd.grad(self._cost(per_record), per_record)[0].nan_to_num()
+
+    def _curvature(self, numbers: Tensor) -> Tensor:
+        """The Hessian; or where there are kinks, the outer product of the gradients, which has the same expectation."""
+        families = {each.family for node in self.users if node.distribution for each in families_in(node.distribution)}
+        if families.isdisjoint(KINKED):
+            return torch.autograd.functional.hessian(self._cost, numbers)
+        gradients = self._gradients(numbers)
+        return gradients.T @ (gradients / self.records.weight[:, None])
 
     def _descend(self, params: Tensor) -> Tensor:
         """Newton's method, with the curvature made positive and the step cut until it helps."""
         for _ in range(MAX_ITERATIONS):
             cost, gradient = torch.autograd.functional.vjp(self._cost, params)
-            step = _inverse(torch.autograd.functional.hessian(self._cost, params))[0] @ gradient.nan_to_num()
+            step = _inverse(self._curvature(params))[0] @ gradient.nan_to_num()
             trials = (params - step / 2**halvings for halvings in range(50))
             better = next((trial for trial in trials if self._cost(trial) < cost), None)
             if better is None or step @ gradient < 1e-10:

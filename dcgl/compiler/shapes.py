@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from dcgl.compiler.records import Records
+from dcgl.units import Unit
 from dcgl.units.empirical import Empirical, centred
+from dcgl.units.lognormal import LogNormal
+from dcgl.units.normal import Normal
 from dcgl.units.scores import below
 
 KNOT_COUNTS = (5, 9, 17, 33)
@@ -16,6 +19,16 @@ LEAST_SLOPE = 0.01
 """As a share of the average slope. It keeps tied residuals from making the density infinite."""
 
 _CHUNK = 2**22
+
+
+def frame_of(unit: Unit) -> tuple[Tensor, Tensor]:
+    """The centre and the scale by which an Empirical unit standardises the residuals of its base."""
+    assert isinstance(unit, Normal | LogNormal)
+    return unit.mean, unit.scale * unit.mean if isinstance(unit, LogNormal) else unit.scale
+
+
+def shaped(unit: Unit, knots: Tensor, heights: Tensor, mean: Tensor) -> Empirical:
+    return Empirical(*frame_of(unit), knots, heights, mean)
 
 
 def unrounded(values: Tensor, rng: torch.Generator) -> Tensor:
@@ -52,9 +65,9 @@ class Residuals:
         )
         return [torch.cat([-outer.flip(0), knots, outer]) for knots in inner]
 
-    def held_out(self, loc: Tensor, scale: Tensor, knots: Tensor) -> Empirical:
-        """For each record, the unit whose shape comes from the other folds."""
-        return Empirical(loc, scale, knots, self._heights(self.records.training(self.weight), knots)[self.records.fold])
+    def held_out(self, knots: Tensor) -> Tensor:
+        """For each fold, the heights that the other folds give."""
+        return self._heights(self.records.training(self.weight), knots)
 
     def members(self, knots: Tensor) -> Tensor:
         """The heights for every member. The spread has replicates of its own, so these differ in shape alone."""

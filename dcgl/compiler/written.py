@@ -6,11 +6,16 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from dcgl.families import FAMILIES, SIMPLEX_TOLERANCE
+from dcgl.compiler.assembly import simple_unit
+from dcgl.compiler.candidates import Candidate
+from dcgl.diagnostics import error, listed
+from dcgl.families import REQUIREMENTS, SIMPLEX_TOLERANCE
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode, evaluate
 from dcgl.model.graph import Graph, Node
-from dcgl.units import UNITS, Unit
+from dcgl.model.parts import bound_beside, constraint_of, spoken
+from dcgl.model.printer import show_level
+from dcgl.units import Unit
 from dcgl.units.base import Written
 
 
@@ -32,24 +37,27 @@ def written_of(
 
 
 def gathered(entries: Mapping[str, list[Tensor]]) -> dict[str, Tensor]:
-    """Parameters from their entries: those of `probs` go along a last axis, and any other has one."""
+    """Parameters from their entries: those of a list go along a last axis, and any other has one."""
     return {
-        name: torch.stack(torch.broadcast_tensors(*each), -1) if name == "probs" else each[0]
+        name: torch.stack(torch.broadcast_tensors(*each), -1) if is_list(name) else each[0]
         for name, each in entries.items()
     }
 
 
-def written_unit(
-    distribution: t.Distribution, written: Written, mean: Tensor | None = None, spread: Tensor | None = None
-) -> Unit:
+def is_list(name: str) -> bool:
+    return name == "probs" or name.rpartition(".")[2] == "weights"
+
+
+def written_unit(distribution: t.Distribution, written: Written) -> Unit:
     if distribution.levels:
         written = {**written, "levels": torch.tensor([*map(encode, distribution.levels)], dtype=torch.float64)}
-    return UNITS[distribution.family].assemble(mean, spread, written)
+    return simple_unit(Candidate.of(distribution), written, {})
 
 
-def violations(family: str, name: str, value: Tensor) -> Tensor:
+def out_of_range(distribution: t.Distribution, name: str, written: Written) -> Tensor:
     """Where a written parameter has a value that its family does not allow."""
-    match FAMILIES[family].parameters[name]:
+    value = written[name]
+    match constraint_of(distribution, name):
         case "positive":
             return ~((value > 0) & value.isfinite())
         case "nonnegative":
@@ -58,4 +66,27 @@ def violations(family: str, name: str, value: Tensor) -> Tensor:
             return ~((value >= -1e-12) & (value <= 1 + 1e-12))
         case "simplex":
             return ~((value >= -1e-12).all(-1) & ((value.sum(-1) - 1).abs() <= SIMPLEX_TOLERANCE))
+        case "lower":
+            return ~((value < bound_beside(distribution, name, written)) & value.isfinite())
+        case "upper":
+            return ~((value > bound_beside(distribution, name, written)) & value.isfinite())
     return ~value.isfinite()
+
+
+def require_valid(
+    node: str, distribution: t.Distribution, written: Written, own: slice, live: Tensor | bool = True
+) -> None:
+    """Replicates of a learned parameter may stray past a bound; the fit's `own` members may not, in a `live` draw."""
+    for name, value in written.items():
+        faulty = out_of_range(distribution, name, written)
+        if (faulty := (faulty[own] if faulty.ndim == 3 else faulty) & live).any():
+            entries = (value if is_list(name) else value[..., None])[own if value.ndim > 2 else ...]
+            example = listed(map(show_level, entries.expand(*faulty.shape, -1)[faulty][0].tolist()))
+            rule = REQUIREMENTS[constraint_of(distribution, name)]
+            message = f"{spoken(name)} of {node} must be {rule}, and its formula can give {example}"
+            hint = "keep it in range, for instance with sigmoid(...), exp(...) or max(...)"
+            raise error("parameter", dict(distribution.written)[name].span, message, hint)
+
+
+def violations(family: str, name: str, value: Tensor) -> Tensor:
+    return out_of_range(Candidate(family).distribution, name, {name: value})

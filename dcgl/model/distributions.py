@@ -1,42 +1,121 @@
 """Syntax to terms, for what follows a `~`."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from math import inf
 
-from dcgl.diagnostics import DcglError, Span, error, listed, nearest, unsupported
-from dcgl.families import FAMILIES, PLANNED, REQUIREMENTS, SIMPLEX_TOLERANCE, Constraint
+from dcgl.diagnostics import DcglError, Span, error, listed, nearest
+from dcgl.families import FAMILIES, MAX_PARTS, REQUIREMENTS, SIMPLEX_TOLERANCE, SIZES, Constraint, Family
 from dcgl.model import terms as t
 from dcgl.model.expressions import Expressions, Place, as_list
+from dcgl.model.parts import families_in, fixed, is_written, parts_of, with_parts
 from dcgl.model.printer import show_level
 from dcgl.model.scope import Scope
+from dcgl.model.supports import support_of
 from dcgl.syntax.tree import Syntax
 
 
 def distribution(syntax: Syntax, scope: Scope, expressions: Expressions, place: Place) -> t.Distribution:
-    name, given, scope, span = _head(syntax, scope)
-    if name == "Mixture" and (spiked := _spiked(given, scope, expressions, place)):
-        return replace(spiked, span=span)
-    if name in PLANNED:
-        raise unsupported(span, f"the family {name}", "leave the family out, and one is chosen to suit the data")
-    if name not in FAMILIES:
-        if name in scope.declared and scope.declared[name].kind == "broken":
-            raise DcglError
-        hint = nearest(name, [*FAMILIES, *PLANNED]) or f"the families are {listed(FAMILIES)}"
-        raise error("unknown-family", span, f"there is no family called {name or span.text}", hint)
+    read = _Reader(expressions, place).family(syntax, scope)
+    for each in families_in(read) if not (spiked := _spiked(read)) else ():
+        if each.family == "Empirical" and each is not read:
+            raise error("arguments", each.span, f"Empirical cannot stand inside {read.family}", "write Flow")
+    return spiked or read
 
-    family = FAMILIES[name]
-    passed = scope.match(name, list(family.parameters), given, span)
-    levels = _levels(passed["levels"], scope, expressions) if "levels" in passed else ()
-    written = {}
-    for parameter in family.numbers:
-        if parameter in passed:
-            constraint = family.parameters[parameter]
+
+@dataclass
+class _Reader:
+    expressions: Expressions
+    place: Place
+    count: int = 0
+
+    def family(self, syntax: Syntax, scope: Scope) -> t.Distribution:
+        name, given, scope, span = _head(syntax, scope)
+        if name not in FAMILIES:
+            if name in scope.declared and scope.declared[name].kind == "broken":
+                raise DcglError
+            hint = nearest(name, FAMILIES) or f"the families are {listed(FAMILIES, len(FAMILIES))}"
+            raise error("unknown-family", span, f"there is no family called {name or span.text}", hint)
+        if self.count > MAX_PARTS:
+            raise error("limit", span, f"a family can hold at most {MAX_PARTS} others")
+        self.count += 1
+
+        family = FAMILIES[name]
+        inner = [each for each in given if name == "Mixture" and each.kind != "named"]
+        passed = scope.match(name, list(family.parameters), [each for each in given if each not in inner], span)
+        inner += [passed["family"]] if "family" in passed else []
+        if family.support == "parts" and len(inner) < (2 if name == "Mixture" else 1):
+            needs = "two or more families" if name == "Mixture" else "a family"
+            raise error("arguments", span, f"{name} needs {needs}", f"write, for example, {_EXAMPLES[name]}")
+        own = self._own(family, passed, scope, span)
+        read = with_parts(own, [self._part(each, scope, name) for each in inner])
+        _check_whole(read)
+        return read
+
+    def _own(self, family: Family, passed: dict[str, Syntax], scope: Scope, span: Span) -> t.Distribution:
+        expressions = self.expressions
+        levels = _levels(passed["levels"], scope, expressions) if "levels" in passed else ()
+        written, settings = {}, {}
+        for name, constraint in family.parameters.items():
+            if name not in passed or constraint in ("levels", "family"):
+                continue
+            if constraint == "size":
+                settings[name] = float(expressions.whole(passed[name], scope, *SIZES[name]))
+                continue
             read = expressions.term if constraint == "simplex" else expressions.scalar
-            written[parameter] = read(passed[parameter], scope, place)
-            _check_constants(f"{parameter} of {name}", written[parameter], constraint)
-    if "probs" in written and len(as_list(written["probs"])) != len(levels):
-        message = f"there are {len(as_list(written['probs']))} probs for {len(levels)} levels"
-        raise error("arguments", span, message, 'write Categorical(["a", "b"], [0.3, 0.7])')
-    return t.Distribution(name, tuple(written.items()), levels, span=span)
+            term = read(passed[name], scope, self.place)
+            if constraint == "bound" and (isinstance(term, t.Const) or family.name == "Flow"):
+                settings[name] = expressions.number(passed[name], scope)
+            else:
+                _check_constants(f"{name} of {family.name}", term, constraint)
+                written[name] = term
+        return t.Distribution(family.name, tuple(written.items()), levels, settings=tuple(settings.items()), span=span)
+
+    def _part(self, syntax: Syntax, scope: Scope, whole: str) -> t.Distribution:
+        part = self.family(syntax, scope)
+        if FAMILIES[part.family].support in ("levels", "any"):
+            raise error("arguments", part.span, f"{whole} needs a family of numbers, and {part.family} is not one")
+        if whole == "Compound" and (part.parts or part.family == "Flow" or is_written(part)):
+            message = "Compound needs one simple family, with a parameter left for its latents to move"
+            raise error("arguments", part.span, message, f"write, for example, {_EXAMPLES[whole]}")
+        if part.family == "Point" and "value" in fixed(part):
+            return replace(part, written=(), settings=(("value", fixed(part)["value"]),))
+        return part
+
+
+_EXAMPLES = {
+    "Mixture": "Mixture(Normal, Normal)",
+    "Truncated": "Truncated(Normal, 0, 100)",
+    "Compound": "Compound(Beta)",
+}
+
+
+def _check_whole(read: t.Distribution) -> None:
+    """What no single argument shows."""
+    written, numbers = dict(read.written), fixed(read)
+    for name, count, what, example in [
+        ("probs", len(read.levels), "levels", 'Categorical(["a", "b"], [0.3, 0.7])'),
+        ("weights", len(read.parts), "families", "Mixture(Normal, Gamma, weights = [0.3, 0.7])"),
+    ]:
+        if name in written and len(as_list(written[name])) != count:
+            message = f"there are {len(as_list(written[name]))} {name} for {count} {what}"
+            raise error("arguments", read.span, message, f"write {example}")
+    if read.family == "Point" and not written:
+        raise error("arguments", read.span, "Point needs its value", "write, for example, Point(0)")
+    if numbers.get("low", -inf) >= numbers.get("high", inf):
+        raise error("parameter", read.span, f"high of {read.family} must be above low")
+    if not support_of(read):
+        raise error("parameter", read.span, f"{read.parts[0].family} has no values between these bounds")
+
+
+def _spiked(read: t.Distribution) -> t.Distribution | None:
+    """A point among the values of a density that is all learned. Each is fitted to its own rows."""
+    points = [part for part in parts_of(read) if part.family == "Point"]
+    if read.family != "Mixture" or read.written or len(read.parts) != 2 or len(points) != 1:
+        return None
+    (rest,) = (part for part in read.parts if part.family != "Point")
+    if any(each.massive for each in support_of(rest)) or any(x.family == "Empirical" for x in [*families_in(rest)][1:]):
+        return None
+    return replace(rest, spike=fixed(points[0])["value"], span=read.span)
 
 
 def _head(syntax: Syntax, scope: Scope) -> tuple[str, list[Syntax], Scope, Span]:
@@ -48,21 +127,6 @@ def _head(syntax: Syntax, scope: Scope) -> tuple[str, list[Syntax], Scope, Span]
     if name.text in scope.bound:
         name = scope.follow(name)[0]
     return name.text, given, scope, scope.at(syntax)
-
-
-def _spiked(parts: list[Syntax], scope: Scope, expressions: Expressions, place: Place) -> t.Distribution | None:
-    """A learned family mixed with one point, if that is what the parts of a mixture are."""
-    heads = [_head(part, scope) for part in parts]
-    points = [index for index, head in enumerate(heads) if head[0] == "Point"]
-    if len(parts) != 2 or len(points) != 1 or any(part.kind == "named" for part in parts):
-        return None
-    rest = distribution(parts[1 - points[0]], scope, expressions, place)
-    _, given, inner, span = heads[points[0]]
-    value = inner.match("Point", ["value"], given, span).get("value")
-    numeric = FAMILIES[rest.family].support in ("real", "positive", "nonnegative")
-    if value is None or not numeric or rest.written or rest.spike is not None:
-        return None
-    return replace(rest, spike=expressions.number(value, inner))
 
 
 def _levels(syntax: Syntax, scope: Scope, expressions: Expressions) -> tuple[t.Level, ...]:
@@ -84,13 +148,12 @@ def _check_constants(what: str, term: t.Term, constraint: Constraint) -> None:
         if len(numbers) < len(case):
             continue
         valid = {
-            "real": True,
             "positive": numbers[0] > 0,
             "nonnegative": numbers[0] >= 0,
             "probability": 0 <= numbers[0] <= 1,
             "simplex": min(numbers) >= 0 and abs(sum(numbers) - 1) <= SIMPLEX_TOLERANCE,
         }
-        if not valid[constraint]:
+        if not valid.get(constraint, True):
             message = f"{what} must be {REQUIREMENTS[constraint]}; here it is {listed(map(show_level, numbers))}"
             raise error("parameter", case[0].span, message)
 

@@ -1,10 +1,11 @@
 """The values that a node or an expression can take."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
+from dcgl.model.supports import support_of
 
 Kind = Literal["text", "discrete", "continuous", "mixed", "unknown"]
 
@@ -42,8 +43,11 @@ def of_distribution(distribution: t.Distribution | None) -> Domain:
             return BINARY
         case "levels" if distribution.levels:
             return of_levels(distribution.levels, nominal=distribution.family == "Categorical")
-        case "count":
-            return Domain("discrete")
         case "levels" | "any":
             return UNKNOWN
-    return CONTINUOUS if distribution.spike is None else replace(CONTINUOUS, kind="mixed", spike=distribution.spike)
+    support = support_of(distribution)
+    if support and all(each.low == each.high for each in support):
+        return of_levels(tuple(sorted({each.low for each in support})))
+    if all(each.massive for each in support):
+        return Domain("discrete" if all(each.whole or each.low == each.high for each in support) else "mixed")
+    return Domain("mixed", spike=distribution.spike) if any(each.massive for each in support) else CONTINUOUS

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from dcgl.units.scores import between, log_mass
+from dcgl.units.scores import between, log_density, log_mass
 
 Written = Mapping[str, Tensor]
 """The parameters that the model writes out, and the `levels` of a finite family."""
@@ -29,7 +30,13 @@ class Unit(ABC):
     wherever the mean is, whether or not the family's shape suits the data.
     """
 
-    is_discrete: ClassVar[bool] = False
+    shapes: ClassVar[Mapping[str, tuple[float, float]]] = {}
+    """The parameters that neither regression gives, each with the bound that it stays above and a value to start from.
+    They are learned by maximum likelihood, and reach `assemble` as if they were written out."""
+
+    @property
+    def is_discrete(self) -> bool:
+        return False
 
     @abstractmethod
     def sample(self, noise: Tensor) -> Tensor:
@@ -78,8 +85,35 @@ class Ranked(Unit):
     def loglk(self, value: Tensor) -> Tensor:
         return log_mass(*self.scores(value))
 
+    def draw(self, noise: Tensor) -> Tensor:
+        """A value with the same distribution as `sample` gives. It need not rise with the noise, and can be cheaper."""
+        return self.sample(noise)
+
+    def logmass(self, value: Tensor) -> Tensor:
+        """The log-probability of the value itself."""
+        return self.loglk(value) if self.is_discrete else torch.full_like(value, -torch.inf)
+
     def abduct(self, value: Tensor, uniform: Tensor) -> Tensor:
         return between(*self.scores(value), uniform)
+
+    @property
+    def mean(self) -> Tensor:
+        """By quadrature over the noise, for a unit that has no formula."""
+        scores = torch.arange(-8.4, 8.5, 0.2, dtype=torch.float64)
+        parts = (
+            share * self.sample(score) for score, share in zip(scores, log_density(scores).softmax(0), strict=True)
+        )
+        return reduce(torch.add, parts)
+
+    @property
+    def has_counts(self) -> bool:
+        """Whether whole numbers have mass."""
+        return self.is_discrete
+
+    @property
+    def atoms(self) -> list[Tensor]:
+        """The values that have mass, apart from whole numbers."""
+        return []
 
     @property
     def ranked(self) -> "Ranked":
@@ -97,3 +131,32 @@ class Ranked(Unit):
         if comparison == "ne":
             return 1 - self.chance("eq", value)
         return torch.where(value.isnan(), value, log_mass(*self.where(comparison, value)).exp())
+
+
+class Discrete(Ranked):
+    """A unit whose every value has mass."""
+
+    @property
+    def is_discrete(self) -> bool:
+        return True
+
+
+class Continuous(Ranked):
+    """A unit with a density, so that one rank gives each value."""
+
+    @abstractmethod
+    def score(self, value: Tensor) -> Tensor:
+        """The noise that gives this value: the inverse of `sample`."""
+
+    @abstractmethod
+    def loglk(self, value: Tensor) -> Tensor:
+        """The log-density."""
+
+    def scores(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        score = self.score(value)
+        return score, score
+
+
+def centre_of(mean: Tensor | None, written: Written) -> Tensor:
+    """What a spread is measured from."""
+    return written["loc"] if mean is None else mean

@@ -1,20 +1,18 @@
 """The Bernoulli unit."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from dcgl.units.base import Moments, Ranked, Written
+from dcgl.units.base import Discrete, Moments, Written
 from dcgl.units.scores import score_of
 
 
 @dataclass(frozen=True)
-class Bernoulli(Ranked):
+class Bernoulli(Discrete):
     p: Tensor
-
-    is_discrete: ClassVar[bool] = True
 
     def sample(self, noise: Tensor) -> Tensor:
         return (noise > score_of(1 - self.p, self.p)).double()

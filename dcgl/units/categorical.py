@@ -1,7 +1,7 @@
 """The unit of finitely many levels in no order, whose noise is a Gumbel draw for each level."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -19,7 +19,9 @@ class Categorical(Unit):
     levels: Tensor
     probs: Tensor
 
-    is_discrete: ClassVar[bool] = True
+    @property
+    def is_discrete(self) -> bool:
+        return True
 
     def sample(self, noise: Tensor) -> Tensor:
         return self.levels[(self.probs.log() + noise).argmax(-1)]

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dcgl.units.base import Ranked
+from dcgl.units.base import Continuous
 from dcgl.units.ordinal import pick
 from dcgl.units.scores import below, log_density
 
 
 @dataclass(frozen=True)
-class Empirical(Ranked):
+class Empirical(Continuous):
     """`loc + scale * shape(noise)`, where `shape` joins its knots with straight lines.
 
     Past the outer knots it grows exponentially, so that a residual larger than any seen is unlikely and not absurd.
@@ -33,9 +33,8 @@ class Empirical(Ranked):
         shape = pick(self.heights, piece) + pick(self._slopes, piece) * (noise - self.knots[piece])
         return self.loc + self.scale * shape
 
-    def scores(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        score, _ = self._invert(value)
-        return score, score
+    def score(self, value: Tensor) -> Tensor:
+        return self._invert(value)[0]
 
     def loglk(self, value: Tensor) -> Tensor:
         score, slope = self._invert(value)

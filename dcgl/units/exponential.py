@@ -6,21 +6,20 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from dcgl.units.base import Moments, Ranked, Written
-from dcgl.units.scores import score_of
+from dcgl.units.base import Continuous, Moments, Written
+from dcgl.units.scores import score_of_logs
 
 
 @dataclass(frozen=True)
-class Exponential(Ranked):
+class Exponential(Continuous):
     rate: Tensor
 
     def sample(self, noise: Tensor) -> Tensor:
         return -torch.special.log_ndtr(-noise) / self.rate
 
-    def scores(self, value: Tensor) -> tuple[Tensor, Tensor]:
+    def score(self, value: Tensor) -> Tensor:
         hazard = self.rate * value.clamp(min=0)
-        score = score_of(-torch.expm1(-hazard), torch.exp(-hazard))
-        return score, score
+        return score_of_logs(torch.where(value <= 0, -torch.inf, (1e-320 - torch.expm1(-hazard)).log()), -hazard)
 
     def loglk(self, value: Tensor) -> Tensor:
         return torch.where(value >= 0, self.rate.log() - self.rate * value, -torch.inf)

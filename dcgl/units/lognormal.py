@@ -6,12 +6,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from dcgl.units.base import Moments, Ranked, Written
+from dcgl.units.base import Continuous, Moments, Written
 from dcgl.units.normal import Normal
 
 
 @dataclass(frozen=True)
-class LogNormal(Ranked):
+class LogNormal(Continuous):
     """Learned whole, its mean is fitted as a mean. With a parameter written out, it is a Normal of the logarithm."""
 
     loc: Tensor
@@ -20,8 +20,9 @@ class LogNormal(Ranked):
     def sample(self, noise: Tensor) -> Tensor:
         return (self.loc + self.scale * noise).exp()
 
-    def scores(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        return Normal(self.loc, self.scale).scores(value.clamp(min=0).log())
+    def score(self, value: Tensor) -> Tensor:
+        score = (torch.where(value <= 0, 1, value).log() - self.loc) / self.scale
+        return torch.where(value <= 0, -torch.inf, score)
 
     def loglk(self, value: Tensor) -> Tensor:
         logarithm = torch.where(value > 0, value, 1).log()

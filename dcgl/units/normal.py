@@ -5,21 +5,20 @@ from typing import Self
 
 from torch import Tensor
 
-from dcgl.units.base import Moments, Ranked, Written
+from dcgl.units.base import Continuous, Moments, Written, centre_of
 from dcgl.units.scores import log_density
 
 
 @dataclass(frozen=True)
-class Normal(Ranked):
+class Normal(Continuous):
     loc: Tensor
     scale: Tensor
 
     def sample(self, noise: Tensor) -> Tensor:
         return self.loc + self.scale * noise
 
-    def scores(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        score = (value - self.loc) / self.scale
-        return score, score
+    def score(self, value: Tensor) -> Tensor:
+        return (value - self.loc) / self.scale
 
     def loglk(self, value: Tensor) -> Tensor:
         return log_density((value - self.loc) / self.scale) - self.scale.log()
@@ -34,8 +33,8 @@ class Normal(Ranked):
 
     @classmethod
     def spread_of(cls, value: Tensor, mean: Tensor | None, written: Written) -> Moments | None:
-        return None if "scale" in written else Moments("relative", (value - written.get("loc", mean)) ** 2)  # type: ignore[operator]
+        return None if "scale" in written else Moments("relative", (value - centre_of(mean, written)) ** 2)
 
     @classmethod
     def assemble(cls, mean: Tensor | None, spread: Tensor | None, written: Written) -> Self:
-        return cls(written["loc"] if mean is None else mean, written["scale"] if spread is None else spread.sqrt())
+        return cls(centre_of(mean, written), written["scale"] if spread is None else spread.sqrt())

@@ -2,25 +2,23 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.model.arithmetic import apply
-from dcgl.units.base import Moments, Ranked, Written
+from dcgl.units.base import Discrete, Moments, Written
 from dcgl.units.scores import score_of
 
 
 @dataclass(frozen=True)
-class Ordinal(Ranked):
+class Ordinal(Discrete):
     levels: Tensor
     """The values, in their order."""
     probs: Tensor
     """With the levels along the last axis."""
-
-    is_discrete: ClassVar[bool] = True
 
     def sample(self, noise: Tensor) -> Tensor:
         return self.levels[(self._cuts[..., 1:-1] < noise[..., None]).sum(-1)]

@@ -2,8 +2,11 @@
 
 from math import log, pi, sqrt
 
+import scipy.special
 import torch
 from torch import Tensor
+
+from dcgl.units.special import special
 
 LOG_ROOT_TWO_PI = 0.5 * log(2 * pi)
 _TINY = 1e-300
@@ -21,15 +24,30 @@ def log_density(score: Tensor) -> Tensor:
 def score_of(under: Tensor, over: Tensor) -> Tensor:
     """The score with these probabilities under and over it, from whichever is smaller and so more precise."""
     lower = under < over
-    score = torch.special.ndtri(torch.where(lower, under, over))
+    least = torch.where(lower, under, over)
+    score = torch.where(least == 0, -torch.inf, torch.special.ndtri(torch.where(least == 0, 0.5, least)))
     return torch.where(lower, score, -score)
+
+
+def score_of_logs(under: Tensor, over: Tensor) -> Tensor:
+    """The same from their logarithms, which reach past where the probabilities underflow."""
+    lower = under < over
+    score = special(scipy.special.ndtri_exp, torch.where(lower, under, over).clamp(max=-0.5))
+    return torch.where(lower, score, -score)
+
+
+def log_below(score: Tensor) -> Tensor:
+    """The logarithm of the probability under a score. An infinite score has no gradient, in place of NaN."""
+    finite = score.isfinite()
+    return torch.where(finite, torch.special.log_ndtr(torch.where(finite, score, 0)), score.detach().clamp(max=0))
 
 
 def log_mass(low: Tensor, high: Tensor) -> Tensor:
     """The log-probability between two scores; minus infinity if they are not in order."""
     near, far = _mirrored(low, high)
-    outer, inner = torch.special.log_ndtr(near), torch.special.log_ndtr(far)
-    return torch.where(low < high, inner + torch.log(-torch.expm1((outer - inner).clamp(max=-1e-17))), -torch.inf)
+    outer, inner = log_below(near), log_below(far)
+    gap = torch.where(low < high, outer - inner, -1).clamp(max=-1e-17)
+    return torch.where(low < high, inner + torch.log(-torch.expm1(gap)), -torch.inf)
 
 
 def between(low: Tensor, high: Tensor, uniform: Tensor) -> Tensor:

@@ -4,11 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from dcgl.compiler.candidates import Candidate
 from dcgl.data.study import Study
 from dcgl.diagnostics import error, listed, unsupported
 from dcgl.identify.explicit import InputConfounder, predictors_of
+from dcgl.model.domains import Domain
 from dcgl.model.graph import Graph, Node, closure
-from dcgl.model.terms import names_in
+from dcgl.model.printer import show
+from dcgl.model.supports import support_of
+from dcgl.model.terms import Distribution, names_in
 
 
 @dataclass(frozen=True)
@@ -110,10 +114,8 @@ def _check(district: District) -> None:
         node = graph.nodes[name]
         if name in selected:
             raise unsupported(node.span, f"fitting a latent to rows that `where` selects by {name} or its effects")
-        if node.family == "Empirical" or (name in district.hidden and node.family == "Poisson"):
-            raise unsupported(node.span, f"the family {node.family} for {name}, which is fitted with a latent,")
-        if node.distribution and name in district.hidden and node.distribution.spike is not None:
-            raise unsupported(node.span, "a latent with a point mass")
+        if node.distribution:
+            _check_family(node, node.distribution, name in district.hidden, study.domains[name])
         if name in district.hidden and node.family in ("Categorical", "Ordinal") and not study.domains[name].levels:
             hint = f"list them, as in {node.family}([1, 2, 3])"
             raise error("latent", node.span, f"{name} has no column to take its levels from", hint)
@@ -123,6 +125,28 @@ def _check(district: District) -> None:
             raise unsupported(node.span, "a table that is fitted with a latent", "leave the conditioner out")
         if any(graph.nodes[parent].formula and parent in graph.parametric for parent in node.parents):
             raise unsupported(node.span, "a learned latent whose parent depends on a parameter")
+
+
+def _check_family(node: Node, family: Distribution, is_hidden: bool, domain: Domain) -> None:
+    """A latent is summed over its levels or integrated over its density, and what is learned with it must be simple."""
+    if is_hidden and not domain.levels and any(each.massive for each in support_of(family)):
+        message = (
+            f"{node.name} has no column, so it needs either a density or a few levels, and {show(family)} has neither"
+        )
+        raise error("latent", node.span, message, "use a continuous family, or Categorical with its levels listed")
+    inner = family.parts[0] if family.family == "Truncated" else family
+    if (
+        not node.is_written
+        and inner.family != "Input"
+        and (Candidate.of(inner).is_flexible or inner.family == "Uniform")
+    ):
+        message = f"{node.name} is fitted with a latent, and {inner.family} cannot be learned beside one"
+        raise error(
+            "latent",
+            node.span,
+            message,
+            "write its parameters out, with `param` for those to learn; or leave the family out",
+        )
 
 
 def _check_experiments(district: District) -> None:

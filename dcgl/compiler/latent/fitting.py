@@ -93,8 +93,13 @@ class _Fitter:
 
     def add_to(self, fit: LatentFit) -> None:
         district, records, graph = self.district, self.records, self.district.graph
-        latents = {name: Candidate(graph.nodes[name].family or "Normal") for name in district.hidden}
-        start, encodings = linear_start(district, records, self.yardstick.candidates | latents)
+        families = {name: Candidate("Normal") for name in district.hidden}
+        families |= {
+            name: Candidate.of(own)
+            for name in district.nodes
+            if (own := graph.nodes[name].distribution) and own.family != "Input"
+        }
+        start, encodings = linear_start(district, records, self.yardstick.candidates | families)
         self.progress(0.0)
         summit = self._on_all_rows(self._best_start(start))
         whole = oriented(summit.likelihood)

@@ -13,12 +13,13 @@ from math import prod
 import torch
 from torch import Tensor
 
+from dcgl.compiler.assembly import simple_unit, wrapped
 from dcgl.compiler.candidates import Candidate
 from dcgl.compiler.latent.district import District
 from dcgl.compiler.latent.quadrature import Rule
 from dcgl.compiler.latent.regression import Regression
 from dcgl.compiler.records import Records
-from dcgl.compiler.written import violations, written_of
+from dcgl.compiler.written import is_list, out_of_range, written_of
 from dcgl.identify.contingency import codes
 from dcgl.model.arithmetic import evaluate
 from dcgl.model.graph import Node
@@ -26,7 +27,7 @@ from dcgl.model.terms import Term, Var
 from dcgl.units import Unit
 
 Slot = tuple[str, str]
-"""A node, and its `mean`, `spread` or `spike`."""
+"""A node, and its `mean`, `spread` or `spike`, or a parameter of its shape."""
 
 PARAMS: Slot = ("", "params")
 """The numbers declared with `param`, as the outputs of a constant."""
@@ -170,13 +171,13 @@ class Likelihood:
         candidate = self.candidates[node.name]
         params = dict(zip(self.district.params, raws[PARAMS].unbind(-1), strict=True)) if PARAMS in raws else {}
         written = written_of(node, self.district.graph, values, params)
-        for name, value in written.items():
-            faulty = violations(candidate.base, name, value)
-            written[name] = torch.where(faulty[..., None] if name == "probs" else faulty, torch.nan, value)
+        faults = {name: out_of_range(node.distribution, name, written) for name in written if node.distribution}
+        for name, faulty in faults.items():
+            written[name] = torch.where(faulty[..., None] if is_list(name) else faulty, torch.nan, written[name])
         if candidate.base in ("Categorical", "Ordinal"):
             written["levels"] = self.levels(node.name)
         given = {slot[1]: self.regressions[slot].output(raw) for slot, raw in raws.items() if slot != PARAMS}
-        return candidate.wrapped(candidate.smooth(given.get("mean"), given.get("spread"), written), given.get("spike"))
+        return wrapped(candidate, simple_unit(candidate, written, given), given.get("spike"))
 
     def computed(self, node: Node, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A deterministic node's value. One that reads a parameter is left to the written parameters that use it."""

@@ -16,10 +16,12 @@ from dcgl.compiler.losses import LOSSES, Class
 from dcgl.compiler.parameters import STARTS
 from dcgl.compiler.records import Records, generator
 from dcgl.compiler.regression import standardising
+from dcgl.compiler.shaping import CONSTANT_RIDGE
 from dcgl.diagnostics import listed, unsupported
 from dcgl.identify.explicit import InputConfounder, predictors_of
 from dcgl.model import terms as t
 from dcgl.model.graph import Node
+from dcgl.model.parts import within
 from dcgl.units import UNITS, Moments
 
 FIXED = 1e10
@@ -110,7 +112,7 @@ def oriented(likelihood: Likelihood) -> Likelihood:
 
 def _is_symmetric(likelihood: Likelihood, latent: str) -> bool:
     node = likelihood.district.graph.nodes[latent]
-    if node.family == "Normal":
+    if node.family in ("Normal", "Laplace", "StudentT"):
         return "loc" not in node.written or isinstance(node.written["loc"], t.Const)
     halves = isinstance(chance := node.written.get("p"), t.Const) and chance.value == 0.5
     return len(likelihood.levels(latent)) == 2 and (halves or not node.written)
@@ -118,22 +120,28 @@ def _is_symmetric(likelihood: Likelihood, latent: str) -> bool:
 
 def _regressions(likelihood: Likelihood, node: Node, predictors: Mapping[str, Encoding]) -> dict[Slot, Regression]:
     """Those of a node. Each is scaled to the node's values, or for a latent, to 1."""
+    if node.is_written:
+        return {}
     district, records = likelihood.district, likelihood.records
     candidate, is_hidden = likelihood.candidates[node.name], node.name in district.hidden
     value = torch.ones_like(records.weight) if is_hidden else records.values[node.name]
     rows = records.showing([] if is_hidden else [node.name])
-    if candidate.spike is not None:
-        rows &= value != candidate.spike
+    if (spike := candidate.spike) is not None:
+        rows &= value != spike
     value, share = value[rows], records.weight[rows] / records.weight[rows].sum()
-    centre = share @ (value.log() if candidate.base == "LogNormal" and node.written else value)
-    written = dict.fromkeys(node.written, centre)
+    written = dict.fromkeys(node.written, share @ value)
+    if candidate.base == "Truncated":
+        candidate, written = candidate.parts[0], within(written, 1)
+    if candidate.base == "LogNormal":
+        written = dict.fromkeys(written, share @ value.log())
     if candidate.base in ("Categorical", "Ordinal"):
         written["levels"] = likelihood.levels(node.name)
     family = UNITS[candidate.base]
+    mean = family.mean_of(value, written)
     targets = {
-        "mean": family.mean_of(value, written),
-        "spread": family.spread_of(value, centre, written),
-        "spike": None if candidate.spike is None else Moments("class", value.new_zeros(len(value), 2)),
+        "mean": mean,
+        "spread": family.spread_of(value, mean and share @ mean.target, written),
+        "spike": None if spike is None else Moments("class", value.new_zeros(len(value), 2)),
     }
     regressions = {}
     for role, moments in targets.items():
@@ -141,6 +149,8 @@ def _regressions(likelihood: Likelihood, node: Node, predictors: Mapping[str, En
             continue
         loss = LOSSES[moments.loss]
         output = Output(loss, 0.0, 1.0) if is_hidden else standardising(loss, moments.target, share)
+        if is_hidden and role == "spread" and candidate.base in ("Beta", "Gamma"):
+            output = replace(output, scale=0.2)
         slope, intercept = loss.ridge, loss.ridge / 10
         if role == "spread":
             output, intercept = replace(output, low=-SPREAD_RANGE, high=SPREAD_RANGE), LATENT_RIDGE
@@ -153,4 +163,7 @@ def _regressions(likelihood: Likelihood, node: Node, predictors: Mapping[str, En
             for latent in predictors.keys() - district.recorded:
                 regression.ridge[regression.columns(latent)] = LATENT_RIDGE
         regressions[node.name, role] = regression
+    for shape in family.shapes.keys() - written.keys():
+        raw, ridge = Output(LOSSES["squared"], 0.0, 1.0), value.new_tensor([CONSTANT_RIDGE])
+        regressions[node.name, shape] = Regression(raw, value.new_zeros(1, 1, 1), ridge, {})
     return regressions

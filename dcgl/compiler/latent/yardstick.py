@@ -39,10 +39,14 @@ class Yardstick:
             reads = district.upstream([name, *earlier]) & district.recorded
             keys.append(FactorKey(name, graph.ordered([*earlier, *reads]), Regime(free=district.settable)))
             if distribution := nodes[name].distribution:
-                nodes[name] = replace(nodes[name], distribution=replace(distribution, written=()))
+                # A family that is put together from others has little left of it without what is written out.
+                plain = not Candidate.of(distribution).is_flexible and distribution.family not in ("Uniform", "Point")
+                nodes[name] = replace(nodes[name], distribution=replace(distribution, written=()) if plain else None)
         study = replace(district.study, graph=replace(graph, nodes=nodes))
         automatic = options.updated({"conditioner": "auto"})
-        factors = Learner(study, records, dict.fromkeys(keys, automatic), progress).fit_means().finish()
+        factors = (
+            Learner(study, records, dict.fromkeys(keys, automatic), progress, simple_only=True).fit_means().finish()
+        )
 
         weight = records.weight * records.showing(district.settable)
         share, total = weight / weight.sum(), torch.zeros_like(records.weight)
@@ -52,7 +56,7 @@ class Yardstick:
             loglk = present_loglk(factor(predictors, {}, Members(records.members.folds)), value).mean((0, 1))
             loglk = loglk.nan_to_num(0, 0, 0)
             total += loglk - share @ loglk + factor.quality.heldout_loglik * share[~value.isnan()].sum()
-        candidates = {key.target: replace(each.candidate, empirical=False) for key, each in factors.items()}
+        candidates = {key.target: replace(each.candidate, empirical=False, fence=None) for key, each in factors.items()}
         means = [head for each in factors.values() for role, head in each.heads.items() if role != "spread"]
         is_linear = not district.settable and all(head.conditioner in ("constant", "linear") for head in means)
         return cls(candidates, weight, total, is_linear)

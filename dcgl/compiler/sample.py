@@ -1,0 +1,69 @@
+"""The records on which a factor's shape is fitted and judged: all that show it, or on a long table some of them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from dcgl.compiler.records import Records
+from dcgl.compiler.written import is_list
+from dcgl.units.base import Written
+
+WORST_ROW = 100.0
+"""How many nats under the typical row's a row can count against a family."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    records: Records
+    rows: Tensor
+    """In random order, so that the first few are a sample too."""
+    weight: Tensor
+    value: Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, some: Tensor | slice) -> "Sample":
+        return replace(self, rows=self.rows[some], weight=self.weight[some], value=self.value[some])
+
+    @cached_property
+    def fold(self) -> Tensor:
+        return self.records.fold[self.rows]
+
+    @cached_property
+    def size(self) -> float:
+        """How many rows of equal weight would say as much."""
+        return float(self.weight.sum() ** 2 / (self.weight**2 / self.records.count[self.rows]).sum())
+
+    def training(self) -> Tensor:
+        """Each fold's weights, which are 0 in its own rows."""
+        return self.weight * (self.fold != torch.arange(self.records.members.folds)[:, None])
+
+    def written(self, written: Written) -> dict[str, Tensor]:
+        """Parameters that are given for all the records, or once for all."""
+        return {
+            name: each[self.rows] if name != "levels" and each.ndim > is_list(name) else each
+            for name, each in written.items()
+        }
+
+    def total(self, loglk: Tensor) -> float:
+        return float(self.weight @ floored(loglk))
+
+    def gain(self, difference: Tensor) -> float:
+        """The mean of a difference, in standard errors."""
+        spread = (torch.zeros_like(self.records.weight).index_put_((self.rows,), x) for x in (difference, self.weight))
+        return self.records.gain(*spread)
+
+    def quantiles(self, values: Tensor, shares: Tensor, weights: Tensor | None = None) -> Tensor:
+        """For each row of weights, if they are given."""
+        ascending, order = values.sort()
+        cumulative = (self.weight if weights is None else weights)[..., order].cumsum(-1)
+        return ascending[torch.searchsorted(cumulative, shares * cumulative[..., -1:]).clamp(max=len(order) - 1)]
+
+
+def floored(loglk: Tensor) -> Tensor:
+    """One wild row must not decide how all the others are described."""
+    loglk = loglk.nan_to_num(-1e6, -1e6, -1e6)
+    return loglk.clamp(min=float(loglk.median()) - WORST_ROW)

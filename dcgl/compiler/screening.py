@@ -1,0 +1,127 @@
+"""Cheap looks at held-out residuals, which say what is worth fitting. Held-out likelihood then says what is kept."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import pi, sqrt
+
+import scipy.special
+import torch
+from torch import Tensor
+
+from dcgl.compiler.network import squash
+from dcgl.compiler.sample import Sample
+from dcgl.units import Ranked
+from dcgl.units.scores import below
+
+MAX_ROWS = 8192
+ROWS_PER_COLUMN = 40
+RANDOM_COLUMNS = 24
+CHANCE = 0.003
+"""The p-value under which a pattern counts as found."""
+LEAST_GAP = 0.04
+CHANCE_GAP = 1.95
+"""Over the root of the number of rows, the Kolmogorov distance that chance passes once in a thousand."""
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """How held-out ranks differ from uniform. The nats a row that a better shape would gain are at least about these."""
+
+    overall: float
+    varying: float
+    """With the parents."""
+    gap: float
+    """Kolmogorov's distance, or 0 if chance explains it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Screen:
+    sample: Sample
+    features: Tensor
+    centre: Tensor
+    """The held-out mean."""
+    rng: torch.Generator
+
+    def smoothed(self, target: Tensor, linear: bool = True) -> Tensor:
+        """A rough fit of a positive target: log-linear in smooth functions of the centre, and in the features if few."""
+        basis, root = self._designs[linear], self._share.sqrt()
+        target = target.clamp(min=1e-300)
+        raw = (self._share @ target).log().expand(len(target))
+        for _ in range(12):
+            raw = raw + (basis @ (basis.T @ (root * (target / raw.exp() - 1))) / root).clamp(-1.5, 1.5)
+        return raw.exp()
+
+    @property
+    def columns(self) -> int:
+        """How many numbers `smoothed` fits."""
+        return self._designs[True].shape[1]
+
+    def varies(self, target: Tensor) -> bool:
+        """Whether the mean of a positive target depends on the parents."""
+        capped = target.minimum(self.sample.quantiles(target, target.new_tensor([0.99])))
+        capped = capped - self._share @ capped
+        return self._dependence(capped[:, None] / (self._share @ capped**2 + 1e-300).sqrt()) > 0
+
+    def misfit(self, unit: Ranked) -> Misfit:
+        """Neyman's smooth test, in cosines of the rank. A value with mass is spread over its ranks."""
+        low, high = (below(each).nan_to_num(0.5).expand(len(self.sample)) for each in unit.scores(self.sample.value))
+        orders = torch.arange(1, 13, dtype=torch.float64)
+        waves = sqrt(2) * (pi * orders * (low + high)[:, None] / 2).cos() * (orders * (high - low)[:, None] / 2).sinc()
+        overall = max(self._excess((self._share @ waves[:, :size]).square().sum(), size) for size in (4, 12))
+        # The first wave follows the median, which a mean that is right can miss without harm to the shape.
+        varying = self._dependence(waves[:, 1:5] - self._share @ waves[:, 1:5])
+        levels = torch.linspace(0.025, 0.975, 39, dtype=torch.float64)
+        under = self._share @ ((levels - low[:, None]) / (high - low + 1e-12)[:, None]).clamp(0, 1)
+        gap, units = float((under - levels).abs().max()), min(self.sample.records.units, self.sample.size)
+        return Misfit(overall, varying, gap if gap > max(LEAST_GAP, CHANCE_GAP / sqrt(units)) else 0.0)
+
+    @cached_property
+    def _share(self) -> Tensor:
+        return self.sample.weight / self.sample.weight.sum()
+
+    @cached_property
+    def _blocks(self) -> list[Tensor]:
+        """Smooth functions of the centre; the features; and curves in them."""
+        if not self.features.shape[1]:
+            return []
+        ranks = torch.searchsorted(self.centre.sort().values, self.centre.contiguous()) / len(self.centre)
+        features = squash(self.features).double()
+        mixing = torch.randn(features.shape[1] + 1, RANDOM_COLUMNS, generator=self.rng, dtype=torch.float64)
+        bent = (features @ mixing[1:] * 1.5 / sqrt(features.shape[1]) + pi * mixing[0]).cos()
+        return [(pi * ranks[:, None] * torch.arange(1, 4)).cos().double(), features, features**2, bent]
+
+    @cached_property
+    def _bases(self) -> list[Tensor]:
+        return [self._orthonormal(each - self._share @ each) for each in self._blocks]
+
+    @cached_property
+    def _designs(self) -> list[Tensor]:
+        few = self.features.shape[1] * ROWS_PER_COLUMN <= self.sample.size
+        one = torch.ones_like(self.centre)[:, None]
+        return [self._orthonormal(torch.cat([one, *self._blocks[:size]], 1)) for size in (1, 1 + few)]
+
+    def _orthonormal(self, columns: Tensor) -> Tensor:
+        """Of the span of the columns, each row times the root of its share."""
+        weighted = columns * self._share.sqrt()[:, None]
+        sizes, directions = torch.linalg.eigh(weighted.T @ weighted)
+        kept = sizes > 1e-9
+        return weighted @ (directions[:, kept] / sizes[kept].sqrt())
+
+    def _dependence(self, scores: Tensor) -> float:
+        """The most that a block of columns, or one feature alone, explains of scores that have variance 1."""
+        weighted = scores * self._share.sqrt()[:, None]
+        found = [
+            self._excess((each.T @ weighted).square().sum(), each.shape[1] * scores.shape[1]) for each in self._bases
+        ]
+        if self._blocks:
+            alone = torch.cat(self._blocks[1:3], 1)
+            alone = alone - self._share @ alone
+            shares = ((alone.T * self._share) @ scores).square().sum(1) / (self._share @ alone**2 + 1e-9)
+            found.append(self._excess(shares.max(), scores.shape[1], tries=len(shares)))
+        return max(found, default=0.0)
+
+    def _excess(self, explained: Tensor, freedom: int, tries: int = 1) -> float:
+        """The nats a row beyond what chance gives, by a score test; 0 unless it is significant."""
+        statistic = float(explained) * self.sample.size
+        found = freedom and scipy.special.chdtrc(freedom, statistic) * tries < CHANCE
+        return (statistic - freedom) / (2 * self.sample.size) if found else 0.0

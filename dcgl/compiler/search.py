@@ -1,0 +1,268 @@
+"""The search for one factor's family. It asks for regressions as it needs them, so that most are never fitted.
+
+1. A mean by least squares. Around it, every simple family that suits the support is given a rough fit.
+2. The best of those is fitted properly, beside the Normal.
+3. If the held-out ranks of the winner are not uniform, or depend on the parents, flexible families are trained.
+"""
+
+from collections.abc import Generator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from dcgl.compiler.candidates import Candidate, Values, finite, is_settled, readings
+from dcgl.compiler.factors import Factor
+from dcgl.compiler.records import generator
+from dcgl.compiler.regression import Draft, Task
+from dcgl.compiler.sample import floored
+from dcgl.compiler.screening import MAX_ROWS, Misfit, Screen
+from dcgl.compiler.trials import Subject, Trial
+from dcgl.families import FAMILIES
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import encode
+from dcgl.model.domains import Domain
+from dcgl.units import UNITS, Moments
+
+EVIDENCE = 2.0
+"""By how many standard errors a larger family must win."""
+DECISIVE_NATS = 20.0
+PENALTY = 3.0
+"""The nats that each number costs a family in the screen. The Normal, which is fitted already, is let off one."""
+MIN_ROWS_FOR_SHAPE = 50
+MIN_ROWS_FOR_FLOW = 200
+WORTH_A_ROW = 0.004
+WORTH_IN_ALL = 10.0
+"""The nats that the ranks must promise, for flexible families to be trained."""
+STRONG_SHAPE = 0.05
+"""The nats a row beyond which a shape is worth training for, though knots follow it; or is poor, if none does."""
+HEATS = ((2, 0.25, 4), (3, 0.04, 2))
+"""For each heat of the flexible families: its checks, the nats a row within which to go on, and how many may."""
+
+Asking = Generator[list[Task], None, Trial]
+
+
+@dataclass
+class Search:
+    subject: Subject
+    declared: t.Distribution | None
+    domain: Domain
+    drafts: dict[str, Draft]
+    """Every regression that has been fitted, by its task's name."""
+    simple_only: bool = False
+    _screens: dict[float | None, Screen] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        records, present = self.subject.sample.records, self.subject.weight > 0
+        self.value = records.values[self.subject.key.target]
+        values, counts = self.value[present], records.count[present]
+        self.levelled, self.is_levelled_first = finite(self.domain, values, counts)
+        self.readings = [] if is_settled(self.domain, values) else readings(self.domain, values, counts)
+        if self.declared:
+            off = values != (torch.nan if self.declared.spike is None else self.declared.spike)
+            self.readings = [Values(values[off], counts[off], self.declared.spike)]
+            self.levelled, self.own = None, Candidate.of(self.declared, values)
+
+    def first_tasks(self) -> dict[str, Task]:
+        """The regressions that need nothing but the names of what is written out."""
+        if self.declared and self.declared.family != "Empirical":
+            return self._means(self._declared())
+        pilot = self._means(self.readings[0].adapted(Candidate("Normal"))) if self.readings else {}
+        return pilot | ({"levels": self._means(self.levelled)["mean"]} if self.levelled else {})
+
+    def run(self) -> Generator[list[Task], None, Factor]:
+        best = yield from (self._as_declared() if self.declared else self._automatic())
+        misfit = Misfit(0, 0, 0) if best.candidate.is_finite else self._misfit(best)
+        found = max(misfit.gap, misfit.varying * (misfit.varying > STRONG_SHAPE))
+        return best.factor(found)
+
+    def _declared(self) -> Candidate:
+        fence = self.readings[0].fence if self.own.is_flexible else None
+        return replace(self.own, fence=fence)
+
+    def _as_declared(self) -> Asking:
+        if self.own.base == "Empirical":
+            (values,) = self.readings
+            bases = ["Normal", *["LogNormal"] * bool(values.values.min() > 0)]
+            return self._best((yield from self._fitted(values.empirical(bases))))
+        if self.own.is_flexible:
+            return (yield from self._flexible([self._declared()], None))
+        (trial,) = yield from self._fitted([self.own])
+        if trial.shaping and self.own.base != "Uniform" and self._is_worth(self._misfit(trial).varying):
+            return self._best([trial, trial.with_varying_shape()])
+        return trial
+
+    def _automatic(self) -> Asking:
+        levelled = (yield from self._fitted([self.levelled])) if self.levelled else []
+        if not self.readings:
+            return levelled[0]
+        trials = levelled * self.is_levelled_first
+        for values in self.readings:
+            pilot = values.adapted(Candidate("Normal"))
+            yield [*self._means(pilot).values()]
+            trials += yield from self._fitted(
+                sorted({pilot, self._screened(values)}, key=lambda x: (x.size, x != pilot))
+            )
+            best = self._best(trials + levelled)
+            if best.candidate.is_finite or not (self._is_poor(best) or values.fence):
+                return best
+        if self.subject.off(values.spike).size < MIN_ROWS_FOR_SHAPE:
+            return best
+        bases = [each.candidate.base for each in trials if each.candidate.spike == values.spike]
+        knotted = self._best([best, *(yield from self._fitted(values.empirical(bases)))])
+        strong = knotted.total - best.total > STRONG_SHAPE * float(self.subject.sample.weight.sum())
+        allowed = not self.simple_only and self.subject.options.conditioner != "linear"
+        if not (allowed and self.subject.sample.size >= MIN_ROWS_FOR_FLOW and (strong or self._is_poor(knotted))):
+            return knotted
+        flexible = yield from self._flexible([values.mixture(2), values.mixture(3), values.flow()], best)
+        return self._best([knotted, flexible])
+
+    def _screened(self, values: Values) -> Candidate:
+        """The simple family that is best with a rough mean and spread."""
+        screen, scores = self._screen(values.spike), {}
+        sample, records = screen.sample, screen.sample.records
+        subject = replace(self.subject, sample=sample)
+        for candidate in values.simple():
+            family, charge = UNITS[candidate.base], PENALTY * (candidate.size - (candidate.base == "Normal"))
+            for mean, columns in _rough_means(screen, FAMILIES[candidate.base].support):
+                given = {"mean": mean}
+                if spread := family.spread_of(sample.value, mean, {}):
+                    given["spread"], columns = screen.smoothed(spread.target), columns + screen.columns
+                rough = {
+                    role: each.new_zeros(len(records), *each.shape[1:]).index_put_((sample.rows,), each)
+                    for role, each in given.items()
+                }
+                trial = Trial(subject, replace(candidate, spike=None), rough=rough).with_constants()
+                scores[trial.total - charge - columns / 2] = candidate
+        return scores[max(scores)]
+
+    def _fitted(self, candidates: list[Candidate]) -> Generator[list[Task], None, list[Trial]]:
+        """Simple families, with their own regressions."""
+        tasks = [self._means(each) for each in candidates]
+        yield [task for each in tasks for task in each.values()]
+        tasks = [each | self._spread(candidate, each) for candidate, each in zip(candidates, tasks, strict=True)]
+        yield [task for each in tasks for task in each.values()]
+        trials = [self._trial(candidate, each) for candidate, each in zip(candidates, tasks, strict=True)]
+        return [each.with_residuals() if each.candidate.empirical else each.with_constants() for each in trials]
+
+    def _flexible(self, candidates: list[Candidate], holder: Trial | None) -> Asking:
+        """They run in heats, and those that fall behind are dropped. They keep the mean of the family they challenge."""
+        tasks = self._means(candidates[0])
+        yield [*tasks.values()]
+        drafts = dict(self._trial(candidates[0], tasks).drafts)
+        if holder and holder.candidate.spike == candidates[0].spike and holder.drafts["mean"].held_out.ndim == 1:
+            drafts["mean"] = holder.drafts["mean"]
+        field = [entrant for each in candidates for entrant in Trial(self.subject, each, drafts).entrants()]
+        for checks, margin, places in HEATS:
+            scores = {each: each.shaping.train(checks).score for each in field if each.shaping}
+            ahead = sorted(scores, key=lambda each: -scores[each])
+            firsts = [
+                next(each for each in ahead if each.candidate == candidate)
+                for candidate in {x.candidate: 0 for x in ahead}
+            ]
+            field = [each for each in dict.fromkeys(firsts + ahead) if scores[each] >= scores[ahead[0]] - margin][
+                :places
+            ]
+        for each in field:
+            assert each.shaping is not None
+            each.shaping.train()
+        return self._best(sorted(field, key=lambda each: each.candidate.size))
+
+    def _means(self, candidate: Candidate) -> dict[str, Task]:
+        """By their roles."""
+        value, subject, found = self.value, self.subject, {}
+        if not candidate.is_flexible:
+            found["mean"] = UNITS[candidate.base].mean_of(value, {**subject.written, **self._levels(candidate)})
+        elif not subject.written and (subject.options.conditioner != "linear" or candidate.is_free_form):
+            found["mean"] = Moments("squared", value)
+        framed = not candidate.is_flexible or (subject.options.conditioner != "linear" and subject.encodings)
+        if framed and (candidate.fence or (candidate.is_flexible and not found)):
+            found["centre"] = Moments("squared", value.clamp(*candidate.fence) if candidate.fence else value)
+        names = {role: f"{each.loss} {candidate.spike}" for role, each in found.items() if each}
+        names |= {"centre": f"centre {candidate.spike}"} if candidate.fence and "centre" in names else {}
+        names |= {"mean": "levels"} if candidate is self.levelled else {}
+        tasks = {role: self._task(names[role], each, candidate.spike) for role, each in found.items() if each}
+        if candidate.spike is not None:
+            classes = torch.stack([value != candidate.spike, value == candidate.spike], 1).double()
+            tasks["spike"] = self._task("spike", Moments("class", classes), None)
+        return tasks
+
+    def _spread(self, candidate: Candidate, means: dict[str, Task]) -> dict[str, Task]:
+        """A constant, unless the residuals show that it varies."""
+        task = means.get("centre", means.get("mean"))
+        value = self.value.clamp(*candidate.fence) if candidate.fence else self.value
+        mean = self.drafts[task.name].held_out if task else None
+        if not (moments := UNITS[candidate.base].spread_of(value, mean, self.subject.written)):
+            return {}
+        spread = self._task(f"spread {candidate.base} {candidate.spike} {candidate.fence}", moments, candidate.spike)
+        screen = self._screen(candidate.spike, mean)
+        varies = screen.varies(moments.target[screen.sample.rows])
+        return {"spread": replace(spread, is_spread=True, predictors=spread.predictors * varies)}
+
+    def _task(self, name: str, moments: Moments, spike: float | None) -> Task:
+        key, weight = self.subject.key, self.subject.weight * (True if spike is None else self.value != spike)
+        return Task(f"{key} {name}", key.predictors, moments, weight, self.subject.options)
+
+    def _levels(self, candidate: Candidate) -> dict[str, Tensor]:
+        return levels_of(candidate.base, self.domain)
+
+    def _trial(self, candidate: Candidate, tasks: dict[str, Task]) -> Trial:
+        subject = replace(self.subject, written={**self.subject.written, **self._levels(candidate)})
+        return Trial(subject, candidate, {role: self.drafts[task.name] for role, task in tasks.items()})
+
+    def _screen(self, spike: float | None, mean: Tensor | None = None) -> Screen:
+        if spike not in self._screens:
+            sample = self.subject.off(spike)[:MAX_ROWS]
+            pilot = self.drafts.get(self._task(f"squared {spike}", Moments("squared", self.value), spike).name)
+            mean = pilot.held_out if pilot else self.subject.written.get("loc") if mean is None else mean
+            centre = mean.view(len(mean), -1)[sample.rows, -1] if mean is not None and mean.ndim else 0 * sample.value
+            rng = generator(sample.records.seed, self.subject.key)
+            self._screens[spike] = Screen(sample, self.subject.features(sample), centre, rng)
+        return self._screens[spike]
+
+    def _misfit(self, trial: Trial) -> Misfit:
+        centre = trial.drafts.get("centre", trial.drafts.get("mean"))
+        screen = self._screen(None, centre.held_out if centre else None)
+        return screen.misfit(trial.unit(screen.sample).ranked)
+
+    def _is_poor(self, trial: Trial) -> bool:
+        misfit = self._misfit(trial)
+        return self._is_worth(misfit.overall + misfit.varying)
+
+    def _is_worth(self, nats: float) -> bool:
+        return nats > max(WORTH_A_ROW, WORTH_IN_ALL / self.subject.sample.size)
+
+    def _best(self, trials: list[Trial]) -> Trial:
+        """Between families of the same size the better wins. A later and larger one must win by more than chance."""
+        best = trials[0]
+        for trial in trials[1:]:
+            larger = trial.candidate.size > best.candidate.size or best.candidate.base == "Ordinal"
+            larger |= trial.candidate == best.candidate and not trial.framing
+            total = trial.total - best.total
+            # A few far outliers can carry most of a gain and so most of its standard error: a large total decides too.
+            if total > 0 and (
+                not larger
+                or total > DECISIVE_NATS
+                or self.subject.sample.gain(floored(trial.loglk) - floored(best.loglk)) > EVIDENCE
+            ):
+                best = trial
+        return best
+
+
+def levels_of(family: str, domain: Domain) -> dict[str, Tensor]:
+    if FAMILIES[family].support != "levels":
+        return {}
+    return {"levels": torch.tensor([*map(encode, domain.levels)], dtype=torch.float64)}
+
+
+def _rough_means(screen: Screen, support: str) -> list[tuple[Tensor, int]]:
+    """The least-squares mean, as a family with this support can take it; each with how many numbers that fitted."""
+    value, centre = screen.sample.value, screen.centre
+    if support == "real":
+        return [(centre, 0)]
+    if support == "probability":
+        share = screen.smoothed(value) / (screen.smoothed(value) + screen.smoothed(1 - value))
+        options = (centre.clamp(0.002, 0.998), 0), (share, screen.columns)
+        return [(torch.stack([1 - each, each], -1), columns) for each, columns in options]
+    smooth = screen.smoothed(value)
+    return [(centre.maximum(smooth / 4), 0), (smooth, screen.columns)]

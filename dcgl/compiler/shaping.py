@@ -1,0 +1,217 @@
+"""Fits a shaper by maximum likelihood, with a member for each fold."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import inf, prod, sqrt
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dcgl.compiler.sample import WORST_ROW, Sample
+from dcgl.compiler.shaper import digest
+
+Loglk = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From raw numbers [..., rows, numbers], those rows of the sample, and the fold of each member, to log-likelihoods."""
+
+RANK = 8
+"""How many columns a digest has, beside its constant."""
+RATE = 0.02
+BATCH = 256
+STEPS_PER_CHECK = 20
+PATIENCE = 4
+MAX_CHECKS = 60
+LEAST_GAIN = 1.5e-3
+"""The nats a row by which a check must improve, to count as progress."""
+LASSO = 0.2
+"""Divided by the root of the number of rows. It acts on all the weights of one input together."""
+MAX_SCORE = 100.0
+MAX_CHECKED = 4096
+MAX_CURVED = 8192
+"""How many rows serve to check on training, and to find the curvature."""
+MAX_SLOPES = 512
+TRUST = 100.0
+"""How many rows' worth of trust a slope keeps in its trained value, when the last layer is fitted on all the rows."""
+RIDGE = 4.0
+"""The same for its replicates, which must show nearly all that the data leaves open."""
+CONSTANT_RIDGE = 0.5
+
+_CHUNK = 8192
+
+
+@dataclass(frozen=True)
+class Architecture:
+    width: int
+    depth: int
+    """0 for a linear conditioner."""
+    direct: int
+    """How many of the first raw numbers read each input directly."""
+
+
+class Shaping:
+    """Adam takes the whole conditioner most of the way, and Fisher scoring settles its last layer."""
+
+    def __init__(
+        self, sample: Sample, inputs: Tensor, loglk: Loglk, start: Tensor, shape: Architecture, rng: torch.Generator
+    ) -> None:
+        self.sample, self.inputs, self.loglk, self.rng = sample, inputs, loglk, rng
+        self.folds = torch.arange(sample.records.members.folds)[:, None]
+        size, sizes = inputs.shape[1], [inputs.shape[1], *[shape.width] * shape.depth]
+        hidden = [part for before in sizes[:-1] for part in [(before, shape.width), (1, shape.width)]]
+        layers = [(size, RANK), *hidden, *[(shape.width, RANK)] * bool(hidden)] if size else []
+        direct = min(shape.direct, len(start), max(1, MAX_SLOPES // max(size, 1)))
+        self.parts = [*layers, (1 + RANK * bool(size), len(start)), (size, direct)]
+        self.stack = torch.zeros(len(self.folds), sum(map(prod, self.parts)))
+        *weights, last, _ = self._unpack(self.stack)
+        for weight in weights:
+            weight[:] = torch.randn(weight.shape, generator=rng) / sqrt(weight.shape[1] + 1)
+        last[:, 0] = start
+        self._adam = self.stack.clone(), torch.zeros_like(self.stack), torch.zeros_like(self.stack), self.stack.clone()
+        self._checks = self._waited = 0
+        self._rate, self.score = RATE, -inf
+        """The mean held-out log-likelihood of `stack`, on the rows that are checked."""
+
+    @property
+    def has_rested(self) -> bool:
+        return self._waited >= PATIENCE or self._checks >= MAX_CHECKS or not self.stack.numel()
+
+    def train(self, checks: int = MAX_CHECKS) -> "Shaping":
+        """All the folds stop together, so that none is flattered by its own rows."""
+        sample, (stack, first, second, average) = self.sample, self._adam
+        steps, weights = STEPS_PER_CHECK * (1 + len(sample) // 20_000), sample.training()
+        if self.score == -inf:
+            self.score = self._check(self.stack)
+        for _ in range(checks):
+            if self.has_rested:
+                break
+            for step in range(self._checks * steps + 1, (self._checks + 1) * steps + 1):
+                rows = torch.randint(len(sample), (BATCH,), generator=self.rng)
+                rows = rows if len(sample) > 1.5 * BATCH else torch.arange(len(sample))
+                gradient = self._gradient(stack, rows, weights[:, rows])
+                first.lerp_(gradient, 0.1)
+                second.lerp_(gradient**2, 0.01)
+                stack -= self._rate / (1 - 0.9**step) * first / ((second / (1 - 0.99**step)).sqrt() + 1e-6)
+                average.lerp_(stack, 2 / steps)
+            score, self._checks = self._check(average), self._checks + 1
+            self._waited = 0 if score > self.score + LEAST_GAIN else self._waited + 1
+            self._rate *= 0.7 if self._waited else 1
+            if score > self.score:
+                self.stack, self.score = average.clone(), score
+        return self
+
+    def settle(self, weights: Tensor, steps: int, trust: float = TRUST) -> "Shaping":
+        """The last layer for each fold's weights, by steps along the scores that are halved until they help."""
+        size = sum(map(prod, self.parts[-2:]))
+        ridge, prior = self._ridge(trust), self.stack[:, self.stack.shape[1] - size :].double()
+        weights = weights.expand(len(self.folds), -1)
+
+        def height(stack: Tensor) -> Tensor:
+            moved = stack[:, stack.shape[1] - size :] - prior
+            return (weights * self._everywhere(stack)).sum(1) - (ridge * moved**2).sum(1) / 2
+
+        reached = height(self.stack)
+        for _ in range(steps if size else 0):
+            gradient = sum((weights[:, None, rows].float() @ scores)[:, 0] for rows, scores in self._scores())
+            gradient = gradient - ridge * (self.stack[:, -size:] - prior)
+            step = torch.linalg.solve(self._curvature(weights) + ridge.diag_embed(), gradient)
+            promise, step = (step * gradient).sum(1), pad(step.float(), (self.stack.shape[1] - size, 0))
+            for _ in range(8):
+                trial = height(self.stack + step)
+                if not (worse := ~(trial >= reached - 1e-3)).any():
+                    break
+                step[worse] /= 2
+            self.stack, reached = self.stack + step * ~worse[:, None], torch.where(worse, reached, trial)
+            if (worse | (promise < 0.05)).all():
+                break
+        return self
+
+    def held_out(self, inputs: Tensor, fold: Tensor, stack: Tensor | None = None) -> Tensor:
+        """The raw numbers of any rows, each from the member that did not train on it."""
+        stack = self.stack if stack is None else stack
+        raw = inputs.new_empty(len(inputs), self.parts[-2][1], dtype=torch.float64)
+        for member in range(len(self.folds)):
+            raw[fold == member] = self._raw(stack[member, None], inputs[fold == member])[0]
+        return raw
+
+    def members(self, excess: Tensor | None) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The layers of the digest, the last layer and the slopes. A replicate is one step under its row of weights."""
+        *layers, last, slopes = self._unpack(self.stack)
+        own = torch.cat([last.flatten(1), slopes.flatten(1)], 1)
+        count = self.sample.records.members.rounds
+        moves = own.new_zeros(len(own), count, own.shape[1])
+        if excess is not None and own.numel():
+            pulls = (excess * self.sample.weight.float()).unflatten(0, (count, -1)).transpose(0, 1)
+            gradient = sum(pulls[..., rows] @ scores for rows, scores in self._scores())
+            curvature = self._curvature(self.sample.weight.expand(len(own), -1)) + self._ridge(RIDGE).diag_embed()
+            moves = torch.linalg.solve(curvature, torch.as_tensor(gradient).double().mT).mT.float()
+        every = (own + pad(moves.transpose(0, 1), (0, 0, 0, 0, 1, 0))).flatten(0, 1)
+        pieces = every.split([last[0].numel(), slopes[0].numel()], 1)
+        last, slopes = (piece.reshape(len(every), *part) for piece, part in zip(pieces, self.parts[-2:], strict=True))
+        return [each.clone() for each in layers], last, slopes
+
+    def _unpack(self, stack: Tensor) -> list[Tensor]:
+        pieces = stack.split([*map(prod, self.parts)], 1)
+        return [piece.view(len(stack), *part) for piece, part in zip(pieces, self.parts, strict=True)]
+
+    def _raw(self, stack: Tensor, inputs: Tensor) -> Tensor:
+        *layers, last, slopes = self._unpack(stack)
+        direct = pad(inputs @ slopes, (0, last.shape[2] - slopes.shape[2]))
+        return (digest(layers, inputs[None]) @ last + direct).double()
+
+    def _check(self, stack: Tensor) -> float:
+        sample = self.sample[:MAX_CHECKED]
+        raw = self.held_out(self.inputs[:MAX_CHECKED], sample.fold, stack)
+        return sample.total(self.loglk(raw, torch.arange(len(sample)), sample.fold)) / float(sample.weight.sum())
+
+    def _everywhere(self, stack: Tensor) -> Tensor:
+        chunks = torch.arange(len(self.sample)).split(_CHUNK)
+        loglk = torch.cat([self.loglk(self._raw(stack, self.inputs[rows]), rows, self.folds) for rows in chunks], 1)
+        return loglk.nan_to_num(-1e6, -1e6, -1e6).clamp(min=float(loglk.nanmedian()) - 10 * WORST_ROW)
+
+    @torch.enable_grad()
+    def _slopes(self, raw: Tensor, rows: Tensor) -> Tensor:
+        """Of each row's log-likelihood in its raw numbers. No row can pull without limit."""
+        raw = raw.detach().requires_grad_()
+        (slopes,) = torch.autograd.grad(self.loglk(raw, rows, self.folds).sum(), raw)
+        return slopes.nan_to_num(0, 0, 0).clamp(-MAX_SCORE, MAX_SCORE)
+
+    @torch.enable_grad()
+    def _gradient(self, stack: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        stack = stack.detach().requires_grad_()
+        raw, parts = self._raw(stack, self.inputs[rows]), self._unpack(stack)
+        shares = weights / weights.sum(1, keepdim=True).clamp(min=1e-30)
+        cost = -(raw * self._slopes(raw, rows) * shares[..., None]).sum()
+        if self.inputs.shape[1]:
+            reading = torch.cat([*parts[: min(2, len(parts) - 2)], parts[-1]], 2)
+            sizes = (reading.square().sum(2) + 1e-8).sqrt()
+            cost = cost + LASSO / sqrt(self.sample.size) * sizes.log1p().sum()
+        return torch.autograd.grad(cost, stack)[0]
+
+    def _scores(self, most: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Some rows at a time, and their gradients in the last layer and the slopes: [folds, rows, coefficients]."""
+        layers, direct = self._unpack(self.stack)[:-2], self.parts[-1][1]
+        for rows in torch.arange(len(self.sample))[:most].split(_CHUNK // 4):
+            inputs = self.inputs[rows]
+            slopes = self._slopes(self._raw(self.stack, inputs), rows).float()[:, :, None]
+            blocks = digest(layers, inputs[None])[..., None] * slopes, inputs[..., None] * slopes[..., :direct]
+            yield rows, torch.cat([each.flatten(2) for each in blocks], 2)
+
+    def _curvature(self, weights: Tensor) -> Tensor:
+        """The information, as the outer product of the scores."""
+        total = sum(
+            (scores.mT @ (scores * weights[:, rows, None].float())).double()
+            for rows, scores in self._scores(MAX_CURVED)
+        )
+        curvature = torch.as_tensor(total) * self.sample.weight.sum() / self.sample.weight[:MAX_CURVED].sum()
+        return curvature + 1e-5 * curvature.diagonal(dim1=1, dim2=2).diag_embed()
+
+    def _ridge(self, trust: float) -> Tensor:
+        """For each fold and coefficient. A slope's is in proportion to the size of what it multiplies."""
+        inputs = self.inputs[None, :MAX_CHECKED]
+        columns = digest(self._unpack(self.stack)[:-2], inputs), inputs
+        last, slopes = (
+            (trust * (each.square().mean(1) + 0.01))[..., None].expand(len(self.folds), *part).clone()
+            for each, part in zip(columns, self.parts[-2:], strict=True)
+        )
+        last[:, 0] = CONSTANT_RIDGE
+        return torch.cat([last.flatten(1), slopes.flatten(1)], 1).double()

@@ -1,0 +1,230 @@
+"""A candidate family, fitted as far as it takes to judge it on held-out rows. Only the one that is chosen is finished."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import inf, log, sqrt
+
+import torch
+from torch import Tensor
+
+from dcgl.compiler.assembly import shapes_of, starts_of, wrapped
+from dcgl.compiler.candidates import Candidate
+from dcgl.compiler.encoding import Encoding, features
+from dcgl.compiler.factors import Factor, Quality, shape_of
+from dcgl.compiler.heads import Head
+from dcgl.compiler.records import generator
+from dcgl.compiler.regression import Draft
+from dcgl.compiler.sample import Sample
+from dcgl.compiler.shaper import Framing, Shaper, inputs_of
+from dcgl.compiler.shapes import Residuals, frame_of, shaped, unrounded
+from dcgl.compiler.shaping import CONSTANT_RIDGE, TRUST, Architecture, Shaping
+from dcgl.model.options import Options
+from dcgl.planner.plan import FactorKey
+from dcgl.units import UNITS, Unit
+from dcgl.units.base import Written
+from dcgl.units.flow import Squash
+from dcgl.units.rounded import Rounded
+from dcgl.units.scores import below
+
+ROWS_PER_KNOT = 60
+MAX_KNOTS = 32
+DIRECT = 12
+DIRECT_OF_FLOW = 4
+"""How many raw numbers read the inputs directly. A flow's are those that move and stretch it."""
+NORMAL_WIDTH = 1.683
+"""Of the central 60% of a standard Normal."""
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """What all the trials for one factor share."""
+
+    key: FactorKey
+    options: Options
+    encodings: list[Encoding]
+    weight: Tensor
+    """Of every record."""
+    sample: Sample
+    written: Written
+    is_coarse: bool
+    """Whether the values are whole numbers so close together that a density could not be trained on them."""
+
+    def features(self, sample: Sample) -> Tensor:
+        values = [sample.records.values[name][sample.rows] for name in self.key.predictors]
+        return features(self.encodings, values, (len(sample),))
+
+    def off(self, spike: float | None) -> Sample:
+        return self.sample if spike is None else self.sample[self.sample.value != spike]
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    subject: Subject
+    candidate: Candidate
+    drafts: Mapping[str, Draft] = field(default_factory=dict)
+    rough: Mapping[str, Tensor] = field(default_factory=dict)
+    """For each record, what stands in for regressions while candidates are screened."""
+    framing: Framing | None = None
+    shaping: Shaping | None = None
+    empirical: tuple[Residuals, Tensor] | None = None
+    """Residuals, and the knots of their shape."""
+
+    @cached_property
+    def loglk(self) -> Tensor:
+        return self.unit(self.subject.sample).loglk(self.subject.sample.value).nan_to_num(-1e6, -1e6, -1e6)
+
+    @cached_property
+    def total(self) -> float:
+        return self.subject.sample.total(self.loglk)
+
+    def unit(self, sample: Sample) -> Unit:
+        """Each row's unit, from fits that did not see it."""
+        given, raw = self._given(sample), None
+        if self.shaping:
+            raw = self.shaping.held_out(self._inputs(sample, self.shaping.inputs.shape[1] > 0), sample.fold)
+        unit = self._shape(sample, raw, sample.fold)
+        if self.empirical:
+            residuals, knots = self.empirical
+            unit = shaped(unit, knots, residuals.held_out(knots)[sample.fold], given["mean"])
+        return wrapped(self.candidate, unit, given.get("spike"))
+
+    def with_constants(self) -> "Trial":
+        """A simple family, with a constant for each number that no regression gives."""
+        base, sample = self.candidate.base, self.subject.off(self.candidate.spike)
+        if not (names := shapes_of(base, self.subject.written)):
+            return self
+        if base != "Uniform":
+            shaping = self._shaping(torch.zeros(len(names)), False)
+            return replace(self, shaping=shaping.settle(sample.training(), 25))
+        given = self._given(sample)
+        distances = UNITS[base].spread_of(sample.value, given.get("mean"), sample.written(self.subject.written))
+        assert distances is not None
+        # Its likelihood has no slope to follow: it is made wide enough for every row, and for the next.
+        stretch = float((distances.target / (2 * given["spread"])).max()) * (1 + 1 / sqrt(sample.size))
+        return replace(self, shaping=self._shaping(torch.tensor([log(stretch + 1e-9)]), False))
+
+    def with_varying_shape(self) -> "Trial":
+        """The same, with those numbers free to depend on the parents."""
+        assert self.shaping is not None
+        return replace(self, shaping=self._shaping(self.shaping.stack.mean(0), True).train())
+
+    def with_residuals(self) -> "Trial":
+        """An Empirical shape, through the number of knots that is best."""
+        subject, records, spike = self.subject, self.subject.sample.records, self.candidate.spike
+        value = records.values[subject.key.target]
+        weight = subject.weight * (True if spike is None else value != spike)
+        if self.candidate.least is not None:
+            value = unrounded(value, generator(records.seed, subject.key))
+        loc, scale = frame_of(
+            shape_of(self.candidate, {}, {role: each.held_out for role, each in self.drafts.items()}, None)
+        )
+        residuals = Residuals.of((value - loc) / scale, weight, records, wild=bool(self.candidate.fence))
+        return max((replace(self, empirical=(residuals, x)) for x in residuals.knot_choices()), key=lambda x: x.total)
+
+    def entrants(self) -> list["Trial"]:
+        """A flexible family from each of its starts, not yet trained."""
+        candidate, subject = self.candidate, self.subject
+        alike = len({part.base for part in candidate.parts} - {"Point"}) < 2
+        orders = [1.0] if not candidate.holds("Mixture") else [1.0, 0.0] if alike else [1.0, -1.0, 0.0]
+        found = []
+        for anchored in (True, False) if self._centre(subject.sample) is not None else (False,):
+            framed = replace(self, framing=self._framing(anchored))
+            for order in orders:
+                start = starts_of(candidate, subject.sample[:1].written(subject.written), order)
+                if not candidate.is_free_form and len(start):
+                    weights = subject.off(candidate.spike).training()
+                    start = framed._shaping(start, False).settle(weights, 25).stack.mean(0)
+                found.append(replace(framed, shaping=framed._shaping(start, True)))
+        return found
+
+    def factor(self, misfit: float) -> Factor:
+        sample, heads = self.subject.sample, {role: draft.finish() for role, draft in self.drafts.items()}
+        quality = Quality(float(sample.weight @ self.loglk / sample.weight.sum()), misfit)
+        shape = self.empirical and (self.empirical[1], self.empirical[0].members(self.empirical[1]))
+        shaper = self.shaping and self._shaper(self.shaping, heads)
+        return Factor(self.candidate, heads, self.subject.written.get("levels"), shape, quality, shaper)
+
+    def _shaper(self, shaping: Shaping, heads: dict[str, Head]) -> Shaper:
+        sample, excess, varies = shaping.sample, None, shaping.inputs.shape[1] > 0
+        if self.candidate.base != "Uniform":
+            weak = not (self._is_deep or self.candidate.holds("Flow")) or not varies
+            shaping.settle(sample.weight, 25 if weak else 2, CONSTANT_RIDGE if weak else TRUST)
+            excess = sample.records.excess[:, sample.rows]
+            excess = excess if self.framing else excess - self._moved_by(heads, shaping)
+        return Shaper(self.subject.encodings if varies else [], *shaping.members(excess), self.framing)
+
+    def _moved_by(self, heads: dict[str, Head], shaping: Shaping) -> Tensor:
+        """What each replicate of the regressions adds to each row's log-likelihood. That much is explained already."""
+        sample, members = shaping.sample, shaping.sample.records.members
+        raw, changes = shaping.held_out(shaping.inputs, sample.fold), []
+        for some in torch.arange(len(sample)).split(2**19 // members.size):
+            part = sample[some]
+            predictors = [part.records.values[name][part.rows].view(1, 1, -1) for name in self.subject.key.predictors]
+            given = {role: head(predictors, members) for role, head in heads.items() if role != "spike"}
+            unit = shape_of(self.candidate, part.written(self.subject.written), given, raw[some])
+            loglk = unit.loglk(part.value).expand(members.size, 1, -1).unflatten(0, (-1, members.folds))
+            changes.append((loglk[1:] - loglk[0]).flatten(0, 2).nan_to_num(0, 0, 0).clamp(-3, 3).float())
+        return torch.cat(changes, 1)
+
+    @property
+    def _is_deep(self) -> bool:
+        return self.subject.options.conditioner != "linear" and bool(self.subject.encodings)
+
+    def _given(self, sample: Sample) -> dict[str, Tensor]:
+        held_out = {role: draft.held_out for role, draft in self.drafts.items()}
+        return {role: each[sample.rows] for role, each in (held_out | dict(self.rough)).items()}
+
+    def _centre(self, sample: Sample) -> Tensor | None:
+        draft = self.drafts.get("centre", self.drafts.get("mean"))
+        return draft.held_out[sample.rows] if draft and self._is_deep else None
+
+    def _inputs(self, sample: Sample, varies: bool) -> Tensor:
+        if not (varies and self.subject.encodings):
+            return torch.zeros(len(sample), 0)
+        return inputs_of(self.subject.features(sample), self._centre(sample), self.framing, self._is_deep)
+
+    def _shape(self, sample: Sample, raw: Tensor | None, fold: Tensor) -> Unit:
+        frame = self.framing and self.framing.frame(self._centre(sample), fold)
+        given = {} if frame else self._given(sample)
+        return shape_of(self.candidate, sample.written(self.subject.written), given, raw, frame)
+
+    def _shaping(self, start: Tensor, varies: bool) -> Shaping:
+        subject, candidate, options = self.subject, self.candidate, self.subject.options
+        sample, by_mass = subject.off(candidate.spike), subject.is_coarse and not candidate.has_mass
+
+        def loglk(raw: Tensor, rows: Tensor, fold: Tensor) -> Tensor:
+            some = sample[rows]
+            unit = self._shape(some, raw, fold)
+            if by_mass and (self.framing or candidate.least is not None):
+                unit = Rounded(unit.ranked, -inf if candidate.least is None else candidate.least)
+            return unit.loglk(some.value).expand(raw.shape[:-1])
+
+        direct = DIRECT_OF_FLOW if candidate.base == "Flow" else DIRECT
+        shape = Architecture(options.width, options.depth * self._is_deep, direct)
+        rng = generator(options.seed, subject.key, candidate.name)
+        return Shaping(sample, self._inputs(sample, varies), loglk, start, shape, rng)
+
+    def _framing(self, anchored: bool) -> Framing:
+        sample = self.subject.off(self.candidate.spike)
+        centre, value = self._centre(sample), sample.value
+        if self.subject.is_coarse:
+            value = value + torch.rand(len(value), generator=generator(self.subject.key), dtype=torch.float64) - 0.5
+        residual = value - centre if anchored and centre is not None else value
+        framing = Framing(anchored, *_located(sample, residual), *(() if centre is None else _located(sample, centre)))
+        if self.candidate.base != "Flow":
+            return framing
+        reach = -float(torch.special.ndtri(torch.tensor(min(0.1, 5 / sample.size))))
+        scores = torch.linspace(-reach, reach, min(MAX_KNOTS, 3 + int(sample.size) // ROWS_PER_KNOT)).double()
+        squashed = Squash().forward((residual - framing.loc) / framing.scale)[0]
+        knots = sample.quantiles(squashed, below(scores), sample.training())
+        rises = knots.diff().clamp(min=0.02 * float(scores[1] - scores[0]))
+        knots, middle = torch.nn.functional.pad(rises.cumsum(1), (1, 0)), knots[:, [len(scores) // 2]]
+        return replace(framing, knots=(knots - knots[:, [len(scores) // 2]] + middle, scores))
+
+
+def _located(sample: Sample, values: Tensor) -> tuple[float, float]:
+    """A centre and a scale that a few wild values cannot move."""
+    low, middle, high = sample.quantiles(values, values.new_tensor([0.2, 0.5, 0.8])).tolist()
+    deviation = float(sample.weight @ (values - middle).abs() / sample.weight.sum())
+    return middle, (high - low) / NORMAL_WIDTH if high - low > 0.01 * deviation else deviation or 1.0

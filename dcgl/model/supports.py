@@ -1,0 +1,86 @@
+"""The values that a family allows, as far as the model's text says."""
+
+from dataclasses import dataclass, replace
+from math import inf
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dcgl.families import FAMILIES
+from dcgl.model import terms as t
+from dcgl.model.parts import fixed, parts_of
+
+Floats = NDArray[np.float64]
+
+NUDGE = 0.02
+"""The most that a value is moved off a bound, in standard deviations of its column."""
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The numbers between two bounds, which are included."""
+
+    low: float = -inf
+    high: float = inf
+    whole: bool = False
+    massive: bool = False
+    """Whether single values in it have mass."""
+    open: bool = False
+    """Whether the density on a bound can be 0 or infinite."""
+
+    def holds(self, values: Floats) -> NDArray[np.bool_]:
+        return (values >= self.low) & (values <= self.high) & ((values == np.round(values)) | (not self.whole))
+
+    def __str__(self) -> str:
+        if self.low == self.high:
+            return f"{self.low:.12g}"
+        span = f"between {self.low:.12g} and {self.high:.12g}"
+        span = (
+            f"{self.low:.12g} or more"
+            if self.high == inf
+            else f"{self.high:.12g} or less"
+            if self.low == -inf
+            else span
+        )
+        return "a whole number, " * self.whole + span
+
+
+_STRETCHES = {
+    "positive": Stretch(0, open=True),
+    "nonnegative": Stretch(0),
+    "probability": Stretch(0, 1, open=True),
+    "count": Stretch(0, whole=True, massive=True),
+    "binary": Stretch(0, 1, whole=True, massive=True),
+}
+
+
+def support_of(distribution: t.Distribution) -> list[Stretch]:
+    """A bound that depends on a node is left out."""
+    numbers, family = fixed(distribution), FAMILIES[distribution.family]
+    if family.name == "Point":
+        return [Stretch(numbers.get("value", -inf), numbers.get("value", inf), massive=True)]
+    found = [each for part in parts_of(distribution) for each in support_of(part)]
+    found = found or [_STRETCHES.get(family.support, Stretch())]
+    if family.name in ("Truncated", "Flow", "Uniform"):
+        low, high = numbers.get("low", -inf), numbers.get("high", inf)
+        cut = [replace(each, low=max(each.low, low), high=min(each.high, high)) for each in found]
+        cut = [
+            replace(new, open=old.open and (new.low == old.low or new.high == old.high < inf))
+            for old, new in zip(found, cut, strict=True)
+        ]
+        found = [each for each in cut if each.low < each.high or (each.low == each.high and each.massive)]
+    spike = distribution.spike
+    return found if spike is None else [Stretch(spike, spike, massive=True), *found]
+
+
+def off_the_bounds(values: Floats, support: list[Stretch]) -> Floats:
+    """A value on a bound was rounded to it, if the family has no density there. It is moved a little way inside."""
+    seen = values[~np.isnan(values)]
+    for each in support if len(seen) else ():
+        for bound, side in ((each.low, 1), (each.high, -1)) if each.open else ():
+            here = np.array([bound])
+            if not any(other.holds(here)[0] for other in support if not other.open) and (seen == bound).any():
+                gaps = side * (seen - bound)
+                step = min(gaps[gaps > 0].min(initial=1.0) / 2, NUDGE * seen.std() or NUDGE)
+                values = np.where(values == bound, bound + side * step, values)
+    return values

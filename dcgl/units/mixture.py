@@ -1,0 +1,161 @@
+"""Mixtures. Their noise is the rank in the whole mixture, so a counterfactual does not depend on how it is divided."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from dcgl.units.base import Ranked
+from dcgl.units.ordinal import pick
+from dcgl.units.scores import below, log_below, log_density, score_of, score_of_logs
+from dcgl.units.tensors import LIST, mapped, taken
+
+MAX_STEPS = 120
+MAX_NOISE = 37.0
+"""Beyond it, probabilities underflow."""
+CLOSE = 1e-6
+"""A gap in the score from which one more Newton step leaves only rounding."""
+
+
+@dataclass(frozen=True)
+class Mixed(Ranked):
+    weights: Tensor = field(metadata=LIST)
+
+    @abstractmethod
+    def _each(self, of: Callable[[Ranked, Tensor], Tensor], value: Tensor) -> Tensor:
+        """A function of a part and the value, with the parts along the last axis."""
+
+    @abstractmethod
+    def _from(self, part: Tensor, noise: Tensor) -> Tensor:
+        """A draw from the part with this index."""
+
+    def draw(self, noise: Tensor) -> Tensor:
+        """The rank picks a part, and what is left of it serves as that part's noise."""
+        rank, ends = below(noise), self.weights.cumsum(-1)
+        part = (ends[..., :-1] < rank[..., None]).sum(-1)
+        under, over = rank - pick(ends - self.weights, part), below(-noise) - pick(ends[..., -1:] - ends, part)
+        weight = pick(self.weights, part)
+        return self._from(part, score_of(under.clamp(min=1e-17) / weight, over.clamp(min=1e-17) / weight))
+
+    @torch.no_grad()
+    def sample(self, noise: Tensor) -> Tensor:
+        """Newton's method on the score, within a bracket that starts as the range of the parts' own values."""
+        noise = noise.clamp(-MAX_NOISE, MAX_NOISE)
+        own, weights = torch.broadcast_tensors(self._each(lambda part, at: part.sample(at), noise), self.weights)
+        low, high = own.where(weights > 0, torch.inf).amin(-1), own.where(weights > 0, -torch.inf).amax(-1)
+        found, done = self.draw(noise).clamp(low, high), ~(low < high)
+        for atom in self.atoms:
+            found, done = self._caught(atom, noise, found, done)
+        shape, found = found.shape, found.flatten().clone()
+        places = (~done.expand(shape)).flatten().nonzero()[:, 0]
+        unit, value, last = taken(self, shape, places), found[places], torch.inf + found[places].abs()
+        noise, low, high = (each.expand(shape).flatten()[places] for each in (noise, low, high))
+        for _ in range(MAX_STEPS):
+            gap, step = unit._newton(value, noise)
+            low, high = torch.where(gap < 0, value, low), torch.where(gap < 0, high, value)
+            middle = torch.where((low > 0) & (high > 4 * low), low.sqrt() * high.sqrt(), (low + high) / 2)
+            trusted = (step >= low) & (step <= high) & (gap.abs() < last / 2)
+            done = ~((middle > low) & (middle < high)) | (trusted & (gap.abs() < CLOSE))
+            value, last = torch.where(trusted, step, middle), torch.where(trusted, gap.abs(), torch.inf)
+            if self.has_counts:
+                value, done = unit._caught(value.round(), noise, value, done)
+            found[places] = value
+            if not len(rest := (~done).nonzero()[:, 0]):
+                break
+            unit = taken(unit, done.shape, rest)
+            places, value, last, noise, low, high = (each[rest] for each in (places, value, last, noise, low, high))
+        return found.view(shape) + 0.0
+
+    def scores(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        high = self._total(self._each(lambda part, at: part.scores(at)[1], value))
+        return self._total(self._each(lambda part, at: part.scores(at)[0], value)) if self._has_mass else high, high
+
+    def loglk(self, value: Tensor) -> Tensor:
+        """A mass outweighs any density."""
+        anything = self._weighed(self._each(lambda part, at: part.loglk(at), value))
+        if self.is_discrete or not self._has_mass:
+            return anything
+        return torch.where((mass := self.logmass(value)) > -torch.inf, mass, anything)
+
+    def logmass(self, value: Tensor) -> Tensor:
+        return self._weighed(self._each(lambda part, at: part.logmass(at), value))
+
+    @property
+    def mean(self) -> Tensor:
+        means = self._each(lambda part, zero: part.mean + zero, self.weights.new_zeros(()))
+        return (self.weights * means.where(self.weights > 0, 0)).sum(-1)
+
+    @property
+    def _has_mass(self) -> bool:
+        return self.has_counts or bool(self.atoms)
+
+    def _newton(self, value: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """By how much the value's score is over the noise, and the value that would close that gap."""
+        side = torch.where(noise > 0, -1.0, 1.0)
+        tail = (self.weights * self._each(lambda part, at: below(side.view(at.shape) * part.scores(at)[1]), value)).sum(
+            -1
+        )
+        score = side * torch.special.ndtri(tail.clamp(max=1))
+        if self.is_discrete:
+            return score - noise, value + torch.inf
+        density = (self.weights * self._each(lambda part, at: part.loglk(at).exp(), value)).sum(-1)
+        return score - noise, value - (score - noise) * log_density(score).exp() / density
+
+    def _caught(self, atom: Tensor, noise: Tensor, value: Tensor, done: Tensor) -> tuple[Tensor, Tensor]:
+        low, high = self.scores(atom)
+        caught = (low < noise) & (noise <= high)
+        return torch.where(caught, atom, value), done | caught
+
+    def _total(self, scores: Tensor) -> Tensor:
+        return score_of_logs(self._weighed(log_below(scores)), self._weighed(log_below(-scores)))
+
+    def _weighed(self, logs: Tensor) -> Tensor:
+        """What is impossible in every part has no gradient, in place of NaN."""
+        logs = torch.where(self.weights == 0, -torch.inf, logs + self.weights.clamp(min=1e-320).log())
+        impossible = (logs == -torch.inf).all(-1)
+        return torch.where(impossible, -torch.inf, torch.where(impossible[..., None], 0, logs).logsumexp(-1))
+
+
+@dataclass(frozen=True)
+class Mixture(Mixed):
+    parts: tuple[Ranked, ...]
+
+    def _each(self, of: Callable[[Ranked, Tensor], Tensor], value: Tensor) -> Tensor:
+        return torch.stack(torch.broadcast_tensors(*(of(part, value) for part in self.parts)), -1)
+
+    def _from(self, part: Tensor, noise: Tensor) -> Tensor:
+        return pick(self._each(lambda each, at: each.draw(at), noise), part)
+
+    @property
+    def is_discrete(self) -> bool:
+        return all(part.is_discrete for part in self.parts)
+
+    @property
+    def has_counts(self) -> bool:
+        return any(part.has_counts for part in self.parts)
+
+    @property
+    def atoms(self) -> list[Tensor]:
+        return [atom for part in self.parts for atom in part.atoms]
+
+
+@dataclass(frozen=True)
+class Compound(Mixed):
+    """One family, whose parameters have a last axis that runs over the values of its latents."""
+
+    family: Ranked = field(metadata=LIST)
+
+    def _each(self, of: Callable[[Ranked, Tensor], Tensor], value: Tensor) -> Tensor:
+        return of(self.family, value[..., None])
+
+    def _from(self, part: Tensor, noise: Tensor) -> Tensor:
+        def chosen(each: Tensor, _: int) -> Tensor:
+            return pick(each.expand(*each.shape[:-1], self.weights.shape[-1]), part)
+
+        return mapped(self.family, chosen).sample(noise)
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.family.is_discrete
