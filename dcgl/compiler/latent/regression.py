@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.compiler.encoding import Encoding
-from dcgl.compiler.heads import Head, Output
-from dcgl.compiler.network import hidden, squash
+from dcgl.compiler.heads import Addend, Head, Output
+from dcgl.compiler.network import Network, hidden, squash
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,14 @@ class Regression:
 
     def head(self) -> Head:
         conditioner = "network" if self.layers else "linear" if self.encodings else "constant"
-        return Head(conditioner, list(self.encodings.values()), self.output, self.coefficients, self.layers)
+        linear = 1 + sum(len(each.centre) for each in self.encodings.values())
+        slopes, weights = self.coefficients.tensor_split([linear], -1)
+        folds = len(self.layers[0]) if self.layers else 0
+        networks = [
+            Addend(Network([each[fold, None] for each in self.layers]), weights[fold::folds], fold)
+            for fold in range(folds)
+        ]
+        return Head(conditioner, list(self.encodings.values()), self.output, slopes, networks)
 
     def _widened(self, columns: int, ridge: float) -> "Regression":
         return replace(
