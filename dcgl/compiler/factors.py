@@ -65,7 +65,7 @@ class Factor(nn.Module):
     @property
     def width(self) -> int:
         """How many numbers it holds for each draw, at most."""
-        widths = [max(self._head(name).coefficients.shape[1:]) for name in self.heads]
+        widths = [self._head(name).width for name in self.heads]
         return max(*widths, 0, 4 * self.shaper.width if self.shaper else 1, 200 * self.candidate.holds("Compound"))
 
     def forward(self, predictors: Sequence[Tensor], written: Written, members: Members) -> Unit:
