@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from dcgl.compiler.factors import Factor
-from dcgl.compiler.gaps import Ties, completed
+from dcgl.compiler.gaps import Ties, completed, fit_recording
+from dcgl.compiler.heads import Head
 from dcgl.compiler.instruments import SlopeEstimate, estimate_slope
 from dcgl.compiler.latent import DistrictFit, fit_latents
 from dcgl.compiler.learning import Learner
@@ -36,6 +37,7 @@ class Learned:
     held_out_params: dict[str, Tensor] = field(default_factory=dict)
     slopes: dict[Slope, SlopeEstimate] = field(default_factory=dict)
     districts: list[DistrictFit] = field(default_factory=list)
+    recordings: dict[FactorKey, Head] = field(default_factory=dict)
     periods: dict[str, dict[FactorKey, Factor]] = field(default_factory=dict)
     """The factors of each period that a change has been attributed over."""
 
@@ -134,6 +136,12 @@ class DeepCausalGraph(nn.Module):
         return {key: self.learned.own[key] for key in keys if key in self.learned.own} | self.learned.extra.get(
             extra, {}
         )
+
+    def recording(self, key: FactorKey) -> Head:
+        """The chances that the target's cell is missing and that it is present, given its predictors."""
+        if key not in self.learned.recordings:
+            self.learned.recordings[key] = fit_recording(key, self.study, self.records, self.options, self.progress)
+        return self.learned.recordings[key]
 
     def summary(self) -> list[NodeSummary]:
         fitted = {key.target: factor for key, factor in self.learned.own.items()}

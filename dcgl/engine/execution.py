@@ -41,6 +41,7 @@ class Outcome:
     rows: Tensor
     is_weighted: bool
     """Whether the weight can differ from one particle to the next."""
+    row: Tensor | None = None
 
 
 class Execution:
@@ -89,6 +90,7 @@ class Execution:
                     values[number] = self._beyond(node, values[value], when_set).double()
             if number in filters:
                 self._weigh((values[number].abs() > 0).double().log())
+                self._thin(values[number])
         for slope in self.plan.slopes:
             self._weigh(values[slope].abs().log())
 
@@ -98,7 +100,22 @@ class Execution:
         )
         alive = self.log_weight > -torch.inf
         outputs = [(each if alive.all() else torch.where(alive, each, 0)).expand(shape) for each in outputs]
-        return Outcome(outputs, self.log_weight.expand(shape), self.particles.rows, self.log_weight.shape[2] > 1)
+        return Outcome(
+            outputs,
+            self.log_weight.expand(shape),
+            self.particles.rows,
+            self.log_weight.shape[2] > 1,
+            self.particles.row,
+        )
+
+    def _thin(self, condition: Tensor) -> None:
+        """A condition on the rows comes before any draw, so the rows that fail it need go no further."""
+        if self.particles.may_thin and not self.noises and not self.units and condition.shape[-1] > 1:
+            kept = (condition.abs() > 0).flatten(0, -2).any(0).nonzero()[:, 0]
+            kept = kept if len(kept) else kept.new_zeros(1)
+            self.values |= {key: each[..., kept] for key, each in self.values.items() if each.shape[-1] > 1}
+            self.log_weight = self.log_weight[..., kept]
+            self.particles.keep(kept)
 
     def _branch(self, levels: tuple[float, ...]) -> Tensor:
         return torch.tensor(levels, dtype=torch.float64)[self.particles.digit(len(levels))]
@@ -177,6 +194,8 @@ class Execution:
             factor, predictors = self.factors[step.factor], [self.values[each] for each in step.predictors]
             if kind == "unseen":
                 return factor.lacks_rows(predictors)
+            if kind == "unrecorded":
+                return self.module.recording(step.factor)(predictors, self.members)[..., 1] < RARITIES["unusual"]
             if not step.written and (mean := factor.mean(predictors, self.members)) is not None:
                 return mean
         unit = self._unit(mechanism).ranked

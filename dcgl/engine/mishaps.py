@@ -34,6 +34,7 @@ _EXTRAPOLATIONS = {
     "unusual": "the fit holds for values of {node} that the data hardly shows",
     "strained": "the fit holds for values of {node} with other parents than the data shows them with",
     "apart": "each period's fit holds for the values that {node} takes only in the other",
+    "unrecorded": "the fit of {node} holds for parents with which it is hardly ever recorded",
     "unseen": "the fit of {node} holds for combinations that no row has",
 }
 CHECKS = {
@@ -55,7 +56,19 @@ CHECKS = {
         "in {share} of one period's rows, {node} has values that the other period never shows",
         "how the change is shared out rests on extrapolation there; compare periods that are more alike",
     ),
-    "beyond": Check("extrapolation", 0.001, "{node} is taken beyond the values that it has in the data", _EXTRAPOLATES),
+    "unrecorded": Check(
+        "poor-overlap",
+        0.05,
+        "{node} is nearly always missing in rows like {share} of the population asked about",
+        "for them the answer is extrapolated; ask about a population in which {node} is recorded",
+    ),
+    "beyond": Check(
+        "extrapolation",
+        0.001,
+        "{node} is taken beyond the values that it has in the data, for {share} of the population asked about",
+        _EXTRAPOLATES,
+    ),
+    "odd": Check("extrapolation", 0.5, "this value of {node} hardly occurs with those of its parents", _EXTRAPOLATES),
     "unseen": Check(
         "extrapolation", 0.001, "{node} is needed for a combination of its parents that no row has", _EXTRAPOLATES
     ),

@@ -58,6 +58,10 @@ class Particles:
     branch: Tensor = field(default_factory=lambda: torch.zeros(1, 1, 1, dtype=torch.long))
     rows: Tensor = field(default_factory=lambda: torch.ones(1, dtype=torch.float64))
     """How many rows of the data each particle stands for."""
+    row: Tensor | None = None
+    """Which distinct row each has, if they go through the rows in order."""
+    may_thin: bool = False
+    """Whether only their weighted sum is wanted, so that those without weight may be dropped."""
     is_steered: bool = False
     """Whether they are drawn toward the evidence, and so may reach where plain ones never do."""
 
@@ -70,6 +74,12 @@ class Particles:
 
     def random(self, count: int) -> Tensor:
         return below(self.normal(count)).clamp(max=1 - 2.0**-53)
+
+    def keep(self, kept: Tensor) -> None:
+        assert self.row is not None
+        self.cells = {name: each[..., kept] for name, each in self.cells.items()}
+        self.scores, self.branch = self.scores[:, :, kept], self.branch[..., kept]
+        self.rows, self.row = self.rows[kept], self.row[kept]
 
     def steered(self, proposal: Proposal | None) -> "Particles":
         """Drawn from the proposal instead, which takes the last random number to pick its component."""
@@ -111,6 +121,8 @@ def systematic(
             seed,
             (index % branches).view(1, 1, -1),
             population.counts[row],
+            row if plan.reads_rows else None,
+            plan.reads_rows and log_weights is None,
         ).steered(proposal)
 
 

@@ -17,7 +17,7 @@ class Tally:
     effective: Tensor
     """How many equally weighted particles these are worth."""
     effective_rows: Tensor
-    """The same, where a particle counts for as many rows of the data as it stands for."""
+    """How many equally weighted rows of the data they are worth."""
 
 
 def tally(outcomes: Iterable[Outcome]) -> Tally:
@@ -48,8 +48,10 @@ def _moments(outcome: Outcome) -> tuple[Tensor, Tensor]:
     weights = (outcome.log_weight - peak).exp_()
     total = weights.sum(-1, keepdim=True)
     weights /= total
-    squares = weights**2
-    columns = [squares.sum(-1), (squares / outcome.rows).sum(-1)]
+    squares, own = (weights**2).sum(-1), weights[:1]
+    row = torch.arange(own.shape[-1]) if outcome.row is None else outcome.row - outcome.row[0]
+    of_rows = own.new_zeros(*own.shape[:2], int(row[-1]) + 1).index_add_(2, row, own)
+    columns = [squares, (own * of_rows[..., row] / outcome.rows).sum(-1).expand_as(squares)]
     for output in outcome.outputs:
         mean = (weights * output).sum(-1, keepdim=True)
         columns += [mean[..., 0], (weights * (output - mean) ** 2).sum(-1)]

@@ -10,7 +10,10 @@ from dcgl.identify.worlds import Apply, Instance
 from dcgl.model import terms as t
 from dcgl.planner.builder import Builder
 from dcgl.planner.plan import Beyond, Closed, FactorKey, Guard, Mechanism, Plan
+from dcgl.planner.sweeps import row_events
 
+LEAST_GAPS = 0.01
+"""A node that misses a smaller share of its cells is not checked for where it misses them."""
 _ENDS = {"gt": np.nanmax, "ge": np.nanmax, "lt": np.nanmin, "le": np.nanmin}
 """For each comparison, the end of the data past which its bound leaves no row."""
 
@@ -41,6 +44,8 @@ def combination_guard(builder: Builder, plan: Plan, evidence: Events) -> list[Gu
             continue
         if all(study.domains[each].levels for each in step.factor.predictors):
             checks.add("unseen", step.node, Closed("unseen", (builder.add(step),)))
+        if study.table and study.gaps.get(step.node, 0) > LEAST_GAPS * study.table.size:
+            checks.add("unrecorded", step.node, Closed("unrecorded", (builder.add(step),)))
     return [Guard(builder.plan(checks.outputs(), [evidence]), tuple(checks.steps))] if checks.steps else []
 
 
@@ -59,6 +64,9 @@ def value_guard(builder: Builder, factors: list[FactorKey], evidence: Events) ->
         name = instance.node
         if name in table.values and exact[number] in worlds.fixed and learners & graph.descendants([name]):
             checks.add("beyond", name, Beyond(name, (exact[number],)))
+            beside = any(name in key.predictors and {*graph.nodes[name].parents} & {*key.predictors} for key in factors)
+            if beside and number in unfolded.evidence.exact and not row_events(unfolded.measure):
+                checks.add("odd", name, Closed("strained", (builder.mechanism(instance), exact[number])))
     for number, instance in worlds.instances(ranges := unfolded.evidence.ranges).items():
         name = instance.node
         if name in table.values and learners & graph.descendants([name]):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from dcgl.data.study import Study
-from dcgl.diagnostics import Span, unsupported
+from dcgl.diagnostics import Span, error
 from dcgl.model.domains import Domain
 from dcgl.model.graph import closure
 from dcgl.planner.elimination import eliminated
@@ -17,6 +17,9 @@ FEW_BRANCHES = 1024
 MAX_EXACT_BRANCHES = 2**18
 MAX_BRANCHES_WITH_SAMPLING = 32
 MAX_ROWS_WITH_BRANCHES = 4096
+
+_COUNTABLE = ("text", "discrete")
+_USE_A_RANGE = "give a range in place of one exact value, as in 2.9 < y < 3.1"
 
 
 @dataclass(frozen=True)
@@ -68,14 +71,15 @@ class Routines:
                 for earlier in group[:index]:
                     if number not in closure([earlier], needs.__getitem__):
                         needs[number].append(earlier)
-                    elif draws[earlier].how == "observe" and self.domain(draws[earlier]).kind not in (
-                        "text",
-                        "discrete",
-                    ):
-                        raise unsupported(self.span, "exact evidence on a node in a world that reads it")
+                    elif draws[earlier].how == "observe" and self.domain(draws[earlier]).kind not in _COUNTABLE:
+                        message = (
+                            "a continuous node cannot be given an exact value in a world that is set from that node"
+                        )
+                        raise error("limit", self.span, message, _USE_A_RANGE)
             exact = [draw for draw in draws.values() if draw.how == "observe"]
             if len(exact) > 1 and self.domain(exact[0]).kind == "continuous":
-                raise unsupported(self.span, "an exact value for one continuous node in two worlds")
+                message = "a continuous node has one noise, so its exact value in one world settles that in another"
+                raise error("limit", self.span, message, _USE_A_RANGE)
 
         ordered: dict[int, Step] = {}
         pending, entered = list(reversed(roots)), set()
@@ -84,7 +88,8 @@ class Routines:
             if not (lacking := [need for need in needs[number] if need not in ordered]):
                 ordered[pending.pop()] = steps[number]
             elif number in entered:
-                raise unsupported(self.span, "a formula whose sums depend on the worlds that they define")
+                message = "the formula for this query sums over a node that one of its own assignments reads"
+                raise error("limit", self.span, message, "assign fixed values in its place")
             else:
                 entered.add(number)
                 pending += reversed(lacking)

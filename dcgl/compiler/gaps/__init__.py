@@ -4,6 +4,7 @@ This is fractional imputation (Kim, 2011). What learns from the records needs to
 """
 
 from dcgl.compiler.gaps.completion import completed
+from dcgl.compiler.gaps.recording import fit_recording
 from dcgl.compiler.gaps.ties import Ties
 
-__all__ = ["Ties", "completed"]
+__all__ = ["Ties", "completed", "fit_recording"]
