@@ -13,14 +13,11 @@ from torch import Tensor
 from dcgl.compiler.factors import Factor
 from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.records import Members
-from dcgl.compiler.written import gathered, violations, written_unit
-from dcgl.diagnostics import error, listed
+from dcgl.compiler.written import gathered, is_list, out_of_range, require_valid, written_unit
 from dcgl.engine.noise import Noise
 from dcgl.engine.particles import EVERYONE, Particles, systematic
-from dcgl.families import FAMILIES, REQUIREMENTS
 from dcgl.identify.worlds import Apply, Known
 from dcgl.model.arithmetic import apply, look_up
-from dcgl.model.printer import show_level
 from dcgl.planner.plan import Beyond, Cell, Choice, Closed, Divisor, Draw, FactorKey, Given, Mechanism, Plan
 from dcgl.units import Unit
 from dcgl.units.bernoulli import Bernoulli
@@ -143,32 +140,19 @@ class Execution:
 
     def _assemble(self, step: Mechanism) -> Unit:
         written = gathered({name: [self.values[each] for each in entries] for name, entries in step.written})
-        for name, value in written.items():
-            self._require_valid(step, name, value)
-            written[name] = value.clamp(0, 1) if name in ("p", "probs") else value
+        if step.distribution and written:
+            # Steered particles come after plain ones, so where they alone find a fault, it is too remote to count.
+            for name in written if self.particles.is_steered else ():
+                self._weigh((~out_of_range(step.distribution, name, written)).double().log())
+            own = slice(self.members.folds)
+            require_valid(step.node, step.distribution, written, own, self.log_weight[own] > -torch.inf)
+        for name in written:
+            if is_list(name) or name.rpartition(".")[2] == "p":
+                written[name] = written[name].clamp(0, 1)
         if step.factor:
             return self.factors[step.factor]([self.values[each] for each in step.predictors], written, self.members)
         assert step.distribution is not None
         return written_unit(step.distribution, written)
-
-    def _require_valid(self, step: Mechanism, name: str, value: Tensor) -> None:
-        """Replicates of a learned parameter may stray past a bound; the fit itself may not.
-
-        Steered particles come after plain ones, so where they alone find a fault, it is too remote to count.
-        """
-        assert step.distribution is not None
-        family, own = step.distribution.family, slice(self.members.folds)
-        if self.particles.is_steered:
-            self._weigh((~violations(family, name, value)).double().log())
-        faulty = violations(family, name, value[own]) & (self.log_weight[own] > -torch.inf)
-        if faulty.any():
-            example = value[own].expand(*faulty.shape, *value.shape[3:])[faulty][0].view(-1).tolist()
-            rule = REQUIREMENTS[FAMILIES[family].parameters[name]]
-            message = (
-                f"{name} of {step.node} must be {rule}, and its formula can give {listed(map(show_level, example))}"
-            )
-            hint = "keep it in range, for instance with sigmoid(...), exp(...) or max(...)"
-            raise error("parameter", dict(step.distribution.written)[name].span, message, hint)
 
     def _draw(self, draw: Draw) -> Tensor:
         unit, noise = self._unit(draw.mechanism), self.noises[draw.noise]

@@ -50,6 +50,8 @@ class Noise:
             uniforms = self.particles.random(draw.uniforms)
             self.gumbels = gumbel(uniforms) if self.gumbels is None else self.gumbels
             return unit.sample(self.gumbels)
+        if self.interval is None and not draw.shared:
+            return unit.ranked.draw(self.particles.normal(1)[..., 0])
         if self.interval is None:
             score = self.particles.normal(1)[..., 0]
         else:

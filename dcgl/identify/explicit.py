@@ -28,7 +28,7 @@ def explicit(study: Study) -> Study:
     domains = study.domains | dict.fromkeys(nodes, CONTINUOUS)
     nodes = graph.nodes | nodes
     latents: dict[str, Node] = {}
-    for names in sorted({graph.ordered(names) for names in graph.confounders}):
+    for names in sorted({graph.ordered(names) for names in graph.confounders if names not in graph.joints}):
         children = [name for name in names if not (nodes[name].is_input or nodes[name].formula)]
         inputs = tuple(name for name in names if nodes[name].is_input)
         if not children or len(children) + len(inputs) < 2:
@@ -44,13 +44,15 @@ def explicit(study: Study) -> Study:
         nodes |= {child: replace(nodes[child], parents=(*nodes[child].parents, name)) for child in children}
     nodes = {name: nodes[name] for name in graph.inputs} | latents | nodes
     return replace(
-        study, graph=replace(graph, nodes=nodes, confounders=()), domains=domains | dict.fromkeys(latents, CONTINUOUS)
+        study,
+        graph=replace(graph, nodes=nodes, confounders=tuple(sorted(graph.joints))),
+        domains=domains | dict.fromkeys(latents, CONTINUOUS),
     )
 
 
 def predictors_of(node: Node, graph: Graph) -> tuple[str, ...]:
-    """What the node's conditioner reads: its parents in order, then any inputs that it reads in the actual world."""
-    return graph.ordered(node.parents) + (node.reads_actual if isinstance(node, InputConfounder) else ())
+    """What the node's conditioner reads: its parents in order, then what it is drawn given and is not caused by."""
+    return graph.ordered(node.parents) + (node.reads_actual if isinstance(node, InputConfounder) else node.earlier)
 
 
 def _normal(span: Span, **written: float) -> t.Distribution:

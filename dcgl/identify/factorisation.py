@@ -99,7 +99,8 @@ class Factorisation:
     @cached_property
     def _tied(self) -> Nodes:
         inputs = self.study.graph.inputs
-        return self.admg.district(name for clique in self.admg.cliques for name in clique.difference(inputs))
+        chained = {name for names in self.study.graph.joints for name in names}
+        return self.admg.district(name for clique in self.admg.cliques for name in clique.difference(inputs, chained))
 
     def _pieces(self, nodes: Nodes, by_node: dict[str, list[int]], district: Nodes) -> list[Piece] | Hedge | Clash:
         graph, regimes = self.study.graph, self.study.regimes

@@ -117,7 +117,7 @@ class Judge:
         tally = Counter(each.node for each in part.instances.values())
         repeated = [name for name in graph.ordered(tally) if tally[name] > 1]
         if repeated:
-            hidden = {name for names in graph.confounders for name in names}
+            hidden = {name for names in graph.confounders if names not in graph.joints for name in names}
             if confounded := graph.ordered(hidden.intersection(each.node for each in part.changed.values())):
                 return why_not_coupled(part, repeated, confounded[0])
         pieces = part.pieces

@@ -80,10 +80,12 @@ def project(study: Study) -> Study:
     """
     graph = study.graph
     unseen = _unseen(study)
-    groups = [{name, *graph.children[name]} for name in unseen] + [set(names) for names in graph.confounders]
+    chains = _chains(study, unseen)
+    shared = [names for names in graph.confounders if names not in chains]
+    groups = [{name, *graph.children[name]} for name in unseen] + [set(names) for names in shared]
     learned = [name for group in groups for name in group if graph.nodes[name].is_learned or name in graph.parametric]
     kin = closure(learned, lambda name: (each for group in groups if name in group for each in group))
-    hidden, confounded = unseen & kin, {name for names in graph.confounders for name in names}
+    hidden, confounded = unseen & kin, {name for names in shared for name in names}
     if not hidden and not confounded:
         return study
 
@@ -137,6 +139,16 @@ def variables(graph: Graph, names: Iterable[str], roots: Collection[str]) -> Nod
 
     reached = closure(names, lambda name: graph.nodes[name].parents if is_passed(name) else ())
     return frozenset(name for name in reached if not is_passed(name))
+
+
+def _chains(study: Study, unseen: set[str]) -> set[tuple[str, ...]]:
+    """The joint units that nothing else is tangled with. Each stays a chain of factors, and so can keep its noise."""
+    graph, others = study.graph, list(study.graph.confounders)
+    for names in graph.joints:
+        others.remove(names)
+    selected = graph.ancestors(study.selected & graph.nodes.keys())
+    tangled = selected.union(*others, *(graph.children[name] for name in unseen))
+    return {names for names in graph.joints if tangled.isdisjoint(names)}
 
 
 def _unseen(study: Study) -> set[str]:

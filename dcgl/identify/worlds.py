@@ -132,6 +132,10 @@ class Worlds:
         parents = () if node.is_written else tuple(self.value(each, world) for each in self.graph.ordered(node.parents))
         if isinstance(node, InputConfounder):
             parents += tuple(map(self.value, node.reads_actual))
+        if node.earlier:
+            # The earlier parts of a joint unit are read as they arise, since setting one does not move the others.
+            before = self.natural(node.earlier[-1], world)
+            parents = (*self.steps[before].args, before)
         written = self._written(node.distribution, lambda parent: self.value(parent, world))
         return self._named(self.add(Instance(name, parents, written, node.distribution)), name, world)
 
