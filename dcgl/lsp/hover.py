@@ -46,7 +46,8 @@ def _described(symbol: Symbol, symbols: Symbols, analysis: Analysis) -> list[str
     if symbol.kind == "family":
         parameters = FAMILIES[symbol.name].parameters
         needs = [f"- {name} must be {REQUIREMENTS[kind]}" for name, kind in parameters.items() if kind in REQUIREMENTS]
-        return [_code(f"{symbol.name}({', '.join(parameters)})" if parameters else symbol.name), "\n".join(needs)]
+        takes = ", ".join(["family, family, …"] * (symbol.name == "Mixture") + [*parameters])
+        return [_code(f"{symbol.name}({takes})" if takes else symbol.name), "\n".join(needs)]
     if symbol.kind in ("variable", "column", "query"):
         return []
     span = symbols.definitions[symbol.name].span if symbol.kind == "definition" else None
