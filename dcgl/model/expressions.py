@@ -5,7 +5,7 @@ from functools import reduce
 from typing import Literal
 
 from dcgl.diagnostics import DcglError, Diagnostic, Halt, Log, Span, error, nearest
-from dcgl.families import FAMILIES, PLANNED
+from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import fold
 from dcgl.model.scope import Argument, Scope
@@ -289,7 +289,7 @@ def _not_callable(name: Syntax, scope: Scope) -> DcglError:
         return DcglError()
     if name.text in SWEEPS:
         return error("misplaced", span, f"{name.text} gives the values of a sweep", f"write: for v in {name.text}(...)")
-    if name.text in FAMILIES or name.text in PLANNED:
+    if name.text in FAMILIES:
         return error("misplaced", span, f"{name.text} is a family, not a value", f"write ~ {name.text}(...)")
     if name.text == "do":
         return error("misplaced", span, "do(...) stands after the | of a measure", "write E(y | do(t = 1))")
