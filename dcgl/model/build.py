@@ -77,7 +77,7 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
     graph = Graph(
         source,
         _sorted(nodes, log),
-        tuple(_confounded(statement, nodes, scope, log) for statement in each("confounder")),
+        (*(_confounded(statement, nodes, scope, log) for statement in each("confounder")), *_joints(nodes)),
         _params(nodes, scope, log),
         _data(each("data"), scope, questions),
         Options().updated(settings),
@@ -139,8 +139,6 @@ def _nodes(statement: Syntax, scope: Scope, questions: Questions) -> list[Node]:
     log = questions.log
     names = [name for name in _declared_names(statement, log) if scope.declared[name.text].name.span == name.span]
     node = _mechanism(statement, scope, questions)
-    if joint := statement.part("joint"):
-        log.unsupported(joint.span, "a joint unit")
     if source := statement.part("source"):
         node = replace(node, source=t.Invalid(span=source.span))
         with log.catching():
@@ -151,7 +149,18 @@ def _nodes(statement: Syntax, scope: Scope, questions: Questions) -> list[Node]:
         node = replace(node, settings=read_settings(options.children, log, for_node=True))
     if arrow := statement.part("parents"):
         node = _with_parents(node, arrow, scope, log)
-    return [replace(node, name=name.text, span=name.span) for name in names]
+    joint = statement.part("joint")
+    if joint and (node.written or len(names) < 2):
+        message = "a joint unit is two or more nodes whose parameters are all learned"
+        log.error("joint", joint.span, message, "write node (a, b) ~ Flow <- x, or declare each node on its own")
+    chain = tuple(name.text for name in names) if joint and node.parents else ()
+    return [replace(node, name=name.text, span=name.span, earlier=chain[:index]) for index, name in enumerate(names)]
+
+
+def _joints(nodes: dict[str, Node]) -> list[tuple[str, ...]]:
+    """The parts of a joint unit are joined as by <->."""
+    followed = {name for node in nodes.values() for name in node.earlier}
+    return [(*node.earlier, name) for name, node in nodes.items() if node.earlier and name not in followed]
 
 
 def _mechanism(statement: Syntax, scope: Scope, questions: Questions) -> Node:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dcgl.diagnostics import Source, Span
-from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.options import Options, Settings
+from dcgl.model.parts import is_written
 from dcgl.model.pattern import Arrow
 
 T = TypeVar("T")
@@ -51,10 +51,7 @@ class Node:
     @property
     def is_written(self) -> bool:
         """Whether a formula gives the node or every parameter of its family, so that it needs no conditioner."""
-        if self.distribution is None:
-            return self.formula is not None
-        family = FAMILIES[self.distribution.family]
-        return not family.learned_shape and set(family.numbers) <= set(self.written)
+        return self.formula is not None if self.distribution is None else is_written(self.distribution)
 
     @property
     def is_learned(self) -> bool:
@@ -186,7 +183,7 @@ class Graph:
 
 def causal_order(nodes: dict[str, Node]) -> dict[str, Node]:
     """Inputs first, then by depth, then by name, so that the order of the file changes nothing."""
-    sorter = TopologicalSorter({name: node.parents for name, node in nodes.items()})
+    sorter = TopologicalSorter({name: node.parents + node.earlier for name, node in nodes.items()})
     sorter.prepare()
     order: list[str] = []
     while ready := sorter.get_ready():
