@@ -28,7 +28,7 @@ def over_orientations(query: Query, planner: Planner, resolve: Callable[[Planner
     reach, whole = _Reach(query, study), Pattern.of(graph.arrows, graph.undirected)
     provisional = resolve(planner)
     if exact := [pair for pair in graph.undirected if any(graph.nodes[name].formula for name in pair)]:
-        return Estimand(refusal(f"an end of {_edges(exact)} is an exact function of other nodes", _HINT))
+        return _refused(f"an end of {_edges(exact)} is an exact function of other nodes", exact)
 
     choice: Choice = reach.first_step
     while True:
@@ -54,11 +54,12 @@ def over_orientations(query: Query, planner: Planner, resolve: Callable[[Planner
     judgement = weakest(each.judgement for each in found)
     is_number = not query.is_sample and Checker(graph, study.domains, Log()).query(query).kind != "text"
     if len(deciding := _at_most(_split(whole, choice))) > 1:
-        reason = f"it depends on the direction of {_edges(_differing(deciding))}, which the model leaves open"
+        edges = _differing(deciding)
+        reason = f"it depends on the direction of {_edges(edges)}, which the model leaves open"
         if not is_number:
-            return Estimand(refusal(reason, _HINT))
+            return _refused(reason, edges)
         reasons = reason, f"the bounds are the range over {len(leaves)} orientations"
-        judgement = Judgement("bounded", reasons, judgement.assumptions, _HINT)
+        judgement = Judgement("bounded", reasons, judgement.assumptions, _HINT, culprit=_ends(edges))
     elif not is_number:
         return _unenumerated(reach, leaves, provisional)
     elif judgement.verdict != "bounded":
@@ -73,6 +74,14 @@ def arrows_in_words(directions: tuple[Arrow, ...]) -> str:
 
 def _edges(pairs: list[Arrow]) -> str:
     return listed((f"{a} -- {b}" for a, b in pairs), 6)
+
+
+def _ends(edges: list[Arrow]) -> tuple[str, ...]:
+    return tuple(sorted({name for edge in edges for name in edge}))
+
+
+def _refused(reason: str, edges: list[Arrow]) -> Estimand:
+    return Estimand(refusal(reason, _HINT, culprit=_ends(edges)))
 
 
 def _differing(leaves: list[Pattern]) -> list[Arrow]:
@@ -107,9 +116,9 @@ def _unenumerated(reach: "_Reach", leaves: list[Pattern], provisional: Estimand)
     graph, edges = reach.study.graph, _differing(leaves)
     if reach.worlds and len(leaves) > MAX_ORIENTATIONS:
         reason = f"it may depend on over {MAX_ORIENTATIONS} orientations of open edges, among them {_edges(edges)}"
-        return Estimand(refusal(reason, _HINT))
+        return _refused(reason, edges)
     if reach.worlds:
-        return Estimand(refusal(f"it may depend on the direction of {_edges(edges)}", _HINT))
+        return _refused(f"it may depend on the direction of {_edges(edges)}", edges)
     chosen = listed((f"{a} -> {b}" if a in graph.nodes[b].parents else f"{b} -> {a}" for a, b in edges), 6)
     assumption = f"orientation: the data has the independences that follow from {chosen}"
     return replace(provisional, judgement=weakest([provisional.judgement, Judgement("assumed", (), (assumption,))]))

@@ -34,6 +34,7 @@ def spanning(estimand: Estimand, answers: list[Answer]) -> Answer:
         reason=reason,
         assumptions=tuple(dict.fromkeys(assumptions)),
         hint=judgement.hint,
+        culprit=judgement.culprit,
         results=tuple(_merged(results, verdict == "bounded") for results in points),
         diagnostics=tuple({each.code: each for answer in answers for each in answer.diagnostics}.values()),
     )
