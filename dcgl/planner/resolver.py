@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from dcgl.data.study import Study
-from dcgl.diagnostics import Log, Span, error, listed, unsupported
+from dcgl.diagnostics import Log, Span, error, listed
 from dcgl.identify.events import RowNodes, unfold
 from dcgl.identify.judge import Judge
 from dcgl.identify.response_types import program_for
@@ -67,8 +67,10 @@ def _check_experiments(rows: Rows, study: Study, span: Span) -> None:
     for name, pattern in product(rows.table.set_in if rows.table else (), rows.patterns):
         causes = graph.inputs if graph.nodes[name].is_input else graph.sources(graph.nodes[name].parents)
         if name in pattern and (not set(causes) <= set(pattern) or any(name in each for each in graph.confounders)):
-            what = f"taking as evidence a row in which {name} was set, without all the causes of {name},"
-            raise unsupported(span, what, f"leave it out of rows(...), and assign it: do({name} = r.{name})")
+            message = f"{name} was set in some of these rows, so it is no evidence unless they give all of its causes"
+            raise error(
+                "set-evidence", span, message, f"leave it out of rows(...), and assign it: do({name} = r.{name})"
+            )
 
 
 def cases(measure: t.Measure, rows: dict[str, Rows]) -> Iterator[RowNodes]:
