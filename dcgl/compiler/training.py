@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from math import ceil, log2, prod
 
 import torch
@@ -12,6 +13,7 @@ from dcgl.compiler.blocks import Block, Lesson, Trained
 from dcgl.compiler.descent import descend
 from dcgl.compiler.network import Shape
 from dcgl.compiler.records import Records
+from dcgl.parallel import Local, spread
 
 Progress = Callable[[str, float], None]
 """Told what is being done, and what share of it is done."""
@@ -26,18 +28,28 @@ def train(lessons: list[Lesson], records: Records, progress: Progress) -> list[T
         groups[each.loss, each.gates.shape[1], each.target.shape[1], size, each.width, each.depth, each.shared].append(
             each
         )
-    parties: dict[object, list[Block]] = defaultdict(list)
+    parties: dict[object, list[list[Lesson]]] = defaultdict(list)
     for group in groups.values():
         for first in range(0, len(group), MAX_BLOCK):
-            block = Block(group[first : first + MAX_BLOCK], records)
-            parties[(group[0].width, group[0].depth) if group[0].shared else block].append(block)
+            some = group[first : first + MAX_BLOCK]
+            parties[(some[0].width, some[0].depth) if some[0].shared else some[0]].append(some)
 
-    trained: dict[Lesson, Trained] = {}
-    for blocks in parties.values():
-        part = sum(len(block.lessons) for block in blocks) / len(lessons)
-        report = partial(_report, progress, len(trained) / len(lessons), part)
-        trained |= _with_one_trunk(blocks, report) if blocks[0].lessons[0].shared else _apart(blocks[0], report)
+    order: list[Lesson] = []
+    work = []
+    for party in parties.values():
+        done, part = len(order) / len(lessons), sum(map(len, party)) / len(lessons)
+        work.append((party, Local(partial(_report, progress, done, part))))
+        order += chain(*party)
+    trained = dict(zip(order, chain.from_iterable(spread(partial(_taught, records), work)), strict=True))
     return [trained[each] for each in lessons]
+
+
+def _taught(records: Records, work: tuple[list[list[Lesson]], Local]) -> list[Trained]:
+    """Blocks that must train together. This may run on a worker."""
+    party, progress = work
+    blocks = [Block(some, records) for some in party]
+    trained = _with_one_trunk(blocks, progress) if party[0][0].shared else _apart(blocks[0], progress)
+    return [trained[each] for each in chain(*party)]
 
 
 def _report(progress: Progress, done: float, part: float, share: float) -> None:
