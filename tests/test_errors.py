@@ -114,10 +114,6 @@ QUERIES = [
 ]
 
 PLANNED = [
-    "node a ~ «Gamma",
-    "node a ~ «Truncated(Normal, 0, 1)",
-    "node a ~ «Mixture(Normal, Normal)",
-    "node «(a, b)",
     "node a\nnode b <- a with «heads = a",
 ]
 

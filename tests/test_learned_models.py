@@ -156,7 +156,7 @@ def test_each_node_reads_its_parents_alone(rng):
         ("Poisson", lambda x, rng: rng.poisson(np.exp(1 + x / 2))),
         ("Bernoulli", lambda x, rng: rng.random(len(x)) < expit(x)),
         ("Categorical", lambda x, rng: np.where(x + rng.normal(size=len(x)) > 0, "up", "down")),
-        ("Empirical", lambda x, rng: x + rng.choice([-3, 3], len(x)) + rng.normal(size=len(x))),
+        ("Mixture(Normal, Normal)", lambda x, rng: x + rng.choice([-3, 3], len(x)) + rng.normal(size=len(x))),
         ("Mixture(Point(0), LogNormal)", lambda x, rng: rng.lognormal(x / 2, 0.8) * (rng.random(len(x)) < 0.6)),
     ],
 )
