@@ -102,7 +102,7 @@ def estimate(
             current = run(fit, effort)
     current, _ = refine(current, fit, effort, lambda each: _noise_in_value(each, scale))
 
-    shares = {key: share for key, share in first.shares.items() if key[0] != "draws"}
+    shares = {key: share for key, share in first.shares.items() if key[0] not in ("draws", "rows")}
     merge(shares, current.shares)
     value = middle(current.values[:, 0], jumps)
     error = _error(current.values[:, 0])

@@ -166,7 +166,7 @@ class Evaluation:
                 Trace(measure, points, centre, spread[:folds].mean(0), effective, joint.particles, capped)
             )
             merge(shares, {("draws", ""): effective * BATCHES < FEW_DRAWS})
-        elif plan.reads_rows and plan.is_weighted and measure.evidence:
+        if plan.reads_rows and plan.is_weighted and measure.evidence:
             merge(shares, {("rows", ""): given.effective_rows[:folds].mean(0) < FEW_ROWS})
         return torch.cat([centre.expand(folds, -1), value[folds:]])
 
