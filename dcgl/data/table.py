@@ -8,12 +8,13 @@ import numpy as np
 from dcgl.data.cells import MAX_LEVELS, Cells, Column, Floats, Indices
 from dcgl.data.sheet import Sheet
 from dcgl.diagnostics import Cell, DcglError, Log, error, listed, nearest
-from dcgl.families import FAMILIES, REQUIREMENTS
+from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode, evaluate_on
 from dcgl.model.domains import BINARY, UNKNOWN, Domain, Kind, of_distribution, of_levels
 from dcgl.model.graph import Data, Graph, Node
 from dcgl.model.printer import show, show_level
+from dcgl.model.supports import off_the_bounds, support_of
 from dcgl.model.typecheck import NUMBER, Checker
 
 FEW_LEVELS = 12
@@ -91,11 +92,9 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
 def _read_node(cells: Cells, graph: Graph, node: Node, expected: Domain, counts: Floats) -> tuple[Floats, Domain]:
     column = _node_column(cells, graph, node, expected)
     _check_support(cells, node, column, expected)
-    if expected.kind == "unknown" or node.family == "Poisson":
+    if expected.kind == "unknown" or (node.family and FAMILIES[node.family].support == "count"):
         return column.values, _domain(node, column, counts)
-    if node.family == "LogNormal" and expected.spike != 0:
-        return _off_the_bound(column.values), expected
-    return column.values, expected
+    return off_the_bounds(column.values, support_of(node.distribution) if node.distribution else []), expected
 
 
 def _node_column(cells: Cells, graph: Graph, node: Node, expected: Domain) -> Column:
@@ -199,13 +198,13 @@ def _experiments(cells: Cells, graph: Graph, column: t.Var) -> dict[str, np.ndar
 
 def _check_support(cells: Cells, node: Node, column: Column, expected: Domain) -> None:
     values, hint = column.values, None
-    support = FAMILIES[node.family].support if node.family else "any"
     if expected.closed:
         valid = np.isin(values, [encode(level) for level in expected.levels])
         rule = "0 or 1" if expected == BINARY else f"one of {listed(map(show_level, expected.levels))}"
-    elif support in ("positive", "nonnegative", "count"):
-        valid = ((values >= 0) & ((values == np.round(values)) | (support != "count"))) | (values == expected.spike)
-        rule = f"{REQUIREMENTS[support]} under {node.family}"
+    elif node.distribution:
+        support = support_of(node.distribution)
+        valid = np.any([each.holds(values) for each in support], axis=0)
+        rule = f"{', or '.join(dict.fromkeys(map(str, support)))} under {show(replace(node.distribution, written=()))}"
         hint = "leave the family out, or if this value marks a missing cell, list it after `missing`"
     else:
         return
@@ -215,11 +214,6 @@ def _check_support(cells: Cells, node: Node, column: Column, expected: Domain) -
         hint = hint or (nearest(found, map(show_level, expected.levels)) if column.levels else None)
         message = f"{node.name} must be {rule}, and here it is {found}"
         raise cells.fault("outside-support", node.span, row, next(iter(columns_of(node)), None), message, hint)
-
-
-def _off_the_bound(values: Floats) -> Floats:
-    """Zeros, where a LogNormal has no density, as half the smallest value above zero."""
-    return np.where(values == 0, min(values[values > 0], default=1.0) / 2, values)
 
 
 def _domain(node: Node, column: Column, counts: Floats) -> Domain:
@@ -238,7 +232,7 @@ def _domain(node: Node, column: Column, counts: Floats) -> Domain:
             message = f"{node.name} has {len(distinct):,} different values; the limit is {MAX_LEVELS:,} levels"
             raise error("limit", node.span, message, "leave the family out")
         return of_levels(tuple(distinct.tolist()), nominal=node.family == "Categorical")
-    if np.isin(distinct, (0, 1)).all() and node.family != "Poisson":
+    if np.isin(distinct, (0, 1)).all() and FAMILIES[node.family or "Input"].support != "count":
         return BINARY
     whole = bool((distinct == np.round(distinct)).all())
     few = len(distinct) <= min(FEW_WHOLE_LEVELS if whole else FEW_LEVELS, tally.sum() / 4)
