@@ -16,6 +16,7 @@ from dcgl.planner.closed_form import Closer
 from dcgl.planner.inputs import lay_out
 from dcgl.planner.plan import Cell, Draw, FactorKey, Given, Mechanism, Plan, Step
 from dcgl.planner.routines import Routines
+from dcgl.planner.sweeps import row_events
 
 
 @dataclass
@@ -89,7 +90,10 @@ class Builder:
         for name, number in sorted(inputs.items()):
             given = "observed" if number in evidence.exact else "scored"
             roles["free" if number not in exact else given if exact[number] in worlds.fixed else "solved"].append(name)
-        layout = lay_out(self.study, roles["observed"], roles["scored"], roles["solved"], roles["free"], synthetic)
+        by_row = bool(row_events(self.unfolded.measure))
+        layout = lay_out(
+            self.study, roles["observed"], roles["scored"], roles["solved"], roles["free"], synthetic, by_row
+        )
         for name in layout.from_rows:
             self._steps[inputs[name]] = Cell(name)
         for name, others in layout.fitted.items():

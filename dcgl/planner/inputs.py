@@ -9,6 +9,7 @@ from dcgl.data.table import FEW_LEVELS
 ROWS_PER_CELL = 20
 FEW_CELLS = 8
 FEW_FREE_INPUTS = 3
+FEW_GAPPY_INPUTS = 6
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,21 @@ def fills(rows: int, cells: int) -> bool:
 
 
 def lay_out(
-    study: Study, observed: list[str], scored: list[str], solved: list[str], free: list[str], synthetic: bool
+    study: Study,
+    observed: list[str],
+    scored: list[str],
+    solved: list[str],
+    free: list[str],
+    synthetic: bool,
+    by_row: bool,
 ) -> Layout:
     """`observed` inputs have exact evidence, `scored` ones are asked for their density, and `solved` ones get their
-    value from an equation over the others. `synthetic` draws copy no row."""
+    value from an equation over the others. `synthetic` draws copy no row. `by_row` says that the evidence is a row."""
+    gappy = sorted((name for name in observed + free if name in study.gaps), key=lambda name: (study.gaps[name], name))
+    if by_row and free and set(free) <= set(gappy) and len(gappy) > FEW_GAPPY_INPUTS:
+        # One chain serves every pattern of missing cells, where a chain for each would take a fit for each.
+        whole = [name for name in observed if name not in gappy]
+        return Layout((), _chain(whole, gappy + scored + solved), tuple(whole))
     matched: list[str] = []
     for name in observed:
         domain = study.domains[name]
