@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from dcgl.compiler.records import Members, generator
-from dcgl.diagnostics import error
 from dcgl.engine.evaluation import Evaluation
 from dcgl.engine.execution import Execution
 from dcgl.engine.measuring import FEW_DRAWS, cost_of
@@ -20,11 +19,9 @@ from dcgl.engine.runner import Knowns, Runner, at, knowns
 from dcgl.engine.shares import Shares, merge
 from dcgl.engine.steering import LEAST_PARTICLES, Yield, steering
 from dcgl.model import terms as t
-from dcgl.model.options import MAX_DRAWS
 from dcgl.planner.plan import Plan
 from dcgl.planner.sweeps import Points, row_events
 
-DEFAULT_DRAWS = 1000
 POOL = 10
 """Under evidence, the draws are picked from a weighted pool that is worth this many times as many."""
 MAX_POOL = 2**22
@@ -34,9 +31,6 @@ def sample(
     measure: t.Measure, points: Points, evaluation: Evaluation, draws: int, synthetic: bool
 ) -> tuple[Tensor, Shares]:
     """[expressions, points, draws]. The members of the fit take equal parts."""
-    if draws * points.size > MAX_DRAWS:
-        message = f"{draws:,} draws at each of {points.size:,} points is over the limit of {MAX_DRAWS:,} in all"
-        raise error("limit", measure.span, message, "ask for fewer: with draws = 10")
     table = torch.empty(len(measure.args), points.size, draws, dtype=torch.float64)
     rng = generator(evaluation.effort.seed, "sample")
     shares: Shares = {}
