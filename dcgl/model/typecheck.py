@@ -13,6 +13,7 @@ from dcgl.model.arithmetic import COMPARISONS, LOGICAL, apply
 from dcgl.model.attributions import contributors
 from dcgl.model.domains import BINARY, CONTINUOUS, UNKNOWN, Domain, of_distribution, of_levels
 from dcgl.model.graph import Assertion, Graph, Query
+from dcgl.model.options import check_heads
 from dcgl.model.printer import show, show_level
 
 MAX_DERIVED_LEVELS = 64
@@ -28,6 +29,8 @@ def node_domains(graph: Graph, columns: dict[str, Domain], log: Log) -> dict[str
         else:
             declared = checker.domain(node.distribution) if node.distribution else UNKNOWN
             checker.domains[name] = declared if node.is_written else columns.get(name, declared)
+        check_heads(node.settings, {parent: checker.domains[parent] for parent in node.parents}, node.span, log)
+    check_heads({"heads": graph.options.heads}, checker.domains, Span(graph.source), log)
     return checker.domains
 
 
@@ -40,6 +43,7 @@ class Checker:
     answers: dict[str, Domain] = field(default_factory=dict)
 
     def query(self, query: Query) -> Domain:
+        check_heads(query.settings, self.domains, query.span, self.log)
         self.answers[query.name] = self._over(query.sweeps).domain(query.term)
         return self.answers[query.name]
 
