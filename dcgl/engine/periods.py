@@ -12,7 +12,7 @@ from dcgl.compiler.factors import Factor
 from dcgl.compiler.learning import Learner
 from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.records import Members, Records, generator
-from dcgl.compiler.written import violations, written_of, written_unit
+from dcgl.compiler.written import require_valid, written_of, written_unit
 from dcgl.data.study import MIN_ROWS
 from dcgl.diagnostics import error
 from dcgl.engine.particles import Population
@@ -58,8 +58,8 @@ class Period:
         node = self.game.graph.nodes[name]
         refitted = self.event is not None and name in self.factors
         written = {} if refitted else written_of(node, self.game.graph, values, self._params)
-        for parameter, value in written.items():
-            _require_valid(node, parameter, torch.atleast_1d(value)[: self.members.folds] if value.ndim > 2 else value)
+        if node.distribution:
+            require_valid(name, node.distribution, written, slice(self.members.folds))
         if name not in self.factors:
             assert node.distribution is not None
             return written_unit(node.distribution, written)
@@ -165,10 +165,3 @@ def _quantiles(shares: Tensor, uniforms: Tensor) -> Tensor:
     """For each member, the entry of `shares` that each uniform falls in."""
     ends = shares.cumsum(1)
     return torch.searchsorted(ends, uniforms * ends[:, -1:]).clamp(max=shares.shape[1] - 1)
-
-
-def _require_valid(node: Node, parameter: str, value: Tensor) -> None:
-    if node.family and violations(node.family, parameter, value).any():
-        message = f"the formula for {parameter} of {node.name} can give a value that {node.family} does not allow"
-        hint = "keep it in range, for instance with sigmoid(...), exp(...) or max(...)"
-        raise error("parameter", node.written[parameter].span, message, hint)

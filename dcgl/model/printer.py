@@ -1,6 +1,8 @@
 """Terms as a user would write them."""
 
+from dcgl.families import FAMILIES
 from dcgl.model import terms as t
+from dcgl.model.parts import parts_of
 
 # Symbol and tightness of binding.
 OPERATORS = {
@@ -92,6 +94,9 @@ def _atom(term: t.Term) -> str:
 
 def _distribution(term: t.Distribution) -> str:
     parts = [f"[{', '.join(map(show_level, term.levels))}]"] if term.levels else []
-    parts += [f"{name} = {show(value)}" for name, value in term.written]
+    parts += map(_distribution, parts_of(term))
+    named = {name: show(value) for name, value in term.written} | {name: show_level(x) for name, x in term.settings}
+    order = (name for name in FAMILIES[term.family].parameters if name in named)
+    parts += [named[name] if term.family == "Point" else f"{name} = {named[name]}" for name in order]
     text = f"{term.family}({', '.join(parts)})" if parts else term.family
     return text if term.spike is None else f"Mixture(Point({show_level(term.spike)}), {text})"

@@ -7,13 +7,13 @@ from itertools import count
 import numpy as np
 
 from dcgl.diagnostics import DcglError, Span, error, listed, nearest
-from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.attributions import ATTRIBUTIONS, attribution
 from dcgl.model.distributions import distribution
 from dcgl.model.expressions import MAX_TERMS, REDUCERS, Expressions, Place, operation
 from dcgl.model.graph import Assertion, Assumption, Query
 from dcgl.model.options import Settings, fit_settings, read_settings
+from dcgl.model.parts import is_written
 from dcgl.model.printer import show, show_name, show_world
 from dcgl.model.scope import Scope, path_beside
 from dcgl.syntax.tree import Syntax
@@ -265,8 +265,7 @@ def _label(syntax: Syntax, scope: Scope, term: t.Term) -> str:
 
 
 def _written_out(drawn: t.Distribution) -> t.Distribution:
-    family = FAMILIES[drawn.family]
-    if family.learned_shape or drawn.spike is not None or len(drawn.written) < len(family.numbers):
+    if not is_written(drawn):
         message = "a random intervention has no data to learn from, so every parameter must be written out"
         raise error("arguments", drawn.span, message, "write, for example, t ~ Bernoulli(0.3)")
     return drawn
