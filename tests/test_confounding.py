@@ -305,7 +305,7 @@ def test_a_value_that_was_set_is_not_taken_for_evidence_on_its_causes(rng):
     frame = pd.DataFrame(rng.normal(size=(20, 3)), columns=list("xty")).assign(how=["", "t"] * 10)
     model = 'data "t.csv" regime how\nnode x\nnode t <- x\nnode y <- t, x'
     assert check(model, "E(y[t = 0] | r) for r in rows()", frame).verdict == "assumed"
-    with pytest.raises(dcgl.DcglError, match="without all the causes of t"):
+    with pytest.raises(dcgl.DcglError, match="unless they give all of its causes"):
         check(model, "E(y[t = 0] | r) for r in rows(t, y)", frame)
 
 

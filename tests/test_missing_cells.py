@@ -148,6 +148,39 @@ def test_a_row_gives_what_it_has(rng, tmp_path):
     assert present.value == 0.5
 
 
+def test_rows_with_gaps_in_many_inputs(rng, tmp_path):
+    """Each input is a common cause plus noise, so given k others its mean is their sum over k + 1."""
+    cells = rng.normal(size=(500, 7)) + rng.normal(size=(500, 1))
+    cells[np.arange(35), np.arange(35) % 7] = np.nan
+    names, path = [f"x{index}" for index in range(1, 8)], tmp_path / "new.csv"
+    pd.DataFrame([[None] + [1] * 6, [None] * 4 + [-1] * 3], columns=names).to_csv(path, index=False)
+    query = f"E(x1 | r) for r in rows('{path}') with draws = 512"
+    first, second = ask(LINEAR + "node x1..x7 ~ Normal", pd.DataFrame(cells, columns=names), query).results
+    assert_near(first, 6 / 7, widest=0.4)
+    assert_near(second, -3 / 4, widest=0.4)
+
+
+def test_experiments_and_clusters(rng):
+    """Half the rows are randomised, and each row comes twice within its cluster."""
+    u, x, *noise = rng.normal(size=(4, 600))
+    is_set = np.arange(600) % 2 == 0
+    t = 1.0 * (np.where(is_set, 0, 2 * u + x) + noise[0] > 0)
+    frame = pd.DataFrame({"x": x, "t": t, "y": t + x + u + 0.5 * noise[1], "how": np.where(is_set, "t", "")})
+    frame = hidden(rng, frame, "x").assign(person=np.arange(600))
+    model = LINEAR + CONFOUNDED + 'confounder t <-> y\ndata "t.csv" regime how'
+    once, twice = ask(model, frame, "ate(t, y)"), ask(model + " cluster person", pd.concat([frame] * 2), "ate(t, y)")
+    assert_near(once, 1, widest=0.8)
+    assert np.ptp(twice.interval) == pytest.approx(np.ptp(once.interval), rel=0.2)
+
+
+def test_a_latent_whose_children_read_a_node_with_gaps(rng):
+    u, x, *noise = rng.normal(size=(5, 600))
+    frame = pd.DataFrame({name: x + u + 0.7 * each for name, each in zip("abc", noise, strict=True)} | {"x": x})
+    model = LINEAR + "latent u\nnode x\nnode a, b, c ~ Normal <- x, u"
+    query = "E(u | x = 0, a = 1, b = 1, c = 1) assuming model"
+    assert_near(ask(model, hidden(rng, frame, "x", by="a", most=0.6), query), 3 / 3.49, widest=0.4)
+
+
 def test_a_query_that_reads_no_gap_stays_identified(rng):
     frame = hidden(rng, confounded(rng, 200), "t")
     model = dcgl.parse(CONFOUNDED + "query mean = E(x)\nquery set = E(y | do(t = 1))")

@@ -1,0 +1,78 @@
+"""Each flag is raised where the data lacks what an answer needs, says what to do, and is not raised elsewhere."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+
+import dcgl
+
+LINEAR = "set conditioner = linear\n"
+DOSE = LINEAR + "node x\nnode t ~ Normal <- x\nnode y ~ Normal <- t, x\n"
+
+
+@pytest.fixture(scope="module")
+def dose():
+    x, *noise = np.random.default_rng(0).normal(size=(3, 600))
+    t = x + noise[0]
+    return dcgl.parse(DOSE).fit(pd.DataFrame({"x": x, "t": t, "y": t + x + noise[1]}))
+
+
+def assert_flags(answer, *flags):
+    assert answer.results[0].flags == flags
+    assert {each.code for each in answer.diagnostics if each.hint} == set(flags)
+
+
+@pytest.mark.parametrize(
+    ("query", "verdict", "flags"),
+    [
+        ("E(y | do(t = x))", "identified", []),
+        ("E(y | x > 1)", "identified", []),
+        ("E(y | x = 1, t = 2)", "identified", []),
+        ("E(y | do(t = 0))", "identified", []),
+        ("E(y | do(t = 1.4))", "identified", ["poor-overlap"]),
+        ("E(y | do(t = 2.3))", "assumed", ["poor-overlap"]),
+        ("E(y | do(t = 2), x > 1)", "identified", []),
+        ("E(y | do(t = 9))", "assumed", ["extrapolation", "poor-overlap"]),
+        ("E(y | x = 6)", "identified", ["extrapolation"]),
+        ("E(y | x = 2, t = -2.5)", "identified", ["extrapolation"]),
+        ("E(y | t > 7)", "identified", ["extrapolation", "few-effective-draws"]),
+        ("E(y | x > 2.6)", "identified", ["few-effective-draws"]),
+        ("sd(y | x > 2.6)", "identified", ["few-effective-draws"]),
+    ],
+)
+def test_flags_and_verdicts(dose, query, verdict, flags):
+    answer = dose.query(f"{query} with draws = 4096")
+    assert answer.verdict == verdict
+    assert_flags(answer, *flags)
+
+
+@pytest.mark.parametrize(("family", "flags"), [("~ Normal", ["poor-fit"]), ("", [])])
+def test_a_wrong_shape_is_flagged_where_the_answer_rests_on_it(family, flags):
+    rng = np.random.default_rng(0)
+    t = rng.integers(2, size=800)
+    fitted = dcgl.parse(f"node t\nnode y {family} <- t").fit(pd.DataFrame({"t": t, "y": rng.lognormal(t, 1)}))
+    assert_flags(fitted.query("P(y > 3 | do(t = 1))"), *flags)
+    assert_flags(fitted.query("ate(t, y)"))
+
+
+def test_an_outcome_that_is_never_recorded_for_some_is_flagged_for_them():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=800)
+    t = rng.random(800) < expit(x)
+    frame = pd.DataFrame({"x": x, "t": t, "y": np.where(x > 0.8, np.nan, t + x + rng.normal(size=800))})
+    fitted = dcgl.parse(LINEAR + "node x\nnode t <- x\nnode y <- t, x").fit(frame)
+    assert_flags(fitted.query("ate(t, y)"), "poor-overlap")
+    assert_flags(fitted.query("cate(t, y, x < 0.5)"))
+
+
+def test_the_lalonde_controls_match_the_treated_and_not_everyone(shared):
+    treated = pd.read_csv(shared("data/lalonde/nsw_dw.csv")).query("treat == 1")
+    frame = pd.concat([treated, pd.read_csv(shared("data/lalonde/cps1.csv"))])
+    inputs = "age, education, black, hispanic, married, nodegree, re74, re75"
+    model = f"node {inputs}\nnode treat <- {inputs}\nnode re78 ~ Normal <- treat, {inputs}"
+    fitted = dcgl.parse(LINEAR + model).fit(frame)
+    everyone, the_treated = (fitted.query(f"{each}(treat, re78)") for each in ("ate", "att"))
+    assert (everyone.verdict, the_treated.verdict) == ("assumed", "identified")
+    assert_flags(everyone, "poor-overlap")
+    assert_flags(the_treated)
