@@ -187,3 +187,11 @@ def test_a_reader_never_sees_part_of_an_entry(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         seen = set(pool.map(lambda content: cache.write(name, content) or cache.read(name), contents * 25))
     assert (seen <= set(contents), [path.name for path in tmp_path.iterdir()]) == (True, [name])
+
+
+def test_a_model_with_a_unit_of_the_users_own_is_never_cached(run, cache, monkeypatch):
+    from dcgl.units import UNITS
+
+    Path("m.dcg").write_text('data "d.csv" weight n\nnode t\nnode y ~ Bernoulli <- t\nquery q = E(y)')
+    monkeypatch.setitem(UNITS, "Bernoulli", type("Mine", (UNITS["Bernoulli"],), {"__module__": __name__}))
+    assert (value(run()), list(cache.iterdir())) == (pytest.approx(0.5), [])
