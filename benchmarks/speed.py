@@ -21,11 +21,11 @@ DCGL = [sys.executable, "-m", "dcgl"]
 REPEATS = 3
 
 
-def timed(label, command, threads=None):
+def timed(label, command, threads=None, repeats=REPEATS):
     """The median time of a few runs, and the peak memory of the largest process in any of them."""
     environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
     seconds, peak = [], 0
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         start = time.perf_counter()
         process = subprocess.Popen(
             map(str, command), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment

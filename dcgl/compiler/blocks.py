@@ -34,7 +34,7 @@ class Lesson:
     target: Tensor
     weight: Tensor
     start: Tensor
-    """The raw output of each fold's linear fit."""
+    """The raw output of each fold's linear fit. On a long table only the first fold has one, and so a network."""
     loss: Loss
     width: int
     depth: int
@@ -75,7 +75,7 @@ class _Batch:
 class Block:
     def __init__(self, lessons: list[Lesson], records: Records) -> None:
         like, used, size = lessons[0], max(len(lesson.columns) for lesson in lessons), len(records)
-        self.lessons, self.loss, self.folds, self.fold_of = lessons, like.loss, records.members.folds, records.fold
+        self.lessons, self.loss, self.folds, self.fold_of = lessons, like.loss, len(like.start), records.fold
         self.shape = Shape(used, like.width, like.depth, like.gates.shape[1] * like.target.shape[1])
         self.schedule = Schedule(steps=10 * min(4, ceil(size / (8 * BATCH))))
         self.features = torch.stack([pad(each.features, (0, used - len(each.columns))) for each in lessons])
@@ -117,22 +117,22 @@ class Block:
         objective = (self._deviance(stack, batch).clamp(min=1e-8).sqrt() + penalty).sum()
         return torch.autograd.grad(objective, stack)[0].nan_to_num(0, 0, 0)
 
-    def trained(self, stack: Tensor, curves: Tensor) -> dict[Lesson, Trained]:
+    def trained(self, stack: Tensor, curves: Tensor) -> list[Trained]:
         """`curves` is each member's held-out deviance at each check. The luck is judged against stopping where the
         other folds like best."""
         histories = (curves.nan_to_num(1e6, 1e6) * self.deviance[:, None]).split(self.folds)
-        found, gains = {}, self.gain[:: self.folds]
+        found, gains = [], self.gain[:: self.folds]
         for lesson, members, own, gain in zip(self.lessons, stack.split(self.folds), histories, gains, strict=True):
             unbiased, used = own.gather(1, (own.sum(0) - own).argmin(1, keepdim=True))[:, 0], len(lesson.columns)
             first, *layers, output, skip, bias = self.shape.unpack(members)
             output, skip, bias = ((gain * each).double() for each in (output, skip[:, :used], bias))
-            luck = float((unbiased - own.amin(1)).mean())
-            found[lesson] = Trained([first[:, :used], *layers], output, skip, bias, luck)
+            luck = float((unbiased - own.amin(1)).mean()) if self.folds > 1 else 0.0
+            found.append(Trained([first[:, :used], *layers], output, skip, bias, luck))
         return found
 
     def _held_out_rows(self) -> Tensor:
         """For each member, rows of its own fold first. Any others that fill the line get no weight."""
-        shuffled = torch.randperm(len(self.fold_of), generator=self._rng)[: 2 * self.folds * MAX_VALIDATION]
+        shuffled = torch.randperm(len(self.fold_of), generator=self._rng)[: 32 * MAX_VALIDATION]
         elsewhere = self.fold_of[shuffled] != torch.arange(self.folds)[:, None]
         length = min(MAX_VALIDATION, int((~elsewhere).sum(1).max()))
         return shuffled[elsewhere.int().argsort(stable=True)[:, :length]][self.fold]

@@ -1,7 +1,7 @@
 """Fits each regression with the conditioners that suit it, and chooses among them on held-out rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import inf
 
@@ -17,7 +17,9 @@ from dcgl.compiler.regression import Draft, Line, Regression, Task
 from dcgl.compiler.rivals import Rivals
 from dcgl.compiler.tables import Cells
 from dcgl.compiler.training import Progress, train
+from dcgl.parallel import spread
 
+NETWORKS = ("network", "heads", "shared")
 EVIDENCE = {False: 0.25, True: 2.0}
 """By how many standard errors a richer conditioner must win, for a mean and for a spread. A mean that is too simple
 biases every effect, while one that is too rich only widens the intervals."""
@@ -32,22 +34,47 @@ def regress(tasks: Sequence[Task], encodings: dict[str, Encoding], records: Reco
     widths = [len(encodings[name].centre) for name in names]
     columns = dict(zip(names, torch.arange(sum(widths)).split(widths), strict=False))
 
-    contests: list[_Contest] = []
+    fits = []
     for task in tasks:
-        progress("searching", len(contests) / len(tasks) / 2)
         own = [
             encodings[name].straight if task.options.conditioner == "linear" else encodings[name]
             for name in task.predictors
         ]
         masks = (columns[name][: len(each.centre)] for name, each in zip(task.predictors, own, strict=True))
-        fit = Regression(task, own, torch.cat([torch.zeros(0, dtype=torch.long), *masks]), records)
-        contests.append(_Contest(fit, *_closed_form(fit)).opened())
+        fits.append(Regression(task, own, torch.cat([torch.zeros(0, dtype=torch.long), *masks]), records))
+    searches = spread(_search, [fit for fit in fits if _asked(fit)])
+    contests: list[_Contest] = []
+    for fit in fits:
+        progress("searching", len(contests) / len(fits) / 2)
+        contests.append(_Contest(fit, *_closed_form(fit), *(next(searches) if _asked(fit) else (Rivals(fit), []))))
     pupils = [each for each in contests if each.wants_network]
-    lessons = [each.rivals.lesson(each.arms) for each in pupils]
+    lessons = [each.rivals.lesson(each.line, each.arms) for each in pupils]
     networks = train(lessons, records, lambda what, share: progress(what, (1 + share) / 2))
     for contest, trained in zip(pupils, networks, strict=True):
-        contest.entries.append(contest.rivals.network(trained, contest.arms))
+        contest.entries.append(contest.rivals.network(trained, contest.line, contest.arms))
     return [each.winner() for each in contests]
+
+
+def _asked(fit: Regression) -> str:
+    """The flexible conditioner that the options ask for, or nothing if the closed form stands."""
+    conditioner = fit.task.options.conditioner
+    if not fit.encodings or conditioner in ("linear", "table"):
+        return ""
+    if conditioner == "auto" or fit.task.is_spread:
+        return "" if Cells(fit).are_filled or fit.rows < MIN_ROWS_FOR_NETWORK else "auto"
+    return conditioner
+
+
+def _search(fit: Regression) -> tuple[Rivals, list[Rival]]:
+    """All the entries but a network. A spread gets no index, and three or more classes get a network alone."""
+    rivals, asked = Rivals(fit), _asked(fit)
+    if asked in NETWORKS or fit.target.shape[1] > 1:
+        return rivals, []
+    entries = [rivals.shrunk()] if asked == "auto" else []
+    entries += rivals.splines() if asked != "index" else []
+    if asked != "splines" and not fit.task.is_spread:
+        entries += rivals.index(min((each.mean_deviance(rivals.judges) for each in entries), default=inf))
+    return rivals, entries
 
 
 def _closed_form(fit: Regression) -> tuple[Line, Draft]:
@@ -69,28 +96,17 @@ class _Contest:
     fit: Regression
     line: Line
     simple: Draft
-    entries: list[Rival] = field(default_factory=list)
-
-    def opened(self) -> "_Contest":
-        """With all its entries but a network. A spread gets splines alone, and three or more classes get neither."""
-        if self._asked in ("", "network", "heads", "shared") or self.fit.target.shape[1] > 1:
-            return self
-        self.entries += [self.rivals.shrunk()] if self._asked == "auto" else []
-        self.entries += self.rivals.splines() if self._asked != "index" else []
-        if self._asked != "splines" and not self.fit.task.is_spread:
-            bar = min((each.mean_deviance(self.rivals.judges) for each in self.entries), default=inf)
-            self.entries += self.rivals.index(bar)
-        return self
+    rivals: Rivals
+    entries: list[Rival]
 
     @property
     def wants_network(self) -> bool:
-        if not self._asked or self.fit.task.is_spread:
+        fit, asked = self.fit, _asked(self.fit)
+        if not asked or fit.task.is_spread:
             return False
-        if self._asked in ("network", "heads", "shared") or self.fit.target.shape[1] > 1:
+        if asked in NETWORKS or fit.target.shape[1] > 1:
             return True
-        if self._asked != "auto" or len(self.entries) == 1:
-            return False
-        return _gain(self.fit, self._best.raw, self.entries[0].raw) > BENT
+        return asked == "auto" and any(_gain(fit, each.raw, self.entries[0].raw) > BENT for each in self.entries[1:])
 
     @cached_property
     def arms(self) -> Arms:
@@ -100,30 +116,12 @@ class _Contest:
         return arms or self.rivals.arms
 
     def winner(self) -> Draft:
-        if not self._asked:
+        if not (asked := _asked(self.fit)):
             return self.simple
         best, luck = blend(self.fit, self.entries, self.rivals.judges) if self.entries else (self.simple, 0.0)
-        if self._asked == "auto" and not _wins(self.fit, best, self.simple, luck):
+        if asked == "auto" and not _wins(self.fit, best, self.simple, luck):
             best = self.simple
         return replace(best, finish=partial(self.fit.with_noise, best))
-
-    @cached_property
-    def rivals(self) -> Rivals:
-        return Rivals(self.fit, self.line)
-
-    @property
-    def _best(self) -> Rival:
-        return min(self.entries, key=lambda each: each.mean_deviance(self.rivals.judges))
-
-    @cached_property
-    def _asked(self) -> str:
-        """The conditioner that the options ask for, or nothing if the closed form stands."""
-        fit, conditioner = self.fit, self.fit.task.options.conditioner
-        if not fit.encodings or conditioner in ("linear", "table"):
-            return ""
-        if conditioner == "auto" or fit.task.is_spread:
-            return "" if Cells(fit).are_filled or fit.rows < MIN_ROWS_FOR_NETWORK else "auto"
-        return conditioner
 
 
 def _wins(fit: Regression, rich: Draft, simple: Draft, luck: float = 0.0) -> bool:

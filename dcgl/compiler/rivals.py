@@ -22,6 +22,7 @@ from dcgl.model.options import MAX_HEADS
 
 MAX_ROWS_BY_FOLD = 6000
 """With more records than this, one basis serves all the folds."""
+MAX_NETWORK_ROWS_BY_FOLD = 20_000
 MAX_SAMPLE = 16_384
 MAX_JUDGES = 65_536
 MAX_ARMS = 5
@@ -34,7 +35,6 @@ HIDDEN_RIDGE = 10.0
 @dataclass(frozen=True)
 class Rivals:
     fit: Regression
-    line: Line
 
     @cached_property
     def judges(self) -> Tensor:
@@ -67,18 +67,20 @@ class Rivals:
         scores = self._interplay | ({NO_ARMS: 0.0} if conditioner == "auto" else {})
         return max(scores, key=scores.__getitem__, default=NO_ARMS)
 
-    def lesson(self, arms: Arms) -> Lesson:
+    def lesson(self, line: Line, arms: Arms) -> Lesson:
         fit, options = self.fit, self.fit.task.options
-        start = (self.line.by_fold @ fit.design(self.line.columns).T).mT.float()
+        start = (
+            line.by_fold[: 1 if len(fit.records) > MAX_NETWORK_ROWS_BY_FOLD else None] @ fit.design(line.columns).T
+        ).mT.float()
         data = fit.features.float(), pad(arms(fit.features), (1, 0), value=1.0).float(), fit.target.float(), fit.weight
         shape = options.width, options.depth, options.conditioner == "shared"
         return Lesson(fit.task.name, fit.mask, *data, start, fit.loss, *shape, options.seed)
 
-    def network(self, trained: Trained, arms: Arms) -> Rival:
+    def network(self, trained: Trained, line: Line, arms: Arms) -> Rival:
         fit, found = self.fit, []
         by_head = torch.cat([trained.bias, trained.skip, trained.output], 1).unflatten(2, (1 + len(arms), -1))
         last, linear = by_head.permute(0, 3, 2, 1).flatten(2), 1 + len(fit.mask)
-        last[..., :linear] += fit.padded(self.line.by_fold)
+        last[..., :linear] += fit.padded(line.by_fold[: len(last)])
         for fold, coefficients in enumerate(last):
             basis = Network([each[fold, None] for each in trained.layers], arms)
             own = HIDDEN_RIDGE * (basis(fit.features[self.judges]).var(0) + 1e-3)
@@ -127,8 +129,7 @@ class Rivals:
         used = used[torch.randperm(len(used), generator=generator(records.seed, "sample"))]
         taught = records.fold[used] > 0
         taught &= taught.cumsum(0) <= MAX_SAMPLE
-        judging = ~taught if records.cluster is None else records.fold[used] == 0
-        return used[taught], used[judging][:MAX_JUDGES]
+        return used[taught], used[records.fold[used] == 0][:MAX_JUDGES]
 
     @cached_property
     def _sample(self) -> Sample:

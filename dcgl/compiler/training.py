@@ -22,46 +22,48 @@ MAX_BLOCK = 40
 
 
 def train(lessons: list[Lesson], records: Records, progress: Progress) -> list[Trained]:
-    groups: dict[object, list[Lesson]] = defaultdict(list)
-    for each in lessons:
-        size = max(3, ceil(log2(len(each.columns))))
-        groups[each.loss, each.gates.shape[1], each.target.shape[1], size, each.width, each.depth, each.shared].append(
-            each
-        )
-    parties: dict[object, list[list[Lesson]]] = defaultdict(list)
-    for group in groups.values():
-        for first in range(0, len(group), MAX_BLOCK):
-            some = group[first : first + MAX_BLOCK]
-            parties[(some[0].width, some[0].depth) if some[0].shared else some[0]].append(some)
-
-    order: list[Lesson] = []
-    work = []
-    for party in parties.values():
-        done, part = len(order) / len(lessons), sum(map(len, party)) / len(lessons)
-        work.append((party, Local(partial(_report, progress, done, part))))
-        order += chain(*party)
-    trained = dict(zip(order, chain.from_iterable(spread(partial(_taught, records), work)), strict=True))
+    parties, done = _parties(lessons), 0
+    jobs = []
+    for party in parties:
+        size = sum(map(len, party))
+        jobs.append((party, Local(partial(_report, progress, done / len(lessons), size / len(lessons)))))
+        done += size
+    trained = {
+        lesson: each
+        for party, found in zip(parties, spread(partial(_train, records), jobs), strict=True)
+        for lesson, each in zip(chain(*party), found, strict=True)
+    }
     return [trained[each] for each in lessons]
 
 
-def _taught(records: Records, work: tuple[list[list[Lesson]], Local]) -> list[Trained]:
-    """Blocks that must train together. This may run on a worker."""
-    party, progress = work
-    blocks = [Block(some, records) for some in party]
-    trained = _with_one_trunk(blocks, progress) if party[0][0].shared else _apart(blocks[0], progress)
-    return [trained[each] for each in chain(*party)]
+def _parties(lessons: list[Lesson]) -> list[list[list[Lesson]]]:
+    """The blocks that train together: each on its own, but for those that share a trunk."""
+    groups: dict[object, list[Lesson]] = defaultdict(list)
+    for each in lessons:
+        sizes = each.gates.shape[1], *each.start.shape, max(3, ceil(log2(len(each.columns)))), each.width, each.depth
+        groups[type(each.loss), each.shared, sizes].append(each)
+    parties: dict[object, list[list[Lesson]]] = defaultdict(list)
+    for group in groups.values():
+        for block in (group[first : first + MAX_BLOCK] for first in range(0, len(group), MAX_BLOCK)):
+            like = block[0]
+            parties[(len(like.start), like.width, like.depth) if like.shared else like].append(block)
+    return list(parties.values())
+
+
+def _train(records: Records, job: tuple[list[list[Lesson]], Local]) -> list[Trained]:
+    party, progress = job
+    blocks = [Block(each, records) for each in party]
+    if party[0][0].shared:
+        return _with_one_trunk(blocks, progress)
+    found = descend(blocks[0].initial(), blocks[0].gradient, blocks[0].held_out, blocks[0].schedule, progress)
+    return blocks[0].trained(found.best, found.curves)
 
 
 def _report(progress: Progress, done: float, part: float, share: float) -> None:
     progress("training", done + part * share)
 
 
-def _apart(block: Block, progress: Callable[[float], None]) -> dict[Lesson, Trained]:
-    found = descend(block.initial(), block.gradient, block.held_out, block.schedule, progress)
-    return block.trained(found.best, found.curves)
-
-
-def _with_one_trunk(blocks: list[Block], progress: Callable[[float], None]) -> dict[Lesson, Trained]:
+def _with_one_trunk(blocks: list[Block], progress: Callable[[float], None]) -> list[Trained]:
     """The paper's conditioner. Each fold has one row of weights, from which every lesson's member picks its own."""
     places: dict[object, int] = {}
     picks = [
@@ -96,10 +98,11 @@ def _with_one_trunk(blocks: list[Block], progress: Callable[[float], None]) -> d
         return torch.cat(losses).view(-1, len(going)).mean(0)
 
     found = descend(trunk, gradient, held_out, blocks[0].schedule, progress)
-    trained: dict[Lesson, Trained] = {}
-    for block, pick in zip(blocks, picks, strict=True):
-        trained |= block.trained(members(found.best, torch.arange(folds), pick)[0], found.curves.repeat(len(pick), 1))
-    return trained
+    return [
+        each
+        for block, pick in zip(blocks, picks, strict=True)
+        for each in block.trained(members(found.best, torch.arange(folds), pick)[0], found.curves.repeat(len(pick), 1))
+    ]
 
 
 def _weight_names(lesson: Lesson, shape: Shape) -> list[object]:

@@ -140,6 +140,18 @@ ROWS = 2**62
 
 
 @dataclass(frozen=True)
+class Aim:
+    """The nodes along which a measure reads the fits, and so along which they must be free of bias."""
+
+    assigned: tuple[str, ...]
+    moved: tuple[str, ...]
+    """Those downstream of the assigned."""
+    given: tuple[str, ...]
+    by_row: bool
+    """Whether it asks about single rows, not a population."""
+
+
+@dataclass(frozen=True)
 class Plan:
     steps: dict[int, Step]
     """In the order in which they run."""
@@ -149,6 +161,7 @@ class Plan:
     """Steps whose size multiplies the weight."""
     elimination: Elimination | None = None
     names: dict[int, t.In] = field(default_factory=dict, compare=False)
+    aim: Aim | None = None
 
     @cached_property
     def every_step(self) -> list[tuple[int, Step]]:

@@ -10,6 +10,7 @@ from dcgl.compiler.losses import Binary, Loss
 
 MAX_HALVINGS = 8
 _TINY = 1e-14
+_VARIANCES = [10 ** (power / 2) for power in range(-12, 3)]
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,10 @@ class Sample:
             return torch.ones_like(squares)
         return squares.clamp(min=_TINY * self.rows) / (self.rows - spent).maximum(self.rows / 10)
 
-    def regress(self, design: Tensor, groups: Tensor, start: Shrunk | None = None, rounds: int = 20) -> Shrunk:
+    def regress(self, design: Tensor, groups: Tensor, start: Shrunk | None = None, rounds: int = 10) -> Shrunk:
         """`design` is [rows, columns], or has one of those for each fit."""
         fit = start or Shrunk(zeros := design.new_zeros(len(self.weights), len(groups)), zeros + 1)
-        steps = 1 if self.loss.is_quadratic else max(1, rounds // 5)
+        steps = 1 if self.loss.is_quadratic else max(1, rounds // 2)
         for _ in range(steps):
             goal = self.shrink(design, times(design, fit.coefficients), fit, groups, rounds // steps)
             fit = self.approach(lambda each: times(design, each), fit.coefficients, goal)
@@ -75,26 +76,30 @@ class Sample:
     def shrink(
         self, slopes: Tensor, raw: Tensor, fit: Shrunk, groups: Tensor, rounds: int, stiffness: Tensor | int = 0
     ) -> Shrunk:
-        """One Gauss-Newton step, under priors that are fitted too, by MacKay's evidence updates.
+        """One Gauss-Newton step, under priors that are fitted too. Group 0 has none. `stiffness` penalises moves.
 
-        The coefficients of a group have a Cauchy prior with a scale in common. So a group of many small effects gets a
-        ridge, and one of a few large effects loses all the others. Group 0 is left alone. `stiffness` penalises moves.
+        The coefficients of a group come from one mixture of Normals around 0, as in Stephens's adaptive shrinkage
+        (2017). So a group of many small effects gets a ridge, and one of a few large effects loses all the others.
         """
         weights, residuals = self.working(raw)
         weighted = slopes.mT * weights[:, None]
         gram, pull = weighted @ slopes, times(weighted, residuals)
         squares, ridge = (weights * residuals**2).sum(1), fit.ridge
         member = torch.nn.functional.one_hot(groups).double()
+        mixtures = gram.new_ones(len(gram), member.shape[1], len(_VARIANCES))
         least = 1e-9 * gram.diagonal(dim1=1, dim2=2) + self.loss.ridge * (not self.loss.is_quadratic) + _TINY
         for _ in range(rounds):
             used = torch.where(groups > 0, ridge.maximum(least), least)
             inverse = torch.linalg.inv(gram + stiffness + torch.diag_embed(used))
             move = times(inverse, pull - used * fit.coefficients)
-            determined = (1 - used * inverse.diagonal(dim1=1, dim2=2)).clamp(0, 1)
+            determined = (1 - used * (variance := inverse.diagonal(dim1=1, dim2=2))).clamp(1e-9, 1)
             left = squares - (move * (2 * pull - times(gram, move))).sum(1)
             dispersion = self.dispersion(left, determined.sum(1))[:, None]
-            scale = (member.sum(0) / ((used / dispersion) @ member + _TINY))[:, groups]
-            ridge = dispersion * (1 + determined) / ((fit.coefficients + move) ** 2 + scale)
+            # What the data says of each coefficient apart from its own prior.
+            estimate, noise = (fit.coefficients + move) / determined, dispersion * variance.abs() / determined
+            kept, mixtures = _kept(estimate, noise, member, mixtures)
+            # Half the way, or two columns that stand in for each other would both go and both come back.
+            ridge = (used * dispersion / noise * (1 / kept - 1).clamp(1e-6, 1e3)).sqrt()
         return Shrunk(fit.coefficients + move, used, float(determined.sum(1).mean()))
 
     def approach(self, raw_of: Callable[[Tensor], Tensor], start: Tensor, goal: Shrunk) -> Shrunk:
@@ -109,6 +114,16 @@ class Sample:
                 break
             step = torch.where(worse[:, None], step / 2, step)
         return replace(goal, coefficients=start + torch.where(worse[:, None], 0, step))
+
+
+def _kept(estimate: Tensor, noise: Tensor, member: Tensor, mixtures: Tensor) -> tuple[Tensor, Tensor]:
+    """The share of each estimate that its posterior mean keeps, and each group's mixture after a few steps of EM."""
+    total = noise[..., None] + (variances := noise.new_tensor(_VARIANCES))
+    likelihood = (-0.5 * (estimate[..., None] ** 2 / total + total.log())).softmax(2)
+    for _ in range(4):
+        shares = torch.nn.functional.normalize(likelihood * (member @ mixtures), 1, 2)
+        mixtures = member.T @ shares + 1 / len(variances)
+    return (shares * variances / total).sum(2), mixtures
 
 
 def times(matrices: Tensor, vectors: Tensor) -> Tensor:

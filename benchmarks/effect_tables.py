@@ -1,0 +1,68 @@
+"""The tables of effects.py, and how an estimate is scored on them. It needs numpy and pandas alone."""
+
+import json
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+SIZES = {"ihdp": 100, "jobs": 10, "acic": 5}
+
+
+def table(name, number):
+    """The training rows, the test rows, and for each test row its true effect or whether it was randomised."""
+    if not DATA.exists():
+        sys.exit(f"there is no {DATA}")
+    if name == "acic":
+        x, rest = pd.read_csv(DATA / "acic2016/x.csv"), pd.read_csv(DATA / f"acic2016/zymu_{number + 1}.csv")
+        rows = x.assign(t=rest.z, y=rest.y1.where(rest.z == 1, rest.y0))
+        return rows, rows, (rest.mu1 - rest.mu0).to_numpy()
+    train, test = (_arrays(name, part) for part in ("train", "test"))
+    frames = [
+        pd.DataFrame(each["x"][:, :, number]).add_prefix("x").assign(t=each["t"][:, number], y=each["yf"][:, number])
+        for each in (train, test)
+    ]
+    return *frames, test["e"][:, number] == 1 if name == "jobs" else (test["mu1"] - test["mu0"])[:, number]
+
+
+@cache
+def _arrays(name, part):
+    return dict(np.load(DATA / name / f"{part}.npz"))
+
+
+def scores(name, found, test, truth):
+    effects = np.asarray(found["effects"])
+    if name == "jobs":
+        t, y, treat = test.t.to_numpy()[truth] == 1, test.y.to_numpy()[truth], effects[truth] > 0
+        groups = [(treat.mean(), treat & t), (1 - treat.mean(), ~treat & ~t)]
+        risk = 1 - sum(share * y[rows].mean() for share, rows in groups if rows.any())
+        return {"ATT error": abs(effects[truth][t].mean() - y[t].mean() + y[~t].mean()), "policy risk": risk}
+    average = found.get("average", effects.mean())
+    result = {"root PEHE": np.sqrt(np.mean((effects - truth) ** 2)), "ATE error": abs(average - truth.mean())}
+    if "intervals" in found:
+        low, high = np.transpose(found["intervals"])
+        result["unit intervals that hold"] = np.mean((low <= truth) & (truth <= high))
+    return result
+
+
+@dataclass
+class Log:
+    path: Path
+
+    def read(self):
+        return [json.loads(line) for line in self.path.read_text().splitlines()] if self.path.exists() else []
+
+    def to_do(self, name, method, most):
+        done = {each["number"] for each in self.read() if (each["name"], each["method"]) == (name, method)}
+        return [number for number in range(min(most, SIZES[name])) if number not in done]
+
+    def add(self, name, number, methods, test, truth):
+        self.path.parent.mkdir(exist_ok=True)
+        with self.path.open("a") as file:
+            for method, found in methods.items():
+                line = {"name": name, "number": number, "method": method} | scores(name, found, test, truth)
+                file.write(json.dumps(line | {"seconds": found.get("seconds")}) + "\n")

@@ -1,0 +1,76 @@
+"""Errors of treatment effects on IHDP, Jobs and ACIC 2016, with default settings, beside other estimators.
+
+Usage: effects.py [ihdp] [jobs] [acic] [--peers PYTHON] [--tables N] [--log FILE]
+
+Results are added to the log as they come, so a run that was stopped goes on where it was.
+"""
+
+import argparse
+import os
+import subprocess
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from effect_tables import SIZES, Log, table
+
+import dcgl
+
+
+def with_dcgl(name, train, test, folder):
+    """Each way of estimating the test rows' effects, and the time of a fit with the first of them."""
+    names = ", ".join(column for column in train if column not in ("t", "y"))
+    model, rows = Path(folder, "model.dcg"), Path(folder, "test.csv")
+    model.write_text(f"node {names}\nnode t <- {names}\nnode y <- t, {names}\n")
+    test.to_csv(rows, index=False)
+    start = time.process_time()
+    fit = dcgl.load(model).fit(train)
+    each = fit.query(f"E(y[t = 1] - y[t = 0] | r) for r in rows('{rows}', {names})")
+    found = {"dcgl": {"effects": each.value, "seconds": time.process_time() - start, "intervals": each.interval}}
+    if name == "acic":
+        found["dcgl"]["average"] = fit.query("ate(t, y)").value
+        return found
+    found["dcgl, with the factual outcome"] = {
+        "effects": fit.query(f"E(y[t = 1] - y[t = 0] | r) for r in rows('{rows}')").value
+    }
+    columns = {column: torch.tensor(test[column].to_numpy(float)) for column in test}
+    with torch.no_grad():
+        control, treated = (fit.module(columns | {"t": 0 * columns["t"] + arm})["y"].mean for arm in (0, 1))
+    found["dcgl, one member"] = {"effects": (treated - control)[0, 0].numpy()}
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(SIZES))
+    parser.add_argument("--peers", help="a Python with dowhy, econml and scikit-learn")
+    parser.add_argument("--tables", type=int, default=100, help="at most so many of each")
+    parser.add_argument("--log", type=Path, default=Path("build/effects.jsonl"))
+    options = parser.parse_args()
+    warnings.simplefilter("ignore", dcgl.DcglWarning)
+    os.environ["DCGL_CACHE_MB"] = "0"
+    torch.set_num_threads(1)
+    log = Log(options.log)
+    for name in options.names:
+        for number in log.to_do(name, "dcgl", options.tables):
+            train, test, truth = table(name, number)
+            with tempfile.TemporaryDirectory() as folder:
+                log.add(name, number, with_dcgl(name, train, test, folder), test, truth)
+        if options.peers:
+            script = Path(__file__).with_name("effects_peers.py")
+            subprocess.run([options.peers, script, name, str(options.tables), options.log], check=True)
+    results = pd.DataFrame(log.read())
+    for name in options.names:
+        own = results[results.name == name].drop(columns=["name", "number"]).dropna(axis=1, how="all")
+        groups = own.groupby("method", sort=False)
+        means = groups.mean().assign(tables=groups.size())
+        errors = groups[means.columns[0]].std() / np.sqrt(groups.size())
+        print(f"\n{name}\n{means.assign(**{f'{means.columns[0]} se': errors}).round(3).to_string()}")
+
+
+if __name__ == "__main__":
+    main()
