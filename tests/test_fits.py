@@ -204,6 +204,13 @@ def test_missing_cells_still_lower_the_verdict(tmp_path):
     assert found.interval == pytest.approx(fresh.interval, abs=np.ptp(fresh.interval) / 5)
 
 
+def test_an_outcome_that_is_never_recorded_for_some_is_still_flagged(tmp_path):
+    frame = table().assign(y=lambda rows: rows.y.mask((rows.t == 1) & (rows.x > 0)))
+    text = "set conditioner = linear\nnode x ~ Normal\nnode t\nnode y ~ Normal <- x, t"
+    fresh, found = (fit.query("ate(t, y)") for fit in saved_and_detached(text, frame, tmp_path))
+    assert found.flags == fresh.flags != ()
+
+
 def test_clusters_still_widen_the_interval(tmp_path):
     frame = pd.DataFrame({"id": np.arange(40), "x": np.random.default_rng(0).normal(size=40)})
     _, detached = saved_and_detached('data "no.csv" cluster id\nnode x ~ Normal', pd.concat([frame] * 10), tmp_path)
@@ -215,7 +222,8 @@ def test_experiments_slopes_and_exact_columns_are_saved(tmp_path):
     hidden, z, trial = rng.normal(size=600), rng.normal(size=600), np.arange(600) % 3 == 0
     t = np.where(trial, rng.random(600) < 0.5, hidden + z > 0).astype(int)
     frame = pd.DataFrame({"z": z, "w": 2 * z, "t": t, "y": t + hidden, "set": np.where(trial, "t", "")})
-    text = "set conditioner = linear\nnode z\nnode w, t <- z\nnode y ~ Normal <- t\nconfounder t <-> y\nquery q = ate(t, y)"
+    text = "set conditioner = linear\nnode z\nnode w, t <- z\nnode y ~ Normal <- t\nconfounder t <-> y"
+    text += "\nquery q = ate(t, y)"
     for variant in (f'data "no.csv" regime set\n{text}', f"{text} assuming linear(t -> y)"):
         fresh, found = (fit.run()["q"] for fit in saved_and_detached(variant, frame, tmp_path))
         assert (found.verdict, found.interval) == (fresh.verdict, pytest.approx(fresh.interval, abs=0.02))

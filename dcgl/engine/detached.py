@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from dcgl.compiler.factors import Factor
+from dcgl.compiler.heads import Head
 from dcgl.compiler.instruments import SlopeEstimate
 from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.records import Members, Records, generator, records_of
@@ -94,6 +95,11 @@ class _OnStandIn(DeepCausalGraph):
         if slope not in self.learned.slopes:
             raise _needs_data(slope.span, f"the slope of {slope.effect} on {slope.cause}")
         return super().slope(slope)
+
+    def recording(self, key: FactorKey) -> Head:
+        if key not in self.learned.recordings:
+            raise _needs_data(self.study.graph.nodes[key.target].span, f"the chance that {key.target} is missing")
+        return super().recording(key)
 
     def factors_for(self, keys: Iterable[FactorKey]) -> dict[FactorKey, Factor]:
         """Where there are experiments, the stand-in shows how the inputs go together and no more."""

@@ -3,8 +3,11 @@
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from dcgl.compiler.module import DeepCausalGraph, Learned
 from dcgl.compiler.records import Members, Records
@@ -16,6 +19,7 @@ from dcgl.engine.modules import Modules, Variant
 from dcgl.model.build import Program
 from dcgl.model.graph import Graph
 from dcgl.model.options import Options
+from dcgl.planner.guards import LEAST_GAPS
 from dcgl.planner.planner import Planner
 from dcgl.planner.resolver import resolve
 from dcgl.report.summary import NodeSummary
@@ -54,6 +58,8 @@ class Saved:
         if study.table:
             drawn = _fit_density(program, planner, modules)
             made = [module for variant, module in modules.made.items() if not variant.synthetic]
+            for module in made:
+                _fit_recordings(module)
             members = {module.options.folds: module.records.members for module in made}
             table = Remembered(loose_digest(study.table), Outline.of(study, program.graph), members, drawn)
         return cls(
@@ -143,6 +149,16 @@ def _fit_density(program: Program, planner: Planner, modules: Modules) -> tuple[
                 modules.prepare(query, estimand, planner, synthetic=True)
                 return names
     return ()
+
+
+@torch.no_grad()
+def _fit_recordings(module: DeepCausalGraph) -> None:
+    """Where cells are missing, which a stand-in for the rows cannot show."""
+    study = module.study
+    assert study.table is not None
+    for key in chain(module.learned.own, *module.learned.extra):
+        if key.predictors and study.gaps.get(key.target, 0) > LEAST_GAPS * study.table.size:
+            module.recording(key)
 
 
 def _dumped(value: object, kind: type[FitCodec]) -> bytes:
