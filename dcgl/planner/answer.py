@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from dcgl.diagnostics import Diagnostic
 from dcgl.identify.verdict import Judgement, Verdict
-from dcgl.model.graph import Query
 from dcgl.model.terms import Level
 from dcgl.planner.caption import Caption
 
@@ -13,6 +12,8 @@ if TYPE_CHECKING:
     import pandas
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+    from dcgl.model.graph import Query
 
 Interval = tuple[float, float]
 
@@ -53,7 +54,7 @@ class Answer:
     @classmethod
     def of(
         cls,
-        query: Query,
+        query: "Query",
         judgement: Judgement,
         level: float,
         method: str | None = None,

@@ -1,10 +1,13 @@
 """Everything that a command has to report."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from dcgl.diagnostics import Diagnostic
-from dcgl.model.graph import Node
 from dcgl.planner.answer import Answer
+
+if TYPE_CHECKING:
+    from dcgl.model.graph import Node
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class NodeSummary:
     heldout_loglik: float | None = None
 
     @classmethod
-    def declared(cls, node: Node, heldout_loglik: float | None = None) -> "NodeSummary":
+    def declared(cls, node: "Node", heldout_loglik: float | None = None) -> "NodeSummary":
         family = "Deterministic" if node.formula else "Input" if node.is_input else node.family
         return cls(node.name, family, None, heldout_loglik)
 
