@@ -53,7 +53,7 @@ def _split(table: Table, seed: int) -> tuple[Table, Table]:
         first, kind = distinct_rows(
             [*(table.values[name] for name in sorted(table.values)), table.survey, *experiments]
         )
-        table = rows_of(table, first, np.bincount(kind, table.counts))
+        table = rows_of(table, first, np.bincount(kind, table.counts).astype(float))
         held = rng.binomial(table.counts.astype(np.int64), HELD_OUT).astype(float)
     else:
         cluster = np.unique(table.clusters, return_inverse=True)[1]

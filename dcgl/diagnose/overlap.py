@@ -29,7 +29,7 @@ def overlaps(module: DeepCausalGraph, effects: Iterable[Effect], queries: Iterab
     assert table is not None
     inner = [name for name, node in graph.nodes.items() if graph.children[name] and not node.formula]
     causes = [(each.cause, each.given) for each in effects] or [(name, None) for name in inner if domains[name].closed]
-    assignments = [each.world[0] for query in queries for each in worlds_of(query)]
+    assignments = [each for query in queries for each in _assignments(query)]
     found: dict[FactorKey, list[Overlap]] = {}
     for name, given in causes:
         node = graph.nodes[name]
@@ -37,13 +37,21 @@ def overlaps(module: DeepCausalGraph, effects: Iterable[Effect], queries: Iterab
         if key.predictors and key not in found and {name, *key.predictors} <= table.values.keys():
             rows = rows_of(table, np.flatnonzero(showing(table, name, key.predictors)))
             if rows.size >= module.options.folds:
-                asked = [each.value for each in assignments if each.node == name]
+                asked = [value for assigned, value in assignments if assigned == name]
                 found[key] = list(_overlaps(module, key, rows, _values(node, domains[name], rows, asked)))
     return [each for own in found.values() for each in own]
 
 
+def _assignments(query: Query) -> Iterator[tuple[str, t.Term]]:
+    """A sweep over a list gives its two ends."""
+    lists = {each.name: each.values.items for each in query.sweeps if isinstance(each.values, t.Vector)}
+    for (assignment,) in (each.world for each in worlds_of(query)):
+        items = lists.get(assignment.value.name) if isinstance(assignment.value, t.Swept) else None
+        yield from ((assignment.node, value) for value in ((items[0], items[-1]) if items else (assignment.value,)))
+
+
 def _values(node: Node, domain: Domain, table: Table, asked: list[t.Term]) -> list[t.Term]:
-    """Those that are asked for. A sweep stands for the commonest levels, or for the first and last deciles."""
+    """Those that are asked for. Any other sweep stands for the commonest levels, or the first and last deciles."""
 
     def is_plain(term: t.Term) -> bool:
         parts = all(isinstance(each, t.Const | t.Var | t.Op) for each in t.walk(term))

@@ -32,7 +32,7 @@ def rows_of(table: Table, rows: Indices, counts: Floats | None = None) -> Table:
 def showing(table: Table, name: str, given: Sequence[str]) -> np.ndarray:
     """The rows in which the node arose by itself, and none of these cells is missing."""
     present = ~np.isnan([table.values[each] for each in (name, *given)]).any(axis=0)
-    return present & ~table.set_in.get(name, np.False_)
+    return np.asarray(present & ~table.set_in.get(name, np.False_))
 
 
 def unit_given(module: DeepCausalGraph, key: FactorKey, table: Table) -> Unit:

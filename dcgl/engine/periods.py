@@ -99,7 +99,7 @@ class Period:
         """
         if not self.game.roots:
             return {}
-        population, draws = self._population, {}
+        population, draws = self._population, dict[str, Tensor]()
         shares = population.log_shares.exp()
         rows = _quantiles(shares[:1], uniforms[0])[0]
         for name, own in zip(self.game.roots, uniforms, strict=True):

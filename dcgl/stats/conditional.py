@@ -86,12 +86,14 @@ class IndependenceTests:
         """The columns in the rows that have them all, and those rows' design. No columns if there are no such rows."""
         if len(self.rows) and not self._gaps.intersection(names):
             return [self._variable(name) for name in names], self.design
-        present = ~np.isnan([self.table.values[name][self.rows] for name in names]).any(axis=0)
+        present = ~np.isnan(np.sum([self.table.values[name][self.rows] for name in names], axis=0))
         if not present.any():
             return [], self.design
         rows, design = design_of(self.table, self.rows[present])
         complete = [self._variable(name) for name in self.table.values if name not in self._gaps]
-        design = replace(design, survey=design.survey * completeness_weights(present, complete, self.design))
+        design = replace(
+            design, survey=np.multiply(design.survey, completeness_weights(present, complete, self.design))
+        )
         return [Variable(self.table.values[n][rows], design.share, self.domains[n].nominal) for n in names], design
 
     def _variable(self, name: str) -> Variable:
@@ -165,7 +167,7 @@ def adjusted(
     elif 0 < len(given) <= GROUPS:
         modifiers = np.hstack([each.indicators(4) if each.nominal else each.score for each in given])
     if len(given) > 1 and projection.features.size:
-        fitted = [(each - projection.residuals(each))[:, 0].round(9) for each in targets]
+        fitted = [(each - projection.residuals(each))[:, 0].round(9).astype(float) for each in targets]
         first, second = (Variable(each, design.share) for each in fitted)
         size = int(np.clip(design.units / 60, 2, 10))
         mixed = products(first.coarse(size // 3 or 1), second.coarse(size // 3 or 1))
@@ -212,7 +214,7 @@ def _merged(variables: Sequence[Variable], design: Design) -> tuple[list[Variabl
     if design.starts is not None or np.ptp(design.survey) or not all(each.is_discrete for each in variables):
         return list(variables), design
     cells = cells_of(variables, len(design.counts))
-    counts = np.bincount(cells, design.counts)
+    counts = np.bincount(cells, design.counts).astype(float)
     row = np.empty(len(counts), dtype=int)
     row[cells] = np.arange(len(cells))
     design = Design(counts, np.ones(len(counts)), None)

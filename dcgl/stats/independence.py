@@ -25,7 +25,7 @@ def p_value(table: Table, domains: Mapping[str, Domain], a: str, b: str) -> floa
         return 1.0
     rows, design = design_of(table, rows)
     left, right = (_features(table.values[name][rows], design.counts, domains[name].nominal) for name in (a, b))
-    return min(1.0, *(design.test(*pair) / share for share, *pair in zip(SHARES, left, right, strict=True)))
+    return min(1.0, *(design.test(x, y) / share for share, x, y in zip(SHARES, left, right, strict=True)))
 
 
 def _features(values: Floats, counts: Floats, nominal: bool) -> Iterator[Floats]:
