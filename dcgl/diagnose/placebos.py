@@ -32,13 +32,14 @@ MAX_OUTCOMES = 3
 
 def placebos(module: DeepCausalGraph, effects: Sequence[Effect], level: float, log: Log) -> list[Placebo]:
     """The intervals are widened, so that all of them together hold at the level."""
-    study, found = module.study, []
+    study, found = module.study, list[Placebo]()
     others = dict.fromkeys(other for effect in effects for other in _unreached(effect, study))
     level = 1 - (1 - level) / max(1, len(effects) + len(others))
     for effect in effects:
         with log.catching():
-            if result := _made_up(effect, module, level):
-                found.append(_placebo("treatment", effect, *result))
+            # A bias shows again in a second draw, and bad luck hardly does.
+            first = _made_up(effect, module, level, 0)
+            found += filter(None, [_made_up(effect, module, level, 1) if first and first.failed else first])
     for other in others:
         if slope := slope_of(*other.tests(study).prepared([other.cause, other.outcome_label, *(other.given or ())])):
             found.append(_placebo("outcome", other, slope.value, slope.interval(level)))
@@ -64,7 +65,7 @@ def _unreached(effect: Effect, study: Study) -> list[Effect]:
     return [replace(effect, outcome=t.Var(name, span=effect.outcome.span)) for name in names[:MAX_OUTCOMES]]
 
 
-def _made_up(effect: Effect, module: DeepCausalGraph, level: float) -> tuple[float, Interval] | None:
+def _made_up(effect: Effect, module: DeepCausalGraph, level: float, turn: int) -> Placebo | None:
     """The cause is drawn afresh given the covariates, so that it is as confounded as the real one and does nothing.
     Then its effect is asked for as any other is."""
     cause, outcome, modules = effect.cause, effect.outcome_label, Modules(module.progress)
@@ -73,7 +74,8 @@ def _made_up(effect: Effect, module: DeepCausalGraph, level: float) -> tuple[flo
     table, key = study.table, FactorKey(cause, effect.given or ())
     causes = replace(study.graph, nodes={name: node for name, node in study.graph.nodes.items() if name != outcome})
     unit = unit_given(modules.of(Planner(replace(study, graph=causes)), {}), key, table)
-    noise = torch.randn(len(table.counts), dtype=torch.float64, generator=generator(module.options.seed, "placebo"))
+    rng = generator(module.options.seed, "placebo", turn)
+    noise = torch.randn(len(table.counts), dtype=torch.float64, generator=rng)
     drawn = by_row(unit.ranked.sample(noise), len(noise))
     study = replace(study, table=replace(table, values=table.values | {cause: drawn}))
 
@@ -87,7 +89,7 @@ def _made_up(effect: Effect, module: DeepCausalGraph, level: float) -> tuple[flo
     query, planner = Query("placebo", say.span, term, settings={"level": level}), Planner(study)
     estimand = resolve(query, planner, Log())
     answer = Modules(module.progress).answer(query, estimand, planner, False) if estimand.term else None
-    return (answer.value, answer.interval) if answer and answer.interval else None
+    return _placebo("treatment", effect, answer.value, answer.interval) if answer and answer.interval else None
 
 
 def _reduced(effect: Effect, whole: Study) -> Study:

@@ -163,12 +163,12 @@ def adjusted(
     targets = [_target(each, projection, design) for each in (a, b)]
     modifiers = np.empty((len(design.share), 0))
     if given and all(each.is_discrete for each in given) and projection.cells.max() < GROUPS:
-        modifiers = Variable(projection.cells * 1.0, design.share, nominal=True).indicators(GROUPS)
+        modifiers = Variable(projection.cells.astype(float), design.share, nominal=True).indicators(GROUPS)
     elif 0 < len(given) <= GROUPS:
         modifiers = np.hstack([each.indicators(4) if each.nominal else each.score for each in given])
     if len(given) > 1 and projection.features.size:
-        fitted = [(each - projection.residuals(each))[:, 0].round(9).astype(float) for each in targets]
-        first, second = (Variable(each, design.share) for each in fitted)
+        fitted = [each[:, 0] - projection.residuals(each)[:, 0] for each in targets]
+        first, second = (Variable(each.round(9), design.share) for each in fitted)
         size = int(np.clip(design.units / 60, 2, 10))
         mixed = products(first.coarse(size // 3 or 1), second.coarse(size // 3 or 1))
         projection = projection.extended(np.hstack([first.fine(size), second.fine(size), mixed]))
