@@ -50,7 +50,6 @@ FAMILIES = {
         Family("Compound", "parts", {"family": "family", "latents": "size"}, learned_shape=True),
     ]
 }
-PLANNED = ()
 
 SIZES = {"bins": (2, 64), "layers": (1, 8), "latents": (1, 4)}
 """The least and the most that each can be."""

@@ -49,7 +49,16 @@ def simple_unit(candidate: Candidate, written: Written, given: Mapping[str, Tens
     shapes = {name: low + start * _grown(given[name]) for name, (low, start) in family.shapes.items() if name in given}
     if spread is not None and "stretch" in given:
         spread = spread * _grown(given["stretch"])
-    return family.assemble(given.get("centre", given.get("mean")), spread, {**written, **shapes})
+    mean = given.get("centre", given.get("mean"))
+    return family.assemble(mean if mean is None else own_mean(candidate, mean), spread, {**written, **shapes})
+
+
+def own_mean(candidate: Candidate, mean: Tensor) -> Tensor:
+    """A mean that it borrows, as its own regression would give it."""
+    if candidate.borrows is None:
+        return mean
+    mean = mean.clamp(*candidate.borrows)
+    return torch.stack([1 - mean, mean], -1) if FAMILIES[candidate.base].support == "probability" else mean
 
 
 def wrapped(candidate: Candidate, unit: Unit, spiking: Tensor | None) -> Unit:

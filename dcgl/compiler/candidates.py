@@ -21,6 +21,8 @@ MAX_POISSON_MEAN = 100
 """Above it, a Poisson is as good as a rounded Normal and is not worth a fit of its own."""
 MIN_ROWS_PER_LEVEL = 10
 MIN_ROWS_OFF_SPIKE = 10
+TOWERING = 10
+"""No family of counts gives one value so many times the mass of its neighbours."""
 WILD = 4
 """A value is wild if it lies this many times the width of the central 90% outside it."""
 NEAR = 0.5
@@ -43,6 +45,8 @@ class Candidate:
     fence: tuple[float, float] | None = None
     """If a few values are wild, the shape is laid around a centre that is fitted with them drawn in to these limits.
     The mean is still fitted to the values as they are."""
+    borrows: tuple[float, float] | None = None
+    """If it takes the least-squares mean in place of one of its own, the limits that keep that inside its support."""
     parts: tuple["Candidate", ...] = ()
     settings: tuple[tuple[str, float], ...] = ()
 
@@ -181,4 +185,5 @@ def readings(domain: Domain, values: Tensor, counts: Tensor) -> list[Values]:
     plain = Values(values, counts, rounded=whole and domain.kind == "discrete")
     if domain.spike is None or counts[off := values != domain.spike].sum() < MIN_ROWS_OFF_SPIKE:
         return [plain]
-    return [*[plain] * whole, Values(values[off], counts[off], domain.spike, whole)]
+    towers = counts[~off].sum() > TOWERING * counts[(values - domain.spike).abs() == 1].sum()
+    return [*[plain] * (whole and not towers), Values(values[off], counts[off], domain.spike, whole)]

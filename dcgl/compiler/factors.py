@@ -87,7 +87,11 @@ class Factor(nn.Module):
     def mean(self, predictors: Sequence[Tensor], members: Members) -> Tensor | None:
         """The unit's mean, if one head gives it, so that the others need not run."""
         candidate = self.candidate
-        if self.shaper and self.shaper.framing and "mean" in self.heads and candidate.spike is None:
+        if (
+            (candidate.borrows or (self.shaper and self.shaper.framing))
+            and "mean" in self.heads
+            and candidate.spike is None
+        ):
             return self._possible(self._head("mean")(predictors, members))
         plain = not (candidate.is_flexible or candidate.is_finite or FAMILIES[candidate.base].support == "probability")
         return self._head("mean")(predictors, members) if plain and candidate.spike is None else None
@@ -98,7 +102,7 @@ class Factor(nn.Module):
         off = value != (torch.nan if candidate.spike is None else candidate.spike)
         if written_names or "mean" not in self.heads or (candidate.is_flexible and self.shaper is None):
             return {}
-        if candidate.is_flexible:
+        if candidate.is_flexible or candidate.borrows:
             loss = next(name for name, each in LOSSES.items() if type(each) is type(self._head("mean").output.loss))
             found["mean"] = Moments(loss, value), off
         elif moments := UNITS[candidate.base].mean_of(value, {} if self.levels is None else {"levels": self.levels}):
@@ -132,6 +136,8 @@ class Factor(nn.Module):
         return raw, shaper.framing.frame(None if centre is None else by_member(centre, predictors, members), fold)
 
     def _possible(self, mean: Tensor) -> Tensor:
+        if self.candidate.borrows:
+            return mean.clamp(*self.candidate.borrows)
         support = support_of(self.candidate.distribution)
         return mean.clamp(min(each.low for each in support), max(each.high for each in support))
 

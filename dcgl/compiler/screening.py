@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import pi, sqrt
+from math import inf, pi, sqrt
 
 import scipy.special
 import torch
@@ -13,7 +13,7 @@ from dcgl.compiler.sample import Sample
 from dcgl.units import Ranked
 from dcgl.units.scores import below
 
-MAX_ROWS = 8192
+MAX_ROWS = 4096
 ROWS_PER_COLUMN = 40
 RANDOM_COLUMNS = 24
 CHANCE = 0.003
@@ -42,19 +42,36 @@ class Screen:
     """The held-out mean."""
     rng: torch.Generator
 
-    def smoothed(self, target: Tensor, linear: bool = True) -> Tensor:
+    def smoothed(self, target: Tensor) -> Tensor:
         """A rough fit of a positive target: log-linear in smooth functions of the centre, and in the features if few."""
-        basis, root = self._designs[linear], self._share.sqrt()
+        basis, root = self._design, self._share.sqrt()
         target = target.clamp(min=1e-300)
         raw = (self._share @ target).log().expand(len(target))
         for _ in range(12):
             raw = raw + (basis @ (basis.T @ (root * (target / raw.exp() - 1))) / root).clamp(-1.5, 1.5)
         return raw.exp()
 
+    def means(self, support: str) -> list[tuple[Tensor, int, tuple[float, float] | None]]:
+        """Rough means for a family with this support, each with how many numbers it took to fit.
+
+        One is the centre itself. If that stays well inside the support, it comes with limits under which it can serve.
+        """
+        value, centre = self.sample.value, self.centre
+        if support == "real":
+            return [(centre, 0, None)]
+        smooth, room = self.smoothed(value), float(centre.min())
+        if support != "probability":
+            safe = bool((centre > smooth / 2).all())
+            return [(smooth, self.columns, None), (centre.maximum(smooth / 2), 0, (room / 4, inf) if safe else None)]
+        smooth, limits = smooth / (smooth + self.smoothed(1 - value)), (room / 4, 1 - (1 - float(centre.max())) / 4)
+        inside = centre.clamp(smooth / 2, (1 + smooth) / 2)
+        options = (smooth, self.columns, None), (inside, 0, limits if (inside == centre).all() else None)
+        return [(torch.stack([1 - each, each], -1), columns, borrows) for each, columns, borrows in options]
+
     @property
     def columns(self) -> int:
         """How many numbers `smoothed` fits."""
-        return self._designs[True].shape[1]
+        return self._design.shape[1]
 
     def varies(self, target: Tensor) -> bool:
         """Whether the mean of a positive target depends on the parents."""
@@ -95,10 +112,10 @@ class Screen:
         return [self._orthonormal(each - self._share @ each) for each in self._blocks]
 
     @cached_property
-    def _designs(self) -> list[Tensor]:
+    def _design(self) -> Tensor:
         few = self.features.shape[1] * ROWS_PER_COLUMN <= self.sample.size
         one = torch.ones_like(self.centre)[:, None]
-        return [self._orthonormal(torch.cat([one, *self._blocks[:size]], 1)) for size in (1, 1 + few)]
+        return self._orthonormal(torch.cat([one, *self._blocks[: 1 + few]], 1))
 
     def _orthonormal(self, columns: Tensor) -> Tensor:
         """Of the span of the columns, each row times the root of its share."""

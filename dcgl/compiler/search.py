@@ -7,10 +7,12 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass, field, replace
+from math import inf
 
 import torch
 from torch import Tensor
 
+from dcgl.compiler.assembly import own_mean
 from dcgl.compiler.candidates import Candidate, Values, finite, is_settled, readings
 from dcgl.compiler.factors import Factor
 from dcgl.compiler.records import generator
@@ -32,11 +34,11 @@ PENALTY = 3.0
 MIN_ROWS_FOR_SHAPE = 50
 MIN_ROWS_FOR_FLOW = 200
 WORTH_A_ROW = 0.004
-WORTH_IN_ALL = 10.0
+WORTH_IN_ALL = 20.0
 """The nats that the ranks must promise, for flexible families to be trained."""
 STRONG_SHAPE = 0.05
 """The nats a row beyond which a shape is worth training for, though knots follow it; or is poor, if none does."""
-HEATS = ((2, 0.25, 4), (3, 0.04, 2))
+HEATS = ((2, 0.25, 3), (3, 0.03, 2))
 """For each heat of the flexible families: its checks, the nats a row within which to go on, and how many may."""
 
 Asking = Generator[list[Task], None, Trial]
@@ -100,41 +102,46 @@ class Search:
         for values in self.readings:
             pilot = values.adapted(Candidate("Normal"))
             yield [*self._means(pilot).values()]
-            trials += yield from self._fitted(
-                sorted({pilot, self._screened(values)}, key=lambda x: (x.size, x != pilot))
-            )
+            trials += yield from self._fitted(self._screened(values))
             best = self._best(trials + levelled)
             if best.candidate.is_finite or not (self._is_poor(best) or values.fence):
                 return best
         if self.subject.off(values.spike).size < MIN_ROWS_FOR_SHAPE:
             return best
-        bases = [each.candidate.base for each in trials if each.candidate.spike == values.spike]
+        logged = any(each.candidate.base == "LogNormal" and not each.candidate.borrows for each in trials)
+        bases = ["Normal", *["LogNormal"] * logged]
         knotted = self._best([best, *(yield from self._fitted(values.empirical(bases)))])
         strong = knotted.total - best.total > STRONG_SHAPE * float(self.subject.sample.weight.sum())
         allowed = not self.simple_only and self.subject.options.conditioner != "linear"
         if not (allowed and self.subject.sample.size >= MIN_ROWS_FOR_FLOW and (strong or self._is_poor(knotted))):
             return knotted
-        flexible = yield from self._flexible([values.mixture(2), values.mixture(3), values.flow()], best)
+        flexible = yield from self._flexible([values.mixture(2), values.flow()], best)
+        if flexible.candidate.base == "Mixture" and self._is_poor(flexible):
+            flexible = self._best([flexible, (yield from self._flexible([values.mixture(3)], best))])
         return self._best([knotted, flexible])
 
-    def _screened(self, values: Values) -> Candidate:
-        """The simple family that is best with a rough mean and spread."""
+    def _screened(self, values: Values) -> list[Candidate]:
+        """The simple family that is best with a rough mean and spread; and the Normal, unless it is far behind."""
         screen, scores = self._screen(values.spike), {}
         sample, records = screen.sample, screen.sample.records
-        subject = replace(self.subject, sample=sample)
-        for candidate in values.simple():
-            family, charge = UNITS[candidate.base], PENALTY * (candidate.size - (candidate.base == "Normal"))
-            for mean, columns in _rough_means(screen, FAMILIES[candidate.base].support):
-                given = {"mean": mean}
-                if spread := family.spread_of(sample.value, mean, {}):
+        subject, simple = replace(self.subject, sample=sample), values.simple()
+        for family in simple:
+            charge = PENALTY * (family.size - (family.base == "Normal"))
+            for mean, columns, borrows in screen.means(FAMILIES[family.base].support):
+                # A mean that was fitted to these rows is flattered twice as much beside one that was held out.
+                given, columns = {"mean": mean}, 2 * (columns + PENALTY * bool(columns))
+                if spread := UNITS[family.base].spread_of(sample.value, mean, {}):
                     given["spread"], columns = screen.smoothed(spread.target), columns + screen.columns
                 rough = {
                     role: each.new_zeros(len(records), *each.shape[1:]).index_put_((sample.rows,), each)
                     for role, each in given.items()
                 }
-                trial = Trial(subject, replace(candidate, spike=None), rough=rough).with_constants()
-                scores[trial.total - charge - columns / 2] = candidate
-        return scores[max(scores)]
+                total = Trial(subject, replace(family, spike=None), rough=rough).with_constants().total
+                candidate = replace(family, borrows=borrows)
+                scores[candidate] = max(scores.get(candidate, -inf), total - charge - columns / 2)
+        normal, best = simple[0], max(scores, key=scores.__getitem__)
+        far = scores[best] - scores[normal] > max(DECISIVE_NATS, STRONG_SHAPE * float(sample.weight.sum()))
+        return [best] if far else sorted({normal, best}, key=lambda each: (each.size, each != normal))
 
     def _fitted(self, candidates: list[Candidate]) -> Generator[list[Task], None, list[Trial]]:
         """Simple families, with their own regressions."""
@@ -152,7 +159,11 @@ class Search:
         drafts = dict(self._trial(candidates[0], tasks).drafts)
         if holder and holder.candidate.spike == candidates[0].spike and holder.drafts["mean"].held_out.ndim == 1:
             drafts["mean"] = holder.drafts["mean"]
-        field = [entrant for each in candidates for entrant in Trial(self.subject, each, drafts).entrants()]
+        field = [
+            entrant
+            for each in candidates
+            for entrant in Trial(self.subject, each, drafts).entrants(thorough=holder is None)
+        ]
         for checks, margin, places in HEATS:
             scores = {each: each.shaping.train(checks).score for each in field if each.shaping}
             ahead = sorted(scores, key=lambda each: -scores[each])
@@ -171,7 +182,9 @@ class Search:
     def _means(self, candidate: Candidate) -> dict[str, Task]:
         """By their roles."""
         value, subject, found = self.value, self.subject, {}
-        if not candidate.is_flexible:
+        if candidate.borrows:
+            found["mean"] = Moments("squared", value)
+        elif not candidate.is_flexible:
             found["mean"] = UNITS[candidate.base].mean_of(value, {**subject.written, **self._levels(candidate)})
         elif not subject.written and (subject.options.conditioner != "linear" or candidate.is_free_form):
             found["mean"] = Moments("squared", value)
@@ -191,7 +204,7 @@ class Search:
         """A constant, unless the residuals show that it varies."""
         task = means.get("centre", means.get("mean"))
         value = self.value.clamp(*candidate.fence) if candidate.fence else self.value
-        mean = self.drafts[task.name].held_out if task else None
+        mean = own_mean(candidate, self.drafts[task.name].held_out) if task else None
         if not (moments := UNITS[candidate.base].spread_of(value, mean, self.subject.written)):
             return {}
         spread = self._task(f"spread {candidate.base} {candidate.spike} {candidate.fence}", moments, candidate.spike)
@@ -253,16 +266,3 @@ def levels_of(family: str, domain: Domain) -> dict[str, Tensor]:
     if FAMILIES[family].support != "levels":
         return {}
     return {"levels": torch.tensor([*map(encode, domain.levels)], dtype=torch.float64)}
-
-
-def _rough_means(screen: Screen, support: str) -> list[tuple[Tensor, int]]:
-    """The least-squares mean, as a family with this support can take it; each with how many numbers that fitted."""
-    value, centre = screen.sample.value, screen.centre
-    if support == "real":
-        return [(centre, 0)]
-    if support == "probability":
-        share = screen.smoothed(value) / (screen.smoothed(value) + screen.smoothed(1 - value))
-        options = (centre.clamp(0.002, 0.998), 0), (share, screen.columns)
-        return [(torch.stack([1 - each, each], -1), columns) for each, columns in options]
-    smooth = screen.smoothed(value)
-    return [(centre.maximum(smooth / 4), 0), (smooth, screen.columns)]

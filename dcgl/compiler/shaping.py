@@ -1,13 +1,14 @@
 """Fits a shaper by maximum likelihood, with a member for each fold."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, prod, sqrt
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from dcgl.compiler.descent import Schedule, descend
 from dcgl.compiler.sample import WORST_ROW, Sample
 from dcgl.compiler.shaper import digest
 
@@ -16,13 +17,10 @@ Loglk = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 RANK = 8
 """How many columns a digest has, beside its constant."""
-RATE = 0.02
 BATCH = 256
-STEPS_PER_CHECK = 20
-PATIENCE = 4
-MAX_CHECKS = 60
-LEAST_GAIN = 1.5e-3
-"""The nats a row by which a check must improve, to count as progress."""
+"""Half as many serve on a short table."""
+SHORT_TABLE = 2000
+SCHEDULE = Schedule(steps=20, checks=60, patience=3, slow_every=1, least_share=0.0, least_gain=1.5e-3, averaging=0.1)
 LASSO = 0.2
 """Divided by the root of the number of rows. It acts on all the weights of one input together."""
 MAX_SCORE = 100.0
@@ -32,8 +30,9 @@ MAX_CURVED = 8192
 MAX_SLOPES = 512
 TRUST = 100.0
 """How many rows' worth of trust a slope keeps in its trained value, when the last layer is fitted on all the rows."""
-RIDGE = 4.0
-"""The same for its replicates, which must show nearly all that the data leaves open."""
+FIRM, LOOSE = 3.0, 0.3
+"""The same for replicates, over the root of the number of rows: for the digest, and for the rest. Many directions of a
+flexible family hardly change it, and only to first order; a replicate must not go far along those."""
 CONSTANT_RIDGE = 0.5
 
 _CHUNK = 8192
@@ -66,43 +65,39 @@ class Shaping:
         for weight in weights:
             weight[:] = torch.randn(weight.shape, generator=rng) / sqrt(weight.shape[1] + 1)
         last[:, 0] = start
-        self._adam = self.stack.clone(), torch.zeros_like(self.stack), torch.zeros_like(self.stack), self.stack.clone()
-        self._checks = self._waited = 0
-        self._rate, self.score = RATE, -inf
-        """The mean held-out log-likelihood of `stack`, on the rows that are checked."""
+        self.score = -inf
+        """Once trained, the mean held-out log-likelihood on the rows that are checked."""
 
-    @property
-    def has_rested(self) -> bool:
-        return self._waited >= PATIENCE or self._checks >= MAX_CHECKS or not self.stack.numel()
+    def train(self, checks: int = SCHEDULE.checks) -> "Shaping":
+        """The folds descend as one member and so stop together, lest any be flattered by its own rows."""
+        sample, shape, weights = self.sample, self.stack.shape, self.sample.training()
+        size = BATCH if len(sample) > SHORT_TABLE else BATCH // 2
 
-    def train(self, checks: int = MAX_CHECKS) -> "Shaping":
-        """All the folds stop together, so that none is flattered by its own rows."""
-        sample, (stack, first, second, average) = self.sample, self._adam
-        steps, weights = STEPS_PER_CHECK * (1 + len(sample) // 20_000), sample.training()
-        if self.score == -inf:
-            self.score = self._check(self.stack)
-        for _ in range(checks):
-            if self.has_rested:
-                break
-            for step in range(self._checks * steps + 1, (self._checks + 1) * steps + 1):
-                rows = torch.randint(len(sample), (BATCH,), generator=self.rng)
-                rows = rows if len(sample) > 1.5 * BATCH else torch.arange(len(sample))
-                gradient = self._gradient(stack, rows, weights[:, rows])
-                first.lerp_(gradient, 0.1)
-                second.lerp_(gradient**2, 0.01)
-                stack -= self._rate / (1 - 0.9**step) * first / ((second / (1 - 0.99**step)).sqrt() + 1e-6)
-                average.lerp_(stack, 2 / steps)
-            score, self._checks = self._check(average), self._checks + 1
-            self._waited = 0 if score > self.score + LEAST_GAIN else self._waited + 1
-            self._rate *= 0.7 if self._waited else 1
-            if score > self.score:
-                self.stack, self.score = average.clone(), score
+        def gradient(stack: Tensor, _: Tensor) -> Tensor:
+            rows = torch.randint(len(sample), (size,), generator=self.rng)
+            rows = rows if len(sample) > BATCH else torch.arange(len(sample))
+            return self._gradient(stack.view(shape), rows, weights[:, rows]).view(1, -1)
+
+        schedule = replace(
+            SCHEDULE, checks=checks * bool(shape[1]), steps=SCHEDULE.steps * min(3, 1 + len(sample) // 10_000)
+        )
+        found = descend(
+            self.stack.view(1, -1),
+            gradient,
+            lambda x, _: torch.tensor([-self._check(x.view(shape))]),
+            schedule,
+            lambda _: None,
+        )
+        self.stack, self.score = found.best.view(shape), -float(found.curves.min())
         return self
 
     def settle(self, weights: Tensor, steps: int, trust: float = TRUST) -> "Shaping":
         """The last layer for each fold's weights, by steps along the scores that are halved until they help."""
         size = sum(map(prod, self.parts[-2:]))
-        ridge, prior = self._ridge(trust), self.stack[:, self.stack.shape[1] - size :].double()
+        ridge, prior = (
+            self._ridge(trust, trust, CONSTANT_RIDGE if trust < TRUST else LOOSE * sqrt(self.sample.size)),
+            self.stack[:, self.stack.shape[1] - size :].double(),
+        )
         weights = weights.expand(len(self.folds), -1)
 
         def height(stack: Tensor) -> Tensor:
@@ -133,7 +128,7 @@ class Shaping:
             raw[fold == member] = self._raw(stack[member, None], inputs[fold == member])[0]
         return raw
 
-    def members(self, excess: Tensor | None) -> tuple[list[Tensor], Tensor, Tensor]:
+    def members(self, excess: Tensor | None, is_free_form: bool) -> tuple[list[Tensor], Tensor, Tensor]:
         """The layers of the digest, the last layer and the slopes. A replicate is one step under its row of weights."""
         *layers, last, slopes = self._unpack(self.stack)
         own = torch.cat([last.flatten(1), slopes.flatten(1)], 1)
@@ -142,7 +137,9 @@ class Shaping:
         if excess is not None and own.numel():
             pulls = (excess * self.sample.weight.float()).unflatten(0, (count, -1)).transpose(0, 1)
             gradient = sum(pulls[..., rows] @ scores for rows, scores in self._scores())
-            curvature = self._curvature(self.sample.weight.expand(len(own), -1)) + self._ridge(RIDGE).diag_embed()
+            firm, loose = FIRM * sqrt(self.sample.size), LOOSE * sqrt(self.sample.size)
+            ridge = self._ridge(firm, loose, loose if is_free_form else CONSTANT_RIDGE)
+            curvature = self._curvature(self.sample.weight.expand(len(own), -1)) + ridge.diag_embed()
             moves = torch.linalg.solve(curvature, torch.as_tensor(gradient).double().mT).mT.float()
         every = (own + pad(moves.transpose(0, 1), (0, 0, 0, 0, 1, 0))).flatten(0, 1)
         pieces = every.split([last[0].numel(), slopes[0].numel()], 1)
@@ -205,13 +202,13 @@ class Shaping:
         curvature = torch.as_tensor(total) * self.sample.weight.sum() / self.sample.weight[:MAX_CURVED].sum()
         return curvature + 1e-5 * curvature.diagonal(dim1=1, dim2=2).diag_embed()
 
-    def _ridge(self, trust: float) -> Tensor:
+    def _ridge(self, digested: float, direct: float, constant: float) -> Tensor:
         """For each fold and coefficient. A slope's is in proportion to the size of what it multiplies."""
         inputs = self.inputs[None, :MAX_CHECKED]
         columns = digest(self._unpack(self.stack)[:-2], inputs), inputs
         last, slopes = (
             (trust * (each.square().mean(1) + 0.01))[..., None].expand(len(self.folds), *part).clone()
-            for each, part in zip(columns, self.parts[-2:], strict=True)
+            for each, trust, part in zip(columns, (digested, direct), self.parts[-2:], strict=True)
         )
-        last[:, 0] = CONSTANT_RIDGE
+        last[:, 0] = constant
         return torch.cat([last.flatten(1), slopes.flatten(1)], 1).double()

@@ -32,6 +32,8 @@ MAX_KNOTS = 32
 DIRECT = 12
 DIRECT_OF_FLOW = 4
 """How many raw numbers read the inputs directly. A flow's are those that move and stretch it."""
+ANCHORED = (0.45, 0.95)
+"""The share of the scale that the fitted centre leaves: under the first only it is tried as a frame, over the second not."""
 NORMAL_WIDTH = 1.683
 """Of the central 60% of a standard Normal."""
 
@@ -96,7 +98,7 @@ class Trial:
             return self
         if base != "Uniform":
             shaping = self._shaping(torch.zeros(len(names)), False)
-            return replace(self, shaping=shaping.settle(sample.training(), 25))
+            return replace(self, shaping=shaping.settle(sample.training(), 6 if self.rough else 25))
         given = self._given(sample)
         distances = UNITS[base].spread_of(sample.value, given.get("mean"), sample.written(self.subject.written))
         assert distances is not None
@@ -122,14 +124,18 @@ class Trial:
         residuals = Residuals.of((value - loc) / scale, weight, records, wild=bool(self.candidate.fence))
         return max((replace(self, empirical=(residuals, x)) for x in residuals.knot_choices()), key=lambda x: x.total)
 
-    def entrants(self) -> list["Trial"]:
-        """A flexible family from each of its starts, not yet trained."""
+    def entrants(self, thorough: bool) -> list["Trial"]:
+        """A flexible family from each of its starts, not yet trained. If not `thorough`, a mixture has one order."""
         candidate, subject = self.candidate, self.subject
         alike = len({part.base for part in candidate.parts} - {"Point"}) < 2
-        orders = [1.0] if not candidate.holds("Mixture") else [1.0, 0.0] if alike else [1.0, -1.0, 0.0]
-        found = []
-        for anchored in (True, False) if self._centre(subject.sample) is not None else (False,):
-            framed = replace(self, framing=self._framing(anchored))
+        orders = [1.0] if not (thorough and candidate.holds("Mixture")) else [1.0, 0.0] if alike else [1.0, -1.0, 0.0]
+        framings, found = [self._framing(False)], []
+        if self._centre(subject.sample) is not None:
+            anchored = self._framing(True)
+            left = anchored.scale / framings[0].scale
+            framings = [anchored] * (left < ANCHORED[1]) + framings * (left > ANCHORED[0])
+        for framing in framings:
+            framed = replace(self, framing=framing)
             for order in orders:
                 start = starts_of(candidate, subject.sample[:1].written(subject.written), order)
                 if not candidate.is_free_form and len(start):
@@ -148,11 +154,15 @@ class Trial:
     def _shaper(self, shaping: Shaping, heads: dict[str, Head]) -> Shaper:
         sample, excess, varies = shaping.sample, None, shaping.inputs.shape[1] > 0
         if self.candidate.base != "Uniform":
-            weak = not (self._is_deep or self.candidate.holds("Flow")) or not varies
-            shaping.settle(sample.weight, 25 if weak else 2, CONSTANT_RIDGE if weak else TRUST)
+            weak = not (self._is_deep and varies) and not self.candidate.holds("Flow")
+            shaping.settle(sample.weight, 25 if weak else 1, CONSTANT_RIDGE if weak else TRUST)
             excess = sample.records.excess[:, sample.rows]
             excess = excess if self.framing else excess - self._moved_by(heads, shaping)
-        return Shaper(self.subject.encodings if varies else [], *shaping.members(excess), self.framing)
+        return Shaper(
+            self.subject.encodings if varies else [],
+            *shaping.members(excess, self.candidate.is_free_form),
+            self.framing,
+        )
 
     def _moved_by(self, heads: dict[str, Head], shaping: Shaping) -> Tensor:
         """What each replicate of the regressions adds to each row's log-likelihood. That much is explained already."""

@@ -86,7 +86,3 @@ def require_valid(
             message = f"{spoken(name)} of {node} must be {rule}, and its formula can give {example}"
             hint = "keep it in range, for instance with sigmoid(...), exp(...) or max(...)"
             raise error("parameter", dict(distribution.written)[name].span, message, hint)
-
-
-def violations(family: str, name: str, value: Tensor) -> Tensor:
-    return out_of_range(Candidate(family).distribution, name, {name: value})

@@ -56,7 +56,10 @@ class Yardstick:
             loglk = present_loglk(factor(predictors, {}, Members(records.members.folds)), value).mean((0, 1))
             loglk = loglk.nan_to_num(0, 0, 0)
             total += loglk - share @ loglk + factor.quality.heldout_loglik * share[~value.isnan()].sum()
-        candidates = {key.target: replace(each.candidate, empirical=False, fence=None) for key, each in factors.items()}
+        candidates = {
+            key.target: replace(each.candidate, empirical=False, fence=None, borrows=None)
+            for key, each in factors.items()
+        }
         means = [head for each in factors.values() for role, head in each.heads.items() if role != "spread"]
         is_linear = not district.settable and all(head.conditioner in ("constant", "linear") for head in means)
         return cls(candidates, weight, total, is_linear)
