@@ -134,7 +134,7 @@ class Values:
         return self.adapted(Candidate("Flow", fence=self.fence, settings=() if self.rounded else tuple(bounds)))
 
     def mixture(self, size: int) -> Candidate:
-        return self.adapted(Candidate("Mixture", fence=self.fence, parts=(Candidate("Normal"),) * size))
+        return self.adapted(Candidate("Mixture", parts=(Candidate("Normal"),) * size))
 
     def adapted(self, candidate: Candidate) -> Candidate:
         low = float(self.values.min())

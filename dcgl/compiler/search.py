@@ -111,11 +111,12 @@ class Search:
         logged = any(each.candidate.base == "LogNormal" and not each.candidate.borrows for each in trials)
         bases = ["Normal", *["LogNormal"] * logged]
         knotted = self._best([best, *(yield from self._fitted(values.empirical(bases)))])
-        strong = knotted.total - best.total > STRONG_SHAPE * float(self.subject.sample.weight.sum())
+        strong = not knotted.candidate.fence and knotted.total - best.total > STRONG_SHAPE * float(self.subject.sample.weight.sum())
         allowed = not self.simple_only and self.subject.options.conditioner != "linear"
         if not (allowed and self.subject.sample.size >= MIN_ROWS_FOR_FLOW and (strong or self._is_poor(knotted))):
             return knotted
-        flexible = yield from self._flexible([values.mixture(2), values.flow()], best)
+        # Normal tails would make a wild value absurd.
+        flexible = yield from self._flexible([*[values.mixture(2)] * (not values.fence), values.flow()], best)
         if flexible.candidate.base == "Mixture" and self._is_poor(flexible):
             flexible = self._best([flexible, (yield from self._flexible([values.mixture(3)], best))])
         return self._best([knotted, flexible])

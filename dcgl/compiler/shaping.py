@@ -20,7 +20,7 @@ RANK = 8
 BATCH = 256
 """Half as many serve on a short table."""
 SHORT_TABLE = 2000
-SCHEDULE = Schedule(steps=20, checks=60, patience=3, slow_every=1, least_share=0.0, least_gain=1.5e-3, averaging=0.1)
+SCHEDULE = Schedule(steps=20, checks=60, patience=4, slow_every=1, slowing=0.7, least_share=0.0, least_gain=1.5e-3, averaging=0.1)
 LASSO = 0.2
 """Divided by the root of the number of rows. It acts on all the weights of one input together."""
 MAX_SCORE = 100.0

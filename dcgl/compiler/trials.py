@@ -155,7 +155,7 @@ class Trial:
         sample, excess, varies = shaping.sample, None, shaping.inputs.shape[1] > 0
         if self.candidate.base != "Uniform":
             weak = not (self._is_deep and varies) and not self.candidate.holds("Flow")
-            shaping.settle(sample.weight, 25 if weak else 1, CONSTANT_RIDGE if weak else TRUST)
+            shaping.settle(sample.weight, 25 if weak else 2, CONSTANT_RIDGE if weak else TRUST)
             excess = sample.records.excess[:, sample.rows]
             excess = excess if self.framing else excess - self._moved_by(heads, shaping)
         return Shaper(
