@@ -21,7 +21,7 @@ from dcgl.diagnostics import error, listed
 from dcgl.model.graph import Node
 from dcgl.model.options import Options
 from dcgl.planner.estimand import Slope
-from dcgl.planner.plan import FactorKey, Plan
+from dcgl.planner.plan import Aim, FactorKey, Plan
 from dcgl.planner.planner import Planner
 from dcgl.report.summary import NodeSummary
 from dcgl.units import Unit
@@ -33,6 +33,8 @@ class Learned:
 
     own: dict[FactorKey, Factor] = field(default_factory=dict)
     extra: dict[tuple[FactorKey, ...], dict[FactorKey, Factor]] = field(default_factory=dict)
+    aimed: dict[tuple[FactorKey, Aim], Factor] = field(default_factory=dict)
+    """Factors as they are corrected for the queries so far."""
     params: dict[str, nn.Parameter] = field(default_factory=dict)
     held_out_params: dict[str, Tensor] = field(default_factory=dict)
     slopes: dict[Slope, SlopeEstimate] = field(default_factory=dict)
