@@ -44,7 +44,8 @@ class Effort:
             return 1, True
         if self.draws:
             return ceil(self.draws / BATCHES / strata), True
-        start = 128 if self.members.folds > 1 else 8192
+        # Replicates share their draws with the fit, so that most of the noise cancels in how far they are from it.
+        start = 8192 if self.members.folds == 1 else 32 if self.members.rounds and not plan.is_weighted else 128
         least = 32 if any(draw.bounds for draw in plan.draws) or plan.filters else 2
         first = _power_of_two(max(least, min(start, 128 * start / points)) / strata)
         most = _power_of_two(min(MAX_PARTICLES, MAX_WORK / (self.members.size * points * cost_of(plan))) / strata)
