@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -69,7 +70,7 @@ class Encoding:
 
 def features(encodings: Sequence[Encoding], values: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
     """The encoded values side by side. `shape` is the least that their other axes broadcast to."""
-    shape = tuple(torch.broadcast_shapes(shape, *(each.shape for each in values)))
+    shape = np.broadcast_shapes(shape, *(each.shape for each in values))
     columns = [encoding(each).expand(*shape, -1) for encoding, each in zip(encodings, values, strict=True)]
     return torch.cat([torch.zeros(*shape, 0, dtype=torch.float64), *columns], -1)
 

@@ -24,7 +24,7 @@ BESIDE_SPREAD = 2e-4
 """The same where nothing is learned, as a share of the spread of what is averaged."""
 IN_REPLICATES = 0.3
 """The same for how far each replicate is from the fit. It widens an interval by at most 5%."""
-REPLICATE_WORK = 2**25
+REPLICATE_WORK = 2**24
 UNSEEN_EVENT_DRAWS = 2**18
 """How long to look for an event that has not occurred yet."""
 
@@ -95,11 +95,9 @@ def estimate(
             fit.folds,
             min(most, max(ceil(MIN_REPLICATES / fit.folds), REPLICATE_WORK // (fit.folds * max(1, current.work)))),
         )
-        wide, effort = refine(run(members, effort), members, effort, lambda each: _noise_in_replicates(each, fit.folds))
+        wide, _ = refine(run(members, effort), members, effort, lambda each: _noise_in_replicates(each, fit.folds))
         replicates = middle(wide.values, jumps)[fit.folds :] - middle(wide.values[:, 0], jumps)
-        current, scale = _Round(wide.values[:, :1], wide.traces, wide.shares, wide.work), _deviation(replicates)
-        if current.is_last and current.traces[0] and not options.draws:
-            current = run(fit, effort)
+        scale = _deviation(replicates)
     current, _ = refine(current, fit, effort, lambda each: _noise_in_value(each, scale))
 
     shares = {key: share for key, share in first.shares.items() if key[0] not in ("draws", "rows")}

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dcgl.compiler.aiming import factors_of
 from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.records import Members
 from dcgl.engine.elimination import summed_out
@@ -59,8 +60,11 @@ class Runner:
 
     def chunk(self, plan: Plan) -> int:
         """How many particles, counted over members and points, to hold at once."""
-        widths = [factor.width for factor in self.module.factors_for(plan.factors).values()]
-        return CHUNK_NUMBERS // max([32, len(plan.steps) // 4, *widths, *(len(draw.levels) for draw in plan.draws)])
+        # Until a value is drawn the members read the same columns, so that a wide head costs them little.
+        drawn = any(draw.how in ("sample", "abduct") for draw in plan.draws)
+        widths = [factor.width // (1 if drawn else 16) for factor in factors_of(plan, self.module).values()]
+        levels = [len(draw.levels) for draw in plan.draws]
+        return CHUNK_NUMBERS // max([32 if drawn else 8, len(plan.steps) // 4, *widths, *levels])
 
     def outcomes(
         self,
@@ -73,7 +77,7 @@ class Runner:
         proposal: Proposal | None = None,
     ) -> Iterator[tuple[slice, Iterator[Outcome]]]:
         """For each stretch of the `size` points, the outcome of each chunk of particles."""
-        population, factors = self.population(plan, members), self.module.factors_for(plan.factors)
+        population, factors = self.population(plan, members), factors_of(plan, self.module)
         room, particles = max(1, self.chunk(plan) // members.size), self.strata(plan, members) * repeats
         held = members.size * max(particles, plan.elimination.size if plan.elimination else 1)
         width = max(1, min(size, room // min(64, particles), MAX_HELD // held))

@@ -1,0 +1,171 @@
+"""Takes the bias of regularisation out of a factor, along the nodes that a query reads.
+
+A conditioner that is best for prediction drops or shrinks what the data barely shows, and with it part of an effect. So
+its residuals are fitted again, on the assigned node, its propensity and the nodes of the evidence. The residuals are
+then balanced over the propensity, and an average is right to first order if either the fit or the propensity is. It is
+the targeting step of van der Laan and Rubin (2006), with Little and An's (2004) spline of the propensity in place of its
+inverse, which would let a few rows decide.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from dcgl.compiler.conditioners import regress
+from dcgl.compiler.corrections import Bumps, Columns, Corrected, Profile, Propensity
+from dcgl.compiler.factors import Factor
+from dcgl.compiler.heads import Head
+from dcgl.compiler.learning import rows_of
+from dcgl.compiler.losses import Binary
+from dcgl.compiler.module import DeepCausalGraph
+from dcgl.compiler.newton import Problem
+from dcgl.compiler.records import Members, generator
+from dcgl.compiler.regression import Task
+from dcgl.planner.plan import Aim, FactorKey, Plan
+from dcgl.store.outline import StandIn
+from dcgl.units import Moments
+
+MISSED = 3.0
+"""The prior variance of what a fit may have missed in a part of the data, over the sampling variance there."""
+MISSED_BY_ROW = 3.0
+"""The same for all the interactions together, in the answer for one row. They widen its interval and do not move it."""
+MAX_PROFILES = 3
+MAX_LEVELS = 24
+PROPENSITY_BUMPS = 3
+_CHUNK = 2**21
+
+
+def factors_of(plan: Plan, module: DeepCausalGraph) -> dict[FactorKey, Factor]:
+    """The plan's factors, corrected for what it asks."""
+    factors, known = module.factors_for(plan.factors), module.learned.aimed
+    if plan.aim is None:
+        return factors
+    for key, factor in factors.items():
+        if (key, plan.aim) not in known:
+            known[key, plan.aim] = _aimed(factor, key, plan.aim, module)
+    return {key: known[key, plan.aim] for key in factors}
+
+
+def _aimed(factor: Factor, key: FactorKey, aim: Aim, module: DeepCausalGraph) -> Factor:
+    study = module.study
+    names = [name for group in (aim.assigned, aim.moved, aim.given) for name in key.predictors if name in group]
+    names = [name for name in names if not study.domains[name].nominal or len(study.domains[name].levels) <= MAX_LEVELS]
+    heads = {role: head for role, head in factor.heads.items() if isinstance(head, Head) and head.noise}
+    if not names or not heads:
+        return factor
+    rows, written = rows_of(key, study, module.records), study.graph.nodes[key.target].written
+    aiming = _Aiming(key, aim, names[:MAX_PROFILES], module)
+    return factor.with_heads(
+        {
+            role: aiming.corrected(heads[role], moments, module.records.weight * (rows & used))
+            for role, (moments, used) in factor.regressions(module.records.values[key.target], written).items()
+            if role in heads
+        }
+    )
+
+
+@dataclass(frozen=True)
+class _Aiming:
+    key: FactorKey
+    aim: Aim
+    names: list[str]
+    module: DeepCausalGraph
+
+    def corrected(self, head: Head, moments: Moments, weight: Tensor) -> Head:
+        assert head.noise is not None
+        records, columns = self.module.records, self._columns(head, weight)
+        blocks = [each[0, 0] for each in columns.blocks(self._predictors)]
+        prior = head.noise.variance * self._prior(blocks, weight)
+        rng, outputs = generator(records.seed, self.key, self.names), head.coefficients.shape[2]
+        moves = torch.randn(records.members.size, outputs, len(prior), generator=rng, dtype=torch.float64)
+        moves *= prior.nan_to_num(posinf=0).sqrt() * (torch.arange(len(moves)) >= records.members.folds)[:, None, None]
+        if not isinstance(self.module.study.table, StandIn):
+            design = torch.cat(blocks[:1] if self.aim.by_row else blocks, 1).double()
+            moves[..., : design.shape[1]] = self._fitted(head, moments, weight, design, prior[: design.shape[1]])
+        return Corrected(head, columns, moves)
+
+    @cached_property
+    def _predictors(self) -> list[Tensor]:
+        return [self.module.records.values[name].nan_to_num()[None, None] for name in self.key.predictors]
+
+    def _columns(self, head: Head, weight: Tensor) -> Columns:
+        count, profiles = min(8, 2 + round(self.module.records.units**0.2 / 1.5)), []
+        for place in map(self.key.predictors.index, self.names):
+            encoding = head.encodings[place]
+            few = encoding.nominal or 0 < len(encoding.levels) <= count
+            bumps = None if few else Bumps.over(encoding(self._predictors[place][0, 0])[:, -1], weight, count)
+            profiles.append(Profile(place, encoding, bumps))
+        propensity = self._propensity(head, weight) if self.names[0] in self.aim.assigned else None
+        return Columns(profiles, propensity, head.encodings if self.aim.by_row else None)
+
+    def _propensity(self, head: Head, weight: Tensor) -> Propensity | None:
+        """The assigned node's own mean if the factor reads all that it does, else one fitted to what it does read."""
+        name, module = self.names[0], self.module
+        moved, encodings = (
+            module.study.graph.descendants([name]),
+            dict(zip(self.key.predictors, head.encodings, strict=True)),
+        )
+        others = tuple(each for each in self.key.predictors if each not in moved)
+        # An experiment cuts the tie, and a stand-in for the rows has nothing to teach.
+        if not others or name in module.records.set_in or isinstance(module.study.table, StandIn):
+            return None
+        key, own = next(((key, own) for key, own in module.learned.own.items() if key.target == name), (None, None))
+        if key and own and {*key.predictors} <= {*others} and "mean" in own.heads:
+            others, mean = key.predictors, own.heads["mean"]
+        else:
+            values, encoding = module.records.values[name].nan_to_num(), encodings[name]
+            moments = Moments("squared", encoding(values)[:, -1])
+            if encoding.nominal or len(encoding.levels) == 2:
+                moments = Moments("class", (values[:, None] == encoding.levels).double())
+            conditioner = "linear" if moments.target[0].numel() > 2 else "splines"
+            task = Task(f"{name} propensity", others, moments, weight, replace(module.options, conditioner=conditioner))
+            mean = regress([task], encodings, module.records, module.progress)[0].finish()
+        assert isinstance(mean, Head)
+        found = Propensity(mean.first(), tuple(map(self.key.predictors.index, others)))
+        raw = found.raw(self._predictors)[0, 0]
+        if not raw.std(0).max() > 1e-6:
+            return None
+        return replace(found, bumps=Bumps.over(raw[:, 0], weight, PROPENSITY_BUMPS)) if raw.shape[1] == 1 else found
+
+    def _prior(self, blocks: list[Tensor], weight: Tensor) -> Tensor:
+        """Each column's prior variance, in units of the variance of an overall mean. The plain columns have none."""
+        plain, lead, *crossed = blocks
+        rarity = 1 / (weight @ lead.double() / weight.sum()).clamp(min=0.1 / lead.shape[1] * (lead.shape[1] > 2) + 1e-3)
+        parts = [torch.full((plain.shape[1],), torch.inf), MISSED * rarity * (not self.aim.by_row)]
+        for block in crossed:
+            cells = block.shape[1] // lead.shape[1]
+            parts.append(
+                rarity.repeat_interleave(cells) * (MISSED_BY_ROW / cells if self.aim.by_row else MISSED * cells)
+            )
+        return torch.cat(parts)
+
+    def _fitted(self, head: Head, moments: Moments, weight: Tensor, design: Tensor, prior: Tensor) -> Tensor:
+        """The coefficients of every member. Each corrects its own member of the head, and so undoes that one's error."""
+        records, loss = self.module.records, head.output.loss
+        assert head.noise is not None
+        raw = torch.cat([each.mean(0) for _, each in self._raws(head, Members(records.members.folds))])
+        raw = raw.clamp(head.output.low, head.output.high)
+        target = moments.target.view(len(records), -1)[:, isinstance(loss, Binary) :]
+        target = (target - head.output.centre) / head.output.scale
+        target = torch.where(weight[:, None] > 0, target, target[weight.argmax()])
+        information = weight @ loss.derivatives(raw, target)[1].mean(1)
+        ridge = (head.noise.variance * information / prior).clamp(min=loss.ridge)
+        problem = Problem(design, target, loss, ridge, design.new_zeros(target.shape[1], len(ridge)), raw)
+        whole = problem.solve(weight[None], problem.prior[None])[0]
+
+        shifts = ((rows, each - raw[rows]) for rows, each in self._raws(head, records.members))
+        members, fitted = whole + problem.answering(whole, weight, shifts), problem.raw(whole[None])[0]
+        # Residuals of the rows that were fitted are smaller than those of new ones.
+        flattery = head.noise.deviance * weight.sum() / (weight @ loss.deviance(fitted, target) + 1e-300)
+        rng, excess = generator(records.seed, self.key, "aim"), records.excess * float(flattery.clamp(1, 4).sqrt())
+        members[records.members.folds :] += problem.replicates(whole, weight, fitted, excess, rng)
+        return members
+
+    def _raws(self, head: Head, members: Members) -> Iterator[tuple[slice, Tensor]]:
+        size = max(1, _CHUNK // max(members.size, head.width))
+        for rows in (slice(start, start + size) for start in range(0, len(self.module.records), size)):
+            raw = head.raw([each[..., rows] for each in self._predictors], members)[:, 0]
+            yield rows, raw.clamp(head.output.low, head.output.high)
