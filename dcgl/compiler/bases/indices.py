@@ -23,8 +23,8 @@ FREEDOM_COST = 2.5
 HOPELESS = 1.1
 SETTLED = 0.3
 """The change in deviance, in units of chi-square, at which the steps end."""
-MARGIN = 1.0
-"""How many standard deviations beyond its range an index is followed."""
+MARGIN = 0.5
+"""How many standard deviations beyond its range an index's shape is followed. From there it goes straight on."""
 _BUMPS = (-2.0, -1.0, 0.0, 1.0, 2.0)
 _RATES = (-1.0, -0.5, 0.5, 1.0)
 _SHAPES = 2 + len(_BUMPS) + len(_RATES)
@@ -48,7 +48,8 @@ class Indices(Basis):
         sums = features @ self.directions.mT
         inside = sums.clamp(*self.limits)
         shapes, slopes = _shapes(inside)
-        rise = (torch.einsum("ng,...kgs->...nks", gates, self.heights) * slopes).sum(-1) * (inside == sums)
+        shapes = shapes.addcmul_(slopes, (sums - inside)[..., None])
+        rise = (torch.einsum("ng,...kgs->...nks", gates, self.heights) * slopes).sum(-1)
         own = _by_arm(gates, features).expand(*sums.shape[:-1], -1)
         return torch.cat([own, crossed(gates[:, None], shapes).flatten(-2), crossed(rise, features)], -1)
 

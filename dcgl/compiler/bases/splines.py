@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from math import inf
 
 import torch
@@ -16,7 +17,7 @@ Term = tuple[Atom, ...]
 MAX_ORDER = 3
 MAX_CUTS = 160
 MARGIN = 0.15
-"""How far beyond a feature's range the terms follow it, as a share of that range. From there the fit is linear."""
+"""How far beyond a feature's range a product follows it, as a share of that range. From there the fit is linear."""
 
 LINE, HINGE, STEP, RAMP, CLIFF = 0, 2, 4, 6, 8
 """The kinds that rise. One more is the mirror image."""
@@ -95,12 +96,14 @@ class Atoms:
             yield from ((feature, other | kind & 1, place) for other in _KINDRED[kind & ~1])
 
     def basis(self, terms: Sequence[Term]) -> Splines:
-        numbers = {atom: number for number, atom in enumerate(dict.fromkeys(a for term in terms for a in term), 1)}
-        feature, kind, place = torch.tensor(list(numbers), dtype=torch.long).view(-1, 3).T
+        uses = [[(*atom, len(term) > 1) for atom in term] for term in terms]
+        numbers = {use: number for number, use in enumerate(dict.fromkeys(chain(*uses)), 1)}
+        feature, kind, place, multiplied = torch.tensor(list(numbers), dtype=torch.long).view(-1, 4).T
         knots = torch.where(kind == LINE, 0, self.cuts[feature, place])
+        ranges = torch.where(multiplied[:, None] > 0, self.ranges[feature], torch.tensor([-inf, inf]))
         order = max(map(len, terms), default=0) or 1
-        padded = [[numbers[atom] for atom in term] + [0] * (order - len(term)) for term in terms]
-        shapes = torch.column_stack([knots, self.ranges[feature], _KINDS[kind]])
+        padded = [[numbers[use] for use in term] + [0] * (order - len(term)) for term in uses]
+        shapes = torch.column_stack([knots, ranges, _KINDS[kind]])
         return Splines(feature, shapes, torch.tensor(padded, dtype=torch.long).view(-1, order))
 
     def values(self, terms: Sequence[Term]) -> Tensor:
