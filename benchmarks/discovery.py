@@ -156,7 +156,7 @@ def pairs():
 
 def speed():
     """The whole command, with its bootstrap, against the peer's search alone."""
-    for kind in ("linear", "additive"):
+    for kind in (each for each in ("linear", "additive") if each in ARGS.kinds):
         _, table = simulate(kind, 50, 10_000, 0)
         frame_of(table).to_csv(path := Path(SCRATCH.name) / "table.csv", index=False)
         command = [sys.executable, "-m", "dcgl", "discover", path, "-o", path.with_suffix(".dcg")]

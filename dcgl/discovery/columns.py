@@ -108,10 +108,9 @@ class Column:
 
 def orthonormal(features: Floats) -> Floats:
     """Each feature less what the earlier ones explain, standardised. One of which nothing is left is dropped."""
-    kept = [np.ones(len(features))]
-    for feature in features.T:
-        basis = np.array(kept)
-        rest = feature - (basis @ feature / len(feature)) @ basis
-        if rest.std() > 1e-6 * feature.std() + 1e-12:
-            kept.append((rest - rest.mean()) / rest.std())
-    return np.array(kept[1:]).reshape(-1, len(features)).T
+    basis, size = np.ones((features.shape[1] + 1, len(features))), 1
+    for feature in np.ascontiguousarray(features.T):
+        rest = feature - (basis[:size] @ feature / len(feature)) @ basis[:size]
+        if (length := np.linalg.norm(rest)) > 1e-6 * np.linalg.norm(feature):
+            basis[size], size = rest * (np.sqrt(len(rest)) / length), size + 1
+    return basis[1:size].T

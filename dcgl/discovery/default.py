@@ -4,19 +4,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from scipy.special import chdtri
+from scipy.special import chdtri, ndtri
 
 from dcgl.discovery.choices import Progress
 from dcgl.discovery.climbing import hill_climb
-from dcgl.discovery.columns import Column
 from dcgl.discovery.flexible import Flexible
 from dcgl.discovery.graphs import Knowledge, Marks, downstream, members, pairs
 from dcgl.discovery.independence import Tests
 from dcgl.discovery.moments import Additive
 from dcgl.discovery.orders import boss
 from dcgl.discovery.sample import Sample
+from dcgl.discovery.scores import Counts
 
-RESTARTS = 30
+RESTARTS = 20
 NEAR_MISS = 3.0
 """In nats, by how much a parent may fall short under the quick score and still get a flexible fit."""
 RUNNERS_UP = 2
@@ -49,7 +49,12 @@ def rough_search(sample: Sample, knowledge: Knowledge, resamples: int, uneven: b
             views.append(Additive(warped, curved=True, sparse=True))
     graphs = [linear, *(boss(view, knowledge, linear) for view in views[1:])]
     start, view = max(zip(graphs, views, strict=True), key=lambda pair: score.total(pair[0]))
-    start = boss(view, knowledge, start, RESTARTS if view is straight else RESTARTS // 3, report)
+    start = boss(view, knowledge, start, RESTARTS if view is straight else RESTARTS // 2, report)
+    if all(each.discrete for each in sample.columns):
+        # The indicators' effects need not add up, so the search goes on with whole tables.
+        near = nearby(start | _runners_up(view, start), knowledge)
+        graphs += [start, boss(Counts(sample, "bayes", sparse=True), near, start, RESTARTS // 2, report)]
+        start = max(graphs, key=score.total)
     candidates = np.logical_or.reduce([start, *graphs[1:], _runners_up(view, start), _spreading(score, start)])
     score.candidates = (candidates | candidates.T) & knowledge.allowed.T
     return Rough(start, score, is_plain)
@@ -83,6 +88,12 @@ def finished(rough: Rough, knowledge: Knowledge, progress: Progress) -> Marks:
         dag = hill_climb(score, knowledge, dag, patience=0)
 
 
+def nearby(dag: Marks, knowledge: Knowledge) -> Knowledge:
+    """Allows arrows only between nodes that are at most two steps apart."""
+    near = (dag | dag.T | np.eye(len(dag), dtype=bool)).astype(np.float32)
+    return replace(knowledge, allowed=knowledge.allowed & (near @ near > 0))
+
+
 def _is_plain(dag: Marks, score: Flexible, straight: Additive, curved: Additive) -> bool:
     if any(each.discrete or each.spike is not None for each in score.sample.columns):
         return False
@@ -112,8 +123,9 @@ def _spreading(score: Flexible, dag: Marks) -> Marks:
     for node in range(sample.size):
         sizes = np.abs(score.noise(node, members(dag[:, node])))
         if (known := ~np.isnan(sizes)).sum() > 20 and np.ptp(sizes[known]):
-            ranked = Column(sizes[known], False, sizes[known]).bounded[:, 0]
-            excess = np.add.reduceat((ranked @ stacked[known]) ** 2 / known.sum(), widths.cumsum() - widths) - limits
+            ranked = np.zeros(len(sizes))
+            ranked[known] = ndtri((sizes[known].argsort().argsort() + 0.5) / known.sum())
+            excess = np.add.reduceat((ranked @ stacked) ** 2 / known.sum(), widths.cumsum() - widths) - limits
             excess[[*downstream(dag, node), *members(dag[:, node])]] = 0
             best = np.argsort(-excess)[:RUNNERS_UP]
             found[best[excess[best] > 0], node] = True

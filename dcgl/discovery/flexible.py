@@ -26,6 +26,8 @@ class Flexible(Score):
         draws = [np.ones(len(sample.weight)), *map(sample.draw, range(max(resamples, LEAST_RESAMPLES)))]
         self._weights = np.array(draws) * sample.weight
         self._fits: dict[tuple[int, Parents], Floats] = {}
+        self._latest: dict[int, tuple[Parents, Floats]] = {}
+        """Each node's noise under the parents that it was last fitted with."""
         self._version = 0
 
     def resampled(self, number: int) -> "Flexible":
@@ -44,11 +46,9 @@ class Flexible(Score):
 
     def noise(self, node: int, parents: Parents) -> Floats:
         """The node's standardised residuals, with NaN in the rows that have none."""
-        noise = np.full(len(self.sample.weight), np.nan)
-        for rows, fit in self._parts(node, parents):
-            if fit.noise is not None:
-                noise[rows] = fit.noise
-        return noise
+        if node not in self._latest or self._latest[node][0] != parents:
+            self._fit(node, parents)
+        return self._latest[node][1]
 
     def beyond_lines(self, node: int, parents: Parents) -> float:
         """By how much a continuous node's mechanism beats a straight line with Normal noise."""
@@ -67,12 +67,17 @@ class Flexible(Score):
     def _versions(self, node: int, parents: Parents) -> Floats:
         """The score on the rows themselves, and then on each resample."""
         if (node, parents) not in self._fits:
-            loglik, penalty = np.zeros(len(self.sample.weight)), self._prior(node, parents)
-            for rows, fit in self._parts(node, parents):
-                loglik[rows] += fit.loglik
-                penalty += fit.penalty
-            self._fits[node, parents] = self._weights @ loglik - penalty
+            self._fit(node, parents)
         return self._fits[node, parents]
+
+    def _fit(self, node: int, parents: Parents) -> None:
+        loglik, penalty = np.zeros(len(self.sample.weight)), self._prior(node, parents)
+        noise = np.full(len(loglik), np.nan)
+        for rows, fit in self._parts(node, parents):
+            loglik[rows] += fit.loglik
+            penalty += fit.penalty
+            noise[rows] = np.nan if fit.noise is None else fit.noise
+        self._fits[node, parents], self._latest[node] = self._weights @ loglik - penalty, (parents, noise)
 
     def _parts(self, node: int, parents: Parents) -> Iterator[tuple[Rows, Fitted]]:
         """A node with a spike has two: whether it is on the spike, and its value if it is not."""

@@ -52,7 +52,7 @@ class Tests:
                     domains = {**sample.table.domains, _REGIME: BINARY}
                     shift = IndependenceTests(replace(sample.table, values=values), domains, rows | observed)
                     found.append(shift.p_value(names[b], _REGIME))
-            if found and _combined(found) < level:
+            if found and _combined(found) < level / 10:
                 arrows[a, b] = True
             elif telling and _combined(found) > 10 * level:
                 arrows[b, a] = True

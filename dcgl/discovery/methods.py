@@ -6,7 +6,7 @@ from functools import partial
 
 from dcgl.discovery import default
 from dcgl.discovery.choices import Choices, Progress
-from dcgl.discovery.climbing import ges, hill_climb
+from dcgl.discovery.climbing import PATIENCE, ges, hill_climb
 from dcgl.discovery.fci import fci
 from dcgl.discovery.flexible import Flexible
 from dcgl.discovery.graphs import Found, Knowledge, Marks, essential
@@ -43,7 +43,8 @@ def _by_default(sample: Sample, knowledge: Knowledge, choices: Choices, progress
 
 
 def _with_lines(sample: Sample, knowledge: Knowledge, start: Marks, number: int) -> Found:
-    return Found(essential(boss(Additive(sample.resampled(number), sparse=True), knowledge, start), knowledge))
+    score = Additive(sample.resampled(number), sparse=True)
+    return Found(essential(boss(score, default.nearby(start, knowledge), start), knowledge))
 
 
 def _reweighed(score: Flexible, knowledge: Knowledge, start: Marks, noise: Noise | None, number: int) -> Found:
@@ -68,7 +69,11 @@ def _by_fits(sample: Sample, knowledge: Knowledge, choices: Choices, progress: P
 def _searched(score: Score, knowledge: Knowledge, method: str, start: Marks | None, restarts: int) -> Marks:
     if method == "boss":
         return boss(score, knowledge, start, restarts)
-    return ges(score, knowledge) if method == "ges" else hill_climb(score, knowledge, start)
+    return (
+        ges(score, knowledge)
+        if method == "ges"
+        else hill_climb(score, knowledge, start, PATIENCE if start is None else 0)
+    )
 
 
 def _anew(sample: Sample, knowledge: Knowledge, choices: Choices, number: int) -> Found:

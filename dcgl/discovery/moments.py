@@ -163,7 +163,7 @@ class Additive(Score):
 
     def _mechanisms(self) -> list[list[_Moments]]:
         sample = self.sample
-        rooted = np.hstack([np.ones((len(sample.weight), 1)), *self._blocks]) * np.sqrt(sample.weight)[:, None]
+        rooted = (np.vstack([np.ones(len(sample.weight)), *(each.T for each in self._blocks)]) * sample.weight**0.5).T
         ridges = [DISCRETE_RIDGE if each.discrete else RIDGE for each in sample.columns]
         ridge = np.diag(np.repeat(ridges, [len(each) for each in self._places]))
         whole, found = rooted.T @ rooted, {}

@@ -1,7 +1,7 @@
 """A proposed graph, with the stability of each edge."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from dcgl.parallel import spread
 
 Pair = tuple[str, str]
 UNSTABLE = 0.5
+MANY_COLUMNS = 25
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ def propose(
     with log.catching():
         problem = problem_of(source, known, ignored, choices, log)
     log.stop_if_failed()
+    if choices.bootstrap is None and problem.sample.size > MANY_COLUMNS:
+        choices = replace(choices, bootstrap=min(choices.resamples, 10))
     knowledge = problem.knowledge(choices)
     found, again = search(problem.sample, knowledge, choices, progress)
     repeats: list[Found] = []

@@ -90,7 +90,9 @@ class Sample:
         """In nats: the prior odds against each edge, and the dependence that filled cells show by chance."""
         present = np.array([~np.isnan(self.table.values[name]) for name in self.names], dtype=np.float32)
         share = (present @ present.T / present.shape[1]).clip(0.05).astype(float)
-        prior = np.log(max(self.size - 1, 2))
+        # An edge of many parameters pays for them already, and seldom turns up by chance.
+        widths = np.array([each.levels - 1 if each.discrete else 1 for each in self.columns])
+        prior = np.log(max(self.size - 1, 2)) / np.outer(widths, widths)
         return prior + (prior + np.log(self.weight.sum()) / 2) * 2 * (1 - share) / share
 
     def draw(self, number: int) -> Floats:

@@ -48,12 +48,12 @@ class Score(ABC):
 class Counts(Score):
     """For discrete columns, from their tables of counts. The Bayesian score is BDeu."""
 
-    def __init__(self, sample: Sample, criterion: Criterion) -> None:
+    def __init__(self, sample: Sample, criterion: Criterion, sparse: bool = False) -> None:
         super().__init__(sample)
-        self.criterion = criterion
+        self.criterion, self._costs = criterion, sample.edge_costs * sparse
 
     def _local(self, node: int, parents: Parents) -> float:
-        sample, total = self.sample, 0.0
+        sample, total = self.sample, -float(self._costs[node, sorted(parents)].sum())
         cells, size = cells_of([sample.columns[each] for each in parents], len(sample.weight))
         for rows in map(sample.rows, sample.mechanisms(node)):
             counts = tabulated(sample.columns[node].codes[rows], cells[rows], sample.weight[rows])

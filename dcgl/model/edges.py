@@ -25,7 +25,7 @@ def with_edges(graph: Graph, statements: list[Syntax], names: Names, log: Log) -
         for left, right in pairwise(statement.children):
             for a, b in product(names([left]), names([right])):
                 with log.catching():
-                    _check_ends(graph.nodes[a], graph.nodes[b], statement.span)
+                    _check_ends(graph, graph.nodes[a], graph.nodes[b], statement.span)
                     ways = [way for way in ((a, b), (b, a)) if way not in forbidden]
                     if not ways:
                         raise error("forbidden", statement.span, f"an arrow between {a} and {b} is ruled out both ways")
@@ -56,7 +56,7 @@ def _forbidden(statements: list[Syntax], names: Names, log: Log) -> dict[Arrow, 
     return forbidden
 
 
-def _check_ends(a: Node, b: Node, span: Span) -> None:
+def _check_ends(graph: Graph, a: Node, b: Node, span: Span) -> None:
     if a.name == b.name:
         raise error("edge", span, "an edge joins different nodes")
     for node, other in ((a, b), (b, a)):
@@ -65,6 +65,8 @@ def _check_ends(a: Node, b: Node, span: Span) -> None:
             raise error("edge", span, message, "remove the edge or the arrow")
         if isinstance(node.formula, t.Invalid):
             raise error("edge", span, f"the declaration of {node.name} has a mistake")
+        if any(node.name in joint for joint in graph.joints):
+            raise error("edge", span, f"{node.name} is part of a joint unit, whose parts share their parents")
         if node.latent or node.formula or node.written or node.family == "Input":
             what = "a latent" if node.latent else "declared an input" if node.family == "Input" else "written out"
             message = f"an edge needs nodes that can be learned with any parents, and {node.name} is {what}"
