@@ -21,6 +21,7 @@ import pandas as pd
 from simulated import KINDS, cpdag, errors, random_dag, separated, simulate
 
 import dcgl
+from dcgl.discovery.choices import RESAMPLES
 from dcgl.discovery.graphs import Knowledge
 from dcgl.discovery.pc import Skeleton, pc
 from dcgl.formats.bif import from_bif
@@ -135,8 +136,8 @@ def sachs():
             joined = np.triu(marks | marks.T)
             right = (joined & (dag | dag.T)).sum()
             print(
-                f"Sachs {label:15}{title:26}errors {errors(marks, dag, True):3}; of {joined.sum():2} edges {right:2} are"
-                f" among the 20, {(marks & ~marks.T & dag).sum():2} in the right direction ({seconds:.1f} s)"
+                f"Sachs {label:15}{title:26}errors {errors(marks, dag, True):3}; {joined.sum():2} edges, {right:2} of"
+                f" them among the 20, {(marks & ~marks.T & dag).sum():2} in the right direction ({seconds:.1f} s)"
             )
 
 
@@ -152,6 +153,15 @@ def pairs():
         right, wrong = (weights @ (np.array(outcomes) == each) for each in (1, -1))
         accuracy = (1 + right - wrong) / 2
         print(f"Tübingen, {method:5}right {right:.3f}, wrong {wrong:.3f}; with an open edge as half, {accuracy:.3f}")
+
+
+def unfaithful():
+    """X causes Z directly and through Y, and the two effects cancel."""
+    x, e, f = np.random.default_rng(0).normal(size=(3, 5000))
+    frame = pd.DataFrame({"X": x, "Y": x + e, "Z": x - (x + e) + f})
+    for method in RESAMPLES:
+        links = dcgl.discover(frame, method=method, bootstrap=0).links
+        print(f"unfaithful, {method:8}{', '.join(f'{each.a} {each.kind} {each.b}' for each in links)}")
 
 
 def speed():
@@ -172,7 +182,7 @@ def speed():
         )
 
 
-PARTS = {part.__name__: part for part in (oracle, simulated, networks, sachs, pairs, speed)}
+PARTS = {part.__name__: part for part in (oracle, simulated, networks, sachs, pairs, unfaithful, speed)}
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("peers", nargs="?", help="a Python that has causal-learn")
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)

@@ -14,7 +14,7 @@ from dcgl.discovery.independence import Tests
 from dcgl.discovery.moments import Additive
 from dcgl.discovery.orders import boss
 from dcgl.discovery.sample import Sample
-from dcgl.discovery.scores import Counts
+from dcgl.discovery.scores import Counts, Score
 
 RESTARTS = 20
 NEAR_MISS = 3.0
@@ -33,31 +33,35 @@ class Rough:
     score: Flexible
     """It knows which pairs are worth a fit."""
     is_plain: bool
-    """Whether straight lines with Normal noise were enough."""
+    """Whether the `plain_score` is enough: tables of counts, or straight lines with Normal noise."""
 
 
 def rough_search(sample: Sample, knowledge: Knowledge, resamples: int, uneven: bool, progress: Progress) -> Rough:
-    straight, curved = Additive(sample, sparse=True), Additive(sample, curved=True, sparse=True)
-    linear = boss(straight, knowledge, None, 0)
-    score, report = Flexible(sample, linear | linear.T, resamples, uneven), partial(progress, "searching over orders")
-    views = [straight]
-    is_plain = _is_plain(linear, score, straight, curved)
-    if not (is_plain or all(each.discrete for each in sample.columns)):
+    straight, report = Additive(sample, sparse=True), partial(progress, "searching over orders")
+    report(0)
+    graphs, views = [linear := boss(straight, knowledge)], [straight]
+    score = Flexible(sample, linear | linear.T, resamples, uneven)
+    is_discrete = all(each.discrete for each in sample.columns)
+    is_plain = is_discrete or _is_plain(linear, score, straight, curved := Additive(sample, curved=True, sparse=True))
+    if not is_plain:
         views.append(curved)
         if any(each.warped is not each for each in sample.columns):
             warped = replace(sample, columns=tuple(each.warped for each in sample.columns))
             views.append(Additive(warped, curved=True, sparse=True))
-    graphs = [linear, *(boss(view, knowledge, linear) for view in views[1:])]
+        graphs += [boss(view, knowledge, linear) for view in views[1:]]
     start, view = max(zip(graphs, views, strict=True), key=lambda pair: score.total(pair[0]))
-    start = boss(view, knowledge, start, RESTARTS if view is straight else RESTARTS // 2, report)
-    if all(each.discrete for each in sample.columns):
-        # The indicators' effects need not add up, so the search goes on with whole tables.
-        near = nearby(start | _runners_up(view, start), knowledge)
-        graphs += [start, boss(Counts(sample, "bayes", sparse=True), near, start, RESTARTS // 2, report)]
-        start = max(graphs, key=score.total)
+    start = boss(view, knowledge, start, RESTARTS if is_plain and not is_discrete else RESTARTS // 2, report)
+    if is_discrete:
+        start = boss(plain_score(sample), nearby(start | _runners_up(view, start), knowledge), start, RESTARTS, report)
     candidates = np.logical_or.reduce([start, *graphs[1:], _runners_up(view, start), _spreading(score, start)])
     score.candidates = (candidates | candidates.T) & knowledge.allowed.T
     return Rough(start, score, is_plain)
+
+
+def plain_score(sample: Sample) -> Score:
+    if all(each.discrete for each in sample.columns):
+        return Counts(sample, "bayes", sparse=True)
+    return Additive(sample, sparse=True)
 
 
 def finished(rough: Rough, knowledge: Knowledge, progress: Progress) -> Marks:
@@ -67,7 +71,7 @@ def finished(rough: Rough, knowledge: Knowledge, progress: Progress) -> Marks:
     progress("fitting mechanisms", 0)
     dag = hill_climb(score, knowledge, dag, patience=4)
     while True:
-        unconfirmed = {}
+        unconfirmed: dict[int, tuple[float, int]] = {}
         for number, (a, b) in enumerate(arrows := pairs(dag & ~knowledge.joined)):
             progress("confirming arrows", number / len(arrows))
             others = members(dag[:, b]) - {a}

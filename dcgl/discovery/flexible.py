@@ -9,6 +9,7 @@ from dcgl.data.cells import Floats
 from dcgl.discovery import mechanisms
 from dcgl.discovery.graphs import Marks, Parents, members
 from dcgl.discovery.mechanisms import Fitted, Rows
+from dcgl.discovery.moments import CURVE_COST
 from dcgl.discovery.sample import Sample
 from dcgl.discovery.scores import Score
 
@@ -97,5 +98,5 @@ class Flexible(Score):
                 fit = mechanisms.continuous(
                     warped.untied[rows], [each.warped for each in columns], rows, weight, self.uneven
                 )
-                fits.append(Fitted(fit.loglik + warped.stretch[rows], fit.penalty + mechanisms.CURVE_COST, fit.noise))
+                fits.append(Fitted(fit.loglik + warped.stretch[rows], fit.penalty + CURVE_COST, fit.noise))
             yield rows, max(fits, key=lambda each: each.score(weight))

@@ -75,7 +75,7 @@ def discrete(codes: Indices, parents: Sequence[Column], rows: Rows, weight: Floa
         counts = tabulated(codes, cells, weight)
         loglik = log_shares(counts)[cells, codes]
         fits.append(Fitted(loglik, float(weight @ loglik) - bdeu(counts, size, levels)))
-        if len(parents) < 3 or levels == 1:
+        if len(parents) < 4 or levels == 1:
             return fits[0]
     return max([*fits, _logistic(codes, parents, rows, weight)], key=lambda each: each.score(weight))
 
@@ -106,7 +106,8 @@ def _logistic(codes: Indices, parents: Sequence[Column], rows: Rows, weight: Flo
         return Fitted(found[codes, np.arange(len(codes))], penalty), np.exp(found).T
 
     levels = len(shares) - 1
-    plain, fitted = fit(lines, price * lines.shape[1] * levels - price * levels / 2)
+    # The intercepts cost what the table without parents does.
+    plain, fitted = fit(lines, discrete(codes, [], rows, weight).penalty + price * (lines.shape[1] - 1) * levels)
     # What is left over points to the further features that are worth a second fit.
     variance = (fitted * (1 - fitted)).mean(1) + 1e-3
     left = (chosen - fitted)[:, 1:] / variance[:, None]
@@ -139,7 +140,7 @@ class _Selection:
             variances = left.diagonal().clip(1e-10)
             shares = (left[:-size, -size:] ** 2 / variances[-size:]).sum(1) / variances[:-size]
             hopes = np.where(untried, rows / 2 * np.add.reduceat(shares, starts) - 0.7 * costs, 0)
-            if hopes[best := hopes.argmax()] <= 0:
+            if hopes[best := int(hopes.argmax())] <= 0:
                 break
             group, untried[best] = slice(starts[best], starts[best] + widths[best]), False
             after = _swept(left, group)

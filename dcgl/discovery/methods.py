@@ -37,13 +37,13 @@ def search(sample: Sample, knowledge: Knowledge, choices: Choices, progress: Pro
 def _by_default(sample: Sample, knowledge: Knowledge, choices: Choices, progress: Progress) -> tuple[Found, Again]:
     rough = default.rough_search(sample, knowledge, choices.resamples, choices.method != "anm", progress)
     if rough.is_plain and choices.method == "auto":
-        return Found(essential(rough.dag, knowledge)), partial(_with_lines, sample, knowledge, rough.dag)
+        return Found(essential(rough.dag, knowledge)), partial(_plainly, sample, knowledge, rough.dag)
     dag, noise = default.finished(rough, knowledge, progress), Noise(knowledge, trusting=choices.method != "auto")
     return noise.oriented(dag, rough.score), partial(_reweighed, rough.score, knowledge, dag, noise)
 
 
-def _with_lines(sample: Sample, knowledge: Knowledge, start: Marks, number: int) -> Found:
-    score = Additive(sample.resampled(number), sparse=True)
+def _plainly(sample: Sample, knowledge: Knowledge, start: Marks, number: int) -> Found:
+    score = default.plain_score(sample.resampled(number))
     return Found(essential(boss(score, default.nearby(start, knowledge), start), knowledge))
 
 

@@ -58,7 +58,7 @@ class Problem:
         allowed = required | ~(self._marks(graph.forbidden) | required.T | np.eye(len(names), dtype=bool)) & free
         joined = required | self._marks(graph.undirected)
         # A change of mechanism shows only against rows without it.
-        parted = (sets[:, :, None] & ~sets[:, None]).any(0) & (~sets.all(0))[:, None]
+        parted = (sets[:, :, None] & ~sets[:, None]).any(0) & ~sets.T.all(1, keepdims=True)
         most = choices.max_parents or (LIKELIHOOD_PARENTS if choices.score == "likelihood" else len(names))
         allowed |= (joined | joined.T) & ~(allowed | allowed.T)
         return Knowledge(allowed, joined | joined.T, parted | parted.T, most)
@@ -122,8 +122,8 @@ def _words(syntax: Syntax) -> list[Syntax]:
 def _data(whole: Whole, own: Data | None, regime: str | None) -> Data:
     data = whole.data
     if own:
-        kept = {"where": own.where, "survey": own.survey, "cluster": own.cluster, "regime": own.regime}
-        data = replace(data, missing=own.missing or data.missing, **kept)
+        data = replace(own, path=data.path, weight=data.weight, sheet=data.sheet, encoding=data.encoding)
+        data = replace(data, missing=own.missing or whole.data.missing)
     if regime:
         data = replace(data, regime=t.Var(regime, span=data.span))
     levels = {name: set(domain.levels) for name, domain in whole.table.domains.items()}

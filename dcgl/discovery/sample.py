@@ -30,7 +30,7 @@ class Sample:
     @classmethod
     def of(cls, table: Table, names: Sequence[str], imperfect: bool = False, seed: int = 0) -> "Sample":
         names, rng = tuple(sorted(names)), np.random.default_rng([seed, 0])
-        keys = [*(table.values[name] for name in names), table.survey, *map(table.set_in.get, sorted(table.set_in))]
+        keys = [*(table.values[name] for name in names), table.survey, *(table.set_in[n] for n in sorted(table.set_in))]
         rows = np.lexsort(np.array(keys, dtype=float))
         ends, most = table.counts[rows].cumsum(), int(np.clip(MAX_CELLS // len(names), *ROW_LIMITS))
         kept = np.arange(table.size) if table.size <= most else np.sort(rng.choice(table.size, most, replace=False))
@@ -51,8 +51,8 @@ class Sample:
         values, domains = [table.values[name] for name in names], [table.domains[name] for name in names]
         discrete = [each.nominal or 0 < len(each.levels) <= FEW_VALUES for each in domains]
         columns = (
-            Column.of(*each, domain.spike, rng)
-            for *each, domain in zip(filled(values, discrete, rng), discrete, domains, strict=True)
+            Column.of(each, few, domain.spike, rng)
+            for each, few, domain in zip(filled(values, discrete, rng), discrete, domains, strict=True)
         )
         return cls(table, names, tuple(columns), imperfect, seed)
 

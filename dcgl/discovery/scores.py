@@ -78,7 +78,7 @@ def cells_of(columns: Sequence[Column], rows: int) -> tuple[Indices, float]:
 
 def tabulated(codes: Indices, cells: Indices, weight: Floats) -> Floats:
     levels = codes.max() + 1
-    return np.bincount(cells * levels + codes, weight, (cells.max() + 1) * levels).reshape(-1, levels)
+    return np.bincount(cells * levels + codes, weight, (cells.max() + 1) * levels).reshape(-1, levels).astype(float)
 
 
 def log_shares(counts: Floats) -> Floats:

@@ -34,17 +34,17 @@ def screened(
         message, hint = f"nothing can be found about {faulty[0]}: {reasons[faulty[0]]}", "take it out of the knowledge"
         raise error("column-left-out", span, message, hint, Cell(table.name, column=faulty[0]))
 
-    formulas = {}
+    formulas: dict[str, t.Term] = {}
     for name, formula in exact_relations(table, {name: table.domains[name] for name in names if name not in reasons}):
         kind = "a duplicate of" if isinstance(formula, t.Var) else "collinear with other columns: it equals"
         stays = name in needed or name in table.set_in
         outcome = "the search cannot tell them apart" if stays else "it is written as a formula, and not searched"
-        hint = f"write it in the knowledge: node {written(name)} = {show(formula)}" if stays else None
+        advice = f"write it in the knowledge: node {written(name)} = {show(formula)}" if stays else None
         log.warn(
             "exact-function",
             span,
             f"{name} is {kind} {show(formula)}, so {outcome}",
-            hint,
+            advice,
             Cell(table.name, None, name),
         )
         formulas |= {} if stays else {name: formula}

@@ -47,7 +47,7 @@ def _forbidden(statements: list[Syntax], names: Names, log: Log) -> dict[Arrow, 
     for statement in (each for each in statements if each.kind in ("forbid", "tiers")):
         sets = [names(each.children) for each in statement.children]
         if statement.kind == "forbid":
-            forbidden |= dict.fromkeys(product(*sets), statement.span)
+            forbidden |= dict.fromkeys(product(sets[0], sets[1]), statement.span)
             continue
         for earlier, later in combinations(sets, 2):
             if twice := sorted(set(earlier) & set(later)):

@@ -58,7 +58,7 @@ def over_orientations(query: Query, planner: Planner, resolve: Callable[[Planner
         reason = f"it depends on the direction of {_edges(edges)}, which the model leaves open"
         if not is_number:
             return _refused(reason, edges)
-        reasons = reason, f"the bounds are the range over {len(leaves)} orientations"
+        reasons: tuple[str, ...] = reason, f"the bounds are the range over {len(leaves)} orientations"
         judgement = Judgement("bounded", reasons, judgement.assumptions, _HINT, culprit=_ends(edges))
     elif not is_number:
         return _unenumerated(reach, leaves, provisional)
