@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 
 import torch
 
+from dcgl.compiler.aiming import factors_of
 from dcgl.compiler.module import DeepCausalGraph, Learned
 from dcgl.compiler.records import Members
 from dcgl.compiler.training import Progress
@@ -76,7 +77,7 @@ class Modules:
             strategy = Runner(module).strategy(*case, synthetic)
             guards = [] if synthetic else [guard.plan for guard in strategy.guards]
             for plan in filter(None, [*strategy.plans, strategy.evidence, *guards]):
-                module.factors_for(plan.factors)
+                factors_of(plan, module)
         for part in (part for term in estimand.terms for part in t.walk(term)):
             if isinstance(part, Slope):
                 module.slope(part)
