@@ -66,6 +66,15 @@ def test_an_outcome_that_is_never_recorded_for_some_is_flagged_for_them():
     assert_flags(fitted.query("cate(t, y, x < 0.5)"))
 
 
+def test_a_confounder_that_is_never_recorded_for_the_treated_is_flagged():
+    rng = np.random.default_rng(0)
+    x = rng.random(600) < 0.5
+    t = rng.random(600) < 0.3 + 0.4 * x
+    frame = pd.DataFrame({"x": np.where(t, np.nan, x), "t": t, "y": 1.0 * t + x + rng.normal(size=600)})
+    fitted = dcgl.parse(LINEAR + "node x\nnode t <- x\nnode y ~ Normal <- t, x").fit(frame)
+    assert "poor-overlap" in fitted.query("ate(t, y)").results[0].flags
+
+
 def test_the_lalonde_controls_match_the_treated_and_not_everyone(shared):
     treated = pd.read_csv(shared("data/lalonde/nsw_dw.csv")).query("treat == 1")
     frame = pd.concat([treated, pd.read_csv(shared("data/lalonde/cps1.csv"))])

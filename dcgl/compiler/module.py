@@ -140,7 +140,7 @@ class DeepCausalGraph(nn.Module):
         )
 
     def recording(self, key: FactorKey) -> Head:
-        """The chances that the target's cell is missing and that it is present, given its predictors."""
+        """The chances that a row lacks a cell that the factor needs and that it does not, given its predictors."""
         if key not in self.learned.recordings:
             self.learned.recordings[key] = fit_recording(key, self.study, self.records, self.options, self.progress)
         return self.learned.recordings[key]

@@ -7,6 +7,7 @@ from functools import reduce
 from math import prod
 from statistics import NormalDist
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -92,7 +93,7 @@ class Execution:
             self._weigh(values[slope].abs().log())
 
         outputs = [values[output] for output in self.plan.outputs]
-        shape = torch.broadcast_shapes(
+        shape = np.broadcast_shapes(
             (1, 1, len(self.particles)), self.log_weight.shape, *(each.shape for each in outputs)
         )
         alive = self.log_weight > -torch.inf
@@ -119,7 +120,7 @@ class Execution:
 
     def _log_total(self, plan: Plan, given: dict[int, Tensor]) -> Tensor:
         """The total weight of an inner plan, for which each particle of this one is a point."""
-        _, *shape = torch.broadcast_shapes((1, 1, 1), *(each.shape for each in given.values()))
+        _, *shape = np.broadcast_shapes((1, 1, 1), *(each.shape for each in given.values()))
         known = {key: each.expand(-1, *shape).flatten(1)[..., None] for key, each in given.items()}
         chunk, repeats = max(1, INNER_CHUNK // (self.members.size * prod(shape))), INNER_DRAWS if plan.is_random else 1
         total = torch.tensor(-torch.inf, dtype=torch.float64)

@@ -34,7 +34,7 @@ _EXTRAPOLATIONS = {
     "unusual": "the fit holds for values of {node} that the data hardly shows",
     "strained": "the fit holds for values of {node} with other parents than the data shows them with",
     "apart": "each period's fit holds for the values that {node} takes only in the other",
-    "unrecorded": "the fit of {node} holds for parents with which it is hardly ever recorded",
+    "unrecorded": "the fit of {node} holds where it is hardly ever recorded together with its parents",
     "unseen": "the fit of {node} holds for combinations that no row has",
 }
 CHECKS = {
@@ -59,8 +59,8 @@ CHECKS = {
     "unrecorded": Check(
         "poor-overlap",
         0.05,
-        "{node} is nearly always missing in rows like {share} of the population asked about",
-        "for them the answer is extrapolated; ask about a population in which {node} is recorded",
+        "{node} or a parent of it is nearly always missing in rows like {share} of the population asked about",
+        "for them the answer is extrapolated; ask about a population in which they are recorded",
     ),
     "beyond": Check(
         "extrapolation",

@@ -5,6 +5,7 @@ from functools import reduce
 
 import numpy as np
 
+from dcgl.data.study import Study
 from dcgl.identify.events import Events
 from dcgl.identify.worlds import Apply, Instance
 from dcgl.model import terms as t
@@ -14,6 +15,8 @@ from dcgl.planner.sweeps import row_events
 
 LEAST_GAPS = 0.01
 """A node that misses a smaller share of its cells is not checked for where it misses them."""
+MOST_GAPPY = 3
+"""Of many nodes with gaps, all are seldom present at once even where each often is."""
 _ENDS = {"gt": np.nanmax, "ge": np.nanmax, "lt": np.nanmin, "le": np.nanmin}
 """For each comparison, the end of the data past which its bound leaves no row."""
 
@@ -44,9 +47,16 @@ def combination_guard(builder: Builder, plan: Plan, evidence: Events) -> list[Gu
             continue
         if all(study.domains[each].levels for each in step.factor.predictors):
             checks.add("unseen", step.node, Closed("unseen", (builder.add(step),)))
-        if study.table and study.gaps.get(step.node, 0) > LEAST_GAPS * study.table.size:
+        if gappiest(study, step.factor):
             checks.add("unrecorded", step.node, Closed("unrecorded", (builder.add(step),)))
     return [Guard(builder.plan(checks.outputs(), [evidence]), tuple(checks.steps))] if checks.steps else []
+
+
+def gappiest(study: Study, key: FactorKey) -> list[str]:
+    """The few nodes of a factor whose gaps could leave a part of the population without rows to learn it from."""
+    least = LEAST_GAPS * study.table.size if study.table else 0
+    names = [name for name in study.graph.sources([key.target, *key.predictors]) if study.gaps.get(name, 0) > least]
+    return sorted(names, key=lambda name: (-study.gaps[name], name))[:MOST_GAPPY]
 
 
 def value_guard(builder: Builder, factors: list[FactorKey], evidence: Events) -> list[Guard]:

@@ -103,7 +103,7 @@ class _Completion:
         weight = copies.sample(name).weight * ~copies.missing[name]
         read = [copies.missing[each] for each in self.ties.predictors[name] if each in copies.missing]
         whole = weight * ~torch.stack([copies.missing[name], *read]).any(0)
-        enough = whole.sum() >= min(ROWS_PER_TERM * (1 + len(self._atoms(name))), weight.sum() / 2)
+        enough = whole.sum() >= (weight.sum() / 2).clamp(max=ROWS_PER_TERM * (1 + len(self._atoms(name))))
         sample, law, atoms = self._few(name, whole if enough else weight), copies.laws[name], self._atoms(name)
         room = float(sample.weight.sum()) / ROWS_PER_TERM
         if len(atoms) * law.main <= (min(room, FEW_TERMS) if self.graph.nodes[name].is_input else room):
