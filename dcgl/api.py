@@ -40,6 +40,7 @@ def discover(
     from dcgl.discovery.choices import Choices
     from dcgl.discovery.proposal import propose
 
+    known: Source | None
     if isinstance(knowledge, str) and not knowledge.endswith(".dcg"):
         known = Source("<knowledge>", knowledge)
     else:

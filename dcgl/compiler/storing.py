@@ -12,7 +12,9 @@ from dcgl.diagnostics import Span
 from dcgl.store.archive import Arrays
 from dcgl.store.codec import Codec, Json
 
-_CONTAINERS: dict[str, type] = {each.__name__: each for each in (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList)}
+_CONTAINERS: dict[str, type] = {
+    each.__name__: each for each in (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList)
+}
 _BOOKKEEPING = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
 
 
