@@ -19,7 +19,7 @@ from dcgl.engine.modules import Modules, Variant
 from dcgl.model.build import Program
 from dcgl.model.graph import Graph
 from dcgl.model.options import Options
-from dcgl.planner.guards import LEAST_GAPS
+from dcgl.planner.guards import gappiest
 from dcgl.planner.planner import Planner
 from dcgl.planner.resolver import resolve
 from dcgl.report.summary import NodeSummary
@@ -155,9 +155,8 @@ def _fit_density(program: Program, planner: Planner, modules: Modules) -> tuple[
 def _fit_recordings(module: DeepCausalGraph) -> None:
     """Where cells are missing, which a stand-in for the rows cannot show."""
     study = module.study
-    assert study.table is not None
     for key in chain(module.learned.own, *module.learned.extra):
-        if key.predictors and study.gaps.get(key.target, 0) > LEAST_GAPS * study.table.size:
+        if key.predictors and gappiest(study, key):
             module.recording(key)
 
 
