@@ -65,9 +65,9 @@ class Model:
         """Each query's verdict, with no training and no numbers."""
         return Answers({answer.name: answer for answer in self._study(data).report().answers})
 
-    def fit(self, data: Any = None) -> "Fit":
+    def fit(self, data: Any = None, device: str = "cpu") -> "Fit":
         """Learn the model from a pandas, Polars or Arrow table or a path; by default, from the file that it names."""
-        return Fit(self._study(data))
+        return Fit(self._study(data), device=device)
 
     def load_fit(self, path: str | PathLike[str], data: Any = None) -> "Fit":
         """A saved fit of this model. If no table is given, and none lies where the model says, it does without."""

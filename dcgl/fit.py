@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -45,12 +45,15 @@ class DcglWarning(UserWarning):
 class Fit:
     """A model that has learned from its data, ready for any query."""
 
-    def __init__(self, checked: Checked, progress: Progress = _QUIET, modules: "Modules | None" = None) -> None:
+    def __init__(
+        self, checked: Checked, progress: Progress = _QUIET, modules: "Modules | None" = None, device: str = "cpu"
+    ) -> None:
         from dcgl.engine.modules import Modules
 
-        self.checked, self._modules = checked, modules or Modules(progress)
-        self.module = self._modules.of(checked.planner, {})
-        """The torch module."""
+        self.checked, self.device, self._modules = checked, device, modules or Modules(progress)
+        with self._placed():
+            self.module = self._modules.of(checked.planner, {})
+            """The torch module."""
         self._modules.keep()
 
     @classmethod
@@ -80,7 +83,8 @@ class Fit:
     @property
     def nodes(self) -> list[NodeSummary]:
         """Each node's family, conditioner and held-out log-likelihood."""
-        return self.checked.as_declared(self._modules.summary(self.checked.planner))
+        with self._placed():
+            return self.checked.as_declared(self._modules.summary(self.checked.planner))
 
     def query(self, text: str) -> Answer:
         """The answer to all that may follow the `=` of a query: an expression, its sweeps and its options."""
@@ -136,7 +140,8 @@ class Fit:
 
         if self._modules.is_detached:
             raise ValueError("a diagnosis needs the fit's data")
-        found = examine(self.module, self.checked.program.every_query)
+        with self._placed():
+            found = examine(self.module, self.checked.program.every_query)
         warn(found.diagnostics)
         return found
 
@@ -146,8 +151,9 @@ class Fit:
 
         if self._modules.is_detached:
             raise ValueError("a fit without its data has nothing new to save; copy its file")
-        self._prepare()
-        content = bytes(Saved.of(self.checked.program, self.checked.planner, self._modules))
+        with self._placed():
+            self._prepare()
+            content = bytes(Saved.of(self.checked.program, self.checked.planner, self._modules))
         with replacing(Path(path)) as draft:
             draft.write_bytes(content)
 
@@ -155,6 +161,11 @@ class Fit:
         from dcgl.report.page import fit_html
 
         return fit_html(self.checked.program, self.nodes)
+
+    def _placed(self) -> AbstractContextManager[None]:
+        from dcgl.compiler.devices import on_device
+
+        return on_device(self.device)
 
     def _prepare(self) -> None:
         """Fit what the model's own queries need. A query that fails here fails again, aloud, when it is answered."""
@@ -195,7 +206,8 @@ class Fit:
         elif estimand.orientations:
             found = spanning(estimand, [self._answer(query, each, synthetic) for each in estimand.orientations])
         else:
-            found = self._modules.answer(query, estimand, self.checked.planner_for(estimand), synthetic)
+            with self._placed():
+                found = self._modules.answer(query, estimand, self.checked.planner_for(estimand), synthetic)
         study = self.checked.planner.study
         shown = replace(study, table=None) if self._modules.is_detached else study
         return replace(found, caption=caption_of(query, shown))

@@ -41,6 +41,22 @@ jobs_option = click.option(
     "-j", "--jobs", type=click.IntRange(1, MAX_JOBS), default=1, metavar="N", help="Work in this many processes."
 )
 scheduler_option = click.option("--scheduler", metavar="ADDRESS", help="Work on the Dask cluster at this address.")
+device_option = click.option("--device", default="cpu", metavar="NAME", help="cpu, or a GPU: cuda or cuda:N.")
+
+
+@contextmanager
+def placed(device: str) -> Iterator[None]:
+    if device == "cpu":
+        yield
+        return
+    from dcgl.compiler.devices import DeviceError, on_device
+
+    try:
+        with on_device(device):
+            yield
+    except DeviceError as failure:
+        option = f"--device {device}"
+        raise error("device", Span(Source("<device>", option), 0, len(option)), str(failure), "leave it out") from None
 
 
 @contextmanager

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dcgl.parallel import worker_count
+
 _CPU = torch.device("cpu")
 _FACTORIES = {
     torch.arange, torch.as_tensor, torch.empty, torch.eye, torch.full, torch.linspace, torch.ones, torch.tensor,
@@ -18,7 +20,7 @@ _TO_NUMPY = {Tensor.numpy, Tensor.__array__}
 
 
 class DeviceError(ValueError):
-    """The device that was asked for is not there."""
+    """The device that was asked for is not there, or cannot be used."""
 
 
 @contextmanager
@@ -28,6 +30,8 @@ def on_device(name: str) -> Iterator[None]:
     if device == _CPU:
         yield
         return
+    if worker_count() > 1:
+        raise DeviceError(f"{name} cannot be shared among workers")
     with _Placement(device):
         yield
 

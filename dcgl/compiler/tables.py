@@ -81,8 +81,8 @@ class Cells:
         sums, totals = map(torch.cat, zip(*tallies, strict=True))
         replicates, rows = slice(fit.folds, None), totals[0]
         rng = np.random.default_rng(generator(records.seed, fit.task.name).initial_seed())
-        noise = torch.from_numpy(rng.standard_normal(sums[replicates].shape))
-        sums[replicates] += unit * torch.from_numpy(rng.standard_gamma(pseudo, noise.shape))
+        noise = torch.as_tensor(rng.standard_normal(sums[replicates].shape))
+        sums[replicates] += unit * torch.as_tensor(rng.standard_gamma(pseudo, noise.shape))
         values = fit.loss.link(sums / totals.clamp(min=1e-300))
         if not pseudo:
             # The bootstrap of n rows shows only a share 1 - 2/n of their mean's variance.

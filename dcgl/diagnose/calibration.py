@@ -76,7 +76,7 @@ def _calibration(
         return None
     table = rows_of(table, tests.rows[showing(table, key.target, key.predictors)[tests.rows]])
     unit, size, target = unit_given(module, key, table).ranked, len(table.counts), variables[0]
-    low, high = (ndtr(by_row(each, size)) for each in unit.scores(torch.from_numpy(table.values[key.target])))
+    low, high = (ndtr(by_row(each, size)) for each in unit.scores(torch.as_tensor(table.values[key.target])))
     # What is expected of a row is told by the rank that it would give a middling value.
     middle = target.distinct[np.searchsorted(target.tally.cumsum(), 0.5)]
     expected = sum(ndtr(by_row(each, size)) for each in unit.scores(torch.tensor(middle, dtype=torch.float64)))

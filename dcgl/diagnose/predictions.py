@@ -42,8 +42,8 @@ def unit_given(module: DeepCausalGraph, key: FactorKey, table: Table) -> Unit:
         # The module gives every node's unit at once, so cells that this one does not read get any value.
         columns = {name: table.values.get(name, np.zeros(size)) for name in graph.nodes.keys() - graph.parametric}
         columns |= {name: table.values[name] for name in graph.parametric & table.values.keys()}
-        return module({name: torch.from_numpy(each).nan_to_num() for name, each in columns.items()})[key.target]
-    predictors = [torch.from_numpy(table.values[name]).view(1, 1, -1) for name in key.predictors]
+        return module({name: torch.as_tensor(each).nan_to_num() for name, each in columns.items()})[key.target]
+    predictors = [torch.as_tensor(table.values[name]).view(1, 1, -1) for name in key.predictors]
     return module.factors_for([key])[key](predictors, {}, Members(module.options.folds))
 
 

@@ -63,7 +63,7 @@ def attributed(term: t.Attribution, points: Points, evaluation: "Evaluation") ->
         for rows, indices in cases.take(here).by_pattern(list(cases.rows)):
             given = [(row, name) for row, names in rows.items() for name in names if name in game.players]
             for at in np.array_split(here[indices], min(len(indices), ceil(len(indices) * draws / play.room))):
-                cells = {name: torch.from_numpy(cases.take(at).cells(row, name)) for row, name in given}
+                cells = {name: torch.as_tensor(cases.take(at).cells(row, name)) for row, name in given}
                 values[:, at, :-1], spread[at], effective[at] = play.run(cells, len(at))
                 for key, share in play.checks(cells).items() if evaluation.guards else ():
                     shares.setdefault(key, torch.zeros(cases.size))[at] = share

@@ -46,9 +46,9 @@ class Evaluation:
         def leaf(each: t.Term) -> Tensor:
             match each:
                 case t.Swept(name):
-                    return torch.from_numpy(points.values[name])[None]
+                    return torch.as_tensor(points.values[name])[None]
                 case t.Field(row, node):
-                    return torch.from_numpy(points.cells(row, node))[None]
+                    return torch.as_tensor(points.cells(row, node))[None]
                 case t.Param(name):
                     return module.param(name, members)[:, None]
                 case Slope(cause):
@@ -187,14 +187,14 @@ class Evaluation:
             return best
         axis, swept = axes[0], inner.values[term.sweeps[0].name][: values.shape[2]]
         labels = axis.table.positions.astype(np.float64) if isinstance(axis, Rows) and axis.table else swept
-        return torch.where(best.isnan(), best, torch.from_numpy(labels)[place])
+        return torch.where(best.isnan(), best, torch.as_tensor(labels)[place])
 
     def _weights(self, axis: list[t.Level] | Rows, resampled: bool) -> Tensor:
         """What each value of a sweep counts for. A mean over the model's own rows shares in their sampling error."""
         if not isinstance(axis, Rows):
             return torch.ones(1, len(axis), dtype=torch.float64)
         assert axis.table is not None
-        weights, module = torch.from_numpy(axis.table.counts * axis.table.survey)[None], self.runner.module
+        weights, module = torch.as_tensor(axis.table.counts * axis.table.survey)[None], self.runner.module
         if not (resampled and self.effort.members.rounds and axis.table is module.study.table):
             return weights
         totals = module.records.totals(module.records.distinct_of_record, self.effort.members)

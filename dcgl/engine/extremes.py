@@ -46,7 +46,7 @@ def extremes(
         )
         rejected = distances[0] > REJECTION_SCORE * distances[1:].std()
         shares["rejected", "the inequalities that the graph implies"] = torch.full((points.size,), bool(rejected))
-    side = torch.from_numpy(ends[..., term.side])
+    side = torch.as_tensor(ends[..., term.side])
     return torch.cat([side[:1].expand(members.folds - 1, -1), side]), shares
 
 
@@ -55,7 +55,7 @@ def _joint(program: Program, runner: Runner, members: Members) -> np.ndarray:
     records, domains = runner.module.full_records, runner.module.study.domains
     sizes, cell = [len(domains[name].levels) for name in program.nodes], torch.zeros(len(records), dtype=torch.long)
     for name, size in zip(program.nodes, sizes, strict=True):
-        levels = torch.from_numpy(codes(domains[name]))
+        levels = torch.as_tensor(codes(domains[name]))
         cell = cell * size + (records.values[name][:, None] == levels).int().argmax(1)
     totals = records.totals(cell, members)[members.folds - 1 :]
     return torch.nn.functional.pad(totals, (0, prod(sizes) - totals.shape[1])).view(-1, *sizes).numpy()

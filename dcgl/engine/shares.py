@@ -21,6 +21,6 @@ def over_sweeps(shares: Tensor, axes: list[list[Level] | Rows]) -> Tensor:
     shares = shares.unflatten(1, sizes or [1])
     for index, axis in enumerate(axes, 1):
         if isinstance(axis, Rows) and axis.table:
-            weights = torch.from_numpy(axis.table.counts * axis.table.survey)
+            weights = torch.as_tensor(axis.table.counts * axis.table.survey)
             shares = (shares.movedim(index, -1).double() @ (weights / weights.sum())).unsqueeze(index)
     return shares.flatten(1).amax(1)

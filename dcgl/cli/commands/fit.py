@@ -18,6 +18,7 @@ from dcgl.fit import Fit
 @shared.json_option
 @shared.jobs_option
 @shared.scheduler_option
+@shared.device_option
 def fit(
     model: Path,
     output: Path,
@@ -26,11 +27,12 @@ def fit(
     as_json: bool,
     jobs: int,
     scheduler: str | None,
+    device: str,
 ) -> None:
     """Fit the model, and save the fit for `run --fit`."""
     if output.is_dir() or not output.parent.is_dir():
         raise click.ClickException(f"cannot write {output}: name a file in a folder that exists")
-    with shared.reporting(as_json), shared.working(jobs, scheduler), progress_bar() as progress:
+    with shared.reporting(as_json), shared.working(jobs, scheduler), shared.placed(device), progress_bar() as progress:
         checked = shared.checked_model(model, data, None, settings)
         shared.spare_inputs(output, checked.program, data)
         made = Fit(checked, progress)

@@ -24,7 +24,7 @@ from dcgl.store.reruns import Rerun, imports_of, paths_in
 @shared.cache_option
 @shared.jobs_option
 @shared.scheduler_option
-@click.option("--device", default="cpu", hidden=True)
+@shared.device_option
 def run(
     model: Path,
     data: Path | None,
@@ -40,10 +40,8 @@ def run(
     device: str,
 ) -> None:
     """Fit the model and answer its queries."""
-    if device != "cpu":
-        raise click.UsageError(f"--device {device} is not supported yet")
     cache, log = None if no_cache else Cache.open(), Log()
-    with shared.reporting(as_json), shared.working(jobs, scheduler):
+    with shared.reporting(as_json), shared.working(jobs, scheduler), shared.placed(device):
         rerun = Rerun(cache, model, [data, asked, settings, saved, device])
         report = rerun.found()
         if report is None or out or page:
@@ -52,7 +50,7 @@ def run(
         if report is None:
             rerun.note(paths_in([data or program.graph.data, saved, program.every_query]))
             with progress_bar() as progress:
-                report = shared.fitted(program, data, saved, cache, log, progress).report()
+                report = shared.fitted(program, data, saved, cache if device == "cpu" else None, log, progress).report()
             rerun.keep(report, program)
     try:
         finish(report, as_json)
