@@ -1,4 +1,4 @@
-"""Errors of unit counterfactuals in nonlinear models, beside dowhy.gcm. Usage: counterfactuals.py [PEER_PYTHON] [TABLES]
+"""Unit counterfactuals in nonlinear models, beside dowhy.gcm. Usage: counterfactuals.py [PEER_PYTHON] [TABLES]
 
 For each unit, what y would have been had t been 1 higher. The graph is x -> t -> m -> y, and x and t also cause y.
 """

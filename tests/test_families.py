@@ -53,9 +53,7 @@ def test_a_written_family_needs_no_data(family, reference):
     fitted = fit(f"node x ~ Point(2)\nnode y ~ {family}")
     assert fitted.query("E(y)").value == pytest.approx(reference.mean())
     assert fitted.query("P(y <= 0.5)").value == pytest.approx(reference.cdf(0.5))
-    assert fitted.query("P(y <= 0.5 | y > 0.2)").value == pytest.approx(
-        1 - reference.sf(0.5) / reference.sf(0.2), abs=1e-3
-    )
+    assert fitted.query("P(0.2 < y <= 1)").value == pytest.approx(reference.cdf(1) - reference.cdf(0.2), abs=1e-3)
 
 
 def test_a_mixture_keeps_its_rank_in_the_whole():
@@ -153,7 +151,7 @@ def test_modes_whose_weights_follow_the_parents(rng):
     fitted = fit("node x\nnode y <- x", x=x, y=y)
     assert summary(fitted).family == "Mixture(Normal, Normal)"
     assert_covers(fitted.query("P(y > 0 | do(x = 0.5))"), expit(1), widest=0.12)
-    assert fitted.query("P(-0.5 < y < 0.5)").value < 0.01
+    assert fitted.query("P(y < 0.5) - P(y < -0.5)").value < 0.01
 
 
 def test_zero_inflated_counts(rng):

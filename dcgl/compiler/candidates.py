@@ -133,8 +133,8 @@ class Values:
         bounds = [("low", 0.0)] * (0 <= low < near) + [("high", 1.0)] * (low >= 0 and 1 - near < high <= 1)
         return self.adapted(Candidate("Flow", fence=self.fence, settings=() if self.rounded else tuple(bounds)))
 
-    def mixture(self, size: int) -> Candidate:
-        return self.adapted(Candidate("Mixture", parts=(Candidate("Normal"),) * size))
+    def mixture(self) -> Candidate:
+        return self.adapted(Candidate("Mixture", parts=(Candidate("Normal"),) * 2))
 
     def adapted(self, candidate: Candidate) -> Candidate:
         low = float(self.values.min())
@@ -172,7 +172,7 @@ def finite(domain: Domain, values: Tensor, counts: Tensor) -> tuple[Candidate | 
 
 def is_settled(domain: Domain, values: Tensor) -> bool:
     """Whether no family but that of its levels can suit the node."""
-    return domain.closed or (bool(domain.levels) and ((values != values.round()).any() or len(values.unique()) == 1))
+    return domain.closed or bool(domain.levels and ((values != values.round()).any() or len(values.unique()) == 1))
 
 
 def readings(domain: Domain, values: Tensor, counts: Tensor) -> list[Values]:

@@ -1,4 +1,4 @@
-"""Learns factors. Each has a search for its family, and the regressions that the searches ask for are fitted together."""
+"""Learns factors. Each has a search for its family, and the regressions that they ask for are fitted together."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -71,13 +71,13 @@ class Learner:
     def finish(self) -> dict[FactorKey, Factor]:
         for key, search in self._searches.items():
             search.subject = replace(search.subject, written=self.written.get(key, {}))
-        running, factors = {key: search.run() for key, search in self._searches.items()}, {}
+        running, factors = {key: search.run() for key, search in self._searches.items()}, dict[FactorKey, Factor]()
         while running:
             asked: list[Task] = []
-            for key, search in list(running.items()):
+            for key, steps in list(running.items()):
                 self.progress("choosing families", len(factors) / len(self.options))
                 try:
-                    asked += next(search)
+                    asked += next(steps)
                 except StopIteration as ended:
                     factors[key] = ended.value
                     del running[key]

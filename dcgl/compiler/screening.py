@@ -18,6 +18,9 @@ ROWS_PER_COLUMN = 40
 RANDOM_COLUMNS = 24
 CHANCE = 0.003
 """The p-value under which a pattern counts as found."""
+EM_STEPS = 20
+APART = 3.0
+"""How many of their standard deviations two modes must be apart."""
 LEAST_GAP = 0.04
 CHANCE_GAP = 1.95
 """Over the root of the number of rows, the Kolmogorov distance that chance passes once in a thousand."""
@@ -25,7 +28,7 @@ CHANCE_GAP = 1.95
 
 @dataclass(frozen=True)
 class Misfit:
-    """How held-out ranks differ from uniform. The nats a row that a better shape would gain are at least about these."""
+    """How held-out ranks differ from uniform. A better shape would gain at least about these nats a row."""
 
     overall: float
     varying: float
@@ -43,7 +46,7 @@ class Screen:
     rng: torch.Generator
 
     def smoothed(self, target: Tensor) -> Tensor:
-        """A rough fit of a positive target: log-linear in smooth functions of the centre, and in the features if few."""
+        """A rough fit of a positive target: log-linear in curves of the centre, and in the features if few."""
         basis, root = self._design, self._share.sqrt()
         target = target.clamp(min=1e-300)
         raw = (self._share @ target).log().expand(len(target))
@@ -78,6 +81,19 @@ class Screen:
         capped = target.minimum(self.sample.quantiles(target, target.new_tensor([0.99])))
         capped = capped - self._share @ capped
         return self._dependence(capped[:, None] / (self._share @ capped**2 + 1e-300).sqrt()) > 0
+
+    def modes(self) -> bool:
+        """Whether the values, or their residuals, are two Normals that stand well apart; by EM."""
+        both = torch.stack([self.sample.value, self.sample.value - self.centre])[:, None]
+        both = both - (both @ self._share)[..., None]
+        belongs = torch.cat([both < 0, both >= 0], 1).double()
+        for _ in range(EM_STEPS):
+            weights = belongs * self._share + 1e-300
+            shares = weights.sum(2, keepdim=True)
+            means = (weights * both).sum(2, keepdim=True) / shares
+            variances = (weights * (both - means) ** 2).sum(2, keepdim=True) / shares + 1e-300
+            belongs = (shares.log() - (variances.log() + (both - means) ** 2 / variances) / 2).softmax(1)
+        return bool((means.diff(dim=1).abs() > APART * variances.mean(1, keepdim=True).sqrt()).any())
 
     def misfit(self, unit: Ranked) -> Misfit:
         """Neyman's smooth test, in cosines of the rank. A value with mass is spread over its ranks."""

@@ -2,7 +2,8 @@
 
 1. A mean by least squares. Around it, every simple family that suits the support is given a rough fit.
 2. The best of those is fitted properly, beside the Normal.
-3. If the held-out ranks of the winner are not uniform, or depend on the parents, flexible families are trained.
+3. If the held-out ranks of the winner are not uniform, or depend on the parents, Empirical shapes are tried.
+4. If that leaves much to gain, a Flow is trained; or a Mixture, if there are two modes.
 """
 
 from collections.abc import Generator
@@ -32,14 +33,13 @@ DECISIVE_NATS = 20.0
 PENALTY = 3.0
 """The nats that each number costs a family in the screen. The Normal, which is fitted already, is let off one."""
 MIN_ROWS_FOR_SHAPE = 50
-MIN_ROWS_FOR_FLOW = 200
-WORTH_A_ROW = 0.004
-WORTH_IN_ALL = 20.0
-"""The nats that the ranks must promise, for flexible families to be trained."""
+WORTH_A_ROW = 0.005
+WORTH_A_LOOK, WORTH_TRAINING = 10.0, 50.0
+"""The nats in all that the ranks must promise, for Empirical shapes to be tried and for a network to be trained."""
 STRONG_SHAPE = 0.05
-"""The nats a row beyond which a shape is worth training for, though knots follow it; or is poor, if none does."""
-HEATS = ((2, 0.25, 3), (3, 0.03, 2))
-"""For each heat of the flexible families: its checks, the nats a row within which to go on, and how many may."""
+"""The nats a row beyond which a difference of shape is plain."""
+HEAT = 2
+"""For how many checks each start of a flexible family is trained, before the best goes on alone."""
 
 Asking = Generator[list[Task], None, Trial]
 
@@ -88,9 +88,9 @@ class Search:
             bases = ["Normal", *["LogNormal"] * bool(values.values.min() > 0)]
             return self._best((yield from self._fitted(values.empirical(bases))))
         if self.own.is_flexible:
-            return (yield from self._flexible([self._declared()], None))
+            return (yield from self._flexible(self._declared(), None))
         (trial,) = yield from self._fitted([self.own])
-        if trial.shaping and self.own.base != "Uniform" and self._is_worth(self._misfit(trial).varying):
+        if trial.shaping and self.own.base != "Uniform" and self._is_worth(self._misfit(trial).varying, WORTH_A_LOOK):
             return self._best([trial, trial.with_varying_shape()])
         return trial
 
@@ -104,42 +104,42 @@ class Search:
             yield [*self._means(pilot).values()]
             trials += yield from self._fitted(self._screened(values))
             best = self._best(trials + levelled)
-            if best.candidate.is_finite or not (self._is_poor(best) or values.fence):
+            if best.candidate.is_finite or not (self._is_poor(best, WORTH_A_LOOK) or values.fence):
                 return best
         if self.subject.off(values.spike).size < MIN_ROWS_FOR_SHAPE:
             return best
         logged = any(each.candidate.base == "LogNormal" and not each.candidate.borrows for each in trials)
         bases = ["Normal", *["LogNormal"] * logged]
         knotted = self._best([best, *(yield from self._fitted(values.empirical(bases)))])
-        strong = not knotted.candidate.fence and knotted.total - best.total > STRONG_SHAPE * float(self.subject.sample.weight.sum())
-        allowed = not self.simple_only and self.subject.options.conditioner != "linear"
-        if not (allowed and self.subject.sample.size >= MIN_ROWS_FOR_FLOW and (strong or self._is_poor(knotted))):
+        if self.simple_only or self.subject.options.conditioner == "linear":
             return knotted
-        # Normal tails would make a wild value absurd.
-        flexible = yield from self._flexible([*[values.mixture(2)] * (not values.fence), values.flow()], best)
-        if flexible.candidate.base == "Mixture" and self._is_poor(flexible):
-            flexible = self._best([flexible, (yield from self._flexible([values.mixture(3)], best))])
-        return self._best([knotted, flexible])
+        # Knots follow two modes only roughly. Normal tails, though, would make a wild value absurd.
+        strong = self._is_worth((knotted.total - best.total) / float(self.subject.sample.weight.sum()), WORTH_TRAINING)
+        is_poor = self._is_poor(knotted, WORTH_TRAINING)
+        if (strong or is_poor) and not values.fence and self._screen(values.spike).modes():
+            knotted = self._best([knotted, (yield from self._flexible(values.mixture(), best))])
+            is_poor = self._is_poor(knotted, WORTH_TRAINING)
+        return self._best([knotted, (yield from self._flexible(values.flow(), best))]) if is_poor else knotted
 
     def _screened(self, values: Values) -> list[Candidate]:
         """The simple family that is best with a rough mean and spread; and the Normal, unless it is far behind."""
-        screen, scores = self._screen(values.spike), {}
+        screen, scores = self._screen(values.spike), dict[Candidate, float]()
         sample, records = screen.sample, screen.sample.records
         subject, simple = replace(self.subject, sample=sample), values.simple()
         for family in simple:
             charge = PENALTY * (family.size - (family.base == "Normal"))
             for mean, columns, borrows in screen.means(FAMILIES[family.base].support):
-                # A mean that was fitted to these rows is flattered twice as much beside one that was held out.
-                given, columns = {"mean": mean}, 2 * (columns + PENALTY * bool(columns))
+                # Beside a mean that was held out, one that was fitted to these rows is flattered twice over.
+                given, cost = {"mean": mean}, charge + columns + PENALTY * bool(columns)
                 if spread := UNITS[family.base].spread_of(sample.value, mean, {}):
-                    given["spread"], columns = screen.smoothed(spread.target), columns + screen.columns
+                    given["spread"], cost = screen.smoothed(spread.target), cost + screen.columns / 2
                 rough = {
                     role: each.new_zeros(len(records), *each.shape[1:]).index_put_((sample.rows,), each)
                     for role, each in given.items()
                 }
                 total = Trial(subject, replace(family, spike=None), rough=rough).with_constants().total
                 candidate = replace(family, borrows=borrows)
-                scores[candidate] = max(scores.get(candidate, -inf), total - charge - columns / 2)
+                scores[candidate] = max(scores.get(candidate, -inf), total - cost)
         normal, best = simple[0], max(scores, key=scores.__getitem__)
         far = scores[best] - scores[normal] > max(DECISIVE_NATS, STRONG_SHAPE * float(sample.weight.sum()))
         return [best] if far else sorted({normal, best}, key=lambda each: (each.size, each != normal))
@@ -153,36 +153,22 @@ class Search:
         trials = [self._trial(candidate, each) for candidate, each in zip(candidates, tasks, strict=True)]
         return [each.with_residuals() if each.candidate.empirical else each.with_constants() for each in trials]
 
-    def _flexible(self, candidates: list[Candidate], holder: Trial | None) -> Asking:
-        """They run in heats, and those that fall behind are dropped. They keep the mean of the family they challenge."""
-        tasks = self._means(candidates[0])
+    def _flexible(self, candidate: Candidate, holder: Trial | None) -> Asking:
+        """It keeps the mean of the family that it challenges."""
+        tasks = self._means(candidate)
         yield [*tasks.values()]
-        drafts = dict(self._trial(candidates[0], tasks).drafts)
-        if holder and holder.candidate.spike == candidates[0].spike and holder.drafts["mean"].held_out.ndim == 1:
+        drafts = dict(self._trial(candidate, tasks).drafts)
+        if holder and holder.candidate.spike == candidate.spike and holder.drafts["mean"].held_out.ndim == 1:
             drafts["mean"] = holder.drafts["mean"]
-        field = [
-            entrant
-            for each in candidates
-            for entrant in Trial(self.subject, each, drafts).entrants(thorough=holder is None)
-        ]
-        for checks, margin, places in HEATS:
-            scores = {each: each.shaping.train(checks).score for each in field if each.shaping}
-            ahead = sorted(scores, key=lambda each: -scores[each])
-            firsts = [
-                next(each for each in ahead if each.candidate == candidate)
-                for candidate in {x.candidate: 0 for x in ahead}
-            ]
-            field = [each for each in dict.fromkeys(firsts + ahead) if scores[each] >= scores[ahead[0]] - margin][
-                :places
-            ]
-        for each in field:
-            assert each.shaping is not None
-            each.shaping.train()
-        return self._best(sorted(field, key=lambda each: each.candidate.size))
+        best, *others = Trial(self.subject, candidate, drafts).entrants(thorough=holder is None)
+        if others:
+            best = max([best, *others], key=lambda each: each.trained(HEAT))
+        best.trained()
+        return best
 
     def _means(self, candidate: Candidate) -> dict[str, Task]:
         """By their roles."""
-        value, subject, found = self.value, self.subject, {}
+        value, subject, found = self.value, self.subject, dict[str, Moments | None]()
         if candidate.borrows:
             found["mean"] = Moments("squared", value)
         elif not candidate.is_flexible:
@@ -239,19 +225,19 @@ class Search:
         screen = self._screen(None, centre.held_out if centre else None)
         return screen.misfit(trial.unit(screen.sample).ranked)
 
-    def _is_poor(self, trial: Trial) -> bool:
+    def _is_poor(self, trial: Trial, in_all: float) -> bool:
         misfit = self._misfit(trial)
-        return self._is_worth(misfit.overall + misfit.varying)
+        return self._is_worth(misfit.overall + misfit.varying, in_all)
 
-    def _is_worth(self, nats: float) -> bool:
-        return nats > max(WORTH_A_ROW, WORTH_IN_ALL / self.subject.sample.size)
+    def _is_worth(self, nats: float, in_all: float) -> bool:
+        return nats > max(WORTH_A_ROW, in_all / self.subject.sample.size)
 
     def _best(self, trials: list[Trial]) -> Trial:
         """Between families of the same size the better wins. A later and larger one must win by more than chance."""
         best = trials[0]
         for trial in trials[1:]:
             larger = trial.candidate.size > best.candidate.size or best.candidate.base == "Ordinal"
-            larger |= trial.candidate == best.candidate and not trial.framing
+            larger |= trial.candidate == best.candidate
             total = trial.total - best.total
             # A few far outliers can carry most of a gain and so most of its standard error: a large total decides too.
             if total > 0 and (

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, silu
@@ -32,16 +34,19 @@ class Framing:
 
     def frame(self, centre: Tensor | None, fold: Tensor) -> Frame:
         loc = centre + self.loc if self.anchored and centre is not None else torch.tensor(self.loc, dtype=torch.float64)
-        if self.knots is None:
+        if (warp := self._warp) is None:
             return Frame(loc, self.scale)
-        warp = Spline.through(*self.knots)
         return Frame(loc, self.scale, Spline(warp.xs[fold], warp.ys[0], warp.slopes[fold]))
+
+    @cached_property
+    def _warp(self) -> Spline | None:
+        return Spline.through(*self.knots) if self.knots else None
 
 
 def inputs_of(encoded: Tensor, centre: Tensor | None, framing: Framing | None, deep: bool) -> Tensor:
     """What the conditioner reads. The fitted centre brings it all that the mean's own conditioner has found."""
     if centre is not None and framing is not None:
-        size = torch.broadcast_shapes(encoded.shape[:-1], centre.shape)
+        size = np.broadcast_shapes(encoded.shape[:-1], centre.shape)
         column = ((centre - framing.origin) / framing.reach).expand(size)[..., None]
         encoded = torch.cat([encoded.expand(*size, -1), column], -1)
     return squash(encoded) if deep else encoded.float()

@@ -13,14 +13,16 @@ from dcgl.compiler.sample import WORST_ROW, Sample
 from dcgl.compiler.shaper import digest
 
 Loglk = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From raw numbers [..., rows, numbers], those rows of the sample, and the fold of each member, to log-likelihoods."""
+"""From raw numbers [..., rows, numbers], those rows of the sample and each member's fold, to log-likelihoods."""
 
 RANK = 8
 """How many columns a digest has, beside its constant."""
 BATCH = 256
 """Half as many serve on a short table."""
 SHORT_TABLE = 2000
-SCHEDULE = Schedule(steps=20, checks=60, patience=4, slow_every=1, slowing=0.7, least_share=0.0, least_gain=1.5e-3, averaging=0.1)
+SCHEDULE = Schedule(
+    steps=20, checks=60, patience=4, slow_every=1, slowing=0.7, least_share=0.0, least_gain=1.5e-3, averaging=0.1
+)
 LASSO = 0.2
 """Divided by the root of the number of rows. It acts on all the weights of one input together."""
 MAX_SCORE = 100.0

@@ -1,4 +1,4 @@
-"""A candidate family, fitted as far as it takes to judge it on held-out rows. Only the one that is chosen is finished."""
+"""A candidate family, fitted as far as it takes to judge it on held-out rows. Only the chosen one is finished."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ from dcgl.compiler.regression import Draft
 from dcgl.compiler.sample import Sample
 from dcgl.compiler.shaper import Framing, Shaper, inputs_of
 from dcgl.compiler.shapes import Residuals, frame_of, shaped, unrounded
-from dcgl.compiler.shaping import CONSTANT_RIDGE, TRUST, Architecture, Shaping
+from dcgl.compiler.shaping import CONSTANT_RIDGE, SCHEDULE, TRUST, Architecture, Shaping
 from dcgl.model.options import Options
 from dcgl.planner.plan import FactorKey
 from dcgl.units import UNITS, Unit
@@ -32,8 +32,8 @@ MAX_KNOTS = 32
 DIRECT = 12
 DIRECT_OF_FLOW = 4
 """How many raw numbers read the inputs directly. A flow's are those that move and stretch it."""
-ANCHORED = (0.45, 0.95)
-"""The share of the scale that the fitted centre leaves: under the first only it is tried as a frame, over the second not."""
+ANCHORED = (0.55, 0.9)
+"""The share of the scale that the centre leaves. Between these, frames both with and without it are tried."""
 NORMAL_WIDTH = 1.683
 """Of the central 60% of a standard Normal."""
 
@@ -144,11 +144,16 @@ class Trial:
                 found.append(replace(framed, shaping=framed._shaping(start, True)))
         return found
 
+    def trained(self, checks: int = SCHEDULE.checks) -> float:
+        """Trains an entrant on, and gives its score."""
+        assert self.shaping is not None
+        return self.shaping.train(checks).score
+
     def factor(self, misfit: float) -> Factor:
         sample, heads = self.subject.sample, {role: draft.finish() for role, draft in self.drafts.items()}
         quality = Quality(float(sample.weight @ self.loglk / sample.weight.sum()), misfit)
         shape = self.empirical and (self.empirical[1], self.empirical[0].members(self.empirical[1]))
-        shaper = self.shaping and self._shaper(self.shaping, heads)
+        shaper = self._shaper(self.shaping, heads) if self.shaping else None
         return Factor(self.candidate, heads, self.subject.written.get("levels"), shape, quality, shaper)
 
     def _shaper(self, shaping: Shaping, heads: dict[str, Head]) -> Shaper:
@@ -195,7 +200,7 @@ class Trial:
         return inputs_of(self.subject.features(sample), self._centre(sample), self.framing, self._is_deep)
 
     def _shape(self, sample: Sample, raw: Tensor | None, fold: Tensor) -> Unit:
-        frame = self.framing and self.framing.frame(self._centre(sample), fold)
+        frame = self.framing.frame(self._centre(sample), fold) if self.framing else None
         given = {} if frame else self._given(sample)
         return shape_of(self.candidate, sample.written(self.subject.written), given, raw, frame)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -63,5 +64,5 @@ class Ordinal(Discrete):
 
 def pick(table: Tensor, index: Tensor) -> Tensor:
     """An entry of the table's last axis, with the index broadcast against its other axes."""
-    shape = torch.broadcast_shapes(table.shape[:-1], index.shape)
+    shape = np.broadcast_shapes(table.shape[:-1], index.shape)
     return table.expand(*shape, -1).gather(-1, index.expand(shape)[..., None])[..., 0]

@@ -140,7 +140,7 @@ def _regressions(likelihood: Likelihood, node: Node, predictors: Mapping[str, En
     mean = family.mean_of(value, written)
     targets = {
         "mean": mean,
-        "spread": family.spread_of(value, mean and share @ mean.target, written),
+        "spread": family.spread_of(value, share @ mean.target if mean else None, written),
         "spike": None if spike is None else Moments("class", value.new_zeros(len(value), 2)),
     }
     regressions = {}
