@@ -103,11 +103,9 @@ def problem_of(source: Any, known: Source | None, ignored: Collection[str], choi
 
     table = _table(source, graph, data) if statements or data.regime else whole.table
     names = [name for name in graph.nodes if name in table.values]
-    needed = {name for pair in (*graph.arrows, *graph.undirected, *graph.confounders) for name in pair}
-    needed |= {name for name in declared if name in graph.nodes and graph.nodes[name].distribution}
     mentioned = {word.text for each in statements for word in _words(each)}
     computed = [name for name in names if graph.nodes[name].formula]
-    names, formulas, skipped = screened(table, [n for n in names if n not in computed], mentioned, needed, span, log)
+    names, formulas, skipped = screened(table, [n for n in names if n not in computed], mentioned, graph, span, log)
     names += [name for name in computed if len(np.unique(table.values[name])) > 1]
     sample = Sample.of(table, names, choices.imperfect, choices.seed)
     log.add(*_notes(table, sample, span))

@@ -10,6 +10,7 @@ from dcgl.data.table import Table
 from dcgl.diagnostics import Cell, Log, Span, error
 from dcgl.formats.model_text import written
 from dcgl.model import terms as t
+from dcgl.model.graph import Graph
 from dcgl.model.printer import show
 from dcgl.stats.relations import exact_relations
 
@@ -21,11 +22,11 @@ NEARLY_ALIKE = 0.999
 
 
 def screened(
-    table: Table, names: list[str], declared: Collection[str], needed: Collection[str], span: Span, log: Log
+    table: Table, names: list[str], declared: Collection[str], graph: Graph, span: Span, log: Log
 ) -> tuple[list[str], dict[str, t.Term], dict[str, str]]:
     """The columns to search; those that are formulas of them; and why each of the others is left out.
 
-    One that the user has `declared` is never left out, and one that a known arrow has `needed` stays in the search.
+    One that the user has `declared` is never left out. One stays in the search if a formula overruled the `graph`.
     """
     _check_size(table, len(names), span)
     names = sorted(names, key=lambda name: (name not in declared, name))
@@ -35,9 +36,11 @@ def screened(
         raise error("column-left-out", span, message, hint, Cell(table.name, column=faulty[0]))
 
     formulas: dict[str, t.Term] = {}
+    needed = {name for pair in (*graph.arrows, *graph.undirected, *graph.confounders) for name in pair}
+    needed |= {name for name, node in graph.nodes.items() if node.distribution or node.source or name in table.set_in}
     for name, formula in exact_relations(table, {name: table.domains[name] for name in names if name not in reasons}):
         kind = "a duplicate of" if isinstance(formula, t.Var) else "collinear with other columns: it equals"
-        stays = name in needed or name in table.set_in
+        stays = name in needed or any((each, name) in graph.forbidden for each in t.names_in(formula))
         outcome = "the search cannot tell them apart" if stays else "it is written as a formula, and not searched"
         advice = f"write it in the knowledge: node {written(name)} = {show(formula)}" if stays else None
         log.warn(
