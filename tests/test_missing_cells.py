@@ -113,6 +113,12 @@ def test_a_bend_is_kept_in_the_cells_that_are_filled_in(rng):
     assert_near(ask(LINEAR + "node x\nnode y <- x", frame, "var(x)"), 1, widest=0.3)
 
 
+def test_one_wild_cell_does_not_spoil_those_that_are_filled_in(rng):
+    frame = hidden(rng, confounded(rng, 800), "x")
+    frame.loc[frame["x"].idxmax(), "x"] = 1e9
+    assert_near(ask("node x\nnode t <- x\nnode y ~ Normal <- t, x", frame, "ate(t, y)"), 2, widest=0.7)
+
+
 def test_a_parameter(rng):
     price = rng.uniform(1, 3, 1000)
     frame = pd.DataFrame({"price": price, "sales": 10 - 2 * price + rng.normal(size=1000)})

@@ -80,7 +80,7 @@ class _Completion:
         return own + [(f"{each} set", 0, STRAIGHT) for each in self.ties.beside[name]]
 
     def _likeliest(self, name: str, laws: list[Law]) -> Law:
-        """A positive number is described by its logarithm if a line fits that better."""
+        """The warp under which a line fits best."""
         if len(laws) == 1:
             return laws[0]
         records, atoms = self.records, [atom for atom in self._atoms(name) if atom[0] in self.encodings]
@@ -91,7 +91,7 @@ class _Completion:
             assert isinstance(law, Numbers)
             sample = Sample(features, law.state(records.values[name][rows], self.rng), records.weight[rows])
             smooth = sample.state.isfinite()
-            stretch = torch.tensor(law.scale).log() + law.logged * (law.centre + law.scale * sample.state[smooth])
+            stretch = law.warp.log_stretch(sample.state[smooth])
             fit = Conditional.linear(law, atoms[: len(sample.state) // ROWS_PER_TERM]).climbed(sample, 10)
             return fit.height(sample) - float(sample.weight[smooth] @ stretch)
 

@@ -12,6 +12,7 @@ from math import inf
 import torch
 from torch import Tensor
 
+from dcgl.compiler.gaps.warps import Warp, warps_for
 from dcgl.data.table import FEW_WHOLE_LEVELS
 from dcgl.model.domains import Domain
 from dcgl.model.graph import Node
@@ -91,15 +92,13 @@ class Levels:
 
 @dataclass(frozen=True)
 class Numbers:
-    """A location and a scale on a mixture of Normals, of the value or of its logarithm, beside a point mass if any.
+    """A location and a scale on a mixture of Normals, of the warped value, beside a point mass if any.
 
     The outputs are the location, the spike's logit, the log of the scale, and for each of several components a logit, a
     mean and the log of a width. The state of the spike is infinite.
     """
 
-    centre: float
-    scale: float
-    logged: bool
+    warp: Warp
     whole: bool
     limits: tuple[float, float]
     spike: float | None
@@ -118,13 +117,11 @@ class Numbers:
         return self.sloped + (3 * self.components if self.components > 1 else 0)
 
     def state(self, value: Tensor, rng: torch.Generator) -> Tensor:
-        smooth = value + self.whole * (_uniform(value.shape, rng) - 0.5)
-        state = ((smooth.log() if self.logged else smooth) - self.centre) / self.scale
+        state = self.warp(value + self.whole * (_uniform(value.shape, rng) - 0.5))
         return (state if self.spike is None else torch.where(value == self.spike, inf, state)).nan_to_num(0, inf, 0)
 
     def value(self, state: Tensor) -> Tensor:
-        value = self.centre + self.scale * state
-        value = value.exp() if self.logged else value
+        value = self.warp.inverse(state)
         value = (value.round() if self.whole else value).clamp(*self.limits)
         return value if self.spike is None else torch.where(state == inf, self.spike, value)
 
@@ -219,10 +216,7 @@ def laws_for(node: Node, domain: Domain, values: Tensor) -> list[Law]:
     open_ended = node.family in (None, "Input", "Normal")
     limits = -inf if open_ended and low < 0 else low, inf if open_ended and not 0 <= low <= high <= 1 else high
     spike = None if rest is values else domain.spike
-    return [
-        Numbers(float(each.mean()), float(each.std()), logged, whole, limits, spike)
-        for logged, each in [(False, rest), (True, rest.log())][: 1 + (low > 0)]
-    ]
+    return [Numbers(warp, whole, limits, spike) for warp in warps_for(rest)]
 
 
 def pick(log_weights: Tensor, rng: torch.Generator) -> Tensor:

@@ -1,0 +1,45 @@
+"""The scales on which a number may be described: its own, its logarithm, or one that draws in both tails."""
+
+from dataclasses import dataclass, replace
+from math import log
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+HEAVY = 2.0
+"""Tails are heavy where the standard deviation is this many times the range between the quartiles."""
+
+
+@dataclass(frozen=True)
+class Warp:
+    """A value is `middle + knee * curve(centre + scale * state)`."""
+
+    curve: Literal["line", "exp", "sinh"]
+    middle: float = 0.0
+    knee: float = 1.0
+    centre: float = 0.0
+    scale: float = 1.0
+
+    def __call__(self, value: Tensor) -> Tensor:
+        inverse = {"line": torch.clone, "exp": torch.log, "sinh": torch.asinh}[self.curve]
+        return (inverse((value - self.middle) / self.knee) - self.centre) / self.scale
+
+    def inverse(self, state: Tensor) -> Tensor:
+        curve = {"line": torch.clone, "exp": torch.exp, "sinh": torch.sinh}[self.curve]
+        return self.middle + self.knee * curve(self.centre + self.scale * state)
+
+    def log_stretch(self, state: Tensor) -> Tensor:
+        """The logarithm of the value's slope in the state."""
+        inner = self.centre + self.scale * state
+        slopes = {"line": 0 * inner, "exp": inner, "sinh": inner.logaddexp(-inner) - log(2)}
+        return log(self.knee * self.scale) + slopes[self.curve]
+
+
+def warps_for(values: Tensor) -> list[Warp]:
+    """Those that are worth trying, each standardised."""
+    low, middle, high = values.sort().values[[len(values) * quarter // 4 for quarter in (1, 2, 3)]].tolist()
+    warps = [Warp("line"), *[Warp("exp")] * bool(values.min() > 0)]
+    if 0 < HEAVY * (high - low) < values.std():
+        warps.append(Warp("sinh", middle, 2 * (high - low)))
+    return [replace(warp, centre=float(warp(values).mean()), scale=float(warp(values).std())) for warp in warps]
