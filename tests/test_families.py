@@ -145,6 +145,14 @@ def test_a_mean_is_right_under_a_family_that_follows_the_bulk(family, rng):
     assert fitted.query("ate(t, y)").value == pytest.approx(y[t == 1].mean() - y[t == 0].mean(), rel=1e-3)
 
 
+def test_a_mediator_under_the_wrong_mixture_keeps_its_mean(rng):
+    t = rng.integers(2, size=2000)
+    m = rng.lognormal(0, 0.5 + 0.7 * t)
+    model = f"{LINEAR}node t\nnode m ~ Mixture(Normal, Laplace) <- t\nnode y ~ Normal(m, 1)"
+    answer = fit(model, t=t, m=m).query("ate(t, y) with draws = 4096")
+    assert answer.value == pytest.approx(m[t == 1].mean() - m[t == 0].mean(), abs=0.03)
+
+
 def test_modes_whose_weights_follow_the_parents(rng):
     x = rng.normal(size=1500)
     y = np.where(rng.random(1500) < expit(2 * x), 2, -2) + 0.5 * rng.normal(size=1500)

@@ -207,7 +207,7 @@ def _moved(here: Moments, further: Tensor, raw: Tensor) -> Tensor:
 def _curves(latents: int) -> Tensor:
     """[points, curves]: a constant, and for each latent a line, a parabola and a step, at evenly spread values."""
     count = POINTS * min(latents, 2)
-    ranks = torch.quasirandom.SobolEngine(latents).draw(count, dtype=torch.float64) + 0.5 / count
+    ranks = torch.as_tensor(torch.quasirandom.SobolEngine(latents).draw(count, dtype=torch.float64)) + 0.5 / count
     values = torch.special.ndtri(ranks)
     return torch.cat([torch.ones_like(values[:, :1]), values, (values**2 - 1) / sqrt(2), (4 * values).tanh()], 1)
 

@@ -47,6 +47,8 @@ class Candidate:
     The mean is still fitted to the values as they are."""
     borrows: tuple[float, float] | None = None
     """If it takes the least-squares mean in place of one of its own, the limits that keep that inside its support."""
+    matched: bool = False
+    """Whether a flexible family's values are moved to have the fitted mean, because its own is clearly another."""
     parts: tuple["Candidate", ...] = ()
     settings: tuple[tuple[str, float], ...] = ()
 
@@ -89,6 +91,12 @@ class Candidate:
     def has_mass(self) -> bool:
         """Whether single values of its family have mass, before any rounding or spike."""
         return any(each.massive for each in support_of(replace(self.distribution, spike=None)))
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """Of its mean, off any spike."""
+        support = support_of(replace(self.distribution, spike=None))
+        return self.borrows or (min(each.low for each in support), max(each.high for each in support))
 
     @property
     def size(self) -> int:

@@ -14,8 +14,7 @@ from dcgl.compiler.records import Members
 from dcgl.compiler.shaper import Shaper, by_fold, by_member
 from dcgl.compiler.shapes import shaped
 from dcgl.families import FAMILIES
-from dcgl.model.supports import support_of
-from dcgl.units import UNITS, Moments, Unit
+from dcgl.units import UNITS, Moments, Ranked, Unit
 from dcgl.units.base import Written
 from dcgl.units.expecting import Expecting
 
@@ -35,6 +34,11 @@ def shape_of(
         return Assembly(frame, raw).unit(candidate, written)
     shapes = {} if raw is None else dict(zip(shapes_of(candidate.base, written), raw.unbind(-1), strict=True))
     return simple_unit(candidate, written, {**given, **shapes})
+
+
+def with_mean(candidate: Candidate, unit: Ranked, mean: Tensor) -> Expecting:
+    mean, bound = mean.clamp(*candidate.limits), min(candidate.limits, key=abs)
+    return Expecting.matched(unit, mean, bound) if candidate.matched else Expecting(unit, mean)
 
 
 class Factor(nn.Module):
@@ -79,7 +83,7 @@ class Factor(nn.Module):
         if self.knots is not None and self.heights is not None:
             unit = shaped(unit, self.knots, self.heights[: members.size, None, None], given["mean"])
         elif framing and "mean" in given:
-            unit = Expecting(unit.ranked, self._possible(given["mean"]))
+            unit = with_mean(candidate, unit.ranked, given["mean"])
         elif candidate.base == "Uniform":
             unit = Expecting(unit.ranked, simple_unit(candidate, written, given).mean)
         return wrapped(candidate, unit, given.get("spike"))
@@ -92,7 +96,7 @@ class Factor(nn.Module):
             and "mean" in self.heads
             and candidate.spike is None
         ):
-            return self._possible(self._head("mean")(predictors, members))
+            return self._head("mean")(predictors, members).clamp(*candidate.limits)
         plain = not (candidate.is_flexible or candidate.is_finite or FAMILIES[candidate.base].support == "probability")
         return self._head("mean")(predictors, members) if plain and candidate.spike is None else None
 
@@ -134,12 +138,6 @@ class Factor(nn.Module):
             return raw, None
         fold = torch.arange(members.size)[:, None, None] % members.folds
         return raw, shaper.framing.frame(None if centre is None else by_member(centre, predictors, members), fold)
-
-    def _possible(self, mean: Tensor) -> Tensor:
-        if self.candidate.borrows:
-            return mean.clamp(*self.candidate.borrows)
-        support = support_of(self.candidate.distribution)
-        return mean.clamp(min(each.low for each in support), max(each.high for each in support))
 
     def _head(self, name: str) -> Head:
         head = self.heads[name]

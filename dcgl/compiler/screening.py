@@ -18,6 +18,8 @@ ROWS_PER_COLUMN = 40
 RANDOM_COLUMNS = 24
 CHANCE = 0.003
 """The p-value under which a pattern counts as found."""
+STRAY = 3.0
+"""In standard errors."""
 EM_STEPS = 20
 APART = 3.0
 """How many of their standard deviations two modes must be apart."""
@@ -81,6 +83,11 @@ class Screen:
         capped = target.minimum(self.sample.quantiles(target, target.new_tensor([0.99])))
         capped = capped - self._share @ capped
         return self._dependence(capped[:, None] / (self._share @ capped**2 + 1e-300).sqrt()) > 0
+
+    def strays(self, mean: Tensor) -> bool:
+        """Whether the values clearly differ from this mean, overall or where the centre is high or low."""
+        high = self.centre > self._share @ self.centre
+        return any(abs(self.sample.gain((self.sample.value - mean) * rows)) > STRAY for rows in (high, ~high, True))
 
     def modes(self) -> bool:
         """Whether the values, or their residuals, are two Normals that stand well apart; by EM."""

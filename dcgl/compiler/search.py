@@ -164,6 +164,12 @@ class Search:
         if others:
             best = max([best, *others], key=lambda each: each.trained(HEAT))
         best.trained()
+        # A flow can follow any mean, and one that has masses or two bounds cannot be moved.
+        movable = not (candidate.holds("Flow") or candidate.has_mass) and inf in map(abs, candidate.limits)
+        if movable and "mean" in drafts:
+            screen = self._screen(candidate.spike, drafts["mean"].held_out)
+            unit = replace(best, candidate=replace(candidate, spike=None)).unit(screen.sample)
+            return replace(best, candidate=replace(candidate, matched=screen.strays(unit.mean)))
         return best
 
     def _means(self, candidate: Candidate) -> dict[str, Task]:

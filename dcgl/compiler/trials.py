@@ -11,7 +11,7 @@ from torch import Tensor
 from dcgl.compiler.assembly import shapes_of, starts_of, wrapped
 from dcgl.compiler.candidates import Candidate
 from dcgl.compiler.encoding import Encoding, features
-from dcgl.compiler.factors import Factor, Quality, shape_of
+from dcgl.compiler.factors import Factor, Quality, shape_of, with_mean
 from dcgl.compiler.heads import Head
 from dcgl.compiler.records import generator
 from dcgl.compiler.regression import Draft
@@ -89,6 +89,8 @@ class Trial:
         if self.empirical:
             residuals, knots = self.empirical
             unit = shaped(unit, knots, residuals.held_out(knots)[sample.fold], given["mean"])
+        if self.candidate.matched:
+            unit = with_mean(self.candidate, unit.ranked, given["mean"])
         return wrapped(self.candidate, unit, given.get("spike"))
 
     def with_constants(self) -> "Trial":

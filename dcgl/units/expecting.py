@@ -1,7 +1,10 @@
 """A unit whose mean was fitted as a mean."""
 
 from dataclasses import dataclass
+from math import isinf
+from typing import Self
 
+import torch
 from torch import Tensor
 
 from dcgl.units.base import Ranked
@@ -9,22 +12,35 @@ from dcgl.units.base import Ranked
 
 @dataclass(frozen=True)
 class Expecting(Ranked):
-    """The best likelihood need not give the best mean, so a unit that was fitted for the one is told the other."""
+    """The best likelihood need not give the best mean, so a unit that was fitted for the one is told the other.
+
+    Its values are those of `unit` times `factor`, plus `shift`.
+    """
 
     unit: Ranked
     expectation: Tensor
+    shift: Tensor | float = 0.0
+    factor: Tensor | float = 1.0
+
+    @classmethod
+    def matched(cls, unit: Ranked, expectation: Tensor, bound: float) -> Self:
+        """With its values moved to have that mean; or if it has a finite bound, stretched from there."""
+        if isinf(bound):
+            return cls(unit, expectation, expectation - unit.mean)
+        factor = ((expectation - bound) / (unit.mean - bound)).clamp(min=0.01)
+        return cls(unit, expectation, bound * (1 - factor), factor)
 
     def sample(self, noise: Tensor) -> Tensor:
-        return self.unit.sample(noise)
+        return self.shift + self.factor * self.unit.sample(noise)
 
     def draw(self, noise: Tensor) -> Tensor:
-        return self.unit.draw(noise)
+        return self.shift + self.factor * self.unit.draw(noise)
 
     def scores(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        return self.unit.scores(value)
+        return self.unit.scores((value - self.shift) / self.factor)
 
     def loglk(self, value: Tensor) -> Tensor:
-        return self.unit.loglk(value)
+        return self.unit.loglk((value - self.shift) / self.factor) - torch.as_tensor(self.factor).log()
 
     @property
     def mean(self) -> Tensor:

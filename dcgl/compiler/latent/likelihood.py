@@ -98,7 +98,7 @@ class Likelihood:
         return prod(map(len, self.discrete.values()))
 
     def levels(self, name: str) -> Tensor:
-        return torch.from_numpy(codes(self.district.study.domains[name]))
+        return torch.as_tensor(codes(self.district.study.domains[name]))
 
     def at(self, coefficients: Tensor) -> "Likelihood":
         moved = {

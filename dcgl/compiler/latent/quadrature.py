@@ -82,7 +82,7 @@ class Rule:
     @cached_property
     def _grid(self) -> tuple[Tensor, Tensor]:
         if self.is_hermite:
-            line, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(self.order))
+            line, weights = map(torch.as_tensor, np.polynomial.hermite_e.hermegauss(self.order))
         else:
             line = torch.linspace(-REACH, REACH, self.order, dtype=torch.float64)
             weights = log_density(line).exp()
