@@ -9,6 +9,7 @@ from dcgl.model.graph import closure
 from dcgl.planner.plan import Closed, Draw, Step
 
 MAX_DEPTH = 100
+OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 
 
 @dataclass
@@ -40,6 +41,8 @@ class Closer:
                 return self.add(Apply(name, tuple(map(given, args))))
             case Apply("not", (operand,)):
                 return self.add(Apply("sub", (self.one, given(operand))))
+            case Apply("and", (left, right)) if (closed := self._between(left, right, taken)) is not None:
+                return closed
             case Apply("mul" | "and", (left, right)):
                 left = given(left, right)
                 return self.add(Apply("mul", (left, given(right, left))))
@@ -47,9 +50,27 @@ class Closer:
                 return self.add(Apply("div", (given(top, bottom), bottom)))
             case Apply("if", (condition, then, otherwise)):
                 return self.add(Apply("if", (condition, given(then, condition), given(otherwise, condition))))
+        return self.add(chance) if (chance := self._comparison(number, taken)) else number
+
+    def _comparison(self, number: int, taken: frozenset[Hashable]) -> Closed | None:
+        """The chance of a comparison of one free draw with a value."""
+        match self.step(number):
             case Apply(name, (left, right)) if name in MIRRORED:
                 for kind, subject, value in [(name, left, right), (MIRRORED[name], right, left)]:
                     draw = self.step(subject)
                     if isinstance(draw, Draw) and draw.noise not in taken | self.noises(draw.mechanism, value):
-                        return self.add(Closed(kind, (draw.mechanism, value)))
-        return number
+                        return Closed(kind, (draw.mechanism, value))
+        return None
+
+    def _between(self, left: int, right: int, taken: frozenset[Hashable]) -> int | None:
+        """The chance that one draw lies between two values: the smaller of their chances, less the other's failing."""
+        first, second = self._comparison(left, taken), self._comparison(right, taken)
+        if not (first and second and {first.kind[0], second.kind[0]} == {"l", "g"}):
+            return None
+        own = [self.noises(each) - self.noises(*chance.args) for each, chance in ((left, first), (right, second))]
+        if first.args[0] != second.args[0] or own[0] != own[1]:
+            return None
+        holds = tuple(map(self.add, (first, second)))
+        fails = tuple(self.add(Closed(OPPOSITE[each.kind], each.args)) for each in (first, second))
+        least, failing = (self.add(Apply("min", each)) for each in (holds, fails))
+        return self.add(Apply("sub", (least, self.add(Apply("min", (least, failing))))))
