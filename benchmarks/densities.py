@@ -124,10 +124,9 @@ def hours(tables):
     table = (table + rng.random(table.shape) * [*GRIDS.values()]).sample(frac=1, random_state=0)
     test, train, names = table[: len(table) // 10], table[len(table) // 10 :], [*GRIDS]
     print(f"hour.csv, six columns: nats a row in {len(test):,} held-out rows, and CPU seconds")
-    for label, family in (("dcgl, automatic", ""), ("dcgl, ~ Flow", "~ Flow")):
-        lines = [f"node {name} {family} {'<- ' * bool(at)}{', '.join(names[:at])}" for at, name in enumerate(names)]
-        loglk, _, seconds = scored("\n".join(lines), train, test, names)
-        print(f"{label:18}{loglk:8.3f}{seconds:7.0f}", flush=True)
+    lines = [f"node {name} {'<- ' * bool(at)}{', '.join(names[:at])}" for at, name in enumerate(names)]
+    loglk, families, seconds = scored("\n".join(lines), train, test, names)
+    print(f"{'dcgl':18}{loglk:8.3f}{seconds:7.0f}  {', '.join(families)}", flush=True)
     print("{:18}{:8.3f}{:7.0f}".format("zuko NSF", *spline_flow(train, test)))
 
 

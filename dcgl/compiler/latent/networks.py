@@ -1,30 +1,28 @@
 """Adds networks to a district's linear means, and trains every fold's together on the marginal likelihood."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from dcgl.compiler.descent import Schedule, descend
 from dcgl.compiler.latent.likelihood import PARAMS, Likelihood, Placement, Slot
 from dcgl.compiler.latent.start import FIXED
 from dcgl.compiler.network import Shape
 from dcgl.compiler.records import generator
 from dcgl.model.options import Options
 
-RATE = 0.01
 BATCH = 128
 HIDDEN_RIDGE = 10.0
 """The trust that the last layer keeps in its trained weights, when it is fitted again on all the rows."""
 MAX_VALIDATION = 4096
-CHECK_EVERY = 25
 PLACE_EVERY = 5
 """For how many steps the quadrature rule is placed at once. In so few, a posterior hardly moves."""
-PATIENCE = 5
-MAX_CHECKS = 120
 PROGRESS, PROGRESS_IN_FOLD = 3e-4, 0.5
 """The least gain that renews a member's patience, in nats a row and in nats over its whole fold."""
-AVERAGING = 0.03
+SCHEDULE = Schedule(0.01, steps=25, checks=120, patience=5, slow_every=2, slowing=0.5, least_share=0.0, averaging=0.03)
 """What is kept is a running mean of the weights: where the noise is small, their jitter costs more than any misfit."""
 
 
@@ -42,8 +40,11 @@ def trained(
     if PARAMS in start.places:
         reach[start.places[PARAMS]] = stack[0, start.places[PARAMS]].abs().clamp(max=1)
 
+    # The descent is in units of each weight's reach, and one that has none stays as it is in every fold.
+    pinned, stack = stack[0] * (reach == 0), torch.where(reach > 0, stack / reach, 0)
+
     def unpacked(stack: Tensor) -> Likelihood:
-        coefficients, *pieces = stack.split([each[0].numel() for each in tensors], 1)
+        coefficients, *pieces = (pinned + stack * reach).split([each[0].numel() for each in tensors], 1)
         layers = (each.unflatten(1, like.shape[1:]).float() for each, like in zip(pieces, tensors[1:], strict=True))
         moved = start.at(coefficients).regressions
         deep = {slot: replace(moved[slot], layers=tuple(next(layers) for _ in moved[slot].layers)) for slot in options}
@@ -60,34 +61,19 @@ def trained(
             scores.append(unpacked(member[None]).loglk(rows)[0] @ records.weight[rows] / records.weight[rows].sum())
         return torch.stack(scores)
 
-    active = torch.arange(folds)
-    best, best_score = stack.clone(), held_out(stack, active)
-    average, first, second = stack.clone(), torch.zeros_like(stack), torch.zeros_like(stack)
-    worthwhile = max(PROGRESS, PROGRESS_IN_FOLD * folds / float(records.count.sum()))
-    rate, waited = torch.full((folds,), RATE), torch.zeros(folds)
-    for check in range(MAX_CHECKS):
-        for step in range(check * CHECK_EVERY + 1, (check + 1) * CHECK_EVERY + 1):
-            if (step - 1) % PLACE_EVERY == 0:
-                batches = _batches(unpacked(stack), rng)
-            batch = next(batches)
-            gradient = _gradient(unpacked, stack, batch, training[active] > 0)
-            first.lerp_(gradient, 0.1)
-            second.lerp_(gradient**2, 0.01)
-            direction = first / ((second / (1 - 0.99**step)).sqrt() + 1e-8) / (1 - 0.9**step)
-            stack = stack + rate[active, None] * reach * direction
-            average.lerp_(stack, max(AVERAGING, 4 / (step + 3)))
+    batches: deque[Placement] = deque()
 
-        score = held_out(average, active)
-        better = score > best_score[active]
-        waited[active] = torch.where(score > best_score[active] + worthwhile, 0, waited[active] + 1)
-        best[active[better]], best_score[active[better]] = average[better], score[better]
-        rate[active] *= torch.where((waited[active] > 0) & (waited[active] % 2 == 0), 0.5, 1.0)
-        going = waited[active] < PATIENCE
-        active, stack, average, first, second = (each[going] for each in (active, stack, average, first, second))
-        progress(max(1 - len(active) / folds, check / MAX_CHECKS))
-        if not len(active):
-            break
-    return unpacked(best), not len(active)
+    def gradient(stack: Tensor, members: Tensor) -> Tensor:
+        if not batches or len(batches[0].noise) != len(members):
+            batches.clear()
+            batches.extend(_batches(unpacked(stack), rng))
+        return -_gradient(unpacked, stack, batches.popleft(), training[members] > 0)
+
+    worthwhile = max(PROGRESS, PROGRESS_IN_FOLD * folds / float(records.count.sum()))
+    found = descend(
+        stack, gradient, lambda x, members: -held_out(x, members), replace(SCHEDULE, least_gain=worthwhile), progress
+    )
+    return unpacked(found.best), found.came_to_rest
 
 
 def _batches(likelihood: Likelihood, rng: torch.Generator) -> Iterator[Placement]:
