@@ -47,7 +47,6 @@ def coins():
         (SHARP, "E(z | y = 5)", 1),
         (SHARP, "density(y = 5)", stats.norm.pdf(5, 0, 5**0.5)),
         (LONG, "E(x9 | x24 = 40)", 16),
-        (COINS, f"P(c0 = 1 | {HEADS} + u > 14)", coins()),
     ],
 )
 def test_closed_forms(model, query, expected):
@@ -55,6 +54,13 @@ def test_closed_forms(model, query, expected):
     assert answer.results[0].flags == ()
     assert answer.value == pytest.approx(expected, rel=0.02, abs=0)
     assert abs(answer.value - expected) <= 6 * answer.results[0].mc_error + 1e-4 * abs(expected)
+
+
+def test_noise_is_steered_beside_branches_that_are_summed():
+    """The draws are not fixed, since each of the 4,096 branches takes an equal part and a dozen carry the weight."""
+    answer = ask(COINS, f"P(c0 = 1 | {HEADS} + u > 14)")
+    assert answer.results[0].flags == ()
+    assert answer.value == pytest.approx(coins(), abs=0.001)
 
 
 def test_both_modes_keep_their_weight():

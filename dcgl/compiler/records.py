@@ -75,7 +75,7 @@ class Records:
             (rng.standard_gamma(counts) / counts - 1).astype(np.float32)
             for _ in range(self.members.size - self.members.folds)
         ]
-        excess = torch.from_numpy(np.stack(rows))
+        excess = torch.as_tensor(np.stack(rows))
         return excess if self.cluster is None else excess[:, self.cluster]
 
     def copied(self, source: Tensor, share: Tensor, filled: dict[str, Tensor], excess: Tensor) -> "Records":
@@ -185,14 +185,14 @@ def records_of(table: Table, folds: int, seed: int) -> Records:
     weight = count * table.survey[rows]
     replicates = np.clip(_REPLICATE_CELLS // len(rows), MIN_REPLICATES, MAX_REPLICATES)
     return Records(
-        {name: torch.from_numpy(values[rows]) for name, values in table.values.items()},
-        torch.from_numpy(count),
-        torch.from_numpy(weight * (count.sum() / weight.sum())),
-        torch.from_numpy(fold),
-        None if cluster is None else torch.from_numpy(cluster[distinct]),
+        {name: torch.as_tensor(values[rows]) for name, values in table.values.items()},
+        torch.as_tensor(count),
+        torch.as_tensor(weight * (count.sum() / weight.sum())),
+        torch.as_tensor(fold),
+        None if cluster is None else torch.as_tensor(cluster[distinct]),
         Members(folds, -(-int(replicates) // folds)),
         seed,
-        torch.from_numpy(distinct),
-        torch.from_numpy(kind),
-        {name: torch.from_numpy(where[rows]) for name, where in table.set_in.items()},
+        torch.as_tensor(distinct),
+        torch.as_tensor(kind),
+        {name: torch.as_tensor(where[rows]) for name, where in table.set_in.items()},
     )

@@ -38,8 +38,11 @@ class Effort:
     draws: int | None = None
     """The number of draws, if the user has fixed it."""
 
-    def repeats(self, plan: Plan, strata: int, points: int) -> tuple[int, bool]:
-        """How many draws each row and branch gets, and whether more effort would get it no more."""
+    def repeats(self, plan: Plan, strata: int, points: int, extra: int = 0) -> tuple[int, bool]:
+        """How many draws each row and branch gets, and whether more effort would get it no more.
+
+        `extra` is what a particle costs besides its mechanisms.
+        """
         if not any(draw.uniforms for draw in plan.draws):
             return 1, True
         if self.draws:
@@ -48,7 +51,9 @@ class Effort:
         start = 8192 if self.members.folds == 1 else 32 if self.members.rounds and not plan.is_weighted else 128
         least = 32 if any(draw.bounds for draw in plan.draws) or plan.filters else 2
         first = _power_of_two(max(least, min(start, 128 * start / points)) / strata)
-        most = _power_of_two(min(MAX_PARTICLES, MAX_WORK / (self.members.size * points * cost_of(plan))) / strata)
+        most = _power_of_two(
+            min(MAX_PARTICLES, MAX_WORK / (points * (self.members.size * cost_of(plan) + extra))) / strata
+        )
         return max(first, min(first << self.level, most)), first << self.level >= most
 
     def of_the_fit(self, level: int) -> "Effort":
@@ -87,7 +92,11 @@ class Trace:
 
 def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, effort: Effort) -> Measured:
     strata, folds = runner.strata(plan, effort.members), effort.members.folds
-    repeats, is_capped = effort.repeats(plan, strata, points)
+    # A search is made once, and serves every batch and every level of effort.
+    searches, plain = runner.proposals.setdefault((id(plan), points), []), torch.ones(points, dtype=torch.bool)
+    steered = next((each[1:] for each in searches if _alike(each[0], known)), None)
+    extra = steered[1].cost * len(steered[0]) // points if steered else 0
+    repeats, is_capped = effort.repeats(plan, strata, points, extra)
     columns = torch.empty(5, effort.members.size, points, dtype=torch.float64)
 
     def run(some: Tensor, proposal: Proposal | None = None) -> Yield:
@@ -100,9 +109,6 @@ def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, 
         value, spread, _, effective, _ = columns[:, :folds, some].mean(1)
         return Yield.of(effective, strata * repeats, *(value, spread) * (kind == "P" and bool(plan.outputs)))
 
-    # A search is made once, and serves every batch and every level of effort.
-    searches, plain = runner.proposals.setdefault((id(plan), points), []), torch.ones(points, dtype=torch.bool)
-    steered = next((each[1:] for each in searches if _alike(each[0], known)), None)
     if steered is None:
         found = run(plain.nonzero()[:, 0])
         if plan.is_random and strata * repeats >= LEAST_PARTICLES:

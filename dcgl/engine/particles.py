@@ -29,7 +29,7 @@ class Population:
     def of(cls, names: tuple[str, ...], records: Records, members: Members) -> "Population":
         """A value that an experiment has set is no draw of an input, so such rows are left out."""
         rows = records.showing(names)
-        first, kind = map(torch.from_numpy, distinct_rows([records.values[name][rows].numpy() for name in names]))
+        first, kind = map(torch.as_tensor, distinct_rows([records.values[name][rows].numpy() for name in names]))
         group = torch.zeros(len(records), dtype=torch.long).masked_scatter(rows, kind)
         totals = records.totals(group, members, rows)
         counts = records.count.new_zeros(len(first)).index_add_(0, kind, records.count[rows])
@@ -113,7 +113,7 @@ def systematic(
     for start in range(0, total, chunk):
         index = torch.arange(start, min(total, start + chunk)) // repeats
         row = index // branches if plan.reads_rows else torch.zeros(1, dtype=torch.long)
-        uniforms = sobol.draw(len(index), dtype=torch.float64) if sobol else torch.zeros(len(index), 0)
+        uniforms = torch.as_tensor(sobol.draw(len(index), dtype=torch.float64)) if sobol else torch.zeros(len(index), 0)
         yield Particles(
             {name: values[row].view(1, 1, -1) for name, values in population.values.items()},
             (population.log_shares[:, None, row] if log_weights is None else log_weights[..., index]) - log(repeats),

@@ -10,6 +10,8 @@ MAX_COMPONENTS = 8
 DRAWS_PER_NUMBER = 24
 """How many draws each component needs for each dimension."""
 ROUNDS = 8
+LEAST_GAIN = 0.4
+"""The nats a draw by which a mixture must beat one Normal, which is cheaper and keeps Sobol draws even."""
 WIDTHS, SHARES = (1.15, 3.0), (0.75, 0.17)
 """Each component is drawn at two widths, and the rest of the draws are plain. So no weight can be far too large."""
 PLAIN = 1 - sum(SHARES)
@@ -33,17 +35,17 @@ class Proposal:
         """Fitted to draws, as [points, draws, dimensions], by EM from slices along their longest axis."""
         _, draws, width = scores.shape
         count = components or max(1, min(MAX_COMPONENTS, draws // (DRAWS_PER_NUMBER * (width + 1))))
-        fit = cls._fitted(dimensions, scores, scores.new_ones(len(scores), 1, draws))
+        single = cls._fitted(dimensions, scores, scores.new_ones(len(scores), 1, draws))
         if count == 1:
-            return fit
-        along = fit.standardised(scores, 0)[..., -1].argsort(1).argsort(1)
+            return single
+        along = single.standardised(scores, 0)[..., -1].argsort(1).argsort(1)
         belonging = (along[:, None] * count // draws == torch.arange(count)[:, None]).double()
         for _ in range(ROUNDS):
-            fit = cls._fitted(dimensions, scores, belonging)
-            belonging = torch.stack([fit.log_part(scores, index, (1.0,), (1.0,)) for index in range(count)], 1).softmax(
-                1
-            )
-        return fit
+            mixture = cls._fitted(dimensions, scores, belonging)
+            parts = torch.stack([mixture.log_part(scores, index) for index in range(count)], 1)
+            belonging = parts.softmax(1)
+        gains = (parts.logsumexp(1) - single.log_part(scores, 0)).mean(1)
+        return mixture if gains.max() > LEAST_GAIN else single
 
     @classmethod
     def _fitted(cls, dimensions: Tensor, scores: Tensor, belonging: Tensor) -> "Proposal":
@@ -57,6 +59,11 @@ class Proposal:
         untouched = (variances > UNTOUCHED[0]) & (variances < UNTOUCHED[1]) & (width > 4)
         spreads = torch.where(untouched, 1 / WIDTHS[0], variances.clamp(min=1e-18).sqrt())
         return cls(dimensions, (sizes + 8) / (sizes + 8).sum(1, keepdim=True), means, axes, spreads)
+
+    @property
+    def cost(self) -> int:
+        """That of steering one particle, in draws of written nodes."""
+        return self.shares.shape[1] * (4 + len(self.dimensions))
 
     def at(self, points: Tensor | slice) -> "Proposal":
         return Proposal(self.dimensions, *(each[points] for each in self._parts))
@@ -72,7 +79,9 @@ class Proposal:
     def placed(self, standard: Tensor, component: int) -> Tensor:
         return self.means[:, component, None] + standard * self.spreads[:, component, None] @ self.axes[:, component].mT
 
-    def log_part(self, scores: Tensor, component: int, widths: tuple[float, ...], shares: tuple[float, ...]) -> Tensor:
+    def log_part(
+        self, scores: Tensor, component: int, widths: tuple[float, ...] = (1,), shares: tuple[float, ...] = (1,)
+    ) -> Tensor:
         """What a component adds to the density, less the Normal's constant."""
         square, size = self.standardised(scores, component).square().sum(-1), len(self.dimensions)
         parts = [
@@ -92,7 +101,7 @@ class Proposal:
         moved, start = plain, self.shares.new_full((len(self.shares), 1), PLAIN)
         for component in components:
             middle = start + SHARES[0] * self.shares[:, component, None]
-            width = torch.where(choice < middle, *map(plain.new_tensor, WIDTHS))
+            width = torch.where(choice < middle, plain.new_tensor(WIDTHS[0]), WIDTHS[1])
             moved = torch.where((choice >= start)[..., None], self.placed(width[..., None] * plain, component), moved)
             start = middle + SHARES[1] * self.shares[:, component, None]
         prior = -0.5 * moved.square().sum(-1)

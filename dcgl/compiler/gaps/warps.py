@@ -1,5 +1,6 @@
 """The scales on which a number may be described: its own, its logarithm, or one that draws in both tails."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import log
 from typing import Literal
@@ -9,6 +10,13 @@ from torch import Tensor
 
 HEAVY = 2.0
 """Tails are heavy where the standard deviation is this many times the range between the quartiles."""
+
+_Curve = Callable[[Tensor], Tensor]
+_CURVES: dict[str, tuple[_Curve, _Curve]] = {
+    "line": (torch.clone, torch.clone),
+    "exp": (torch.exp, torch.log),
+    "sinh": (torch.sinh, torch.asinh),
+}
 
 
 @dataclass(frozen=True)
@@ -22,11 +30,11 @@ class Warp:
     scale: float = 1.0
 
     def __call__(self, value: Tensor) -> Tensor:
-        inverse = {"line": torch.clone, "exp": torch.log, "sinh": torch.asinh}[self.curve]
+        _, inverse = _CURVES[self.curve]
         return (inverse((value - self.middle) / self.knee) - self.centre) / self.scale
 
     def inverse(self, state: Tensor) -> Tensor:
-        curve = {"line": torch.clone, "exp": torch.exp, "sinh": torch.sinh}[self.curve]
+        curve, _ = _CURVES[self.curve]
         return self.middle + self.knee * curve(self.centre + self.scale * state)
 
     def log_stretch(self, state: Tensor) -> Tensor:
