@@ -140,6 +140,10 @@ def test_noise_shows_directions(mechanism):
     assert found(pd.DataFrame({"z": z, "w": w, "y": effects[mechanism]})) == (expected, set())
 
 
+def test_one_skewed_cause_hides_no_collider():
+    assert found(collider(400).assign(b=lambda it: np.exp(it.b))) == (COLLIDER, {("e", "f")})
+
+
 def test_a_skewed_scale_shows_no_direction():
     assert found(np.exp(collider()[["c", "d", "e", "f"]] / 2)) == (set(), {("c", "d"), ("e", "f")})
 

@@ -134,3 +134,11 @@ def test_mistakes(text: str, code: str) -> None:
     with pytest.raises(DcglError) as caught:
         dcgl.parse(text)
     assert [each.code for each in caught.value.diagnostics] == [code]
+
+
+def test_a_draw_names_the_orientation_that_it_takes() -> None:
+    t, e, f = np.random.default_rng(2).normal(size=(3, 200))
+    frame = pd.DataFrame({"t": t, "y": t + e, "w": t + e + f})
+    answer = dcgl.parse("node t, w\nnode y <- t\nedge y -- w\nset conditioner = linear").fit(frame).simulate(5)
+    assert answer.verdict == "assumed"
+    assert any(each.startswith("orientation") for each in answer.assumptions)

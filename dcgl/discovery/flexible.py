@@ -10,11 +10,10 @@ from dcgl.discovery import mechanisms
 from dcgl.discovery.graphs import Marks, Parents, members
 from dcgl.discovery.mechanisms import Fitted, Rows
 from dcgl.discovery.moments import CURVE_COST
-from dcgl.discovery.sample import Sample
+from dcgl.discovery.sample import LEAST_ROWS, Sample
 from dcgl.discovery.scores import Score
 
 LEAST_RESAMPLES = 50
-LEAST_ROWS = 10
 
 
 class Flexible(Score):
@@ -94,9 +93,9 @@ class Flexible(Score):
             if len(weight := sample.weight[rows]) < LEAST_ROWS:
                 continue
             fits = [mechanisms.continuous(column.untied[rows], columns, rows, weight, self.uneven)]
-            if isinstance((warped := column.warped).stretch, np.ndarray):
-                fit = mechanisms.continuous(
-                    warped.untied[rows], [each.warped for each in columns], rows, weight, self.uneven
-                )
-                fits.append(Fitted(fit.loglik + warped.stretch[rows], fit.penalty + CURVE_COST, fit.noise))
+            if any(each.warped is not each for each in (column, *columns)):
+                warped, others = column.warped, [each.warped for each in columns]
+                fit = mechanisms.continuous(warped.untied[rows], others, rows, weight, self.uneven)
+                stretch = np.broadcast_to(warped.stretch, warped.untied.shape)[rows]
+                fits.append(Fitted(fit.loglik + stretch, fit.penalty + CURVE_COST * (warped is not column), fit.noise))
             yield rows, max(fits, key=lambda each: each.score(weight))

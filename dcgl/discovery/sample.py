@@ -15,6 +15,8 @@ from dcgl.stats.bases import FEW_VALUES
 
 MAX_CELLS = 1_000_000
 ROW_LIMITS = 10_000, 100_000
+LEAST_ROWS = 15
+"""A mechanism that fewer rows show is not scored."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,12 @@ class Sample:
         """For each mechanism by which the node may depend on its parents, the regimes in which it holds."""
         is_set = self.regimes[0][:, node]
         changed = [(regime,) for regime in np.flatnonzero(is_set).tolist() if self.imperfect]
-        return [each for each in (tuple(np.flatnonzero(~is_set).tolist()), *changed) if each]
+        every = tuple(np.flatnonzero(~is_set).tolist()), *changed
+        return [each for each in every if sum(self._sizes[regime] for regime in each) >= LEAST_ROWS]
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return np.bincount(self.regimes[1]).tolist()
 
     def rows(self, regimes: tuple[int, ...]) -> Indices | slice:
         sets, regime = self.regimes

@@ -16,6 +16,8 @@ from dcgl.planner.estimand import Estimand
 from dcgl.planner.planner import Planner
 
 MAX_ORIENTATIONS = 64
+CHOSEN = "orientation"
+"""The name of the assumption under which one orientation stands for all."""
 
 _HINT = "replace an edge by the arrow that you believe, or add rows from an experiment and discover again"
 
@@ -120,7 +122,7 @@ def _unenumerated(reach: "_Reach", leaves: list[Pattern], provisional: Estimand)
     if reach.worlds:
         return _refused(f"it may depend on the direction of {_edges(edges)}", edges)
     chosen = listed((f"{a} -> {b}" if a in graph.nodes[b].parents else f"{b} -> {a}" for a, b in edges), 6)
-    assumption = f"orientation: the data has the independences that follow from {chosen}"
+    assumption = f"{CHOSEN}: the data has the independences that follow from {chosen}"
     return replace(provisional, judgement=weakest([provisional.judgement, Judgement("assumed", (), (assumption,))]))
 
 
