@@ -20,6 +20,7 @@ from dcgl.planner.answer import Answer, Answers
 from dcgl.planner.assertions import failure
 from dcgl.planner.captioning import caption_of
 from dcgl.planner.estimand import Estimand
+from dcgl.planner.orientations import CHOSEN
 from dcgl.planner.resolver import resolve
 from dcgl.planner.spanning import spanning
 from dcgl.report.summary import NodeSummary, Report
@@ -121,6 +122,7 @@ class Fit:
         answer = self.simulate(n, do, seed)
         if answer.verdict == "refused":
             raise ValueError(f"these rows cannot be drawn: {answer.reason}")
+        warn(each for each in answer.diagnostics if each.code == "open-edges")
         return answer.to_frame()
 
     def simulate(self, n: int, do: str | None = None, seed: int | None = None) -> Answer:
@@ -132,7 +134,9 @@ class Fit:
         settings = {"draws": n} if seed is None else {"draws": n, "seed": seed}
         answer = self._ask(replace(query, settings=settings), log, synthetic=True)
         self._modules.keep()
-        return answer
+        chosen = [f"the rows are drawn under one {each}" for each in answer.assumptions if each.startswith(CHOSEN)]
+        notes = (Diagnostic("open-edges", query.span, each, severity="warning") for each in chosen)
+        return replace(answer, diagnostics=(*answer.diagnostics, *notes))
 
     def diagnose(self) -> "Diagnosis":
         """Tests of the graph and the fit against the data, and how the model's effects bear a hidden confounder."""
