@@ -98,6 +98,17 @@ def test_a_long_table_shares_one_basis(rng):
     assert answer.interval[1] - answer.interval[0] < 0.05
 
 
+def test_a_long_table_is_shared_out_among_the_batches(rng):
+    """The mean effect is that of x, whose own sampling error is most of the interval."""
+    x, own, noise = rng.normal(size=(3, 40_000))
+    t = rng.random(40_000) < 0.5
+    frame = pd.DataFrame({"x": x, "t": t, "m": (m := t + own), "y": 4 * m * x + noise})
+    model = "node x, t\nnode m ~ Normal <- t\nnode y ~ Normal <- m, x with conditioner = splines"
+    answer = dcgl.parse(model).fit(frame).query("ate(t, y)")
+    assert answer.value == pytest.approx(4 * x.mean(), abs=0.025)
+    assert 0.7 < np.diff(answer.interval)[0] / (2 * 1.96 * 4 / 200) < 2
+
+
 def test_many_weak_confounders_are_not_shrunk_into_bias(rng):
     """Each is too weak to be kept on its own, and together they add 0.5 to the plain difference."""
     x = rng.normal(size=(1500, 40))

@@ -3,8 +3,8 @@
 A conditioner that is best for prediction drops or shrinks what the data barely shows, and with it part of an effect. So
 its residuals are fitted again, on the assigned node, its propensity and the nodes of the evidence. The residuals are
 then balanced over the propensity, and an average is right to first order if either the fit or the propensity is. It is
-the targeting step of van der Laan and Rubin (2006), with Little and An's (2004) spline of the propensity in place of its
-inverse, which would let a few rows decide.
+the targeting step of van der Laan and Rubin (2006), with Little and An's (2004) spline of the propensity in place of
+its inverse, which would let a few rows decide.
 """
 
 from collections.abc import Iterator
@@ -124,7 +124,7 @@ class _Aiming:
             task = Task(f"{name} propensity", others, moments, weight, replace(module.options, conditioner=conditioner))
             mean = regress([task], encodings, module.records, module.progress)[0].finish()
         assert isinstance(mean, Head)
-        found = Propensity(mean.first(), tuple(map(self.key.predictors.index, others)))
+        found = Propensity(mean, tuple(map(self.key.predictors.index, others)))
         raw = found.raw(self._predictors)[0, 0]
         if not raw.std(0).max() > 1e-6:
             return None
@@ -143,7 +143,7 @@ class _Aiming:
         return torch.cat(parts)
 
     def _fitted(self, head: Head, moments: Moments, weight: Tensor, design: Tensor, prior: Tensor) -> Tensor:
-        """The coefficients of every member. Each corrects its own member of the head, and so undoes that one's error."""
+        """The coefficients of every member. Each corrects its own member of the head, and so undoes its error."""
         records, loss = self.module.records, head.output.loss
         assert head.noise is not None
         raw = torch.cat([each.mean(0) for _, each in self._raws(head, Members(records.members.folds))])

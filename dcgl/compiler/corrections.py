@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dcgl.compiler.bases.basis import crossed
 from dcgl.compiler.encoding import Encoding, features
@@ -13,12 +13,13 @@ from dcgl.compiler.heads import Head, times
 from dcgl.compiler.records import Members
 
 TAIL = 0.02
-SHARPNESS = 1.5
+REACH = 1.5
+"""Of a bump, in steps."""
 
 
 @dataclass(frozen=True)
 class Bumps:
-    """Overlapping bumps at even steps, which add up to 1 everywhere. Past the outer ones nothing changes."""
+    """Overlapping bumps at even steps, which add up to about 1. Past the outer ones nothing changes."""
 
     low: float
     step: float
@@ -32,8 +33,9 @@ class Bumps:
         return cls(float(low), float(high - low) / (count - 1) or 1.0, count)
 
     def __call__(self, values: Tensor) -> Tensor:
-        places = ((values.float() - self.low) / self.step)[..., None]
-        return (-SHARPNESS * (places - torch.arange(self.count)) ** 2).softmax(-1)
+        places = ((values.float() - self.low) / self.step).clamp_(0, self.count - 1)[..., None]
+        squares = (places / REACH - torch.arange(self.count) / REACH).square_()
+        return (1 - squares).clamp_(min=0).square_().mul_(15 / 16 / REACH)
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ class Columns:
     propensity: Propensity | None
     every: list[Encoding] | None
 
-    def blocks(self, predictors: Sequence[Tensor]) -> list[Tensor]:
+    def parts(self, predictors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+        """The plain columns but the constant, the first profile, and what that is crossed with."""
         lead, *others = (profile(predictors) for profile in self.profiles)
         plain = [features([each.encoding], [predictors[each.place]], (1, 1, 1)) for each in self.profiles]
         if self.propensity:
@@ -85,13 +88,12 @@ class Columns:
             others += [self.propensity.bumps(raw[..., 0])] if self.propensity.bumps else []
         if self.every is not None:
             others = [features(self.every, predictors, (1, 1, 1)).clamp(-4, 4).float()]
-        plain = [each.float() for each in (torch.ones(1, 1, 1, 1), *plain)]
-        shape = np.broadcast_shapes(*(each.shape[:-1] for each in plain))
-        return [
-            torch.cat([each.expand(*shape, -1) for each in plain], -1),
-            lead,
-            *(crossed(lead, each) for each in others),
-        ]
+        return [each.float() for each in plain], lead, others
+
+    def blocks(self, predictors: Sequence[Tensor]) -> list[Tensor]:
+        """For predictors that all have one shape: the plain columns, the first profile, and each of its crossings."""
+        plain, lead, others = self.parts(predictors)
+        return [pad(torch.cat(plain, -1), (1, 0), value=1.0), lead, *(crossed(lead, each) for each in others)]
 
 
 class Corrected(Head):
@@ -113,9 +115,16 @@ class Corrected(Head):
         return max(super().width, self.moves.shape[1])
 
     def raw(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
-        raw, blocks = super().raw(predictors, members), self.columns.blocks(predictors)
-        for block, moves in zip(
-            blocks, self.moves[: members.size].split([b.shape[-1] for b in blocks], 1), strict=True
-        ):
-            raw += times(block.flatten(1, 2), moves).unflatten(1, block.shape[1:3])
-        return raw
+        raw, (plain, lead, others) = super().raw(predictors, members), self.columns.parts(predictors)
+        alone = [*plain, lead]
+        sizes = [1, *(each.shape[-1] for each in alone), *(lead.shape[-1] * each.shape[-1] for each in others)]
+        constant, *moves = self.moves[: members.size].split(sizes, 1)
+        change = constant[:, None]
+        for columns, own in zip([*alone, *others], moves, strict=True):
+            if own.shape[1] > columns.shape[-1] and lead.shape[1:3] == (1, 1):
+                # One assigned value picks its coefficients once, for all the draws.
+                own = (lead[:, 0, 0, :, None, None] * own.unflatten(1, (lead.shape[-1], -1))).sum(1)
+            elif own.shape[1] > columns.shape[-1]:
+                columns = crossed(lead, columns)
+            change = change + times(columns.flatten(1, 2), own).unflatten(1, columns.shape[1:3])
+        return raw.add_(change)

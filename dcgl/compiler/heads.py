@@ -92,18 +92,13 @@ class Head(nn.Module):
         flat, coefficients = inputs.flatten(1, 2), self.coefficients[: members.size]
         raw, single = coefficients[:, :1] + times(flat, coefficients[:, 1:]), flat.float() if self.addends else flat
         for addend in self.each_addend:
-            addend.add_to(raw, single, members.folds)
+            if (addend.fold or 0) < members.folds:
+                addend.add_to(raw, single, members.folds)
         raw = raw.unflatten(1, inputs.shape[1:3])
         if self.table is not None:
             member = torch.arange(members.size)[:, None, None]
             raw = raw + sum(share[..., None] * self.table[member, cell] for cell, share in self._corners(predictors))
         return raw
-
-    def first(self) -> "Head":
-        """Its first member alone."""
-        addends = [Addend(each.basis, each.coefficients[:1].mT) for each in self.each_addend if not each.fold]
-        table = None if self.table is None else self.table[:1]
-        return Head(self.conditioner, self.encodings, self.output, self.coefficients[:1].mT, addends, table)
 
     def lacks_rows(self, predictors: Sequence[Tensor]) -> Tensor:
         """Whether a table is asked about a combination that the data does not have."""
@@ -129,4 +124,6 @@ class Head(nn.Module):
 
 def times(columns: Tensor, coefficients: Tensor) -> Tensor:
     """Columns that all the members share take one matrix product."""
-    return torch.einsum("qd,mdo->mqo", columns[0], coefficients) if len(columns) == 1 else columns @ coefficients
+    if len(columns) > 1:
+        return (coefficients.mT @ columns.mT).mT
+    return (coefficients.mT.flatten(0, 1) @ columns[0].T).unflatten(0, (len(coefficients), -1)).mT

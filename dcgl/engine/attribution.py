@@ -17,8 +17,9 @@ from torch.quasirandom import SobolEngine
 
 from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.records import generator
-from dcgl.engine.measuring import BATCHES, FEW_DRAWS, LEARNED_COST, MAX_WORK, Effort, Trace
+from dcgl.engine.measuring import FEW_DRAWS, LEARNED_COST, MAX_WORK, Effort, Trace
 from dcgl.engine.periods import Period, Values
+from dcgl.engine.portions import BATCHES
 from dcgl.engine.runner import CHUNK_NUMBERS
 from dcgl.engine.shapley import coalitions, shapley
 from dcgl.engine.shares import Shares

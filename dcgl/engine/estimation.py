@@ -1,7 +1,7 @@
 """Draws until the Monte Carlo error no longer matters, and turns the replicates into an interval."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, log2, sqrt
 
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from dcgl.compiler.records import MIN_REPLICATES, Members, generator
 from dcgl.engine.evaluation import Evaluation, Memo
-from dcgl.engine.measuring import BATCHES, FEW_DRAWS, Effort, Trace, middle
+from dcgl.engine.measuring import FEW_DRAWS, Effort, Trace, middle
 from dcgl.engine.mishaps import impossible
+from dcgl.engine.portions import BATCHES, LONG
 from dcgl.engine.runner import Runner
 from dcgl.engine.shares import Shares, merge
 from dcgl.model import terms as t
@@ -64,14 +65,16 @@ def estimate(
         isinstance(each, t.Reduce | t.Measure) and each.kind in ("quantile", "argmin", "argmax")
         for each in t.walk(term)
     )
-    fit = Members(runner.module.options.folds) if learned else Members()
+    folds, long = runner.module.options.folds, learned and len(runner.module.records) > LONG
+    fit = Members(folds) if learned and not long else Members()
 
     def run(members: Members, effort: int, guards: bool = False) -> _Round:
         passes, values, exact = [], [], Memo()
         shares: Shares = {}
         for batch in range(BATCHES):
             seed = generator(options.seed, batch).initial_seed()
-            evaluation = Evaluation(runner, Effort(members, seed, effort, options.draws), guards and not batch, exact)
+            own = replace(runner, turn=(batch, effort)) if long or not jumps else runner
+            evaluation = Evaluation(own, Effort(members, seed, effort, options.draws), guards and not batch, exact)
             values.append(evaluation.value(term, points, shares).expand(members.size, points.size))
             passes.append(evaluation)
             progress((batch + 1) / BATCHES)
@@ -80,7 +83,10 @@ def estimate(
         return _Round(torch.stack(values), [each.traces for each in passes], shares, passes[0].work)
 
     def refine(current: _Round, members: Members, effort: int, excess: Callable[[_Round], float]) -> tuple[_Round, int]:
-        while not current.is_last and (ratio := max(excess(current), _starved(current))) > 1:
+        """Batches that share the rows out differ by their rows, which no more draws would mend."""
+        while not current.is_last:
+            if (ratio := max(0 if runner.has_portioned(members) else excess(current), _starved(current))) <= 1:
+                break
             effort += min(4, ceil(1.3 * log2(min(ratio, 100))))
             current = run(members, effort)
         return current, effort
@@ -91,12 +97,10 @@ def estimate(
     replicates, scale = None, torch.zeros(points.size)
     if learned and replicated:
         most = runner.module.records.members.rounds
-        members = Members(
-            fit.folds,
-            min(most, max(ceil(MIN_REPLICATES / fit.folds), REPLICATE_WORK // (fit.folds * max(1, current.work)))),
-        )
-        wide, _ = refine(run(members, effort), members, effort, lambda each: _noise_in_replicates(each, fit.folds))
-        replicates = middle(wide.values, jumps)[fit.folds :] - middle(wide.values[:, 0], jumps)
+        affordable = REPLICATE_WORK // (folds * max(1, current.work))
+        members = Members(folds, min(most, max(ceil(MIN_REPLICATES / folds), affordable)))
+        wide, _ = refine(run(members, effort), members, effort, lambda each: _noise_in_replicates(each, folds))
+        replicates = middle(wide.values, jumps)[folds:] - middle(wide.values[:, 0], jumps)
         scale = _deviation(replicates)
     current, _ = refine(current, fit, effort, lambda each: _noise_in_value(each, scale))
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from dcgl.compiler.instruments import WEAK_BELOW
 from dcgl.engine.attribution import attributed
 from dcgl.engine.extremes import WORK_PER_PROGRAM, extremes
-from dcgl.engine.measuring import BATCHES, FEW_DRAWS, Effort, Measured, Trace, measured, middle
+from dcgl.engine.measuring import FEW_DRAWS, Effort, Measured, Trace, measured, middle
 from dcgl.engine.mishaps import impossible
+from dcgl.engine.portions import BATCHES
 from dcgl.engine.runner import Runner, knowns
 from dcgl.engine.shares import Shares, merge, over_sweeps
 from dcgl.engine.statistics import tally

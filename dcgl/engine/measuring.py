@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dcgl.compiler.records import Members
 from dcgl.engine.execution import INNER_DRAWS, Outcome
+from dcgl.engine.portions import BATCHES
 from dcgl.engine.proposals import Proposal
 from dcgl.engine.runner import Knowns, Runner, at
 from dcgl.engine.statistics import quantile, tally
@@ -19,8 +20,6 @@ from dcgl.model import terms as t
 from dcgl.planner.plan import Divisor, Mechanism, Plan
 from dcgl.planner.sweeps import Points
 
-BATCHES = 8
-"""How many independent scrambles give the Monte Carlo error."""
 MAX_WORK = 2**24
 """The most draws of nodes for one measure in one batch, counted over members and points."""
 MAX_PARTICLES = 2**20

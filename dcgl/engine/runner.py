@@ -14,6 +14,7 @@ from dcgl.compiler.records import Members
 from dcgl.engine.elimination import summed_out
 from dcgl.engine.execution import Execution, Outcome
 from dcgl.engine.particles import EVERYONE, Population, systematic
+from dcgl.engine.portions import Portion
 from dcgl.engine.proposals import Proposal
 from dcgl.identify.events import RowNodes
 from dcgl.identify.worlds import Known
@@ -35,8 +36,10 @@ class Runner:
     solutions: dict[Hashable, np.ndarray] = field(default_factory=dict)
     """Those of linear programs, each of which gives both bounds."""
     proposals: dict[tuple[int, int], list[tuple[Knowns, Tensor, Proposal]]] = field(default_factory=dict)
-    """By the identity of a plan and its number of points: for what was known there, which points are steered, and how."""
-    _populations: dict[tuple[tuple[str, ...], Members], Population] = field(default_factory=dict)
+    """By a plan's identity and number of points: for what was known there, which points are steered, and how."""
+    turn: tuple[int, int] | None = None
+    """The batch and the level of effort, if the batches may share the rows out."""
+    _populations: dict[tuple[tuple[str, ...], Members, Portion | None], Population] = field(default_factory=dict)
 
     def strategy(self, measure: t.Measure, rows: RowNodes, synthetic: bool = False) -> Strategy:
         key = measure, (*rows.items(), synthetic)
@@ -49,10 +52,16 @@ class Runner:
         return self.strategies[key]
 
     def population(self, plan: Plan, members: Members) -> Population:
-        key = plan.cells, members
-        if plan.cells and key not in self._populations:
-            self._populations[key] = Population.of(plan.cells, self.module.records, members)
-        return self._populations.get(key, EVERYONE)
+        if not plan.cells:
+            return EVERYONE
+        portion = None
+        if self.turn and plan.is_random:
+            rows = min(self.module.records.units, len(self._population(plan.cells, Members(), None)))
+            portion = Portion.of(plan, members, rows, *self.turn)
+        return self._population(plan.cells, members, portion)
+
+    def has_portioned(self, members: Members) -> bool:
+        return any(portion and own == members for _, own, portion in self._populations)
 
     def strata(self, plan: Plan, members: Members) -> int:
         """How many combinations of a row and a branch there are."""
@@ -93,6 +102,13 @@ class Runner:
             here = at(known, points)
             weights = summed_out(plan, population, partial(run, here=here, times=1)) if plan.elimination else None
             yield points, run(plan, here, repeats, weights, proposal and proposal.at(points))
+
+    def _population(self, *key: *tuple[tuple[str, ...], Members, Portion | None]) -> Population:
+        if key not in self._populations:
+            (cells, members, portion), records = key, self.module.records
+            records = portion.taken_from(records, members) if portion else records
+            self._populations[key] = Population.of(cells, records, members)
+        return self._populations[key]
 
 
 def knowns(plan: Plan, value: Callable[[t.Term], Tensor]) -> Knowns:
