@@ -32,7 +32,11 @@ def score_of(under: Tensor, over: Tensor) -> Tensor:
 def score_of_logs(under: Tensor, over: Tensor) -> Tensor:
     """The same from their logarithms, which reach past where the probabilities underflow."""
     lower = under < over
-    score = special(scipy.special.ndtri_exp, torch.where(lower, under, over).clamp(max=-0.5))
+    least = torch.where(lower, under, over).clamp(max=-0.5)
+    if ((least < log(_TINY)) & least.isfinite()).any():
+        score = special(scipy.special.ndtri_exp, least)
+    else:
+        score = score_of(least.exp(), least.new_ones(()))
     return torch.where(lower, score, -score)
 
 
