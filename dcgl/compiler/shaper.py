@@ -95,7 +95,8 @@ class Shaper(nn.Module):
         if not self.encodings:
             return last.flatten(0, 1)[:, None].double()
         inputs = inputs_of(features(self.encodings, predictors, (1, 1, 1)), centre, self.framing, self.is_deep)
-        found = digest(list(self.layers), inputs.flatten(1, 2)).unflatten(1, inputs.shape[1:3])
+        found = digest([each[: members.folds] for each in self.layers], inputs.flatten(1, 2))
+        found = found.unflatten(1, inputs.shape[1:3])
         rounds = len(last) if any(len(each) > 1 for each in predictors) else 1
         raw = torch.einsum("frpdc,rfco->rfpdo", found.unflatten(1, (rounds, -1)), last)
         raw[..., : slopes.shape[-1]] += torch.einsum("frpdc,rfco->rfpdo", inputs.unflatten(1, (rounds, -1)), slopes)
