@@ -58,7 +58,7 @@ class Problem:
         allowed = required | ~(self._marks(graph.forbidden) | required.T | np.eye(len(names), dtype=bool)) & free
         joined = required | self._marks(graph.undirected)
         # A change of mechanism shows only against rows without it.
-        parted = (sets[:, :, None] & ~sets[:, None]).any(0) & ~sets.T.all(1, keepdims=True)
+        parted = (sets.T @ ~sets) & np.reshape(~sets.all(0), (-1, 1))
         most = choices.max_parents or (LIKELIHOOD_PARENTS if choices.score == "likelihood" else len(names))
         allowed |= (joined | joined.T) & ~(allowed | allowed.T)
         return Knowledge(allowed, joined | joined.T, parted | parted.T, most)
