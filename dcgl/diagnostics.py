@@ -110,7 +110,7 @@ def error(code: str, span: Span, message: str, hint: str | None = None, cell: Ce
 
 
 def unsupported(span: Span, what: str, hint: str | None = None) -> DcglError:
-    return error("not-supported", span, f"{what} is not supported yet", hint)
+    return error("not-supported", span, f"{what} is beyond what dcgl can do", hint)
 
 
 class Log:
@@ -138,9 +138,6 @@ class Log:
 
     def error(self, code: str, span: Span, message: str, hint: str | None = None, cell: Cell | None = None) -> None:
         self.add(Diagnostic(code, span, message, hint, cell))
-
-    def unsupported(self, span: Span, what: str) -> None:
-        self.add(*unsupported(span, what).diagnostics)
 
     def warn(self, code: str, span: Span, message: str, hint: str | None = None, cell: Cell | None = None) -> None:
         self.add(Diagnostic(code, span, message, hint, cell, "warning"))

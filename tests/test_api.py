@@ -98,3 +98,10 @@ def test_a_refused_query_has_no_number():
     model = dcgl.parse("node t\nnode y <- t\nconfounder t <-> y\nquery q = ate(t, y)")
     answer = model.check()["q"]
     assert (answer.verdict, answer.value, answer.interval, len(answer.to_frame())) == ("refused", None, None, 0)
+
+
+def test_a_table_of_rows_is_read_again_when_it_changes(tmp_path):
+    fit, path = dcgl.parse("node x ~ Normal(0, 1)\nnode y ~ Normal(2 * x, 1)").fit(), tmp_path / "new.csv"
+    for cells, expected in [("1\n2\n", [2, 4]), ("3\n4\n5\n", [6, 8, 10])]:
+        path.write_text(f"x\n{cells}")
+        assert fit.query(f"E(y | r) for r in rows('{path}')").value == pytest.approx(expected)

@@ -113,10 +113,6 @@ QUERIES = [
     ("«r.x for r in 1..2", "type", "rows()"),
 ]
 
-PLANNED = [
-    "node a\nnode b <- a with «heads = a",
-]
-
 
 def errors_in(marked):
     """The model's errors, which must stand at the marks."""
@@ -139,12 +135,6 @@ def test_a_mistake_in_a_query(text, code, words):
     (found,) = errors_in(f"{NODES}query q = {text}")
     assert found.code == code
     assert words in f"{found.message} {found.hint}"
-
-
-@pytest.mark.parametrize("text", PLANNED)
-def test_what_is_planned_says_so(text):
-    (found,) = errors_in(text)
-    assert found.message.endswith("is not supported yet")
 
 
 def test_one_run_reports_every_mistake():

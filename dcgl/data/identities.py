@@ -32,7 +32,7 @@ def as_formula(node: Node, table: Table, domains: dict[str, Domain], log: Log) -
     # Collinear parents leave the formula open, and a line passes through a few points by chance.
     if slopes is None or np.linalg.matrix_rank(design) < width or len(np.unique(design, axis=0)) < width + 2:
         return None
-    formula = _linear(slopes, parents, node.span)
+    formula = linear_formula(slopes, parents, node.span)
     message = f"{node.name} equals {show(formula)} in every row, so it has no noise and is treated as deterministic"
     log.warn("exact-function", node.span, message, f"write: node {show_name(node.name)} = {show(formula)}")
     return Node(node.name, node.span, t.names_in(formula), formula=formula, source=node.source)
@@ -47,7 +47,7 @@ def _exact_slopes(design: Floats, target: Floats) -> list[float] | None:
     return [float(f"{slope:.9g}") for slope in np.where(np.abs(slopes) > 10 * slack, slopes / scales, 0)]
 
 
-def _linear(slopes: list[float], parents: list[str], span: Span) -> t.Term:
+def linear_formula(slopes: list[float], parents: list[str], span: Span) -> t.Term:
     formula: t.Term | None = None
     for slope, name in zip(slopes, [*parents, None], strict=True):
         if not slope:

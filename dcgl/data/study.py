@@ -29,7 +29,8 @@ class Study:
     graph: Graph
     domains: dict[str, Domain]
     table: Table | None = None
-    _other_tables: dict[tuple[Path, tuple[str, ...]], Table] = field(default_factory=dict)
+    _other_tables: dict[tuple[Path, tuple[str, ...]], tuple[object, Table]] = field(default_factory=dict)
+    """Each with the state of its file, which may be written again while a fit is in use."""
 
     @cached_property
     def gaps(self) -> dict[str, int]:
@@ -64,10 +65,11 @@ class Study:
         """The table that a sweep runs over. None if that is the model's own, and the model has none."""
         table = self.table
         if sweep.path:
-            key = sweep.path, sweep.nodes
-            if key not in self._other_tables:
-                self._other_tables[key] = self._read_other(sweep.path, sweep, log)
-            table = self._other_tables[key]
+            key, found = (sweep.path, sweep.nodes), sweep.path.stat() if sweep.path.is_file() else None
+            state = found and (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+            if key not in self._other_tables or self._other_tables[key][0] != state:
+                self._other_tables[key] = state, self._read_other(sweep.path, sweep, log)
+            table = self._other_tables[key][1]
         for name in sweep.nodes:
             if self.graph.nodes[name].latent or (table and name not in table.values):
                 raise error("unknown-column", sweep.span, f"these rows have no column for {name}")

@@ -42,8 +42,8 @@ def why_not(factorisation: Factorisation, obstacle: Hedge | Clash) -> Judgement:
     arcs = listed(dict.fromkeys(" <-> ".join(names) for names in shared), 6)
     if isinstance(obstacle, Clash):
         reason = (
-            f"it needs {obstacle.node} at two values within the confounded set {{{listed(admg.ordered(nodes))}}} "
-            f"({arcs}), which no observation or experiment shows (a recanting district)"
+            f"a hidden cause ties {listed(admg.ordered(nodes))} ({arcs}), and the query needs {obstacle.node} at two "
+            "values among them, which no observation or experiment shows (a recanting district)"
         )
         return refusal(reason, _remedies(factorisation, shared, []), gap="identity", culprit=nodes | {obstacle.node})
     causes = [each.node for each, _, _ in factorisation.unfolded.assignments if each.node in nodes - obstacle.inner]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from dcgl.data.cells import Floats
-from dcgl.data.identities import _linear as linear_formula
+from dcgl.data.identities import linear_formula
 from dcgl.data.table import Table
 from dcgl.diagnostics import Source, Span
 from dcgl.model import terms as t
