@@ -106,7 +106,7 @@ def test_a_long_table_is_shared_out_among_the_batches(rng):
     model = "node x, t\nnode m ~ Normal <- t\nnode y ~ Normal <- m, x with conditioner = splines"
     answer = dcgl.parse(model).fit(frame).query("ate(t, y)")
     assert answer.value == pytest.approx(4 * x.mean(), abs=0.025)
-    assert 0.7 < np.diff(answer.interval)[0] / (2 * 1.96 * 4 / 200) < 2
+    assert 0.7 < np.diff(answer.interval)[0] / (2 * 1.96 * 4 / 200) < 1.5
 
 
 def test_many_weak_confounders_are_not_shrunk_into_bias(rng):

@@ -345,3 +345,11 @@ def test_selection_keeps_observational_answers_right(rng):
     fitted = dcgl.parse('data "t.csv" where a + b > 0\nnode u\nnode a, b <- u').fit(frame)
     assert_near(fitted.query("E(a * b)"), 0, widest=0.2)
     assert_near(fitted.query("E(b | a = 1)"), stats.norm.pdf(1) / stats.norm.cdf(1), widest=0.2)
+
+
+def test_the_noise_of_the_draws_does_not_widen_an_interval(rng):
+    """Most of the spread of y comes through the noise of m, which is drawn afresh for each row."""
+    x, own, noise = rng.normal(size=(3, 2000))
+    y = 3 * (m := x + 2 * own) + noise
+    low, high = fit("node x\nnode m <- x\nnode y <- m", x=x, m=m, y=y).query("E(y)").interval
+    assert high - low == pytest.approx(2 * 1.96 * stats.sem(y), rel=0.15)

@@ -105,9 +105,10 @@ def test_jobs_and_a_scheduler_together_are_a_wrong_call(run):
 @pytest.mark.skipif(os.name != "posix", reason="needs process groups")
 def test_ctrl_c_ends_the_jobs():
     script = (
-        "import time; from dcgl.parallel import *\n"
+        "import signal, time; from dcgl.parallel import *\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # A job in the background starts out deaf.
         "try:\n"
-        "    with workers(2): [print(flush=True) for _ in spread(time.sleep, [0.5, 0.5, 600, 600])]\n"
+        "    with workers(2): [print(flush=True) for _ in spread(time.sleep, [0.5, 0.5, 100, 100])]\n"
         "except KeyboardInterrupt: print('stopped')"
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -76,7 +76,7 @@ def blend(fit: Regression, rivals: Sequence[Rival], rows: Tensor) -> tuple[Draft
     best = min(combinations_with_replacement(range(len(rivals)), PARTS), key=cost)
     shares = [(rivals[each], count / PARTS) for each, count in Counter(best).most_common()]
     raw = torch.stack([share * rival.raw for rival, share in shares]).sum(0)
-    name, output = shares[0][0].name, fit.confined(raw)
+    name, output = shares[0][0].name, fit.confined(raw, flexible=True)
 
     def finish() -> Head:
         slopes, addends = zip(*(rival.finished(share, raw) for rival, share in shares), strict=True)

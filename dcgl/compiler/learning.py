@@ -97,7 +97,7 @@ class Learner:
         )
         coarse = Values(sample.value, sample.weight).are_coarse
         subject = Subject(key, self.options[key], encodings, weight, sample, self.written.get(key, {}), coarse)
-        return Search(subject, declared, self.study.domains[key.target], self._drafts, self.simple_only)
+        return Search(subject, declared, self.study.domains[key.target], self._drafts, self.simple_only or key.rough)
 
     def _require(self, key: FactorKey, rows: Tensor) -> None:
         if self.records.count[rows].sum() < self.records.members.folds:

@@ -18,8 +18,8 @@ from dcgl.units import Moments
 SPREAD_RIDGE = 1.0
 SPREAD_MARGIN = 2.0
 """How far the logarithm of a spread may go beyond the range that it has in the data."""
-MEAN_MARGIN = 1.0
-"""The same for a mean, or half that range if it is more."""
+MEAN_MARGIN = 0.5
+"""The same for a flexible mean. A linear one may go half its range further."""
 
 
 @dataclass(frozen=True)
@@ -122,14 +122,14 @@ class Regression:
         head.noise = Noise(float(variance), float(deviance))
         return head
 
-    def confined(self, raw: Tensor) -> Output:
+    def confined(self, raw: Tensor, flexible: bool = False) -> Output:
         """A rare draw of a parent, far out, must not be blown up by an exponential that nobody asked for."""
         used = raw[self.weight > 0]
         low, high = float(used.min()), float(used.max())
         if self.task.is_spread:
             return replace(self.output, low=low - SPREAD_MARGIN, high=high + SPREAD_MARGIN)
         if isinstance(self.loss, Count | Relative) and self.task.options.conditioner != "linear":
-            return replace(self.output, high=high + max(MEAN_MARGIN, (high - low) / 2))
+            return replace(self.output, high=high + (MEAN_MARGIN if flexible else max(SPREAD_MARGIN, high - low) / 2))
         return self.output
 
 

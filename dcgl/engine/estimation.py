@@ -25,7 +25,7 @@ BESIDE_SPREAD = 2e-4
 """The same where nothing is learned, as a share of the spread of what is averaged."""
 IN_REPLICATES = 0.3
 """The same for how far each replicate is from the fit. It widens an interval by at most 5%."""
-REPLICATE_WORK = 2**24
+REPLICATE_WORK = 2**25
 UNSEEN_EVENT_DRAWS = 2**18
 """How long to look for an event that has not occurred yet."""
 

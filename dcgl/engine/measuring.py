@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dcgl.compiler.records import Members
 from dcgl.engine.execution import INNER_DRAWS, Outcome
-from dcgl.engine.portions import BATCHES
+from dcgl.engine.portions import BATCHES, DRAWS_PER_ROW
 from dcgl.engine.proposals import Proposal
 from dcgl.engine.runner import Knowns, Runner, at
 from dcgl.engine.statistics import quantile, tally
@@ -96,6 +96,8 @@ def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, 
     steered = next((each[1:] for each in searches if _alike(each[0], known)), None)
     extra = steered[1].cost * len(steered[0]) // points if steered else 0
     repeats, is_capped = effort.repeats(plan, strata, points, extra)
+    if effort.members.rounds and runner.portion(plan, effort.members):
+        repeats = max(repeats, DRAWS_PER_ROW)
     columns = torch.empty(5, effort.members.size, points, dtype=torch.float64)
 
     def run(some: Tensor, proposal: Proposal | None = None) -> Yield:

@@ -14,6 +14,8 @@ LONG = 2**15
 """With more rows than this the fit's members hardly differ, and one draw for each row is precise enough."""
 REPLICATE_ROWS = 2**10
 """How many rows in each batch show how far the replicates are from the fit."""
+DRAWS_PER_ROW = 4
+"""Replicates reweigh the rows, and would take the noise of a row's only draw for a difference between rows."""
 WITH_EVIDENCE = 4
 """How many times as many it takes if evidence picks among them."""
 
@@ -28,7 +30,7 @@ class Portion:
     def of(cls, plan: Plan, members: Members, rows: int, batch: int, level: int) -> "Portion | None":
         """`rows` is how many independent and distinct rows the plan reads. Each `level` doubles a small portion."""
         enough = REPLICATE_ROWS * (WITH_EVIDENCE if plan.is_weighted else 1) << level
-        if not plan.is_random or rows <= (min(enough, LONG) if members.rounds else LONG):
+        if rows <= (min(enough, LONG) if members.rounds else LONG):
             return None
         return cls(batch, min(1 / BATCHES, enough / rows) if members.rounds else 1 / BATCHES)
 

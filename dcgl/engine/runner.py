@@ -52,13 +52,13 @@ class Runner:
         return self.strategies[key]
 
     def population(self, plan: Plan, members: Members) -> Population:
-        if not plan.cells:
-            return EVERYONE
-        portion = None
-        if self.turn and plan.is_random:
-            rows = min(self.module.records.units, len(self._population(plan.cells, Members(), None)))
-            portion = Portion.of(plan, members, rows, *self.turn)
-        return self._population(plan.cells, members, portion)
+        return self._population(plan.cells, members, self.portion(plan, members)) if plan.cells else EVERYONE
+
+    def portion(self, plan: Plan, members: Members) -> Portion | None:
+        if not (self.turn and plan.cells and plan.is_random):
+            return None
+        rows = min(self.module.records.units, len(self._population(plan.cells, Members(), None)))
+        return Portion.of(plan, members, rows, *self.turn)
 
     def has_portioned(self, members: Members) -> bool:
         return any(portion and own == members for _, own, portion in self._populations)

@@ -54,6 +54,8 @@ def combination_guard(builder: Builder, plan: Plan, evidence: Events) -> list[Gu
 
 def gappiest(study: Study, key: FactorKey) -> list[str]:
     """The few nodes of a factor whose gaps could leave a part of the population without rows to learn it from."""
+    if any(study.graph.nodes[name].latent for name in study.graph.sources(key.predictors)):
+        return []
     least = LEAST_GAPS * study.table.size if study.table else 0
     names = [name for name in study.graph.sources([key.target, *key.predictors]) if study.gaps.get(name, 0) > least]
     return sorted(names, key=lambda name: (-study.gaps[name], name))[:MOST_GAPPY]
@@ -108,7 +110,9 @@ def _check_assignment(checks: _Checks, name: str, world: t.World, value: int, af
     instance = worlds.steps[natural]
     if node.formula or node.is_input or not isinstance(instance, Instance):
         others = tuple(sorted(_companions(builder, name, affected)))
-        mechanism = builder.conditional(FactorKey(name, others), [worlds.value(each, world) for each in others])
+        mechanism = builder.conditional(
+            FactorKey(name, others, rough=True), [worlds.value(each, world) for each in others]
+        )
     else:
         mechanism = builder.mechanism(instance, world)
     differs = [] if seen is None else [builder.add(Apply("ne", (value, seen)))]

@@ -19,6 +19,8 @@ class FactorKey:
     predictors: tuple[str, ...]
     regime: Regime = field(default_factory=Regime)
     """Which rows show it, apart from leaving out those in which the target itself is set."""
+    rough: bool = False
+    """Whether only a guard reads it, so that it is worth no flow or mixture."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ MAX_PARTNERS = 32
 MIN_SUPPORT = 4
 TERM_COST, KNOT_COST, FEATURE_COST = 2.0, 2.0, 0.8
 """In units of chi-square: for a term, for each knot in it, and for each nat that it takes to name its features."""
+WORTH_A_ROUND = 6.0
 COLLINEAR = 1e-4
 
 
@@ -66,7 +67,7 @@ class _Search:
             ridge = pad(self.ridge, (0, len(chosen)), value=self.sample.loss.ridge * min(1, dispersion))
             problem = Problem(design, self.sample.target, self.sample.loss, ridge, torch.zeros_like(ridge[None]))
             self.coefficients = problem.solve(self.sample.weights, start[None])[0, 0]
-            if saved < TERM_COST * dispersion:
+            if saved < WORTH_A_ROUND * dispersion:
                 break
         groups = pad(self.sample.groups, (0, len(self.terms)), value=int(self.sample.groups.max()) + 1)
         fit = Shrunk(self.coefficients[None], torch.full_like(self.coefficients[None], 0.1))
