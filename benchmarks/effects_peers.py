@@ -1,4 +1,4 @@
-"""The other estimators of effects.py, each with its defaults and on one core. Usage: effects_peers.py NAME TABLES LOG"""
+"""The other estimators of effects.py, with their defaults and on one core. Usage: effects_peers.py NAME TABLES LOG"""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""How often 95% intervals hold the truth. Usage: intervals.py [--tables N] [--rows N ...] [--only KIND ...] [--log FILE]
+"""How often 95% intervals hold the truth.
 
 Every table's answers are added to the log as they come, so a run that was stopped goes on where it was. Several
 processes may share one log if they are given different kinds or sizes.

@@ -353,3 +353,12 @@ def test_the_noise_of_the_draws_does_not_widen_an_interval(rng):
     y = 3 * (m := x + 2 * own) + noise
     low, high = fit("node x\nnode m <- x\nnode y <- m", x=x, m=m, y=y).query("E(y)").interval
     assert high - low == pytest.approx(2 * 1.96 * stats.sem(y), rel=0.15)
+
+
+def test_a_log_link_mean_with_zeros_gets_its_interval(rng):
+    """Earnings with a floor at 0, and a cap that is the commoner value."""
+    x, noise = rng.normal(size=(2, 1500))
+    t = rng.random(1500) < expit(x)
+    y0, y1 = (np.minimum(np.exp(x + 0.5 * arm + 0.4 * noise), 3) * (noise > -1.5) for arm in (0, 1))
+    model = "node x\nnode t <- x\nnode y ~ Mixture(Point(3), Exponential) <- t, x"
+    assert_near(fit(model, x=x, t=t, y=np.where(t, y1, y0)).query("ate(t, y)"), np.mean(y1 - y0), widest=0.3)

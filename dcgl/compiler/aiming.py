@@ -19,7 +19,7 @@ from dcgl.compiler.corrections import Bumps, Columns, Corrected, Profile, Propen
 from dcgl.compiler.factors import Factor
 from dcgl.compiler.heads import Head
 from dcgl.compiler.learning import rows_of
-from dcgl.compiler.losses import Binary
+from dcgl.compiler.losses import LOSSES, Relative
 from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.newton import Problem
 from dcgl.compiler.records import Members, generator
@@ -144,13 +144,13 @@ class _Aiming:
 
     def _fitted(self, head: Head, moments: Moments, weight: Tensor, design: Tensor, prior: Tensor) -> Tensor:
         """The coefficients of every member. Each corrects its own member of the head, and so undoes its error."""
-        records, loss = self.module.records, head.output.loss
+        records, own = self.module.records, head.output.loss
         assert head.noise is not None
         raw = torch.cat([each.mean(0) for _, each in self._raws(head, Members(records.members.folds))])
         raw = raw.clamp(head.output.low, head.output.high)
-        target = moments.target.view(len(records), -1)[:, isinstance(loss, Binary) :]
-        target = (target - head.output.centre) / head.output.scale
-        target = torch.where(weight[:, None] > 0, target, target[weight.argmax()])
+        target = head.output.standardised(moments.target, weight)
+        # Unlike the Gamma loss, the Poisson one makes the residuals add up to 0 in the target's own units.
+        loss = LOSSES["count"] if isinstance(own, Relative) else own
         information = weight @ loss.derivatives(raw, target)[1].mean(1)
         ridge = (head.noise.variance * information / prior).clamp(min=loss.ridge)
         problem = Problem(design, target, loss, ridge, design.new_zeros(target.shape[1], len(ridge)), raw)
@@ -159,7 +159,7 @@ class _Aiming:
         shifts = ((rows, each - raw[rows]) for rows, each in self._raws(head, records.members))
         members, fitted = whole + problem.answering(whole, weight, shifts), problem.raw(whole[None])[0]
         # Residuals of the rows that were fitted are smaller than those of new ones.
-        flattery = head.noise.deviance * weight.sum() / (weight @ loss.deviance(fitted, target) + 1e-300)
+        flattery = head.noise.deviance * weight.sum() / (weight @ own.deviance(fitted, target) + 1e-300)
         rng, excess = generator(records.seed, self.key, "aim"), records.excess * float(flattery.clamp(1, 4).sqrt())
         members[records.members.folds :] += problem.replicates(whole, weight, fitted, excess, rng)
         return members

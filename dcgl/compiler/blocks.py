@@ -77,7 +77,8 @@ class Block:
         like, used, size = lessons[0], max(len(lesson.columns) for lesson in lessons), len(records)
         self.lessons, self.loss, self.folds, self.fold_of = lessons, like.loss, len(like.start), records.fold
         self.shape = Shape(used, like.width, like.depth, like.gates.shape[1] * like.target.shape[1])
-        self.schedule = Schedule(steps=10 * min(4, ceil(size / (8 * BATCH))))
+        stretch = min(3, ceil(size / (8 * BATCH)))
+        self.schedule = Schedule(steps=10 * stretch, patience=8 if stretch == 1 else 5)
         self.features = torch.stack([pad(each.features, (0, used - len(each.columns))) for each in lessons])
         self.targets = torch.stack([each.target for each in lessons])
         self.gates = torch.stack([each.gates for each in lessons])

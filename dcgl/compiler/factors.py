@@ -89,16 +89,18 @@ class Factor(nn.Module):
         return wrapped(candidate, unit, given.get("spike"))
 
     def mean(self, predictors: Sequence[Tensor], members: Members) -> Tensor | None:
-        """The unit's mean, if one head gives it, so that the others need not run."""
+        """The unit's mean, if its heads give it, so that no shape need be worked out."""
         candidate = self.candidate
-        if (
-            (candidate.borrows or (self.shaper and self.shaper.framing))
-            and "mean" in self.heads
-            and candidate.spike is None
-        ):
-            return self._head("mean")(predictors, members).clamp(*candidate.limits)
-        plain = not (candidate.is_flexible or candidate.is_finite or FAMILIES[candidate.base].support == "probability")
-        return self._head("mean")(predictors, members) if plain and candidate.spike is None else None
+        if (candidate.borrows or (self.shaper and self.shaper.framing)) and "mean" in self.heads:
+            mean = self._head("mean")(predictors, members).clamp(*candidate.limits)
+        elif candidate.is_flexible or candidate.is_finite or FAMILIES[candidate.base].support == "probability":
+            return None
+        else:
+            mean = self._head("mean")(predictors, members)
+        if candidate.spike is None:
+            return mean
+        off, on = self._head("spike")(predictors, members).unbind(-1)
+        return off * mean + on * candidate.spike
 
     def regressions(self, value: Tensor, written_names: Collection[str]) -> dict[str, tuple[Moments, Tensor]]:
         """For each head that gives the unit's mean: what it was fitted to, and the records that were not on a spike."""

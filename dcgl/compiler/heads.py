@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dcgl.compiler.bases.basis import Basis
 from dcgl.compiler.encoding import Encoding, features
-from dcgl.compiler.losses import Class, Loss
+from dcgl.compiler.losses import Binary, Class, Loss, Relative
 from dcgl.compiler.records import Members
 
 
@@ -25,6 +25,12 @@ class Output:
     def __call__(self, raw: Tensor) -> Tensor:
         mean = self.loss.mean(raw.clamp(self.low, self.high))
         return mean if isinstance(self.loss, Class) else self.centre + self.scale * mean[..., 0]
+
+    def standardised(self, target: Tensor, weight: Tensor) -> Tensor:
+        """The target as the loss reads it, [records, outputs]. Records with no weight get a harmless value."""
+        target = target.view(len(weight), -1)[:, isinstance(self.loss, Binary) :]
+        target = (torch.where(weight[:, None] > 0, target, target[weight.argmax()]) - self.centre) / self.scale
+        return target.clamp(min=1e-12) if isinstance(self.loss, Relative) else target
 
 
 @dataclass(frozen=True)

@@ -63,15 +63,10 @@ class Regression:
         self.task, self.encodings, self.mask, self.records = task, encodings, mask, records
         self.loss, self.weight, self.folds = LOSSES[task.moments.loss], task.weight, records.members.folds
         self.rows = int(records.count[self.weight > 0].sum())
-        target, used = task.moments.target.view(len(records), -1), self.weight[:, None] > 0
-        if isinstance(self.loss, Class) and target.shape[1] == 2:
-            self.loss, target = BINARY, target[:, 1:]
-        share = self.weight / self.weight.sum()
-        mean = share @ torch.where(used, target, 0)
-        target = torch.where(used, target, mean)
-        self.output = standardising(self.loss, target, share)
-        target = (target - self.output.centre) / self.output.scale
-        self.target = target.clamp(min=1e-12) if isinstance(self.loss, Relative) else target
+        target = torch.where(self.weight[:, None] > 0, task.moments.target.view(len(records), -1), 0)
+        self.loss = BINARY if isinstance(self.loss, Class) and target.shape[1] == 2 else self.loss
+        self.output = standardising(self.loss, target, self.weight / self.weight.sum())
+        self.target = self.output.standardised(target, self.weight)
 
     def line(self, columns: int) -> Line:
         problem, name = self.problem(self.design(columns)), "linear" if columns else "constant"
