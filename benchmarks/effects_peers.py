@@ -28,7 +28,7 @@ def boosted_trees(x, t, y, new):
 
 def dowhy_gcm(x, t, y, new):
     """The outcome's mechanism as `auto` chooses it. The other nodes have no part in the effect."""
-    model = gcm.auto.select_model(np.column_stack([x, t]), y, gcm.auto.AssignmentQuality.GOOD)
+    model, _ = gcm.auto.select_model(np.column_stack([x, t]), y, gcm.auto.AssignmentQuality.GOOD)
     model.fit(np.column_stack([x, t]), y)
     control, treated = (model.predict(np.column_stack([new, np.full(len(new), arm)])) for arm in (0, 1))
     return (treated - control).ravel()
