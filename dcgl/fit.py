@@ -1,7 +1,7 @@
 """A fitted model and what can be asked of it. Torch is imported only once one is made."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from os import PathLike
@@ -15,7 +15,7 @@ from dcgl.model.build import Program
 from dcgl.model.graph import Query
 from dcgl.model.options import MAX_DRAWS
 from dcgl.model.typecheck import Checker
-from dcgl.parallel import Local, spread, worker_count, workers
+from dcgl.parallel import Local, Progress, spread, worker_count, workers
 from dcgl.planner.answer import Answer, Answers
 from dcgl.planner.assertions import failure
 from dcgl.planner.captioning import caption_of
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from dcgl.diagnose.diagnosis import Diagnosis
     from dcgl.engine.modules import Modules
 
-Progress = Callable[[str, float], None]
 _QUIET = Local()
 
 

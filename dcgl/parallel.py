@@ -17,6 +17,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+Progress = Callable[[str, float], None]
+"""Told what is being done, and what share of it is done."""
 
 MAX_JOBS = 256
 CONNECT_SECONDS = 3

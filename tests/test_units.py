@@ -7,8 +7,8 @@ import pytest
 import torch
 from scipy import integrate, optimize, stats
 
-from dcgl.compiler.assembly import Assembly, Frame, starts_of
-from dcgl.compiler.candidates import Candidate
+from dcgl.compiler.shapes.assembly import Assembly, Frame, starts_of
+from dcgl.compiler.shapes.candidates import Candidate
 from dcgl.families import FAMILIES
 from dcgl.units import UNITS
 from dcgl.units.categorical import gumbel

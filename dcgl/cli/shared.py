@@ -15,8 +15,9 @@ from dcgl.store.cache import Cache
 
 if TYPE_CHECKING:
     from dcgl.checked import Checked
-    from dcgl.fit import Fit, Progress
+    from dcgl.fit import Fit
     from dcgl.model.build import Program
+    from dcgl.parallel import Progress
 
 FILE = click.Path(path_type=Path)
 model_argument = click.argument("model", type=FILE)

@@ -14,7 +14,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from dcgl.compiler.conditioners import regress
+from dcgl.compiler.conditioners.choice import regress
+from dcgl.compiler.conditioners.regression import Task
 from dcgl.compiler.corrections import Bumps, Columns, Corrected, Profile, Propensity
 from dcgl.compiler.factors import Factor
 from dcgl.compiler.heads import Head
@@ -23,7 +24,6 @@ from dcgl.compiler.losses import LOSSES, Relative
 from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.newton import Problem
 from dcgl.compiler.records import Members, generator
-from dcgl.compiler.regression import Task
 from dcgl.planner.plan import Aim, FactorKey, Plan
 from dcgl.store.outline import StandIn
 from dcgl.units import Moments

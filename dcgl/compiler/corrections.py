@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dcgl.compiler.bases.basis import crossed
+from dcgl.compiler.conditioners.basis import crossed
 from dcgl.compiler.encoding import Encoding, features
 from dcgl.compiler.heads import Head, times
 from dcgl.compiler.records import Members

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from dcgl.compiler.assembly import Assembly, Frame, shapes_of, simple_unit, wrapped
-from dcgl.compiler.candidates import Candidate
 from dcgl.compiler.heads import Head
 from dcgl.compiler.losses import LOSSES
 from dcgl.compiler.records import Members
-from dcgl.compiler.shaper import Shaper, by_fold, by_member
-from dcgl.compiler.shapes import shaped
+from dcgl.compiler.shapes.assembly import Assembly, Frame, shapes_of, simple_unit, wrapped
+from dcgl.compiler.shapes.candidates import Candidate
+from dcgl.compiler.shapes.residuals import shaped
+from dcgl.compiler.shapes.shaper import Shaper, by_fold, by_member
 from dcgl.families import FAMILIES
 from dcgl.units import UNITS, Moments, Ranked, Unit
 from dcgl.units.base import Written

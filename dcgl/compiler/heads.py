@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from dcgl.compiler.bases.basis import Basis
+from dcgl.compiler.conditioners.basis import Basis
 from dcgl.compiler.encoding import Encoding, features
 from dcgl.compiler.losses import Binary, Class, Loss, Relative
 from dcgl.compiler.records import Members

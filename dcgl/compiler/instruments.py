@@ -10,16 +10,16 @@ import torch
 from scipy.special import chdtri
 from torch import Tensor
 
-from dcgl.compiler.conditioners import regress
+from dcgl.compiler.conditioners.choice import regress
+from dcgl.compiler.conditioners.regression import Task
 from dcgl.compiler.encoding import Encoding, features
 from dcgl.compiler.records import Records
-from dcgl.compiler.regression import Task
-from dcgl.compiler.training import Progress
 from dcgl.data.study import Study
 from dcgl.diagnostics import error, listed
 from dcgl.identify.verdict import REJECTION_LEVEL
 from dcgl.model.arithmetic import encode
 from dcgl.model.options import Options
+from dcgl.parallel import Progress
 from dcgl.planner.estimand import Slope
 from dcgl.units import Moments
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from dcgl.compiler.candidates import Values
-from dcgl.compiler.conditioners import regress
+from dcgl.compiler.conditioners.choice import regress
+from dcgl.compiler.conditioners.regression import Draft, Task
 from dcgl.compiler.encoding import Encoding
 from dcgl.compiler.factors import Factor
 from dcgl.compiler.records import Records, generator
-from dcgl.compiler.regression import Draft, Task
-from dcgl.compiler.sample import Sample
-from dcgl.compiler.search import Search
-from dcgl.compiler.training import Progress
-from dcgl.compiler.trials import Subject
+from dcgl.compiler.shapes.candidates import Values
+from dcgl.compiler.shapes.sample import Sample
+from dcgl.compiler.shapes.search import Search
+from dcgl.compiler.shapes.trials import Subject
 from dcgl.data.study import Study
 from dcgl.diagnostics import error
 from dcgl.model.options import Options
+from dcgl.parallel import Progress
 from dcgl.planner.plan import FactorKey
 from dcgl.units.base import Written
 

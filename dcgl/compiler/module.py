@@ -15,11 +15,11 @@ from dcgl.compiler.latent import DistrictFit, fit_latents
 from dcgl.compiler.learning import Learner
 from dcgl.compiler.parameters import Likelihood
 from dcgl.compiler.records import Members, Records, records_of
-from dcgl.compiler.training import Progress
 from dcgl.compiler.written import written_of, written_unit
 from dcgl.diagnostics import error, listed
 from dcgl.model.graph import Node
 from dcgl.model.options import Options
+from dcgl.parallel import Progress
 from dcgl.planner.estimand import Slope
 from dcgl.planner.plan import Aim, FactorKey, Plan
 from dcgl.planner.planner import Planner

@@ -6,8 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from dcgl.compiler.assembly import simple_unit
-from dcgl.compiler.candidates import Candidate
+from dcgl.compiler.shapes.assembly import simple_unit
+from dcgl.compiler.shapes.candidates import Candidate
 from dcgl.diagnostics import error, listed
 from dcgl.families import REQUIREMENTS, SIMPLEX_TOLERANCE
 from dcgl.model import terms as t

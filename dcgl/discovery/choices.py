@@ -1,9 +1,6 @@
 """What a user may choose about a search. Nothing heavy is imported here, so that `--help` is quick."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-
-Progress = Callable[[str, float], None]
 
 RESAMPLES = {
     "auto": 20, "pc": 10, "fci": 10, "ges": 10, "hill": 10, "boss": 10,

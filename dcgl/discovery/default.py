@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 from scipy.special import chdtri, ndtri
 
-from dcgl.discovery.choices import Progress
 from dcgl.discovery.climbing import hill_climb
 from dcgl.discovery.flexible import Flexible
 from dcgl.discovery.graphs import Knowledge, Marks, downstream, members, pairs
@@ -15,6 +14,7 @@ from dcgl.discovery.moments import Additive
 from dcgl.discovery.orders import boss
 from dcgl.discovery.sample import Sample
 from dcgl.discovery.scores import Counts, Score
+from dcgl.parallel import Progress
 
 RESTARTS = 20
 NEAR_MISS = 3.0

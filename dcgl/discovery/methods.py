@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from dcgl.discovery import default
-from dcgl.discovery.choices import Choices, Progress
+from dcgl.discovery.choices import Choices
 from dcgl.discovery.climbing import PATIENCE, ges, hill_climb
 from dcgl.discovery.fci import fci
 from dcgl.discovery.flexible import Flexible
@@ -18,6 +18,7 @@ from dcgl.discovery.orders import boss
 from dcgl.discovery.pc import Skeleton, pc
 from dcgl.discovery.sample import Sample
 from dcgl.discovery.scores import Counts, Score
+from dcgl.parallel import Progress
 
 DEEPEST_TEST = 5
 """The most nodes that a test is given, unless the user says."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dcgl.compiler.network import Shape, hidden, squash
+from dcgl.compiler.conditioners.network import Shape, hidden, squash
 from dcgl.data.cells import Floats
 from dcgl.discovery.graphs import Knowledge
 from dcgl.discovery.sample import Sample

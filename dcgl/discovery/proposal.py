@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from dcgl.diagnostics import Diagnostic, Log, Source, listed
-from dcgl.discovery.choices import Choices, Progress
+from dcgl.discovery.choices import Choices
 from dcgl.discovery.graphs import Found, Marks, pairs
 from dcgl.discovery.links import Link
 from dcgl.discovery.methods import search
 from dcgl.discovery.problem import Problem, problem_of
 from dcgl.discovery.writing import model_text
 from dcgl.model import terms as t
-from dcgl.parallel import spread
+from dcgl.parallel import Progress, spread
 
 Pair = tuple[str, str]
 UNSTABLE = 0.5

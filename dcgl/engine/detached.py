@@ -13,7 +13,6 @@ from dcgl.compiler.heads import Head
 from dcgl.compiler.instruments import SlopeEstimate
 from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.records import Members, Records, generator, records_of
-from dcgl.compiler.training import Progress
 from dcgl.data.cells import Floats
 from dcgl.data.study import Study
 from dcgl.diagnostics import DcglError, Log, Span, error
@@ -26,6 +25,7 @@ from dcgl.model import terms as t
 from dcgl.model.build import Program
 from dcgl.model.graph import Query
 from dcgl.model.options import Options
+from dcgl.parallel import Progress
 from dcgl.planner.answer import Answer
 from dcgl.planner.estimand import Estimand, Slope
 from dcgl.planner.plan import FactorKey

@@ -8,7 +8,6 @@ import torch
 from dcgl.compiler.aiming import factors_of
 from dcgl.compiler.module import DeepCausalGraph, Learned
 from dcgl.compiler.records import Members
-from dcgl.compiler.training import Progress
 from dcgl.diagnostics import Log
 from dcgl.engine.answering import answer
 from dcgl.engine.runner import Runner
@@ -16,7 +15,7 @@ from dcgl.model import terms as t
 from dcgl.model.graph import Query
 from dcgl.model.options import Options, Settings, fit_settings
 from dcgl.model.pattern import Arrow
-from dcgl.parallel import Local
+from dcgl.parallel import Local, Progress
 from dcgl.planner.answer import Answer
 from dcgl.planner.estimand import Estimand, Slope
 from dcgl.planner.planner import Planner

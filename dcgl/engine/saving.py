@@ -12,13 +12,13 @@ import torch
 from dcgl.compiler.module import DeepCausalGraph, Learned
 from dcgl.compiler.records import Members, Records
 from dcgl.compiler.storing import FitCodec
-from dcgl.compiler.training import Progress
 from dcgl.data.study import Study
 from dcgl.diagnostics import DcglError, Log, Source, Span, error
 from dcgl.engine.modules import Modules, Variant
 from dcgl.model.build import Program
 from dcgl.model.graph import Graph
 from dcgl.model.options import Options
+from dcgl.parallel import Progress
 from dcgl.planner.guards import gappiest
 from dcgl.planner.planner import Planner
 from dcgl.planner.resolver import resolve

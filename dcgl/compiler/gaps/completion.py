@@ -12,8 +12,8 @@ from dcgl.compiler.gaps.copies import Copies
 from dcgl.compiler.gaps.laws import Law, Numbers, laws_for
 from dcgl.compiler.gaps.ties import Ties
 from dcgl.compiler.records import Records, generator
-from dcgl.compiler.training import Progress
 from dcgl.data.study import Study
+from dcgl.parallel import Progress
 
 ROUNDS = 4
 """The rounds of drawing and fitting between two leaps."""

@@ -2,14 +2,14 @@
 
 import torch
 
-from dcgl.compiler.conditioners import regress
+from dcgl.compiler.conditioners.choice import regress
+from dcgl.compiler.conditioners.regression import Task
 from dcgl.compiler.encoding import Encoding
 from dcgl.compiler.heads import Head
 from dcgl.compiler.records import Records
-from dcgl.compiler.regression import Task
-from dcgl.compiler.training import Progress
 from dcgl.data.study import Study
 from dcgl.model.options import Options
+from dcgl.parallel import Progress
 from dcgl.planner.guards import gappiest
 from dcgl.planner.plan import FactorKey
 from dcgl.units import Moments

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from dcgl.compiler.candidates import Candidate
+from dcgl.compiler.shapes.candidates import Candidate
 from dcgl.data.study import Study
 from dcgl.diagnostics import error, listed, unsupported
 from dcgl.identify.explicit import InputConfounder, predictors_of

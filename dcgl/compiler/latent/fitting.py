@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dcgl.compiler.candidates import Candidate
-from dcgl.compiler.conditioners import MIN_ROWS_FOR_NETWORK
+from dcgl.compiler.conditioners.choice import MIN_ROWS_FOR_NETWORK
+from dcgl.compiler.conditioners.regression import SPREAD_RIDGE
 from dcgl.compiler.encoding import Encoding
 from dcgl.compiler.factors import Factor, Quality
 from dcgl.compiler.latent.ascent import Summit, climb, refined, with_replicates
@@ -19,12 +19,12 @@ from dcgl.compiler.latent.networks import trained
 from dcgl.compiler.latent.start import FIXED, linear_start, oriented, scattered
 from dcgl.compiler.latent.yardstick import Yardstick
 from dcgl.compiler.records import Records, generator
-from dcgl.compiler.regression import SPREAD_RIDGE
-from dcgl.compiler.training import Progress
+from dcgl.compiler.shapes.candidates import Candidate
 from dcgl.data.study import Study
 from dcgl.diagnostics import error, listed
 from dcgl.identify.explicit import predictors_of
 from dcgl.model.options import Options
+from dcgl.parallel import Progress
 from dcgl.planner.plan import FactorKey
 
 SAMPLE = 1000

@@ -13,12 +13,12 @@ from math import prod
 import torch
 from torch import Tensor
 
-from dcgl.compiler.assembly import simple_unit, wrapped
-from dcgl.compiler.candidates import Candidate
 from dcgl.compiler.latent.district import District
 from dcgl.compiler.latent.quadrature import Rule
 from dcgl.compiler.latent.regression import Regression
 from dcgl.compiler.records import Records
+from dcgl.compiler.shapes.assembly import simple_unit, wrapped
+from dcgl.compiler.shapes.candidates import Candidate
 from dcgl.compiler.written import is_list, out_of_range, written_of
 from dcgl.identify.contingency import codes
 from dcgl.model.arithmetic import evaluate

@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from dcgl.compiler.conditioners.network import Shape
 from dcgl.compiler.descent import Schedule, descend
 from dcgl.compiler.latent.likelihood import PARAMS, Likelihood, Placement, Slot
 from dcgl.compiler.latent.start import FIXED
-from dcgl.compiler.network import Shape
 from dcgl.compiler.records import generator
 from dcgl.model.options import Options
 

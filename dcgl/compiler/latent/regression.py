@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from dcgl.compiler.conditioners.network import Network, hidden, squash
 from dcgl.compiler.encoding import Encoding
 from dcgl.compiler.heads import Addend, Head, Output
-from dcgl.compiler.network import Network, hidden, squash
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from dcgl.compiler.candidates import Candidate
+from dcgl.compiler.conditioners.regression import standardising
 from dcgl.compiler.encoding import Encoding
 from dcgl.compiler.heads import Output
 from dcgl.compiler.latent.district import District
@@ -15,8 +15,8 @@ from dcgl.compiler.latent.regression import Regression
 from dcgl.compiler.losses import LOSSES, Class
 from dcgl.compiler.parameters import STARTS
 from dcgl.compiler.records import Records, generator
-from dcgl.compiler.regression import standardising
-from dcgl.compiler.shaping import CONSTANT_RIDGE
+from dcgl.compiler.shapes.candidates import Candidate
+from dcgl.compiler.shapes.shaping import CONSTANT_RIDGE
 from dcgl.diagnostics import listed, unsupported
 from dcgl.identify.explicit import InputConfounder, predictors_of
 from dcgl.model import terms as t

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dcgl.compiler.candidates import Candidate
 from dcgl.compiler.latent.district import District
 from dcgl.compiler.latent.likelihood import present_loglk
 from dcgl.compiler.learning import Learner
 from dcgl.compiler.records import Members, Records
-from dcgl.compiler.training import Progress
+from dcgl.compiler.shapes.candidates import Candidate
 from dcgl.identify.formulas import Regime
 from dcgl.model.options import Options
+from dcgl.parallel import Progress
 from dcgl.planner.plan import FactorKey
 
 

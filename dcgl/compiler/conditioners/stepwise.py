@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dcgl.compiler.bases.basis import Expansion
-from dcgl.compiler.bases.sample import Sample, Shrunk
-from dcgl.compiler.bases.splines import LINE, MAX_ORDER, RAMP, STEP, Atoms, Term
+from dcgl.compiler.conditioners.basis import Expansion
+from dcgl.compiler.conditioners.sample import Sample, Shrunk
+from dcgl.compiler.conditioners.splines import LINE, MAX_ORDER, RAMP, STEP, Atoms, Term
 from dcgl.compiler.newton import Problem
 
 MAX_ROUNDS = 10

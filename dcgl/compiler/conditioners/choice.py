@@ -8,16 +8,16 @@ from math import inf
 import torch
 from torch import Tensor
 
-from dcgl.compiler.bases.arms import Arms
-from dcgl.compiler.bases.indices import Indices
-from dcgl.compiler.blending import Rival, blend
+from dcgl.compiler.conditioners.arms import Arms
+from dcgl.compiler.conditioners.blending import Rival, blend
+from dcgl.compiler.conditioners.indices import Indices
+from dcgl.compiler.conditioners.regression import Draft, Line, Regression, Task
+from dcgl.compiler.conditioners.rivals import Rivals
+from dcgl.compiler.conditioners.tables import Cells
+from dcgl.compiler.conditioners.training import train
 from dcgl.compiler.encoding import Encoding
 from dcgl.compiler.records import Records
-from dcgl.compiler.regression import Draft, Line, Regression, Task
-from dcgl.compiler.rivals import Rivals
-from dcgl.compiler.tables import Cells
-from dcgl.compiler.training import Progress, train
-from dcgl.parallel import spread
+from dcgl.parallel import Progress, spread
 
 NETWORKS = ("network", "heads", "shared")
 EVIDENCE = {False: 0.25, True: 2.0}

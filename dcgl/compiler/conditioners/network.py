@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 
-from dcgl.compiler.bases.arms import Arms
-from dcgl.compiler.bases.basis import Basis, crossed
+from dcgl.compiler.conditioners.arms import Arms
+from dcgl.compiler.conditioners.basis import Basis, crossed
 
 
 def squash(features: Tensor) -> Tensor:

@@ -9,14 +9,11 @@ from math import ceil, log2, prod
 import torch
 from torch import Tensor
 
-from dcgl.compiler.blocks import Block, Lesson, Trained
+from dcgl.compiler.conditioners.blocks import Block, Lesson, Trained
+from dcgl.compiler.conditioners.network import Shape
 from dcgl.compiler.descent import descend
-from dcgl.compiler.network import Shape
 from dcgl.compiler.records import Records
-from dcgl.parallel import Local, spread
-
-Progress = Callable[[str, float], None]
-"""Told what is being done, and what share of it is done."""
+from dcgl.parallel import Local, Progress, spread
 
 MAX_BLOCK = 40
 

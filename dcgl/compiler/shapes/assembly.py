@@ -12,7 +12,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from dcgl.compiler.candidates import Candidate
+from dcgl.compiler.shapes.candidates import Candidate
 from dcgl.families import FAMILIES
 from dcgl.model.parts import within
 from dcgl.units import BUILT_IN, UNITS, Moments, Ranked, Unit

@@ -13,14 +13,14 @@ from math import inf
 import torch
 from torch import Tensor
 
-from dcgl.compiler.assembly import own_mean
-from dcgl.compiler.candidates import Candidate, Values, finite, is_settled, readings
+from dcgl.compiler.conditioners.regression import Draft, Task
 from dcgl.compiler.factors import Factor
 from dcgl.compiler.records import generator
-from dcgl.compiler.regression import Draft, Task
-from dcgl.compiler.sample import floored
-from dcgl.compiler.screening import MAX_ROWS, Misfit, Screen
-from dcgl.compiler.trials import Subject, Trial
+from dcgl.compiler.shapes.assembly import own_mean
+from dcgl.compiler.shapes.candidates import Candidate, Values, finite, is_settled, readings
+from dcgl.compiler.shapes.sample import floored
+from dcgl.compiler.shapes.screening import MAX_ROWS, Misfit, Screen
+from dcgl.compiler.shapes.trials import Subject, Trial
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dcgl.compiler.conditioners.regression import Draft, Line, Regression
 from dcgl.compiler.encoding import features
 from dcgl.compiler.heads import Head
 from dcgl.compiler.losses import Binary, Class, Count
 from dcgl.compiler.records import generator
-from dcgl.compiler.regression import Draft, Line, Regression
 from dcgl.data.study import MAX_TABLE_ENTRIES
 from dcgl.planner.inputs import FEW_CELLS, fills
 

@@ -9,10 +9,10 @@ from itertools import combinations_with_replacement
 import torch
 from torch import Tensor
 
-from dcgl.compiler.bases.basis import Expansion
+from dcgl.compiler.conditioners.basis import Expansion
+from dcgl.compiler.conditioners.regression import Draft, Regression
 from dcgl.compiler.heads import Addend, Head
 from dcgl.compiler.newton import Problem
-from dcgl.compiler.regression import Draft, Regression
 
 PARTS = 4
 """A blend is made of so many equal parts. Finer shares would be fitted to the noise of the held-out rows."""

@@ -8,17 +8,17 @@ from math import inf, log, sqrt
 import torch
 from torch import Tensor
 
-from dcgl.compiler.assembly import shapes_of, starts_of, wrapped
-from dcgl.compiler.candidates import Candidate
+from dcgl.compiler.conditioners.regression import Draft
 from dcgl.compiler.encoding import Encoding, features
 from dcgl.compiler.factors import Factor, Quality, shape_of, with_mean
 from dcgl.compiler.heads import Head
 from dcgl.compiler.records import generator
-from dcgl.compiler.regression import Draft
-from dcgl.compiler.sample import Sample
-from dcgl.compiler.shaper import Framing, Shaper, inputs_of
-from dcgl.compiler.shapes import Residuals, frame_of, shaped, unrounded
-from dcgl.compiler.shaping import CONSTANT_RIDGE, SCHEDULE, TRUST, Architecture, Shaping
+from dcgl.compiler.shapes.assembly import shapes_of, starts_of, wrapped
+from dcgl.compiler.shapes.candidates import Candidate
+from dcgl.compiler.shapes.residuals import Residuals, frame_of, shaped, unrounded
+from dcgl.compiler.shapes.sample import Sample
+from dcgl.compiler.shapes.shaper import Framing, Shaper, inputs_of
+from dcgl.compiler.shapes.shaping import CONSTANT_RIDGE, SCHEDULE, TRUST, Architecture, Shaping
 from dcgl.model.options import Options
 from dcgl.planner.plan import FactorKey
 from dcgl.units import UNITS, Unit

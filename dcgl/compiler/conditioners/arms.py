@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from dcgl.compiler.bases.sample import Sample
+from dcgl.compiler.conditioners.sample import Sample
 
 
 class Arms(nn.Module):

@@ -8,8 +8,8 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from dcgl.compiler.network import squash
-from dcgl.compiler.sample import Sample
+from dcgl.compiler.conditioners.network import squash
+from dcgl.compiler.shapes.sample import Sample
 from dcgl.units import Ranked
 from dcgl.units.scores import below
 

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dcgl.compiler.bases.arms import NO_ARMS, Arms, interplay
-from dcgl.compiler.bases.basis import Expansion
-from dcgl.compiler.bases.indices import indices
-from dcgl.compiler.bases.sample import Sample, Shrunk
-from dcgl.compiler.bases.search import splines
-from dcgl.compiler.blending import Rival
-from dcgl.compiler.blocks import Lesson, Trained
-from dcgl.compiler.network import Network
+from dcgl.compiler.conditioners.arms import NO_ARMS, Arms, interplay
+from dcgl.compiler.conditioners.basis import Expansion
+from dcgl.compiler.conditioners.blending import Rival
+from dcgl.compiler.conditioners.blocks import Lesson, Trained
+from dcgl.compiler.conditioners.indices import indices
+from dcgl.compiler.conditioners.network import Network
+from dcgl.compiler.conditioners.regression import Line, Regression
+from dcgl.compiler.conditioners.sample import Sample, Shrunk
+from dcgl.compiler.conditioners.stepwise import splines
 from dcgl.compiler.records import generator
-from dcgl.compiler.regression import Line, Regression
 from dcgl.model.options import MAX_HEADS
 
 MAX_ROWS_BY_FOLD = 6000

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from dcgl.compiler.bases.arms import Arms
-from dcgl.compiler.bases.basis import Basis, Expansion, crossed
-from dcgl.compiler.bases.sample import Sample, Shrunk, times
+from dcgl.compiler.conditioners.arms import Arms
+from dcgl.compiler.conditioners.basis import Basis, Expansion, crossed
+from dcgl.compiler.conditioners.sample import Sample, Shrunk, times
 from dcgl.compiler.losses import Binary
 
 MAX_FEATURES = 40

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 
-from dcgl.compiler.assembly import Frame
+from dcgl.compiler.conditioners.network import squash
 from dcgl.compiler.encoding import Encoding, features
-from dcgl.compiler.network import squash
 from dcgl.compiler.records import Members
+from dcgl.compiler.shapes.assembly import Frame
 from dcgl.units.flow import Spline
 
 

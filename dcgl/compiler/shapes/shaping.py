@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.compiler.descent import Schedule, descend
-from dcgl.compiler.sample import WORST_ROW, Sample
-from dcgl.compiler.shaper import digest
+from dcgl.compiler.shapes.sample import WORST_ROW, Sample
+from dcgl.compiler.shapes.shaper import digest
 
 Loglk = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From raw numbers [..., rows, numbers], those rows of the sample and each member's fold, to log-likelihoods."""

@@ -8,7 +8,7 @@ from math import inf
 import torch
 from torch import Tensor, nn
 
-from dcgl.compiler.bases.basis import Basis
+from dcgl.compiler.conditioners.basis import Basis
 
 Atom = tuple[int, int, int]
 """A feature, a kind, and the place of its knot among that feature's cuts."""

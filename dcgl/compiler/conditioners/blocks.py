@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from dcgl.compiler.conditioners.network import Shape, hidden, squash
 from dcgl.compiler.descent import Schedule
 from dcgl.compiler.losses import Loss
-from dcgl.compiler.network import Shape, hidden, squash
 from dcgl.compiler.records import Records, generator
 
 LASSO = 0.25

@@ -1,1 +1,0 @@
-"""The conditioners that add columns to a linear fit: splines, indices and networks. Each learns its own columns."""
