@@ -13,7 +13,6 @@ import time
 import warnings
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import torch
 from effect_tables import SIZES, Log, table
@@ -67,9 +66,9 @@ def main():
     for name in options.names:
         own = results[results.name == name].drop(columns=["name", "number"]).dropna(axis=1, how="all")
         groups = own.groupby("method", sort=False)
-        means = groups.mean().assign(tables=groups.size())
-        errors = groups[means.columns[0]].std() / np.sqrt(groups.size())
-        print(f"\n{name}\n{means.assign(**{f'{means.columns[0]} se': errors}).round(3).to_string()}")
+        main = "ATT error" if name == "jobs" else "root PEHE"
+        means = groups.mean().assign(**{"tables": groups.size(), f"its standard error ({main})": groups[main].sem()})
+        print(f"\n{name}\n{means.round(3).to_string()}")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ REPEATS = 3
 
 def timed(label, command, threads=None, repeats=REPEATS):
     """The median time of a few runs, and the peak memory of the largest process in any of them."""
-    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    environment = os.environ | {"DCGL_CACHE_MB": "0"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
     seconds, peak = [], 0
     for _ in range(repeats):
         start = time.perf_counter()
