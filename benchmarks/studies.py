@@ -36,7 +36,7 @@ def main():
     warnings.simplefilter("ignore", dcgl.DcglWarning)
     for name, model, table, queries in studies():
         fit, fitting = timed(lambda: dcgl.parse(model).fit(table))  # noqa: B023
-        with patch("dcgl.planner.planner._aim", lambda *_: None), patch.object(Evaluation, "guarded", lambda *_: {}):
+        with patch("dcgl.planner.planner.aim_of", lambda *_: None), patch.object(Evaluation, "guarded", lambda *_: {}):
             bare = timed(lambda: [fit.query(each) for each in queries])[1]  # noqa: B023
         answers, full = timed(lambda: [fit.query(each) for each in queries])  # noqa: B023
         for query, answer in zip(queries, answers, strict=True):

@@ -10,13 +10,17 @@ its inverse, which would let a few rows decide.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress, zip_longest
+from math import inf
 
 import torch
 from torch import Tensor
 
+from dcgl.compiler.calibration import calibrated
 from dcgl.compiler.conditioners.choice import regress
 from dcgl.compiler.conditioners.regression import Task
 from dcgl.compiler.corrections import Bumps, Columns, Corrected, Profile, Propensity
+from dcgl.compiler.encoding import Encoding
 from dcgl.compiler.factors import Factor
 from dcgl.compiler.heads import Head
 from dcgl.compiler.learning import rows_of
@@ -28,7 +32,7 @@ from dcgl.planner.plan import Aim, FactorKey, Plan
 from dcgl.store.outline import StandIn
 from dcgl.units import Moments
 
-MISSED = 3.0
+MISSED = 5.0
 """The prior variance of what a fit may have missed in a part of the data, over the sampling variance there."""
 MISSED_BY_ROW = 3.0
 """The same for all the interactions together, in the answer for one row. They widen its interval and do not move it."""
@@ -50,21 +54,29 @@ def factors_of(plan: Plan, module: DeepCausalGraph) -> dict[FactorKey, Factor]:
 
 
 def _aimed(factor: Factor, key: FactorKey, aim: Aim, module: DeepCausalGraph) -> Factor:
-    study = module.study
-    names = [name for group in (aim.assigned, aim.moved, aim.given) for name in key.predictors if name in group]
-    names = [name for name in names if not study.domains[name].nominal or len(study.domains[name].levels) <= MAX_LEVELS]
-    heads = {role: head for role, head in factor.heads.items() if isinstance(head, Head) and head.noise}
-    if not names or not heads:
-        return factor
-    rows, written = rows_of(key, study, module.records), study.graph.nodes[key.target].written
-    aiming = _Aiming(key, aim, names[:MAX_PROFILES], module)
-    return factor.with_heads(
-        {
-            role: aiming.corrected(heads[role], moments, module.records.weight * (rows & used))
-            for role, (moments, used) in factor.regressions(module.records.values[key.target], written).items()
-            if role in heads
-        }
+    study, node = module.study, module.study.graph.nodes[key.target]
+    usable = [
+        name for name in key.predictors if not (own := study.domains[name]).nominal or len(own.levels) <= MAX_LEVELS
+    ]
+    assigned, moved, given = (
+        [each for each in usable if each in group] for group in (aim.assigned, aim.moved, aim.given)
     )
+    names = list(dict.fromkeys([*(assigned or moved[:1]), *given, *moved]))[:MAX_PROFILES]
+    if not names or module.latent_districts:
+        return factor
+    records, aiming = module.records, _Aiming(key, aim, names, module)
+    weight, value = records.weight * rows_of(key, study, records), records.values[key.target]
+    heads = {
+        role: aiming.corrected(head, moments, weight * used)
+        for role, (moments, used) in factor.regressions(value, node.written).items()
+        if isinstance(head := factor.heads[role], Head) and head.noise
+    }
+    factor = factor.with_heads(heads) if heads else factor
+    chosen = not (node.distribution or factor.candidate.is_finite or isinstance(study.table, StandIn))
+    if not (chosen and key.target in aim.shaped):
+        return factor
+    columns = [records.values[name] for name in (*key.predictors, key.target)]
+    return calibrated(factor, aiming.profile(names[0], weight), columns, weight, records)
 
 
 @dataclass(frozen=True)
@@ -84,20 +96,25 @@ class _Aiming:
         moves *= prior.nan_to_num(posinf=0).sqrt() * (torch.arange(len(moves)) >= records.members.folds)[:, None, None]
         if not isinstance(self.module.study.table, StandIn):
             design = torch.cat(blocks[:1] if self.aim.by_row else blocks, 1).double()
-            moves[..., : design.shape[1]] = self._fitted(head, moments, weight, design, prior[: design.shape[1]])
+            fitted = self._fitted(head, moments, weight, design, prior[: design.shape[1]], self._doubt(blocks, weight))
+            moves[..., : design.shape[1]] = fitted
         return Corrected(head, columns, moves)
+
+    def profile(self, name: str, weight: Tensor) -> Profile:
+        records, place = self.module.records, self.key.predictors.index(name)
+        encoding = Encoding.of(self.module.study.domains[name], records.values[name], weight, ranked=True)
+        count = min(8, 2 + round(records.units**0.2 / 1.5))
+        cuts = tuple(at for own, at in self.aim.cuts if own == name and not encoding.nominal)[: MAX_LEVELS - 1]
+        if cuts or encoding.nominal or 0 < len(encoding.levels) <= count:
+            return Profile(place, encoding, cuts=cuts)
+        return Profile(place, encoding, Bumps.over(encoding(self._predictors[place][0, 0])[:, -1], weight, count))
 
     @cached_property
     def _predictors(self) -> list[Tensor]:
         return [self.module.records.values[name].nan_to_num()[None, None] for name in self.key.predictors]
 
     def _columns(self, head: Head, weight: Tensor) -> Columns:
-        count, profiles = min(8, 2 + round(self.module.records.units**0.2 / 1.5)), []
-        for place in map(self.key.predictors.index, self.names):
-            encoding = head.encodings[place]
-            few = encoding.nominal or 0 < len(encoding.levels) <= count
-            bumps = None if few else Bumps.over(encoding(self._predictors[place][0, 0])[:, -1], weight, count)
-            profiles.append(Profile(place, encoding, bumps))
+        profiles = [self.profile(name, weight) for name in self.names]
         propensity = self._propensity(head, weight) if self.names[0] in self.aim.assigned else None
         return Columns(profiles, propensity, head.encodings if self.aim.by_row else None)
 
@@ -109,8 +126,7 @@ class _Aiming:
             dict(zip(self.key.predictors, head.encodings, strict=True)),
         )
         others = tuple(each for each in self.key.predictors if each not in moved)
-        # An experiment cuts the tie, and a stand-in for the rows has nothing to teach.
-        if not others or name in module.records.set_in or isinstance(module.study.table, StandIn):
+        if not others or isinstance(module.study.table, StandIn):
             return None
         key, own = next(((key, own) for key, own in module.learned.own.items() if key.target == name), (None, None))
         if key and own and {*key.predictors} <= {*others} and "mean" in own.heads:
@@ -133,16 +149,33 @@ class _Aiming:
     def _prior(self, blocks: list[Tensor], weight: Tensor) -> Tensor:
         """Each column's prior variance, in units of the variance of an overall mean. The plain columns have none."""
         plain, lead, *crossed = blocks
-        rarity = 1 / (weight @ lead.double() / weight.sum()).clamp(min=0.1 / lead.shape[1] * (lead.shape[1] > 2) + 1e-3)
+        least = 1 / self.module.records.units
+
+        def rarities(block: Tensor) -> Tensor:
+            return 1 / (weight @ block.double() / weight.sum()).clamp(min=least)
+
+        rarity = rarities(lead).clamp(
+            max=inf if self.names[0] in self.aim.given or lead.shape[1] == 2 else 10 * lead.shape[1]
+        )
         parts = [torch.full((plain.shape[1],), torch.inf), MISSED * rarity * (not self.aim.by_row)]
-        for block in crossed:
+        for block, name in zip_longest(crossed, [] if self.aim.by_row else self.names[1:]):
             cells = block.shape[1] // lead.shape[1]
-            parts.append(
-                rarity.repeat_interleave(cells) * (MISSED_BY_ROW / cells if self.aim.by_row else MISSED * cells)
-            )
+            even = rarity.repeat_interleave(cells) * (MISSED_BY_ROW / cells if self.aim.by_row else MISSED * cells)
+            # A group that is asked about speaks for itself, however few its rows.
+            parts.append(even.maximum(MISSED * rarities(block)) if name in self.aim.given else even)
         return torch.cat(parts)
 
-    def _fitted(self, head: Head, moments: Moments, weight: Tensor, design: Tensor, prior: Tensor) -> Tensor:
+    def _doubt(self, blocks: list[Tensor], weight: Tensor) -> Tensor:
+        """What widens each record's residual as Student's t would, if its part of the data has only a few rows."""
+        records, given = self.module.records, [name in self.aim.given for name in self.names[1:]]
+        counts = records.count * (weight > 0) * records.units / records.count.sum()
+        parts = [each.double() for each in (blocks[1], *compress(blocks[2:], given))]
+        leverage = torch.stack([each @ (1 / (counts @ each).clamp(min=2)) for each in parts]).amax(0)
+        return (1 - leverage.clamp(max=0.5)) ** -2
+
+    def _fitted(
+        self, head: Head, moments: Moments, weight: Tensor, design: Tensor, prior: Tensor, doubt: Tensor
+    ) -> Tensor:
         """The coefficients of every member. Each corrects its own member of the head, and so undoes its error."""
         records, own = self.module.records, head.output.loss
         assert head.noise is not None
@@ -160,7 +193,10 @@ class _Aiming:
         members, fitted = whole + problem.answering(whole, weight, shifts), problem.raw(whole[None])[0]
         # Residuals of the rows that were fitted are smaller than those of new ones.
         flattery = head.noise.deviance * weight.sum() / (weight @ own.deviance(fitted, target) + 1e-300)
-        rng, excess = generator(records.seed, self.key, "aim"), records.excess * float(flattery.clamp(1, 4).sqrt())
+        rng, excess = (
+            generator(records.seed, self.key, "aim"),
+            records.excess * (doubt * flattery.clamp(1, 4).sqrt()).float(),
+        )
         members[records.members.folds :] += problem.replicates(whole, weight, fitted, excess, rng)
         return members
 

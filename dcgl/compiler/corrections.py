@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import one_hot, pad
 
 from dcgl.compiler.conditioners.basis import crossed
 from dcgl.compiler.encoding import Encoding, features
@@ -40,13 +40,17 @@ class Bumps:
 
 @dataclass(frozen=True)
 class Profile:
-    """One predictor as a share in each of its levels, or else in each bump."""
+    """One predictor as a share in each stretch between its cuts, or else in each bump, or else in each level."""
 
     place: int
     encoding: Encoding
-    bumps: Bumps | None
+    bumps: Bumps | None = None
+    cuts: tuple[float, ...] = ()
 
     def __call__(self, predictors: Sequence[Tensor]) -> Tensor:
+        if self.cuts:
+            values = predictors[self.place]
+            return one_hot((values[..., None] > values.new_tensor(self.cuts)).sum(-1), len(self.cuts) + 1).float()
         if self.bumps:
             return self.bumps(self.encoding(predictors[self.place])[..., -1])
         index, onward = self.encoding.between(predictors[self.place])

@@ -18,6 +18,8 @@ from dcgl.units import UNITS, Moments, Ranked, Unit
 from dcgl.units.base import Written
 from dcgl.units.expecting import Expecting
 
+Knotted = tuple[Tensor, Tensor]
+
 
 @dataclass(frozen=True)
 class Quality:
@@ -47,7 +49,7 @@ class Factor(nn.Module):
         candidate: Candidate,
         heads: dict[str, Head],
         levels: Tensor | None,
-        shape: tuple[Tensor, Tensor] | None,
+        shape: Knotted | None,
         quality: Quality,
         shaper: Shaper | None = None,
     ) -> None:
@@ -117,11 +119,17 @@ class Factor(nn.Module):
             found["spike"] = Moments("class", torch.stack([off, ~off], 1).double()), torch.ones_like(off)
         return found
 
+    @property
+    def arguments(self) -> tuple[Candidate, dict[str, Head], Tensor | None, Knotted | None, Quality, Shaper | None]:
+        """What it was made of."""
+        shape = None if self.knots is None or self.heights is None else (self.knots, self.heights)
+        heads = {role: self._head(role) for role in self.heads}
+        return self.candidate, heads, self.levels, shape, self.quality, self.shaper
+
     def with_heads(self, heads: Mapping[str, Head]) -> "Factor":
         """The same, with some heads replaced."""
-        shape = None if self.knots is None or self.heights is None else (self.knots, self.heights)
-        own = {role: self._head(role) for role in self.heads}
-        return Factor(self.candidate, {**own, **heads}, self.levels, shape, self.quality, self.shaper)
+        candidate, own, levels, shape, quality, shaper = self.arguments
+        return Factor(candidate, {**own, **heads}, levels, shape, quality, shaper)
 
     def lacks_rows(self, predictors: Sequence[Tensor]) -> Tensor:
         return (

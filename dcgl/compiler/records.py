@@ -164,6 +164,14 @@ def distinct_rows(columns: list[Floats]) -> tuple[Indices, Indices]:
     return order[starts], kind
 
 
+def _names_clusters(table: Table) -> bool:
+    """Whether a node has a level for each cluster. Its effects could not be learned with whole clusters held out."""
+    assert table.clusters is not None
+    count = len(np.unique(table.clusters))
+    named = (table.values[name] for name, own in table.domains.items() if own.nominal and len(own.levels) == count)
+    return any(len(distinct_rows([values, table.clusters])[0]) == count for values in named)
+
+
 def records_of(table: Table, folds: int, seed: int) -> Records:
     rng = np.random.default_rng([seed, 0])
     clusters = [] if table.clusters is None else [table.clusters]
@@ -175,9 +183,10 @@ def records_of(table: Table, folds: int, seed: int) -> Records:
 
     cluster = np.unique(clusters[0][first], return_inverse=True)[1] if clusters else None
     dealt = np.zeros((len(first), folds), dtype=np.int64)
-    turns = rng.permutation(len(first)) if cluster is None else rng.permutation(cluster.max() + 1)[cluster]
+    together = None if cluster is None or _names_clusters(table) else cluster
+    turns = rng.permutation(len(first)) if together is None else rng.permutation(together.max() + 1)[together]
     dealt[np.arange(len(first)), turns % folds] = totals
-    if cluster is None:
+    if together is None:
         dealt[totals > 1] = rng.multinomial(totals[totals > 1], np.full(folds, 1 / folds))
     distinct, fold = dealt.nonzero()
 

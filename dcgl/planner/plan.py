@@ -149,6 +149,10 @@ class Aim:
     moved: tuple[str, ...]
     """Those downstream of the assigned."""
     given: tuple[str, ...]
+    cuts: tuple[tuple[str, float], ...]
+    """Where the evidence divides a node: between each of these values and all above it."""
+    shaped: tuple[str, ...]
+    """The nodes of which it reads more than the mean."""
     by_row: bool
     """Whether it asks about single rows, not a population."""
 

@@ -14,12 +14,12 @@ from dcgl.identify.judge import Judge
 from dcgl.identify.projection import admg_of, project
 from dcgl.identify.tian import pillow
 from dcgl.model import terms as t
-from dcgl.model.graph import Graph
+from dcgl.planner.aims import aim_of
 from dcgl.planner.builder import Builder
 from dcgl.planner.estimand import Estimand, Extreme, Slope
 from dcgl.planner.expansion import Expansion
 from dcgl.planner.guards import combination_guard, value_guard
-from dcgl.planner.plan import Aim, FactorKey, Guard, Plan, Strategy
+from dcgl.planner.plan import FactorKey, Guard, Plan, Strategy
 
 METHODS = ("enumeration", "variable elimination", "sampling", "likelihood weighting", "abduction")
 
@@ -89,7 +89,7 @@ class Planner:
         if factors := [key for plan in plans for key in plan.factors]:
             guards += value_guard(Builder(study, self.keys, self.finite, unfolded), factors, evidence)
         if measure.kind != "sample":
-            aim = _aim(measure, study.graph, bool(rows))
+            aim = aim_of(measure, study.graph, bool(rows))
             plans, alone = tuple(replace(plan, aim=aim) for plan in plans), alone and replace(alone, aim=aim)
         return Strategy(plans, alone, tuple(guards))
 
@@ -135,16 +135,6 @@ def method_of(estimand: Estimand, strategies: Iterable[Strategy]) -> str:
         return "instrumental variables"
     methods = [plan.method for each in strategies for plan in each.plans]
     return max(methods, key=METHODS.index, default="maximum likelihood" if t.Param in kinds else "arithmetic")
-
-
-def _aim(measure: t.Measure, graph: Graph, by_row: bool) -> Aim:
-    parts = (each for part in t.children(measure) for each in t.walk(part, (t.Measure, t.Reduce)))
-    assigned = {each.node for each in parts if isinstance(each, t.Assignment)} & graph.nodes.keys()
-    given = {name for event in measure.evidence for name in t.names_in(event) if name in graph.nodes}
-    moved = graph.descendants(assigned) - assigned
-    return Aim(
-        graph.ordered(assigned), graph.ordered(moved), graph.ordered(() if by_row else given - assigned - moved), by_row
-    )
 
 
 def _bearing_evidence(parts: Collection[Factorisation]) -> Events:

@@ -15,6 +15,7 @@ from dcgl.compiler.records import Records, generator
 from dcgl.model.options import Options
 from dcgl.units import Moments
 
+LOW_NOISE = 1e-3
 SPREAD_RIDGE = 1.0
 SPREAD_MARGIN = 2.0
 """How far the logarithm of a spread may go beyond the range that it has in the data."""
@@ -66,11 +67,17 @@ class Regression:
         target = torch.where(self.weight[:, None] > 0, task.moments.target.view(len(records), -1), 0)
         self.loss = BINARY if isinstance(self.loss, Class) and target.shape[1] == 2 else self.loss
         self.output = standardising(self.loss, target, self.weight / self.weight.sum())
-        self.target = self.output.standardised(target, self.weight)
+        self.target, self._yielding = self.output.standardised(target, self.weight), 1.0
 
     def line(self, columns: int) -> Line:
         problem, name = self.problem(self.design(columns)), "linear" if columns else "constant"
         whole = problem.solve(self.weight[None], problem.prior[None])
+        if self.loss.is_quadratic and self._yielding == 1:
+            # A ridge that is nothing beside ordinary noise would bias a fit that has next to none.
+            noise = self.loss.dispersion(problem.raw(whole)[0], self.target, self.weight)
+            self._yielding = min(1.0, max(noise / LOW_NOISE, 1e-9))
+            if self._yielding < 1:
+                return self.line(columns)
         by_fold = problem.solve(self.records.training(self.weight), whole)
         raw, output = self.records.held_out(problem.raw(by_fold)), self.confined(problem.raw(whole)[0])
 
@@ -95,7 +102,7 @@ class Regression:
     def ridge(self, columns: int) -> Tensor:
         ridge = self.target.new_full((columns,), SPREAD_RIDGE if self.task.is_spread else self.loss.ridge)
         ridge[0] = self.loss.ridge / 10
-        return ridge
+        return ridge * self._yielding
 
     def problem(self, design: Tensor) -> Problem:
         ridge = self.ridge(design.shape[1])
