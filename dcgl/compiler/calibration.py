@@ -15,13 +15,14 @@ from dcgl.compiler.records import Members, Records, generator
 from dcgl.units import Unit
 from dcgl.units.base import Written
 from dcgl.units.reranked import Reranked
-from dcgl.units.scores import below, between
+from dcgl.units.scores import below
 
 KNOTS = (-2.7, -2.1, -1.5, -0.75, 0.0, 0.75, 1.5, 2.1, 2.7)
 TRUST = 1.5
 """How many rows beyond a knot the family's own shape is worth there."""
 LEAST_SLOPE = 0.1
 MAX_ROWS = 2**17
+_CHUNK = 2**22
 
 
 class Calibrated(Factor):
@@ -32,35 +33,34 @@ class Calibrated(Factor):
 
     def forward(self, predictors: Sequence[Tensor], written: Written, members: Members) -> Unit:
         shares, knots = self.profile(predictors).double(), self.moves.new_tensor(KNOTS)
-        heights = knots + (shares / shares.sum(-1, keepdim=True)) @ self.moves[: members.size, None]
-        return Reranked(super().forward(predictors, written, members).ranked, knots, heights)
+        noise = knots + (shares / shares.sum(-1, keepdim=True)) @ self.moves[: members.size, None]
+        return Reranked(super().forward(predictors, written, members).ranked, noise, knots)
 
 
 def calibrated(factor: Factor, profile: Profile, columns: Sequence[Tensor], weight: Tensor, records: Records) -> Factor:
     """`columns` are the factor's predictors and then its target, for each record."""
-    rng, members = generator(records.seed, "calibration"), records.members
-    rows = (weight > 0).nonzero()[:, 0]
-    rows = rows[torch.randperm(len(rows), generator=rng)[:MAX_ROWS]]
-    *predictors, value = (each[rows][None, None] for each in columns)
-    uniform, size = (
-        torch.rand(len(rows), generator=rng, dtype=torch.float64),
-        max(1, 2**22 // members.size // factor.width),
-    )
-    parts = []
-    for some in torch.arange(len(rows)).split(size):
-        unit = factor([each[..., some] for each in predictors], {}, members).ranked
-        parts.append(between(*unit.scores(value[..., some]), uniform[some])[:, 0].expand(members.size, -1))
-    scores = torch.cat(parts, 1).nan_to_num(0, 40, -40)
-    # The spread was fitted to held-out residuals, which are larger than these.
-    scores /= (weight[rows] @ scores[0].square() / weight[rows].sum()).sqrt().clamp(0.8, 1)
+    members, rows = records.members, (weight > 0).nonzero()[:, 0]
+    rows = rows[torch.randperm(len(rows), generator=generator(records.seed, "calibration"))[:MAX_ROWS]]
+    weights = torch.cat([each[:, rows] for each in records.reweighed(weight, members)])
+    shares, knots = profile([each[rows] for each in columns]).double(), weight.new_tensor(KNOTS)
 
-    ascending, order = scores.sort(1)
-    weights, knots = torch.cat([each[:, rows] for each in records.reweighed(weight, members)]), scores.new_tensor(KNOTS)
-    moves = []
-    for share in profile(predictors)[0, 0].double().T:
-        cumulative = (weights * share).gather(1, order).cumsum(1)
-        places = torch.searchsorted(cumulative, below(knots) * cumulative[:, -1:]).clamp(max=len(rows) - 1)
-        beyond = share @ records.count[rows] * below(-knots.abs())
-        heights = knots + (ascending.gather(1, places) - knots) * beyond / (beyond + TRUST)
-        moves.append((heights - LEAST_SLOPE * knots).cummax(1).values - (1 - LEAST_SLOPE) * knots)
-    return Calibrated(factor, profile, torch.stack(moves, 1))
+    def scores(some: Tensor, members: Members) -> tuple[Tensor, Tensor]:
+        *predictors, value = (each[rows[some]][None, None] for each in columns)
+        low, high = factor(predictors, {}, members).ranked.scores(value)
+        return low[:, 0, :, None], high[:, 0, :, None]
+
+    # The spread was fitted to held-out residuals, which are larger than these.
+    low, high = (each[0, :, 0] for each in scores(torch.arange(len(rows)), Members()))
+    exact = weights[0] * ((low == high) & low.isfinite())
+    limits = knots * (exact @ low.nan_to_num(0, 0, 0).square() / exact.sum()).sqrt().nan_to_num(1).clamp(0.8, 1)
+
+    under = weight.new_zeros(members.size, shares.shape[1], len(KNOTS))
+    for some in torch.arange(len(rows)).split(max(1, _CHUNK // members.size // max(factor.width, len(KNOTS)))):
+        start, end = map(below, scores(some, members))
+        # A value with mass has its ranks spread evenly over a stretch.
+        parts = ((below(limits) - start) / (end - start + 1e-300)).nan_to_num().clamp(0, 1)
+        under += (weights[:, None, some] * shares[some].T) @ parts
+    found = (under / (weights @ shares + 1e-300)[..., None]).clamp(0, 1)
+    beyond = (records.count[rows] @ shares)[:, None] * below(-knots.abs())
+    noise = torch.special.ndtri(below(knots).lerp(found, beyond / (beyond + TRUST)))
+    return Calibrated(factor, profile, (noise - LEAST_SLOPE * knots).cummax(2).values - (1 - LEAST_SLOPE) * knots)

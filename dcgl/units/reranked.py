@@ -17,7 +17,7 @@ class Reranked(Ranked):
     inner: Ranked
     knots: Tensor
     heights: Tensor
-    """Rising, along the last axis."""
+    """Both rise along the last axis."""
 
     @property
     def is_discrete(self) -> bool:
