@@ -56,7 +56,7 @@ def bike(peer):
         theirs = timed("the same with dowhy.gcm", [peer, ROOT / "benchmarks/bike_dowhy.py", days])
         print(f"  dcgl is {theirs / ours:.1f} times as fast")
     latent = ["-q", "E(windspeed[weathersit = 1] | weathersit = 2, windspeed = 0.2) assuming model"]
-    return timed("bike model with its latent fitted, on one thread", confounded + latent, threads=1)
+    return timed("bike model with its latent fitted, on one thread", confounded + latent, threads=1, repeats=1)
 
 
 def networks(scratch):
@@ -73,7 +73,7 @@ def networks(scratch):
         asked.setdefault(case["network"], []).extend(["-q", f"P({target[0]} | {', '.join(conditions)})"])
     for name, queries in asked.items():
         subprocess.run([*DCGL, "import", cases.with_name(f"{name}.bif"), "-o", scratch / "net.dcg"], check=True)
-        timed(f"{name}, {len(queries) // 2} queries", [*DCGL, "run", scratch / "net.dcg", *queries])
+        timed(f"{name}, {len(queries) // 2} queries", [*DCGL, "run", scratch / "net.dcg", *queries], repeats=1)
     return None
 
 
