@@ -12,7 +12,7 @@ MAX_ITERATIONS = 40
 MAX_COUPLED = 600
 """With more coefficients than this, the classes of a target are taken one by one in the curvature."""
 
-_CHUNK = 2**22
+_CHUNK = 2**20
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,10 @@ class Problem:
             bent = own * (shift - (own * shift).sum(2, keepdim=True) * (own.shape[2] > 1))
             gradient = gradient + (bent * weight[rows, None]).mT @ self.design[rows]
         return -_times(self._inverse(curvature, weight[None]), gradient)
+
+    def squares(self, weight: Tensor) -> Tensor:
+        """Each column's weighted sum of squares."""
+        return torch.stack([weight[rows] @ self.design[rows].square() for rows in self._chunks(len(self.ridge))]).sum(0)
 
     def _objective(self, coefficients: Tensor, weights: Tensor) -> Tensor:
         penalty = 0.5 * (self.ridge * (coefficients - self.prior) ** 2).sum((1, 2))

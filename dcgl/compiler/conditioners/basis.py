@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
+
+_CHUNK = 2**14
 
 
 class Basis(nn.Module):
@@ -21,8 +22,13 @@ class Expansion:
     """What the ridge pulls the coefficients toward."""
 
     def design(self, features: Tensor) -> Tensor:
-        columns = [] if self.basis is None else [self.basis(features).double()]
-        return torch.cat([torch.ones_like(features[:, :1]), features, *columns], 1)
+        """A few rows at a time, since a basis holds many times its own columns while it works."""
+        design = features.new_ones(len(features), self.coefficients.shape[1])
+        design[:, 1 : 1 + features.shape[1]] = features
+        for rows, own in zip(design.split(_CHUNK), features.split(_CHUNK), strict=True):
+            if self.basis is not None:
+                rows[:, 1 + own.shape[1] :] = self.basis(own)
+        return design
 
 
 def crossed(left: Tensor, right: Tensor) -> Tensor:

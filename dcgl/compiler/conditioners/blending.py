@@ -52,7 +52,7 @@ class Rival:
             fold = index if len(self.expansions) > 1 else None
             problem = Problem(each.design(fit.features), fit.target, fit.loss, each.ridge, each.prior)
             whole = problem.solve(fit.weight[None], each.coefficients[None])[0]
-            information = fit.weight * fit.loss.information(raw).mean(1) @ problem.design.square()
+            information = problem.squares(fit.weight * fit.loss.information(raw).mean(1))
             doubting = replace(problem, ridge=each.ridge.minimum(DOUBT * information + fit.loss.ridge))
             members = share * fit.with_replicates(doubting, whole, raw, fold)
             linear, own = members.tensor_split([1 + len(fit.mask)], 2)
