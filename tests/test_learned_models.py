@@ -362,3 +362,9 @@ def test_a_log_link_mean_with_zeros_gets_its_interval(rng):
     y0, y1 = (np.minimum(np.exp(x + 0.5 * arm + 0.4 * noise), 3) * (noise > -1.5) for arm in (0, 1))
     model = "node x\nnode t <- x\nnode y ~ Mixture(Point(3), Exponential) <- t, x"
     assert_near(fit(model, x=x, t=t, y=np.where(t, y1, y0)).query("ate(t, y)"), np.mean(y1 - y0), widest=0.3)
+
+
+def test_counts_with_a_wide_range_of_rates_are_found_to_be_poisson():
+    """The table was drawn from examples/pricing_truth.dcg."""
+    model = "node season\nnode price <- season\nnode units <- price, season"
+    assert node(dcgl.parse(model).fit(ROOT / "examples/pricing.csv"), "units").family == "Poisson"

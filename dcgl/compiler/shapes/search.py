@@ -142,7 +142,10 @@ class Search:
                 scores[candidate] = max(scores.get(candidate, -inf), total - cost)
         normal, best = simple[0], max(scores, key=scores.__getitem__)
         far = scores[best] - scores[normal] > max(DECISIVE_NATS, STRONG_SHAPE * float(sample.weight.sum()))
-        return [best] if far else sorted({normal, best}, key=lambda each: (each.size, each != normal))
+        # A rough mean costs a family with no spread of its own the most, so a near miss gets a proper fit too.
+        near = [each for each in scores if each.size < normal.size and scores[each] > scores[best] - DECISIVE_NATS]
+        kept = dict.fromkeys([normal, best, *sorted(near, key=scores.__getitem__)[-1:]])
+        return [best] if far else sorted(kept, key=lambda each: (each.size, each != normal))
 
     def _fitted(self, candidates: list[Candidate]) -> Generator[list[Task], None, list[Trial]]:
         """Simple families, with their own regressions."""
