@@ -20,6 +20,10 @@ class Source:
     name: str
     text: str = field(repr=False)
 
+    @property
+    def span(self) -> "Span":
+        return Span(self, 0, len(self.text))
+
 
 @dataclass(frozen=True)
 class Span:
@@ -64,6 +68,10 @@ class Diagnostic:
     cell: Cell | None = None
     severity: Literal["error", "warning"] = "error"
 
+    @property
+    def notes(self) -> list[str]:
+        return [f"{label}: {note}" for label, note in [("data", self.cell), ("hint", self.hint)] if note]
+
     def __str__(self) -> str:
         span = self.span
         line, start = span.source.text.split("\n")[span.line - 1].replace("\t", " "), span.column - 1
@@ -79,8 +87,7 @@ class Diagnostic:
         ]
         if not span.source.text:  # a table, or a file that could not be read: there is no line to show
             del lines[1:]
-        notes = [f"{gutter} = {label}: {note}" for label, note in [("data", self.cell), ("hint", self.hint)] if note]
-        return "\n".join(lines + notes)
+        return "\n".join(lines + [f"{gutter} = {note}" for note in self.notes])
 
 
 def width(text: str) -> int:

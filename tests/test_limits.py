@@ -61,7 +61,7 @@ def test_past_a_limit(kind):
     ],
 )
 def test_expressions_count_towards_the_limits_of_their_model(limit, text, monkeypatch):
-    monkeypatch.setattr(f"dcgl.model.expressions.{limit}", 1000)
+    monkeypatch.setattr(f"dcgl.model.limits.{limit}", 1000)
     dcgl.parse("\n".join(text.splitlines()[:-2]))
     assert [each.code for each in errors(text)] == ["limit"]
 

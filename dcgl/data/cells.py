@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dcgl.arrays import Floats as Floats
+from dcgl.arrays import Indices as Indices
 from dcgl.data.notation import has_unit, number
 from dcgl.data.sheet import Sheet, plain
-from dcgl.data.stored import Floats as Floats
-from dcgl.data.stored import Indices as Indices
 from dcgl.data.stored import Labelled, Stored
 from dcgl.diagnostics import Cell, DcglError, Log, Span, error, listed, nearest
 from dcgl.model import terms as t

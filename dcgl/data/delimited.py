@@ -26,7 +26,7 @@ def read_text(path: Path, wanted: Wanted, encoding: str | None, span: Span) -> S
             above, delimiter = _find_header(head, wanted)
             header = _first_row(head[above:], delimiter)
             if path.stat().st_size >= BULK_FROM and not re.search("[\r\n]", "".join(header)):
-                from dcgl.data.bulk import read_regular
+                from dcgl.data.arrow import read_regular
 
                 if sheet := read_regular(path, encoding, above, header, delimiter, wanted, span):
                     return sheet

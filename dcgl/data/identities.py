@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from dcgl.data.stored import GLANCE, Floats, Indices
+from dcgl.arrays import Floats, Indices
+from dcgl.data.stored import GLANCE
 from dcgl.data.table import Table
 from dcgl.diagnostics import Log, Span
 from dcgl.model import terms as t

@@ -8,8 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
+from dcgl.arrays import Indices
 from dcgl.data.notation import number
-from dcgl.data.stored import Indices, Listed, Stored, spelt
+from dcgl.data.stored import Listed, Stored, spelt
 from dcgl.diagnostics import Cell, Span, error
 
 MAX_BYTES = 4 * 10**9

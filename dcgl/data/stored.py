@@ -7,15 +7,12 @@ from functools import cached_property
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
+from dcgl.arrays import Floats, Indices
 from dcgl.data.notation import decimal_mark
 
 GLANCE = 1000
 """How many cells are looked at first, which mostly settles a question about a column."""
-
-Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
 
 
 class Stored(Protocol):

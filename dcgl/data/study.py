@@ -1,23 +1,17 @@
-"""A graph joined with its table: all that verdicts and plans may depend on."""
+"""A graph joined with its table: all that verdicts and plans may depend on. Only a table loads the readers."""
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress
-from math import prod
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from dcgl.data.identities import as_formula
-from dcgl.data.reading import read_sheet
-from dcgl.data.table import Table, columns_of, read_table, wanted_columns
-from dcgl.diagnostics import Cell, Log, Span, error, listed
+from dcgl.arrays import np
+from dcgl.data.table import Table, columns_of
+from dcgl.diagnostics import Log, Span, error
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import evaluate_on
 from dcgl.model.domains import Domain
-from dcgl.model.graph import Data, Graph, Node
-from dcgl.model.printer import show
+from dcgl.model.graph import Data, Graph
 from dcgl.model.typecheck import node_domains
 
 MIN_ROWS = 5
@@ -65,138 +59,24 @@ class Study:
         """The table that a sweep runs over. None if that is the model's own, and the model has none."""
         table = self.table
         if sweep.path:
+            from dcgl.data.joining import other_table
+
             key, found = (sweep.path, sweep.nodes), sweep.path.stat() if sweep.path.is_file() else None
             state = found and (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
             if key not in self._other_tables or self._other_tables[key][0] != state:
-                self._other_tables[key] = state, self._read_other(sweep.path, sweep, log)
+                self._other_tables[key] = state, other_table(self, sweep.path, sweep, log)
             table = self._other_tables[key][1]
         for name in sweep.nodes:
             if self.graph.nodes[name].latent or (table and name not in table.values):
                 raise error("unknown-column", sweep.span, f"these rows have no column for {name}")
         return table
 
-    def _read_other(self, path: Path, sweep: t.RowsOf, log: Log) -> Table:
-        own = self.graph.data or Data(sweep.span)
-        data = Data(
-            sweep.span, missing=own.missing, encoding=own.encoding, sheet=own.sheet if path == own.path else None
-        )
-        sheet = read_sheet(path, wanted_columns(self.graph, data), data, log)
-        named = self.graph.ancestors(sweep.nodes) if sweep.nodes else self.graph.nodes
-        graph = replace(self.graph, nodes={name: node for name, node in self.graph.nodes.items() if name in named})
-        found = Log()
-        known = {name: domain for name, domain in self.domains.items() if domain.kind != "unknown"}
-        needed = {name for name in sweep.nodes if not graph.nodes[name].formula}
-        table = _with_formulas(read_table(sheet, graph, data, needed, found, known), graph, found)
-        found.stop_if_failed()
-        log.add(*found)
-        if not table.values:
-            hint = f"its columns are {listed(sheet.header)}"
-            raise error("unknown-column", sweep.span, f"{path} has no column for any node", hint, Cell(str(path)))
-        return table
-
 
 def join(graph: Graph, given: Any, log: Log) -> Study:
     """The graph with its data: the frame or path `given`, else the file that it names, else none."""
     data = graph.data or Data(Span(graph.source))
-    source = data.path if given is None else given
-    table = None
-    if source is not None:
-        with log.catching():
-            sheet = read_sheet(source, wanted_columns(graph, data), data, log)
-            table = read_table(sheet, graph, data, _needed(graph, set(sheet.columns)), log, {})
-    domains = node_domains(graph, table.domains if table else {}, log)
-    if table is None or log.failed:
-        return Study(graph, domains)
+    if (source := data.path if given is None else given) is None:
+        return Study(graph, node_domains(graph, {}, log))
+    from dcgl.data.joining import with_table
 
-    table = _with_formulas(table, graph, log)
-    with log.catching():
-        _check_size(graph, table)
-        for node in graph.nodes.values():
-            with log.catching():
-                _check_learnable(node, graph, table, domains)
-    if log.failed:
-        return Study(graph, domains)
-    exact = {name: each for name, node in graph.nodes.items() if (each := as_formula(node, table, domains, log))}
-    return Study(replace(graph, nodes=graph.nodes | exact), domains, table)
-
-
-def _needed(graph: Graph, columns: set[str]) -> set[str]:
-    """The nodes that must have a column: those that are learned, and those that a learned one is computed from."""
-    needed = {
-        name for name, node in graph.nodes.items() if (node.is_learned or name in graph.parametric) and not node.formula
-    }
-    for name, node in reversed(graph.nodes.items()):
-        if name in needed and (not node.formula or name not in columns or name in graph.parametric):
-            needed.update(node.parents)
-    return {name for name in needed if not graph.nodes[name].formula}
-
-
-def _with_formulas(table: Table, graph: Graph, log: Log) -> Table:
-    """The table with a column for each deterministic node whose parents have one."""
-    values = dict(table.values)
-    for name, node in graph.nodes.items():
-        if node.formula and name in graph.parametric:
-            values.pop(name, None)
-        if not node.formula or node.params or not all(parent in values for parent in node.parents):
-            continue
-        computed = np.broadcast_to(evaluate_on(values, node.formula), table.counts.shape)
-        present = reduce(np.logical_and, [~np.isnan(values[parent]) for parent in node.parents], table.counts > 0)
-        if (faulty := present & ~np.isfinite(computed)).any():
-            message = f"{show(node.formula)} is {computed[faulty][0]} in this row"
-            log.error("not-finite", node.formula.span, message, cell=table.cell(int(faulty.argmax())))
-        stored = values.get(name, computed)
-        if (differs := present & ~np.isnan(stored) & ~np.isclose(stored, computed, rtol=5e-3, atol=1e-9)).any():
-            message = f"the column {name} differs from this formula in {differs.sum():,} rows; the formula is used"
-            log.warn("formula-differs", node.span, message, cell=table.cell(int(differs.argmax()), name))
-        values[name] = np.where(np.isfinite(computed), computed, stored if name in values else np.nan)
-    return replace(table, values=values)
-
-
-def _learns(node: Node, graph: Graph) -> bool:
-    return not (node.formula or node.latent) and (node.is_learned or node.name in graph.parametric)
-
-
-def _check_size(graph: Graph, table: Table) -> None:
-    """A table that is too short is one error, however many nodes learn from it."""
-    if learner := next((node for node in graph.nodes.values() if _learns(node, graph)), None):
-        _check_enough(table.name, learner, graph, table, table.counts > 0)
-
-
-def _check_enough(what: str, node: Node, graph: Graph, table: Table, rows: np.ndarray) -> None:
-    needed = max(graph.options.folds, MIN_ROWS)
-    found = int(table.counts[rows].sum()) if table.clusters is None else len(np.unique(table.clusters[rows]))
-    if found < needed:
-        units = "rows" if table.clusters is None else "clusters"
-        message = f"{what} has values in {found} {units}, and at least {needed} are needed"
-        hint = "if each row stands for many, name the column of counts: data ... weight COLUMN"
-        raise error("too-few-rows", node.span, message, hint if rows.all() else None, Cell(table.name))
-
-
-def _check_learnable(node: Node, graph: Graph, table: Table, domains: dict[str, Domain]) -> None:
-    if not _learns(node, graph):
-        return
-    _check_enough(node.name, node, graph, table, ~np.isnan(table.values[node.name]))
-    for parent in node.parents:
-        if parent in table.values:
-            _check_together(node, parent, graph, table)
-        if not node.is_written and graph.nodes[parent].formula and parent in graph.parametric:
-            message = f"{parent} depends on a parameter, so it cannot be the parent of a node that is not written out"
-            raise error("parameter", node.span, message, f"write every parameter of {node.name} as a formula")
-    if graph.options.updated(node.settings).conditioner == "table" and not node.is_written:
-        _check_table(node, domains)
-
-
-def _check_together(node: Node, parent: str, graph: Graph, table: Table) -> None:
-    """Nothing could tell how a node follows a parent that it is never seen with."""
-    own, other = (~np.isnan(table.values[name]) for name in (node.name, parent))
-    if not other.all() and (other.any() or not graph.nodes[parent].is_learned):
-        _check_enough(f"{node.name}, together with its parent {parent},", node, graph, table, own & other)
-
-
-def _check_table(node: Node, domains: dict[str, Domain]) -> None:
-    hint = "leave the conditioner out, and one is chosen"
-    if dense := [parent for parent in node.parents if not domains[parent].levels]:
-        message = f"a table needs parents with few levels, and {dense[0]} has many values"
-        raise error("conditioner", node.span, message, hint)
-    if prod(max(1, len(domains[name].levels)) for name in (node.name, *node.parents)) > MAX_TABLE_ENTRIES:
-        raise error("limit", node.span, f"the table of {node.name} would have over {MAX_TABLE_ENTRIES:,} entries", hint)
+    return with_table(graph, source, data, log)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dcgl.data.bulk import Bulk
+from dcgl.data.arrow import Bulk
 from dcgl.data.sheet import MAX_BYTES, Sheet, Wanted, check_bytes, check_cells, match
 from dcgl.data.stored import Listed, Stored
 from dcgl.diagnostics import Cell, Span, error

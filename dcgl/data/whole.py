@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from dcgl.data.cells import MISSING, Cells
+from dcgl.data.nodes import read_table
 from dcgl.data.notation import number
 from dcgl.data.reading import read_sheet
 from dcgl.data.sheet import Sheet, filled, match, plain
-from dcgl.data.table import FEW_WHOLE_LEVELS, Table, read_table
+from dcgl.data.table import FEW_WHOLE_LEVELS, Table
 from dcgl.diagnostics import Cell, DcglError, Log, Source, Span, error, listed, nearest
 from dcgl.formats.model_text import written
 from dcgl.model import terms as t

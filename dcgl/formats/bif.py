@@ -4,7 +4,6 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
-from graphlib import CycleError, TopologicalSorter
 from itertools import product
 from math import prod
 
@@ -13,6 +12,7 @@ from lark import Token
 from dcgl.diagnostics import DcglError, Log, Source, Span, error, listed, nearest
 from dcgl.formats.model_text import written
 from dcgl.formats.parsing import Tree, parse, span_of
+from dcgl.model.graph import cycle_in
 from dcgl.model.printer import show_level
 
 MAX_TABLE_ENTRIES = 200_000
@@ -114,12 +114,9 @@ class _Reader:
             if each.block is None:
                 raise error("lookup", each.span, f"{each.name} has no probability block")
         parents = {name: [parent.name for parent in each.parents] for name, each in self.variables.items()}
-        try:
-            TopologicalSorter(parents).prepare()
-        except CycleError as failure:
-            cycle = failure.args[1]
+        if cycle := cycle_in(parents):
             span = self.variables[cycle[0]].block or Span(self.source)
-            raise error("cycle", span, f"the network has a cycle: {' -> '.join(cycle)}") from None
+            raise error("cycle", span, f"the network has a cycle: {' -> '.join(cycle)}")
 
     def _rows(self, variable: _Variable, entry: Tree) -> list[tuple[tuple[str, ...], list[Token]]]:
         numbers = entry.children[-1].children

@@ -4,12 +4,11 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from graphlib import CycleError, TopologicalSorter
 
 from dcgl.diagnostics import Log, Source, Span, error
 from dcgl.formats.diagram import Diagram, Pair
 from dcgl.formats.model_text import written
-from dcgl.model.graph import closure
+from dcgl.model.graph import closure, cycle_in
 
 MAX_EDGES = 100_000
 ROLES = {
@@ -85,14 +84,11 @@ class Drawing:
         return found
 
     def _check_acyclic(self) -> None:
-        try:
-            TopologicalSorter(self._neighbours(upstream=True)).prepare()
-        except CycleError as failure:
-            cycle = failure.args[1]
+        if cycle := cycle_in(self._neighbours(upstream=True)):
             hint = "feedback needs a node for each time, as in x1 -> y1 -> x2"
             hint += "; a hidden common cause is <->, and an unknown direction is --" if len(cycle) == 3 else ""
             span = self.edges[cycle[-2], "->", cycle[-1]]
-            raise error("cycle", span, f"the arrows form a cycle: {' -> '.join(cycle)}", hint) from None
+            raise error("cycle", span, f"the arrows form a cycle: {' -> '.join(cycle)}", hint)
 
     def _warn_of_adjustments(self) -> None:
         """dcgl chooses what to adjust for, so these marks do no harm here. They did wherever they were followed."""

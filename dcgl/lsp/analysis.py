@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from dcgl.checked import check_types
 from dcgl.data.study import join
 from dcgl.diagnostics import DcglError, Diagnostic, Log, Source, Span, error
 from dcgl.identify.verdict import Judgement
@@ -71,11 +72,7 @@ def analyse(source: Source, ground: Ground | None) -> Iterator[Analysis]:
 
         found = Log()
         found.add(*ground.found)
-        checker = Checker(ground.planner.study.graph, ground.planner.study.domains, found)
-        for query in program.queries:
-            checker.query(query)
-        for assertion in program.assertions:
-            checker.assertion(assertion)
+        check_types(program, Checker(ground.planner.study.graph, ground.planner.study.domains, found))
         errors = [*_errors(log), *_errors(found)]
         faulty = [span for span in questions if any(_holds(span, each.span) for each in errors)]
         for query in program.every_query if not _errors(ground.found) else ():

@@ -120,8 +120,7 @@ class Documents(LanguageServer):
 
     def _diagnostic(self, found: Diagnostic, source: Source) -> types.Diagnostic:
         """One in an imported file is shown at the import."""
-        notes = [f"{label}: {note}" for label, note in [("data", found.cell), ("hint", found.hint)] if note]
-        span, message, related = found.span, "\n".join([found.message, *notes]), None
+        span, message, related = found.span, "\n".join([found.message, *found.notes]), None
         if span.source.name != source.name:
             message = f"{Path(span.source.name).name}:{span.line}: {message}"
             related = [types.DiagnosticRelatedInformation(self.location(span), found.message)]

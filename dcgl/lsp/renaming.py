@@ -7,11 +7,11 @@ from pathlib import Path
 from unicodedata import normalize
 
 from dcgl.diagnostics import Source, Span
+from dcgl.formats.model_text import written
 from dcgl.lsp.analysis import Ground
 from dcgl.lsp.symbols import Symbol, Symbols
 from dcgl.model.expressions import BUILT_IN
 from dcgl.model.files import standard_library
-from dcgl.model.printer import show_name
 from dcgl.syntax.tree import Syntax
 
 Edits = dict[Span, str]
@@ -43,14 +43,14 @@ def rename(symbol: Symbol, new: str, symbols: Symbols, ground: Ground | None) ->
     taken = (*BUILT_IN, *symbols.definitions) if symbol.kind == "definition" else symbols.declared
     if new in taken:
         raise Refusal(f"the name {new} is taken")
-    written = show_name(new) if new.isidentifier() else f"`{new}`"
-    edits = {span: written for span, each in symbols.mentions if each == symbol}
+    spelt = written(new)
+    edits = {span: spelt for span, each in symbols.mentions if each == symbol}
     if _links(Symbols([_edited(source, edits) for source in symbols.sources])) != _links(symbols):
         raise Refusal(f"{new} already means something else where {symbol.name} is used")
-    return _keeping_column(symbol, written, edits, symbols, ground) if ground and symbol.kind == "node" else edits
+    return _keeping_column(symbol, spelt, edits, symbols, ground) if ground and symbol.kind == "node" else edits
 
 
-def _keeping_column(symbol: Symbol, written: str, edits: Edits, symbols: Symbols, ground: Ground) -> Edits:
+def _keeping_column(symbol: Symbol, spelt: str, edits: Edits, symbols: Symbols, ground: Ground) -> Edits:
     """A node reads the column of its name, so under another it needs a `from`, and a statement of its own."""
     declaration, table = symbols.declared[symbol.name], ground.planner.study.table
     statement, name = declaration.statement, declaration.name
@@ -59,7 +59,7 @@ def _keeping_column(symbol: Symbol, written: str, edits: Edits, symbols: Symbols
     has_column = symbol.name.casefold() in map(str.casefold, ground.columns) or (table and symbol.name in table.values)
     if statement.kind != "node" or statement.part("source") or not has_column:
         return edits
-    head, declared = statement.children[0], f"{written} from {show_name(symbol.name)}"
+    head, declared = statement.children[0], f"{spelt} from {written(symbol.name)}"
     if head.kind == "joint":
         raise Refusal(f"{symbol.name} is part of a joint unit, which reads its columns by name")
     if len(head.children) == 1:

@@ -159,8 +159,7 @@ def formatting(params: types.DocumentFormattingParams) -> list[types.TextEdit] |
     except DcglError:
         return None
     line_end = "\r\n" if "\r\n" in server.workspace.get_text_document(params.text_document.uri).source else "\n"
-    whole = server.range(Span(source, 0, len(source.text)))
-    return [types.TextEdit(whole, text.replace("\n", line_end))] if text != source.text else []
+    return [types.TextEdit(server.range(source.span), text.replace("\n", line_end))] if text != source.text else []
 
 
 @server.feature(types.TEXT_DOCUMENT_DOCUMENT_SYMBOL)

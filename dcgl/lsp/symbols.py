@@ -9,9 +9,9 @@ from pathlib import Path
 
 from dcgl.diagnostics import DcglError, Log, Source, Span
 from dcgl.families import FAMILIES
-from dcgl.model.build import declare
-from dcgl.model.bulk import check_bulk
 from dcgl.model.files import define, standard_library
+from dcgl.model.limits import check_size
+from dcgl.model.names import declare
 from dcgl.model.scope import Declaration, names_in_range, parameters_of, path_beside
 from dcgl.syntax.parser import parse_file
 from dcgl.syntax.tree import Syntax
@@ -61,7 +61,7 @@ class Symbols:
         self.declared: dict[str, Declaration] = {}
         self.definitions = standard_library()
         with suppress(DcglError):
-            check_bulk(self.statements)
+            check_size(self.statements)
             self.declared = declare(self.statements, Log())
             self.definitions = define(self.statements, self.definitions, Log())
 

@@ -8,8 +8,7 @@ from functools import reduce
 from hashlib import blake2b
 from typing import Any
 
-import numpy as np
-
+from dcgl.arrays import np
 from dcgl.model import terms as t
 
 Array = Any
@@ -139,6 +138,8 @@ def fold(term: t.Term) -> t.Term:
     match term:
         case t.Op("if", (t.Const(float(condition)), then, otherwise)):
             return then if condition else otherwise
+        case t.Op("neg", (t.Const(float(value)),)):
+            return t.Const(0.0 - value, span=term.span)
         case t.Op(name, args) if all(isinstance(arg, t.Const) for arg in args):
             numeric = not any(isinstance(arg, t.Const) and isinstance(arg.value, str) for arg in args)
             if numeric or name in ("eq", "ne", "in"):

@@ -9,7 +9,7 @@ from dcgl.model.graph import Graph
 from dcgl.model.scope import Scope
 from dcgl.syntax.tree import Syntax
 
-ATTRIBUTIONS = {
+_PARAMETERS = {
     "anomaly_due_to": ["node", "target", "row"],
     "change_due_to": ["node", "target", "before", "after"],
     "variance_due_to": ["node", "target"],
@@ -28,7 +28,7 @@ def contributors(graph: Graph, names: Iterable[str]) -> tuple[str, ...]:
 
 def attribution(call: Syntax, scope: Scope, reader: Expressions) -> t.Attribution:
     (name, *given), span = call.children, scope.at(call)
-    parameters, hint = ATTRIBUTIONS[name.text], f"write, for example, {_EXAMPLES[name.text]}"
+    parameters, hint = _PARAMETERS[name.text], f"write, for example, {_EXAMPLES[name.text]}"
     passed = scope.match(name.text, parameters, given, span)
     if absent := [each for each in parameters if each not in passed]:
         raise error("arguments", span, f"{name.text} needs a value for {absent[0]}", hint)

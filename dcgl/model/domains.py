@@ -1,11 +1,16 @@
 """The values that a node or an expression can take."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Literal
 
+from dcgl.arrays import np
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
+from dcgl.model.arithmetic import apply
 from dcgl.model.supports import support_of
+
+MAX_DERIVED_LEVELS = 64
 
 Kind = Literal["text", "discrete", "continuous", "mixed", "unknown"]
 
@@ -23,8 +28,15 @@ class Domain:
     spike: float | None = None
     """A value that repeats often in the data."""
 
+    @property
+    def may_be_event(self) -> bool:
+        """Whether it holds only true and false, for all that is known."""
+        return self.kind == "unknown" or (bool(self.levels) and set(self.levels) <= {0.0, 1.0})
+
 
 UNKNOWN = Domain()
+TEXT = Domain("text")
+NUMBER = Domain("discrete")
 CONTINUOUS = Domain("continuous")
 BINARY = Domain("discrete", (0.0, 1.0), closed=True)
 
@@ -51,3 +63,30 @@ def of_distribution(distribution: t.Distribution | None) -> Domain:
     if all(each.massive for each in support):
         return Domain("discrete" if all(each.whole or each.low == each.high for each in support) else "mixed")
     return Domain("mixed", spike=distribution.spike) if any(each.massive for each in support) else CONTINUOUS
+
+
+def union(domains: list[Domain]) -> Domain:
+    """That of a choice among values of these domains."""
+    kinds = {domain.kind for domain in domains}
+    if "unknown" in kinds:
+        return UNKNOWN
+    if all(domain.levels for domain in domains):
+        levels = tuple(dict.fromkeys(level for domain in domains for level in domain.levels))
+        return of_levels(levels) if kinds == {"text"} else Domain("discrete", tuple(sorted(levels)))
+    return Domain(kinds.pop() if len(kinds) == 1 else "mixed")
+
+
+def of_operation(name: str, args: tuple[t.Term, ...], domains: list[Domain]) -> Domain:
+    """That of arithmetic on arguments of these domains."""
+    kinds = {domain.kind for domain in domains}
+    if "unknown" in kinds:
+        return UNKNOWN
+    if 0 < prod(len(domain.levels) for domain in domains) <= MAX_DERIVED_LEVELS:
+        with np.errstate(all="ignore"):
+            values = apply(np, name, np.meshgrid(*(domain.levels for domain in domains)))
+        return Domain("discrete", tuple(np.unique(values[np.isfinite(values)]).tolist()))
+    if kinds == {"discrete"} or name in ("round", "floor"):
+        return NUMBER
+    varying = {domain.kind for arg, domain in zip(args, domains, strict=True) if t.names_in(arg)}
+    smooth = "continuous" in kinds if name in ("add", "sub") else varying == {"continuous"}
+    return CONTINUOUS if smooth and (name not in ("min", "max") or kinds == {"continuous"}) else Domain("mixed")

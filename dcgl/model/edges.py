@@ -1,21 +1,20 @@
 """Reads `edge`, `forbid` and `tiers`: what a model leaves open about its arrows, and what it rules out."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import combinations, pairwise, product
 
 from dcgl.diagnostics import Log, Span, error
 from dcgl.model import terms as t
 from dcgl.model.graph import Graph, Node
+from dcgl.model.names import node_names
 from dcgl.model.pattern import Arrow, Pattern
 from dcgl.model.printer import show_name
+from dcgl.model.scope import Scope
 from dcgl.syntax.tree import Syntax
 
-Names = Callable[[Iterable[Syntax]], tuple[str, ...]]
 
-
-def with_edges(graph: Graph, statements: list[Syntax], names: Names, log: Log) -> Graph:
-    forbidden = _forbidden(statements, names, log)
+def with_edges(graph: Graph, statements: list[Syntax], scope: Scope, log: Log) -> Graph:
+    forbidden = _forbidden(statements, scope, log)
     for cause, effect in graph.arrows:
         if span := forbidden.get((cause, effect)):
             message = f"the arrow {cause} -> {effect} is ruled out on line {span.line}"
@@ -23,7 +22,7 @@ def with_edges(graph: Graph, statements: list[Syntax], names: Names, log: Log) -
     arrows, edges = set(graph.arrows), set[Arrow]()
     for statement in (each for each in statements if each.kind == "edge"):
         for left, right in pairwise(statement.children):
-            for a, b in product(names([left]), names([right])):
+            for a, b in product(node_names([left], scope, log), node_names([right], scope, log)):
                 with log.catching():
                     _check_ends(graph, graph.nodes[a], graph.nodes[b], statement.span)
                     ways = [way for way in ((a, b), (b, a)) if way not in forbidden]
@@ -42,10 +41,10 @@ def with_edges(graph: Graph, statements: list[Syntax], names: Names, log: Log) -
     return replace(graph.oriented(arrows - set(graph.arrows) | orientation), undirected=tuple(sorted(edges)))
 
 
-def _forbidden(statements: list[Syntax], names: Names, log: Log) -> dict[Arrow, Span]:
+def _forbidden(statements: list[Syntax], scope: Scope, log: Log) -> dict[Arrow, Span]:
     forbidden: dict[Arrow, Span] = {}
     for statement in (each for each in statements if each.kind in ("forbid", "tiers")):
-        sets = [names(each.children) for each in statement.children]
+        sets = [node_names(each.children, scope, log) for each in statement.children]
         if statement.kind == "forbid":
             forbidden |= dict.fromkeys(product(sets[0], sets[1]), statement.span)
             continue

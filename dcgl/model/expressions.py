@@ -1,31 +1,26 @@
 """Syntax to terms, for the expressions of mechanisms and of data clauses. Queries add to this."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Literal
 
-from dcgl.diagnostics import DcglError, Diagnostic, Halt, Log, Span, error, nearest
+from dcgl.diagnostics import DcglError, Halt, Log, Span, error, nearest
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import fold
+from dcgl.model.limits import Tally, check_depth
 from dcgl.model.scope import Argument, Scope
-from dcgl.syntax.parser import MAX_DEPTH
 from dcgl.syntax.tree import Syntax
 
-MAX_TERMS = 1_000_000
-MAX_EXPANDED = 30_000
-"""Limits on one expression: its terms, and those of them that come out of definitions."""
-MAX_ALL_TERMS = 3_000_000
-MAX_ALL_EXPANDED = 300_000
-"""The same, on all the expressions of a model together."""
 SHORT_CHAIN = 8
 
 FUNCTIONS = ("exp", "log", "sqrt", "abs", "round", "floor", "sigmoid", "logit", "tanh", "sin", "cos")
 SWEEPS = ("linspace", "levels", "grid", "rows", "ancestors")
 MEASURES = ("E", "P", "density", "logdensity", "quantile", "median", "var", "sd", "sample")
 REDUCERS = ("sum", "mean", "min", "max", "argmin", "argmax")
-SHARES = ("anomaly_due_to", "change_due_to", "variance_due_to")
-BUILT_IN = (*FUNCTIONS, *SWEEPS, *MEASURES, *REDUCERS, *SHARES, "lookup", "do")
+ATTRIBUTIONS = ("anomaly_due_to", "change_due_to", "variance_due_to")
+BUILT_IN = (*FUNCTIONS, *SWEEPS, *MEASURES, *REDUCERS, *ATTRIBUTIONS, "lookup", "do")
 
 _COMPARISONS = {"=": "eq", "==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "and": "and", "or": "or"}
@@ -41,22 +36,18 @@ class Expressions:
     log: Log
     orders: dict[str, tuple[t.Level, ...]] = field(default_factory=dict)
     """The levels of each Ordinal node, which `<` compares by their place."""
-    size: int = 0
-    expanded: int = 0
-    depth: int = 0
-    all_terms: int = 0
-    all_expanded: int = 0
+    tally: Tally = field(default_factory=Tally)
 
     def term(self, syntax: Syntax, scope: Scope, place: Place) -> t.Term:
-        span, outermost = scope.at(syntax), self.depth == 0
+        span, tally, outermost = scope.at(syntax), self.tally, self.tally.depth == 0
         if outermost:
-            self.size = self.expanded = 0
-        self.depth += 1
+            tally.size = tally.expanded = 0
+        tally.depth += 1
         try:
-            self.spend(1, span, expanded=scope.call is not None)
-            term = self.resolve(*scope.follow(syntax, lambda: self.spend(1, span, expanded=True)), place)
-            if outermost and t.depth_of(term) > MAX_DEPTH:
-                raise _too_deep(span)
+            tally.spend(1, span, self.log, expanded=scope.call is not None)
+            term = self.resolve(*scope.follow(syntax, lambda: tally.spend(1, span, self.log, expanded=True)), place)
+            if outermost:
+                check_depth(t.depth_of(term), span)
         except DcglError as failure:
             over = any(each.code == "limit" for each in failure.diagnostics)
             if isinstance(failure, Halt) or (over and not outermost):
@@ -64,30 +55,11 @@ class Expressions:
             self.log.add(*failure.diagnostics)
             return t.Invalid(span=span)
         finally:
-            self.depth -= 1
+            tally.depth -= 1
         argument = scope.bound.get(syntax.text) if syntax.kind == "name" else None
         if isinstance(term, t.Const) and isinstance(argument, Argument) and argument.default_of:
             return replace(term, default_of=argument.default_of)
         return term
-
-    def spend(self, terms: int, span: Span, expanded: bool = False) -> None:
-        self.size += terms
-        self.expanded += terms * expanded
-        if self.depth > MAX_DEPTH:
-            raise _too_deep(span)
-        if self.size > MAX_TERMS:
-            raise error("limit", span, f"this expression has more than {MAX_TERMS:,} terms")
-        if self.expanded > MAX_EXPANDED:
-            raise error("limit", span, f"this expands to more than {MAX_EXPANDED:,} terms")
-        self.count(terms, span, expanded)
-
-    def count(self, terms: int, span: Span, expanded: bool = False) -> None:
-        """Add to the model's totals."""
-        self.all_terms += terms
-        self.all_expanded += terms * expanded
-        if self.all_terms > MAX_ALL_TERMS or self.all_expanded > MAX_ALL_EXPANDED:
-            limits = f"{MAX_ALL_TERMS:,} terms, of which {MAX_ALL_EXPANDED:,} from definitions and named queries"
-            raise Halt(*self.log, Diagnostic("limit", span, f"here the model passes its limit of {limits}"))
 
     def scalar(self, syntax: Syntax, scope: Scope, place: Place) -> t.Term:
         term = self.term(syntax, scope, place)
@@ -166,7 +138,7 @@ class Expressions:
             return t.Param(syntax.text, span=span)
         return t.Var(scope.node(syntax), span=span)
 
-    def items(self, items: tuple[Syntax, ...] | list[Syntax], scope: Scope, place: Place) -> tuple[t.Term, ...]:
+    def items(self, items: Iterable[Syntax], scope: Scope, place: Place) -> tuple[t.Term, ...]:
         """The terms of a list, with its groups and ranges written out."""
         terms: list[t.Term] = []
         for item, own in scope.spread(items):
@@ -177,7 +149,7 @@ class Expressions:
             first, last = (self.whole(end, inner, -(10**15), 10**15) for end in syntax.children)
             if first > last:
                 raise error("range", inner.at(syntax), "a range runs upwards", f"write {last}..{first}")
-            self.spend(last - first, inner.at(syntax))
+            self.tally.spend(last - first, inner.at(syntax), self.log)
             terms += [t.Const(float(number), span=inner.at(syntax)) for number in range(first, last + 1)]
         return tuple(terms)
 
@@ -246,10 +218,6 @@ def as_constant(term: t.Term) -> t.Const:
     raise error("type", term.span, "a fixed number or level is needed here")
 
 
-def _too_deep(span: Span) -> DcglError:
-    return error("limit", span, f"this expands to an expression more than {MAX_DEPTH} deep")
-
-
 def _chain(operands: list[t.Term], names: list[str], span: Span) -> t.Term:
     """Operators of one rank, from left to right. A long run is halved to stay shallow: a - b + c is a - (b - c)."""
     if len(operands) > SHORT_CHAIN:
@@ -294,8 +262,7 @@ def _not_callable(name: Syntax, scope: Scope) -> DcglError:
     if name.text == "do":
         return error("misplaced", span, "do(...) stands after the | of a measure", "write E(y | do(t = 1))")
     if name.text == "range":
-        return error(
-            "unknown-definition", span, "there is no definition called range", "write 1..5, or linspace(a, b, n)"
-        )
-    hint = nearest(name.text, [*scope.definitions, *BUILT_IN])
+        hint: str | None = "write 1..5, or linspace(a, b, n)"
+    else:
+        hint = nearest(name.text, [*scope.definitions, *BUILT_IN])
     return error("unknown-definition", span, f"there is no definition called {name.text}", hint)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dcgl.diagnostics import DcglError, Diagnostic, Halt, Log, Source, Span, error
-from dcgl.model.bulk import check_bulk
 from dcgl.model.expressions import BUILT_IN
+from dcgl.model.limits import check_size
 from dcgl.model.scope import Definition, parameters_of, path_beside
 from dcgl.syntax.parser import parse_file
 from dcgl.syntax.statements import blank_comments, statement_end
@@ -78,7 +78,7 @@ def statements_of(source: Source, log: Log) -> list[Syntax]:
     log.add(*failures)
     if failures.failed:
         raise DcglError(*log)
-    check_bulk(statements)
+    check_size(statements)
     return statements
 
 

@@ -1,9 +1,9 @@
 """A checked model: its nodes in causal order, its data clause and its questions."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from graphlib import TopologicalSorter
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -190,6 +190,15 @@ def causal_order(nodes: dict[str, Node]) -> dict[str, Node]:
         order += sorted(ready, key=lambda name: (not nodes[name].is_input, name))
         sorter.done(*ready)
     return {name: nodes[name] for name in order}
+
+
+def cycle_in(parents: Mapping[str, Iterable[str]]) -> list[str]:
+    """The nodes along a cycle, from one back to itself. Empty if there is none."""
+    try:
+        TopologicalSorter(parents).prepare()
+    except CycleError as failure:
+        return failure.args[1]
+    return []
 
 
 def closure(start: Iterable[T], neighbours: Callable[[T], Iterable[Any]]) -> set[T]:

@@ -3,14 +3,10 @@
 from dataclasses import dataclass, replace
 from math import inf
 
-import numpy as np
-from numpy.typing import NDArray
-
+from dcgl.arrays import Flags, Floats, np
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.parts import fixed, parts_of
-
-Floats = NDArray[np.float64]
 
 NUDGE = 0.02
 """The most that a value is moved off a bound, in standard deviations of its column."""
@@ -28,20 +24,17 @@ class Stretch:
     open: bool = False
     """Whether the density on a bound can be 0 or infinite."""
 
-    def holds(self, values: Floats) -> NDArray[np.bool_]:
+    def holds(self, values: Floats) -> Flags:
         return (values >= self.low) & (values <= self.high) & ((values == np.round(values)) | (not self.whole))
 
     def __str__(self) -> str:
         if self.low == self.high:
             return f"{self.low:.12g}"
-        span = f"between {self.low:.12g} and {self.high:.12g}"
-        span = (
-            f"{self.low:.12g} or more"
-            if self.high == inf
-            else f"{self.high:.12g} or less"
-            if self.low == -inf
-            else span
-        )
+        low, high = f"{self.low:.12g}", f"{self.high:.12g}"
+        if self.high == inf:
+            span = f"{low} or more"
+        else:
+            span = f"{high} or less" if self.low == -inf else f"between {low} and {high}"
         return "a whole number, " * self.whole + span
 
 

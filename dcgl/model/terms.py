@@ -157,12 +157,15 @@ class RowsOf(Term):
     nodes: tuple[str, ...]
 
 
+Values = Vector | LevelsOf | GridOf | RowsOf | AncestorsOf
+
+
 @dataclass(frozen=True)
 class Sweep(Term):
     """`name` is unique within its query; what follows a # in it is not shown."""
 
     name: str
-    values: Vector | LevelsOf | GridOf | RowsOf | AncestorsOf
+    values: Values
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,26 @@
 """Checks that need to know each node's values: levels exist, text is not added up, events can happen."""
 
 from dataclasses import dataclass, field, replace
-from graphlib import CycleError, TopologicalSorter
 from itertools import product
 from math import prod
 
-import numpy as np
-
 from dcgl.diagnostics import DcglError, Log, Span, error, listed, nearest
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import COMPARISONS, LOGICAL, apply
+from dcgl.model.arithmetic import COMPARISONS, LOGICAL
 from dcgl.model.attributions import contributors
-from dcgl.model.domains import BINARY, CONTINUOUS, UNKNOWN, Domain, of_distribution, of_levels
-from dcgl.model.graph import Assertion, Graph, Query
+from dcgl.model.domains import (
+    BINARY,
+    NUMBER,
+    UNKNOWN,
+    Domain,
+    of_distribution,
+    of_levels,
+    of_operation,
+    union,
+)
+from dcgl.model.graph import Assertion, Graph, Query, cycle_in
 from dcgl.model.options import check_heads
 from dcgl.model.printer import show, show_level
-
-MAX_DERIVED_LEVELS = 64
-NUMBER = Domain("discrete")
 
 
 def node_domains(graph: Graph, columns: dict[str, Domain], log: Log) -> dict[str, Domain]:
@@ -61,9 +64,7 @@ class Checker:
     def _domain(self, term: t.Term) -> Domain:
         match term:
             case t.Const(value):
-                return Domain(
-                    "text" if isinstance(value, str) else "discrete", (value,), nominal=isinstance(value, str)
-                )
+                return replace(of_levels((value,)), closed=False)
             case t.Var(name):
                 return self.domains.get(name, UNKNOWN)
             case t.Field(_, node):
@@ -71,11 +72,10 @@ class Checker:
                 return replace(domain, kind="discrete") if domain.kind in ("continuous", "mixed") else domain
             case t.Swept(name, is_row):
                 if is_row:
-                    raise error(
-                        "type", term.span, "a row is an event, not a value", f"for a value, write {show(term)}.NODE"
-                    )
+                    hint = f"for a value, write {show(term)}.NODE"
+                    raise error("type", term.span, "a row is an event, not a value", hint)
                 values = self.swept.get(name, NUMBER)
-                return values if isinstance(values, Domain) else _union([self._domain(each) for each in values])
+                return values if isinstance(values, Domain) else union([self._domain(each) for each in values])
             case t.Answered(name):
                 return self.answers.get(name, UNKNOWN)
             case t.Op():
@@ -141,8 +141,7 @@ class Checker:
     def _event(self, term: t.Term) -> None:
         if isinstance(term, t.Swept) and term.is_row:
             return
-        domain = self._number(term)
-        if domain.kind != "unknown" and not (domain.levels and set(domain.levels) <= {0.0, 1.0}):
+        if not self._number(term).may_be_event:
             message = f"an event is needed here, and {show(term)} is not only true or false"
             raise error("type", term.span, message, f"compare it with something, as in {show(term, 5)} > 0")
 
@@ -163,7 +162,7 @@ class Checker:
         if name in COMPARISONS and any(isinstance(arg, t.Invalid) for arg in args):
             return BINARY
         domains = [self._number(arg) for arg in args]
-        return BINARY if name in COMPARISONS else _computed(name, args, domains)
+        return BINARY if name in COMPARISONS else of_operation(name, args, domains)
 
     def _alternatives(self, terms: tuple[t.Term, ...]) -> Domain:
         domains = [self.domain(term) for term in terms]
@@ -171,7 +170,7 @@ class Checker:
         for term, domain in known:
             if (domain.kind == "text") != (known[0][1].kind == "text"):
                 raise error("type", term.span, "the alternatives must be all text or all numbers")
-        return _union(domains)
+        return union(domains)
 
     def _comparable(self, subject: t.Term, other: t.Term) -> None:
         if t.names_in(subject) or not t.names_in(other):
@@ -217,12 +216,9 @@ class Checker:
             reads = t.names_in(each.value, (t.Measure, t.In))
             natural = edges[each.node] if each.node in reads else ()
             edges[each.node] = tuple(name for name in reads if name != each.node) + natural
-        try:
-            if any(edges[each.node] for each in world):
-                TopologicalSorter(edges).prepare()
-        except CycleError as cycle:
+        if any(edges[each.node] for each in world) and (cycle := cycle_in(edges)):
             hint = "to use a node's actual value, put [] after it"
-            raise error("cycle", span, f"this world has a cycle: {' -> '.join(cycle.args[1])}", hint) from None
+            raise error("cycle", span, f"this world has a cycle: {' -> '.join(cycle)}", hint)
         return replace(self, domains=domains)
 
     def _lookup(self, term: t.Lookup) -> Domain:
@@ -308,28 +304,3 @@ def _unknown_level(subject: str, domain: Domain, constant: t.Const) -> DcglError
         hint = hint if constant.default_of else f"write 1 or 0 here; in an effect, {hint}"
         return error("unknown-level", constant.span, message, hint)
     return error("unknown-level", constant.span, message, nearest(show_level(constant.value), levels))
-
-
-def _union(domains: list[Domain]) -> Domain:
-    kinds = {domain.kind for domain in domains}
-    if "unknown" in kinds:
-        return UNKNOWN
-    if all(domain.levels for domain in domains):
-        levels = tuple(dict.fromkeys(level for domain in domains for level in domain.levels))
-        return of_levels(levels) if kinds == {"text"} else Domain("discrete", tuple(sorted(levels)))
-    return Domain(kinds.pop() if len(kinds) == 1 else "mixed")
-
-
-def _computed(name: str, args: tuple[t.Term, ...], domains: list[Domain]) -> Domain:
-    kinds = {domain.kind for domain in domains}
-    if "unknown" in kinds:
-        return UNKNOWN
-    if 0 < prod(len(domain.levels) for domain in domains) <= MAX_DERIVED_LEVELS:
-        with np.errstate(all="ignore"):
-            values = apply(np, name, np.meshgrid(*(domain.levels for domain in domains)))
-        return Domain("discrete", tuple(np.unique(values[np.isfinite(values)]).tolist()))
-    if kinds == {"discrete"} or name in ("round", "floor"):
-        return NUMBER
-    varying = {domain.kind for arg, domain in zip(args, domains, strict=True) if t.names_in(arg)}
-    smooth = "continuous" in kinds if name in ("add", "sub") else varying == {"continuous"}
-    return CONTINUOUS if smooth and (name not in ("min", "max") or kinds == {"continuous"}) else Domain("mixed")

@@ -8,16 +8,19 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft that takes the file's place if the block ends well. A pipe or a device is written to as it is."""
+    """A draft that takes the file's place and mode if the block ends well. A pipe or a device is written as it is."""
     if path.exists() and not path.is_file():
         yield path
         return
     target = path.resolve()
     draft = target.with_name(f".{target.name[:100]}.{os.urandom(6).hex()}")
+    mode = target.stat().st_mode if target.exists() else None
     try:
-        if target.exists():
-            draft.touch(target.stat().st_mode & 0o777 | 0o200)
+        if mode is not None:
+            draft.touch(0o600)
         yield draft
+        if mode is not None:
+            draft.chmod(mode)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)

@@ -5,7 +5,7 @@ from math import ceil, floor, log2, log10, prod
 
 import numpy as np
 
-from dcgl.data.cells import Floats
+from dcgl.arrays import Floats
 from dcgl.data.study import MIN_ROWS, Study
 from dcgl.data.table import Table
 from dcgl.model.arithmetic import encode

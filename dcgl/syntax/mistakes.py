@@ -5,7 +5,7 @@ import re
 from lark import Lark, UnexpectedInput, UnexpectedToken
 
 from dcgl.diagnostics import DcglError, Span, error, listed, nearest
-from dcgl.syntax.statements import KEYWORDS
+from dcgl.syntax.statements import KEYWORDS, QUOTES
 
 # Habits from other notations: a pattern in the faulty statement, and what to write instead.
 _HABITS = {
@@ -34,8 +34,8 @@ _NEAR = 500
 """How far from a mistake a habit is looked for."""
 _NOUNS = {"NAME": "a name", "NUMBER": "a number", "STRING": "text in quotes", "COMPARISON": "", "QUOTED": ""}
 _OPERATORS = {"`+`", "`-`", "`*`", "`/`", "`^`", "`[`", "`and`", "`or`", "`in`", "`.`", "`..`", "`(`"}
-_BRACKETS = re.compile(r"""`[^`\n]*`|"[^"\n]*"|'[^'\n]*'|([(\[])|([)\]])""")
-_FOUND = re.compile(r"""`[^`\n]*`|"[^"\n]*"|'[^'\n]*'|\w+|<->?|->|\S""")
+_BRACKETS = re.compile(rf"{QUOTES}|([(\[])|([)\]])")
+_FOUND = re.compile(rf"{QUOTES}|\w+|<->?|->|\S")
 
 
 def describe(mistake: UnexpectedInput, span: Span, text: str, grammar: Lark) -> DcglError:

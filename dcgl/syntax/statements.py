@@ -3,26 +3,12 @@
 import re
 
 KEYWORDS = (
-    "data",
-    "node",
-    "latent",
-    "group",
-    "confounder",
-    "edge",
-    "forbid",
-    "tiers",
-    "param",
-    "set",
-    "query",
-    "def",
-    "import",
-    "assert",
-    "assume",
-)
-
-_QUOTES = r"""`[^`\n]*`|"[^"\n]*"|'[^'\n]*'"""
-_COMMENT = re.compile(rf"{_QUOTES}|(#[^\n]*)")
-_LANDMARK = re.compile(rf"{_QUOTES}|(?P<opening>[(\[])|(?P<closing>[)\]])|\n(?P<indent>[^\S\n]*)(?=\S)")
+    "data", "node", "latent", "group", "confounder", "edge", "forbid", "tiers", "param", "set", "query", "def",
+    "import", "assert", "assume",
+)  # fmt: skip
+QUOTES = r"""`[^`\n]*`|"[^"\n]*"|'[^'\n]*'"""
+_COMMENT = re.compile(rf"{QUOTES}|(#[^\n]*)")
+_LANDMARK = re.compile(rf"{QUOTES}|(?P<opening>[(\[])|(?P<closing>[)\]])|\n(?P<indent>[^\S\n]*)(?=\S)")
 _OPENING_LINE = re.compile(rf"\n[^\S\n]*(?:{'|'.join(KEYWORDS)})[ \t]+[\w`\"']")
 
 

@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from dcgl.arrays import Floats, Indices
 from dcgl.data.notation import decimal_mark
 from dcgl.data.sheet import LAST_ROWS, Sheet, Wanted, check_cells, check_last_row, places_under
-from dcgl.data.stored import GLANCE, Floats, Indices, spelt
+from dcgl.data.stored import GLANCE, spelt
 from dcgl.diagnostics import Cell, Span
 
 _BLOCK = 1 << 22

@@ -1,18 +1,60 @@
-"""How large a model is once its ranges and groups are written out. This is counted without writing them out."""
+"""How large a model may grow as its ranges, groups and definitions are written out."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 
-from dcgl.diagnostics import DcglError, error
+from dcgl.diagnostics import DcglError, Diagnostic, Halt, Log, Span, error
 from dcgl.model.scope import MAX_NAMES, numbers_in_range
 from dcgl.syntax.parser import MAX_DEPTH
 from dcgl.syntax.tree import Syntax
 
 MAX_WORDS = 5_000_000
+MAX_TERMS = 1_000_000
+MAX_EXPANDED = 30_000
+"""Limits on one expression: its terms, and those of them that come out of definitions."""
+MAX_ALL_TERMS = 3_000_000
+MAX_ALL_EXPANDED = 300_000
+"""The same, on all the expressions of a model together."""
 
 _DECLARING = ("node", "latent", "param", "broken")
 
 
-def check_bulk(statements: list[Syntax]) -> None:
+@dataclass
+class Tally:
+    """The terms made so far: in the expression that is being read, and in the whole model."""
+
+    depth: int = 0
+    size: int = 0
+    expanded: int = 0
+    all_terms: int = 0
+    all_expanded: int = 0
+
+    def spend(self, terms: int, span: Span, log: Log, expanded: bool = False) -> None:
+        self.size += terms
+        self.expanded += terms * expanded
+        check_depth(self.depth, span)
+        if self.size > MAX_TERMS:
+            raise error("limit", span, f"this expression has more than {MAX_TERMS:,} terms")
+        if self.expanded > MAX_EXPANDED:
+            raise error("limit", span, f"this expands to more than {MAX_EXPANDED:,} terms")
+        self.count(terms, span, log, expanded)
+
+    def count(self, terms: int, span: Span, log: Log, expanded: bool = False) -> None:
+        """Add to the model's totals alone."""
+        self.all_terms += terms
+        self.all_expanded += terms * expanded
+        if self.all_terms > MAX_ALL_TERMS or self.all_expanded > MAX_ALL_EXPANDED:
+            limits = f"{MAX_ALL_TERMS:,} terms, of which {MAX_ALL_EXPANDED:,} from definitions and named queries"
+            raise Halt(*log, Diagnostic("limit", span, f"here the model passes its limit of {limits}"))
+
+
+def check_depth(depth: int, span: Span) -> None:
+    if depth > MAX_DEPTH:
+        raise error("limit", span, f"this expands to an expression more than {MAX_DEPTH} deep")
+
+
+def check_size(statements: list[Syntax]) -> None:
+    """The names and words are counted without writing them out."""
     names = 0
     for statement in statements:
         names += _declares(statement)

@@ -1,0 +1,218 @@
+"""A sheet as the values of a model's nodes, under the clauses of its `data` statement."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dcgl.arrays import Flags, Floats, Indices
+from dcgl.data.cells import MAX_LEVELS, Cells, Column
+from dcgl.data.sheet import Sheet
+from dcgl.data.table import FEW_LEVELS, FEW_WHOLE_LEVELS, Table, columns_of
+from dcgl.diagnostics import Cell, DcglError, Log, error, listed, nearest
+from dcgl.families import FAMILIES
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import encode, evaluate_on
+from dcgl.model.domains import BINARY, NUMBER, TEXT, UNKNOWN, Domain, Kind, of_distribution, of_levels
+from dcgl.model.graph import Data, Graph, Node
+from dcgl.model.printer import show, show_level
+from dcgl.model.supports import off_the_bounds, support_of
+from dcgl.model.typecheck import Checker
+
+MAX_COUNT = 10**12
+
+
+def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Log, known: dict[str, Domain]) -> Table:
+    """The nodes' values. Those `needed` must have a column. `known` holds domains that another table has fixed."""
+    cells = Cells(sheet, np.arange(len(sheet.rows)), data.missing, log)
+    if data.where and len(cells.rows):
+        cells = replace(cells, rows=_kept(cells, graph, data.where))
+    counts, survey = np.ones((2, len(cells.rows)))
+    with log.catching():
+        counts = _weights(cells, data.weight, whole=True) if data.weight else counts
+    with log.catching():
+        survey = _weights(cells, data.survey, whole=False) if data.survey else survey
+    weighty = counts * survey > 0
+    cells, counts, survey = replace(cells, rows=cells.rows[weighty]), counts[weighty], survey[weighty]
+    if not len(cells.rows):
+        filtered = data.where is not None and len(sheet.rows) > 0
+        message = f"no row of {sheet.name} passes `where`" if filtered else f"{sheet.name} has no rows"
+        raise error("no-rows", data.where.span if data.where else data.span, message, cell=Cell(sheet.name))
+
+    clusters, values, domains = None, {}, {}
+    with log.catching():
+        clusters = _clusters(cells, data.cluster) if data.cluster else None
+    set_in = {}
+    with log.catching():
+        set_in = _experiments(cells, graph, data.regime) if data.regime else {}
+    for name, node in graph.nodes.items():
+        if not node.latent and (name in needed or all(column in sheet.columns for column in columns_of(node))):
+            with log.catching():
+                expected = known.get(name) or of_distribution(node.distribution)
+                values[name], domains[name] = _read_node(cells, graph, node, expected, counts)
+    numbers = sheet.rows[cells.rows]
+    return Table(sheet.name, values, domains, cells.rows, numbers, counts, survey, clusters, set_in)
+
+
+def _read_node(cells: Cells, graph: Graph, node: Node, expected: Domain, counts: Floats) -> tuple[Floats, Domain]:
+    column = _node_column(cells, graph, node, expected)
+    _check_support(cells, node, column, expected)
+    if expected.kind == "unknown" or (node.family and FAMILIES[node.family].support == "count"):
+        return column.values, _domain(node, column, counts)
+    return off_the_bounds(column.values, support_of(node.distribution) if node.distribution else []), expected
+
+
+def _node_column(cells: Cells, graph: Graph, node: Node, expected: Domain) -> Column:
+    categorical, codes = node.family in ("Categorical", "Ordinal"), node.family == "Ordinal"
+    match node.source:
+        case None:
+            return cells.read(node.name, node.span, expected, categorical, codes)
+        case t.Var(name):
+            return cells.read(name, node.source.span, expected, categorical, codes)
+    values, domain, present = _computed(cells, graph, node.source)
+    if (faulty := present & ~np.isfinite(values)).any():
+        message = f"{show(node.source)} is {values[faulty][0]} in this row"
+        hint = "change the expression so that it holds there, or leave such rows out with `where`"
+        raise cells.fault("not-finite", node.source.span, int(faulty.argmax()), columns_of(node)[0], message, hint)
+    levels = tuple(sorted(str(level) for level in domain.levels if domain.kind == "text" and encode(level) in values))
+    if levels and expected.kind not in ("text", "unknown"):
+        raise error("type", node.source.span, f"{node.name} must be a number, and this gives text")
+    return Column(np.where(np.isfinite(values), values, np.nan), levels)
+
+
+def _computed(cells: Cells, graph: Graph, term: t.Term) -> tuple[Floats, Domain, Flags]:
+    """An expression over columns: its values, its domain, and the rows in which no cell that it reads is missing."""
+    read = {each.name: each.span for each in t.walk(term) if isinstance(each, t.Var)}
+    as_text = _compared_with_text(term)
+    columns = {
+        name: cells.read(name, span, TEXT if name in as_text else UNKNOWN, codes=True) for name, span in read.items()
+    }
+    domains = {name: of_levels(column.levels) if column.levels else _plain(column) for name, column in columns.items()}
+    found = Log()
+    domain = Checker(graph, domains, found).domain(term)
+    # Another table may well lack a level that the expression names.
+    cells.log.add(*(replace(each, severity="warning") for each in found if each.code == "unknown-level"))
+    if faults := [each for each in found if each.code != "unknown-level"]:
+        raise DcglError(*faults)
+    if any(isinstance(each, t.Invalid) for each in t.walk(term)):
+        raise DcglError
+    values = evaluate_on({name: column.values for name, column in columns.items()}, term)
+    present = np.ones(len(cells.rows), dtype=bool)
+    for column in columns.values():
+        present &= ~np.isnan(column.values)
+    return np.broadcast_to(values, present.shape), domain, present
+
+
+def _compared_with_text(term: t.Term) -> set[str]:
+    comparisons = [each.args for each in t.walk(term) if isinstance(each, t.Op) and each.name in ("eq", "ne", "in")]
+    textual = [args for args in comparisons if any(isinstance(getattr(arg, "value", None), str) for arg in args)]
+    return {arg.name for args in textual for arg in args if isinstance(arg, t.Var)}
+
+
+def _plain(column: Column) -> Domain:
+    binary = np.isin(column.values[~np.isnan(column.values)], (0, 1)).all()
+    return replace(BINARY, closed=False) if binary else NUMBER
+
+
+def _kept(cells: Cells, graph: Graph, where: t.Term) -> Indices:
+    values, domain, _ = _computed(cells, graph, where)
+    if not domain.may_be_event:
+        raise error("type", where.span, "`where` needs a condition", f"compare it with something: {show(where)} > 0")
+    if (unknown := np.isnan(values)).any():
+        message = f"`where` cannot be decided in {unknown.sum():,} rows with a missing cell, which are left out"
+        cells.log.warn("undecided-rows", where.span, message, cell=cells.sheet.cell(int(unknown.argmax()), None))
+    return cells.rows[values == 1]
+
+
+def _weights(cells: Cells, column: t.Var, whole: bool) -> Floats:
+    values = cells.read(column.name, column.span, NUMBER).values
+    valid = (values >= 0) & (values <= MAX_COUNT) & ((values == np.round(values)) | (not whole))
+    if not valid.all():
+        row = int(valid.argmin())
+        found = "missing" if np.isnan(values[row]) else show_level(values[row])
+        rule = "a count of rows must be a whole number" if whole else "a sampling weight must be a number"
+        hint = f"for sampling weights, write: survey {show(column)}" if whole and 0 < values[row] < MAX_COUNT else None
+        raise cells.fault("weight", column.span, row, column.name, f"{rule} from 0 to 10^12; this one is {found}", hint)
+    return values
+
+
+def _clusters(cells: Cells, column: t.Var) -> Floats:
+    values = replace(cells, log=Log()).read(column.name, column.span, TEXT).values
+    values[values == encode("")] = np.nan
+    if (absent := np.isnan(values)).any():
+        raise cells.fault("cluster", column.span, int(absent.argmax()), column.name, "this row has no cluster")
+    return values
+
+
+def _experiments(cells: Cells, graph: Graph, column: t.Var) -> dict[str, Flags]:
+    found = replace(cells, log=Log()).read(column.name, column.span, TEXT)
+    settable = [name for name, node in graph.nodes.items() if not (node.latent or node.formula)]
+    set_in: dict[str, Flags] = {}
+    for text in found.levels:
+        rows = found.values == encode(text)
+        for name in [text] if text in settable else text.split():
+            if name not in settable:
+                message = f'a regime names the nodes that were set, and "{name}" is not a node that can be'
+                hint = nearest(name, settable) or "leave the cell empty in a row that was only observed"
+                raise cells.fault("regime", column.span, int(rows.argmax()), column.name, message, hint)
+            set_in[name] = set_in.get(name, rows) | rows
+    return set_in
+
+
+def _check_support(cells: Cells, node: Node, column: Column, expected: Domain) -> None:
+    values, hint = column.values, None
+    if expected.closed:
+        valid = np.isin(values, [encode(level) for level in expected.levels])
+        rule = "0 or 1" if expected == BINARY else f"one of {listed(map(show_level, expected.levels))}"
+    elif node.distribution:
+        support = support_of(node.distribution)
+        valid = np.any([each.holds(values) for each in support], axis=0)
+        rule = f"{', or '.join(dict.fromkeys(map(str, support)))} under {show(replace(node.distribution, written=()))}"
+        hint = "leave the family out, or if this value marks a missing cell, list it after `missing`"
+    else:
+        return
+    if (faulty := ~valid & ~np.isnan(values)).any():
+        row = int(faulty.argmax())
+        found = show_level({encode(level): level for level in column.levels}.get(values[row], values[row]))
+        hint = hint or (nearest(found, map(show_level, expected.levels)) if column.levels else None)
+        message = f"{node.name} must be {rule}, and here it is {found}"
+        raise cells.fault("outside-support", node.span, row, next(iter(columns_of(node)), None), message, hint)
+
+
+def _domain(node: Node, column: Column, counts: Floats) -> Domain:
+    """What the values say of a node whose declaration leaves its domain open."""
+    if column.levels:
+        if node.family == "Ordinal":
+            hint = f"list them from lowest to highest: Ordinal([{listed(map(show_level, column.levels))}])"
+            raise error("arguments", node.span, f"the order of the levels of {node.name} is not known", hint)
+        return of_levels(column.levels)
+    present = ~np.isnan(column.values)
+    distinct, tally = _tallied(column.values[present], counts[present])
+    if not len(distinct):
+        return UNKNOWN
+    if node.family in ("Categorical", "Ordinal"):
+        if len(distinct) > MAX_LEVELS:
+            message = f"{node.name} has {len(distinct):,} different values; the limit is {MAX_LEVELS:,} levels"
+            raise error("limit", node.span, message, "leave the family out")
+        return of_levels(tuple(distinct.tolist()), nominal=node.family == "Categorical")
+    if np.isin(distinct, (0, 1)).all() and FAMILIES[node.family or "Input"].support != "count":
+        return BINARY
+    whole = bool((distinct == np.round(distinct)).all())
+    few = len(distinct) <= min(FEW_WHOLE_LEVELS if whole else FEW_LEVELS, tally.sum() / 4)
+    spike = None if few and len(distinct) <= FEW_LEVELS else _spike(distinct, tally, whole)
+    kind: Kind = "discrete" if whole or few else "continuous" if spike is None else "mixed"
+    return Domain(kind, tuple(distinct.tolist()) if few else (), spike=spike)
+
+
+def _tallied(values: Floats, counts: Floats) -> tuple[Floats, np.ndarray]:
+    if (counts == 1).all():  # sorting the values is several times quicker than sorting their places
+        return np.unique(values, return_counts=True)
+    distinct, index = np.unique(values, return_inverse=True)
+    return distinct, np.bincount(index, counts)
+
+
+def _spike(distinct: Floats, tally: np.ndarray, whole: bool) -> float | None:
+    """A common value that is far more common than the next few; or, among counts, a common zero."""
+    common = max(10, 0.05 * tally.sum())
+    if tally.max() >= max(common, 3 * np.sort(tally)[-5:][0]):
+        return float(distinct[tally.argmax()])
+    return 0.0 if whole and distinct[0] == 0 and tally[0] >= common else None

@@ -1,0 +1,83 @@
+"""A `node` or `latent` statement as the nodes that it declares."""
+
+from dataclasses import replace
+
+from dcgl.diagnostics import Log, error
+from dcgl.model import terms as t
+from dcgl.model.distributions import distribution
+from dcgl.model.expressions import Expressions
+from dcgl.model.graph import Node
+from dcgl.model.names import declared_names, node_names
+from dcgl.model.options import read_settings
+from dcgl.model.scope import Scope
+from dcgl.syntax.tree import Syntax
+
+
+def ordinal_levels(statements: list[Syntax], scope: Scope) -> dict[str, tuple[t.Level, ...]]:
+    """The levels of the Ordinal nodes, which comparisons anywhere in the model need."""
+    orders: dict[str, tuple[t.Level, ...]] = {}
+    quiet = Expressions(Log())
+    for statement in statements:
+        if (family := statement.part("family")) and len(family.children[0].children) <= 2:
+            with quiet.log.catching():
+                read = distribution(family.children[0], scope, quiet, "mechanism")
+                if read.family == "Ordinal":
+                    orders |= {name.text: read.levels for name in declared_names(statement, quiet.log)}
+    return orders
+
+
+def nodes_of(statement: Syntax, scope: Scope, reader: Expressions) -> list[Node]:
+    log = reader.log
+    names = [name for name in declared_names(statement, log) if scope.declared[name.text].name.span == name.span]
+    node = _mechanism(statement, scope, reader)
+    if source := statement.part("source"):
+        node = replace(node, source=t.Invalid(span=source.span))
+        with log.catching():
+            if len(names) > 1:
+                raise error("source", source.span, "`from` gives one node its values", "declare each node on its own")
+            node = replace(node, source=over_columns(source.children[0], scope, reader))
+    if options := statement.part("options"):
+        node = replace(node, settings=read_settings(options.children, log, for_node=True))
+    if arrow := statement.part("parents"):
+        node = _with_parents(node, arrow, scope, log)
+    joint = statement.part("joint")
+    if joint and (node.written or len(names) < 2):
+        message = "a joint unit is two or more nodes whose parameters are all learned"
+        log.error("joint", joint.span, message, "write node (a, b) ~ Flow <- x, or declare each node on its own")
+    chain = tuple(name.text for name in names) if joint and node.parents else ()
+    return [replace(node, name=name.text, span=name.span, earlier=chain[:index]) for index, name in enumerate(names)]
+
+
+def _mechanism(statement: Syntax, scope: Scope, reader: Expressions) -> Node:
+    """A nameless node with the statement's formula or family, and the parents that these name."""
+    span = statement.span
+    node = Node("", span, latent=statement.kind == "latent")
+    with reader.log.catching():
+        if statement.kind == "deterministic":
+            formula = reader.scalar(statement.children[1], scope, "mechanism")
+            return replace(node, formula=formula, parents=t.names_in(formula))
+        if family := statement.part("family"):
+            read = distribution(family.children[0], scope, reader, "mechanism")
+            return replace(node, distribution=read, parents=t.names_in(read))
+        if node.latent and not statement.part("parents"):
+            standard = (("loc", t.Const(0.0, span=span)), ("scale", t.Const(1.0, span=span)))
+            return replace(node, distribution=t.Distribution("Normal", standard, span=span))
+        return node
+    return replace(node, formula=t.Invalid(span=span))
+
+
+def over_columns(syntax: Syntax, scope: Scope, reader: Expressions) -> t.Term:
+    term = reader.scalar(syntax, scope, "columns")
+    if not any(isinstance(each, t.Var | t.Invalid) for each in t.walk(term)):
+        raise error("no-column", syntax.span, "this reads no column", "a column's name goes bare or in `backticks`")
+    return term
+
+
+def _with_parents(node: Node, arrow: Syntax, scope: Scope, log: Log) -> Node:
+    listed = node_names(arrow.children[0].children, scope, log)
+    if node.family == "Input":
+        log.error("input", arrow.span, "an input has no parents", "remove `~ Input` or the arrow")
+    elif node.distribution and node.is_written and (idle := [each for each in listed if each not in node.parents]):
+        message = f"{idle[0]} has no effect here: every parameter is written out, and none reads it"
+        log.warn("idle-parent", arrow.span, message, "use it in a parameter, or leave a parameter to be learned")
+    return replace(node, parents=tuple(dict.fromkeys(listed + node.parents)))
