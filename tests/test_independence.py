@@ -1,4 +1,4 @@
-"""The independence test: its level by simulation, its power, and its weights."""
+"""The independence test with nothing given: its level by simulation, its power, and its weights."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from scipy import stats
 from dcgl.data.table import Table
 from dcgl.model.arithmetic import encode
 from dcgl.model.domains import CONTINUOUS, Domain
-from dcgl.stats.independence import p_value
+from dcgl.stats.conditional import IndependenceTests
 
 LEVEL = 0.001
 TEXT = Domain("text", nominal=True)
@@ -17,7 +17,7 @@ def p_of(a, b, counts=None, survey=None, clusters=None, domains=(CONTINUOUS, CON
     rows, ones = np.arange(len(a)), np.ones(len(a))
     values, domains = {"a": a * 1.0, "b": b * 1.0}, dict(zip("ab", domains, strict=True))
     counts, survey = (ones if each is None else each * 1.0 for each in (counts, survey))
-    return p_value(Table("test", values, domains, rows, rows, counts, survey, clusters), domains, "a", "b")
+    return IndependenceTests(Table("test", values, domains, rows, rows, counts, survey, clusters), domains).p_value("a", "b")
 
 
 def skewed(rng):
@@ -82,10 +82,10 @@ def test_dependence_on_text_is_found():
 
 
 def test_a_large_table_of_counts_agrees_with_pearson():
-    """Half of the level goes to the trend, which for two binary columns is Pearson's test."""
+    """Two binary columns have only a trend, whose test is Pearson's."""
     counts = np.array([[300_900, 199_100], [299_100, 200_900]])
     pearson = stats.chi2_contingency(counts, correction=False).pvalue
-    assert p_of(*np.indices((2, 2)).reshape(2, -1), counts.ravel()) == pytest.approx(2 * pearson, rel=1e-3)
+    assert p_of(*np.indices((2, 2)).reshape(2, -1), counts.ravel()) == pytest.approx(pearson, rel=1e-3)
 
 
 @pytest.mark.parametrize("has_clusters", [False, True])

@@ -1,17 +1,16 @@
 """Adjustment sets and instruments, by d-separation in the mixed graph."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Set
+from collections.abc import Set
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 from dcgl.identify.projection import Admg
 from dcgl.model.graph import closure
 
 MAX_LONE_INSTRUMENTS = 8
 """How many of the nearest ancestors are tried with other covariates, if none is an instrument given them all."""
-
-Moral = dict[Hashable, list[Hashable]]
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class BackDoors:
     def downstream(self) -> set[str]:
         reached = set(self.causes)
         for name, parents in self.admg.parents.items():
-            if parents & reached:
+            if not reached.isdisjoint(parents):
                 reached.add(name)
         return reached
 
@@ -33,23 +32,24 @@ class BackDoors:
         """A minimal set that, with `given`, blocks every back-door path to the effects, if any does."""
         if given & self.downstream:
             return None
-        usable = self.admg.ancestors(self.causes | effects | given) - self.downstream - given
+        ancestors = self.admg.ancestors(self.causes | effects | given)
+        usable, met = (
+            ancestors - self.downstream - given,
+            partial(self._met, self._upstream(self.causes | effects | given)),
+        )
         nearest = usable.intersection(parent for cause in self.causes for parent in self.admg.parents[cause])
-
-        moral = self._moral(self.causes | effects | given)
         for chosen in (nearest - effects, usable - effects):
-            if (met := _met(moral, self.causes, chosen | given)).isdisjoint(effects - given):
+            if (reached := met(self.causes, chosen | given)).isdisjoint(effects - given):
                 # Of those that the causes meet, the ones that the effects meet too (Tian, Paz and Pearl 1998).
-                return self.admg.ordered(chosen & met & _met(moral, effects - given, chosen & met | given))
+                return self.admg.ordered(chosen & reached & met(effects - given, chosen & reached | given))
         return None
 
     def instruments(self, effect: str) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
         """Ancestors of the causes that reach the effect through them alone, and the covariates that make it so."""
         usable = self.admg.ancestors(self.causes | {effect}) - self.downstream - {effect}
-        candidates, moral = self.admg.ancestors(self.causes) & usable, self._moral(self.causes | {effect})
-        together = (candidates & _met(moral, self.causes, usable)) - _met(
-            self._moral(usable | {effect}), {effect}, usable
-        )
+        candidates = self.admg.ancestors(self.causes) & usable
+        together = candidates & self._met(self._upstream(self.causes | {effect}), self.causes, usable)
+        together -= self._met(self._upstream(usable | {effect}), {effect}, usable)
         options = [(together, usable - together)] if together else []
         for name in self.admg.ordered(candidates)[: -MAX_LONE_INSTRUMENTS - 1 : -1]:
             ancestors = self.admg.ancestors([name])
@@ -59,31 +59,31 @@ class BackDoors:
                 return self.admg.ordered(chosen), self.admg.ordered(given)
         return None
 
-    @cached_property
-    def _parents(self) -> dict[Hashable, list[Hashable]]:
-        """With a hidden parent for each clique."""
-        parents: dict[Hashable, list[Hashable]] = {
-            name: [*own - self.causes] for name, own in self.admg.parents.items()
-        }
-        for hidden, clique in enumerate(self.admg.cliques):
-            parents[hidden] = []
-            for name in clique:
-                parents[name].append(hidden)
-        return parents
-
     def _separated(self, a: Set[str], b: Set[str], given: Set[str]) -> bool:
-        return _met(self._moral(a | b | given), a, given).isdisjoint(b)
+        return self._met(self._upstream(a | b | given), a, given).isdisjoint(b)
 
-    def _moral(self, names: Set[str]) -> Moral:
-        """The moral graph of the nodes' ancestors. A family stands in for its marriages."""
-        neighbours: Moral = defaultdict(list)
-        for child in closure(names, self._parents.__getitem__):
-            neighbours[(child,)] = [child, *self._parents[child]]
-            for member in neighbours[(child,)]:
-                neighbours[member].append((child,))
-        return neighbours
+    def _upstream(self, names: Set[str]) -> set[str]:
+        return closure(names, lambda name: self.admg.parents[name] - self.causes)
 
+    def _met(self, upstream: Set[str], start: Set[str], given: Set[str]) -> set[str]:
+        """All that paths from `start` reach in the moral graph of an ancestral set. They end at a node that is given."""
+        met, pending = set(start), [name for name in start if name not in given]
+        while pending:
+            for child, family in self._families[pending.pop()]:
+                if child in upstream and (new := family - met):
+                    met |= new
+                    pending += new - given
+        return met
 
-def _met(moral: Moral, start: Set[str], given: Set[str]) -> set[str]:
-    """All that paths from `start` reach. They end at a node that is given."""
-    return closure(start, lambda each: () if each in given else moral[each])
+    @cached_property
+    def _families(self) -> dict[Any, list[tuple[str, set[Any]]]]:
+        """For each node, the families that it is in, by their child. Each clique has a hidden parent."""
+        members: dict[str, set[Any]] = {name: {name, *own - self.causes} for name, own in self.admg.parents.items()}
+        families = defaultdict(list)
+        for hidden, clique in enumerate(self.admg.cliques):
+            for name in clique:
+                members[name].add(hidden)
+        for child, family in members.items():
+            for member in family:
+                families[member].append((child, family))
+        return families

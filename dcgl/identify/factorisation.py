@@ -5,15 +5,16 @@ members agree on the value of every node that they read, and else no experiment 
 graph that nothing joins to the target cancels, and need not be identified.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 
 from dcgl.data.study import Study
 from dcgl.identify.events import Unfolded
-from dcgl.identify.projection import Admg, Nodes, admg_of, variables
-from dcgl.identify.tian import Hedge, Identified, identify
-from dcgl.identify.worlds import Instance, connected
+from dcgl.identify.projection import Admg, Nodes
+from dcgl.identify.tian import Hedge, Identified, Identifier
+from dcgl.identify.worlds import Instance
 from dcgl.model.graph import closure
 
 
@@ -38,34 +39,40 @@ class Clash:
 @dataclass(frozen=True)
 class Factorisation:
     unfolded: Unfolded
-    study: Study
     roots: frozenset[int]
-    input_sets: tuple[Nodes, ...] | None = None
-    """The sets of inputs that may depend on one another, if not all may."""
+    identifier: Identifier
 
-    @cached_property
+    @property
+    def study(self) -> Study:
+        return self.identifier.study
+
+    @property
     def admg(self) -> Admg:
-        return admg_of(self.study, self.assigned_formulas, self.input_sets)
+        return self.identifier.admg
 
-    @cached_property
+    @property
     def assigned_formulas(self) -> Nodes:
-        nodes = self.study.graph.nodes
-        return frozenset(each.node for each, _, _ in self.unfolded.assignments if nodes[each.node].formula)
+        return self.identifier.roots
 
     @cached_property
     def bearing(self) -> set[int]:
         """The roots' ancestors, and the evidence that is not independent of them."""
         worlds, evidence = self.unfolded.worlds, self.unfolded.evidence
+        if not evidence.steps:
+            return closure(self.roots, self._reads) - worlds.fixed | self.roots
         reads = cache(self._reads)
         steps = closure([*self.roots, *evidence.steps], reads) - worlds.fixed
         nodes = {each.node for each in self._own(steps).values()}
         districts = {name: district for district in self.admg.districts(nodes) for name in district}
-        links: dict[int, Iterable[Hashable]] = {}
+        # A step is linked to those that it reads, and through its noise to those that share it.
+        links: dict[Hashable, list[Hashable]] = defaultdict(list)
         for number in steps:
             step = worlds.steps[number]
             noise = [districts[step.node] if step.fresh is None else step.noise] if isinstance(step, Instance) else []
-            links[number] = [*(arg for arg in reads(number) if arg not in worlds.fixed), *noise]
-        return connected(self.roots, links)
+            for other in (*(arg for arg in reads(number) if arg not in worlds.fixed), *noise):
+                links[number].append(other)
+                links[other].append(number)
+        return {each for each in closure(self.roots, links.__getitem__) if isinstance(each, int)}
 
     @cached_property
     def instances(self) -> dict[int, Instance]:
@@ -84,8 +91,10 @@ class Factorisation:
         for number, instance in self.instances.items():
             by_node.setdefault(instance.node, []).append(number)
         pieces = []
-        for district in self.admg.districts(self.admg.district(by_node)):
-            nodes = district.intersection(by_node)
+        # Rows that are only observed show every node that is not tied.
+        doubtful = self.identifier.tied.intersection(by_node) if frozenset() in self.study.regimes else by_node
+        for district in self.admg.districts(self.admg.district(doubtful)):
+            nodes = frozenset(filter(by_node.__contains__, district))
             found = self._pieces(nodes, by_node, district)
             if not isinstance(found, list):
                 return found
@@ -93,14 +102,7 @@ class Factorisation:
         return pieces
 
     def is_tied(self, name: str) -> bool:
-        """Whether the node shares hidden causes with another, as more than one input among others."""
-        return name in self._tied
-
-    @cached_property
-    def _tied(self) -> Nodes:
-        inputs = self.study.graph.inputs
-        chained = {name for names in self.study.graph.joints for name in names}
-        return self.admg.district(name for clique in self.admg.cliques for name in clique.difference(inputs, chained))
+        return name in self.identifier.tied
 
     def _pieces(self, nodes: Nodes, by_node: dict[str, list[int]], district: Nodes) -> list[Piece] | Hedge | Clash:
         graph, regimes = self.study.graph, self.study.regimes
@@ -115,10 +117,10 @@ class Factorisation:
         together = self._context(nodes, by_node)
         pieces = []
         for group in [nodes] if isinstance(together, dict) else self.admg.districts(nodes):
-            context = self._context(group, by_node)
+            context = together if group == nodes else self._context(group, by_node)
             if isinstance(context, Clash):
                 return context
-            found = identify(group, graph, self.admg, self.assigned_formulas, regimes)
+            found = self.identifier.identify(group)
             if isinstance(found, Hedge) and len(parts := self.admg.districts(group)) > 1:
                 # Each part may be shown by an experiment of its own.
                 split = [self._pieces(part, by_node, district) for part in parts]
@@ -141,10 +143,9 @@ class Factorisation:
 
     def _parents(self, number: int) -> dict[str, int]:
         """The values of an instance's parents in the mixed graph."""
-        worlds, graph = self.unfolded.worlds, self.study.graph
-        node, world = worlds.instances([number])[number].node, worlds.origins[number].world
-        names = variables(graph, graph.nodes[node].parents, self.assigned_formulas)
-        return {name: worlds.value(name, world) for name in self.admg.ordered(names)}
+        worlds = self.unfolded.worlds
+        node, world = worlds.origins[number]
+        return worlds.values(self.admg.ordered(self.admg.parents[node]), world)
 
     def _reads(self, number: int) -> tuple[int, ...]:
         step, unfolded = self.unfolded.worlds.steps[number], self.unfolded
@@ -156,16 +157,16 @@ class Factorisation:
         return {key: each for key, each in self.unfolded.worlds.instances(steps).items() if each.fresh is None}
 
 
-def factorise(unfolded: Unfolded, study: Study, roots: Iterable[int]) -> Factorisation:
+def factorise(unfolded: Unfolded, roots: Iterable[int], identifier: Identifier) -> Factorisation:
     """With all the inputs tied if that succeeds, and otherwise with as few of them untied as will do."""
-    tied = Factorisation(unfolded, study, frozenset(roots))
+    tied, study = Factorisation(unfolded, frozenset(roots), identifier), identifier.study
     if isinstance(tied.pieces, list) or study.selected:
         return tied
     relevant = study.graph.ancestors(each.node for each in tied.instances.values())
     sets: list[Nodes] = []
 
     def attempt(inputs: list[Nodes]) -> Factorisation:
-        return Factorisation(unfolded, study, tied.roots, tuple(inputs))
+        return Factorisation(unfolded, tied.roots, Identifier(study, identifier.roots, tuple(inputs)))
 
     inputs = [name for name in study.graph.inputs if name in relevant]
     if len(inputs) < 2 or not isinstance(attempt([]).pieces, list):

@@ -1,8 +1,8 @@
 """Whether the graph and the data's distribution determine a measure, and from which factors."""
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 from dcgl.data.study import Study
@@ -10,16 +10,19 @@ from dcgl.diagnostics import listed
 from dcgl.identify.events import RowNodes, Unfolded, unfold
 from dcgl.identify.factorisation import Factorisation, factorise
 from dcgl.identify.positivity import ruled_out, untried
+from dcgl.identify.projection import Nodes
 from dcgl.identify.reasons import across_worlds, why_identified, why_not, why_not_coupled
 from dcgl.identify.summands import summands
-from dcgl.identify.verdict import REJECTION_LEVEL, STRENGTHS, Judgement, refusal, weakest
+from dcgl.identify.tian import Identifier
+from dcgl.identify.verdict import MODEL_HINT, REJECTION_LEVEL, STRENGTHS, Judgement, refusal, weakest
 from dcgl.identify.worlds import Known
 from dcgl.model import terms as t
 from dcgl.model.graph import Node, closure
 from dcgl.model.options import Options
 from dcgl.model.printer import show
 
-_MODEL_HINT = "to take the fitted mechanisms and latents as true, add `assuming model`"
+_FREE_FAMILIES = ("Bernoulli", "Categorical", "Ordinal")
+"""They fit any distribution of their levels, so that naming one assumes nothing."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Judge:
     options: Options
     trusting: bool = False
     """Whether the fitted mechanisms are taken as true, even for parents that no row can have."""
+    identifiers: dict[tuple[Study, Nodes], Identifier] = field(default_factory=dict)
+    """Those made so far. The judges of one planner share them."""
 
     def measure(self, measure: t.Measure, rows: RowNodes) -> Derivation:
         if self.observed is not self.study:
@@ -54,7 +59,7 @@ class Judge:
             ]
             if hidden := [name for name in named if name not in self.observed.graph.nodes]:
                 reason = f"{hidden[0]} is never observed, so the data does not determine it"
-                return Derivation(refusal(reason, _MODEL_HINT, gap="latent", culprit=hidden))
+                return Derivation(refusal(reason, MODEL_HINT, gap="latent", culprit=hidden))
 
         parts = self._parts(unfold(measure, rows, self.observed), self.observed)
         plain = Derivation(weakest(self._part(part, rows) for part in parts), parts)
@@ -74,42 +79,48 @@ class Judge:
         if confounded := [node.name for node in users if self.observed.graph.nodes.get(node.name) != node]:
             return refusal(
                 f"{name} is part of the mechanism of {confounded[0]}, which has a hidden cause",
-                _MODEL_HINT,
+                MODEL_HINT,
                 gap="latent",
                 culprit=confounded,
             )
         reason = f"{name} is the maximum-likelihood estimate from {listed(node.name for node in users)}"
-        return self._selected(users) or weakest([Judgement("identified", (reason,)), *map(self.learned, users)])
+        return self._selected(users) or weakest([Judgement("identified", (reason,)), self.learned(users)])
 
-    def learned(self, node: Node) -> Judgement:
-        """What the value rests on where it uses a learned node."""
-        conditioner = self.options.updated(node.settings).conditioner
+    def learned(self, nodes: Sequence[Node]) -> Judgement:
+        """What the value rests on where it uses these learned nodes."""
         fixed = []
-        if node.distribution and (node.written or node.family not in ("Bernoulli", "Categorical", "Ordinal")):
-            fixed.append(f"{node.name} ~ {show(node.distribution)}")
-        if conditioner != "auto" and node.parents and not node.is_written:
-            fixed.append(f"{node.name} has a {conditioner} conditioner")
-        fixed = [] if node.is_input else fixed
-        return weakest([Judgement("identified", (), tuple(fixed)), self.at_random([node.name, *node.parents])])
+        for node in nodes:
+            if node.distribution and not node.is_input and (node.written or node.family not in _FREE_FAMILIES):
+                fixed.append(f"{node.name} ~ {show(node.distribution)}")
+            conditioner = node.settings.get("conditioner", self.options.conditioner)
+            if conditioner != "auto" and node.parents and not node.is_written:
+                fixed.append(f"{node.name} has a {conditioner} conditioner")
+        read = (name for node in nodes for name in (node.name, *node.parents))
+        return weakest([Judgement("identified", (), tuple(fixed)), self.at_random(read)])
 
     def at_random(self, names: Iterable[str]) -> Judgement:
         """What it takes to read these nodes from the table."""
         graph, gaps = self.observed.graph, self.observed.gaps
-        gappy = graph.ordered(graph.sources(name for name in names if name in graph.nodes) & gaps.keys())
+        gappy = graph.ordered(graph.sources(graph.nodes.keys() & names) & gaps.keys()) if gaps else ()
         claims = tuple(f"missing at random: {name} ({gaps[name]:,} cell{'s' * (gaps[name] > 1)})" for name in gappy)
         return Judgement("assumed" if claims else "identified", (), claims)
 
     def _parts(self, unfolded: Unfolded, study: Study) -> tuple[Factorisation, ...]:
-        if unfolded.measure.kind == "E":
-            return tuple(factorise(unfolded, study, [each]) for each in summands(unfolded.worlds, unfolded.targets[0]))
-        return (factorise(unfolded, study, unfolded.targets + unfolded.point.steps),)
+        if unfolded.measure.kind != "E":
+            return (self._factorised(unfolded, study, unfolded.targets + unfolded.point.steps),)
+        roots = summands(unfolded.worlds, unfolded.targets[0])
+        return tuple(self._factorised(unfolded, study, [each]) for each in roots)
+
+    def _factorised(self, unfolded: Unfolded, study: Study, roots: list[int]) -> Factorisation:
+        key = study, frozenset(each.node for each, _, _ in unfolded.assignments if study.graph.nodes[each.node].formula)
+        return factorise(unfolded, roots, self.identifiers.setdefault(key, Identifier(*key)))
 
     def _jointly(self, measure: t.Measure, rows: RowNodes) -> Derivation:
         """The events that are asked about can merge worlds, as evidence does: given t = 1, y[t = 1] is y."""
         parts = []
         for events in (measure.evidence + measure.args, measure.evidence):
             unfolded = unfold(replace(measure, kind="P", args=events, evidence=()), rows, self.observed, jointly=True)
-            parts.append(factorise(unfolded, self.observed, unfolded.point.steps))
+            parts.append(self._factorised(unfolded, self.observed, unfolded.point.steps))
         return Derivation(weakest(self._part(part, rows) for part in parts), (parts[0],), parts[1])
 
     def _part(self, part: Factorisation, rows: RowNodes) -> Judgement:
@@ -128,12 +139,12 @@ class Judge:
         if refused := self._selected(nodes) or untried(part, pieces) or (None if self.trusting else ruled_out(part)):
             return refused
 
-        judgements = [self.learned(node) for node in nodes if node.is_learned]
-        known = [
-            step.term for number in worlds.ancestors(part.bearing) if isinstance(step := worlds.steps[number], Known)
-        ]
-        for param in (self.param(term.name) for term in known if isinstance(term, t.Param)):
-            judgements.append(param if param.verdict == "refused" else replace(param, reasons=()))
+        learned = [node for node in nodes if node.is_learned]
+        judgements = [self.learned(learned)] if learned else []
+        for step in (worlds.steps[number] for number in (worlds.ancestors(part.bearing) if graph.params else ())):
+            if isinstance(step, Known) and isinstance(step.term, t.Param):
+                param = self.param(step.term.name)
+                judgements.append(param if param.verdict == "refused" else replace(param, reasons=()))
         if judgements and part.changed and not repeated:
             judgements.append(Judgement("identified", (why_identified(part, pieces, rows),)))
         if not judgements and any(graph.nodes[name].is_learned for name in t.names_in(part.unfolded.measure, ())):
@@ -160,13 +171,14 @@ class Judge:
 
     def _independences(self, part: Factorisation) -> list[Judgement]:
         """That some inputs are independent, as drawn; or a refusal, if the data says otherwise."""
-        sets = [sorted(each) for each in part.input_sets or ()]
+        sets = [sorted(each) for each in part.identifier.input_sets or ()]
         pairs = [(a, b) for first, second in combinations(sets, 2) for a in first for b in second]
         if pairs and self.study.table is not None:
-            from dcgl.stats.independence import p_value
+            from dcgl.stats.conditional import IndependenceTests
 
+            tests = IndependenceTests(self.study.table, self.study.domains)
             for a, b in pairs:
-                if (p := p_value(self.study.table, self.study.domains, a, b) * len(pairs)) < REJECTION_LEVEL:
+                if (p := tests.p_value(a, b) * len(pairs)) < REJECTION_LEVEL:
                     reason = (
                         f"it needs the inputs {a} and {b} to be independent, and the data rejects that (p = {p:.1g})"
                     )

@@ -1,5 +1,6 @@
 """Latent projection: the graph over what is observed, with a bidirected clique for each hidden common cause."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -30,11 +31,8 @@ class Admg:
     """Any two nodes of a clique are joined by <->."""
 
     @cached_property
-    def siblings(self) -> dict[str, Nodes]:
-        joined: dict[str, Nodes] = dict.fromkeys(self.parents, frozenset())
-        for clique in self.cliques:
-            joined |= {name: joined[name] | clique if joined[name] else clique for name in clique}
-        return joined
+    def _cliques_of(self) -> dict[str, list[Nodes]]:
+        return _holding(self.cliques)
 
     def setting(self, names: Nodes) -> "Admg":
         """The graph of an experiment: these nodes have no parents, hidden or not."""
@@ -52,15 +50,16 @@ class Admg:
 
     def ancestors(self, names: Iterable[str], within: Collection[str] | None = None) -> Nodes:
         """The nodes and their ancestors, along paths that stay `within` a set."""
-        return frozenset(
-            closure(names, lambda name: (each for each in self.parents[name] if within is None or each in within))
-        )
+        return frozenset(closure(names, lambda name: _among(self.parents[name], within)))
+
+    def ancestors_among(self, names: Nodes, some: Nodes) -> Nodes:
+        """Those of some nodes that are ancestors of these, by any path. The search goes no further back than they do."""
+        first, order = min(map(self.order.__getitem__, some), default=len(self.order)), self.order
+        return some & closure(names, lambda name: self.parents[name] if order[name] > first else ())
 
     def district(self, names: Iterable[str], within: Collection[str] | None = None) -> Nodes:
         """The nodes and all that bidirected paths `within` a set join them to."""
-        return frozenset(
-            closure(names, lambda name: (each for each in self.siblings[name] if within is None or each in within))
-        )
+        return _joined(names, self._cliques_of, within)
 
     def districts(self, within: Collection[str]) -> list[Nodes]:
         found: list[Nodes] = []
@@ -84,7 +83,7 @@ def project(study: Study) -> Study:
     shared = [names for names in graph.confounders if names not in chains]
     groups = [{name, *graph.children[name]} for name in unseen] + [set(names) for names in shared]
     learned = [name for group in groups for name in group if graph.nodes[name].is_learned or name in graph.parametric]
-    kin = closure(learned, lambda name: (each for group in groups if name in group for each in group))
+    kin = _joined(learned, _holding(map(frozenset, groups)))
     hidden, confounded = unseen & kin, {name for names in shared for name in names}
     if not hidden and not confounded:
         return study
@@ -139,6 +138,31 @@ def variables(graph: Graph, names: Iterable[str], roots: Collection[str]) -> Nod
 
     reached = closure(names, lambda name: graph.nodes[name].parents if is_passed(name) else ())
     return frozenset(name for name in reached if not is_passed(name))
+
+
+def _among(names: Nodes, within: Collection[str] | None) -> Iterable[str]:
+    return names if within is None else filter(within.__contains__, names)
+
+
+def _holding(groups: Iterable[Nodes]) -> dict[str, list[Nodes]]:
+    """For each node, the groups that hold it."""
+    found = defaultdict(list)
+    for group in groups:
+        for name in group:
+            found[name].append(group)
+    return found
+
+
+def _joined(names: Iterable[str], holding: dict[str, list[Nodes]], within: Collection[str] | None = None) -> Nodes:
+    """All that a chain of groups joins to the nodes. Each group is gone through once, however large it is."""
+    passed: set[Nodes] = set()
+
+    def fellows(name: str) -> list[str]:
+        groups = [group for group in holding.get(name, ()) if group not in passed]
+        passed.update(groups)
+        return [each for group in groups for each in _among(group, within)]
+
+    return frozenset(closure(names, fellows))
 
 
 def _chains(study: Study, unseen: set[str]) -> set[tuple[str, ...]]:

@@ -6,11 +6,12 @@ graph alone, so the search is kept apart from the algebra, which costs more and 
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 
+from dcgl.data.study import Study
 from dcgl.identify.formulas import Conditional, Formula, Regime
-from dcgl.identify.projection import Admg, Nodes, variables
+from dcgl.identify.projection import Admg, Nodes, admg_of, variables
 from dcgl.model.graph import Graph
 
 
@@ -84,26 +85,48 @@ class Identified:
         return formula.summed(spare) if spare else formula
 
 
-def identify(
-    wanted: Nodes, graph: Graph, admg: Admg, roots: Collection[str], regimes: list[Nodes]
-) -> Identified | Hedge:
-    """`regimes` has, for each kind of row, the nodes that an experiment sets in it."""
-    relevant, settable = admg.ancestors(wanted), frozenset().union(*regimes)
-    district = admg.district(wanted, relevant)
-    hedge = Hedge(wanted, wanted)
-    # The fewer nodes that must be set, the more rows can be pooled.
-    for held in sorted(
-        {frozenset(), *(row & scope for row in regimes for scope in (district, relevant))}, key=_smallest
-    ):
-        if held & wanted:
-            continue
-        cut = admg.setting(held)
-        kernel = cut.district(wanted, cut.ancestors(wanted))
-        regime, found = Regime(admg.ordered(held), admg.ordered(kernel & settable)), _reduce(wanted, kernel, cut)
-        if isinstance(found, Reduction) and any(map(regime.admits, regimes)):
-            return Identified(graph, cut, roots, regime, found)
-        hedge = found if isinstance(found, Hedge) and not held else hedge
-    return hedge
+@dataclass(frozen=True)
+class Identifier:
+    """Identifies c-factors in one mixed graph. It keeps them, since worlds and queries ask for the same ones."""
+
+    study: Study
+    roots: Nodes
+    """The deterministic nodes that are assigned, and so count as nodes without parents."""
+    input_sets: tuple[Nodes, ...] | None = None
+    """The sets of inputs that may depend on one another, if not all may."""
+    _found: dict[Nodes, Identified | Hedge] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def admg(self) -> Admg:
+        return admg_of(self.study, self.roots, self.input_sets)
+
+    @cached_property
+    def tied(self) -> Nodes:
+        """The nodes that share hidden causes with another, as more than inputs among inputs or parts of a joint unit."""
+        graph = self.study.graph
+        plain = frozenset(graph.inputs).union(*graph.joints)
+        return self.admg.district(name for clique in self.admg.cliques for name in clique - plain)
+
+    def identify(self, wanted: Nodes) -> Identified | Hedge:
+        if wanted not in self._found:
+            self._found[wanted] = self._search(wanted)
+        return self._found[wanted]
+
+    def _search(self, wanted: Nodes) -> Identified | Hedge:
+        admg, regimes = self.admg, self.study.regimes
+        settable, whole = frozenset[str]().union(*regimes), admg.district(wanted)
+        relevant = admg.ancestors_among(wanted, whole | settable.intersection(admg.parents))
+        district, hedge = admg.district(wanted, relevant), Hedge(wanted, wanted)
+        # The fewer nodes that must be set, the more rows can be pooled.
+        options = {frozenset(), *(row & scope for row in regimes for scope in (district, relevant))}
+        for held in sorted(filter(wanted.isdisjoint, options), key=lambda nodes: (len(nodes), sorted(nodes))):
+            cut = admg.setting(held)
+            kernel = cut.district(wanted, cut.ancestors_among(wanted, district)) if held else district
+            regime, found = Regime(admg.ordered(held), admg.ordered(kernel & settable)), _reduce(wanted, kernel, cut)
+            if isinstance(found, Reduction) and any(map(regime.admits, regimes)):
+                return Identified(self.study.graph, cut, self.roots, regime, found)
+            hedge = found if isinstance(found, Hedge) and not held else hedge
+        return hedge
 
 
 def pillow(graph: Graph, admg: Admg, name: str, within: Collection[str]) -> tuple[str, ...]:
@@ -126,7 +149,3 @@ def _reduce(wanted: Nodes, kernel: Nodes, admg: Admg) -> Reduction | Hedge:
             return found
         steps.append(found)
     return Reduction(wanted, kernel, ancestors, tuple(steps))
-
-
-def _smallest(nodes: Nodes) -> tuple[int, list[str]]:
-    return len(nodes), sorted(nodes)

@@ -4,9 +4,9 @@ It is a list of steps, each a function of earlier ones. Two steps of the same fo
 assignment does not reach is shared by the worlds, and one that it does reach appears twice with the same noise.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 from dcgl.diagnostics import Span
 from dcgl.identify.explicit import InputConfounder
@@ -58,6 +58,19 @@ class Instance:
 
 Step = Known | Apply | Instance
 
+Origin = tuple[str, t.World]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What has been read of one world. Hashing a world is slow, so it is looked up once and not for each node."""
+
+    world: t.World
+    assigned: dict[str, t.Term]
+    reached: set[str]
+    """The nodes that the assignments can change."""
+    steps: dict[str, int] = field(default_factory=dict)
+
 
 @dataclass
 class Worlds:
@@ -67,19 +80,18 @@ class Worlds:
     """The steps that depend on no noise."""
     pins: dict[int, int] = field(default_factory=dict)
     """Steps that evidence has shown to equal a fixed step, which is read in their place from then on."""
-    origins: dict[int, t.In] = field(default_factory=dict)
+    origins: dict[int, Origin] = field(default_factory=dict)
     """The node and world for which a step was first made, to name it by."""
     _numbers: dict[Step, int] = field(default_factory=dict)
-    _reached: dict[t.World, set[str]] = field(default_factory=dict)
-    _values: dict[t.World, dict[str, int]] = field(default_factory=dict)
+    _readings: dict[t.World, _Reading] = field(default_factory=dict)
 
     def add(self, step: Step) -> int:
-        if step not in self._numbers:
-            self._numbers[step] = len(self.steps)
+        number = self._numbers.setdefault(step, len(self.steps))
+        if number == len(self.steps):
             if not isinstance(step, Instance) and self.fixed.issuperset(step.args):
-                self.fixed.add(len(self.steps))
+                self.fixed.add(number)
             self.steps.append(step)
-        return self._numbers[step]
+        return number
 
     def apply(self, name: str, *args: int) -> int:
         terms = [step.term for arg in args if isinstance(step := self.steps[arg], Known)]
@@ -97,80 +109,40 @@ class Worlds:
         return self.add(Known(t.Const(value, span=Span(self.graph.source))))
 
     def step(self, term: t.Term, world: t.World = ACTUAL) -> int:
-        return self.compute(term, lambda name: self.value(name, world))
+        return self.compute(term, partial(self._value, self._reading(world)))
 
     def value(self, node: str, world: t.World = ACTUAL) -> int:
         """The node in the world."""
-        step = self.unpinned(node, world)
-        return self.pins.get(step, step)
+        return self._value(self._reading(world), node)
 
-    def unpinned(self, node: str, world: t.World = ACTUAL) -> int:
-        values = self._values.setdefault(world, {})
-        if node in values:
-            return values[node]
-        assigned = {each.node: each.value for each in world}
-        pending = [node]
-        while pending:
-            name = pending[-1]
-            reads = t.names_in(assigned[name], (t.Measure, t.In)) if name in assigned else (name,)
-            needs = [*reads, *self.graph.nodes[name].parents] if name in reads else reads
-            if name in values:
-                pending.pop()
-            elif lacking := [need for need in needs if need != name and need not in values]:
-                pending += reversed(lacking)
-            else:
-                values[name] = (
-                    self._assigned(name, assigned[name], world) if name in assigned else self.natural(name, world)
-                )
-        return values[node]
+    def values(self, nodes: Iterable[str], world: t.World) -> dict[str, int]:
+        reading = self._reading(world)
+        return {node: self._value(reading, node) for node in nodes}
+
+    def unpinned(self, node: str) -> int:
+        """The node in the actual world, whatever evidence has shown it to equal."""
+        return self._unpinned(self._reading(ACTUAL), node)
 
     def natural(self, name: str, world: t.World) -> int:
         """What the node's own mechanism gives in the world, whether or not it is assigned there."""
-        node = self.graph.nodes[name]
-        if node.formula:
-            return self._named(self.step(node.formula, world), name, world)
-        parents = () if node.is_written else tuple(self.value(each, world) for each in self.graph.ordered(node.parents))
-        if isinstance(node, InputConfounder):
-            parents += tuple(map(self.value, node.reads_actual))
-        if node.earlier:
-            # The earlier parts of a joint unit are read as they arise, since setting one does not move the others.
-            before = self.natural(node.earlier[-1], world)
-            parents = (*self.steps[before].args, before)
-        written = self._written(node.distribution, lambda parent: self.value(parent, world))
-        return self._named(self.add(Instance(name, parents, written, node.distribution)), name, world)
+        return self._natural(self._reading(world), name)
 
     def copy_of(self, name: str) -> int:
         """A new variable for a sum over the node."""
-        number, span = self.add(Instance(name, (), (), None, copy=1 + len(self.steps))), self.graph.nodes[name].span
-        self.origins[number] = t.In(ACTUAL, t.Var(f"{name}′", span=span), span=span)
+        number = self.add(Instance(name, (), (), None, copy=1 + len(self.steps)))
+        self.origins[number] = f"{name}′", ACTUAL
         return number
 
     def assignments(self) -> list[tuple[t.Assignment, t.World, int]]:
         """Every assignment that has been read so far, with its world and its value."""
-        read = [(each, world) for world, values in self._values.items() for each in world if each.node in values]
-        return [(each, world, self.value(each.node, world)) for each, world in read]
+        read = [(each, it) for it in self._readings.values() for each in it.world if each.node in it.steps]
+        return [(each, it.world, self._value(it, each.node)) for each, it in read]
 
     def ancestors(self, steps: Iterable[int]) -> set[int]:
         return closure(steps, lambda step: self.steps[step].args)
 
     def instances(self, steps: Iterable[int]) -> dict[int, Instance]:
         return {number: step for number in sorted(steps) if isinstance(step := self.steps[number], Instance)}
-
-    def _assigned(self, name: str, value: t.Term, world: t.World) -> int:
-        def read(other: str) -> int:
-            step = self.natural(name, world) if other == name else self.unpinned(other, world)
-            return self.pins.get(step, step)
-
-        if isinstance(value, t.Distribution):
-            return self._named(self.add(Instance(name, (), self._written(value, read), value, world)), name, world)
-        return self.compute(value, read)
-
-    def _written(
-        self, family: t.Distribution | None, read: Callable[[str], int]
-    ) -> tuple[tuple[str, tuple[int, ...]], ...]:
-        written = family.written if family else ()
-        items = [(name, term.items if isinstance(term, t.Vector) else (term,)) for name, term in written]
-        return tuple((name, tuple(self.compute(term, read) for term in terms)) for name, terms in items)
 
     def compute(self, term: t.Term, read: Callable[[str], int]) -> int:
         """The step for a term, given the step for each node that it reads outside brackets."""
@@ -185,21 +157,60 @@ class Worlds:
                 return self.add(Apply("lookup", tuple([self.compute(arg, read) for arg in args + values]), keys))
         return self.add(Known(term))
 
-    def _named(self, step: int, name: str, world: t.World) -> int:
-        span = self.graph.nodes[name].span
-        if world not in self._reached:
-            self._reached[world] = self.graph.descendants(each.node for each in world)
-        self.origins.setdefault(
-            step, t.In(world if name in self._reached[world] else ACTUAL, t.Var(name, span=span), span=span)
-        )
+    def _reading(self, world: t.World) -> _Reading:
+        if (reading := self._readings.get(world)) is None:
+            assigned = {each.node: each.value for each in world}
+            reading = self._readings[world] = _Reading(world, assigned, self.graph.descendants(assigned))
+        return reading
+
+    def _value(self, reading: _Reading, node: str) -> int:
+        step = reading.steps[node] if node in reading.steps else self._unpinned(reading, node)
+        return self.pins.get(step, step)
+
+    def _unpinned(self, reading: _Reading, node: str) -> int:
+        steps, assigned, pending = reading.steps, reading.assigned, [node]
+        while node not in steps:
+            name = pending[-1]
+            needs = self.graph.nodes[name].parents
+            if name in assigned:
+                reads = t.names_in(assigned[name], (t.Measure, t.In))
+                needs = (*(each for each in reads if each != name), *needs * (name in reads))
+            if name in steps:
+                pending.pop()
+            elif lacking := [need for need in needs if need not in steps]:
+                pending += reversed(lacking)
+            else:
+                steps[pending.pop()] = (self._assigned if name in assigned else self._natural)(reading, name)
+        return steps[node]
+
+    def _natural(self, reading: _Reading, name: str) -> int:
+        node, read = self.graph.nodes[name], partial(self._value, reading)
+        if node.formula:
+            return self._named(self.compute(node.formula, read), name, reading)
+        parents = () if node.is_written else tuple(map(read, self.graph.ordered(node.parents)))
+        if isinstance(node, InputConfounder):
+            parents += tuple(map(self.value, node.reads_actual))
+        if node.earlier:
+            # The earlier parts of a joint unit are read as they arise, since setting one does not move the others.
+            before = self._natural(reading, node.earlier[-1])
+            parents = (*self.steps[before].args, before)
+        written = self._written(node.distribution, read) if node.distribution else ()
+        return self._named(self.add(Instance(name, parents, written, node.distribution)), name, reading)
+
+    def _assigned(self, reading: _Reading, name: str) -> int:
+        def read(other: str) -> int:
+            step = self._natural(reading, name) if other == name else self._unpinned(reading, other)
+            return self.pins.get(step, step)
+
+        if isinstance(value := reading.assigned[name], t.Distribution):
+            drawn = Instance(name, (), self._written(value, read), value, reading.world)
+            return self._named(self.add(drawn), name, reading)
+        return self.compute(value, read)
+
+    def _written(self, family: t.Distribution, read: Callable[[str], int]) -> tuple[tuple[str, tuple[int, ...]], ...]:
+        items = [(name, term.items if isinstance(term, t.Vector) else (term,)) for name, term in family.written]
+        return tuple((name, tuple(self.compute(term, read) for term in terms)) for name, terms in items)
+
+    def _named(self, step: int, name: str, reading: _Reading) -> int:
+        self.origins.setdefault(step, (name, reading.world if name in reading.reached else ACTUAL))
         return step
-
-
-def connected(roots: Iterable[int], links: dict[int, Iterable[Hashable]]) -> set[int]:
-    """The steps that a chain of links joins to the roots. A step links to other steps, and to any shared label."""
-    neighbours: dict[Hashable, list[Hashable]] = defaultdict(list)
-    for step, others in links.items():
-        for other in others:
-            neighbours[step].append(other)
-            neighbours[other].append(step)
-    return {each for each in closure(roots, neighbours.__getitem__) if isinstance(each, int)}

@@ -8,7 +8,7 @@ from dcgl.data.study import Study
 from dcgl.diagnostics import listed
 from dcgl.identify.explicit import InputConfounder
 from dcgl.identify.judge import Judge
-from dcgl.identify.verdict import Judgement, refusal, weakest
+from dcgl.identify.verdict import MODEL_HINT, Judgement, refusal, weakest
 from dcgl.model import terms as t
 from dcgl.model.attributions import contributors
 from dcgl.model.graph import Graph
@@ -18,8 +18,6 @@ from dcgl.planner.sweeps import Rows
 
 MAX_EXACT = 5
 """With more players, the orders in which they join are sampled."""
-
-_MODEL_HINT = "to take the fitted mechanisms and latents as true, add `assuming model`"
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,7 @@ def judge_attribution(term: t.Attribution, judge: Judge, rows: Mapping[str, Rows
             replace(node, distribution=None) if node.written and node.name in game.keys else node for node in nodes
         ]
     params = [judge.param(name) for name in t.params_in(term)]
-    learned = [judge.learned(node) for node in nodes if node.is_learned]
+    learned = [node for node in nodes if node.is_learned]
     own = Judgement("identified" if game.is_learned else "specified", (game.in_words(),))
     coupled = [name for name in game.players if game.graph.nodes[name].parents]
     if coupled and term.kind != "change":
@@ -102,7 +100,7 @@ def judge_attribution(term: t.Attribution, judge: Judge, rows: Mapping[str, Rows
     if term.kind == "change" and (gaps := game.graph.ordered(game.upstream.intersection(game.study.gaps))):
         pooled = f"the missing cells of {listed(gaps)} follow the model that is fitted to both periods together"
         own = replace(own, verdict="assumed", assumptions=(pooled,))
-    return weakest([own, *params, *learned])
+    return weakest([own, *params, *([judge.learned(learned)] if learned else [])])
 
 
 def _unsettled(game: Game) -> Judgement | None:
@@ -157,4 +155,4 @@ def _unshown(game: Game, rows: Mapping[str, Rows]) -> Judgement | None:
 def _hidden(game: Game, reason: str, culprit: tuple[str, ...]) -> Judgement:
     if game.term.kind == "change":
         return refusal(reason, "measure the hidden cause and add it as a node", culprit=culprit)
-    return refusal(reason, _MODEL_HINT, "latent", culprit)
+    return refusal(reason, MODEL_HINT, "latent", culprit)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from dcgl.identify.worlds import Apply
@@ -23,14 +24,13 @@ def eliminated(plan: Plan, rows: int) -> Plan | None:
         if isinstance(step, Draw) and number not in outside:
             groups[step.noise].append(number)
     inside = {number for group in groups.values() for number in group}
-    tables = [_part(plan, inside, group, ()) for group in groups.values()]
-    tables += [
-        replace(_part(plan, inside, (), [each]), filters=(each,)) for each in plan.filters if each not in outside
-    ]
-    tables += [replace(_part(plan, inside, (), [each]), slopes=(each,)) for each in plan.slopes if each not in outside]
+    part = partial(_part, plan, inside, {number: place for place, number in enumerate(plan.steps)})
+    tables = [part(group, ()) for group in groups.values()]
+    tables += [replace(part((), [each]), filters=(each,)) for each in plan.filters if each not in outside]
+    tables += [replace(part((), [each]), slopes=(each,)) for each in plan.slopes if each not in outside]
 
     filters, slopes = (tuple(each for each in steps if each in outside) for steps in (plan.filters, plan.slopes))
-    rest = _part(plan, inside, (), [*plan.outputs, *outside])
+    rest = part((), [*plan.outputs, *outside])
     rest = replace(rest, outputs=plan.outputs, filters=filters, slopes=slopes)
     sizes = {ROWS: rows} | {number: size for table in tables for number, size in table.variables.items()}
     scopes = [_scope(table) for table in tables] + ([{ROWS}] if plan.cells else [])
@@ -59,7 +59,7 @@ def _beyond_reach(plan: Plan) -> set[int]:
     return closure(seeds, lambda number: users[number] + siblings[getattr(plan.steps[number], "noise", None)])
 
 
-def _part(plan: Plan, inside: set[int], own: Collection[int], roots: Iterable[int]) -> Plan:
+def _part(plan: Plan, inside: set[int], places: dict[int, int], own: Collection[int], roots: Iterable[int]) -> Plan:
     """The steps that some roots need. Of the draws `inside` the elimination, only its `own` add to the weight."""
 
     def step(number: int) -> Step:
@@ -71,7 +71,7 @@ def _part(plan: Plan, inside: set[int], own: Collection[int], roots: Iterable[in
         return Choice(draw.levels) if draw.value is None else Apply("same", (draw.value,))
 
     needed = closure([*own, *roots], lambda number: step(number).args)
-    return Plan({number: step(number) for number in plan.steps if number in needed}, names=plan.names)
+    return Plan({number: step(number) for number in sorted(needed, key=places.__getitem__)}, names=plan.names)
 
 
 def _scope(plan: Plan) -> set[int]:

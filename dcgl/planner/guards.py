@@ -41,8 +41,9 @@ def combination_guard(builder: Builder, plan: Plan, evidence: Events) -> list[Gu
     study, checks = builder.study, _Checks(builder)
     for name, mechanism, value in builder.weights.crossings:
         checks.add("strained", name, Closed("strained", (mechanism, value)))
+    own = set(plan.steps.values())
     for step in dict.fromkeys(step for _, step in plan.every_step if isinstance(step, Mechanism)):
-        inner = step not in plan.steps.values() and plan.elimination is None
+        inner = step not in own and plan.elimination is None
         if not step.factor or not step.predictors or inner or study.graph.nodes[step.node].is_input:
             continue
         if all(study.domains[each].levels for each in step.factor.predictors):
@@ -54,7 +55,7 @@ def combination_guard(builder: Builder, plan: Plan, evidence: Events) -> list[Gu
 
 def gappiest(study: Study, key: FactorKey) -> list[str]:
     """The few nodes of a factor whose gaps could leave a part of the population without rows to learn it from."""
-    if any(study.graph.nodes[name].latent for name in study.graph.sources(key.predictors)):
+    if not study.gaps or any(study.graph.nodes[name].latent for name in study.graph.sources(key.predictors)):
         return []
     least = LEAST_GAPS * study.table.size if study.table else 0
     names = [name for name in study.graph.sources([key.target, *key.predictors]) if study.gaps.get(name, 0) > least]
@@ -68,20 +69,21 @@ def value_guard(builder: Builder, factors: list[FactorKey], evidence: Events) ->
         return []
     checks, worlds = _Checks(builder), unfolded.worlds
     learners, held = {key.target for key in factors}, {name for key in factors for name in key.regime.held}
+    upstream = graph.ancestors(learners)
     for assignment, world, value in unfolded.assignments:
         affected = learners & graph.descendants(graph.children[assignment.node])
         if affected and assignment.node in table.values:
             _check_assignment(checks, assignment.node, world, value, affected, assignment.node in held)
     for number, instance in worlds.instances(exact := unfolded.evidence.exact | unfolded.point.exact).items():
         name = instance.node
-        if name in table.values and exact[number] in worlds.fixed and learners & graph.descendants([name]):
+        if name in table.values and exact[number] in worlds.fixed and name in upstream:
             checks.add("beyond", name, Beyond(name, (exact[number],)))
-            beside = any(name in key.predictors and {*graph.nodes[name].parents} & {*key.predictors} for key in factors)
-            if beside and number in unfolded.evidence.exact and not row_events(unfolded.measure):
+            beside = (name in key.predictors and {*graph.nodes[name].parents} & {*key.predictors} for key in factors)
+            if number in unfolded.evidence.exact and not row_events(unfolded.measure) and any(beside):
                 checks.add("odd", name, Closed("strained", (builder.mechanism(instance), exact[number])))
     for number, instance in worlds.instances(ranges := unfolded.evidence.ranges).items():
         name = instance.node
-        if name in table.values and learners & graph.descendants([name]):
+        if name in table.values and name in upstream:
             for comparison, bound in ranges[number]:
                 if comparison in _ENDS and bound in worlds.fixed:
                     end = worlds.constant(float(_ENDS[comparison](table.values[name])))

@@ -7,7 +7,7 @@ from math import prod
 from typing import Literal
 
 from dcgl.identify.formulas import Regime
-from dcgl.identify.worlds import Apply, Known
+from dcgl.identify.worlds import Apply, Known, Origin
 from dcgl.model import terms as t
 
 
@@ -166,7 +166,7 @@ class Plan:
     slopes: tuple[int, ...] = ()
     """Steps whose size multiplies the weight."""
     elimination: Elimination | None = None
-    names: dict[int, t.In] = field(default_factory=dict, compare=False)
+    names: dict[int, Origin] = field(default_factory=dict, compare=False)
     aim: Aim | None = None
 
     @cached_property

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from dcgl.data.study import Study
@@ -11,8 +11,8 @@ from dcgl.identify.explicit import explicit, predictors_of
 from dcgl.identify.factorisation import Factorisation
 from dcgl.identify.formulas import Regime
 from dcgl.identify.judge import Judge
-from dcgl.identify.projection import admg_of, project
-from dcgl.identify.tian import pillow
+from dcgl.identify.projection import Nodes, admg_of, project
+from dcgl.identify.tian import Identifier, pillow
 from dcgl.model import terms as t
 from dcgl.planner.aims import aim_of
 from dcgl.planner.builder import Builder
@@ -34,6 +34,7 @@ class Planner:
     """Whether the latents are fitted and taken as true, which makes them nodes like any other."""
     finite: Collection[FactorKey] = ()
     """The factors whose unit has turned out to have finitely many levels."""
+    _identifiers: dict[tuple[Study, Nodes], Identifier] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def observed(self) -> Study:
@@ -58,7 +59,8 @@ class Planner:
         return keys
 
     def judge(self, settings: dict[str, object] | None = None) -> Judge:
-        return Judge(self.study, self.observed, self.study.graph.options.updated(settings or {}), self.fits_latents)
+        options = self.study.graph.options.updated(settings or {})
+        return Judge(self.study, self.observed, options, self.fits_latents, self._identifiers)
 
     def knowing(self, finite: Collection[FactorKey]) -> "Planner":
         known = copy(self)

@@ -116,7 +116,7 @@ class Resolver:
                 return _exactly(term, self.judge.param(name))
             case Slope(cause, effect, instruments, covariates):
                 nodes = [self.judge.observed.graph.nodes[name] for name in (cause, effect, *instruments, *covariates)]
-                return _exactly(term, weakest(map(self.judge.learned, nodes)))
+                return _exactly(term, self.judge.learned(nodes))
             case t.Op() | t.Lookup() | t.Reduce():
                 return self._composite(term)
         return _exactly(term, _SPECIFIED)
@@ -226,10 +226,11 @@ class Resolver:
             total = by_summands(measure, say)
             attempts.append(("natural", point(total) if total else natural(measure, say)))
         found = []
-        for name, tried in attempts:
+        for name, tried in ((name, tried) for name, tried in attempts if tried):
             inner = replace(self, splits_worlds=self.splits_worlds and name == "natural")
-            low, high = (inner.term(tried.low), inner.term(tried.high)) if tried else (None, None)
-            if low and high and low.range and high.range:
+            low = inner.term(tried.low)
+            high = low if tried.is_point else inner.term(tried.high)
+            if low.range and high.range:
                 found.append((name, low.range.low, high.range.high, weakest([low.judgement, high.judgement])))
         if not found:
             return None

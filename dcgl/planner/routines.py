@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from itertools import combinations
 from math import prod
 
 from dcgl.data.study import Study
@@ -64,36 +65,28 @@ class Routines:
         for number, step in sorted(steps.items()):
             if isinstance(step, Draw):
                 siblings[step.noise][number] = step
-        needs = {number: list(step.args) for number, step in steps.items()}
+        pairs = []
         for draws in siblings.values():
-            group = sorted(draws, key=lambda number: (draws[number].how != "observe", not draws[number].bounds))
-            for index, number in enumerate(group):
-                for earlier in group[:index]:
-                    if number not in closure([earlier], needs.__getitem__):
-                        needs[number].append(earlier)
-                    elif draws[earlier].how == "observe" and self.domain(draws[earlier]).kind not in _COUNTABLE:
-                        message = (
-                            "a continuous node cannot be given an exact value in a world that is set from that node"
-                        )
-                        raise error("limit", self.span, message, _USE_A_RANGE)
             exact = [draw for draw in draws.values() if draw.how == "observe"]
             if len(exact) > 1 and self.domain(exact[0]).kind == "continuous":
                 message = "a continuous node has one noise, so its exact value in one world settles that in another"
                 raise error("limit", self.span, message, _USE_A_RANGE)
+            group = sorted(draws, key=lambda number: (draws[number].how != "observe", not draws[number].bounds))
+            pairs += [(earlier, later, draws[earlier]) for earlier, later in combinations(group, 2)]
 
-        ordered: dict[int, Step] = {}
-        pending, entered = list(reversed(roots)), set()
-        while pending:
-            number = pending[-1]
-            if not (lacking := [need for need in needs[number] if need not in ordered]):
-                ordered[pending.pop()] = steps[number]
-            elif number in entered:
-                message = "the formula for this query sums over a node that one of its own assignments reads"
-                raise error("limit", self.span, message, "assign fixed values in its place")
-            else:
-                entered.add(number)
-                pending += reversed(lacking)
-        return ordered
+        # Nearly always every draw can wait for its earlier siblings. If not, those that one of them reads go first.
+        for careful in (False, True):
+            needs = {number: list(step.args) for number, step in steps.items()}
+            for earlier, later, draw in pairs:
+                if not (careful and later in closure([earlier], needs.__getitem__)):
+                    needs[later].append(earlier)
+                elif draw.how == "observe" and self.domain(draw).kind not in _COUNTABLE:
+                    message = "a continuous node cannot be given an exact value in a world that is set from that node"
+                    raise error("limit", self.span, message, _USE_A_RANGE)
+            if (order := _needs_first(roots, needs)) is not None:
+                return {number: steps[number] for number in order}
+        message = "the formula for this query sums over a node that one of its own assignments reads"
+        raise error("limit", self.span, message, "assign fixed values in its place")
 
     def _described(self, steps: dict[int, Step]) -> dict[int, Step]:
         """With each draw's levels, and how it shares its noise."""
@@ -115,3 +108,19 @@ class Routines:
         """At most how many different rows these inputs have."""
         size = len(self.study.table.counts) if self.study.table else 1
         return min(size, prod(len(self.study.domains[name].levels) or size for name in cells))
+
+
+def _needs_first(roots: list[int], needs: dict[int, list[int]]) -> list[int] | None:
+    """The roots in turn, each after all that it needs. None if a step needs itself."""
+    ordered: dict[int, None] = {}
+    pending, entered = list(reversed(roots)), set()
+    while pending:
+        number = pending[-1]
+        if not (lacking := [need for need in needs[number] if need not in ordered]):
+            ordered[pending.pop()] = None
+        elif number in entered:
+            return None
+        else:
+            entered.add(number)
+            pending += reversed(lacking)
+    return list(ordered)

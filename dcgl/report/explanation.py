@@ -43,12 +43,7 @@ def _overview(measure: t.Measure, plans: tuple[Plan, ...], planner: Planner) -> 
     used = {*t.names_in(measure, ()), *(each.node for world in named for each in world)}
     for plan in plans:
         used.update(step.node for _, step in plan.every_step if isinstance(step, Mechanism | Cell))
-        used.update(
-            name
-            for number, _ in plan.every_step
-            if number in plan.names
-            for name in t.names_in(plan.names[number].body)
-        )
+        used.update(plan.names[number][0] for number, _ in plan.every_step if number in plan.names)
         used.update(name for key in plan.factors for name in key.predictors)
     worlds = ", ".join(["actual", *(f"[{show_world(world)}]" for world in named)])
     pruned = listed((name for name in planner.study.graph.nodes if name not in used), 30)
@@ -102,7 +97,8 @@ def _value(number: int, plan: Plan, named: bool = True) -> str:
     if isinstance(step, Apply) and step.name == "same":
         return _value(step.args[0], plan)
     if (origin := plan.names.get(number)) and (named or not isinstance(step, Apply)):
-        return show(origin if origin.world else origin.body)
+        name, world = origin
+        return show_name(name) + f"[{show_world(world)}]" * bool(world)
     assert isinstance(step, Apply)
     args = [_value(arg, plan) for arg in step.args[: len(step.keys.rows[0]) if step.keys else None]]
     symbol = "=" if step.name == "near" else OPERATORS.get(step.name, ("",))[0]
