@@ -19,9 +19,10 @@ from dcgl.discovery.sample import Sample
 from dcgl.discovery.screening import screened
 from dcgl.formats.model_text import written
 from dcgl.model import terms as t
-from dcgl.model.build import Program, build, declare
+from dcgl.model.build import Program, build
 from dcgl.model.files import statements_of
 from dcgl.model.graph import Data, Graph, Node
+from dcgl.model.names import declare
 from dcgl.syntax.tree import Syntax
 
 OBSERVED = ("none", "obs", "observed", "observational", "-")

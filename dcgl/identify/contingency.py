@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-
-from dcgl.data.cells import Floats, Indices
+from dcgl.arrays import Floats, Indices, np
 from dcgl.data.study import Study
 from dcgl.model.arithmetic import encode, evaluate_on
 from dcgl.model.domains import Domain

@@ -10,9 +10,7 @@ from functools import cached_property
 from itertools import zip_longest
 from math import prod
 
-import numpy as np
-
-from dcgl.data.cells import Floats
+from dcgl.arrays import Floats, np
 from dcgl.data.study import Study
 from dcgl.identify.contingency import Contingency, codes, combinations, computed
 from dcgl.identify.polytope import Polytope

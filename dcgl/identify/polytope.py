@@ -4,9 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from dcgl.data.cells import Floats, Indices
+from dcgl.arrays import Floats, Indices, np
 
 BATCH_COLUMNS = 2048
 """Small programs are solved side by side as one, up to this size, since a call costs more than its solving."""

@@ -13,9 +13,7 @@ from functools import cached_property, partial, reduce
 from math import inf, prod
 from operator import mul
 
-import numpy as np
-
-from dcgl.data.cells import Floats
+from dcgl.arrays import Flags, Floats, np
 from dcgl.data.study import Study
 from dcgl.identify.contingency import Contingency, codes, combinations, computed
 from dcgl.identify.events import Unfolded
@@ -154,7 +152,7 @@ class Program:
             types.values[number] = value
         return types
 
-    def _evidence(self, types: Types) -> np.ndarray:
+    def _evidence(self, types: Types) -> Flags:
         events, values = self.unfolded.evidence, types.values
         comparisons = [("near", step, value) for step, value in events.exact.items()]
         comparisons += [(name, step, bound) for step, each in events.ranges.items() for name, bound in each]
@@ -203,7 +201,7 @@ def _stratifications(whole: Program, admg: Admg) -> Iterator[tuple[str, ...]]:
 
 
 def _fraction(
-    target: Floats, holds: np.ndarray, chances: list[Floats], sizes: Floats, ratio: Floats
+    target: Floats, holds: Flags, chances: list[Floats], sizes: Floats, ratio: Floats
 ) -> tuple[Floats, Floats]:
     """What each type adds to E(target, evidence) and to P(evidence).
 

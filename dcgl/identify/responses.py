@@ -7,9 +7,7 @@ responses for x = 1, and covariates add to the number of types where they would 
 from collections.abc import Hashable, Sequence
 from math import inf, prod
 
-import numpy as np
-
-from dcgl.data.cells import Floats, Indices
+from dcgl.arrays import Floats, Indices, np
 from dcgl.identify.contingency import label
 
 

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from functools import reduce
 
-import numpy as np
-
+from dcgl.arrays import np
 from dcgl.data.study import Study
 from dcgl.identify.events import Events
 from dcgl.identify.worlds import Apply, Instance
@@ -17,7 +16,7 @@ LEAST_GAPS = 0.01
 """A node that misses a smaller share of its cells is not checked for where it misses them."""
 MOST_GAPPY = 3
 """Of many nodes with gaps, all are seldom present at once even where each often is."""
-_ENDS = {"gt": np.nanmax, "ge": np.nanmax, "lt": np.nanmin, "le": np.nanmin}
+_ENDS = {"gt": "nanmax", "ge": "nanmax", "lt": "nanmin", "le": "nanmin"}
 """For each comparison, the end of the data past which its bound leaves no row."""
 
 
@@ -86,7 +85,7 @@ def value_guard(builder: Builder, factors: list[FactorKey], evidence: Events) ->
         if name in table.values and name in upstream:
             for comparison, bound in ranges[number]:
                 if comparison in _ENDS and bound in worlds.fixed:
-                    end = worlds.constant(float(_ENDS[comparison](table.values[name])))
+                    end = worlds.constant(float(getattr(np, _ENDS[comparison])(table.values[name])))
                     checks.add("beyond", name, Apply(comparison[0] + "t", (bound, end)))
     if not checks.steps:
         return []

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import product
 
-import numpy as np
-
-from dcgl.data.cells import Floats, Indices
+from dcgl.arrays import Floats, Indices, np
 from dcgl.data.study import Study
 from dcgl.data.table import Table
 from dcgl.diagnostics import Log, error
@@ -25,7 +24,13 @@ class Rows:
 
     table: Table | None
     patterns: list[tuple[str, ...]]
-    pattern_of: Indices
+    which: Indices | None = None
+    """Each row's place among the patterns, if there are several."""
+
+    @cached_property
+    def pattern_of(self) -> Indices:
+        assert self.table is not None
+        return np.zeros(len(self.table.counts), dtype=np.intp) if self.which is None else self.which
 
 
 @dataclass(frozen=True)
@@ -87,11 +92,11 @@ def rows_of(sweep: t.RowsOf, study: Study, log: Log) -> Rows:
     table = study.rows(sweep, log)
     if table is None:
         nodes = sweep.nodes or tuple(name for name, node in study.graph.nodes.items() if not node.latent)
-        return Rows(None, [nodes], np.zeros(1, dtype=np.intp))
+        return Rows(None, [nodes])
     nodes = sweep.nodes or tuple(table.values)
     present = np.column_stack([~np.isnan(table.values[name]) for name in nodes])
     if present.all():
-        return Rows(table, [nodes], np.zeros(len(present), dtype=np.intp))
+        return Rows(table, [nodes])
     kinds, which = np.unique(present, axis=0, return_inverse=True)
     return Rows(
         table, [tuple(name for name, has in zip(nodes, kind, strict=True) if has) for kind in kinds], which.ravel()
