@@ -1,7 +1,5 @@
 """Where the commands' results go: answers to standard output, progress and diagnostics to standard error."""
 
-import csv
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,35 +8,28 @@ from pathlib import Path
 from typing import NoReturn, TextIO
 
 import click
-from rich.console import Console
 
-from dcgl.model.terms import Level
 from dcgl.report.as_json import dumps
+from dcgl.report.printing import print_answer, print_diagnostics, print_line, print_report, styled
 from dcgl.report.summary import Report
-from dcgl.report.terminal import plain, print_answer, print_diagnostics, print_report
+from dcgl.report.tables import printable
 from dcgl.store.files import replacing
 
-_FORMULA = re.compile(r"[-+=@]")
 
-
-def console(stderr: bool = False) -> Console:
-    """Output to a file or a pipe is not folded to the width of a terminal."""
-    stream = sys.stderr if stderr else sys.stdout
-    if isinstance(stream, TextIOWrapper):
-        stream.reconfigure(errors="backslashreplace")
-    return Console(stderr=stderr, width=None if stream.isatty() else 200)
+def say(text: str, err: bool = False, bold: bool = False) -> None:
+    print_line(styled(text, bold=bold), sys.stderr if err else sys.stdout)
 
 
 def finish(report: Report, as_json: bool, plans: list[list[str]] | None = None) -> NoReturn:
     if as_json:
         click.echo(dumps(report, plans))
     elif plans is None:
-        print_report(report, console())
+        print_report(report, sys.stdout)
     else:
         for answer, plan in zip(report.answers, plans, strict=True):
-            print_answer(answer, console())
-            console().print(plain("".join(f"  {line}\n" for line in plan)), soft_wrap=True)
-    print_diagnostics(report.diagnostics, console(stderr=True))
+            print_answer(answer, sys.stdout)
+            say("".join(f"  {line}\n" for line in plan))
+    print_diagnostics(report.diagnostics, sys.stderr)
     sys.exit(report.status)
 
 
@@ -48,17 +39,23 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
     if not sys.stderr.isatty():
         yield lambda what, share: None
         return
+    from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console(stderr=True), transient=True) as bar:
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("starting", total=1.001)
-        yield lambda what, share: bar.update(task, description=plain(what).plain, completed=share)
+        yield lambda what, share: bar.update(task, description=printable(what), completed=share)
 
 
-def write_table(columns: dict[str, list[Level]], path: Path | None) -> None:
-    with writing(path) as file:
-        _write_csv(columns, file, "\t" if path and path.suffix.lower() == ".tsv" else ",")
+def check_output(output: Path | None, *inputs: Path | None) -> None:
+    """Before any work is done: the output has a folder, and is none of the files that the command reads."""
+    if output is None:
+        return
+    if output.is_dir() or not output.parent.is_dir():
+        raise click.ClickException(f"cannot write {output}: name a file in a folder that exists")
+    if output.is_file() and any(path and path.exists() and output.samefile(path) for path in inputs):
+        raise click.UsageError(f"{output} is one of the files to be read, and would be overwritten")
 
 
 @contextmanager
@@ -70,19 +67,13 @@ def writing(path: Path | None) -> Iterator[TextIO]:
         yield sys.stdout
         sys.stdout.flush()
         return
-    with _draft(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+    with failing_to_write(path), replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         yield file
 
 
 def write_bytes(content: bytes, path: Path) -> None:
-    with _draft(path) as draft:
-        draft.write_bytes(content)
-
-
-@contextmanager
-def _draft(path: Path) -> Iterator[Path]:
     with failing_to_write(path), replacing(path) as draft:
-        yield draft
+        draft.write_bytes(content)
 
 
 @contextmanager
@@ -91,15 +82,3 @@ def failing_to_write(path: Path) -> Iterator[None]:
         yield
     except OSError as failure:
         raise click.ClickException(f"cannot write {path}: {failure.strerror}") from None
-
-
-def _write_csv(columns: dict[str, list[Level]], file: TextIO, delimiter: str) -> None:
-    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
-    writer.writerow(map(_as_text, columns))
-    cells = [map(_as_text, column) if str in map(type, column) else column for column in columns.values()]
-    writer.writerows(zip(*cells, strict=True))
-
-
-def _as_text(cell: Level) -> Level:
-    """A space in front keeps a spreadsheet from running text as a formula, and is dropped when dcgl reads it."""
-    return f" {cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell

@@ -1,4 +1,4 @@
-"""The files that `run` and `graph` write: tables, plots, pictures of the graph and the report."""
+"""The files that `run` writes: a table and a plot for each answer, and the report."""
 
 import re
 import unicodedata
@@ -6,9 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import click
-
-from dcgl.cli.output import failing_to_write, write_bytes, write_table
+from dcgl.cli.output import failing_to_write, write_bytes, writing
 from dcgl.planner.answer import Answer
 from dcgl.report.summary import Report
 from dcgl.store.reruns import paths_in
@@ -18,29 +16,6 @@ if TYPE_CHECKING:
 
 _DEVICES = re.compile(r"con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE)
 """Names that Windows keeps for itself, whatever the suffix."""
-
-
-def _checked_page(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
-    """A slip here could replace the model or its table, and would show only after the fit."""
-    if path and path.suffix.lower() not in (".html", ".htm"):
-        raise click.BadParameter("the report is a page, so its name must end in .html")
-    return path
-
-
-out_option = click.option(
-    "--out",
-    type=click.Path(file_okay=False, path_type=Path),
-    metavar="DIR",
-    help="Write each answer here, as a CSV table and a plot.",
-)
-report_option = click.option(
-    "--report",
-    "page",
-    type=click.Path(dir_okay=False, path_type=Path),
-    metavar="FILE.html",
-    callback=_checked_page,
-    help="Write one page with the model, its graph and the answers.",
-)
 
 
 def write_pictures(report: Report, program: "Program", data: Path | None, out: Path | None, page: Path | None) -> None:
@@ -56,6 +31,7 @@ def write_pictures(report: Report, program: "Program", data: Path | None, out: P
 
 def _write_answers(answers: list[Answer], folder: Path, kept: list[Path]) -> None:
     """No `kept` table is replaced. An answer without numbers gets files only to replace those of an earlier run."""
+    from dcgl.data.writing import write_csv
     from dcgl.report.plots import image, plot
 
     def is_kept(stem: str) -> bool:
@@ -70,7 +46,8 @@ def _write_answers(answers: list[Answer], folder: Path, kept: list[Path]) -> Non
             figure = plot(answer)
             for kind in ("svg", "png"):
                 write_bytes(image(figure, kind), folder / f"{stem}.{kind}")
-            write_table(answer.columns(), folder / f"{stem}.csv")
+            with writing(folder / f"{stem}.csv") as file:
+                write_csv(answer.columns(), file)
 
 
 def file_names(names: Iterable[str]) -> Iterator[str]:

@@ -1,8 +1,9 @@
-"""Drawn rows as a workbook, Parquet or Stata. What a format cannot hold is a ValueError."""
+"""Columns as a file in any format that dcgl reads. What a format cannot hold is a ValueError."""
 
+import csv
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 from dcgl.data.reading import PARQUET
 from dcgl.model.terms import Level
@@ -11,6 +12,18 @@ MAX_WORKBOOK_ROWS = 1_048_575
 MAX_WORKBOOK_COLUMNS = 16_384
 
 Columns = Mapping[str, Sequence[Level]]
+
+
+def write_csv(columns: Columns, file: TextIO, delimiter: str = ",") -> None:
+    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
+    writer.writerow(map(_as_text, columns))
+    cells = [map(_as_text, column) if str in map(type, column) else column for column in columns.values()]
+    writer.writerows(zip(*cells, strict=True))
+
+
+def _as_text(cell: Level) -> Level:
+    """A space in front keeps a spreadsheet from running text as a formula, and is dropped when dcgl reads it."""
+    return f" {cell}" if isinstance(cell, str) and cell.startswith(("-", "+", "=", "@")) else cell
 
 
 def _write_workbook(columns: Columns, file: BinaryIO) -> None:
@@ -59,7 +72,7 @@ def _write_stata(columns: Columns, file: BinaryIO) -> None:
             raise ValueError(f"Stata does not allow a variable to be called {' or '.join(names)}") from None
 
 
-WRITERS: dict[str, Callable[[Columns, BinaryIO], None]] = {
+BINARY_WRITERS: dict[str, Callable[[Columns, BinaryIO], None]] = {
     ".xlsx": _write_workbook,
     ".dta": _write_stata,
     **dict.fromkeys(PARQUET, _write_parquet),

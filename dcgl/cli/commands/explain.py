@@ -4,19 +4,19 @@ from pathlib import Path
 
 import click
 
+from dcgl.cli import options, steps
 from dcgl.cli.output import finish
-from dcgl.cli.shared import checked_model, data_option, json_option, model_argument, query_option, reporting, set_option
 
 
 @click.command()
-@model_argument
-@data_option
-@query_option
-@set_option
-@json_option
+@options.model
+@options.data
+@options.query
+@options.settings
+@options.as_json
 def explain(model: Path, data: Path | None, asked: tuple[str, ...], settings: tuple[str, ...], as_json: bool) -> None:
     """Show how each query would be answered."""
-    with reporting(as_json):
-        checked = checked_model(model, data, asked or None, settings)
+    with steps.reporting(as_json):
+        checked = steps.checked_model(model, data, asked or None, settings)
         report, plans = checked.report(planned=True), checked.plans()
     finish(report, as_json, plans)

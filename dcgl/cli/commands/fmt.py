@@ -6,10 +6,10 @@ from pathlib import Path
 
 import click
 
-from dcgl.cli.output import console, writing
+from dcgl.cli.output import say, writing
 from dcgl.diagnostics import DcglError
 from dcgl.model.files import read_source
-from dcgl.report.terminal import plain, print_diagnostics
+from dcgl.report.printing import print_diagnostics
 from dcgl.syntax.formatter import format_source
 
 _STANDARD_INPUT = Path("-")
@@ -31,7 +31,7 @@ def fmt(paths: tuple[Path, ...], check: bool, diff: bool) -> None:
             source = read_source(model, stream=sys.stdin.buffer if piped else None)
             text = format_source(source)
         except DcglError as failure:
-            print_diagnostics(failure.diagnostics, console(stderr=True))
+            print_diagnostics(failure.diagnostics, sys.stderr)
             failed = True
             continue
         if piped and not (check or diff):
@@ -39,18 +39,17 @@ def fmt(paths: tuple[Path, ...], check: bool, diff: bool) -> None:
         elif text != source.text:
             if diff:
                 changes = unified_diff(source.text.split("\n"), text.split("\n"), str(model), str(model), lineterm="")
-                console().print(plain("\n".join(changes).expandtabs()), soft_wrap=True)
+                say("\n".join(changes).expandtabs())
             elif not check:
                 _rewrite(model, text)
             failed |= check or diff
             outcome = "would be reformatted" if check or diff else "reformatted"
-            console(stderr=True).print(plain(f"{model}: {outcome}"), soft_wrap=True)
+            say(f"{model}: {outcome}", err=True)
     sys.exit(int(failed))
 
 
 def _rewrite(model: Path, text: str) -> None:
-    """The file keeps its permissions and its kind of line end."""
-    mode, line_end = model.stat().st_mode, "\r\n" if b"\r\n" in model.read_bytes() else "\n"
+    """The file keeps its kind of line end."""
+    line_end = "\r\n" if b"\r\n" in model.read_bytes() else "\n"
     with writing(model) as file:
         file.write(text.replace("\n", line_end))
-    model.chmod(mode)

@@ -1,28 +1,31 @@
 """`dcgl graph`."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from dcgl.api import Checked
-from dcgl.cli.output import console, write_bytes, writing
-from dcgl.cli.shared import FILE, data_option, model_argument, reporting
+from dcgl.checked import Checked
+from dcgl.cli import options, steps
+from dcgl.cli.output import say, write_bytes, writing
 from dcgl.diagnostics import Log, listed
 from dcgl.formats.export import WRITERS
 from dcgl.model.build import Program, build
 from dcgl.model.files import read_source
 from dcgl.planner.answer import Answer
 from dcgl.report.drawing import PICTURES, blamed, diagram_of, picture, styled_dot
-from dcgl.report.terminal import plain, print_answer
+from dcgl.report.printing import print_answer
 
 _SUFFIXES = listed([*PICTURES, *WRITERS])
 
 
 @click.command()
-@model_argument
-@click.option("-o", "--output", type=FILE, metavar="FILE", help=f"One of {_SUFFIXES}. By default, DOT is printed.")
-@data_option
+@options.model
+@click.option(
+    "-o", "--output", type=options.FILE, metavar="FILE", help=f"One of {_SUFFIXES}. By default, DOT is printed."
+)
+@options.data
 @click.option(
     "-q", "--query", "asked", multiple=True, metavar="EXPR", help="A query, or the name of one, in place of them all."
 )
@@ -33,7 +36,7 @@ def graph(model: Path, output: Path | None, data: Path | None, asked: tuple[str,
     if suffix not in (*PICTURES, *WRITERS):
         raise click.BadParameter(f"its name must end in one of {_SUFFIXES}", param_hint="-o")
     is_dot = WRITERS.get(suffix) is WRITERS[".dot"]
-    with reporting(as_json=False):
+    with steps.reporting(as_json=False):
         log = Log()
         program = build(read_source(model), log)
         log.stop_if_failed()
@@ -45,14 +48,14 @@ def graph(model: Path, output: Path | None, data: Path | None, asked: tuple[str,
             with writing(output) as file:
                 file.write(styled_dot(program, answers) if is_dot else WRITERS[suffix](diagram_of(program)))
     for answer in answers:
-        print_answer(answer, console(stderr=True))
+        print_answer(answer, sys.stderr)
 
 
 def _verdicts(program: Program, data: Path | None, asked: tuple[str, ...]) -> list[Answer]:
     """A graph is often drawn before there is a table, so a model's own file need not exist."""
     clause = program.graph.data
     if data is None and clause and clause.path and not clause.path.exists():
-        console(stderr=True).print(plain(f"{clause.path} is not there, so the verdicts come from the graph alone"))
+        say(f"{clause.path} is not there, so the verdicts come from the graph alone", err=True)
         program = replace(program, graph=replace(program.graph, data=replace(clause, path=None)))
     names = {query.name for query in program.queries}
     if asked and set(asked) <= names:

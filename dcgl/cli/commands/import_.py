@@ -1,13 +1,14 @@
 """`dcgl import`."""
 
 import re
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from dcgl.cli.output import console, writing
-from dcgl.cli.shared import FILE, reporting
+from dcgl.cli import options, steps
+from dcgl.cli.output import check_output, writing
 from dcgl.data.study import join
 from dcgl.data.whole import data_statement
 from dcgl.diagnostics import Log, Source, Span
@@ -19,43 +20,36 @@ from dcgl.formats.model_text import comment, effect_queries, statements, written
 from dcgl.model.build import build
 from dcgl.model.files import read_source
 from dcgl.model.graph import Data
-from dcgl.report.terminal import print_diagnostics
+from dcgl.report.printing import print_diagnostics
 
-_READERS = {
-    ".dagitty": from_dot,
-    ".dag": from_dot,
-    ".txt": from_dot,
-    ".dot": from_dot,
-    ".gv": from_dot,
-    ".gml": from_gml,
-}
+_GRAPHS = (".dagitty", ".dag", ".txt", ".dot", ".gv", ".gml")
 
 
 @click.command("import")
-@click.argument("file", type=FILE)
-@click.option("-o", "--output", type=FILE, metavar="MODEL", help="The .dcg file to write.  [default: standard output]")
-@click.option("--data", type=FILE, metavar="FILE", help="A table for the model to name. Its levels shape the query.")
+@click.argument("file", type=options.FILE)
+@options.model_output
+@click.option(
+    "--data", type=options.FILE, metavar="FILE", help="A table for the model to name. Its levels shape the query."
+)
 def import_(file: Path, output: Path | None, data: Path | None) -> None:
     """Turn a graph in dagitty, DOT or GML, or a Bayesian network in BIF, into a model."""
     suffix = file.suffix.lower()
-    if suffix not in (".bif", "", *_READERS):
-        raise click.UsageError(f"{file} must end in one of {', '.join(_READERS)} or .bif")
+    if suffix not in (".bif", "", *_GRAPHS):
+        raise click.UsageError(f"{file} must end in one of {', '.join(_GRAPHS)} or .bif")
     if suffix == ".bif" and data:
         raise click.UsageError("a BIF file has its own tables, and needs no --data")
-    for each in (file, data):
-        if output and each and output.exists() and each.exists() and output.samefile(each):
-            raise click.UsageError(f"{output} is a file to be read, and would be overwritten")
+    check_output(output, file, data)
     log = Log()
-    with reporting(as_json=False):
+    with steps.reporting(as_json=False):
         source = read_source(file)
         if suffix == ".bif":
             text = from_bif(source)
         else:
-            read = from_gml if re.match(r"\s*graph\s*\[", source.text) else _READERS.get(suffix, from_dot)
+            read = from_gml if suffix == ".gml" or re.match(r"\s*graph\s*\[", source.text) else from_dot
             text = _model(read(source, log), data, output)
     with writing(output) as stream:
         stream.write(text)
-    print_diagnostics(list(log), console(stderr=True))
+    print_diagnostics(list(log), sys.stderr)
 
 
 def _model(drawing: Drawing, data: Path | None, output: Path | None) -> str:

@@ -1,26 +1,27 @@
 """`dcgl init`."""
 
+import sys
 from pathlib import Path
 
 import click
 
-from dcgl.cli.output import console, writing
-from dcgl.cli.shared import FILE, reporting
+from dcgl.cli import options, steps
+from dcgl.cli.output import check_output, writing
 from dcgl.data.sheet import plain
 from dcgl.data.starter import starter
 from dcgl.data.whole import Whole, read_whole
 from dcgl.diagnostics import Log, listed, nearest
-from dcgl.report.terminal import print_diagnostics
+from dcgl.report.printing import print_diagnostics
 
 
 @click.command()
-@click.argument("data", type=FILE)
-@click.option("-o", "--output", type=FILE, metavar="MODEL", help="The .dcg file to write.  [default: standard output]")
+@click.argument("data", type=options.FILE)
+@options.model_output
 @click.option("--treatment", metavar="COLUMN", help="With --outcome: ask for this column's effect.")
 @click.option("--outcome", metavar="COLUMN", help="The other columns are then drawn as causes of both.")
-@click.option("--weight", metavar="COLUMN", help="The column that says how many times each row counts.")
-@click.option("--sheet", metavar="NAME", help="The sheet of a workbook.")
-@click.option("--encoding", metavar="NAME", help="The encoding of a text file, if it is not UTF-8.")
+@options.weight
+@options.sheet
+@options.encoding
 @click.option("--force", is_flag=True, help="Replace the model if it exists.")
 def init(
     data: Path,
@@ -35,12 +36,11 @@ def init(
     """Write a starter model from a table's columns."""
     if (treatment is None) != (outcome is None):
         raise click.UsageError("--treatment and --outcome go together")
-    if output and output.is_file() and data.exists() and output.samefile(data):
-        raise click.UsageError(f"{output} is the table, and would be overwritten")
+    check_output(output, data)
     if output and output.is_file() and output.stat().st_size and not force:
         raise click.UsageError(f"{output} exists; --force replaces it")
     log = Log()
-    with reporting(as_json=False):
+    with steps.reporting(as_json=False):
         whole = read_whole(data, log, weight=weight, sheet=sheet, encoding=encoding)
     effect = None
     if treatment is not None and outcome is not None:
@@ -50,7 +50,7 @@ def init(
     text = starter(whole, output, effect)
     with writing(output) as stream:
         stream.write(text)
-    print_diagnostics(list(log), console(stderr=True))
+    print_diagnostics(list(log), sys.stderr)
 
 
 def _node(whole: Whole, given: str, option: str) -> str:

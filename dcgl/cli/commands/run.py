@@ -4,27 +4,46 @@ from pathlib import Path
 
 import click
 
-from dcgl.cli import shared
+from dcgl.cli import options, steps
 from dcgl.cli.output import finish, progress_bar
-from dcgl.cli.pictures import out_option, report_option, write_pictures
+from dcgl.cli.pictures import write_pictures
 from dcgl.diagnostics import Log
 from dcgl.store.cache import Cache
 from dcgl.store.reruns import Rerun, imports_of, paths_in
 
 
+def _checked_page(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+    """A slip here could replace the model or its table, and would show only after the fit."""
+    if path and path.suffix.lower() not in (".html", ".htm"):
+        raise click.BadParameter("the report is a page, so its name must end in .html")
+    return path
+
+
 @click.command()
-@shared.model_argument
-@shared.data_option
-@shared.query_option
-@shared.set_option
-@shared.json_option
-@out_option
-@report_option
-@shared.fit_option
-@shared.cache_option
-@shared.jobs_option
-@shared.scheduler_option
-@shared.device_option
+@options.model
+@options.data
+@options.query
+@options.settings
+@options.as_json
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Write each answer here, as a CSV table and a plot.",
+)
+@click.option(
+    "--report",
+    "page",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE.html",
+    callback=_checked_page,
+    help="Write one page with the model, its graph and the answers.",
+)
+@options.fit
+@options.no_cache
+@options.jobs
+@options.scheduler
+@options.device
 def run(
     model: Path,
     data: Path | None,
@@ -41,16 +60,16 @@ def run(
 ) -> None:
     """Fit the model and answer its queries."""
     cache, log = None if no_cache else Cache.open(), Log()
-    with shared.reporting(as_json), shared.working(jobs, scheduler), shared.placed(device):
+    with steps.reporting(as_json), steps.working(jobs, scheduler), steps.placed(device):
         rerun = Rerun(cache, model, [data, asked, settings, saved, device])
         report = rerun.found()
         if report is None or out or page:
             rerun.note(imports_of(model))
-            program = shared.read_program(model, asked or None, settings, log)
+            program = steps.read_program(model, asked or None, settings, log)
         if report is None:
             rerun.note(paths_in([data or program.graph.data, saved, program.every_query]))
             with progress_bar() as progress:
-                report = shared.fitted(program, data, saved, cache if device == "cpu" else None, log, progress).report()
+                report = steps.fitted(program, data, saved, cache if device == "cpu" else None, log, progress).report()
             rerun.keep(report, program)
     try:
         finish(report, as_json)

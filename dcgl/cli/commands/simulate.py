@@ -6,32 +6,31 @@ from pathlib import Path
 
 import click
 
-from dcgl.cli import shared
-from dcgl.cli.output import finish, progress_bar, write_bytes, write_table
-from dcgl.cli.shared import FILE, data_option, json_option, model_argument, reporting, set_option
+from dcgl.cli import options, steps
+from dcgl.cli.output import check_output, finish, progress_bar, write_bytes, writing
 from dcgl.data.reading import FOREIGN, FORMATS
-from dcgl.data.writing import MAX_WORKBOOK_ROWS, WRITERS
+from dcgl.data.writing import BINARY_WRITERS, MAX_WORKBOOK_ROWS, write_csv
 from dcgl.diagnostics import Log
 from dcgl.model.options import MAX_DRAWS
 from dcgl.store.cache import Cache
 
 
 @click.command()
-@model_argument
+@options.model
 @click.option("-n", "--rows", type=click.IntRange(1, MAX_DRAWS), default=1000, show_default=True, help="How many rows.")
 @click.option(
     "-o",
     "--output",
-    type=FILE,
+    type=options.FILE,
     metavar="FILE",
     help="The .csv, .tsv, .xlsx, .parquet or .dta file to write.  [default: standard output]",
 )
 @click.option("--do", metavar="ASSIGNMENTS", help='Draw under an intervention, such as "t = 1".')
-@data_option
-@set_option
-@json_option
-@shared.fit_option
-@shared.cache_option
+@options.data
+@options.settings
+@options.as_json
+@options.fit
+@options.no_cache
 def simulate(
     model: Path,
     rows: int,
@@ -51,20 +50,21 @@ def simulate(
         raise click.UsageError(f"dcgl writes {FORMATS} files, and no {suffix} file")
     if suffix == ".xlsx" and rows > MAX_WORKBOOK_ROWS:
         raise click.UsageError(f"a sheet holds at most {MAX_WORKBOOK_ROWS:,} rows; name a .parquet or .csv file")
-    with reporting(as_json), progress_bar() as progress:
-        program = shared.read_program(model, (), settings, log := Log())
-        shared.spare_inputs(output, program, data, saved)
-        fit = shared.fitted(program, data, saved, None if no_cache else Cache.open(), log, progress)
+    with steps.reporting(as_json), progress_bar() as progress:
+        program = steps.read_program(model, (), settings, log := Log())
+        check_output(output, data, saved, *steps.files_of(program))
+        fit = steps.fitted(program, data, saved, None if no_cache else Cache.open(), log, progress)
         answer = fit.simulate(rows, do)
-    if answer.results and output and suffix in WRITERS:
+    if answer.results and output and suffix in BINARY_WRITERS:
         content = BytesIO()
         try:
-            WRITERS[suffix](answer.samples, content)
+            BINARY_WRITERS[suffix](answer.samples, content)
         except ValueError as failure:
             raise click.ClickException(f"cannot write {output}: {failure}") from None
         write_bytes(content.getvalue(), output)
     elif answer.results:
-        write_table(answer.samples, output)
+        with writing(output) as file:
+            write_csv(answer.samples, file, "\t" if suffix == ".tsv" else ",")
     report = fit.checked.report()
     report.diagnostics += answer.diagnostics
     report.answers = [replace(answer, results=())] if as_json or not answer.results else []

@@ -1,4 +1,4 @@
-"""The options and the steps that the commands have in common. A cached rerun imports this, so it imports little."""
+"""The steps that the commands have in common. A cached rerun imports this, so it imports little."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,41 +8,18 @@ from typing import TYPE_CHECKING
 import click
 
 from dcgl.cli.output import finish
-from dcgl.diagnostics import DcglError, Log, Source, Span, error
-from dcgl.parallel import MAX_JOBS, WorkersError, workers
+from dcgl.diagnostics import DcglError, Log, Source, error
+from dcgl.parallel import WorkersError, workers
 from dcgl.report.summary import Report
-from dcgl.store.cache import Cache
 
 if TYPE_CHECKING:
     from dcgl.checked import Checked
     from dcgl.fit import Fit
     from dcgl.model.build import Program
     from dcgl.parallel import Progress
+    from dcgl.store.cache import Cache
 
-FILE = click.Path(path_type=Path)
-model_argument = click.argument("model", type=FILE)
-data_option = click.option(
-    "--data", type=FILE, metavar="FILE", help="A table to use in place of the one that the model names."
-)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-set_option = click.option(
-    "--set", "settings", multiple=True, metavar="NAME=VALUE", help="Set an option, such as seed=1."
-)
-query_option = click.option(
-    "-q",
-    "--query",
-    "asked",
-    multiple=True,
-    metavar="EXPR",
-    help="Ask this in place of the model's queries. Repeatable.",
-)
-fit_option = click.option("--fit", "saved", type=FILE, metavar="FILE", help="Use this saved fit, and do not train.")
-cache_option = click.option("--no-cache", is_flag=True, help="Neither read nor write the cache.")
-jobs_option = click.option(
-    "-j", "--jobs", type=click.IntRange(1, MAX_JOBS), default=1, metavar="N", help="Work in this many processes."
-)
-scheduler_option = click.option("--scheduler", metavar="ADDRESS", help="Work on the Dask cluster at this address.")
-device_option = click.option("--device", default="cpu", metavar="NAME", help="cpu, or a GPU: cuda or cuda:N.")
+_TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".dta")
 
 
 @contextmanager
@@ -56,8 +33,7 @@ def placed(device: str) -> Iterator[None]:
         with on_device(device):
             yield
     except DeviceError as failure:
-        option = f"--device {device}"
-        raise error("device", Span(Source("<device>", option), 0, len(option)), str(failure), "leave it out") from None
+        raise error("device", Source("<device>", f"--device {device}").span, str(failure), "leave it out") from None
 
 
 @contextmanager
@@ -69,7 +45,7 @@ def working(jobs: int, scheduler: str | None) -> Iterator[None]:
             yield
     except WorkersError as failure:
         option = f"--jobs {jobs}" if scheduler is None else f"--scheduler {scheduler}"
-        raise error("workers", Span(Source("<workers>", option), 0, len(option)), str(failure)) from None
+        raise error("workers", Source("<workers>", option).span, str(failure)) from None
 
 
 def read_program(model: Path, asked: Sequence[str] | None, settings: Sequence[str], log: Log) -> "Program":
@@ -77,6 +53,9 @@ def read_program(model: Path, asked: Sequence[str] | None, settings: Sequence[st
     from dcgl.model.build import build
     from dcgl.model.files import read_source
 
+    if model.suffix.lower() in _TABLES:
+        hint = f"`dcgl init {model}` writes a model for it; a model takes another table with --data"
+        raise error("file", Source(str(model), "").span, f"{model} is a table, and a model is needed here", hint)
     program = build(read_source(model), log, settings)
     if wrong := [each for each in log if each.span.source.name == "<set>"]:
         raise click.BadParameter("; ".join(filter(None, (wrong[0].message, wrong[0].hint))), param_hint="--set")
@@ -91,7 +70,7 @@ def checked_model(model: Path, data: Path | None, asked: Sequence[str] | None, s
 
 
 def fitted(
-    program: "Program", data: Path | None, saved: Path | None, cache: Cache | None, log: Log, progress: "Progress"
+    program: "Program", data: Path | None, saved: Path | None, cache: "Cache | None", log: Log, progress: "Progress"
 ) -> "Fit":
     """The saved fit if there is one, else that of the cache, else a new one."""
     from dcgl.checked import Checked
@@ -102,15 +81,11 @@ def fitted(
     return Fit.cached(Checked.of(program, data, None, log), cache, progress)
 
 
-def spare_inputs(output: Path | None, program: "Program", *inputs: Path | None) -> None:
-    """Refuses an output that is one of the files which the command reads."""
+def files_of(program: "Program") -> list[Path]:
+    """The model, its imports and its tables."""
     from dcgl.store.reruns import imports_of, paths_in
 
-    if output and output.exists():
-        named = paths_in([program.graph.data, program.every_query])
-        read = [*filter(None, inputs), *named, *imports_of(Path(program.graph.source.name))]
-        if any(path.exists() and output.samefile(path) for path in read):
-            raise click.UsageError(f"{output} is the model or its data, and would be overwritten")
+    return [*imports_of(Path(program.graph.source.name)), *paths_in([program.graph.data, program.every_query])]
 
 
 @contextmanager
