@@ -2,7 +2,7 @@
 
 import unicodedata
 from bisect import bisect
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -164,13 +164,13 @@ class Log:
             raise DcglError(*self)
 
 
-def nearest(word: str, choices: Iterable[str]) -> str | None:
+def nearest(word: str, choices: Iterable[str], show: Callable[[str], str] = str) -> str | None:
     """A hint that offers the choice most like a misspelt word, if any is like it."""
     by_case = {choice.casefold(): choice for choice in choices}
     names, word = sorted(by_case), word.casefold()
     start = max(0, bisect(names, word) - 50)
     matches = get_close_matches(word[:200], names if len(names) <= MAX_CHOICES else names[start : start + 100], 1, 0.6)
-    return f"did you mean {by_case[matches[0]]}?" if matches else None
+    return f"did you mean {show(by_case[matches[0]])}?" if matches else None
 
 
 def listed(words: Iterable[str], most: int = 12) -> str:

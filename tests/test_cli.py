@@ -157,6 +157,18 @@ def test_torch_is_not_imported(command):
     assert (result.returncode, "dcgl.checked" in modules, "torch" in modules) == (0, True, False)
 
 
+def test_a_check_without_data_loads_no_heavy_library():
+    result = process("-X", "importtime", "-m", "dcgl", "check", KIDNEY.with_name("bike.dcg"), stdout=subprocess.PIPE)
+    modules = {line.split("|")[-1].strip() for line in result.stderr.decode().splitlines()}
+    assert (result.returncode, "dcgl.checked" in modules) == (0, True)
+    assert not {"numpy", "rich", "dcgl.data.reading"} & modules
+
+
+def test_a_table_in_the_place_of_a_model_is_one_error(cli):
+    (found,) = cli("run", KIDNEY.with_suffix(".csv"), "--json").json["diagnostics"]
+    assert (found["code"], "dcgl init" in found["hint"]) == ("file", True)
+
+
 def test_simulate_draws_under_an_intervention_and_leaves_latents_out(cli):
     name = model(COINS + "latent u\nnode z = u > 0")
     assert cli("simulate", name, "-n", 4000, "-o", "out.csv", "--do", "t = 1").exit_code == 0

@@ -47,6 +47,8 @@ MODELS = [
     ("node a ~ Bernoulli(«1.5)", "parameter", "between 0 and 1"),
     ("node a ~ Categorical([1, 2], [«0.5, 0.6])", "parameter", "add up to 1"),
     ("node a ~ «Categorical([1, 2], [1])", "arguments", "1 probs for 2 levels"),
+    ("node a ~ «Categorical(probs = [0.5, 0.5])", "arguments", "list the levels"),
+    ("node a\nquery q = E(a) with seed = 1 «assuming model", "syntax", "the order is"),
     ("node a ~ Categorical([1, «1])", "duplicate", "listed twice"),
     ("node a = «Normal(0, 1)", "misplaced", "~ Normal"),
     ("node a\nnode b = «E(a)", "misplaced", "only in a query"),
@@ -232,3 +234,9 @@ def test_no_mutant_of_a_model_ends_in_a_traceback(cli):
         statuses.append(result.exit_code)
     assert statuses[0] != 1
     assert 1 in statuses
+
+
+def test_a_level_that_is_like_none_gets_no_suggestion():
+    with pytest.raises(dcgl.DcglError) as failure:
+        dcgl.parse('node sex ~ Categorical(["f", "m"])\nquery q = P(sex = "x")')
+    assert [(each.code, each.hint) for each in failure.value.diagnostics] == [("unknown-level", None)]

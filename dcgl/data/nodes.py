@@ -11,10 +11,10 @@ from dcgl.data.table import FEW_LEVELS, FEW_WHOLE_LEVELS, Table, columns_of
 from dcgl.diagnostics import Cell, DcglError, Log, error, listed, nearest
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import encode, evaluate_on
+from dcgl.model.arithmetic import decode, encode, evaluate_on
 from dcgl.model.domains import BINARY, NUMBER, TEXT, UNKNOWN, Domain, Kind, of_distribution, of_levels
 from dcgl.model.graph import Data, Graph, Node
-from dcgl.model.printer import show, show_level
+from dcgl.model.printer import nearest_level, show, show_level
 from dcgl.model.supports import off_the_bounds, support_of
 from dcgl.model.typecheck import Checker
 
@@ -172,9 +172,9 @@ def _check_support(cells: Cells, node: Node, column: Column, expected: Domain) -
         return
     if (faulty := ~valid & ~np.isnan(values)).any():
         row = int(faulty.argmax())
-        found = show_level({encode(level): level for level in column.levels}.get(values[row], values[row]))
-        hint = hint or (nearest(found, map(show_level, expected.levels)) if column.levels else None)
-        message = f"{node.name} must be {rule}, and here it is {found}"
+        (found,) = decode(values[row : row + 1])
+        hint = hint or nearest_level(found, expected.levels)
+        message = f"{node.name} must be {rule}, and here it is {show_level(found)}"
         raise cells.fault("outside-support", node.span, row, next(iter(columns_of(node)), None), message, hint)
 
 

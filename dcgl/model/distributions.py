@@ -92,6 +92,9 @@ _EXAMPLES = {
 def _check_whole(read: t.Distribution) -> None:
     """What no single argument shows."""
     written, numbers = dict(read.written), fixed(read)
+    if "probs" in written and not read.levels:
+        hint = 'list the levels in the same order, as in Categorical(["a", "b"], [0.3, 0.7])'
+        raise error("arguments", read.span, "nothing says which level each of these probs is for", hint)
     for name, count, what, example in [
         ("probs", len(read.levels), "levels", 'Categorical(["a", "b"], [0.3, 0.7])'),
         ("weights", len(read.parts), "families", "Mixture(Normal, Gamma, weights = [0.3, 0.7])"),

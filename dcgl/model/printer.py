@@ -1,5 +1,8 @@
 """Terms as a user would write them."""
 
+from collections.abc import Iterable
+
+from dcgl.diagnostics import nearest
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.parts import parts_of
@@ -17,6 +20,11 @@ def show_level(level: t.Level) -> str:
     if isinstance(level, str):
         return f"'{level}'" if '"' in level else f'"{level}"'
     return f"{level:.12g}"
+
+
+def nearest_level(level: t.Level, levels: Iterable[t.Level]) -> str | None:
+    """A hint for a misspelt text. One number is no likelier to be meant than another."""
+    return nearest(str(level), (each for each in levels if isinstance(each, str)), show_level)
 
 
 def show_name(name: str) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from math import prod
 
-from dcgl.diagnostics import DcglError, Log, Span, error, listed, nearest
+from dcgl.diagnostics import DcglError, Log, Span, error, listed
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import COMPARISONS, LOGICAL
 from dcgl.model.attributions import contributors
@@ -20,7 +20,7 @@ from dcgl.model.domains import (
 )
 from dcgl.model.graph import Assertion, Graph, Query, cycle_in
 from dcgl.model.options import check_heads
-from dcgl.model.printer import show, show_level
+from dcgl.model.printer import nearest_level, show, show_level
 
 
 def node_domains(graph: Graph, columns: dict[str, Domain], log: Log) -> dict[str, Domain]:
@@ -211,15 +211,20 @@ class Checker:
                 if own.closed and given.kind == "continuous":
                     raise error("type", each.span, f"{each.node} takes only {listed(map(show_level, own.levels))}")
                 domains[each.node] = own if own.closed else given
-        edges = {name: node.parents for name, node in self.graph.nodes.items()}
-        for each in world:
-            reads = t.names_in(each.value, (t.Measure, t.In))
-            natural = edges[each.node] if each.node in reads else ()
-            edges[each.node] = tuple(name for name in reads if name != each.node) + natural
-        if any(edges[each.node] for each in world) and (cycle := cycle_in(edges)):
+        self._check_acyclic(world, span)
+        return replace(self, domains=domains)
+
+    def _check_acyclic(self, world: t.World, span: Span) -> None:
+        """An assigned node follows the nodes that it reads, and its own parents if it reads its natural value."""
+        reads = {each.node: t.names_in(each.value, (t.Measure, t.In)) for each in world}
+        if all(set(names) <= {node} for node, names in reads.items()):
+            return
+        parents = {name: node.parents for name, node in self.graph.nodes.items()}
+        for node, names in reads.items():
+            parents[node] = (*(name for name in names if name != node), *(parents[node] if node in names else ()))
+        if cycle := cycle_in(parents):
             hint = "to use a node's actual value, put [] after it"
             raise error("cycle", span, f"this world has a cycle: {' -> '.join(cycle)}", hint)
-        return replace(self, domains=domains)
 
     def _lookup(self, term: t.Lookup) -> Domain:
         rows: set[tuple[t.Level, ...]] = set()
@@ -240,10 +245,8 @@ class Checker:
             levels.append(tuple(dict.fromkeys(domain.levels + used)))
         if prod(map(len, levels)) > len(rows):
             absent = next(key for key in product(*levels) if key not in rows)
-            which = ", ".join(
-                f"{show(arg)} = {show_level(level)}" for arg, level in zip(term.args, absent, strict=True)
-            )
-            raise error("lookup", term.span, f"there is no row for {which}")
+            which = (f"{show(arg)} = {show_level(level)}" for arg, level in zip(term.args, absent, strict=True))
+            raise error("lookup", term.span, f"there is no row for {', '.join(which)}")
         return self._alternatives(term.values)
 
     def _measure(self, measure: t.Measure) -> None:
@@ -303,4 +306,4 @@ def _unknown_level(subject: str, domain: Domain, constant: t.Const) -> DcglError
         hint = f"say which levels to compare: treated = {levels[-1]}, control = {levels[0]}"
         hint = hint if constant.default_of else f"write 1 or 0 here; in an effect, {hint}"
         return error("unknown-level", constant.span, message, hint)
-    return error("unknown-level", constant.span, message, nearest(show_level(constant.value), levels))
+    return error("unknown-level", constant.span, message, nearest_level(constant.value, domain.levels))

@@ -25,6 +25,8 @@ _HABITS = {
     r";": "a statement ends with its line",
     r"\bnot\s+in\b": "write `not x in [...]`",
     r"\[[^\]]*\bdo\(": "a bracket needs no do: write y[t = 1]",
+    r"^do\(": "give the assignments alone, as in t = 1",
+    r"\bwith\b.*\b(assuming|for)\s|\bassuming\b.*\bfor\s": "the order is: for ..., assuming ..., with ...",
     r"(\[|\bdo\()\s*\w+\s*==": "an assignment takes one =",
     r"<-[^~]*~": "the family comes before the arrow: node y ~ Normal <- x",
     r"^(?!.*\bfor\b).*\bin\s+-?\w+\.\.": "a range after `in` goes in brackets: x in [1..3]",
