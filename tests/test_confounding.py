@@ -147,6 +147,36 @@ def test_natural_bounds_with_a_continuous_covariate(rng):
     assert (answer.verdict, answer.bounds) == ("bounded", pytest.approx((low, low + 1), abs=0.02))
 
 
+def test_bounds_do_not_take_the_greatest_count_in_the_data_for_the_greatest_there_is(rng):
+    t = rng.random(400) < 0.3
+    frame = pd.DataFrame({"t": t, "y": rng.poisson(1 + t)})
+    counts = "node t\nnode y ~ Poisson <- t\nconfounder t <-> y"
+    assert check(counts, "ate(t, y)", frame).verdict == "refused"
+    # No treated row has so many, and any of the others might have had.
+    answer = dcgl.parse(counts).fit(frame).query("P(y[t = 1] > 20)")
+    assert answer.bounds == pytest.approx((0, 1 - t.mean()), abs=0.005)
+    seen = (f"range: y takes only the values that the data shows, from 0 to {frame.y.max()}",)
+    assert check(BOW, "ate(t, y)", frame).assumptions == seen
+    frame["x"] = rng.normal(size=400)
+    assert check("node x\nnode t <- x\nnode y <- t, x\nconfounder t <-> y", "ate(t, y)", frame).assumptions == seen
+
+
+@pytest.mark.parametrize("query", ["att(t, y)", "E(y[t = 2] | t = 0)", "late(z, t, y) assuming monotone(z -> t)"])
+def test_a_value_that_a_node_of_two_values_never_takes_is_not_one_of_the_two(query, rng):
+    frame = pd.DataFrame(rng.integers(2, size=(200, 3)) * [1, 5, 1], columns=["z", "t", "y"])
+    assert check(INSTRUMENT, query, frame).verdict == "bounded"
+
+
+def test_a_formula_tells_a_node_as_it_arises_from_the_same_node_as_it_is_set():
+    assert "P(t) P(y | t, m) P(m | t = 1 - t)" in check(FRONT_DOOR, "E(y[t = 1 - t])").reason
+    assert "P(t = 1) P(y | t = 1, m) P(m | t = 0)" in check(FRONT_DOOR, "E(y[t = 0] | t = 1)").reason
+
+
+def test_a_measure_cannot_read_a_value_that_has_only_bounds():
+    answer = check(BINARY_BOW, "E(y * ate(t, y))")
+    assert (answer.verdict, "which has only bounds" in answer.reason) == ("refused", True)
+
+
 def test_an_assertion_must_hold_across_the_bounds():
     frame = pd.DataFrame({"t": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [40, 10, 10, 40]})
     asserts = "assert effect > -0.3 and effect < 0.9\nassert effect > 0\nassert effect != 0.1"

@@ -66,7 +66,7 @@ class BackDoors:
         return closure(names, lambda name: self.admg.parents[name] - self.causes)
 
     def _met(self, upstream: Set[str], start: Set[str], given: Set[str]) -> set[str]:
-        """All that paths from `start` reach in the moral graph of an ancestral set. They end at a node that is given."""
+        """All that paths from `start` reach in the moral graph of an ancestral set. They end at a given node."""
         met, pending = set(start), [name for name in start if name not in given]
         while pending:
             for child, family in self._families[pending.pop()]:

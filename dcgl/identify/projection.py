@@ -53,7 +53,7 @@ class Admg:
         return frozenset(closure(names, lambda name: _among(self.parents[name], within)))
 
     def ancestors_among(self, names: Nodes, some: Nodes) -> Nodes:
-        """Those of some nodes that are ancestors of these, by any path. The search goes no further back than they do."""
+        """Those of some nodes that are ancestors of these, by any path. The search goes no further back than they."""
         first, order = min(map(self.order.__getitem__, some), default=len(self.order)), self.order
         return some & closure(names, lambda name: self.parents[name] if order[name] > first else ())
 

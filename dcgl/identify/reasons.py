@@ -8,7 +8,7 @@ from dcgl.identify.formulas import Conditional, Formula, show_formula
 from dcgl.identify.projection import variables
 from dcgl.identify.tian import Hedge
 from dcgl.identify.verdict import Judgement, refusal
-from dcgl.identify.worlds import Known
+from dcgl.identify.worlds import Apply, Known
 from dcgl.model import terms as t
 from dcgl.model.printer import show, show_name
 
@@ -114,11 +114,15 @@ def _formula(factorisation: Factorisation, pieces: list[Piece]) -> str:
     if len(set(nodes).union(*(piece.identified.reduction.kernel for piece in pieces))) > MAX_NODES_IN_FORMULA:
         return f"{'the product of the c-factors' if pieces else 'the g-formula'} over {listed(nodes)}"
 
-    def text(name: str, step: int) -> str:
-        known = worlds.steps[step]
-        return f"{show_name(name)} = {show(known.term)}" if isinstance(known, Known) and several else show_name(name)
+    # A value is shown where the name alone would stand for two: the node as it arises, and as it is set.
+    assignments = {(each.node, step): each.value for each, _, step in unfolded.assignments}
+    several = any(t.names_in(value) or name in nodes for (name, _), value in assignments.items())
 
-    several = any(t.names_in(each.value) for each, _, _ in unfolded.assignments)
+    def text(name: str, number: int) -> str:
+        step = worlds.steps[number]
+        value = step.term if isinstance(step, Known) else isinstance(step, Apply) and assignments.get((name, number))
+        return f"{show_name(name)} = {show(value)}" if value and several else show_name(name)
+
     formulas: dict[int, str] = {}
     for piece in pieces:
         names = {name: text(name, step) for name, step in piece.context.items()}

@@ -15,9 +15,9 @@ from operator import mul
 
 from dcgl.arrays import Flags, Floats, np
 from dcgl.data.study import Study
+from dcgl.identify.arms import Experiment, cells, with_parents
 from dcgl.identify.contingency import Contingency, codes, combinations, computed
 from dcgl.identify.events import Unfolded
-from dcgl.identify.experiments import Experiment, cells, with_parents
 from dcgl.identify.polytope import TOLERANCE, Polytope
 from dcgl.identify.projection import Admg, Nodes, admg_of
 from dcgl.identify.responses import TooManyTypes, Types

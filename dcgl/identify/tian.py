@@ -102,7 +102,7 @@ class Identifier:
 
     @cached_property
     def tied(self) -> Nodes:
-        """The nodes that share hidden causes with another, as more than inputs among inputs or parts of a joint unit."""
+        """The nodes that share hidden causes, as more than inputs among inputs or parts of a joint unit."""
         graph = self.study.graph
         plain = frozenset(graph.inputs).union(*graph.joints)
         return self.admg.district(name for clique in self.admg.cliques for name in clique - plain)

@@ -133,14 +133,11 @@ def _compliers(measure: t.Measure, assumption: Assumption, say: Phrasing) -> Res
     arms, rest = {}, []
     for event in conjuncts(measure.evidence):
         match equation(event):
-            case t.In((t.Assignment(node, t.Const(float(offer))),), t.Var(name)), t.Const(level) if (node, name) == (
-                z,
-                treatment,
-            ):
-                arms[offer] = level
+            case t.In((t.Assignment(assumption.cause, t.Const(float(offer))),), t.Var(assumption.effect)), t.Const(it):
+                arms[offer] = it
             case _:
                 rest.append(event)
-    if len(arms) != 2 or len(set(arms.values())) != 2 or not avoids(rest, say.downstream([z])):
+    if len(arms) != 2 or {*arms.values()} != {*say.two_levels(treatment)} or not avoids(rest, say.downstream([z])):
         return None
     (low, control), (high, treated) = sorted(arms.items())
     if isinstance(control, float) and control > float(treated):

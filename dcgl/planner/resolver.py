@@ -5,18 +5,17 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from dcgl.data.study import Study
-from dcgl.diagnostics import Log, Span, error, listed
-from dcgl.identify.events import RowNodes, unfold
+from dcgl.diagnostics import Log, Span, error
+from dcgl.identify.events import RowNodes
 from dcgl.identify.judge import Judge
-from dcgl.identify.response_types import program_for
 from dcgl.identify.verdict import Judgement, refusal, weakest
 from dcgl.model import terms as t
 from dcgl.model.graph import Assumption, Query
 from dcgl.model.printer import show
 from dcgl.planner.assumptions import restated
 from dcgl.planner.attribution import judge_attribution
-from dcgl.planner.bounds import by_complement, by_summands, frechet, natural
-from dcgl.planner.estimand import Consequence, Estimand, Extreme, Range, Slope, rewritten
+from dcgl.planner.bounds import Bounding, by_complement, by_summands
+from dcgl.planner.estimand import Consequence, Estimand, Range, Slope, rewritten
 from dcgl.planner.orientations import over_orientations
 from dcgl.planner.phrasing import Phrasing, signed_parts
 from dcgl.planner.planner import Planner
@@ -151,8 +150,10 @@ class Resolver:
     def _measure(self, measure: t.Measure) -> Estimand:
         nested = (each for part in t.children(measure) for each in t.walk(part, (t.Measure, t.Reduce)))
         inner = {each: self.term(each) for each in nested if isinstance(each, t.Measure | t.Reduce | Slope)}
-        if lacking := [each.judgement for each in inner.values() if each.term is None]:
-            return Estimand(replace(lacking[0], verdict="refused"))
+        if lacking := [part for part, each in inner.items() if each.term is None]:
+            why = inner[lacking[0]].judgement
+            needs = (f"it needs a value for `{show(lacking[0])}`, which has only bounds",) * (why.verdict == "bounded")
+            return Estimand(replace(why, verdict="refused", reasons=needs + why.reasons[:1]))
         whole = measure
         restored = rewritten(whole, lambda part: inner[part].term if part is not whole and part in inner else None)
         assert isinstance(restored, t.Measure)
@@ -172,7 +173,8 @@ class Resolver:
         if averages and named and (found := plain._by_two_levels(measure, say)):
             return found
 
-        bounded = plain._bounded(measure, judgement, say) if averages and named else None
+        bounding = Bounding(self.judge, self._term_of_bounds, self.splits_worlds)
+        bounded = bounding.best(measure, judgement.verdict == "refused") if averages and named else None
         ends = bounded.range if bounded else None
         for assumption in self.assumptions if named else ():
             if assumption.kind != "model" and (found := plain._assuming(measure, assumption, ends, say)):
@@ -212,35 +214,8 @@ class Resolver:
         reason = Judgement("identified", ("with two levels, the overall mean less one group's part gives the other's",))
         return replace(found, judgement=weakest([found.judgement, reason]))
 
-    def _bounded(self, measure: t.Measure, judgement: Judgement, say: Phrasing) -> Estimand | None:
-        """The best bounds that can be had, with how they were found as the judgement's reason."""
-        study, span = say.study, measure.span
-        if study.regimes == [frozenset()] and (program := program_for(unfold(measure, {}, study), study)):
-            ends = Range(Extreme(measure, 0, program, span=span), Extreme(measure, 1, program, span=span))
-            reasons = ("the bounds are those of a linear program over response types",)
-            return Estimand(Judgement("bounded", reasons, self.judge.at_random(program.nodes).assumptions), range=ends)
-        attempts = [
-            ("Tian-Pearl", frechet(measure, say, stratified)) for stratified in (True, False) if self.splits_worlds
-        ]
-        if judgement.verdict == "refused":
-            total = by_summands(measure, say)
-            attempts.append(("natural", point(total) if total else natural(measure, say)))
-        found = []
-        for name, tried in ((name, tried) for name, tried in attempts if tried):
-            inner = replace(self, splits_worlds=self.splits_worlds and name == "natural")
-            low = inner.term(tried.low)
-            high = low if tried.is_point else inner.term(tried.high)
-            if low.range and high.range:
-                found.append((name, low.range.low, high.range.high, weakest([low.judgement, high.judgement])))
-        if not found:
-            return None
-        names, lows, highs, judgements = zip(*found, strict=True)
-        ends = Range(
-            *((say.op(name, *terms) if len(terms) > 1 else terms[0]) for name, terms in (("max", lows), ("min", highs)))
-        )
-        reason = f"the bounds are the {listed(dict.fromkeys(names))} ones"
-        made = tuple(each for each in weakest(judgements).assumptions if not each.startswith("kept noise"))
-        return Estimand(Judgement("bounded", (reason,), made), range=ends)
+    def _term_of_bounds(self, term: t.Term, splits_worlds: bool) -> Estimand:
+        return replace(self, assumptions=(), splits_worlds=splits_worlds).term(term)
 
 
 def _exactly(term: t.Term, judgement: Judgement) -> Estimand:

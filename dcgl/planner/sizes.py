@@ -19,10 +19,13 @@ def check_sizes(query: Query, study: Study, rows: dict[str, Rows]) -> None:
     def length(sweep: t.Sweep) -> int:
         if isinstance(sweep.values, t.GridOf):
             return sweep.values.size
-        if sweep.name in rows and rows[sweep.name].table is None and _awaits_data(study):
+        if sweep.name in rows and (table := rows[sweep.name].table):
+            return len(table.counts)
+        if sweep.name in rows and _awaits_data(study):
             return 1
         axis = axis_of(sweep, study, lambda node, share: 0.0)
-        return max(1, len(axis.pattern_of if isinstance(axis, Rows) else axis))
+        assert isinstance(axis, list)
+        return max(1, len(axis))
 
     def crossed(outer: dict[str, int], sweeps: tuple[t.Sweep, ...]) -> dict[str, int]:
         for sweep in sweeps:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
-from math import floor, inf, isfinite, log10
-from statistics import fmean, median, pstdev
+from math import floor, hypot, inf, isfinite, log10
+from statistics import fmean, median
 
 from dcgl.diagnostics import listed
 from dcgl.model.terms import Level
@@ -97,6 +97,13 @@ def numbers_of(results: Sequence[Result]) -> Callable[[Level | None], str]:
     return number
 
 
+def in_figures(result: Result, number: Callable[[Level | None], str]) -> str:
+    """Its value and interval, or else its bounds."""
+    if result.value is None and result.bounds:
+        return " to ".join(map(number, result.bounds))
+    return number(result.value) + (f" [{', '.join(map(number, result.interval))}]" if result.interval else "")
+
+
 def _overview(results: Sequence[Result], number: Callable[[Level | None], str]) -> list[str]:
     """What the lines that are left out could hide."""
 
@@ -146,5 +153,6 @@ def _summary(draws: list[Level]) -> list[str]:
         shares = (f"{text} {count / len(draws):.0%}" for text, count in Counter(draws).most_common())
         return [*[""] * 5, listed(shares, 4)]
     quantiles = [numbers[int(share * (len(numbers) - 1))] for share in (0.05, 0.5, 0.95)]
-    statistics = [fmean(numbers), pstdev(numbers), *quantiles]
+    mean = fmean(numbers)
+    statistics = [mean, hypot(*(each - mean for each in numbers)) / len(numbers) ** 0.5, *quantiles]
     return [*(f"{each:.4g}" if abs(each) < 1e4 else f"{each:,.0f}" for each in statistics), ""]

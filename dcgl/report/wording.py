@@ -1,7 +1,7 @@
 """Verdicts, assumptions and results in plain words, for a reader who has not read the manual."""
 
 from dcgl.planner.answer import Answer
-from dcgl.report.tables import numbers_of, show_cell
+from dcgl.report.tables import in_figures, numbers_of, show_cell
 
 VERDICTS = {
     "specified": "The model gives this answer by itself. Nothing was learned from data, so it is as true as the model.",
@@ -18,6 +18,7 @@ _ASSUMPTIONS = {
     "monotone(": "Raising the first never lowers the second, for anyone.",
     "model:": "Other hidden causes could fit the data as well as the fitted ones, and give another answer.",
     "extrapolation": "The data has few cases like those asked about, so the fitted shape is carried beyond it.",
+    "range:": "No case would have had a value that no row has. If one could, the bounds are too narrow.",
     "independent inputs": "These have no common cause, and neither causes the other.",
 }
 
@@ -41,14 +42,15 @@ def gist(answer: Answer) -> str:
     """The result in a few characters."""
     if not answer.results:
         return "no number"
-    result, number = answer.results[0], numbers_of(answer.results)
+    result, count = answer.results[0], len(answer.results)
     if result.samples:
-        return f"{len(answer.results) * len(next(iter(result.samples.values()))):,} draws"
-    if 1 < len(answer.results) <= 3 and answer.verdict != "bounded":
+        return f"{count * len(next(iter(result.samples.values()))):,} draws"
+    if count > (1 if answer.verdict == "bounded" else 3):
+        return f"{count:,} points"
+    number = numbers_of(answer.results)
+    if count > 1:
         places = (", ".join(map(show_cell, each.at.values())) for each in answer.results)
         return "; ".join(f"{number(it.value)} at {place}" for it, place in zip(answer.results, places, strict=True))
-    if len(answer.results) > 1:
-        return f"{len(answer.results):,} points"
     if result.value is None and result.bounds:
         return "between " + " and ".join(map(number, result.bounds))
-    return number(result.value) + (f" [{', '.join(map(number, result.interval))}]" if result.interval else "")
+    return in_figures(result, number)
