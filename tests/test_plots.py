@@ -54,6 +54,16 @@ def test_a_curve_runs_in_order_inside_its_band_and_marks_what_is_flagged():
     assert not hatched(axes)
 
 
+def test_a_long_curve_is_drawn_with_few_points_and_keeps_its_spikes_and_flags():
+    spikes = {777: 9, 12_345: -9}
+    long = answer({"t": range(20_000)}, lambda t: around(spikes.get(t, t % 2), flags=("poor-overlap",) * (t == 5005)))
+    (axes,) = long.plot().axes
+    (curve,) = lines(axes, linestyle="-")
+    assert len(curve) < 2000
+    assert all(point in curve for point in ([0, 0], [777, 9], [12_345, -9], [19_999, 1]))
+    assert lines(axes, marker="x") == [[[5005, 1]]]
+
+
 def test_two_sweeps_make_a_heat_map_with_the_first_across():
     figure = answer({"a": [3, 2, 1, 0], "b": [0, 1, 2]}, lambda a, b: around(10 * a + b)).plot()
     values, widths = (each for axes in figure.axes[:2] for each in axes.collections if isinstance(each, QuadMesh))

@@ -1,6 +1,7 @@
 """`dcgl graph`, the files of `run --out`, the page of `run --report`, and what a notebook shows."""
 
 import csv
+import json
 import re
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from conftest import ROOT
 
 import dcgl
 from dcgl.cli.pictures import file_names
+from dcgl.report.as_json import BATCH, pieces
+from dcgl.report.summary import Report
 
 RED = "#c4271c"
 BOW = "node z\nlatent u\nnode t <- z, u\nnode y <- t, u\nnode w <- y\nquery fine = ate(z, y)\nquery no = ate(t, y)\n"
@@ -172,6 +175,17 @@ def test_answers_are_printed_even_if_the_page_cannot_be_written(cli):
     Path("m.dcg").write_text("node y ~ Bernoulli(0.25)\nquery q = E(y)")
     result = cli("run", "m.dcg", "--report", "nowhere/r.html")
     assert (result.exit_code, "0.25" in result.stdout, "cannot write" in result.stderr) == (1, True, True)
+
+
+def test_a_long_sweep_is_written_as_json_a_piece_at_a_time():
+    values = [*map(float, range(2 * BATCH)), float("inf")]
+    results = tuple(dcgl.Result({"r": row}, value) for row, value in enumerate(values))
+    answers = [dcgl.Answer("long", "assumed", "why", results=results), dcgl.Answer("none", "refused", "why")]
+    written = list(pieces(Report(answers=answers)))
+    long, none = json.loads("".join(written))["queries"]
+    assert [each["value"] for each in long["results"]] == [*values[:-1], None]
+    assert (none["name"], none["results"]) == ("none", [])
+    assert max(piece.count('"at"') for piece in written) == BATCH
 
 
 def test_file_names_differ_on_every_file_system():

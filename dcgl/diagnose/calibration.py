@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from scipy.special import chdtrc, ndtr
 
+from dcgl.arrays import Floats
 from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.records import distinct_rows
-from dcgl.data.cells import Floats
 from dcgl.data.study import Study
 from dcgl.data.table import Table
 from dcgl.diagnose.findings import Calibration

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dcgl.arrays import Floats, Indices
 from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.records import Members
-from dcgl.data.cells import Floats, Indices
 from dcgl.data.table import Table
 from dcgl.planner.plan import FactorKey
 from dcgl.units import Unit

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import ndtri
 
-from dcgl.data.cells import Floats, Indices
+from dcgl.arrays import Floats, Indices
 from dcgl.discovery.graphs import Marks
 
 MAX_LEVELS = 24

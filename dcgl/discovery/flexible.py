@@ -5,7 +5,7 @@ from copy import copy
 
 import numpy as np
 
-from dcgl.data.cells import Floats
+from dcgl.arrays import Floats
 from dcgl.discovery import mechanisms
 from dcgl.discovery.graphs import Marks, Parents, members
 from dcgl.discovery.mechanisms import Fitted, Rows

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.spatial import KDTree
 
-from dcgl.data.cells import Floats
+from dcgl.arrays import Floats
 from dcgl.discovery.columns import Column
 
 ROUNDS = 6

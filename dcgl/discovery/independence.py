@@ -8,6 +8,7 @@ from dcgl.discovery.graphs import Marks, Parents, pairs
 from dcgl.discovery.sample import Sample
 from dcgl.model.domains import BINARY
 from dcgl.stats.conditional import IndependenceTests
+from dcgl.stats.multiplicity import sidak
 
 LEAST_ROWS = 30
 _REGIME = "`regime`"
@@ -27,11 +28,11 @@ class Tests:
     def quick(self, a: int, b: int, given: Parents) -> float:
         key = min(a, b), max(a, b), given
         if key not in self._screened:
-            self._screened[key] = _combined([each.screen(*self._named(*key)) for each in self._tests])
+            self._screened[key] = sidak([each.screen(*self._named(*key)) for each in self._tests])
         return self._screened[key]
 
     def careful(self, a: int, b: int, given: Parents) -> float:
-        return _combined([each.p_value(*self._named(a, b, given)) for each in self._tests])
+        return sidak([each.p_value(*self._named(a, b, given)) for each in self._tests])
 
     def by_experiment(self, joined: Marks, level: float) -> Marks:
         """The arrows that experiments show: a causes its neighbour b if b moves when a is set."""
@@ -52,17 +53,12 @@ class Tests:
                     domains = {**sample.table.domains, _REGIME: BINARY}
                     shift = IndependenceTests(replace(sample.table, values=values), domains, rows | observed)
                     found.append(shift.p_value(names[b], _REGIME))
-            if found and _combined(found) < level / 10:
+            if found and sidak(found) < level / 10:
                 arrows[a, b] = True
-            elif telling and _combined(found) > 10 * level:
+            elif telling and sidak(found) > 10 * level:
                 arrows[b, a] = True
         return arrows & ~arrows.T
 
     def _named(self, a: int, b: int, given: Parents) -> tuple[str, str, list[str]]:
         names = self.sample.names
         return names[a], names[b], [names[each] for each in sorted(given)]
-
-
-def _combined(p_values: list[float]) -> float:
-    """The least, allowing for their number (Šidák)."""
-    return 1.0 if min(p_values) >= 1 else float(-np.expm1(len(p_values) * np.log1p(-min(p_values))))

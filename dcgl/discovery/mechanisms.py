@@ -9,7 +9,7 @@ from scipy.linalg.lapack import dpotrf, dtrtrs
 from scipy.ndimage import gaussian_filter1d
 from scipy.optimize import minimize
 
-from dcgl.data.cells import Floats, Indices
+from dcgl.arrays import Floats, Indices
 from dcgl.discovery.columns import Column
 from dcgl.discovery.moments import CURVE_COST
 from dcgl.discovery.scores import bdeu, cells_of, log_shares, tabulated

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.linalg.lapack import dpotrf, dpotri, dtrtrs
 from scipy.special import multigammaln
 
-from dcgl.data.cells import Floats, Indices
+from dcgl.arrays import Floats, Indices
 from dcgl.discovery.graphs import Parents
 from dcgl.discovery.sample import Sample
 from dcgl.discovery.scores import Criterion, Score

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dcgl.arrays import Floats
 from dcgl.compiler.conditioners.network import Shape, hidden, squash
-from dcgl.data.cells import Floats
 from dcgl.discovery.graphs import Knowledge
 from dcgl.discovery.sample import Sample
 

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.linalg import expm
 from scipy.optimize import minimize
 
-from dcgl.data.cells import Floats
+from dcgl.arrays import Floats
 from dcgl.discovery.graphs import Knowledge, Marks, downstream, members, pairs
 from dcgl.discovery.moments import Additive
 from dcgl.discovery.scores import Score

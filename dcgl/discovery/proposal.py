@@ -6,12 +6,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dcgl.diagnostics import Diagnostic, Log, Source, listed
 from dcgl.discovery.choices import Choices
-from dcgl.discovery.graphs import Found, Marks, pairs
-from dcgl.discovery.links import Link
+from dcgl.discovery.graphs import Found
+from dcgl.discovery.links import Link, links_of
 from dcgl.discovery.methods import search
 from dcgl.discovery.problem import Problem, problem_of
 from dcgl.discovery.writing import model_text
@@ -81,33 +79,8 @@ def propose(
     for each in spread(again, range(choices.resamples)):
         repeats.append(each)
         progress("bootstrap", len(repeats) / choices.resamples)
-    links = _links(found, repeats, knowledge.required, problem.sample.names)
+    links = links_of(found, repeats, knowledge.required, problem.sample.names)
     if weak := [f"{it.a} {it.kind} {it.b}" for it in links if it.stability is not None and it.stability < UNSTABLE]:
         hint = "settle them with what you know, or with more rows"
         log.warn("unstable", problem.data.span, f"under half of the resamples agree on {listed(weak, 8)}", hint)
     return Proposal(links, choices, problem, tuple(log))
-
-
-def _links(found: Found, repeats: list[Found], required: Marks, names: tuple[str, ...]) -> tuple[Link, ...]:
-    def kinds(each: Found) -> dict[str, Marks]:
-        marks, none = each.marks, np.zeros_like(each.marks)
-        confounded, suspected = (none if it is None else it for it in (each.confounded, each.suspected))
-        return {"->": marks & ~marks.T, "--": marks & marks.T, "<->": confounded, "<?>": suspected}
-
-    def share(holds: list[np.bool_]) -> float | None:
-        return float(np.mean(holds)) if holds else None
-
-    others, links = [kinds(each) for each in repeats], []
-    joined = [each["->"] | each["->"].T | each["--"] | each["<->"] for each in others]
-    for kind, marks in kinds(found).items():
-        for a, b in pairs(marks if kind == "->" else np.triu(marks)):
-            leans = kind == "--" and found.leaning is not None and (found.leaning[a, b] or found.leaning[b, a])
-            a, b = (b, a) if leans and found.leaning is not None and found.leaning[b, a] else (a, b)
-            adjacency = share([each[a, b] for each in joined])
-            stability = share([each[kind][a, b] for each in others]) if kind in ("->", "<->") else adjacency
-            by_noise = kind == "->" and found.by_noise is not None and found.by_noise[a, b]
-            basis = (
-                "known" if kind == "->" and required[a, b] else "noise" if by_noise else "leaning" if leans else None
-            )
-            links.append(Link(names[a], kind, names[b], stability, adjacency, basis))
-    return tuple(links)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dcgl.data.cells import Floats, Indices
+from dcgl.arrays import Floats, Indices
 from dcgl.data.table import Table
 from dcgl.discovery.columns import Column
 from dcgl.discovery.graphs import Marks

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from scipy.special import gammaln
 
-from dcgl.data.cells import Floats, Indices
+from dcgl.arrays import Floats, Indices
 from dcgl.discovery.columns import Column
 from dcgl.discovery.graphs import Marks, Parents, members
 from dcgl.discovery.sample import Sample

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
-from dcgl.data.cells import Floats
+from dcgl.arrays import Floats
 from dcgl.data.table import Table
 from dcgl.diagnostics import Cell, Log, Span, error
 from dcgl.formats.model_text import written

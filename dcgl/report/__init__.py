@@ -1,1 +1,1 @@
-"""From answers to the terminal and to JSON."""
+"""From answers to text, JSON, plots and a page."""

@@ -1,6 +1,7 @@
 """A report as JSON. Outside scripts rely on these keys."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict
 from math import isfinite
 from typing import Any
@@ -10,22 +11,38 @@ from dcgl.planner.answer import Answer, Result
 from dcgl.report.summary import Report
 
 FORMAT = 1
+BATCH = 1000
 
 
 def dumps(report: Report, plans: list[list[str]] | None = None, more: dict[str, Any] | None = None) -> str:
     """`more` has the keys that a command adds."""
-    queries = [_answer(answer) for answer in report.answers]
-    for query, plan in zip(queries, plans or (), strict=False):
-        query["plan"] = plan
-    document = {
+    return "".join(pieces(report, plans, more))
+
+
+def pieces(report: Report, plans: list[list[str]] | None = None, more: dict[str, Any] | None = None) -> Iterator[str]:
+    """The text a few results at a time, so that a long sweep can be written without being held twice."""
+    head = {
         "format": FORMAT,
         "seed": report.seed,
         "rows": report.rows,
         "nodes": [asdict(node) for node in report.nodes],
-        "queries": queries,
         "diagnostics": [_diagnostic(each) for each in report.diagnostics],
     }
-    return json.dumps(_finite(document | (more or {})), allow_nan=False)
+    yield _json(head | (more or {}))[:-1] + ', "queries": ['
+    for index, answer in enumerate(report.answers):
+        plan = {"plan": plans[index]} if plans else {}
+        yield ", " * bool(index) + _json(_answer(answer) | plan)[:-1] + ', "results": ['
+        for start in range(0, len(answer.results), BATCH):
+            yield ", " * bool(start) + _json([*map(_result, answer.results[start : start + BATCH])])[1:-1]
+        yield "]}"
+    yield "]}"
+
+
+def _json(value: Any) -> str:
+    try:
+        return json.dumps(value, allow_nan=False)
+    except ValueError:
+        return json.dumps(_finite(value))
 
 
 def _answer(answer: Answer) -> dict[str, Any]:
@@ -37,14 +54,19 @@ def _answer(answer: Answer) -> dict[str, Any]:
         "hint": answer.hint,
         "method": answer.method,
         "level": answer.level,
-        "results": [_result(result) for result in answer.results],
     }
 
 
 def _result(result: Result) -> dict[str, Any]:
-    found: dict[str, Any] = {"value": result.value} if result.samples is None else {"samples": result.samples}
-    rest = {"interval": result.interval, "bounds": result.bounds, "mc_error": result.mc_error, "flags": result.flags}
-    return {"at": result.at} | found | rest
+    name, found = ("value", result.value) if result.samples is None else ("samples", result.samples)
+    return {
+        "at": result.at,
+        name: found,
+        "interval": result.interval,
+        "bounds": result.bounds,
+        "mc_error": result.mc_error,
+        "flags": result.flags,
+    }
 
 
 def _diagnostic(diagnostic: Diagnostic) -> dict[str, Any]:

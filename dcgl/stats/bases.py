@@ -7,7 +7,7 @@ from math import comb, prod
 
 import numpy as np
 
-from dcgl.data.cells import Floats, Indices
+from dcgl.arrays import Floats, Indices
 from dcgl.stats.design import Design, whitener
 
 FEW_VALUES = 8

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dcgl.data.cells import Floats
+from dcgl.arrays import Floats
 from dcgl.stats.bases import GROUPS, Variable
 from dcgl.stats.design import Design
 

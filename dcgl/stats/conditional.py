@@ -11,12 +11,13 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from dcgl.data.cells import Floats, Indices
+from dcgl.arrays import Floats, Indices
 from dcgl.data.table import Table
 from dcgl.model.domains import Domain
 from dcgl.stats.bases import GROUPS, Projection, Variable, cells_of, flexible, products
 from dcgl.stats.completeness import completeness_weights
 from dcgl.stats.design import Design, design_of, whitener
+from dcgl.stats.multiplicity import sidak
 
 MAX_ROWS = 50_000
 MAX_PRODUCTS = 48
@@ -75,12 +76,14 @@ class IndependenceTests:
         left = block[start:, start:] - block[start:, :start] @ slopes
         if not (first and second) or min(left[0, 0], left[first, first]) < 10 * _EXACT:
             return 1.0
-        roots = [np.linalg.cholesky(each + 1e-9 * np.eye(len(each))) for each in _diagonal_blocks(left, first)]
+        blocks = left[:first, :first], left[first:, first:]
+        roots = [np.linalg.cholesky(each + 1e-9 * np.eye(len(each))) for each in blocks]
         squares = np.linalg.solve(roots[1], np.linalg.solve(roots[0], left[:first, first:]).T) ** 2
         i, j = (len(places[name]) if self._variable(name).nominal else 1 for name in (b, a))
         parts = [(0.6, squares[:i, :j]), (0.2, squares[i:, :j]), (0.2, squares[:i, j:])]
         freedom = max(self.design.units - start - 1, 0)
-        return _combined([(share, chdtrc(part.size, freedom * part.sum())) for share, part in parts if part.size])
+        parts = [(share, part) for share, part in parts if part.size]
+        return sidak([chdtrc(part.size, freedom * part.sum()) for _, part in parts], [share for share, _ in parts])
 
     def prepared(self, names: Sequence[str]) -> tuple[list[Variable], Design]:
         """The columns in the rows that have them all, and those rows' design. No columns if there are no such rows."""
@@ -147,7 +150,7 @@ def dependence(variables: Sequence[Variable], design: Design) -> Dependence:
     ]
     parts = [(share, left, right) for share, left, right in parts if left.size and right.size]
     inflation = 1 / (1 - min(projection.rank / design.units, 0.75))
-    p_value = _combined([(share, design.test(left, right, inflation)) for share, left, right in parts])
+    p_value = sidak([design.test(left, right, inflation) for _, left, right in parts], [each[0] for each in parts])
     left, right = (design.standardised(np.hstack(each)) for each in ((a_trend, a_curves), (b_trend, b_curves)))
     return Dependence(p_value, min(1.0, float(np.linalg.norm((left.T * design.share) @ right, 2))))
 
@@ -219,16 +222,6 @@ def _merged(variables: Sequence[Variable], design: Design) -> tuple[list[Variabl
     row[cells] = np.arange(len(cells))
     design = Design(counts, np.ones(len(counts)), None)
     return [Variable(each.distinct[each.index[row]], design.share, each.nominal) for each in variables], design
-
-
-def _combined(parts: Sequence[tuple[float, float]]) -> float:
-    """One p-value from nearly independent ones, each with its share of the level (Šidák's rule, weighted)."""
-    total = sum(share for share, _ in parts)
-    return float(min(1.0 if p >= 1 else -np.expm1(np.log1p(-p) * total / share) for share, p in parts))
-
-
-def _diagonal_blocks(matrix: Floats, first: int) -> tuple[Floats, Floats]:
-    return matrix[:first, :first], matrix[first:, first:]
 
 
 def _thinned(table: Table, rows: Indices) -> Indices:

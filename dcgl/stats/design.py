@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from dcgl.data.cells import Floats, Indices
+from dcgl.arrays import Floats, Indices
 from dcgl.data.table import Table
 
 BLOCK_ROWS = 20_000

@@ -10,3 +10,10 @@ def holm(p_values: Sequence[float]) -> list[float]:
     order = np.argsort(p_values, kind="stable")
     scaled = np.asarray(p_values, dtype=float)[order] * np.arange(len(order), 0, -1)
     return np.maximum.accumulate(scaled).clip(max=1)[order.argsort()].tolist()
+
+
+def sidak(p_values: Sequence[float], shares: Sequence[float] | None = None) -> float:
+    """One p-value from nearly independent ones, each with its share of the level. By default the shares are equal."""
+    shares = shares or [1.0] * len(p_values)
+    pairs, total = zip(p_values, shares, strict=True), sum(shares)
+    return float(min(1.0 if p >= 1 else -np.expm1(np.log1p(-p) * total / share) for p, share in pairs))

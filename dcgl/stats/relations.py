@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dcgl.data.cells import Floats
+from dcgl.arrays import Floats
 from dcgl.data.identities import linear_formula
 from dcgl.data.table import Table
 from dcgl.diagnostics import Source, Span

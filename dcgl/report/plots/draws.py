@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from dcgl.data.cells import Floats
+from dcgl.arrays import Floats
 from dcgl.model.terms import Level
 from dcgl.planner.caption import MAX_BINS, TAIL, Histogram
 from dcgl.report.plots.marks import data_bars, edges_of, flags_label, name_ticks

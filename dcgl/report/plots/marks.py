@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis, XAxis
 from matplotlib.patches import Patch
 
-from dcgl.data.cells import Floats
+from dcgl.arrays import Floats
 from dcgl.model.terms import Level
 from dcgl.planner.caption import Histogram
 from dcgl.report.plots.points import Points

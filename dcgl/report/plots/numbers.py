@@ -9,8 +9,7 @@ from matplotlib.colors import CenteredNorm, Normalize
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from dcgl.data.cells import Floats
-from dcgl.planner.answer import Result
+from dcgl.arrays import Floats
 from dcgl.report.plots.marks import (
     band,
     data_bars,
@@ -23,11 +22,13 @@ from dcgl.report.plots.marks import (
 )
 from dcgl.report.plots.points import Points, spaced
 from dcgl.report.plots.style import AMBER, BLUE, BOUNDS, INK, RED, Key, colours, text
-from dcgl.report.tables import numbers_of, show_cell
+from dcgl.report.tables import in_figures, numbers_of, show_cell
 
 MAX_FOREST = 30
 MAX_RANKS = 600
 MAX_STRANDS = 150
+MAX_STRETCHES = 400
+"""A longer curve is drawn by its extremes in so many stretches, each about a pixel wide."""
 
 
 def forest(axes: Axes, points: Points, whole: Points, names: list[str], key: Key) -> None:
@@ -53,8 +54,8 @@ def forest(axes: Axes, points: Points, whole: Points, names: list[str], key: Key
     axes.set_yticks(y, [text(", ".join(show_cell(each.at[name]) for name in names), 28) for each in points.results])
     label = text(", ".join(points.axis(name).label for name in names), 14, 3)
     axes.set_ylabel(label, rotation=0, ha="right", va="center", labelpad=8)
-    beside = axes.secondary_yaxis("right")
-    beside.set_ticks(y, [text(_in_figures(each, whole), 44) for each in points.results])
+    beside, number = axes.secondary_yaxis("right"), numbers_of(whole.results)
+    beside.set_ticks(y, [text(in_figures(each, number), 44) for each in points.results])
     for each, edge in ((axes, "left"), (beside, "right")):
         each.tick_params(axis="y", length=0, pad=6)
         each.spines[edge].set_visible(False)
@@ -70,13 +71,6 @@ def shares(axes: Axes, points: Points, whole: Points, names: list[str], key: Key
         axes.set_ylabel(f"the {len(shown)} greatest\nof {len(points):,}")
 
 
-def _in_figures(result: Result, whole: Points) -> str:
-    number = numbers_of(whole.results)
-    if result.value is None and result.bounds:
-        return " to ".join(map(number, result.bounds))
-    return number(result.value) + (f"  [{', '.join(map(number, result.interval))}]" if result.interval else "")
-
-
 def curves(axes: Axes, points: Points, whole: Points, names: list[str], key: Key) -> None:
     """Along the first variable, a curve for each value of the second. A density stands over the data's histogram."""
     along, *others = names
@@ -84,7 +78,7 @@ def curves(axes: Axes, points: Points, whole: Points, names: list[str], key: Key
     if histogram:
         data_bars(axes, histogram, key)
         limits = 0.0, max(limits[1], 1.05 * max(histogram.heights))
-    series = [each.sorted_by(along) for each in points.split(others)]
+    series = [each.sorted_by(along).outline(MAX_STRETCHES) for each in points.split(others)]
     shades = colours(len(series), all(points.axis(name).kind == "number" for name in others))
     for each, colour in zip(series, shades, strict=True):
         if others:

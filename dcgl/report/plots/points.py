@@ -8,7 +8,7 @@ from math import nan
 
 import numpy as np
 
-from dcgl.data.cells import Floats
+from dcgl.arrays import Floats
 from dcgl.model.terms import Level
 from dcgl.planner.answer import Answer, Result
 from dcgl.planner.caption import Axis, Caption
@@ -75,6 +75,16 @@ class Points:
 
     def sorted_by(self, name: str) -> "Points":
         return Points(self.answer, sorted(self.results, key=lambda each: each.at[name]))
+
+    def outline(self, stretches: int) -> "Points":
+        """Its ends, and in each of so many stretches the extremes of every number, a gap and a flag."""
+        if len(self) <= 4 * stretches:
+            return self
+        numbers = np.nan_to_num([self.value, *self.interval, *self.bounds, np.isnan(self.value), self.flagged])
+        kept = {0, len(self) - 1}
+        for part in np.array_split(np.arange(len(self)), stretches):
+            kept.update(part[numbers[:, part].argmin(1)], part[numbers[:, part].argmax(1)])
+        return self.take(sorted(kept))
 
     def split(self, names: Sequence[str]) -> list["Points"]:
         """A part for each combination of these variables, in the order of the sweep."""
