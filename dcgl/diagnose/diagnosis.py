@@ -3,15 +3,13 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from io import StringIO
-from typing import Any
-
-from rich.console import Console
+from typing import Any, TextIO
 
 from dcgl.diagnose.findings import Calibration, Independence, Overlap, Placebo, Relation, Sensitivity, Suggestion
 from dcgl.diagnostics import Diagnostic, listed
 from dcgl.planner.answer import Interval
+from dcgl.report.printing import print_line, print_table, styled
 from dcgl.report.tables import Table
-from dcgl.report.terminal import plain, print_table
 
 MAX_LINES = 12
 MAX_BENCHMARKS = 5
@@ -45,17 +43,15 @@ class Diagnosis:
         found = {name: [*map(asdict, each)] for name, each in lists.items()}
         return {"level": self.level, "rejected": self.rejected, **found}
 
-    def print(self, console: Console) -> None:
+    def print(self, file: TextIO) -> None:
         for title, summary, is_well, table in self._sections():
-            heading = plain(title, "bold") + "  " + plain(summary, "green" if is_well else "yellow")
-            console.print(heading, soft_wrap=True)
+            print_line(styled(title, bold=True) + "  " + styled(summary, "green" if is_well else "yellow"), file)
             if table and table.lines:
-                print_table(table, console)
-            console.print()
+                print_table(table, file)
+            print_line("", file)
 
     def __repr__(self) -> str:
-        text = StringIO()
-        self.print(Console(file=text, width=200, force_jupyter=False, color_system=None))
+        self.print(text := StringIO())
         return text.getvalue().rstrip()
 
     def _sections(self) -> Iterator[_Section]:

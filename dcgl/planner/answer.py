@@ -120,7 +120,7 @@ class Answer:
         return plot(self, ax)
 
     def __str__(self) -> str:
-        from dcgl.report.terminal import as_text
+        from dcgl.report.printing import as_text
 
         return as_text(self)
 
