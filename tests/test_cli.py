@@ -238,3 +238,9 @@ def test_a_closed_pipe_ends_quietly(options):
     os.close(reader)
     with os.fdopen(writer, "wb") as pipe:
         assert process("-m", "dcgl", "check", KIDNEY, *options, stdout=pipe).stderr == b""
+
+
+@pytest.mark.parametrize("command", ["fit", "simulate", "graph"])
+def test_an_output_whose_name_is_too_long_is_a_plain_error(cli, command):
+    result = cli(command, model(COINS), "-o", "x" * 300 + ".dot")
+    assert (result.exit_code, "cannot write" in result.stderr) == (1, True)

@@ -1,5 +1,6 @@
 """Where the commands' results go: answers to standard output, progress and diagnostics to standard error."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -52,10 +53,11 @@ def check_output(output: Path | None, *inputs: Path | None) -> None:
     """Before any work is done: the output has a folder, and is none of the files that the command reads."""
     if output is None:
         return
-    if output.is_dir() or not output.parent.is_dir():
-        raise click.ClickException(f"cannot write {output}: name a file in a folder that exists")
-    if output.is_file() and any(path and path.exists() and output.samefile(path) for path in inputs):
-        raise click.UsageError(f"{output} is one of the files to be read, and would be overwritten")
+    with failing_to_write(output):
+        if output.is_dir() or not output.parent.is_dir():
+            raise click.ClickException(f"cannot write {output}: name a file in a folder that exists")
+        if output.is_file() and any(path and os.path.exists(path) and output.samefile(path) for path in inputs):
+            raise click.UsageError(f"{output} is one of the files to be read, and would be overwritten")
 
 
 @contextmanager

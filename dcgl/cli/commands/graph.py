@@ -8,11 +8,10 @@ import click
 
 from dcgl.checked import Checked
 from dcgl.cli import options, steps
-from dcgl.cli.output import say, write_bytes, writing
+from dcgl.cli.output import check_output, say, write_bytes, writing
 from dcgl.diagnostics import Log, listed
 from dcgl.formats.export import WRITERS
-from dcgl.model.build import Program, build
-from dcgl.model.files import read_source
+from dcgl.model.build import Program
 from dcgl.planner.answer import Answer
 from dcgl.report.drawing import PICTURES, blamed, diagram_of, picture, styled_dot
 from dcgl.report.printing import print_answer
@@ -35,10 +34,10 @@ def graph(model: Path, output: Path | None, data: Path | None, asked: tuple[str,
     suffix = output.suffix.lower() if output else ".dot"
     if suffix not in (*PICTURES, *WRITERS):
         raise click.BadParameter(f"its name must end in one of {_SUFFIXES}", param_hint="-o")
+    check_output(output, model, data)
     is_dot = WRITERS.get(suffix) is WRITERS[".dot"]
     with steps.reporting(as_json=False):
-        log = Log()
-        program = build(read_source(model), log)
+        program = steps.read_program(model, None, (), log := Log())
         log.stop_if_failed()
         highlights = not is_plain and (is_dot or suffix in PICTURES) and bool(asked or data or program.queries)
         answers = blamed(_verdicts(program, data, asked)) if highlights else []
