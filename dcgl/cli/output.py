@@ -10,7 +10,7 @@ from typing import NoReturn, TextIO
 
 import click
 
-from dcgl.report.as_json import dumps
+from dcgl.report.as_json import pieces
 from dcgl.report.printing import print_answer, print_diagnostics, print_line, print_report, styled
 from dcgl.report.summary import Report
 from dcgl.report.tables import printable
@@ -23,7 +23,8 @@ def say(text: str, err: bool = False, bold: bool = False) -> None:
 
 def finish(report: Report, as_json: bool, plans: list[list[str]] | None = None) -> NoReturn:
     if as_json:
-        click.echo(dumps(report, plans))
+        sys.stdout.writelines(pieces(report, plans))
+        print(flush=True)
     elif plans is None:
         print_report(report, sys.stdout)
     else:

@@ -1,6 +1,6 @@
 """The values of a model's nodes, row by row, and the columns that they come from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from dcgl.arrays import Flags, Floats, Indices
@@ -35,6 +35,19 @@ class Table:
 
     def cell(self, row: int, column: str | None = None) -> Cell:
         return Cell(self.name, int(self.numbers[row]), column)
+
+    def take(self, rows: Indices, counts: Floats | None = None) -> "Table":
+        """Some of the rows, with other counts if those are given."""
+        return replace(
+            self,
+            values={name: column[rows] for name, column in self.values.items()},
+            positions=self.positions[rows],
+            numbers=self.numbers[rows],
+            counts=self.counts[rows] if counts is None else counts,
+            survey=self.survey[rows],
+            clusters=None if self.clusters is None else self.clusters[rows],
+            set_in={name: where[rows] for name, where in self.set_in.items()},
+        )
 
 
 def columns_of(node: Node) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from dcgl.cli import options, steps
-from dcgl.cli.output import progress_bar, say
+from dcgl.cli.output import progress_bar
 from dcgl.diagnostics import Log
 from dcgl.report.as_json import dumps
 from dcgl.report.printing import print_diagnostics
@@ -37,5 +37,5 @@ def diagnose(
     if as_json:
         click.echo(dumps(report, more=found.to_dict()))
     else:
-        say(repr(found))
+        found.print(sys.stdout)
     print_diagnostics(report.diagnostics, sys.stderr)
