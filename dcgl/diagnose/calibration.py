@@ -49,7 +49,7 @@ def _split(table: Table, seed: int) -> tuple[Table, Table]:
     """By cluster, and in a way that depends neither on the rows' order nor on how equal ones are counted."""
     rng = np.random.default_rng([seed, 2])
     if table.clusters is None:
-        experiments = [table.set_in[name] * 1.0 for name in sorted(table.set_in)]
+        experiments = [table.set_in[name].astype(float) for name in sorted(table.set_in)]
         first, kind = distinct_rows(
             [*(table.values[name] for name in sorted(table.values)), table.survey, *experiments]
         )
