@@ -9,8 +9,8 @@ from torch import Tensor
 
 from dcgl.units.base import Continuous, Moments, Written
 from dcgl.units.gamma import EDGE
-from dcgl.units.scores import score_of
-from dcgl.units.special import quantile, special
+from dcgl.units.scores import beta_score
+from dcgl.units.special import quantile
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Beta(Continuous):
         return quantile(scipy.special.betaincinv, scipy.special.betainccinv, noise, self.a, self.b)
 
     def score(self, value: Tensor) -> Tensor:
-        value, share = value.clamp(0, 1), scipy.special.betainc
-        return score_of(special(share, self.a, self.b, value), special(share, self.b, self.a, 1 - value))
+        value = value.clamp(0, 1)
+        return beta_score(self.a, self.b, value, 1 - value)
 
     def loglk(self, value: Tensor) -> Tensor:
         inside = torch.where(value <= 0, EDGE, torch.where(value >= 1, 1 - EDGE, value))

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from dcgl.units.base import Moments, Unit, Written
-from dcgl.units.ordinal import Ordinal, pick
+from dcgl.units.ordinal import Ordinal
+from dcgl.units.tensors import pick
 
 
 def gumbel(uniform: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from dcgl.units.base import Continuous
-from dcgl.units.ordinal import pick
 from dcgl.units.scores import below, log_density
+from dcgl.units.tensors import pick, piece_of
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Empirical(Continuous):
 
     def _invert(self, value: Tensor) -> tuple[Tensor, Tensor]:
         height = (value - self.loc) / self.scale
-        piece = (self.heights[..., 1:-1] < height[..., None]).sum(-1)
+        piece = piece_of(self.heights, height)
         slope = pick(self._slopes, piece)
         straight = self.knots[piece] + (height - pick(self.heights, piece)) / slope
         inside = straight.clamp(self.knots[0], self.knots[-1])

@@ -1,5 +1,6 @@
 """A unit whose mean was fitted as a mean."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import isinf
 from typing import Self
@@ -18,7 +19,8 @@ class Expecting(Ranked):
     """
 
     unit: Ranked
-    expectation: Tensor
+    expectation: Callable[[], Tensor] | Tensor
+    """Called only for the mean, since it can cost more than all the rest of a draw."""
     shift: Tensor | float = 0.0
     factor: Tensor | float = 1.0
 
@@ -26,9 +28,9 @@ class Expecting(Ranked):
     def matched(cls, unit: Ranked, expectation: Tensor, bound: float) -> Self:
         """With its values moved to have that mean; or if it has a finite bound, stretched from there."""
         if isinf(bound):
-            return cls(unit, expectation, expectation - unit.mean)
+            return cls(unit, lambda: expectation, expectation - unit.mean)
         factor = ((expectation - bound) / (unit.mean - bound)).clamp(min=0.01)
-        return cls(unit, expectation, bound * (1 - factor), factor)
+        return cls(unit, lambda: expectation, bound * (1 - factor), factor)
 
     def sample(self, noise: Tensor) -> Tensor:
         return self.shift + self.factor * self.unit.sample(noise)
@@ -44,7 +46,7 @@ class Expecting(Ranked):
 
     @property
     def mean(self) -> Tensor:
-        return self.expectation
+        return self.expectation() if callable(self.expectation) else self.expectation
 
     @property
     def is_discrete(self) -> bool:

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from dcgl.units.base import Continuous
 from dcgl.units.scores import log_density
-from dcgl.units.tensors import LIST
+from dcgl.units.tensors import LIST, limited, piece_of
 
 REACH = 4.0
 """A learned spline is the identity beyond this."""
@@ -62,10 +62,13 @@ class Spline:
     def of(cls, raw: Tensor) -> Self:
         """From any `3 * bins - 1` numbers: widths, heights and inner slopes. Zeros give the identity."""
         bins = (raw.shape[-1] + 1) // 3
-        sizes, slopes = (LIMIT * (raw / LIMIT).tanh()).exp().split([2 * bins, bins - 1], -1)
-        edges = pad(sizes.unflatten(-1, (2, bins)).cumsum(-1), (1, 0))
-        xs, ys = (edges * (2 * REACH / edges[..., -1:]) - REACH).unbind(-2)
-        return cls(xs, ys, pad(slopes, (1, 1), value=1.0))
+        # With the knots along the first axis in memory, each step runs over long rows.
+        positive = limited(raw.movedim(-1, 0).contiguous(), LIMIT).exp_().double()
+        sizes, slopes = positive.view(len(positive), -1).split([2 * bins, bins - 1])
+        edges = pad(sizes.view(2, bins, -1), (0, 0, 1, 0)).cumsum_(1)
+        xs, ys = (edges * (2 * REACH / edges[:, -1:])).sub_(REACH)
+        knots = xs, ys, pad(slopes, (0, 0, 1, 1), value=1.0)
+        return cls(*(each.T.view(*raw.shape[:-1], bins + 1) for each in knots))
 
     @classmethod
     def through(cls, xs: Tensor, ys: Tensor) -> Self:
@@ -76,12 +79,14 @@ class Spline:
 
     def forward(self, value: Tensor) -> tuple[Tensor, Tensor]:
         (x, end), (y, top), (first, last) = self._bin(self.xs, value)
-        inside = value.clamp(x, end)
-        along, secant = (inside - x) / (end - x), (top - y) / (end - x)
-        middle = along * (1 - along)
-        divisor = secant + (first + last - 2 * secant) * middle
-        slope = (secant / divisor) ** 2 * (last * along**2 + 2 * secant * middle + first * (1 - along) ** 2)
-        return y + (top - y) * (secant * along**2 + first * middle) / divisor + slope * (value - inside), slope.log()
+        inside, width, height = value.clamp(x, end), end - x, top - y
+        along, secant = (inside - x) / width, height / width
+        # The quadratics of the paper, with what they share worked out once.
+        excess, lead = first + last - 2 * secant, first - secant
+        bend = excess * along
+        divisor = secant + bend * (1 - along)
+        slope = (secant / divisor).square() * (first + along * (bend - 2 * lead))
+        return y + height * along * (first - lead * along) / divisor + slope * (value - inside), slope.log()
 
     def inverse(self, image: Tensor) -> Tensor:
         (x, end), (y, top), (first, last) = self._bin(self.ys, image)
@@ -94,11 +99,10 @@ class Spline:
 
     def _bin(self, edges: Tensor, at: Tensor) -> list[tuple[Tensor, ...]]:
         """Both ends of the bin that each point is in or beyond: their xs, their ys and their slopes."""
-        index = (edges[..., 1:-1] < at[..., None]).sum(-1, keepdim=True)
-        ends = torch.cat([index, index + 1], -1)
-        return [
-            each.expand(*ends.shape[:-1], -1).gather(-1, ends).unbind(-1) for each in (self.xs, self.ys, self.slopes)
-        ]
+        index = piece_of(edges, at)
+        ends = torch.stack([index, index + 1])
+        tables = (each.expand(*index.shape, -1).movedim(-1, 0) for each in (self.xs, self.ys, self.slopes))
+        return [each.gather(0, ends).unbind() for each in tables]
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,14 @@ class Flow(Continuous):
     def loglk(self, value: Tensor) -> Tensor:
         score, stretch = self._forward(value)
         return log_density(score) + stretch
+
+    def loglk_and_scores(self, value: Tensor, others: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """In one pass, which on a small batch costs hardly more than either."""
+        every = torch.stack(torch.broadcast_tensors(value, *others))
+        axes = max(step.shift.ndim for step in self.steps if isinstance(step, Affine))
+        scores, stretch = self._forward(every[(slice(None), *[None] * (1 + axes - every.ndim))])
+        own, *rest = scores.unbind()
+        return log_density(own) + stretch.expand_as(scores)[0], rest
 
     def _forward(self, value: Tensor) -> tuple[Tensor, Tensor]:
         stretch = value.new_zeros(())

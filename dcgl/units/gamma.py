@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from dcgl.units.base import Continuous, Moments, Written
-from dcgl.units.scores import score_of
-from dcgl.units.special import quantile, special
+from dcgl.units.scores import gamma_score
+from dcgl.units.special import quantile
 
 EDGE = 1e-12
 """How far inside its bound a value on it is scored, so that it is unlikely and not impossible."""
@@ -24,10 +24,7 @@ class Gamma(Continuous):
         return quantile(scipy.special.gammaincinv, scipy.special.gammainccinv, noise, self.shape) / self.rate
 
     def score(self, value: Tensor) -> Tensor:
-        size = self.rate * value.clamp(min=0)
-        return score_of(
-            *(special(tail, self.shape, size) for tail in (scipy.special.gammainc, scipy.special.gammaincc))
-        )
+        return gamma_score(self.shape, self.rate * value.clamp(min=0))
 
     def loglk(self, value: Tensor) -> Tensor:
         size = torch.where(value <= 0, EDGE, self.rate * value)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dcgl.units.base import Ranked
-from dcgl.units.ordinal import pick
 from dcgl.units.scores import below, log_below, log_density, score_of, score_of_logs
-from dcgl.units.tensors import LIST, mapped, taken
+from dcgl.units.tensors import LIST, mapped, pick, piece_of, taken
 
 MAX_STEPS = 120
 MAX_NOISE = 37.0
@@ -33,9 +33,9 @@ class Mixed(Ranked):
 
     def draw(self, noise: Tensor) -> Tensor:
         """The rank picks a part, and what is left of it serves as that part's noise."""
-        rank, ends = below(noise), self.weights.cumsum(-1)
-        part = (ends[..., :-1] < rank[..., None]).sum(-1)
-        under, over = rank - pick(ends - self.weights, part), below(-noise) - pick(ends[..., -1:] - ends, part)
+        rank, ends = below(noise), pad(self.weights.cumsum(-1), (1, 0))
+        part = piece_of(ends, rank)
+        under, over = rank - pick(ends, part), below(-noise) - pick(ends[..., -1:] - ends, part + 1)
         weight = pick(self.weights, part)
         return self._from(part, score_of(under.clamp(min=1e-17) / weight, over.clamp(min=1e-17) / weight))
 
@@ -94,10 +94,8 @@ class Mixed(Ranked):
     def _newton(self, value: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """By how much the value's score is over the noise, and the value that would close that gap."""
         side = torch.where(noise > 0, -1.0, 1.0)
-        tail = (self.weights * self._each(lambda part, at: below(side.view(at.shape) * part.scores(at)[1]), value)).sum(
-            -1
-        )
-        score = side * torch.special.ndtri(tail.clamp(max=1))
+        tails = self._each(lambda part, at: below(side.view(at.shape) * part.scores(at)[1]), value)
+        score = side * torch.special.ndtri((self.weights * tails).sum(-1).clamp(max=1))
         if self.is_discrete:
             return score - noise, value + torch.inf
         density = (self.weights * self._each(lambda part, at: part.loglk(at).exp(), value)).sum(-1)
@@ -113,7 +111,12 @@ class Mixed(Ranked):
 
     def _weighed(self, logs: Tensor) -> Tensor:
         """What is impossible in every part has no gradient, in place of NaN."""
-        logs = torch.where(self.weights == 0, -torch.inf, logs + self.weights.clamp(min=1e-320).log())
+        if self.weights.all():
+            logs = logs + self.weights.log()
+        else:
+            logs = torch.where(self.weights == 0, -torch.inf, logs + self.weights.clamp(min=1e-320).log())
+        if not logs.requires_grad:
+            return logs.logsumexp(-1)
         impossible = (logs == -torch.inf).all(-1)
         return torch.where(impossible, -torch.inf, torch.where(impossible[..., None], 0, logs).logsumexp(-1))
 

@@ -4,32 +4,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-import scipy.special
 import torch
 from torch import Tensor
 
-from dcgl.units.base import Discrete, Moments, Written
-from dcgl.units.scores import score_of
-from dcgl.units.special import least_count, special
+from dcgl.units.base import Moments, Written
+from dcgl.units.counts import Counts
+from dcgl.units.scores import beta_score
 
 
 @dataclass(frozen=True)
-class NegativeBinomial(Discrete):
+class NegativeBinomial(Counts):
     """Its variance is `rate + dispersion * rate**2`."""
 
     rate: Tensor
     dispersion: Tensor
 
     shapes: ClassVar[Mapping[str, tuple[float, float]]] = {"dispersion": (0.0, 0.1)}
-
-    def sample(self, noise: Tensor) -> Tensor:
-        """The search starts from Wilson and Hilferty's quantile of the Gamma with the same mean and variance."""
-        ninth = (self.dispersion + 1 / self.rate.clamp(min=1e-9)) / 9
-        guess = self.rate * (1 - ninth + noise.clamp(-38, 38) * ninth.sqrt()).clamp(min=0) ** 3
-        return least_count(_up_to, [self.rate, self.dispersion], noise, guess)
-
-    def scores(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        return _up_to(value.ceil() - 1, self.rate, self.dispersion), _up_to(value.floor(), self.rate, self.dispersion)
 
     def loglk(self, value: Tensor) -> Tensor:
         count, size, odds = value.clamp(min=0), 1 / self.dispersion, self.rate * self.dispersion
@@ -49,9 +39,11 @@ class NegativeBinomial(Discrete):
     def assemble(cls, mean: Tensor | None, spread: Tensor | None, written: Written) -> Self:
         return cls(written["mean"] if mean is None else mean, written["dispersion"])
 
+    def _up_to(self, count: Tensor) -> Tensor:
+        odds = self.rate * self.dispersion
+        return beta_score(1 / self.dispersion, count + 1, 1 / (1 + odds), odds / (1 + odds))
 
-def _up_to(count: Tensor, rate: Tensor, dispersion: Tensor) -> Tensor:
-    """The score of the probability of this count or fewer."""
-    more, size, odds, share = count.clamp(min=0) + 1, 1 / dispersion, rate * dispersion, scipy.special.betainc
-    score = score_of(special(share, size, more, 1 / (1 + odds)), special(share, more, size, odds / (1 + odds)))
-    return torch.where(count < 0, -torch.inf, score)
+    def _guess(self, noise: Tensor) -> Tensor:
+        """Wilson and Hilferty's quantile of the Gamma with the same mean and variance."""
+        ninth = (self.dispersion + 1 / self.rate.clamp(min=1e-9)) / 9
+        return self.rate * (1 - ninth + noise.clamp(-38, 38) * ninth.sqrt()).clamp(min=0) ** 3

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -12,6 +11,7 @@ from torch.nn.functional import pad
 from dcgl.model.arithmetic import apply
 from dcgl.units.base import Discrete, Moments, Written
 from dcgl.units.scores import score_of
+from dcgl.units.tensors import pick, piece_of
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Ordinal(Discrete):
     """With the levels along the last axis."""
 
     def sample(self, noise: Tensor) -> Tensor:
-        return self.levels[(self._cuts[..., 1:-1] < noise[..., None]).sum(-1)]
+        return self.levels[piece_of(self._cuts, noise)]
 
     def scores(self, value: Tensor) -> tuple[Tensor, Tensor]:
         place, found = self._place(value)
@@ -60,9 +60,3 @@ class Ordinal(Discrete):
         nearest = under.clamp(max=len(order) - 1)
         found = ascending[nearest] == value
         return torch.where(found, order[nearest], under), found
-
-
-def pick(table: Tensor, index: Tensor) -> Tensor:
-    """An entry of the table's last axis, with the index broadcast against its other axes."""
-    shape = np.broadcast_shapes(table.shape[:-1], index.shape)
-    return table.expand(*shape, -1).gather(-1, index.expand(shape)[..., None])[..., 0]

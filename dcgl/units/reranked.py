@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from dcgl.units.base import Ranked
-from dcgl.units.ordinal import pick
 from dcgl.units.scores import log_density, log_mass
+from dcgl.units.tensors import pick, piece_of
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,6 @@ class Reranked(Ranked):
     def mean(self) -> Tensor:
         return self.inner.mean
 
-    @property
-    def has_counts(self) -> bool:
-        return self.inner.has_counts
-
-    @property
-    def atoms(self) -> list[Tensor]:
-        return self.inner.atoms
-
     def sample(self, noise: Tensor) -> Tensor:
         return self.inner.sample(_through(self.knots, self.heights, noise)[0])
 
@@ -52,7 +44,7 @@ class Reranked(Ranked):
 def _through(sources: Tensor, goals: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """The broken line from the ones to the others, and its slope."""
     inside = values.clamp(sources[..., 0], sources[..., -1])
-    piece = (sources[..., 1:-1] < inside[..., None]).sum(-1)
+    piece = piece_of(sources, inside)
     slope = pick(goals.diff() / sources.diff(), piece)
     found = pick(goals, piece) + slope * (inside - pick(sources, piece)) + (values - inside)
     return found, torch.where(inside == values, slope, 1.0)

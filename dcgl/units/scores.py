@@ -6,7 +6,7 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from dcgl.units.special import special
+from dcgl.units.special import either, special
 
 LOG_ROOT_TWO_PI = 0.5 * log(2 * pi)
 _TINY = 1e-300
@@ -38,6 +38,20 @@ def score_of_logs(under: Tensor, over: Tensor) -> Tensor:
     else:
         score = score_of(least.exp(), least.new_ones(()))
     return torch.where(lower, score, -score)
+
+
+def gamma_score(shape: Tensor, size: Tensor) -> Tensor:
+    """That of a value under a Gamma with rate 1, from the tail on its own side of the mean."""
+    lower = size < shape
+    tail = either(lower, scipy.special.gammainc, scipy.special.gammaincc, shape, size)
+    return torch.where(lower, 1, -1) * score_of(tail, 1 - tail)
+
+
+def beta_score(a: Tensor, b: Tensor, value: Tensor, rest: Tensor) -> Tensor:
+    """The same under a Beta. `rest` is `1 - value`, which the caller may know more precisely."""
+    lower = value * b < rest * a
+    tail = special(scipy.special.betainc, a.where(lower, b), b.where(lower, a), value.where(lower, rest))
+    return torch.where(lower, 1, -1) * score_of(tail, 1 - tail)
 
 
 def log_below(score: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
-"""Numerical tools: SciPy's special functions as differentiable torch functions, and a search over counts."""
+"""Numerical tools: SciPy's special functions as differentiable torch functions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 _STEP = 1e-5
-_MAX_PROBES = 200
 
 
 def special(function: Callable[..., Any], *args: Tensor) -> Tensor:
@@ -37,36 +36,15 @@ class _Special(torch.autograd.Function):
         return None, *(slope(index) if needed else None for index, needed in enumerate(ctx.needs_input_grad[1:]))
 
 
-def quantile(under: Callable[..., Any], over: Callable[..., Any], noise: Tensor, *parameters: Tensor) -> Tensor:
-    """From the inverse of whichever tail the noise is in, since the other has no precision left there."""
-    noise, *others = torch.broadcast_tensors(noise, *parameters)
-    tail, lower = torch.special.log_ndtr(-noise.abs()).exp(), noise < 0
-    value = torch.empty_like(tail)
+def either(lower: Tensor, under: Callable[..., Any], over: Callable[..., Any], *args: Tensor) -> Tensor:
+    """One function where `lower` holds and the other elsewhere. Each is worked out only where it serves."""
+    lower, *whole = torch.broadcast_tensors(lower, *args)
+    value = torch.empty_like(whole[0])
     for function, rows in ((under, lower), (over, ~lower)):
-        value[rows] = special(function, *(each[rows] for each in others), tail[rows])
+        value[rows] = special(function, *(each[rows] for each in whole))
     return value
 
 
-@torch.no_grad()
-def least_count(up_to: Callable[..., Tensor], parameters: Sequence[Tensor], noise: Tensor, guess: Tensor) -> Tensor:
-    """The least count whose score `up_to(count, *parameters)` reaches the noise.
-
-    The search strides away from the guess until it has passed the answer, and then halves what is left.
-    """
-    guess, noise, *parameters = torch.broadcast_tensors(guess, noise, *parameters)
-    shape, probe = guess.shape, guess.round().clamp(min=0).flatten()
-    noise, parameters = noise.flatten(), [each.flatten() for each in parameters]
-    short, enough = torch.full_like(probe, -1), torch.where(probe.isfinite(), torch.inf, probe)
-    unsure = probe.isfinite().nonzero()[:, 0]
-    probe = probe[unsure]
-    for turn in range(_MAX_PROBES):
-        reached = up_to(probe, *(each[unsure] for each in parameters)) >= noise[unsure]
-        enough[unsure[reached]], short[unsure[~reached]] = probe[reached], probe[~reached]
-        if not len(unsure := unsure[enough[unsure] - short[unsure] > 1]):
-            break
-        low, high = short[unsure], enough[unsure]
-        middle = ((low + high) / 2).floor()
-        probe = torch.where(
-            high == torch.inf, low + 2.0**turn, torch.where(low < 0, middle.maximum(high - 2.0**turn), middle)
-        )
-    return enough.view(shape)
+def quantile(under: Callable[..., Any], over: Callable[..., Any], noise: Tensor, *parameters: Tensor) -> Tensor:
+    """From the inverse of whichever tail the noise is in, since the other has no precision left there."""
+    return either(noise < 0, under, over, *parameters, torch.special.log_ndtr(-noise.abs()).exp())

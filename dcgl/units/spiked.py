@@ -38,9 +38,6 @@ class Spiked(Ranked):
         at_spike = torch.logaddexp(self.p.log(), rest) if self.rest.is_discrete else self.p.log()
         return torch.where(value == self.spike, at_spike, rest)
 
-    def logmass(self, value: Tensor) -> Tensor:
-        return torch.where((value == self.spike) | self.rest.is_discrete, self.loglk(value), -torch.inf)
-
     @property
     def is_discrete(self) -> bool:
         return self.rest.is_discrete

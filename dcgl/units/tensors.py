@@ -1,15 +1,34 @@
-"""Works on all the tensors of a unit at once. A field with `LIST` as its metadata has a last axis of its own."""
+"""Works on the tensors of units. A field with `LIST` as its metadata has a last axis of its own."""
 
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 T = TypeVar("T")
 
 LIST = {"axes": 1}
+
+
+def pick(table: Tensor, index: Tensor) -> Tensor:
+    """An entry of the table's last axis, with the index broadcast against its other axes."""
+    shape = np.broadcast_shapes(table.shape[:-1], index.shape)
+    return table.expand(*shape, -1).gather(-1, index.expand(shape)[..., None])[..., 0]
+
+
+def piece_of(ends: Tensor, at: Tensor) -> Tensor:
+    """Which piece between rising ends each point is in or beyond. The ends are along the last axis."""
+    inner = ends[(None,) * (at.ndim + 1 - ends.ndim)].movedim(-1, 0)[1:-1]
+    # Along a leading axis and in bytes, the count is several times quicker.
+    return (inner < at).sum(0, dtype=torch.uint8 if len(inner) < 256 else torch.long).long()
+
+
+def limited(raw: Tensor, limit: float) -> Tensor:
+    """`limit * tanh(raw / limit)`, by the sigmoid, which is much the quicker."""
+    return (raw * (2 / limit)).sigmoid_().mul(2 * limit).sub_(limit)
 
 
 def mapped(whole: T, change: Callable[[Tensor, int], Tensor], axes: int = 0) -> T:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dcgl.units.base import Ranked
+from dcgl.units.flow import Flow
 from dcgl.units.mixture import Mixture
 from dcgl.units.normal import Normal
 from dcgl.units.scores import log_below, log_density, log_mass, score_of_logs
@@ -25,8 +26,11 @@ class Truncated(Ranked):
 
     def sample(self, noise: Tensor) -> Tensor:
         (start, end), mass = self._window, self._mass
-        under = log_below(start).logaddexp(mass + log_below(noise))
-        score = score_of_logs(under, log_below(-end).logaddexp(mass + log_below(-noise)))
+        under, over = mass + log_below(noise), mass + log_below(-noise)
+        score = score_of_logs(
+            under if self.low is None else under.logaddexp(log_below(start)),
+            over if self.high is None else over.logaddexp(log_below(-end)),
+        )
         inside = score.clamp(start.nextafter(end), end)
         return torch.where(mass > -torch.inf, self._clamped(self.family.sample(inside)), torch.nan)
 
@@ -39,10 +43,15 @@ class Truncated(Ranked):
         return low, high
 
     def loglk(self, value: Tensor) -> Tensor:
-        return self._confined(self.family.loglk(value), value)
+        if not (isinstance(self.family, Flow) and torch.is_grad_enabled()):
+            return self._confined(self.family.loglk(value) - self._mass, value)
+        logs, ends = self.family.loglk_and_scores(value, [each for each in (self.low, self.high) if each is not None])
+        return self._confined(logs - self._mass_within(ends[0], ends[-1]), value)
 
     def logmass(self, value: Tensor) -> Tensor:
-        return self._confined(self.family.logmass(value), value)
+        if not (self.has_counts or self.atoms):
+            return super().logmass(value)
+        return self._confined(self.family.logmass(value) - self._mass, value)
 
     @property
     def mean(self) -> Tensor:
@@ -83,10 +92,13 @@ class Truncated(Ranked):
 
     @cached_property
     def _mass(self) -> Tensor:
-        return log_mass(*self._window)
+        return self._mass_within(*self._window)
+
+    def _mass_within(self, start: Tensor, end: Tensor) -> Tensor:
+        return log_below(-start) if self.high is None else log_below(end) if self.low is None else log_mass(start, end)
 
     def _clamped(self, value: Tensor) -> Tensor:
         return value if self.low is None and self.high is None else value.clamp(self.low, self.high)
 
     def _confined(self, logs: Tensor, value: Tensor) -> Tensor:
-        return torch.where(self._clamped(value) == value, logs - self._mass, -torch.inf)
+        return torch.where(self._clamped(value) == value, logs, -torch.inf)
