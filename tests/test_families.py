@@ -162,6 +162,17 @@ def test_modes_whose_weights_follow_the_parents(rng):
     assert fitted.query("P(y < 0.5) - P(y < -0.5)").value < 0.01
 
 
+def test_a_capped_value_and_a_zero_both_keep_their_mass(rng):
+    t = rng.integers(2, size=1000)
+    y = (rng.normal(1, 1, 1000) + t).clip(0, 2)
+    fitted = fit("node t\nnode y <- t", t=t, y=y)
+    assert_covers(fitted.query("P(y = 0 | do(t = 0))"), stats.norm.cdf(-1), widest=0.1)
+    assert_covers(fitted.query("P(y = 2 | do(t = 1))"), 0.5, widest=0.12)
+    assert fitted.query("P(0 <= y <= 2)").value == pytest.approx(1)
+    assert fitted.query("E(y[t = 1] | t = 0, y = 0.5)").value == pytest.approx(1.5, abs=0.2)
+    dcgl.parse(f"node t\nnode y ~ {summary(fitted).family} <- t")
+
+
 def test_zero_inflated_counts(rng):
     t = rng.integers(2, size=2000)
     y = rng.poisson(2 + t) * (rng.random(2000) < 0.7)

@@ -1,10 +1,10 @@
 """From a family and its numbers to a unit. The numbers are written out, given by regressions, or raw.
 
 A raw number can be anything, and 0 suits the data roughly: it is a move away from the frame, which is the data's own
-centre and scale.
+centre and scale. It may be in single precision; a unit's own numbers are in double.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import sqrt
 from statistics import NormalDist
@@ -17,10 +17,12 @@ from dcgl.families import FAMILIES
 from dcgl.model.parts import within
 from dcgl.units import BUILT_IN, UNITS, Moments, Ranked, Unit
 from dcgl.units.base import Written
+from dcgl.units.expecting import Expecting
 from dcgl.units.flow import Affine, Flow, Spline, Squash, Step
 from dcgl.units.mixture import Compound, Mixture
 from dcgl.units.rounded import Rounded
 from dcgl.units.spiked import Spiked
+from dcgl.units.tensors import limited
 from dcgl.units.truncated import Truncated
 
 DEFAULTS = {"bins": 8, "layers": 1, "latents": 1}
@@ -59,6 +61,12 @@ def own_mean(candidate: Candidate, mean: Tensor) -> Tensor:
         return mean
     mean = mean.clamp(*candidate.borrows)
     return torch.stack([1 - mean, mean], -1) if FAMILIES[candidate.base].support == "probability" else mean
+
+
+def with_mean(candidate: Candidate, unit: Ranked, mean: Callable[[], Tensor]) -> Expecting:
+    if candidate.matched:
+        return Expecting.matched(unit, mean().clamp(*candidate.limits), min(candidate.limits, key=abs))
+    return Expecting(unit, lambda: mean().clamp(*candidate.limits))
 
 
 def wrapped(candidate: Candidate, unit: Unit, spiking: Tensor | None) -> Unit:
@@ -112,12 +120,12 @@ class Assembly:
         return self.frame.loc.new_tensor(starts) if self.raw is None else self.raw[..., first : len(self.starts)]
 
     def _one(self, start: float = 0.0) -> Tensor:
-        return self._take([start])[..., 0]
+        return self._take([start])[..., 0].double()
 
     def _mixture(self, parts: Sequence[Candidate], written: Written, lean: float, spread: float) -> Ranked:
         weights = written.get("weights")
         if weights is None:
-            weights = torch.nn.functional.pad(self._take([0.0] * (len(parts) - 1)), (1, 0)).softmax(-1)
+            weights = torch.nn.functional.pad(self._take([0.0] * (len(parts) - 1)).double(), (1, 0)).softmax(-1)
         units, movable = [], [place for place, part in enumerate(parts, 1) if part.base != "Point"]
         for place, part in enumerate(parts, 1):
             side = NormalDist().inv_cdf((movable.index(place) + 0.5) / len(movable)) if place in movable else 0.0
@@ -132,7 +140,8 @@ class Assembly:
         curves, size = _curves(latents), len(one.starts)
         slopes = [0.5 * (curve == 0 and number == 0) + 0.1 * (curve > 0) * (curve % size == number)
                   for curve in range(len(curves.T) - 1) for number in range(size)]  # fmt: skip
-        raw = curves @ self._take(one.starts + slopes).unflatten(-1, (-1, size))
+        numbers = self._take(one.starts + slopes).unflatten(-1, (-1, size))
+        raw = (numbers.mT.contiguous().double() @ curves.T).mT
         frame = replace(self.frame, loc=self.frame.loc[..., None])
         family = Assembly(frame, raw).unit(part, {name: each[..., None] for name, each in written.items()})
         return Compound(curves[:, 0] / len(curves), family)
@@ -147,7 +156,7 @@ class Assembly:
         return Flow(tuple(steps))
 
     def _affine(self, lean: float, spread: float) -> Affine:
-        return Affine(self._one(lean), _limited(self._one(spread)))
+        return Affine(self._one(lean), limited(self._one(spread), RAW_LIMIT))
 
     def _simple(self, name: str, written: Written, lean: float, spread: float) -> Ranked:
         """Its mean and spread move away from those that it would have with the frame's centre and scale."""
@@ -159,9 +168,8 @@ class Assembly:
         if usual and family.spread_of(centre, usual.target, written):
             typical = family.spread_of(centre + step, usual.target, {})
             assert typical is not None
-            given["spread"] = typical.target * _grown(self._one(spread)) ** (
-                1 if "Laplace" in name or family.shapes else 2
-            )
+            power = 1 if "Laplace" in name or family.shapes else 2
+            given["spread"] = typical.target * _grown(self._one(spread)) ** power
         given |= {shape: self._one() for shape in family.shapes if shape not in written}
         return simple_unit(Candidate(name), written, given).ranked
 
@@ -187,6 +195,16 @@ class Assembly:
         return scale * raw.clamp(-30, 30).exp()
 
 
+def shape_of(
+    candidate: Candidate, written: Written, given: Mapping[str, Tensor], raw: Tensor | None, frame: Frame | None = None
+) -> Unit:
+    """The unit before any rounding or spike. `given` has the regressions' means, and `raw` what else is learned."""
+    if frame is not None:
+        return Assembly(frame, raw).unit(candidate, written)
+    shapes = {} if raw is None else dict(zip(shapes_of(candidate.base, written), raw.unbind(-1), strict=True))
+    return simple_unit(candidate, written, {**given, **shapes})
+
+
 def starts_of(candidate: Candidate, written: Written, order: float = 1.0) -> Tensor:
     """A value for each of a flexible family's raw numbers."""
     assembly = Assembly(Frame(torch.full((), 0.5, dtype=torch.float64), 0.1), order=order)
@@ -208,7 +226,8 @@ def _curves(latents: int) -> Tensor:
     """[points, curves]: a constant, and for each latent a line, a parabola and a step, at evenly spread values."""
     count = POINTS * min(latents, 2)
     ranks = torch.as_tensor(torch.quasirandom.SobolEngine(latents).draw(count, dtype=torch.float64)) + 0.5 / count
-    values = torch.special.ndtri(ranks)
+    # In the order of the first latent, a draw moves smoothly with its noise, which Sobol points reward.
+    values = torch.special.ndtri(ranks[ranks[:, 0].argsort()])
     return torch.cat([torch.ones_like(values[:, :1]), values, (values**2 - 1) / sqrt(2), (4 * values).tanh()], 1)
 
 
@@ -220,9 +239,5 @@ def _bounded(unit: Ranked, written: Written) -> Ranked:
     return Truncated(unit, written.get("low"), written.get("high")) if written.keys() & {"low", "high"} else unit
 
 
-def _limited(raw: Tensor) -> Tensor:
-    return RAW_LIMIT * (raw / RAW_LIMIT).tanh()
-
-
 def _grown(raw: Tensor) -> Tensor:
-    return _limited(raw).exp()
+    return limited(raw.double(), RAW_LIMIT).exp_()

@@ -30,6 +30,11 @@ NEAR = 0.5
 COARSE = 50
 """Whole numbers whose central 90% is narrower than this are trained on by their mass. For others a density will do."""
 
+COMMON = 0.05
+"""The share of the rows off a spike that another value must have, to be a point mass too."""
+MAX_POINTS = 3
+MAX_SORTED = 2**14
+
 NOWHERE = Span(Source("<family>", ""))
 _SIZES = {"Poisson": 1, "Exponential": 1, "StudentT": 3, "AsymmetricLaplace": 3, "Ordinal": 3, "Flow": 12}
 
@@ -84,6 +89,17 @@ class Candidate:
         return any(map(self.holds, ("Flow", "Mixture", "Compound")))
 
     @property
+    def body(self) -> "Candidate":
+        """Itself; or of a mixture of points and one other family, that family."""
+        others = [part for part in self.parts if part.base != "Point"]
+        return others[0] if self.base == "Mixture" and len(others) == 1 else self
+
+    @property
+    def points(self) -> list[float]:
+        """The values of its parts that are fixed points."""
+        return [each for part in self.parts if part.base == "Point" for _, each in part.settings]
+
+    @property
     def is_finite(self) -> bool:
         return FAMILIES[self.base].support in ("binary", "levels")
 
@@ -136,10 +152,16 @@ class Values:
         return [*map(self.adapted, found)]
 
     def flow(self) -> Candidate:
-        """Bounded by 0, or by 0 and 1, if the data stays within that and comes near."""
-        low, high, near = float(self.values.min()), float(self.values.max()), NEAR * float(self.values.std())
-        bounds = [("low", 0.0)] * (0 <= low < near) + [("high", 1.0)] * (low >= 0 and 1 - near < high <= 1)
-        return self.adapted(Candidate("Flow", fence=self.fence, settings=() if self.rounded else tuple(bounds)))
+        """Beside any other point masses. It ends at 0, at 1 or at a mass, if the data stays within and comes near."""
+        rest = self.values[~torch.isin(self.values, self.values.new_tensor(self.points))]
+        low, high, near = float(rest.min()), float(rest.max()), NEAR * float(rest.std())
+        masses = [*self.points, *([] if self.spike is None else [self.spike])]
+        lows = [each for each in (0.0, *masses) if 0 <= low - each < near]
+        highs = [each for each in (*[1.0] * (low >= 0), *masses) if 0 <= each - high < near]
+        bounds = [*(("low", each) for each in sorted(lows)[-1:]), *(("high", each) for each in sorted(highs)[:1])]
+        flow = Candidate("Flow", settings=() if self.rounded else tuple(bounds))
+        points = [Candidate("Point", settings=(("value", each),)) for each in self.points]
+        return self.adapted(replace(Candidate("Mixture", parts=(*points, flow)) if points else flow, fence=self.fence))
 
     def mixture(self) -> Candidate:
         return self.adapted(Candidate("Mixture", parts=(Candidate("Normal"),) * 2))
@@ -154,6 +176,16 @@ class Values:
         return bool((self.values == self.values.round()).all()) and self._middle[1] - self._middle[0] < COARSE
 
     @cached_property
+    def points(self) -> list[float]:
+        """The values that have a mass of their own besides the spike, as a zero has in earnings that are capped."""
+        if self.spike is None or self.are_coarse:
+            return []
+        distinct, index = self.values.unique(return_inverse=True)
+        tally = index.bincount(self.counts)
+        towers = tally >= max(MIN_ROWS_OFF_SPIKE, COMMON * float(tally.sum()), TOWERING * float(tally.median()))
+        return distinct[towers].tolist() if towers.sum() <= MAX_POINTS and (~towers).sum() >= COARSE else []
+
+    @cached_property
     def fence(self) -> tuple[float, float] | None:
         first, last = self._middle
         reach = WILD * (width := last - first)
@@ -162,7 +194,9 @@ class Values:
 
     @cached_property
     def _middle(self) -> list[float]:
-        return self.values.sort().values[[len(self.values) // 20, -1 - len(self.values) // 20]].tolist()
+        """The ends of the central 90%."""
+        some = self.values[:: 1 + len(self.values) // MAX_SORTED].sort().values
+        return some[[len(some) // 20, -1 - len(some) // 20]].tolist()
 
 
 def finite(domain: Domain, values: Tensor, counts: Tensor) -> tuple[Candidate | None, bool]:
@@ -173,9 +207,8 @@ def finite(domain: Domain, values: Tensor, counts: Tensor) -> tuple[Candidate | 
         return Candidate("Ordinal"), True
     if not 0 < len(domain.levels) <= FEW_LEVELS:
         return None, False
-    return Candidate("Ordinal"), min(
-        counts[values == level].sum() for level in domain.levels
-    ).item() >= MIN_ROWS_PER_LEVEL
+    rarest = min(float(counts[values == level].sum()) for level in domain.levels)
+    return Candidate("Ordinal"), rarest >= MIN_ROWS_PER_LEVEL
 
 
 def is_settled(domain: Domain, values: Tensor) -> bool:

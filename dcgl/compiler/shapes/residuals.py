@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dcgl.compiler.records import Records
+from dcgl.compiler.shapes.sample import Sample
 from dcgl.units import Unit
 from dcgl.units.empirical import Empirical, centred
 from dcgl.units.lognormal import LogNormal
@@ -32,7 +32,7 @@ def shaped(unit: Unit, knots: Tensor, heights: Tensor, mean: Tensor) -> Empirica
 
 
 def unrounded(values: Tensor, rng: torch.Generator) -> Tensor:
-    """Whole numbers spread evenly over what rounds to them, as [parts, records]. Few records need many parts."""
+    """Whole numbers spread evenly over what rounds to them, as [parts, rows]. Few rows need many parts."""
     parts = min(64, max(1, 4096 // len(values)))
     offsets = torch.arange(parts)[:, None] + torch.rand(len(values), generator=rng, dtype=torch.float64)
     return values + offsets / parts - 0.5
@@ -42,40 +42,38 @@ def unrounded(values: Tensor, rng: torch.Generator) -> Tensor:
 class Residuals:
     ascending: Tensor
     order: Tensor
-    weight: Tensor
-    records: Records
+    sample: Sample
     wild: bool
     """Whether they are measured from a centre that ignores wild values, and not from the mean."""
 
     @classmethod
-    def of(cls, residuals: Tensor, weight: Tensor, records: Records, wild: bool) -> "Residuals":
-        """`residuals` is [records], or [parts, records] if each record's weight is shared among several."""
-        ascending, order = torch.where(weight > 0, residuals, 0).flatten().sort(stable=True)
-        return cls(ascending, order % len(records), weight, records, wild)
+    def of(cls, residuals: Tensor, sample: Sample, wild: bool) -> "Residuals":
+        """`residuals` is [rows], or [parts, rows] if each row's weight is shared among several."""
+        ascending, order = residuals.flatten().sort(stable=True)
+        return cls(ascending, order % len(sample), sample, wild)
 
     def knot_choices(self) -> list[Tensor]:
-        rows = float(self.records.count[self.weight > 0].sum())
+        rows = float(self.sample.records.count[self.sample.rows].sum())
         reach = float(torch.special.ndtri(torch.tensor(1 - min(0.15, ROWS_IN_TAIL / rows))).clamp(max=4))
         counts = [count for count in KNOT_COUNTS if count == KNOT_COUNTS[0] or count * ROWS_PER_KNOT <= rows]
         # Wild values get knots of their own, for the outermost rows.
         outer = -torch.special.ndtri(torch.tensor([2.5, 1.5, 0.5], dtype=torch.float64) / rows)[: 3 * self.wild]
-        outer, inner = (
-            outer[outer > reach],
-            [torch.linspace(-reach, reach, count, dtype=torch.float64) for count in counts],
-        )
+        outer = outer[outer > reach]
+        inner = [torch.linspace(-reach, reach, count, dtype=torch.float64) for count in counts]
         return [torch.cat([-outer.flip(0), knots, outer]) for knots in inner]
 
     def held_out(self, knots: Tensor) -> Tensor:
         """For each fold, the heights that the other folds give."""
-        return self._heights(self.records.training(self.weight), knots)
+        return self._heights(self.sample.training(), knots)
 
     def members(self, knots: Tensor) -> Tensor:
         """The heights for every member. The spread has replicates of its own, so these differ in shape alone."""
-        heights, sizes = [], []
-        for weights in self.records.reweighed(self.weight, self.records.members):
-            for some in weights.split(max(1, _CHUNK // len(self.order))):
-                heights.append(self._heights(some, knots))
-                sizes.append((some[:, self.order] @ self.ascending**2 / some.sum(1)).sqrt() + 1e-300)
+        sample, records, heights, sizes = self.sample, self.sample.records, [], []
+        excess = torch.nn.functional.pad(records.excess[:, sample.rows], (0, 0, records.members.folds, 0))
+        for some in excess.split(max(1, _CHUNK // len(self.order))):
+            weights = sample.weight * (1 + some.double()).clamp(min=1e-12)
+            heights.append(self._heights(weights, knots))
+            sizes.append((weights[:, self.order] @ self.ascending**2 / weights.sum(1)).sqrt() + 1e-300)
         size = torch.cat(sizes)
         return torch.cat(heights) * (1 if self.wild else (size[0] / size)[:, None])
 

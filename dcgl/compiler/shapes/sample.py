@@ -10,6 +10,9 @@ from dcgl.compiler.records import Records
 from dcgl.compiler.written import is_list
 from dcgl.units.base import Written
 
+EVIDENCE = 2.0
+DECISIVE_NATS = 20.0
+"""By how many standard errors, or else nats in all, a larger family must win."""
 WORST_ROW = 100.0
 """How many nats under the typical row's a row can count against a family."""
 
@@ -41,6 +44,9 @@ class Sample:
         """Each fold's weights, which are 0 in its own rows."""
         return self.weight * (self.fold != torch.arange(self.records.members.folds)[:, None])
 
+    def without(self, value: float | None) -> "Sample":
+        return self if value is None else self[self.value != value]
+
     def written(self, written: Written) -> dict[str, Tensor]:
         """Parameters that are given for all the records, or once for all."""
         return {
@@ -50,6 +56,11 @@ class Sample:
 
     def total(self, loglk: Tensor) -> float:
         return float(self.weight @ floored(loglk))
+
+    def prefers(self, loglk: Tensor, other: Tensor) -> bool:
+        """By more than chance. A few outliers can carry most of a gain and of its error, so a large total will do."""
+        total = self.total(loglk) - self.total(other)
+        return total > DECISIVE_NATS or (total > 0 and self.gain(floored(loglk) - floored(other)) > EVIDENCE)
 
     def gain(self, difference: Tensor) -> float:
         """The mean of a difference, in standard errors."""

@@ -18,8 +18,11 @@ ROWS_PER_COLUMN = 40
 RANDOM_COLUMNS = 24
 CHANCE = 0.003
 """The p-value under which a pattern counts as found."""
+UNLIKE_NORMAL = 2.5
 STRAY = 3.0
-"""In standard errors."""
+"""Both in standard errors."""
+STRONG_SHAPE = 0.05
+"""The nats a row beyond which a difference of shape is plain."""
 EM_STEPS = 20
 APART = 3.0
 """How many of their standard deviations two modes must be apart."""
@@ -53,7 +56,10 @@ class Screen:
         target = target.clamp(min=1e-300)
         raw = (self._share @ target).log().expand(len(target))
         for _ in range(12):
-            raw = raw + (basis @ (basis.T @ (root * (target / raw.exp() - 1))) / root).clamp(-1.5, 1.5)
+            step = (basis @ (basis.T @ (root * (target / raw.exp() - 1))) / root).clamp(-1.5, 1.5)
+            raw = raw + step
+            if step.abs().max() < 0.01:
+                break
         return raw.exp()
 
     def means(self, support: str) -> list[tuple[Tensor, int, tuple[float, float] | None]]:
@@ -83,6 +89,13 @@ class Screen:
         capped = target.minimum(self.sample.quantiles(target, target.new_tensor([0.99])))
         capped = capped - self._share @ capped
         return self._dependence(capped[:, None] / (self._share @ capped**2 + 1e-300).sqrt()) > 0
+
+    def looks_normal(self) -> bool:
+        """Whether the residuals, over their rough spread, show neither a skew nor heavy tails."""
+        residual = self.sample.value - self.centre
+        scores = residual / self.smoothed(residual**2).sqrt()
+        skew, excess = float(self._share @ scores**3), float(self._share @ scores**4) - 3
+        return max(abs(skew) / sqrt(6), excess / sqrt(24)) * sqrt(self.sample.size) < UNLIKE_NORMAL
 
     def strays(self, mean: Tensor) -> bool:
         """Whether the values clearly differ from this mean, overall or where the centre is high or low."""

@@ -4,6 +4,8 @@
 2. The best of those is fitted properly, beside the Normal.
 3. If the held-out ranks of the winner are not uniform, or depend on the parents, Empirical shapes are tried.
 4. If that leaves much to gain, a Flow is trained; or a Mixture, if there are two modes.
+
+Only a Mixture can hold a second point mass, so a node that has one goes straight there from the second step.
 """
 
 from collections.abc import Generator
@@ -18,26 +20,19 @@ from dcgl.compiler.factors import Factor
 from dcgl.compiler.records import generator
 from dcgl.compiler.shapes.assembly import own_mean
 from dcgl.compiler.shapes.candidates import Candidate, Values, finite, is_settled, readings
-from dcgl.compiler.shapes.sample import floored
-from dcgl.compiler.shapes.screening import MAX_ROWS, Misfit, Screen
-from dcgl.compiler.shapes.trials import Subject, Trial
+from dcgl.compiler.shapes.screening import MAX_ROWS, STRONG_SHAPE, Misfit, Screen
+from dcgl.compiler.shapes.shortlist import shortlist
+from dcgl.compiler.shapes.trials import Subject, Trial, best_of
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode
 from dcgl.model.domains import Domain
 from dcgl.units import UNITS, Moments
 
-EVIDENCE = 2.0
-"""By how many standard errors a larger family must win."""
-DECISIVE_NATS = 20.0
-PENALTY = 3.0
-"""The nats that each number costs a family in the screen. The Normal, which is fitted already, is let off one."""
 MIN_ROWS_FOR_SHAPE = 50
 WORTH_A_ROW = 0.005
 WORTH_A_LOOK, WORTH_TRAINING = 10.0, 50.0
 """The nats in all that the ranks must promise, for Empirical shapes to be tried and for a network to be trained."""
-STRONG_SHAPE = 0.05
-"""The nats a row beyond which a difference of shape is plain."""
 HEAT = 2
 """For how many checks each start of a flexible family is trained, before the best goes on alone."""
 
@@ -53,11 +48,12 @@ class Search:
     """Every regression that has been fitted, by its task's name."""
     simple_only: bool = False
     _screens: dict[float | None, Screen] = field(default_factory=dict)
+    _misfits: dict[Trial, Misfit] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         records, present = self.subject.sample.records, self.subject.weight > 0
         self.value = records.values[self.subject.key.target]
-        values, counts = self.value[present], records.count[present]
+        values, counts = (each if present.all() else each[present] for each in (self.value, records.count))
         self.levelled, self.is_levelled_first = finite(self.domain, values, counts)
         self.readings = [] if is_settled(self.domain, values) else readings(self.domain, values, counts)
         if self.declared:
@@ -86,12 +82,12 @@ class Search:
         if self.own.base == "Empirical":
             (values,) = self.readings
             bases = ["Normal", *["LogNormal"] * bool(values.values.min() > 0)]
-            return self._best((yield from self._fitted(values.empirical(bases))))
+            return best_of((yield from self._fitted(values.empirical(bases))))
         if self.own.is_flexible:
             return (yield from self._flexible(self._declared(), None))
         (trial,) = yield from self._fitted([self.own])
         if trial.shaping and self.own.base != "Uniform" and self._is_worth(self._misfit(trial).varying, WORTH_A_LOOK):
-            return self._best([trial, trial.with_varying_shape()])
+            return best_of([trial, trial.with_varying_shape()])
         return trial
 
     def _automatic(self) -> Asking:
@@ -102,50 +98,33 @@ class Search:
         for values in self.readings:
             pilot = values.adapted(Candidate("Normal"))
             yield [*self._means(pilot).values()]
-            trials += yield from self._fitted(self._screened(values))
-            best = self._best(trials + levelled)
-            if best.candidate.is_finite or not (self._is_poor(best, WORTH_A_LOOK) or values.fence):
+            trials += yield from self._fitted(shortlist(values, self._screen(values.spike)))
+            best = best_of(trials + levelled)
+            if best.candidate.is_finite:
                 return best
-        if self.subject.off(values.spike).size < MIN_ROWS_FOR_SHAPE:
+            if values.points and self._may_train(values):
+                # A mass and a density cannot be compared, and the mass is what the data shows.
+                return (yield from self._flexible(values.flow(), best))
+            if not (self._is_poor(best, WORTH_A_LOOK) or values.fence):
+                return best
+        if self.subject.sample.without(values.spike).size < MIN_ROWS_FOR_SHAPE:
             return best
         logged = any(each.candidate.base == "LogNormal" and not each.candidate.borrows for each in trials)
         bases = ["Normal", *["LogNormal"] * logged]
-        knotted = self._best([best, *(yield from self._fitted(values.empirical(bases)))])
-        if self.simple_only or self.subject.options.conditioner == "linear":
+        knotted = best_of([best, *(yield from self._fitted(values.empirical(bases)))])
+        if not self._may_train(values):
             return knotted
         # Knots follow two modes only roughly. Normal tails, though, would make a wild value absurd.
         strong = self._is_worth((knotted.total - best.total) / float(self.subject.sample.weight.sum()), WORTH_TRAINING)
         is_poor = self._is_poor(knotted, WORTH_TRAINING)
         if (strong or is_poor) and not values.fence and self._screen(values.spike).modes():
-            knotted = self._best([knotted, (yield from self._flexible(values.mixture(), best))])
+            knotted = best_of([knotted, (yield from self._flexible(values.mixture(), best))])
             is_poor = self._is_poor(knotted, WORTH_TRAINING)
-        return self._best([knotted, (yield from self._flexible(values.flow(), best))]) if is_poor else knotted
+        return best_of([knotted, (yield from self._flexible(values.flow(), best))]) if is_poor else knotted
 
-    def _screened(self, values: Values) -> list[Candidate]:
-        """The simple family that is best with a rough mean and spread; and the Normal, unless it is far behind."""
-        screen, scores = self._screen(values.spike), dict[Candidate, float]()
-        sample, records = screen.sample, screen.sample.records
-        subject, simple = replace(self.subject, sample=sample), values.simple()
-        for family in simple:
-            charge = PENALTY * (family.size - (family.base == "Normal"))
-            for mean, columns, borrows in screen.means(FAMILIES[family.base].support):
-                # Beside a mean that was held out, one that was fitted to these rows is flattered twice over.
-                given, cost = {"mean": mean}, charge + columns + PENALTY * bool(columns)
-                if spread := UNITS[family.base].spread_of(sample.value, mean, {}):
-                    given["spread"], cost = screen.smoothed(spread.target), cost + screen.columns / 2
-                rough = {
-                    role: each.new_zeros(len(records), *each.shape[1:]).index_put_((sample.rows,), each)
-                    for role, each in given.items()
-                }
-                total = Trial(subject, replace(family, spike=None), rough=rough).with_constants().total
-                candidate = replace(family, borrows=borrows)
-                scores[candidate] = max(scores.get(candidate, -inf), total - cost)
-        normal, best = simple[0], max(scores, key=scores.__getitem__)
-        far = scores[best] - scores[normal] > max(DECISIVE_NATS, STRONG_SHAPE * float(sample.weight.sum()))
-        # A rough mean costs a family with no spread of its own the most, so a near miss gets a proper fit too.
-        near = [each for each in scores if each.size < normal.size and scores[each] > scores[best] - DECISIVE_NATS]
-        kept = dict.fromkeys([normal, best, *sorted(near, key=scores.__getitem__)[-1:]])
-        return [best] if far else sorted(kept, key=lambda each: (each.size, each != normal))
+    def _may_train(self, values: Values) -> bool:
+        enough = self.subject.sample.without(values.spike).size >= MIN_ROWS_FOR_SHAPE
+        return enough and not self.simple_only and self.subject.options.conditioner != "linear"
 
     def _fitted(self, candidates: list[Candidate]) -> Generator[list[Task], None, list[Trial]]:
         """Simple families, with their own regressions."""
@@ -209,11 +188,14 @@ class Search:
         return {"spread": replace(spread, is_spread=True, predictors=spread.predictors * varies)}
 
     def _task(self, name: str, moments: Moments, spike: float | None) -> Task:
-        key, weight = self.subject.key, self.subject.weight * (True if spike is None else self.value != spike)
+        key, weight = self.subject.key, self.subject.weight
+        weight = weight if spike is None else weight * (self.value != spike)
         return Task(f"{key} {name}", key.predictors, moments, weight, self.subject.options)
 
     def _levels(self, candidate: Candidate) -> dict[str, Tensor]:
-        return levels_of(candidate.base, self.domain)
+        if FAMILIES[candidate.base].support != "levels":
+            return {}
+        return {"levels": torch.tensor([*map(encode, self.domain.levels)], dtype=torch.float64)}
 
     def _trial(self, candidate: Candidate, tasks: dict[str, Task]) -> Trial:
         subject = replace(self.subject, written={**self.subject.written, **self._levels(candidate)})
@@ -221,8 +203,8 @@ class Search:
 
     def _screen(self, spike: float | None, mean: Tensor | None = None) -> Screen:
         if spike not in self._screens:
-            sample = self.subject.off(spike)[:MAX_ROWS]
-            pilot = self.drafts.get(self._task(f"squared {spike}", Moments("squared", self.value), spike).name)
+            sample = self.subject.sample.without(spike)[:MAX_ROWS]
+            pilot = self.drafts.get(f"{self.subject.key} squared {spike}")
             mean = pilot.held_out if pilot else self.subject.written.get("loc") if mean is None else mean
             centre = mean.view(len(mean), -1)[sample.rows, -1] if mean is not None and mean.ndim else 0 * sample.value
             rng = generator(sample.records.seed, self.subject.key)
@@ -230,9 +212,11 @@ class Search:
         return self._screens[spike]
 
     def _misfit(self, trial: Trial) -> Misfit:
-        centre = trial.drafts.get("centre", trial.drafts.get("mean"))
-        screen = self._screen(None, centre.held_out if centre else None)
-        return screen.misfit(trial.unit(screen.sample).ranked)
+        if trial not in self._misfits:
+            centre = trial.drafts.get("centre", trial.drafts.get("mean"))
+            screen = self._screen(None, centre.held_out if centre else None)
+            self._misfits[trial] = screen.misfit(trial.unit(screen.sample).ranked)
+        return self._misfits[trial]
 
     def _is_poor(self, trial: Trial, in_all: float) -> bool:
         misfit = self._misfit(trial)
@@ -240,25 +224,3 @@ class Search:
 
     def _is_worth(self, nats: float, in_all: float) -> bool:
         return nats > max(WORTH_A_ROW, in_all / self.subject.sample.size)
-
-    def _best(self, trials: list[Trial]) -> Trial:
-        """Between families of the same size the better wins. A later and larger one must win by more than chance."""
-        best = trials[0]
-        for trial in trials[1:]:
-            larger = trial.candidate.size > best.candidate.size or best.candidate.base == "Ordinal"
-            larger |= trial.candidate == best.candidate
-            total = trial.total - best.total
-            # A few far outliers can carry most of a gain and so most of its standard error: a large total decides too.
-            if total > 0 and (
-                not larger
-                or total > DECISIVE_NATS
-                or self.subject.sample.gain(floored(trial.loglk) - floored(best.loglk)) > EVIDENCE
-            ):
-                best = trial
-        return best
-
-
-def levels_of(family: str, domain: Domain) -> dict[str, Tensor]:
-    if FAMILIES[family].support != "levels":
-        return {}
-    return {"levels": torch.tensor([*map(encode, domain.levels)], dtype=torch.float64)}

@@ -1,8 +1,9 @@
 """The conditioner of the numbers that are learned by maximum likelihood."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -13,7 +14,14 @@ from dcgl.compiler.conditioners.network import squash
 from dcgl.compiler.encoding import Encoding, features
 from dcgl.compiler.records import Members
 from dcgl.compiler.shapes.assembly import Frame
-from dcgl.units.flow import Spline
+from dcgl.compiler.shapes.sample import Sample
+from dcgl.units.flow import Spline, Squash
+from dcgl.units.scores import below
+
+ROWS_PER_KNOT = 60
+MAX_KNOTS = 32
+NORMAL_WIDTH = 1.683
+"""Of the central 60% of a standard Normal."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,19 @@ class Framing:
     knots: tuple[Tensor, Tensor] | None = None
     """Of a flow's warp: framed values for each fold, and their scores."""
 
+    @classmethod
+    def of(cls, sample: Sample, centre: Tensor | None, anchored: bool, warped: bool) -> Self:
+        residual = sample.value - centre if anchored and centre is not None else sample.value
+        framing = cls(anchored, *_located(sample, residual), *(() if centre is None else _located(sample, centre)))
+        if not warped:
+            return framing
+        reach = -float(torch.special.ndtri(torch.tensor(min(0.1, 5 / sample.size))))
+        scores = torch.linspace(-reach, reach, min(MAX_KNOTS, 3 + int(sample.size) // ROWS_PER_KNOT)).double()
+        squashed = Squash().forward((residual - framing.loc) / framing.scale)[0]
+        knots, middle = sample.quantiles(squashed, below(scores), sample.training()), [len(scores) // 2]
+        rising = pad(knots.diff().clamp(min=0.02 * float(scores[1] - scores[0])).cumsum(1), (1, 0))
+        return replace(framing, knots=(rising - rising[:, middle] + knots[:, middle], scores))
+
     def frame(self, centre: Tensor | None, fold: Tensor) -> Frame:
         loc = centre + self.loc if self.anchored and centre is not None else torch.tensor(self.loc, dtype=torch.float64)
         if (warp := self._warp) is None:
@@ -41,6 +62,13 @@ class Framing:
     @cached_property
     def _warp(self) -> Spline | None:
         return Spline.through(*self.knots) if self.knots else None
+
+
+def _located(sample: Sample, values: Tensor) -> tuple[float, float]:
+    """A centre and a scale that a few wild values cannot move."""
+    low, middle, high = sample.quantiles(values, values.new_tensor([0.2, 0.5, 0.8])).tolist()
+    deviation = float(sample.weight @ (values - middle).abs() / sample.weight.sum())
+    return middle, (high - low) / NORMAL_WIDTH if high - low > 0.01 * deviation else deviation or 1.0
 
 
 def inputs_of(encoded: Tensor, centre: Tensor | None, framing: Framing | None, deep: bool) -> Tensor:
@@ -93,14 +121,15 @@ class Shaper(nn.Module):
         """Predictors and centre are `by_fold`. The result is [members, points or 1, draws or 1, numbers]."""
         last, slopes = (each[: members.size].unflatten(0, (-1, members.folds)) for each in (self.last, self.slopes))
         if not self.encodings:
-            return last.flatten(0, 1)[:, None].double()
+            return last.flatten(0, 1)[:, None]
         inputs = inputs_of(features(self.encodings, predictors, (1, 1, 1)), centre, self.framing, self.is_deep)
         found = digest([each[: members.folds] for each in self.layers], inputs.flatten(1, 2))
         found = found.unflatten(1, inputs.shape[1:3])
         rounds = len(last) if any(len(each) > 1 for each in predictors) else 1
-        raw = torch.einsum("frpdc,rfco->rfpdo", found.unflatten(1, (rounds, -1)), last)
-        raw[..., : slopes.shape[-1]] += torch.einsum("frpdc,rfco->rfpdo", inputs.unflatten(1, (rounds, -1)), slopes)
-        return raw.flatten(0, 1).double()
+        # Each raw number is laid out in one piece, since each is then read alone.
+        raw = torch.einsum("rfco,frpdc->rfopd", last, found.unflatten(1, (rounds, -1)))
+        raw[:, :, : slopes.shape[-1]] += torch.einsum("rfco,frpdc->rfopd", slopes, inputs.unflatten(1, (rounds, -1)))
+        return raw.flatten(0, 1).movedim(1, -1)
 
 
 def by_fold(predictors: Sequence[Tensor], members: Members) -> list[Tensor]:

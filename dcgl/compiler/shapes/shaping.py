@@ -1,6 +1,6 @@
 """Fits a shaper by maximum likelihood, with a member for each fold."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import inf, prod, sqrt
 
@@ -21,8 +21,12 @@ BATCH = 256
 """Half as many serve on a short table."""
 SHORT_TABLE = 2000
 SCHEDULE = Schedule(
-    steps=20, checks=60, patience=4, slow_every=1, slowing=0.7, least_share=0.0, least_gain=1.5e-3, averaging=0.1
+    steps=20, checks=60, patience=3, slow_every=1, slowing=0.7, least_share=0.0, least_gain=1.5e-3, averaging=0.1
 )
+RESUMED = 0.7
+"""The share of the rate at which training goes on after a pause, since Adam's first steps are its largest."""
+LEAST_NATS = 2.0
+"""On a short table, a gain of less than this over all the rows is chance."""
 LASSO = 0.2
 """Divided by the root of the number of rows. It acts on all the weights of one input together."""
 MAX_SCORE = 100.0
@@ -42,26 +46,29 @@ _CHUNK = 8192
 
 @dataclass(frozen=True)
 class Architecture:
-    width: int
-    depth: int
+    width: int = 0
+    depth: int = 0
     """0 for a linear conditioner."""
-    direct: int
+    direct: int = 0
     """How many of the first raw numbers read each input directly."""
 
 
 class Shaping:
-    """Adam takes the whole conditioner most of the way, and Fisher scoring settles its last layer."""
+    """Adam takes the whole conditioner most of the way, and Fisher scoring settles its last layer.
+
+    `start` has the raw numbers from which each member starts: one member for each fold, or a single one.
+    """
 
     def __init__(
         self, sample: Sample, inputs: Tensor, loglk: Loglk, start: Tensor, shape: Architecture, rng: torch.Generator
     ) -> None:
         self.sample, self.inputs, self.loglk, self.rng = sample, inputs, loglk, rng
-        self.folds = torch.arange(sample.records.members.folds)[:, None]
+        self.folds, numbers = torch.arange(len(start))[:, None], start.shape[1]
         size, sizes = inputs.shape[1], [inputs.shape[1], *[shape.width] * shape.depth]
         hidden = [part for before in sizes[:-1] for part in [(before, shape.width), (1, shape.width)]]
         layers = [(size, RANK), *hidden, *[(shape.width, RANK)] * bool(hidden)] if size else []
-        direct = min(shape.direct, len(start), max(1, MAX_SLOPES // max(size, 1)))
-        self.parts = [*layers, (1 + RANK * bool(size), len(start)), (size, direct)]
+        direct = min(shape.direct, numbers, max(1, MAX_SLOPES // max(size, 1)))
+        self.parts = [*layers, (1 + RANK * bool(size), numbers), (size, direct)]
         self.stack = torch.zeros(len(self.folds), sum(map(prod, self.parts)))
         *weights, last, _ = self._unpack(self.stack)
         for weight in weights:
@@ -81,7 +88,11 @@ class Shaping:
             return self._gradient(stack.view(shape), rows, weights[:, rows]).view(1, -1)
 
         schedule = replace(
-            SCHEDULE, checks=checks * bool(shape[1]), steps=SCHEDULE.steps * min(3, 1 + len(sample) // 10_000)
+            SCHEDULE,
+            rate=SCHEDULE.rate * (1 if self.score == -inf else RESUMED),
+            checks=checks * bool(shape[1]),
+            steps=SCHEDULE.steps * min(3, 1 + len(sample) // 10_000),
+            least_gain=max(SCHEDULE.least_gain, LEAST_NATS / sample.size),
         )
         found = descend(
             self.stack.view(1, -1),
@@ -94,24 +105,25 @@ class Shaping:
         return self
 
     def settle(self, weights: Tensor, steps: int, trust: float = TRUST) -> "Shaping":
-        """The last layer for each fold's weights, by steps along the scores that are halved until they help."""
-        size = sum(map(prod, self.parts[-2:]))
-        ridge, prior = (
-            self._ridge(trust, trust, CONSTANT_RIDGE if trust < TRUST else LOOSE * sqrt(self.sample.size)),
-            self.stack[:, self.stack.shape[1] - size :].double(),
-        )
-        weights = weights.expand(len(self.folds), -1)
+        """The last layer, by steps along the scores that are halved until they help.
+
+        `weights` are those of the sample's first rows, for each member or for all.
+        """
+        size, weights = sum(map(prod, self.parts[-2:])), weights.expand(len(self.folds), -1)
+        ridge = self._ridge(trust, trust, CONSTANT_RIDGE if trust < TRUST else LOOSE * sqrt(self.sample.size))
+        first = self.stack.shape[1] - size
+        prior = self.stack[:, first:].double()
 
         def height(stack: Tensor) -> Tensor:
-            moved = stack[:, stack.shape[1] - size :] - prior
-            return (weights * self._everywhere(stack)).sum(1) - (ridge * moved**2).sum(1) / 2
+            loglk = self._loglk_of_first(stack, weights.shape[1])
+            return (weights * loglk).sum(1) - (ridge * (stack[:, first:] - prior) ** 2).sum(1) / 2
 
         reached = height(self.stack)
         for _ in range(steps if size else 0):
-            gradient = sum((weights[:, None, rows].float() @ scores)[:, 0] for rows, scores in self._scores())
-            gradient = gradient - ridge * (self.stack[:, -size:] - prior)
-            step = torch.linalg.solve(self._curvature(weights) + ridge.diag_embed(), gradient)
-            promise, step = (step * gradient).sum(1), pad(step.float(), (self.stack.shape[1] - size, 0))
+            pulled, curvature = self._derivatives(weights[:, None].float(), weights)
+            gradient = pulled[:, 0] - ridge * (self.stack[:, first:] - prior)
+            step = torch.linalg.solve(curvature + ridge.diag_embed(), gradient)
+            promise, step = (step * gradient).sum(1), pad(step.float(), (first, 0))
             for _ in range(8):
                 trial = height(self.stack + step)
                 if not (worse := ~(trial >= reached - 1e-3)).any():
@@ -125,9 +137,9 @@ class Shaping:
     def held_out(self, inputs: Tensor, fold: Tensor, stack: Tensor | None = None) -> Tensor:
         """The raw numbers of any rows, each from the member that did not train on it."""
         stack = self.stack if stack is None else stack
-        raw = inputs.new_empty(len(inputs), self.parts[-2][1], dtype=torch.float64)
+        raw = inputs.new_empty(len(inputs), self.parts[-2][1])
         for member in range(len(self.folds)):
-            raw[fold == member] = self._raw(stack[member, None], inputs[fold == member])[0]
+            raw[fold == member] = _raw(self._unpack(stack[member, None]), inputs[fold == member])[0]
         return raw
 
     def members(self, excess: Tensor | None, is_free_form: bool) -> tuple[list[Tensor], Tensor, Tensor]:
@@ -138,11 +150,10 @@ class Shaping:
         moves = own.new_zeros(len(own), count, own.shape[1])
         if excess is not None and own.numel():
             pulls = (excess * self.sample.weight.float()).unflatten(0, (count, -1)).transpose(0, 1)
-            gradient = sum(pulls[..., rows] @ scores for rows, scores in self._scores())
+            gradient, curvature = self._derivatives(pulls, self.sample.weight.expand(len(own), -1))
             firm, loose = FIRM * sqrt(self.sample.size), LOOSE * sqrt(self.sample.size)
             ridge = self._ridge(firm, loose, loose if is_free_form else CONSTANT_RIDGE)
-            curvature = self._curvature(self.sample.weight.expand(len(own), -1)) + ridge.diag_embed()
-            moves = torch.linalg.solve(curvature, torch.as_tensor(gradient).double().mT).mT.float()
+            moves = torch.linalg.solve(curvature + ridge.diag_embed(), gradient.double().mT).mT.float()
         every = (own + pad(moves.transpose(0, 1), (0, 0, 0, 0, 1, 0))).flatten(0, 1)
         pieces = every.split([last[0].numel(), slopes[0].numel()], 1)
         last, slopes = (piece.reshape(len(every), *part) for piece, part in zip(pieces, self.parts[-2:], strict=True))
@@ -152,19 +163,14 @@ class Shaping:
         pieces = stack.split([*map(prod, self.parts)], 1)
         return [piece.view(len(stack), *part) for piece, part in zip(pieces, self.parts, strict=True)]
 
-    def _raw(self, stack: Tensor, inputs: Tensor) -> Tensor:
-        *layers, last, slopes = self._unpack(stack)
-        direct = pad(inputs @ slopes, (0, last.shape[2] - slopes.shape[2]))
-        return (digest(layers, inputs[None]) @ last + direct).double()
-
     def _check(self, stack: Tensor) -> float:
         sample = self.sample[:MAX_CHECKED]
         raw = self.held_out(self.inputs[:MAX_CHECKED], sample.fold, stack)
         return sample.total(self.loglk(raw, torch.arange(len(sample)), sample.fold)) / float(sample.weight.sum())
 
-    def _everywhere(self, stack: Tensor) -> Tensor:
-        chunks = torch.arange(len(self.sample)).split(_CHUNK)
-        loglk = torch.cat([self.loglk(self._raw(stack, self.inputs[rows]), rows, self.folds) for rows in chunks], 1)
+    def _loglk_of_first(self, stack: Tensor, count: int) -> Tensor:
+        parts, chunks = self._unpack(stack), torch.arange(count).split(_CHUNK)
+        loglk = torch.cat([self.loglk(_raw(parts, self.inputs[rows]), rows, self.folds) for rows in chunks], 1)
         return loglk.nan_to_num(-1e6, -1e6, -1e6).clamp(min=float(loglk.nanmedian()) - 10 * WORST_ROW)
 
     @torch.enable_grad()
@@ -176,33 +182,35 @@ class Shaping:
 
     @torch.enable_grad()
     def _gradient(self, stack: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-        stack = stack.detach().requires_grad_()
-        raw, parts = self._raw(stack, self.inputs[rows]), self._unpack(stack)
-        shares = weights / weights.sum(1, keepdim=True).clamp(min=1e-30)
-        cost = -(raw * self._slopes(raw, rows) * shares[..., None]).sum()
-        if self.inputs.shape[1]:
-            reading = torch.cat([*parts[: min(2, len(parts) - 2)], parts[-1]], 2)
-            sizes = (reading.square().sum(2) + 1e-8).sqrt()
-            cost = cost + LASSO / sqrt(self.sample.size) * sizes.log1p().sum()
-        return torch.autograd.grad(cost, stack)[0]
+        parts = [each.requires_grad_() for each in self._unpack(stack.detach())]
+        raw, shares = _raw(parts, self.inputs[rows]), weights / weights.sum(1, keepdim=True).clamp(min=1e-30)
+        found = torch.autograd.grad((raw * (self._slopes(raw, rows) * -shares.float()[..., None])).sum(), parts)
+        # The lasso is the sum of `log1p(size)` over the inputs.
+        reading = [*range(min(2, len(parts) - 2)), -1]
+        with torch.no_grad():
+            sizes = (torch.cat([parts[each] for each in reading], 2).square().sum(2, keepdim=True) + 1e-8).sqrt()
+            pull = LASSO / sqrt(self.sample.size) / (sizes * (1 + sizes))
+            for each in reading:
+                found[each].addcmul_(parts[each], pull)
+        return torch.cat([each.flatten(1) for each in found], 1)
 
-    def _scores(self, most: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """Some rows at a time, and their gradients in the last layer and the slopes: [folds, rows, coefficients]."""
-        layers, direct = self._unpack(self.stack)[:-2], self.parts[-1][1]
-        for rows in torch.arange(len(self.sample))[:most].split(_CHUNK // 4):
-            inputs = self.inputs[rows]
-            slopes = self._slopes(self._raw(self.stack, inputs), rows).float()[:, :, None]
-            blocks = digest(layers, inputs[None])[..., None] * slopes, inputs[..., None] * slopes[..., :direct]
-            yield rows, torch.cat([each.flatten(2) for each in blocks], 2)
+    def _scores(self, rows: Tensor) -> Tensor:
+        """Each row's gradient in the last layer and the slopes: [folds, rows, coefficients]."""
+        parts, inputs, direct = self._unpack(self.stack), self.inputs[rows], self.parts[-1][1]
+        slopes = self._slopes(_raw(parts, inputs), rows)[:, :, None]
+        blocks = digest(parts[:-2], inputs[None])[..., None] * slopes, inputs[..., None] * slopes[..., :direct]
+        return torch.cat([each.flatten(2) for each in blocks], 2)
 
-    def _curvature(self, weights: Tensor) -> Tensor:
-        """The information, as the outer product of the scores."""
-        total = sum(
-            (scores.mT @ (scores * weights[:, rows, None].float())).double()
-            for rows, scores in self._scores(MAX_CURVED)
-        )
-        curvature = torch.as_tensor(total) * self.sample.weight.sum() / self.sample.weight[:MAX_CURVED].sum()
-        return curvature + 1e-5 * curvature.diagonal(dim1=1, dim2=2).diag_embed()
+    def _derivatives(self, pulls: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores summed under each row of `pulls`; and the information, as their outer product."""
+        gradient, outer = torch.zeros(()), torch.zeros(())
+        for rows in torch.arange(weights.shape[1]).split(_CHUNK // 4):
+            scores = self._scores(rows)
+            gradient = gradient + pulls[..., rows] @ scores
+            if rows[0] < MAX_CURVED:
+                outer = outer + (scores.mT @ (scores * weights[:, rows, None].float())).double()
+        curvature = outer * weights.sum() / weights[:, :MAX_CURVED].sum()
+        return gradient, curvature + 1e-5 * curvature.diagonal(dim1=1, dim2=2).diag_embed()
 
     def _ridge(self, digested: float, direct: float, constant: float) -> Tensor:
         """For each fold and coefficient. A slope's is in proportion to the size of what it multiplies."""
@@ -214,3 +222,8 @@ class Shaping:
         )
         last[:, 0] = constant
         return torch.cat([last.flatten(1), slopes.flatten(1)], 1).double()
+
+
+def _raw(parts: list[Tensor], inputs: Tensor) -> Tensor:
+    *layers, last, slopes = parts
+    return digest(layers, inputs[None]) @ last + pad(inputs @ slopes, (0, last.shape[2] - slopes.shape[2]))

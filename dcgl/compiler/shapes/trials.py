@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from math import inf, log, sqrt
 
 import torch
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from dcgl.compiler.conditioners.regression import Draft
 from dcgl.compiler.encoding import Encoding, features
-from dcgl.compiler.factors import Factor, Quality, shape_of, with_mean
+from dcgl.compiler.factors import Factor, Quality
 from dcgl.compiler.heads import Head
 from dcgl.compiler.records import generator
-from dcgl.compiler.shapes.assembly import shapes_of, starts_of, wrapped
+from dcgl.compiler.shapes.assembly import shape_of, shapes_of, starts_of, with_mean, wrapped
 from dcgl.compiler.shapes.candidates import Candidate
 from dcgl.compiler.shapes.residuals import Residuals, frame_of, shaped, unrounded
 from dcgl.compiler.shapes.sample import Sample
@@ -23,19 +23,15 @@ from dcgl.model.options import Options
 from dcgl.planner.plan import FactorKey
 from dcgl.units import UNITS, Unit
 from dcgl.units.base import Written
-from dcgl.units.flow import Squash
 from dcgl.units.rounded import Rounded
-from dcgl.units.scores import below
 
-ROWS_PER_KNOT = 60
-MAX_KNOTS = 32
+MAX_FOR_CONSTANTS = 16_384
+"""On how many rows a simple family's constants are fitted for its trial. If it is chosen, all the sample serves."""
 DIRECT = 12
 DIRECT_OF_FLOW = 4
 """How many raw numbers read the inputs directly. A flow's are those that move and stretch it."""
 ANCHORED = (0.55, 0.9)
 """The share of the scale that the centre leaves. Between these, frames both with and without it are tried."""
-NORMAL_WIDTH = 1.683
-"""Of the central 60% of a standard Normal."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,17 +52,12 @@ class Subject:
         values = [sample.records.values[name][sample.rows] for name in self.key.predictors]
         return features(self.encodings, values, (len(sample),))
 
-    def off(self, spike: float | None) -> Sample:
-        return self.sample if spike is None else self.sample[self.sample.value != spike]
-
 
 @dataclass(frozen=True, eq=False)
 class Trial:
     subject: Subject
     candidate: Candidate
     drafts: Mapping[str, Draft] = field(default_factory=dict)
-    rough: Mapping[str, Tensor] = field(default_factory=dict)
-    """For each record, what stands in for regressions while candidates are screened."""
     framing: Framing | None = None
     shaping: Shaping | None = None
     empirical: tuple[Residuals, Tensor] | None = None
@@ -90,17 +81,17 @@ class Trial:
             residuals, knots = self.empirical
             unit = shaped(unit, knots, residuals.held_out(knots)[sample.fold], given["mean"])
         if self.candidate.matched:
-            unit = with_mean(self.candidate, unit.ranked, given["mean"])
+            unit = with_mean(self.candidate, unit.ranked, lambda: given["mean"])
         return wrapped(self.candidate, unit, given.get("spike"))
 
     def with_constants(self) -> "Trial":
         """A simple family, with a constant for each number that no regression gives."""
-        base, sample = self.candidate.base, self.subject.off(self.candidate.spike)
+        base, sample = self.candidate.base, self._sample
         if not (names := shapes_of(base, self.subject.written)):
             return self
         if base != "Uniform":
             shaping = self._shaping(torch.zeros(len(names)), False)
-            return replace(self, shaping=shaping.settle(sample.training(), 6 if self.rough else 25))
+            return replace(self, shaping=shaping.settle(sample[:MAX_FOR_CONSTANTS].training(), 25))
         given = self._given(sample)
         distances = UNITS[base].spread_of(sample.value, given.get("mean"), sample.written(self.subject.written))
         assert distances is not None
@@ -115,22 +106,21 @@ class Trial:
 
     def with_residuals(self) -> "Trial":
         """An Empirical shape, through the number of knots that is best."""
-        subject, records, spike = self.subject, self.subject.sample.records, self.candidate.spike
-        value = records.values[subject.key.target]
-        weight = subject.weight * (True if spike is None else value != spike)
+        sample = self._sample
+        value = sample.value
         if self.candidate.least is not None:
-            value = unrounded(value, generator(records.seed, subject.key))
-        loc, scale = frame_of(
-            shape_of(self.candidate, {}, {role: each.held_out for role, each in self.drafts.items()}, None)
-        )
-        residuals = Residuals.of((value - loc) / scale, weight, records, wild=bool(self.candidate.fence))
+            value = unrounded(value, generator(sample.records.seed, self.subject.key))
+        loc, scale = frame_of(shape_of(self.candidate, {}, self._given(sample), None))
+        residuals = Residuals.of((value - loc) / scale, sample, wild=bool(self.candidate.fence))
         return max((replace(self, empirical=(residuals, x)) for x in residuals.knot_choices()), key=lambda x: x.total)
 
     def entrants(self, thorough: bool) -> list["Trial"]:
         """A flexible family from each of its starts, not yet trained. If not `thorough`, a mixture has one order."""
         candidate, subject = self.candidate, self.subject
         alike = len({part.base for part in candidate.parts} - {"Point"}) < 2
-        orders = [1.0] if not (thorough and candidate.holds("Mixture")) else [1.0, 0.0] if alike else [1.0, -1.0, 0.0]
+        orders = (
+            [1.0] if not (thorough and candidate.body.holds("Mixture")) else [1.0, 0.0] if alike else [1.0, -1.0, 0.0]
+        )
         framings, found = [self._framing(False)], []
         if self._centre(subject.sample) is not None:
             anchored = self._framing(True)
@@ -141,7 +131,7 @@ class Trial:
             for order in orders:
                 start = starts_of(candidate, subject.sample[:1].written(subject.written), order)
                 if not candidate.is_free_form and len(start):
-                    weights = subject.off(candidate.spike).training()
+                    weights = self._sample[:MAX_FOR_CONSTANTS].training()
                     start = framed._shaping(start, False).settle(weights, 25).stack.mean(0)
                 found.append(replace(framed, shaping=framed._shaping(start, True)))
         return found
@@ -184,13 +174,17 @@ class Trial:
             changes.append((loglk[1:] - loglk[0]).flatten(0, 2).nan_to_num(0, 0, 0).clamp(-3, 3).float())
         return torch.cat(changes, 1)
 
+    @cached_property
+    def _sample(self) -> Sample:
+        """The rows that its shape must explain."""
+        return self.subject.sample.without(self.candidate.spike)
+
     @property
     def _is_deep(self) -> bool:
         return self.subject.options.conditioner != "linear" and bool(self.subject.encodings)
 
     def _given(self, sample: Sample) -> dict[str, Tensor]:
-        held_out = {role: draft.held_out for role, draft in self.drafts.items()}
-        return {role: each[sample.rows] for role, each in (held_out | dict(self.rough)).items()}
+        return {role: draft.held_out[sample.rows] for role, draft in self.drafts.items()}
 
     def _centre(self, sample: Sample) -> Tensor | None:
         draft = self.drafts.get("centre", self.drafts.get("mean"))
@@ -208,7 +202,7 @@ class Trial:
 
     def _shaping(self, start: Tensor, varies: bool) -> Shaping:
         subject, candidate, options = self.subject, self.candidate, self.subject.options
-        sample, by_mass = subject.off(candidate.spike), subject.is_coarse and not candidate.has_mass
+        sample, by_mass = self._sample, subject.is_coarse and not candidate.has_mass
 
         def loglk(raw: Tensor, rows: Tensor, fold: Tensor) -> Tensor:
             some = sample[rows]
@@ -217,31 +211,27 @@ class Trial:
                 unit = Rounded(unit.ranked, -inf if candidate.least is None else candidate.least)
             return unit.loglk(some.value).expand(raw.shape[:-1])
 
-        direct = DIRECT_OF_FLOW if candidate.base == "Flow" else DIRECT
+        direct = DIRECT_OF_FLOW + len(candidate.points) if candidate.body.base == "Flow" else DIRECT
         shape = Architecture(options.width, options.depth * self._is_deep, direct)
         rng = generator(options.seed, subject.key, candidate.name)
-        return Shaping(sample, self._inputs(sample, varies), loglk, start, shape, rng)
+        return Shaping(
+            sample, self._inputs(sample, varies), loglk, start.expand(sample.records.members.folds, -1), shape, rng
+        )
 
     def _framing(self, anchored: bool) -> Framing:
-        sample = self.subject.off(self.candidate.spike)
-        centre, value = self._centre(sample), sample.value
+        sample = reduce(Sample.without, self.candidate.points, self._sample)
         if self.subject.is_coarse:
-            value = value + torch.rand(len(value), generator=generator(self.subject.key), dtype=torch.float64) - 0.5
-        residual = value - centre if anchored and centre is not None else value
-        framing = Framing(anchored, *_located(sample, residual), *(() if centre is None else _located(sample, centre)))
-        if self.candidate.base != "Flow":
-            return framing
-        reach = -float(torch.special.ndtri(torch.tensor(min(0.1, 5 / sample.size))))
-        scores = torch.linspace(-reach, reach, min(MAX_KNOTS, 3 + int(sample.size) // ROWS_PER_KNOT)).double()
-        squashed = Squash().forward((residual - framing.loc) / framing.scale)[0]
-        knots = sample.quantiles(squashed, below(scores), sample.training())
-        rises = knots.diff().clamp(min=0.02 * float(scores[1] - scores[0]))
-        knots, middle = torch.nn.functional.pad(rises.cumsum(1), (1, 0)), knots[:, [len(scores) // 2]]
-        return replace(framing, knots=(knots - knots[:, [len(scores) // 2]] + middle, scores))
+            shifts = torch.rand(len(sample), generator=generator(self.subject.key), dtype=torch.float64) - 0.5
+            sample = replace(sample, value=sample.value + shifts)
+        return Framing.of(sample, self._centre(sample), anchored, warped=self.candidate.body.base == "Flow")
 
 
-def _located(sample: Sample, values: Tensor) -> tuple[float, float]:
-    """A centre and a scale that a few wild values cannot move."""
-    low, middle, high = sample.quantiles(values, values.new_tensor([0.2, 0.5, 0.8])).tolist()
-    deviation = float(sample.weight @ (values - middle).abs() / sample.weight.sum())
-    return middle, (high - low) / NORMAL_WIDTH if high - low > 0.01 * deviation else deviation or 1.0
+def best_of(trials: list[Trial]) -> Trial:
+    """Between families of the same size the better wins. A later and larger one must win by more than chance."""
+    best = trials[0]
+    for trial in trials[1:]:
+        new, old = trial.candidate, best.candidate
+        larger = new.size > old.size or old.base == "Ordinal" or new == old
+        if trial.subject.sample.prefers(trial.loglk, best.loglk) if larger else trial.total > best.total:
+            best = trial
+    return best
