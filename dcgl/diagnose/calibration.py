@@ -12,7 +12,7 @@ from dcgl.compiler.records import distinct_rows
 from dcgl.data.study import Study
 from dcgl.data.table import Table
 from dcgl.diagnose.findings import Calibration
-from dcgl.diagnose.predictions import by_row, rows_of, showing, unit_given
+from dcgl.diagnose.predictions import by_row, showing, unit_given
 from dcgl.planner.plan import FactorKey
 from dcgl.planner.planner import Planner
 from dcgl.stats.bases import Variable, products
@@ -53,13 +53,13 @@ def _split(table: Table, seed: int) -> tuple[Table, Table]:
         first, kind = distinct_rows(
             [*(table.values[name] for name in sorted(table.values)), table.survey, *experiments]
         )
-        table = rows_of(table, first, np.bincount(kind, table.counts).astype(float))
+        table = table.take(first, np.bincount(kind, table.counts).astype(float))
         held = rng.binomial(table.counts.astype(np.int64), HELD_OUT).astype(float)
     else:
         cluster = np.unique(table.clusters, return_inverse=True)[1]
         held = table.counts * (rng.permutation(cluster.max() + 1) < HELD_OUT * cluster.max())[cluster]
     kept = table.counts - held
-    return rows_of(table, np.flatnonzero(kept), kept[kept > 0]), rows_of(table, np.flatnonzero(held), held[held > 0])
+    return table.take(np.flatnonzero(kept), kept[kept > 0]), table.take(np.flatnonzero(held), held[held > 0])
 
 
 def _calibration(
@@ -74,7 +74,7 @@ def _calibration(
     variables, design = tests.prepared(names)
     if not variables or design.units < MIN_ROWS:
         return None
-    table = rows_of(table, tests.rows[showing(table, key.target, key.predictors)[tests.rows]])
+    table = table.take(tests.rows[showing(table, key.target, key.predictors)[tests.rows]])
     unit, size, target = unit_given(module, key, table).ranked, len(table.counts), variables[0]
     low, high = (ndtr(by_row(each, size)) for each in unit.scores(torch.as_tensor(table.values[key.target])))
     # What is expected of a row is told by the rank that it would give a middling value.

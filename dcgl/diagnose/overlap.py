@@ -10,7 +10,7 @@ from dcgl.compiler.module import DeepCausalGraph
 from dcgl.data.table import Table
 from dcgl.diagnose.effects import Effect, worlds_of
 from dcgl.diagnose.findings import Overlap
-from dcgl.diagnose.predictions import by_row, rows_of, showing, unit_given
+from dcgl.diagnose.predictions import by_row, showing, unit_given
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode, evaluate_on
 from dcgl.model.domains import Domain
@@ -35,7 +35,7 @@ def overlaps(module: DeepCausalGraph, effects: Iterable[Effect], queries: Iterab
         node = graph.nodes[name]
         key = FactorKey(name, graph.ordered(node.parents if given is None or node.written else given))
         if key.predictors and key not in found and {name, *key.predictors} <= table.values.keys():
-            rows = rows_of(table, np.flatnonzero(showing(table, name, key.predictors)))
+            rows = table.take(np.flatnonzero(showing(table, name, key.predictors)))
             if rows.size >= module.options.folds:
                 asked = [value for assigned, value in assignments if assigned == name]
                 found[key] = list(_overlaps(module, key, rows, _values(node, domains[name], rows, asked)))

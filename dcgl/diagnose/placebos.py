@@ -12,7 +12,7 @@ from dcgl.data.study import Study
 from dcgl.data.table import Table
 from dcgl.diagnose.effects import Effect
 from dcgl.diagnose.findings import Placebo
-from dcgl.diagnose.predictions import by_row, rows_of, unit_given
+from dcgl.diagnose.predictions import by_row, unit_given
 from dcgl.diagnose.sensitivity import slope_of
 from dcgl.diagnostics import Log
 from dcgl.engine.modules import Modules
@@ -103,7 +103,7 @@ def _reduced(effect: Effect, whole: Study) -> Study:
         outcome: Node(outcome, span, (*given, cause), None if own.written else own.distribution, settings=own.settings),
     }
     table = replace(study.table, values={name: study.table.values[name] for name in nodes}, set_in={})
-    table = rows_of(table, np.flatnonzero(rows & ~np.isnan([*table.values.values()]).any(axis=0)))
+    table = table.take(np.flatnonzero(rows & ~np.isnan([*table.values.values()]).any(axis=0)))
     reduced = Graph(graph.source, nodes, (), {}, None, graph.options)
     return Study(reduced, {name: study.domains[name] for name in nodes}, _one_by_one(table))
 
@@ -112,4 +112,4 @@ def _one_by_one(table: Table) -> Table:
     """Each repetition of a row gets a draw of its own. The rows are sorted, and thinned evenly if they are many."""
     order = np.argsort(distinct_rows(list(table.values.values()))[1], kind="stable")
     places = np.linspace(0.5, table.size - 0.5, min(table.size, MAX_ROWS))
-    return rows_of(table, order[np.searchsorted(table.counts[order].cumsum(), places)], np.ones(len(places)))
+    return table.take(order[np.searchsorted(table.counts[order].cumsum(), places)], np.ones(len(places)))

@@ -1,32 +1,17 @@
 """A fit's distributions in the rows of a table."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dcgl.arrays import Floats, Indices
+from dcgl.arrays import Floats
 from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.records import Members
 from dcgl.data.table import Table
 from dcgl.planner.plan import FactorKey
 from dcgl.units import Unit
-
-
-def rows_of(table: Table, rows: Indices, counts: Floats | None = None) -> Table:
-    """Some of the rows, with other counts if those are given."""
-    return replace(
-        table,
-        values={name: column[rows] for name, column in table.values.items()},
-        positions=table.positions[rows],
-        numbers=table.numbers[rows],
-        counts=table.counts[rows] if counts is None else counts,
-        survey=table.survey[rows],
-        clusters=None if table.clusters is None else table.clusters[rows],
-        set_in={name: where[rows] for name, where in table.set_in.items()},
-    )
 
 
 def showing(table: Table, name: str, given: Sequence[str]) -> np.ndarray:

@@ -15,6 +15,7 @@ from dcgl.discovery.problem import Problem, problem_of
 from dcgl.discovery.writing import model_text
 from dcgl.model import terms as t
 from dcgl.parallel import Progress, spread
+from dcgl.store.files import replacing
 
 Pair = tuple[str, str]
 UNSTABLE = 0.5
@@ -53,7 +54,8 @@ class Proposal:
         return model_text(self.problem, self.links, self.choices, path)
 
     def save(self, path: str | PathLike[str]) -> None:
-        Path(path).write_text(self.text_at(Path(path)), encoding="utf-8")
+        with replacing(Path(path)) as draft:
+            draft.write_text(self.text_at(Path(path)), encoding="utf-8")
 
     def _pairs(self, kind: str) -> list[Pair]:
         return [(link.a, link.b) for link in self.links if link.kind == kind]

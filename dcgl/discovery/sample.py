@@ -40,16 +40,9 @@ class Sample:
         # A rare value must not be drawn away so that its column is constant, or empty.
         lost = [each for each in keys[: len(names)] if len(np.unique(each[rows][~np.isnan(each[rows])])) < 2]
         rows = np.append(rows, [end(each) for each in lost for end in (np.nanargmin, np.nanargmax)]).astype(np.intp)
-        table = replace(
-            table,
-            values={name: table.values[name][rows] for name in names},
-            positions=table.positions[rows],
-            numbers=table.numbers[rows],
-            counts=np.ones(len(rows)),
-            survey=table.survey[rows],
-            clusters=None if table.clusters is None else table.clusters[rows],
-            set_in={name: table.set_in[name][rows] for name in names if name in table.set_in},
-        )
+        set_in = {name: table.set_in[name] for name in names if name in table.set_in}
+        table = replace(table, values={name: table.values[name] for name in names}, set_in=set_in)
+        table = table.take(rows, np.ones(len(rows)))
         values, domains = [table.values[name] for name in names], [table.domains[name] for name in names]
         discrete = [each.nominal or 0 < len(each.levels) <= FEW_VALUES for each in domains]
         columns = (

@@ -1,1 +1,5 @@
-"""From a graph, a schema and a query to a verdict."""
+"""From a graph, a schema and a measure to a verdict.
+
+`judge` is the way in. `events` lays the measure out on the parallel `worlds`, `factorisation` groups it by district,
+and `tian` identifies each group in the latent `projection`. Where that fails, `response_types` bounds it.
+"""

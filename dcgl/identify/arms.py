@@ -20,6 +20,8 @@ from dcgl.model.graph import Graph
 
 @dataclass(frozen=True)
 class Experiment:
+    """One that could be run in thought, with an arm for each setting of the district's other parents."""
+
     study: Study
     strata: tuple[str, ...]
     """The covariates that are held fixed, of any district. They come before all other nodes."""

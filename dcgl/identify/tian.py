@@ -115,7 +115,7 @@ class Identifier:
     def _search(self, wanted: Nodes) -> Identified | Hedge:
         admg, regimes = self.admg, self.study.regimes
         settable, whole = frozenset[str]().union(*regimes), admg.district(wanted)
-        relevant = admg.ancestors_among(wanted, whole | settable.intersection(admg.parents))
+        relevant = admg.ancestors_among(wanted, whole.union(filter(admg.parents.__contains__, settable)))
         district, hedge = admg.district(wanted, relevant), Hedge(wanted, wanted)
         # The fewer nodes that must be set, the more rows can be pooled.
         options = {frozenset(), *(row & scope for row in regimes for scope in (district, relevant))}

@@ -1,1 +1,6 @@
-"""From a query and its verdict to a plan."""
+"""From a query to an estimand, a plan for each of its measures, and the type of its answer.
+
+`resolver` finds the estimand: by `assumptions`, `bounds` or `attribution` where identification alone gives none, and
+over the `orientations` of open edges. `planner` turns each measure into a `plan`, which `builder` lays out and
+`routines` decides how to run. `answer` is what the engine fills in.
+"""

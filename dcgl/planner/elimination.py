@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import replace
 from functools import partial
+from heapq import heappop, heappush
 from math import prod
 
 from dcgl.identify.worlds import Apply
@@ -94,13 +95,18 @@ def _order(scopes: list[set[int]], kept: set[int], sizes: dict[int, int]) -> tup
 
     order, largest = [], max(map(entries, [*scopes, kept]))
     costs = {variable: cost(variable) for variable in neighbours.keys() - kept}
+    queue = sorted(costs.values())
     while costs and largest <= MAX_ENTRIES:
-        _, size, variable = min(costs.values())
+        _, size, variable = least = heappop(queue)
+        if costs.get(variable) != least:
+            continue
         around = neighbours.pop(variable) - {variable}
         del costs[variable]
         for each in around:
             neighbours[each] = (neighbours[each] | around) - {variable}
-        costs |= {each: cost(each) for each in around - kept}
+        for each in around - kept:
+            costs[each] = cost(each)
+            heappush(queue, costs[each])
         order.append(variable)
         largest = max(largest, size)
     return tuple(order), largest

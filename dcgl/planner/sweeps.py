@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
+from itertools import compress, product
 
 from dcgl.arrays import Floats, Indices, np
 from dcgl.data.study import Study
@@ -97,10 +97,9 @@ def rows_of(sweep: t.RowsOf, study: Study, log: Log) -> Rows:
     present = np.column_stack([~np.isnan(table.values[name]) for name in nodes])
     if present.all():
         return Rows(table, [nodes])
-    kinds, which = np.unique(present, axis=0, return_inverse=True)
-    return Rows(
-        table, [tuple(name for name, has in zip(nodes, kind, strict=True) if has) for kind in kinds], which.ravel()
-    )
+    packed = np.packbits(present, axis=1)  # Rows of bytes sort many times faster than rows of columns.
+    _, first, which = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), return_index=True, return_inverse=True)
+    return Rows(table, [tuple(compress(nodes, kind)) for kind in present[first]], which)
 
 
 def axis_of(sweep: t.Sweep, study: Study, model_quantile: Callable[[str, float], float]) -> list[t.Level] | Rows:

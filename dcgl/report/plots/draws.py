@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain, islice
 from math import ceil, isfinite
 from typing import Any
 
@@ -30,13 +31,12 @@ def draws(axes: Axes, points: Points, label: str, key: Key) -> None:
     whole = f"draws, pooled over {len(points):,} points" if names else "draws"
     titles = [part.place(names) + " ×" * bool(part.flagged.any()) for part in parts] if len(parts) > 1 else [whole]
 
-    histogram, counts = points.caption.histograms.get(label), Counter(draw for each in series for draw in each)
+    histogram, counts = points.caption.histograms.get(label), _tally(series)
     binned = histogram if histogram and histogram.width else None
-    is_discrete = len(counts) <= MAX_BARS or isinstance(next(iter(counts)), str)
-    if is_discrete or len(series) <= 2:
+    if counts is not None or len(series) <= 2:
         for title, colour in zip(titles, shades, strict=True):
             key.add(title, Patch(color=colour, alpha=0.7, linewidth=0))
-    if is_discrete:
+    if counts is not None:
         _bars(axes, series, shades, counts, None if binned else histogram, key)
     elif len(series) <= 2:
         _overlaid(axes, *_binned(series), shades, binned, key)
@@ -50,6 +50,16 @@ def draws(axes: Axes, points: Points, label: str, key: Key) -> None:
 
 def _finite(column: list[Level]) -> list[Level]:
     return [each for each in column if isinstance(each, str) or isfinite(each)]
+
+
+def _tally(series: list[list[Level]]) -> Counter[Level] | None:
+    """How often each value is drawn. None, as soon as that is plain, if they are numbers and too many for bars."""
+    counts, every = Counter[Level](), chain.from_iterable(series)
+    while some := list(islice(every, 10_000)):
+        counts.update(some)
+        if len(counts) > MAX_BARS and not isinstance(some[0], str):
+            return None
+    return counts
 
 
 def _bars(
