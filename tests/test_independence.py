@@ -17,7 +17,9 @@ def p_of(a, b, counts=None, survey=None, clusters=None, domains=(CONTINUOUS, CON
     rows, ones = np.arange(len(a)), np.ones(len(a))
     values, domains = {"a": a * 1.0, "b": b * 1.0}, dict(zip("ab", domains, strict=True))
     counts, survey = (ones if each is None else each * 1.0 for each in (counts, survey))
-    return IndependenceTests(Table("test", values, domains, rows, rows, counts, survey, clusters), domains).p_value("a", "b")
+    return IndependenceTests(Table("test", values, domains, rows, rows, counts, survey, clusters), domains).p_value(
+        "a", "b"
+    )
 
 
 def skewed(rng):
