@@ -70,6 +70,23 @@ def test_a_confounder_that_is_missing_by_the_outcome(rng):
     assert f"missing at random: x ({frame['x'].isna().sum():,} cells)" in answer.assumptions
 
 
+@pytest.mark.parametrize("twins", ["node x, w", "node x\nnode w <- x", "node w\nnode x <- w"])
+def test_an_exact_twin_gives_the_missing_cells_back(rng, twins):
+    whole = confounded(rng, 1000).eval("w = 32 + 1.8 * x")
+    model = LINEAR + CONFOUNDED.replace("node x", twins)
+    answer, best = (ask(model, each, "ate(t, y)") for each in (hidden(rng, whole, "x"), whole))
+    assert answer.value == pytest.approx(np.linalg.lstsq(whole[["t", "x"]].assign(one=1), whole["y"])[0][0], abs=0.005)
+    assert np.diff(answer.interval) == pytest.approx(np.diff(best.interval), rel=0.1)
+
+
+def test_twins_that_are_both_missing_are_filled_in_together(rng):
+    frame = hidden(rng, confounded(rng, 2000).eval("w = 32 + 1.8 * x"), "xw")
+    answer = ask(LINEAR + CONFOUNDED.replace("node x", "node x, w"), frame, "ate(t, y)")
+    effect, error = likeliest_effect(frame.fillna({"x": (frame["w"] - 32) / 1.8})[["x", "t", "y"]])
+    assert answer.value == pytest.approx(effect, abs=error)
+    assert (answer.interval[1] - answer.interval[0]) / 3.92 == pytest.approx(error, rel=0.2)
+
+
 def test_a_table_of_counts_has_the_likeliest_answer_and_its_error():
     """With t missing by y alone, P(t | y) comes from the whole rows and P(y) from all."""
     frame = pd.DataFrame(

@@ -9,6 +9,7 @@ from torch import Tensor
 from dcgl.compiler.encoding import Encoding
 from dcgl.compiler.gaps.conditional import RIDGE, STRAIGHT, Atom, Conditional, Sample
 from dcgl.compiler.gaps.copies import Copies
+from dcgl.compiler.gaps.identities import solved
 from dcgl.compiler.gaps.laws import Law, Numbers, laws_for
 from dcgl.compiler.gaps.ties import Ties
 from dcgl.compiler.records import Records, generator
@@ -31,7 +32,8 @@ Noise can put the estimate over 1."""
 
 def completed(ties: Ties, study: Study, records: Records, progress: Progress) -> Records:
     """The records without the gaps of `ties.filled`."""
-    if not ties.filled:
+    records = solved(ties.twins, study, records)
+    if not any(records.values[name].isnan().any() for name in ties.filled):
         return records
     with torch.no_grad():
         return _Completion(ties, study, records).run(progress)

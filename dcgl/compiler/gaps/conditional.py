@@ -18,6 +18,8 @@ MAX_DEGREE = 4
 PARTNERS = 8
 """So many of the strongest terms are tried in products, each with three times as many of the strongest features."""
 PICKS = 4
+SHAPE_TRIES = 4
+"""A term of the shape must stand out as if so many times as many had been tried."""
 MAX_ROUNDS = 6
 MAX_COMPONENTS = 3
 COMPONENT_GAIN = 8.0
@@ -181,9 +183,8 @@ class Conditional:
                 is_new = expected > 1e-4 * sizes
                 statistics = is_new * ((share * slope) @ left) ** 2 / (expected.maximum(seen) + RIDGE)
                 best = int(statistics.nan_to_num().argmax())
-                if not statistics[best] > 2 + 2 * log(
-                    max(1, int(is_new.sum())) * len(outputs) * (1 + 3 * bool(outputs.start))
-                ):
+                tries = max(1, int(is_new.sum())) * len(outputs) * (SHAPE_TRIES if outputs.start else 1)
+                if not statistics[best] > 2 + 2 * log(tries):
                     break
                 picks.append((candidates[best], output))
                 chosen = left[:, best].clone()

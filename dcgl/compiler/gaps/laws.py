@@ -137,9 +137,8 @@ class Numbers:
         if self.spike is None:
             return smooth
         # The Normal's constant belongs to the smooth part alone, which matters once a state can leave the spike.
-        return torch.where(state == inf, raw[..., 1], smooth - LOG_ROOT_TWO_PI) - torch.nn.functional.softplus(
-            raw[..., 1]
-        )
+        logits = torch.where(state == inf, raw[..., 1], smooth - LOG_ROOT_TWO_PI)
+        return logits - torch.nn.functional.softplus(raw[..., 1])
 
     @torch.enable_grad()
     def slope(self, raw: Tensor, state: Tensor) -> Tensor:
@@ -150,7 +149,7 @@ class Numbers:
         """The expected one of a single Normal, and of the spike; for a mixture, the square of the slope."""
         curvature = slope**2
         if self.components == 1:
-            smooth = slope[:, self.main] != 0
+            smooth = True if self.spike is None else slope[:, 1] < 0
             curvature[:, 0], curvature[:, self.main] = smooth * (-2 * self._spread(raw)).exp(), smooth * 2.0
         if self.spike is not None:
             curvature[:, 1] = raw[:, 1].sigmoid() * (-raw[:, 1]).sigmoid()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dcgl.compiler.gaps.identities import twins_of
 from dcgl.data.study import MIN_ROWS, Study
 from dcgl.identify.explicit import InputConfounder
 from dcgl.identify.projection import admg_of, project
@@ -23,23 +24,27 @@ class Ties:
     """For each of those, the nodes of its district that experiments set, which changes its conditional."""
     left: dict[str, tuple[str, ...]]
     """The nodes that keep their gaps, each with the predictors given which its present cells are typical."""
+    twins: dict[str, t.Term]
+    """The inputs that count as formulas of other inputs."""
 
     @classmethod
     def of(cls, study: Study, everything: bool = False) -> "Ties":
         """Unless `everything` is asked for, a node that nothing reads keeps its gaps, since they integrate to 1."""
         if not study.gaps:
-            return cls({}, {}, {}, {}, {})
+            return cls({}, {}, {}, {}, {}, {})
         study = _projected(study)
         graph, table, admg = study.graph, study.table, admg_of(study)
         assert table is not None
         shown = {name for name, values in table.values.items() if table.counts @ ~np.isnan(values) >= MIN_ROWS}
-        formulas: dict[str, t.Term] = {}
+        inputs = sorted(graph.inputs, key=lambda name: (study.gaps.get(name, 0), name))
+        twins = twins_of(study, inputs)
+        inputs, formulas = [name for name in inputs if name not in twins], dict(twins)
         for name, node in graph.nodes.items():
             if node.formula and name in table.values and shown.issuperset(node.parents):
                 formulas[name] = node.formula
                 shown.add(name)
         random = [name for name in graph.nodes if name in shown and name not in formulas]
-        inputs = sorted(graph.inputs, key=lambda name: (study.gaps.get(name, 0), name))
+        reads = {name: t.names_in(formula) for name, formula in formulas.items()}
 
         def predictors_of(name: str) -> tuple[str, ...]:
             if name in inputs:
@@ -50,8 +55,8 @@ class Ties:
             )
 
         def moved(name: str) -> tuple[str, ...]:
-            reached = closure([name], lambda each: (child for child in graph.children[each] if child in formulas))
-            return graph.ordered(reached - {name})
+            reached = closure([name], lambda each: (child for child in formulas if each in reads[child]))
+            return tuple(each for each in formulas if each in reached)
 
         predictors = {name: predictors_of(name) for name in dict.fromkeys([*inputs, *random])}
         read = set(inputs).union(*predictors.values())
@@ -66,6 +71,7 @@ class Ties:
             tied,
             {name: graph.ordered(each) for name, each in beside.items()},
             {name: predictors[name] for name in gappy if name not in filled},
+            twins,
         )
 
 
