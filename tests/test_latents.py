@@ -18,6 +18,7 @@ from dcgl.model.build import build
 from dcgl.planner.plan import FactorKey
 
 LINEAR = "set conditioner = linear\n"
+EIGHT = ", ".join(f"u{each}" for each in range(8))
 
 
 def study_of(text, columns):
@@ -268,10 +269,12 @@ def test_a_fit_that_is_too_simple_falls_short(rng):
         ("latent u\nnode a, b ~ Empirical <- u", "Empirical"),
         ("node a, b\nlatent u <- a", "no node in the data depends on u"),
         ('data "t.csv" where a > 0\nlatent u\nnode a, b <- u', "where"),
+        ("latent u ~ Bernoulli\nnode a, b <- u\nnode c <- u with conditioner = table", "a table cannot count"),
+        (f"latent {EIGHT}\nnode a, b <- {EIGHT}", "the limit is 2,187"),
         ("latent u\nparam s, t\nnode a ~ Normal(loc = s * t * u, scale = 0.5)\nnode b <- u", "cannot determine s, t"),
     ],
 )
 def test_what_cannot_be_fitted_is_an_error(rng, text, message):
     a, b = rng.normal(size=200) + 0.5 * rng.normal(size=(2, 200))
     with pytest.raises(DcglError, match=message):
-        Fitted(LINEAR + text, a=a, b=b)
+        Fitted(LINEAR + text, a=a, b=b, c=1 * (a > 0))

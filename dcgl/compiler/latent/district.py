@@ -6,7 +6,7 @@ from functools import cached_property
 
 from dcgl.compiler.shapes.candidates import Candidate
 from dcgl.data.study import Study
-from dcgl.diagnostics import error, listed, unsupported
+from dcgl.diagnostics import error, listed
 from dcgl.identify.explicit import InputConfounder, predictors_of
 from dcgl.model.domains import Domain
 from dcgl.model.graph import Graph, Node, closure
@@ -113,7 +113,8 @@ def _check(district: District) -> None:
     for name in district.nodes:
         node = graph.nodes[name]
         if name in selected:
-            raise unsupported(node.span, f"fitting a latent to rows that `where` selects by {name} or its effects")
+            message = f"`where` selects rows by {name} or its effects, so they misstate the latent behind it"
+            raise error("latent", node.span, message, "fit all the rows, and write the condition as a query's evidence")
         if node.distribution:
             _check_family(node, node.distribution, name in district.hidden, study.domains[name])
         if name in district.hidden and node.family in ("Categorical", "Ordinal") and not study.domains[name].levels:
@@ -122,31 +123,25 @@ def _check(district: District) -> None:
         if node.is_written:
             continue
         if graph.options.updated(node.settings).conditioner == "table":
-            raise unsupported(node.span, "a table that is fitted with a latent", "leave the conditioner out")
-        if any(graph.nodes[parent].formula and parent in graph.parametric for parent in node.parents):
-            raise unsupported(node.span, "a learned latent whose parent depends on a parameter")
+            message = f"{name} is fitted with a latent, whose cells a table cannot count"
+            raise error("latent", node.span, message, "leave the conditioner out")
+        for parent in node.parents:
+            if graph.nodes[parent].formula and parent in graph.parametric:
+                message = f"{parent} depends on a parameter, so it cannot be the parent of {name}, which is learned"
+                raise error("latent", node.span, message, f"write every parameter of {name} as a formula")
 
 
 def _check_family(node: Node, family: Distribution, is_hidden: bool, domain: Domain) -> None:
     """A latent is summed over its levels or integrated over its density, and what is learned with it must be simple."""
     if is_hidden and not domain.levels and any(each.massive for each in support_of(family)):
-        message = (
-            f"{node.name} has no column, so it needs either a density or a few levels, and {show(family)} has neither"
-        )
+        message = f"{node.name} has no column, so it needs a density or a few levels, and {show(family)} has neither"
         raise error("latent", node.span, message, "use a continuous family, or Categorical with its levels listed")
     inner = family.parts[0] if family.family == "Truncated" else family
-    if (
-        not node.is_written
-        and inner.family != "Input"
-        and (Candidate.of(inner).is_flexible or inner.family == "Uniform")
-    ):
+    is_simple = inner.family == "Input" or not (Candidate.of(inner).is_flexible or inner.family == "Uniform")
+    if not (node.is_written or is_simple):
         message = f"{node.name} is fitted with a latent, and {inner.family} cannot be learned beside one"
-        raise error(
-            "latent",
-            node.span,
-            message,
-            "write its parameters out, with `param` for those to learn; or leave the family out",
-        )
+        hint = "write its parameters out, with `param` for those to learn; or leave the family out"
+        raise error("latent", node.span, message, hint)
 
 
 def _check_experiments(district: District) -> None:
@@ -154,13 +149,14 @@ def _check_experiments(district: District) -> None:
     graph = district.graph
     for name in district.settable:
         if name not in district.recorded:
-            raise unsupported(graph.nodes[name].span, f"an experiment that sets {name}, which has no column,")
+            message = f"an experiment sets {name}, and no column says to what"
+            raise error("latent", graph.nodes[name].span, message, f"add a column for {name}, or leave those rows out")
     given = graph.ancestors(district.upstream(district.nodes)).difference(district.nodes)
     telling = {name for name in given if graph.nodes[name].is_input or isinstance(graph.nodes[name], InputConfounder)}
     for name in district.actual:
         others = graph.ordered(telling - {name})
         if others or not district.study.domains[name].levels:
             reason = f"may go with {listed(others)}" if others else "has many values"
-            what = f"fitting a confounder of the input {name}, which experiments set and which {reason},"
+            message = f"experiments hide the value that the confounded input {name} would have had, and it {reason}"
             hint = f"write the confounder as a latent, and make it a parent of {name}"
-            raise unsupported(graph.nodes[name].span, what, hint)
+            raise error("latent", graph.nodes[name].span, message, hint)

@@ -28,8 +28,7 @@ class Regression:
     @property
     def prior(self) -> Tensor:
         """0, but for the hidden units, whose coefficients are held near those that they have."""
-        linear = 1 + sum(len(each.centre) for each in self.encodings.values())
-        return pad(self.coefficients[..., linear:], (linear, 0))
+        return pad(self.coefficients[..., self._linear :], (self._linear, 0))
 
     def design(self, values: Mapping[str, Tensor]) -> Tensor:
         return _side_by_side(self._blocks(values))
@@ -60,14 +59,18 @@ class Regression:
 
     def head(self) -> Head:
         conditioner = "network" if self.layers else "linear" if self.encodings else "constant"
-        linear = 1 + sum(len(each.centre) for each in self.encodings.values())
-        slopes, weights = self.coefficients.tensor_split([linear], -1)
+        slopes, weights = self.coefficients.tensor_split([self._linear], -1)
         folds = len(self.layers[0]) if self.layers else 0
         networks = [
             Addend(Network([each[fold, None] for each in self.layers]), weights[fold::folds], fold)
             for fold in range(folds)
         ]
         return Head(conditioner, list(self.encodings.values()), self.output, slopes, networks)
+
+    @property
+    def _linear(self) -> int:
+        """How many columns come before the hidden units."""
+        return 1 + sum(len(each.centre) for each in self.encodings.values())
 
     def _widened(self, columns: int, ridge: float) -> "Regression":
         return replace(

@@ -17,7 +17,7 @@ from dcgl.compiler.parameters import STARTS
 from dcgl.compiler.records import Records, generator
 from dcgl.compiler.shapes.candidates import Candidate
 from dcgl.compiler.shapes.shaping import CONSTANT_RIDGE
-from dcgl.diagnostics import listed, unsupported
+from dcgl.diagnostics import error, listed
 from dcgl.identify.explicit import InputConfounder, predictors_of
 from dcgl.model import terms as t
 from dcgl.model.graph import Node
@@ -66,8 +66,12 @@ def linear_start(
     dimensions = len(set(district.hidden) - likelihood.discrete.keys())
     rule = Rule(dimensions, 5 if dimensions == 1 else 3)
     if rule.size * likelihood.combinations > MAX_POINTS:
-        span = district.graph.nodes[district.hidden[0]].span
-        raise unsupported(span, f"fitting so many latents together ({listed(district.hidden)})")
+        message = (
+            f"{listed(district.hidden)} must be integrated out together, over {rule.size * likelihood.combinations:,} "
+            f"points a row; the limit is {MAX_POINTS:,}, which is 7 continuous latents"
+        )
+        hint = "let one latent stand for several, or ask without `assuming model`"
+        raise error("limit", district.graph.nodes[district.hidden[0]].span, message, hint)
     return replace(likelihood, rule=rule), encodings
 
 
