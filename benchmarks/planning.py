@@ -12,6 +12,7 @@ from dcgl.data.writing import write_csv
 from dcgl.diagnostics import Log, Source
 from dcgl.model.build import build
 from dcgl.planner.caption import Axis, Caption
+from dcgl.planner.results import Results
 from dcgl.report.as_json import pieces
 from dcgl.report.page import answers_html
 from dcgl.report.plots import image
@@ -57,7 +58,7 @@ def outputs(rows):
     values = np.random.default_rng(0).normal(size=rows).tolist()
     results = tuple(dcgl.Result({"r": row}, it, (it - 1, it + 1), None, 0.001) for row, it in enumerate(values))
     caption = Caption("E(y | r)", "for r in rows()", {"r": Axis("row", "row")})
-    answer = dcgl.Answer("each", "assumed", "kept noise", results=results, caption=caption)
+    answer = dcgl.Answer("each", "assumed", "kept noise", results=Results.of(results), caption=caption)
     with open(os.devnull, "w") as file:
         writers = {
             "text": lambda: str(answer),

@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from dcgl.api import DcglWarning, Fit, Model, discover, load, parse
     from dcgl.diagnostics import DcglError, Diagnostic
     from dcgl.parallel import WorkersError, workers
-    from dcgl.planner.answer import Answer, Result
+    from dcgl.planner.answer import Answer
+    from dcgl.planner.results import Result
 
 __all__ = [
     "Answer", "DcglError", "DcglWarning", "Diagnostic", "Fit", "Model", "Result", "WorkersError", "discover", "load",

@@ -14,6 +14,7 @@ from matplotlib.patches import StepPatch
 import dcgl
 from dcgl import Answer, Result
 from dcgl.planner.caption import Axis, Caption
+from dcgl.planner.results import Results
 from dcgl.report.plots import image
 
 AWKWARD = ["$x^2$", r"$\broken{$", "<b>&amp;", "_hidden", r"a\$b", "温度"]
@@ -23,7 +24,7 @@ def answer(sweeps, fields, verdict="identified", kinds=None, **caption):
     points = [dict(zip(sweeps, values, strict=True)) for values in product(*sweeps.values())]
     axes = {name: Axis(name, (kinds or {}).get(name, "number")) for name in sweeps}
     results = tuple(Result(at, **fields(**at)) for at in points)
-    return Answer("q", verdict, "why", results=results, caption=Caption("E(y)", "", axes, **caption))
+    return Answer("q", verdict, "why", results=Results.of(results), caption=Caption("E(y)", "", axes, **caption))
 
 
 def around(value, **more):

@@ -14,6 +14,7 @@ from conftest import ROOT
 
 import dcgl
 from dcgl.cli.pictures import file_names
+from dcgl.planner.results import Results
 from dcgl.report.as_json import BATCH, pieces
 from dcgl.report.summary import Report
 
@@ -179,8 +180,11 @@ def test_answers_are_printed_even_if_the_page_cannot_be_written(cli):
 
 def test_a_long_sweep_is_written_as_json_a_piece_at_a_time():
     values = [*map(float, range(2 * BATCH)), float("inf")]
-    results = tuple(dcgl.Result({"r": row}, value) for row, value in enumerate(values))
-    answers = [dcgl.Answer("long", "assumed", "why", results=results), dcgl.Answer("none", "refused", "why")]
+    results = Results.of(dcgl.Result({"r": row}, value) for row, value in enumerate(values))
+    answers = [
+        dcgl.Answer("long", "assumed", "why", results=results),
+        dcgl.Answer("none", "refused", "why"),
+    ]
     written = list(pieces(Report(answers=answers)))
     long, none = json.loads("".join(written))["queries"]
     assert [each["value"] for each in long["results"]] == [*values[:-1], None]

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dcgl.compiler.chunks import chunks
 from dcgl.compiler.corrections import Profile
 from dcgl.compiler.factors import Factor
-from dcgl.compiler.records import Members, Records, generator
+from dcgl.compiler.records import Members, Records
 from dcgl.units import Unit
 from dcgl.units.base import Written
 from dcgl.units.reranked import Reranked
@@ -22,7 +23,6 @@ TRUST = 1.5
 """How many rows beyond a knot the family's own shape is worth there."""
 LEAST_SLOPE = 0.1
 MAX_ROWS = 2**17
-_CHUNK = 2**22
 
 
 class Calibrated(Factor):
@@ -39,23 +39,22 @@ class Calibrated(Factor):
 
 def calibrated(factor: Factor, profile: Profile, columns: Sequence[Tensor], weight: Tensor, records: Records) -> Factor:
     """`columns` are the factor's predictors and then its target, for each record."""
-    members, rows = records.members, (weight > 0).nonzero()[:, 0]
-    rows = rows[torch.randperm(len(rows), generator=generator(records.seed, "calibration"))[:MAX_ROWS]]
+    members, rows = records.members, records.sample(weight > 0, MAX_ROWS)
     weights = torch.cat([each[:, rows] for each in records.reweighed(weight, members)])
     shares, knots = profile([each[rows] for each in columns]).double(), weight.new_tensor(KNOTS)
 
-    def scores(some: Tensor, members: Members) -> tuple[Tensor, Tensor]:
+    def scores(some: slice, members: Members) -> tuple[Tensor, Tensor]:
         *predictors, value = (each[rows[some]][None, None] for each in columns)
         low, high = factor(predictors, {}, members).ranked.scores(value)
         return low[:, 0, :, None], high[:, 0, :, None]
 
     # The spread was fitted to held-out residuals, which are larger than these.
-    low, high = (each[0, :, 0] for each in scores(torch.arange(len(rows)), Members()))
+    low, high = (each[0, :, 0] for each in scores(slice(None), Members()))
     exact = weights[0] * ((low == high) & low.isfinite())
     limits = knots * (exact @ low.nan_to_num(0, 0, 0).square() / exact.sum()).sqrt().nan_to_num(1).clamp(0.8, 1)
 
     under = weight.new_zeros(members.size, shares.shape[1], len(KNOTS))
-    for some in torch.arange(len(rows)).split(max(1, _CHUNK // members.size // max(factor.width, len(KNOTS)))):
+    for some in chunks(len(rows), members.size * len(KNOTS)):
         start, end = map(below, scores(some, members))
         # A value with mass has its ranks spread evenly over a stretch.
         parts = ((below(limits) - start) / (end - start + 1e-300)).nan_to_num().clamp(0, 1)

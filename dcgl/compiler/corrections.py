@@ -1,15 +1,16 @@
 """A head with a correction: a few columns along the nodes that a query sets or conditions on."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import one_hot
 
 from dcgl.compiler.conditioners.basis import crossed
 from dcgl.compiler.encoding import Encoding, features
-from dcgl.compiler.heads import Head, times
+from dcgl.compiler.heads import Head, add_product
 from dcgl.compiler.records import Members
 
 TAIL = 0.02
@@ -33,9 +34,9 @@ class Bumps:
         return cls(float(low), float(high - low) / (count - 1) or 1.0, count)
 
     def __call__(self, values: Tensor) -> Tensor:
-        places = ((values.float() - self.low) / self.step).clamp_(0, self.count - 1)[..., None]
-        squares = (places / REACH - torch.arange(self.count) / REACH).square_()
-        return (1 - squares).clamp_(min=0).square_().mul_(15 / 16 / REACH)
+        places = ((values.float() - self.low) / self.step).clamp_(0, self.count - 1)[..., None, :]
+        squares = (places / REACH - torch.arange(self.count)[:, None] / REACH).square_()
+        return (1 - squares).clamp_(min=0).square_().mul_(15 / 16 / REACH).mT
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Profile:
 
     place: int
     encoding: Encoding
+    is_asked: bool
+    """Whether the evidence names it."""
     bumps: Bumps | None = None
     cuts: tuple[float, ...] = ()
 
@@ -54,7 +57,8 @@ class Profile:
         if self.bumps:
             return self.bumps(self.encoding(predictors[self.place])[..., -1])
         index, onward = self.encoding.between(predictors[self.place])
-        return (1 - ((index + onward)[..., None] - torch.arange(len(self.encoding.levels))).abs()).clamp(min=0).float()
+        distances = (index + onward).float()[..., None, :] - torch.arange(len(self.encoding.levels))[:, None]
+        return (1 - distances.abs_()).clamp_(min=0).mT
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,29 @@ class Propensity:
 
 
 @dataclass(frozen=True)
+class Parts:
+    plain: list[Tensor]
+    """The plain columns but the constant."""
+    lead: Tensor
+    """The first profile."""
+    partners: list[Tensor]
+    """What that is crossed with."""
+    asked: list[bool]
+    """For each of those, whether the evidence names it."""
+
+    @classmethod
+    def joined(cls, stretches: Sequence["Parts"]) -> "Parts":
+        """Those of some stretches of records, as [records, columns]."""
+
+        def whole(pieces: Iterable[Tensor]) -> Tensor:
+            return torch.cat([each[0, 0].T for each in pieces], 1).T
+
+        plain = [*map(whole, zip(*(each.plain for each in stretches), strict=True))]
+        partners = [*map(whole, zip(*(each.partners for each in stretches), strict=True))]
+        return cls(plain, whole(each.lead for each in stretches), partners, stretches[0].asked)
+
+
+@dataclass(frozen=True)
 class Columns:
     """First the plain columns: a constant, the profiles' predictors and the expected value of the first of those.
 
@@ -80,24 +107,26 @@ class Columns:
 
     profiles: list[Profile]
     propensity: Propensity | None
-    every: list[Encoding] | None
+    every: list[Encoding]
+    """All the features, for single rows; else none."""
 
-    def parts(self, predictors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor, list[Tensor]]:
-        """The plain columns but the constant, the first profile, and what that is crossed with."""
-        lead, *others = (profile(predictors) for profile in self.profiles)
+    @property
+    def by_row(self) -> bool:
+        return bool(self.every)
+
+    def parts(self, predictors: Sequence[Tensor]) -> Parts:
+        lead, *others = self.profiles
         plain = [features([each.encoding], [predictors[each.place]], (1, 1, 1)) for each in self.profiles]
+        partners = [] if self.by_row else [(profile(predictors), profile.is_asked) for profile in others]
         if self.propensity:
             raw, output = self.propensity.raw(predictors), self.propensity.head.output
-            plain.append(output.loss.mean(raw.clamp(output.low, output.high)))
-            others += [self.propensity.bumps(raw[..., 0])] if self.propensity.bumps else []
-        if self.every is not None:
-            others = [features(self.every, predictors, (1, 1, 1)).clamp(-4, 4).float()]
-        return [each.float() for each in plain], lead, others
-
-    def blocks(self, predictors: Sequence[Tensor]) -> list[Tensor]:
-        """For predictors that all have one shape: the plain columns, the first profile, and each of its crossings."""
-        plain, lead, others = self.parts(predictors)
-        return [pad(torch.cat(plain, -1), (1, 0), value=1.0), lead, *(crossed(lead, each) for each in others)]
+            plain.append(output.loss.mean(output.confined(raw)))
+            if self.propensity.bumps and not self.by_row:
+                partners.append((self.propensity.bumps(raw[..., 0]), False))
+        if self.by_row:
+            partners = [(features(self.every, predictors, (1, 1, 1)).float().clamp_(-4, 4), False)]
+        columns, asked = [each for each, _ in partners], [each for _, each in partners]
+        return Parts([each.float() for each in plain], lead(predictors), columns, asked)
 
 
 class Corrected(Head):
@@ -115,20 +144,30 @@ class Corrected(Head):
         self.columns, self.moves = columns, moves.mT.float().contiguous()
 
     @property
-    def width(self) -> int:
-        return max(super().width, self.moves.shape[1])
+    def _bends(self) -> bool:
+        return True
 
-    def raw(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
-        raw, (plain, lead, others) = super().raw(predictors, members), self.columns.parts(predictors)
-        alone = [*plain, lead]
-        sizes = [1, *(each.shape[-1] for each in alone), *(lead.shape[-1] * each.shape[-1] for each in others)]
-        constant, *moves = self.moves[: members.size].split(sizes, 1)
-        change = constant[:, None]
-        for columns, own in zip([*alone, *others], moves, strict=True):
-            if own.shape[1] > columns.shape[-1] and lead.shape[1:3] == (1, 1):
+    @property
+    def _width(self) -> int:
+        return max(super()._width, self.moves.shape[1])
+
+    def _bend(self, total: Tensor, predictors: Sequence[Tensor], inputs: Tensor, members: Members) -> None:
+        super()._bend(total, predictors, inputs, members)
+        parts = self.columns.parts(predictors)
+        lead, alone = parts.lead, [torch.ones_like(parts.lead[..., :1]), *parts.plain, parts.lead]
+        sizes = [*(each.shape[-1] for each in alone), *(lead.shape[-1] * each.shape[-1] for each in parts.partners)]
+        moves = self.moves[: members.size].split(sizes, 1)
+        blocks = list(zip(alone, moves, strict=False))
+        for partner, own in zip(parts.partners, moves[len(alone) :], strict=True):
+            if lead.shape[1:3] == (1, 1):
                 # One assigned value picks its coefficients once, for all the draws.
-                own = (lead[:, 0, 0, :, None, None] * own.unflatten(1, (lead.shape[-1], -1))).sum(1)
-            elif own.shape[1] > columns.shape[-1]:
-                columns = crossed(lead, columns)
-            change = change + times(columns.flatten(1, 2), own).unflatten(1, columns.shape[1:3])
-        return raw.add_(change)
+                blocks.append((partner, (lead[:, 0, 0, :, None, None] * own.unflatten(1, (lead.shape[-1], -1))).sum(1)))
+            else:
+                blocks.append((crossed(lead, partner), own))
+        # Blocks of one shape take one matrix product.
+        alike = defaultdict(list)
+        for columns, own in blocks:
+            alike[columns.shape[:3]].append((columns.movedim(-1, 0), own))
+        for group in alike.values():
+            columns, own = torch.cat([each for each, _ in group]), torch.cat([each for _, each in group], 1)
+            add_product(total, columns.movedim(0, -1), own)

@@ -12,6 +12,7 @@ from dcgl.model.domains import Domain
 
 SKEWED_BELOW = 0.92
 """The correlation between a column and its normal scores under which the scores are added."""
+MAX_RANKED = 2**15
 _KNOTS = 33
 
 
@@ -34,17 +35,17 @@ class Encoding:
     @classmethod
     def of(cls, domain: Domain, values: Tensor, weight: Tensor, ranked: bool = False) -> "Encoding":
         levels = torch.tensor(sorted(map(encode, domain.levels)), dtype=torch.float64)
-        present = ~values.isnan() & (weight > 0)
-        values, share = values[present], weight[present] / weight[present].sum()
-        ranks = _ranks(values, share) if ranked and not domain.closed and len(values.unique()) > 2 else None
-        columns = cls(levels, domain.nominal, torch.tensor(0.0), torch.tensor(1.0), ranks)(values)
-        centre = share @ columns
-        spread = (share @ (columns - centre) ** 2).sqrt()
+        if not (present := ~values.isnan() & (weight > 0)).all():
+            values, weight = values[present], weight[present]
+        columns = cls(levels, domain.nominal, torch.tensor(0.0), torch.tensor(1.0))(values)
+        centre, spread = _moments(columns, weight)
         # Scaling up a rare level would make its few rows look like a large effect waiting to be fitted.
-        constant = spread <= 1e-12 * centre.abs()
         scale = torch.full_like(spread, 0.5) if domain.nominal or (len(levels) == 2 and domain.closed) else spread
-        encoding = cls(levels, domain.nominal, centre, torch.where(constant, 1.0, scale), ranks)
-        return encoding.straight if ranks and share @ encoding(values).prod(1) >= SKEWED_BELOW else encoding
+        straight = cls(levels, domain.nominal, centre, torch.where(spread <= 1e-12 * centre.abs(), 1.0, scale))
+        if not ranked or domain.closed or domain.nominal:
+            return straight
+        some = slice(None, None, 1 + len(values) // MAX_RANKED)
+        return straight._with_ranks(values[some], weight[some] / weight[some].sum())
 
     @property
     def straight(self) -> "Encoding":
@@ -56,23 +57,42 @@ class Encoding:
         if self.nominal:
             columns = (columns == self.levels[int(len(self.levels) == 2) :]).double()
         elif self.ranks:
-            knots, scores = self.ranks
-            index, onward = _between(knots, values)
-            columns = torch.stack(
-                [values, scores[index].lerp(scores[(index + 1).clamp(max=len(knots) - 1)], onward)], -1
-            )
-        return (columns - self.centre) / self.scale
+            columns = torch.stack([values, _scored(*self.ranks, values)], -1)
+        return (columns - self.centre).div_(self.scale)
 
     def between(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The index of the level at or under each value, and how far the value is on the way to the next level."""
         return _between(self.levels, values)
 
+    def _with_ranks(self, values: Tensor, share: Tensor) -> "Encoding":
+        """If they add anything. A wild cell that is not among these values still shows in the scale."""
+        ranks = _ranks(values, share)
+        if len(ranks[0]) <= 2:
+            return self
+        centre, spread = _moments(_scored(*ranks, values)[:, None], share)
+        both = Encoding(self.levels, False, torch.cat([self.centre, centre]), torch.cat([self.scale, spread]), ranks)
+        return self if share @ both(values).prod(1) >= SKEWED_BELOW else both
+
 
 def features(encodings: Sequence[Encoding], values: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
-    """The encoded values side by side. `shape` is the least that their other axes broadcast to."""
+    """The encoded values side by side. `shape` is the least that their other axes broadcast to.
+
+    Each column is contiguous, since work along a short last axis is slow.
+    """
     shape = np.broadcast_shapes(shape, *(each.shape for each in values))
     columns = [encoding(each).expand(*shape, -1) for encoding, each in zip(encodings, values, strict=True)]
-    return torch.cat([torch.zeros(*shape, 0, dtype=torch.float64), *columns], -1)
+    none = torch.zeros(0, *shape, dtype=torch.float64)
+    return torch.cat([none, *(each.movedim(-1, 0) for each in columns)]).movedim(0, -1)
+
+
+def _moments(columns: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    centre = weight @ columns / weight.sum()
+    return centre, (weight @ (columns - centre).square_() / weight.sum()).sqrt()
+
+
+def _scored(knots: Tensor, scores: Tensor, values: Tensor) -> Tensor:
+    index, onward = _between(knots, values)
+    return scores[index].lerp(scores[(index + 1).clamp(max=len(knots) - 1)], onward)
 
 
 def _between(knots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

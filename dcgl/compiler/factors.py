@@ -71,7 +71,7 @@ class Factor(nn.Module):
     @property
     def width(self) -> int:
         """How many numbers it holds for each draw, at most."""
-        widths = [self._head(name).width for name in self.heads]
+        widths = [self._head(name).outputs for name in self.heads]
         return max(*widths, 0, 4 * self.shaper.width if self.shaper else 1, 200 * self.candidate.holds("Compound"))
 
     def forward(self, predictors: Sequence[Tensor], written: Written, members: Members) -> Unit:

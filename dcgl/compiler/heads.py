@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from math import prod
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dcgl.compiler.chunks import chunks
 from dcgl.compiler.conditioners.basis import Basis
 from dcgl.compiler.encoding import Encoding, features
+from dcgl.compiler.interpolation import interpolated
 from dcgl.compiler.losses import Binary, Class, Loss, Relative
 from dcgl.compiler.records import Members
 
@@ -23,8 +28,11 @@ class Output:
     high: float = torch.inf
 
     def __call__(self, raw: Tensor) -> Tensor:
-        mean = self.loss.mean(raw.clamp(self.low, self.high))
-        return mean if isinstance(self.loss, Class) else self.centre + self.scale * mean[..., 0]
+        mean = self.loss.mean(self.confined(raw))
+        return mean if isinstance(self.loss, Class) else torch.add(mean.new_tensor(self.centre), mean[..., 0], alpha=self.scale)
+
+    def confined(self, raw: Tensor) -> Tensor:
+        return raw if self.high == -self.low == torch.inf else raw.clamp(self.low, self.high)
 
     def standardised(self, target: Tensor, weight: Tensor) -> Tensor:
         """The target as the loss reads it, [records, outputs]. Records with no weight get a harmless value."""
@@ -52,11 +60,11 @@ class Addend(nn.Module):
         self.basis, self.fold = basis, fold
         self.coefficients = nn.Parameter(coefficients.mT.float().contiguous())
 
-    def add_to(self, raw: Tensor, inputs: Tensor, folds: int) -> None:
+    def add_to(self, total: Tensor, inputs: Tensor, folds: int) -> None:
         own = slice(None) if self.fold is None else slice(self.fold, None, folds)
-        inputs = inputs if len(inputs) == 1 else inputs[own]
-        columns = self.basis(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2])
-        raw[own] += times(columns, self.coefficients[: len(raw[own])])
+        total, inputs = total[own], inputs if len(inputs) == 1 else inputs[own]
+        columns = self.basis(inputs.flatten(0, 2)).unflatten(0, inputs.shape[:3])
+        add_product(total, columns, self.coefficients[: len(total)])
 
 
 class Head(nn.Module):
@@ -85,26 +93,68 @@ class Head(nn.Module):
         """None if the head has no bias to correct: it is a full table, or has the form that the user asked for."""
 
     @property
-    def width(self) -> int:
-        """How many numbers it holds for each draw, at most."""
-        return max(*self.coefficients.shape[1:], *(each.coefficients.shape[1] for each in self.each_addend))
+    def outputs(self) -> int:
+        return self.coefficients.shape[2]
+
+    @property
+    def differs_by_fold(self) -> bool:
+        return any(each.fold is not None for each in self.each_addend)
 
     def forward(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
         return self.output(self.raw(predictors, members))
 
     def raw(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
-        predictors = predictors[: len(self.encodings)]
-        inputs = features(self.encodings, predictors, (1, 1, 1))
-        flat, coefficients = inputs.flatten(1, 2), self.coefficients[: members.size]
-        raw, single = coefficients[:, :1] + times(flat, coefficients[:, 1:]), flat.float() if self.addends else flat
-        for addend in self.each_addend:
-            if (addend.fold or 0) < members.folds:
-                addend.add_to(raw, single, members.folds)
-        raw = raw.unflatten(1, inputs.shape[1:3])
+        predictors, exact = predictors[: len(self.encodings)], partial(self._in_chunks, members=members)
+        drawn = sum(len(each) > 1 for each in predictors)
+        copies = members.folds if self.differs_by_fold else 1
+        if members.rounds and drawn and self._bends and 2 * (1 + drawn) * copies <= members.size:
+            return interpolated(exact, self.encodings, predictors)
+        return exact(predictors)
+
+    @property
+    def _bends(self) -> bool:
+        return bool(self.addends)
+
+    @property
+    def _width(self) -> int:
+        """How many columns it holds for each draw, at most."""
+        return max([self.coefficients.shape[1], *(each.coefficients.shape[1] for each in self.each_addend)])
+
+    def _in_chunks(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
+        shape = np.broadcast_shapes((1, 1, 1), *(each.shape for each in predictors))
+        axis = 1 if shape[1] > shape[2] else 2
+        # Most columns are single precision, and a call has a fixed cost.
+        stretches = chunks(shape[axis], prod(shape) // shape[axis] * self._width // 8, least=1)
+        if len(stretches) == 1:
+            return self._exact(predictors, members)
+        parts = (
+            [each.narrow(axis, at.start, at.stop - at.start) if each.shape[axis] > 1 else each for each in predictors]
+            for at in stretches
+        )
+        return torch.cat([self._exact(each, members) for each in parts], axis)
+
+    def _exact(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
+        inputs, coefficients = features(self.encodings, predictors, (1, 1, 1)), self.coefficients[: members.size]
+        shape = members.size, self.outputs, *inputs.shape[1:3]
+        if self._bends:
+            bent = torch.zeros(shape, dtype=torch.float32)
+            self._bend(bent, predictors, inputs.float(), members)
+            total = bent.double()
+        else:
+            total = inputs.new_zeros(shape)
+        ones = inputs.new_ones(1, *inputs.shape[:3])
+        add_product(total, torch.cat([ones, inputs.movedim(-1, 0)]).movedim(0, -1), coefficients)
+        raw = total.movedim(1, -1)
         if self.table is not None:
             member = torch.arange(members.size)[:, None, None]
             raw = raw + sum(share[..., None] * self.table[member, cell] for cell, share in self._corners(predictors))
         return raw
+
+    def _bend(self, total: Tensor, predictors: Sequence[Tensor], inputs: Tensor, members: Members) -> None:
+        """Adds all that is not linear, in single precision."""
+        for addend in self.each_addend:
+            if (addend.fold or 0) < members.folds:
+                addend.add_to(total, inputs, members.folds)
 
     def lacks_rows(self, predictors: Sequence[Tensor]) -> Tensor:
         """Whether a table is asked about a combination that the data does not have."""
@@ -128,8 +178,13 @@ class Head(nn.Module):
         return corners
 
 
-def times(columns: Tensor, coefficients: Tensor) -> Tensor:
-    """Columns that all the members share take one matrix product."""
-    if len(columns) > 1:
-        return (coefficients.mT @ columns.mT).mT
-    return (coefficients.mT.flatten(0, 1) @ columns[0].T).unflatten(0, (len(coefficients), -1)).mT
+def add_product(total: Tensor, columns: Tensor, coefficients: Tensor) -> None:
+    """`total` is [members, outputs, points, draws]. Columns that all the members share take one matrix product."""
+    flat, left = columns.flatten(1, 2).mT, coefficients.mT
+    if columns.shape[1:3] != total.shape[2:] or (len(columns) == 1 and not total.is_contiguous()):
+        product = left @ flat if len(columns) > 1 else left.flatten(0, 1) @ flat[0]
+        total += product.view(*left.shape[:2], *columns.shape[1:3])
+    elif len(columns) == 1:
+        total.view(-1, flat.shape[2]).addmm_(left.flatten(0, 1), flat[0])
+    else:
+        total.flatten(2).baddbmm_(left, flat)

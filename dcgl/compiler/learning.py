@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-import torch
 from torch import Tensor
 
 from dcgl.compiler.conditioners.choice import regress
 from dcgl.compiler.conditioners.regression import Draft, Task
 from dcgl.compiler.encoding import Encoding
 from dcgl.compiler.factors import Factor
-from dcgl.compiler.records import Records, generator
+from dcgl.compiler.records import Records
 from dcgl.compiler.shapes.candidates import Values
 from dcgl.compiler.shapes.sample import Sample
 from dcgl.compiler.shapes.search import Search
@@ -87,20 +86,17 @@ class Learner:
     def _search(self, key: FactorKey) -> Search:
         records, weight, declared = self.records, self.weights[key], self.study.graph.nodes[key.target].distribution
         declared = None if declared is None or declared.family == "Input" else declared
-        value, rows = records.values[key.target], weight.nonzero()[:, 0]
+        value, rows = records.values[key.target], records.sample(weight > 0, MAX_SAMPLE)
         if declared and declared.spike is not None:
             self._require(key, (weight > 0) & (value != declared.spike))
-        rows = rows[torch.randperm(len(rows), generator=generator(records.seed, "sample"))[:MAX_SAMPLE]]
-        sample, encodings = (
-            Sample(records, rows, weight[rows], value[rows]),
-            [self.encodings[x] for x in key.predictors],
-        )
+        sample = Sample(records, rows, weight[rows], value[rows])
+        encodings = [self.encodings[name] for name in key.predictors]
         coarse = Values(sample.value, sample.weight).are_coarse
         subject = Subject(key, self.options[key], encodings, weight, sample, self.written.get(key, {}), coarse)
         return Search(subject, declared, self.study.domains[key.target], self._drafts, self.simple_only or key.rough)
 
     def _require(self, key: FactorKey, rows: Tensor) -> None:
-        if self.records.count[rows].sum() < self.records.members.folds:
+        if self.records.count @ rows.double() < self.records.members.folds:
             span = self.study.graph.nodes[key.target].span
             raise error("too-few-rows", span, f"there are too few rows to learn the distribution of {key.target}")
 

@@ -60,7 +60,7 @@ class DeepCausalGraph(nn.Module):
         groups = self.learned.own, *self.learned.extra.values()
         self.factors = nn.ModuleList(factor for group in groups for factor in group.values())
         self.params = nn.ParameterList(self.learned.params.values())
-        self._planner = planner
+        self._planner, self._extents = planner, dict[tuple[str, bool], Tensor]()
         unknown = [node for node in self.study.graph.nodes.values() if node.is_learned]
         if unknown and self.study.table is None:
             message = f"{listed(node.name for node in unknown)} must be learned, and the model has no data"
@@ -144,6 +144,14 @@ class DeepCausalGraph(nn.Module):
         if key not in self.learned.recordings:
             self.learned.recordings[key] = fit_recording(key, self.study, self.records, self.options, self.progress)
         return self.learned.recordings[key]
+
+    def extent(self, node: str, when_set: bool) -> Tensor:
+        """The levels that the data shows of a node, or else its least and greatest value."""
+        if (node, when_set) not in self._extents:
+            seen = self.records.values[node][self.records.measured([node], [node] * when_set)]
+            closed = self.study.domains[node].closed
+            self._extents[node, when_set] = seen.unique() if closed else torch.stack(seen.aminmax())
+        return self._extents[node, when_set]
 
     def summary(self) -> list[NodeSummary]:
         fitted = {key.target: factor for key, factor in self.learned.own.items()}

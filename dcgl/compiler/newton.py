@@ -1,25 +1,39 @@
 """Generalised linear fits by Newton's method, and their bootstrap replicates by one Newton step each."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from dcgl.compiler.chunks import Lazy, Rows, chunks
 from dcgl.compiler.losses import Loss
 
 MAX_ITERATIONS = 40
+MAX_HALVINGS = 30
 MAX_COUPLED = 600
 """With more coefficients than this, the classes of a target are taken one by one in the curvature."""
+TELLING_ROWS = 2**14
 
-_CHUNK = 2**20
+
+@dataclass(frozen=True)
+class Solution:
+    coefficients: Tensor
+    """[fits, outputs, columns]"""
+    curvature: Tensor
+    """The rows' own, without the ridge, as [fits, blocks, size, size]: one block, or one for each class."""
+
+    @property
+    def information(self) -> Tensor:
+        """What the rows say of each column of the first fit, taken alone."""
+        return self.curvature[0].diagonal(dim1=1, dim2=2).reshape(self.coefficients.shape[1:]).mean(0)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Coefficients are [fits, outputs, columns]. The ridge pulls them toward `prior`."""
+    """The ridge pulls the coefficients toward `prior`. Each step reads the design once, a few rows at a time."""
 
-    design: Tensor
+    design: Tensor | Lazy
     target: Tensor
     loss: Loss
     ridge: Tensor
@@ -28,90 +42,116 @@ class Problem:
     """What another fit adds to each row's raw output."""
 
     def raw(self, coefficients: Tensor) -> Tensor:
-        raw = (coefficients @ self.design.T).mT
-        return raw if self.offset is None else raw + self.offset
+        """[rows, outputs], for one fit."""
+        return torch.cat([self._raw(coefficients, self.design[rows], rows) for rows in self._chunks()])
 
-    def solve(self, weights: Tensor, start: Tensor) -> Tensor:
+    def held_out(self, coefficients: Tensor, fold: Tensor) -> Tensor:
+        """The same for a fit to each fold, from the one that has not seen the row."""
+        raws = ((self._raw(coefficients, self.design[rows], rows), fold[None, rows, None]) for rows in self._chunks())
+        return torch.cat([raw.take_along_dim(own, 0)[0] for raw, own in raws])
+
+    def solve(self, weights: Tensor, start: Tensor, iterations: int = MAX_ITERATIONS) -> Solution:
         """A fit for each row of weights."""
-        coefficients = start.expand(len(weights), -1, -1)
-        objective = self._objective(coefficients, weights)
-        for _ in range(MAX_ITERATIONS):
-            slope, curvature = self.loss.derivatives(self.raw(coefficients), self.target)
-            gradient = (slope * weights[..., None]).mT @ self.design + self.ridge * (coefficients - self.prior)
-            step = _times(self._inverse(curvature, weights), gradient)
-            promise = (step * gradient).sum((1, 2))
-            for _ in range(30):
-                trial = self._objective(coefficients - step, weights)
-                if not (worse := ~(trial <= objective * (1 + 1e-12))).any():
+        coefficients = start
+        objective, gradient, curvature = self._near(coefficients, weights)
+        for left in reversed(range(iterations)):
+            step = self._divided(gradient, curvature)
+            negligible = (step * gradient).sum((1, 2)) <= objective * (1e-3 / weights.sum(1) + 1e-12)
+            if self.loss.is_quadratic or negligible.all() or not left:
+                return Solution(coefficients - step, curvature)
+            for _ in range(MAX_HALVINGS):
+                trial = self._near(coefficients - step, weights)
+                if not (worse := ~(trial[0] <= objective * (1 + 1e-12))).any():
                     break
                 step = torch.where(worse[:, None, None], step / 2, step)
             else:
                 break
-            coefficients, objective = coefficients - step, trial
-            if (promise <= 1e-3 * objective / weights.sum(1) + 1e-12 * objective).all():
-                break
-        return coefficients
+            coefficients, (objective, gradient, curvature) = coefficients - step, trial
+        return Solution(coefficients.expand(len(weights), -1, -1), curvature)
 
     def replicates(
-        self, coefficients: Tensor, weight: Tensor, held_out: Tensor, excess: Tensor, rng: torch.Generator
+        self,
+        solution: Solution,
+        weight: Tensor,
+        held_out: Tensor,
+        excess: Tensor,
+        rng: torch.Generator,
+        widening: Tensor | float = 1.0,
     ) -> Tensor:
-        """How one fit moves under each row of bootstrap weights.
+        """How one fit moves under each row of bootstrap weights. `widening` multiplies each row's score.
 
         The scores are taken at the held-out predictions, which an overfit cannot shrink. The ridge's centre is drawn
         afresh from the prior, so that a direction which the data leaves open comes out uncertain, not fixed.
         """
-        _, curvature = self.loss.derivatives(self.raw(coefficients[None]), self.target)
-        slope, _ = self.loss.derivatives(held_out, self.target)
+        slope = (weight * widening)[:, None] * self.loss.derivatives(held_out, self.target)[0]
         dispersion = self.loss.dispersion(held_out, self.target, weight)
-        shape = (len(excess), *coefficients.shape)
+        shape = (len(excess), *solution.coefficients.shape[1:])
         gradient = torch.randn(shape, generator=rng, dtype=torch.float64) * (dispersion * self.ridge).sqrt()
-        for rows in self._chunks(coefficients.numel()):
-            scores = (weight[rows, None] * slope[rows])[:, :, None] * self.design[rows, None, :]
+        for rows in chunks(len(weight), max(len(excess), gradient[0].numel())):
+            scores = slope[rows, :, None] * self.design[rows][:, None]
             gradient += (excess[:, rows].double() @ scores.flatten(1)).view(shape)
-        return -_times(self._inverse(curvature, weight[None]), gradient)
+        return -self._divided(gradient, solution.curvature)
 
-    def answering(self, coefficients: Tensor, weight: Tensor, shifts: Iterable[tuple[slice, Tensor]]) -> Tensor:
-        """How one fit moves when its offset does. Each shift is for a stretch of rows, as [fits, rows, outputs]."""
-        _, curvature = self.loss.derivatives(self.raw(coefficients[None]), self.target)
-        gradient = coefficients.new_zeros(())
-        for rows, shift in shifts:
-            own = curvature[:, rows]
-            bent = own * (shift - (own * shift).sum(2, keepdim=True) * (own.shape[2] > 1))
-            gradient = gradient + (bent * weight[rows, None]).mT @ self.design[rows]
-        return -_times(self._inverse(curvature, weight[None]), gradient)
+    def answering(
+        self, solution: Solution, weight: Tensor, offsets: Callable[[Rows], Tensor], count: int, rng: torch.Generator
+    ) -> Tensor:
+        """How one fit moves under each of `count` other offsets, which come as [count, rows, outputs].
 
-    def squares(self, weight: Tensor) -> Tensor:
-        """Each column's weighted sum of squares."""
-        return torch.stack([weight[rows] @ self.design[rows].square() for rows in self._chunks(len(self.ridge))]).sum(0)
+        This is a regression of one smooth function on others, with no noise, so some of a long table's rows settle it.
+        """
+        assert self.offset is not None
+        if len(weight) > 2 * TELLING_ROWS:
+            some, weight = self._telling(solution, weight, rng)
+            fewer = replace(self, design=self.design[some], target=self.target[some], offset=self.offset[some])
+            solution = replace(solution, curvature=fewer._near(solution.coefficients, weight[None])[2])
+            return fewer.answering(solution, weight, lambda rows: offsets(some[rows]), count, rng)
+        gradient = weight.new_zeros(())
+        for rows in chunks(len(weight), count * self.target.shape[1]):
+            design, shift = self.design[rows], offsets(rows) - self.offset[rows]
+            own = self.loss.derivatives(self._raw(solution.coefficients, design, rows), self.target[rows])[1]
+            shift = shift - (own * shift).sum(2, keepdim=True) if own.shape[2] > 1 else shift
+            gradient = gradient + (shift * (own * weight[rows, None])).mT @ design
+        return -self._divided(gradient, solution.curvature)
 
-    def _objective(self, coefficients: Tensor, weights: Tensor) -> Tensor:
-        penalty = 0.5 * (self.ridge * (coefficients - self.prior) ** 2).sum((1, 2))
-        return (weights * self.loss.deviance(self.raw(coefficients), self.target)).sum(1) + penalty
+    def _telling(self, solution: Solution, weight: Tensor, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Rows picked by their leverage, so that a rare group has all of its own, and weights that make up for that."""
+        reach = 1 / (solution.information + self.ridge)
+        leverage = weight * torch.cat([self.design[rows].square() @ reach for rows in self._chunks()])
+        chance = (leverage * (TELLING_ROWS / leverage.sum())).clamp(max=1)
+        rows = (torch.rand(len(weight), generator=rng) < chance).nonzero()[:, 0]
+        return rows, weight[rows] / chance[rows]
 
-    def _inverse(self, curvature: Tensor, weights: Tensor) -> Tensor:
-        """The inverse Hessian as [fits, blocks, size, size]: one block, or one for each class."""
-        fits, _, outputs = curvature.shape
-        width = self.design.shape[1]
-        coupled = 1 < outputs <= MAX_COUPLED // width
-        blocks = torch.diag(self.ridge).repeat(fits, outputs, 1, 1)
-        overlap = blocks.new_zeros(fits, outputs * width, outputs * width) if coupled else None
-        for rows in self._chunks(fits * outputs * width):
-            weighted = (curvature[:, rows] * weights[:, rows, None]).mT[:, :, None, :] * self.design[rows].T
-            blocks += weighted @ self.design[rows]
-            if overlap is not None:
-                overlap += weighted.flatten(1, 2) @ (curvature[:, rows, :, None] * self.design[rows, None, :]).flatten(
-                    2
-                )
-        blocks.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-11)
-        if overlap is not None:
+    def _near(self, coefficients: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The objective, its gradient, and the rows' curvature."""
+        fits, outputs, width = len(weights), self.target.shape[1], len(self.ridge)
+        coupled, away = 1 < outputs <= MAX_COUPLED // width, coefficients - self.prior
+        objective, gradient = 0.5 * (self.ridge * away**2).sum((1, 2)), self.ridge * away
+        blocks, overlap = away.new_zeros(fits, outputs, width, width), away.new_zeros(())
+        for rows in self._chunks(fits * outputs):
+            design, target, weight = self.design[rows], self.target[rows], weights[:, rows, None]
+            raw = self._raw(coefficients, design, rows)
+            slope, curvature = self.loss.derivatives(raw, target)
+            objective = objective + (weight[..., 0] * self.loss.deviance(raw, target)).sum(1)
+            gradient = gradient + (slope * weight).mT @ design
+            weighted = ((curvature * weight).mT[:, :, None] * design.T).flatten(0, 2)
+            blocks += (weighted @ design).view(blocks.shape)
+            if coupled:
+                spread = (curvature[..., None] * design[:, None]).flatten(2)
+                overlap = overlap + weighted.unflatten(0, (fits, -1)) @ spread
+        if coupled:
             blocks = (torch.stack([torch.block_diag(*each) for each in blocks]) - overlap)[:, None]
-        return torch.linalg.inv(blocks)
+        return objective, gradient, blocks
 
-    def _chunks(self, cost_per_row: int) -> list[slice]:
-        size = max(1, _CHUNK // cost_per_row)
-        return [slice(start, start + size) for start in range(0, len(self.design), size)]
+    def _divided(self, gradient: Tensor, curvature: Tensor) -> Tensor:
+        """By the curvature with its ridge. One curvature may serve many gradients."""
+        hessian = curvature + torch.diag(self.ridge.repeat(curvature.shape[2] // len(self.ridge)))
+        hessian.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-11)
+        columns = gradient.reshape(len(hessian), -1, *hessian.shape[1:3]).permute(0, 2, 3, 1)
+        return (torch.linalg.inv(hessian) @ columns).permute(0, 3, 1, 2).reshape(gradient.shape)
 
+    def _raw(self, coefficients: Tensor, design: Tensor, rows: slice) -> Tensor:
+        raw = (coefficients @ design.T).mT
+        return raw if self.offset is None else raw + self.offset[rows]
 
-def _times(inverse: Tensor, gradient: Tensor) -> Tensor:
-    columns = gradient.reshape(len(inverse), -1, *inverse.shape[1:3]).permute(0, 2, 3, 1)
-    return (inverse @ columns).permute(0, 3, 1, 2).reshape(gradient.shape)
+    def _chunks(self, copies: int = 1) -> list[slice]:
+        return chunks(len(self.target), copies * max(8, len(self.ridge)))

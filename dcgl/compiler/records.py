@@ -13,12 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dcgl.data.cells import Floats, Indices
+from dcgl.arrays import Floats, Indices
+from dcgl.compiler.chunks import Rows
 from dcgl.data.table import Table
 
 MAX_REPLICATES = 1000
 MIN_REPLICATES = 40
+LONG = 2**15
+"""With more rows than this, the members of a fit hardly differ."""
 _REPLICATE_CELLS = 2**22
+_ALL = slice(None)
 
 
 def generator(*key: object) -> torch.Generator:
@@ -71,12 +75,24 @@ class Records:
             return self.imputed_excess
         rng = np.random.default_rng([self.seed, 1])
         counts = self.count.numpy() if self.cluster is None else np.ones(self.units)
-        rows = [
-            (rng.standard_gamma(counts) / counts - 1).astype(np.float32)
-            for _ in range(self.members.size - self.members.folds)
-        ]
-        excess = torch.as_tensor(np.stack(rows))
+        draws = rng.standard_exponential((self.members.size - self.members.folds, len(counts)), np.float32)
+        if len(merged := np.flatnonzero(counts != 1)):
+            for row in draws:
+                row[merged] = rng.standard_gamma(counts[merged]) / counts[merged]
+        excess = torch.as_tensor(np.subtract(draws, 1, out=draws))
         return excess if self.cluster is None else excess[:, self.cluster]
+
+    @cached_property
+    def _shuffled(self) -> Tensor:
+        return torch.randperm(len(self), generator=generator(self.seed, "sample"))
+
+    def sample(self, among: Tensor, size: int) -> Tensor:
+        """So many of the marked records, or all if there are fewer, in random order."""
+        found = self._shuffled[:0]
+        for some in self._shuffled.split(4 * size):
+            if len(found := torch.cat([found, some[among[some]]])) >= size:
+                break
+        return found[:size]
 
     def copied(self, source: Tensor, share: Tensor, filled: dict[str, Tensor], excess: Tensor) -> "Records":
         """With copies in the place of the records. Each has a share of its source, and the same fold and cluster."""
@@ -126,6 +142,15 @@ class Records:
             [each.new_zeros(len(each), size).index_add_(1, group, each) for each in self.reweighed(weight, members)]
         )
 
+    def of_rows(self, rows: Tensor, members: Members) -> Tensor:
+        """By what each member multiplies the weight of these rows of the table."""
+        distinct, which = self.distinct_of_row[rows].unique(return_inverse=True)
+        wanted = torch.zeros(len(self), dtype=torch.bool).index_fill_(0, distinct, True)
+        some = wanted[self.distinct_of_record].nonzero()[:, 0]
+        own = self.copied(some, torch.ones(()), {}, self.excess[: members.size - members.folds, some])
+        totals = own.totals(torch.searchsorted(distinct, own.distinct_of_record), members)
+        return (totals / totals[0])[:, which]
+
     def held_out(self, per_fold: Tensor) -> Tensor:
         """For each record, the entry of the member that did not train on it."""
         return per_fold[self.fold, torch.arange(len(self))]
@@ -134,31 +159,38 @@ class Records:
         """Each member's weights, which are 0 in its own fold."""
         return weight * (self.fold != torch.arange(self.members.folds)[:, None])
 
-    def gain(self, difference: Tensor, weight: Tensor) -> float:
-        """The weighted mean of a per-row difference, in standard errors."""
+    def gain(self, difference: Tensor, weight: Tensor, rows: Rows = _ALL) -> float:
+        """The weighted mean of a difference in these records, in standard errors."""
         difference = torch.where(weight > 0, difference, 0).nan_to_num(nan=-1e6, neginf=-1e6, posinf=1e6)
         parts = weight * difference
-        return float(parts.sum() / (self.covariance(parts[:, None], weight).sqrt() + 1e-9))
+        return float(parts.sum() / (self.covariance(parts[:, None], weight, rows).sqrt() + 1e-9))
 
-    def covariance(self, parts: Tensor, weight: Tensor) -> Tensor:
+    def covariance(self, parts: Tensor, weight: Tensor, rows: Rows = _ALL) -> Tensor:
         """That of the columns' totals. `parts` is [records, columns], and already weighted."""
-        centred = parts - weight[:, None] * parts.sum(0) / weight.sum()
+        centred = parts - weight[:, None] * (parts.sum(0) / weight.sum())
         if self.imputed_excess is not None:
             # The copies of a row go together, and all rows share in the error of the imputation.
-            moves = (self.imputed_excess @ centred.float()).double()
+            moves = (self.imputed_excess[:, rows] @ centred.float()).double()
             return moves.T @ moves / len(moves)
         if self.cluster is None:
-            return centred.T @ (centred / self.count[:, None])
-        totals = centred.new_zeros(self.units, parts.shape[1]).index_add_(0, self.cluster, centred)
+            return centred.T @ (centred / self.count[rows, None])
+        totals = centred.new_zeros(self.units, parts.shape[1]).index_add_(0, self.cluster[rows], centred)
         return totals.T @ totals
 
 
 def distinct_rows(columns: list[Floats]) -> tuple[Indices, Indices]:
     """One row of each kind, in sorted order, and the kind of each row. Missing cells are alike."""
-    keys = [np.where(np.isnan(column), np.inf, column) for column in columns]
-    order = np.lexsort(keys[::-1])
-    starts = np.ones(len(order), dtype=bool)
-    starts[1:] = np.any([key[order][1:] != key[order][:-1] for key in keys], axis=0)
+    order = np.arange(len(columns[0]))
+    starts = order == 0
+    for column in columns:
+        # Only the rows that are still tied are sorted further.
+        if not (tied := ~(starts & np.roll(starts, -1))).any():
+            break
+        rows = order[tied]
+        key = np.nan_to_num(column[rows], nan=np.inf, posinf=np.inf, neginf=-np.inf)
+        rising = np.lexsort((key, starts.cumsum()[tied]))
+        order[tied], key = rows[rising], key[rising]
+        starts[tied] |= np.r_[True, key[1:] != key[:-1]]
     kind = np.empty(len(order), dtype=np.intp)
     kind[order] = starts.cumsum() - 1
     return order[starts], kind

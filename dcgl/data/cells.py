@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dcgl.arrays import Floats as Floats
-from dcgl.arrays import Indices as Indices
+from dcgl.arrays import Floats, Indices
 from dcgl.data.notation import has_unit, number
 from dcgl.data.sheet import Sheet, plain
 from dcgl.data.stored import Labelled, Stored

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from dcgl.diagnose.findings import Calibration, Independence, Overlap, Placebo, Relation, Sensitivity, Suggestion
 from dcgl.diagnostics import Diagnostic, listed
-from dcgl.planner.answer import Interval
+from dcgl.planner.results import Interval
 from dcgl.report.printing import print_line, print_table, styled
 from dcgl.report.tables import Table
 

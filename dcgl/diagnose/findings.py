@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dcgl.planner.answer import Interval
+from dcgl.planner.results import Interval
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,11 @@ from dcgl.identify.adjustment import BackDoors
 from dcgl.identify.projection import admg_of
 from dcgl.model import terms as t
 from dcgl.model.graph import Graph, Node, Query
-from dcgl.planner.answer import Interval
 from dcgl.planner.phrasing import Phrasing
 from dcgl.planner.plan import FactorKey
 from dcgl.planner.planner import Planner
 from dcgl.planner.resolver import resolve
+from dcgl.planner.results import Interval
 from dcgl.stats.conditional import MAX_ROWS
 
 MAX_OUTCOMES = 3

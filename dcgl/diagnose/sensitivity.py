@@ -11,7 +11,7 @@ from scipy.special import stdtrit
 from dcgl.data.study import Study
 from dcgl.diagnose.effects import Effect
 from dcgl.diagnose.findings import Benchmark, Sensitivity
-from dcgl.planner.answer import Interval
+from dcgl.planner.results import Interval
 from dcgl.stats.bases import Variable, flexible
 from dcgl.stats.design import Design
 

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
+from dcgl.compiler.chunks import MAX_HELD
 from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.records import generator
 from dcgl.engine.measuring import FEW_DRAWS, LEARNED_COST, MAX_WORK, Effort, Trace
 from dcgl.engine.periods import Period, Values
 from dcgl.engine.portions import BATCHES
-from dcgl.engine.runner import CHUNK_NUMBERS
 from dcgl.engine.shapley import coalitions, shapley
 from dcgl.engine.shares import Shares
 from dcgl.model import terms as t
@@ -48,7 +48,7 @@ def attributed(term: t.Attribution, points: Points, evaluation: "Evaluation") ->
     settings, setting_of = cases.distinct(scalars)
     game = Game(term, module.declared, module.study)
     cost = coalitions(len(game.players)) * (len(game.players) + (LEARNED_COST - 1) * len(game.keys))
-    draws, is_capped = _draws(game, effort, cost * cases.size)
+    draws, is_capped = _draws(game, effort, cost * cases.size * effort.stretches)
 
     # A last player stands for every node that has no part.
     values = torch.zeros(effort.members.size, cases.size, len(game.players) + 1, dtype=torch.float64)
@@ -124,7 +124,7 @@ class _Play:
     def room(self) -> int:
         """How many draws to hold at once."""
         players = len(self.game.players)
-        return max(1, CHUNK_NUMBERS // (max(32, players) * self.effort.members.size * coalitions(players)))
+        return max(1, MAX_HELD // (max(32, players) * self.effort.members.size * coalitions(players)))
 
     def run(self, cells: Values, rows: int) -> tuple[Tensor, Tensor, Tensor]:
         """Shapley values as [members or 1, rows, players]; and for each row, the spread and the effective draws."""

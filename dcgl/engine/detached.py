@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from dcgl.arrays import Floats
 from dcgl.compiler.factors import Factor
 from dcgl.compiler.heads import Head
 from dcgl.compiler.instruments import SlopeEstimate
 from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.records import Members, Records, generator, records_of
-from dcgl.data.cells import Floats
 from dcgl.data.study import Study
 from dcgl.diagnostics import DcglError, Log, Span, error
 from dcgl.engine.evaluation import Evaluation
@@ -132,7 +132,7 @@ def stand_in(program: Program, saved: Saved, path: Path, progress: Progress, log
 @torch.no_grad()
 def _spread_evenly(query: Query, module: DeepCausalGraph, size: int) -> dict[str, Floats]:
     """The members of the fit take turns over one Sobol sequence. Nothing, if the draws would need weights."""
-    measure, runner, members = query.term, Runner(module), Members(module.options.folds)
+    measure, runner, members = query.term, Runner.of(module), Members(module.options.folds)
     assert isinstance(measure, t.Measure)
     (plan,) = runner.strategy(measure, {}, synthetic=True).plans
     if plan.is_weighted:

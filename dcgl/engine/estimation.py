@@ -1,18 +1,19 @@
 """Draws until the Monte Carlo error no longer matters, and turns the replicates into an interval."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import ceil, log2, sqrt
 
 import torch
 from scipy.special import ndtr, stdtrit
 from torch import Tensor
 
-from dcgl.compiler.records import MIN_REPLICATES, Members, generator
-from dcgl.engine.evaluation import Evaluation, Memo
+from dcgl.compiler.records import LONG, MIN_REPLICATES, Members, generator
+from dcgl.engine.evaluation import Constants, Evaluation, Memo
 from dcgl.engine.measuring import FEW_DRAWS, Effort, Trace, middle
 from dcgl.engine.mishaps import impossible
-from dcgl.engine.portions import BATCHES, LONG
+from dcgl.engine.portions import BATCHES
 from dcgl.engine.runner import Runner
 from dcgl.engine.shares import Shares, merge
 from dcgl.model import terms as t
@@ -40,6 +41,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class _Round:
+    members: Members
+    level: int
     values: Tensor
     """[batches, members, points]"""
     traces: list[list[Trace]]
@@ -50,71 +53,83 @@ class _Round:
     def is_last(self) -> bool:
         return all(trace.is_capped for trace in self.traces[0])
 
+    @property
+    def is_portioned(self) -> bool:
+        return any(trace.is_portioned for trace in self.traces[0])
 
-def estimate(
-    term: t.Term,
-    points: Points,
-    runner: Runner,
-    options: Options,
-    learned: bool,
-    replicated: bool,
-    progress: Callable[[float], None],
-) -> Estimate:
-    """Unless it is `replicated`, a learned term gets no interval, and as many draws as one that is written out."""
-    jumps = any(
-        isinstance(each, t.Reduce | t.Measure) and each.kind in ("quantile", "argmin", "argmax")
-        for each in t.walk(term)
-    )
-    folds, long = runner.module.options.folds, learned and len(runner.module.records) > LONG
-    fit = Members(folds) if learned and not long else Members()
 
-    def run(members: Members, effort: int, guards: bool = False) -> _Round:
-        passes, values, exact = [], [], Memo()
-        shares: Shares = {}
+@dataclass(frozen=True)
+class Estimator:
+    runner: Runner
+    options: Options
+    is_learned: bool
+    """Whether the data has any part in the answer."""
+    stretches: int
+    constants: Constants = field(default_factory=dict)
+
+    def estimate(self, term: t.Term, points: Points, replicated: bool, progress: Callable[[float], None]) -> Estimate:
+        """Unless it is `replicated`, a learned term gets no interval, and as many draws as one that is written out."""
+        module, learned = self.runner.module, self.is_learned
+        folds, long = module.options.folds, learned and len(module.records) > LONG
+        # A search for unlikely evidence serves one stretch alone.
+        own = replace(self, runner=replace(self.runner, proposals={})) if self.stretches > 1 else self
+        rounds = _Rounds(own, term, points, long, progress)
+        first = rounds.run(Members(folds) if learned and not long else Members(), 0, guards=learned)
+        current = rounds.refined(first, lambda _: 0)
+        _require_evidence(current)
+        moves, scale = None, torch.zeros(points.size)
+        if learned and replicated:
+            affordable = REPLICATE_WORK // (folds * max(1, current.work) * self.stretches)
+            members = Members(folds, min(module.records.members.rounds, max(ceil(MIN_REPLICATES / folds), affordable)))
+            wide = rounds.refined(rounds.run(members, current.level), _noise_in_replicates)
+            moves = middle(wide.values, rounds.jumps)[folds:] - middle(wide.values[:, 0], rounds.jumps)
+            scale = _deviation(moves)
+        current = rounds.refined(current, lambda each: _noise_in_value(each, scale))
+
+        shares = {key: share for key, share in first.shares.items() if key[0] not in ("draws", "rows")}
+        merge(shares, current.shares)
+        value, error = middle(current.values[:, 0], rounds.jumps), _error(current.values[:, 0])
+        return Estimate(value, error * (error > _rounding(current)), None if moves is None else value + moves, shares)
+
+
+@dataclass(frozen=True)
+class _Rounds:
+    estimator: Estimator
+    term: t.Term
+    points: Points
+    is_long: bool
+    progress: Callable[[float], None]
+
+    @cached_property
+    def jumps(self) -> bool:
+        kinds = (each.kind for each in t.walk(self.term) if isinstance(each, t.Reduce | t.Measure))
+        return any(kind in ("quantile", "argmin", "argmax") for kind in kinds)
+
+    def run(self, members: Members, level: int, guards: bool = False) -> _Round:
+        estimator, options = self.estimator, self.estimator.options
+        passes, values, exact, shares = [], [], Memo(), Shares()
         for batch in range(BATCHES):
+            runner = replace(estimator.runner, turn=(batch, level) if self.is_long or not self.jumps else None)
             seed = generator(options.seed, batch).initial_seed()
-            own = replace(runner, turn=(batch, effort)) if long or not jumps else runner
-            evaluation = Evaluation(own, Effort(members, seed, effort, options.draws), guards and not batch, exact)
-            values.append(evaluation.value(term, points, shares).expand(members.size, points.size))
-            passes.append(evaluation)
-            progress((batch + 1) / BATCHES)
-            if not evaluation.traces:
+            effort = Effort(members, seed, level, options.draws, estimator.stretches)
+            passes.append(Evaluation(runner, effort, guards and not batch, exact, estimator.constants))
+            values.append(passes[-1].value(self.term, self.points, shares).expand(members.size, self.points.size))
+            self.progress((batch + 1) / BATCHES)
+            if not passes[-1].traces:
                 break
-        return _Round(torch.stack(values), [each.traces for each in passes], shares, passes[0].work)
+        return _Round(members, level, torch.stack(values), [each.traces for each in passes], shares, passes[0].work)
 
-    def refine(current: _Round, members: Members, effort: int, excess: Callable[[_Round], float]) -> tuple[_Round, int]:
+    def refined(self, current: _Round, excess: Callable[[_Round], float]) -> _Round:
         """Batches that share the rows out differ by their rows, which no more draws would mend."""
         while not current.is_last:
-            if (ratio := max(0 if runner.has_portioned(members) else excess(current), _starved(current))) <= 1:
+            if (ratio := max(0 if current.is_portioned else excess(current), _starved(current))) <= 1:
                 break
-            effort += min(4, ceil(1.3 * log2(min(ratio, 100))))
-            current = run(members, effort)
-        return current, effort
-
-    first = run(fit, 0, guards=learned)
-    current, effort = refine(first, fit, 0, lambda _: 0)
-    _require_evidence(current)
-    replicates, scale = None, torch.zeros(points.size)
-    if learned and replicated:
-        most = runner.module.records.members.rounds
-        affordable = REPLICATE_WORK // (folds * max(1, current.work))
-        members = Members(folds, min(most, max(ceil(MIN_REPLICATES / folds), affordable)))
-        wide, _ = refine(run(members, effort), members, effort, lambda each: _noise_in_replicates(each, folds))
-        replicates = middle(wide.values, jumps)[folds:] - middle(wide.values[:, 0], jumps)
-        scale = _deviation(replicates)
-    current, _ = refine(current, fit, effort, lambda each: _noise_in_value(each, scale))
-
-    shares = {key: share for key, share in first.shares.items() if key[0] not in ("draws", "rows")}
-    merge(shares, current.shares)
-    value = middle(current.values[:, 0], jumps)
-    error = _error(current.values[:, 0])
-    return Estimate(
-        value, error * (error > _rounding(current)), None if replicates is None else value + replicates, shares
-    )
+            current = self.run(current.members, current.level + min(4, ceil(1.3 * log2(min(ratio, 100)))))
+        return current
 
 
-def interval(estimate: Estimate, level: float, units: int) -> tuple[Tensor, Tensor]:
-    """A t interval from the replicates' spread; or if they are clearly skewed, their percentiles."""
+def interval(estimate: Estimate, level: float, units: int) -> Tensor:
+    """[points, 2]: a t interval from the replicates' spread; or if they are clearly skewed, their percentiles."""
     assert estimate.replicates is not None
     moves, count = estimate.replicates - estimate.value, len(estimate.replicates)
     # Few replicates and few independent rows both leave the standard error uncertain.
@@ -123,22 +138,24 @@ def interval(estimate: Estimate, level: float, units: int) -> tuple[Tensor, Tens
     )
     deviation = _deviation(moves)
     half = from_both * (deviation**2 + estimate.mc_error**2).sqrt()
-    skew = (((moves - moves.nanmean(0)) / deviation) ** 3).nanmean(0)
-    reach = min(from_units, float(torch.special.ndtri(torch.tensor(1 - 1 / (count + 1)))))
-    tails = torch.tensor([ndtr(-reach), ndtr(reach)], dtype=torch.float64)
-    low, high = torch.cat([each.nanquantile(tails, 0) for each in moves.split(4096, 1)], 1) * (from_both / reach)
-    skewed = ~(skew.abs() <= max(0.5, 3 * sqrt(6 / count)))
-    return estimate.value + torch.where(skewed, low.clamp(max=0), -half), estimate.value + torch.where(
-        skewed, high.clamp(min=0), half
-    )
+    skew = ((moves - moves.nanmean(0)) ** 3).nanmean(0) / deviation**3
+    ends = torch.stack([-half, half], 1)
+    if (skewed := ~(skew.abs() <= max(0.5, 3 * sqrt(6 / count)))).any():
+        reach = min(from_units, float(torch.special.ndtri(torch.tensor(1 - 1 / (count + 1)))))
+        tails = torch.tensor([ndtr(-reach), ndtr(reach)], dtype=torch.float64)
+        low, high = moves[:, skewed].nanquantile(tails, 0) * (from_both / reach)
+        ends[skewed] = torch.stack([low.clamp(max=0), high.clamp(min=0)], 1)
+    return estimate.value[:, None] + ends
 
 
 def _deviation(values: Tensor) -> Tensor:
     count = (~values.isnan()).sum(0)
-    return (((values - values.nanmean(0)) ** 2).nansum(0) / (count - 1).clamp(min=1)).sqrt()
+    return ((values - values.nansum(0) / count).square_().nansum(0) / (count - 1).clamp(min=1)).sqrt()
 
 
 def _error(batches: Tensor) -> Tensor:
+    if len(batches) == 1:
+        return torch.zeros_like(batches[0])
     return (_deviation(batches - batches.nanmedian(0).values) / (~batches.isnan()).sum(0).sqrt()).nan_to_num()
 
 
@@ -148,8 +165,8 @@ def _excess(error: Tensor, tolerance: Tensor) -> float:
     return max(float(ratios[int(0.9 * len(ratios))]), float(ratios[-1]) / 3)
 
 
-def _noise_in_replicates(current: _Round, folds: int) -> float:
-    moves = current.values[:, folds:] - current.values[:, :1]
+def _noise_in_replicates(current: _Round) -> float:
+    moves = current.values[:, current.members.folds :] - current.values[:, :1]
     return _excess(
         _error(moves).square().mean(0).sqrt(), IN_REPLICATES * _deviation(moves.nanmean(0)) + _rounding(current)
     )

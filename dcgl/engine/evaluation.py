@@ -1,7 +1,8 @@
 """One pass over a query's term: every measure once, at one level of effort, with one scramble of the random numbers."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 import torch
@@ -13,8 +14,9 @@ from dcgl.engine.extremes import WORK_PER_PROGRAM, extremes
 from dcgl.engine.measuring import FEW_DRAWS, Effort, Measured, Trace, measured, middle
 from dcgl.engine.mishaps import impossible
 from dcgl.engine.portions import BATCHES
+from dcgl.engine.reductions import reduced
 from dcgl.engine.runner import Runner, knowns
-from dcgl.engine.shares import Shares, merge, over_sweeps
+from dcgl.engine.shares import Shares, merge
 from dcgl.engine.statistics import tally
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import evaluate
@@ -29,12 +31,17 @@ class Memo(dict[int, tuple[Tensor, Shares, int]]):
     """Measures that took no random numbers, by their turn, for other passes with the same members to use again."""
 
 
+Constants = dict[Hashable, tuple[Tensor, Shares, list[Trace]]]
+"""Terms that read no variable of a long sweep, for its other stretches to use again."""
+
+
 @dataclass
 class Evaluation:
     runner: Runner
     effort: Effort
     guards: bool = False
     exact: Memo = field(default_factory=Memo)
+    constants: Constants = field(default_factory=dict)
     traces: list[Trace] = field(default_factory=list)
     work: int = 0
     _turn: int = 0
@@ -60,19 +67,21 @@ class Evaluation:
                     }
                     merge(shares, {key: torch.full((points.size,), found) for key, found in findings.items()})
                     return slope.members[: members.size, None]
-                case t.Reduce():
-                    return self._reduce(each, points, shares)
-                case t.Attribution():
-                    value, found = attributed(each, points, self)
-                    merge(shares, found)
-                    return value
-            assert isinstance(each, t.Measure | Extreme)
-            distinct, which = points.distinct(variables_in(each if isinstance(each, t.Measure) else each.measure))
-            value, found = self._remembered(each, distinct)
+            distinct, which = points.distinct(variables_in(each.measure if isinstance(each, Extreme) else each))
+            is_constant = self.effort.stretches > 1 and not distinct.values
+            value, found = self._constant(each) if is_constant else self._remembered(each, distinct)
             merge(shares, {key: share[which] for key, share in found.items()})
-            return value[:, which]
+            return value if distinct is points else value[:, which]
 
         return torch.atleast_2d(evaluate(torch, term, leaf))
+
+    def stretch(self, term: t.Term, points: Points, shares: Shares, among: int) -> Tensor:
+        """The value in one of so many stretches. Several are not remembered, or they would all be held at once."""
+        if among == 1:
+            return self.value(term, points, shares)
+        own = replace(self, effort=replace(self.effort, stretches=self.effort.stretches * among), exact=Memo())
+        value, self.work = own.value(term, points, shares), own.work
+        return value
 
     def axis(self, sweep: t.Sweep) -> list[t.Level] | Rows:
         def model_quantile(node: str, probability: float) -> float:
@@ -111,13 +120,31 @@ class Evaluation:
                 doubts += [("open", used[-1])] * (not district.determined)
         return doubts
 
-    def _remembered(self, term: t.Measure | Extreme, points: Points) -> tuple[Tensor, Shares]:
+    def _constant(self, term: t.Term) -> tuple[Tensor, Shares]:
+        effort = replace(self.effort, stretches=1)
+        if_exact, if_drawn = (term, self.guards, effort.members), (term, self.guards, effort, self.runner.turn)
+        if not (known := self.constants.get(if_exact) or self.constants.get(if_drawn)):
+            alone = Evaluation(replace(self.runner, proposals={}), effort, self.guards)
+            known = *alone._remembered(term, Points()), alone.traces
+            self.constants[if_drawn if alone.traces else if_exact] = known
+        self.traces += known[2]
+        return known[:2]
+
+    def _remembered(self, term: t.Term, points: Points) -> tuple[Tensor, Shares]:
         turn, traces = self._turn, len(self.traces)
         if turn in self.exact:
             value, shares, self._turn = self.exact[turn]
             return value, shares
         self._turn += 1
-        value, shares = self._measure(term, points) if isinstance(term, t.Measure) else self._extreme(term, points)
+        match term:
+            case t.Measure():
+                value, shares = self._measure(term, points)
+            case t.Reduce():
+                value, shares = reduced(term, points, self)
+            case t.Attribution():
+                value, shares = attributed(term, points, self)
+            case Extreme():
+                value, shares = self._extreme(term, points)
         if len(self.traces) == traces:
             self.exact[turn] = value, shares, self._turn
         return value, shares
@@ -127,13 +154,16 @@ class Evaluation:
         return extremes(term, points, self.runner, self.effort.members, lambda each: self.value(each, points, {}))
 
     def _measure(self, measure: t.Measure, points: Points) -> tuple[Tensor, Shares]:
-        value = torch.empty(self.effort.members.size, points.size, dtype=torch.float64)
+        """Where it reads a cell that is missing, it has no value."""
+        value = torch.full((self.effort.members.size, points.size), torch.nan, dtype=torch.float64)
         shares: Shares = {}
-        for rows, indices in points.by_pattern(row_events(measure)):
+        present = np.flatnonzero(points.have(measure))
+        for rows, alike in points.take(present).by_pattern(row_events(measure)):
+            indices = present[alike]
             strategy, here = self.runner.strategy(measure, rows), points.take(indices)
             found: Shares = {}
             parts = [self._plan(measure, plan, strategy.evidence, here, found) for plan in strategy.plans]
-            value[:, indices] = torch.stack(parts).sum(0)
+            value[:, indices if len(indices) < points.size else slice(None)] = reduce(torch.add, parts)
             merge(found, self.guarded(strategy, here))
             for key, share in found.items():
                 shares.setdefault(key, torch.zeros(points.size))[indices] = share
@@ -163,40 +193,12 @@ class Evaluation:
             uneven = (effective < joint.particles / 2) & (plan.is_weighted | (effective == 0))
             effective = torch.where(uneven, effective, torch.inf)
             capped = joint.is_capped and given.is_capped
+            portioned = any(self.runner.portion(each, self.effort.members) for each in (plan, last))
             self.traces.append(
-                Trace(measure, points, centre, spread[:folds].mean(0), effective, joint.particles, capped)
+                Trace(measure, points, centre, spread[:folds].mean(0), effective, joint.particles, capped, portioned)
             )
             merge(shares, {("draws", ""): effective * BATCHES < FEW_DRAWS})
         if plan.reads_rows and plan.is_weighted and measure.evidence:
             merge(shares, {("rows", ""): given.effective_rows[:folds].mean(0) < FEW_ROWS})
-        return torch.cat([centre.expand(folds, -1), value[folds:]])
-
-    def _reduce(self, term: t.Reduce, points: Points, shares: Shares) -> Tensor:
-        inner, weights = points, torch.ones(1, 1, dtype=torch.float64)
-        axes = [self.axis(sweep) for sweep in term.sweeps]
-        for sweep, axis in zip(term.sweeps, axes, strict=True):
-            inner = inner.crossed(sweep, axis)
-            weights = (weights[:, :, None] * self._weights(axis, resampled=term.kind == "mean")[:, None]).flatten(1)
-        found: Shares = {}
-        values = self.value(term.body, inner, found).expand(-1, inner.size).unflatten(1, (points.size, -1))
-        merge(shares, {key: over_sweeps(share.view(points.size, -1), axes) for key, share in found.items()})
-        if term.kind in ("sum", "mean"):
-            total = (values * weights[:, None]).sum(2)
-            return total if term.kind == "sum" else total / weights.sum(1, keepdim=True)
-        best, place = values.min(2) if term.kind.endswith("min") else values.max(2)
-        if not term.kind.startswith("arg"):
-            return best
-        axis, swept = axes[0], inner.values[term.sweeps[0].name][: values.shape[2]]
-        labels = axis.table.positions.astype(np.float64) if isinstance(axis, Rows) and axis.table else swept
-        return torch.where(best.isnan(), best, torch.as_tensor(labels)[place])
-
-    def _weights(self, axis: list[t.Level] | Rows, resampled: bool) -> Tensor:
-        """What each value of a sweep counts for. A mean over the model's own rows shares in their sampling error."""
-        if not isinstance(axis, Rows):
-            return torch.ones(1, len(axis), dtype=torch.float64)
-        assert axis.table is not None
-        weights, module = torch.as_tensor(axis.table.counts * axis.table.survey)[None], self.runner.module
-        if not (resampled and self.effort.members.rounds and axis.table is module.study.table):
-            return weights
-        totals = module.records.totals(module.records.distinct_of_record, self.effort.members)
-        return weights * (totals / totals[0])[:, module.records.distinct_of_row]
+        value[:folds] = centre
+        return value

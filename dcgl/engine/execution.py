@@ -62,6 +62,10 @@ class Execution:
 
     def run(self) -> Outcome:
         values, filters = self.values, set(self.plan.filters)
+        # A weight that cancels in every mean matters only if it is 0, and the fit itself has been asked that.
+        unweighed = self.plan.even if self.members.rounds and self.plan.outputs else ()
+        readers = ((number, step) for number, step in self.plan.steps.items() if isinstance(step, Draw | Closed))
+        last_reader = {step.args[0]: number for number, step in readers}
         for number, step in self.plan.steps.items():
             match step:
                 case Known() | Given() | Mechanism():
@@ -80,12 +84,19 @@ class Execution:
                     values[number] = apply(torch, name, [values[arg] for arg in args])
                 case Cell(node):
                     values[number] = self.particles.cells[node]
+                case Draw(mechanism, noise, value=int(value)) if number in unweighed:
+                    values[number] = values[value]
+                    if step.shared:
+                        self.noises[noise].interval = self._unit(mechanism).ranked.scores(values[value])
+                        self.earlier[noise].append((mechanism, values[value]))
                 case Draw():
                     values[number] = self._draw(step)
-                case Closed(kind, (mechanism, *value)):
-                    values[number] = self._closed(kind, mechanism, *(values[each] for each in value)).double()
+                case Closed(kind, (mechanism, *others)):
+                    values[number] = self._closed(kind, mechanism, *(values[each] for each in others)).double()
                 case Beyond(node, (value,), when_set):
                     values[number] = self._beyond(node, values[value], when_set).double()
+            if isinstance(step, Draw | Closed) and last_reader[step.args[0]] == number:
+                self.units.pop(step.args[0], None)
             if number in filters:
                 self._weigh((values[number].abs() > 0).double().log())
                 self._thin(values[number])
@@ -168,7 +179,7 @@ class Execution:
             for mechanism, earlier in self.earlier[draw.noise]:
                 pairs = zip(self.plan.steps[mechanism].args, self.plan.steps[draw.mechanism].args, strict=True)
                 same = reduce(torch.logical_and, [self.values[a] == self.values[b] for a, b in pairs])
-                value = torch.where(same, earlier, value)
+                value = torch.where(same, earlier, value) if same.any() else value
         self.earlier[draw.noise].append((draw.mechanism, value))
         return value
 
@@ -197,12 +208,11 @@ class Execution:
         return outside
 
     def _beyond(self, node: str, value: Tensor, when_set: bool) -> Tensor:
-        records = self.module.records
-        seen = records.values[node][records.measured([node], [node] * when_set)]
+        seen = self.module.extent(node, when_set)
         if self.module.study.domains[node].closed:
-            return ~torch.isin(value, seen.unique())
-        slack = 1e-9 * (seen.max() - seen.min())
-        return (value < seen.min() - slack) | (value > seen.max() + slack)
+            return ~torch.isin(value, seen)
+        slack = 1e-9 * (seen[1] - seen[0])
+        return (value < seen[0] - slack) | (value > seen[1] + slack)
 
 
 def _levels(unit: Unit) -> Tensor:

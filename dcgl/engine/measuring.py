@@ -15,7 +15,7 @@ from dcgl.engine.proposals import Proposal
 from dcgl.engine.runner import Knowns, Runner, at
 from dcgl.engine.statistics import quantile, tally
 from dcgl.engine.steering import LEAST_PARTICLES, Yield, steering
-from dcgl.engine.stretches import reduced
+from dcgl.engine.stretches import dealt
 from dcgl.model import terms as t
 from dcgl.planner.plan import Divisor, Mechanism, Plan
 from dcgl.planner.sweeps import Points
@@ -26,6 +26,8 @@ MAX_PARTICLES = 2**20
 LEARNED_COST = 8
 """How many written mechanisms take as long as a learned one."""
 FEW_DRAWS = 100
+WORTH_SENDING = 2**25
+"""Fewer draws of nodes than this take less time than sending the module to a worker."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Effort:
     """Each level doubles the draws."""
     draws: int | None = None
     """The number of draws, if the user has fixed it."""
+    stretches: int = 1
+    """How many stretches of a sweep share the budget."""
 
     def repeats(self, plan: Plan, strata: int, points: int, extra: int = 0) -> tuple[int, bool]:
         """How many draws each row and branch gets, and whether more effort would get it no more.
@@ -46,6 +50,7 @@ class Effort:
             return 1, True
         if self.draws:
             return ceil(self.draws / BATCHES / strata), True
+        points *= self.stretches
         # Replicates share their draws with the fit, so that most of the noise cancels in how far they are from it.
         start = 8192 if self.members.folds == 1 else 32 if self.members.rounds and not plan.is_weighted else 128
         least = 32 if any(draw.bounds for draw in plan.draws) or plan.filters else 2
@@ -62,7 +67,7 @@ class Effort:
 
 @dataclass(frozen=True)
 class Measured:
-    """Tensors are [members, points]."""
+    """Tensors are [members, points]. Only the value, or a total that stands for it, has the replicates."""
 
     value: Tensor
     spread: Tensor
@@ -87,6 +92,8 @@ class Trace:
     effective: Tensor
     particles: int
     is_capped: bool
+    is_portioned: bool = False
+    """Whether each batch has read other rows."""
 
 
 def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, effort: Effort) -> Measured:
@@ -98,25 +105,27 @@ def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, 
     repeats, is_capped = effort.repeats(plan, strata, points, extra)
     if effort.members.rounds and runner.portion(plan, effort.members):
         repeats = max(repeats, DRAWS_PER_ROW)
-    columns = torch.empty(5, effort.members.size, points, dtype=torch.float64)
+    heights = [effort.members.size, folds, folds if plan.outputs else effort.members.size, folds, folds]
+    columns = [torch.empty(height, points, dtype=torch.float64) for height in heights]
+    statistics = partial(_statistics, kind, plan)
 
     def run(some: Tensor, proposal: Proposal | None = None) -> Yield:
         here = known if len(some) == points else at(known, some)
         stretches = partial(runner.outcomes, plan, effort.members, here, len(some), repeats, effort.seed, proposal)
         work = 0 if plan.elimination else effort.members.size * len(some) * strata * repeats * cost_of(plan)
-        for where, found in reduced(partial(_statistics, kind, plan), stretches, work):
-            shape = effort.members.size, where.stop - where.start
-            columns[:, :, some[where]] = torch.stack([each.expand(shape) for each in found])
-        value, spread, _, effective, _ = columns[:, :folds, some].mean(1)
+        for where, found in dealt(statistics, stretches) if work >= WORTH_SENDING else map(statistics, stretches()):
+            for column, each in zip(columns, found, strict=True):
+                column[:, where if len(some) == points else some[where]] = each[: len(column)]
+        value, spread, _, effective, _ = (each[:folds].mean(0)[some] for each in columns)
         return Yield.of(effective, strata * repeats, *(value, spread) * (kind == "P" and bool(plan.outputs)))
 
     if steered is None:
         found = run(plain.nonzero()[:, 0])
         if plan.is_random and strata * repeats >= LEAST_PARTICLES:
-            kept = columns.clone()
+            kept = [each.clone() for each in columns]
             if steered := steering(plan, known, found, runner, effort.members, cost_of(plan), run):
                 searches.append((known, *steered))
-                columns.copy_(kept)
+                columns[:] = kept
     elif len(steered[0]) < points:
         run(plain.index_fill(0, steered[0], False).nonzero()[:, 0])
     if steered and len(steered[0]):
@@ -128,7 +137,8 @@ def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, 
     return Measured(value, spread, log_total, effective, effective_rows, strata * repeats, is_capped, work)
 
 
-def _statistics(kind: str, plan: Plan, outcomes: Iterator[Outcome]) -> tuple[Tensor, ...]:
+def _statistics(kind: str, plan: Plan, stretch: tuple[slice, Iterator[Outcome]]) -> tuple[slice, tuple[Tensor, ...]]:
+    where, outcomes = stretch
     kept = list(outcomes) if kind == "quantile" else []
     sums = tally(kept or outcomes)
     value = spread = sums.log_total
@@ -138,7 +148,7 @@ def _statistics(kind: str, plan: Plan, outcomes: Iterator[Outcome]) -> tuple[Ten
         value = spread if kind in ("var", "sd") else sums.means[0]
     if kept:
         value = quantile(kept, torch.stack([each.outputs[1].amax(-1) for each in kept]).amax(0))
-    return value, spread, sums.log_total, sums.effective, sums.effective_rows
+    return where, (value, spread, sums.log_total, sums.effective, sums.effective_rows)
 
 
 def _alike(first: Knowns, second: Knowns) -> bool:
@@ -148,6 +158,8 @@ def _alike(first: Knowns, second: Knowns) -> bool:
 
 def middle(values: Tensor, jumps: bool) -> Tensor:
     """The mean over the first axis. If the values move in jumps, as a quantile of counts does, one of them instead."""
+    if len(values) == 1:
+        return values[0]
     mean, median = values.nanmean(0), values.nanmedian(0).values
     agree = (values == median).sum(0)
     return torch.where(agree > (1 if jumps else len(values) - 1), median, mean)

@@ -157,7 +157,7 @@ def lowered(judgement: Judgement, overall: dict[tuple[str, str], float]) -> Judg
 
 def impossible(measure: t.Measure, points: Points, point: int, in_rows: bool = False, draws: int = 0) -> DcglError:
     """The error for evidence that has no weight: exactly, or in so many draws."""
-    labels = points.take(np.array([point])).labels()[0]
-    at = ", ".join(f"{name.partition('#')[0]} = {show_level(value)}" for name, value in labels.items())
+    labels = points.take(np.array([point])).labels()
+    at = ", ".join(f"{name.partition('#')[0]} = {show_level(value)}" for name, (value,) in labels.items())
     why = f", or is too rare to occur in {draws:,} draws" if draws else ": no row of the data fits it" * in_rows
     return impossible_evidence(measure, " at " * bool(at) + at + why)

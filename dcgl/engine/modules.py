@@ -73,7 +73,7 @@ class Modules:
         """Fit what the query needs, without answering it."""
         module = self.of(planner, query.settings, synthetic)
         for case in measures(estimand.terms, rows_in(query, module.declared, Log())):
-            strategy = Runner(module).strategy(*case, synthetic)
+            strategy = Runner.of(module).strategy(*case, synthetic)
             guards = [] if synthetic else [guard.plan for guard in strategy.guards]
             for plan in filter(None, [*strategy.plans, strategy.evidence, *guards]):
                 factors_of(plan, module)

@@ -1,17 +1,19 @@
-"""On a long table, each batch of draws takes its own portion of the rows."""
+"""The rows that a plan reads. On a long table, each batch of draws takes its own portion of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from dcgl.compiler.records import Members, Records
+from dcgl.compiler.module import DeepCausalGraph
+from dcgl.compiler.records import LONG, Members, Records, distinct_rows
+from dcgl.engine.particles import Population
 from dcgl.planner.plan import Plan
 
 BATCHES = 8
 """How many independent scrambles give the Monte Carlo error."""
-LONG = 2**15
-"""With more rows than this the fit's members hardly differ, and one draw for each row is precise enough."""
 REPLICATE_ROWS = 2**10
 """How many rows in each batch show how far the replicates are from the fit."""
 DRAWS_PER_ROW = 4
@@ -26,18 +28,45 @@ class Portion:
     share: float
     """Of all the rows. At one over `BATCHES`, the batches have every row once between them."""
 
-    @classmethod
-    def of(cls, plan: Plan, members: Members, rows: int, batch: int, level: int) -> "Portion | None":
-        """`rows` is how many independent and distinct rows the plan reads. Each `level` doubles a small portion."""
-        enough = REPLICATE_ROWS * (WITH_EVIDENCE if plan.is_weighted else 1) << level
+
+@dataclass
+class Populations:
+    module: DeepCausalGraph
+    _made: dict[tuple[tuple[str, ...], Members, Portion | None], Population] = field(default_factory=dict)
+    _sizes: dict[tuple[str, ...], int] = field(default_factory=dict)
+
+    def of(self, cells: tuple[str, ...], members: Members, portion: Portion | None) -> Population:
+        if (key := (cells, members, portion)) not in self._made:
+            records = self._taken(portion, members) if portion else self.module.records
+            self._made[key] = Population.of(cells, records, members)
+        return self._made[key]
+
+    def portion(self, plan: Plan, members: Members, batch: int, level: int) -> Portion | None:
+        """Past `LONG` rows one draw for each is precise enough. Each `level` doubles the replicates' portion."""
+        rows, enough = self._size(plan.cells), REPLICATE_ROWS * (WITH_EVIDENCE if plan.is_weighted else 1) << level
         if rows <= (min(enough, LONG) if members.rounds else LONG):
             return None
-        return cls(batch, min(1 / BATCHES, enough / rows) if members.rounds else 1 / BATCHES)
+        return Portion(batch, min(1 / BATCHES, enough / rows) if members.rounds else 1 / BATCHES)
 
-    def taken_from(self, records: Records, members: Members) -> Records:
+    def _size(self, cells: tuple[str, ...]) -> int:
+        """How many rows of these inputs are both distinct and independent."""
+        if cells not in self._sizes:
+            records = self.module.records
+            rows = records.showing(cells).numpy()
+            first, _ = distinct_rows([records.values[name].numpy()[rows] for name in cells])
+            self._sizes[cells] = min(records.units, len(first))
+        return self._sizes[cells]
+
+    def _taken(self, portion: Portion, members: Members) -> Records:
         """Its replicates are drawn in, so that all the batches together vary as much as the whole table would."""
-        unit = records.distinct_of_record if records.cluster is None else records.cluster
-        places = torch.as_tensor(np.random.default_rng([records.seed, 2]).random(int(unit.max()) + 1))[unit]
-        rows = ((places - self.batch / BATCHES) % 1 < self.share).nonzero()[:, 0]
-        excess = records.excess[: members.size - members.folds, rows] * (BATCHES * self.share) ** 0.5
+        records, start = self.module.records, portion.batch / BATCHES
+        rows = ((self._places >= start) & (self._places < start + portion.share)).nonzero()[:, 0]
+        excess = records.excess[: members.size - members.folds, rows] * (BATCHES * portion.share) ** 0.5
         return records.copied(rows, torch.ones(()), {}, excess)
+
+    @cached_property
+    def _places(self) -> Tensor:
+        """A uniform number for each record, which equal rows and those of one cluster share."""
+        records = self.module.records
+        unit = records.distinct_of_record if records.cluster is None else records.cluster
+        return torch.as_tensor(np.random.default_rng([records.seed, 2]).random(int(unit.max()) + 1))[unit]

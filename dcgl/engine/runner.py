@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from dcgl.compiler.aiming import factors_of
+from dcgl.compiler.chunks import CHUNK
 from dcgl.compiler.module import DeepCausalGraph
 from dcgl.compiler.records import Members
 from dcgl.engine.elimination import summed_out
 from dcgl.engine.execution import Execution, Outcome
 from dcgl.engine.particles import EVERYONE, Population, systematic
-from dcgl.engine.portions import Portion
+from dcgl.engine.portions import Populations, Portion
 from dcgl.engine.proposals import Proposal
 from dcgl.identify.events import RowNodes
 from dcgl.identify.worlds import Known
 from dcgl.model import terms as t
 from dcgl.planner.plan import Plan, Strategy
 
-CHUNK_NUMBERS = 2**22
 MAX_HELD = 2**24
-"""How many numbers may be kept for one stretch of points, for a quantile or an elimination."""
+"""How many numbers may be kept for one stretch of points, for a quantile, an elimination or a plan of many draws."""
 
 Knowns = dict[int, Tensor]
 """The value of each known step, as [members or 1, points or 1, 1]."""
@@ -32,6 +32,7 @@ Knowns = dict[int, Tensor]
 @dataclass
 class Runner:
     module: DeepCausalGraph
+    populations: Populations
     strategies: dict[tuple[t.Measure, tuple[object, ...]], Strategy] = field(default_factory=dict)
     solutions: dict[Hashable, np.ndarray] = field(default_factory=dict)
     """Those of linear programs, each of which gives both bounds."""
@@ -39,7 +40,10 @@ class Runner:
     """By a plan's identity and number of points: for what was known there, which points are steered, and how."""
     turn: tuple[int, int] | None = None
     """The batch and the level of effort, if the batches may share the rows out."""
-    _populations: dict[tuple[tuple[str, ...], Members, Portion | None], Population] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, module: DeepCausalGraph) -> "Runner":
+        return cls(module, Populations(module))
 
     def strategy(self, measure: t.Measure, rows: RowNodes, synthetic: bool = False) -> Strategy:
         key = measure, (*rows.items(), synthetic)
@@ -52,16 +56,12 @@ class Runner:
         return self.strategies[key]
 
     def population(self, plan: Plan, members: Members) -> Population:
-        return self._population(plan.cells, members, self.portion(plan, members)) if plan.cells else EVERYONE
+        return self.populations.of(plan.cells, members, self.portion(plan, members)) if plan.cells else EVERYONE
 
     def portion(self, plan: Plan, members: Members) -> Portion | None:
         if not (self.turn and plan.cells and plan.is_random):
             return None
-        rows = min(self.module.records.units, len(self._population(plan.cells, Members(), None)))
-        return Portion.of(plan, members, rows, *self.turn)
-
-    def has_portioned(self, members: Members) -> bool:
-        return any(portion and own == members for _, own, portion in self._populations)
+        return self.populations.portion(plan, members, *self.turn)
 
     def strata(self, plan: Plan, members: Members) -> int:
         """How many combinations of a row and a branch there are."""
@@ -69,11 +69,9 @@ class Runner:
 
     def chunk(self, plan: Plan) -> int:
         """How many particles, counted over members and points, to hold at once."""
-        # Until a value is drawn the members read the same columns, so that a wide head costs them little.
-        drawn = any(draw.how in ("sample", "abduct") for draw in plan.draws)
-        widths = [factor.width // (1 if drawn else 16) for factor in factors_of(plan, self.module).values()]
-        levels = [len(draw.levels) for draw in plan.draws]
-        return CHUNK_NUMBERS // max([32 if drawn else 8, len(plan.steps) // 4, *widths, *levels])
+        widths = [factor.width for factor in factors_of(plan, self.module).values()]
+        widest = max([1, *widths, *(len(draw.levels) for draw in plan.draws)])
+        return min(CHUNK, 8 * CHUNK // widest, 2 * MAX_HELD // (1 + len(plan.draws)))
 
     def outcomes(
         self,
@@ -102,13 +100,6 @@ class Runner:
             here = at(known, points)
             weights = summed_out(plan, population, partial(run, here=here, times=1)) if plan.elimination else None
             yield points, run(plan, here, repeats, weights, proposal and proposal.at(points))
-
-    def _population(self, *key: *tuple[tuple[str, ...], Members, Portion | None]) -> Population:
-        if key not in self._populations:
-            (cells, members, portion), records = key, self.module.records
-            records = portion.taken_from(records, members) if portion else records
-            self._populations[key] = Population.of(cells, records, members)
-        return self._populations[key]
 
 
 def knowns(plan: Plan, value: Callable[[t.Term], Tensor]) -> Knowns:

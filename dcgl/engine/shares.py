@@ -15,6 +15,15 @@ def merge(shares: Shares, found: Shares) -> None:
         shares[key] = shares[key].maximum(share.float()) if key in shares else share.float()
 
 
+def joined(parts: list[tuple[Shares, int]], outer: int = 1) -> Shares:
+    """Those of some stretches, each with its number of points. With `outer`, each is a stretch of so many sweeps."""
+    keys = dict.fromkeys(key for shares, _ in parts for key in shares)
+    return {
+        key: torch.cat([shares.get(key, torch.zeros(size)).view(outer, -1) for shares, size in parts], 1).flatten()
+        for key in keys
+    }
+
+
 def over_sweeps(shares: Tensor, axes: list[list[Level] | Rows]) -> Tensor:
     """[outer points, these sweeps' points] to [outer points]: the mean over rows, and the worst of other values."""
     sizes = [len(axis.pattern_of) if isinstance(axis, Rows) else len(axis) for axis in axes]

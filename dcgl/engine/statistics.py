@@ -22,15 +22,24 @@ class Tally:
 
 def tally(outcomes: Iterable[Outcome]) -> Tally:
     """Chunks are summed one by one, so memory does not grow with their number."""
-    parts = [_moments(outcome) for outcome in outcomes]
-    log_totals, moments = torch.stack([part[0] for part in parts]), torch.stack([part[1] for part in parts], 1)
+    first, *others = [_moments(outcome) for outcome in outcomes]
+    if not others:
+        return first
+    parts = [first, *others]
+    log_totals = torch.stack([each.log_total for each in parts])
     log_total = log_totals.logsumexp(0)
     shares = (log_totals - log_total).exp()
-    squares, row_squares, *columns = torch.where(shares > 0, moments, 0)
-    means = [(shares * mean).sum(0) for mean in columns[::2]]
-    within = zip(columns[::2], columns[1::2], means, strict=True)
-    variances = [(shares * (variance + (part - mean) ** 2)).sum(0) for part, variance, mean in within]
-    effective, effective_rows = ((1 / (shares**2 * each).sum(0)).nan_to_num(0) for each in (squares, row_squares))
+
+    def pooled(values: Iterable[Tensor], power: int = 1) -> Tensor:
+        return (shares**power * torch.where(shares > 0, torch.stack(list(values)), 0)).sum(0)
+
+    means = [pooled(each.means[output] for each in parts) for output in range(len(first.means))]
+    variances = [
+        pooled(each.variances[output] + (each.means[output] - mean) ** 2 for each in parts)
+        for output, mean in enumerate(means)
+    ]
+    effective = (1 / pooled((1 / each.effective for each in parts), 2)).nan_to_num(0)
+    effective_rows = (1 / pooled((1 / each.effective_rows for each in parts), 2)).nan_to_num(0)
     return Tally(log_total, means, variances, effective, effective_rows)
 
 
@@ -43,7 +52,14 @@ def quantile(outcomes: list[Outcome], probability: Tensor) -> Tensor:
     return torch.where(cumulative[..., -1].isnan() | values[..., -1].isnan(), torch.nan, found)
 
 
-def _moments(outcome: Outcome) -> tuple[Tensor, Tensor]:
+def _moments(outcome: Outcome) -> Tally:
+    if outcome.log_weight.shape[2] == 1:
+        log_weight, means = outcome.log_weight[..., 0], [each[..., 0] for each in outcome.outputs]
+        alive = log_weight.new_ones(()).expand_as(log_weight)
+        if not log_weight.amin() > -torch.inf:
+            alive = (log_weight > -torch.inf).double()
+            means = [each / alive for each in means]
+        return Tally(log_weight, means, [0 * each for each in means], alive, alive * outcome.rows)
     peak = outcome.log_weight.amax(-1, keepdim=True).nan_to_num(neginf=0)
     weights = (outcome.log_weight - peak).exp_()
     total = weights.sum(-1, keepdim=True)
@@ -51,8 +67,9 @@ def _moments(outcome: Outcome) -> tuple[Tensor, Tensor]:
     squares, own = (weights**2).sum(-1), weights[:1]
     row = torch.arange(own.shape[-1]) if outcome.row is None else outcome.row - outcome.row[0]
     of_rows = own.new_zeros(*own.shape[:2], int(row[-1]) + 1).index_add_(2, row, own)
-    columns = [squares, (own * of_rows[..., row] / outcome.rows).sum(-1).expand_as(squares)]
-    for output in outcome.outputs:
-        mean = (weights * output).sum(-1, keepdim=True)
-        columns += [mean[..., 0], (weights * (output - mean) ** 2).sum(-1)]
-    return (peak + total.log())[..., 0], torch.stack(columns)
+    row_squares = (own * of_rows[..., row] / outcome.rows).sum(-1).expand_as(squares)
+    means = [(weights * output).sum(-1) for output in outcome.outputs]
+    pairs = zip(outcome.outputs, means, strict=True)
+    variances = [(weights * (output - mean[..., None]) ** 2).sum(-1) for output, mean in pairs]
+    effective, effective_rows = ((1 / each).nan_to_num(0) for each in (squares, row_squares))
+    return Tally((peak + total.log())[..., 0], means, variances, effective, effective_rows)

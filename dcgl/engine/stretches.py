@@ -1,29 +1,34 @@
-"""The stretches of a long sweep, shared among the workers. They are cut as a local run cuts them."""
+"""A long sweep goes stretch by stretch, so that memory stays flat. Workers get the stretches of a local run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from typing import TypeVar
 
-from dcgl.engine.execution import Outcome
+import numpy as np
+
+from dcgl.arrays import Indices
 from dcgl.parallel import spread, worker_count
 
+T = TypeVar("T")
 R = TypeVar("R")
-Stretches = Callable[[], Iterator[tuple[slice, Iterator[Outcome]]]]
 
-LEAST_WORK = 2**25
-"""Fewer draws of nodes than this take less time than sending the module to a worker."""
+MAX_POINTS = 2**14
 
 
-def reduced(reduce: Callable[[Iterator[Outcome]], R], stretches: Stretches, work: int) -> Iterator[tuple[slice, R]]:
-    """What `reduce` makes of each stretch, in any order. `stretches` is a `partial` of `Runner.outcomes`."""
-    shares = sum(1 for _ in islice(stretches(), worker_count())) if worker_count() > 1 and work >= LEAST_WORK else 1
-    if shares == 1:
-        return ((where, reduce(outcomes)) for where, outcomes in stretches())
-    return chain.from_iterable(spread(partial(_share, reduce, stretches, shares), range(shares)))
+def stretches(size: int, each: int = 1) -> list[Indices]:
+    """Even stretches of so many places, each of which stands for `each` points."""
+    return np.array_split(np.arange(size), min(size, -(-size * each // MAX_POINTS)))
 
 
-def _share(
-    reduce: Callable[[Iterator[Outcome]], R], stretches: Stretches, shares: int, own: int
-) -> list[tuple[slice, R]]:
-    return [(where, reduce(outcomes)) for where, outcomes in islice(stretches(), own, None, shares)]
+def dealt(function: Callable[[T], R], items: Callable[[], Iterable[T]]) -> Iterator[R]:
+    """As `map`, with one errand for each worker, since the module travels with every errand. Items need not pickle."""
+    hands = sum(1 for _ in islice(items(), worker_count())) if worker_count() > 1 else 1
+    if hands == 1:
+        return map(function, items())
+    found = list(spread(partial(_hand, function, items, hands), range(hands)))
+    return (found[turn % hands][turn // hands] for turn in range(sum(map(len, found))))
+
+
+def _hand(function: Callable[[T], R], items: Callable[[], Iterable[T]], hands: int, own: int) -> list[R]:
+    return [function(each) for each in islice(items(), own, None, hands)]

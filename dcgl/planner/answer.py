@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from dcgl.diagnostics import Diagnostic
 from dcgl.identify.verdict import Judgement, Verdict
-from dcgl.model.terms import Level
 from dcgl.planner.caption import Caption
+from dcgl.planner.results import Results
 
 if TYPE_CHECKING:
     import pandas
@@ -15,22 +15,7 @@ if TYPE_CHECKING:
 
     from dcgl.model.graph import Query
 
-Interval = tuple[float, float]
-
-_COLUMNS = ("value", "low", "high", "lower_bound", "upper_bound", "mc_error", "flags")
-
-
-@dataclass(frozen=True)
-class Result:
-    """The answer at one point of a sweep."""
-
-    at: dict[str, Level]
-    value: Level | None = None
-    interval: Interval | None = None
-    bounds: Interval | None = None
-    mc_error: float | None = None
-    flags: tuple[str, ...] = ()
-    samples: dict[str, list[Level]] | None = field(default=None, repr=False)
+_ENDS = {"interval": ("low", "high"), "bounds": ("lower_bound", "upper_bound")}
 
 
 @dataclass(frozen=True)
@@ -43,7 +28,7 @@ class Answer:
     assumptions: tuple[str, ...] = ()
     method: str | None = None
     level: float = 0.95
-    results: tuple[Result, ...] = ()
+    results: Results = field(default_factory=Results)
     hint: str | None = None
     """What would help, if it is refused."""
     diagnostics: tuple[Diagnostic, ...] = field(default=(), repr=False)
@@ -58,11 +43,11 @@ class Answer:
         judgement: Judgement,
         level: float,
         method: str | None = None,
-        results: tuple[Result, ...] = (),
+        results: Results | None = None,
         diagnostics: tuple[Diagnostic, ...] = (),
     ) -> "Answer":
         verdict, reason, assumptions = judgement.verdict, judgement.reason, judgement.assumptions
-        hint, culprit = judgement.hint, judgement.culprit
+        hint, culprit, results = judgement.hint, judgement.culprit, results or Results()
         return cls(query.name, verdict, reason, assumptions, method, level, results, hint, diagnostics, culprit)
 
     @property
@@ -88,22 +73,23 @@ class Answer:
     @property
     def flags(self) -> tuple[str, ...]:
         """The flags of all its results."""
-        return tuple(dict.fromkeys(flag for result in self.results for flag in result.flags))
+        return tuple(dict.fromkeys(flag for flags in self.results.column("flags") for flag in flags))
 
     def columns(self) -> dict[str, list[Any]]:
         """A row for each point of the sweep, or for each draw of a sample. Sweep variables come first."""
-        results = self.results
-        own: dict[str, list[Any]]
-        if results and results[0].samples is not None:
-            tables = [result.samples or {} for result in results]
-            own = {label: [draw for table in tables for draw in table[label]] for label in tables[0]}
-            repeats = len(next(iter(tables[0].values())))
+        results, repeats = self.results, 1
+        if results and (first := results[0].samples) is not None:
+            own = {label: [draw for table in results.column("samples") for draw in table[label]] for label in first}
+            repeats = len(next(iter(first.values())))
         else:
-            rows = [*map(_row, results)]
-            own, repeats = {name: [row[index] for row in rows] for index, name in enumerate(_COLUMNS)}, 1
+            own = {"value": results.column("value")}
+            for name, labels in _ENDS.items():
+                for side, label in enumerate(labels):
+                    own[label] = [pair and pair[side] for pair in results.column(name)]
+            own |= {"mc_error": results.column("mc_error"), "flags": [*map(" ".join, results.column("flags"))]}
         swept = {
-            f"for {name}" if name in own else name: [result.at[name] for result in results for _ in range(repeats)]
-            for name in (results[0].at if results else ())
+            f"for {name}" if name in own else name: [value for value in values for _ in range(repeats)]
+            for name, values in results.at.items()
         }
         return swept | own
 
@@ -128,8 +114,8 @@ class Answer:
         return Answers({self.name: self})._repr_html_()
 
     def _each(self, name: str) -> Any:
-        values = [getattr(result, name) for result in self.results]
-        return None if not values else values if self.results[0].at else values[0]
+        values = self.results.column(name)
+        return None if not values else values if self.results.at else values[0]
 
 
 class Answers(dict[str, Answer]):
@@ -139,8 +125,3 @@ class Answers(dict[str, Answer]):
         from dcgl.report.page import answers_html
 
         return answers_html(self.values())
-
-
-def _row(result: Result) -> tuple[Any, ...]:
-    interval, bounds = result.interval or (None, None), result.bounds or (None, None)
-    return result.value, *interval, *bounds, result.mc_error, " ".join(result.flags)

@@ -9,9 +9,10 @@ from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode, evaluate_on
 from dcgl.model.graph import Assertion
 from dcgl.model.printer import show_level
-from dcgl.planner.answer import Answer, Result
+from dcgl.planner.answer import Answer
 from dcgl.planner.estimand import Range, rewritten
 from dcgl.planner.ranges import combined, point
+from dcgl.planner.results import Result
 
 
 def failure(assertion: Assertion, answers: Mapping[str, Answer]) -> Diagnostic | None:

@@ -210,6 +210,21 @@ class Plan:
         return any(isinstance(step, Draw) and step.uniforms for _, step in self.every_step)
 
     @cached_property
+    def even(self) -> set[int]:
+        """The observed draws that weigh all the particles alike, since all that they read is known."""
+        fixed, even, noises = set[int](), set(), set()
+        for number, step in self.steps.items():
+            if isinstance(step, Known | Apply | Mechanism) and fixed.issuperset(step.args):
+                fixed.add(number)
+            elif isinstance(step, Draw):
+                if step.how == "observe" and step.value in fixed:
+                    fixed.add(number)
+                    if step.mechanism in fixed and step.noise not in noises and not step.gumbel:
+                        even.add(number)
+                noises.add(step.noise)
+        return even
+
+    @cached_property
     def is_weighted(self) -> bool:
         return bool(self.filters or self.slopes) or any(draw.how == "observe" or draw.bounds for draw in self.draws)
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 from math import inf
 
 from dcgl.identify.verdict import STRENGTHS
-from dcgl.planner.answer import Answer, Interval, Result
+from dcgl.planner.answer import Answer
 from dcgl.planner.estimand import Estimand
 from dcgl.planner.orientations import arrows_in_words
+from dcgl.planner.results import Interval, Result, Results
 
 MOST_NAMED = 4
 
@@ -35,7 +36,7 @@ def spanning(estimand: Estimand, answers: list[Answer]) -> Answer:
         assumptions=tuple(dict.fromkeys(assumptions)),
         hint=judgement.hint,
         culprit=judgement.culprit,
-        results=tuple(_merged(results, verdict == "bounded") for results in points),
+        results=Results.of(_merged(results, verdict == "bounded") for results in points),
         diagnostics=tuple({each.code: each for answer in answers for each in answer.diagnostics}.values()),
     )
 

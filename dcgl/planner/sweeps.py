@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress, product
 
-from dcgl.arrays import Floats, Indices, np
+from dcgl.arrays import Flags, Floats, Indices, np
 from dcgl.data.study import Study
 from dcgl.data.table import Table
 from dcgl.diagnostics import Log, error
@@ -69,13 +69,21 @@ class Points:
         assert table is not None
         return table.values[node][self.values[row].astype(np.intp)]
 
-    def labels(self) -> list[dict[str, t.Level]]:
-        """Each point as a user names it. A row goes by its place in its file."""
-        columns = []
-        for name, values in self.values.items():
-            table = self.rows[name].table if name in self.rows else None
-            columns.append(table.positions[values.astype(np.intp)].tolist() if table else decode(values))
-        return [dict(zip(self.values, point, strict=True)) for point in zip(*columns, strict=True)] if columns else [{}]
+    def labels(self) -> dict[str, list[t.Level]]:
+        """Each variable's values as a user names them. A row goes by its place in its file."""
+        tables = {name: rows.table for name, rows in self.rows.items() if rows.table}
+        return {
+            name: tables[name].positions[values.astype(np.intp)].tolist() if name in tables else decode(values)
+            for name, values in self.values.items()
+        }
+
+    def have(self, term: t.Term) -> Flags:
+        """Which of them have all the cells that the term reads."""
+        present = np.ones(self.size, dtype=bool)
+        for each in t.walk(term):
+            if isinstance(each, t.Field) and each.row in self.rows:
+                present &= ~np.isnan(self.cells(each.row, each.node))
+        return present
 
     def by_pattern(self, names: list[str]) -> Iterator[tuple[RowNodes, Indices]]:
         """The points, grouped so that within a group each of these row variables gives the same nodes."""

@@ -7,7 +7,8 @@ from math import isfinite
 from typing import Any
 
 from dcgl.diagnostics import Diagnostic
-from dcgl.planner.answer import Answer, Result
+from dcgl.planner.answer import Answer
+from dcgl.planner.results import Result
 from dcgl.report.summary import Report
 
 FORMAT = 1

@@ -10,7 +10,8 @@ from statistics import fmean, median
 
 from dcgl.diagnostics import listed
 from dcgl.model.terms import Level
-from dcgl.planner.answer import Answer, Result
+from dcgl.planner.answer import Answer
+from dcgl.planner.results import Result
 from dcgl.report.summary import NodeSummary
 
 MAX_LINES = 60
@@ -66,7 +67,8 @@ def nodes_table(nodes: Sequence[NodeSummary]) -> Table:
 
 def answer_table(answer: Answer) -> Table:
     """For an answer that has results."""
-    results = shown = answer.results
+    results = answer.results
+    shown: Sequence[Result] = results
     by_size = bool(answer.caption and answer.caption.share)
     if len(results) > MAX_LINES and by_size:
         shown = tuple(nlargest(FEW_LINES, results, lambda it: abs(it.value) if isinstance(it.value, float) else 0))

@@ -9,7 +9,6 @@ Json = Any
 
 _SCALARS = {str, float, int, bool, type(None)}
 _COLLECTIONS = {each.__name__: each for each in (tuple, frozenset, set)}
-_LONG = 32
 
 
 class UnknownLayoutError(Exception):
@@ -71,38 +70,18 @@ class Codec:
         return made
 
     def _encode_all(self, items: list[Any]) -> Json:
-        """A long list of like things, such as the results of a sweep, goes column by column."""
+        """A list of plain values, such as a column of a sweep, is written as it is."""
         kinds = set(map(type, items))
         if kinds <= _SCALARS:
             return items
-        if len(items) >= _LONG and len(kinds) == 1:
-            if kinds == {tuple} and {type(part) for item in items for part in item} <= _SCALARS:
-                return {"tuples": items}
-            if kinds == {dict} and len(keys := set(map(tuple, items))) == 1 and items[0]:
-                names = list(keys.pop())
-                columns = [self._encode_all([item[name] for item in items]) for name in names]
-                return {"names": self._encode_all(names), "columns": columns}
-            if is_dataclass(items[0]) and len(set(map(id, items))) == len(items) and self.is_plain(items[0]):
-                names = [each.name for each in fields(items[0])]
-                columns = [self._encode_all([getattr(item, name) for item in items]) for name in names]
-                return {"class": self._name_of(kinds.pop()), "names": names, "columns": columns}
+        if kinds == {tuple} and {type(part) for item in items for part in item} <= _SCALARS:
+            return {"tuples": items}
         return [self.encode(item) for item in items]
 
     def _decode_all(self, tree: Json) -> list[Any]:
-        if isinstance(tree, list):
-            return [self.decode(each) for each in tree] if dict in set(map(type, tree)) else tree
-        if "tuples" in tree:
+        if isinstance(tree, dict):
             return [*map(tuple, tree["tuples"])]
-        names, columns = self._decode_all(tree["names"]), map(self._decode_all, tree["columns"])
-        states = [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
-        if "class" not in tree:
-            return states
-        cls = self._class_of(tree["class"], names)
-        return [self.restore(cls, state) for state in states]
-
-    def is_plain(self, value: Any) -> bool:
-        """Whether a dataclass is no more than its fields, so that many of them may go by column."""
-        return False
+        return [self.decode(each) for each in tree] if dict in set(map(type, tree)) else tree
 
     def _name_of(self, cls: type) -> str:
         name = f"{cls.__module__}:{cls.__qualname__}"

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from dcgl.diagnostics import DcglError, Log, Source, Span
 from dcgl.model.terms import Distribution
-from dcgl.planner.answer import Result
 from dcgl.report.summary import Report
 from dcgl.store import digests
 from dcgl.store.cache import Cache
@@ -24,9 +23,6 @@ if TYPE_CHECKING:
 
 class _Reports(Codec):
     modules = ("dcgl.diagnostics", "dcgl.planner", "dcgl.report")
-
-    def is_plain(self, value: Any) -> bool:
-        return isinstance(value, Result)
 
 
 class Rerun:

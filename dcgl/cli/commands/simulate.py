@@ -12,6 +12,7 @@ from dcgl.data.reading import FOREIGN, FORMATS
 from dcgl.data.writing import BINARY_WRITERS, MAX_WORKBOOK_ROWS, write_csv
 from dcgl.diagnostics import Log
 from dcgl.model.options import MAX_DRAWS
+from dcgl.planner.results import Results
 from dcgl.store.cache import Cache
 
 
@@ -67,5 +68,5 @@ def simulate(
             write_csv(answer.samples, file, "\t" if suffix == ".tsv" else ",")
     report = fit.checked.report()
     report.diagnostics += answer.diagnostics
-    report.answers = [replace(answer, results=())] if as_json or not answer.results else []
+    report.answers = [replace(answer, results=Results())] if as_json or not answer.results else []
     finish(report, as_json)

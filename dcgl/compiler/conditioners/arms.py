@@ -21,7 +21,7 @@ class Arms(nn.Module):
         if not len(self):
             return features[..., :0]
         own = features[..., None, self.first : self.first + self.levels.shape[1]]
-        return nn.functional.one_hot((own - self.levels).square().sum(-1).argmin(-1), len(self)).to(features.dtype)
+        return nn.functional.one_hot((own - self.levels).square().sum(-1).min(-1).indices, len(self)).to(features.dtype)
 
 
 NO_ARMS = Arms(0, torch.zeros(0, 1))

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
-_CHUNK = 2**14
+from dcgl.compiler.chunks import Lazy, chunks, matrix
 
 
 class Basis(nn.Module):
@@ -21,16 +22,21 @@ class Expansion:
     prior: Tensor
     """What the ridge pulls the coefficients toward."""
 
-    def design(self, features: Tensor) -> Tensor:
-        """A few rows at a time, since a basis holds many times its own columns while it works."""
-        design = features.new_ones(len(features), self.coefficients.shape[1])
-        design[:, 1 : 1 + features.shape[1]] = features
-        for rows, own in zip(design.split(_CHUNK), features.split(_CHUNK), strict=True):
-            if self.basis is not None:
-                rows[:, 1 + own.shape[1] :] = self.basis(own)
-        return design
+    def design(self, features: Tensor) -> Tensor | Lazy:
+        return matrix(lambda rows: self._columns(features[rows]), len(features), len(self.ridge))
+
+    def raw(self, features: Tensor) -> Tensor:
+        stretches = chunks(len(features), len(self.ridge))
+        return torch.cat([self._columns(features[rows]) @ self.coefficients.T for rows in stretches or [slice(0)]])
+
+    def _columns(self, features: Tensor) -> Tensor:
+        columns = features.new_empty(len(self.ridge), len(features)).T
+        columns[:, 0], columns[:, 1 : 1 + features.shape[1]] = 1, features
+        if self.basis is not None:
+            columns[:, 1 + features.shape[1] :] = self.basis(features)
+        return columns
 
 
 def crossed(left: Tensor, right: Tensor) -> Tensor:
     """Each column of the one times each column of the other."""
-    return (left[..., :, None] * right[..., None, :]).flatten(-2)
+    return (left.mT[..., :, None, :] * right.mT[..., None, :, :]).flatten(-3, -2).mT

@@ -28,6 +28,8 @@ class Rival:
 
     name: str
     fit: Regression
+    judges: Tensor
+    """The records that no basis has seen when it predicts them."""
     expansions: list[Expansion]
     luck: float = 0.0
     """How much a row's held-out deviance is flattered."""
@@ -36,14 +38,23 @@ class Rival:
     def raw(self) -> Tensor:
         """Each record's output, from a fit that has not seen it. One basis for all has seen some of them."""
         fit, raw = self.fit, torch.empty_like(self.fit.target)
-        for fold in range(fit.folds):
-            rows, expansion = fit.records.fold == fold, self.expansions[fold % len(self.expansions)]
-            raw[rows] = expansion.design(fit.features[rows]) @ expansion.coefficients.T
+        if len(self.expansions) == 1:
+            return self.expansions[0].raw(fit.features)
+        for fold, expansion in enumerate(self.expansions):
+            rows = fit.records.fold == fold
+            raw[rows] = expansion.raw(fit.features[rows])
         return raw
 
-    def mean_deviance(self, rows: Tensor) -> float:
-        weight = self.fit.weight[rows]
-        return float(weight @ self.fit.loss.deviance(self.raw[rows], self.fit.target[rows]) / weight.sum())
+    @cached_property
+    def judged(self) -> Tensor:
+        """The same for the judges alone, which is all that a loser is asked for."""
+        only, *others = self.expansions
+        return self.raw[self.judges] if others else only.raw(self.fit.features[self.judges])
+
+    @property
+    def mean_deviance(self) -> float:
+        weight = self.fit.weight[self.judges]
+        return float(weight @ self.fit.loss.deviance(self.judged, self.fit.target[self.judges]) / weight.sum())
 
     def finished(self, share: float, raw: Tensor) -> tuple[Tensor, list[Addend]]:
         """Its share of a head's linear coefficients and addends, fitted again on all the rows. `raw` is the blend's."""
@@ -51,9 +62,8 @@ class Rival:
         for index, each in enumerate(self.expansions):
             fold = index if len(self.expansions) > 1 else None
             problem = Problem(each.design(fit.features), fit.target, fit.loss, each.ridge, each.prior)
-            whole = problem.solve(fit.weight[None], each.coefficients[None])[0]
-            information = problem.squares(fit.weight * fit.loss.information(raw).mean(1))
-            doubting = replace(problem, ridge=each.ridge.minimum(DOUBT * information + fit.loss.ridge))
+            whole = problem.solve(fit.weight[None], each.coefficients[None])
+            doubting = replace(problem, ridge=each.ridge.minimum(DOUBT * whole.information + fit.loss.ridge))
             members = share * fit.with_replicates(doubting, whole, raw, fold)
             linear, own = members.tensor_split([1 + len(fit.mask)], 2)
             slopes.append(linear)
@@ -61,9 +71,10 @@ class Rival:
         return torch.stack(slopes, 1).flatten(0, 1), addends
 
 
-def blend(fit: Regression, rivals: Sequence[Rival], rows: Tensor) -> tuple[Draft, float]:
-    """The mix of the rivals that is best on these rows, and how much it flatters a row's held-out deviance."""
-    weight, target, raws = fit.weight[rows], fit.target[rows], [each.raw[rows] for each in rivals]
+def blend(fit: Regression, rivals: Sequence[Rival]) -> tuple[Draft, float]:
+    """The mix of the rivals that the judges like best, and how much it flatters a row's held-out deviance."""
+    rows, raws = rivals[0].judges, [each.judged for each in rivals]
+    weight, target = fit.weight[rows], fit.target[rows]
     nat = min(fit.loss.dispersion(raw, target, weight) for raw in raws) / float(weight.sum())
 
     def luck(parts: tuple[int, ...]) -> float:

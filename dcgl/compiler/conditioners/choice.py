@@ -8,6 +8,7 @@ from math import inf
 import torch
 from torch import Tensor
 
+from dcgl.compiler.chunks import Rows
 from dcgl.compiler.conditioners.arms import Arms
 from dcgl.compiler.conditioners.blending import Rival, blend
 from dcgl.compiler.conditioners.indices import Indices
@@ -73,7 +74,7 @@ def _search(fit: Regression) -> tuple[Rivals, list[Rival]]:
     entries = [rivals.shrunk()] if asked == "auto" else []
     entries += rivals.splines() if asked != "index" else []
     if asked != "splines" and not fit.task.is_spread:
-        entries += rivals.index(min((each.mean_deviance(rivals.judges) for each in entries), default=inf))
+        entries += rivals.index(min((each.mean_deviance for each in entries), default=inf))
     return rivals, entries
 
 
@@ -106,7 +107,8 @@ class _Contest:
             return False
         if asked in NETWORKS or fit.target.shape[1] > 1:
             return True
-        return asked == "auto" and any(_gain(fit, each.raw, self.entries[0].raw) > BENT for each in self.entries[1:])
+        gains = (_gain(fit, each.judged, self.entries[0].judged, each.judges) for each in self.entries[1:])
+        return asked == "auto" and any(gain > BENT for gain in gains)
 
     @cached_property
     def arms(self) -> Arms:
@@ -118,16 +120,16 @@ class _Contest:
     def winner(self) -> Draft:
         if not (asked := _asked(self.fit)):
             return self.simple
-        best, luck = blend(self.fit, self.entries, self.rivals.judges) if self.entries else (self.simple, 0.0)
+        best, luck = blend(self.fit, self.entries) if self.entries else (self.simple, 0.0)
         if asked == "auto" and not _wins(self.fit, best, self.simple, luck):
             best = self.simple
         return replace(best, finish=partial(self.fit.with_noise, best))
 
 
 def _wins(fit: Regression, rich: Draft, simple: Draft, luck: float = 0.0) -> bool:
-    return _gain(fit, rich.raw, simple.raw, luck) > EVIDENCE[fit.task.is_spread]
+    return _gain(fit, rich.raw, simple.raw, slice(None), luck) > EVIDENCE[fit.task.is_spread]
 
 
-def _gain(fit: Regression, rich: Tensor, simple: Tensor, luck: float = 0.0) -> float:
-    saved = fit.loss.deviance(simple, fit.target) - fit.loss.deviance(rich, fit.target) - luck
-    return fit.records.gain(saved, fit.weight)
+def _gain(fit: Regression, rich: Tensor, simple: Tensor, rows: Rows, luck: float = 0.0) -> float:
+    saved = fit.loss.deviance(simple, fit.target[rows]) - fit.loss.deviance(rich, fit.target[rows]) - luck
+    return fit.records.gain(saved, fit.weight[rows], rows)

@@ -6,12 +6,14 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from dcgl.compiler.chunks import matrix
 from dcgl.compiler.encoding import Encoding, features
 from dcgl.compiler.heads import Head, Noise, Output
 from dcgl.compiler.losses import BINARY, LOSSES, Class, Count, Loss, Relative, Squared
-from dcgl.compiler.newton import Problem
-from dcgl.compiler.records import Records, generator
+from dcgl.compiler.newton import MAX_ITERATIONS, Problem, Solution
+from dcgl.compiler.records import LONG, Records, generator
 from dcgl.model.options import Options
 from dcgl.units import Moments
 
@@ -53,7 +55,7 @@ class Line:
     """A linear fit on the first `columns` columns: all of them, or none. Coefficients are [outputs, 1 + columns]."""
 
     columns: int
-    whole: Tensor
+    whole: Solution
     by_fold: Tensor
     draft: Draft
 
@@ -63,57 +65,59 @@ class Regression:
         """`mask` says where its features are among those of all the nodes."""
         self.task, self.encodings, self.mask, self.records = task, encodings, mask, records
         self.loss, self.weight, self.folds = LOSSES[task.moments.loss], task.weight, records.members.folds
-        self.rows = int(records.count[self.weight > 0].sum())
+        self.rows = int(records.count @ (self.weight > 0).double())
         target = torch.where(self.weight[:, None] > 0, task.moments.target.view(len(records), -1), 0)
         self.loss = BINARY if isinstance(self.loss, Class) and target.shape[1] == 2 else self.loss
         self.output = standardising(self.loss, target, self.weight / self.weight.sum())
         self.target, self._yielding = self.output.standardised(target, self.weight), 1.0
 
     def line(self, columns: int) -> Line:
-        problem, name = self.problem(self.design(columns)), "linear" if columns else "constant"
+        problem, name = self.problem(columns), "linear" if columns else "constant"
         whole = problem.solve(self.weight[None], problem.prior[None])
+        fitted = problem.raw(whole.coefficients[0])
         if self.loss.is_quadratic and self._yielding == 1:
             # A ridge that is nothing beside ordinary noise would bias a fit that has next to none.
-            noise = self.loss.dispersion(problem.raw(whole)[0], self.target, self.weight)
+            noise = self.loss.dispersion(fitted, self.target, self.weight)
             self._yielding = min(1.0, max(noise / LOW_NOISE, 1e-9))
             if self._yielding < 1:
                 return self.line(columns)
-        by_fold = problem.solve(self.records.training(self.weight), whole)
-        raw, output = self.records.held_out(problem.raw(by_fold)), self.confined(problem.raw(whole)[0])
+        # A fold of a long table is one Newton step from the whole.
+        steps = 1 if self.rows > LONG else MAX_ITERATIONS
+        by_fold = problem.solve(self.records.training(self.weight), whole.coefficients, steps).coefficients
+        raw, output = problem.held_out(by_fold, self.records.fold), self.confined(fitted)
 
         def finish() -> Head:
-            coefficients = self.with_replicates(self.problem(self.design(columns)), whole[0], raw)
+            coefficients = self.with_replicates(self.problem(columns), whole, raw)
             return Head(name, self.encodings if columns else [], output, coefficients)
 
-        return Line(columns, whole[0], by_fold, Draft(name, raw, output, finish))
+        return Line(columns, whole, by_fold, Draft(name, raw, output, finish))
 
     @cached_property
     def features(self) -> Tensor:
         values = [self.records.values[name] for name in self.task.predictors]
         return features(self.encodings, values, (len(self.records),)).nan_to_num_()
 
-    def design(self, columns: int) -> Tensor:
-        return torch.nn.functional.pad(self.features[:, :columns], (1, 0), value=1.0)
-
     def padded(self, coefficients: Tensor) -> Tensor:
         """Coefficients of a line, with a 0 for each column that it does not read."""
-        return torch.nn.functional.pad(coefficients, (0, 1 + len(self.mask) - coefficients.shape[-1]))
+        return pad(coefficients, (0, 1 + len(self.mask) - coefficients.shape[-1]))
 
     def ridge(self, columns: int) -> Tensor:
         ridge = self.target.new_full((columns,), SPREAD_RIDGE if self.task.is_spread else self.loss.ridge)
         ridge[0] = self.loss.ridge / 10
         return ridge * self._yielding
 
-    def problem(self, design: Tensor) -> Problem:
-        ridge = self.ridge(design.shape[1])
-        return Problem(design, self.target, self.loss, ridge, design.new_zeros(self.target.shape[1], len(ridge)))
+    def problem(self, columns: int) -> Problem:
+        """That of a line on the first few features."""
+        ridge, own = self.ridge(1 + columns), self.features[:, :columns]
+        design = matrix(lambda rows: pad(own[rows].T, (0, 0, 1, 0), value=1.0).T, len(own), len(ridge))
+        return Problem(design, self.target, self.loss, ridge, ridge.new_zeros(self.target.shape[1], len(ridge)))
 
-    def with_replicates(self, problem: Problem, coefficients: Tensor, raw: Tensor, fold: int | None = None) -> Tensor:
+    def with_replicates(self, problem: Problem, whole: Solution, raw: Tensor, fold: int | None = None) -> Tensor:
         """The coefficients of every member, or of one fold's members. `raw` is held out."""
         excess = self.records.excess if fold is None else self.records.excess[fold :: self.folds]
         rng = generator(self.records.seed, self.task.name, fold)
-        moves = problem.replicates(coefficients, self.weight, raw, excess, rng)
-        return torch.cat([coefficients.expand(self.folds if fold is None else 1, -1, -1), coefficients + moves])
+        moves = problem.replicates(whole, self.weight, raw, excess, rng)
+        return whole.coefficients + pad(moves, (0, 0, 0, 0, self.folds if fold is None else 1, 0))
 
     def with_noise(self, draft: Draft) -> Head:
         """The finished head, ready to be corrected for a query."""
@@ -126,13 +130,14 @@ class Regression:
 
     def confined(self, raw: Tensor, flexible: bool = False) -> Output:
         """A rare draw of a parent, far out, must not be blown up by an exponential that nobody asked for."""
-        used = raw[self.weight > 0]
-        low, high = float(used.min()), float(used.max())
+        if not (self.task.is_spread or isinstance(self.loss, Count | Relative)):
+            return self.output
+        low, high = map(float, torch.where(self.weight[:, None] > 0, raw, raw[self.weight.argmax()]).aminmax())
         if self.task.is_spread:
             return replace(self.output, low=low - SPREAD_MARGIN, high=high + SPREAD_MARGIN)
-        if isinstance(self.loss, Count | Relative) and self.task.options.conditioner != "linear":
-            return replace(self.output, high=high + (MEAN_MARGIN if flexible else max(SPREAD_MARGIN, high - low) / 2))
-        return self.output
+        if self.task.options.conditioner == "linear":
+            return self.output
+        return replace(self.output, high=high + (MEAN_MARGIN if flexible else max(SPREAD_MARGIN, high - low) / 2))
 
 
 def standardising(loss: Loss, target: Tensor, share: Tensor) -> Output:

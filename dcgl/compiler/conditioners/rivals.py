@@ -17,7 +17,6 @@ from dcgl.compiler.conditioners.network import Network
 from dcgl.compiler.conditioners.regression import Line, Regression
 from dcgl.compiler.conditioners.sample import Sample, Shrunk
 from dcgl.compiler.conditioners.stepwise import splines
-from dcgl.compiler.records import generator
 from dcgl.model.options import MAX_HEADS
 
 MAX_ROWS_BY_FOLD = 6000
@@ -44,17 +43,17 @@ class Rivals:
     def shrunk(self) -> Rival:
         coefficients, ridges = self._shrunk.coefficients[:, None], self._shrunk.ridge
         found = [Expansion(None, each, ridge, 0 * each) for each, ridge in zip(coefficients, ridges, strict=True)]
-        return Rival("linear", self.fit, found)
+        return Rival("linear", self.fit, self.judges, found)
 
     def splines(self) -> list[Rival]:
         """Nothing, if the first fold finds no term worth having."""
         found = splines(self._sample, self._shrunk)
-        return [Rival("splines", self.fit, found)] if found else []
+        return [Rival("splines", self.fit, self.judges, found)] if found else []
 
     def index(self, bar: float) -> list[Rival]:
         """Nothing, if the line leaves no bend, or the index stays far over a mean deviance of `bar`."""
         found = indices(self._sample, self._shrunk, self._choices, bar)
-        return [Rival("index", self.fit, found)] if found else []
+        return [Rival("index", self.fit, self.judges, found)] if found else []
 
     @property
     def arms(self) -> Arms:
@@ -69,10 +68,10 @@ class Rivals:
 
     def lesson(self, line: Line, arms: Arms) -> Lesson:
         fit, options = self.fit, self.fit.task.options
-        start = (
-            line.by_fold[: 1 if len(fit.records) > MAX_NETWORK_ROWS_BY_FOLD else None] @ fit.design(line.columns).T
-        ).mT.float()
-        data = fit.features.float(), pad(arms(fit.features), (1, 0), value=1.0).float(), fit.target.float(), fit.weight
+        lines = line.by_fold[: 1 if len(fit.records) > MAX_NETWORK_ROWS_BY_FOLD else None]
+        features = fit.features.float()
+        start = (lines[..., :1] + lines[..., 1:] @ fit.features[:, : line.columns].T).mT.float()
+        data = features, pad(arms(features), (1, 0), value=1.0), fit.target.float(), fit.weight
         shape = options.width, options.depth, options.conditioner == "shared"
         return Lesson(fit.task.name, fit.mask, *data, start, fit.loss, *shape, options.seed)
 
@@ -83,14 +82,10 @@ class Rivals:
         last[..., :linear] += fit.padded(line.by_fold[: len(last)])
         for fold, coefficients in enumerate(last):
             basis = Network([each[fold, None] for each in trained.layers], arms)
-            own = HIDDEN_RIDGE * (basis(fit.features[self.judges]).var(0) + 1e-3)
+            own = HIDDEN_RIDGE * (basis(fit.features[self.judges[:MAX_ROWS_BY_FOLD]]).var(0) + 1e-3)
             found.append(Expansion(basis, coefficients, torch.cat([fit.ridge(linear), own]), coefficients))
-        return Rival(
-            "shared" if fit.task.options.conditioner == "shared" else "heads" if arms else "network",
-            fit,
-            found,
-            trained.luck,
-        )
+        name = "shared" if fit.task.options.conditioner == "shared" else "heads" if arms else "network"
+        return Rival(name, fit, self.judges, found, trained.luck)
 
     @cached_property
     def _arms(self) -> dict[str, Arms]:
@@ -123,13 +118,11 @@ class Rivals:
     @cached_property
     def _rows(self) -> tuple[Tensor, Tensor]:
         """The records to learn bases from, and those to judge them by."""
-        records, used = self.fit.records, (self.fit.weight > 0).nonzero()[:, 0]
-        if len(used) <= MAX_ROWS_BY_FOLD:
-            return used, used
-        used = used[torch.randperm(len(used), generator=generator(records.seed, "sample"))]
-        taught = records.fold[used] > 0
-        taught &= taught.cumsum(0) <= MAX_SAMPLE
-        return used[taught], used[records.fold[used] == 0][:MAX_JUDGES]
+        records, used = self.fit.records, self.fit.weight > 0
+        if used.count_nonzero() <= MAX_ROWS_BY_FOLD:
+            return (rows := used.nonzero()[:, 0]), rows
+        judging = records.fold == 0
+        return records.sample(used & ~judging, MAX_SAMPLE), records.sample(used & judging, MAX_JUDGES)
 
     @cached_property
     def _sample(self) -> Sample:

@@ -66,7 +66,7 @@ class _Search:
             start = design.new_tensor([*self.coefficients[: len(self.ridge)], *(kept.get(t, 0) for t in self.terms)])
             ridge = pad(self.ridge, (0, len(chosen)), value=self.sample.loss.ridge * min(1, dispersion))
             problem = Problem(design, self.sample.target, self.sample.loss, ridge, torch.zeros_like(ridge[None]))
-            self.coefficients = problem.solve(self.sample.weights, start[None])[0, 0]
+            self.coefficients = problem.solve(self.sample.weights, start[None, None]).coefficients[0, 0]
             if saved < WORTH_A_ROUND * dispersion:
                 break
         groups = pad(self.sample.groups, (0, len(self.terms)), value=int(self.sample.groups.max()) + 1)

@@ -10,8 +10,9 @@ import numpy as np
 
 from dcgl.arrays import Floats
 from dcgl.model.terms import Level
-from dcgl.planner.answer import Answer, Result
+from dcgl.planner.answer import Answer
 from dcgl.planner.caption import Axis, Caption
+from dcgl.planner.results import Result
 from dcgl.report.tables import show_cell
 
 

@@ -1,0 +1,40 @@
+"""Long tables go a few rows at a time, since arithmetic in the cache is ten times as fast as on new memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+CHUNK = 2**19
+"""How many numbers a tensor holds, if it is to stay in the cache beside a few others."""
+MAX_HELD = 2**22
+
+Rows = slice | Tensor
+
+# glibc hands freed memory back to the system, and faults it in again, until it has once seen a block this large freed.
+torch.empty(31 * 2**20, dtype=torch.uint8)
+
+
+def chunks(rows: int, width: int, least: int = 256) -> list[slice]:
+    """Stretches of rows, each of which takes `width` numbers."""
+    size = max(least, CHUNK // max(1, width))
+    return [slice(start, min(rows, start + size)) for start in range(0, rows, size)]
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """A matrix whose rows are worked out when they are read."""
+
+    rows: Callable[[Rows], Tensor]
+    shape: tuple[int, int]
+
+    def __getitem__(self, rows: Rows) -> Tensor:
+        return self.rows(rows)
+
+
+def matrix(rows: Callable[[Rows], Tensor], height: int, width: int) -> Tensor | Lazy:
+    """Held whole, unless it is large."""
+    if height * width > MAX_HELD:
+        return Lazy(rows, (height, width))
+    return torch.cat([rows(each) for each in chunks(height, width)])
