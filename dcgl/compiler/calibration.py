@@ -48,9 +48,10 @@ def calibrated(factor: Factor, profile: Profile, columns: Sequence[Tensor], weig
         low, high = factor(predictors, {}, members).ranked.scores(value)
         return low[:, 0, :, None], high[:, 0, :, None]
 
-    # The spread was fitted to held-out residuals, which are larger than these.
+    # The spread was fitted to held-out residuals, which are larger than these. Beside a mass, those with an exact
+    # rank are a part of the distribution alone, and say nothing of that.
     low, high = (each[0, :, 0] for each in scores(slice(None), Members()))
-    exact = weights[0] * ((low == high) & low.isfinite())
+    exact = weights[0] * (low.isfinite() & ~(low < high).any())
     limits = knots * (exact @ low.nan_to_num(0, 0, 0).square() / exact.sum()).sqrt().nan_to_num(1).clamp(0.8, 1)
 
     under = weight.new_zeros(members.size, shares.shape[1], len(KNOTS))

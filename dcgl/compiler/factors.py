@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from dcgl.compiler.heads import Head
 from dcgl.compiler.losses import LOSSES
 from dcgl.compiler.records import Members
-from dcgl.compiler.shapes.assembly import Assembly, Frame, shapes_of, simple_unit, wrapped
+from dcgl.compiler.shapes.assembly import Frame, shape_of, simple_unit, with_mean, wrapped
 from dcgl.compiler.shapes.candidates import Candidate
 from dcgl.compiler.shapes.residuals import shaped
 from dcgl.compiler.shapes.shaper import Shaper, by_fold, by_member
 from dcgl.families import FAMILIES
-from dcgl.units import UNITS, Moments, Ranked, Unit
+from dcgl.units import UNITS, Moments, Unit
 from dcgl.units.base import Written
 from dcgl.units.expecting import Expecting
 
@@ -26,21 +26,6 @@ class Quality:
     heldout_loglik: float
     misfit: float
     """How far the held-out ranks are from uniform, overall or given the parents; 0 if chance explains it."""
-
-
-def shape_of(
-    candidate: Candidate, written: Written, given: Mapping[str, Tensor], raw: Tensor | None, frame: Frame | None = None
-) -> Unit:
-    """The unit before any rounding or spike. `given` has the regressions' means, and `raw` what else is learned."""
-    if frame is not None:
-        return Assembly(frame, raw).unit(candidate, written)
-    shapes = {} if raw is None else dict(zip(shapes_of(candidate.base, written), raw.unbind(-1), strict=True))
-    return simple_unit(candidate, written, {**given, **shapes})
-
-
-def with_mean(candidate: Candidate, unit: Ranked, mean: Tensor) -> Expecting:
-    mean, bound = mean.clamp(*candidate.limits), min(candidate.limits, key=abs)
-    return Expecting.matched(unit, mean, bound) if candidate.matched else Expecting(unit, mean)
 
 
 class Factor(nn.Module):
@@ -77,17 +62,17 @@ class Factor(nn.Module):
     def forward(self, predictors: Sequence[Tensor], written: Written, members: Members) -> Unit:
         candidate, shaper = self.candidate, self.shaper
         framing = shaper and shaper.framing
-        roles = [role for role in self.heads if not (framing and role == "centre")]
+        roles = [role for role in self.heads if role == "spike" or not framing]
         given = {role: self.heads[role](predictors, members) for role in roles}
         written = written if self.levels is None else {**written, "levels": self.levels}
         raw, frame = self._raw(shaper, predictors, members) if shaper else (None, None)
         unit = shape_of(candidate, written, given, raw, frame)
         if self.knots is not None and self.heights is not None:
             unit = shaped(unit, self.knots, self.heights[: members.size, None, None], given["mean"])
-        elif framing and "mean" in given:
-            unit = with_mean(candidate, unit.ranked, given["mean"])
+        elif framing and "mean" in self.heads:
+            unit = with_mean(candidate, unit.ranked, lambda: self.heads["mean"](predictors, members))
         elif candidate.base == "Uniform":
-            unit = Expecting(unit.ranked, simple_unit(candidate, written, given).mean)
+            unit = Expecting(unit.ranked, lambda: simple_unit(candidate, written, given).mean)
         return wrapped(candidate, unit, given.get("spike"))
 
     def mean(self, predictors: Sequence[Tensor], members: Members) -> Tensor | None:
