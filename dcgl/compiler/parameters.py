@@ -6,9 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from dcgl.compiler.factors import shape_of
 from dcgl.compiler.records import Records, generator
-from dcgl.compiler.shapes.assembly import Frame, shapes_of, starts_of
+from dcgl.compiler.shapes.assembly import Frame, shape_of, shapes_of, starts_of
 from dcgl.compiler.shapes.candidates import Candidate
 from dcgl.compiler.written import out_of_range, written_of, written_unit
 from dcgl.diagnostics import error, listed
