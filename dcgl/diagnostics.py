@@ -116,10 +116,6 @@ def error(code: str, span: Span, message: str, hint: str | None = None, cell: Ce
     return DcglError(Diagnostic(code, span, message, hint, cell))
 
 
-def unsupported(span: Span, what: str, hint: str | None = None) -> DcglError:
-    return error("not-supported", span, f"{what} is beyond what dcgl can do", hint)
-
-
 class Log:
     """Gathers diagnostics, so that one run reports every mistake. One place gets one error of each kind."""
 

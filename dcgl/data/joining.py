@@ -92,7 +92,9 @@ def _with_formulas(table: Table, graph: Graph, log: Log) -> Table:
         if (differs := present & ~np.isnan(stored) & ~np.isclose(stored, computed, rtol=5e-3, atol=1e-9)).any():
             message = f"the column {name} differs from this formula in {differs.sum():,} rows; the formula is used"
             log.warn("formula-differs", node.span, message, cell=table.cell(int(differs.argmax()), name))
-        values[name] = np.where(np.isfinite(computed), computed, stored if name in values else np.nan)
+        # A column that agrees with its formula can give back a parent's missing cell; one that differs must not.
+        fallback = stored if name in values and not differs.any() else np.nan
+        values[name] = np.where(np.isfinite(computed), computed, fallback)
     return replace(table, values=values)
 
 
