@@ -15,7 +15,7 @@ from dcgl.units.tensors import LIST, mapped, pick, piece_of, taken
 MAX_STEPS = 120
 MAX_NOISE = 37.0
 """Beyond it, probabilities underflow."""
-CLOSE = 1e-6
+CLOSE = 1e-5
 """A gap in the score from which one more Newton step leaves only rounding."""
 
 
@@ -41,23 +41,25 @@ class Mixed(Ranked):
 
     @torch.no_grad()
     def sample(self, noise: Tensor) -> Tensor:
-        """Newton's method on the score, within a bracket that starts as the range of the parts' own values."""
+        """Newton's method on the score, from a `draw`. Where a step cannot be trusted, a bracket is halved instead."""
         noise = noise.clamp(-MAX_NOISE, MAX_NOISE)
-        own, weights = torch.broadcast_tensors(self._each(lambda part, at: part.sample(at), noise), self.weights)
-        low, high = own.where(weights > 0, torch.inf).amin(-1), own.where(weights > 0, -torch.inf).amax(-1)
-        found, done = self.draw(noise).clamp(low, high), ~(low < high)
+        found = self.draw(noise)
+        done = ~found.isfinite()
         for atom in self.atoms:
             found, done = self._caught(atom, noise, found, done)
         shape, found = found.shape, found.flatten().clone()
-        places = (~done.expand(shape)).flatten().nonzero()[:, 0]
-        unit, value, last = taken(self, shape, places), found[places], torch.inf + found[places].abs()
-        noise, low, high = (each.expand(shape).flatten()[places] for each in (noise, low, high))
+        places = (~done).flatten().nonzero()[:, 0]
+        unit, value, noise = taken(self, shape, places), found[places], noise.expand(shape).flatten()[places]
+        low, high, last = (torch.full_like(value, each) for each in (-torch.inf, torch.inf, torch.inf))
         for _ in range(MAX_STEPS):
             gap, step = unit._newton(value, noise)
             low, high = torch.where(gap < 0, value, low), torch.where(gap < 0, high, value)
+            trusted = step.isfinite() & (step >= low) & (step <= high) & (gap.abs() < last / 2)
+            if len(loose := (~trusted & (high - low).isinf()).nonzero()[:, 0]):
+                least, most = taken(unit, value.shape, loose)._bracket(noise[loose])
+                low[loose], high[loose] = low[loose].clamp(least, most), high[loose].clamp(least, most)
             middle = torch.where((low > 0) & (high > 4 * low), low.sqrt() * high.sqrt(), (low + high) / 2)
-            trusted = (step >= low) & (step <= high) & (gap.abs() < last / 2)
-            done = ~((middle > low) & (middle < high)) | (trusted & (gap.abs() < CLOSE))
+            done = torch.where(trusted, gap.abs() < CLOSE, ~((middle > low) & (middle < high)))
             value, last = torch.where(trusted, step, middle), torch.where(trusted, gap.abs(), torch.inf)
             if self.has_counts:
                 value, done = unit._caught(value.round(), noise, value, done)
@@ -90,6 +92,11 @@ class Mixed(Ranked):
     @property
     def _has_mass(self) -> bool:
         return self.has_counts or bool(self.atoms)
+
+    def _bracket(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The value lies among those that the parts give for this noise. They can cost more than all the steps."""
+        own, weights = torch.broadcast_tensors(self._each(lambda part, at: part.sample(at), noise), self.weights)
+        return own.where(weights > 0, torch.inf).amin(-1), own.where(weights > 0, -torch.inf).amax(-1)
 
     def _newton(self, value: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """By how much the value's score is over the noise, and the value that would close that gap."""
