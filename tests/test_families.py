@@ -169,8 +169,16 @@ def test_a_capped_value_and_a_zero_both_keep_their_mass(rng):
     for value in (0, 2):
         assert_covers(fitted.query(f"P(y = {value})"), np.mean(y == value), widest=0.08)
     assert fitted.query("P(0 <= y <= 2)").value == pytest.approx(1)
-    assert fitted.query("E(y[t = 1] | t = 0, y = 0.5)").value == pytest.approx(1.5, abs=0.2)
+    same_rank = np.quantile(y[t == 1], np.mean(y[t == 0] <= 0.5))
+    assert_covers(fitted.query("E(y[t = 1] | t = 0, y = 0.5)"), same_rank, widest=0.7)
     dcgl.parse(f"node t\nnode y ~ {summary(fitted).family} <- t")
+
+
+def test_declared_points_with_learned_weights(rng):
+    y = np.r_[np.zeros(100), np.ones(200), rng.exponential(size=100)]
+    fitted = fit("node y ~ Mixture(Point(0), Exponential, Point(1))", y=y)
+    assert fitted.query("P(y = v) for v in [0, 1]").value == pytest.approx([0.25, 0.5], abs=0.01)
+    assert fit("node y ~ Mixture(Point(0), Point(1))", y=y[:300]).query("E(y)").value == pytest.approx(2 / 3, abs=0.01)
 
 
 def test_zero_inflated_counts(rng):

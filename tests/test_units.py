@@ -275,6 +275,16 @@ def test_a_spike_keeps_the_rank_in_the_whole_mixture():
     assert float(dcu.chance("le", tensor(0))) == pytest.approx(under + 0.4)
 
 
+def test_two_spikes_are_the_mixture_that_they_stand_for():
+    nested = Spiked(2.0, tensor(0.25), Spiked(0.0, tensor(0.4), STANDARD))
+    values = tensor([0, 1, 2])
+    assert nested.loglk(values).exp().numpy() == pytest.approx([0.3, 0.45 * stats.norm.pdf(1), 0.25])
+    assert nested.logmass(values).exp().numpy() == pytest.approx([0.3, 0, 0.25])
+    halves = Mixture(tensor([0.5, 0.5]), (nested, STANDARD))
+    ranks = [0.725 * 0.5 + 0.1, 0.725 * stats.norm.cdf(1) + 0.15, 0.725 * stats.norm.cdf(2) + 0.2]
+    assert halves.sample(tensor(stats.norm.ppf(ranks))).numpy() == pytest.approx([0, 1, 2])
+
+
 def test_gumbel_abduction_agrees_with_rejection_sampling():
     before, after = np.array([0.5, 0.3, 0.2]), np.array([0.1, 0.3, 0.6])
     rng = np.random.default_rng(0)

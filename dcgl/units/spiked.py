@@ -38,6 +38,13 @@ class Spiked(Ranked):
         at_spike = torch.logaddexp(self.p.log(), rest) if self.rest.is_discrete else self.p.log()
         return torch.where(value == self.spike, at_spike, rest)
 
+    def logmass(self, value: Tensor) -> Tensor:
+        return torch.where(value == self.spike, self.loglk(value), torch.log1p(-self.p) + self.rest.logmass(value))
+
+    @property
+    def atoms(self) -> list[Tensor]:
+        return [self.p.new_tensor(self.spike), *self.rest.atoms]
+
     @property
     def is_discrete(self) -> bool:
         return self.rest.is_discrete

@@ -12,7 +12,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from dcgl.compiler.shapes.candidates import Candidate
+from dcgl.compiler.shapes.candidates import POINTS, Candidate
 from dcgl.families import FAMILIES
 from dcgl.model.parts import within
 from dcgl.units import BUILT_IN, UNITS, Moments, Ranked, Unit
@@ -26,10 +26,9 @@ from dcgl.units.tensors import limited
 from dcgl.units.truncated import Truncated
 
 DEFAULTS = {"bins": 8, "layers": 1, "latents": 1}
-POINTS = 16
-"""How many values a Compound takes of each latent, if it has one; two or more share twice as many."""
 RAW_LIMIT = 7.0
 """How far the logarithm of a positive number can move."""
+LOGIT_LIMIT = 25.0
 
 
 def shapes_of(family: str, written: Written) -> list[str]:
@@ -104,6 +103,8 @@ class Assembly:
                 return _bounded(self._flow(int(sizes["bins"]), int(sizes["layers"]), lean, spread), written)
             case "Compound":
                 return self._compound(candidate.parts[0], within(written, 1), int(sizes["latents"]))
+            case "Mixture" if candidate.points and not candidate.body.has_mass and "weights" not in written:
+                return self._spiked(candidate, written, lean, spread)
             case "Mixture":
                 return self._mixture(candidate.parts, written, lean, spread)
         if candidate.base in BUILT_IN:
@@ -121,6 +122,14 @@ class Assembly:
 
     def _one(self, start: float = 0.0) -> Tensor:
         return self._take([start])[..., 0].double()
+
+    def _spiked(self, candidate: Candidate, written: Written, lean: float, spread: float) -> Ranked:
+        """Points beside one density need no search for a quantile."""
+        chances = [limited(self._one(-1.0), LOGIT_LIMIT).sigmoid() for _ in candidate.points]
+        unit = self.unit(candidate.body, within(written, 1 + candidate.parts.index(candidate.body)), lean, spread)
+        for point, chance in zip(candidate.points, chances, strict=True):
+            unit = Spiked(point, chance, unit)
+        return unit
 
     def _mixture(self, parts: Sequence[Candidate], written: Written, lean: float, spread: float) -> Ranked:
         weights = written.get("weights")

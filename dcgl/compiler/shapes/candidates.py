@@ -34,8 +34,12 @@ COMMON = 0.05
 """The share of the rows off a spike that another value must have, to be a point mass too."""
 MAX_POINTS = 3
 MAX_SORTED = 2**14
+POINTS = 16
+"""How many values a Compound takes of each latent, if it has one; two or more share twice as many."""
+FREE_FORM_COST = 3
 
 NOWHERE = Span(Source("<family>", ""))
+_SPECIAL = ("Beta", "Gamma", "StudentT", "Poisson", "NegativeBinomial")
 _SIZES = {"Poisson": 1, "Exponential": 1, "StudentT": 3, "AsymmetricLaplace": 3, "Ordinal": 3, "Flow": 12}
 
 
@@ -90,14 +94,14 @@ class Candidate:
 
     @property
     def body(self) -> "Candidate":
-        """Itself; or of a mixture of points and one other family, that family."""
-        others = [part for part in self.parts if part.base != "Point"]
+        """Itself; or of a mixture of fixed points and one other family, that family."""
+        others = [part for part in self.parts if not (part.base == "Point" and part.settings)]
         return others[0] if self.base == "Mixture" and len(others) == 1 else self
 
     @property
     def points(self) -> list[float]:
-        """The values of its parts that are fixed points."""
-        return [each for part in self.parts if part.base == "Point" for _, each in part.settings]
+        """The values of those points."""
+        return [] if self.body is self else [part.settings[0][1] for part in self.parts if part is not self.body]
 
     @property
     def is_finite(self) -> bool:
@@ -119,6 +123,17 @@ class Candidate:
         """About how many numbers it has. A larger family must win by more than chance."""
         own = sum(1 + part.size for part in self.parts) or _SIZES.get(self.base, 2)
         return own + 2 * self.empirical + (self.spike is not None)
+
+    def cost(self, inverted: bool) -> int:
+        """How many draws of a simple family take as long as one of its own; or if `inverted`, as one by its rank."""
+        searched = inverted and self.body is self
+        return FREE_FORM_COST * (1 + searched * self._special_parts) if self.is_free_form else 1
+
+    @property
+    def _special_parts(self) -> int:
+        """How many special functions its distribution function calls."""
+        own = sum(part._special_parts for part in self.parts) + (self.base in _SPECIAL)
+        return own * (POINTS if self.base == "Compound" else 1)
 
     def holds(self, family: str) -> bool:
         return self.base == family or any(part.holds(family) for part in self.parts)

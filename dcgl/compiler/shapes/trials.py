@@ -219,7 +219,7 @@ class Trial:
         )
 
     def _framing(self, anchored: bool) -> Framing:
-        sample = reduce(Sample.without, self.candidate.points, self._sample)
+        sample = reduce(Sample.without, self.candidate.points, self._sample) or self._sample
         if self.subject.is_coarse:
             shifts = torch.rand(len(sample), generator=generator(self.subject.key), dtype=torch.float64) - 0.5
             sample = replace(sample, value=sample.value + shifts)
