@@ -200,5 +200,4 @@ class Evaluation:
             merge(shares, {("draws", ""): effective * BATCHES < FEW_DRAWS})
         if plan.reads_rows and plan.is_weighted and measure.evidence:
             merge(shares, {("rows", ""): given.effective_rows[:folds].mean(0) < FEW_ROWS})
-        value[:folds] = centre
-        return value
+        return torch.cat([centre.expand(folds, -1), value[folds:]])

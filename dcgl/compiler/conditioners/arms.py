@@ -20,8 +20,10 @@ class Arms(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         if not len(self):
             return features[..., :0]
-        own = features[..., None, self.first : self.first + self.levels.shape[1]]
-        return nn.functional.one_hot((own - self.levels).square().sum(-1).min(-1).indices, len(self)).to(features.dtype)
+        own = features.T[self.first : self.first + self.levels.shape[1]]
+        distances = (own - self.levels[..., None]).square_().sum(1)
+        nearest = distances == distances.amin(0)
+        return (nearest & (nearest.cumsum(0) == 1)).to(features.dtype).T
 
 
 NO_ARMS = Arms(0, torch.zeros(0, 1))

@@ -9,7 +9,7 @@ from dcgl.compiler.chunks import Lazy, chunks, matrix
 
 
 class Basis(nn.Module):
-    """From encoded predictors, as [rows, features], to columns, as [rows, columns]."""
+    """From encoded predictors, as [rows, features], to columns, as [rows, columns]. Each column is contiguous."""
 
 
 @dataclass(frozen=True)

@@ -43,15 +43,17 @@ class Indices(Basis):
         self.read, self.directions, self.limits, self.heights = map(nn.Buffer, (read, directions, limits, heights))
 
     def forward(self, features: Tensor) -> Tensor:
-        gates = pad(self.arms(features), (1, 0), value=1.0).to(self.directions.dtype)
-        features = features[:, self.read].to(self.directions.dtype)
-        sums = features @ self.directions.mT
-        inside = sums.clamp(*self.limits)
-        shapes, slopes = _shapes(inside)
-        shapes = shapes.addcmul_(slopes, (sums - inside)[..., None])
-        rise = (torch.einsum("ng,...kgs->...nks", gates, self.heights) * slopes).sum(-1)
-        own = _by_arm(gates, features).expand(*sums.shape[:-1], -1)
-        return torch.cat([own, crossed(gates[:, None], shapes).flatten(-2), crossed(rise, features)], -1)
+        dtype = self.directions.dtype
+        gates, features = pad(self.arms(features).T, (0, 0, 1, 0), value=1.0).to(dtype), features.T[self.read].to(dtype)
+        sums = self.directions @ features
+        inside = sums.clamp(*self.limits[..., None])
+        shapes = _shapes(inside)
+        slopes = _shape_slopes(inside, shapes)
+        shapes = shapes.addcmul(slopes, (sums - inside)[..., None, :])
+        rise = (self.heights @ slopes * gates).sum(-2)
+        own = _by_arm(gates.T, features.T).T.expand(*sums.shape[:-2], -1, -1)
+        gated = (gates[:, None] * shapes[..., None, :, :]).flatten(-4, -2)
+        return torch.cat([own, gated, (rise[..., None, :] * features).flatten(-3, -2)], -2).mT
 
 
 def indices(sample: Sample, line: Shrunk, choices: Sequence[Arms], bar: float) -> list[Expansion]:
@@ -104,8 +106,7 @@ class _Pursuit:
 
     def raw(self, coefficients: Tensor) -> Tensor:
         slopes, heights, directions = self.parts(coefficients)
-        shapes, _ = _shapes(self.features @ directions.mT)
-        return times(self.linear, slopes) + (torch.einsum("ng,fkgs->fnks", self.gates, heights) * shapes).sum((2, 3))
+        return times(self.linear, slopes) + (heights @ _shapes(directions @ self.features.T) * self.gates.T).sum((1, 2))
 
     def widened(self, fit: Shrunk | None, direction: Tensor) -> Shrunk:
         """With one more index, whose shape is fitted while it is held still."""
@@ -164,7 +165,7 @@ class _Pursuit:
     def _slopes(self, coefficients: Tensor) -> Tensor:
         _, heights, directions = self.parts(coefficients)
         columns = Indices(self.arms, self.read, directions, torch.tensor([-inf, inf]), heights)(self.sample.features)
-        return torch.cat([self.sample.design.expand(len(columns), -1, -1), columns], 2)
+        return torch.cat([self.sample.design.T.expand(len(columns), -1, -1), columns.mT], 1).mT
 
 
 def _criterion(sample: Sample, raw: Tensor, fit: Shrunk) -> float:
@@ -179,12 +180,15 @@ def _by_arm(gates: Tensor, features: Tensor) -> Tensor:
     return crossed(gates[:, 2:] - 0.5 if gates.shape[1] == 3 else gates[:, 1:], features)
 
 
-def _shapes(sums: Tensor) -> tuple[Tensor, Tensor]:
-    """A line, a parabola, bumps and exponentials of each sum, along a new last axis; and their slopes."""
-    sums, rates = sums[..., None], sums.new_tensor(_RATES)
-    offsets = sums - sums.new_tensor(_BUMPS)
-    bumps, growths = (-0.5 * offsets**2).exp(), (sums * rates).clamp(max=5).exp()
-    return (
-        torch.cat([sums, sums**2 / 2, bumps, growths], -1),
-        torch.cat([torch.ones_like(sums), sums, -offsets * bumps, rates * growths * (sums * rates < 5)], -1),
-    )
+def _shapes(sums: Tensor) -> Tensor:
+    """A line, a parabola, bumps and exponentials of each sum, along a new axis before the rows."""
+    sums = sums[..., None, :]
+    bumps = -0.5 * (sums - sums.new_tensor(_BUMPS)[:, None]) ** 2
+    growths = (sums * sums.new_tensor(_RATES)[:, None]).clamp(max=5)
+    return torch.cat([sums, sums**2 / 2, bumps.exp_(), growths.exp_()], -2)
+
+
+def _shape_slopes(sums: Tensor, shapes: Tensor) -> Tensor:
+    sums, (_, bumps, growths) = sums[..., None, :], shapes.split([2, len(_BUMPS), len(_RATES)], -2)
+    centres, rates = sums.new_tensor(_BUMPS)[:, None], sums.new_tensor(_RATES)[:, None]
+    return torch.cat([torch.ones_like(sums), sums, (centres - sums) * bumps, rates * growths * (sums * rates < 5)], -2)

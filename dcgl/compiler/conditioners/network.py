@@ -6,7 +6,7 @@ from math import prod, sqrt
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, silu
+from torch.nn.functional import silu
 
 from dcgl.compiler.conditioners.arms import Arms
 from dcgl.compiler.conditioners.basis import Basis, crossed
@@ -68,8 +68,11 @@ class Network(Basis):
         self.layers, self.arms = nn.ParameterList(each.clone() for each in layers), arms
 
     def forward(self, features: Tensor) -> Tensor:
-        units = hidden(list(self.layers), squash(features)[None])[0]
+        features, layers = features.float().T, list(self.layers)
+        units = squash(features)
+        for weight, bias in zip(layers[::2], layers[1::2], strict=True):
+            units = silu((weight[0].T @ units).add_(bias[0].T))
         if not self.arms:
-            return units
-        shared = pad(torch.cat([features.float(), units], 1), (1, 0), value=1.0)
-        return torch.cat([units, crossed(self.arms(features).float(), shared)], 1)
+            return units.T
+        shared = torch.cat([torch.ones_like(units[:1]), features, units])
+        return torch.cat([units, crossed(self.arms(features.T), shared.T).T]).T

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -35,11 +36,11 @@ class Sample:
     groups: Tensor
     """For the intercept and each feature, its group in `shrink`."""
 
-    @property
+    @cached_property
     def design(self) -> Tensor:
-        return torch.nn.functional.pad(self.features, (1, 0), value=1.0)
+        return torch.nn.functional.pad(self.features.T, (0, 0, 1, 0), value=1.0).T
 
-    @property
+    @cached_property
     def rows(self) -> Tensor:
         return (self.weights > 0).double() @ self.count
 
