@@ -19,7 +19,7 @@ class Expecting(Ranked):
     """
 
     unit: Ranked
-    expectation: Callable[[], Tensor] | Tensor
+    expectation: Callable[[], Tensor]
     """Called only for the mean, since it can cost more than all the rest of a draw."""
     shift: Tensor | float = 0.0
     factor: Tensor | float = 1.0
@@ -46,7 +46,7 @@ class Expecting(Ranked):
 
     @property
     def mean(self) -> Tensor:
-        return self.expectation() if callable(self.expectation) else self.expectation
+        return self.expectation()
 
     @property
     def is_discrete(self) -> bool:
