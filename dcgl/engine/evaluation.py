@@ -11,7 +11,7 @@ from torch import Tensor
 from dcgl.compiler.instruments import WEAK_BELOW
 from dcgl.engine.attribution import attributed
 from dcgl.engine.extremes import WORK_PER_PROGRAM, extremes
-from dcgl.engine.measuring import FEW_DRAWS, Effort, Measured, Trace, measured, middle
+from dcgl.engine.measuring import FEW_DRAWS, Effort, Measured, Trace, cost_of, measured, middle
 from dcgl.engine.mishaps import impossible
 from dcgl.engine.portions import BATCHES
 from dcgl.engine.reductions import reduced
@@ -100,7 +100,8 @@ class Evaluation:
         for guard in strategy.guards:
             plan, members = guard.plan, inner.effort.members
             known = knowns(plan, lambda term: inner.value(term, points, {}))
-            repeats, _ = inner.effort.repeats(plan, self.runner.strata(plan, members), points.size)
+            cost = members.size * cost_of(plan, self.runner.module.factors_for(plan.factors))
+            repeats, _ = inner.effort.repeats(plan, self.runner.strata(plan, members), points.size, cost)
             parts = self.runner.outcomes(plan, members, known, points.size, repeats, self.effort.seed)
             means = [torch.stack(tally(each).means).mean(1).expand(-1, at.stop - at.start) for at, each in parts]
             merge(shares, dict(zip(guard.checks, torch.cat(means, 1).nan_to_num(), strict=True)))

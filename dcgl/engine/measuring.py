@@ -1,6 +1,6 @@
 """One plan of one measure, at one level of effort: how many particles it gets, and the statistic that they give."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil, log2
@@ -8,6 +8,7 @@ from math import ceil, log2
 import torch
 from torch import Tensor
 
+from dcgl.compiler.factors import Factor
 from dcgl.compiler.records import Members
 from dcgl.engine.execution import INNER_DRAWS, Outcome
 from dcgl.engine.portions import BATCHES, DRAWS_PER_ROW
@@ -17,7 +18,7 @@ from dcgl.engine.statistics import quantile, tally
 from dcgl.engine.steering import LEAST_PARTICLES, Yield, steering
 from dcgl.engine.stretches import dealt
 from dcgl.model import terms as t
-from dcgl.planner.plan import Divisor, Mechanism, Plan
+from dcgl.planner.plan import Divisor, FactorKey, Mechanism, Plan
 from dcgl.planner.sweeps import Points
 
 MAX_WORK = 2**24
@@ -41,10 +42,10 @@ class Effort:
     stretches: int = 1
     """How many stretches of a sweep share the budget."""
 
-    def repeats(self, plan: Plan, strata: int, points: int, extra: int = 0) -> tuple[int, bool]:
+    def repeats(self, plan: Plan, strata: int, points: int, cost: int) -> tuple[int, bool]:
         """How many draws each row and branch gets, and whether more effort would get it no more.
 
-        `extra` is what a particle costs besides its mechanisms.
+        `cost` is that of one particle at one point, for all the members.
         """
         if not any(draw.uniforms for draw in plan.draws):
             return 1, True
@@ -55,9 +56,7 @@ class Effort:
         start = 8192 if self.members.folds == 1 else 32 if self.members.rounds and not plan.is_weighted else 128
         least = 32 if any(draw.bounds for draw in plan.draws) or plan.filters else 2
         first = _power_of_two(max(least, min(start, 128 * start / points)) / strata)
-        most = _power_of_two(
-            min(MAX_PARTICLES, MAX_WORK / (points * (self.members.size * cost_of(plan) + extra))) / strata
-        )
+        most = _power_of_two(min(MAX_PARTICLES, MAX_WORK / (points * cost)) / strata)
         return max(first, min(first << self.level, most)), first << self.level >= most
 
     def of_the_fit(self, level: int) -> "Effort":
@@ -102,7 +101,8 @@ def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, 
     searches, plain = runner.proposals.setdefault((id(plan), points), []), torch.ones(points, dtype=torch.bool)
     steered = next((each[1:] for each in searches if _alike(each[0], known)), None)
     extra = steered[1].cost * len(steered[0]) // points if steered else 0
-    repeats, is_capped = effort.repeats(plan, strata, points, extra)
+    cost = cost_of(plan, runner.module.factors_for(plan.factors))
+    repeats, is_capped = effort.repeats(plan, strata, points, effort.members.size * cost + extra)
     if effort.members.rounds and runner.portion(plan, effort.members):
         repeats = max(repeats, DRAWS_PER_ROW)
     heights = [effort.members.size, folds, folds if plan.outputs else effort.members.size, folds, folds]
@@ -112,7 +112,7 @@ def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, 
     def run(some: Tensor, proposal: Proposal | None = None) -> Yield:
         here = known if len(some) == points else at(known, some)
         stretches = partial(runner.outcomes, plan, effort.members, here, len(some), repeats, effort.seed, proposal)
-        work = 0 if plan.elimination else effort.members.size * len(some) * strata * repeats * cost_of(plan)
+        work = 0 if plan.elimination else effort.members.size * len(some) * strata * repeats * cost
         for where, found in dealt(statistics, stretches) if work >= WORTH_SENDING else map(statistics, stretches()):
             for column, each in zip(columns, found, strict=True):
                 column[:, where if len(some) == points else some[where]] = each[: len(column)]
@@ -123,7 +123,7 @@ def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, 
         found = run(plain.nonzero()[:, 0])
         if plan.is_random and strata * repeats >= LEAST_PARTICLES:
             kept = [each.clone() for each in columns]
-            if steered := steering(plan, known, found, runner, effort.members, cost_of(plan), run):
+            if steered := steering(plan, known, found, runner, effort.members, cost, run):
                 searches.append((known, *steered))
                 columns[:] = kept
     elif len(steered[0]) < points:
@@ -132,7 +132,7 @@ def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, 
         run(*steered)
 
     value, spread, log_total, effective, effective_rows = columns
-    work = strata * repeats * cost_of(plan) + (plan.elimination.size if plan.elimination else 0)
+    work = strata * repeats * cost + (plan.elimination.size if plan.elimination else 0)
     work *= points * (BATCHES if plan.is_random else 1)
     return Measured(value, spread, log_total, effective, effective_rows, strata * repeats, is_capped, work)
 
@@ -165,11 +165,16 @@ def middle(values: Tensor, jumps: bool) -> Tensor:
     return torch.where(agree > (1 if jumps else len(values) - 1), median, mean)
 
 
-def cost_of(plan: Plan) -> int:
+def cost_of(plan: Plan, factors: Mapping[FactorKey, Factor]) -> int:
     """What the mechanisms of one particle cost."""
     inner = [step.plan for step in plan.steps.values() if isinstance(step, Divisor)]
-    nested = sum(cost_of(each) * each.branches * (INNER_DRAWS if each.is_random else 1) for each in inner)
-    own = [LEARNED_COST if step.factor else 1 for step in plan.steps.values() if isinstance(step, Mechanism)]
+    nested = sum(cost_of(each, factors) * each.branches * (INNER_DRAWS if each.is_random else 1) for each in inner)
+    inverted = {draw.mechanism for draw in plan.draws if (draw.shared or draw.bounds) and draw.how != "observe"}
+    own = [
+        LEARNED_COST * factors[step.factor].candidate.cost(number in inverted) if step.factor else 1
+        for number, step in plan.steps.items()
+        if isinstance(step, Mechanism)
+    ]
     return max(1, sum(own) + nested)
 
 

@@ -87,9 +87,8 @@ def _draw(
             picks = torch.rand(weights.shape, generator=rng).argsort(1)[:, :draws]
             return values.gather(2, picks.expand(len(values), -1, -1)), plain.worth * torch.inf, each * members.size
         if not has_searched and each * members.size >= LEAST_PARTICLES:
-            steered = steering(
-                plan, known, plain.found, runner, members, cost_of(plan), lambda *some: pool(*some).found
-            )
+            cost = cost_of(plan, runner.module.factors_for(plan.factors))
+            steered = steering(plan, known, plain.found, runner, members, cost, lambda *some: pool(*some).found)
             has_searched = steered is not None
         if steered and len(steered[0]):
             better = pool(*steered)
