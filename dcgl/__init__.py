@@ -19,7 +19,8 @@ _HOMES = {
     "dcgl.api": ("DcglWarning", "Fit", "Model", "discover", "load", "parse"),
     "dcgl.diagnostics": ("DcglError", "Diagnostic"),
     "dcgl.parallel": ("WorkersError", "workers"),
-    "dcgl.planner.answer": ("Answer", "Result"),
+    "dcgl.planner.answer": ("Answer",),
+    "dcgl.planner.results": ("Result",),
 }
 
 

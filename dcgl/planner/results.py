@@ -26,7 +26,7 @@ class Result:
 _DEFAULTS = {each.name: each.default for each in fields(Result)[1:]}
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Results(Sequence[Result]):
     size: int = 0
     at: dict[str, list[Level]] = field(default_factory=dict)
@@ -61,6 +61,9 @@ class Results(Sequence[Result]):
             return [self[each] for each in places]
         at = {name: each[places] for name, each in self.at.items()}
         return Result(at, **{name: each[places] for name, each in self.columns.items()})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
 
     def __repr__(self) -> str:
         return repr(list(self)) if self.size <= 20 else f"[{self[0]!r}, and {self.size - 1:,} more]"
