@@ -17,16 +17,44 @@ TELLING_ROWS = 2**14
 
 
 @dataclass(frozen=True)
+class Bootstrap:
+    """The rows' scores, which are taken at held-out predictions, since an overfit would shrink them."""
+
+    excess: Tensor
+    slopes: Tensor
+    dispersion: float
+
+    @classmethod
+    def of(cls, problem: "Problem", weight: Tensor, held_out: Tensor, excess: Tensor) -> "Bootstrap":
+        loss, target = problem.loss, problem.target
+        return cls(excess, weight[:, None] * loss.derivatives(held_out, target)[0], loss.dispersion(held_out, target, weight))
+
+    def pull(self, rows: slice, design: Tensor) -> Tensor:
+        """What these rows add to each replicate's gradient."""
+        return (self.excess[:, None, rows].double() * self.slopes[rows].T) @ design
+
+
+@dataclass(frozen=True)
 class Solution:
     coefficients: Tensor
     """[fits, outputs, columns]"""
     curvature: Tensor
     """The rows' own, without the ridge, as [fits, blocks, size, size]: one block, or one for each class."""
+    pull: Tensor | None = None
+    """That of a bootstrap, if one went along."""
 
     @property
     def information(self) -> Tensor:
         """What the rows say of each column of the first fit, taken alone."""
         return self.curvature[0].diagonal(dim1=1, dim2=2).reshape(self.coefficients.shape[1:]).mean(0)
+
+
+@dataclass(frozen=True)
+class _Near:
+    objective: Tensor
+    gradient: Tensor
+    curvature: Tensor
+    pull: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -50,46 +78,38 @@ class Problem:
         raws = ((self._raw(coefficients, self.design[rows], rows), fold[None, rows, None]) for rows in self._chunks())
         return torch.cat([raw.take_along_dim(own, 0)[0] for raw, own in raws])
 
-    def solve(self, weights: Tensor, start: Tensor, iterations: int = MAX_ITERATIONS) -> Solution:
-        """A fit for each row of weights."""
-        coefficients = start
-        objective, gradient, curvature = self._near(coefficients, weights)
-        for left in reversed(range(iterations)):
-            step = self._divided(gradient, curvature)
-            negligible = (step * gradient).sum((1, 2)) <= objective * (1e-3 / weights.sum(1) + 1e-12)
-            if self.loss.is_quadratic or negligible.all() or not left:
-                return Solution(coefficients - step, curvature)
+    def solve(self, weights: Tensor, start: Tensor, bootstrap: Bootstrap | None = None) -> Solution:
+        """A fit for each row of weights. A `bootstrap` goes along with the first step, and so saves a pass."""
+        coefficients, here = start, self._near(start, weights, bootstrap)
+        pull = here.pull
+        for _ in range(MAX_ITERATIONS):
+            step = self._divided(here.gradient, here.curvature)
+            negligible = (step * here.gradient).sum((1, 2)) <= here.objective * (1e-3 / weights.sum(1) + 1e-12)
+            if self.loss.is_quadratic or negligible.all():
+                return Solution(coefficients - step, here.curvature, pull)
             for _ in range(MAX_HALVINGS):
                 trial = self._near(coefficients - step, weights)
-                if not (worse := ~(trial[0] <= objective * (1 + 1e-12))).any():
+                if not (worse := ~(trial.objective <= here.objective * (1 + 1e-12))).any():
                     break
                 step = torch.where(worse[:, None, None], step / 2, step)
             else:
                 break
-            coefficients, (objective, gradient, curvature) = coefficients - step, trial
-        return Solution(coefficients.expand(len(weights), -1, -1), curvature)
+            coefficients, here = coefficients - step, trial
+        return Solution(coefficients.expand(len(weights), -1, -1), here.curvature, pull)
 
-    def replicates(
-        self,
-        solution: Solution,
-        weight: Tensor,
-        held_out: Tensor,
-        excess: Tensor,
-        rng: torch.Generator,
-        widening: Tensor | float = 1.0,
-    ) -> Tensor:
-        """How one fit moves under each row of bootstrap weights. `widening` multiplies each row's score.
+    def replicates(self, solution: Solution, bootstrap: Bootstrap, rng: torch.Generator) -> Tensor:
+        """How one fit moves under each row of bootstrap weights.
 
-        The scores are taken at the held-out predictions, which an overfit cannot shrink. The ridge's centre is drawn
-        afresh from the prior, so that a direction which the data leaves open comes out uncertain, not fixed.
+        The ridge's centre is drawn afresh from the prior, so that a direction which the data leaves open comes out
+        uncertain, not fixed.
         """
-        slope = (weight * widening)[:, None] * self.loss.derivatives(held_out, self.target)[0]
-        dispersion = self.loss.dispersion(held_out, self.target, weight)
-        shape = (len(excess), *solution.coefficients.shape[1:])
-        gradient = torch.randn(shape, generator=rng, dtype=torch.float64) * (dispersion * self.ridge).sqrt()
-        for rows in chunks(len(weight), max(len(excess), gradient[0].numel())):
-            scores = slope[rows, :, None] * self.design[rows][:, None]
-            gradient += (excess[:, rows].double() @ scores.flatten(1)).view(shape)
+        shape = (len(bootstrap.excess), *solution.coefficients.shape[1:])
+        gradient = torch.randn(shape, generator=rng, dtype=torch.float64) * (bootstrap.dispersion * self.ridge).sqrt()
+        if solution.pull is not None:
+            gradient += solution.pull
+        else:
+            for rows in chunks(len(self.target), max(shape[0] * shape[1], shape[2])):
+                gradient += bootstrap.pull(rows, self.design[rows])
         return -self._divided(gradient, solution.curvature)
 
     def answering(
@@ -103,7 +123,7 @@ class Problem:
         if len(weight) > 2 * TELLING_ROWS:
             some, weight = self._telling(solution, weight, rng)
             fewer = replace(self, design=self.design[some], target=self.target[some], offset=self.offset[some])
-            solution = replace(solution, curvature=fewer._near(solution.coefficients, weight[None])[2])
+            solution = replace(solution, curvature=fewer._near(solution.coefficients, weight[None]).curvature)
             return fewer.answering(solution, weight, lambda rows: offsets(some[rows]), count, rng)
         gradient = weight.new_zeros(())
         for rows in chunks(len(weight), count * self.target.shape[1]):
@@ -121,13 +141,13 @@ class Problem:
         rows = (torch.rand(len(weight), generator=rng) < chance).nonzero()[:, 0]
         return rows, weight[rows] / chance[rows]
 
-    def _near(self, coefficients: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The objective, its gradient, and the rows' curvature."""
+    def _near(self, coefficients: Tensor, weights: Tensor, bootstrap: Bootstrap | None = None) -> _Near:
         fits, outputs, width = len(weights), self.target.shape[1], len(self.ridge)
         coupled, away = 1 < outputs <= MAX_COUPLED // width, coefficients - self.prior
         objective, gradient = 0.5 * (self.ridge * away**2).sum((1, 2)), self.ridge * away
         blocks, overlap = away.new_zeros(fits, outputs, width, width), away.new_zeros(())
-        for rows in self._chunks(fits * outputs):
+        pull = away.new_zeros(len(bootstrap.excess), outputs, width) if bootstrap else None
+        for rows in chunks(len(self.target), outputs * max(8, fits * width, 0 if pull is None else len(pull))):
             design, target, weight = self.design[rows], self.target[rows], weights[:, rows, None]
             raw = self._raw(coefficients, design, rows)
             slope, curvature = self.loss.derivatives(raw, target)
@@ -135,12 +155,14 @@ class Problem:
             gradient = gradient + (slope * weight).mT @ design
             weighted = ((curvature * weight).mT[:, :, None] * design.T).flatten(0, 2)
             blocks += (weighted @ design).view(blocks.shape)
+            if bootstrap and pull is not None:
+                pull += bootstrap.pull(rows, design)
             if coupled:
                 spread = (curvature[..., None] * design[:, None]).flatten(2)
                 overlap = overlap + weighted.unflatten(0, (fits, -1)) @ spread
         if coupled:
             blocks = (torch.stack([torch.block_diag(*each) for each in blocks]) - overlap)[:, None]
-        return objective, gradient, blocks
+        return _Near(objective, gradient, blocks, pull)
 
     def _divided(self, gradient: Tensor, curvature: Tensor) -> Tensor:
         """By the curvature with its ridge. One curvature may serve many gradients."""
@@ -153,5 +175,5 @@ class Problem:
         raw = (coefficients @ design.T).mT
         return raw if self.offset is None else raw + self.offset[rows]
 
-    def _chunks(self, copies: int = 1) -> list[slice]:
-        return chunks(len(self.target), copies * max(8, len(self.ridge)))
+    def _chunks(self) -> list[slice]:
+        return chunks(len(self.target), max(8, len(self.ridge)))

@@ -1,6 +1,6 @@
 """Fits a correction's columns to what a head has left, for every member."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
 
@@ -12,7 +12,7 @@ from dcgl.compiler.conditioners.basis import crossed
 from dcgl.compiler.corrections import Columns, Parts
 from dcgl.compiler.heads import Head, Noise
 from dcgl.compiler.losses import LOSSES, Relative
-from dcgl.compiler.newton import Problem
+from dcgl.compiler.newton import Bootstrap, Problem
 from dcgl.compiler.records import Members, Records
 
 MISSED = 5.0
@@ -56,8 +56,9 @@ class Refit:
         moves[..., :width], fitted = whole.coefficients + undone, problem.raw(whole.coefficients[0])
         # Residuals of the rows that were fitted are smaller than those of new ones.
         flattery = self.noise.deviance * weight.sum() / (weight @ own.deviance(fitted, target) + 1e-300)
-        widening = self._doubt() * flattery.clamp(1, 4).sqrt()
-        moves[members.folds :, :, :width] += problem.replicates(whole, weight, fitted, records.excess, rng, widening)
+        plain = Bootstrap.of(problem, weight, fitted, records.excess)
+        widened = replace(plain, slopes=plain.slopes * self._doubt()[:, None] * flattery.clamp(1, 4).sqrt())
+        moves[members.folds :, :, :width] += problem.replicates(whole, widened, rng)
         return moves
 
     @cached_property

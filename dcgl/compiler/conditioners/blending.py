@@ -62,9 +62,10 @@ class Rival:
         for index, each in enumerate(self.expansions):
             fold = index if len(self.expansions) > 1 else None
             problem = Problem(each.design(fit.features), fit.target, fit.loss, each.ridge, each.prior)
-            whole = problem.solve(fit.weight[None], each.coefficients[None])
+            bootstrap = fit.bootstrap(problem, raw, fold)
+            whole = problem.solve(fit.weight[None], each.coefficients[None], bootstrap)
             doubting = replace(problem, ridge=each.ridge.minimum(DOUBT * whole.information + fit.loss.ridge))
-            members = share * fit.with_replicates(doubting, whole, raw, fold)
+            members = share * fit.members(doubting, whole, bootstrap, fold)
             linear, own = members.tensor_split([1 + len(fit.mask)], 2)
             slopes.append(linear)
             addends += [Addend(each.basis, own, fold)] if each.basis else []

@@ -83,7 +83,7 @@ def _closed_form(fit: Regression) -> tuple[Line, Draft]:
     conditioner, cells, line = fit.task.options.conditioner, Cells(fit), fit.line(len(fit.mask))
     if fit.task.is_spread and fit.encodings and not _wins(fit, line.draft, (constant := fit.line(0)).draft):
         line = constant
-    if not cells.are_few or (conditioner not in ("auto", "table") and fit.encodings):
+    if not cells.are_few or (conditioner not in ("auto", "table") if fit.encodings else fit.task.is_spread):
         return line, line.draft
     table = cells.draft(line)
     outright = not fit.task.is_spread and (conditioner == "table" or cells.are_filled)

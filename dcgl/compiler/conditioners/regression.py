@@ -12,12 +12,14 @@ from dcgl.compiler.chunks import matrix
 from dcgl.compiler.encoding import Encoding, features
 from dcgl.compiler.heads import Head, Noise, Output
 from dcgl.compiler.losses import BINARY, LOSSES, Class, Count, Loss, Relative, Squared
-from dcgl.compiler.newton import MAX_ITERATIONS, Problem, Solution
+from dcgl.compiler.newton import Bootstrap, Problem, Solution
 from dcgl.compiler.records import LONG, Records, generator
 from dcgl.model.options import Options
 from dcgl.units import Moments
 
 LOW_NOISE = 1e-3
+NO_LEVERAGE = 2e-3
+"""If no row has a greater share in any column, leaving a fold out would change nothing that matters."""
 SPREAD_RIDGE = 1.0
 SPREAD_MARGIN = 2.0
 """How far the logarithm of a spread may go beyond the range that it has in the data."""
@@ -81,14 +83,13 @@ class Regression:
             self._yielding = min(1.0, max(noise / LOW_NOISE, 1e-9))
             if self._yielding < 1:
                 return self.line(columns)
-        # A fold of a long table is one Newton step from the whole.
-        steps = 1 if self.rows > LONG else MAX_ITERATIONS
-        by_fold = problem.solve(self.records.training(self.weight), whole.coefficients, steps).coefficients
-        raw, output = problem.held_out(by_fold, self.records.fold), self.confined(fitted)
+        by_fold, raw, output = whole.coefficients.expand(self.folds, -1, -1), fitted, self.confined(fitted)
+        if self.rows <= LONG or self._leverage(columns) > NO_LEVERAGE:
+            by_fold = problem.solve(self.records.training(self.weight), whole.coefficients).coefficients
+            raw = problem.held_out(by_fold, self.records.fold)
 
         def finish() -> Head:
-            coefficients = self.with_replicates(self.problem(columns), whole, raw)
-            return Head(name, self.encodings if columns else [], output, coefficients)
+            return Head(name, self.encodings if columns else [], output, self.line_members(columns, whole, raw))
 
         return Line(columns, whole, by_fold, Draft(name, raw, output, finish))
 
@@ -112,11 +113,18 @@ class Regression:
         design = matrix(lambda rows: pad(own[rows].T, (0, 0, 1, 0), value=1.0).T, len(own), len(ridge))
         return Problem(design, self.target, self.loss, ridge, ridge.new_zeros(self.target.shape[1], len(ridge)))
 
-    def with_replicates(self, problem: Problem, whole: Solution, raw: Tensor, fold: int | None = None) -> Tensor:
-        """The coefficients of every member, or of one fold's members. `raw` is held out."""
+    def line_members(self, columns: int, whole: Solution, raw: Tensor) -> Tensor:
+        problem = self.problem(columns)
+        return self.members(problem, whole, self.bootstrap(problem, raw))
+
+    def bootstrap(self, problem: Problem, held_out: Tensor, fold: int | None = None) -> Bootstrap:
+        """For all the replicates, or for those of one fold."""
         excess = self.records.excess if fold is None else self.records.excess[fold :: self.folds]
-        rng = generator(self.records.seed, self.task.name, fold)
-        moves = problem.replicates(whole, self.weight, raw, excess, rng)
+        return Bootstrap.of(problem, self.weight, held_out, excess)
+
+    def members(self, problem: Problem, whole: Solution, bootstrap: Bootstrap, fold: int | None = None) -> Tensor:
+        """The coefficients of every member, or of one fold's members."""
+        moves = problem.replicates(whole, bootstrap, generator(self.records.seed, self.task.name, fold))
         return whole.coefficients + pad(moves, (0, 0, 0, 0, self.folds if fold is None else 1, 0))
 
     def with_noise(self, draft: Draft) -> Head:
@@ -138,6 +146,10 @@ class Regression:
         if self.task.options.conditioner == "linear":
             return self.output
         return replace(self.output, high=high + (MEAN_MARGIN if flexible else max(SPREAD_MARGIN, high - low) / 2))
+
+    def _leverage(self, columns: int) -> float:
+        shares = (self.weight * each**2 for each in (torch.ones(()), *self.features.T[:columns]))
+        return max(float((each / self.records.count).max() / each.sum()) for each in shares)
 
 
 def standardising(loss: Loss, target: Tensor, share: Tensor) -> Output:

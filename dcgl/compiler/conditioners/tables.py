@@ -91,7 +91,7 @@ class Cells:
 
         grids = torch.meshgrid(*(each.levels for each in fit.encodings), indexing="ij") if fit.encodings else []
         inputs = features(fit.encodings, [grid.flatten() for grid in grids], (1,))
-        coefficients = fit.padded(fit.with_replicates(fit.problem(line.columns), line.whole, raw))
+        coefficients = fit.padded(fit.line_members(line.columns, line.whole, raw))
         linear = (coefficients @ torch.cat([torch.ones(len(inputs), 1), inputs], 1).T).mT
         guess = torch.cat([torch.zeros(fit.folds, *noise.shape[1:]), noise * (2 if pseudo else 1)])
         table = torch.where(rows > 0, values - linear, guess.diff() if isinstance(fit.loss, Binary) else guess)
