@@ -16,6 +16,8 @@ BATCHES = 8
 """How many independent scrambles give the Monte Carlo error."""
 REPLICATE_ROWS = 2**10
 """How many rows in each batch show how far the replicates are from the fit."""
+FEW_NODES, LEAST_ROWS = 8, 64
+"""A plan that draws more nodes than this reads fewer rows in proportion, but no fewer than that."""
 DRAWS_PER_ROW = 4
 """Replicates reweigh the rows, and would take the noise of a row's only draw for a difference between rows."""
 WITH_EVIDENCE = 4
@@ -43,7 +45,8 @@ class Populations:
 
     def portion(self, plan: Plan, members: Members, batch: int, level: int) -> Portion | None:
         """Past `LONG` rows one draw for each is precise enough. Each `level` doubles the replicates' portion."""
-        rows, enough = self._size(plan.cells), REPLICATE_ROWS * (WITH_EVIDENCE if plan.is_weighted else 1) << level
+        rows, enough = self._size(plan.cells), max(LEAST_ROWS, REPLICATE_ROWS * FEW_NODES // max(FEW_NODES, len(plan.draws)))
+        enough *= (WITH_EVIDENCE if plan.is_weighted else 1) << level
         if rows <= (min(enough, LONG) if members.rounds else LONG):
             return None
         return Portion(batch, min(1 / BATCHES, enough / rows) if members.rounds else 1 / BATCHES)

@@ -5,9 +5,10 @@ from math import ceil
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import pad, silu
 
-from dcgl.compiler.conditioners.network import Shape, hidden, squash
+from dcgl.compiler.chunks import chunks
+from dcgl.compiler.conditioners.network import Shape, squash
 from dcgl.compiler.descent import Schedule
 from dcgl.compiler.losses import Loss
 from dcgl.compiler.records import Records, generator
@@ -57,19 +58,17 @@ class Trained:
 
 @dataclass(frozen=True)
 class _Batch:
-    members: Tensor
+    """Each is [members, columns, rows]."""
+
     features: Tensor
     squashed: Tensor
-    start: Tensor
-    target: Tensor
     gates: Tensor
+    target: Tensor
+    start: Tensor
     share: Tensor
 
-    def of(self, members: Tensor) -> "_Batch":
-        if len(members) == len(self.members):
-            return self
-        kept = torch.isin(self.members, members)
-        return _Batch(*(getattr(self, each.name)[kept] for each in fields(self)))
+    def __getitem__(self, members: Tensor | slice) -> "_Batch":
+        return _Batch(*(getattr(self, each.name)[members] for each in fields(self)))
 
 
 class Block:
@@ -79,19 +78,20 @@ class Block:
         self.shape = Shape(used, like.width, like.depth, like.gates.shape[1] * like.target.shape[1])
         stretch = min(3, ceil(size / (8 * BATCH)))
         self.schedule = Schedule(steps=10 * stretch, patience=8 if stretch == 1 else 5)
-        self.features = torch.stack([pad(each.features, (0, used - len(each.columns))) for each in lessons])
-        self.targets = torch.stack([each.target for each in lessons])
-        self.gates = torch.stack([each.gates for each in lessons])
-        self.weights = torch.stack([each.weight.float() for each in lessons])
-        self.starts = torch.cat([each.start for each in lessons])
+        features = torch.stack([pad(each.features.T, (0, 0, 0, used - len(each.columns))) for each in lessons])
+        others = (torch.stack([getattr(each, name).T for each in lessons]) for name in ("gates", "target"))
+        parts = [features, squash(features), *others, torch.stack([each.weight.float()[None] for each in lessons])]
+        # A record's numbers lie side by side, so that a batch is one gather.
+        self._cells, self._sizes = torch.cat([each.permute(2, 0, 1) for each in parts], 2), [x.shape[1] for x in parts]
+        self._starts = torch.cat([each.start for each in lessons]).transpose(0, 1).contiguous()
         members = torch.arange(len(lessons) * self.folds)
         self.lesson, self.fold = members // self.folds, members % self.folds
         self.deviance, self.gain = torch.tensor([_noise(lesson) for lesson in lessons])[self.lesson].T
         rows = torch.tensor([float(records.count[each.weight > 0].sum()) for each in lessons])
         self.lasso = (LASSO / rows.sqrt())[self.lesson]
         self._rng = generator(records.seed, "batches")
-        self._validation = self._batch(members, self._held_out_rows(), held_out=True)
-        self._whole = self._batch(members, torch.arange(size)[None], held_out=False) if size <= MAX_FULL_BATCH else None
+        self._validation = self._held_out_batch()
+        self._whole = self._batch(members, torch.arange(size), held_out=False) if size <= MAX_FULL_BATCH else None
 
     def initial(self) -> Tensor:
         return torch.cat(
@@ -102,21 +102,16 @@ class Block:
         )
 
     def held_out(self, stack: Tensor, members: Tensor) -> Tensor:
-        self._validation = self._validation.of(members)
-        return self._deviance(stack, self._validation)
+        groups = self._groups(len(members), self._validation)
+        return torch.cat([self._forward(stack[at], members[at], self._validation[members[at]])[0] for at in groups])
 
-    @torch.enable_grad()
     def gradient(self, stack: Tensor, members: Tensor) -> Tensor:
-        """Of the root of the deviance, so that the lasso follows the level of the noise."""
-        if self._whole:
-            batch = self._whole = self._whole.of(members)
+        if self._whole is None:
+            batch = self._batch(members, torch.randint(len(self.fold_of), (BATCH,), generator=self._rng), False)
         else:
-            batch = self._batch(members, torch.randint(len(self.fold_of), (1, BATCH), generator=self._rng), False)
-        stack = stack.detach().requires_grad_()
-        sizes = (self.shape.unpack(stack)[0].square().sum(2) + 1e-8).sqrt()
-        penalty = self.lasso[members] * RELAXATION * torch.log1p(sizes / RELAXATION).sum(1)
-        objective = (self._deviance(stack, batch).clamp(min=1e-8).sqrt() + penalty).sum()
-        return torch.autograd.grad(objective, stack)[0].nan_to_num(0, 0, 0)
+            batch = self._whole if len(members) == len(self.fold) else self._whole[members]
+        groups = self._groups(len(members), batch)
+        return torch.cat([self._gradient(stack[at], members[at], batch[at]) for at in groups]).nan_to_num_(0, 0, 0)
 
     def trained(self, stack: Tensor, curves: Tensor) -> list[Trained]:
         """`curves` is each member's held-out deviance at each check. The luck is judged against stopping where the
@@ -131,28 +126,57 @@ class Block:
             found.append(Trained([first[:, :used], *layers], output, skip, bias, luck))
         return found
 
-    def _held_out_rows(self) -> Tensor:
+    def _held_out_batch(self) -> _Batch:
         """For each member, rows of its own fold first. Any others that fill the line get no weight."""
         shuffled = torch.randperm(len(self.fold_of), generator=self._rng)[: 32 * MAX_VALIDATION]
         elsewhere = self.fold_of[shuffled] != torch.arange(self.folds)[:, None]
         length = min(MAX_VALIDATION, int((~elsewhere).sum(1).max()))
-        return shuffled[elsewhere.int().argsort(stable=True)[:, :length]][self.fold]
+        lines = shuffled[elsewhere.int().argsort(stable=True)[:, :length]]
+        folds = [self._batch((self.fold == fold).nonzero()[:, 0], rows, True) for fold, rows in enumerate(lines)]
+        return _Batch(*(torch.stack([getattr(x, each.name) for x in folds], 1).flatten(0, 1) for each in fields(_Batch)))
 
     def _batch(self, members: Tensor, rows: Tensor, held_out: bool) -> _Batch:
-        """`rows` has a line for each member, or one for all."""
-        cells = self.lesson[members, None], rows
-        weight = self.weights[cells] * ((self.fold_of[rows] == self.fold[members, None]) == held_out)
-        share, features = weight / weight.sum(1, keepdim=True).clamp(min=1e-30), self.features[cells]
-        start = self.starts[members[:, None], rows]
-        return _Batch(members, features, squash(features), start, self.targets[cells], self.gates[cells], share)
+        cells = self._cells.index_select(0, rows).permute(1, 2, 0).contiguous().index_select(0, self.lesson[members])
+        *columns, weight = cells.split(self._sizes, 1)
+        weight = weight * ((self.fold_of[rows] == self.fold[members, None, None]) == held_out)
+        start = self._starts.index_select(0, rows).permute(1, 2, 0).index_select(0, members)
+        return _Batch(*columns, start, weight / weight.sum(2, keepdim=True).clamp(min=1e-30))
 
-    def _deviance(self, stack: Tensor, batch: _Batch) -> Tensor:
-        *layers, output, skip, bias = self.shape.unpack(stack)
-        change = torch.baddbmm(bias, batch.features, skip).baddbmm(hidden(layers, batch.squashed), output)
-        if batch.gates.shape[2] > 1:
-            change = (change.unflatten(2, (batch.gates.shape[2], -1)) * batch.gates[..., None]).sum(2)
-        deviance = self.loss.deviance(batch.start + self.gain[batch.members, None, None] * change, batch.target)
-        return (deviance * batch.share).sum(1) / self.deviance[batch.members]
+    def _groups(self, members: int, batch: _Batch) -> list[slice]:
+        """So many members at once that their hidden layers stay in the cache."""
+        return chunks(members, batch.share.shape[2] * self.shape.width, least=1)
+
+    def _forward(self, stack: Tensor, members: Tensor, batch: _Batch) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Each member's deviance; its raw output; and each hidden layer, before and after it bends."""
+        *layers, output, skip, bias = (each.mT for each in self.shape.unpack(stack))
+        units = [batch.squashed]
+        for weight, shift in zip(layers[::2], layers[1::2], strict=True):
+            units += [sums := (weight @ units[-1]).add_(shift), silu(sums)]
+        change = (output @ units[-1]).baddbmm_(skip, batch.features).add_(bias)
+        if batch.gates.shape[1] > 1:
+            change = (change.unflatten(1, (batch.gates.shape[1], -1)) * batch.gates[:, :, None]).sum(1)
+        raw = batch.start.addcmul(self.gain[members, None, None], change).mT
+        deviance = (self.loss.deviance(raw, batch.target.mT) * batch.share[:, 0]).sum(1)
+        return deviance / self.deviance[members], raw, units
+
+    def _gradient(self, stack: Tensor, members: Tensor, batch: _Batch) -> Tensor:
+        """Of the root of the deviance, so that the lasso follows the level of the noise.
+
+        It is written out, since autograd would take as long again.
+        """
+        deviance, raw, units = self._forward(stack, members, batch)
+        *layers, output, _, _ = self.shape.unpack(stack)
+        rate = self.gain[members] / (2 * self.deviance[members] * deviance.clamp(min=1e-8).sqrt())
+        back = self.loss.derivatives(raw, batch.target.mT)[0].mT * (batch.share * rate[:, None, None])
+        back = (batch.gates[:, :, None] * back[:, None]).flatten(1, 2)
+        slopes, above = [units[-1] @ back.mT, batch.features @ back.mT, back.sum(2)], output
+        for layer in reversed(range(self.shape.depth)):
+            back = above * back if back.shape[1] == 1 else above @ back
+            back, above = torch.ops.aten.silu_backward(back, units[2 * layer + 1]), layers[2 * layer]
+            slopes = [units[2 * layer] @ back.mT, back.sum(2), *slopes]
+        sizes = (layers[0].square().sum(2, keepdim=True) + 1e-8).sqrt()
+        slopes[0] += self.lasso[members, None, None] * layers[0] / (sizes * (1 + sizes / RELAXATION))
+        return torch.cat([each.flatten(1) for each in slopes], 1)
 
 
 def _noise(lesson: Lesson) -> tuple[float, float]:
