@@ -1,6 +1,5 @@
 """A head with a correction: a few columns along the nodes that a query sets or conditions on."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from torch.nn.functional import one_hot
 
 from dcgl.compiler.conditioners.basis import crossed
 from dcgl.compiler.encoding import Encoding, features
-from dcgl.compiler.heads import Head, add_product
+from dcgl.compiler.heads import Head, add_products
 from dcgl.compiler.records import Members
 
 TAIL = 0.02
@@ -56,8 +55,11 @@ class Profile:
             return one_hot((values[..., None] > values.new_tensor(self.cuts)).sum(-1), len(self.cuts) + 1).float()
         if self.bumps:
             return self.bumps(self.encoding(predictors[self.place])[..., -1])
+        if len(levels := self.encoding.levels) == 2:
+            onward = ((predictors[self.place] - levels[0]) / (levels[1] - levels[0])).float().clamp_(0, 1)
+            return torch.stack([1 - onward, onward], -2).mT
         index, onward = self.encoding.between(predictors[self.place])
-        distances = (index + onward).float()[..., None, :] - torch.arange(len(self.encoding.levels))[:, None]
+        distances = (index + onward).float()[..., None, :] - torch.arange(len(levels))[:, None]
         return (1 - distances.abs_()).clamp_(min=0).mT
 
 
@@ -151,23 +153,15 @@ class Corrected(Head):
     def _width(self) -> int:
         return max(super()._width, self.moves.shape[1])
 
-    def _bend(self, total: Tensor, predictors: Sequence[Tensor], inputs: Tensor, members: Members) -> None:
-        super()._bend(total, predictors, inputs, members)
-        parts = self.columns.parts(predictors)
-        lead, alone = parts.lead, [torch.ones_like(parts.lead[..., :1]), *parts.plain, parts.lead]
-        sizes = [*(each.shape[-1] for each in alone), *(lead.shape[-1] * each.shape[-1] for each in parts.partners)]
-        moves = self.moves[: members.size].split(sizes, 1)
-        blocks = list(zip(alone, moves, strict=False))
-        for partner, own in zip(parts.partners, moves[len(alone) :], strict=True):
-            if lead.shape[1:3] == (1, 1):
-                # One assigned value picks its coefficients once, for all the draws.
-                blocks.append((partner, (lead[:, 0, 0, :, None, None] * own.unflatten(1, (lead.shape[-1], -1))).sum(1)))
-            else:
-                blocks.append((crossed(lead, partner), own))
-        # Blocks of one shape take one matrix product.
-        alike = defaultdict(list)
-        for columns, own in blocks:
-            alike[columns.shape[:3]].append((columns.movedim(-1, 0), own))
-        for group in alike.values():
-            columns, own = torch.cat([each for each, _ in group]), torch.cat([each for _, each in group], 1)
-            add_product(total, columns.movedim(0, -1), own)
+    def _bend(self, total: Tensor, predictors: Sequence[Tensor], members: Members) -> None:
+        super()._bend(total, predictors, members)
+        parts, moves = self.columns.parts(predictors), self.moves[: members.size]
+        lead, blocks = parts.lead, [*parts.plain, parts.lead]
+        sizes = [1 + sum(each.shape[-1] for each in blocks), *(lead.shape[-1] * x.shape[-1] for x in parts.partners)]
+        alone, *crossings = moves.split(sizes, 1)
+        if lead.shape[1:3] == (1, 1):
+            # One assigned value picks its coefficients once, for all the draws.
+            picked = [(lead[:, 0, 0, :, None, None] * x.unflatten(1, (lead.shape[-1], -1))).sum(1) for x in crossings]
+            add_products(total, blocks + parts.partners, torch.cat([alone, *picked], 1))
+        else:
+            add_products(total, blocks + [crossed(lead, each) for each in parts.partners], moves)

@@ -59,6 +59,9 @@ class Factor(nn.Module):
         widths = [self._head(name).outputs for name in self.heads]
         return max(*widths, 0, 4 * self.shaper.width if self.shaper else 1, 200 * self.candidate.holds("Compound"))
 
+    def differs_among(self, folds: int) -> bool:
+        return self.shaper is not None or any(self._head(role).differs_among(folds) for role in self.heads)
+
     def forward(self, predictors: Sequence[Tensor], written: Written, members: Members) -> Unit:
         candidate, shaper = self.candidate, self.shaper
         framing = shaper and shaper.framing

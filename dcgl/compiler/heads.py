@@ -1,5 +1,6 @@
 """A fitted regression: the part of the Graphical Conditioner that gives one node one of its parameters."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -64,7 +65,7 @@ class Addend(nn.Module):
         own = slice(None) if self.fold is None else slice(self.fold, None, folds)
         total, inputs = total[own], inputs if len(inputs) == 1 else inputs[own]
         columns = self.basis(inputs.flatten(0, 2)).unflatten(0, inputs.shape[:3])
-        add_product(total, columns, self.coefficients[: len(total)])
+        _add_product(total, columns, self.coefficients[: len(total)])
 
 
 class Head(nn.Module):
@@ -96,9 +97,10 @@ class Head(nn.Module):
     def outputs(self) -> int:
         return self.coefficients.shape[2]
 
-    @property
-    def differs_by_fold(self) -> bool:
-        return any(each.fold is not None for each in self.each_addend)
+    def differs_among(self, folds: int) -> bool:
+        """Whether the members of the fit itself differ, as they do if each has learned its own basis."""
+        by_fold = any(each.fold is not None for each in self.each_addend)
+        return by_fold or not torch.equal(self.coefficients[: folds - 1], self.coefficients[1:folds])
 
     def forward(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
         return self.output(self.raw(predictors, members))
@@ -106,7 +108,7 @@ class Head(nn.Module):
     def raw(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
         predictors, exact = predictors[: len(self.encodings)], partial(self._in_chunks, members=members)
         drawn = sum(len(each) > 1 for each in predictors)
-        copies = members.folds if self.differs_by_fold else 1
+        copies = members.folds if self.differs_among(members.folds) else 1
         if members.rounds and drawn and self._bends and 2 * (1 + drawn) * copies <= members.size:
             return interpolated(exact, self.encodings, predictors)
         return exact(predictors)
@@ -134,24 +136,24 @@ class Head(nn.Module):
         return torch.cat([self._exact(each, members) for each in parts], axis)
 
     def _exact(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
-        inputs, coefficients = features(self.encodings, predictors, (1, 1, 1)), self.coefficients[: members.size]
-        shape = members.size, self.outputs, *inputs.shape[1:3]
+        _, *shape = np.broadcast_shapes((1, 1, 1), *(each.shape for each in predictors))
         if self._bends:
-            bent = torch.zeros(shape, dtype=torch.float32)
-            self._bend(bent, predictors, inputs.float(), members)
+            bent = torch.zeros(members.size, self.outputs, *shape, dtype=torch.float32)
+            self._bend(bent, predictors, members)
             total = bent.double()
         else:
-            total = inputs.new_zeros(shape)
-        ones = inputs.new_ones(1, *inputs.shape[:3])
-        add_product(total, torch.cat([ones, inputs.movedim(-1, 0)]).movedim(0, -1), coefficients)
+            total = torch.zeros(members.size, self.outputs, *shape, dtype=torch.float64)
+        columns = [encoding(each) for encoding, each in zip(self.encodings, predictors, strict=True)]
+        add_products(total, columns, self.coefficients[: members.size])
         raw = total.movedim(1, -1)
         if self.table is not None:
             member = torch.arange(members.size)[:, None, None]
             raw = raw + sum(share[..., None] * self.table[member, cell] for cell, share in self._corners(predictors))
         return raw
 
-    def _bend(self, total: Tensor, predictors: Sequence[Tensor], inputs: Tensor, members: Members) -> None:
+    def _bend(self, total: Tensor, predictors: Sequence[Tensor], members: Members) -> None:
         """Adds all that is not linear, in single precision."""
+        inputs = features(self.encodings, predictors, (1, 1, 1)).float() if self.addends else torch.zeros(())
         for addend in self.each_addend:
             if (addend.fold or 0) < members.folds:
                 addend.add_to(total, inputs, members.folds)
@@ -178,10 +180,30 @@ class Head(nn.Module):
         return corners
 
 
-def add_product(total: Tensor, columns: Tensor, coefficients: Tensor) -> None:
-    """`total` is [members, outputs, points, draws]. Columns that all the members share take one matrix product."""
+def add_products(total: Tensor, blocks: Sequence[Tensor], coefficients: Tensor) -> None:
+    """Adds a constant and these blocks of columns, whose coefficients come in that order.
+
+    `total` is [members, outputs, points, draws]. Blocks of one shape that the members share take one matrix product.
+    """
+    constant, *slopes = coefficients.split([1, *(each.shape[-1] for each in blocks)], 1)
+    alike = defaultdict(list)
+    for columns, own in zip(blocks, slopes, strict=True):
+        if len(columns) == 1:
+            alike[columns.shape[1:3]].append((columns, own))
+        else:
+            _add_product(total, columns, own)
+    shape = max(alike, key=prod, default=(1, 1))
+    alike[shape].append((total.new_ones(1, *shape, 1), constant))
+    for group in alike.values():
+        columns = torch.cat([each.movedim(-1, 0) for each, _ in group]).movedim(0, -1)
+        _add_product(total, columns, torch.cat([own for _, own in group], 1))
+
+
+def _add_product(total: Tensor, columns: Tensor, coefficients: Tensor) -> None:
     flat, left = columns.flatten(1, 2).mT, coefficients.mT
-    if columns.shape[1:3] != total.shape[2:] or (len(columns) == 1 and not total.is_contiguous()):
+    if flat.shape[1] == 1:
+        total.addcmul_(left[..., None], columns.movedim(-1, 1))
+    elif columns.shape[1:3] != total.shape[2:] or (len(columns) == 1 and not total.is_contiguous()):
         product = left @ flat if len(columns) > 1 else left.flatten(0, 1) @ flat[0]
         total += product.view(*left.shape[:2], *columns.shape[1:3])
     elif len(columns) == 1:

@@ -42,7 +42,7 @@ class Refit:
         """The same, fitted. Each member corrects its own member of the head, and so undoes its error."""
         head, records, weight, moves = self.head, self.records, self.weight, self.drawn(rng)
         members, own, width = records.members, head.output.loss, self._design(slice(1)).shape[1]
-        fit = Members(members.folds if head.differs_by_fold else 1)
+        fit = Members(members.folds if head.differs_among(members.folds) else 1)
         raw, target = self._raws(slice(None), fit).mean(0), head.output.standardised(target, weight)
         # Unlike the Gamma loss, the Poisson one makes the residuals add up to 0 in the target's own units.
         loss = LOSSES["count"] if isinstance(own, Relative) else own

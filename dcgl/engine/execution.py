@@ -162,9 +162,17 @@ class Execution:
             if is_list(name) or name.rpartition(".")[2] == "p":
                 written[name] = written[name].clamp(0, 1)
         if step.factor:
-            return self.factors[step.factor]([self.values[each] for each in step.predictors], written, self.members)
+            predictors = [self.values[each] for each in step.predictors]
+            return self.factors[step.factor](predictors, written, self._members_for(step))
         assert step.distribution is not None
         return written_unit(step.distribution, written)
+
+    def _members_for(self, step: Mechanism) -> Members:
+        """One stands for all, if they would all give the same."""
+        assert step.factor is not None
+        if self.members.rounds or any(len(self.values[each]) > 1 for each in step.args):
+            return self.members
+        return self.members if self.factors[step.factor].differs_among(self.members.folds) else Members()
 
     def _draw(self, draw: Draw) -> Tensor:
         unit, noise = self._unit(draw.mechanism), self.noises[draw.noise]
@@ -192,7 +200,7 @@ class Execution:
                 return factor.lacks_rows(predictors)
             if kind == "unrecorded":
                 return self.module.recording(step.factor)(predictors, self.members)[..., 1] < RARITIES["unusual"]
-            if not step.written and (mean := factor.mean(predictors, self.members)) is not None:
+            if not step.written and (mean := factor.mean(predictors, self._members_for(step))) is not None:
                 return mean
         unit = self._unit(mechanism).ranked
         if value is None:

@@ -53,7 +53,7 @@ class Effort:
             return ceil(self.draws / BATCHES / strata), True
         points *= self.stretches
         # Replicates share their draws with the fit, so that most of the noise cancels in how far they are from it.
-        start = 8192 if self.members.folds == 1 else 32 if self.members.rounds and not plan.is_weighted else 128
+        start = 8192 if self.members.folds == 1 else 32 if self.members.rounds and not plan.is_uneven else 128
         least = 32 if any(draw.bounds for draw in plan.draws) or plan.filters else 2
         first = _power_of_two(max(least, min(start, 128 * start / points)) / strata)
         most = _power_of_two(min(MAX_PARTICLES, MAX_WORK / (points * cost)) / strata)
@@ -107,7 +107,7 @@ def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, 
         repeats = max(repeats, DRAWS_PER_ROW)
     heights = [effort.members.size, folds, folds if plan.outputs else effort.members.size, folds, folds]
     columns = [torch.empty(height, points, dtype=torch.float64) for height in heights]
-    statistics = partial(_statistics, kind, plan)
+    statistics = partial(_statistics, kind, plan, folds)
 
     def run(some: Tensor, proposal: Proposal | None = None) -> Yield:
         here = known if len(some) == points else at(known, some)
@@ -137,13 +137,13 @@ def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, 
     return Measured(value, spread, log_total, effective, effective_rows, strata * repeats, is_capped, work)
 
 
-def _statistics(kind: str, plan: Plan, stretch: tuple[slice, Iterator[Outcome]]) -> tuple[slice, tuple[Tensor, ...]]:
+def _statistics(kind: str, plan: Plan, folds: int, stretch: tuple[slice, Iterator[Outcome]]) -> tuple[slice, tuple[Tensor, ...]]:
     where, outcomes = stretch
     kept = list(outcomes) if kind == "quantile" else []
     sums = tally(kept or outcomes)
     value = spread = sums.log_total
     if plan.outputs:
-        variance = sums.variances[0]
+        variance = sums.variances[0] if kind in ("var", "sd") else sums.variances[0][:folds]
         spread = variance if kind == "var" else variance.sqrt()
         value = spread if kind in ("var", "sd") else sums.means[0]
     if kept:

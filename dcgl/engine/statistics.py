@@ -55,11 +55,12 @@ def quantile(outcomes: list[Outcome], probability: Tensor) -> Tensor:
 def _moments(outcome: Outcome) -> Tally:
     if outcome.log_weight.shape[2] == 1:
         log_weight, means = outcome.log_weight[..., 0], [each[..., 0] for each in outcome.outputs]
-        alive = log_weight.new_ones(()).expand_as(log_weight)
+        alive, none = log_weight.new_ones(()), log_weight.new_zeros(())
         if not log_weight.amin() > -torch.inf:
             alive = (log_weight > -torch.inf).double()
-            means = [each / alive for each in means]
-        return Tally(log_weight, means, [0 * each for each in means], alive, alive * outcome.rows)
+            means, none = [each / alive for each in means], none / alive
+        none, alive, rows = (each.expand_as(log_weight) for each in (none, alive, alive * outcome.rows[0]))
+        return Tally(log_weight, means, [none] * len(means), alive, rows)
     peak = outcome.log_weight.amax(-1, keepdim=True).nan_to_num(neginf=0)
     weights = (outcome.log_weight - peak).exp_()
     total = weights.sum(-1, keepdim=True)

@@ -228,6 +228,13 @@ class Plan:
     def is_weighted(self) -> bool:
         return bool(self.filters or self.slopes) or any(draw.how == "observe" or draw.bounds for draw in self.draws)
 
+    @cached_property
+    def is_uneven(self) -> bool:
+        """Whether its weights can differ from one particle to the next."""
+        draws = ((number, step) for number, step in self.steps.items() if isinstance(step, Draw))
+        weighs = any(step.bounds or (step.how == "observe" and number not in self.even) for number, step in draws)
+        return weighs or bool(self.filters or self.slopes)
+
     @property
     def method(self) -> str:
         draws = [step for _, step in self.every_step if isinstance(step, Draw)]

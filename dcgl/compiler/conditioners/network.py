@@ -71,7 +71,7 @@ class Network(Basis):
         features, layers = features.float().T, list(self.layers)
         units = squash(features)
         for weight, bias in zip(layers[::2], layers[1::2], strict=True):
-            units = silu((weight[0].T @ units).add_(bias[0].T))
+            units = silu(torch.addmm(bias[0].T, weight[0].T, units), inplace=True)
         if not self.arms:
             return units.T
         shared = torch.cat([torch.ones_like(units[:1]), features, units])
