@@ -1,4 +1,4 @@
-"""How time and memory grow with rows and nodes. Usage: scale.py [rows] [nodes] [units] [products] [--peers PYTHON]"""
+"""How time and memory grow with rows and nodes. Usage: scale.py [PART...] [--peers PYTHON]"""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import pandas as pd
@@ -48,18 +49,30 @@ def run(folder, model, table, query):
     return [*DCGL, "run", folder / "model.dcg"]
 
 
+def fitted(path):
+    import dcgl.engine.modules
+
+    start = time.perf_counter()
+    return dcgl.parse(MODEL).fit(path), time.perf_counter() - start
+
+
+def by_peer(peers, task, path):
+    return float(subprocess.run([peers, PEER, task, path], capture_output=True, check=True).stdout)
+
+
 def rows(folder, peers):
     short, long = (
         timed(f"{size:,} rows, 7 nodes, ate", run(folder, MODEL, seven_nodes(size), "ate(t, y)"), repeats=1)
         for size in (100_000, 1_000_000)
     )
     print(f"  {long / short:.1f} times as long")
+    ours = fitted(folder / "table.parquet")[1]
+    print(f"  the fit alone, with its replicates, from Python: {ours:.1f} s")
     if peers:
-        seven_nodes(1_000_000).to_csv(folder / "table.csv", index=False)
-        seconds = float(subprocess.run([peers, PEER, "fit", folder / "table.csv"], capture_output=True).stdout)
-        print(
-            f"  dowhy.gcm's choice of mechanisms and fit: {seconds:.1f} s; dcgl is {seconds / long:.1f} times as fast"
-        )
+        pd.read_parquet(folder / "table.parquet").to_csv(folder / "table.csv", index=False)
+        theirs = by_peer(peers, "fit", folder / "table.csv")
+        print(f"  dowhy.gcm's choice of mechanisms and fit: {theirs:.1f} s")
+        print(f"  dcgl's fit is {theirs / ours:.2f} times as fast, and its whole process {theirs / long:.2f}")
 
 
 def nodes(folder, peers):
@@ -71,16 +84,34 @@ def nodes(folder, peers):
 
 
 def units(folder, peers):
-    import dcgl
-
+    """The median of three fresh fits, each asked once, in turn with the peer."""
     seven_nodes(100_000).to_csv(path := folder / "table.csv", index=False)
-    fit = dcgl.parse(MODEL).fit(path)
-    start = time.perf_counter()
-    fit.query("E(y[t = 1 - t] | r) for r in rows()")
-    print(f"unit counterfactuals for 100,000 rows, with intervals: {(ours := time.perf_counter() - start):.2f} s")
+    ours, theirs = [], []
+    for _ in range(3):
+        fit, start = fitted(path)[0], time.perf_counter()
+        fit.query("E(y[t = 1 - t] | r) for r in rows()")
+        ours.append(time.perf_counter() - start)
+        theirs += [by_peer(peers, "units", path)] if peers else []
+    print(f"unit counterfactuals for 100,000 rows, with intervals: {median(ours):.2f} s")
     if peers:
-        seconds = float(subprocess.run([peers, PEER, "units", path], capture_output=True).stdout)
-        print(f"  dowhy.gcm, with none: {seconds:.2f} s; dcgl is {seconds / ours:.2f} times as fast")
+        print(
+            f"  dowhy.gcm, with none: {median(theirs):.2f} s; dcgl is {median(theirs) / median(ours):.2f} times as fast"
+        )
+
+
+def sweeps(folder, peers):
+    """One model, fitted to 30,000 rows, is asked about other rows."""
+    for size in (1_000, 1_000_000):
+        seven_nodes(size).to_parquet(folder / "asked.parquet")
+        each = 'E(y[t = 1 - t] | r) for r in rows("asked.parquet")'
+        for label, query in [("counterfactuals", each), ("their mean", f"mean({each})")]:
+            timed(f"{size:,} rows, {label}", run(folder, MODEL, seven_nodes(30_000), query), repeats=1)
+
+
+def jobs(folder, peers):
+    command = run(folder, *many_nodes(60), "shift(v1, v9)")
+    one, two = (timed(f"60 nodes, {jobs} jobs of one thread", [*command, "--jobs", jobs], 1, 1) for jobs in (1, 2))
+    print(f"  {one / two:.2f} times as fast")
 
 
 def products(folder, peers):
@@ -92,13 +123,16 @@ def products(folder, peers):
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         dcgl.parse(MODEL).fit(table)
         seconds = time.perf_counter() - start
-    names = {f"aten::{name}" for name in ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "addmv_", "dot")}
+    names = {
+        f"aten::{name}"
+        for name in ("mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "mv", "addmv", "addmv_", "dot")
+    }
     inside = sum(each.self_cpu_time_total for each in profiler.key_averages() if each.key in names) / 1e6
     print(f"a fit of 1,000,000 rows spends {inside:.1f} of {seconds:.1f} s ({inside / seconds:.0%}) in matrix products")
 
 
 def main():
-    parts = {each.__name__: each for each in (rows, nodes, units, products)}
+    parts = {each.__name__: each for each in (rows, nodes, units, sweeps, jobs, products)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--peers", help="a Python with dowhy")

@@ -20,6 +20,11 @@ R = TypeVar("R")
 Progress = Callable[[str, float], None]
 """Told what is being done, and what share of it is done."""
 
+# An idle thread of torch spins while it waits. By default it does so for long enough that two programs on the same
+# cores each run ten times slower. The setting is read when torch is imported, which dcgl does after this.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+
 MAX_JOBS = 256
 CONNECT_SECONDS = 3
 WORKER_SECONDS = 20
@@ -100,8 +105,7 @@ def _using(pool: _Pool | None) -> Iterator[None]:
 
 
 def _perform(task: bytes, item: bytes) -> bytes:
-    """The order of a sum depends on the number of threads, so a worker takes the caller's, and lets idle ones sleep."""
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    """The order of a sum depends on the number of threads, so a worker takes the caller's."""
     settings, function = pickle.loads(task)
     if settings:
         torch = import_module("torch")

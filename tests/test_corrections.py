@@ -81,3 +81,11 @@ def test_a_parent_that_names_the_cluster_is_no_part_of_the_noise(rng):
     y = 3 * rng.normal(size=20)[site] + t + noise
     model = 'data "d.csv" cluster site\nnode site ~ Categorical\nnode t\nnode y <- t, site'
     assert_near(fit(model, site=site, t=t, y=y).query("sd(y | t = 0, site = 0)"), 1, widest=0.4)
+
+
+def test_the_chance_of_a_point_mass_follows_each_arm(rng):
+    x, noise, t = trial(rng, 4000)
+    y = np.where(rng.random(4000) < 0.3 - 0.1 * t, 0, np.exp(0.3 * x + 0.5 * noise))
+    fitted = fit(TRIAL, x=x, t=t, y=y)
+    for arm in (0, 1):
+        assert fitted.query(f"P(y <= 0 | do(t = {arm}))").value == pytest.approx(np.mean(y[t == arm] == 0), abs=0.015)

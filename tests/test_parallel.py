@@ -66,6 +66,14 @@ def test_jobs_give_the_same_output(run, monkeypatch):
     assert shared, "the points of the sweep over rows went to the workers"
 
 
+def test_jobs_share_out_the_stretches_of_a_long_sweep(run, monkeypatch):
+    monkeypatch.setattr("dcgl.engine.stretches.MAX_POINTS", 50)
+    local, shared = run(), []
+    monkeypatch.setattr("dcgl.engine.stretches.spread", lambda *work: shared.append(work) or spread(*work))
+    assert run("--jobs", 2).stdout == local.stdout
+    assert shared
+
+
 def test_a_killed_job_is_an_error(tmp_path):
     with pytest.raises(parallel.WorkersError, match="was killed"), workers(2):
         list(spread(partial(die_once, tmp_path / "died"), range(6)))

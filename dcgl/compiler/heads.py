@@ -30,7 +30,11 @@ class Output:
 
     def __call__(self, raw: Tensor) -> Tensor:
         mean = self.loss.mean(self.confined(raw))
-        return mean if isinstance(self.loss, Class) else torch.add(mean.new_tensor(self.centre), mean[..., 0], alpha=self.scale)
+        return (
+            mean
+            if isinstance(self.loss, Class)
+            else torch.add(mean.new_tensor(self.centre), mean[..., 0], alpha=self.scale)
+        )
 
     def confined(self, raw: Tensor) -> Tensor:
         return raw if self.high == -self.low == torch.inf else raw.clamp(self.low, self.high)

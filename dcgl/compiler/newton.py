@@ -27,7 +27,9 @@ class Bootstrap:
     @classmethod
     def of(cls, problem: "Problem", weight: Tensor, held_out: Tensor, excess: Tensor) -> "Bootstrap":
         loss, target = problem.loss, problem.target
-        return cls(excess, weight[:, None] * loss.derivatives(held_out, target)[0], loss.dispersion(held_out, target, weight))
+        return cls(
+            excess, weight[:, None] * loss.derivatives(held_out, target)[0], loss.dispersion(held_out, target, weight)
+        )
 
     def pull(self, rows: slice, design: Tensor) -> Tensor:
         """What these rows add to each replicate's gradient."""

@@ -137,7 +137,9 @@ def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, 
     return Measured(value, spread, log_total, effective, effective_rows, strata * repeats, is_capped, work)
 
 
-def _statistics(kind: str, plan: Plan, folds: int, stretch: tuple[slice, Iterator[Outcome]]) -> tuple[slice, tuple[Tensor, ...]]:
+def _statistics(
+    kind: str, plan: Plan, folds: int, stretch: tuple[slice, Iterator[Outcome]]
+) -> tuple[slice, tuple[Tensor, ...]]:
     where, outcomes = stretch
     kept = list(outcomes) if kind == "quantile" else []
     sums = tally(kept or outcomes)

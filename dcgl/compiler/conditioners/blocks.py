@@ -133,7 +133,9 @@ class Block:
         length = min(MAX_VALIDATION, int((~elsewhere).sum(1).max()))
         lines = shuffled[elsewhere.int().argsort(stable=True)[:, :length]]
         folds = [self._batch((self.fold == fold).nonzero()[:, 0], rows, True) for fold, rows in enumerate(lines)]
-        return _Batch(*(torch.stack([getattr(x, each.name) for x in folds], 1).flatten(0, 1) for each in fields(_Batch)))
+        return _Batch(
+            *(torch.stack([getattr(x, each.name) for x in folds], 1).flatten(0, 1) for each in fields(_Batch))
+        )
 
     def _batch(self, members: Tensor, rows: Tensor, held_out: bool) -> _Batch:
         cells = self._cells.index_select(0, rows).permute(1, 2, 0).contiguous().index_select(0, self.lesson[members])

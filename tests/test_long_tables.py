@@ -1,0 +1,149 @@
+"""What saves work on long tables and sweeps changes no answer."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from test_learned_models import fit
+
+import dcgl
+from dcgl.compiler.chunks import Lazy
+from dcgl.compiler.conditioners.blocks import RELAXATION, Block, Lesson
+from dcgl.compiler.encoding import Encoding
+from dcgl.compiler.interpolation import interpolated
+from dcgl.compiler.losses import BINARY, LOSSES
+from dcgl.compiler.newton import Bootstrap, Problem
+from dcgl.compiler.records import distinct_rows
+from dcgl.planner.results import Results
+
+PLAIN = Encoding(torch.zeros(0), False, torch.zeros(1).double(), torch.ones(1).double())
+WRITTEN = "node m ~ Normal(0, 1)\nnode y ~ Normal(3 * m, 1)\nnode z ~ Bernoulli(sigmoid(m))"
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def least_squares(design, target, offset=None):
+    ridge = torch.full((design.shape[1],), 1e-9).double()
+    lazy = Lazy(design.__getitem__, tuple(design.shape))
+    return Problem(lazy, target[:, None], LOSSES["squared"], ridge, 0 * ridge[None], offset)
+
+
+def test_a_design_that_is_never_held_gives_least_squares_and_its_bootstrap(rng):
+    design, noise, excess = (torch.tensor(rng.normal(size=size)) for size in [(70_000, 9), 70_000, (3, 70_000)])
+    problem, weight = least_squares(design, design.sum(1) + noise), torch.ones(70_000).double()
+    bootstrap = Bootstrap.of(problem, weight, design.sum(1, keepdim=True), excess)
+    for along in (bootstrap, None):
+        whole = problem.solve(weight[None], problem.prior[None], along)
+        assert np.allclose(whole.coefficients[0, 0], np.linalg.lstsq(design, problem.target[:, 0])[0])
+        moves = problem.replicates(whole, bootstrap, torch.Generator())[:, 0]
+        assert np.allclose(moves, np.linalg.lstsq(design, (excess * noise).T)[0].T, atol=1e-7)
+
+
+def test_some_rows_of_a_long_table_show_how_a_rare_group_answers_a_shift(rng):
+    x, rare = rng.normal(size=200_000), np.arange(200_000) < 3
+    design, shift = torch.tensor(np.column_stack([np.ones_like(x), x, rare])), torch.tensor(2 * x + rare * x**2)
+    problem, weight = least_squares(design, 0 * shift, 0 * shift[:, None]), torch.ones(200_000).double()
+    whole = problem.solve(weight[None], problem.prior[None])
+    undone = problem.answering(whole, weight, lambda rows: shift[None, rows, None], 1, torch.Generator())
+    assert np.allclose(-undone[0, 0], np.linalg.lstsq(design, shift)[0], atol=1e-4)
+
+
+def test_a_level_with_two_rows_in_a_long_table_is_as_unsure_as_two_rows_are(rng):
+    kind = np.where(np.arange(40_000) < 2, "rare", rng.choice(["a", "b"], 40_000))
+    x, noise = rng.normal(size=(2, 40_000))
+    noise[:2] = -1, 1
+    fitted = fit("node kind, x\nnode y ~ Normal <- kind, x with conditioner = linear", kind=kind, x=x, y=x + noise)
+    width = np.diff(fitted.query('E(y | do(kind = "rare"))').interval)[0]
+    assert width > 2 * 1.96 * np.std([-1, 1], ddof=1) / np.sqrt(2)
+
+
+def test_interpolation_is_exact_for_a_plane_and_for_values_far_apart(rng):
+    slopes = torch.tensor(rng.normal(size=(2, 30, 1, 1)))
+    first, second = (torch.tensor(rng.normal(size=(1, 4, 50)) + 0.02 * rng.normal(size=(30, 4, 50))) for _ in range(2))
+    first[7, :, :5] += 3
+    asked = []
+
+    def exact(values):
+        asked.append(values[0].numel())
+        return (slopes[0] * values[0] + slopes[1] * values[1] + (values[0] > 100) + values[2] ** 2)[..., None]
+
+    values = [first, second, torch.tensor(rng.normal(size=(1, 1, 50)))]
+    first[7, :, :2] += 200
+    found = interpolated(exact, [PLAIN] * 3, values)
+    assert sum(asked) <= first.numel() / 5
+    assert torch.allclose(found, exact(values))
+
+
+def test_interpolation_keeps_a_step_that_lies_among_the_members():
+    values = torch.linspace(-0.01, 0.03, 21).double()[:, None, None]
+    found = interpolated(lambda each: (each[0] > 0).double().expand(21, -1, -1)[..., None].clone(), [PLAIN], [values])
+    assert (float(found.min()), float(found.max())) == (0, pytest.approx(1))
+
+
+@pytest.mark.parametrize(("loss", "outputs"), [(LOSSES["squared"], 1), (BINARY, 1), (LOSSES["class"], 3)])
+@pytest.mark.parametrize("heads", [1, 3])
+def test_the_written_gradient_of_a_network_is_that_of_autograd(rng, loss, outputs, heads):
+    records = fit("node x", x=rng.normal(size=60)).module.records
+    features, gates, start = (
+        torch.tensor(rng.normal(size=s)).float() for s in [(60, 2), (60, heads), (5, 60, outputs)]
+    )
+    target = torch.eye(max(2, outputs))[rng.integers(2, size=60), :outputs]
+    gates[:, 0] = 1
+    lesson = Lesson("y", torch.arange(2), features, gates, target, records.weight, start, loss, 8, 2, False, 0)
+    block, members = Block([lesson], records), torch.arange(5)
+    stack = torch.tensor(0.3 * rng.normal(size=block.initial().shape)).float().requires_grad_()
+    sizes = block.shape.unpack(stack)[0].norm(dim=2)
+    penalty = block.lasso * RELAXATION * (sizes / RELAXATION).log1p().sum(1)
+    (block._forward(stack, members, block._whole)[0].sqrt() + penalty).sum().backward()
+    assert torch.allclose(block.gradient(stack.detach(), members), stack.grad, atol=1e-5)
+
+
+def test_distinct_rows_are_those_of_numpy(rng):
+    table = rng.choice([0.0, 1.0, 2.5, np.nan], size=(500, 4))
+    first, kind = distinct_rows(list(table.T))
+    _, *expected = np.unique(np.nan_to_num(table, nan=9), axis=0, return_index=True, return_inverse=True)
+    assert (first.tolist(), kind.tolist()) == tuple(each.ravel().tolist() for each in expected)
+
+
+@pytest.mark.parametrize("stretch", [7, 1000])
+def test_a_sweep_is_the_same_in_any_stretches(rng, monkeypatch, stretch):
+    monkeypatch.setattr("dcgl.engine.stretches.MAX_POINTS", stretch)
+    x, noise = rng.normal(size=(2, 100))
+    fitted = fit("node x\nnode y ~ Normal <- x with conditioner = linear", x=x, y=(y := 2 * x + noise))
+    (slope, _), error = np.polyfit(x, y, 1), noise.std() / x.std() / 10
+
+    each = fitted.query("E(y[x = 0] | r) - E(y) for r in rows()")
+    assert each.value == pytest.approx(y - slope * x - y.mean(), abs=1e-3)
+    mean = fitted.query("mean(E(y[x = x + k] - y | r) for r in rows()) for k in [1, 2]")
+    assert mean.value == pytest.approx([slope, 2 * slope], abs=1e-3)
+    assert np.diff(mean.interval)[:, 0] == pytest.approx(2 * 1.98 * error * np.array([1, 2]), rel=0.25)
+    own = fitted.query("mean(r.y for r in rows())")
+    assert np.diff(own.interval)[0] == pytest.approx(2 * 1.98 * y.std() / 10, rel=0.1)
+    assert fitted.query("max(E(y | do(x = r.x)) for r in rows())").value == pytest.approx(
+        y.mean() + slope * (x.max() - x.mean()), abs=1e-3
+    )
+    assert fitted.query("argmin(r.y for r in rows())").value == each.results[int(y.argmin())].at["r"]
+    with pytest.warns(dcgl.DcglWarning):
+        moved = fitted.query("E(y[x = x + 1] | r) for r in rows()")
+    assert ["extrapolation" in result.flags for result in moved.results] == list(x + 1 > x.max())
+
+
+@pytest.mark.parametrize(("node", "expected"), [("y", [3, None, 6]), ("z", [0.7310586, None, 0.8807971])])
+def test_a_row_that_lacks_a_cell_has_no_value_and_the_others_keep_theirs(tmp_path, monkeypatch, node, expected):
+    monkeypatch.chdir(tmp_path)
+    pd.DataFrame({"m": [1, None, 2], "y": 0.0}).to_csv("new.csv", index=False)
+    with pytest.warns(dcgl.DcglWarning, match="not a finite number"):
+        answer = dcgl.parse(WRITTEN).fit().query(f'E({node} | do(m = r.m)) for r in rows("new.csv")')
+    assert answer.value == pytest.approx(expected)
+
+
+def test_results_by_column_are_a_sequence():
+    items = [dcgl.Result({"k": k}, 2.0 * k, (k, k + 1.0), flags=("poor-fit",) * k) for k in range(3)]
+    results = Results.of(items)
+    assert (list(results), results[-1], results[:2], len(results)) == (items, items[-1], items[:2], 3)
+    assert Results(1, {}, {"value": [1.0]}) == [dcgl.Result({}, 1.0)]
+    with pytest.raises(IndexError):
+        results[3]
