@@ -24,7 +24,7 @@ node kind, x
 node y ~ Normal <- x, kind with conditioner = network
 query curve = E(y | do(x = v)) for v in -1..1
 query draws = sample(kind, y) with draws = 5
-query each = E(y[x = v] | r) for r in rows() for v in 0..2
+query each = E(y[x = v] | r) for r in rows() for v in 0..9
 query never = E(y | x > 1, x < 0, y > 0)
 """
 
@@ -59,7 +59,7 @@ def run(cli):
 
 def test_jobs_give_the_same_output(run, monkeypatch):
     local, shared = run(), []
-    assert [len(each["results"]) for each in local.json["queries"]] == [3, 1, 240, 0]
+    assert [len(each["results"]) for each in local.json["queries"]] == [3, 1, 800, 0]
     monkeypatch.setattr("dcgl.engine.measuring.WORTH_SENDING", 1)
     monkeypatch.setattr("dcgl.engine.stretches.spread", lambda *work: shared.append(work) or spread(*work))
     assert run("--jobs", 2).stdout == local.stdout

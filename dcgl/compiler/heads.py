@@ -190,7 +190,7 @@ def add_products(total: Tensor, blocks: Sequence[Tensor], coefficients: Tensor) 
     `total` is [members, outputs, points, draws]. Blocks of one shape that the members share take one matrix product.
     """
     constant, *slopes = coefficients.split([1, *(each.shape[-1] for each in blocks)], 1)
-    alike = defaultdict(list)
+    alike: dict[tuple[int, ...], list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for columns, own in zip(blocks, slopes, strict=True):
         if len(columns) == 1:
             alike[columns.shape[1:3]].append((columns, own))

@@ -1,9 +1,9 @@
 """From a query's estimand to its answer."""
 
+from array import array
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from math import inf
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,11 +33,11 @@ from dcgl.planner.attribution import rests_on_data
 from dcgl.planner.estimand import Estimand, Extreme, Slope
 from dcgl.planner.planner import method_of
 from dcgl.planner.resolver import measures, rows_in
-from dcgl.planner.results import Results
+from dcgl.planner.results import Column, Packed, Results
 from dcgl.planner.sizes import DEFAULT_DRAWS
 from dcgl.planner.sweeps import Points, Rows
 
-Fields = dict[str, list[Any]]
+Fields = dict[str, Column]
 
 
 @torch.no_grad()
@@ -128,15 +128,15 @@ class _Answering:
         if self.estimand.term and checker.query(self.query).kind == "text":
             return self._levels(self._columns(is_text=True))
         columns, limits = self._columns(is_text=False), _limits(self.query.term, checker)
-        known, fields = torch.ones(self.points.size, dtype=torch.bool), {}
+        known, fields = torch.ones(self.points.size, dtype=torch.bool), Fields()
         if "value" in columns:
             self._note_unless_finite(columns["value"])
             known = (value := columns["value"].clamp(*limits) + 0.0).isfinite()
-            fields["value"] = _listed(value, known)
-        fields["mc_error"] = _listed(columns["mc_error"], known)
+            fields["value"] = _packed(value, known)
+        fields["mc_error"] = _packed(columns["mc_error"], known)
         for name in sorted(columns.keys() & {"interval", "bounds"}):
             ends = columns[name].clamp(*limits)
-            fields[name] = _listed(ends, (ends[:, 0] <= ends[:, 1]) & (known | (name == "bounds")))
+            fields[name] = _packed(ends, (ends[:, 0] <= ends[:, 1]) & (known | (name == "bounds")))
         return fields
 
     def _columns(self, is_text: bool) -> Columns:
@@ -171,11 +171,9 @@ class _Answering:
         self.notes.append(Diagnostic(code, self.query.span, f"{self.query.name}: {message}", hint, severity="warning"))
 
 
-def _listed(column: Tensor, known: Tensor) -> list[Any]:
-    values: list[Any] = column.tolist() if column.ndim == 1 else list(zip(*column.T.tolist(), strict=True))
-    for place in (~known).nonzero()[:, 0].tolist():
-        values[place] = None
-    return values
+def _packed(column: Tensor, known: Tensor) -> Packed:
+    ends = torch.where(known, column.view(len(known), -1).T, torch.nan).double()
+    return Packed(*(array("d", each.numpy().tobytes()) for each in ends))
 
 
 def _limits(term: t.Term, checker: Checker) -> tuple[float, float]:

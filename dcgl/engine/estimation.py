@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dcgl.compiler.records import LONG, MIN_REPLICATES, Members, generator
 from dcgl.engine.evaluation import Constants, Evaluation, Memo
-from dcgl.engine.measuring import FEW_DRAWS, Effort, Trace, middle
+from dcgl.engine.measuring import FEW_DRAWS, MAX_WORK, Effort, Trace, middle
 from dcgl.engine.mishaps import impossible
 from dcgl.engine.portions import BATCHES
 from dcgl.engine.runner import Runner
@@ -115,7 +115,7 @@ class _Rounds:
             passes.append(Evaluation(runner, effort, guards and not batch, exact, estimator.constants))
             values.append(passes[-1].value(self.term, self.points, shares).expand(members.size, self.points.size))
             self.progress((batch + 1) / BATCHES)
-            if not passes[-1].traces:
+            if not passes[-1].traces or (len(passes) == BATCHES // 2 and _half_will_do(passes[0])):
                 break
         return _Round(members, level, torch.stack(values), [each.traces for each in passes], shares, passes[0].work)
 
@@ -126,6 +126,13 @@ class _Rounds:
                 break
             current = self.run(current.members, current.level + min(4, ceil(1.3 * log2(min(ratio, 100)))))
         return current
+
+
+def _half_will_do(first: Evaluation) -> bool:
+    """Whether the fewest draws are over the budget already, and the members' own draws make up for fewer batches."""
+    is_over = first.work * first.effort.members.size > BATCHES * MAX_WORK * len(first.traces)
+    are_apart = all(trace.copies > 1 and not trace.is_portioned for trace in first.traces)
+    return is_over and are_apart and not (first.effort.level or first.effort.draws)
 
 
 def interval(estimate: Estimate, level: float, units: int) -> Tensor:

@@ -194,10 +194,9 @@ class Evaluation:
             uneven = (effective < joint.particles / 2) & (plan.is_weighted | (effective == 0))
             effective = torch.where(uneven, effective, torch.inf)
             capped = joint.is_capped and given.is_capped
-            portioned = any(self.runner.portion(each, self.effort.members) for each in (plan, last))
-            self.traces.append(
-                Trace(measure, points, centre, spread[:folds].mean(0), effective, joint.particles, capped, portioned)
-            )
+            members, spread = self.effort.members, spread[:folds].mean(0)
+            layout = any(self.runner.portion(each, members) for each in (plan, last)), self.runner.copies(plan, members)
+            self.traces.append(Trace(measure, points, centre, spread, effective, joint.particles, capped, *layout))
             merge(shares, {("draws", ""): effective * BATCHES < FEW_DRAWS})
         if plan.reads_rows and plan.is_weighted and measure.evidence:
             merge(shares, {("rows", ""): given.effective_rows[:folds].mean(0) < FEW_ROWS})

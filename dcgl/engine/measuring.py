@@ -93,6 +93,8 @@ class Trace:
     is_capped: bool
     is_portioned: bool = False
     """Whether each batch has read other rows."""
+    copies: int = 1
+    """How many members had random numbers of their own."""
 
 
 def measured(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, effort: Effort) -> Measured:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from dcgl.compiler.records import Members, Records, distinct_rows
+from dcgl.compiler.records import Members, Records, distinct_rows, generator
 from dcgl.engine.proposals import Proposal
 from dcgl.planner.plan import Plan
 from dcgl.units.scores import below
 
 _EDGE = 2.0**-32
+_DIGITS = 2**SobolEngine.MAXBIT
 
 
 @dataclass(frozen=True)
@@ -101,23 +102,29 @@ def systematic(
     chunk: int,
     log_weights: Tensor | None = None,
     proposal: Proposal | None = None,
+    copies: int = 1,
 ) -> Iterator[Particles]:
     """Every row with every branch, each `repeats` times with its own stretch of a scrambled Sobol sequence.
 
-    `log_weights` is [members, points, rows and branches], and takes the place of the rows' own shares.
+    `log_weights` is [members, points, rows and branches], and takes the place of the rows' own shares. With `copies`,
+    so many members each get numbers of their own, by a digital shift, which leaves them as evenly spread.
     """
     population = population if plan.reads_rows else EVERYONE
     branches, dimensions = plan.branches, sum(draw.uniforms for draw in plan.draws) + bool(proposal)
     sobol = SobolEngine(dimensions, scramble=True, seed=seed) if dimensions else None
+    shifts = torch.randint(_DIGITS, (copies, 1, dimensions), generator=generator(seed, "members"))
     total = len(population) * branches * repeats
     for start in range(0, total, chunk):
         index = torch.arange(start, min(total, start + chunk)) // repeats
         row = index // branches if plan.reads_rows else torch.zeros(1, dtype=torch.long)
-        uniforms = torch.as_tensor(sobol.draw(len(index), dtype=torch.float64)) if sobol else torch.zeros(len(index), 0)
+        uniforms = torch.zeros(1, len(index), 0)
+        if sobol:
+            uniforms = torch.as_tensor(sobol.draw(len(index), dtype=torch.float64))[None]
+            uniforms = uniforms if copies == 1 else (((uniforms * _DIGITS).long() ^ shifts).double() + 0.5) / _DIGITS
         yield Particles(
             {name: values[row].view(1, 1, -1) for name, values in population.values.items()},
             (population.log_shares[:, None, row] if log_weights is None else log_weights[..., index]) - log(repeats),
-            torch.special.ndtri(uniforms.clamp(_EDGE, 1 - _EDGE))[None, None],
+            torch.special.ndtri(uniforms.clamp(_EDGE, 1 - _EDGE))[:, None],
             seed,
             (index % branches).view(1, 1, -1),
             population.counts[row],

@@ -63,6 +63,11 @@ class Runner:
             return None
         return self.populations.portion(plan, members, *self.turn)
 
+    def copies(self, plan: Plan, members: Members) -> int:
+        """How many sets of random numbers the members get. Those that cost a pass each may as well add draws."""
+        differ = any(each.differs_among(members.folds) for each in factors_of(plan, self.module).values())
+        return members.folds if differ and self.turn and not members.rounds else 1
+
     def strata(self, plan: Plan, members: Members) -> int:
         """How many combinations of a row and a branch there are."""
         return plan.branches * (len(self.population(plan, members)) if plan.reads_rows else 1)
@@ -89,10 +94,12 @@ class Runner:
         held = members.size * max(particles, plan.elimination.size if plan.elimination else 1)
         width = max(1, min(size, room // min(64, particles), MAX_HELD // held))
 
+        copies = self.copies(plan, members)
+
         def run(
             part: Plan, here: Knowns, times: int, log_weights: Tensor | None, toward: Proposal | None = None
         ) -> Iterator[Outcome]:
-            for each in systematic(part, population, times, seed, max(1, room // width), log_weights, toward):
+            for each in systematic(part, population, times, seed, max(1, room // width), log_weights, toward, copies):
                 yield Execution(part, factors, self.module, members, here, each).run()
 
         for start in range(0, size, width):

@@ -1,8 +1,10 @@
 """A query's results. A sweep may have millions, so they are kept by column."""
 
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import repeat
+from math import isnan
 from typing import Any, overload
 
 from dcgl.model.terms import Level
@@ -26,11 +28,32 @@ class Result:
 _DEFAULTS = {each.name: each.default for each in fields(Result)[1:]}
 
 
+@dataclass(frozen=True)
+class Packed:
+    """Numbers, or pairs of them, at eight bytes each. NaN stands for nothing."""
+
+    first: "array[float]"
+    second: "array[float] | None" = None
+
+    def __getitem__(self, index: int) -> float | Interval | None:
+        if isnan(first := self.first[index]):
+            return None
+        return first if self.second is None else (first, self.second[index])
+
+    def __iter__(self) -> Iterator[float | Interval | None]:
+        if self.second is None:
+            return (None if isnan(each) else each for each in self.first)
+        return (None if isnan(each[0]) else each for each in zip(self.first, self.second, strict=True))
+
+
+Column = list[Any] | Packed
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Results(Sequence[Result]):
     size: int = 0
     at: dict[str, list[Level]] = field(default_factory=dict)
-    columns: dict[str, list[Any]] = field(default_factory=dict)
+    columns: dict[str, Column] = field(default_factory=dict)
     """By the fields of a result. One that is absent has its default throughout."""
 
     @classmethod
@@ -60,7 +83,8 @@ class Results(Sequence[Result]):
         if isinstance(places := range(self.size)[index], range):
             return [self[each] for each in places]
         at = {name: each[places] for name, each in self.at.items()}
-        return Result(at, **{name: each[places] for name, each in self.columns.items()})
+        own: dict[str, Any] = {name: each[places] for name, each in self.columns.items()}
+        return Result(at, **own)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)

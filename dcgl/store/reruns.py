@@ -4,6 +4,8 @@ import json
 import os
 import sys
 import zlib
+from array import array
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
@@ -15,7 +17,7 @@ from dcgl.model.terms import Distribution
 from dcgl.report.summary import Report
 from dcgl.store import digests
 from dcgl.store.cache import Cache
-from dcgl.store.codec import Codec, UnknownLayoutError
+from dcgl.store.codec import Codec, Json, UnknownLayoutError
 
 if TYPE_CHECKING:
     from dcgl.model.build import Program
@@ -23,6 +25,12 @@ if TYPE_CHECKING:
 
 class _Reports(Codec):
     modules = ("dcgl.diagnostics", "dcgl.planner", "dcgl.report")
+
+    def describe(self, value: Any) -> Json:
+        return {"doubles": b64encode(value).decode()} if isinstance(value, array) else super().describe(value)
+
+    def make(self, description: Json) -> Any:
+        return array("d", b64decode(description["doubles"])) if "doubles" in description else super().make(description)
 
 
 class Rerun:

@@ -139,10 +139,10 @@ class Block:
 
     def _batch(self, members: Tensor, rows: Tensor, held_out: bool) -> _Batch:
         cells = self._cells.index_select(0, rows).permute(1, 2, 0).contiguous().index_select(0, self.lesson[members])
-        *columns, weight = cells.split(self._sizes, 1)
+        features, squashed, gates, target, weight = cells.split(self._sizes, 1)
         weight = weight * ((self.fold_of[rows] == self.fold[members, None, None]) == held_out)
         start = self._starts.index_select(0, rows).permute(1, 2, 0).index_select(0, members)
-        return _Batch(*columns, start, weight / weight.sum(2, keepdim=True).clamp(min=1e-30))
+        return _Batch(features, squashed, gates, target, start, weight / weight.sum(2, keepdim=True).clamp(min=1e-30))
 
     def _groups(self, members: int, batch: _Batch) -> list[slice]:
         """So many members at once that their hidden layers stay in the cache."""
