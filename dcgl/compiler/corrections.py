@@ -9,7 +9,8 @@ from torch.nn.functional import one_hot
 
 from dcgl.compiler.conditioners.basis import crossed
 from dcgl.compiler.encoding import Encoding, features
-from dcgl.compiler.heads import Head, add_products
+from dcgl.compiler.heads import Head
+from dcgl.compiler.products import add_products
 from dcgl.compiler.records import Members
 
 TAIL = 0.02

@@ -1,6 +1,5 @@
 """A fitted regression: the part of the Graphical Conditioner that gives one node one of its parameters."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +14,7 @@ from dcgl.compiler.conditioners.basis import Basis
 from dcgl.compiler.encoding import Encoding, features
 from dcgl.compiler.interpolation import interpolated
 from dcgl.compiler.losses import Binary, Class, Loss, Relative
+from dcgl.compiler.products import add_product, add_products
 from dcgl.compiler.records import Members
 
 
@@ -69,7 +69,7 @@ class Addend(nn.Module):
         own = slice(None) if self.fold is None else slice(self.fold, None, folds)
         total, inputs = total[own], inputs if len(inputs) == 1 else inputs[own]
         columns = self.basis(inputs.flatten(0, 2)).unflatten(0, inputs.shape[:3])
-        _add_product(total, columns, self.coefficients[: len(total)])
+        add_product(total, columns, self.coefficients[: len(total)])
 
 
 class Head(nn.Module):
@@ -182,35 +182,3 @@ class Head(nn.Module):
                 (cell * len(encoding.levels) + side, share * part) for cell, share in corners for side, part in sides
             ]
         return corners
-
-
-def add_products(total: Tensor, blocks: Sequence[Tensor], coefficients: Tensor) -> None:
-    """Adds a constant and these blocks of columns, whose coefficients come in that order.
-
-    `total` is [members, outputs, points, draws]. Blocks of one shape that the members share take one matrix product.
-    """
-    constant, *slopes = coefficients.split([1, *(each.shape[-1] for each in blocks)], 1)
-    alike: dict[tuple[int, ...], list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    for columns, own in zip(blocks, slopes, strict=True):
-        if len(columns) == 1:
-            alike[columns.shape[1:3]].append((columns, own))
-        else:
-            _add_product(total, columns, own)
-    shape = max(alike, key=prod, default=(1, 1))
-    alike[shape].append((total.new_ones(1, *shape, 1), constant))
-    for group in alike.values():
-        columns = torch.cat([each.movedim(-1, 0) for each, _ in group]).movedim(0, -1)
-        _add_product(total, columns, torch.cat([own for _, own in group], 1))
-
-
-def _add_product(total: Tensor, columns: Tensor, coefficients: Tensor) -> None:
-    flat, left = columns.flatten(1, 2).mT, coefficients.mT
-    if flat.shape[1] == 1:
-        total.addcmul_(left[..., None], columns.movedim(-1, 1))
-    elif columns.shape[1:3] != total.shape[2:] or (len(columns) == 1 and not total.is_contiguous()):
-        product = left @ flat if len(columns) > 1 else left.flatten(0, 1) @ flat[0]
-        total += product.view(*left.shape[:2], *columns.shape[1:3])
-    elif len(columns) == 1:
-        total.view(-1, flat.shape[2]).addmm_(left.flatten(0, 1), flat[0])
-    else:
-        total.flatten(2).baddbmm_(left, flat)
