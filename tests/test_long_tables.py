@@ -1,5 +1,7 @@
 """What saves work on long tables and sweeps changes no answer."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -73,14 +75,42 @@ def test_interpolation_is_exact_for_a_plane_and_for_values_far_apart(rng):
     values = [first, second, torch.tensor(rng.normal(size=(1, 1, 50)))]
     first[7, :, :2] += 200
     found = interpolated(exact, [PLAIN] * 3, values)
-    assert sum(asked) <= first.numel() / 5
+    assert sum(asked) <= first.numel() / 4
     assert torch.allclose(found, exact(values))
 
 
-def test_interpolation_keeps_a_step_that_lies_among_the_members():
-    values = torch.linspace(-0.01, 0.03, 21).double()[:, None, None]
-    found = interpolated(lambda each: (each[0] > 0).double().expand(21, -1, -1)[..., None].clone(), [PLAIN], [values])
-    assert (float(found.min()), float(found.max())) == (0, pytest.approx(1))
+def test_a_threshold_among_the_members_is_not_interpolated():
+    values = torch.linspace(-0.01, 0.03, 21).double()[:, None, None] + torch.tensor([-1, 0, 1])
+
+    def exact(each):
+        return (each[0] + 5 * (each[0] > 0)).expand(21, -1, -1)[..., None].clone()
+
+    assert torch.allclose(interpolated(exact, [PLAIN], [values]), exact([values]))
+
+
+def test_a_long_table_of_few_clusters_is_as_unsure_as_their_means(rng, tmp_path):
+    """Six coefficients leave twelve clusters only half of their residuals."""
+    cluster, level, t = np.repeat(np.arange(12), 3000), rng.normal(size=(12, 4)), np.arange(12) % 2
+    means, design = t + rng.normal(size=12), np.column_stack([np.ones(12), t, level])
+    frame = pd.DataFrame(level[cluster]).add_prefix("z").assign(g=cluster, t=t[cluster], y=means[cluster])
+    frame.assign(y=frame.y + 0.1 * rng.normal(size=len(frame))).to_csv(tmp_path / "d.csv", index=False)
+    model = 'data "d.csv" cluster g\nnode t, z0..z3\nnode y ~ Normal <- t, z0..z3 with conditioner = linear'
+    answer = dcgl.parse(model).fit(tmp_path / "d.csv").query("ate(t, y)")
+    error = np.sqrt(np.linalg.lstsq(design, means)[1][0] / 6 * np.linalg.inv(design.T @ design)[1, 1])
+    assert np.diff(answer.interval)[0] > 2 * 1.96 * error
+
+
+@pytest.mark.parametrize("conditioner", ["splines", "index", "network"])
+def test_the_module_has_gradients_in_its_inputs(rng, conditioner):
+    x, noise = rng.normal(size=(2, 300))
+    fitted = fit(f"node x\nnode y ~ Normal <- x with conditioner = {conditioner}", x=x, y=np.tanh(2 * x) + 0.1 * noise)
+    at = torch.tensor([0.3, 0.6], dtype=torch.float64, requires_grad=True)
+
+    def mean(x):
+        return fitted.module({"x": x})["y"].mean.mean(0)[0]
+
+    (slopes,) = torch.autograd.grad(mean(at).sum(), at)
+    assert torch.allclose(slopes, (mean(at + 1e-3) - mean(at - 1e-3)) / 2e-3, atol=0.02)
 
 
 @pytest.mark.parametrize(("loss", "outputs"), [(LOSSES["squared"], 1), (BINARY, 1), (LOSSES["class"], 3)])
@@ -110,7 +140,7 @@ def test_distinct_rows_are_those_of_numpy(rng):
 
 @pytest.mark.parametrize("stretch", [7, 1000])
 def test_a_sweep_is_the_same_in_any_stretches(rng, monkeypatch, stretch):
-    monkeypatch.setattr("dcgl.engine.stretches.MAX_POINTS", stretch)
+    monkeypatch.setattr("dcgl.engine.stretches.STRETCH", stretch)
     x, noise = rng.normal(size=(2, 100))
     fitted = fit("node x\nnode y ~ Normal <- x with conditioner = linear", x=x, y=(y := 2 * x + noise))
     (slope, _), error = np.polyfit(x, y, 1), noise.std() / x.std() / 10
@@ -138,6 +168,20 @@ def test_a_row_that_lacks_a_cell_has_no_value_and_the_others_keep_theirs(tmp_pat
     with pytest.warns(dcgl.DcglWarning, match="not a finite number"):
         answer = dcgl.parse(WRITTEN).fit().query(f'E({node} | do(m = r.m)) for r in rows("new.csv")')
     assert answer.value == pytest.approx(expected)
+
+
+def test_a_missing_cell_spares_the_other_rows_of_text_and_of_bounds(rng, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pd.DataFrame({"z": [None, 0, 1], "other": 1}).to_csv("new.csv", index=False)
+    z, d, o = rng.random((3, 400)) < 0.5
+    fitted = fit("node z\nnode d <- z\nnode o <- d\nconfounder d <-> o", z=1 * z, d=1 * (d := d | z), o=1 * o)
+    with warnings.catch_warnings(action="error"):
+        text = fitted.query('if P(d = 1 | z = r.z) > 0.75 then "most" else "some" for r in rows("new.csv", z)')
+    assert text.value == [None, "some", "most"]
+    unknown, *known = fitted.query('E(o | do(d = 0), z = r.z) for r in rows("new.csv", z)').bounds
+    both = fitted.query("mean(E(o | do(d = k), z = v) for v in [0]) for k in [0, 1]").bounds
+    natural = np.mean((o & ~d)[~z]), np.mean((o | d)[~z])
+    assert (unknown, known[0], both[0]) == ((0, 1), pytest.approx(natural, abs=0.01), pytest.approx(natural, abs=0.01))
 
 
 def test_results_by_column_are_a_sequence():

@@ -67,7 +67,7 @@ def test_jobs_give_the_same_output(run, monkeypatch):
 
 
 def test_jobs_share_out_the_stretches_of_a_long_sweep(run, monkeypatch):
-    monkeypatch.setattr("dcgl.engine.stretches.MAX_POINTS", 50)
+    monkeypatch.setattr("dcgl.engine.stretches.STRETCH", 50)
     local, shared = run(), []
     monkeypatch.setattr("dcgl.engine.stretches.spread", lambda *work: shared.append(work) or spread(*work))
     assert run("--jobs", 2).stdout == local.stdout

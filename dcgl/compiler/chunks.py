@@ -10,7 +10,7 @@ CHUNK = 2**19
 """How many numbers a tensor holds, if it is to stay in the cache beside a few others."""
 MAX_HELD = 2**22
 
-Rows = slice | Tensor
+Selection = slice | Tensor
 
 # glibc hands freed memory back to the system, and faults it in again, until it has once seen a block this large freed.
 torch.empty(31 * 2**20, dtype=torch.uint8)
@@ -26,14 +26,14 @@ def chunks(rows: int, width: int, least: int = 256) -> list[slice]:
 class Lazy:
     """A matrix whose rows are worked out when they are read."""
 
-    rows: Callable[[Rows], Tensor]
+    rows: Callable[[Selection], Tensor]
     shape: tuple[int, int]
 
-    def __getitem__(self, rows: Rows) -> Tensor:
+    def __getitem__(self, rows: Selection) -> Tensor:
         return self.rows(rows)
 
 
-def matrix(rows: Callable[[Rows], Tensor], height: int, width: int) -> Tensor | Lazy:
+def matrix(rows: Callable[[Selection], Tensor], height: int, width: int) -> Tensor | Lazy:
     """Held whole, unless it is large."""
     if height * width > MAX_HELD:
         return Lazy(rows, (height, width))

@@ -113,7 +113,7 @@ class Head(nn.Module):
         predictors, exact = predictors[: len(self.encodings)], partial(self._in_chunks, members=members)
         drawn = sum(len(each) > 1 for each in predictors)
         copies = members.folds if self.differs_among(members.folds) else 1
-        if members.rounds and drawn and self._bends and 2 * (1 + drawn) * copies <= members.size:
+        if members.rounds and drawn and self._bends and 1.5 * (2 + drawn) * copies <= members.size:
             return interpolated(exact, self.encodings, predictors)
         return exact(predictors)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dcgl.compiler.chunks import Lazy, Rows, chunks
+from dcgl.compiler.chunks import Lazy, Selection, chunks
 from dcgl.compiler.losses import Loss
 
 MAX_ITERATIONS = 40
@@ -115,7 +115,12 @@ class Problem:
         return -self._divided(gradient, solution.curvature)
 
     def answering(
-        self, solution: Solution, weight: Tensor, offsets: Callable[[Rows], Tensor], count: int, rng: torch.Generator
+        self,
+        solution: Solution,
+        weight: Tensor,
+        offsets: Callable[[Selection], Tensor],
+        count: int,
+        rng: torch.Generator,
     ) -> Tensor:
         """How one fit moves under each of `count` other offsets, which come as [count, rows, outputs].
 
@@ -137,11 +142,14 @@ class Problem:
 
     def _telling(self, solution: Solution, weight: Tensor, rng: torch.Generator) -> tuple[Tensor, Tensor]:
         """Rows picked by their leverage, so that a rare group has all of its own, and weights that make up for that."""
-        reach = 1 / (solution.information + self.ridge)
-        leverage = weight * torch.cat([self.design[rows].square() @ reach for rows in self._chunks()])
+        reach, leverage = 1 / (solution.information + self.ridge), weight.clone()
+        for rows in self._chunks():
+            design = self.design[rows]
+            curvature = self.loss.derivatives(self._raw(solution.coefficients[0], design, rows), self.target[rows])[1]
+            leverage[rows] *= curvature.mean(1) * (design.square() @ reach)
         chance = (leverage * (TELLING_ROWS / leverage.sum())).clamp(max=1)
-        rows = (torch.rand(len(weight), generator=rng) < chance).nonzero()[:, 0]
-        return rows, weight[rows] / chance[rows]
+        some = (torch.rand(len(weight), generator=rng) < chance).nonzero()[:, 0]
+        return some, weight[some] / chance[some]
 
     def _near(self, coefficients: Tensor, weights: Tensor, bootstrap: Bootstrap | None = None) -> _Near:
         fits, outputs, width = len(weights), self.target.shape[1], len(self.ridge)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dcgl.arrays import Floats, Indices
-from dcgl.compiler.chunks import Rows
+from dcgl.compiler.chunks import Selection
 from dcgl.data.table import Table
 
 MAX_REPLICATES = 1000
@@ -159,13 +159,13 @@ class Records:
         """Each member's weights, which are 0 in its own fold."""
         return weight * (self.fold != torch.arange(self.members.folds)[:, None])
 
-    def gain(self, difference: Tensor, weight: Tensor, rows: Rows = _ALL) -> float:
+    def gain(self, difference: Tensor, weight: Tensor, rows: Selection = _ALL) -> float:
         """The weighted mean of a difference in these records, in standard errors."""
         difference = torch.where(weight > 0, difference, 0).nan_to_num(nan=-1e6, neginf=-1e6, posinf=1e6)
         parts = weight * difference
         return float(parts.sum() / (self.covariance(parts[:, None], weight, rows).sqrt() + 1e-9))
 
-    def covariance(self, parts: Tensor, weight: Tensor, rows: Rows = _ALL) -> Tensor:
+    def covariance(self, parts: Tensor, weight: Tensor, rows: Selection = _ALL) -> Tensor:
         """That of the columns' totals. `parts` is [records, columns], and already weighted."""
         centred = parts - weight[:, None] * (parts.sum(0) / weight.sum())
         if self.imputed_excess is not None:

@@ -7,7 +7,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from dcgl.compiler.chunks import Rows, chunks, matrix
+from dcgl.compiler.chunks import Selection, chunks, matrix
 from dcgl.compiler.conditioners.basis import crossed
 from dcgl.compiler.corrections import Columns, Parts
 from dcgl.compiler.heads import Head, Noise
@@ -66,7 +66,7 @@ class Refit:
         stretches = chunks(len(self.records), 8)
         return Parts.joined([self.columns.parts([each[..., rows] for each in self.predictors]) for rows in stretches])
 
-    def _design(self, rows: Rows) -> Tensor:
+    def _design(self, rows: Selection) -> Tensor:
         """For single rows, only the plain columns are fitted."""
         parts = self._parts
         lead, blocks = parts.lead[rows], [each[rows] for each in parts.plain]
@@ -107,5 +107,5 @@ class Refit:
         weighted = self._parts.lead.T * weight.float()
         return (weighted.sum(1, keepdim=True) if partner is None else weighted @ partner).double()
 
-    def _raws(self, rows: Rows, members: Members) -> Tensor:
+    def _raws(self, rows: Selection, members: Members) -> Tensor:
         return self.head.output.confined(self.head.raw([each[..., rows] for each in self.predictors], members)[:, 0])

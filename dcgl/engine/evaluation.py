@@ -1,8 +1,8 @@
 """One pass over a query's term: every measure once, at one level of effort, with one scramble of the random numbers."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ class Memo(dict[int, tuple[Tensor, Shares, int]]):
     """Measures that took no random numbers, by their turn, for other passes with the same members to use again."""
 
 
-Constants = dict[Hashable, tuple[Tensor, Shares, list[Trace]]]
+Constants = dict[Hashable, tuple[Tensor, Shares, list[Trace], int]]
 """Terms that read no variable of a long sweep, for its other stretches to use again."""
 
 
@@ -67,7 +67,7 @@ class Evaluation:
                     }
                     merge(shares, {key: torch.full((points.size,), found) for key, found in findings.items()})
                     return slope.members[: members.size, None]
-            distinct, which = points.distinct(variables_in(each.measure if isinstance(each, Extreme) else each))
+            distinct, which = points.distinct(_variables_in(each))
             is_constant = self.effort.stretches > 1 and not distinct.values
             value, found = self._constant(each) if is_constant else self._remembered(each, distinct)
             merge(shares, {key: share[which] for key, share in found.items()})
@@ -126,9 +126,10 @@ class Evaluation:
         if_exact, if_drawn = (term, self.guards, effort.members), (term, self.guards, effort, self.runner.turn)
         if not (known := self.constants.get(if_exact) or self.constants.get(if_drawn)):
             alone = Evaluation(replace(self.runner, proposals={}), effort, self.guards)
-            known = *alone._remembered(term, Points()), alone.traces
+            known = *alone._remembered(term, Points()), alone.traces, alone.work
             self.constants[if_drawn if alone.traces else if_exact] = known
         self.traces += known[2]
+        self.work += known[3] // self.effort.stretches
         return known[:2]
 
     def _remembered(self, term: t.Term, points: Points) -> tuple[Tensor, Shares]:
@@ -139,15 +140,28 @@ class Evaluation:
         self._turn += 1
         match term:
             case t.Measure():
-                value, shares = self._measure(term, points)
+                value, shares = self._where_known(term, points, partial(self._measure, term))
             case t.Reduce():
                 value, shares = reduced(term, points, self)
             case t.Attribution():
                 value, shares = attributed(term, points, self)
             case Extreme():
-                value, shares = self._extreme(term, points)
+                value, shares = self._where_known(term.measure, points, partial(self._extreme, term))
         if len(self.traces) == traces:
             self.exact[turn] = value, shares, self._turn
+        return value, shares
+
+    def _where_known(
+        self, measure: t.Measure, points: Points, find: Callable[[Points], tuple[Tensor, Shares]]
+    ) -> tuple[Tensor, Shares]:
+        """A measure has no value where it reads a cell that is missing."""
+        if len(known := np.flatnonzero(points.have(measure))) == points.size:
+            return find(points)
+        value, shares = torch.full((self.effort.members.size, points.size), torch.nan, dtype=torch.float64), Shares()
+        if len(known):
+            value[:, known], found = find(points.take(known))
+            for key, share in found.items():
+                shares.setdefault(key, torch.zeros(points.size))[known] = share.float()
         return value, shares
 
     def _extreme(self, term: Extreme, points: Points) -> tuple[Tensor, Shares]:
@@ -155,12 +169,9 @@ class Evaluation:
         return extremes(term, points, self.runner, self.effort.members, lambda each: self.value(each, points, {}))
 
     def _measure(self, measure: t.Measure, points: Points) -> tuple[Tensor, Shares]:
-        """Where it reads a cell that is missing, it has no value."""
-        value = torch.full((self.effort.members.size, points.size), torch.nan, dtype=torch.float64)
+        value = torch.empty(self.effort.members.size, points.size, dtype=torch.float64)
         shares: Shares = {}
-        present = np.flatnonzero(points.have(measure))
-        for rows, alike in points.take(present).by_pattern(row_events(measure)):
-            indices = present[alike]
+        for rows, indices in points.by_pattern(row_events(measure)):
             strategy, here = self.runner.strategy(measure, rows), points.take(indices)
             found: Shares = {}
             parts = [self._plan(measure, plan, strategy.evidence, here, found) for plan in strategy.plans]
@@ -201,3 +212,9 @@ class Evaluation:
         if plan.reads_rows and plan.is_weighted and measure.evidence:
             merge(shares, {("rows", ""): given.effective_rows[:folds].mean(0) < FEW_ROWS})
         return torch.cat([centre.expand(folds, -1), value[folds:]])
+
+
+def _variables_in(term: t.Term) -> set[str]:
+    """With those that only a bound reads, whose measure is none of its children."""
+    bounded = (each.measure for each in t.walk(term) if isinstance(each, Extreme))
+    return variables_in(term).union(*map(variables_in, bounded))

@@ -49,7 +49,8 @@ class Numbers:
         assert self.estimand.term is not None
         found = self._estimate(self.estimand.term)
         replicates = found.value[None] if found.replicates is None else found.replicates
-        return {"value": found.value, "agreement": (replicates == found.value).double().mean(0)}
+        agrees = (replicates == found.value) | found.value.isnan()
+        return {"value": found.value, "agreement": agrees.double().mean(0)}
 
     def _estimate(self, term: t.Term, main: bool = True) -> Estimate:
         """A term that is not `main` stands beside the answer: it needs no interval, and raises no flag."""

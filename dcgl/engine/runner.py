@@ -22,7 +22,7 @@ from dcgl.identify.worlds import Known
 from dcgl.model import terms as t
 from dcgl.planner.plan import Plan, Strategy
 
-MAX_HELD = 2**24
+MAX_KEPT = 2**24
 """How many numbers may be kept for one stretch of points, for a quantile, an elimination or a plan of many draws."""
 
 Knowns = dict[int, Tensor]
@@ -76,7 +76,7 @@ class Runner:
         """How many particles, counted over members and points, to hold at once."""
         widths = [factor.width for factor in factors_of(plan, self.module).values()]
         widest = max([1, *widths, *(len(draw.levels) for draw in plan.draws)])
-        return min(CHUNK, 8 * CHUNK // widest, 2 * MAX_HELD // (1 + len(plan.draws)))
+        return min(CHUNK, 8 * CHUNK // widest, 2 * MAX_KEPT // (1 + len(plan.draws)))
 
     def outcomes(
         self,
@@ -92,7 +92,7 @@ class Runner:
         population, factors = self.population(plan, members), factors_of(plan, self.module)
         room, particles = max(1, self.chunk(plan) // members.size), self.strata(plan, members) * repeats
         held = members.size * max(particles, plan.elimination.size if plan.elimination else 1)
-        width = max(1, min(size, room // min(64, particles), MAX_HELD // held))
+        width = max(1, min(size, room // min(64, particles), MAX_KEPT // held))
 
         copies = self.copies(plan, members)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from dcgl.compiler.chunks import MAX_HELD
 from dcgl.compiler.records import Members, generator
 from dcgl.engine.proposals import Proposal
 from dcgl.engine.runner import Knowns, Runner, at
@@ -21,7 +22,6 @@ LEAST_PARTICLES = 100
 SEARCH_DRAWS = (128, 1024)
 SEARCH_WORK = 2**23
 """The most draws of nodes for one move of the search, counted over members and points."""
-MAX_HELD = 2**22
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from dcgl.parallel import spread, worker_count
 T = TypeVar("T")
 R = TypeVar("R")
 
-MAX_POINTS = 2**14
+STRETCH = 2**14
 
 
 def stretches(size: int, each: int = 1) -> list[Indices]:
     """Even stretches of so many places, each of which stands for `each` points."""
-    return np.array_split(np.arange(size), min(size, -(-size * each // MAX_POINTS)))
+    return np.array_split(np.arange(size), min(size, -(-size * each // STRETCH)))
 
 
 def dealt(function: Callable[[T], R], items: Callable[[], Iterable[T]]) -> Iterator[R]:

@@ -35,7 +35,7 @@ def encode(level: t.Level) -> float:
 def decode(values: Array) -> list[t.Level]:
     """A vector as levels again: text for codes, and integers if all are whole."""
     numbers: list[float] = values.tolist()
-    if numbers and numbers[0] in _TEXTS:
+    if not _TEXTS.keys().isdisjoint(numbers):
         return [_TEXTS.get(number, number) for number in numbers]
     whole = all(number.is_integer() and abs(number) < 2**52 for number in numbers)
     return [int(number) for number in numbers] if whole else list(numbers)

@@ -8,7 +8,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from dcgl.compiler.chunks import Rows
+from dcgl.compiler.chunks import Selection
 from dcgl.compiler.conditioners.arms import Arms
 from dcgl.compiler.conditioners.blending import Rival, blend
 from dcgl.compiler.conditioners.indices import Indices
@@ -130,6 +130,6 @@ def _wins(fit: Regression, rich: Draft, simple: Draft, luck: float = 0.0) -> boo
     return _gain(fit, rich.raw, simple.raw, slice(None), luck) > EVIDENCE[fit.task.is_spread]
 
 
-def _gain(fit: Regression, rich: Tensor, simple: Tensor, rows: Rows, luck: float = 0.0) -> float:
+def _gain(fit: Regression, rich: Tensor, simple: Tensor, rows: Selection, luck: float = 0.0) -> float:
     saved = fit.loss.deviance(simple, fit.target[rows]) - fit.loss.deviance(rich, fit.target[rows]) - luck
     return fit.records.gain(saved, fit.weight[rows], rows)

@@ -19,7 +19,7 @@ from dcgl.units import Moments
 
 LOW_NOISE = 1e-3
 NO_LEVERAGE = 2e-3
-"""If no row has a greater share in any column, leaving a fold out would change nothing that matters."""
+"""If no row or cluster has a greater share in any column, leaving a fold out would change nothing that matters."""
 SPREAD_RIDGE = 1.0
 SPREAD_MARGIN = 2.0
 """How far the logarithm of a spread may go beyond the range that it has in the data."""
@@ -84,7 +84,7 @@ class Regression:
             if self._yielding < 1:
                 return self.line(columns)
         by_fold, raw, output = whole.coefficients.expand(self.folds, -1, -1), fitted, self.confined(fitted)
-        if self.rows <= LONG or self._leverage(columns) > NO_LEVERAGE:
+        if self.rows <= LONG or self._leverage(columns, fitted) > NO_LEVERAGE:
             by_fold = problem.solve(self.records.training(self.weight), whole.coefficients).coefficients
             raw = problem.held_out(by_fold, self.records.fold)
 
@@ -147,9 +147,16 @@ class Regression:
             return self.output
         return replace(self.output, high=high + (MEAN_MARGIN if flexible else max(SPREAD_MARGIN, high - low) / 2))
 
-    def _leverage(self, columns: int) -> float:
-        shares = (self.weight * each**2 for each in (torch.ones(()), *self.features.T[:columns]))
-        return max(float((each / self.records.count).max() / each.sum()) for each in shares)
+    def _leverage(self, columns: int, fitted: Tensor) -> float:
+        """The greatest share that one row, or one cluster, has in what is known of a column."""
+        records, weight = self.records, self.weight * self.loss.information(fitted).mean(1)
+
+        def greatest(parts: Tensor) -> float:
+            if records.cluster is None:
+                return float((parts / records.count).max() / parts.sum())
+            return float(parts.new_zeros(records.units).index_add_(0, records.cluster, parts).max() / parts.sum())
+
+        return max([greatest(weight), *(greatest(weight * each**2) for each in self.features.T[:columns])])
 
 
 def standardising(loss: Loss, target: Tensor, share: Tensor) -> Output:

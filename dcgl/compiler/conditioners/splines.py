@@ -55,7 +55,7 @@ class Splines(Basis):
         atoms = columns[self.features].clamp_(low, high).sub_(knot).mul_(slope).add_(offset).clamp_(floor, ceiling)
         if (bounded := (ceiling[:, 0] == 1) & (slope[:, 0].abs() <= 1)).any():
             ramps = atoms[bounded]
-            atoms[bounded] = ramps.square().mul_(ramps.mul_(-2).add_(3))
+            atoms[bounded] = ramps.square() * (3 - 2 * ramps)
         atoms = nn.functional.pad(atoms, (0, 0, 1, 0), value=1.0)
         values = atoms[self.terms[:, 0]]
         for others in self.terms.T[1:]:
