@@ -6,6 +6,8 @@ import subprocess
 import tempfile
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from pathlib import Path
 from statistics import median
 
@@ -13,6 +15,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 from speed import DCGL, timed
+
+import dcgl
 
 PARENTS = {"c": "a, b", "t": "a, c", "m": "t, b", "w": "c, m", "y": "t, m, w, a"}
 MODEL = "node a, b\n" + "".join(f"node {child} <- {parents}\n" for child, parents in PARENTS.items())
@@ -49,11 +53,11 @@ def run(folder, model, table, query):
     return [*DCGL, "run", folder / "model.dcg"]
 
 
-def fitted(path):
-    import dcgl.engine.modules
-
+def seconds_to_fit(path):
+    import_module("dcgl.engine.modules")
     start = time.perf_counter()
-    return dcgl.parse(MODEL).fit(path), time.perf_counter() - start
+    dcgl.parse(MODEL).fit(path)
+    return time.perf_counter() - start
 
 
 def by_peer(peers, task, path):
@@ -66,7 +70,9 @@ def rows(folder, peers):
         for size in (100_000, 1_000_000)
     )
     print(f"  {long / short:.1f} times as long")
-    ours = fitted(folder / "table.parquet")[1]
+    # Apart, since a child's peak memory is at least its parent's.
+    with ProcessPoolExecutor(1) as apart:
+        ours = apart.submit(seconds_to_fit, folder / "table.parquet").result()
     print(f"  the fit alone, with its replicates, from Python: {ours:.1f} s")
     if peers:
         pd.read_parquet(folder / "table.parquet").to_csv(folder / "table.csv", index=False)
@@ -88,7 +94,7 @@ def units(folder, peers):
     seven_nodes(100_000).to_csv(path := folder / "table.csv", index=False)
     ours, theirs = [], []
     for _ in range(3):
-        fit, start = fitted(path)[0], time.perf_counter()
+        fit, start = dcgl.parse(MODEL).fit(path), time.perf_counter()
         fit.query("E(y[t = 1 - t] | r) for r in rows()")
         ours.append(time.perf_counter() - start)
         theirs += [by_peer(peers, "units", path)] if peers else []
@@ -117,8 +123,6 @@ def jobs(folder, peers):
 def products(folder, peers):
     from torch.profiler import ProfilerActivity, profile
 
-    import dcgl
-
     table, start = seven_nodes(1_000_000), time.perf_counter()
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         dcgl.parse(MODEL).fit(table)
@@ -132,7 +136,7 @@ def products(folder, peers):
 
 
 def main():
-    parts = {each.__name__: each for each in (rows, nodes, units, sweeps, jobs, products)}
+    parts = {each.__name__: each for each in (rows, nodes, sweeps, jobs, units, products)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--peers", help="a Python with dowhy")

@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 DCGL = [sys.executable, "-m", "dcgl"]
 REPEATS = 3
+TURNS = 5
 
 
 def timed(label, command, threads=None, repeats=REPEATS):
@@ -48,13 +49,13 @@ def bike(peer):
         [*DCGL, "run", ROOT / "examples" / name, "--data", days] for name in ("bike.dcg", "bike_confounded.dcg")
     )
     curve = ["-q", "E(cnt | do(temp = t)) for t in grid(temp, 20)"]
-    ours = timed("bike curve, 20 points with intervals", plain + curve)
-    print(
-        f"  with the confounder: {timed('the same with the confounder', confounded + curve) / ours:.2f} times as long"
-    )
-    if peer:
-        theirs = timed("the same with dowhy.gcm", [peer, ROOT / "benchmarks/bike_dowhy.py", days])
-        print(f"  dcgl is {theirs / ours:.1f} times as fast")
+    commands = {"bike curve, 20 points with intervals": plain + curve, "with the confounder": confounded + curve}
+    commands |= {"with dowhy.gcm": [peer, ROOT / "benchmarks/bike_dowhy.py", days]} if peer else {}
+    # In turns, so that a slow spell of the machine falls on all alike.
+    turns = [[timed(label, command, repeats=1) for label, command in commands.items()] for _ in range(TURNS)]
+    ours, *others = map(median, zip(*turns, strict=True))
+    for label, seconds in zip(list(commands)[1:], others, strict=True):
+        print(f"  by the medians, {label}: {seconds:.1f} s against {ours:.1f} s, {seconds / ours:.2f} times as long")
     latent = ["-q", "E(windspeed[weathersit = 1] | weathersit = 2, windspeed = 0.2) assuming model"]
     return timed("bike model with its latent fitted, on one thread", confounded + latent, threads=1, repeats=1)
 
@@ -94,6 +95,7 @@ def main(peer=None):
     compileall.compile_dir(ROOT / "dcgl", quiet=1)  # as installing a wheel does
     timed("import torch", [sys.executable, "-c", "import torch"])
     timed("check: kidney stones", [*DCGL, "check", ROOT / "examples/kidney.dcg"])
+    timed("check: bike, without data", [*DCGL, "check", ROOT / "examples/bike.dcg"])
     timed("run: kidney stones", [*DCGL, "run", ROOT / "examples/kidney.dcg"])
     with tempfile.TemporaryDirectory() as scratch:
         verdicts(Path(scratch))

@@ -23,7 +23,7 @@ Progress = Callable[[str, float], None]
 # An idle thread of torch spins while it waits. By default it does so for long enough that two programs on the same
 # cores each run ten times slower. The setting is read when torch is imported, which dcgl does after this.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "4000")
 
 MAX_JOBS = 256
 CONNECT_SECONDS = 3

@@ -15,7 +15,8 @@ from dcgl.compiler.descent import descend
 from dcgl.compiler.records import Records
 from dcgl.parallel import Local, Progress, spread
 
-MAX_BLOCK = 40
+MAX_BLOCK = 12
+"""More lessons would train no faster together, and would leave workers idle."""
 
 
 def train(lessons: list[Lesson], records: Records, progress: Progress) -> list[Trained]:
