@@ -29,7 +29,7 @@ def rng():
 
 def least_squares(design, target, offset=None):
     ridge = torch.full((design.shape[1],), 1e-9).double()
-    lazy = Lazy(design.__getitem__, tuple(design.shape))
+    lazy = Lazy(design.__getitem__)
     return Problem(lazy, target[:, None], LOSSES["squared"], ridge, 0 * ridge[None], offset)
 
 

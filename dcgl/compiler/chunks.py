@@ -27,7 +27,6 @@ class Lazy:
     """A matrix whose rows are worked out when they are read."""
 
     rows: Callable[[Selection], Tensor]
-    shape: tuple[int, int]
 
     def __getitem__(self, rows: Selection) -> Tensor:
         return self.rows(rows)
@@ -36,5 +35,5 @@ class Lazy:
 def matrix(rows: Callable[[Selection], Tensor], height: int, width: int) -> Tensor | Lazy:
     """Held whole, unless it is large."""
     if height * width > MAX_HELD:
-        return Lazy(rows, (height, width))
+        return Lazy(rows)
     return torch.cat([rows(each) for each in chunks(height, width)])

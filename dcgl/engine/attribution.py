@@ -22,7 +22,7 @@ from dcgl.engine.measuring import FEW_DRAWS, LEARNED_COST, MAX_WORK, Effort, Tra
 from dcgl.engine.periods import Period, Values
 from dcgl.engine.portions import BATCHES
 from dcgl.engine.shapley import coalitions, shapley
-from dcgl.engine.shares import Shares
+from dcgl.engine.shares import Shares, place
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode, encode
 from dcgl.planner.attribution import Game
@@ -66,10 +66,10 @@ def attributed(term: t.Attribution, points: Points, evaluation: "Evaluation") ->
             for at in np.array_split(here[indices], min(len(indices), ceil(len(indices) * draws / play.room))):
                 cells = {name: torch.as_tensor(cases.take(at).cells(row, name)) for row, name in given}
                 values[:, at, :-1], spread[at], effective[at] = play.run(cells, len(at))
-                for key, share in play.checks(cells).items() if evaluation.guards else ():
-                    shares.setdefault(key, torch.zeros(cases.size))[at] = share
+                if evaluation.guards:
+                    place(shares, play.checks(cells), at, cases.size)
 
-    places = {encode(name): place for place, name in enumerate(game.players)}
+    places = {encode(name): index for index, name in enumerate(game.players)}
     codes = points.values[term.node.name] if isinstance(term.node, t.Swept) else [encode(term.node.value)] * points.size  # type: ignore[attr-defined]
     value, folds = values[:, case_of, [places.get(code, -1) for code in codes]], effort.members.folds
     centre, measure = value[:folds].mean(0), t.Measure("var", (term.target,), term.events, span=term.span)

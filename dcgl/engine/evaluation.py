@@ -16,7 +16,7 @@ from dcgl.engine.mishaps import impossible
 from dcgl.engine.portions import BATCHES
 from dcgl.engine.reductions import reduced
 from dcgl.engine.runner import Runner, knowns
-from dcgl.engine.shares import Shares, merge
+from dcgl.engine.shares import Shares, merge, place
 from dcgl.engine.statistics import tally
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import evaluate
@@ -160,8 +160,7 @@ class Evaluation:
         value, shares = torch.full((self.effort.members.size, points.size), torch.nan, dtype=torch.float64), Shares()
         if len(known):
             value[:, known], found = find(points.take(known))
-            for key, share in found.items():
-                shares.setdefault(key, torch.zeros(points.size))[known] = share.float()
+            place(shares, found, known, points.size)
         return value, shares
 
     def _extreme(self, term: Extreme, points: Points) -> tuple[Tensor, Shares]:
@@ -177,8 +176,7 @@ class Evaluation:
             parts = [self._plan(measure, plan, strategy.evidence, here, found) for plan in strategy.plans]
             value[:, indices if len(indices) < points.size else slice(None)] = reduce(torch.add, parts)
             merge(found, self.guarded(strategy, here))
-            for key, share in found.items():
-                shares.setdefault(key, torch.zeros(points.size))[indices] = share
+            place(shares, found, indices, points.size)
         return value, shares
 
     def _plan(self, measure: t.Measure, plan: Plan, evidence: Plan | None, points: Points, shares: Shares) -> Tensor:

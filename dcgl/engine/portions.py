@@ -45,10 +45,8 @@ class Populations:
 
     def portion(self, plan: Plan, members: Members, batch: int, level: int) -> Portion | None:
         """Past `LONG` rows one draw for each is precise enough. Each `level` doubles the replicates' portion."""
-        rows, enough = (
-            self._size(plan.cells),
-            max(LEAST_ROWS, REPLICATE_ROWS * FEW_NODES // max(FEW_NODES, len(plan.draws))),
-        )
+        rows = self._size(plan.cells)
+        enough = max(LEAST_ROWS, REPLICATE_ROWS * FEW_NODES // max(FEW_NODES, len(plan.draws)))
         enough *= (WITH_EVIDENCE if plan.is_weighted else 1) << level
         if rows <= (min(enough, LONG) if members.rounds else LONG):
             return None

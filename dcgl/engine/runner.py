@@ -65,8 +65,10 @@ class Runner:
 
     def copies(self, plan: Plan, members: Members) -> int:
         """How many sets of random numbers the members get. Those that cost a pass each may as well add draws."""
+        if members.rounds or not self.turn:
+            return 1
         differ = any(each.differs_among(members.folds) for each in factors_of(plan, self.module).values())
-        return members.folds if differ and self.turn and not members.rounds else 1
+        return members.folds if differ else 1
 
     def strata(self, plan: Plan, members: Members) -> int:
         """How many combinations of a row and a branch there are."""

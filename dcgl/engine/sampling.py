@@ -16,7 +16,7 @@ from dcgl.engine.mishaps import impossible
 from dcgl.engine.particles import independent
 from dcgl.engine.proposals import Proposal
 from dcgl.engine.runner import Knowns, Runner, at, knowns
-from dcgl.engine.shares import Shares, merge
+from dcgl.engine.shares import Shares, merge, place
 from dcgl.engine.steering import LEAST_PARTICLES, Yield, steering
 from dcgl.model import terms as t
 from dcgl.planner.plan import Plan
@@ -47,8 +47,7 @@ def sample(
             if (empty := np.flatnonzero(worth[where] == 0)).size:
                 raise impossible(measure, here, start + int(empty[0]), draws=tried)
         merge(found, {("draws", ""): worth < max(draws, FEW_DRAWS)})
-        for key, share in found.items():
-            shares.setdefault(key, torch.zeros(points.size))[indices] = share.float()
+        place(shares, found, indices, points.size)
     return table, shares
 
 

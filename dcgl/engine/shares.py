@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from dcgl.arrays import Indices
 from dcgl.model.terms import Level
 from dcgl.planner.sweeps import Rows
 
@@ -13,6 +14,12 @@ Shares = dict[tuple[str, str], Tensor]
 def merge(shares: Shares, found: Shares) -> None:
     for key, share in found.items():
         shares[key] = shares[key].maximum(share.float()) if key in shares else share.float()
+
+
+def place(shares: Shares, found: Shares, at: Indices, size: int) -> None:
+    """Puts what was found at some points among those of all."""
+    for key, share in found.items():
+        shares.setdefault(key, torch.zeros(size))[at] = share.float()
 
 
 def joined(parts: list[tuple[Shares, int]], outer: int = 1) -> Shares:

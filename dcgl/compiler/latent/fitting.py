@@ -18,7 +18,7 @@ from dcgl.compiler.latent.likelihood import PARAMS, Likelihood
 from dcgl.compiler.latent.networks import trained
 from dcgl.compiler.latent.start import FIXED, linear_start, oriented, scattered
 from dcgl.compiler.latent.yardstick import Yardstick
-from dcgl.compiler.records import Records, generator
+from dcgl.compiler.records import Records
 from dcgl.compiler.shapes.candidates import Candidate
 from dcgl.data.study import Study
 from dcgl.diagnostics import error, listed
@@ -89,7 +89,7 @@ class _Fitter:
         self.yardstick = Yardstick.of(district, records, options, progress)
         self.progress = partial(progress, f"fitting {listed(district.hidden, 3)}")
         self.rows = torch.arange(len(records))
-        self.sample = torch.randperm(len(records), generator=generator(records.seed, "sample"))[:SAMPLE]
+        self.sample = records.sample(records.showing([]), SAMPLE)
 
     def add_to(self, fit: LatentFit) -> None:
         district, records, graph = self.district, self.records, self.district.graph

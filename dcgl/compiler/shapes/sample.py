@@ -64,8 +64,7 @@ class Sample:
 
     def gain(self, difference: Tensor) -> float:
         """The mean of a difference, in standard errors."""
-        spread = (torch.zeros_like(self.records.weight).index_put_((self.rows,), x) for x in (difference, self.weight))
-        return self.records.gain(*spread)
+        return self.records.gain(difference, self.weight, self.rows)
 
     def quantiles(self, values: Tensor, shares: Tensor, weights: Tensor | None = None) -> Tensor:
         """For each row of weights, if they are given."""
