@@ -6,6 +6,7 @@ import numpy as np
 
 from dcgl.arrays import Flags, Floats, Indices
 from dcgl.data.cells import MAX_LEVELS, Cells, Column, most_levels
+from dcgl.data.periods import check_pairs, period_numbers, read_times
 from dcgl.data.piles import piles
 from dcgl.data.sheet import Sheet
 from dcgl.data.table import FEW_LEVELS, FEW_WHOLE_LEVELS, Table, columns_of
@@ -44,9 +45,15 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
         message = f"no row of {sheet.name} passes `where`" if filtered else f"{sheet.name} has no rows"
         raise error("no-rows", data.where.span if data.where else data.span, message, cell=Cell(sheet.name))
 
-    clusters, values, domains = None, {}, {}
+    clusters, panel, times, values, domains = None, None, None, {}, {}
     with log.catching():
-        clusters = _clusters(cells, data.cluster) if data.cluster else None
+        panel = _names(cells, data.panel, "panel", "unit") if data.panel else None
+    with log.catching():
+        clusters = _names(cells, data.cluster, "cluster", "cluster") if data.cluster else panel
+    with log.catching():
+        times = read_times(cells, data.time) if data.time else None
+        if data.panel and panel is not None and times:
+            check_pairs(cells, data.panel, panel, times)
     set_in = {}
     with log.catching():
         set_in = _experiments(cells, graph, data.regime) if data.regime else {}
@@ -56,7 +63,11 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
                 expected = known.get(name) or of_distribution(node.distribution)
                 values[name], domains[name] = _read_node(cells, graph, node, expected, counts)
     numbers = sheet.rows[cells.rows]
-    return Table(sheet.name, values, domains, cells.rows, numbers, counts, survey, clusters, set_in)
+    table = Table(sheet.name, values, domains, cells.rows, numbers, counts, survey, clusters, set_in, panel)
+    if times is None:
+        return table
+    periods = period_numbers(times.values, times.domain.date)
+    return replace(table, times=times.values, periods=periods, times_are_dates=times.domain.date)
 
 
 def _read_node(cells: Cells, graph: Graph, node: Node, expected: Domain, counts: Floats) -> tuple[Floats, Domain]:
@@ -151,11 +162,12 @@ def _weights(cells: Cells, column: t.Var, whole: bool) -> Floats:
     return values
 
 
-def _clusters(cells: Cells, column: t.Var) -> Floats:
+def _names(cells: Cells, column: t.Var, clause: str, noun: str) -> Floats:
+    """The encoded names of the clusters or of the units, of which there may be any number."""
     values = replace(cells, log=Log()).read(column.name, column.span, TEXT).values
     values[values == encode("")] = np.nan
     if (absent := np.isnan(values)).any():
-        raise cells.fault("cluster", column.span, int(absent.argmax()), column.name, "this row has no cluster")
+        raise cells.fault(clause, column.span, int(absent.argmax()), column.name, f"this row has no {noun}")
     return values
 
 

@@ -36,6 +36,13 @@ class Table:
     clusters: Floats | None = None
     set_in: dict[str, Flags] = field(default_factory=dict)
     """For each node that an experiment sets, the rows in which it does."""
+    panel: Floats | None = None
+    """The encoded name of the unit that each row is about."""
+    times: Floats | None = None
+    """Each row's time: a number, or if `times_are_dates`, days since 1970."""
+    periods: Indices | None = None
+    """The same as whole numbers from 0, which differ by 1 between consecutive periods."""
+    times_are_dates: bool = False
 
     @cached_property
     def size(self) -> int:
@@ -60,6 +67,9 @@ class Table:
             survey=self.survey[rows],
             clusters=None if self.clusters is None else self.clusters[rows],
             set_in={name: where[rows] for name, where in self.set_in.items()},
+            panel=None if self.panel is None else self.panel[rows],
+            times=None if self.times is None else self.times[rows],
+            periods=None if self.periods is None else self.periods[rows],
         )
 
 
@@ -69,5 +79,6 @@ def columns_of(node: Node) -> tuple[str, ...]:
 
 
 def wanted_columns(graph: Graph, data: Data) -> set[str]:
-    clauses = [term for term in (data.where, data.weight, data.survey, data.cluster, data.regime) if term]
+    given = (data.where, data.weight, data.survey, data.cluster, data.panel, data.time, data.regime)
+    clauses = [term for term in given if term]
     return {name for node in graph.nodes.values() for name in columns_of(node)}.union(*map(t.names_in, clauses))

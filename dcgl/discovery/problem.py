@@ -91,7 +91,8 @@ def problem_of(
         raise error("unknown-column", span, f"{whole.table.name} has no column called {unknown[0]}", hint)
 
     read = {word.text for statement in statements if (part := statement.part("source")) for word in _words(part)}
-    taken = {*declared, *ignored, *read, *(given.get(clause) for clause in ("regime", "cluster", "survey"))}
+    in_clauses = [given.get(clause) for clause in ("regime", "cluster", "panel", "time", "survey")]
+    taken = {*declared, *ignored, *read, *in_clauses}
     log.add(*(note for note in reading if not (note.cell and note.cell.column in taken)))
     columns = [name for name in whole.table.values if name not in taken]
     text = known.text + "".join(f"\nnode {written(name)}" for name in columns)

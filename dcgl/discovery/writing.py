@@ -63,7 +63,7 @@ def _heading(problem: SearchProblem, links: Sequence[Link], options: SearchOptio
 def _data(problem: SearchProblem, path: Path | None) -> list[str]:
     """A frame has no path, so it gets a statement only if that has clauses."""
     clauses = next((statement.children[1:] for statement in problem.statements if statement.kind == "data"), ())
-    more = [_text(clause) for clause in clauses if clause.kind in ("where", "survey", "cluster")]
+    more = [_text(clause) for clause in clauses if clause.kind in ("where", "survey", "cluster", "panel", "time")]
     line, bare = " ".join([data_statement(problem.data, path), *more]), problem.data.path is None
     return [] if bare and line.endswith('.csv"') else [line]
 

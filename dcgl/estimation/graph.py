@@ -69,7 +69,7 @@ class RowReader:
     def __call__(self, source: Any) -> ObservedRows:
         log = Log()
         clause = self.graph.data or Data(Span(self.graph.source))
-        data = replace(clause, where=None, weight=None, survey=None, cluster=None, sheet=None)
+        data = replace(clause, where=None, weight=None, survey=None, cluster=None, panel=None, time=None, sheet=None)
         sheet = read_sheet(source, wanted_columns(self.graph, data), data, log)
         if data.regime and data.regime.name not in sheet.columns:
             data = replace(data, regime=None)

@@ -156,6 +156,10 @@ def _data(statements: list[Syntax], scope: Scope, questions: Questions) -> Data 
                     data = replace(data, survey=column)
                 case "cluster":
                     data = replace(data, cluster=column)
+                case "panel":
+                    data = replace(data, panel=column)
+                case "time":
+                    data = replace(data, time=column)
                 case "regime":
                     data = replace(data, regime=column)
                 case "sheet":

@@ -74,6 +74,8 @@ class Data:
     sheet: str | None = None
     as_in_0_1: bool = False
     """For a fit of dcgl 0.1: dates and money are text, `NA` is always missing, and levels go by the alphabet."""
+    panel: t.Var | None = None
+    time: t.Var | None = None
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from dcgl.store.digests import has_default
 
 _HOW_IT_IS_READ = ("path", "missing", "encoding", "sheet")
 _LOOSE_BITS = np.uint64(28)
-_COLUMNS = ("values", "counts", "survey", "clusters", "set_in")
+_COLUMNS = ("values", "counts", "survey", "clusters", "set_in", "panel", "times")
 """The arrays of a table that a saved fit is tied to."""
 _DECLARATIONS = {
     Node: "Node name span parents distribution formula source latent settings earlier",

@@ -1,0 +1,75 @@
+"""The `panel` and `time` clauses."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import dcgl
+from dcgl.data.periods import period_numbers
+from dcgl.data.study import join
+from dcgl.diagnostics import Log, Source
+from dcgl.model.build import build
+
+
+def table_of(columns, clauses="panel id time time", nodes="node y"):
+    log = Log()
+    study = join(build(Source("m.dcg", f'data "t.csv" {clauses}\n{nodes}'), log).graph, pa.table(columns), log)
+    log.stop_if_failed()
+    return study.table
+
+
+def long_columns(units=6, times=(1, 2)):
+    return {
+        "id": [f"u{unit}" for unit in range(units) for _ in times],
+        "time": list(times) * units,
+        "y": list(range(units * len(times))),
+    }
+
+
+def test_the_panel_is_the_cluster_unless_another_is_given():
+    columns = long_columns(1200) | {"state": np.arange(2400) // 400}
+    assert len(np.unique(table_of(columns).clusters)) == 1200
+    assert len(np.unique(table_of(columns, "panel id time time cluster state").clusters)) == 6
+
+
+def test_the_new_words_are_still_names():
+    columns = {"time": np.arange(9.0), "panel": np.arange(9.0) ** 2}
+    assert table_of(columns, "where time > 0", "node time\nnode panel <- time").times is None
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "message"),
+    [
+        ("time", 1, r"rows \d+ and \d+ are both about id u1 at time 1"),
+        ("time", None, "this row has no time"),
+        ("id", None, "this row has no unit"),
+    ],
+)
+def test_a_row_without_a_place_of_its_own_is_an_error(column, cell, message):
+    columns = long_columns()
+    columns[column][3] = cell
+    with pytest.raises(dcgl.DcglError, match=message):
+        table_of(columns)
+
+
+def test_times_are_not_text():
+    with pytest.raises(dcgl.DcglError, match="a time must be a number or a date"):
+        table_of(long_columns(times=("before", "after")))
+
+
+@pytest.mark.parametrize(
+    ("times", "periods"),
+    [
+        ([1990, 1994, 1998, 2006], [0, 1, 2, 4]),
+        ([202011, 202012, 202101, 202102], [0, 1, 2, 3]),
+        ([0, 1, 3, 6, 12], [0, 1, 2, 3, 4]),
+        ([2020, 2020.083, 2020.167, 2020.333], [0, 1, 2, 4]),
+        (["2024-01-31", "2024-02-29", "2024-03-31", "2024-05-31"], [0, 1, 2, 4]),
+        (["2024-01-04", "2024-01-05", "2024-01-08", "2024-01-10"], [0, 1, 2, 4]),
+        (["2024-01-01", "2024-01-08", "2024-01-15", "2024-01-29"], [0, 1, 2, 4]),
+    ],
+)
+def test_periods_follow_the_calendar(times, periods):
+    are_dates = isinstance(times[0], str)
+    values = np.array(times, dtype="datetime64[D]" if are_dates else float).astype(float)
+    assert period_numbers(values, are_dates).tolist() == periods
