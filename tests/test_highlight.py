@@ -25,7 +25,7 @@ UNRESERVED = [word for word in [*SPELLINGS.values(), *BUILT_INS] if word not in 
 
 EVERYTHING = f"""
 data "a#b.csv" where weight >= 1.5e-3 and not x in [1..3] weight weight survey s cluster `the id`  # it's "so"
-    regime r missing [-99, 'n/a'] sheet "One" encoding "cp1252"
+    panel id time when regime r missing [-99, 'n/a'] sheet "One" encoding "cp1252"
 import "parts.dcg"
 node `Temp (°C) #1`, größe, 温度, x1..x25
 node (lat, lon) from log(node) ~ Normal(scale = .5) <- data with conditioner = linear
