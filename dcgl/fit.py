@@ -167,7 +167,7 @@ class Fit:
 
         if not self.store.has_rows:
             raise ValueError("a diagnosis needs the fit's data")
-        diagnosis = examine(self.store, self.checked.program.every_query)
+        diagnosis = examine(self.store, self.checked.program.every_query, self.checked.estimands)
         warn(diagnosis.diagnostics)
         return diagnosis
 

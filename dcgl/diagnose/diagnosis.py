@@ -7,9 +7,10 @@ from typing import Any, TextIO
 
 from dcgl.diagnose.findings import Calibration, Independence, Overlap, Placebo, Relation, Sensitivity, Suggestion
 from dcgl.diagnostics import Diagnostic, listed
+from dcgl.planner.designs.summary import DesignTest
 from dcgl.planner.results import Interval
 from dcgl.report.printing import print_line, print_table, styled
-from dcgl.report.tables import TextTable
+from dcgl.report.tables import TextTable, design_tests_table
 
 MAX_LINES = 12
 MAX_BENCHMARKS = 5
@@ -31,6 +32,7 @@ class Diagnosis:
     overlap: list[Overlap] = field(default_factory=list)
     placebos: list[Placebo] = field(default_factory=list)
     sensitivity: list[Sensitivity] = field(default_factory=list)
+    design_tests: list[DesignTest] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
     """A warning for each check that failed or could not be made."""
 
@@ -64,6 +66,10 @@ class Diagnosis:
             yield "Missing arrows", "these would account for the rejections", False, table
         if self.relations:
             yield "Exact relations", listed(f"{exact.node} = {exact.formula}" for exact in self.relations), False, None
+        if self.design_tests:
+            failed = [f"`{test.name}`" for test in self.design_tests if test.rejected]
+            summary = _verdict(failed, "the data rejects", "the data rejects nothing that it assumes")
+            yield "Design", summary, not failed, design_tests_table(self.design_tests)
         if self.calibration:
             yield self._calibration()
         if self.overlap:

@@ -1,6 +1,6 @@
 """Runs every check on a fit, and says in a warning what to do about each that fails."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -15,9 +15,12 @@ from dcgl.diagnose.overlap import overlaps
 from dcgl.diagnose.placebos import placebos
 from dcgl.diagnose.sensitivity import sensitivity
 from dcgl.diagnostics import Diagnostic, Log, Span, error
+from dcgl.engine.answering import diagnosed_design
 from dcgl.estimation.store import FactorStore
 from dcgl.model.graph import Graph, Query
 from dcgl.model.printer import show, show_name
+from dcgl.planner.designs.summary import DesignTest
+from dcgl.planner.estimand import Estimand
 from dcgl.stats.relations import exact_relations
 
 MAX_PLACEBO_FITS = 6
@@ -30,12 +33,21 @@ def require_data(study: Study) -> None:
 
 
 @torch.no_grad()
-def examine(store: FactorStore, queries: Sequence[Query]) -> Diagnosis:
-    """Overlap, placebos and sensitivity are about the effects that the queries ask for."""
+def examine(store: FactorStore, queries: Sequence[Query], estimands: Mapping[str, Estimand]) -> Diagnosis:
+    """A query that rests on a design gets that design's tests. Overlap, placebos and sensitivity are about the effects
+    that the others ask for."""
     study, level, skipped = store.study, store.options.level, Log()
     require_data(study)
     diagnosis = Diagnosis(round(1 - level, 12), relations=_relations(study))
     diagnosis.independences, diagnosis.suggestions = Independences(study, diagnosis.level, store.progress).run()
+    by_design = {query.name: query for query in queries if estimands[query.name].designs}
+    tests: dict[str, DesignTest] = {}
+    for name, query in by_design.items():
+        with skipped.catching():
+            design = diagnosed_design(query, estimands[name], store)
+            tests |= {test.name: test for test in design.tests} if design else {}
+    diagnosis.design_tests = list(tests.values())
+    queries = [query for query in queries if query.name not in by_design]
     effects = effects_in(queries, study)
     adjusted = [effect for effect in effects if effect.given is not None]
     with skipped.catching():
@@ -80,6 +92,9 @@ def _warnings(diagnosis: Diagnosis, graph: Graph) -> Iterator[Diagnostic]:
             message = f"{relation.node} equals {relation.formula} in every row"
             hint = f"write: node {show_name(relation.node)} = {relation.formula}; or leave it out"
             yield warning("exact-function", relation.node, message, hint)
+    for test in (test for test in diagnosis.design_tests if test.rejected):
+        message = f"the data rejects `{test.name}`, which the design assumes"
+        yield warning("design-rejected", "", message, "the answers that rest on the design may be biased")
     for node in (result.node for result in diagnosis.calibration if result.rejected):
         message = f"held-out values of {node} do not follow its fitted distribution"
         yield warning("poor-fit", node, message, "leave its family and conditioner out, or try others")

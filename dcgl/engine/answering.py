@@ -33,6 +33,7 @@ from dcgl.model.typecheck import Checker
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator
 from dcgl.planner.attribution import rests_on_data
+from dcgl.planner.designs.summary import DesignSummary, joined
 from dcgl.planner.estimand import Estimand, Extreme, Slope, method_of
 from dcgl.planner.influence.derivation import PLUG_IN
 from dcgl.planner.resolver import measures, rows_in
@@ -51,6 +52,12 @@ def answer(query: Query, estimand: Estimand, store: FactorStore, synthetic: bool
     return Answering(query, estimand, Runner.of(store), synthetic).answer()
 
 
+@torch.no_grad()
+def diagnosed_design(query: Query, estimand: Estimand, store: FactorStore) -> DesignSummary | None:
+    """What the query's design has to show, with all of its tests."""
+    return Answering(query, estimand, replace(Runner.of(store), is_diagnosis=True), False).answer().design
+
+
 @dataclass
 class Answering:
     """The work on one query. It gathers the `checks` that fail and further warnings, `notes`, as it goes."""
@@ -61,24 +68,27 @@ class Answering:
     synthetic: bool
     checks: Checks = field(default_factory=dict)
     notes: list[Diagnostic] = field(default_factory=list)
+    summaries: list[DesignSummary] = field(default_factory=list)
 
     def answer(self) -> Answer:
         query, level = self.query, self.options.level
         fields = self._samples() if query.is_sample else self._estimates()
         if self.is_learned and not query.is_sample:
-            for name in serially_dependent(query.term, self.runner.store):
+            for name in serially_dependent(self._without_designs, self.runner.store):
                 self.checks["serial", name] = torch.ones(self.points.size, device=self.runner.store.device)
         overall = {key: float(over_sweeps(share[None], self.axes)) for key, share in self.checks.items()}
         judgement = lowered(self.estimand.judgement, overall)
+        design = joined(self.summaries)
         if judgement.verdict == "refused":
-            return Answer.of(query, judgement, level)
+            return replace(Answer.of(query, judgement, level), design=design)
         size = self.points.size
         results = Results(size, self.points.labels(), fields | {"flags": flags_of(self.checks, size)})
         method = method_of(self.estimand, self.runner.strategies.values())
         diagnostics = *warnings_of(query, self.checks, overall), *self.notes
         estimators = sorted(name for kind, name in self.checks if kind == ESTIMATOR)
         estimator = ", ".join(estimators) or (PLUG_IN if self.is_learned else None)
-        return replace(Answer.of(query, judgement, level, method, results, diagnostics), estimator=estimator)
+        answered = Answer.of(query, judgement, level, method, results, diagnostics)
+        return replace(answered, estimator=estimator, design=design)
 
     @cached_property
     def options(self) -> Options:
@@ -95,6 +105,7 @@ class Answering:
         means = [part for part in parts if isinstance(part, t.Reduce) and part.kind == "mean"]
         return (
             any(plan.factors or plan.cells for plan in plans)
+            or any(isinstance(part, t.DesignTerm) for part in parts)
             or any(isinstance(part, t.Param | Slope | Extreme) or rests_on_data(part, study) for part in parts)
             or any(isinstance(it.values, t.RowsOf) and not it.values.path for mean in means for it in mean.sweeps)
             or any(isinstance(part, t.GridOf) and study.table and part.node not in study.table.values for part in parts)
@@ -114,6 +125,11 @@ class Answering:
         for sweep, axis in zip(self.query.sweeps, self.axes, strict=True):
             points = points.crossed(sweep, axis)
         return points
+
+    @property
+    def _without_designs(self) -> t.Term:
+        """The query's term; or, if designs take some of its measures, the estimand's, which has only the others."""
+        return self.estimand.term if self.estimand.term and self.estimand.designs else self.query.term
 
     @cached_property
     def _checker(self) -> Checker:
@@ -143,6 +159,7 @@ class Answering:
         parts = list(parallel_map(partial(self._chunk, self.monte_carlo.among(len(pieces)), is_text), pieces.copy))
         for part, places in zip(parts, pieces, strict=True):
             place(self.checks, part.checks, places, self.points.size)
+            self.summaries += part.summaries
         columns = {name: torch.cat([part.columns[name] for part in parts]) for name in parts[0].columns}
         candidates = [
             *map(cache(partial(_decoded, dates=domain.date)), (codes for part in parts for codes in part.candidates))

@@ -11,6 +11,8 @@ from torch import Tensor
 from dcgl.engine.attribution import attributed
 from dcgl.engine.checks import ESTIMATOR, Checks, merge, place
 from dcgl.engine.debiasing import estimator as debiasing
+from dcgl.engine.designs.registry import ESTIMATORS
+from dcgl.engine.designs.task import DesignTask
 from dcgl.engine.guards import guard_checks, poor_fits
 from dcgl.engine.linear_programs import WORK_PER_PROGRAM, sharp_bound
 from dcgl.engine.plug_in import Effort, Evaluated, Trace, plug_in
@@ -130,6 +132,8 @@ class Evaluation:
                 value, checks = reduced(grid, body, self.runner.store, self.effort.members)
             case t.Measure():
                 value, checks = self._where_known(term, points, partial(self._measure, term))
+            case t.DesignTerm():
+                value, checks = self._where_known(term, points, partial(self._design, term))
             case Extreme():
                 value, checks = self._where_known(term.measure, points, partial(self._bound, term))
         return Evaluated(value, checks, self.traces, self.work)
@@ -143,7 +147,7 @@ class Evaluation:
         return value
 
     def _where_known(
-        self, measure: t.Measure, points: Points, find: Callable[[Points], tuple[Tensor, Checks]]
+        self, measure: t.Term, points: Points, find: Callable[[Points], tuple[Tensor, Checks]]
     ) -> tuple[Tensor, Checks]:
         """A measure has no value where it reads a cell that is missing."""
         if len(known := np.flatnonzero(points.have(measure))) == points.size:
@@ -157,6 +161,12 @@ class Evaluation:
     def _bound(self, term: Extreme, points: Points) -> tuple[Tensor, Checks]:
         self.work += WORK_PER_PROGRAM * points.size
         return sharp_bound(term, points, self.runner, self.effort.members, lambda known: self.value(known, points, {}))
+
+    def _design(self, term: t.DesignTerm, points: Points) -> tuple[Tensor, Checks]:
+        runner = self.runner
+        task = DesignTask(points, runner.store, self.effort.members, runner.summaries, runner.is_diagnosis)
+        value, checks = ESTIMATORS[type(term)](term, task)
+        return value, checks | {(ESTIMATOR, term.estimator): torch.ones(points.size, device=runner.store.device)}
 
     def _measure(self, measure: t.Measure, points: Points) -> tuple[Tensor, Checks]:
         """Rows that lack different cells give different evidence, so each pattern of them has a strategy of its own."""

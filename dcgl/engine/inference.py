@@ -12,6 +12,7 @@ from dcgl.engine.monte_carlo import MonteCarlo
 from dcgl.engine.post_selection import Selection, selects
 from dcgl.estimation.instruments import WEAK_BELOW
 from dcgl.model import terms as t
+from dcgl.planner.designs.summary import DesignSummary
 from dcgl.planner.estimand import Estimand, Slope, TestableImplication, rewritten
 from dcgl.planner.sweeps import Points
 
@@ -25,11 +26,12 @@ class Inferred:
     """For a choice among levels or numbers, those that cannot be ruled out at each point."""
     sups: list[Tensor] = field(default_factory=list)
     """For each term that has an interval, each replicate's greatest absolute t statistic over the points."""
+    summaries: list[DesignSummary] = field(default_factory=list)
 
 
 def inferred(estimand: Estimand, points: Points, monte_carlo: MonteCarlo, sweep_size: int, is_text: bool) -> Inferred:
     """`is_text` says that the value is a level, which has candidates and no interval."""
-    term, result = estimand.term, Inferred()
+    term, result = estimand.term, Inferred(summaries=monte_carlo.runner.summaries)
     columns, checks = result.columns, result.checks
 
     def banded_interval(estimate: Estimate) -> Tensor:

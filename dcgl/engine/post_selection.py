@@ -26,7 +26,7 @@ from dcgl.planner.estimand import Slope, rewritten
 from dcgl.planner.sweeps import Points, variables_in
 from dcgl.units.tensors import torch_on
 
-_ESTIMATED = (t.Measure, t.Attribution, t.Param, Slope)
+_ESTIMATED = (t.Measure, t.Attribution, t.Param, Slope, t.DesignTerm)
 
 
 def selects(term: t.Term) -> bool:

@@ -21,6 +21,7 @@ from dcgl.model import terms as t
 from dcgl.nn.chunks import CHUNK
 from dcgl.nn.factor import Factor
 from dcgl.nn.members import Members
+from dcgl.planner.designs.summary import DesignSummary
 from dcgl.planner.plan import FactorKey, Plan, Strategy
 
 MAX_KEPT = 2**24
@@ -45,6 +46,10 @@ class Runner:
     """The scramble and the level of effort, if the scrambles may share the rows out."""
     is_targeted: bool = True
     """Whether the factors are targeted at the assigned nodes."""
+    summaries: list[DesignSummary] = field(default_factory=list)
+    """What the designs have had to show so far."""
+    is_diagnosis: bool = False
+    """Whether the designs are to run all their tests."""
 
     @classmethod
     def of(cls, store: FactorStore) -> "Runner":

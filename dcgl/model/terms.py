@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from dcgl.diagnostics import Span
 
@@ -142,6 +142,18 @@ class Attribution(Term):
 
 
 @dataclass(frozen=True)
+class DesignTerm(Term):
+    """A number that a design estimates in its own way. Its only children are the sweep variables in its fields."""
+
+    method: ClassVar[str]
+    estimator: ClassVar[str]
+
+    def steps(self) -> list[str]:
+        """How it is estimated, in words."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
 class AncestorsOf(Term):
     nodes: tuple[str, ...]
 
@@ -199,6 +211,10 @@ def children(term: Term) -> tuple[Term, ...]:
             return (node, target, *events)
         case Reduce(_, body, sweeps):
             return (*sweeps, body)
+        case DesignTerm():
+            held: list[Term] = []
+            mapped(term, lambda part: held.append(part) or part)  # type: ignore[func-returns-value]
+            return tuple(dict.fromkeys(part for root in held for part in walk(root) if isinstance(part, Swept | Field)))
     return ()
 
 

@@ -7,6 +7,7 @@ from dcgl.diagnostics import Diagnostic
 from dcgl.identify.verdict import Judgement, Verdict
 from dcgl.model.graph import Query
 from dcgl.planner.caption import Caption
+from dcgl.planner.designs.summary import DesignSummary
 from dcgl.planner.results import Results
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class AnswerData:
     caption: Caption | None = field(default=None, repr=False)
     estimator: str | None = None
     """The estimators of its measures, or None if nothing is learned."""
+    design: DesignSummary | None = field(default=None, repr=False)
+    """What its design has to show, if it rests on one."""
 
     @classmethod
     def of(

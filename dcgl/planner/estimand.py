@@ -91,6 +91,12 @@ class Estimand:
         ends = [self.bounds.low, self.bounds.high] if self.bounds else []
         return [*([self.term] if self.term else []), *ends, *(test.term for test in self.implications)]
 
+    @property
+    def designs(self) -> list[t.DesignTerm]:
+        """The parts of its terms that designs estimate."""
+        parts = (part for term in self.terms for part in t.walk(term))
+        return list(dict.fromkeys(part for part in parts if isinstance(part, t.DesignTerm)))
+
 
 def rewritten(term: t.Term, change: Callable[[t.Term], t.Term | None]) -> t.Term:
     """The term with `change` applied from the outside in. Where that gives None, the term's parts are tried."""
@@ -110,6 +116,8 @@ def rewritten(term: t.Term, change: Callable[[t.Term], t.Term | None]) -> t.Term
 def method_of(estimand: Estimand, strategies: Iterable[Strategy]) -> str:
     """The name of the most involved method of computation that the answer takes."""
     kinds = {type(part) for term in ([estimand.term] if estimand.term else estimand.terms) for part in t.walk(term)}
+    if designs := sorted({kind.method for kind in kinds if issubclass(kind, t.DesignTerm)}):
+        return ", ".join(designs)
     if t.Attribution in kinds:
         return "Shapley values"
     if Extreme in kinds:

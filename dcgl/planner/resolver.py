@@ -15,6 +15,8 @@ from dcgl.model.printer import show
 from dcgl.planner.assumptions import restated
 from dcgl.planner.attribution import judge_attribution
 from dcgl.planner.bounds import Bounding, by_complement, by_summands
+from dcgl.planner.designs.question import Question
+from dcgl.planner.designs.registry import DESIGNS
 from dcgl.planner.estimand import Estimand, Range, Slope, TestableImplication, rewritten
 from dcgl.planner.orientations import over_orientations
 from dcgl.planner.phrasing import Phrasing, signed_parts
@@ -115,6 +117,8 @@ class Resolver:
                 names = (cause, effect, *instruments, *covariates, *others)
                 nodes = [self.judge.observed.graph.nodes[name] for name in names]
                 return _exactly(term, self.judge.learned(nodes))
+            case t.DesignTerm():
+                return _exactly(term, Judgement("identified"))
             case t.Op() | t.Lookup() | t.Reduce():
                 return self._composite(term)
         return _exactly(term, _SPECIFIED)
@@ -147,7 +151,9 @@ class Resolver:
 
     def _measure(self, measure: t.Measure) -> Estimand:
         nested = (node for part in t.children(measure) for node in t.walk(part, (t.Measure, t.Reduce)))
-        inner = {part: self.term(part) for part in nested if isinstance(part, t.Measure | t.Reduce | Slope)}
+        inner = {
+            part: self.term(part) for part in nested if isinstance(part, t.Measure | t.Reduce | Slope | t.DesignTerm)
+        }
         if lacking := [part for part, estimand in inner.items() if estimand.term is None]:
             why = inner[lacking[0]].judgement
             needs = f"it needs a value for `{show(lacking[0])}`, which has only bounds"
@@ -155,11 +161,23 @@ class Resolver:
             return Estimand(replace(why, verdict="refused", reasons=reasons))
         restored = rewritten(measure, lambda part: inner[part].term if part is not measure and part in inner else None)
         assert isinstance(restored, t.Measure)
-        outer = self._flat_measure(restored)
+        outer = self._by_design(restored)
         judgement = weakest([outer.judgement, *(estimand.judgement for estimand in inner.values())])
         certain = all(estimand.range and estimand.range.is_point for estimand in inner.values())
         implications = outer.implications + tuple(test for estimand in inner.values() for test in estimand.implications)
         return Estimand(judgement, outer.term, outer.range if certain or not outer.term else None, implications)
+
+    def _by_design(self, measure: t.Measure) -> Estimand:
+        """The estimand of the first design that takes the measure; or else the graph's, with any design's hint."""
+        question = Question(measure, self.judge, self.assumptions, replace(self, assumptions=()).term)
+        for design in DESIGNS:
+            if estimand := design.estimand(question):
+                return estimand
+        estimand = self._flat_measure(measure)
+        if estimand.term is None and (hints := [hint for design in DESIGNS if (hint := design.hint(question))]):
+            hint = "; or ".join(filter(None, [*hints, estimand.judgement.hint]))
+            return replace(estimand, judgement=replace(estimand.judgement, hint=hint))
+        return estimand
 
     def _flat_measure(self, measure: t.Measure) -> Estimand:
         """The estimand of a measure whose inner measures are resolved: identified, else assumed, else bounded."""

@@ -56,6 +56,7 @@ def _answer(answer: AnswerData) -> dict[str, Any]:
         "method": answer.method,
         "estimator": answer.estimator,
         "level": answer.level,
+        "design": asdict(answer.design) if answer.design else None,
     }
 
 

@@ -33,6 +33,9 @@ def explain(query: Query, estimand: Estimand, planner: Planner) -> list[str]:
             where = "".join(f", where {row} gives {listed(nodes)}" for row, nodes in rows.items())
             described = [f"measure: {show(measure)}{where}", *(f"  {line}" for line in described)]
         lines += described
+    for term in estimand.designs:
+        lines += [f"design: {show(term)}", f"  estimator: {term.estimator}"]
+        lines += [f"  {index}. {step}" for index, step in enumerate(term.steps(), 1)]
     return lines
 
 

@@ -11,7 +11,7 @@ import click
 from dcgl.diagnostics import Diagnostic
 from dcgl.planner.answer import AnswerData
 from dcgl.report.summary import Report
-from dcgl.report.tables import TextTable, answer_table, nodes_table, printable
+from dcgl.report.tables import TextTable, answer_table, design_line, design_tables, nodes_table, printable
 
 _COLOURS = {"specified": "green", "identified": "green", "assumed": "yellow", "bounded": "yellow", "refused": "red"}
 _POINTERS = re.compile(r"^\w+\[[\w-]+\]|(?<= )\^+(?=\n)")
@@ -48,6 +48,10 @@ def print_answer(answer: AnswerData, file: TextIO) -> None:
         print_line(styled(f"  hint: {answer.hint}"), file)
     if answer.results:
         print_table(answer_table(answer), file)
+    if answer.design:
+        print_line(styled(f"  {design_line(answer.design)}", dim=True), file)
+        for table in design_tables(answer.design).values():
+            print_table(table, file)
 
 
 def as_text(answer: AnswerData) -> str:

@@ -11,6 +11,7 @@ from statistics import fmean, median
 from dcgl.diagnostics import listed
 from dcgl.model.terms import Level
 from dcgl.planner.answer import AnswerData
+from dcgl.planner.designs.summary import DesignSummary, DesignTest, Fact
 from dcgl.planner.results import Result
 from dcgl.report.summary import NodeSummary
 
@@ -80,6 +81,37 @@ def answer_table(answer: AnswerData) -> TextTable:
     cut = f"{'the greatest ' * by_size}{FEW_LINES} of {len(results):,} points; --json or --out DIR gives them all"
     notes = [] if shown is results else [cut, *_overview(results, numbers_of(shown))]
     return TextTable.of([*shown[0].at, *columns, "flags"], cells, notes)
+
+
+def design_line(design: DesignSummary) -> str:
+    """Its name and facts."""
+    facts = ", ".join(f"{name.replace('_', ' ')} {_fact(value)}" for name, value in design.facts.items())
+    return f"{design.name}: {facts}" if facts else design.name
+
+
+def design_tables(design: DesignSummary) -> dict[str, TextTable]:
+    """Each of its tables that has rows, by name, cut to a few lines."""
+    tables = {}
+    for name, rows in design.tables.items():
+        lines = [[*map(_fact, row.values())] for row in rows[:FEW_LINES]]
+        notes = [f"{FEW_LINES} of {len(rows):,} lines; --json gives them all"] if len(rows) > FEW_LINES else []
+        if rows:
+            tables[name.replace("_", " ")] = TextTable.of([key.replace("_", " ") for key in rows[0]], lines, notes)
+    return tables
+
+
+def design_tests_table(tests: Sequence[DesignTest]) -> TextTable:
+    lines = [
+        [test.name, _fact(test.estimate), f"{max(test.p_value, 1e-300):.2g}", "rejected" if test.rejected else ""]
+        for test in tests
+    ]
+    return TextTable.of(["test", "estimate", "p", ""], lines)
+
+
+def _fact(value: Fact) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}" if abs(value) < 1e3 else f"{value:.0f}"
+    return f"{value:,}" if isinstance(value, int) else value or ""
 
 
 def numbers_of(results: Sequence[Result]) -> Callable[[Level | None], str]:

@@ -33,6 +33,7 @@ from dcgl.nn.fluctuation import Propensity, Strata, TargetedPredictor
 from dcgl.nn.members import Members
 from dcgl.nn.predictor import BasisTerm, Output, Predictor, ResidualSummary
 from dcgl.nn.shape import ShapeModel, Standardisation
+from dcgl.planner.designs.summary import DesignSummary, DesignTest, Picture, Series
 from dcgl.planner.estimand import Slope
 from dcgl.planner.plan import FactorKey
 from dcgl.store.objects import Record
@@ -138,5 +139,11 @@ SCHEMA = (
            moves=lambda predictor: predictor.moves.mT),
     Record("strata", Strata, "position low step count"),
     Record("propensity", Propensity, "predictor positions"),
+
+    # Designs
+    Record("design_summary", DesignSummary, "name facts tables tests pictures"),
+    Record("design_test", DesignTest, "name p_value rejected estimate"),
+    Record("picture", Picture, "x_label y_label series marks x_is_date shows_zero"),
+    Record("series", Series, "label x y style low high"),
 )
 # fmt: on

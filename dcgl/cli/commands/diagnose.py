@@ -31,7 +31,7 @@ def diagnose(
     with steps.reporting(as_json), progress_bar() as progress:
         program = steps.read_program(model, asked or None, settings, log)
         fit = steps.fitted(program, data, None, None if no_cache else Cache.open(), log, progress)
-        found = examine(fit.store, program.every_query)
+        found = examine(fit.store, fit.checked.program.every_query, fit.checked.estimands)
     report = replace(fit.checked.report(), nodes=fit.nodes)
     report.diagnostics += found.diagnostics
     if as_json:

@@ -11,10 +11,12 @@ from matplotlib.figure import Figure
 
 from dcgl.planner.answer import AnswerData
 from dcgl.planner.caption import MAX_PANELS
+from dcgl.report.plots.design import design_panel
 from dcgl.report.plots.draws import draws
 from dcgl.report.plots.numbers import MAX_FOREST, curves, forest, heat_map, ranked, shares, strands
 from dcgl.report.plots.points import PlotPoints, spaced
 from dcgl.report.plots.style import SERIES, Key, Plot, image, styled, text
+from dcgl.report.tables import in_figures, numbers_of
 
 __all__ = ["image", "plot"]
 
@@ -81,6 +83,19 @@ def _cells(axes: Axes | None, rows: int, columns: int, height: float) -> tuple[F
 
 
 def _layout(answer: AnswerData) -> Layout:
+    """A design's pictures follow the panels of a sweep, and take the place of that of a single number."""
+    if not (answer.design and answer.design.pictures):
+        return _results_layout(answer)
+    pictures, results = answer.design.pictures[:MAX_PANELS], answer.results
+    panels = [("", partial(design_panel, picture=picture)) for picture in pictures]
+    if len(results) > 1:
+        layout = _results_layout(answer)
+        return Layout([*layout.panels, *panels], 2.8, 1 if len(layout.panels) + len(panels) == 2 else 2, layout.note)
+    note = in_figures(results[0], numbers_of(results)) if results else answer.reason
+    return Layout(panels, 3.4 if len(panels) == 1 else 2.8, note=note)
+
+
+def _results_layout(answer: AnswerData) -> Layout:
     if not answer.results:
         return Layout([("", partial(_no_numbers, answer=answer))], 1.2)
     whole = PlotPoints(answer, answer.results)

@@ -1,0 +1,12 @@
+"""The estimator of each kind of `DesignTerm`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from dcgl.engine.checks import Checks
+from dcgl.engine.designs.task import DesignTask
+from dcgl.model import terms as t
+
+ESTIMATORS: dict[type[t.DesignTerm], Callable[[Any, DesignTask], tuple[Tensor, Checks]]] = {}
