@@ -38,7 +38,8 @@ def with_dcgl(name, train, test, folder):
         "effects": fit.query(f"E(y[t = 1] - y[t = 0] | r) for r in rows('{rows}')").value
     }
     columns = {column: torch.tensor(test[column].to_numpy(float)).view(1, 1, -1) for column in test}
-    key, factor = next((key, factor) for key, factor in fit.store.own.items() if key.target == "y")
+    key = fit.store.own_keys["y"]
+    factor = fit.store.get(key)
     worlds = [columns | {"t": 0 * columns["t"] + arm} for arm in (0, 1)]
     with torch.no_grad():
         control, treated = (factor([world[name] for name in key.predictors], {}, Members()).mean for world in worlds)

@@ -6,6 +6,7 @@ from typing import Any
 
 from dcgl.data.study import Study, join
 from dcgl.diagnostics import Diagnostic, Log
+from dcgl.model import terms as t
 from dcgl.model.build import Program
 from dcgl.model.coercion import checked_assertion, checked_query
 from dcgl.model.typecheck import Checker
@@ -54,6 +55,15 @@ class Checked:
         nodes = self.as_declared(map(NodeSummary.declared, study.graph.nodes.values()))
         rows = study.table.size if study.table else None
         return Report(study.graph.options.seed, rows, nodes, answers, list(self.warnings))
+
+    def nodes_asked_about(self) -> set[str]:
+        """The nodes that the estimands read or that have a `param`, with their ancestors. With no query, all."""
+        graph = self.planner.study.graph
+        if not self.estimands:
+            return set(graph.nodes)
+        estimands = [oriented for each in self.estimands.values() for oriented in each.orientations or [each]]
+        read = {name for estimand in estimands for term in estimand.terms for name in t.names_in(term, ())}
+        return graph.ancestors((read & graph.nodes.keys()) | graph.parametric)
 
     def plans(self) -> list[list[str]]:
         pairs = [(query, self.estimands[query.name]) for query in self.program.queries]

@@ -58,7 +58,7 @@ class Fit:
         device: str = "cpu",
         learned: "dict[Variant, Learned] | None" = None,
     ) -> None:
-        """Fits the model, but for what was `learned` earlier from the same data. It adds to that."""
+        """Nodes are fitted as queries need them, but for what was `learned` earlier from the same data."""
         from dcgl.estimation.variants import Variants
 
         self.checked, self.device = checked, device
@@ -128,7 +128,7 @@ class Fit:
     def report(self) -> Report:
         """The answers, the outcome of each assertion and every diagnostic. An error in one query stops no other."""
         checked, log, answers = self.checked, Log(), {}
-        report = replace(checked.report(), nodes=self.nodes)
+        report = replace(checked.report(), nodes=checked.as_declared(self.store.summary(checked.nodes_asked_about())))
         for outcome in self._outcomes():
             log.add(*outcome.diagnostics)
             if isinstance(outcome, Answer):

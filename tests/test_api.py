@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -105,3 +106,26 @@ def test_a_table_of_rows_is_read_again_when_it_changes(tmp_path):
     for cells, expected in [("1\n2\n", [2, 4]), ("3\n4\n5\n", [6, 8, 10])]:
         path.write_text(f"x\n{cells}")
         assert fit.query(f"E(y | r) for r in rows('{path}')").value == pytest.approx(expected)
+
+
+def chain_of_four():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(200, 4)).cumsum(1), columns=[*"abcd"])
+    return dcgl.parse("node a\nnode b <- a\nnode c <- b\nnode d <- c\nquery q = shift(a, b)"), table
+
+
+def test_only_the_nodes_that_a_query_needs_are_fitted(trainings):
+    model, table = chain_of_four()
+    fit = model.fit(table)
+    assert trainings == []
+    assert [node.name for node in fit.report().nodes if node.conditioner] == ["b"]
+    assert {key.target for keys in trainings for key in keys} <= {"a", "b"}
+    assert [node.name for node in fit.nodes if node.conditioner] == ["b", "c", "d"]
+    assert [node.name for node in fit.report().nodes if node.conditioner] == ["b"]
+
+
+def test_a_fit_does_not_follow_later_changes_to_its_frame():
+    model, table = chain_of_four()
+    fit, mean = model.fit(table), table.d.mean()
+    table.loc[:, "d"] = 0.0
+    assert fit.query("E(d)").value == pytest.approx(mean)

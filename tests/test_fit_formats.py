@@ -66,7 +66,7 @@ def test_every_stored_class_comes_back_as_it_was_written(name):
 def test_format_1_trains_its_fold_models_on_demand_and_format_2_keeps_them(tmp_path, trainings):
     model, (table, _) = dcgl.load(FOLDER / "conditioners.dcg"), STUDIES["conditioners"]()
     fit = model.load_fit(FOLDER / "format_1" / "conditioners.fit", table)
-    (key,) = (key for key in fit.store.own if key.target == "bent")
+    (key,) = (key for key in fit.store.own_factors() if key.target == "bent")
     whole = fit.store.get(key)
     assert trainings == []
     assert (fit.store.cross_fit(key).whole is whole, trainings) == (True, [[key]])
@@ -117,7 +117,8 @@ def test_the_pages_formulas_give_dcgls_predictions(example):
     store = dcgl.load(FOLDER / "conditioners.dcg").load_fit(FOLDER / "format_2" / "conditioners.fit", table).store
     rows = table[:20].assign(group=table.group.map(encode), x=2 * table.x).astype(float)
     members, kinds = Members(2, 1), set()
-    for (key, stored), factor in zip(example["estimates"]["factors"], store.own.values(), strict=True):
+    for key, stored in example["estimates"]["factors"]:
+        factor = store.get(store.own_keys[key["target"]])
         columns = [torch.tensor(rows[name].to_numpy()).view(1, 1, -1) for name in key["given"]]
         for role, predictor in stored["predictors"]:
             kinds |= {term["basis"]["type"] for term in predictor["terms"]}

@@ -28,7 +28,7 @@ def fitted(model, **columns):
 def cross_fit(model, columns):
     """The factor of y with its out-of-fold fits, and the dataset."""
     store = fitted(model, **columns).store
-    return store.cross_fit(next(key for key in store.own if key.target == "y")), store.dataset
+    return store.cross_fit(next(key for key in store.own_factors() if key.target == "y")), store.dataset
 
 
 def mean_at(factor, *columns, members=None):
@@ -104,7 +104,7 @@ def test_numbered_stores_get_an_effect_each(rng, clause):
     t = rng.random(1500) < expit(1.5 * levels[store])
     model = f"{clause}\nnode store\nnode t <- store\nnode y ~ Normal <- t, store"
     fit = fitted(model, store=numbers[store], t=t, y=t + levels[store] + rng.normal(size=1500)).store
-    treatment, outcome = fit.own.values()
+    treatment, outcome = fit.own_factors().values()
     assert root_mean_square(mean_at(outcome, numbers, [0]) - levels) < 0.4
     assert root_mean_square(mean_at(treatment, numbers)[:, 1] - expit(1.5 * levels)) < 0.16
     unseen = mean_at(outcome, numbers + 1, [0], members=fit.dataset.members)
@@ -126,7 +126,7 @@ def test_periods_are_found_in_a_count_of_days(rng):
     chance, season = 0.25 + 0.5 * (day % 7 >= 5), 2 * (day % 7 >= 5) + np.sin(2 * np.pi * day / 29.53)
     t = rng.random(1100) < chance
     model = "node day\nnode t <- day\nnode y ~ Normal <- t, day"
-    treatment, outcome = fitted(model, day=day, t=t, y=t + season + rng.normal(size=1100)).store.own.values()
+    treatment, outcome = fitted(model, day=day, t=t, y=t + season + rng.normal(size=1100)).store.own_factors().values()
     assert root_mean_square(mean_at(treatment, day)[:, 1] - chance) < 0.06
     assert root_mean_square(mean_at(outcome, day, [0]) - season) < 0.2
 
@@ -137,7 +137,7 @@ def test_effects_and_periods_are_saved(rng, tmp_path):
     with torch.device("meta"):  # A tensor that does not take its device from the data has no values, and fails.
         fit = fitted(model, day=day, y=3 * (day % 7 >= 5) + rng.normal(size=300)[day] + 0.5 * rng.normal(size=900))
         fit.save(tmp_path / "days.fit")
-    factors = [each.store.own.values() for each in (fit, dcgl.parse(model).load_fit(tmp_path / "days.fit"))]
+    factors = [each.store.own_factors().values() for each in (fit, dcgl.parse(model).load_fit(tmp_path / "days.fit"))]
     (before,), (after,) = factors
     assert after.conditioner.endswith("+ periods + levels")
     assert np.array_equal(mean_at(before, day), mean_at(after, day))
@@ -199,7 +199,7 @@ def test_ones_own_learner_gives_the_chances_of_classes(rng, polynomial):
     x = rng.uniform(-1, 1, size=3000)
     y = np.where(rng.random(3000) < 0.1 + 0.6 * x**2, "a", rng.choice(["b", "c"], 3000))
     fit = fitted("set conditioner = polynomial\nnode x\nnode y <- x\nnode a <- x", x=x, y=y, a=y == "a")
-    for key, factor in fit.store.own.items():
+    for key, factor in fit.store.own_factors().items():
         chances = mean_at(factor, [0, 0.8])[:, factor.levels.tolist().index(encode("a")) if key.target == "y" else 1]
         assert chances == pytest.approx([0.1, 0.484], abs=0.04)
 
@@ -212,7 +212,7 @@ def test_ones_own_learner_is_neither_cached_nor_sent_nor_saved(rng, polynomial, 
         assert fitted(model, **columns).run()["a"].value == pytest.approx(0, abs=0.01)
     dcgl.register_learner("polynomial", Polynomial(0))
     fit = fitted(model, **columns)
-    assert mean_at(fit.store.own[next(iter(fit.store.own))], [0]) == pytest.approx(np.mean(x**2), abs=0.01)
+    assert mean_at(fit.store.get(fit.store.own_keys["y"]), [0]) == pytest.approx(np.mean(x**2), abs=0.01)
     with pytest.raises(dcgl.DcglError, match="cannot be saved"):
         fit.save(tmp_path / "own.fit")
 
@@ -235,7 +235,7 @@ def test_a_rich_fit_follows_a_rough_surface_more_closely(rng):
         z=z,
         y=np.sin(2 * x * z) + 0.1 * rng.normal(size=500),
     ).store
-    (key,), (x, z) = store.own, rng.uniform(-2, 2, size=(2, 500))
+    (key,), (x, z) = store.own_factors(), rng.uniform(-2, 2, size=(2, 500))
     ordinary, rich = (store.get(replace(key, rich=rich)) for rich in (False, True))
     errors = [root_mean_square(mean_at(factor, x, z) - np.sin(2 * x * z)) for factor in (ordinary, rich)]
     assert errors[1] < 0.2 < errors[0]
@@ -289,7 +289,7 @@ def test_a_fit_bends_in_the_days_between_two_dates_and_is_saved(rng, tmp_path):
     y = np.maximum(stay - 4, 0) * 2 / 3 + 0.1 * rng.normal(size=400)
     fit = fitted(model, a=admitted, b=admitted + pd.to_timedelta(stay, "D"), y=y)
     fit.save(tmp_path / "stays.fit")
-    (factor,) = dcgl.parse(model).load_fit(tmp_path / "stays.fit").store.own.values()
+    (factor,) = dcgl.parse(model).load_fit(tmp_path / "stays.fit").store.own_factors().values()
     a, b = (fit.store.dataset.values[name].numpy() for name in "ab")
     assert root_mean_square(mean_at(factor, a, b) - np.maximum(b - a - 4, 0) * 2 / 3) < 0.1
 
@@ -303,6 +303,6 @@ def test_stores_whose_effects_go_with_their_share_treated_give_the_average_effec
     assert fit.query("ate(t, y)").value == pytest.approx(2 * levels.mean(), abs=0.2)
     fit.save(tmp_path / "stores.fit")
     before, after = (
-        list(one.store.own.values())[-1] for one in (fit, dcgl.parse(model).load_fit(tmp_path / "stores.fit"))
+        list(one.store.own_factors().values())[-1] for one in (fit, dcgl.parse(model).load_fit(tmp_path / "stores.fit"))
     )
     assert np.array_equal(mean_at(before, range(300), [1]), mean_at(after, range(300), [1]))

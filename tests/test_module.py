@@ -250,7 +250,7 @@ def test_a_shared_trunk_is_tied_also_in_a_saved_fit(tmp_path):
     assert common > 0.8 * sum(weights.numel() for weights in first.values())
     torch.testing.assert_close(module.loglk(rows), fit.module.loglk(rows))
 
-    (key,) = (key for key in fit.store.own if key.target == "d")
+    (key,) = (key for key in fit.store.own_factors() if key.target == "d")
     columns = {name: torch.tensor(rows[name]) for name in "abcd"}
     members = fit.store.get(key).mean([columns[name].view(1, 1, -1) for name in "ab"], Members(5))
     torch.testing.assert_close(module(columns)["d"].mean[0], members.mean(0), atol=1e-5, rtol=0)
@@ -369,6 +369,7 @@ def test_a_date_is_set_by_its_spelling_and_comes_back_as_days():
 
 def test_an_ordinary_fit_learns_no_density_of_its_inputs(trainings):
     fit = dcgl.parse("node raw ~ Normal\nnode y ~ Normal <- raw").fit(shop_rows(40))
+    assert len(fit.nodes) == 2
     assert {key.target for keys in trainings for key in keys} == {"y"}
     assert fit.module.sample(2)["raw"].isfinite().all()
     assert {key.target for keys in trainings for key in keys} == {"raw", "y"}

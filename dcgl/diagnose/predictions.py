@@ -40,7 +40,7 @@ def unit_given(store: FactorStore, key: FactorKey, table: Table) -> Unit:
     if node.distribution and node.written and node.is_written:
         return written_unit(node.distribution, written, store.device)
     if node.written:
-        key = next(own for own in store.own if own.target == node.name)
+        key = store.own_keys[node.name]
     return store.get(key)([columns[name] for name in key.predictors], written, members)
 
 

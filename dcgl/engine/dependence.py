@@ -69,7 +69,7 @@ def _has_serial_noise(name: str, treatments: tuple[str, ...], store: FactorStore
     )
     values = table.values[name][rows]
     residuals = values if not store.study.domains[name].nominal else 1.0 * (values == np.median(values))
-    key = next((key for key in store.own if key.target == name), None)
+    key = store.own_keys.get(name)
     if key and not store.study.graph.nodes[name].written and dataset.values.keys() >= set(key.predictors):
         residuals = Nuisances(store, dataset).ranks(key, first).cpu().numpy()
     contrast = np.ones(len(rows))

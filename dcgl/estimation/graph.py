@@ -34,7 +34,7 @@ def deep_causal_graph(store: FactorStore) -> DeepCausalGraph:
     """The store's model as a module in double precision. This fits the inputs' joint density, if nothing else has."""
     study, graph = store.study, store.study.graph
     undetermined = _undetermined(store)
-    factors = dict(store.own)
+    factors = store.own_factors()
     chain = _input_chain(study, [name for name in graph.inputs if name not in undetermined])
     for key in chain:
         try:
@@ -85,7 +85,7 @@ class RowReader:
 def _undetermined(store: FactorStore) -> dict[str, str]:
     """The random nodes whose distribution the data does not show, each with the reason."""
     study = store.study
-    fitted = {key.target for key in store.own}
+    fitted = store.own_keys
     selected = study.graph.ancestors(study.selected & study.graph.nodes.keys())
     reasons = {}
     for name, node in study.graph.nodes.items():

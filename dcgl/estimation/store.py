@@ -1,8 +1,8 @@
 """The store of factors: all the fitting that a model and its queries need, done on demand and once."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from hashlib import blake2b
 from typing import Any, TypeVar
 
@@ -27,7 +27,7 @@ from dcgl.nn.factor import Factor
 from dcgl.nn.members import Members
 from dcgl.nn.predictor import Predictor
 from dcgl.nn.written import written_of, written_unit
-from dcgl.parallel import Progress
+from dcgl.parallel import Progress, spread
 from dcgl.planner.estimand import Slope
 from dcgl.planner.plan import FactorKey, Plan
 from dcgl.planner.planner import Planner
@@ -37,6 +37,8 @@ from dcgl.units.base import Written
 T = TypeVar("T")
 
 _CPU = torch.device("cpu")
+_HELD_OUT_PARAMS = ("held_out_params",)
+"""The key of each `param`'s estimate without a record's fold, [records]."""
 
 
 @dataclass
@@ -46,12 +48,10 @@ class Learned:
     members: Members | None = None
     """The leading axis of every estimate. It is settled when the table is first read."""
 
-    # The nodes' own mechanisms, which are fitted together at the start.
     own: dict[FactorKey, Factor] = field(default_factory=dict)
+    """The nodes' own factors that have been fitted so far. A saved fit has them all."""
     params: dict[str, Tensor] = field(default_factory=dict)
     """Each `param`, as [members]."""
-    held_out_params: dict[str, Tensor] = field(default_factory=dict)
-    """Each `param`, as [records]: its estimate without that record's fold."""
     districts: list[DistrictFit] = field(default_factory=list)
 
     # All else, as `FactorStore.once` has been asked for it.
@@ -60,10 +60,10 @@ class Learned:
 
 
 class FactorStore:
-    """Fits a model's nodes, and later whatever else its queries need.
+    """Fits a model's nodes, and whatever else its queries need, when they first need it.
 
-    Each further estimate is fitted alone and depends on its key alone, so no answer depends on which other queries
-    were asked.
+    Each estimate is fitted alone and depends on its key alone, so no answer depends on which other queries were asked.
+    Only nodes that share a latent, a `param` or a trunk are fitted together, at the start.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class FactorStore:
         device: torch.device = _CPU,
         synthetic: bool = False,
     ) -> None:
-        """Given what was `learned` earlier from the same data, it trains nothing."""
+        """What was `learned` earlier from the same data is not fitted again."""
         self.options, self.progress, self.device = options, progress, device
         self.study = planner.observed
         self.declared = planner.study
@@ -92,13 +92,21 @@ class FactorStore:
             raise error("no-data", unknown[0].span, message, hint)
         if learned is None and not self.has_rows:
             raise _needs_data(Span(self.study.graph.source), "a fit of its own")
-        if unknown and learned is None:
-            self._fit_nodes()
+        if learned is None and unknown and (planner.fits_latents or self._joint_nodes):
+            self._fit_joint_nodes()
 
-    @property
-    def own(self) -> dict[FactorKey, Factor]:
-        """Each learned node's own factor."""
-        return self.learned.own
+    @cached_property
+    def own_keys(self) -> dict[str, FactorKey]:
+        """The key of each learned node's own factor, in causal order."""
+        return self._planner.keys | {key.target: key for key in self.learned.own}
+
+    def own_factors(self) -> dict[FactorKey, Factor]:
+        """Each learned node's own factor. This fits those that no query has needed yet."""
+        factors = self.factors_for(self.own_keys.values())
+        return {key: factors[key] for key in self.own_keys.values()}
+
+    def is_own(self, key: FactorKey) -> bool:
+        return self.own_keys.get(key.target) == key
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -111,7 +119,7 @@ class FactorStore:
     @property
     def fitted_keys(self) -> list[FactorKey]:
         """Those of all the factors so far."""
-        return [*self.own, *(key for key in self.learned.further if isinstance(key, FactorKey))]
+        return [*self.learned.own, *(key for key in self.learned.further if isinstance(key, FactorKey))]
 
     @property
     def has_rows(self) -> bool:
@@ -131,10 +139,17 @@ class FactorStore:
 
     def get(self, key: FactorKey) -> Factor:
         """The factor, fitted to all the rows."""
-        return self.own[key] if key in self.own else self.once(key, partial(self._fit_further, key))
+        return self.factors_for([key])[key]
 
     def factors_for(self, keys: Iterable[FactorKey]) -> dict[FactorKey, Factor]:
-        return {key: self.get(key) for key in sorted(keys)}
+        """The factors, in the order of their keys. Those that are new are fitted now, spread over the workers."""
+        homes = {key: self.learned.own if self.is_own(key) else self.learned.further for key in sorted(keys)}
+        new = [key for key, home in homes.items() if key not in home]
+        for key, fit in zip(new, spread(self._fit_alone, new), strict=True):
+            homes[key][key] = fit.whole
+            if self.has_rows and not self.synthetic:
+                self.learned.further[self._fold_models_key(key)] = fit.folds
+        return {key: home[key] for key, home in homes.items()}
 
     def cross_fit(self, key: FactorKey) -> CrossFit[Factor]:
         """The factor, with the models that have not seen each fold. Those that a saved fit lacks are trained now.
@@ -142,7 +157,7 @@ class FactorStore:
         There are none for a factor that was fitted with latents, nor for a stand-in, whose rows no fit has seen.
         """
         whole = self.get(key)
-        if not self.has_rows or (key in self.own and key.target in self._beside_latents):
+        if not self.has_rows or (self.is_own(key) and key.target in self._beside_latents):
             return CrossFit(whole)
         return CrossFit(whole, self.once(self._fold_models_key(key), lambda: self._fit_alone(key).folds))
 
@@ -173,14 +188,14 @@ class FactorStore:
 
     def planner_for(self, plans: Iterable[Plan]) -> Planner:
         """A planner that knows which factors of these plans have turned out to have finitely many levels."""
-        keys = [*self.own, *(key for plan in plans for key in plan.factors)]
-        domains = {key: self.study.domains[key.target] for key in keys}
-        unsettled = [key for key, domain in domains.items() if domain.levels and not domain.closed]
-        return self._planner.knowing({key for key in unsettled if self.get(key).levels is not None})
+        domains = {key: self.study.domains[key.target] for plan in plans for key in plan.factors}
+        unsettled = self.factors_for(key for key, domain in domains.items() if domain.levels and not domain.closed)
+        return self._planner.knowing({key for key, factor in unsettled.items() if factor.levels is not None})
 
-    def summary(self) -> list[NodeSummary]:
-        """Each node's family, conditioner and held-out log-likelihood."""
-        fitted = {key.target: factor for key, factor in self.own.items()}
+    def summary(self, among: Collection[str] | None = None) -> list[NodeSummary]:
+        """Each node's family, conditioner and held-out log-likelihood. Those not `among` these are as declared."""
+        keys = [key for name, key in self.own_keys.items() if among is None or name in among]
+        fitted = {key.target: factor for key, factor in self.factors_for(keys).items()}
         summaries = []
         for name, node in self.declared.graph.nodes.items():
             if factor := fitted.get(name):
@@ -244,8 +259,9 @@ class FactorStore:
     # The fitting
 
     @torch.no_grad()
-    def _fit_nodes(self) -> None:
-        """First the districts with latents; then the other nodes' means, the `param`s, and spreads and shapes."""
+    def _fit_joint_nodes(self) -> None:
+        """First the districts with latents. Then, of the nodes that read a `param` or share a trunk, the means, the
+        `param`s, and the spreads and shapes."""
         graph, dataset, learned = self.study.graph, self.dataset, self.learned
         if self._planner.fits_latents:
             latents = fit_latents(self.study, dataset, self.options, self.progress)
@@ -253,7 +269,7 @@ class FactorStore:
             learned.own |= latents.factors
             learned.params |= latents.params
         done = self._beside_latents
-        keys = {name: key for name, key in self._planner.keys.items() if name not in done}
+        keys = {name: key for name, key in self._planner.keys.items() if name in self._joint_nodes - done}
         fitter = self._fitter(keys.values(), dataset)
         fitter.written = {key: dict.fromkeys(self._node(key).written, dataset.weight) for key in keys.values()}
         fitter.fit_means()
@@ -262,27 +278,22 @@ class FactorStore:
             means = {node.name: fitter.mean(keys[node.name]) for node in users if node.name in keys}
             estimates = ParamLikelihood(replace(graph, params=params), dataset, users, means).estimate()
             learned.params |= zip(params, estimates.members.unbind(1), strict=True)
-            learned.held_out_params |= zip(params, estimates.held_out.unbind(1), strict=True)
+            learned.unsaved[_HELD_OUT_PARAMS] = dict(zip(params, estimates.held_out.unbind(1), strict=True))
         fitter.written = {key: self._written(key, dataset) for key in keys.values()}
         for key, fit in fitter.cross_fits().items():
             learned.own[key] = fit.whole
             learned.further[self._fold_models_key(key)] = fit.folds
 
-    def _fit_further(self, key: FactorKey) -> Factor:
+    @torch.no_grad()
+    def _fit_alone(self, key: FactorKey) -> CrossFit[Factor]:
         graph = self.study.graph
         reads_only_inputs = graph.sources([key.target, *key.predictors]) <= set(graph.inputs)
         if not (self.has_rows or reads_only_inputs or self.study.regimes == [frozenset()]):
             # Where there are experiments, a stand-in shows how the inputs go together and no more.
             raise _needs_data(self._node(key).span, f"a further distribution of {key.target}")
-        fit = self._fit_alone(key)
-        if self.has_rows and not self.synthetic:
-            self.learned.further[self._fold_models_key(key)] = fit.folds
-        return fit.whole
-
-    def _fit_alone(self, key: FactorKey) -> CrossFit[Factor]:
-        """A node's recorded cells are typical only given its own predictors. Any other use imputes the rest."""
+        # A node's recorded cells are typical only given its own predictors. Any other use imputes the rest.
         unimputed = self._imputation_graph.left
-        is_own = replace(key, rich=False) in self.own
+        is_own = self.is_own(replace(key, rich=False))
         is_biased = set(unimputed.get(key.target, ())) - {*key.predictors} or unimputed.keys() & key.predictors
         dataset = self.full_dataset if is_biased and not is_own else self.dataset
         fitter = self._fitter([key], dataset)
@@ -309,6 +320,13 @@ class FactorStore:
     def _node(self, key: FactorKey) -> Node:
         return self.study.graph.nodes[key.target]
 
+    @cached_property
+    def _joint_nodes(self) -> set[str]:
+        """Those that read a `param` or share a trunk."""
+        graph = self.study.graph
+        sharing = {name for name in self._planner.keys if self.options.updated(graph.nodes[name].settings).shares_trunk}
+        return graph.parametric | sharing
+
     @property
     def _beside_latents(self) -> set[str]:
         return {name for district in self.latent_districts for name in district.nodes}
@@ -324,7 +342,7 @@ class FactorStore:
 
         def score() -> float:
             dataset = self.dataset
-            written = written_of(node, graph, dataset.values, self.learned.held_out_params)
+            written = written_of(node, graph, dataset.values, self.learned.unsaved.get(_HELD_OUT_PARAMS, {}))
             rows = dataset.showing([node.name]) & dataset.measured([node.name, *dataset.values.keys() & node.parents])
             loglk = written_unit(distribution, written).loglk(dataset.values[node.name].nan_to_num())
             return float(dataset.weight[rows] @ loglk[rows] / dataset.weight[rows].sum())

@@ -85,8 +85,9 @@ def _propensity(name: str, key: FactorKey, store: FactorStore) -> Propensity | N
     """The treatment's own mean if the factor reads all that it does, and else its mean given what the factor reads."""
     moved = store.study.graph.descendants([name])
     covariates = {other for other in key.predictors if other not in moved}
-    own_keys = (other for other in store.own if other.target == name and covariates.issuperset(other.predictors))
-    given = next(own_keys, FactorKey(name, tuple(sorted(covariates)), rough=True, pooled=name in store.dataset.set_in))
+    given = store.own_keys.get(name)
+    if not (given and covariates.issuperset(given.predictors)):
+        given = FactorKey(name, tuple(sorted(covariates)), rough=True, pooled=name in store.dataset.set_in)
     if not given.predictors or "mean" not in store.get(given).predictors:
         return None
     mean = store.get(given).predictor("mean")

@@ -31,7 +31,7 @@ class Variants:
     stores: dict[Variant, FactorStore] = field(default_factory=dict)
 
     def store(self, planner: Planner, settings: Settings | None = None, synthetic: bool = False) -> FactorStore:
-        """The store for a query with these settings. Its nodes are fitted on first use, unless they have been."""
+        """The store for a query with these settings."""
         graph = planner.study.graph
         options = graph.options.updated(fit_settings(settings or {}))
         trained = replace(options, level=Options.level, draws=None)
@@ -39,7 +39,8 @@ class Variants:
         if variant not in self.stores:
             learned = self.learned.get(variant)
             if synthetic and learned is None:
-                learned = replace(self.store(planner, settings).learned, further={})
+                ordinary = self.store(planner, settings)
+                learned = replace(ordinary.learned, own=ordinary.own_factors(), further={})
             self.stores[variant] = FactorStore(planner, options, self.progress, learned, self.device, synthetic)
             self.learned[variant] = self.stores[variant].learned
         return self.stores[variant]

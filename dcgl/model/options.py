@@ -58,6 +58,11 @@ class Options:
         """Whether the model asks for a mean in each combination of the parents' levels."""
         return self.conditioner == "table"
 
+    @property
+    def shares_trunk(self) -> bool:
+        """Whether the node's network has its hidden layers in common with other nodes'."""
+        return self.conditioner == "shared"
+
     def updated(self, settings: Settings) -> "Options":
         return replace(self, **settings)
 

@@ -15,7 +15,7 @@ _CLASSES = {
     "Origin": "model_digest nodes structure options",
     "Variant": "variant options fits_latents arrows synthetic",
     "Options": "options seed folds conditioner width depth heads",
-    "Learned": "estimates members factors=own params held_out_params latent_fits=districts further",
+    "Learned": "estimates members factors=own params latent_fits=districts further",
     "Members": "members folds rounds",
     "Remembered": "table digest outline density_of=drawn",
     "Outline": "outline rows effective_rows=units domains columns experiments exact_functions=formulas",

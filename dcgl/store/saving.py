@@ -44,6 +44,7 @@ def saved_bytes(program: Program, planner: Planner, variants: Variants) -> bytes
     if study.table:
         drawn = _fit_density(program, planner, variants)
         for store in variants.stores.values():
+            store.own_factors()
             _fit_missingness(store)
         table = TableSummary(loose_digest(study.table), Outline.of(study, program.graph), drawn)
     variants.store(planner).summary()  # the likelihood of a written node needs the rows
@@ -106,17 +107,17 @@ class CacheEntry:
         with suppress(UnreadableError):
             content = cache.read(self._name) or b""
             self.learned = _loaded(content, _CACHE_SCHEMA, dict[Variant, Learned], Span(graph.source), device)
-        self._written_sizes = self._sizes()
+        self._written_size = self._size()
 
     def update(self) -> None:
         """Writes the entry, if more has been learned and all of it can be stored."""
-        if self._written_sizes != self._sizes():
-            self._written_sizes = self._sizes()
+        if self._written_size != self._size():
+            self._written_size = self._size()
             with suppress(NotStorableError):
                 self._cache.write(self._name, _dumped(self.learned, _CACHE_SCHEMA))
 
-    def _sizes(self) -> list[int]:
-        return [len(learned.further) + len(learned.unsaved) for learned in self.learned.values()]
+    def _size(self) -> int:
+        return sum(len(learned.own) + len(learned.further) + len(learned.unsaved) for learned in self.learned.values())
 
 
 @torch.no_grad()

@@ -84,7 +84,7 @@ SCHEMA = (
     Record("model_digest", Origin, "nodes structure options"),
     Record("variant", Variant, "options fits_latents arrows synthetic"),
     Record("options", Options, "seed folds conditioner width depth heads"),
-    Record("estimates", Learned, "members factors=own params held_out_params latent_fits=districts further"),
+    Record("estimates", Learned, "members factors=own params latent_fits=districts further"),
     Record("members", Members, "folds rounds"),
 
     # The table

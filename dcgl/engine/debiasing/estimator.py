@@ -115,13 +115,14 @@ class _Estimator:
         """Only a node that is corrected given its own predictors can do without its missing cells."""
         store = self.store
         for stage in (stage for summand in self.summands for stage in summand.stages):
-            weighted = {key.target for key in stage.factors if key in store.own and stage.expected}
+            weighted = {key.target for key in stage.factors if store.is_own(key) and stage.expected}
             if not store.dataset.showing([], set(stage.plan.cells) - weighted).all():
                 return store.full_dataset
         return store.dataset
 
     def _estimated(self, known: Tensor) -> Debiased:
-        nuisances, parts = Nuisances(self.store, self._dataset), []
+        nuisances = Nuisances(self.store, self._dataset, t.names_in(self.measure, ()))
+        parts = []
         for chunk in known.split(1 if self.measure.kind == "quantile" else max(1, MAX_HELD // len(self._dataset)), 1):
             summands = [self._summand(summand, nuisances, chunk) for summand in self.summands]
             parts.append(reduce(_sum, summands))

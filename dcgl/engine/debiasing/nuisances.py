@@ -47,6 +47,8 @@ class Binned(Factor):
 class Nuisances:
     store: FactorStore
     dataset: Dataset
+    named: Collection[str] = ()
+    """The nodes that the measure names."""
     rich: Collection[FactorKey] = ()
     """The factors for which a fit with more capacity serves."""
     among: Tensor | bool = True
@@ -114,13 +116,15 @@ class Nuisances:
         return self._memo[key]
 
     def _is_smooth(self, name: str) -> bool:
-        """Whether every fit that reads the node is smooth in it. A date has its weekday, whatever the fits found."""
-        readers = [
-            (factor, key.predictors.index(name)) for key, factor in self.store.own.items() if name in key.predictors
-        ]
-        return not self.store.study.domains[name].date and all(
-            module.is_smooth_in(index)
-            for factor, index in readers
+        """Whether every fit behind the measure is smooth in the node. A date has its weekday, whatever they found."""
+        store, graph = self.store, self.store.study.graph
+        if store.study.domains[name].date or store.study.domains[name].levels:
+            return False
+        behind = graph.ancestors(graph.nodes.keys() & self.named)
+        readers = [key for target, key in store.own_keys.items() if target in behind and name in key.predictors]
+        return all(
+            module.is_smooth_in(key.predictors.index(name))
+            for key, factor in store.factors_for(readers).items()
             for module in factor.modules()
             if isinstance(module, Predictor)
         )
