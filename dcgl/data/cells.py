@@ -21,7 +21,8 @@ from dcgl.model.dates import duration, has_short_year, likeliest_orders, reading
 from dcgl.model.domains import BINARY, DATE, NUMBER, Domain, of_levels
 from dcgl.model.printer import show_level, show_name
 
-MAX_LEVELS = 1000
+MIN_ROWS_PER_TEXT = 1.5
+"""With fewer rows to each on average, many different texts are not taken for levels unasked. Set by judgement."""
 
 TRUTH = {"true": 1.0, "false": 0.0}
 ANSWERS = TRUTH | {"yes": 1.0, "no": 0.0, "y": 1.0, "n": 0.0, "t": 1.0, "f": 0.0}
@@ -281,8 +282,7 @@ class _ColumnReader:
         column = self if self.marks == self._marks_of_levels else replace(self, marks=self._marks_of_levels)
         values = column._per_row(encode(column.texts[place]) for place in column.present)
         levels = sorted({column.texts[place] for place in column.present})
-        if len(levels) <= MAX_LEVELS:
-            self._warn_of_levels(levels)
+        self._warn_of_levels(levels)
         if not levels:
             return Column(values)
         ranks: dict[str, float | None] = {_tidy(level): rank for rank, level in enumerate(self._stored.order)}
@@ -327,13 +327,10 @@ class _ColumnReader:
     def _check_few_levels(self, named: bool) -> None:
         """Text that is mostly different is more likely remarks, or numbers in an unknown spelling, than levels."""
         count, rows = len({self.texts[place] for place in self.present}), len(self.rows)
-        if count > MAX_LEVELS or (count > most_levels(rows) and not named):
+        if count > most_levels(rows, MIN_ROWS_PER_TEXT) and not named:
             example = self.texts[self.present[0]][:40]
             message = f'{self.name} has {count:,} different texts in {rows:,} rows, such as "{example}"'
-            hint = "if they are levels, add: ~ Categorical"
-            if count > MAX_LEVELS:
-                hint = f"the limit is {MAX_LEVELS:,} levels: leave it out, or if it names units, make it the `cluster`"
-            raise self._fault("not-levels", self.present[0], message, hint)
+            raise self._fault("not-levels", self.present[0], message, "if they are levels, add: ~ Categorical")
 
     def _unit(self, amounts: dict[int, tuple[str, str]], numbers: dict[int, float | None], bulk: Floats) -> str:
         """The column's currency or percent sign, if any. Percents allow no plain number but 0, here or in `bulk`."""
@@ -420,12 +417,12 @@ class _ColumnReader:
         return len(columns) > 1 and len(rows) > 0
 
 
-def most_levels(rows: int) -> float:
+def most_levels(rows: int, rows_per_level: float) -> float:
     """How many different texts or dates so many rows can hold, for each to count as one that repeats.
 
-    This is a heuristic, set by judgement: four rows to a level, and any 20 levels.
+    This is a heuristic, which allows any 20 levels.
     """
-    return min(MAX_LEVELS, max(20, rows / 4))
+    return max(20, rows / rows_per_level)
 
 
 def _tidy(text: str) -> str:

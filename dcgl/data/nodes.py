@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from dcgl.arrays import Flags, Floats, Indices
-from dcgl.data.cells import MAX_LEVELS, Cells, Column, most_levels
+from dcgl.data.cells import Cells, Column, most_levels
 from dcgl.data.periods import check_pairs, period_numbers, read_times
 from dcgl.data.piles import piles
 from dcgl.data.sheet import Sheet
@@ -23,6 +23,8 @@ from dcgl.model.supports import off_the_bounds, support_of
 from dcgl.model.typecheck import Checker
 
 MAX_COUNT = 10**12
+MIN_ROWS_PER_DATE = 4
+"""On average, for dates to be levels. Set by judgement."""
 MAX_DAYS_AS_LEVELS = 366
 """More days are fitted far quicker as random effects, and with less bias. Two months were fitted better as levels."""
 
@@ -223,9 +225,6 @@ def _domain(node: Node, column: Column, counts: Floats, graph: Graph) -> Domain:
         is_automatic = all(graph.options.updated(child.settings).is_automatic for child in children)
         return _of_dates(distinct, tally, is_automatic)
     if node.family in ("Categorical", "Ordinal"):
-        if len(distinct) > MAX_LEVELS:
-            message = f"{node.name} has {len(distinct):,} different values; the limit is {MAX_LEVELS:,} levels"
-            raise error("limit", node.span, message, "leave the family out")
         return of_levels(tuple(distinct.tolist()), nominal=node.family == "Categorical")
     if np.isin(distinct, (0, 1)).all() and FAMILIES[node.family or "Input"].support != "count":
         return BINARY
@@ -242,7 +241,8 @@ def _of_dates(distinct: Floats, tally: np.ndarray, is_automatic: bool) -> Domain
 
     If the children's conditioners are automatic, whole numbers get random effects, which serve many days better.
     """
-    whole, repeats = bool((distinct == np.round(distinct)).all()), len(distinct) <= most_levels(tally.sum())
+    whole = bool((distinct == np.round(distinct)).all())
+    repeats = len(distinct) <= most_levels(tally.sum(), MIN_ROWS_PER_DATE)
     days = tuple(map(Date, distinct)) if whole or repeats else ()
     if repeats and not (whole and is_automatic and len(days) > MAX_DAYS_AS_LEVELS):
         return replace(of_levels(days, nominal=True), days=days)

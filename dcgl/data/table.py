@@ -12,6 +12,9 @@ from dcgl.model.graph import Data, Graph, Node
 
 FEW_LEVELS = 12
 FEW_WHOLE_LEVELS = 32
+MAX_ONE_HOT_LEVELS = 64
+"""A name with more levels gets sparse effects in place of a column for each. A judgement, with room for the weeks of a
+year and the American states."""
 GLANCE = 1000
 """How many cells are looked at first, which mostly settles a question about a column."""
 

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
+from dcgl.data.table import MAX_ONE_HOT_LEVELS
 from dcgl.model.arithmetic import encode
 from dcgl.model.dates import calendar_columns
 from dcgl.model.domains import Domain
@@ -13,7 +15,11 @@ from dcgl.model.domains import Domain
 SKEWED_BELOW = 0.92
 """The correlation between a column and its normal scores under which the scores are added."""
 MAX_RANKED = 2**15
+INDEX_STEP = 2.0**-40
+"""What an indexed name's column rises by from one level to the next. Single precision holds the index exactly, for a
+basis to look up, and to any smooth function the column is 0."""
 _KNOTS = 33
+_INDICATOR_SCALE = 0.5
 
 
 def level_buffer(levels: Tensor) -> Tensor:
@@ -24,10 +30,15 @@ def level_buffer(levels: Tensor) -> Tensor:
 class Encoding(nn.Module):
     """A number is standardised. A name becomes a column for each level, or a single column if there are two.
 
+    A name of many levels is *indexed*: its one column only says which level it is. Such a name acts on nothing but
+    through `LevelEffects`, so a regression that has none must take `one_hot`, or absorb the levels itself.
+
     Standardising a very skewed column, or one with an outlier, squeezes most of its rows into a point. Such a column
     can get a second one: the normal score of its rank.
 
     A date gives its own levels if it repeats, then those of `calendar_columns` that vary, and last its trend.
+
+    Before all these come any `level_means`: columns that are looked up by the value.
     """
 
     def __init__(
@@ -38,10 +49,16 @@ class Encoding(nn.Module):
         scale: Tensor,
         ranks: tuple[Tensor, Tensor] | None = None,
         calendar: Tensor | None = None,
+        is_indexed: bool = False,
+        level_means: tuple[Tensor, Tensor] | None = None,
     ) -> None:
-        """`centre` and `scale` have an entry for each column. A date's `calendar` indexes `calendar_columns`."""
+        """`centre` and `scale` have an entry for each column. A date's `calendar` indexes `calendar_columns`.
+        `level_means` has ascending values, and what is looked up by them, as [values, columns]."""
         super().__init__()
         self.nominal = nominal
+        self.is_indexed = is_indexed
+        self.mean_key_bits = None if level_means is None else level_buffer(level_means[0])
+        self.mean_table = None if level_means is None else nn.Buffer(level_means[1])
         self.level_bits = level_buffer(levels)
         self.centre, self.scale = nn.Buffer(centre), nn.Buffer(scale)
         self.rank_table = None if ranks is None else nn.Buffer(torch.stack(ranks))
@@ -57,21 +74,40 @@ class Encoding(nn.Module):
         """Ascending values, and their normal scores."""
         return None if self.rank_table is None else (self.rank_table[0].double(), self.rank_table[1].double())
 
+    @property
+    def level_means(self) -> tuple[Tensor, Tensor] | None:
+        if self.mean_key_bits is None or self.mean_table is None:
+            return None
+        return self.mean_key_bits.view(torch.float64), self.mean_table.double()
+
+    @property
+    def mean_columns(self) -> int:
+        """How many `level_means` it has. An indexed name's index is the next column."""
+        return 0 if self.mean_table is None else self.mean_table.shape[1]
+
+    @property
+    def value_column(self) -> int:
+        """Which column of a number or a date is the standardised value."""
+        return len(self.centre) - (2 if self.ranks else 1)
+
     @classmethod
     def of(cls, domain: Domain, values: Tensor, weight: Tensor, ranked: bool = False) -> "Encoding":
         levels = torch.tensor(sorted(map(encode, domain.levels)), dtype=torch.float64, device=values.device)
         if not (present := ~values.isnan() & (weight > 0)).all():
             values, weight = values[present], weight[present]
         calendar = _varying_calendar(values.unique()) if domain.date else None
-        columns = cls(levels, domain.nominal, values.new_zeros(()), values.new_ones(()), None, calendar)(values)
-        centre, spread = _moments(columns, weight)
+        is_indexed = domain.nominal and len(levels) > MAX_ONE_HOT_LEVELS
+        unscaled = cls(levels, domain.nominal, values.new_zeros(()), values.new_ones(()), None, calendar, is_indexed)
+        centre, spread = _moments(unscaled(values), weight)
         # Scaling up a rare level would make its few rows look like a large effect waiting to be fitted.
         is_bounded = domain.nominal or domain.date or (len(levels) == 2 and domain.closed)
-        scale = torch.full_like(spread, 0.5) if is_bounded else spread
+        scale = torch.full_like(spread, _INDICATOR_SCALE) if is_bounded else spread
         if domain.date:
             scale[-1] = spread[-1]
         scale = torch.where(spread <= 1e-12 * centre.abs(), 1.0, scale)
-        straight = cls(levels, domain.nominal, centre, scale, None, calendar)
+        if is_indexed:
+            centre[0], scale[0] = 0, 1
+        straight = cls(levels, domain.nominal, centre, scale, None, calendar, is_indexed)
         if not ranked or domain.closed or is_bounded:
             return straight
         some = slice(None, None, 1 + len(values) // MAX_RANKED)
@@ -82,10 +118,35 @@ class Encoding(nn.Module):
         """Without the scores."""
         return Encoding(self.levels, False, self.centre[:1], self.scale[:1]) if self.ranks else self
 
+    @property
+    def indexed(self) -> "Encoding":
+        """A one-hot name of three or more levels, with an index in place of its indicators."""
+        centre = pad(self.centre[len(self.levels) :], (1, 0))
+        scale = pad(self.scale[len(self.levels) :], (1, 0), value=1.0)
+        return Encoding(self.levels, True, centre, scale, None, self.calendar, is_indexed=True)
+
+    @property
+    def one_hot(self) -> "Encoding":
+        """With an indicator for each level in place of any index."""
+        if not self.is_indexed:
+            return self
+        centre = pad(self.centre[1:], (len(self.levels), 0), value=1 / len(self.levels))
+        scale = pad(self.scale[1:], (len(self.levels), 0), value=_INDICATOR_SCALE)
+        return Encoding(self.levels, True, centre, scale, None, self.calendar)
+
+    def with_level_means(self, values: Tensor, means: Tensor) -> "Encoding":
+        """With further columns, which are `means` [values, columns] at these ascending values, and linear between."""
+        centre, scale = pad(self.centre, (means.shape[1], 0)), pad(self.scale, (means.shape[1], 0), value=1.0)
+        return Encoding(
+            self.levels, self.nominal, centre, scale, self.ranks, self.calendar, self.is_indexed, (values, means)
+        )
+
     def forward(self, values: Tensor) -> Tensor:
         """The columns of float64 values, along a new last axis."""
         columns = values[..., None]
-        if self.nominal:
+        if self.is_indexed:
+            columns = INDEX_STEP * self.index(columns).double()
+        elif self.nominal:
             columns = (columns == self.levels[int(len(self.levels) == 2) :]).double()
         elif ranks := self.ranks:
             columns = torch.stack([values, piecewise_linear(*ranks, values)], -1)
@@ -94,7 +155,16 @@ class Encoding(nn.Module):
             columns = torch.cat(
                 [indicators, calendar_columns(torch, values)[..., self.calendar], values[..., None]], -1
             )
+        if level_means := self.level_means:
+            keys, means = level_means
+            looked_up = [piecewise_linear(keys, heights, values)[..., None] for heights in means.T]
+            columns = torch.cat([*looked_up, columns], -1)
         return (columns - self.centre).div_(self.scale)
+
+    def index(self, values: Tensor) -> Tensor:
+        """Which level each value is, or -1 if it is none."""
+        index = torch.searchsorted(self.levels, values.contiguous()).clamp_(max=len(self.levels) - 1)
+        return index.masked_fill_(self.levels[index] != values, -1)
 
     def between(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The index of the level at or under each value, and how far the value is on the way to the next level."""

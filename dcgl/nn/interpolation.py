@@ -16,7 +16,7 @@ from torch import Tensor
 from dcgl.nn.encoding import Encoding
 
 NEAR = 0.5
-"""The widest range that is interpolated, in standard deviations of the predictor. Two levels lie further apart."""
+"""The widest range that is interpolated, in standard deviations of the predictor."""
 STRAIGHT = 0.05
 """How far the middle may be from the straight line, as a share of how far the members are from one another."""
 _ROUNDING = 1e-5
@@ -31,7 +31,10 @@ def interpolated(exact: Exact, encodings: Sequence[Encoding], predictors: Sequen
     highs = {place: values.amax(0, keepdim=True) for place, values in enumerate(predictors) if len(values) > 1}
     near = lows[0].new_ones(points, draws, dtype=torch.bool)
     for place, high in highs.items():
-        near &= (encodings[place](high) - encodings[place](lows[place])).abs().amax(-1)[0] <= NEAR
+        if encodings[place].nominal:
+            near &= (high == lows[place])[0]
+        else:
+            near &= (encodings[place](high) - encodings[place](lows[place])).abs().amax(-1)[0] <= NEAR
     if 2 * near.count_nonzero() < near.numel():
         return exact(predictors)
 

@@ -111,7 +111,8 @@ SCHEMA = (
     # Predictors
     Record("predictor", Predictor, "learner=conditioner encodings link=output coefficients terms "
            "cell_effects=table empty_cells=unseen residuals derived", _predictor, coefficients=_coefficients),
-    Record("encoding", Encoding, "levels nominal centre scale normal_scores=ranks calendar"),
+    Record("encoding", Encoding, "levels nominal centre scale normal_scores=ranks calendar indexed=is_indexed "
+           "level_means"),
     Record("link", Output, "loss centre scale low high"),
     Record("squared_loss", losses.SquaredLoss, ""),
     Record("poisson_loss", losses.PoissonLoss, ""),

@@ -2,13 +2,13 @@
 
 They add nothing to what least squares can fit. But a ridge or a prior shrinks each coefficient apart, and so would
 remove an effect that needs many large ones, with its confounding. As a feature it needs one, and learners can bend it.
+A number that another predictor's levels nearly fix, as a store does its price, is collinear with its mean in each level.
 """
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.encoding import Encoding
@@ -24,29 +24,36 @@ MIN_RESIDUAL_FREEDOM = 10
 """With fewer records to spare, columns may be collinear by chance."""
 MEAN_EVIDENCE = 2.0
 """By how many standard errors a feature's F ratio between the levels must exceed 1, for its means to be used."""
-MIN_LABELS = 30
-"""So many levels or values are taken for the labels of groups."""
-MAX_ROWS_PER_LEVEL = 50
-"""The effects of larger levels are hardly shrunk, and need the means only of a feature that the levels nearly fix."""
+MAX_SHARE_OF_LINE = 0.25
+"""A number's levels count as fixing a feature only if they leave at most this share of what a line in it leaves."""
 _JITTER = 1e-11
 
 
-def name_means(encodings: Sequence[Encoding], columns: Tensor, weight: Tensor, rows: int) -> Tensor:
-    """[columns, means]: the combinations of each many-level name's indicators that give its `level_means`.
+def fixed_features(level: Tensor, columns: Tensor, trend: Tensor | None) -> Tensor:
+    """[columns]: which of the standardised `columns` [records, columns] vary within the levels, but hardly.
 
-    They do so up to a scale and a constant. `columns` [records, columns] are the encoded predictors of `rows` rows.
+    `level` [records] is numbered from 0. If the levels are numbers, `trend` has their standardised values.
     """
-    combinations, first = [columns.new_zeros(columns.shape[1], 0)], 0
-    for encoding in encodings:
-        if encoding.nominal and (levels := len(encoding.levels)) >= MIN_LABELS:
-            level = columns[:, first : first + levels].argmax(1)
-            means = level_means(columns, weight, rows, level, levels)
-            if rows > MAX_ROWS_PER_LEVEL * levels:
-                variance = encoding.centre[:levels] @ means.square()
-                means = means[:, variance > 1 - NEARLY_COLLINEAR]
-            combinations.append(pad(means, (0, 0, first, columns.shape[1] - first - levels)))
-        first += len(encoding.centre)
-    return torch.cat(combinations, 1)
+    sizes = level.bincount()
+    freedom = len(level) - len(sizes)
+    if freedom < MIN_RESIDUAL_FREEDOM:
+        return columns.new_zeros(columns.shape[1], dtype=torch.bool)
+    means = group_sums(columns, level, len(sizes)) / sizes[:, None]
+    within = (columns - means[level]).square().sum(0) / freedom
+    is_fixed = (within > EXACTLY_COLLINEAR) & (within < NEARLY_COLLINEAR * columns.var(0))
+    for column in is_fixed.nonzero()[:, 0].tolist() if trend is not None else ():
+        beside_line = 1 - torch.stack([trend, columns[:, column]]).corrcoef()[0, 1] ** 2
+        is_finer = len(columns[:, column].unique()) > len(sizes)
+        is_fixed[column] = is_finer and bool(within[column] < MAX_SHARE_OF_LINE * beside_line)
+    return is_fixed
+
+
+def with_level_means(encoding: Encoding, values: Tensor, columns: Tensor, weight: Tensor) -> Encoding:
+    """The encoding of `values` [records], with each value's means of `columns` [records, columns] as further ones."""
+    used = weight > 0
+    levels, level = values[used].unique(return_inverse=True)
+    sums = group_sums(weight[used, None] * columns[used], level, len(levels))
+    return encoding.with_level_means(levels, sums / group_sums(weight[used], level, len(levels))[:, None])
 
 
 def level_means(features: Tensor, weight: Tensor, rows: int, level: Tensor, levels: int) -> Tensor:
@@ -56,7 +63,7 @@ def level_means(features: Tensor, weight: Tensor, rows: int, level: Tensor, leve
     divided by the level's weight.
     """
     totals, squares = group_sums(weight, level, levels), weight @ features.square()
-    sums = torch.stack([group_sums(weight * feature, level, levels) for feature in features.T], 1)
+    sums = group_sums(features.T * weight, level, levels, dim=1).T
     sums -= totals[:, None] * (centre := sums.sum(0) / totals.sum())
     means = sums / totals[:, None].clamp(min=1e-300)
     between, seen = (sums * means).sum(0), max(2, int(totals.count_nonzero()))
@@ -83,29 +90,26 @@ def collinear_residuals(columns: Tensor, share: Tensor) -> Tensor:
     return residuals[:, share @ (centred @ residuals).square() > EXACTLY_COLLINEAR * residuals.square().sum(0)]
 
 
-def derive(encodings: Sequence[Encoding], columns: Tensor, weight: Tensor, sample: Tensor, means: Tensor) -> Tensor:
-    """[1 + columns, derived features]: the `means` [columns, any], then the residuals of nearly collinear numbers.
+def derive(encodings: Sequence[Encoding], columns: Tensor, weight: Tensor, sample: Tensor) -> Tensor | None:
+    """[1 + columns, derived features]: the residuals of nearly collinear numbers, or None if there are none.
 
-    Those are found in the records `sample`. Each feature is standardised under `weight`, by the first row's constant.
+    They are found in the records `sample`. Each feature is standardised under `weight`, by the first row's constant.
     """
-    numbers, last = [], 0
+    numbers, first = [], 0
     for encoding in encodings:
-        last += len(encoding.centre)
-        if encoding.calendar is not None:
-            numbers.append(last - 1)
-        elif not encoding.nominal:
-            numbers += range(last - len(encoding.centre), last)
-    combinations = means
-    if len(numbers) + means.shape[1] > 1:
-        picks = torch.eye(last, dtype=columns.dtype, device=columns.device)[:, numbers]
-        candidates = torch.cat([_standardised(means, columns, weight)[1:], picks], 1)
-        residuals = collinear_residuals(columns[sample] @ candidates, weight[sample] / weight[sample].sum())
-        combinations = torch.cat([means, candidates @ residuals], 1)
-    return _standardised(combinations, columns, weight)
-
-
-def _standardised(combinations: Tensor, columns: Tensor, weight: Tensor) -> Tensor:
-    """The `combinations` [columns, any] scaled to a variance of 1, under a row of constants that centre them."""
+        last = first + len(encoding.centre)
+        if encoding.nominal or encoding.calendar is not None:
+            numbers += range(first, first + encoding.mean_columns)
+            numbers += [] if encoding.calendar is None else [last - 1]
+        else:
+            numbers += range(first, last)
+        first = last
+    if len(numbers) < 2:
+        return None
+    picks = torch.eye(first, dtype=columns.dtype, device=columns.device)[:, numbers]
+    combinations = picks @ collinear_residuals(columns[sample] @ picks, weight[sample] / weight[sample].sum())
+    if not combinations.numel():
+        return None
     values, share = columns @ combinations, weight / weight.sum()
     centre = share @ values
     return torch.cat([-centre[None], combinations]) / (share @ (values - centre).square()).sqrt()

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from scipy import sparse
-from scipy.sparse.linalg import splu
+from scipy.sparse.linalg import LinearOperator, cg
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -17,6 +17,10 @@ from dcgl.estimation.glm import MAX_STEPS, TOLERANCE, GlmProblem
 from dcgl.estimation.mestimator import Quadratic, maximise, solve
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.chunks import chunks
+
+RESIDUAL_TOLERANCE = 1e-7
+MAX_ITERATIONS = 2000
+"""Of conjugate gradients. These are judgements: levels that are crossed at random take about 20."""
 
 
 @dataclass(frozen=True)
@@ -92,11 +96,23 @@ class MixedModel:
         return steps
 
     def _eliminated(self, weight: Tensor, ridge: Tensor, right: Tensor) -> Tensor:
-        """The inverse of the effects' own block of the Hessian, times `right` [effects, count]. SciPy does this."""
+        """The inverse of the effects' own block of the Hessian, times `right` [effects, count].
+
+        One basis makes the block diagonal. Crossed ones would make its Cholesky factor dense, so conjugate gradients
+        solve for all the columns at once, in the units in which the diagonal is 1 (Jacobi's preconditioner).
+        """
+        diagonal = self.totals(weight[:, None], power=2) + ridge[:, None]
+        if len(self.columns) == 1:
+            return right / diagonal
+        unit = diagonal.rsqrt()
+        scaling = sparse.diags_array(unit[:, 0].cpu().numpy())
         block = self._indicators.T @ sparse.diags_array(weight.cpu().numpy()) @ self._indicators
-        block += sparse.diags_array(ridge.cpu().numpy())
-        factors = splu(block.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0)
-        return right.new_tensor(factors.solve(right.cpu().numpy()))
+        block = (scaling @ (block + sparse.diags_array(ridge.cpu().numpy())) @ scaling).tocsr()
+        norms = (unit * right).norm(dim=0).clamp(min=1e-300)
+        stacked = LinearOperator((right.numel(),) * 2, lambda flat: (block @ flat.reshape(right.shape)).ravel(), dtype=float)
+        scaled = (unit * right / norms).cpu().numpy().ravel()
+        solution, _ = cg(stacked, scaled, rtol=RESIDUAL_TOLERANCE, maxiter=MAX_ITERATIONS)
+        return right.new_tensor(solution).view(right.shape) * unit * norms
 
     @cached_property
     def _indicators(self) -> sparse.csr_array:

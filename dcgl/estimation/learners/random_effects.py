@@ -1,9 +1,10 @@
-"""Random effects for the values of numeric predictors that repeat, such as store numbers.
+"""Random effects for the levels of a name, a date or a number that repeats, such as a store's.
 
 Effects that were shrunk toward 0 would leave part of their confounding to the other predictors. So each is shrunk
 toward a regression on its own rows' means of those predictors (Mundlak, 1978), whose slopes then come from comparisons
 within one value, as with fixed effects. The means read no target, so that all the folds' rows may go into them.
 A value's own slope in another predictor, such as a store's effect of a treatment, is shrunk in the same way.
+Under a linear conditioner the effects are fixed: they are not shrunk.
 """
 
 from collections.abc import Sequence
@@ -16,10 +17,10 @@ from torch.nn.functional import pad
 
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.glm import GlmProblem
-from dcgl.estimation.learners.derived_features import MIN_LABELS, level_means
+from dcgl.estimation.learners.derived_features import level_means
 from dcgl.estimation.learners.expansion import Expansion, weakened
 from dcgl.estimation.learners.mixed_model import MixedModel
-from dcgl.estimation.learners.regression import MAX_COARSE_LEVELS, DiscreteNumber, Regression
+from dcgl.estimation.learners.regression import MAX_COARSE_LEVELS, MIN_LABELS, DiscreteNumber, Regression
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.bases.levels import SPARE, LevelEffects
 from dcgl.nn.chunks import chunks, matrix
@@ -34,15 +35,25 @@ MEANS_RIDGE = 0.1
 MIN_ROWS_PER_VALUE = 1.5
 """With fewer on average, a value that occurs once gets no effect, so that a fit has no entry for each row."""
 VARIANCE_UPDATES = 4
+FIXED_RIDGE = 1e-6
+"""Of fixed effects in least squares. It only keeps them apart from the intercept."""
+MAX_LEVERAGE = 0.9
+TREND_EVIDENCE = 2.5
+"""In standard errors, for slopes to be tried because they go with the levels' means."""
 MAX_SLOPES = 3
 """In how many features the values of one predictor may have slopes of their own."""
 MAX_AUTOCORRELATION = 0.3
 """Of the effects of neighbouring values, for a number to count as a label. A smooth function's is near 1."""
 
 
+def has_effects(values: Tensor, scores: Tensor, rows: Tensor, dataset: Dataset) -> bool:
+    """Whether the centred `scores` [rows, outputs] of records with equal `values` are alike by more than chance."""
+    return bool(_variance_component(values, scores, rows, dataset)[0].any())
+
+
 def find_effects(number: DiscreteNumber, scores: Tensor, rows: Tensor, regression: Regression) -> LevelEffects | None:
     """A basis for the values, if the residual `scores` [rows, outputs] show that they have effects."""
-    if not _variance_component(number, scores, rows, regression.dataset)[0].any():
+    if not has_effects(number.values, scores, rows, regression.dataset):
         return None
     used = regression.weight > 0
     levels, level = regression.features[used, number.feature].float().unique(return_inverse=True)
@@ -62,13 +73,15 @@ def find_slopes(
         feature
         for first, encoding in zip(regression.first_features, regression.encodings, strict=True)
         if first not in number.features and len(encoding.centre) <= MAX_COARSE_LEVELS
-        for feature in range(first, first + len(encoding.centre))
+        for feature in range(first + encoding.mean_columns + encoding.is_indexed, first + len(encoding.centre))
     ]
     if not features:
         return []
-    slope_scores = regression.features[:, features][rows, :, None] * scores[:, None]
-    products, _ = _variance_component(number, slope_scores.flatten(1), rows, regression.dataset)
-    strengths, places = products.view(len(features), -1).sum(1).topk(min(MAX_SLOPES, len(features)))
+    columns = regression.features[:, features][rows]
+    slope_scores = columns[..., None] * scores[:, None]
+    products, _ = _variance_component(number.values, slope_scores.flatten(1), rows, regression.dataset)
+    strengths = products.view(len(features), -1).sum(1) + _slope_trends(number.values, columns, scores)
+    strengths, places = strengths.topk(min(MAX_SLOPES, len(features)))
     return [
         LevelEffects(effects.feature, effects.levels, effects.step, features[place])
         for place in places[strengths > 0].tolist()
@@ -77,20 +90,28 @@ def find_slopes(
 
 def is_label(number: DiscreteNumber, scores: Tensor, rows: Tensor, dataset: Dataset) -> bool:
     """Whether many values have effects, and those of neighbouring values are unrelated, as with serial numbers."""
-    products, sums = _variance_component(number, scores, rows, dataset)
+    products, sums = _variance_component(number.values, scores, rows, dataset)
     neighbours = (sums[1:] * sums[:-1]).sum(0)
     return len(sums) >= MIN_LABELS and bool((neighbours.abs() < MAX_AUTOCORRELATION * products).all())
 
 
-def _variance_component(
-    number: DiscreteNumber, scores: Tensor, rows: Tensor, dataset: Dataset
-) -> tuple[Tensor, Tensor]:
+def _slope_trends(values: Tensor, columns: Tensor, scores: Tensor) -> Tensor:
+    """[columns]: the squared score statistic for a slope in each column that goes with the column's mean in the level,
+    or 0 if chance explains it. Such a trend biases an average effect, even where the slopes vary too little to show."""
+    levels, level = values.unique(return_inverse=True)
+    means = (group_sums(columns, level, len(levels)) / level.bincount()[:, None])[level]
+    parts = group_sums(((columns - means) * means)[..., None] * scores[:, None], level, len(levels))
+    squares = (parts.sum(0).square() / (parts.square().sum(0) + 1e-12)).amax(1)
+    return squares * (squares > TREND_EVIDENCE**2)
+
+
+def _variance_component(values: Tensor, scores: Tensor, rows: Tensor, dataset: Dataset) -> tuple[Tensor, Tensor]:
     """The score test of a variance component (Lin, 1997), with a standard error that allows for uneven noise.
 
     Returns, for each output, the sum of the products of two independent scores with the same value, or 0 if chance
     explains it; and the scores' sums [values, outputs].
     """
-    levels, level = number.values.unique(return_inverse=True)
+    levels, level = values.unique(return_inverse=True)
     count = dataset.count[rows, None]
     if dataset.cluster is not None and not dataset.cluster_nodes:
         pairs, pair = (level * dataset.units + dataset.cluster[rows]).unique(return_inverse=True)
@@ -124,11 +145,13 @@ class RandomEffects:
             level = torch.searchsorted(basis.levels, value).clamp(max=len(basis.levels) - 1)
             has_effect = basis.levels[level] == value
             columns.append(torch.where(has_effect, first + level, sum(widths.values())))
-            means.append(
-                level_means(regression.features, regression.weight * has_effect, regression.rows, level, width)
-            )
+            covariates = regression.features[:, :0] if _are_fixed(regression) else regression.features
+            means.append(level_means(covariates, regression.weight * has_effect, regression.rows, level, width))
             first += width
         effects = cls(widths, torch.stack(columns), torch.block_diag(*means), regression.weight.new_ones(first))
+        if _are_fixed(regression):
+            ridge = FIXED_RIDGE if regression.loss.is_quadratic else regression.loss.ridge
+            return replace(effects, ridge=ridge * effects.ridge)
         return effects._with_variances(expansion, regression)
 
     def added_to(self, expansion: Expansion) -> "MixedExpansion":
@@ -187,24 +210,34 @@ class MixedExpansion(Expansion):
         return torch.cat([fixed, effects + slopes @ self.effects.means.T], -1)
 
     def raw(self, features: Tensor) -> Tensor:
-        total = self._fixed.raw(features).T[None, :, None]
+        return self._fixed.raw(features) + self.level_effects(features)
+
+    def level_effects(self, features: Tensor) -> Tensor:
+        """[rows, outputs]: what the effects add to the raw outputs."""
+        total = features.new_zeros(1, len(self.coefficients), 1, len(features))
         blocks = self._effect_coefficients.split(list(self.effects.bases.values()), 1)
         for basis, block in zip(self.effects.bases, blocks, strict=True):
             basis.add_to(total, features[None, None], block.T[None])
         return total[0, :, 0].T
 
-    def solved(self, regression: Regression, weight: Tensor) -> Expansion:
+    def solved(self, regression: Regression, weight: Tensor) -> "MixedExpansion":
         model, start, ridge = self.model(regression)
         return replace(self, coefficients=self.merged(model.solve(weight, start, ridge)))
 
     def without_folds(self, regression: Regression) -> list[Expansion]:
-        return [self.solved(regression, weight) for weight in regression.dataset.training(regression.weight)]
+        model, start, ridge = self.model(regression)
+        weights = regression.dataset.training(regression.weight)
+        return [replace(self, coefficients=self.merged(model.solve(weight, start, ridge))) for weight in weights]
 
     def members(self, regression: Regression, held_out: Tensor, fold: int | None) -> Tensor:
         model, start, ridge = self.model(regression)
         whole = model.solve(regression.weight, start, ridge)
         hessian = regression.weight[:, None] * regression.loss.derivatives(model.raw(whole), regression.target)[1]
-        bootstrap = regression.bootstrap(model.fixed, held_out, fold)
+        if _are_fixed(regression):
+            bootstrap = regression.bootstrap(model.fixed, model.raw(whole), fold)
+            bootstrap = replace(bootstrap, gradients=bootstrap.gradients * _inflation(model, hessian, regression))
+        else:
+            bootstrap = regression.bootstrap(model.fixed, held_out, fold)
         dense = information = ridge.new_zeros(())
         for rows in chunks(len(hessian), max(len(bootstrap.multipliers) * regression.outputs, model.dense)):
             design = model.fixed.design[rows]
@@ -229,3 +262,20 @@ class MixedExpansion(Expansion):
     @property
     def _effect_coefficients(self) -> Tensor:
         return self.coefficients[:, len(self._fixed.ridge) :]
+
+
+def _are_fixed(regression: Regression) -> bool:
+    return regression.task.options.is_linear and not regression.task.is_spread
+
+
+def _inflation(model: MixedModel, hessian: Tensor, regression: Regression) -> Tensor:
+    """[records, outputs]: what widens the residuals of fixed effects for each row's leverage on its own, as in HC2.
+
+    `hessian` [records, outputs] is weighted. Effects that lie within the clusters take nothing from their totals.
+    """
+    dataset, leverage = regression.dataset, torch.zeros_like(hessian)
+    information = pad(model.totals(hessian), (0, 0, 0, 1), value=torch.inf)
+    for column in model.columns:
+        if dataset.cluster is None or len((column * dataset.units + dataset.cluster).unique()) > len(column.unique()):
+            leverage += (hessian / dataset.count[:, None] / information[column]).nan_to_num(0)
+    return (1 - leverage.clamp(max=MAX_LEVERAGE)).rsqrt()

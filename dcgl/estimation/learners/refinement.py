@@ -1,9 +1,10 @@
-"""Looks in residuals for what smooth functions miss in discrete numbers: periods, and an effect for each value."""
+"""Adds to a fit what smooth functions miss: periods in whole numbers, and an effect for each of many levels."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from dcgl.estimation.learners.base import LearningTask
@@ -11,8 +12,10 @@ from dcgl.estimation.learners.expansion import BasisFit, Expansion
 from dcgl.estimation.learners.fits import RegressionFit
 from dcgl.estimation.learners.periodogram import find_period
 from dcgl.estimation.learners.random_effects import RandomEffects, find_effects, find_slopes, is_label
+from dcgl.estimation.learners.regression import DiscreteNumber, Regression
 from dcgl.estimation.learners.stacking import StackedFit
 from dcgl.nn.bases.levels import LevelEffects
+from dcgl.nn.losses import MultinomialLoss
 
 # These are local heuristics, set by judgement.
 MAX_ROWS = 2**17
@@ -34,40 +37,67 @@ def label_features(linear_fit: RegressionFit) -> list[int]:
     return [feature for number in labels for feature in number.features]
 
 
+def without_level_effects(regression: Regression) -> Regression:
+    """The regression that the learners are to see: less the effects that names of many levels have in a linear fit.
+
+    Those effects would be noise to a search for bends. This is a step of backfitting, and `refined` makes the next.
+    """
+    options, bases = regression.task.options, list(regression.indexed_names(regression.dataset.fold[:0]))
+    is_searched = not (options.is_linear or regression.task.is_spread or regression.can_tabulate)
+    if not (bases and is_searched) or isinstance(regression.loss, MultinomialLoss):
+        return regression
+    line = _line(regression.target.new_zeros(1, 1), regression)
+    pilot = RandomEffects.of(bases, line, regression).added_to(line).solved(regression, regression.weight)
+    return regression.without_effects(pilot.level_effects(regression.features))
+
+
 def refined(fit: RegressionFit, task: LearningTask) -> RegressionFit:
-    """The fit with each addition that its residuals call for, and that lowers its held-out deviance.
+    """The fit with the effects of its indexed names, and each addition that its residuals call for and that lowers
+    its held-out deviance.
 
     The smooth part keeps its bases, so it goes on interpolating and extrapolating. Only the last layers are refitted.
     """
     regression = task.regression
     if not (isinstance(fit, StackedFit) or fit is task.linear_fit):
+        assert regression.original is regression, "a fit without the levels' effects must have a last layer for them"
         return fit
     rows = regression.dataset.sample(regression.weight > 0, MAX_ROWS)
-    numbers = regression.discrete_numbers(rows)
-    scores = _scores(fit, rows)
+    names = regression.indexed_names(rows)
+    if regression.task.is_spread:
+        with_names = _with_effects(fit, task, list(names)) if names else fit
+        return with_names if names and with_names.beats(fit) else fit
+    numbers = regression.discrete_numbers(rows) if task.is_automatic and task.is_open else []
     for number in numbers:
-        for _ in range(MAX_PERIODS if number.is_whole else 0):
-            if not (basis := find_period(number, scores)):
-                break
-            ridge = scores.new_full((2 * basis.count,), HARMONIC_RIDGE * regression.ridge_scale)
-            wider = _widened(
-                fit, task, "periods", partial(Expansion.with_bases, bases={basis: len(ridge)}, ridge=ridge)
-            )
-            if not wider.beats(fit):
-                break
-            fit, scores = wider, _scores(wider, rows)
-    effects = {levels: number for number in numbers if (levels := find_effects(number, scores, rows, regression))}
-    if not effects:
-        return fit
-    with_effects = _best_with_effects(fit, task, list(effects))
-    scores = _scores(with_effects, rows)
-    best = with_effects if with_effects.beats(fit) else fit
+        fit = _with_periods(fit, task, number, rows)
+    best = _with_effects(fit, task, list(names)) if names else fit
+    if not (task.is_open and (names or numbers)):
+        return best
+    scores = _scores(best, rows)
+    effects = {basis: number for number in numbers if (basis := find_effects(number, scores, rows, regression))}
+    if effects:
+        latest = _best_with_effects(fit, task, [*names, *effects])
+        best, scores = latest if latest.beats(best) else best, _scores(latest, rows)
+    effects = names | effects
     slopes = [
         slope for basis, number in effects.items() for slope in find_slopes(number, basis, scores, rows, regression)
     ]
     if slopes and (with_slopes := _best_with_effects(fit, task, [*effects, *slopes])).beats(best):
         return with_slopes
     return best
+
+
+def _with_periods(fit: RegressionFit, task: LearningTask, number: DiscreteNumber, rows: Tensor) -> RegressionFit:
+    """With the harmonics of each period that the residuals of these records show in a whole number."""
+    for _ in range(MAX_PERIODS if number.is_whole else 0):
+        if not (basis := find_period(number, _scores(fit, rows))):
+            break
+        ridge = fit.raw.new_full((2 * basis.count,), HARMONIC_RIDGE * task.regression.ridge_scale)
+        widen = partial(Expansion.with_bases, bases={basis: len(ridge)}, ridge=ridge)
+        wider = _widened(_weighted(fit, task), task.regression, "periods", widen)
+        if not wider.beats(fit):
+            break
+        fit = wider
+    return fit
 
 
 def _best_with_effects(fit: RegressionFit, task: LearningTask, bases: list[LevelEffects]) -> StackedFit:
@@ -80,8 +110,9 @@ def _best_with_effects(fit: RegressionFit, task: LearningTask, bases: list[Level
 
 
 def _with_effects(fit: RegressionFit, task: LearningTask, bases: list[LevelEffects]) -> StackedFit:
-    leader, _ = _weighted(fit, task)[0]
-    return _widened(fit, task, "levels", RandomEffects.of(bases, leader.expansions[0], task.regression).added_to)
+    weighted, regression = _weighted(fit, task), task.regression.original
+    leader, _ = weighted[0]
+    return _widened(weighted, regression, "levels", RandomEffects.of(bases, leader.expansions[0], regression).added_to)
 
 
 def _scores(fit: RegressionFit, rows: Tensor) -> Tensor:
@@ -95,20 +126,26 @@ def _weighted(fit: RegressionFit, task: LearningTask) -> list[tuple[BasisFit, fl
     """The candidates of a stack with their weights, or the linear fit as the only one."""
     if isinstance(fit, StackedFit):
         return fit.weighted
-    coefficients = task.linear_fit.whole.coefficients[0]
-    linear_fit = Expansion({}, coefficients, task.regression.ridge(coefficients.shape[1]), 0 * coefficients)
-    return [(task.candidate(fit.conditioner, [linear_fit]), 1.0)]
+    return [(task.candidate(fit.conditioner, [_line(task.linear_fit.whole.coefficients[0], task.regression)]), 1.0)]
 
 
-def _widened(fit: RegressionFit, task: LearningTask, what: str, widen: Callable[[Expansion], Expansion]) -> StackedFit:
-    """The same stack, with `widen` applied to each expansion, and the last layers fitted again without each fold."""
-    regression, weighted = task.regression, []
-    for candidate, share in _weighted(fit, task):
+def _line(coefficients: Tensor, regression: Regression) -> Expansion:
+    """An expansion with no basis and a weak ridge, from `coefficients` [outputs, 1 + some features]."""
+    coefficients = regression.padded(coefficients)
+    return Expansion({}, coefficients, regression.ridge(coefficients.shape[1]), torch.zeros_like(coefficients))
+
+
+def _widened(
+    weighted: list[tuple[BasisFit, float]], regression: Regression, what: str, widen: Callable[[Expansion], Expansion]
+) -> StackedFit:
+    """The stack with `widen` applied to each expansion, and the last layers fitted to `regression` without each fold."""
+    wider = []
+    for candidate, share in weighted:
         if candidate.shares_bases:
             expansions = widen(candidate.expansions[0]).solved(regression, regression.weight).without_folds(regression)
         else:
             folds = zip(candidate.expansions, regression.dataset.training(regression.weight), strict=True)
             expansions = [widen(expansion).solved(regression, weight) for expansion, weight in folds]
         name = f"{candidate.conditioner.removesuffix(f' + {what}')} + {what}"
-        weighted.append((replace(candidate, conditioner=name, expansions=expansions), share))
-    return StackedFit.of(weighted)
+        wider.append((replace(candidate, conditioner=name, regression=regression, expansions=expansions), share))
+    return StackedFit.of(wider)

@@ -1,8 +1,10 @@
 """A regression to be fitted: the request, and the standardised problem that every learner works on."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from math import prod
 
 import torch
@@ -13,9 +15,10 @@ from dcgl.data.table import MAX_TABLE_ENTRIES
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.glm import Bootstrap, GlmProblem, GlmSolution
 from dcgl.estimation.learners import derived_features
-from dcgl.model.options import Options
+from dcgl.model.options import LEARNER_CLASSES, Options
+from dcgl.nn.bases.levels import LevelEffects
 from dcgl.nn.chunks import matrix
-from dcgl.nn.encoding import Encoding, features, with_derived
+from dcgl.nn.encoding import INDEX_STEP, Encoding, features, with_derived
 from dcgl.nn.losses import BINARY, LOSSES, BinomialLoss, GammaLoss, Loss, MultinomialLoss, PoissonLoss, SquaredLoss
 from dcgl.nn.predictor import BasisTerm, Output, Predictor
 from dcgl.nn.seeds import generator
@@ -31,6 +34,10 @@ MEAN_MARGIN = 0.5
 """The same for a flexible mean with a log link. A linear one may go half its range further."""
 MAX_COARSE_LEVELS = 5
 """A number with more levels than this may be better served by a smooth function than by a table."""
+MIN_LABELS = 30
+"""So many levels or values are taken for the labels of groups."""
+MAX_ROWS_PER_LEVEL = 50
+"""The effects of smaller levels are shrunk enough to need the prior means that sparse effects have."""
 TIE_ROWS = 2**13
 """In how many records to look for a repeated value. They show about 30 ties if a million rows come in pairs."""
 
@@ -53,7 +60,7 @@ class Task:
 
 @dataclass(frozen=True)
 class DiscreteNumber:
-    """A numeric predictor whose values are all whole, or repeat."""
+    """A numeric predictor whose values are all whole, or repeat; or the index of a name's levels."""
 
     values: Tensor
     """In some rows."""
@@ -74,7 +81,6 @@ class Regression:
     def __init__(self, task: Task, encodings: list[Encoding], mask: Tensor, dataset: Dataset) -> None:
         """`mask` [columns] says where its encoded columns are among those of all the tasks in its batch."""
         self.task = task
-        self.encodings = encodings
         self.dataset = dataset
         self.weight = task.weight
         self.folds = dataset.members.folds
@@ -86,21 +92,33 @@ class Regression:
         self.target = self.output.standardised(target, self.weight)
         self.ridge_scale = 1.0
         """The linear fit lowers it if the target has next to no noise."""
-        values = [dataset.values[name] for name in task.predictors]
-        columns = features(encodings, values, (len(dataset),), dataset.device).nan_to_num_()
-        self.derived = self._derived(columns)
+        self.original = self
+        """The regression itself, or the one that `without_effects` made it from."""
+        self.encodings = [self._suited(encoding) for encoding in encodings]
+        columns = self._encoded()
+        self.fixed_by_levels: set[int] = set()
+        """The places of the predictors that another's levels nearly fix."""
+        if not task.options.is_linear and self._add_level_means(columns):
+            columns = self._encoded()
+        sample = dataset.sample(self.weight > 0, derived_features.MAX_ROWS)
+        self.derived = derived_features.derive(self.encodings, columns, self.weight, sample)
         """[1 + encoded columns, derived features], or None if there are none."""
         self.features = with_derived(columns, self.derived)
         """[records, features]: the encoded columns, then the derived features, which are 0 in rows with no weight."""
-        self.features[:, len(mask) :] *= self.weight[:, None] > 0
-        self.mask = torch.cat([mask, -1 - torch.arange(self.features.shape[1] - len(mask), device=mask.device)])
+        self.features[:, columns.shape[1] :] *= self.weight[:, None] > 0
+        self.mask = -1 - torch.arange(self.features.shape[1], device=mask.device)
+        """[features]: their places in the batch. Those that are this regression's alone are negative."""
+        blocks = mask.split([len(encoding.centre) for encoding in encodings]) if encodings else ()
+        for block, given, encoding, first in zip(blocks, encodings, self.encodings, self.first_features, strict=True):
+            if encoding is given:
+                self.mask[first : first + len(block)] = block
 
     @property
     def outputs(self) -> int:
         """1, unless there are three or more classes."""
         return self.target.shape[1]
 
-    @cached_property
+    @property
     def first_features(self) -> list[int]:
         """For each predictor, the index of its first feature."""
         widths = [len(encoding.centre) for encoding in self.encodings]
@@ -109,38 +127,70 @@ class Regression:
     def discrete_numbers(self, rows: Tensor) -> list[DiscreteNumber]:
         """The numeric predictors with more than a few values, which in these shuffled records are whole or repeat.
 
-        A value repeats if rows that are not copies of one another have it.
+        A value repeats if rows that are not copies of one another have it. A number that another predictor nearly
+        fixes is left out, since it would only stand in for that one.
         """
         numbers = []
         distinct_rows = len(self.dataset.distinct_of_record[rows[:TIE_ROWS]].unique())
-        for name, encoding, first in zip(self.task.predictors, self.encodings, self.first_features, strict=True):
-            if encoding.nominal or 0 < len(encoding.levels) <= MAX_COARSE_LEVELS:
+        for place, (encoding, first) in enumerate(zip(self.encodings, self.first_features, strict=True)):
+            if encoding.nominal or 0 < len(encoding.levels) <= MAX_COARSE_LEVELS or place in self.fixed_by_levels:
                 continue
-            values = self.dataset.values[name][rows]
+            values = self.dataset.values[self.task.predictors[place]][rows]
             is_whole = bool(((values == values.round()) & (values.abs() < 2**53)).all())
             if is_whole or len(values[:TIE_ROWS].unique()) < distinct_rows:
-                # The standardised value is the last column, unless the normal score of its rank follows it.
-                column = len(encoding.centre) - (2 if encoding.ranks else 1)
-                span = range(first, first + len(encoding.centre))
+                column, span = encoding.value_column, range(first, first + len(encoding.centre))
                 numbers.append(DiscreteNumber(values, first + column, float(encoding.scale[column]), span, is_whole))
         return numbers
+
+    def indexed_names(self, rows: Tensor) -> dict[LevelEffects, DiscreteNumber]:
+        """For each name of many levels: a basis with an effect for each, and its index in these records."""
+        names = {}
+        for encoding, first in zip(self.encodings, self.first_features, strict=True):
+            if encoding.is_indexed:
+                feature, span = first + encoding.mean_columns, range(first, first + len(encoding.centre))
+                levels = INDEX_STEP * torch.arange(len(encoding.levels), device=rows.device).float()
+                index = DiscreteNumber(self.features[rows, feature] / INDEX_STEP, feature, 1 / INDEX_STEP, span, True)
+                names[LevelEffects(feature, levels, INDEX_STEP)] = index
+        return names
+
+    def without_effects(self, effects: Tensor) -> "Regression":
+        """A copy whose target has these raw `effects` [records, 1] taken out. It is not for classes."""
+        adjusted = copy(self)
+        adjusted.target = self.target - effects if self.loss.is_quadratic else self.target / self.loss.mean(effects)
+        return adjusted
+
+    @cached_property
+    def cell(self) -> Tensor:
+        """[records]: which combination of the predictors' levels each has, if there can be a table."""
+        cell = torch.zeros_like(self.dataset.fold)
+        for name, encoding in zip(self.task.predictors, self.encodings, strict=True):
+            cell = cell * len(encoding.levels) + encoding.between(self.dataset.values[name].nan_to_num())[0]
+        return cell
 
     @cached_property
     def cells(self) -> int:
         """How many combinations of levels the predictors have; 0 if one has many values."""
         return prod(len(encoding.levels) for encoding in self.encodings)
 
-    @property
+    @cached_property
     def can_tabulate(self) -> bool:
-        """Whether there can be a table of cell means at all."""
+        """Whether there can be a table of cell means at all.
+
+        With an indexed name it must be asked for, or have rows in every cell: the linear fit, which stands in for an
+        empty one, has no effects of the levels.
+        """
         entries = self.cells * (2 if isinstance(self.loss, BinomialLoss) else self.outputs)
-        return 0 < entries <= MAX_TABLE_ENTRIES and self.cells <= max(self.rows, FEW_CELLS)
+        if not (0 < entries <= MAX_TABLE_ENTRIES and self.cells <= max(self.rows, FEW_CELLS)):
+            return False
+        if self.task.options.is_table or not any(encoding.is_indexed for encoding in self.encodings):
+            return True
+        is_wanted = self.task.options.is_automatic and not self.task.is_spread
+        return is_wanted and self._has_rows_for_cells and len(self.cell[self.weight > 0].unique()) == self.cells
 
     @property
     def fills_table(self) -> bool:
         """Whether each cell has the rows for a mean of its own: a saturated model, which nothing can improve on."""
-        coarse = all(encoding.nominal or len(encoding.levels) <= MAX_COARSE_LEVELS for encoding in self.encodings)
-        return self.can_tabulate and coarse and has_enough_rows(self.rows, self.cells)
+        return self.can_tabulate and self._has_rows_for_cells
 
     def padded(self, coefficients: Tensor) -> Tensor:
         """Linear coefficients [..., 1 + some features], with a 0 for each further feature."""
@@ -197,13 +247,44 @@ class Regression:
         saved = self.loss.deviance(simple, self.target[rows]) - self.loss.deviance(rich, self.target[rows])
         return self.dataset.z_statistic(saved - optimism, self.weight[rows], rows)
 
-    def _derived(self, columns: Tensor) -> Tensor | None:
-        """A linear conditioner shrinks no level's effect, and so needs no means."""
-        names = [] if self.task.options.is_linear else self.encodings
-        means = derived_features.name_means(names, columns, self.weight, self.rows)
-        sample = self.dataset.sample(self.weight > 0, derived_features.MAX_ROWS)
-        derived = derived_features.derive(self.encodings, columns, self.weight, sample, means)
-        return derived if derived.numel() else None
+    @property
+    def _has_rows_for_cells(self) -> bool:
+        coarse = all(encoding.nominal or len(encoding.levels) <= MAX_COARSE_LEVELS for encoding in self.encodings)
+        return coarse and has_enough_rows(self.rows, self.cells)
+
+    def _suited(self, encoding: Encoding) -> Encoding:
+        """A user's learner needs indicators. Many small levels get sparse effects, unless they are not to be shrunk."""
+        options, levels = self.task.options, len(encoding.levels)
+        if not (options.is_automatic or options.conditioner in LEARNER_CLASSES or self.task.is_spread):
+            return encoding.one_hot
+        if encoding.is_indexed or not encoding.nominal or options.is_linear or options.is_table:
+            return encoding
+        return encoding.indexed if levels >= MIN_LABELS and self.rows <= MAX_ROWS_PER_LEVEL * levels else encoding
+
+    def _encoded(self) -> Tensor:
+        values = [self.dataset.values[name] for name in self.task.predictors]
+        return features(self.encodings, values, (len(self.dataset),), self.dataset.device).nan_to_num_()
+
+    def _add_level_means(self, columns: Tensor) -> bool:
+        """Gives each encoding its levels' means of the numbers that they nearly fix. Returns whether any got some."""
+        rows, firsts = self.dataset.sample(self.weight > 0, TIE_ROWS), self.first_features
+        numbers = [place for place, encoding in enumerate(self.encodings) if not encoding.nominal]
+        value_columns = {place: firsts[place] + self.encodings[place].value_column for place in numbers}
+        values = columns[rows][:, list(value_columns.values())]
+        repeating = {number.features.start for number in self.discrete_numbers(rows)}
+        for place, (name, encoding) in enumerate(zip(self.task.predictors, list(self.encodings), strict=True)):
+            if not (numbers and (firsts[place] in repeating or len(encoding.levels) > 2)):
+                continue
+            level = self.dataset.values[name][rows].unique(return_inverse=True)[1]
+            trend = None if encoding.nominal else values[:, numbers.index(place)]
+            is_fixed = derived_features.fixed_features(level, values, trend)
+            if fixed := list(compress(numbers, is_fixed.tolist())):
+                means_of = columns[:, [value_columns[other] for other in fixed]]
+                self.encodings[place] = derived_features.with_level_means(
+                    encoding, self.dataset.values[name], means_of, self.weight
+                )
+                self.fixed_by_levels.update(fixed)
+        return bool(self.fixed_by_levels)
 
 
 def standardising(loss: Loss, target: Tensor, share: Tensor) -> Output:

@@ -10,7 +10,7 @@ from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.learners.base import Learner, LearningTask
 from dcgl.estimation.learners.expansion import BasisFit
 from dcgl.estimation.learners.fits import LinearFit, RegressionFit
-from dcgl.estimation.learners.refinement import label_features, refined
+from dcgl.estimation.learners.refinement import label_features, refined, without_level_effects
 from dcgl.estimation.learners.registry import LEARNERS, MULTICLASS_FALLBACK
 from dcgl.estimation.learners.regression import Regression, Task
 from dcgl.estimation.learners.stacking import stack
@@ -25,7 +25,7 @@ def regress(
     tasks: Sequence[Task], encodings: dict[str, Encoding], dataset: Dataset, progress: Progress
 ) -> list[RegressionFit]:
     """The best fit for each task. Each learner gets its tasks as one batch, so that networks train together."""
-    ordinary = [_learning_task(regression) for regression in _regressions(tasks, encodings, dataset)]
+    ordinary = [_learning_task(without_level_effects(whole)) for whole in _regressions(tasks, encodings, dataset)]
     # A rich task's copy shares its list of candidates.
     rich = [replace(task, rich=True) for task in ordinary if task.regression.task.rich and task.is_open]
     rounds = [(learner, ordinary) for learner in LEARNERS.values()]
@@ -96,9 +96,7 @@ def _select(task: LearningTask) -> RegressionFit:
         stacked, optimism = stack(task.candidates)
         if not task.is_automatic or stacked.beats(best, optimism):
             best = stacked
-    if task.is_automatic and task.is_open and not task.regression.task.is_spread:
-        best = refined(best, task)
-    return replace(best, is_selected=task.is_open)
+    return replace(refined(best, task), is_selected=task.is_open)
 
 
 def _report(progress: Progress, done: int, rounds: int, what: str, share: float) -> None:

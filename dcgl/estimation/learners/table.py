@@ -41,7 +41,7 @@ class CellMeans(Learner):
             return None
         tabulation = _Tabulation(regression)
         means, totals = tabulation.without_folds
-        entries = regression.dataset.fold, tabulation.cell
+        entries = regression.dataset.fold, regression.cell
         raw = torch.where(totals[entries] > 0, means[entries], task.linear_fit.raw)
         table = TableFit(self.name, regression, raw, regression.confined(raw), task.linear_fit, tabulation)
         outright = not regression.task.is_spread and (regression.fills_table or not task.is_automatic)
@@ -53,15 +53,6 @@ class _Tabulation:
     """A regression's records, sorted into the cells of its predictors' levels."""
 
     regression: Regression
-
-    @cached_property
-    def cell(self) -> Tensor:
-        """[records]"""
-        dataset = self.regression.dataset
-        cell = torch.zeros_like(dataset.fold)
-        for name, encoding in zip(self.regression.task.predictors, self.regression.encodings, strict=True):
-            cell = cell * len(encoding.levels) + encoding.between(dataset.values[name].nan_to_num())[0]
-        return cell
 
     @cached_property
     def target(self) -> Tensor:
@@ -90,11 +81,11 @@ class _Tabulation:
 
     def tally(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Under weights [fits, records]: the target's sums [fits, cells, components], and weights [fits, cells, 1]."""
-        cells, components = self.regression.cells, self.target.shape[1]
+        cell, cells, components = self.regression.cell, self.regression.cells, self.target.shape[1]
         row, column = self.target.nonzero().T
         sums = weights.new_zeros(len(weights), cells * components)
-        sums.index_add_(1, self.cell[row] * components + column, weights[:, row] * self.target[row, column])
-        totals = weights.new_zeros(len(weights), cells).index_add_(1, self.cell, weights)
+        sums.index_add_(1, cell[row] * components + column, weights[:, row] * self.target[row, column])
+        totals = weights.new_zeros(len(weights), cells).index_add_(1, cell, weights)
         return sums.view(-1, cells, components), totals[..., None]
 
 

@@ -1,4 +1,4 @@
-"""Indicators of the values of a numeric predictor, such as a store's number, so that each has an effect."""
+"""Indicators of the values of a predictor, such as a store's name or number, so that each has an effect."""
 
 import torch
 from torch import Tensor, nn
