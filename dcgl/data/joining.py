@@ -12,6 +12,7 @@ from dcgl.arrays import Flags
 from dcgl.data.identities import as_formula
 from dcgl.data.nodes import read_table
 from dcgl.data.reading import read_sheet
+from dcgl.data.study import Study
 from dcgl.data.table import MAX_TABLE_ENTRIES, MIN_ROWS, Table, wanted_columns
 from dcgl.diagnostics import Cell, Log, error, listed
 from dcgl.model import terms as t
@@ -137,6 +138,7 @@ def _check_learnable(node: Node, graph: Graph, table: Table, domains: dict[str, 
             raise error("parameter", node.span, message, f"write every parameter of {node.name} as a formula")
     if graph.options.updated(node.settings).is_table and not node.is_written:
         _check_table(node, domains)
+    _check_dense_levels(node, graph, domains)
 
 
 def _check_together(node: Node, parent: str, graph: Graph, table: Table) -> None:
@@ -144,6 +146,14 @@ def _check_together(node: Node, parent: str, graph: Graph, table: Table) -> None
     own, other = (~np.isnan(table.values[name]) for name in (node.name, parent))
     if not other.all() and (other.any() or not graph.nodes[parent].is_learned):
         _check_enough(f"{node.name}, together with its parent {parent},", node, graph, table, own & other)
+
+
+def _check_dense_levels(node: Node, graph: Graph, domains: dict[str, Domain]) -> None:
+    study = Study(graph, domains)
+    if node.family == "Ordinal":
+        study.require_few_levels(node.name, "an Ordinal node", "leave the family out")
+    for parent in node.parents if graph.options.updated(node.settings).is_custom else ():
+        study.require_few_levels(parent, "the parent of a learner of your own", "leave the conditioner out")
 
 
 def _check_table(node: Node, domains: dict[str, Domain]) -> None:

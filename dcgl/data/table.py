@@ -15,6 +15,8 @@ FEW_WHOLE_LEVELS = 32
 MAX_ONE_HOT_LEVELS = 64
 """A name with more levels gets sparse effects in place of a column for each. A judgement, with room for the weeks of a
 year and the American states."""
+MAX_DENSE_LEVELS = 1000
+"""The most levels of a name in the few uses that still take a column or an output for each."""
 GLANCE = 1000
 """How many cells are looked at first, which mostly settles a question about a column."""
 

@@ -23,8 +23,6 @@ from dcgl.model.graph import Data, Graph, Node
 from dcgl.model.options import Options
 from dcgl.model.printer import show_level
 
-MANY_LEVELS = 100
-
 _FIRST_ROWS = 6
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id|id[\W_].*|seqn|unnamed: \d+|__index_level_\d+__)|.*[a-z](Id|ID)")
 _COUNTER = re.compile(r"(?i)index|idx|rows?|row.?(names?|number|no)|obs|nr|no\.?|#|instant|\.\.\.1|level_0")
@@ -154,8 +152,8 @@ def _reason_to_skip(cells: Cells, name: str, span: Span) -> str | None:
     present = column.values[~np.isnan(column.values)]
     if not len(present) or (present == present[0]).all():
         return "it has one value only" if len(present) else "it is empty"
-    if len(levels := column.domain.levels) > MANY_LEVELS:
-        return f'it has {len(levels):,} different texts, such as "{str(levels[0])[:40]}"'
+    if column.domain.levels:
+        return None
     whole = bool((present == np.round(present)).all())
     if whole and _IDENTIFIER.fullmatch(name) and len(np.unique(present)) > min(FEW_WHOLE_LEVELS, len(present) - 1):
         return "it is an identifier"

@@ -19,6 +19,8 @@ ROWS_PER_COLUMN = 10
 MAX_COLUMNS = 200
 MAX_CORRELATION = 0.999
 """A correlation."""
+MAX_TEXTS = 100
+"""The search pools all but the commonest levels, which would leave too little of a name with more. A judgement."""
 
 
 def screened(
@@ -84,6 +86,8 @@ def _objection(table: Table, name: str, is_declared: bool) -> str | None:
         return None
     if table.domains[name].nominal and len(distinct) > rows / 2:
         return "it is an identifier, with another text in most rows"
+    if table.domains[name].nominal and len(distinct) > MAX_TEXTS:
+        return f"it has {len(distinct):,} different texts"
     if len(distinct) == len(present) >= MIN_ROWS and (np.diff(distinct) == 1).all():
         return "it is an identifier, which numbers the rows; if it is a time, declare it in the knowledge"
     return None

@@ -22,7 +22,7 @@ from dcgl.nn.chunks import CHUNK
 from dcgl.nn.factor import Factor
 from dcgl.nn.members import Members
 from dcgl.planner.designs.summary import DesignSummary
-from dcgl.planner.plan import FactorKey, Plan, Strategy
+from dcgl.planner.plan import FactorKey, Mechanism, Plan, Strategy
 
 MAX_KEPT = 2**24
 """How many numbers may be kept for one chunk of points, for a quantile, an elimination or a plan of many draws."""
@@ -92,7 +92,10 @@ class Runner:
     def chunk(self, plan: Plan) -> int:
         """How many particles, counted over members and points, to hold at once."""
         widths = [factor.width for factor in self.factors_of(plan).values()]
-        widest = max([1, *widths, *(len(draw.levels) for draw in plan.draws)])
+        # A learned node's factor says how wide it is: a sparse one holds no number for each level.
+        written = {number for number, step in plan.steps.items() if isinstance(step, Mechanism) and not step.factor}
+        levels = [len(draw.levels) for draw in plan.draws if draw.gumbel or draw.mechanism in written]
+        widest = max([1, *widths, *levels])
         return min(CHUNK, 8 * CHUNK // widest, 2 * MAX_KEPT // (1 + len(plan.draws)))
 
     def outcomes(

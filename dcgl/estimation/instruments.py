@@ -14,6 +14,7 @@ from torch import Tensor
 from dcgl.data.study import Study
 from dcgl.diagnostics import error, listed
 from dcgl.estimation.dataset import Dataset
+from dcgl.estimation.learners.mixed_model import absorbed
 from dcgl.estimation.learners.regression import Task
 from dcgl.estimation.learners.selection import regress
 from dcgl.estimation.weighted import whitening
@@ -108,13 +109,17 @@ def _partialled_out(
     """[records, columns]: the residuals of the outcome, the treatments and the instruments' features on the covariates.
 
     They are those of least squares, or cross-fitted ones where a flexible learner predicts better, as in double
-    machine learning (Chernozhukov and others, 2018).
+    machine learning (Chernozhukov and others, 2018). A name of many levels is absorbed as fixed effects.
     """
     treatments = (slope.cause, *slope.others)
     encodings = {
         name: Encoding.of(study.domains[name], dataset.values[name], weight, ranked=True)
         for name in (slope.cause, *slope.instruments, *slope.covariates)
     }
+    for name in slope.instruments:
+        study.require_few_levels(name, "an instrument", "use each level's leave-one-out mean of the treatment")
+        encodings[name] = encodings[name].one_hot
+    groupings = [dataset.values[name] for name in slope.covariates if encodings[name].is_indexed]
 
     def linear_features(names: tuple[str, ...]) -> Tensor:
         values = [dataset.values[name] for name in names]
@@ -130,7 +135,8 @@ def _partialled_out(
     targets = torch.column_stack(columns).nan_to_num()
     design = torch.cat([weight.new_ones(len(dataset), 1), linear_features(slope.covariates).to(weight)], 1)
     root = weight.sqrt()[:, None]
-    residuals = targets - design @ (torch.linalg.pinv(design * root, rtol=1e-10) @ (targets * root))
+    residuals, design = (absorbed(part, groupings, weight) for part in (targets, design))
+    residuals = residuals - design @ (torch.linalg.pinv(design * root, atol=1e-6, rtol=1e-10) @ (residuals * root))
     settings = [study.graph.nodes[name].settings for name in (*treatments, slope.effect)]
     if not slope.covariates or any(options.updated(setting).is_linear for setting in settings):
         return residuals
@@ -141,8 +147,8 @@ def _partialled_out(
     ]
     has_ranks = any(encodings[name].ranks for name in slope.covariates)
     for index, fit in enumerate(regress(tasks, encodings, dataset, progress)):
-        if has_ranks or fit.conditioner != "linear":
-            residuals[:, index] = targets[:, index] - fit.held_out
+        if has_ranks or fit.conditioner != ("linear + levels" if groupings else "linear"):
+            residuals[:, index] = absorbed((targets[:, index] - fit.held_out)[:, None], groupings, weight)[:, 0]
     return residuals
 
 

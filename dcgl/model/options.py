@@ -63,6 +63,11 @@ class Options:
         """Whether the node's network has its hidden layers in common with other nodes'."""
         return self.conditioner == "shared"
 
+    @property
+    def is_custom(self) -> bool:
+        """Whether the conditioner is a learner that the user has registered."""
+        return not self.is_automatic and self.conditioner not in LEARNER_CLASSES
+
     def updated(self, settings: Settings) -> "Options":
         return replace(self, **settings)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 from dcgl.data.study import Study
-from dcgl.data.table import FEW_LEVELS
+from dcgl.data.table import FEW_LEVELS, MAX_ONE_HOT_LEVELS
 
 ROWS_PER_CELL = 20
 FEW_CELLS = 8
@@ -55,7 +55,8 @@ def input_sources(
     # A fitted density of many levels is cheapest where it has few predictors.
     free = sorted(free, key=lambda name: -len(study.domains[name].levels))
 
-    if synthetic or not free or (dense and len(free) <= max(len(dense), FEW_FREE_INPUTS)):
+    has_many_levels = any(len(study.domains[name].levels) > MAX_ONE_HOT_LEVELS for name in free)
+    if synthetic or not free or (dense and len(free) <= max(len(dense), FEW_FREE_INPUTS) and not has_many_levels):
         return InputSources((), _chain(observed, scored + free + solved), tuple(observed))
     return InputSources(tuple(matched + free), _chain(matched + free, dense + scored + solved), ())
 

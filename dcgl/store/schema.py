@@ -33,6 +33,7 @@ from dcgl.nn.fluctuation import Propensity, Strata, TargetedPredictor
 from dcgl.nn.members import Members
 from dcgl.nn.predictor import BasisTerm, Output, Predictor, ResidualSummary
 from dcgl.nn.shape import ShapeModel, Standardisation
+from dcgl.nn.sparse_factor import SparseFactor
 from dcgl.planner.designs.summary import DesignSummary, DesignTest, Picture, Series
 from dcgl.planner.estimand import Slope
 from dcgl.planner.plan import FactorKey
@@ -102,6 +103,7 @@ SCHEMA = (
     Record("regime", Regime, "set=held not_set=free"),
     Record("factor", Factor, "family predictors levels residual_quantiles quality "
            "shape_model", residual_quantiles=lambda factor: factor.arguments[3]),
+    Record("sparse_factor", SparseFactor, "levels entries shares position edges quality"),
     Record("family", FamilySpec, "name=base empirical rounded_from=least point_mass winsor_limits "
            "mean_limits mean_matched=matched parts settings bounds grids"),
     Record("quality", Quality, "heldout_loglik misfit"),

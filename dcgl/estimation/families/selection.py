@@ -30,7 +30,9 @@ from dcgl.estimation.families.coarsening import Coarsening, coarsest_grid
 from dcgl.estimation.families.diagnostics import MAX_ROWS, STRONG_MISFIT, Misfit, ResidualDiagnostics
 from dcgl.estimation.families.fits import FactorProblem, FamilyFit, best_of
 from dcgl.estimation.families.shortlist import shortlist
+from dcgl.estimation.families.sparse import needs_sparse_table, sparse_factor
 from dcgl.estimation.learners.fits import RegressionFit
+from dcgl.estimation.learners.random_effects import has_effects
 from dcgl.estimation.learners.regression import Task
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
@@ -102,6 +104,8 @@ class FamilySelection:
 
     def first_tasks(self) -> dict[str, Task]:
         """By their roles, the regressions that need nothing but the names of what is written out."""
+        if self._is_sparse:
+            return {}
         if self.declared and self.declared.family != "Empirical":
             return self._mean_tasks(self.family)
         pilot = self._mean_tasks(self.marginals[0].adapted(FamilySpec("Normal"))) if self.marginals else {}
@@ -109,10 +113,17 @@ class FamilySelection:
 
     def run(self) -> Requesting[CrossFit[Factor]]:
         """The chosen family, finished. `first_tasks` must have been fitted."""
+        if self._is_sparse:
+            return CrossFit(sparse_factor(self.problem, self.domain))
         best = yield from (self._as_declared() if self.declared else self._automatic())
         misfit = Misfit() if best.candidate.is_finite else self._misfit(best)
         severity = max(misfit.distance, misfit.conditional if misfit.conditional > STRONG_MISFIT else 0.0)
         return best.factor(self._with_decimals(best.candidate), severity)
+
+    @property
+    def _is_sparse(self) -> bool:
+        is_ordinal = self.declared is not None and self.declared.family == "Ordinal"
+        return not is_ordinal and needs_sparse_table(self.problem, self.domain)
 
     def _with_decimals(self, family: FamilySpec) -> FamilySpec:
         """The family, rounded to the decimals that all the values have."""
@@ -284,8 +295,18 @@ class FamilySelection:
             return {}
         task = self._task(f"spread {candidate.base} {point} {candidate.winsor_limits}", moments, point)
         diagnostics = self._diagnose(point, mean)
-        varies = diagnostics.varies(moments.target[diagnostics.sample.rows])
+        varies = diagnostics.varies(moments.target[diagnostics.sample.rows]) or self._differs_by_level(task)
         return {"spread": replace(task, is_spread=True, predictors=task.predictors if varies else ())}
+
+    def _differs_by_level(self, task: Task) -> bool:
+        """Whether the task's target differs among the levels of an indexed name, which no feature would show."""
+        encodings = zip(task.predictors, self.problem.encodings, strict=True)
+        if not (names := [name for name, encoding in encodings if encoding.is_indexed]):
+            return False
+        dataset, rows = self.problem.sample.dataset, (task.weight > 0).nonzero()[:, 0]
+        weight, target = task.weight[rows], task.moments.target[rows]
+        scores = (weight * (target - weight @ target / weight.sum()))[:, None]
+        return any(has_effects(dataset.values[name][rows], scores, rows, dataset) for name in names)
 
     def _task(self, name: str, moments: Moments, point_mass: float | None) -> Task:
         key, weight = self.problem.key, self.problem.weight

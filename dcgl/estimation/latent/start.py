@@ -47,7 +47,12 @@ def linear_start(
         regressions[PARAMS] = LatentRegression(Output(LOSSES["squared"], 0.0, 1.0), ones, ones.new_zeros(1), {})
     likelihood = MarginalLikelihood(district, dataset, families, regressions, QuadratureRule(0, 1, dataset.device))
     domains, values = district.study.domains, likelihood.known(likelihood.all_rows)
-    encodings = {name: Encoding.of(domains[name], value.flatten(), dataset.weight) for name, value in values.items()}
+    for name in values:
+        hint = "ask a question that is identified without `assuming model`, or leave that node out"
+        district.study.require_few_levels(name, "a node that is fitted with a latent", hint)
+    encodings = {
+        name: Encoding.of(domains[name], value.flatten(), dataset.weight).one_hot for name, value in values.items()
+    }
     values |= {actual: values[name] for name, actual in district.actual.items()}
     scores = torch.special.ndtri((likelihood.all_rows.double() + 0.5) / len(dataset))
     for node in district.steps:
@@ -64,7 +69,7 @@ def linear_start(
             values[name] = likelihood.unit(node, values, likelihood.raws(node, values)).ranked.sample(noise)
         if name in values and name not in encodings:
             seen = likelihood.discrete.get(name, values[name].flatten())
-            encodings[name] = Encoding.of(domains[name], seen, torch.ones_like(seen))
+            encodings[name] = Encoding.of(domains[name], seen, torch.ones_like(seen)).one_hot
 
     dimensions = len(set(district.hidden) - likelihood.discrete.keys())
     rule = QuadratureRule(dimensions, 5 if dimensions == 1 else 3, dataset.device)

@@ -3,6 +3,7 @@
 See Breslow and Clayton (1993). The effects' indicators are never dense, so thousands of effects cost little.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,7 +18,10 @@ from dcgl.estimation.glm import MAX_STEPS, TOLERANCE, GlmProblem
 from dcgl.estimation.mestimator import Quadratic, maximise, solve
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.chunks import chunks
+from dcgl.nn.losses import LOSSES
 
+FIXED_RIDGE = 1e-6
+"""Of fixed effects in least squares. It only keeps them apart from the intercept, and from one another."""
 RESIDUAL_TOLERANCE = 1e-7
 MAX_ITERATIONS = 2000
 """Of conjugate gradients. These are judgements: levels that are crossed at random take about 20."""
@@ -90,12 +94,12 @@ class MixedModel:
                     cross.index_add_(0, column[rows], weighted * value[rows, None])
             cross, gradient = cross[:-1], gradients[:, output]
             right = torch.cat([cross, gradient[:, dense:].T], 1)
-            loadings, alone = self._eliminated(weight, ridge[dense:], right).split([dense, len(gradient)], 1)
+            loadings, alone = self.eliminated(weight, ridge[dense:], right).split([dense, len(gradient)], 1)
             fixed = solve((gram - cross.T @ loadings)[None], (gradient[:, :dense] - alone.T @ cross)[None])[0]
             steps[:, output] = torch.cat([fixed, alone.T - fixed @ loadings.T], 1)
         return steps
 
-    def _eliminated(self, weight: Tensor, ridge: Tensor, right: Tensor) -> Tensor:
+    def eliminated(self, weight: Tensor, ridge: Tensor, right: Tensor) -> Tensor:
         """The inverse of the effects' own block of the Hessian, times `right` [effects, count].
 
         One basis makes the block diagonal. Crossed ones would make its Cholesky factor dense, so conjugate gradients
@@ -109,7 +113,9 @@ class MixedModel:
         block = self._indicators.T @ sparse.diags_array(weight.cpu().numpy()) @ self._indicators
         block = (scaling @ (block + sparse.diags_array(ridge.cpu().numpy())) @ scaling).tocsr()
         norms = (unit * right).norm(dim=0).clamp(min=1e-300)
-        stacked = LinearOperator((right.numel(),) * 2, lambda flat: (block @ flat.reshape(right.shape)).ravel(), dtype=float)
+        stacked = LinearOperator(
+            (right.numel(),) * 2, lambda flat: (block @ flat.reshape(right.shape)).ravel(), dtype=float
+        )
         scaled = (unit * right / norms).cpu().numpy().ravel()
         solution, _ = cg(stacked, scaled, rtol=RESIDUAL_TOLERANCE, maxiter=MAX_ITERATIONS)
         return right.new_tensor(solution).view(right.shape) * unit * norms
@@ -120,3 +126,20 @@ class MixedModel:
         rows = np.broadcast_to(np.arange(columns.shape[1]), columns.shape)
         shape = columns.shape[1], self.effects + 1
         return sparse.csr_array((self.values.cpu().numpy().ravel(), (rows.ravel(), columns.ravel())), shape)[:, :-1]
+
+
+def absorbed(columns: Tensor, groupings: Sequence[Tensor], weight: Tensor) -> Tensor:
+    """The residuals of `columns` [records, any] in weighted least squares on a fixed effect for each value of each of
+    the `groupings`, which are [records]: the within transformation. With no grouping they are left as they are."""
+    if not groupings:
+        return columns
+    indices, effects = [], 0
+    for values in groupings:
+        levels, level = values.nan_to_num().unique(return_inverse=True)
+        indices.append(effects + level)
+        effects += len(levels)
+    index = torch.stack(indices)
+    nothing = GlmProblem(columns[:, :0], columns, LOSSES["squared"], weight[:0], columns[:0].T)
+    model = MixedModel(nothing, index, effects, torch.ones_like(index, dtype=weight.dtype))
+    ridge = weight.new_full((effects,), FIXED_RIDGE**2)
+    return columns - model.eliminated(weight, ridge, model.totals(weight[:, None] * columns))[index].sum(0)

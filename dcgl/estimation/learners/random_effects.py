@@ -19,7 +19,7 @@ from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.glm import GlmProblem
 from dcgl.estimation.learners.derived_features import level_means
 from dcgl.estimation.learners.expansion import Expansion, weakened
-from dcgl.estimation.learners.mixed_model import MixedModel
+from dcgl.estimation.learners.mixed_model import FIXED_RIDGE, MixedModel
 from dcgl.estimation.learners.regression import MAX_COARSE_LEVELS, MIN_LABELS, DiscreteNumber, Regression
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.bases.levels import SPARE, LevelEffects
@@ -35,8 +35,6 @@ MEANS_RIDGE = 0.1
 MIN_ROWS_PER_VALUE = 1.5
 """With fewer on average, a value that occurs once gets no effect, so that a fit has no entry for each row."""
 VARIANCE_UPDATES = 4
-FIXED_RIDGE = 1e-6
-"""Of fixed effects in least squares. It only keeps them apart from the intercept."""
 MAX_LEVERAGE = 0.9
 TREND_EVIDENCE = 2.5
 """In standard errors, for slopes to be tried because they go with the levels' means."""

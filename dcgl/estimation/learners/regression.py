@@ -15,7 +15,7 @@ from dcgl.data.table import MAX_TABLE_ENTRIES
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.glm import Bootstrap, GlmProblem, GlmSolution
 from dcgl.estimation.learners import derived_features
-from dcgl.model.options import LEARNER_CLASSES, Options
+from dcgl.model.options import Options
 from dcgl.nn.bases.levels import LevelEffects
 from dcgl.nn.chunks import matrix
 from dcgl.nn.encoding import INDEX_STEP, Encoding, features, with_derived
@@ -255,7 +255,7 @@ class Regression:
     def _suited(self, encoding: Encoding) -> Encoding:
         """A user's learner needs indicators. Many small levels get sparse effects, unless they are not to be shrunk."""
         options, levels = self.task.options, len(encoding.levels)
-        if not (options.is_automatic or options.conditioner in LEARNER_CLASSES or self.task.is_spread):
+        if options.is_custom and not self.task.is_spread:
             return encoding.one_hot
         if encoding.is_indexed or not encoding.nominal or options.is_linear or options.is_table:
             return encoding

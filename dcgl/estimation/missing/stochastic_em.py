@@ -17,6 +17,7 @@ from dcgl.estimation.missing.distributions import Distribution, NormalMixture, d
 from dcgl.estimation.missing.graph import ImputationGraph
 from dcgl.estimation.missing.identities import solved
 from dcgl.estimation.missing.imputations import Imputations
+from dcgl.estimation.missing.level_features import leave_one_out_means
 from dcgl.nn.encoding import Encoding
 from dcgl.nn.seeds import generator, normal, uniform
 from dcgl.parallel import Progress
@@ -48,11 +49,20 @@ class _StochasticEM:
     def __init__(self, graph: ImputationGraph, study: Study, dataset: Dataset) -> None:
         self.graph, self.nodes, self.dataset = graph, study.graph.nodes, dataset
         self.rng = generator(dataset.seed, "gaps")
-        self.encodings = {
+        read, moving = set().union(*graph.predictors.values()), {*graph.predictors, *graph.formulas}
+        for name in moving:
+            hint = "give its empty cells a level of their own, or drop the incomplete rows with `where`"
+            study.require_few_levels(name, "a node that is imputed, or follows one that is,", hint)
+        encodings = {
             name: Encoding.of(study.domains[name], dataset.values[name], dataset.weight, ranked=True)
-            for name in set().union(*graph.predictors.values())
+            for name in sorted(read | moving)
             if not dataset.values[name].isnan().all()
         }
+        indexed = [name for name, encoding in encodings.items() if encoding.is_indexed and name not in moving]
+        dense = {name: encoding for name, encoding in encodings.items() if not encoding.is_indexed}
+        self.level_features = {name: leave_one_out_means(name, dense, dataset) for name in indexed}
+        """The features of the names of many levels, as [records, columns]."""
+        self.encodings = {name: encodings[name].one_hot for name in read & encodings.keys() - {*indexed}}
         distributions = {}
         for name in graph.predictors:
             values = dataset.values[name][dataset.showing([], [name])]
@@ -60,6 +70,8 @@ class _StochasticEM:
                 name, distributions_for(self.nodes[name], study.domains[name], values)
             )
         self.imputations = Imputations(graph, dataset, distributions, self.encodings, self.rng)
+        source = self.imputations.layout.source
+        self.imputations.features |= {name: features[source] for name, features in self.level_features.items()}
         self.fits: dict[str, ImputationModel] = {}
 
     def run(self, progress: Progress) -> Dataset:
@@ -85,10 +97,10 @@ class _StochasticEM:
 
     def _hinges(self, name: str) -> list[Hinge]:
         """The linear terms of a node's model: its predictors' features, and indicators of the experiments."""
-        predictors = [parent for parent in self.graph.predictors[name] if parent in self.encodings]
-        columns = [
-            (node, column, STRAIGHT) for node in predictors for column in range(len(self.encodings[node].centre))
-        ]
+        widths = {node: len(encoding.centre) for node, encoding in self.encodings.items()}
+        widths |= {node: features.shape[1] for node, features in self.level_features.items()}
+        predictors = self.graph.predictors[name]
+        columns = [(node, column, STRAIGHT) for node in predictors for column in range(widths.get(node, 0))]
         return columns + [(f"{node} set", 0, STRAIGHT) for node in self.graph.beside[name]]
 
     def _likeliest(self, name: str, distributions: list[Distribution]) -> Distribution:
