@@ -2,7 +2,7 @@
 
 They add nothing to what least squares can fit. But a ridge or a prior shrinks each coefficient apart, and so would
 remove an effect that needs many large ones, with its confounding. As a feature it needs one, and learners can bend it.
-A number that another predictor's levels nearly fix, as a store does its price, is collinear with its mean in each level.
+A number that another predictor nearly fixes, as a store does its price, is collinear with its mean in each level.
 """
 
 from collections.abc import Sequence

@@ -138,7 +138,7 @@ def _line(coefficients: Tensor, regression: Regression) -> Expansion:
 def _widened(
     weighted: list[tuple[BasisFit, float]], regression: Regression, what: str, widen: Callable[[Expansion], Expansion]
 ) -> StackedFit:
-    """The stack with `widen` applied to each expansion, and the last layers fitted to `regression` without each fold."""
+    """The stack with `widen` applied to each expansion, and last layers fitted to `regression` without each fold."""
     wider = []
     for candidate, share in weighted:
         if candidate.shares_bases:
