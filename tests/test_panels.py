@@ -3,6 +3,8 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+from scipy import signal
+from test_learned_models import fit
 
 import dcgl
 from dcgl.data.periods import period_numbers
@@ -73,3 +75,41 @@ def test_periods_follow_the_calendar(times, periods):
     are_dates = isinstance(times[0], str)
     values = np.array(times, dtype="datetime64[D]" if are_dates else float).astype(float)
     assert period_numbers(values, are_dates).tolist() == periods
+
+
+def autoregression(rng, size, correlation):
+    return signal.lfilter([1], [1, -correlation], rng.normal(size=size + 300))[300:]
+
+
+def half_width(answer):
+    return (answer.interval[1] - answer.interval[0]) / 2
+
+
+def test_a_switchback_gets_the_interval_of_its_dependence_in_any_order_of_rows(rng):
+    when = np.arange(3000)
+    columns = {"when": when, "t": when // 50 % 2, "y": autoregression(rng, 3000, 0.9)}
+    contrast = (2 * columns["t"] - 1) / 1500
+    error = np.sqrt(contrast @ (0.9 ** np.abs(when - when[:, None]) / 0.19) @ contrast)
+    in_order, shuffled = (
+        fit('data "d.csv" time when\nnode t\nnode y ~ Normal <- t', **{name: columns[name][rows] for name in columns})
+        for rows in (when, rng.permutation(when))
+    )
+    answer = in_order.query("ate(t, y)")
+    assert (answer.verdict, answer.flags) == ("identified", ())
+    assert half_width(answer) == pytest.approx(2 * error, rel=0.35)
+    assert shuffled.query("ate(t, y)").interval == answer.interval
+
+
+def test_a_drifting_input_widens_a_mean_and_not_an_effect(rng):
+    when, x = np.arange(4000), autoregression(rng, 4000, 0.95)
+    model = 'data "d.csv" time when\nnode x, when\nnode post = when >= 2000\nnode y ~ Normal <- x, post'
+    fitted = fit(model, when=when, x=x, y=x + (when >= 2000) + rng.normal(size=4000))
+    assert half_width(fitted.query("E(y)")) == pytest.approx(2 * np.sqrt(400 / 4000), rel=0.4)
+    effect = fitted.query("att(post, y)")
+    assert effect.estimator == "one-step"
+    assert half_width(effect) == pytest.approx(2 * np.sqrt(4 / 4000), rel=0.25)
+
+
+def test_independent_rows_keep_their_interval(rng):
+    answer = fit('data "d.csv" time when\nnode y', when=np.arange(2500), y=rng.normal(size=2500)).query("E(y)")
+    assert half_width(answer) == pytest.approx(1.96 / 50, rel=0.15)

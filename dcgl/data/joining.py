@@ -12,6 +12,7 @@ from dcgl.arrays import Flags
 from dcgl.data.identities import as_formula
 from dcgl.data.nodes import read_table
 from dcgl.data.reading import read_sheet
+from dcgl.data.series import in_blocks, is_series
 from dcgl.data.study import Study
 from dcgl.data.table import MAX_TABLE_ENTRIES, MIN_ROWS, Table, wanted_columns
 from dcgl.diagnostics import Cell, Log, error, listed
@@ -46,6 +47,8 @@ def with_table(graph: Graph, source: Any, data: Data, log: Log) -> tuple[Graph, 
                 _check_learnable(node, graph, table, domains)
     if log.failed:
         return graph, domains, None
+    if is_series(graph):
+        table = in_blocks(table, graph, log)
     exact = {name: each for name, node in graph.nodes.items() if (each := as_formula(node, table, domains, log))}
     return replace(graph, nodes=graph.nodes | exact), domains, table
 

@@ -122,14 +122,14 @@ CHECKS = {
         "serial-dependence",
         0,
         "the noise of {node} runs on from one row to the next, so the rows say less than the interval assumes",
-        "if they are in the order of time, declare that: name blocks of time, such as weeks, as the `cluster`",
+        "if they are in the order of time, add `time COLUMN` to the data statement, with `panel COLUMN` for units",
         assumption="independent rows: the noise of {node} is not serially dependent, although a test says it is",
     ),
     "clusters": Check(
         "few-clusters",
         0,
         "fewer than three clusters carry a part of the answer, so the rows cannot show how much clusters differ",
-        "the effect cannot be told from those clusters' own peculiarities; more clusters are needed in each arm",
+        "their own peculiarities pass for an effect; each arm needs more clusters, or in a series a longer time",
         assumption="few clusters: the one or two that carry a part of the answer are typical of their kind",
     ),
     "disagrees": Check(

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from dcgl.arrays import Floats, Indices
+from dcgl.data.series import input_loadings, is_series, time_nodes
 from dcgl.data.table import Table, columns_of
 from dcgl.estimation.weighted import group_sums
 from dcgl.model.graph import Graph
 from dcgl.nn.chunks import RowIndex
 from dcgl.nn.members import Members
-from dcgl.nn.seeds import generator, permutation
+from dcgl.nn.seeds import generator, normal, permutation
 
 MAX_REPLICATES = 1000
 MIN_REPLICATES = 40
@@ -58,6 +59,8 @@ class Dataset:
     """Takes the place of `multipliers` in a dataset that was `copied` from another."""
     cluster_nodes: frozenset[str] = frozenset()
     """The parents that label the clusters. If there are any, the folds cut across the clusters."""
+    loadings: Tensor | None = None
+    """[records, directions]: in a series, how the bootstrap weights follow the drift of the inputs."""
 
     def __len__(self) -> int:
         return len(self.count)
@@ -79,14 +82,23 @@ class Dataset:
         """
         if self.imputed_multipliers is not None:
             return self.imputed_multipliers
+        multipliers = self.independent_multipliers
+        multipliers = multipliers if self.cluster is None else multipliers[:, self.cluster]
+        if self.loadings is None:
+            return multipliers
+        drift = normal((len(multipliers), self.loadings.shape[1]), generator(self.seed, "drift"), self.loadings)
+        return multipliers + (drift @ self.loadings.T).float()
+
+    @cached_property
+    def independent_multipliers(self) -> Tensor:
+        """The same as [replicates, clusters], or [replicates, records] if there are no clusters."""
         rng = np.random.default_rng([self.seed, 1])
         counts = self.count.cpu().numpy() if self.cluster is None else np.ones(self.units)
         draws = rng.standard_exponential((self.members.size - self.members.folds, len(counts)), np.float32)
         if len(merged := np.flatnonzero(counts != 1)):
             for replicate in draws:
                 replicate[merged] = rng.standard_gamma(counts[merged]) / counts[merged]
-        multipliers = torch.as_tensor(np.subtract(draws, 1, out=draws), device=self.device)
-        return multipliers if self.cluster is None else multipliers[:, self.cluster]
+        return torch.as_tensor(np.subtract(draws, 1, out=draws), device=self.device)
 
     @cached_property
     def _shuffled(self) -> Tensor:
@@ -117,6 +129,7 @@ class Dataset:
             set_in={name: was_set[source] for name, was_set in self.set_in.items()},
             imputed={name: self.values[name][source].isnan() for name in filled},
             imputed_multipliers=multipliers,
+            loadings=None,
         )
 
     def showing(self, natural: Iterable[str], present: Iterable[str] = (), held: Iterable[str] = ()) -> Tensor:
@@ -219,6 +232,7 @@ def dataset_of(
     weight = count * table.survey[rows]
     replicates = np.clip(_REPLICATE_CELLS // len(rows), MIN_REPLICATES, MAX_REPLICATES)
     tensor = partial(torch.as_tensor, device=device)
+    loadings = tensor(input_loadings(table, graph)[rows]) if clusters and graph and is_series(graph) else None
     return Dataset(
         {name: tensor(values[rows]) for name, values in table.values.items()},
         tensor(count),
@@ -231,6 +245,7 @@ def dataset_of(
         tensor(distinct_of_row),
         {name: tensor(was_set[rows]) for name, was_set in table.set_in.items()},
         cluster_nodes=cluster_nodes,
+        loadings=loadings,
     )
 
 
@@ -258,6 +273,12 @@ def _cluster_nodes(table: Table, graph: Graph | None) -> frozenset[str]:
     clusters = table.clusters
     if clusters is None:
         return frozenset()
+    if graph and is_series(graph):
+        # A block is no unit. But a period that has an effect of its own cannot be held out whole.
+        assert table.periods is not None
+        periods = len(np.unique(table.periods))
+        clocks = (name for name in time_nodes(graph) if graph.children[name] and name in table.values)
+        return frozenset(name for name in clocks if 2 * len(np.unique(table.values[name])) == 2 * periods <= table.size)
     count = len(np.unique(clusters))
 
     def labels_clusters(name: str) -> bool:

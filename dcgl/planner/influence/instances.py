@@ -69,6 +69,12 @@ class Instances:
             self._readings[number] = [reading for name, step in pairs for reading in self._sources(name, step)]
         return self._readings[number]
 
+    def two_level_formulas(self, names: Iterable[str]) -> dict[int, str]:
+        """Of these nodes, the deterministic ones with two levels, by the step of their actual value if that is read."""
+        worlds, domains = self.builder.unfolded.worlds, self.builder.study.domains
+        formulas = (name for name in names if self.graph.nodes[name].formula and len(domains[name].levels) == 2)
+        return {number: name for name in formulas if (number := worlds.unpinned(name)) in self.steps}
+
     def is_independent(self, name: str, others: Iterable[str], given: Iterable[str]) -> bool:
         """Whether the graph makes a node independent of some others that it does not cause, given these."""
         given = set(given)

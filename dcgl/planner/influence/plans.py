@@ -181,9 +181,10 @@ def _natural_treatment(matching: Matching) -> dict[int, int]:
     """A draw from the propensity, at the row's own history."""
     if matching.natural is None:
         return {}
-    builder, key = matching.instances.builder, matching.conditional(matching.instances.nodes[matching.natural])
-    mechanism = builder.conditional(key, (builder.add(InputCell(name)) for name in key.predictors))
-    return {matching.natural: builder.add(Draw(mechanism, ("natural", key.target)))}
+    name, natural = matching.natural
+    builder, key = matching.instances.builder, matching.conditional(name)
+    mechanism = builder.conditional(key, (builder.add(InputCell(given)) for given in key.predictors))
+    return {natural: builder.add(Draw(mechanism, ("natural", key.target)))}
 
 
 def _bin_natural_treatment(matching: Matching, replaced: dict[int, int]) -> FactorKey | None:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from dcgl.identify.formulas import Regime
 from dcgl.model.graph import closure
-from dcgl.planner.influence.instances import Instances
+from dcgl.planner.influence.instances import Instances, Reading
 from dcgl.planner.plan import FactorKey
 
 
@@ -23,7 +23,7 @@ class Matching:
     """Earlier instances that the plan draws beside other parents than the row has, as a nested world's mediator is."""
     implied: dict[str, int]
     """Deterministic predictors whose values follow from `steps`."""
-    natural: int | None = None
+    natural: Reading | None = None
     """A treatment's natural value that is drawn from its propensity, so that its other causes are not read."""
 
     @classmethod
@@ -126,14 +126,15 @@ class Matching:
         """Widened by the first stage, less the instances that reach the `roots` only through a treatment's natural
         value. Those are instruments, and a propensity that read them would only add variance."""
         instances = self.instances
-        naturals = [number for number in first if instances.nodes[number] in self.assigned]
+        names = {number: instances.nodes[number] for number in first} | instances.two_level_formulas(self.assigned)
+        naturals = [number for number, name in names.items() if name in self.assigned]
         if len(naturals) == 1:
             needed = closure(roots, lambda number: () if number in naturals else instances.builder.step(number).args)
             narrow = self.widened(number for number in first if number in needed)
             unread = instances.nodes.keys() - narrow.matched.values() - set(naturals)
             causes = unread & instances.builder.upstream(naturals)
             if causes and needed.isdisjoint(unread & set(first)):
-                return replace(narrow, natural=naturals[0])
+                return replace(narrow, natural=(names[naturals[0]], naturals[0]))
         return self.widened(first)
 
     def _suffices(self, name: str, given: Collection[str]) -> bool:
