@@ -75,7 +75,7 @@ class Checked:
 
     def as_declared(self, nodes: Iterable[NodeSummary]) -> list[NodeSummary]:
         order = {name: index for index, name in enumerate(self.program.scope.declared)}
-        return sorted(nodes, key=lambda node: order[node.name])
+        return sorted((node for node in nodes if node.name in order), key=lambda node: order[node.name])
 
 
 def check_types(program: Program, checker: Checker) -> Program:

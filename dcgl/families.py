@@ -51,6 +51,9 @@ FAMILIES = {
     ]
 }
 
+EVENT = "Event"
+"""It is written as a family, and is a Bernoulli node that stays 1 and ends a unit's rows."""
+
 SIZES = {"bins": (2, 64), "layers": (1, 8), "latents": (1, 4)}
 """The least and the most that each can be."""
 MAX_PARTS = 32

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from dcgl.families import FAMILIES
+from dcgl.families import EVENT, FAMILIES
 from dcgl.syntax.grammar import FOLDER, TABLES, origin, shipped_tables, tables_as_json
 from dcgl.syntax.highlight import RULES
 from dcgl.syntax.statements import KEYWORDS
@@ -33,10 +33,10 @@ def vim() -> str:
     before_value = r"\s+%([^ \t#=,<>!~|)\]*/+^])@=%(-[ \t>-])@!"
     groups = [
         ("Delimiter", "Delimiter", r"[()\[\],.]"),
-        ("Operator", "Operator", r"\<-\>?|-[>-]|\.\.|[=!<>]\=|[-+*/^=<>|~]"),
+        ("Operator", "Operator", r"\<-\>?|-[>-]|\.\.|[=!<>]\=|[-+*/^=<>|~@]"),
         ("Name", "", rf"{name}|`[^`]+`"),
         ("Call", "Function", rf"{name}\(@="),
-        ("Family", "Type", one_of(FAMILIES)),
+        ("Family", "Type", one_of([*FAMILIES, EVENT])),
         ("BuiltIn", "Special", one_of(BUILT_INS) + r"%(\s*\()@="),
         ("Number", "Number", r"%(\d+%(\.\d+)?|\.\d+)%([eE][+-]?\d+)?"),
         ("String", "String", r""""[^"]*"|'[^']*'"""),

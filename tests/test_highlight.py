@@ -44,6 +44,7 @@ query for = mine(in) + sum(v for v in [1, 2])
     for r in rows()
     assuming model
 node late = weekday(day) > 5 and month(day) > year(day) - 2020
+query then = E(y@6 | do(t@(m - 1) = lag(x, 2)))
 assert -group < 1
 """
 EVERYTHING += "".join(f"node y ~ {family}\ndef D = {family}({family})\n" for family in FAMILIES)

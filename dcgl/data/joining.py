@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dcgl.arrays import Flags
+from dcgl.data.history import with_history
 from dcgl.data.identities import as_formula
 from dcgl.data.nodes import read_table
 from dcgl.data.reading import read_sheet
@@ -34,7 +35,12 @@ def with_table(graph: Graph, source: Any, data: Data, log: Log) -> tuple[Graph, 
     with log.catching():
         sheet = read_sheet(source, wanted_columns(graph, data), data, log)
         table = read_table(sheet, graph, data, _needed(graph, set(sheet.columns)), log, {})
-    graph = coerced_graph(graph, table.domains if table else {})
+    columns = dict(table.domains) if table else {}
+    columns |= {name: columns[lag.node] for name, lag in graph.lags.items() if lag.node in columns}
+    graph = coerced_graph(graph, columns)
+    if table and graph.is_dynamic and not log.failed:
+        with log.catching():
+            graph, table = with_history(graph, table, log)
     domains = node_domains(graph, table.domains if table else {}, log)
     if table is None or log.failed:
         return graph, domains, None
@@ -49,7 +55,9 @@ def with_table(graph: Graph, source: Any, data: Data, log: Log) -> tuple[Graph, 
         return graph, domains, None
     if is_series(graph):
         table = in_blocks(table, graph, log)
-    exact = {name: each for name, node in graph.nodes.items() if (each := as_formula(node, table, domains, log))}
+    # A formula would hold in the first periods too, and could not end a unit's rows.
+    static = [node for node in graph.nodes.values() if not node.is_event and graph.lags.keys().isdisjoint(node.parents)]
+    exact = {node.name: formula for node in static if (formula := as_formula(node, table, domains, log))}
     return replace(graph, nodes=graph.nodes | exact), domains, table
 
 
@@ -80,6 +88,7 @@ def _needed(graph: Graph, columns: set[str]) -> set[str]:
     needed = {
         name for name, node in graph.nodes.items() if (node.is_learned or name in graph.parametric) and not node.formula
     }
+    needed |= graph.sources(lag.node for lag in graph.lags.values())
     for name, node in reversed(graph.nodes.items()):
         if name in needed and (not node.formula or name not in columns or name in graph.parametric):
             needed.update(node.parents)

@@ -60,7 +60,8 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
     with log.catching():
         set_in = _experiments(cells, graph, data.regime) if data.regime else {}
     for name, node in graph.nodes.items():
-        if not node.latent and (name in needed or all(column in sheet.columns for column in columns_of(node))):
+        has_columns = all(column in sheet.columns for column in columns_of(node))
+        if not (node.latent or node.lag) and (name in needed or has_columns):
             with log.catching():
                 expected = known.get(name) or of_distribution(node.distribution)
                 values[name], domains[name] = _read_node(cells, graph, node, expected, counts)

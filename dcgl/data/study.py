@@ -25,8 +25,8 @@ class Study:
 
     @cached_property
     def missing_cells(self) -> dict[str, int]:
-        """How many cells are missing, for each random node that misses any."""
-        if self.table is None:
+        """How many cells are missing, for each random node that misses any. In a history none is imputed."""
+        if self.table is None or self.graph.is_dynamic:
             return {}
         random = [name for name, node in self.graph.nodes.items() if not node.formula and name in self.table.values]
         counts = {name: int(self.table.counts[np.isnan(self.table.values[name])].sum()) for name in random}

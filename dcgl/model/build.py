@@ -8,6 +8,7 @@ from dcgl.model import terms as t
 from dcgl.model.edges import with_edges
 from dcgl.model.files import define, standard_library, statements_of
 from dcgl.model.graph import Assertion, Data, Graph, Node, Query, causal_order, cycle_in
+from dcgl.model.lags import check_over_time, lag_nodes
 from dcgl.model.limits import Tally
 from dcgl.model.measures import read_world
 from dcgl.model.names import declare, node_names
@@ -68,6 +69,7 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
     nodes: dict[str, Node] = {}
     for statement in each("node", "latent", "deterministic"):
         nodes |= {node.name: node for node in nodes_of(statement, scope, questions)}
+    nodes |= lag_nodes(questions.lags.values(), nodes, log)
     for statement in each("group"):
         node_names(statement.children[1].children, scope, log)
 
@@ -85,6 +87,7 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
         questions.assumptions([statement.children[0] for statement in each("assume")], scope),
     )
     graph = with_edges(graph, statements, scope, log)
+    check_over_time(graph, log)
     queries = [questions.declared_query(it.name, scope) for it in scope.declared.values() if it.kind == "query"]
     assertions = []
     for statement in each("assert"):
@@ -102,7 +105,7 @@ def _joints(nodes: dict[str, Node]) -> list[tuple[str, ...]]:
 def _sorted(nodes: dict[str, Node], log: Log) -> dict[str, Node]:
     while cycle := cycle_in({name: node.parents + node.earlier for name, node in nodes.items()}):
         node = nodes[cycle[1]]
-        hint = "a node cannot be its own ancestor; feedback needs a node for each time, as in x1 -> y1 -> x2"
+        hint = "a node cannot be its own ancestor; for feedback over time, make one parent an earlier value: lag(x)"
         log.error("cycle", node.span, f"the arrows form a cycle: {' -> '.join(cycle)}", hint)
         nodes = nodes | {node.name: Node(node.name, node.span, formula=t.Invalid(span=node.span))}
     return causal_order(nodes)

@@ -14,6 +14,7 @@ from dcgl.model.arithmetic import COMPARISONS, MIRRORED, fold
 from dcgl.model.dates import Date, as_date
 from dcgl.model.domains import NUMBER, UNKNOWN, Domain
 from dcgl.model.graph import Assertion, Graph, Query
+from dcgl.model.one_time import with_times_as_evidence
 from dcgl.model.sweeps import GRID_TAIL
 from dcgl.model.typecheck import Checker
 
@@ -32,7 +33,12 @@ def coerced_graph(graph: Graph, columns: dict[str, Domain]) -> Graph:
 
 def checked_query(query: Query, checker: Checker) -> Query:
     """The query converted, and then checked."""
-    sweeps, term = Coercion(checker).swept(query.sweeps, query.term)
+    term = query.term
+    if not checker.graph.is_dynamic:
+        term = t.Invalid(span=term.span)
+        with checker.log.catching():
+            term = with_times_as_evidence(query.term, checker.graph)
+    sweeps, term = Coercion(checker).swept(query.sweeps, term)
     query = replace(query, sweeps=sweeps, term=term)
     checker.query(query)
     return query

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from math import inf
 
 from dcgl.diagnostics import DcglError, Span, error, listed, nearest
-from dcgl.families import FAMILIES, MAX_PARTS, REQUIREMENTS, SIMPLEX_TOLERANCE, SIZES, Constraint, Family
+from dcgl.families import EVENT, FAMILIES, MAX_PARTS, REQUIREMENTS, SIMPLEX_TOLERANCE, SIZES, Constraint, Family
 from dcgl.model import terms as t
 from dcgl.model.expressions import Expressions, Place, as_list
 from dcgl.model.parts import families_in, fixed, is_written, parts_of, with_parts
@@ -22,6 +22,11 @@ def distribution(syntax: Syntax, scope: Scope, expressions: Expressions, place: 
     return spiked or read
 
 
+def names_event(syntax: Syntax, scope: Scope) -> bool:
+    """Whether the family is `Event`, which is read as the Bernoulli distribution of a unit at risk."""
+    return _head(syntax, scope)[0] == EVENT
+
+
 @dataclass
 class _DistributionReader:
     expressions: Expressions
@@ -30,6 +35,8 @@ class _DistributionReader:
 
     def family(self, syntax: Syntax, scope: Scope) -> t.Distribution:
         name, given, scope, span = _head(syntax, scope)
+        if name == EVENT and self.place == "mechanism" and not self.count:
+            name = "Bernoulli"
         if name not in FAMILIES:
             if name in scope.declared and scope.declared[name].kind == "broken":
                 raise DcglError

@@ -10,6 +10,7 @@ from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import ON_DATES, fold
 from dcgl.model.dates import PARTS, as_date
+from dcgl.model.lags import MAX_LAG, lagged
 from dcgl.model.limits import Tally, check_depth
 from dcgl.model.scope import Argument, Scope
 from dcgl.syntax.tree import Syntax
@@ -38,6 +39,8 @@ class Expressions:
     orders: dict[str, tuple[t.Level, ...]] = field(default_factory=dict)
     """The levels of each Ordinal node, which `<` compares by their place."""
     tally: Tally = field(default_factory=Tally)
+    lags: dict[str, t.Lag] = field(default_factory=dict)
+    """Those that have been read so far, by name."""
 
     def term(self, syntax: Syntax, scope: Scope, place: Place) -> t.Term:
         span, tally, outermost = scope.at(syntax), self.tally, self.tally.depth == 0
@@ -124,6 +127,14 @@ class Expressions:
                 if len(args) != 1 or args[0].kind == "named":
                     raise error("arguments", span, f"{name.text} takes one date")
                 return operation(name.text, span, self.scalar(args[0], scope, place))
+            case "call", (name, *args) if name.text == "lag":  # not built in either
+                return self._lag(args, scope, place, span)
+            case "at", (body, time) if place in ("measure", "measure with do"):
+                return t.At(self.scalar(body, scope, place), self.time(time, scope), span=span)
+            case "at", _:
+                hint = "in a mechanism, an earlier value is lag(x)"
+                hint = f"ask for a measure: E({span.text})" if place in ("query", "assertion") else hint
+                raise error("misplaced", span, "a node at a time can stand only in a measure", hint)
             case "call", (name, *_):
                 raise _not_callable(name, scope)
             case "world" | "measure" | "field", _:
@@ -158,6 +169,24 @@ class Expressions:
             terms += [t.Const(float(number), span=inner.at(syntax)) for number in range(first, last + 1)]
         return tuple(terms)
 
+    def time(self, syntax: Syntax, scope: Scope) -> t.Term:
+        """What follows an `@`. A text that spells a date is that date."""
+        time = self.scalar(syntax, scope, "measure")
+        if any(isinstance(part, t.Var | t.Measure | t.Param | t.Field | t.Reduce) for part in t.walk(time)):
+            raise error("type", time.span, "a time is a fixed number or date, or a sweep variable")
+        return _dated(time)
+
+    def _lag(self, args: list[Syntax], scope: Scope, place: Place, span: Span) -> t.Term:
+        """`lag(x)` or `lag(x, k)`. That of a group is a list."""
+        if place == "columns":
+            raise error("misplaced", span, "lag reads a node, not a column", "use it in a formula: node z = lag(x)")
+        if len(args) not in (1, 2) or any(arg.kind == "named" for arg in args):
+            raise error("arguments", span, "write lag(x), or lag(x, k) for the value k periods earlier")
+        periods = self.whole(args[1], scope, 1, MAX_LAG) if len(args) == 2 else 1
+        terms = tuple(lagged(term, periods, span) for term in self.items(args[:1], scope, place))
+        self.lags |= {part.name: part for term in terms for part in t.walk(term) if isinstance(part, t.Lag)}
+        return terms[0] if len(terms) == 1 else t.Vector(terms, span=span)
+
     def _compare(self, name: str, left: t.Term, right: t.Term, span: Span) -> t.Term:
         order = self._order(left) or self._order(right)
         if name not in ("eq", "ne") and order and isinstance(order[0], str):
@@ -168,9 +197,9 @@ class Expressions:
 
     def _order(self, term: t.Term) -> tuple[t.Level, ...]:
         match term:
-            case t.Var(name) | t.Field(_, name):
+            case t.Lag(_, name) | t.Var(name) | t.Field(_, name):
                 return self.orders.get(name, ())
-            case t.In(_, body):
+            case t.In(_, body) | t.At(body):
                 return self._order(body)
         return ()
 

@@ -12,6 +12,7 @@ from dcgl.model import terms as t
 from dcgl.model.options import Options, Settings
 from dcgl.model.parts import is_written
 from dcgl.model.pattern import Arrow
+from dcgl.model.timeline import Timeline
 
 T = TypeVar("T")
 
@@ -30,6 +31,10 @@ class Node:
     settings: Settings = field(default_factory=dict)
     earlier: tuple[str, ...] = ()
     """The parts of its joint unit that are written before it. It is drawn given them, but they are not its causes."""
+    lag: t.Lag | None = None
+    """For an input that holds another node's earlier value."""
+    is_event: bool = False
+    """Whether it is an `Event`. Its distribution is then that of a period in which the unit is still at risk."""
 
     @property
     def family(self) -> str | None:
@@ -46,7 +51,7 @@ class Node:
 
     @property
     def is_input(self) -> bool:
-        return not (self.parents or self.written or self.formula or self.latent)
+        return not (self.parents or self.written or self.formula or self.latent or self.is_event)
 
     @property
     def is_written(self) -> bool:
@@ -126,6 +131,8 @@ class Graph:
     """The edges whose direction is open. The nodes' parents hold one admissible orientation of them, so that the graph
     can be fitted and tested. What depends on directions must read `arrows`, or try each orientation."""
     forbidden: frozenset[Arrow] = frozenset()
+    timeline: Timeline | None = None
+    """For a model with lags or events, once it has a table."""
 
     @cached_property
     def arrows(self) -> tuple[Arrow, ...]:
@@ -149,6 +156,26 @@ class Graph:
     @cached_property
     def inputs(self) -> tuple[str, ...]:
         return tuple(name for name, node in self.nodes.items() if node.is_input)
+
+    @cached_property
+    def lags(self) -> dict[str, t.Lag]:
+        return {name: node.lag for name, node in self.nodes.items() if node.lag}
+
+    @cached_property
+    def events(self) -> tuple[str, ...]:
+        return tuple(name for name, node in self.nodes.items() if node.is_event)
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether it has lags or events, so that a unit's rows make up a history."""
+        return bool(self.lags or self.events)
+
+    @cached_property
+    def time_node(self) -> str | None:
+        """The node whose values are those of the `time` column, if there is one."""
+        time = self.data.time if self.data else None
+        readers = (name for name, node in self.nodes.items() if (node.source or t.Var(name, span=node.span)) == time)
+        return next(readers, None)
 
     @cached_property
     def joints(self) -> set[tuple[str, ...]]:

@@ -19,7 +19,7 @@ def bracket(syntax: Syntax, scope: Scope, reader: Expressions, place: Place) -> 
         raise error("type", span, "a node in a world has no one value", f"ask for a measure: E({span.text})")
     inner, world = reader.scalar(body, scope, "measure"), read_world(assignments, scope, reader)
     if isinstance(inner, t.In):
-        merged = tuple({each.node: each for each in inner.world + world}.values())
+        merged = tuple({(each.node, each.time): each for each in inner.world + world}.values())
         hint = f"a bracket names a world in full: write {show(t.In(merged, inner.body, span=span))}"
         raise error("two-brackets", span, "of two brackets in a row, the second would change nothing", hint)
     if place == "measure with do" and any(each.world for each in _brackets(t.In(world, inner, span=span))):
@@ -54,28 +54,38 @@ def measure(syntax: Syntax, scope: Scope, reader: Expressions) -> t.Term:
 
 
 def read_world(assignments: Syntax, outer: Scope, reader: Expressions) -> t.World:
-    world: dict[str, t.Assignment] = {}
+    world: dict[tuple[str, str], t.Assignment] = {}
     for syntax, scope in _for_each_member(assignments, outer):
         target, right = syntax.children
-        node, span = scope.node(target), scope.at(syntax)
-        if node in world:
+        (node, time), span = _assigned(target, scope, reader), scope.at(syntax)
+        key = node, show(time) if time else ""
+        if key in world:
             raise error("duplicate", span, f"{node} is assigned twice in one world")
         if syntax.kind == "draw":
             value: t.Term = _written_out(distribution(right.children[0], scope, reader, "measure"))
         else:
             value = reader.scalar(right, scope, "measure")
-        if value == t.Var(node, span=span):
+        if value in (own := t.Var(node, span=span), time and t.At(own, time, span=span)):
             name = show_name(node)
             hint = f"for its actual value write {name} = {name}[]; or name a world: {name} = {name}[t = 0]"
             raise error("idle-assignment", span, f"`{name} = {name}` changes nothing", hint)
-        world[node] = t.Assignment(node, value, span=span)
-    return tuple(world[node] for node in sorted(world))
+        world[key] = t.Assignment(node, value, time, span=span)
+    return tuple(world[key] for key in sorted(world))
+
+
+def _assigned(target: Syntax, scope: Scope, reader: Expressions) -> tuple[str, t.Term | None]:
+    """The node on the left of an assignment, and its time if it has one."""
+    syntax, inner = scope.follow(target)
+    if syntax.kind != "at":
+        return scope.node(target), None
+    return inner.node(syntax.children[0]), reader.time(syntax.children[1], inner)
 
 
 def _for_each_member(assignments: Syntax, scope: Scope) -> Iterator[tuple[Syntax, Scope]]:
     """Each assignment with its scope. One to a group comes once for each member, for which the name then stands."""
     for syntax in assignments.children:
         target = syntax.children[0]
+        target = target.children[0] if target.kind == "at" else target
         for member, home in scope.spread([target]):
             bound = {} if member is target else {target.text: Argument(member, home)}
             yield syntax, replace(scope, bound=scope.bound | bound, outer=scope.top)
@@ -109,9 +119,11 @@ def _check_arity(kind: str, args: tuple[t.Term, ...], span: Span) -> None:
 
 
 def _check_evidence(kind: str, args: tuple[t.Term, ...], evidence: tuple[t.Term, ...], do: t.World, span: Span) -> None:
-    assigned = {each.node for each in do}
+    always = {each.node for each in do if each.time is None}
     for event in evidence:
-        if clash := assigned.intersection(t.names_in(event, (t.Measure, t.In))):
+        timed = [part for part in t.walk(event, (t.Measure, t.In)) if isinstance(part, t.At)]
+        then = {each.node for each in do for part in timed if part.time == each.time and each.node in t.names_in(part)}
+        if clash := then | always.intersection(t.names_in(event, (t.Measure, t.In))):
             meant = t.Measure(kind, tuple(_moved(arg, do) for arg in args), evidence, span=span)
             message = f"{min(clash)} is set by do({show_world(do)}), so evidence on it says nothing of what it was"
             raise error("evidence-on-assigned", event.span, message, f"for its actual value, write {show(meant)}")
@@ -121,4 +133,4 @@ def _moved(term: t.Term, world: t.World) -> t.Term:
     """The term with the world written at each of its nodes."""
     if isinstance(term, t.Op):
         return operation(term.name, term.span, *(_moved(arg, world) for arg in term.args))
-    return t.In(world, term, span=term.span) if isinstance(term, t.Var) else term
+    return t.In(world, term, span=term.span) if isinstance(term, t.Var | t.At) else term

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from dcgl.diagnostics import Log, error
 from dcgl.model import terms as t
-from dcgl.model.distributions import distribution
+from dcgl.model.distributions import distribution, names_event
 from dcgl.model.expressions import Expressions
 from dcgl.model.graph import Node
 from dcgl.model.names import declared_names, node_names
@@ -39,7 +39,7 @@ def nodes_of(statement: Syntax, scope: Scope, reader: Expressions) -> list[Node]
     if options := statement.part("options"):
         node = replace(node, settings=read_settings(options.children, log, for_node=True))
     if arrow := statement.part("parents"):
-        node = _with_parents(node, arrow, scope, log)
+        node = _with_parents(node, arrow, scope, reader)
     joint = statement.part("joint")
     if joint and (node.written or len(names) < 2):
         message = "a joint unit is two or more nodes whose parameters are all learned"
@@ -58,7 +58,8 @@ def _mechanism(statement: Syntax, scope: Scope, reader: Expressions) -> Node:
             return replace(node, formula=formula, parents=t.names_in(formula))
         if family := statement.part("family"):
             read = distribution(family.children[0], scope, reader, "mechanism")
-            return replace(node, distribution=read, parents=t.names_in(read))
+            is_event = names_event(family.children[0], scope)
+            return replace(node, distribution=read, parents=t.names_in(read), is_event=is_event)
         if node.latent and not statement.part("parents"):
             standard = (("loc", t.Const(0.0, span=span)), ("scale", t.Const(1.0, span=span)))
             return replace(node, distribution=t.Distribution("Normal", standard, span=span))
@@ -73,11 +74,24 @@ def over_columns(syntax: Syntax, scope: Scope, reader: Expressions) -> t.Term:
     return term
 
 
-def _with_parents(node: Node, arrow: Syntax, scope: Scope, log: Log) -> Node:
-    listed = node_names(arrow.children[0].children, scope, log)
+def _with_parents(node: Node, arrow: Syntax, scope: Scope, reader: Expressions) -> Node:
+    log = reader.log
+    listed = tuple(name for item in arrow.children[0].children for name in _parent_names(item, scope, reader))
     if node.family == "Input":
         log.error("input", arrow.span, "an input has no parents", "remove `~ Input` or the arrow")
     elif node.distribution and node.is_written and (idle := [each for each in listed if each not in node.parents]):
         message = f"{idle[0]} has no effect here: every parameter is written out, and none reads it"
         log.warn("idle-parent", arrow.span, message, "use it in a parameter, or leave a parameter to be learned")
     return replace(node, parents=tuple(dict.fromkeys(listed + node.parents)))
+
+
+def _parent_names(item: Syntax, scope: Scope, reader: Expressions) -> tuple[str, ...]:
+    """The nodes, or the lags of nodes, that one item after an arrow lists."""
+    if scope.follow(item)[0].kind != "call":
+        return node_names([item], scope, reader.log)
+    term = reader.term(item, scope, "mechanism")
+    parts = term.items if isinstance(term, t.Vector) else (term,)
+    if not all(isinstance(part, t.Lag | t.Invalid) for part in parts):
+        message = f"a parent is a node or its lag, and `{item.span.text}` is neither"
+        reader.log.error("not-a-node", item.span, message, f"make it a node: node z = {item.span.text}")
+    return tuple(part.name for part in parts if isinstance(part, t.Lag))

@@ -28,7 +28,13 @@ def nearest_level(level: t.Level, levels: Iterable[t.Level]) -> str | None:
     return nearest(str(level), (each for each in levels if isinstance(each, str)), show_level)
 
 
+class Verbatim(str):
+    """The name of a node that no statement declares, such as `lag(x)` or `x@3`. It is shown as it is."""
+
+
 def show_name(name: str) -> str:
+    if isinstance(name, Verbatim):
+        return name
     return name if name.rstrip("′").isidentifier() and name not in ("if", "not", "true", "false") else f"`{name}`"
 
 
@@ -78,8 +84,11 @@ def _atom(term: t.Term) -> str:
             return f"lookup([{', '.join(map(show, args))}], ...)"
         case t.Distribution():
             return _distribution(term)
-        case t.Assignment(node, value):
-            return f"{show_name(node)} {'~' if isinstance(value, t.Distribution) else '='} {show(value)}"
+        case t.At(body, time):
+            return f"{show(body, _ATOM)}@{show(time, _ATOM)}"
+        case t.Assignment(node, value, time):
+            when = f"@{show(time, _ATOM)}" if time else ""
+            return f"{show_name(node)}{when} {'~' if isinstance(value, t.Distribution) else '='} {show(value)}"
         case t.In(world, body):
             return f"{show(body, _ATOM)}[{show_world(world)}]"
         case t.Measure(kind, args, evidence):

@@ -36,6 +36,22 @@ class Var(Term):
 
 
 @dataclass(frozen=True)
+class Lag(Var):
+    """A node's value so many periods earlier. Its name is its text, as in `lag(x, 2)`."""
+
+    node: str
+    periods: int
+
+
+@dataclass(frozen=True)
+class At(Term):
+    """`body@time`: an expression whose nodes are read at that time."""
+
+    body: Term
+    time: Term
+
+
+@dataclass(frozen=True)
 class Param(Term):
     name: str
 
@@ -110,6 +126,8 @@ class Distribution(Term):
 class Assignment(Term):
     node: str
     value: Term
+    time: Term | None = None
+    """With none, it holds at every time."""
 
 
 World = tuple[Assignment, ...]
@@ -201,6 +219,8 @@ def children(term: Term) -> tuple[Term, ...]:
             return args + values
         case Distribution(_, written):
             return tuple(value for _, value in written)
+        case At(value, time) | Assignment(_, value, Term() as time):
+            return value, time
         case Assignment(_, value) | Sweep(_, value):
             return (value,)
         case In(world, body):
@@ -250,6 +270,11 @@ def depth_of(term: Term) -> int:
 def names_in(term: Term, stop: tuple[type[Term], ...] = (Measure, Attribution)) -> tuple[str, ...]:
     """The nodes that a term reads, in order of first mention."""
     return tuple(dict.fromkeys(each.name for each in walk(term, stop) if isinstance(each, Var)))
+
+
+def times_in(term: Term) -> tuple[Term, ...]:
+    """The distinct terms that follow an `@`."""
+    return tuple(dict.fromkeys(part.time for part in walk(term) if isinstance(part, At | Assignment) and part.time))
 
 
 def params_in(term: Term) -> tuple[str, ...]:

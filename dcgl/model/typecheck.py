@@ -66,8 +66,12 @@ class Checker:
         match term:
             case t.Const(value):
                 return replace(of_levels((value,)), closed=False)
+            case t.Lag(name, node):
+                return self.domains.get(name) or self.domains.get(node, UNKNOWN)
             case t.Var(name):
                 return self.domains.get(name, UNKNOWN)
+            case t.At(body):
+                return self._domain(body)
             case t.Field(_, node):
                 domain = self.domains[node]
                 return replace(domain, kind="discrete") if domain.kind in ("continuous", "mixed") else domain
@@ -227,7 +231,7 @@ class Checker:
 
     def _check_acyclic(self, world: t.World, span: Span) -> None:
         """An assigned node follows the nodes that it reads, and its own parents if it reads its natural value."""
-        reads = {each.node: t.names_in(each.value, (t.Measure, t.In)) for each in world}
+        reads = {each.node: t.names_in(each.value, (t.Measure, t.In, t.At)) for each in world}
         if all(set(names) <= {node} for node, names in reads.items()):
             return
         parents = {name: node.parents for name, node in self.graph.nodes.items()}
@@ -295,6 +299,8 @@ class Checker:
         match term:
             case t.In(world, body):
                 self._within(world, term.span)._has_mass(body, exact)
+            case t.At(body):
+                self._has_mass(body, exact)
             case t.Op("and", args):
                 for arg in args:
                     self._has_mass(arg, exact)

@@ -23,6 +23,7 @@ _DECLARATIONS = {
     Node: "Node name span parents distribution formula source latent settings earlier",
     t.Const: "Const value",
     t.Var: "Var name",
+    t.Lag: "Lag name node periods",
     t.Param: "Param name",
     t.Op: "Op name args",
     t.Vector: "Vector items",

@@ -16,7 +16,7 @@ INDENT = 4
 
 _CALLEES = {"NAME", "QUOTED", "MEASURE", "FUNCTION", "_DO"}
 _VALUE_ENDS = {"NAME", "QUOTED", "NUMBER", "STRING", "TRUE", "FALSE", "RPAR", "RSQB"}
-_TIGHT = ("^", ".", "..")
+_TIGHT = ("^", ".", "..", "@")
 _OPENING, _CLOSING = ("(", "["), (")", "]")
 
 # Where a line may be folded, from the best place to the worst: before these words, or after a comma.

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 from pygments.lexer import RegexLexer, bygroups
 from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Whitespace
 
-from dcgl.families import FAMILIES
+from dcgl.families import EVENT, FAMILIES
 from dcgl.syntax.statements import KEYWORDS
 from dcgl.syntax.words import BUILT_INS, CONNECTIVES, CONSTANTS, PREFIXES
 
@@ -41,10 +41,10 @@ RULES = [
     Rule(Name, "variable.other", r"`[^`\n]+`"),
     Rule(Number, "constant.numeric", r"(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"),
     Rule(Name.Builtin, "support.function", _one_of(BUILT_INS) + r"(?=[ \t]*\()"),
-    Rule(Name.Class, "support.class", _one_of(FAMILIES)),
+    Rule(Name.Class, "support.class", _one_of([*FAMILIES, EVENT])),
     Rule(Name.Function, "entity.name.function", rf"{_NAME}(?=\()"),
     Rule(Name, "variable.other", _NAME),
-    Rule(Operator, "keyword.operator", r"<->|<-|->|--|\.\.|[=!<>]=|[-+*/^=<>|~]"),
+    Rule(Operator, "keyword.operator", r"<->|<-|->|--|\.\.|[=!<>]=|[-+*/^=<>|~@]"),
     Rule(Punctuation, "punctuation", r"[()\[\],.]"),
 ]
 

@@ -35,7 +35,7 @@ _HABITS = {
 _NEAR = 500
 """How far from a mistake a habit is looked for."""
 _NOUNS = {"NAME": "a name", "NUMBER": "a number", "STRING": "text in quotes", "COMPARISON": "", "QUOTED": ""}
-_OPERATORS = {"`+`", "`-`", "`*`", "`/`", "`^`", "`[`", "`and`", "`or`", "`in`", "`.`", "`..`", "`(`"}
+_OPERATORS = {"`+`", "`-`", "`*`", "`/`", "`^`", "`[`", "`and`", "`or`", "`in`", "`.`", "`..`", "`(`", "`@`"}
 _BRACKETS = re.compile(rf"{QUOTES}|([(\[])|([)\]])")
 _FOUND = re.compile(rf"{QUOTES}|\w+|<->?|->|\S")
 

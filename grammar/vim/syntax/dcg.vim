@@ -5,10 +5,10 @@ endif
 
 syntax iskeyword @,48-57,_,192-255
 syntax match dcgDelimiter ;\v[()\[\],.];
-syntax match dcgOperator ;\v\<-\>?|-[>-]|\.\.|[=!<>]\=|[-+*/^=<>|~];
+syntax match dcgOperator ;\v\<-\>?|-[>-]|\.\.|[=!<>]\=|[-+*/^=<>|~@];
 syntax match dcgName ;\v\K\k*|`[^`]+`;
 syntax match dcgCall ;\v\K\k*\(@=;
-syntax match dcgFamily ;\v%(Input|Normal|LogNormal|Laplace|StudentT|AsymmetricLaplace|Exponential|Gamma|Beta|Uniform|Empirical|Poisson|NegativeBinomial|Bernoulli|Categorical|Ordinal|Point|Truncated|Flow|Mixture|Compound)>;
+syntax match dcgFamily ;\v%(Input|Normal|LogNormal|Laplace|StudentT|AsymmetricLaplace|Exponential|Gamma|Beta|Uniform|Empirical|Poisson|NegativeBinomial|Bernoulli|Categorical|Ordinal|Point|Truncated|Flow|Mixture|Compound|Event)>;
 syntax match dcgBuiltIn ;\v%(E|P|density|logdensity|quantile|median|var|sd|sample|sum|mean|argmin|argmax|min|max|exp|log|sqrt|abs|round|floor|sigmoid|logit|tanh|sin|cos|do)>%(\s*\()@=;
 syntax match dcgNumber ;\v%(\d+%(\.\d+)?|\.\d+)%([eE][+-]?\d+)?;
 syntax match dcgString ;\v"[^"]*"|'[^']*';

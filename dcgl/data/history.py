@@ -1,0 +1,239 @@
+"""A long table as each unit's history: its lags as columns, and its rows up to the first event."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
+
+import numpy as np
+
+from dcgl.arrays import Flags, Floats, Indices
+from dcgl.data.table import MIN_ROWS, Table
+from dcgl.diagnostics import Log, Span, error
+from dcgl.model.arithmetic import evaluate_on
+from dcgl.model.dates import Date
+from dcgl.model.domains import CONTINUOUS, NUMBER, Domain
+from dcgl.model.graph import Graph, closure
+from dcgl.model.printer import show_level
+from dcgl.model.timeline import Timeline
+from dcgl.model.typecheck import node_domains
+
+MAX_CELLS = 50_000_000
+"""Units times periods. It bounds the memory of one column laid out by period, at 400 MB."""
+
+
+@dataclass(frozen=True)
+class Histories:
+    """The rows of a table that has a time, by unit and period."""
+
+    table: Table
+
+    @cached_property
+    def unit(self) -> Indices:
+        """[rows], numbered from 0."""
+        panel = self.table.panel
+        return np.zeros_like(self.period) if panel is None else np.unique(panel, return_inverse=True)[1]
+
+    @property
+    def period(self) -> Indices:
+        assert self.table.periods is not None
+        return self.table.periods
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return int(self.unit.max()) + 1, int(self.period.max()) + 1
+
+    @cached_property
+    def row(self) -> Indices:
+        """[units, periods]: the index of each row, and -1 where there is none."""
+        row = np.full(self.shape, -1)
+        row[self.unit, self.period] = np.arange(len(self.unit))
+        return row
+
+    def wide(self, column: Floats) -> Floats:
+        """[units, periods]: a value for each row, and NaN where there is none."""
+        return np.where(self.row >= 0, column[self.row], np.nan)
+
+    def earlier(self, column: Floats, periods: int, rows: Indices | slice = slice(None)) -> Floats:
+        """For each of the rows, its unit's value so many periods before; NaN if it has no row then."""
+        then = self.period[rows] - periods
+        source = np.where(then >= 0, self.row[self.unit[rows], then.clip(0)], -1)
+        return np.where(source >= 0, column[source], np.nan)
+
+
+def with_history(graph: Graph, table: Table, log: Log) -> tuple[Graph, Table]:
+    """The graph with its timeline, and the table with a column for each lag and no cell that follows an event."""
+    assert graph.data and graph.data.time
+    span = graph.data.time.span
+    _check_layout(Histories(table), span)
+    table = _until_events(graph, Histories(table), log)
+    histories, earlier_events = Histories(table), earlier_events_of(graph, table.values)
+    values, at_risk = dict(table.values), {}
+    for name in table.values:
+        at_risk[name] = ~_has_event(table, earlier_events.get(name, ()))
+        values[name] = np.where(at_risk[name], values[name], np.nan)
+
+    constant = _constant(graph, histories, values, log)
+    for name in constant & values.keys():
+        values[name] = np.fmax.reduce(histories.wide(values[name]), axis=1)[histories.unit]
+    random = [name for name in values if not graph.nodes[name].formula]
+    missing = {name: int((np.isnan(values[name]) & at_risk[name]).sum()) for name in random}
+
+    values |= _formulas_of_lags(graph, histories, values)
+    values |= {name: histories.earlier(values[lag.node], lag.periods) for name, lag in graph.lags.items()}
+    table = replace(table, values=values, domains=table.domains | _domains_of_lags(graph, table.domains, values))
+    timeline = replace(
+        _timeline(histories, _has_event(table, graph.events), span, log),
+        constant=constant,
+        earlier_events=earlier_events,
+        missing={name: count for name, count in missing.items() if count},
+    )
+    return replace(graph, timeline=timeline), table
+
+
+def earlier_events_of(graph: Graph, values: dict[str, Floats]) -> dict[str, tuple[str, ...]]:
+    """For each node that has any, the events that come before it within a period.
+
+    Those are its ancestors. Two events that no arrow orders, and that never happen in one row, are put in order too:
+    the one whose cell may be empty when the other happens comes later.
+    """
+    parents = {name: list(node.parents) for name, node in graph.nodes.items()}
+    for pair in combinations([name for name in graph.events if name in values], 2):
+        first, second = sorted(pair, key=lambda name: np.isnan(values[name][values[_other(pair, name)] == 1]).any())
+        is_ordered = any(_other(pair, name) in closure([name], parents.__getitem__) for name in pair)
+        if not (is_ordered or ((values[first] == 1) & (values[second] == 1)).any()):
+            parents[second].append(first)
+    ancestors = {name: closure(parents[name], parents.__getitem__) for name in graph.nodes}
+    earlier = {name: graph.ordered(ancestors[name].intersection(graph.events)) for name in graph.nodes}
+    return {name: events for name, events in earlier.items() if events}
+
+
+def _other(pair: tuple[str, str], name: str) -> str:
+    return pair[0] if name == pair[1] else pair[1]
+
+
+def _has_event(table: Table, events: tuple[str, ...]) -> Flags:
+    """[rows]: whether any of these events happens."""
+    happens = [table.values[name] == 1 for name in events if name in table.values]
+    return np.any([np.zeros(len(table.counts), dtype=bool), *happens], axis=0)
+
+
+def _show_time(table: Table, time: float) -> str:
+    return show_level(Date(time) if table.times_are_dates else time)
+
+
+def _check_layout(histories: Histories, span: Span) -> None:
+    """Each unit has at most one row in a period, and a panel has some in every period."""
+    table, (units, periods) = histories.table, histories.shape
+    assert table.times is not None
+    if units * periods > MAX_CELLS:
+        raise error(
+            "limit", span, f"{units:,} units over {periods:,} periods are over the limit of {MAX_CELLS:,} pairs"
+        )
+    kept = histories.row[histories.unit, histories.period]
+    if len(repeated := np.flatnonzero(kept != np.arange(len(kept)))):
+        row, time = int(repeated[0]), _show_time(table, table.times[repeated[0]])
+        message = f"rows {table.numbers[row]} and {table.numbers[kept[row]]} are both at time {time}"
+        hint = "a lag needs to know whose row it is: add `panel COLUMN`"
+        raise error("repeated-row", span, message, hint, table.cell(row))
+    if units > 1 and len(empty := np.flatnonzero((histories.row < 0).all(0))):
+        before, after = (table.times[side] for side in (histories.period < empty[0], histories.period > empty[0]))
+        ends = f"{_show_time(table, before.max())} and {_show_time(table, after.min())}"
+        message = f"there is a gap in time: no unit has a row between {ends}, which are further apart than other times"
+        hint = "if a lag is the visit before, however long ago, number the visits 0, 1, 2 … and make that the `time`"
+        raise error("gap", span, message, hint)
+
+
+def _until_events(graph: Graph, histories: Histories, log: Log) -> Table:
+    """The table without the rows that follow a unit's first event. In those, the event must not be 0 again."""
+    table, is_late = histories.table, np.zeros(len(histories.unit), dtype=bool)
+    for name in (name for name in graph.events if name in table.values):
+        has_happened = histories.wide(table.values[name]) == 1
+        is_after = (has_happened.cumsum(1) > has_happened)[histories.unit, histories.period]
+        if (returns := is_after & (table.values[name] == 0)).any():
+            message = f"{name} is an Event, which stays 1 once it happens, and here it is 0 again"
+            hint = "if it can happen more than once, leave the family out"
+            raise error("event", graph.nodes[name].span, message, hint, table.cell(int(returns.argmax()), name))
+        is_late |= is_after
+    if is_late.any():
+        message = f"an event ends a unit's rows, so {is_late.sum():,} later rows are left out"
+        log.warn("after-event", graph.nodes[graph.events[0]].span, message, cell=table.cell(int(is_late.argmax())))
+    return table.take(np.flatnonzero(~is_late))
+
+
+def _constant(graph: Graph, histories: Histories, values: dict[str, Floats], log: Log) -> frozenset[str]:
+    """The nodes that are drawn once: those that never change within a unit, unless they are events or read a lag."""
+    constant: set[str] = set()
+    for name, node in graph.nodes.items():
+        varying = [parent for parent in node.parents if parent not in constant]
+        if node.lag or node.is_event or not graph.lags.keys().isdisjoint(varying):
+            continue
+        if node.formula or name not in values:
+            constant.update([name] if not varying and (node.formula or node.latent) else [])
+            continue
+        wide = histories.wide(values[name])
+        if not (np.fmin.reduce(wide, axis=1) < np.fmax.reduce(wide, axis=1)).any():
+            constant.add(name)
+            if varying:
+                message = f"{name} never changes within a unit, so it is drawn once, given the first {varying[0]}"
+                hint = "if it is measured at the end, keep its value in the unit's last row alone"
+                log.warn("drawn-once", node.span, message, hint)
+    return frozenset(constant)
+
+
+def _formulas_of_lags(graph: Graph, histories: Histories, values: dict[str, Floats]) -> dict[str, Floats]:
+    """The columns of the deterministic nodes that have a lag or read one. Before the first period a lag is 0."""
+    lagged = {lag.node for lag in graph.lags.values()}
+    columns, formulas = dict(values), {}
+    for name in graph.ordered(graph.ancestors(lagged | graph.descendants(graph.lags))):
+        node = graph.nodes[name]
+        if node.lag or (node.formula and not node.params and columns.keys() >= set(node.parents)):
+            columns[name] = np.full(len(histories.unit), np.nan)
+            formulas |= {name: node.formula} if node.formula else {}
+    if lacking := sorted(lagged - columns.keys()):
+        message = f"{lacking[0]} has no value in the table, so no row shows its lag"
+        raise error("lag", graph.nodes[lacking[0]].span, message, "a formula that has a lag cannot read a `param`")
+    for period, rows in enumerate(histories.row.T if formulas else ()):
+        rows = rows[rows >= 0]
+        here = {name: column[rows] for name, column in columns.items()}
+        for name, lag in graph.lags.items():
+            here[name] = (
+                histories.earlier(columns[lag.node], lag.periods, rows) if period >= lag.periods else 0.0 * rows
+            )
+        for name, formula in formulas.items():
+            columns[name][rows] = evaluate_on(here, formula)
+            here[name] = columns[name][rows]
+    return {name: np.where(np.isfinite(columns[name]), columns[name], np.nan) for name in formulas}
+
+
+def _domains_of_lags(graph: Graph, columns: dict[str, Domain], values: dict[str, Floats]) -> dict[str, Domain]:
+    """A lag has the domain of its node. That of a formula of its own lag, such as a running total, is any number."""
+    known = node_domains(graph, columns, Log())
+    domains = {}
+    for name, lag in graph.lags.items():
+        numbers = CONTINUOUS if (values[lag.node] % 1 > 0).any() else NUMBER
+        domains[name] = numbers if known[lag.node].kind == "unknown" else known[lag.node]
+    return domains
+
+
+def _timeline(histories: Histories, has_event: Flags, span: Span, log: Log) -> Timeline:
+    """The times, and how many units start late, stop early or skip a period."""
+    table, is_present = histories.table, histories.row >= 0
+    assert table.times is not None
+    (units, size), (periods, rows) = histories.shape, np.unique(histories.period, return_index=True)
+    times = np.interp(np.arange(size), periods, table.times[rows])
+    first, last = is_present.argmax(1), size - 1 - is_present[:, ::-1].argmax(1)
+    is_censored = (last < size - 1) & ~has_event[histories.row[np.arange(units), last]]
+    late, start = int((first > 0).sum()), _show_time(table, times[0])
+    if units > 1 and units - late < MIN_ROWS:
+        message = f"{units - late} units have a row at time {start}, where all histories start; {MIN_ROWS} are needed"
+        raise error("too-few-rows", span, message, "count the time from each unit's entry, or start later with `where`")
+    if late:
+        message = (
+            f"{late:,} units enter after time {start}: they inform the mechanisms, and answers are about the others"
+        )
+        log.warn("late-entry", span, message, "for answers about them all, count the time from each unit's entry")
+    if not table.times_are_dates and size > 2 and np.diff(times).max() > 1.5 * np.diff(times).min():
+        log.warn("uneven-times", span, "the times are unevenly spaced; a lag is the time before, however long ago")
+    gaps = int((last - first + 1 - is_present.sum(1)).sum())
+    timeline = Timeline(tuple(times.tolist()), frozenset(), table.times_are_dates, is_series=units == 1)
+    return replace(timeline, censored=int(is_censored.sum()), late=late, gaps=gaps)
