@@ -12,6 +12,7 @@ from dcgl.model.coercion import checked_assertion, checked_query
 from dcgl.model.typecheck import Checker
 from dcgl.planner.answer import AnswerData
 from dcgl.planner.estimand import Estimand, method_of
+from dcgl.planner.plan import FactorKey
 from dcgl.planner.planner import Planner
 from dcgl.planner.resolver import measures, resolve, rows_in
 from dcgl.report.answer import Answer
@@ -56,14 +57,26 @@ class Checked:
         rows = study.table.size if study.table else None
         return Report(study.graph.options.seed, rows, nodes, answers, list(self.warnings))
 
-    def nodes_asked_about(self) -> set[str]:
-        """The nodes that the estimands read or that have a `param`, with their ancestors. With no query, all."""
-        graph = self.planner.study.graph
-        if not self.estimands:
-            return set(graph.nodes)
-        estimands = [oriented for each in self.estimands.values() for oriented in each.orientations or [each]]
-        read = {name for estimand in estimands for term in estimand.terms for name in t.names_in(term, ())}
-        return graph.ancestors((read & graph.nodes.keys()) | graph.parametric)
+    def factors_asked_about(self) -> list[FactorKey]:
+        """The own factors of the nodes that the queries read, and of their ancestors. With no query, those of all.
+
+        Where the plans read nothing of a factor but its mean, the key says so.
+        """
+        planner, graph = self.planner, self.planner.study.graph
+        read = set(graph.parametric if self.estimands else graph.nodes)
+        planned, shaped = set[FactorKey](), set[FactorKey]()
+        for query in self.program.every_query:
+            estimand = self.estimands[query.name]
+            terms = [term for oriented in estimand.orientations or [estimand] for term in oriented.terms]
+            read.update(name for term in terms for name in t.names_in(term, ()) if name in graph.nodes)
+            for case in measures(estimand.terms, rows_in(query, planner.study, Log())):
+                for plan in self.planner_for(estimand).strategy(*case).plans:
+                    planned.update(plan.factors)
+                    shaped.update(plan.shaped)
+        needed = graph.ancestors(read)
+        return [
+            replace(key, mean_only=key in planned - shaped) for key in planner.keys.values() if key.target in needed
+        ]
 
     def plans(self) -> list[list[str]]:
         pairs = [(query, self.estimands[query.name]) for query in self.program.queries]

@@ -108,7 +108,7 @@ class Fit:
     @property
     def nodes(self) -> list[NodeSummary]:
         """Each node's family, conditioner and held-out log-likelihood."""
-        return self.checked.as_declared(self.store.summary())
+        return self.checked.as_declared(self.store.summary(self.store.own_keys.values()))
 
     def query(self, text: str) -> Answer:
         """The answer to all that may follow the `=` of a query: an expression, its sweeps and its options."""
@@ -128,7 +128,7 @@ class Fit:
     def report(self) -> Report:
         """The answers, the outcome of each assertion and every diagnostic. An error in one query stops no other."""
         checked, log, answers = self.checked, Log(), {}
-        report = replace(checked.report(), nodes=checked.as_declared(self.store.summary(checked.nodes_asked_about())))
+        report = replace(checked.report(), nodes=checked.as_declared(self.store.summary(checked.factors_asked_about())))
         for outcome in self._outcomes():
             log.add(*outcome.diagnostics)
             if isinstance(outcome, Answer):

@@ -49,6 +49,13 @@ class Local:
         return Local, ()
 
 
+class LocalCache(dict[Any, Any]):
+    """Work that can be done again, and that stays behind when its holder is sent to a worker."""
+
+    def __reduce__(self) -> tuple[type["LocalCache"], tuple[()]]:
+        return LocalCache, ()
+
+
 @dataclass(frozen=True)
 class _Pool:
     size: int

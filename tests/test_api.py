@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import dcgl
+from dcgl.estimation.families.selection import FamilySelection
 
 KIDNEY = Path(__file__).parent.parent / "examples" / "kidney.dcg"
 COUNTS = pd.read_csv(KIDNEY.with_suffix(".csv")).to_dict("list")
@@ -129,3 +130,23 @@ def test_a_fit_does_not_follow_later_changes_to_its_frame():
     fit, mean = model.fit(table), table.d.mean()
     table.loc[:, "d"] = 0.0
     assert fit.query("E(d)").value == pytest.approx(mean)
+
+
+def test_a_mean_needs_no_flow_and_is_the_same_once_there_is_one(monkeypatch):
+    rng = np.random.default_rng(0)
+    x, t = rng.normal(size=1500), rng.integers(2, size=1500)
+    table = pd.DataFrame({"x": x, "t": t, "y": x + t + rng.choice([-3, 3], 1500) + rng.normal(size=1500) / 2})
+    model = dcgl.parse("node x, t\nnode y <- x, t\nquery effect = ate(t, y)")
+    with monkeypatch.context() as patched:
+        patched.delattr(FamilySelection, "_fit_flexible")
+        fit = model.fit(table)
+        report = fit.report()
+    (effect,), node = report.answers, report.nodes[-1]
+    assert effect.interval[0] < 1 < effect.interval[1]
+    assert (node.family, node.heldout_loglik, bool(node.conditioner)) == (None, None, True)
+
+    whole_first = model.fit(table)
+    assert fit.nodes == whole_first.nodes
+    assert fit.nodes[-1].family == "Mixture(Normal, Normal)"
+    assert whole_first.report().answers[0].results == effect.results
+    assert whole_first.report().nodes == report.nodes

@@ -71,7 +71,7 @@ def _has_serial_noise(name: str, treatments: tuple[str, ...], store: FactorStore
     residuals = values if not store.study.domains[name].nominal else 1.0 * (values == np.median(values))
     key = store.own_keys.get(name)
     if key and not store.study.graph.nodes[name].written and dataset.values.keys() >= set(key.predictors):
-        residuals = Nuisances(store, dataset).ranks(key, first).cpu().numpy()
+        residuals = Nuisances(store, dataset, means=[key]).ranks(key, first).cpu().numpy()
     contrast = np.ones(len(rows))
     for treatment in treatments:
         arms = np.unique(table.values[treatment][rows], return_inverse=True)[1]

@@ -12,7 +12,7 @@ from dcgl.engine.plug_in import Effort, cost_of
 from dcgl.engine.runner import Runner, knowns
 from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
-from dcgl.planner.plan import Closed, Draw, Mechanism, Plan, Strategy
+from dcgl.planner.plan import Closed, Mechanism, Plan, Strategy
 
 
 def guard_checks(
@@ -23,7 +23,7 @@ def guard_checks(
     checks = Checks()
     for guard in strategy.guards:
         plan, known, shares = guard.plan, knowns(guard.plan, value), []
-        cost = members.size * cost_of(plan, store.factors_for(plan.factors))
+        cost = members.size * cost_of(plan, store.factors_of(plan))
         repeats, _ = effort.repeats(plan, runner.strata(plan, members), points, cost)
         for chunk, outcomes in runner.outcomes(plan, members, known, points, repeats, effort.seed):
             shares.append(torch.stack(weighted_moments(outcomes).means).mean(1).expand(-1, chunk.stop - chunk.start))
@@ -47,13 +47,8 @@ def _scarce(checks: Checks, store: FactorStore) -> Checks:
 
 def poor_fits(plan: Plan, store: FactorStore) -> Iterator[tuple[str, str]]:
     """The checks that fail everywhere: a shape that the plan reads fits poorly, or the latents behind it do."""
-    steps, factors = dict(plan.every_step), store.factors_for(plan.factors)
-    readers = [
-        step for step in steps.values() if isinstance(step, Draw) or (isinstance(step, Closed) and step.args[1:])
-    ]
-    mechanisms = [steps[reader.args[0]] for reader in readers]
-    shaped = {step.factor for step in mechanisms if isinstance(step, Mechanism) and step.factor}
-    yield from (("misfit", key.target) for key in sorted(shaped) if factors[key].quality.misfit)
+    factors = store.factors_of(plan)
+    yield from (("misfit", key.target) for key in sorted(plan.shaped) if factors[key].quality.misfit)
     for district in store.latent_districts:
         if used := [key.target for key in factors if key.target in district.nodes]:
             if district.falls_short or not district.converged:

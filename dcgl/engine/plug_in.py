@@ -158,7 +158,7 @@ def _run(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, effo
     searches = runner.proposals.setdefault((id(plan), points), [])
     adapted = next((search[1:] for search in searches if _alike(search[0], known)), None)
     extra = adapted[1].cost * len(adapted[0]) // points if adapted else 0
-    cost = cost_of(plan, runner.store.factors_for(plan.factors))
+    cost = cost_of(plan, runner.store.factors_of(plan))
     repeats, is_capped = effort.repeats(plan, strata, points, members.size * cost + extra)
     if members.rounds and runner.subset(plan, members):
         repeats = max(repeats, DRAWS_PER_ROW)

@@ -66,7 +66,7 @@ class Runner:
         return self.strategies[key]
 
     def factors_of(self, plan: Plan) -> dict[FactorKey, Factor]:
-        return targeted_factors(plan, self.store) if self.is_targeted else self.store.factors_for(plan.factors)
+        return targeted_factors(plan, self.store) if self.is_targeted else self.store.factors_of(plan)
 
     def population(self, plan: Plan, members: Members) -> Population:
         if not plan.cells:

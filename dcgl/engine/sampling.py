@@ -85,7 +85,7 @@ def _draw(
             order = uniform(pool.weights.shape, rng, pool.weights.float()).argsort(1)
             return pool.picked(order[:, :draws]), pool.effective_size * torch.inf, tried
         if adapted is None and tried >= LEAST_PARTICLES:
-            cost = cost_of(plan, runner.store.factors_for(plan.factors))
+            cost = cost_of(plan, runner.store.factors_of(plan))
             adapted = adapt(plan, known, pool.efficiency, runner, members, cost, lambda *it: pool_at(*it).efficiency)
         if adapted and len(adapted[0]):
             better = pool_at(*adapted)
@@ -107,7 +107,7 @@ def _pool(
     proposal: ImportanceProposal | None,
 ) -> _WeightedDraws:
     """`size` is the points, and the draws at each for each member."""
-    (points, per_member), factors = size, runner.store.factors_for(plan.factors)
+    (points, per_member), factors = size, runner.store.factors_of(plan)
     population, chunk = runner.population(plan, members), max(2, runner.chunk(plan) // (members.size * points))
     values, log_weights, is_weighted = [], [], False
     for start in range(0, per_member, chunk):

@@ -101,7 +101,7 @@ class TemperedSMC:
     @cached_property
     def _eliminated(self) -> Tensor:
         """The log-weight of each row and branch, of which the row's share is in how often it is drawn already."""
-        factors, chunk = self.store.factors_for(self.plan.factors), 4 * self.shape[1]
+        factors, chunk = self.store.factors_of(self.plan), 4 * self.shape[1]
 
         def run(part: Plan, *, log_weights: Tensor | None) -> Iterator[Outcome]:
             for particles in systematic(part, self.population, 1, 0, chunk, log_weights):
@@ -150,7 +150,7 @@ class TemperedSMC:
         particles = Particles(
             cells, scores.new_zeros(1, 1, 1), every, 0, branch[None], scores.new_ones(1), from_proposal=True
         )
-        run = Execution(plan, self.store.factors_for(plan.factors), self.store, self.members, self.known, particles)
+        run = Execution(plan, self.store.factors_of(plan), self.store, self.members, self.known, particles)
         loglk, conditions = run.run().log_weight, [*self.plan.filters]
         if plan.elimination:
             loglk = loglk + self._eliminated[:, self._points, row, branch]

@@ -47,7 +47,7 @@ class FactorFitter:
     """The parameters that are written out, in each record. Until the spreads are fitted, only their names matter."""
     simple_only: bool = False
     """Whether to choose no flow or mixture unasked."""
-    _regressions: dict[bool, dict[str, RegressionFit]] = field(default_factory=lambda: {False: {}, True: {}})
+    regressions: dict[bool, dict[str, RegressionFit]] = field(default_factory=lambda: {False: {}, True: {}})
     """The ordinary and the rich regressions, by name. They share names, and so seeds."""
     _selections: dict[FactorKey, FamilySelection] = field(default_factory=dict)
 
@@ -73,14 +73,17 @@ class FactorFitter:
         """The held-out mean or centre of a node whose family is declared."""
         tasks = self._selections[key].first_tasks()
         task = tasks.get("centre", tasks.get("mean"))
-        return self._regressions[task.rich][task.name].held_out if task else None
+        return self.regressions[task.rich][task.name].held_out if task else None
 
     def finish(self) -> dict[FactorKey, Factor]:
         """Each factor, fitted to all the rows."""
-        return {key: fit.whole for key, fit in self.cross_fits().items()}
+        return {key: fit.whole for key, fit in self.cross_fits().items() if key in self.options}
 
     def cross_fits(self) -> dict[FactorKey, CrossFit[Factor]]:
-        """Each factor, beside its fit without each fold. The selections advance in step, one batch at a time."""
+        """Each factor, beside its fit without each fold. The selections advance in step, one batch at a time.
+
+        Where a simple family would not do, it is under the `mean_only` key, and what is better under the plain one.
+        """
         for key, selection in self._selections.items():
             selection.problem = replace(selection.problem, written=self.written.get(key, {}))
         running = {key: selection.run() for key, selection in self._selections.items()}
@@ -95,7 +98,13 @@ class FactorFitter:
                     factors[key] = ended.value
                     del running[key]
             self._regress(asked)
-        return {key: factors[key] for key in self.options}
+        fits = {}
+        for key, selection in self._selections.items():
+            if selection.simple_factor:
+                fits |= {replace(key, mean_only=True): selection.simple_factor, key: factors[key]}
+            else:
+                fits[replace(key, mean_only=False)] = factors[key]
+        return fits
 
     def _selection(self, key: FactorKey) -> FamilySelection:
         dataset, weight, declared = self.dataset, self.weights[key], self.study.graph.nodes[key.target].distribution
@@ -109,7 +118,7 @@ class FactorFitter:
         written = self.written.get(key, {})
         problem = FactorProblem(key, self.options[key], encodings, weight, sample, written, is_coarse)
         domain, simple_only = self.study.domains[key.target], self.simple_only or key.rough
-        return FamilySelection(problem, declared, domain, self._regressions[key.rich], simple_only)
+        return FamilySelection(problem, declared, domain, self.regressions[key.rich], simple_only)
 
     def _require(self, key: FactorKey, rows: Tensor) -> None:
         if self.dataset.count @ rows.double() < self.dataset.members.folds:
@@ -118,9 +127,9 @@ class FactorFitter:
 
     def _regress(self, asked: Iterable[Task]) -> None:
         """Fits those that are new. Candidates that ask for the same regression share it."""
-        tasks = {(task.rich, task.name): task for task in asked if task.name not in self._regressions[task.rich]}
+        tasks = {(task.rich, task.name): task for task in asked if task.name not in self.regressions[task.rich]}
         what = "fitting spreads" if all(task.is_spread for task in tasks.values()) else "fitting means"
         if tasks:
             fits = regress([*tasks.values()], self.encodings, self.dataset, lambda _, share: self.progress(what, share))
             for (rich, name), fit in zip(tasks, fits, strict=True):
-                self._regressions[rich][name] = fit
+                self.regressions[rich][name] = fit

@@ -1,6 +1,6 @@
 """The store of factors: all the fitting that a model and its queries need, done on demand and once."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
@@ -27,7 +27,7 @@ from dcgl.nn.factor import Factor
 from dcgl.nn.members import Members
 from dcgl.nn.predictor import Predictor
 from dcgl.nn.written import written_of, written_unit
-from dcgl.parallel import Progress, spread
+from dcgl.parallel import LocalCache, Progress, spread
 from dcgl.planner.estimand import Slope
 from dcgl.planner.plan import FactorKey, Plan
 from dcgl.planner.planner import Planner
@@ -84,6 +84,8 @@ class FactorStore:
         """Whether it only draws new rows. Those need no intervals, so further factors get one round of replicates."""
         self.learned = learned or Learned()
         self._planner = planner
+        self._unfinished = LocalCache()
+        """For a factor of which only the mean is fitted, the regressions so far, in case its shape is needed too."""
         self._extents: dict[tuple[str, bool], Tensor] = {}
         unknown = [node for node in self.study.graph.nodes.values() if node.is_learned]
         if unknown and self.study.table is None:
@@ -143,23 +145,34 @@ class FactorStore:
 
     def factors_for(self, keys: Iterable[FactorKey]) -> dict[FactorKey, Factor]:
         """The factors, in the order of their keys. Those that are new are fitted now, spread over the workers."""
-        homes = {key: self.learned.own if self.is_own(key) else self.learned.further for key in sorted(keys)}
-        new = [key for key, home in homes.items() if key not in home]
-        for key, fit in zip(new, spread(self._fit_alone, new), strict=True):
-            homes[key][key] = fit.whole
-            if self.has_rows and not self.synthetic:
-                self.learned.further[self._fold_models_key(key)] = fit.folds
-        return {key: home[key] for key, home in homes.items()}
+        keys = sorted(keys)
+        for fits in spread(self._fit_alone, [key for key in keys if not self._holder(key)]):
+            self._keep(fits)
+        holders = {key: self.resolved(key) for key in keys}
+        return {key: self._home(holder)[holder] for key, holder in holders.items()}
+
+    def factors_of(self, plan: Plan) -> dict[FactorKey, Factor]:
+        """A plan's factors, by its own keys. Of those whose shape it does not read, only the mean is fitted."""
+        needed = {key: replace(key, mean_only=key not in plan.shaped) for key in plan.factors}
+        factors = self.factors_for(needed.values())
+        return {key: factors[needed_key] for key, needed_key in needed.items()}
+
+    def resolved(self, key: FactorKey) -> FactorKey:
+        """The key under which the factor is kept, once it is fitted."""
+        if not self._holder(key):
+            self._keep(self._fit_alone(key))
+        return self._holder(key) or key
 
     def cross_fit(self, key: FactorKey) -> CrossFit[Factor]:
         """The factor, with the models that have not seen each fold. Those that a saved fit lacks are trained now.
 
         There are none for a factor that was fitted with latents, nor for a stand-in, whose rows no fit has seen.
         """
+        key = self.resolved(key)
         whole = self.get(key)
         if not self.has_rows or (self.is_own(key) and key.target in self._beside_latents):
             return CrossFit(whole)
-        return CrossFit(whole, self.once(self._fold_models_key(key), lambda: self._fit_alone(key).folds))
+        return CrossFit(whole, self.once(self._fold_models_key(key), lambda: self._fit_alone(key)[key].folds))
 
     def param(self, name: str, members: Members) -> Tensor:
         """The value of a `param` for each member."""
@@ -189,17 +202,18 @@ class FactorStore:
     def planner_for(self, plans: Iterable[Plan]) -> Planner:
         """A planner that knows which factors of these plans have turned out to have finitely many levels."""
         domains = {key: self.study.domains[key.target] for plan in plans for key in plan.factors}
-        unsettled = self.factors_for(key for key, domain in domains.items() if domain.levels and not domain.closed)
-        return self._planner.knowing({key for key, factor in unsettled.items() if factor.levels is not None})
+        unsettled = [key for key, domain in domains.items() if domain.levels and not domain.closed]
+        finite = {key for key in unsettled if self.get(replace(key, mean_only=True)).levels is not None}
+        return self._planner.knowing(finite)
 
-    def summary(self, among: Collection[str] | None = None) -> list[NodeSummary]:
-        """Each node's family, conditioner and held-out log-likelihood. Those not `among` these are as declared."""
-        keys = [key for name, key in self.own_keys.items() if among is None or name in among]
-        fitted = {key.target: factor for key, factor in self.factors_for(keys).items()}
+    def summary(self, keys: Iterable[FactorKey]) -> list[NodeSummary]:
+        """Each node's family, conditioner and held-out log-likelihood. Those without a key here are as declared."""
+        fitted = {key.target: (self.resolved(key), factor) for key, factor in self.factors_for(keys).items()}
         summaries = []
         for name, node in self.declared.graph.nodes.items():
-            if factor := fitted.get(name):
-                family, loglik = factor.family.name, factor.quality.heldout_loglik
+            if name in fitted:
+                key, factor = fitted[name]
+                family, loglik = (None, None) if key.mean_only else (factor.family.name, factor.quality.heldout_loglik)
                 summaries.append(NodeSummary(name, family, factor.conditioner, loglik, factor.link))
             else:
                 summaries.append(NodeSummary.declared(node, self._written_loglik(node)))
@@ -280,12 +294,10 @@ class FactorStore:
             learned.params |= zip(params, estimates.members.unbind(1), strict=True)
             learned.unsaved[_HELD_OUT_PARAMS] = dict(zip(params, estimates.held_out.unbind(1), strict=True))
         fitter.written = {key: self._written(key, dataset) for key in keys.values()}
-        for key, fit in fitter.cross_fits().items():
-            learned.own[key] = fit.whole
-            learned.further[self._fold_models_key(key)] = fit.folds
+        self._keep(fitter.cross_fits())
 
     @torch.no_grad()
-    def _fit_alone(self, key: FactorKey) -> CrossFit[Factor]:
+    def _fit_alone(self, key: FactorKey) -> dict[FactorKey, CrossFit[Factor]]:
         graph = self.study.graph
         reads_only_inputs = graph.sources([key.target, *key.predictors]) <= set(graph.inputs)
         if not (self.has_rows or reads_only_inputs or self.study.regimes == [frozenset()]):
@@ -293,12 +305,30 @@ class FactorStore:
             raise _needs_data(self._node(key).span, f"a further distribution of {key.target}")
         # A node's recorded cells are typical only given its own predictors. Any other use imputes the rest.
         unimputed = self._imputation_graph.left
-        is_own = self.is_own(replace(key, rich=False))
+        is_own = self.is_own(replace(key, rich=False, mean_only=False))
         is_biased = set(unimputed.get(key.target, ())) - {*key.predictors} or unimputed.keys() & key.predictors
         dataset = self.full_dataset if is_biased and not is_own else self.dataset
         fitter = self._fitter([key], dataset)
         fitter.written = {key: self._written(key, dataset)} if is_own else {}
-        return fitter.fit_means().cross_fits()[key]
+        whole_key = replace(key, mean_only=False)
+        fitter.regressions = self._unfinished.pop(whole_key, fitter.regressions)
+        fits = fitter.fit_means().cross_fits()
+        if whole_key not in fits:
+            self._unfinished[whole_key] = fitter.regressions
+        return fits
+
+    def _keep(self, fits: dict[FactorKey, CrossFit[Factor]]) -> None:
+        for key, fit in fits.items():
+            self._home(key).setdefault(key, fit.whole)
+            if self.has_rows and not self.synthetic:
+                self.learned.further[self._fold_models_key(key)] = fit.folds
+
+    def _home(self, key: FactorKey) -> dict[Any, Any]:
+        return self.learned.own if self.is_own(key) else self.learned.further
+
+    def _holder(self, key: FactorKey) -> FactorKey | None:
+        """The key of the fitted factor that serves for this one. A mean has none of its own if its family is simple."""
+        return next((other for other in (key, replace(key, mean_only=False)) if other in self._home(other)), None)
 
     def _fold_models_key(self, key: FactorKey) -> tuple[str, FactorKey, str]:
         """Saved fold models are of use only while the rows are dealt into the same folds, so the key says how."""

@@ -36,11 +36,13 @@ MAX_STRATA, KNOTS = 24, 5
 
 def targeted_factors(plan: Plan, store: FactorStore) -> dict[FactorKey, Factor]:
     """The plan's factors, each targeted at the assigned nodes that it reads, or else at what those move."""
-    factors, moved = store.factors_for(plan.factors), store.study.graph.descendants(plan.assigned)
+    factors, moved = store.factors_of(plan), store.study.graph.descendants(plan.assigned)
     for key in () if store.latent_districts else factors:
         assigned = tuple(name for name in key.predictors if name in plan.assigned)
         if names := assigned or tuple(name for name in key.predictors if name in moved)[:1]:
-            factors[key] = store.once(("targeted", key, names, assigned), partial(_factor, key, names, assigned, store))
+            initial = store.resolved(replace(key, mean_only=key not in plan.shaped))
+            target = partial(_factor, initial, names, assigned, store)
+            factors[key] = store.once(("targeted", initial, names, assigned), target)
     return factors
 
 
@@ -88,9 +90,10 @@ def _propensity(name: str, key: FactorKey, store: FactorStore) -> Propensity | N
     given = store.own_keys.get(name)
     if not (given and covariates.issuperset(given.predictors)):
         given = FactorKey(name, tuple(sorted(covariates)), rough=True, pooled=name in store.dataset.set_in)
-    if not given.predictors or "mean" not in store.get(given).predictors:
+    factor = store.get(replace(given, mean_only=True)) if given.predictors else None
+    if factor is None or "mean" not in factor.predictors:
         return None
-    mean = store.get(given).predictor("mean")
+    mean = factor.predictor("mean")
     return Propensity(mean, tuple(map(key.predictors.index, given.predictors))) if mean.encodings else None
 
 

@@ -25,6 +25,8 @@ class FactorKey:
     """Whether it is fitted with more capacity, because an ordinary fit has left bias in an answer."""
     pooled: bool = field(default=False, repr=False)
     """Whether the rows in which an experiment sets the target count too, as they do for its propensity."""
+    mean_only: bool = field(default=False, repr=False)
+    """Whether only its mean is read, so that the best simple family serves even if its shape fits poorly."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,10 @@ class Closed:
     kind: str
     args: tuple[int, ...]
     """The mechanism, then the value if there is one."""
+
+
+_OF_THE_MEAN = ("mean", "unseen", "unrecorded")
+"""The kinds of `Closed` that do not depend on a distribution's shape."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +179,14 @@ class Plan:
     @cached_property
     def factors(self) -> list[FactorKey]:
         return sorted({step.factor for _, step in self.every_step if isinstance(step, Mechanism) and step.factor})
+
+    @cached_property
+    def shaped(self) -> set[FactorKey]:
+        """The factors of which it reads more than the mean."""
+        steps = dict(self.every_step)
+        readers = [step for step in steps.values() if not (isinstance(step, Closed) and step.kind in _OF_THE_MEAN)]
+        read = (steps.get(number) for step in readers for number in step.args)
+        return {step.factor for step in read if isinstance(step, Mechanism) and step.factor}
 
     @cached_property
     def draws(self) -> list[Draw]:

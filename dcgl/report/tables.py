@@ -57,7 +57,7 @@ def nodes_table(nodes: Sequence[NodeSummary]) -> TextTable:
     lines = [
         [
             node.name,
-            str(node.family),
+            node.family or "(mean only)",
             f"{node.conditioner}, log link" if node.is_log_linear else node.conditioner,
             "" if (score := node.heldout_loglik) is None else f"{score:.3f}",
         ]

@@ -47,7 +47,7 @@ def saved_bytes(program: Program, planner: Planner, variants: Variants) -> bytes
             store.own_factors()
             _fit_missingness(store)
         table = TableSummary(loose_digest(study.table), Outline.of(study, program.graph), drawn)
-    variants.store(planner).summary()  # the likelihood of a written node needs the rows
+    variants.store(planner).summary(())  # the likelihood of a written node needs the rows
     learned = {variant: replace(estimates, unsaved={}) for variant, estimates in variants.learned.items()}
     try:
         return _dumped(SavedFit(Origin.of(program.graph), table, learned), SCHEMA)

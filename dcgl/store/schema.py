@@ -99,7 +99,7 @@ SCHEMA = (
     Record("operation", t.Op, "name arguments=args"),
 
     # Factors
-    Record("factor_key", FactorKey, "target given=predictors regime rough rich pooled"),
+    Record("factor_key", FactorKey, "target given=predictors regime rough rich pooled mean_only"),
     Record("regime", Regime, "set=held not_set=free"),
     Record("factor", Factor, "family predictors levels residual_quantiles quality "
            "shape_model", residual_quantiles=lambda factor: factor.arguments[3]),

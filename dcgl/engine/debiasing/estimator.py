@@ -21,6 +21,7 @@ from dcgl.model import terms as t
 from dcgl.model.printer import show
 from dcgl.nn.members import Members
 from dcgl.planner.influence.derivation import Influence, estimator_of
+from dcgl.planner.plan import FactorKey
 from dcgl.planner.sweeps import Points
 
 MAX_POINTS = 1024
@@ -120,8 +121,17 @@ class _Estimator:
                 return store.full_dataset
         return store.dataset
 
+    @cached_property
+    def _means(self) -> set[FactorKey]:
+        """The factors whose shape no stage reads. One fit must serve all the stages, for their errors to cancel."""
+        stages = [stage for summand in self.summands for stage in (*summand.stages, summand.residuals) if stage]
+        means = {key for stage in stages for key in stage.plan.factors}
+        for stage in stages:
+            means -= {*stage.plan.shaped, *stage.ratios, *(treatment.propensity for treatment in stage.treatments)}
+        return means
+
     def _estimated(self, known: Tensor) -> Debiased:
-        nuisances = Nuisances(self.store, self._dataset, t.names_in(self.measure, ()))
+        nuisances = Nuisances(self.store, self._dataset, t.names_in(self.measure, ()), self._means)
         parts = []
         for chunk in known.split(1 if self.measure.kind == "quantile" else max(1, MAX_HELD // len(self._dataset)), 1):
             summands = [self._summand(summand, nuisances, chunk) for summand in self.summands]

@@ -49,6 +49,8 @@ class Nuisances:
     dataset: Dataset
     named: Collection[str] = ()
     """The nodes that the measure names."""
+    means: Collection[FactorKey] = ()
+    """The factors of which only the mean is read."""
     rich: Collection[FactorKey] = ()
     """The factors for which a fit with more capacity serves."""
     among: Tensor | bool = True
@@ -63,7 +65,7 @@ class Nuisances:
         ]
 
     def factor(self, key: FactorKey, fold: int) -> Factor:
-        return self.store.cross_fit(replace(key, rich=key in self.rich)).without(fold)
+        return self.store.cross_fit(replace(key, rich=key in self.rich, mean_only=key in self.means)).without(fold)
 
     def binned(self, key: FactorKey, fold: int) -> Binned:
         grid = self.once(("grid", key.target), lambda: grid_of(self.store.study, key.target))
@@ -124,7 +126,7 @@ class Nuisances:
         readers = [key for target, key in store.own_keys.items() if target in behind and name in key.predictors]
         return all(
             module.is_smooth_in(key.predictors.index(name))
-            for key, factor in store.factors_for(readers).items()
+            for key, factor in store.factors_for(replace(key, mean_only=True) for key in readers).items()
             for module in factor.modules()
             if isinstance(module, Predictor)
         )

@@ -174,7 +174,7 @@ class FamilyFit:
         `family` is the candidate, perhaps with a rounding to decimals, which takes no fitting.
         """
         sample = self.problem.sample
-        cross_fits = {role: regression.cross_fit() for role, regression in self.regressions.items()}
+        cross_fits = {role: regression.cross_fit for role, regression in self.regressions.items()}
         predictors = {role: fit.whole for role, fit in cross_fits.items()}
         quality = Quality(float(sample.weight @ self.loglk / sample.weight.sum()), misfit)
         quantiles = self.empirical and (self.empirical[1], self.empirical[0].members(self.empirical[1]))

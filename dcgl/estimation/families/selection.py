@@ -6,7 +6,8 @@
 4. If that leaves much to gain, a Flow is trained; or a Mixture, if there are two modes.
 
 Heaps are judged before the first step, and if they are kept every candidate has them. A node with a floor or a cap goes
-from the second step to censored families, and one with a further point mass to a Mixture.
+from the second step to censored families, and one with a further point mass to a Mixture. Whoever reads only the mean
+can stop after the second step.
 """
 
 from collections.abc import Generator
@@ -67,6 +68,8 @@ class FamilySelection:
     regressions: dict[str, RegressionFit]
     """Every regression that has been fitted, by its task's name."""
     simple_only: bool = False
+    simple_factor: CrossFit[Factor] | None = None
+    """The winner of the second step, if the selection has had to go on from there."""
     _diagnostics: dict[float | None, ResidualDiagnostics] = field(default_factory=dict)
     _misfits: dict[FamilyFit, Misfit] = field(default_factory=dict)
 
@@ -115,7 +118,17 @@ class FamilySelection:
         """The chosen family, finished. `first_tasks` must have been fitted."""
         if self._is_sparse:
             return CrossFit(sparse_factor(self.problem, self.domain))
-        best = yield from (self._as_declared() if self.declared else self._automatic())
+        if self.declared:
+            return self._finished((yield from self._as_declared()))
+        best, further_steps = yield from self._best_simple()
+        if further_steps is None:
+            return self._finished(best)
+        self.simple_factor = self._finished(best)
+        if self.problem.key.mean_only:
+            return self.simple_factor
+        return self._finished((yield from further_steps))
+
+    def _finished(self, best: FamilyFit) -> CrossFit[Factor]:
         misfit = Misfit() if best.candidate.is_finite else self._misfit(best)
         severity = max(misfit.distance, misfit.conditional if misfit.conditional > STRONG_MISFIT else 0.0)
         return best.factor(self._with_decimals(best.candidate), severity)
@@ -145,10 +158,11 @@ class FamilySelection:
             return best_of([fit, fit.with_varying_shape()])
         return fit
 
-    def _automatic(self) -> Requesting[FamilyFit]:
+    def _best_simple(self) -> Requesting[tuple[FamilyFit, Requesting[FamilyFit] | None]]:
+        """The first two steps: their winner, and unless that will do, the further steps, not yet begun."""
         finite = (yield from self._fit_simple([self.finite])) if self.finite else []
         if not self.marginals:
-            return finite[0]
+            return finite[0], None
         if self.coarsening.grids[1:] and not (yield from self._has_heaps(self.marginals[0])):
             self._adopt(replace(self.coarsening, grids=self.coarsening.grids[:1]))
         fits = [*finite] if self.is_finite_first else []
@@ -157,19 +171,32 @@ class FamilySelection:
             fits += yield from self._fit_simple(shortlist(marginal, self._diagnose(marginal.point_mass)))
             best = best_of(fits + finite)
             if best.candidate.is_finite:
-                return best
+                return best, None
             if self._may_be_censored(marginal, best):
-                if marginal is not self.marginals[-1]:
-                    continue
-                if censored := (yield from self._censored(best)):
-                    return censored
-            if marginal.points and self._may_train(marginal):
-                # A mass and a density cannot be compared, and the mass is what the data shows.
-                return (yield from self._fit_flexible([marginal.flow()], best))
-            if not (self._is_poor(best, NATS_FOR_EMPIRICAL) or marginal.winsor_limits):
-                return best
+                if marginal is self.marginals[-1]:
+                    break
+            elif marginal.points and self._may_train(marginal):
+                break
+            elif not self._lacks_shape(marginal, best):
+                return best, None
         multiplicative = any(fit.candidate.base == "LogNormal" and not fit.candidate.mean_limits for fit in fits)
-        return (yield from self._free_form(marginal, best, multiplicative))
+        return best, self._beyond_simple(marginal, best, multiplicative)
+
+    def _beyond_simple(
+        self, marginal: MarginalSample, simple: FamilyFit, multiplicative: bool
+    ) -> Requesting[FamilyFit]:
+        """A censored family, else a flow around further point masses, else the best free form."""
+        if self._may_be_censored(marginal, simple) and (censored := (yield from self._censored(simple))):
+            return censored
+        if marginal.points and self._may_train(marginal):
+            # A mass and a density cannot be compared, and the mass is what the data shows.
+            return (yield from self._fit_flexible([marginal.flow()], simple))
+        if not self._lacks_shape(marginal, simple):
+            return simple
+        return (yield from self._free_form(marginal, simple, multiplicative))
+
+    def _lacks_shape(self, marginal: MarginalSample, simple: FamilyFit) -> bool:
+        return self._is_poor(simple, NATS_FOR_EMPIRICAL) or bool(marginal.winsor_limits)
 
     def _has_heaps(self, marginal: MarginalSample) -> Requesting[bool]:
         """Whether the heaps that the screen found raise a Normal's held-out likelihood by more than chance."""

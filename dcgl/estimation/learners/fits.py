@@ -55,6 +55,7 @@ class RegressionFit(ABC):
             predictor.residuals = self._residual_summary()
         return predictor
 
+    @cached_property
     def cross_fit(self) -> CrossFit[Predictor]:
         """The same, beside the fit without each fold."""
         return CrossFit(self.finish(), tuple(self._without_folds()))
