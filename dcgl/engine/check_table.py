@@ -114,7 +114,8 @@ CHECKS = {
         "poor-overlap",
         0.05,
         "{node} is determined by its parents, so no rows that are alike show both of its values",
-        "the answer is extrapolated across the rule that assigns it; if that rule is known, write it as a formula",
+        "the answer is extrapolated across the rule that assigns it; if that rule is known, write it as a formula, "
+        "and if it is a threshold, `assume continuous` of its score",
         assumption="extrapolation: the fit holds across the rule by which its parents determine {node}",
         assumed_above=0.05,
     ),
@@ -162,6 +163,36 @@ CHECKS = {
         0,
         "the instrument moves {node} too little for the value to be trusted",
         "the interval allows for that and may have no end; look for a stronger instrument or more rows",
+    ),
+    "weak-threshold": Check(
+        "weak-instrument",
+        0,
+        "the threshold moves {node} too little for the ratio to be trusted",
+        "the interval allows for that and may have no end; more rows near the threshold are needed",
+    ),
+    "threshold-rows": Check(
+        "few-rows",
+        0,
+        "few rows lie near the threshold of {node} on one side",
+        "the interval is wide to allow for that, and rests on their noise being near Normal; more rows are needed",
+    ),
+    "threshold-gap": Check(
+        "extrapolation",
+        0,
+        "on one side, the nearest rows are far from the threshold of {node}",
+        "the local fit is carried across the gap; check the threshold, and what `where` leaves out",
+    ),
+    "coarse": Check(
+        "extrapolation",
+        0,
+        "the values of {node} are too few or too far apart to show how the outcome bends near the threshold",
+        "the interval holds if it is a parabola over the nearest three on each side; a finer score would tell",
+    ),
+    "bunching": Check(
+        "bunching",
+        0,
+        "the rows bunch on one side of the threshold of {node}, so units may have sorted themselves across it",
+        "then those on the two sides are not alike; `dcgl diagnose` tests whether their covariates differ",
     ),
     "draws": Check(
         "few-effective-draws",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dcgl.engine.checks import REJECTION_SCORE, Checks, merge
+from dcgl.engine.discontinuities import bias_corrected, with_fieller_intervals
 from dcgl.engine.intervals import Estimate, interval, t_statistics
 from dcgl.engine.monte_carlo import MonteCarlo
 from dcgl.engine.post_selection import Selection, selects
@@ -40,10 +41,10 @@ def inferred(estimand: Estimand, points: Points, monte_carlo: MonteCarlo, sweep_
         return _interval(estimate, monte_carlo)
 
     if estimand.bounds and not is_text:
-        ends = estimand.bounds.low, estimand.bounds.high
+        sides = estimand.bounds.low, estimand.bounds.high
         low, high = (
             _beside(end, points, monte_carlo, checks) if term else monte_carlo.estimate(end, points, checks)
-            for end in ends
+            for end in sides
         )
         columns["bounds"] = _outward(low.value, high.value).sort(1).values
         columns["mc_error"] = low.mc_error.maximum(high.mc_error)
@@ -65,7 +66,13 @@ def inferred(estimand: Estimand, points: Points, monte_carlo: MonteCarlo, sweep_
     elif is_text:
         result.candidates = _often_chosen(estimate, 1 - monte_carlo.options.level)
     else:
-        columns["interval"] = _with_weak_instruments(term, banded_interval(estimate), points, monte_carlo, checks)
+        if (corrected := bias_corrected(term)) != term:
+            robust = banded_interval(Selection(monte_carlo, sweep_size).estimate(corrected, points, {}))
+            low, high = with_fieller_intervals(corrected, robust, points, monte_carlo, checks).T
+            ends = torch.stack([low.fmin(estimate.value), high.fmax(estimate.value)], 1)
+        else:
+            ends = banded_interval(estimate)
+        columns["interval"] = _with_weak_instruments(term, ends, points, monte_carlo, checks)
         for may_be_zero in endless:
             columns["interval"][may_be_zero] = estimate.value.new_tensor([-inf, inf])
     return result

@@ -250,14 +250,15 @@ class FactorStore:
 
     def _imputed(self, graph: ImputationGraph) -> Dataset:
         def fit() -> Dataset:
-            return imputed(graph, self.study, self._rows(), self.progress)
+            return imputed(graph, self.study, self.raw_dataset, self.progress)
 
         if not self.has_rows:
-            return self._rows()
+            return self.raw_dataset
         return self.once(("imputed", *graph.filled), fit, saved=False) if graph.filled else fit()
 
-    def _rows(self) -> Dataset:
-        """The table in folds, with as many replicates as all that was fitted to it before."""
+    @cached_property
+    def raw_dataset(self) -> Dataset:
+        """The table in folds, with no cell imputed, and as many replicates as all that was fitted to it before."""
         table, share = self.study.table, 1.0
         assert table is not None
         if isinstance(table, StandIn):

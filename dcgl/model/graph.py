@@ -86,12 +86,13 @@ class Data:
 @dataclass(frozen=True)
 class Assumption:
     kind: str
-    """`linear`, `monotone` or `model`. The last names no nodes."""
+    """A key of `questions.ASSUMPTIONS`. `model` names no nodes, and `continuous` only a `cause`."""
     cause: str = ""
     effect: str = ""
 
     def __str__(self) -> str:
-        return f"{self.kind}({self.cause} -> {self.effect})" if self.cause else self.kind
+        nodes = " -> ".join(filter(None, (self.cause, self.effect)))
+        return f"{self.kind}({nodes})" if nodes else self.kind
 
 
 @dataclass(frozen=True)

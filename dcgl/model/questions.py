@@ -16,7 +16,12 @@ from dcgl.model.scope import Scope
 from dcgl.model.sweeps import sweep_values
 from dcgl.syntax.tree import Syntax
 
-ASSUMPTIONS = {"linear": "linear(cause -> effect)", "monotone": "monotone(cause -> effect)", "model": "model"}
+ASSUMPTIONS = {
+    "linear": "linear(cause -> effect)",
+    "monotone": "monotone(cause -> effect)",
+    "continuous": "continuous(score)",
+    "model": "model",
+}
 
 
 @dataclass
@@ -82,7 +87,7 @@ class Questions(Expressions):
                     hint = nearest(kind.text, ASSUMPTIONS) or f"the assumptions are {listed(ASSUMPTIONS.values())}"
                     raise error("unknown-assumption", kind.span, f"there is no assumption called {kind.text}", hint)
                 nodes = [scope.node(end) for end in ends]
-                if len(set(nodes)) != (0 if kind.text == "model" else 2):
+                if not len(nodes) == len(set(nodes)) == {"model": 0, "continuous": 1}.get(kind.text, 2):
                     raise error("arguments", syntax.span, f"write {ASSUMPTIONS[kind.text]}")
                 found.append(Assumption(kind.text, *nodes))
         return tuple(found)

@@ -17,6 +17,7 @@ from dcgl.planner.attribution import judge_attribution
 from dcgl.planner.bounds import Bounding, by_complement, by_summands
 from dcgl.planner.designs.question import Question
 from dcgl.planner.designs.registry import DESIGNS
+from dcgl.planner.designs.threshold import with_shared_bandwidths
 from dcgl.planner.estimand import Estimand, Range, Slope, TestableImplication, rewritten
 from dcgl.planner.orientations import over_orientations
 from dcgl.planner.phrasing import Phrasing, signed_parts
@@ -39,7 +40,9 @@ def resolve(query: Query, planner: Planner, log: Log) -> Estimand:
 
 def _resolved(query: Query, planner: Planner, rows: dict[str, Rows]) -> Estimand:
     assumptions = (*query.assumptions, *planner.study.graph.assumptions)
-    estimand = Resolver(planner.judge(query.settings), rows, assumptions).term(query.term)
+    sweeps = (*query.sweeps, *(part for part in t.walk(query.term) if isinstance(part, t.Sweep)))
+    resolver = Resolver(planner.judge(query.settings), rows, assumptions, sweeps=sweeps)
+    estimand = with_shared_bandwidths(resolver.term(query.term))
     trusts_model = any(assumption.kind == "model" for assumption in assumptions)
     if estimand.term is None and estimand.judgement.gap and trusts_model:
         return _under_model(query, planner, rows)
@@ -104,6 +107,7 @@ class Resolver:
     assumptions: tuple[Assumption, ...]
     splits_worlds: bool = True
     """Whether bounds may be built from each world's own probabilities. Those are not split again."""
+    sweeps: tuple[t.Sweep, ...] = ()
 
     def term(self, term: t.Term) -> Estimand:
         match term:
@@ -169,7 +173,7 @@ class Resolver:
 
     def _by_design(self, measure: t.Measure) -> Estimand:
         """The estimand of the first design that takes the measure; or else the graph's, with any design's hint."""
-        question = Question(measure, self.judge, self.assumptions, replace(self, assumptions=()).term)
+        question = Question(measure, self.judge, self.assumptions, replace(self, assumptions=()).term, self.sweeps)
         for design in DESIGNS:
             if estimand := design.estimand(question):
                 return estimand
@@ -209,7 +213,7 @@ class Resolver:
     ) -> Estimand | None:
         """The estimand under one written assumption, with what that implies as tests. None if it does not settle it."""
         other = restated(measure, assumption, self.assumptions, say)
-        plain = replace(self, assumptions=())
+        plain = replace(self, assumptions=tuple(claim for claim in self.assumptions if claim.kind == "continuous"))
         if other is None or not _is_certain(estimand := plain.term(other.term)):
             return None
         tests = [replace(test, term=term) for test in other.implications if (term := plain.term(test.term).term)]

@@ -90,12 +90,12 @@ def design_line(design: DesignSummary) -> str:
 
 
 def design_tables(design: DesignSummary) -> dict[str, TextTable]:
-    """Each of its tables that has rows, by name, cut to a few lines."""
+    """Each of its tables that has rows, by name, cut to a few lines. One that only repeats the facts is left out."""
     tables = {}
     for name, rows in design.tables.items():
         lines = [[*map(_fact, row.values())] for row in rows[:FEW_LINES]]
         notes = [f"{FEW_LINES} of {len(rows):,} lines; --json gives them all"] if len(rows) > FEW_LINES else []
-        if rows:
+        if rows and not (len(rows) == 1 and design.facts.items() >= {it for it in rows[0].items() if it[1]}):
             tables[name.replace("_", " ")] = TextTable.of([key.replace("_", " ") for key in rows[0]], lines, notes)
     return tables
 

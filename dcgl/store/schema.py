@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from dcgl.engine.debiasing.functionals import Debiased
+from dcgl.engine.designs.threshold import ThresholdFit
 from dcgl.estimation.instruments import SlopeEstimate
 from dcgl.estimation.latent.fitting import DistrictFit
 from dcgl.estimation.outline import ColumnSummary, Outline, SupportSummary
@@ -148,5 +149,6 @@ SCHEMA = (
     Record("design_test", DesignTest, "name p_value rejected estimate"),
     Record("picture", Picture, "x_label y_label series marks x_is_date shows_zero"),
     Record("series", Series, "label x y style low high"),
+    Record("threshold_fit", ThresholdFit, "sides value corrected replicate_errors=errors failed_checks=failed summary"),
 )
 # fmt: on

@@ -6,7 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from dcgl.engine.checks import Checks
+from dcgl.engine.designs import threshold
 from dcgl.engine.designs.task import DesignTask
 from dcgl.model import terms as t
+from dcgl.planner.designs.threshold import Limit
 
-ESTIMATORS: dict[type[t.DesignTerm], Callable[[Any, DesignTask], tuple[Tensor, Checks]]] = {}
+ESTIMATORS: dict[type[t.DesignTerm], Callable[[Any, DesignTask], tuple[Tensor, Checks]]] = {
+    Limit: threshold.estimate,
+}

@@ -20,6 +20,8 @@ class Question:
     """The query's and the model's."""
     resolve: Callable[[t.Term], Estimand]
     """The estimand of any other term, without those assumptions."""
+    sweeps: tuple[t.Sweep, ...] = ()
+    """All those of the query."""
 
     @property
     def say(self) -> Phrasing:

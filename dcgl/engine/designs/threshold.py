@@ -1,0 +1,193 @@
+"""Regression discontinuity: the limits at a threshold with their replicates, checks, tests and picture."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dcgl.arrays import Floats
+from dcgl.diagnostics import error
+from dcgl.engine.checks import Checks, place
+from dcgl.engine.designs.task import DesignTask
+from dcgl.engine.designs.threshold_rows import ThresholdRows
+from dcgl.estimation.dataset import Dataset
+from dcgl.estimation.store import FactorStore
+from dcgl.identify.verdict import REJECTION_LEVEL
+from dcgl.model.dates import Date
+from dcgl.model.printer import show
+from dcgl.planner.designs.summary import DesignSummary, DesignTest, Fact, Picture, Series
+from dcgl.planner.designs.threshold import Discontinuity, Limit, SideName
+from dcgl.stats.discontinuity import Limits, bunching_test, jump_test, limits
+from dcgl.stats.local_polynomial import MIN_ROWS, LocalFit, Side
+from dcgl.stats.multiplicity import holm
+
+# These are judgements.
+FEW_ROWS = 20
+"""With fewer rows in the bandwidth on a side, an answer is flagged."""
+WIDE_GAP = 0.3
+"""So it is if this share of the bandwidth lies between the threshold and the nearest row."""
+MAX_GAP = 0.6
+"""Past this share there is no answer."""
+BINS = 20
+"""The most that a picture has on each side."""
+SHOWN_BANDWIDTHS = 4
+"""How far a picture reaches."""
+
+
+@dataclass(frozen=True)
+class ThresholdFit:
+    """The limits of k outcomes at one threshold."""
+
+    sides: tuple[str, ...]
+    """Those that have rows enough."""
+    value: Tensor
+    """[sides, k]"""
+    corrected: Tensor
+    """[sides, k], less the estimated bias."""
+    errors: Tensor
+    """[replicates, sides, k]: how far each replicate is from `corrected`."""
+    failed: tuple[tuple[str, str], ...]
+    """The checks that fail, each with its node."""
+    summary: DesignSummary
+
+
+def estimate(term: Limit, task: DesignTask) -> tuple[Tensor, Checks]:
+    store, members, columns, checks = task.store, task.members, [], Checks()
+    for index, limit in enumerate(task.at_each_point(term)):
+        fit = store.once(("threshold", repr(limit.at)), partial(_fit, limit.at, store))
+        if limit.side not in fit.sides:
+            raise ThresholdRows(limit.at, _with_rows(limit.at, store)).too_few(limit.side)
+        where = fit.sides.index(limit.side), limit.at.outcomes.index(limit.outcome)
+        errors = fit.errors[: members.size - members.folds, where[0], where[1]]
+        centre = (fit.corrected if limit.is_corrected else fit.value)[where]
+        columns.append(centre + torch.cat([errors.new_zeros(members.folds), errors]))
+        place(checks, dict.fromkeys(fit.failed, errors.new_ones(1)), np.array([index]), task.points.size)
+        is_tested = task.is_diagnosis and limit.at.is_comparable
+        task.summaries.append(_diagnosed(limit.at, fit, store) if is_tested else fit.summary)
+    return torch.stack(columns, 1), checks
+
+
+def _with_rows(at: Discontinuity, store: FactorStore) -> FactorStore:
+    if not store.has_rows:
+        hint = "pass --data; or put the query in the model before `dcgl fit`, which then saves its estimate"
+        raise error("no-data", at.span, f"this query needs the rows around {at.place}", hint)
+    return store
+
+
+def _fit(at: Discontinuity, store: FactorStore) -> ThresholdFit:
+    rows = ThresholdRows(at, _with_rows(at, store))
+    sides = {name: side for name, side in rows.with_outcomes().items() if side.is_enough}
+    if not sides:
+        raise rows.too_few("above")
+    dataset = rows.dataset
+    covariates = rows.features(rows.upstream.intersection(at.unaffected)) if at.is_comparable else {}
+    fitted = limits([*sides.values()], covariates, rows.heaped, dataset.units)
+    bandwidth, failed = fitted.bandwidths.main, []
+    facts: dict[str, Fact] = {"bandwidth": bandwidth}
+    for name, side in sides.items():
+        near = side.where(side.distance < bandwidth)
+        facts[f"rows_{name}"] = round(near.count.sum())
+        if near.distance[0] > MAX_GAP * bandwidth:
+            message = f"no rows lie just {name} {at.place}: the nearest is {near.distance[0]:.4g} away"
+            raise error("too-few-rows", at.span, message, "check the threshold, and what `where` leaves out")
+        fails = {
+            "threshold-gap": near.distance[0] > WIDE_GAP * bandwidth and not fitted.bandwidths.is_coarse,
+            "threshold-rows": near.count.sum() < FEW_ROWS,
+            "clusters": near.cluster is not None and len(np.unique(near.cluster)) < 3,
+        }
+        failed += [kind for kind, does_fail in fails.items() if does_fail]
+    tests = _bunching_tests(rows) if at.is_comparable else ()
+    failed += ["coarse"] if fitted.bandwidths.is_coarse else []
+    failed += ["bunching"] if any(test.rejected for test in tests) else []
+    facts |= {"covariates": ", ".join(fitted.covariates)} if fitted.covariates else {}
+    pictures = tuple(_picture(at, column, sides, fitted) for column in range(len(at.outcomes)))
+    tables = {
+        "thresholds": (
+            {"at": at.place} | dict.fromkeys(("bandwidth", "rows_above", "rows_below", "covariates")) | facts,
+        )
+    }
+    summary = DesignSummary(Limit.method, {"at": at.place} | facts, tables, tests, pictures)
+    value, corrected = (torch.as_tensor(it, device=dataset.device) for it in (fitted.value, fitted.corrected))
+    errors = _replicate_errors(fitted.influence, [*sides.values()], dataset).unflatten(1, value.shape)
+    return ThresholdFit(tuple(sides), value, corrected, errors, tuple((kind, at.score) for kind in failed), summary)
+
+
+def _replicate_errors(influence: list[Floats], sides: list[Side], dataset: Dataset) -> Tensor:
+    """[replicates, estimates]: the influence values times the shared bootstrap weights, with their exact covariance.
+
+    A few rows decide a limit, and exponential weights would skew it. Their cube roots are nearly Normal.
+    """
+    near = [side.records[: len(shares)] for side, shares in zip(sides, influence, strict=True)]
+    records = torch.as_tensor(np.concatenate(near), device=dataset.device)
+    parts = torch.as_tensor(np.concatenate(influence), device=dataset.device)
+    covariance = dataset.covariance(parts, torch.ones_like(parts[:, 0]), records)
+    covariance = torch.where(parts.any(0) & parts.any(0)[:, None], covariance, 0)
+    scale = covariance.diagonal().sqrt()
+    parts = (parts / scale).nan_to_num(0, 0, 0)
+    drawn = ((1 + dataset.multipliers[:, records]).pow_(1 / 3).sub_(1) @ parts.float()).double()
+    drawn -= drawn.mean(0)
+    wanted = (covariance / scale / scale[:, None]).nan_to_num(0, 0, 0)
+    return drawn @ _power(drawn.T @ drawn / (len(drawn) - 1), -0.5) @ _power(wanted, 0.5) * scale
+
+
+def _power(matrix: Tensor, exponent: float) -> Tensor:
+    """Of a symmetric matrix, leaving out the directions in which it is 0 but for rounding."""
+    values, vectors = torch.linalg.eigh(matrix)
+    return vectors * torch.where(values > 1e-10 * values.max(), values**exponent, 0) @ vectors.T
+
+
+def _bunching_tests(rows: ThresholdRows) -> tuple[DesignTest, ...]:
+    """The density is tested without the heaps, which would hide a jump in it or pass for one."""
+    at, tests = rows.at, []
+    sides = [side.where(~rows.heaped[side.records]) for side in rows.sides.values()]
+    if all(side.is_enough for side in sides) and (result := bunching_test(sides)):
+        tests.append((f"no bunching at {at.place}", *result))
+    nearest = [side.records[0] for side in rows.sides.values() if len(side.records)]
+    if rows.heaped[nearest].any():
+        tests.append((f"no heap at {at.place}", None, float(rows.heap_p_values[nearest].min())))
+    return tuple(DesignTest(name, p_value, p_value < REJECTION_LEVEL, ratio) for name, ratio, p_value in tests)
+
+
+def _diagnosed(at: Discontinuity, fit: ThresholdFit, store: FactorStore) -> DesignSummary:
+    """The summary with a test for a jump in each covariate, and in which rows have their outcomes."""
+
+    def diagnose() -> DesignSummary:
+        rows, tests = ThresholdRows(at, store), list(fit.summary.tests)
+        columns = rows.features(at.unaffected, filled=False)
+        columns[f"whether {', '.join(map(show, at.outcomes))} is missing"] = np.isnan(rows.outcomes).any(1)
+        for name, column in columns.items():
+            sides = [side.with_columns(column[side.records, None].astype(float)) for side in rows.sides.values()]
+            sides = [side.where(~np.isnan(side.columns[:, 0])) for side in sides]
+            if all(side.is_enough for side in sides) and np.ptp(np.concatenate([side.columns for side in sides])):
+                jump, p_value = jump_test(sides)
+                tests.append(DesignTest(f"no jump in {name} at {at.place}", p_value, False, jump))
+        adjusted = zip(tests, holm([test.p_value for test in tests]), strict=True)
+        decided = (replace(test, rejected=p_value < 1 - store.options.level) for test, p_value in adjusted)
+        return replace(fit.summary, tests=tuple(decided))
+
+    return store.once(("threshold tests", repr(at), store.options.level), diagnose, saved=False)
+
+
+def _picture(at: Discontinuity, column: int, sides: dict[SideName, Side], fitted: Limits) -> Picture:
+    """Means in bins of about equally many rows, and the local lines. No bin splits a value or has only a few rows."""
+    series, bandwidth = [], fitted.bandwidths.main
+    for index, (name, side) in enumerate(sides.items()):
+        sign, shown = 1 if name == "above" else -1, side.where(side.distance < SHOWN_BANDWIDTHS * bandwidth)
+        before = (shown.count.cumsum() - shown.count)[shown.distance.searchsorted(shown.distance)]
+        total = shown.count.sum()
+        bins = (before * min(BINS, total // MIN_ROWS) / total).astype(np.intp)
+        kept = np.bincount(bins, shown.count) >= MIN_ROWS / 2
+        weight, distance, mean = (
+            np.bincount(bins, shown.weight * values)[kept] for values in (1, shown.distance, shown.columns[:, column])
+        )
+        x, y = at.cutoff + sign * distance / weight, mean / weight
+        series.append(Series("binned means", tuple(x.tolist()), tuple(y.tolist()), "points"))
+        start, slope = float(fitted.value[index, column]), float(LocalFit(side, 1, bandwidth).coefficient(1)[column])
+        reach = min(bandwidth, float(side.distance[-1]))
+        series.append(Series("local fit", (float(at.cutoff), at.cutoff + sign * reach), (start, start + slope * reach)))
+    among = f", where {', '.join(map(show, at.given))}" if at.given else ""
+    return Picture(
+        at.score + among, show(at.outcomes[column]), tuple(series), (float(at.cutoff),), isinstance(at.cutoff, Date)
+    )
