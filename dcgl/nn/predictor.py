@@ -128,6 +128,10 @@ class Predictor(nn.Module):
     def basis_terms(self) -> list[BasisTerm]:
         return [term for term in self.terms if isinstance(term, BasisTerm)]
 
+    @property
+    def has_level_effects(self) -> bool:
+        return any(isinstance(term.basis, LevelEffects) for term in self.basis_terms)
+
     def is_smooth_in(self, index: int) -> bool:
         """Whether near values of that predictor have near effects: not so with level effects or a period."""
         first = sum(len(encoding.centre) for encoding in self.encodings[:index])

@@ -37,6 +37,8 @@ UNSUPPORTED = ("unsupported", "")
 """The check that leaves a point to the model."""
 IS_LOCAL, IS_RATIO = ("local", ""), ("ratio", "")
 """Where a kernel was used, and where the value is a density's ratio to the model's. Neither is a failure."""
+HAS_LEVELS = ("levels", "")
+"""Where a corrected fit has an effect for each of many levels, whose error all the rows of a level share."""
 
 
 @dataclass(frozen=True)
@@ -221,6 +223,8 @@ class Summand:
                 checks["remainder", stage.nodes[-1]] = is_biased(
                     stage, self.nuisances, excess, residuals, sums.residuals[-1], error
                 )
+        has_levels = any(self.nuisances.has_level_effects(stage) for stage in self.influence.stages if stage.expected)
+        checks[HAS_LEVELS] = torch.full_like(checks[UNSUPPORTED], has_levels)
         checks[IS_LOCAL] = self._any_smoothed(self._is_smoothed)
         return checks
 

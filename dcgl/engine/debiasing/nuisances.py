@@ -112,6 +112,11 @@ class Nuisances:
         wanted = torch.zeros_like(self.dataset.fold, dtype=torch.bool).index_fill_(0, records, True)
         return replace(self, among=wanted)._held_out(key, self.factor, rank)[records]
 
+    def has_level_effects(self, stage: Stage) -> bool:
+        """Whether the mean of any of a stage's factors has an effect for each of many levels."""
+        factors = self.store.factors_for(stage.factors).values()
+        return any(factor.predictor("mean").has_level_effects for factor in factors if "mean" in factor.predictors)
+
     def once(self, key: Any, compute: Callable[[], Any]) -> Any:
         if key not in self._memo:
             self._memo[key] = compute()

@@ -24,6 +24,7 @@ MIN_RESIDUAL_FREEDOM = 10
 """With fewer records to spare, columns may be collinear by chance."""
 MEAN_EVIDENCE = 2.0
 """By how many standard errors a feature's F ratio between the levels must exceed 1, for its means to be used."""
+MIN_PRIOR_ROWS = 1.0
 MAX_SHARE_OF_LINE = 0.25
 """A number's levels count as fixing a feature only if they leave at most this share of what a line in it leaves."""
 _JITTER = 1e-11
@@ -59,18 +60,28 @@ def with_level_means(encoding: Encoding, values: Tensor, columns: Tensor, weight
 def level_means(features: Tensor, weight: Tensor, rows: int, level: Tensor, levels: int) -> Tensor:
     """[levels, covariates]: each level's centred means of the features that differ both between and within levels.
 
-    These are Mundlak's (1978) covariates. A mean of few rows says less of its level, so each comes a second time,
-    divided by the level's weight.
+    These are Mundlak's (1978) covariates. A mean of few rows says less of its level, so each comes a second time as
+    the posterior mean of the level's own effect on the feature. For a feature of two values that is a logit, which
+    goes on falling where a level has no row with the higher one.
     """
-    totals, squares = group_sums(weight, level, levels), weight @ features.square()
+    totals, squares = group_sums(weight, level, levels)[:, None], weight @ features.square()
     sums = group_sums(features.T * weight, level, levels, dim=1).T
-    sums -= totals[:, None] * (centre := sums.sum(0) / totals.sum())
-    means = sums / totals[:, None].clamp(min=1e-300)
+    sums -= totals * (centre := sums.sum(0) / totals.sum())
+    means = sums / totals.clamp(min=1e-300)
     between, seen = (sums * means).sum(0), max(2, int(totals.count_nonzero()))
     within = squares - totals.sum() * centre**2 - between
     ratio = (between / (seen - 1)) / (within / max(1, rows - seen))
-    means = means[:, (within > 1e-10 * squares) & (ratio > 1 + MEAN_EVIDENCE * (2 / (seen - 1)) ** 0.5)]
-    return torch.cat([means, means / totals[:, None].clamp(min=1)], 1)
+    kept = (within > 1e-10 * squares) & (ratio > 1 + MEAN_EVIDENCE * (2 / (seen - 1)) ** 0.5)
+
+    # One-way analysis of variance gives the prior's worth in rows.
+    prior_rows = (totals.sum() / seen / (ratio[kept] - 1)).clamp(min=MIN_PRIOR_ROWS)
+    posterior = sums[:, kept] / (totals + prior_rows)
+    low, high = (features[:, kept][weight > 0] - centre[kept]).aminmax(dim=0)
+    has_two_values = (within + between)[kept] / totals.sum() > -low * high * (1 - 1e-9)
+    share = (posterior - low) / (high - low)
+    logit = (share * (totals + prior_rows)).digamma() - ((1 - share) * (totals + prior_rows)).digamma()
+    logit = (logit - (totals * logit).sum(0) / totals.sum()) * (totals > 0)
+    return torch.cat([means[:, kept], torch.where(has_two_values, logit, posterior)], 1)
 
 
 def collinear_residuals(columns: Tensor, share: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.glm import GlmProblem
+from dcgl.estimation.glm import Bootstrap, GlmProblem
 from dcgl.estimation.learners.derived_features import level_means
 from dcgl.estimation.learners.expansion import Expansion, weakened
 from dcgl.estimation.learners.mixed_model import FIXED_RIDGE, MixedModel
@@ -231,11 +231,7 @@ class MixedExpansion(Expansion):
         model, start, ridge = self.model(regression)
         whole = model.solve(regression.weight, start, ridge)
         hessian = regression.weight[:, None] * regression.loss.derivatives(model.raw(whole), regression.target)[1]
-        if _are_fixed(regression):
-            bootstrap = regression.bootstrap(model.fixed, model.raw(whole), fold)
-            bootstrap = replace(bootstrap, gradients=bootstrap.gradients * _inflation(model, hessian, regression))
-        else:
-            bootstrap = regression.bootstrap(model.fixed, held_out, fold)
+        bootstrap = _bootstrap(model, model.raw(whole), held_out, hessian, regression, fold)
         dense = information = ridge.new_zeros(())
         for rows in chunks(len(hessian), max(len(bootstrap.multipliers) * regression.outputs, model.dense)):
             design = model.fixed.design[rows]
@@ -264,6 +260,22 @@ class MixedExpansion(Expansion):
 
 def _are_fixed(regression: Regression) -> bool:
     return regression.task.options.is_linear and not regression.task.is_spread
+
+
+def _bootstrap(
+    model: MixedModel, fitted: Tensor, held_out: Tensor, hessian: Tensor, regression: Regression, fold: int | None
+) -> Bootstrap:
+    """With residuals of the size of the noise, from the raw outputs of the whole fit and those out of fold.
+
+    A held-out residual has the error of its level's effect in it too, which the redrawn prior would count again. A row
+    with leverage h has a fitted residual of 1 - h times that one, so their geometric mean is the residual of HC2.
+    """
+    bootstrap = regression.bootstrap(model.fixed, fitted, fold)
+    if _are_fixed(regression):
+        return replace(bootstrap, gradients=bootstrap.gradients * _inflation(model, hessian, regression))
+    crossed = regression.bootstrap(model.fixed, held_out, fold)
+    gradients = (bootstrap.gradients * crossed.gradients).abs().sqrt().copysign(bootstrap.gradients)
+    return Bootstrap(bootstrap.multipliers, gradients, (bootstrap.dispersion * crossed.dispersion) ** 0.5)
 
 
 def _inflation(model: MixedModel, hessian: Tensor, regression: Regression) -> Tensor:
