@@ -155,7 +155,7 @@ class Fit:
         log = Log()
         query = self.checked.program.draws(do, self.checked.planner.observed.graph.nodes, log)
         settings = {"draws": n} if seed is None else {"draws": n, "seed": seed}
-        answer = self._ask(replace(query, settings=settings), log, synthetic=True)
+        answer = self._ask(replace(query, settings=settings), log, synthetic=not self.checked.program.graph.is_dynamic)
         self._update_cache()
         chosen = [f"the rows are drawn under one {text}" for text in answer.assumptions if text.startswith(CHOSEN)]
         notes = (Diagnostic("open-edges", query.span, message, severity="warning") for message in chosen)

@@ -14,6 +14,8 @@ from dcgl.diagnostics import Diagnostic, Log, listed
 from dcgl.engine.checks import ESTIMATOR, Checks, flags_of, lowered, over_sweeps, place, warnings_of
 from dcgl.engine.chunks import chunks, parallel_map
 from dcgl.engine.dependence import serially_dependent
+from dcgl.engine.designs.feedback.tables import sample_histories
+from dcgl.engine.designs.task import DesignTask
 from dcgl.engine.evaluation import Evaluation
 from dcgl.engine.inference import Inferred, inferred
 from dcgl.engine.intervals import band
@@ -33,6 +35,7 @@ from dcgl.model.typecheck import Checker
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator
 from dcgl.planner.attribution import rests_on_data
+from dcgl.planner.designs.feedback import GFormula
 from dcgl.planner.designs.summary import DesignSummary, joined
 from dcgl.planner.estimand import Estimand, Extreme, Slope, method_of
 from dcgl.planner.influence.derivation import PLUG_IN
@@ -138,6 +141,9 @@ class Answering:
 
     def _samples(self) -> Fields:
         measure, draws = self.estimand.term, self.options.draws or DEFAULT_DRAWS
+        if isinstance(measure, GFormula):
+            task = DesignTask(self.points, self.runner.store, Members(), self.summaries, False)
+            return {"samples": sample_histories(measure, task, draws, self.options.seed)}
         assert isinstance(measure, t.Measure)
         members = Members(self.runner.store.options.folds if self.is_learned else 1)
         effort = Effort(members, generator(self.options.seed).initial_seed(), 3)

@@ -113,6 +113,8 @@ class Resolver:
         match term:
             case t.Measure():
                 return self._measure(term)
+            case t.Attribution() if self.judge.study.graph.is_dynamic:
+                return Estimand(refusal("an attribution is about one row, and this model is about histories"))
             case t.Attribution():
                 return _exactly(term, judge_attribution(term, self.judge, self.rows))
             case t.Param(name):

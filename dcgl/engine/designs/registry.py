@@ -7,10 +7,13 @@ from torch import Tensor
 
 from dcgl.engine.checks import Checks
 from dcgl.engine.designs import threshold
+from dcgl.engine.designs.feedback import estimator as feedback
 from dcgl.engine.designs.task import DesignTask
 from dcgl.model import terms as t
+from dcgl.planner.designs.feedback import GFormula
 from dcgl.planner.designs.threshold import Limit
 
 ESTIMATORS: dict[type[t.DesignTerm], Callable[[Any, DesignTask], tuple[Tensor, Checks]]] = {
+    GFormula: feedback.estimate,
     Limit: threshold.estimate,
 }

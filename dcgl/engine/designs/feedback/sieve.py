@@ -1,0 +1,319 @@
+"""The directions in which a mechanism is corrected: functions of its parents, times functions of its value."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations, product
+from math import pi, prod, sqrt
+
+import torch
+from torch import Tensor
+
+from dcgl.engine.designs.feedback.dynamics import FittedMechanism
+from dcgl.estimation.weighted import group_sums
+from dcgl.identify.judge import FREE_FAMILIES
+from dcgl.model.arithmetic import encode
+from dcgl.model.options import Options
+from dcgl.nn.members import Members
+from dcgl.nn.seeds import generator, uniform
+from dcgl.nn.written import written_of
+from dcgl.planner.designs.unrolling import is_unit_label
+from dcgl.units import Unit
+from dcgl.units.scores import below
+
+# These sizes and priors are local heuristics, set by judgement and checked by benchmarks/feedback.py.
+MAX_FEATURES = 192
+ROWS_PER_FEATURE = 8
+"""Beyond the main effects, there is a feature for so many rows, or for so many events of a node that has levels."""
+MAX_INDICATORS = 64
+"""How many levels or periods get an indicator."""
+FEW_LEVELS = 5
+MAIN_PRECISION, OTHER_PRECISION = 0.25, 4.0
+"""The prior precision of a tilt, in log odds or standard deviations: along a main effect, and along anything else."""
+_KNOTS = 33
+_DRAWS = 8
+"""How many stratified draws of a number give the variance of its scores in a row."""
+_CHUNK = 2**14
+
+
+@dataclass(frozen=True)
+class _Covariate:
+    """A predictor as it is in the rows of a mechanism."""
+
+    levels: Tensor
+    """Those that get an indicator, with the commonest first. That one is the reference."""
+    knots: Tensor
+    """Evenly spaced quantiles of a number; empty for a name or a node of two values."""
+    centre: float
+    scale: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Tensor, is_name: bool, is_time: bool) -> "_Covariate":
+        levels, counts = values.unique(return_counts=True)
+        is_number = len(levels) > 2 and not is_name
+        has_levels = not is_number or len(levels) <= (MAX_INDICATORS if is_time else FEW_LEVELS)
+        levels = levels[counts.argsort(descending=True, stable=True)][: MAX_INDICATORS * has_levels]
+        ordered = values.sort().values
+        knots = ordered[torch.linspace(0, len(values) - 1, _KNOTS * is_number, device=values.device).long()]
+        return cls(levels, knots, float(values.mean()), float(values.std()), float(ordered[0]), float(ordered[-1]))
+
+    @property
+    def is_number(self) -> bool:
+        return len(self.knots) > 0
+
+    @property
+    def indicators(self) -> int:
+        return max(0, len(self.levels) - 1)
+
+    def terms(self, values: Tensor) -> list[Tensor]:
+        """Its indicators; then for a number, itself, itself within bounds, and Legendre polynomials of its rank."""
+        terms = [*((values == self.levels[1:, None]).float() - 0.5 * (len(self.levels) == 2))]
+        if not self.is_number:
+            return terms
+        standard = ((values - self.centre) / self.scale).float()
+        ends = (torch.searchsorted(self.knots, values.contiguous(), right=right) for right in (False, True))
+        rank = (sum(ends, torch.zeros_like(standard)) / _KNOTS) - 1
+        square = rank * rank
+        return [*terms, standard, standard.clamp(-3, 3), rank, 1.5 * square - 0.5, rank * (2.5 * square - 1.5)]
+
+
+@dataclass(frozen=True)
+class ParentBasis:
+    """Functions of a mechanism's predictors: 1, the main effects, and as many curves and products as the rows allow."""
+
+    columns: list[_Covariate]
+    factors: Tensor
+    """[3, features]: the terms whose product each feature is, numbered over all the columns from 1. 0 is no factor."""
+    main: int
+    """How many of the first features are the constant and the main effects."""
+
+    @classmethod
+    def of(cls, columns: list[_Covariate], time: int | None, size: int, device: torch.device) -> "ParentBasis":
+        """`time` is the place of the column that tells the period, whose every value has effects of its own."""
+        main, curves, cubics, bounded, periods = [], [], [], [], []
+        start = 1
+        for place, column in enumerate(columns):
+            indicators, number = [*range(start, start + column.indicators)], start + column.indicators
+            start = number + 5 * column.is_number
+            main += [number] if column.is_number else indicators
+            bounded.append([number + 1] if column.is_number else indicators[: 2 * FEW_LEVELS])
+            if column.is_number:
+                curves += indicators or [number + 2, number + 3]
+                cubics += [] if indicators else [number + 4]
+            periods += indicators if place == time and column.is_number else []
+
+        def products(count: int, groups: list[list[int]]) -> list[tuple[int, ...]]:
+            return [terms for chosen in combinations(groups, count) for terms in product(*chosen)]
+
+        # What has few values comes first, as treatments mostly do.
+        order = sorted(range(len(columns)), key=lambda place: columns[place].is_number)
+        others = [term for place in order if place != time for term in bounded[place]]
+        names = [bounded[place] for place in order if not columns[place].is_number]
+        further = [*products(1, [curves]), *products(2, [bounded[place] for place in order]), *products(1, [cubics])]
+        further += products(3, names) if prod(1 + len(terms) for terms in names) <= MAX_INDICATORS else []
+        further += products(2, [others, periods])
+        features = [(), *products(1, [main]), *further[: max(0, size - 1 - len(main))]]
+        factors = torch.tensor([(*terms, 0, 0, 0)[:3] for terms in features], device=device).T
+        return cls(columns, factors, 1 + len(main))
+
+    def __len__(self) -> int:
+        return self.factors.shape[1]
+
+    def __call__(self, predictors: Sequence[Tensor], size: int) -> Tensor:
+        """From [size] values of each predictor to [features, size], in single precision."""
+        terms = [term for column, values in zip(self.columns, predictors, strict=True) for term in column.terms(values)]
+        stacked = torch.stack([torch.ones(size, device=self.factors.device, dtype=torch.float32), *terms])
+        features = stacked[self.factors[0]].mul_(stacked[self.factors[1]])
+        if (triples := self.factors[2] > 0).any():
+            features[triples] *= stacked[self.factors[2, triples]]
+        return features
+
+
+@dataclass(frozen=True)
+class Sieve:
+    """A mechanism's scores, and what the rows say of them. Under the fit, each has mean 0 given the parents.
+
+    A score is a *component*, which is a function of the value, times one of the first so many features. For a node with
+    few levels the components are its indicators, less their probabilities. For a number they are its residual, with all
+    the features; a wave over its rank that tells of spread, with the main effects; and waves that tell of shape. What
+    the model fixes is not corrected: a linear conditioner has only main effects, and a declared family no shape.
+    """
+
+    mechanism: FittedMechanism
+    options: Options
+    params: dict[str, Tensor]
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """The records that show the mechanism."""
+        key = self.mechanism.key
+        return self.mechanism.dataset.showing([key.target], key.predictors).nonzero()[:, 0]
+
+    @cached_property
+    def features(self) -> ParentBasis:
+        graph, domains, names = self.mechanism.study.graph, self.mechanism.study.domains, self._names
+        columns = [_Covariate.of(self._cells(name), domains[name].nominal, name == graph.time_node) for name in names]
+        cells, counts = self._cells(self.mechanism.key.target), self.mechanism.dataset.count[self.rows]
+        rows = (
+            counts.sum()
+            if self._levels is None
+            else counts.sum() - cells.unique(return_inverse=True)[1].bincount(counts).max()
+        )
+        components = 1 if self._levels is None else max(1, len(self._levels) - 1)
+        size = 0 if self.options.is_linear else min(MAX_FEATURES, int(rows) // ROWS_PER_FEATURE) // components
+        time = names.index(graph.time_node) if graph.time_node in names else None
+        return ParentBasis.of(columns, time, size, cells.device)
+
+    @cached_property
+    def widths(self) -> list[int]:
+        """For each component, with how many features it makes a score."""
+        node, features = self.mechanism.node, self.features
+        if self._levels is not None:
+            return [len(features)] * (len(self._levels) - 1)
+        has_mean = "mean" in self.mechanism.fit.whole.predictors
+        spread = 0 if "scale" in node.written else 1 if self.options.is_linear else features.main
+        shape = int(node.family in (None, *FREE_FAMILIES, "Flow", "Empirical", "Mixture"))
+        return [len(features) * has_mean, spread, shape, shape, shape]
+
+    @cached_property
+    def precision(self) -> Tensor:
+        """[scores]"""
+        places = torch.cat([torch.arange(width, device=self.rows.device) for width in [0, *self.widths]])
+        return torch.where(places < self.features.main, MAIN_PRECISION, OTHER_PRECISION).double()
+
+    @cached_property
+    def information(self) -> Tensor:
+        """[scores, scores]: the covariance of the scores under the fit, summed over the rows."""
+        total = self.precision.new_zeros(len(self.precision), len(self.precision))
+        for (places, _, covariance), weight in zip(self._held_out, self._weights, strict=True):
+            features = self._features_in(places)
+            blocks = [
+                [
+                    (features[:first] * (weight * covariance[i, j])) @ features[:second].T
+                    for j, second in enumerate(self.widths)
+                ]
+                for i, first in enumerate(self.widths)
+            ]
+            total += torch.cat([torch.cat(row, 1) for row in blocks]) if blocks else 0
+        return (total + total.T) / 2
+
+    def gradient(
+        self, unit: Unit, values: Tensor, predictors: dict[str, Tensor], kept: Tensor, influence: Tensor
+    ) -> Tensor:
+        """[targets, scores]: the scores of the `kept` simulated values, summed with the weights `influence`."""
+        components = self._components(unit, values, generator(self.mechanism.dataset.seed, "ranks"))[:, kept]
+        features = self._features({name: column[kept] for name, column in predictors.items()}, len(kept))
+        parts = [(influence * part) @ features[:width].T for part, width in zip(components, self.widths, strict=True)]
+        return torch.cat([influence[:, :0], *parts], 1).double()
+
+    def influence(self, coefficients: Tensor) -> Tensor:
+        """From [targets, scores] to [targets, rows]: each row's scores times these, with its weight."""
+        total = coefficients.new_zeros(len(coefficients), len(self.rows))
+        for (places, components, _), weight in zip(self._held_out, self._weights, strict=True):
+            features = self._features_in(places)
+            for component, part in zip(components, coefficients.float().split(self.widths, 1), strict=True):
+                total[:, places] += (part @ features[: part.shape[1]]) * (weight * component)
+        return total
+
+    def outside(self, predictors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """For each predictor, where it is beyond all of its values in the rows."""
+        columns = zip(self._names, self.features.columns, strict=True)
+        return {name: (predictors[name] < column.low) | (predictors[name] > column.high) for name, column in columns}
+
+    @cached_property
+    def _unit_label(self) -> str | None:
+        """The predictor that is a fixed effect. The features are then taken about each unit's mean."""
+        graph = self.mechanism.study.graph
+        return next((name for name in self.mechanism.key.predictors if is_unit_label(name, graph)), None)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return [name for name in self.mechanism.key.predictors if name != self._unit_label]
+
+    @cached_property
+    def _unit_means(self) -> tuple[Tensor, Tensor]:
+        """The labels in ascending order, and the means of the features but the first, as [features - 1, labels]."""
+        assert self._unit_label is not None
+        labels, which = self._cells(self._unit_label).unique(return_inverse=True)
+        features = self.features([self._cells(name) for name in self._names], len(which))
+        return labels, group_sums(features[1:], which, len(labels), -1) / which.bincount()
+
+    def _features(self, predictors: dict[str, Tensor], size: int) -> Tensor:
+        features = self.features([predictors[name] for name in self._names], size)
+        if self._unit_label:
+            labels, means = self._unit_means
+            features[1:] -= means[
+                :, torch.searchsorted(labels, predictors[self._unit_label]).clamp(max=len(labels) - 1)
+            ]
+        return features
+
+    def _features_in(self, places: Tensor) -> Tensor:
+        values, rows = self.mechanism.dataset.values, self.rows[places]
+        return self._features({name: values[name][rows] for name in self.mechanism.key.predictors}, len(rows))
+
+    def _cells(self, name: str) -> Tensor:
+        return self.mechanism.dataset.values[name][self.rows]
+
+    @cached_property
+    def _levels(self) -> Tensor | None:
+        """Those of a node that is taken by its levels."""
+        domain = self.mechanism.study.domains[self.mechanism.key.target]
+        if not (domain.closed and (domain.nominal or len(domain.levels) <= FEW_LEVELS)):
+            return None
+        return self.mechanism.dataset.weight.new_tensor([*map(encode, domain.levels[:MAX_INDICATORS])])
+
+    @cached_property
+    def _units(self) -> list[tuple[Tensor, Unit]]:
+        """Chunks of the rows, by their places among them, each with its distribution under the fit without its fold."""
+        mechanism, dataset, units = self.mechanism, self.mechanism.dataset, []
+        for fold in range(dataset.members.folds):
+            for places in filter(len, (dataset.fold[self.rows] == fold).nonzero()[:, 0].split(_CHUNK)):
+                values = {name: column[self.rows[places]][None, None] for name, column in dataset.values.items()}
+                written = written_of(mechanism.node, mechanism.study.graph, values, self.params)
+                predictors = [values[name] for name in mechanism.key.predictors]
+                units.append((places, mechanism.fit.without(fold)(predictors, written, Members())))
+        return units
+
+    @cached_property
+    def _weights(self) -> list[Tensor]:
+        return [self.mechanism.dataset.weight[self.rows[places]].float() for places, _ in self._units]
+
+    @cached_property
+    def _residual_scale(self) -> float:
+        cells = self._cells(self.mechanism.key.target)
+        residuals = torch.cat([cells[places] - unit.mean.flatten() for places, unit in self._units])
+        return max(float(residuals.square().mean().sqrt()), 1e-9 * float(cells.abs().max()), 1e-300)
+
+    @cached_property
+    def _held_out(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """For each chunk: its places, the components of its cells, and their covariance under the fit."""
+        cells, rng = self._cells(self.mechanism.key.target), generator(self.mechanism.dataset.seed, "scores")
+        chunks = []
+        for places, unit in self._units:
+            if self._levels is None:
+                shifts = uniform((1, 1, len(places)), rng, cells).clamp(1e-9, 1 - 1e-9)
+                noise = [torch.special.ndtri((stratum + shifts) / _DRAWS) for stratum in range(_DRAWS)]
+                draws = torch.stack([self._components(unit, unit.ranked.draw(z).flatten(), rng) for z in noise])
+                covariance = (draws[:, :, None] * draws[:, None]).mean(0)
+            else:
+                chances = self._chances(unit, len(places))
+                covariance = torch.diag_embed(chances.T).movedim(0, -1) - chances[:, None] * chances
+            chunks.append((places, self._components(unit, cells[places], rng), covariance))
+        return chunks
+
+    def _chances(self, unit: Unit, size: int) -> Tensor:
+        """[levels - 1, size]"""
+        assert self._levels is not None
+        chances = [unit.loglk(level.view(1, 1, 1)).exp().flatten().expand(size) for level in self._levels]
+        return torch.stack(chances)[1:].float()
+
+    def _components(self, unit: Unit, values: Tensor, rng: torch.Generator) -> Tensor:
+        """[components, values]. The rank of a value that has mass is drawn within its range."""
+        if self._levels is not None:
+            return (values == self._levels[1:, None]).float() - self._chances(unit, len(values))
+        low, high = (below(score).flatten() for score in unit.ranked.scores(values.view(1, 1, -1)))
+        rank = (low + (high - low) * uniform(values.shape, rng, values)).nan_to_num(0.5).float()
+        residual = ((values - unit.mean.flatten()) / self._residual_scale).float()
+        return torch.stack([residual, *(sqrt(2) * torch.cos(wave * pi * rank) for wave in (2, 1, 3, 4))])
