@@ -60,6 +60,20 @@ class Cells:
 
     def read(self, name: str, span: Span, expected: Domain, categorical: bool = False, codes: bool = False) -> Column:
         """A column, typed as `expected`, and by its cells where that is unknown. `codes` sets value labels aside."""
+        key = name, expected, categorical, codes, self.missing, self.as_in_0_1
+        is_whole, told = len(self.rows) == len(self.sheet.rows), Log()
+        if is_whole and key in self.sheet.typed:
+            return self.sheet.typed[key]
+        try:
+            column = replace(self, log=told)._typed(name, span, expected, categorical, codes)
+        finally:
+            self.log.add(*told)
+        # A warning points into the model, and one about time zones depends on the other columns.
+        if is_whole and not ([*told] or column.domain.date):
+            self.sheet.typed[key] = column
+        return column
+
+    def _typed(self, name: str, span: Span, expected: Domain, categorical: bool, codes: bool) -> Column:
         if name not in self.sheet.columns:
             hint = nearest(name, self.sheet.header) or f"its columns are {listed(filter(None, self.sheet.header))}"
             cell = Cell(self.sheet.name, column=name)

@@ -168,7 +168,7 @@ def _weights(cells: Cells, column: t.Var, whole: bool) -> Floats:
 def _names(cells: Cells, column: t.Var, clause: str, noun: str) -> Floats:
     """The encoded names of the clusters or of the units, of which there may be any number."""
     values = replace(cells, log=Log()).read(column.name, column.span, TEXT).values
-    values[values == encode("")] = np.nan
+    values = np.where(values == encode(""), np.nan, values)
     if (absent := np.isnan(values)).any():
         raise cells.fault(clause, column.span, int(absent.argmax()), column.name, f"this row has no {noun}")
     return values

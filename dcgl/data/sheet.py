@@ -2,8 +2,9 @@
 
 import unicodedata
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from dcgl.arrays import Indices
 from dcgl.data.stored import Stored
@@ -30,6 +31,8 @@ class Sheet:
     """Whether its format has a null of its own, so that a level such as `NA` needs no other meaning."""
     tab: str | None = None
     """Its name, if it is one of several in a workbook."""
+    typed: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """Where `Cells` keeps the whole columns that it has typed, so that an editor does not type them after each edit."""
 
     def cell(self, index: int, column: str | None) -> Cell:
         return Cell(self.name, int(self.rows[index]), column)

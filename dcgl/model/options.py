@@ -69,7 +69,7 @@ class Options:
         return not self.is_automatic and self.conditioner not in LEARNER_CLASSES
 
     def updated(self, settings: Settings) -> "Options":
-        return replace(self, **settings)
+        return replace(self, **settings) if settings else self
 
 
 def fit_settings(settings: Settings) -> Settings:
