@@ -226,10 +226,10 @@ class Checker:
                 if own.closed and given.kind == "continuous":
                     raise error("type", each.span, f"{each.node} takes only {listed(map(show_level, own.levels))}")
                 domains[each.node] = own if own.closed else given
-        self._check_acyclic(world, span)
+        self.check_acyclic(world, span)
         return replace(self, domains=domains)
 
-    def _check_acyclic(self, world: t.World, span: Span) -> None:
+    def check_acyclic(self, world: t.World, span: Span) -> None:
         """An assigned node follows the nodes that it reads, and its own parents if it reads its natural value."""
         reads = {each.node: t.names_in(each.value, (t.Measure, t.In, t.At)) for each in world}
         if all(set(names) <= {node} for node, names in reads.items()):

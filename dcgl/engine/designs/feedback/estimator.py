@@ -33,7 +33,7 @@ from dcgl.planner.plan import FactorKey
 from dcgl.units.scores import below
 
 # These are local heuristics, set by judgement.
-HISTORIES = 2**15
+HISTORIES = 2**14
 """About how many are drawn, unless that leaves a unit fewer than `MIN_REPEATS`. Their noise is part of the interval."""
 MIN_REPEATS = 8
 QUANTILE_WINDOW = 0.05
