@@ -13,7 +13,8 @@ from dcgl.data.history import with_history
 from dcgl.data.identities import as_formula
 from dcgl.data.nodes import read_table
 from dcgl.data.reading import read_sheet
-from dcgl.data.series import in_blocks, is_series
+from dcgl.data.roles import is_series
+from dcgl.data.series import in_blocks
 from dcgl.data.study import Study
 from dcgl.data.table import MAX_TABLE_ENTRIES, MIN_ROWS, Table, wanted_columns
 from dcgl.diagnostics import Cell, Log, error, listed

@@ -11,7 +11,8 @@ from math import ceil, sqrt
 import numpy as np
 
 from dcgl.arrays import Floats, Indices
-from dcgl.data.table import MIN_ROWS, Table, columns_of
+from dcgl.data.roles import time_nodes
+from dcgl.data.table import MIN_ROWS, Table
 from dcgl.diagnostics import Log
 from dcgl.model.dates import calendar_columns
 from dcgl.model.graph import Graph
@@ -23,18 +24,6 @@ EVIDENCE = 2.75
 """In standard errors, for the autocorrelation of batches to count. Noise then passes at any size in about 1 series
 in 50."""
 MAX_INDICATORS = 50
-
-
-def is_series(graph: Graph) -> bool:
-    """Whether the model's rows are one series: it has `time`, and neither `panel` nor `cluster`."""
-    return bool(graph.data and graph.data.time and not (graph.data.panel or graph.data.cluster))
-
-
-def time_nodes(graph: Graph) -> set[str]:
-    """The nodes that the time column alone determines."""
-    column = (graph.data.time.name,) if graph.data and graph.data.time else None
-    read = {name for name, node in graph.nodes.items() if not node.formula and columns_of(node) == column}
-    return {name for name in graph.descendants(read) if graph.sources([name]) <= read}
 
 
 def in_blocks(table: Table, graph: Graph, log: Log) -> Table:

@@ -164,7 +164,8 @@ class Evaluation:
 
     def _design(self, term: t.DesignTerm, points: Points) -> tuple[Tensor, Checks]:
         runner = self.runner
-        task = DesignTask(points, runner.store, self.effort.members, runner.summaries, runner.is_diagnosis)
+        other = partial(self.value, points=Points(), checks={})
+        task = DesignTask(points, runner.store, self.effort.members, runner.summaries, runner.is_diagnosis, other)
         value, checks = ESTIMATORS[type(term)](term, task)
         return value, checks | {(ESTIMATOR, term.estimator): torch.ones(points.size, device=runner.store.device)}
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from dcgl.arrays import Floats, Indices
-from dcgl.data.series import input_loadings, is_series, time_nodes
+from dcgl.data.roles import is_series, time_nodes
+from dcgl.data.series import input_loadings
 from dcgl.data.table import Table, columns_of
 from dcgl.estimation.weighted import group_sums
 from dcgl.model.graph import Graph

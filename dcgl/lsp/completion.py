@@ -132,6 +132,7 @@ class _Context:
                 yield from self._definitions()
                 yield from (Offer(name, "function") for name in BUILT_IN)
                 yield from (Offer(name, "function", "date") for name in PARTS if name not in self.symbols.definitions)
+                yield from [] if "since" in self.symbols.definitions else [Offer("since", "function", "treatment")]
                 yield from self._families() if clause == "~" or head == "def" else ()
 
     def _families(self) -> Iterator[Offer]:

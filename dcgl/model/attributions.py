@@ -42,6 +42,8 @@ def attribution(call: Syntax, scope: Scope, reader: Expressions) -> t.Attributio
         raise error("not-a-node", node.span, f"a node is needed here, and `{node.span.text}` is not one", hint)
     if inner := next((part for part in parts if isinstance(part, t.In | t.Measure | t.Reduce | t.Field)), None):
         raise error("misplaced", inner.span, f"{name.text} takes expressions over the nodes of the actual world", hint)
+    if since := next((part for part in parts if isinstance(part, t.Op) and part.name == "since"), None):
+        raise error("misplaced", since.span, f"{name.text} takes expressions over one row's nodes", hint)
     if name.text == "anomaly_due_to" and not (isinstance(events[0], t.Swept) and events[0].is_row):
         raise error("type", events[0].span, f"`{events[0].span.text}` is not a row", hint)
     for each in [target] if name.text == "anomaly_due_to" else [target, *events]:

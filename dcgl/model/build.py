@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from dcgl.diagnostics import Log, Source, Span, error
 from dcgl.model import terms as t
 from dcgl.model.edges import with_edges
 from dcgl.model.files import define, standard_library, statements_of
-from dcgl.model.graph import Assertion, Data, Graph, Node, Query, causal_order, cycle_in
+from dcgl.model.graph import BEFORE_AND_AFTER, Assertion, Data, Graph, Node, Query, causal_order, cycle_in
 from dcgl.model.lags import check_over_time, lag_nodes
 from dcgl.model.limits import Tally
 from dcgl.model.measures import read_world
@@ -86,7 +87,7 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
         Options().updated(settings),
         questions.assumptions([statement.children[0] for statement in each("assume")], scope),
     )
-    graph = with_edges(graph, statements, scope, log)
+    graph = with_edges(_with_hidden_causes(graph, log), statements, scope, log)
     check_over_time(graph, log)
     queries = [questions.declared_query(it.name, scope) for it in scope.declared.values() if it.kind == "query"]
     assertions = []
@@ -121,6 +122,21 @@ def _confounded(statement: Syntax, nodes: dict[str, Node], scope: Scope, log: Lo
                 message = f"{name} is written out, so an unnamed confounder has no way to act on it"
                 raise error("confounder", statement.span, message, "declare a latent, and use it in the formula")
     return names
+
+
+def _with_hidden_causes(graph: Graph, log: Log) -> Graph:
+    """`parallel` and `synthetic` let the outcome share hidden causes with the treatment, or with what it is made of."""
+    pairs = list(graph.confounders)
+    for assumption in (assumption for assumption in graph.assumptions if assumption.kind in BEFORE_AND_AFTER):
+        causes = graph.sources([assumption.cause])
+        effects = graph.sources([assumption.effect]) - causes - set(graph.inputs)
+        if written := [graph.nodes[name] for name in sorted(effects) if graph.nodes[name].written]:
+            message = f"{assumption} leaves the mechanism of {written[0].name} open, and here it is written out"
+            log.error("assumptions", written[0].span, message, "list its parents after an arrow instead")
+        for pair in product(sorted(causes), sorted(effects)):
+            if not (any(graph.nodes[name].is_written for name in pair) or any({*pair} <= {*old} for old in pairs)):
+                pairs.append(pair)
+    return replace(graph, confounders=tuple(pairs))
 
 
 def _params(nodes: dict[str, Node], scope: Scope, log: Log) -> dict[str, Span]:

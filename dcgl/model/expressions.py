@@ -300,6 +300,8 @@ def _not_callable(name: Syntax, scope: Scope) -> DcglError:
         return error("misplaced", span, f"{name.text} gives the values of a sweep", f"write: for v in {name.text}(...)")
     if name.text in FAMILIES:
         return error("misplaced", span, f"{name.text} is a family, not a value", f"write ~ {name.text}(...)")
+    if name.text == "since":
+        return error("misplaced", span, "since can stand only in a query", "write, for example, E(y | since(t) = 2)")
     if name.text == "do":
         return error("misplaced", span, "do(...) stands after the | of a measure", "write E(y | do(t = 1))")
     if name.text == "range":

@@ -16,6 +16,9 @@ from dcgl.model.timeline import Timeline
 
 T = TypeVar("T")
 
+BEFORE_AND_AFTER = ("parallel", "synthetic")
+"""The assumptions that compare units before and after a treatment. It may share hidden causes with its outcome."""
+
 
 @dataclass(frozen=True)
 class Node:

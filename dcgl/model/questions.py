@@ -8,7 +8,7 @@ from dcgl.diagnostics import DcglError, error, listed, nearest
 from dcgl.model import terms as t
 from dcgl.model.attributions import attribution
 from dcgl.model.expressions import ATTRIBUTIONS, REDUCERS, Expressions, Place
-from dcgl.model.graph import Assertion, Assumption, Query
+from dcgl.model.graph import BEFORE_AND_AFTER, Assertion, Assumption, Query
 from dcgl.model.measures import bracket, measure
 from dcgl.model.options import Settings, fit_settings, read_settings
 from dcgl.model.printer import show_name
@@ -20,6 +20,8 @@ ASSUMPTIONS = {
     "linear": "linear(cause -> effect)",
     "monotone": "monotone(cause -> effect)",
     "continuous": "continuous(score)",
+    "parallel": "parallel(treatment -> outcome)",
+    "synthetic": "synthetic(treatment -> outcome)",
     "model": "model",
 }
 
@@ -71,6 +73,10 @@ class Questions(Expressions):
         if len(fits) > 1:
             message = f"{listed(each.name for each in fits.values())} come from fits with different options"
             self.log.error("option", query.span, message, "set the options for the whole model, with `set`")
+        designs = {frozenset(it for it in each.assumptions if it.kind in BEFORE_AND_AFTER): each for each in named}
+        if len(designs) > 1:
+            message = f"{listed(each.name for each in designs.values())} rest on different designs"
+            self.log.error("assumptions", query.span, message, "compare their answers, or assume the same of both")
         inherited = (assumption for each in named for assumption in each.assumptions)
         return replace(
             query,
@@ -116,6 +122,12 @@ class Questions(Expressions):
                 return measure(syntax, scope, self)
             case "world", _:
                 return bracket(syntax, scope, self, place)
+            case "call", (name, *args) if name.text == "since":  # not built in, so that a model may define its own
+                treatment = self.items(args, scope, "measure")
+                if place in ("query", "assertion") or [type(term) for term in treatment] != [t.Var]:
+                    hint = "write, for example, E(y | since(t) = 2)"
+                    raise error("arguments", span, "since takes one treatment, and stands in a measure", hint)
+                return t.Op("since", treatment, span=span)
             case "field", (row, node):
                 swept = self.term(row, scope, "measure")
                 if isinstance(swept, t.Invalid):

@@ -164,6 +164,9 @@ class Checker:
                 self._comparable(args[0], other)
                 self._comparable(other, args[0])
             return BINARY
+        if name == "since":
+            self.event(args[0])
+            return NUMBER
         if name in LOGICAL:
             for arg in args:
                 self.event(arg)

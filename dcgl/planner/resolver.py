@@ -41,7 +41,7 @@ def resolve(query: Query, planner: Planner, log: Log) -> Estimand:
 def _resolved(query: Query, planner: Planner, rows: dict[str, Rows]) -> Estimand:
     assumptions = (*query.assumptions, *planner.study.graph.assumptions)
     sweeps = (*query.sweeps, *(part for part in t.walk(query.term) if isinstance(part, t.Sweep)))
-    resolver = Resolver(planner.judge(query.settings), rows, assumptions, sweeps=sweeps)
+    resolver = Resolver(planner.judge(query.settings), rows, assumptions, sweeps=sweeps, whole=query.term)
     estimand = with_shared_bandwidths(resolver.term(query.term))
     trusts_model = any(assumption.kind == "model" for assumption in assumptions)
     if estimand.term is None and estimand.judgement.gap and trusts_model:
@@ -108,6 +108,8 @@ class Resolver:
     splits_worlds: bool = True
     """Whether bounds may be built from each world's own probabilities. Those are not split again."""
     sweeps: tuple[t.Sweep, ...] = ()
+    whole: t.Term | None = None
+    """The term of the query."""
 
     def term(self, term: t.Term) -> Estimand:
         match term:
@@ -175,7 +177,8 @@ class Resolver:
 
     def _by_design(self, measure: t.Measure) -> Estimand:
         """The estimand of the first design that takes the measure; or else the graph's, with any design's hint."""
-        question = Question(measure, self.judge, self.assumptions, replace(self, assumptions=()).term, self.sweeps)
+        plain = replace(self, assumptions=())
+        question = Question(measure, self.judge, self.assumptions, plain.term, self.whole or measure, self.sweeps)
         for design in DESIGNS:
             if estimand := design.estimand(question):
                 return estimand

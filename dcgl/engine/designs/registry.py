@@ -6,14 +6,18 @@ from typing import Any
 from torch import Tensor
 
 from dcgl.engine.checks import Checks
-from dcgl.engine.designs import threshold
+from dcgl.engine.designs import before_after, threshold
 from dcgl.engine.designs.feedback import estimator as feedback
 from dcgl.engine.designs.task import DesignTask
 from dcgl.model import terms as t
+from dcgl.planner.designs.before_after import ParallelTrends, SyntheticControl, TreatedMean
 from dcgl.planner.designs.feedback import GFormula
 from dcgl.planner.designs.threshold import Limit
 
 ESTIMATORS: dict[type[t.DesignTerm], Callable[[Any, DesignTask], tuple[Tensor, Checks]]] = {
     GFormula: feedback.estimate,
     Limit: threshold.estimate,
+    TreatedMean: before_after.estimate,
+    ParallelTrends: before_after.estimate,
+    SyntheticControl: before_after.estimate,
 }

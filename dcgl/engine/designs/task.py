@@ -1,8 +1,10 @@
 """What the estimator of a design is given."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
+
+from torch import Tensor
 
 from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
@@ -30,6 +32,8 @@ class DesignTask:
     """The estimator adds what it has to show."""
     is_diagnosis: bool
     """Whether `diagnose` is asking, which wants every test of the design and has the rows."""
+    value: Callable[[t.Term], Tensor]
+    """Any other term that has no sweep variable, as [members or 1, 1]."""
 
     def at_each_point(self, term: AnyTerm) -> Iterator[AnyTerm]:
         """The term with constants in place of the sweep variables, point by point. Rows as events stay."""

@@ -20,6 +20,8 @@ class Question:
     """The query's and the model's."""
     resolve: Callable[[t.Term], Estimand]
     """The estimand of any other term, without those assumptions."""
+    whole: t.Term
+    """The term of the query that the measure stands in."""
     sweeps: tuple[t.Sweep, ...] = ()
     """All those of the query."""
 

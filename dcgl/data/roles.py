@@ -1,0 +1,32 @@
+"""Which nodes say when a row is, and whom it is about."""
+
+from dcgl.data.table import columns_of
+from dcgl.model import terms as t
+from dcgl.model.graph import Graph
+
+
+def is_series(graph: Graph) -> bool:
+    """Whether the model's rows are one series: it has `time`, and neither `panel` nor `cluster`."""
+    return bool(graph.data and graph.data.time and not (graph.data.panel or graph.data.cluster))
+
+
+def time_nodes(graph: Graph) -> set[str]:
+    """The nodes that the time column alone determines."""
+    return _determined_by(graph.data and graph.data.time, graph)
+
+
+def panel_nodes(graph: Graph) -> set[str]:
+    """The nodes that the panel column alone determines."""
+    return _determined_by(graph.data and graph.data.panel, graph)
+
+
+def _determined_by(column: t.Var | None, graph: Graph) -> set[str]:
+    random = (node for node in graph.nodes.values() if not node.formula)
+    read = {node.name for node in random if column and columns_of(node) == (column.name,)}
+    return {name for name in graph.descendants(read) if graph.sources([name]) <= read}
+
+
+def group_nodes(graph: Graph, treatment: str) -> list[str]:
+    """In repeated cross-sections, the nodes that say which group a row is in: the treatment's parents but the time."""
+    parents = graph.sources(graph.nodes[treatment].parents)
+    return sorted(parents - time_nodes(graph)) if parents & time_nodes(graph) else []

@@ -1,0 +1,74 @@
+"""Means over treated rows, whose untreated outcomes `estimation.panel` imputes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from dcgl.diagnostics import error
+from dcgl.engine.checks import Checks
+from dcgl.engine.debiasing.estimator import MAX_POINTS
+from dcgl.engine.debiasing.functionals import Debiased
+from dcgl.engine.designs.panel_summary import summary_of
+from dcgl.engine.designs.task import DesignTask
+from dcgl.engine.designs.treated_rows import NO_ROWS, TreatedRows
+from dcgl.estimation.store import FactorStore
+from dcgl.model import terms as t
+from dcgl.planner.designs.before_after import ESTIMATED, ImputedMean, SyntheticControl, TreatedMean
+from dcgl.planner.designs.summary import DesignSummary
+from dcgl.planner.estimand import rewritten
+
+_PREPARED: WeakKeyDictionary[FactorStore, dict[TreatedMean, TreatedRows]] = WeakKeyDictionary()
+"""The fits that a store's queries share. They have entries for each row, and are made again rather than stored."""
+
+
+def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
+    store, members = task.store, task.members
+    if task.points.size > MAX_POINTS:
+        raise error("limit", term.span, f"before and after takes a sweep of at most {MAX_POINTS:,} different points")
+    design = replace(term, target=t.Const(0.0, span=term.span), evidence=())
+
+    def rows() -> TreatedRows:
+        if not store.has_rows:
+            hint = "pass --data; or put the query in the model before `dcgl fit`, which then saves its answer"
+            raise error("no-data", term.span, "this query needs the rows of each unit, and a saved fit has none", hint)
+        prepared = _PREPARED.setdefault(store, {})
+        return prepared.get(design) or prepared.setdefault(design, TreatedRows.of(design, store))
+
+    def kept(at_point: TreatedMean) -> Debiased:
+        key = "before_after", repr(at_point)
+        return store.once(key, lambda: rows().mean(at_point), saved=not task.points.rows)
+
+    def fixed(part: t.Term) -> t.Term | None:
+        return t.Const(float(task.value(part)[0, 0]), span=part.span) if isinstance(part, ESTIMATED) else None
+
+    at_points = (t.mapped(at_point, partial(rewritten, change=fixed)) for at_point in task.at_each_point(term))
+    estimates = [kept(at_point) for at_point in at_points]
+    value = torch.cat([estimate.value for estimate in estimates])
+    moves = torch.cat([estimate.moves for estimate in estimates], 1)[: members.size - members.folds]
+    none = torch.zeros_like(value[:1])
+    keys = dict.fromkeys(key for estimate in estimates for key in estimate.checks)
+    checks = {key: torch.cat([estimate.checks.get(key, none) for estimate in estimates]) for key in keys}
+    if NO_ROWS in checks and checks[NO_ROWS].all():
+        message = "no treated row has this evidence, an earlier row of its own and untreated rows to compare with"
+        raise error("impossible-evidence", term.span, message, "ask about periods and units that the table has")
+    if isinstance(design, ImputedMean):
+        summary = _summary(design, store, lambda: summary_of(design, rows(), kept))
+        task.summaries.append(summary)
+        checks["rejected", str(design.assumption)] = torch.full_like(
+            value, any(test.rejected for test in summary.tests)
+        )
+    return torch.cat([value.expand(members.folds, -1), value + moves]), checks
+
+
+def _summary(design: ImputedMean, store: FactorStore, make: Callable[[], DesignSummary]) -> DesignSummary:
+    """A saved fit keeps neither the path of a treated unit nor the weight of each donor."""
+    key = "before_after_summary", repr(design)
+    if not isinstance(design, SyntheticControl) or not store.has_rows:
+        return store.once(key, make)
+    whole = store.once(key, make, saved=False)
+    store.once(key, lambda: replace(whole, tables={}, pictures=()))
+    return whole

@@ -1,0 +1,244 @@
+"""The mean of an expression over some treated rows, with its replicates.
+
+Its influence values have two parts: how the treated clusters differ from one another, and the noise of the rows that
+they are compared with. Fewer than three clusters cannot show the first, so their noise is drawn as the untreated have
+it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
+
+import numpy as np
+from scipy.special import stdtrit
+from torch import Tensor
+
+from dcgl.arrays import Flags, Floats, Indices
+from dcgl.data.adoption import Adoption
+from dcgl.data.study import Study
+from dcgl.diagnostics import error
+from dcgl.engine.debiasing.functionals import Debiased
+from dcgl.engine.debiasing.small_samples import FEW_CLUSTERS
+from dcgl.estimation.dataset import Dataset
+from dcgl.estimation.panel.covariates import Covariates
+from dcgl.estimation.panel.rows import Imputation, Imputer, PanelRows
+from dcgl.estimation.panel.synthetic import SyntheticFit
+from dcgl.estimation.panel.two_way import TwoWayFit, autocorrelation
+from dcgl.estimation.store import FactorStore
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import encode, evaluate, evaluate_on
+from dcgl.model.printer import show
+from dcgl.nn.seeds import generator, normal
+from dcgl.planner.designs.before_after import ImputedMean, ParallelTrends, TreatedMean, is_since
+from dcgl.planner.estimand import rewritten
+
+NO_ROWS = ("unmatched", "")
+LEAST_SHARE = 0.02
+"""Among few clusters, one with less of the weight than this is given no noise of its own."""
+
+
+@dataclass(frozen=True, eq=False)
+class TreatedRows:
+    design: TreatedMean
+    study: Study
+    dataset: Dataset
+    panel: PanelRows
+    imputer: Callable[[int], Imputer] | None
+    """The fit for treatments that are taken to begin so many periods early. None if nothing is imputed."""
+    levels: tuple[float, float] = (0.0, 1.0)
+    """The values of the outcome for which `panel.outcome` is 0 and 1."""
+    _columns: dict[t.Term, Floats] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, design: TreatedMean, store: FactorStore) -> "TreatedRows":
+        study, dataset = store.study, store.raw_dataset
+        table = study.table
+        assert table is not None
+        adoption = Adoption.of(table, study.graph, design.treated, design.span)
+        weight = (table.counts * table.survey)[adoption.order]
+        # Without clusters, equal rows share their bootstrap weights.
+        cluster = dataset.distinct_of_row.cpu().numpy()[adoption.order]
+        if dataset.cluster is not None:
+            of_distinct = np.zeros(cluster.max() + 1, dtype=np.intp)
+            of_distinct[dataset.distinct_of_record.cpu().numpy()] = dataset.cluster.cpu().numpy()
+            cluster = of_distinct[cluster]
+        panel = PanelRows(adoption, np.zeros(len(weight)), weight / weight.mean(), cluster)
+        rows = cls(design, study, dataset, panel, None)
+        if not isinstance(design, ImputedMean):
+            return rows
+
+        domain, outcome = study.domains[design.outcome], rows.column(design.outcome)
+        low, high = map(encode, domain.levels) if len(domain.levels) == 2 else (0.0, 1.0)
+        columns = {name: (rows.column(name), study.domains[name]) for name in design.covariates}
+        is_lacking = np.isnan([outcome, *(values for values, _ in columns.values())]).any(0)
+        if design.outcome in table.set_in:
+            is_lacking |= table.set_in[design.outcome][adoption.order]
+        panel = replace(panel, outcome=np.where(is_lacking, np.nan, (outcome - low) / (high - low)))
+        if not panel.is_known().any():
+            raise error("no-untreated-rows", design.span, f"no untreated row has {design.outcome} and its parents")
+        fit: Callable[[int], Imputer] = partial(SyntheticFit, panel)
+        if isinstance(design, ParallelTrends):
+            options = store.options.updated(study.graph.nodes[design.outcome].settings)
+            adjustment = Covariates(panel, columns, options, store.progress).adjustment()
+            fit = partial(TwoWayFit, panel, adjustment, autocorrelation(panel))
+        # A fit is several times the size of the table, so beside the main one only the last is kept.
+        main, early = fit(0), lru_cache(1)(fit)
+        return replace(rows, panel=panel, imputer=lambda lead: early(lead) if lead else main, levels=(low, high))
+
+    def column(self, name: str) -> Floats:
+        """A node's values, in the panel's order."""
+        assert self.study.table is not None
+        if name not in self.study.table.values:
+            raise error("unknown-column", self.design.span, f"{self.study.table.name} has no column for {name}")
+        return self.study.table.values[name][self.panel.adoption.order]
+
+    def mean(self, term: TreatedMean) -> Debiased:
+        """A term that has no sweep variables, as at one point. It is NaN if no row can answer it."""
+        panel, adoption = self.panel, self.panel.adoption
+        is_asked = np.isfinite(adoption.elapsed) & ~np.isnan(panel.outcome)
+        if self.imputer:
+            is_asked &= ~adoption.is_always_treated[adoption.unit]
+        for event in term.evidence:
+            is_asked &= self._evaluated(event, slice(None), np.nan) == 1
+        rows = np.flatnonzero(is_asked)
+        low, high = (self._evaluated(term.target, rows, level) for level in self.levels)
+        is_known = ~np.isnan(low + high)
+        rows, intercepts, slopes = rows[is_known], low[is_known], (high - low)[is_known]
+
+        leads = (-adoption.elapsed[rows]).clip(0).astype(np.intp)
+        is_covered = np.ones(len(rows), dtype=bool)
+        for lead in np.unique(leads) if self.imputer else ():
+            is_covered[leads == lead] = self._covers(lead, rows[leads == lead])
+        checks = self._left_out(term, rows, is_covered | (leads > 0))
+        rows, intercepts, slopes, leads = (values[is_covered] for values in (rows, intercepts, slopes, leads))
+        if not len(rows):
+            return self._packed(np.nan, self._multiplied(np.zeros(panel.clusters)), checks | {NO_ROWS: 1.0})
+
+        shares = panel.weight[rows] / panel.weight[rows].sum()
+        own_shares = panel.totals(shares, rows)
+        are_few = self._effective(own_shares) < FEW_CLUSTERS
+        values, imputations = intercepts.copy(), []
+        for lead in np.unique(leads) if self.imputer and slopes.any() else ():
+            here = leads == lead
+            imputation = self.imputer(lead).impute(rows[here], (shares * slopes)[here], are_few)
+            values[here] += slopes[here] * imputation.values
+            imputations.append((here, imputation))
+        value = shares @ values
+        influence = panel.totals(shares * (values - value), rows)
+        influence *= 1 if are_few else self._widening(own_shares)
+        if not imputations:
+            checks["clusters", ""] = float(are_few and not self.imputer)
+            return self._packed(value, self._multiplied(influence), checks)
+
+        variances = sum(imputation.variances for _, imputation in imputations)
+        variances = variances / (variances.sum() or 1.0)
+        influence += sum(imputation.influence for _, imputation in imputations) * self._widening(variances)
+        moves = self._multiplied(influence)
+        if are_few:
+            noise = self._placebo_noise(rows, own_shares, imputations)
+            moves += noise * self._student(self._effective(variances))
+            checks["placebo", ""] = 1.0
+        checks["clusters", ""] = float(self._effective(variances) < FEW_CLUSTERS or (are_few and not panel.is_nested))
+        extrapolated = sum(shares[here] @ imputation.is_extrapolated for here, imputation in imputations)
+        return self._packed(value, moves, checks | {("unlike", ""): extrapolated})
+
+    def _covers(self, lead: int, rows: Indices) -> Flags:
+        """No fit is made for a lead that leaves these rows nothing earlier."""
+        assert self.imputer is not None
+        is_known = self.panel.is_known(lead)
+        has_earlier = np.bincount(self.panel.adoption.unit[is_known], minlength=len(self.panel.adoption.start)) > 0
+        has_earlier = has_earlier[self.panel.adoption.unit[rows]]
+        return self.imputer(lead).covers(rows) if has_earlier.any() else has_earlier
+
+    def _evaluated(self, term: t.Term, rows: Indices | slice, untreated: float) -> Floats:
+        """A term in these rows, where the untreated outcome has the given value."""
+        adoption, (treatment,) = self.panel.adoption, t.names_in(self.design.treated)
+
+        def leaf(part: t.Term) -> Floats:
+            if isinstance(part, t.In):
+                if not evaluate_on({treatment: evaluate_on({}, part.world[0].value)}, self.design.treated):
+                    return np.array(untreated)
+                if (adoption.elapsed[rows] < 0).any():
+                    message = f"`{show(part)}` is not known before a unit's treatment, and such rows are asked about"
+                    raise error("untreated-rows", part.span, message, f"add the evidence {show(self.design.treated)}")
+                return leaf(part.body)
+            if part not in self._columns:
+                self._columns[part] = self._leaf_column(part)
+            return self._columns[part][rows]
+
+        marked = rewritten(term, lambda part: t.Vector((part,), span=part.span) if is_since(part) else None)
+        return np.broadcast_to(evaluate(np, marked, leaf), adoption.unit[rows].shape)
+
+    def _leaf_column(self, leaf: t.Term) -> Floats:
+        """A node, or `since` wrapped in a list."""
+        if isinstance(leaf, t.Var):
+            return self.column(leaf.name)
+        assert isinstance(leaf, t.Vector) and self.study.table is not None
+        (event,) = t.children(leaf.items[0])
+        if t.names_in(event) == t.names_in(self.design.treated):
+            return self.panel.adoption.since
+        other = Adoption.of(self.study.table, self.study.graph, event, leaf.span)
+        return other.since[other.order.argsort()][self.panel.adoption.order]
+
+    def _left_out(self, term: TreatedMean, rows: Indices, is_kept: Flags) -> dict[tuple[str, str], float]:
+        adoption, weight = self.panel.adoption, self.panel.weight[rows]
+        reads_since = any(is_since(part) for event in (term.target, *term.evidence) for part in t.walk(event))
+        always, undated = int(adoption.is_always_treated.sum()), int(adoption.is_undated.sum())
+        return {
+            ("throughout", _units(always)): float(always > 0 and (reads_since or self.imputer is not None)),
+            ("undated", _units(undated)): float(undated > 0 and reads_since),
+            ("uncompared", ""): float(weight @ ~is_kept / (weight.sum() or 1.0)),
+        }
+
+    def _placebo_noise(self, rows: Indices, shares: Floats, imputations: list[tuple[Flags, Imputation]]) -> Tensor:
+        """[replicates]. A cluster has the same draws in every measure, so that their errors go together."""
+        noise = self._multiplied(0 * shares)
+        for cluster in np.flatnonzero(shares >= LEAST_SHARE).tolist():
+            for here, imputation in imputations:
+                if (is_own := self.panel.cluster[rows[here]] == cluster).any():
+                    errors = noise.new_tensor(imputation.errors(is_own))
+                    rng = generator(self.dataset.seed, "placebo", cluster)
+                    noise += errors @ normal((len(errors), len(noise)), rng, noise)
+        return noise
+
+    @cached_property
+    def _copies(self) -> Floats:
+        """[clusters]: how many independent rows each stands for."""
+        dataset = self.dataset
+        if dataset.cluster is not None:
+            return np.ones(self.panel.clusters)
+        return dataset.distinct_of_record.bincount(dataset.count).cpu().numpy()
+
+    def _effective(self, shares: Floats) -> float:
+        """Kish's effective number of independent clusters, from their shares."""
+        return float(1 / max(shares**2 @ (1 / self._copies), 1e-300))
+
+    def _student(self, effective: float) -> float:
+        """The ratio of the critical value for so many clusters to the one that the interval will use."""
+        freedom = self.dataset.units - 1
+        return float(stdtrit(np.clip(effective - 1, 1, freedom), 0.975) / stdtrit(freedom, 0.975))
+
+    def _widening(self, shares: Floats) -> Floats:
+        """[clusters]: HC2's factor for each, and Student's for their effective number (Bell and McCaffrey 2002)."""
+        return self._student(self._effective(shares)) / np.sqrt(1 - (shares / self._copies).clip(0, 0.75))
+
+    @cached_property
+    def _multipliers(self) -> Tensor:
+        """[replicates, clusters]"""
+        dataset = self.dataset
+        if dataset.cluster is not None:
+            return dataset.independent_multipliers
+        totals = dataset.totals(dataset.distinct_of_record, dataset.members)
+        return totals[dataset.members.folds :] / totals[0] - 1
+
+    def _multiplied(self, influence: Floats) -> Tensor:
+        scale = np.abs(influence).max() or 1.0
+        return (self._multipliers @ self._multipliers.new_tensor(influence / scale)).double() * scale
+
+    def _packed(self, value: float, moves: Tensor, checks: dict[tuple[str, str], float]) -> Debiased:
+        failed = {key: moves.new_tensor([share]) for key, share in checks.items() if share}
+        return Debiased(moves.new_tensor([value]), moves[:, None], failed, moves.new_tensor([np.nan]))
+
+
+def _units(count: int) -> str:
+    return "1 unit is" if count == 1 else f"{count:,} units are"

@@ -1,0 +1,114 @@
+"""The test that each cohort, before its treatment, changes as the units do that are treated later or never.
+
+It compares their slopes, and their surprises in the last few periods, cohort by cohort and pooled. Each comparison is
+Welch's t test between clusters, and the least p-value is corrected by Bonferroni's rule. A cohort's variance is never
+taken for less than the others' would give it, so one of a single unit is judged as a new observation of theirs.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtr, ndtri, stdtr
+
+from dcgl.arrays import Flags, Floats, Indices
+from dcgl.estimation.panel.two_way import TwoWayFit
+
+LEADS = 4
+"""In how many periods before a cohort's treatment its surprise is tested. Set by judgement."""
+FREEDOM_PER_CLUSTER = 10
+"""The level is 0.001, where a few clusters' mean has heavier tails than the Normal if each has. So a cohort's test has
+at most so many degrees of freedom for each of its clusters. A local heuristic, checked by simulation."""
+
+
+def pre_trend_p_value(fit: TwoWayFit) -> float | None:
+    """None if no cohort has two periods before its treatment."""
+    panel, adoption = fit.panel, fit.panel.adoption
+    units, column = len(adoption.start), panel.column[fit.rows]
+    cluster = np.zeros(units, dtype=np.intp)
+    cluster[adoption.unit] = panel.cluster
+    noise = fit.remainder - fit.level[fit.unit]
+    if noise @ noise <= 1e-16 * (np.var(panel.outcome[fit.rows]) + 1e-300) * len(noise):
+        return None
+    compare = _Comparison(cluster, _roughness(fit), panel.is_nested)
+    cohorts = np.unique(adoption.start[np.isfinite(adoption.start)])
+    is_usable = ~adoption.is_always_treated
+
+    # Weighted sums over each unit's rows so far: of 1, the time, its square, the noise, and the time times the noise.
+    sums = np.zeros((5, units))
+    scores: dict[int, list[tuple[float, float]]] = {}
+    by_period = np.split(
+        np.argsort(column, kind="stable"), np.bincount(column, minlength=len(adoption.periods)).cumsum()
+    )
+    for period, rows in zip(adoption.periods, by_period, strict=False):
+        size, times, squares, total, product = sums
+        mean_time, mean = times / size.clip(1e-300), total / size.clip(1e-300)
+        weight, weighted = (
+            np.bincount(fit.unit[rows], part, units) for part in (fit.weight[rows], fit.weight[rows] * noise[rows])
+        )
+        for start in cohorts[(period <= cohorts) & (cohorts <= period + LEADS)]:
+            if start == period:
+                totals, information = product - mean_time * total, squares - mean_time * times
+                information *= information > 1e-9 * squares
+            else:
+                information = weight * size / (weight + size).clip(1e-300)
+                totals = information * (weighted / weight.clip(1e-300) - mean)
+            cohort, others = (
+                is_usable & (information > 0) & arm for arm in (adoption.start == start, adoption.start > start)
+            )
+            if score := compare.score(totals, information, cohort, others):
+                scores.setdefault(int(start - period), []).append(score)
+        sums += [weight, weight * period, weight * period**2, weighted, weighted * period]
+
+    every = [z for kind in scores.values() for z, _ in kind]
+    for z, precision in (np.array(kind).T for kind in scores.values() if len(kind) > 1):
+        every.append(z @ np.sqrt(precision / precision.sum()))
+    return min(1.0, float(2 * ndtr(-np.abs(every).max()) * len(every))) if every else None
+
+
+def _roughness(fit: TwoWayFit) -> Floats:
+    """[units]: the variance of each one's changes from row to row, which a different slope leaves alone; or NaN."""
+    steps, units = np.flatnonzero(fit.continues), len(fit.level)
+    changes, unit = fit.remainder[steps] - fit.remainder[steps - 1], fit.unit[steps]
+    count = np.bincount(unit, minlength=units)
+    scatter = np.bincount(unit, changes**2, units) - np.bincount(unit, changes, units) ** 2 / count.clip(1)
+    return np.where(count > 1, scatter / (count - 1).clip(1), np.nan)
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    cluster: Indices
+    """[units]"""
+    roughness: Floats
+    is_nested: bool
+
+    def score(self, totals: Floats, information: Floats, cohort: Flags, others: Flags) -> tuple[float, float] | None:
+        """The Normal score and the precision of the gap in `totals` over `information`, which are [units]."""
+        (own, own_shares), (rest, rest_shares) = (
+            self._by_cluster(totals, information, arm) for arm in (cohort, others)
+        )
+        if not len(own) or len(rest) < 3:
+            return None
+        own_count, rest_count = 1 / (own_shares @ own_shares), 1 / (rest_shares @ rest_shares)
+        own_squares, rest_squares = (own - own_shares @ own) ** 2, (rest - rest_shares @ rest) ** 2
+        rest_variance = rest_shares**2 @ rest_squares * rest_count / max(rest_count - 1, 1e-9)
+        own_variance = own_shares**2 @ own_squares * own_count / max(own_count - 1, 0.5)
+        # A cluster that has less information than the others, or rougher paths, is taken to vary that much more.
+        scarcity = (information[others].sum() / len(rest) / (information[cohort].sum() * own_shares)).clip(1)
+        rough, usual = (self.roughness[arm & ~np.isnan(self.roughness)] for arm in (cohort, others))
+        ratio = max(1.0, rough.mean() / usual.mean()) if len(rough) and usual.any() else 1.0
+        like_others = rest_shares @ rest_squares * rest_count / max(rest_count - 1, 1e-9) * (own_shares**2 @ scarcity)
+        like_others *= ratio ** (1 / own_count)
+        variance = max(own_variance, like_others) + rest_variance
+        if not variance > 0:
+            return None
+        excess = max(0.0, own_variance - like_others)
+        freedom = variance**2 / (excess**2 / max(own_count - 1, 1) + (variance - excess) ** 2 / max(rest_count - 1, 1))
+        gap = own_shares @ own - rest_shares @ rest
+        tail = stdtr(min(freedom, FREEDOM_PER_CLUSTER * own_count), -abs(gap) / np.sqrt(variance))
+        return float(-np.sign(gap) * ndtri(max(tail, 1e-300))), float(1 / variance)
+
+    def _by_cluster(self, totals: Floats, information: Floats, units: Flags) -> tuple[Floats, Floats]:
+        """Each cluster's own estimate, and its share of the information. In cross-sections a group is the cluster."""
+        cluster = self.cluster[units] if self.is_nested else np.flatnonzero(units)
+        sums, sizes = np.bincount(cluster, totals[units]), np.bincount(cluster, information[units])
+        return sums[sizes > 0] / sizes[sizes > 0], sizes[sizes > 0] / sizes.sum()

@@ -1,0 +1,236 @@
+"""Synthetic difference in differences (Arkhangelsky, Athey, Hirshberg, Imbens and Wager 2021), cohort by cohort.
+
+Convex weights on the donors make their mix follow the cohort before its treatment, up to a constant. Convex weights on
+those periods make them resemble the later ones, and give that constant. Each donor in turn is also taken for treated,
+and the errors of those placebos show how far off few treated units may be.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import sqrt
+
+import numpy as np
+from scipy.special import stdtr
+
+from dcgl.arrays import Flags, Floats, Indices
+from dcgl.estimation.panel.rows import Imputation, PanelRows
+
+LEAST_DONORS = 3
+MAX_PLACEBOS = 100
+"""With so many, the standard error is itself known to within 7%."""
+SLIGHT_RIDGE = 1e-4
+"""As a share of the noise's variance. It only makes the weights unique."""
+_MAX_STEPS = 200
+
+
+def convex_weights(columns: Floats, target: Floats, ridge: float) -> Floats:
+    """The weights on the simplex that minimise |constant + columns @ weights - target|² + ridge |weights|².
+
+    It is Newton's method on the dual, whose variables are the residuals, so there may be any number of columns.
+    """
+    gaps = columns - target[:, None]
+    gaps = (gaps - gaps.mean(0)) / sqrt(ridge)
+    if len(gaps) > gaps.shape[1]:
+        gaps = np.linalg.qr(gaps, "r")
+
+    def dual(residuals: Floats) -> tuple[float, Floats]:
+        pulls = -residuals @ gaps
+        weights = _onto_simplex(pulls)
+        return float(residuals @ residuals + 2 * pulls @ weights - weights @ weights), weights
+
+    residuals = np.zeros(len(gaps))
+    value, weights = dual(residuals)
+    for _ in range(_MAX_STEPS):
+        active = gaps[:, weights > 0] - gaps[:, weights > 0].mean(1, keepdims=True)
+        gradient = residuals - gaps @ weights
+        step = np.linalg.solve(np.eye(len(gaps)) + active @ active.T, gradient)
+        if gradient @ step <= 1e-11 * (1 + abs(value)):
+            break
+        for size in 0.5 ** np.arange(50):
+            if (trial := dual(residuals - size * step))[0] <= value - size * (gradient @ step) / 5:
+                break
+        else:
+            break
+        residuals, (value, weights) = residuals - size * step, trial
+    return weights
+
+
+def _onto_simplex(point: Floats) -> Floats:
+    point = point - point.max()
+    means = (np.sort(point)[::-1].cumsum() - 1) / np.arange(1, len(point) + 1)
+    return (point - means.max()).clip(0)
+
+
+@dataclass(frozen=True, eq=False)
+class Donors:
+    """The paths of the untreated units, [donors, periods], of which the first `before` periods precede a treatment."""
+
+    paths: Floats
+    before: int
+
+    @cached_property
+    def noise(self) -> float:
+        """The variance of their changes before the treatment, which scales the ridges."""
+        early = self.paths[:, : self.before]
+        return float(np.diff(early).var(ddof=1)) or 1e-12 * float(early.var()) or 1.0
+
+    @cached_property
+    def period_weights(self) -> Floats:
+        """[periods], and 0 after the treatment."""
+        early, late = np.split(self.paths, [self.before], 1)
+        return np.r_[convex_weights(early, late.mean(1), SLIGHT_RIDGE * self.noise), 0 * late[0]]
+
+    def unit_weights(self, path: Floats, units: int) -> Floats:
+        """[donors], for the mean path of so many units, with the ridge of Arkhangelsky and others."""
+        ridge = sqrt(units * (self.paths.shape[1] - self.before)) * self.noise * self.before
+        return convex_weights(self.paths[:, : self.before].T, path[: self.before], ridge)
+
+    def misfit(self, path: Floats) -> float:
+        """The root mean square by which the closest mix misses a path before the treatment."""
+        early = self.paths[:, : self.before].T
+        weights = convex_weights(early, path[: self.before], SLIGHT_RIDGE * self.noise)
+        return float((early @ weights - path[: self.before]).std())
+
+    def placebos(self) -> list[tuple["Donors", Floats]]:
+        """For each of some donors, the others and its own path."""
+        chosen = range(min(len(self.paths), MAX_PLACEBOS))
+        return [(Donors(np.delete(self.paths, donor, 0), self.before), self.paths[donor]) for donor in chosen]
+
+    @cached_property
+    def placebo_errors(self) -> Floats:
+        """[placebos, periods]: by how much each one's synthetic control misses it."""
+        errors = []
+        for others, path in self.placebos():
+            gap = others.unit_weights(path, 1) @ others.paths - path
+            errors.append(gap - gap @ others.period_weights)
+        return np.array(errors)
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Units that are first seen in one period and first treated in one, with their synthetic control."""
+
+    units: Indices
+    first: int
+    """The column of that first period. The paths begin there."""
+    donors: Donors
+    paths: Floats
+    """[units, periods before the treatment]"""
+    shares: Floats
+    weights: Floats
+    """[donors]"""
+
+    @property
+    def synthetic(self) -> Floats:
+        """[units, periods]: the untreated outcome of each."""
+        mix, before = self.weights @ self.donors.paths, self.donors.before
+        return mix + ((self.paths - mix[:before]) @ self.donors.period_weights[:before])[:, None]
+
+    def misfit_p_value(self) -> float:
+        """The chance that a donor is missed by as much, by a t test on the logarithms of their misfits.
+
+        A rank among the donors could never reach a level of 0.001. No misfit counts that some donor's exceeds.
+        """
+        floor = 1e-3 * sqrt(self.donors.noise)
+        placebos = np.log([max(floor, others.misfit(path)) for others, path in self.donors.placebos()])
+        own, count = np.log(max(floor, self.donors.misfit(self.shares @ self.paths))), len(placebos)
+        by_rank = float((placebos >= own).mean())
+        # Where donors are followed exactly, as when they outnumber the periods, the others' misfits show the scale.
+        inexact = placebos[placebos > np.log(floor) + 1]
+        if len(inexact) < LEAST_DONORS:
+            return max(by_rank, 1 / (1 + count))
+        statistic = (own - inexact.mean()) / (inexact.std(ddof=1) * sqrt(1 + 1 / len(inexact)) + 1e-12)
+        return max(by_rank, float(stdtr(len(inexact) - 1, -statistic)))
+
+
+class SyntheticFit:
+    """The donors and cohorts of a panel, if every treatment is taken to begin `lead` periods early.
+
+    Donors are never treated. If too few are, the last units to be treated serve until they are.
+    """
+
+    def __init__(self, panel: PanelRows, lead: int) -> None:
+        self.panel, adoption = panel, panel.adoption
+        horizon = np.sort(adoption.start)[-LEAST_DONORS:][0]
+        self.periods = int(np.searchsorted(adoption.periods, horizon))
+        is_donor = adoption.start >= horizon
+        is_known = np.where(is_donor[adoption.unit], panel.is_known(), panel.is_known(lead))
+        rows = np.flatnonzero(is_known & (panel.column < self.periods))
+        self.paths = np.full((len(adoption.start), self.periods), np.nan)
+        self.paths[adoption.unit[rows], panel.column[rows]] = panel.outcome[rows]
+        is_seen = ~np.isnan(self.paths)
+        columns = np.arange(self.periods)
+        longest_gap = (columns - np.maximum.accumulate(np.where(is_seen, columns, -1), 1)).max(1, initial=0)
+        self.donor_units = np.flatnonzero(is_donor & is_seen.any(1) & (longest_gap <= max(2, self.periods // 5)))
+        self.before = np.searchsorted(adoption.periods, adoption.start - lead)
+        """[units]: how many periods precede each one's treatment."""
+        self.first = (~is_seen).cumprod(1).sum(1)
+        self.is_covered = ~is_donor & (is_seen.sum(1) >= 2) & (len(self.donor_units) >= LEAST_DONORS)
+        self.has_donors = np.r_[is_seen[self.donor_units].sum(0) >= 2, np.zeros(len(adoption.periods), bool)]
+        self._donors: dict[tuple[int, int], Donors] = {}
+
+    def covers(self, rows: Indices) -> Flags:
+        is_covered = self.is_covered[self.panel.adoption.unit[rows]] & self.has_donors[self.panel.column[rows]]
+        return is_covered & ~np.isnan(self.panel.outcome[rows])
+
+    def cohorts(self, rows: Indices) -> list[Cohort]:
+        """Those of the units that these rows are in, each fitted to these units alone."""
+        unit = self.panel.adoption.unit[rows]
+        units, weight = np.unique(unit), np.bincount(unit, self.panel.weight[rows]) / np.bincount(unit).clip(1)
+        cohorts = []
+        for first, before in sorted(set(zip(self.first[units].tolist(), self.before[units].tolist(), strict=True))):
+            members = units[(self.first[units] == first) & (self.before[units] == before)]
+            if (first, before) not in self._donors:
+                self._donors[first, before] = Donors(self._donor_paths[:, first:], before - first)
+            donors, shares = self._donors[first, before], weight[members] / weight[members].sum()
+            paths = self._filled(self.paths[members, :before])[:, first:]
+            weights = donors.unit_weights(shares @ paths, len(members))
+            cohorts.append(Cohort(members, first, donors, paths, shares, weights))
+        return cohorts
+
+    def impute(self, rows: Indices, coefficients: Floats, are_few: bool) -> Imputation:
+        """Placebos include the donors' noise. Otherwise its influence is that of the jackknife with fixed weights."""
+        panel, unit, values = self.panel, self.panel.adoption.unit[rows], np.zeros(len(rows))
+        influence, loadings = np.zeros(len(self.donor_units)), np.zeros((len(self.donor_units), self.periods))
+        parts = []
+        for cohort in self.cohorts(rows):
+            here, donors = np.isin(unit, cohort.units), cohort.donors
+            column = panel.column[rows[here]] - cohort.first
+            values[here] = cohort.synthetic[np.searchsorted(cohort.units, unit[here]), column]
+            contrast = np.bincount(column, coefficients[here], donors.paths.shape[1])
+            contrast -= contrast.sum() * donors.period_weights
+            changes = donors.paths @ contrast
+            influence += cohort.weights * (changes - cohort.weights @ changes)
+            loadings[:, cohort.first :] += np.outer(cohort.weights, contrast)
+            parts.append((here, column, donors))
+
+        def errors(mask: Flags) -> Floats:
+            used = [(here, column, donors) for here, column, donors in parts if mask[here].any()]
+            misses = sum(
+                donors.placebo_errors[:, column] @ (coefficients * mask)[here] for here, column, donors in used
+            )
+            return np.asarray(misses) / sqrt(np.size(misses))
+
+        firsts = np.searchsorted(panel.adoption.unit, self.donor_units)
+        variances = np.ones(len(firsts)) if are_few else (loadings**2).sum(1)
+        influence = panel.totals(influence * (not are_few), firsts)
+        return Imputation(values, influence, panel.totals(variances, firsts), errors, np.zeros(len(rows), bool))
+
+    @cached_property
+    def _common(self) -> Floats:
+        """[periods]: the running sum of the donors' mean changes."""
+        changes = np.diff(self.paths[self.donor_units])
+        return np.r_[0, (np.nansum(changes, 0) / (~np.isnan(changes)).sum(0).clip(1)).cumsum()]
+
+    @cached_property
+    def _donor_paths(self) -> Floats:
+        return self._filled(self.paths[self.donor_units])
+
+    def _filled(self, paths: Floats) -> Floats:
+        """Gaps are filled along a straight line, in the distance from the donors' common path."""
+        common = self._common[: paths.shape[1]]
+        distances = paths - common
+        for distance in (distances[row] for row in np.flatnonzero(np.isnan(distances).any(1))):
+            seen = np.flatnonzero(~np.isnan(distance))
+            distance[:] = np.interp(np.arange(len(distance)), seen, distance[seen])
+        return distances + common

@@ -1,0 +1,204 @@
+"""Difference in differences by imputation (Borusyak, Jaravel and Spiess 2024).
+
+Effects of the unit and of the period are fitted to the untreated rows alone, so that effects which differ or grow bias
+nothing. The fit is generalised least squares with AR(1) noise. With no autocorrelation a unit's baseline is its earlier
+mean, as in that paper; with much it is its last untreated row, as in Callaway and Sant'Anna (2021). The autocorrelation
+only makes the estimate precise: the variance is cluster-robust.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+from scipy.sparse.linalg import splu
+
+from dcgl.arrays import Flags, Floats, Indices
+from dcgl.estimation.panel.rows import Imputation, PanelRows
+
+MAX_AUTOCORRELATION = 0.98
+PERIOD_RIDGE, SLOPE_RIDGE = 1e-10, 1e-5
+"""As shares of a period's information. They only settle what the rows leave open, and set such a slope to 0."""
+MAX_PLACEBOS = 2000
+"""So many clusters show the covariance of the noise well enough."""
+_CHUNK = 4096
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    """What covariates add to the fit."""
+
+    features: sparse.csr_array
+    """[rows, features], of which the first is 1. Each has a slope in each period."""
+    offset: Floats
+    """[rows]: a trend that is taken as known."""
+    odds: Floats
+    """[rows]: a further weight for the untreated rows."""
+
+    @classmethod
+    def none(cls, rows: int) -> "Adjustment":
+        ones = sparse.csr_array((np.ones(rows), np.zeros(rows, np.int32), np.arange(rows + 1, dtype=np.int32)))
+        return cls(ones, np.zeros(rows), np.ones(rows))
+
+
+def autocorrelation(panel: PanelRows) -> float:
+    """That of AR(1) noise whose consecutive changes, less each period's mean, correlate as the untreated rows' do."""
+    rows, adoption = np.flatnonzero(panel.is_known()), panel.adoption
+    is_same = np.diff(adoption.unit[rows]) == 0
+    gaps = np.diff(adoption.period[rows])
+    is_step = is_same & (gaps == 1)
+    if not panel.is_nested or (gaps[is_same] == 0).any():
+        return 0.0
+    column, changes = panel.column[rows[1:]], np.diff(panel.outcome[rows]) * is_step
+    changes = (changes - (np.bincount(column, changes) / np.bincount(column, is_step).clip(1))[column]) * is_step
+    pairs = is_step[1:] & is_step[:-1]
+    before, after = changes[:-1][pairs], changes[1:][pairs]
+    correlation = before @ after / (np.sqrt((before @ before) * (after @ after)) or np.inf)
+    return float(np.clip(1 + 2 * correlation, 0, MAX_AUTOCORRELATION)) if pairs.any() else 0.0
+
+
+class TwoWayFit:
+    """The fit to the rows that are untreated, if every treatment is taken to begin `lead` periods early."""
+
+    def __init__(self, panel: PanelRows, adjustment: Adjustment, correlation: float, lead: int) -> None:
+        self.panel, self.adjustment, self.correlation = panel, adjustment, correlation
+        self.rows = rows = np.flatnonzero(panel.is_known(lead))
+        adoption = panel.adoption
+        self.unit, units = adoption.unit[rows], len(adoption.start)
+        self.continues = np.diff(self.unit, prepend=-1) == 0
+        ends = np.bincount(self.unit, minlength=units).cumsum()
+        self.last = np.where(np.diff(ends, prepend=0) > 0, ends - 1, -1)
+        """[units]: the place among `rows` of each unit's last one, or -1."""
+
+        # The Prais-Winsten transform makes the noise white.
+        gaps = np.diff(adoption.period[rows], prepend=0) * self.continues
+        decay = (correlation ** np.arange(gaps.max(initial=0) + 1))[gaps] * (gaps > 0)
+        self.weight = (panel.weight * adjustment.odds)[rows]
+        scale = np.sqrt(self.weight / (1 - decay**2))
+        self.whitening = sparse.diags_array([scale, -(scale * decay)[1:]], offsets=[0, -1], format="csr")
+        ones = scale * (1 - decay)
+        self.norm = np.sqrt(np.bincount(self.unit, ones**2, units)).clip(1e-300)
+        self.units = sparse.csr_array(
+            (ones / self.norm[self.unit], np.arange(len(rows)), np.r_[0, ends]), (units, len(rows))
+        )
+        """[units, rows]: the whitened indicator of each unit, of length 1."""
+
+        self.design = self._design(rows)
+        self.whitened = self.whitening @ self.design
+        between = self.units @ self.whitened
+        information = self.whitened.T @ self.whitened - between.T @ between
+        ridge = np.r_[PERIOD_RIDGE, np.full(adjustment.features.shape[1] - 1, SLOPE_RIDGE)]
+        sizes = np.bincount(panel.column[rows], self.weight, len(adoption.periods)) + 1e-9
+        self.solver = splu(sparse.csc_array(information + sparse.diags_array(np.outer(sizes, ridge).ravel())))
+
+        target = (panel.outcome - adjustment.offset)[rows]
+        self.effects = self.solver.solve(self.whitened.T @ self._within(self.whitening @ target))
+        self.remainder = target - self.design @ self.effects
+        """[rows]: the unit's own level, plus noise."""
+        white = self.whitening @ self.remainder
+        self.level = self.units @ white / self.norm
+        self.residuals = self._within(white)
+
+    def covers(self, rows: Indices) -> Flags:
+        """A chain of units with untreated rows must link the row's period with its unit's earlier ones."""
+        column, periods = self.panel.column, len(self.panel.adoption.periods)
+        steps = np.flatnonzero(self.continues)
+        links = np.bincount(column[self.rows[steps - 1]] * periods + column[self.rows[steps]], minlength=periods**2)
+        label = connected_components(sparse.csr_array(links.reshape(periods, periods)), directed=False)[1]
+        last = self.last[self.panel.adoption.unit[rows]]
+        is_linked = label[column[rows]] == label[column[self.rows[last]]]
+        return (last >= 0) & is_linked & ~np.isnan(self.panel.outcome[rows])
+
+    def impute(self, rows: Indices, coefficients: Floats, are_few: bool) -> Imputation:
+        panel, unit = self.panel, self.panel.adoption.unit[rows]
+        last, design = self.last[unit], self._design(rows)
+        carry = self.correlation ** (panel.adoption.period[rows] - panel.adoption.period[self.rows[last]])
+        values = self.adjustment.offset[rows] + design @ self.effects
+        values += (1 - carry) * self.level[unit] + carry * self.remainder[last]
+
+        def baseline(coefficients: Floats) -> Floats:
+            """[fitted rows]: the weight that each has in the sum, as a part of its own unit's baseline."""
+            of_level = np.bincount(unit, coefficients * (1 - carry), len(self.norm)) / self.norm
+            return self.whitening.T @ (self.units.T @ of_level) + np.bincount(
+                last, coefficients * carry, len(self.rows)
+            )
+
+        def errors(mask: Flags) -> Floats:
+            periods, own = len(panel.adoption.periods), coefficients * mask
+            contrast = np.bincount(panel.column[self.rows], baseline(own), periods)
+            return (contrast - np.bincount(panel.column[rows], own, periods)) @ self._noise_root
+
+        earlier = baseline(coefficients)
+        weights = self._within(self.whitened @ self.solver.solve(design.T @ coefficients - self.design.T @ earlier))
+        if not panel.is_nested:
+            # Otherwise the noise of the baseline shows in how the treated clusters differ from one another.
+            weights += earlier / np.sqrt(self.weight)
+        influence = panel.totals(weights * self.residuals * self._inflation, self.rows)
+        return Imputation(values, influence, panel.totals(weights**2, self.rows), errors, self._leverage(rows) > 1)
+
+    def _within(self, whitened: Floats) -> Floats:
+        return whitened - self.units.T @ (self.units @ whitened)
+
+    def _design(self, rows: Indices) -> sparse.csr_array:
+        """[rows, periods * features]: each row's features, in the columns of its period."""
+        features = self.adjustment.features[rows]
+        width, periods = features.shape[1], len(self.panel.adoption.periods)
+        columns = features.indices + (width * self.panel.column[rows]).repeat(np.diff(features.indptr))
+        return sparse.csr_array((features.data, columns, features.indptr), (len(rows), periods * width))
+
+    def _leverage(self, rows: Indices) -> Floats:
+        """The variance that the slopes give each row's prediction, over that of a typical row of its period."""
+        features, leverage = self.adjustment.features, np.zeros(len(rows))
+        if features.shape[1] == 1:
+            return leverage
+        for column, inverse in self._inverses.items():
+            here = np.flatnonzero(self.panel.column[rows] == column)
+            for chunk in np.split(here, range(_CHUNK, len(here), _CHUNK)):
+                block = features[rows[chunk]]
+                leverage[chunk] = block.multiply(block @ inverse).sum(1)
+        return leverage
+
+    @cached_property
+    def _inverses(self) -> dict[int, Floats]:
+        """For each period, the inverse of its features' cross-product, less the part of the intercept."""
+        inverses = {}
+        for column in np.unique(self.panel.column[self.rows]):
+            here = self.panel.column[self.rows] == column
+            block, weight = self.adjustment.features[self.rows[here]], self.weight[here] / self.weight[here].mean()
+            product = (block.T @ block.multiply(weight[:, None])).toarray()
+            inverses[column] = np.linalg.inv(product + SLOPE_RIDGE * np.eye(len(product)))
+            inverses[column][0, 0] -= 1 / len(weight)
+        return inverses
+
+    @cached_property
+    def _inflation(self) -> Floats:
+        """[rows]: what makes up for the part of each residual that the slopes have taken, as in HC2."""
+        means = np.bincount(self.panel.column[self.rows], self.weight) / np.bincount(self.panel.column[self.rows]).clip(
+            1
+        )
+        leverage = self._leverage(self.rows) * self.weight / means[self.panel.column[self.rows]]
+        return 1 / np.sqrt(1 - leverage.clip(0, 0.75))
+
+    @cached_property
+    def _noise_root(self) -> Floats:
+        """[periods, periods]: a root of the covariance of a cluster's mean noise, for contrasts between periods.
+
+        It comes from the variance of the change between each two periods, over the clusters that show both. That is
+        how Conley and Taber (2011) judge few treated units, here with Normal errors.
+        """
+        panel, periods = self.panel, len(self.panel.adoption.periods)
+        cluster = np.unique(panel.cluster[self.rows], return_inverse=True)[1]
+        is_kept = cluster < MAX_PLACEBOS
+        cell, shape = (cluster * periods + panel.column[self.rows])[is_kept], (cluster[is_kept].max() + 1, periods)
+        noise = (self.remainder - self.level[self.unit]) * self._inflation
+        weights = np.bincount(cell, self.weight[is_kept], np.prod(shape)).reshape(shape)
+        paths = np.bincount(cell, (self.weight * noise)[is_kept], np.prod(shape)).reshape(shape) / weights.clip(1e-300)
+        seen = 1.0 * (weights > 0)
+        pairs, sums, squares = seen.T @ seen, paths.T @ seen, (paths**2).T @ seen
+        scatter = squares + squares.T - 2 * paths.T @ paths - (sums - sums.T) ** 2 / pairs.clip(1)
+        variogram = scatter / (pairs - 1).clip(1)
+        variogram = np.where(pairs > 1, variogram, variogram.max()) * (1 - np.eye(periods))
+        centring = np.eye(periods) - 1 / periods
+        variances, axes = np.linalg.eigh(-centring @ variogram @ centring / 2)
+        return axes * np.sqrt(variances.clip(0)) @ axes.T

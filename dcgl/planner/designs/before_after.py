@@ -1,0 +1,400 @@
+"""`parallel` and `synthetic`: what treated rows would have shown untreated, from their own past and from other units.
+
+Both give the mean of the untreated outcome in any group of treated rows. So they settle the mean of every expression
+that is linear in it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from dcgl.data.roles import group_nodes, panel_nodes, time_nodes
+from dcgl.diagnostics import error, listed
+from dcgl.identify.verdict import Judgement, refusal, weakest
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import fold
+from dcgl.model.graph import BEFORE_AND_AFTER, Assumption, Graph
+from dcgl.model.printer import show, show_name
+from dcgl.planner.designs.question import Question
+from dcgl.planner.estimand import Estimand, Slope, rewritten
+from dcgl.planner.phrasing import Phrasing, at_nodes, conjuncts
+from dcgl.planner.ranges import point
+from dcgl.planner.sweeps import row_events
+
+ESTIMATED = t.Measure | t.DesignTerm | t.Param | Slope
+"""Numbers that are themselves estimated. In evidence, as in `size > median(size)`, they count as fixed."""
+
+
+@dataclass(frozen=True)
+class TreatedMean(t.DesignTerm):
+    """The mean of `target` over the rows, of units that are ever treated, in which the `evidence` holds."""
+
+    method: ClassVar[str] = "enumeration"
+    estimator: ClassVar[str] = "sample"
+
+    treated: t.Term
+    """The event that a row is treated."""
+    target: t.Term
+    evidence: tuple[t.Term, ...]
+
+    def __str__(self) -> str:
+        return show(t.Measure("E", (self.target,), self.evidence, span=self.span))
+
+    def steps(self) -> list[str]:
+        return [f"find each unit's first period with {show(self.treated)}", "average over the rows asked about"]
+
+
+@dataclass(frozen=True)
+class ImputedMean(TreatedMean):
+    """The same, where a bracket in `target` stands only on the `outcome`, and assigns only the treatment."""
+
+    kind: ClassVar[str]
+
+    outcome: str
+    covariates: tuple[str, ...] = ()
+
+    @property
+    def assumption(self) -> Assumption:
+        return Assumption(self.kind, t.names_in(self.treated)[0], self.outcome)
+
+
+@dataclass(frozen=True)
+class ParallelTrends(ImputedMean):
+    kind = "parallel"
+    method = "difference in differences"
+    estimator = "imputation"
+
+    def steps(self) -> list[str]:
+        first, last = super().steps()
+        trends = f", and to each period's slopes in {listed(self.covariates)}" if self.covariates else ""
+        learned = ["cross-fit any further trend in the covariates, and weigh the never treated by their odds"]
+        return [
+            first,
+            *(learned if self.covariates else []),
+            f"fit {self.outcome} in the untreated rows to effects of the unit and the period{trends}",
+            f"predict the untreated {self.outcome} of each row from its unit's earlier rows",
+            last,
+            "test whether any cohort's trend differs before its treatment",
+        ]
+
+
+@dataclass(frozen=True)
+class SyntheticControl(ImputedMean):
+    kind = "synthetic"
+    method = "synthetic control"
+    estimator = "synthetic difference in differences"
+
+    def steps(self) -> list[str]:
+        first, last = super().steps()
+        return [
+            first,
+            f"for each cohort, find the mix of untreated units that follows its {self.outcome} before treatment",
+            "weigh those periods so that they resemble the later ones, and carry the gap in them forward",
+            last,
+            "do the same for each untreated unit as a placebo, and test whether the cohort is followed as closely",
+        ]
+
+
+def estimand(question: Question) -> Estimand | None:
+    """A measure among treated rows shares the design's rows if any other in its query needs the design."""
+    measure, graph = question.measure, question.say.study.graph
+    assumed = [assumption for assumption in question.assumptions if assumption.kind in BEFORE_AND_AFTER]
+    assumed = [assumption for assumption in assumed if {assumption.cause, assumption.effect} <= graph.nodes.keys()]
+    for assumption in assumed:
+        if _needs(measure, assumption, graph):
+            return _Restating(question, assumption).estimand()
+    others = [part for part in t.walk(question.whole) if isinstance(part, t.Measure)]
+    for assumption in assumed:
+        if any(_needs(other, assumption, graph) for other in others) and (
+            (restating := _Restating(question, assumption)).fault() is None
+        ):
+            return restating.estimand()
+    return _described(question) if any(_since_in(measure)) else None
+
+
+def hint(question: Question) -> str | None:
+    """For a two-level treatment in a model whose rows have times."""
+    graph, measure = question.say.study.graph, question.measure
+    causes = {part.node for part in t.walk(measure) if isinstance(part, t.Assignment)}
+    if not (graph.data and graph.data.time and len(causes) == 1 and causes <= graph.nodes.keys()):
+        return None
+    affected = graph.descendants(causes) - causes
+    effects = [name for arg in measure.args for name in t.names_in(arg) if name in affected]
+    if not (effects and question.say.study.domains[min(causes)].may_be_event):
+        return None
+    arrow = f"{show_name(min(causes))} -> {show_name(effects[0])}"
+    return f"for the effect on the treated, from before and after, assume parallel({arrow}) or synthetic({arrow})"
+
+
+def is_since(term: t.Term) -> bool:
+    return isinstance(term, t.Op) and term.name == "since"
+
+
+def _since_in(term: t.Term) -> Iterator[t.Term]:
+    return filter(is_since, t.walk(term))
+
+
+def _needs(measure: t.Measure, assumption: Assumption, graph: Graph) -> bool:
+    """Whether the measure reads the outcome where the treatment is set, or a cause that acts only through it."""
+    causes = graph.ancestors([assumption.cause]) - (set(graph.nodes[assumption.effect].parents) - {assumption.cause})
+    effects = graph.descendants([assumption.effect])
+    return any(
+        causes.intersection(assignment.node for assignment in part.world)
+        and effects.intersection(t.names_in(part.body))
+        for term in t.children(measure)
+        for part in t.walk(at_nodes(term), (t.Measure,))
+        if isinstance(part, t.In)
+    )
+
+
+def _described(question: Question) -> Estimand:
+    """A measure that has `since` and no design. Only the rows themselves can answer it."""
+    measure, say = question.measure, question.say
+    treatment = t.names_in(next(_since_in(measure)))[0]
+    if any(isinstance(part, t.Assignment) for part in t.walk(measure)):
+        reason = f"nothing says what a unit would have shown so long after {treatment} began, had it not been treated"
+        return Estimand(refusal(reason, hint(question), culprit=[treatment]))
+    treated, evidence = _treated(treatment, say), tuple(map(at_nodes, conjuncts(measure.evidence)))
+    _check_rows(treated, say, compares=False)
+    if fault := _fault_of_form(measure, treated, evidence, say):
+        return Estimand(fault)
+    term = TreatedMean(treated, at_nodes(say.target(measure)), evidence, span=measure.span)
+    judgement = weakest([Judgement("identified"), question.judge.at_random(t.names_in(measure, ()))])
+    return Estimand(judgement, term, point(term))
+
+
+@dataclass(frozen=True)
+class _Restating:
+    """One measure under one assumption."""
+
+    question: Question
+    assumption: Assumption
+
+    def estimand(self) -> Estimand:
+        question, assumption, say = self.question, self.assumption, self.question.say
+        treated = _treated(assumption.cause, say)
+        self._check_model()
+        _check_rows(treated, say, compares=True)
+        if fault := self.fault():
+            return Estimand(fault)
+        target, evidence = self._as_placebo(self._target), self._evidence
+        term: ImputedMean = SyntheticControl(treated, target, evidence, assumption.effect, span=say.span)
+        reason = f"untreated, {assumption.effect} is a weighted mix of the untreated units', plus its own earlier gap"
+        if assumption.kind == "parallel":
+            term = ParallelTrends(treated, target, evidence, assumption.effect, self._covariates, span=say.span)
+            alike = f" with the same {listed(term.covariates)}" if term.covariates else ""
+            reason = f"untreated, {assumption.effect} changes as it does in the untreated units{alike}"
+        read = [assumption.cause, assumption.effect, *term.covariates, *t.names_in(question.measure, ())]
+        judgement = weakest([Judgement("assumed", (reason,), (str(assumption),)), question.judge.at_random(read)])
+        return Estimand(judgement, term, point(term))
+
+    def fault(self) -> Judgement | None:
+        """The refusal, if the assumption does not settle the measure."""
+        measure, say, cause, effect = self.question.measure, self.question.say, *self._ends
+        graph, name = say.study.graph, self.assumption
+        if not set(t.names_in(measure, ())) <= graph.nodes.keys():
+            return refusal(f"{name} says nothing of a latent")
+        if fault := _fault_of_form(measure, _treated(cause, say), self._evidence, say):
+            return replace(fault, reasons=(f"{cause} and {effect} may share hidden causes, and {fault.reason}",))
+        brackets = [part for term in (self._target, *self._evidence) for part in t.walk(term) if isinstance(part, t.In)]
+        for bracket in brackets:
+            nodes = [assignment.node for assignment in bracket.world]
+            if nodes != [cause] or t.names_in(bracket.body) != (effect,) or not _is_fixed(bracket.world[0].value):
+                reason = f"{name} settles {effect} with {cause} set to 0 or 1, and not `{show(bracket)}`"
+                return refusal(reason, f"ask for att({cause}, {effect})", culprit=[cause, effect])
+        affected = graph.descendants(self._ends) - {cause}
+        if chosen := affected.intersection(read for event in self._evidence for read in t.names_in(event)):
+            reason = f"{min(chosen)} follows the treatment, so rows that are chosen by it need not obey {name}"
+            return refusal(reason, "give evidence on what the treatment cannot affect", culprit=chosen)
+        if chosen := affected & say.study.selected:
+            reason = f"`where` selects rows by {min(chosen)}, which follows the treatment, so they need not obey {name}"
+            return refusal(reason, "keep all the rows", culprit=chosen)
+        if not _is_linear(self._target, affected, bool(say.two_levels(effect))):
+            reason = f"{name} settles the mean of the untreated {effect}, and `{show(self._target)}` needs more"
+            advice = f"make a node of the expression, as in `node high from {effect} > 0`, and assume it of that"
+            return refusal(reason, advice, culprit=[cause, effect])
+        return None
+
+    @property
+    def _ends(self) -> tuple[str, str]:
+        return self.assumption.cause, self.assumption.effect
+
+    @property
+    def _target(self) -> t.Term:
+        return self._simplified(self.question.say.target(self.question.measure))
+
+    @property
+    def _evidence(self) -> tuple[t.Term, ...]:
+        return tuple(conjuncts(map(self._simplified, self.question.measure.evidence)))
+
+    @property
+    def _covariates(self) -> tuple[str, ...]:
+        """The outcome's parents that the treatment cannot affect, but for those that the fixed effects stand for."""
+        graph, (cause, effect) = self.question.say.study.graph, self._ends
+        affected = graph.descendants([cause])
+        mechanisms = {effect} | (graph.sources([effect]) & affected - {cause})
+        parents = {parent for name in mechanisms for parent in graph.nodes[name].parents} - affected
+        groups = group_nodes(graph, cause) if graph.nodes[cause].formula else ()
+        return tuple(sorted(parents.difference(time_nodes(graph), panel_nodes(graph), groups)))
+
+    def _simplified(self, term: t.Term) -> t.Term:
+        """With brackets only on nodes that they can change, and the formulas of such nodes written out."""
+        graph = self.question.say.study.graph
+        follows = graph.descendants(self._ends) - set(self._ends)
+
+        def change(part: t.Term) -> t.Term | None:
+            world, node = (part.world, part.body) if isinstance(part, t.In) else ((), part)
+            if not isinstance(node, t.Var) or node.name not in graph.nodes:
+                return part if isinstance(part, t.Measure | t.Reduce) else None
+            values = {assignment.node: assignment.value for assignment in world}
+            if node.name in values and _is_fixed(values[node.name]):
+                return values[node.name]
+            formula = graph.nodes[node.name].formula
+            if formula and node.name in follows and node.name not in values:
+                return rewritten(at_nodes(formula, world), change)
+            return part if node.name in graph.descendants(values.keys() & graph.nodes.keys()) else node
+
+        return rewritten(at_nodes(term), change)
+
+    def _as_placebo(self, target: t.Term) -> t.Term:
+        """At one value of `since`, the effect is the outcome less its untreated value, which before 0 is a placebo."""
+        say, (cause, effect) = self.question.say, self._ends
+        untreated, treated = (say.setting(say.var(effect), cause, level) for level in _levels(cause, say))
+        is_one_period = any(
+            isinstance(event, t.Op) and event.name == "eq" and any(map(is_since, event.args))
+            for event in self._evidence
+        )
+        is_effect = target == say.op("sub", treated, untreated)
+        return say.op("sub", say.var(effect), untreated) if is_one_period and is_effect else target
+
+    def _check_model(self) -> None:
+        say, name = self.question.say, self.assumption
+        graph, domain = say.study.graph, say.study.domains[name.effect]
+        rival = replace(name, kind=next(kind for kind in BEFORE_AND_AFTER if kind != name.kind))
+        own = self.question.assumptions[: len(self.question.assumptions) - len(graph.assumptions)]
+        if rival in (own if name in own else graph.assumptions):
+            hint = "state one for the model, and the other for a query, with `assuming`"
+            raise error("assumptions", say.span, f"{name} and {rival} are two designs for one effect", hint)
+        if (domain.nominal and len(domain.levels) != 2) or domain.date:
+            raise error("type", say.span, f"{name} needs an outcome that is a number, or has two levels")
+        if graph.is_dynamic:
+            hint = "leave them out: the effect in each period already includes that of the treatment so far"
+            raise error("assumptions", say.span, f"{name} cannot be combined with lags or events", hint)
+        data = graph.data
+        if (
+            data
+            and data.time
+            and not (data.panel or (name.kind == "parallel" and (data.cluster or group_nodes(graph, name.cause))))
+        ):
+            hint = "add `panel COLUMN`; or for one series, drop the assumption and make the control columns parents"
+            raise error("no-panel", say.span, f"{name} compares units, and the data statement names none", hint)
+
+
+def _levels(treatment: str, say: Phrasing) -> tuple[t.Level, ...]:
+    """The untreated level and the treated one."""
+    domain = say.study.domains[treatment]
+    if domain.codes == (0.0, 1.0):
+        return domain.levels
+    if not domain.may_be_event:
+        hint = f"say which rows are treated: node {show_name(treatment)} from COLUMN = VALUE, or from COLUMN > 0"
+        raise error("type", say.span, f"before and after needs a treatment of 0 or 1, and {treatment} is not", hint)
+    return 0.0, 1.0
+
+
+def _treated(treatment: str, say: Phrasing) -> t.Term:
+    return say.op("eq", say.var(treatment), _levels(treatment, say)[1])
+
+
+def _is_fixed(value: t.Term) -> bool:
+    return not (t.names_in(value) or isinstance(value, t.Distribution))
+
+
+def _fault_of_form(
+    measure: t.Measure, treated: t.Term, evidence: tuple[t.Term, ...], say: Phrasing
+) -> Judgement | None:
+    (treatment,) = t.names_in(treated)
+    if not any(_selects_treated(event, treatment, _levels(treatment, say)[0]) for event in evidence):
+        reason = "before and after says nothing of what the untreated would show if treated"
+        hint = f"ask for att, or add the evidence {show(treated)} or since({show_name(treatment)}) = 0"
+        return refusal(reason, hint, culprit=[treatment])
+    if measure.kind not in ("E", "P") or row_events(measure):
+        what = "one row" if row_events(measure) else f"a {measure.kind}"
+        return refusal(f"before and after gives means over rows, and not {what}", "ask for E(...)", culprit=[treatment])
+    if any(isinstance(part, t.At | t.Lag) for part in t.walk(measure)):
+        return refusal("before and after reads each row at its own time", "give the time as evidence")
+    has_sweep = any(isinstance(part, t.Reduce) for part in t.walk(measure))
+    if has_sweep or any(isinstance(part, ESTIMATED) for arg in measure.args for part in t.walk(arg)):
+        return refusal("before and after cannot average another estimate", "move it outside, as in E(...) / E(...)")
+    return None
+
+
+def _selects_treated(event: t.Term, treatment: str, untreated: t.Level) -> bool:
+    """Whether the event cannot hold in a unit that is never treated."""
+    if isinstance(event, t.Op) and event.name in ("and", "or", "if"):
+        parts = [_selects_treated(part, treatment, untreated) for part in event.args]
+        return any(parts) if event.name == "and" else parts[0] if event.name == "if" else all(parts)
+    if any(t.names_in(part) == (treatment,) for part in _since_in(event)):
+        return not any(isinstance(part, t.Op) and part.name in ("and", "or", "if") for part in t.walk(event))
+
+    def folded(term: t.Term) -> t.Term:
+        if isinstance(term, t.Var) and term.name == treatment:
+            return t.Const(untreated, span=term.span)
+        return fold(t.mapped(term, folded)) if isinstance(term, t.Op) else term
+
+    return folded(event) == t.Const(0.0, span=event.span)
+
+
+def _is_linear(term: t.Term, affected: set[str], has_two_levels: bool) -> bool:
+    """Whether the term is linear in the outcome's brackets, with slopes that the treatment cannot affect.
+
+    Every function of an outcome with two levels is.
+    """
+
+    def reads_bracket(part: t.Term) -> bool:
+        return any(isinstance(inner, t.In) and inner.world[0].value != one for inner in t.walk(part))
+
+    def is_slope(part: t.Term) -> bool:
+        return affected.isdisjoint(t.names_in(part))
+
+    def is_linear(part: t.Term) -> bool:
+        if not reads_bracket(part) or isinstance(part, t.In):
+            return True
+        brackets = {inner for inner in t.walk(part) if isinstance(inner, t.In)}
+        alone = rewritten(part, lambda inner: one if inner in brackets else None)
+        if has_two_levels and len(brackets) == 1 and is_slope(alone):
+            return True
+        match part:
+            case t.Op("add" | "sub" | "neg", args):
+                return all(map(is_linear, args))
+            case t.Op("mul", (left, right)):
+                return (is_slope(left) and is_linear(right)) or (is_slope(right) and is_linear(left))
+            case t.Op("div", (left, right)):
+                return is_slope(right) and is_linear(left)
+            case t.Op("if", (condition, *branches)):
+                return is_slope(condition) and all(map(is_linear, branches))
+        return False
+
+    one = t.Const(1.0, span=term.span)
+    return is_linear(term)
+
+
+def _check_rows(treated: t.Term, say: Phrasing, compares: bool) -> None:
+    """Errors for a table in which there is no before and after; or, if it `compares`, nothing to compare that with."""
+    graph, table, (name,) = say.study.graph, say.study.table, t.names_in(treated)
+    if (graph.data or table) and not (graph.data and graph.data.time):
+        hint = "add to the data statement: panel COLUMN time COLUMN"
+        raise error("no-time", say.span, f"nothing says when {name} began, since the rows have no time", hint)
+    if table is None or table.periods is None or name not in table.values:
+        return
+    from dcgl.data.adoption import Adoption
+
+    adoption = Adoption.of(table, graph, treated, say.span)
+    starts = adoption.start[~adoption.is_always_treated]
+    if not adoption.is_untreated.any():
+        raise error("no-untreated-rows", say.span, f"every row is treated by {name}, so there is no untreated row")
+    if starts.min() == float("inf"):
+        what = "every treated unit is treated throughout" if adoption.is_always_treated.any() else "no row is treated"
+        raise error("no-treated-rows", say.span, f"no unit is seen both before and after {name}: {what}")
+    if compares and adoption.last_untreated.max() < starts.min():
+        message = f"there is no untreated row to compare with: once {name} has begun in any unit, it has in all"
+        raise error("no-untreated-rows", say.span, message, "add units that are treated later, or never")
