@@ -43,6 +43,7 @@ def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
         return store.once(key, lambda: rows().mean(at_point), saved=not task.points.rows)
 
     def fixed(part: t.Term) -> t.Term | None:
+        assert task.value is not None
         return t.Const(float(task.value(part)[0, 0]), span=part.span) if isinstance(part, ESTIMATED) else None
 
     at_points = (t.mapped(at_point, partial(rewritten, change=fixed)) for at_point in task.at_each_point(term))

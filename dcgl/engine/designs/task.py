@@ -32,8 +32,8 @@ class DesignTask:
     """The estimator adds what it has to show."""
     is_diagnosis: bool
     """Whether `diagnose` is asking, which wants every test of the design and has the rows."""
-    value: Callable[[t.Term], Tensor]
-    """Any other term that has no sweep variable, as [members or 1, 1]."""
+    value: Callable[[t.Term], Tensor] | None = None
+    """Any other term that has no sweep variable, as [members or 1, 1]. None where a sample is drawn."""
 
     def at_each_point(self, term: AnyTerm) -> Iterator[AnyTerm]:
         """The term with constants in place of the sweep variables, point by point. Rows as events stay."""

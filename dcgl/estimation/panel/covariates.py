@@ -136,7 +136,7 @@ class Covariates:
         (fit,) = regress([task], encodings, dataset, self.progress)
         fold_of_cluster = np.arange(self.panel.clusters) % options.folds
         fold_of_cluster[np.unique(cluster[used])[dataset.cluster.numpy()]] = dataset.fold.numpy()
-        models, predicted = fit.cross_fit(), np.zeros(len(rows))
+        models, predicted = fit.cross_fit, np.zeros(len(rows))
         for fold in np.unique(fold_of_cluster[cluster]):
             here = fold_of_cluster[cluster] == fold
             inputs = [torch.as_tensor(column[here])[None, None] for column, _ in predictors.values()]
