@@ -14,10 +14,11 @@ from dcgl.planner.answer import AnswerData
 from dcgl.planner.estimand import Estimand, method_of
 from dcgl.planner.plan import FactorKey
 from dcgl.planner.planner import Planner
-from dcgl.planner.resolver import measures, resolve, rows_in
+from dcgl.planner.policies import gain_query
+from dcgl.planner.resolver import judge_policy, measures, resolve, rows_in
 from dcgl.report.answer import Answer
 from dcgl.report.explanation import explain
-from dcgl.report.summary import NodeSummary, Report
+from dcgl.report.summary import NodeSummary, PolicySummary, Report
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,15 @@ class Checked:
             answers.append(Answer.of(query, estimand.judgement, level, method))
         nodes = self.as_declared(map(NodeSummary.declared, study.graph.nodes.values()))
         rows = study.table.size if study.table else None
-        return Report(study.graph.options.seed, rows, nodes, answers, list(self.warnings))
+        return Report(study.graph.options.seed, rows, nodes, answers, list(self.warnings), 0, self.policies())
+
+    def policies(self) -> list[PolicySummary]:
+        """Each policy with its verdict."""
+        summaries = []
+        for name, policy in self.planner.study.graph.policies.items():
+            judgement = judge_policy(name, self.planner)
+            summaries.append(PolicySummary(name, policy.treatment, judgement.verdict, judgement.reason, judgement.hint))
+        return summaries
 
     def factors_asked_about(self) -> list[FactorKey]:
         """The own factors of the nodes that the queries read, and of their ancestors. With no query, those of all.
@@ -65,8 +74,8 @@ class Checked:
         planner, graph = self.planner, self.planner.study.graph
         read = set(graph.parametric if self.estimands else graph.nodes)
         planned, shaped = set[FactorKey](), set[FactorKey]()
-        for query in self.program.every_query:
-            estimand = self.estimands[query.name]
+        for query in (*self.program.every_query, *(gain_query(name, graph) for name in graph.policies)):
+            estimand = resolve(query, planner, Log()) if query.name in graph.policies else self.estimands[query.name]
             terms = [term for oriented in estimand.orientations or [estimand] for term in oriented.terms]
             read.update(name for term in terms for name in t.names_in(term, ()) if name in graph.nodes)
             for case in measures(estimand.terms, rows_in(query, planner.study, Log())):

@@ -26,7 +26,7 @@ from dcgl.planner.orientations import CHOSEN
 from dcgl.planner.resolver import resolve
 from dcgl.planner.spanning import spanning
 from dcgl.report.answer import Answer, Answers
-from dcgl.report.summary import NodeSummary, Report
+from dcgl.report.summary import NodeSummary, PolicySummary, Report
 from dcgl.store.cache import Cache
 from dcgl.store.files import replacing
 from dcgl.store.reruns import names_own_code
@@ -110,6 +110,11 @@ class Fit:
         """Each node's family, conditioner and held-out log-likelihood."""
         return self.checked.as_declared(self.store.summary(self.store.own_keys.values()))
 
+    @property
+    def policies(self) -> dict[str, PolicySummary]:
+        """Each policy's verdict, the share that it gives each level, and its `rule` if that is a tree."""
+        return {summary.name: self._policy(summary) for summary in self.checked.policies()}
+
     def query(self, text: str) -> Answer:
         """The answer to all that may follow the `=` of a query: an expression, its sweeps and its options."""
         log = Log()
@@ -129,6 +134,9 @@ class Fit:
         """The answers, the outcome of each assertion and every diagnostic. An error in one query stops no other."""
         checked, log, answers = self.checked, Log(), {}
         report = replace(checked.report(), nodes=checked.as_declared(self.store.summary(checked.factors_asked_about())))
+        for index, summary in enumerate(report.policies):
+            with log.catching():
+                report.policies[index] = self._policy(summary)
         for outcome in self._outcomes():
             log.add(*outcome.diagnostics)
             if isinstance(outcome, Answer):
@@ -177,6 +185,8 @@ class Fit:
 
         if not self.store.has_rows:
             raise ValueError("a fit without its data has nothing new to save; copy its file")
+        for summary in self.checked.policies():
+            self._policy(summary)
         self._prepare()
         content = saved_bytes(self.checked.program, self.checked.planner, self._variants)
         with replacing(Path(path)) as draft:
@@ -186,6 +196,15 @@ class Fit:
         from dcgl.report.page import fit_html
 
         return fit_html(self.checked.program, self.nodes)
+
+    def _policy(self, summary: PolicySummary) -> PolicySummary:
+        """The summary with what is learned, unless the policy is refused."""
+        from dcgl.engine.policy_learning import learn_policy
+
+        if summary.verdict == "refused":
+            return summary
+        learned = learn_policy(summary.name, self.store)
+        return replace(summary, rule=learned.text, shares=learned.shares)
 
     def _prepare(self) -> None:
         """Fit what the model's own queries need. A query that fails here fails again, aloud, when it is answered."""
@@ -243,7 +262,13 @@ class Fit:
         return answer(query, estimand, self._store_for(query, estimand, synthetic), synthetic)
 
     def _store_for(self, query: Query, estimand: Estimand, synthetic: bool = False) -> "FactorStore":
-        return self._variants.store(self.checked.planner_for(estimand), query.settings, synthetic)
+        """With the policies that the query reads, which are learned from the rows alone: without latents or draws."""
+        from dcgl.engine.policy_learning import learn_policy
+
+        store = self._variants.store(self.checked.planner_for(estimand), query.settings, synthetic)
+        for name in store.study.graph.policies_in(query.term):
+            store.policies[name] = learn_policy(name, self._variants.store(self.checked.planner, query.settings))
+        return store
 
     def _update_cache(self) -> None:
         if self._cache_entry:

@@ -37,6 +37,7 @@ edge a -- b
 forbid a -> b
 tiers a, b then c
 param slope
+policy rule = best(a, b, control = 0) <- c with share = 0.3
 set seed = 1
 assume monotone(a -> b)
 def mine(t, by = 1) = E(y[t = t + by] | r.age != 3, do(z ~ Normal(0, 1)))

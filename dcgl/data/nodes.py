@@ -61,7 +61,7 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
         set_in = _experiments(cells, graph, data.regime) if data.regime else {}
     for name, node in graph.nodes.items():
         has_columns = all(column in sheet.columns for column in columns_of(node))
-        if not (node.latent or node.lag) and (name in needed or has_columns):
+        if not (node.latent or node.lag or node.policy) and (name in needed or has_columns):
             with log.catching():
                 expected = known.get(name) or of_distribution(node.distribution)
                 values[name], domains[name] = _read_node(cells, graph, node, expected, counts)

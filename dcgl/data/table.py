@@ -80,7 +80,7 @@ class Table:
 
 def columns_of(node: Node) -> tuple[str, ...]:
     """The columns that a node's values come from."""
-    return () if node.latent else t.names_in(node.source) if node.source else (node.name,)
+    return () if node.latent or node.policy else t.names_in(node.source) if node.source else (node.name,)
 
 
 def wanted_columns(graph: Graph, data: Data) -> set[str]:

@@ -5,7 +5,16 @@ from dataclasses import asdict, dataclass, field
 from io import StringIO
 from typing import Any, TextIO
 
-from dcgl.diagnose.findings import Calibration, Independence, Overlap, Placebo, Relation, Sensitivity, Suggestion
+from dcgl.diagnose.findings import (
+    Calibration,
+    Heterogeneity,
+    Independence,
+    Overlap,
+    Placebo,
+    Relation,
+    Sensitivity,
+    Suggestion,
+)
 from dcgl.diagnostics import Diagnostic, listed
 from dcgl.planner.designs.summary import DesignTest
 from dcgl.planner.results import Interval
@@ -14,6 +23,7 @@ from dcgl.report.tables import TextTable, design_tests_table
 
 MAX_LINES = 12
 MAX_BENCHMARKS = 5
+MAX_SUBGROUPS = 4
 
 _Section = tuple[str, str, bool, TextTable | None]
 """A title, a summary, whether all is well, and the details."""
@@ -32,6 +42,7 @@ class Diagnosis:
     overlap: list[Overlap] = field(default_factory=list)
     placebos: list[Placebo] = field(default_factory=list)
     sensitivity: list[Sensitivity] = field(default_factory=list)
+    heterogeneity: list[Heterogeneity] = field(default_factory=list)
     design_tests: list[DesignTest] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
     """A warning for each check that failed or could not be made."""
@@ -77,6 +88,7 @@ class Diagnosis:
         if self.placebos:
             yield self._placebos()
         yield from map(self._sensitivity, self.sensitivity)
+        yield from map(self._heterogeneity, self.heterogeneity)
 
     def _independences(self) -> _Section:
         count, rejected = len(self.independences), sum(test.rejected for test in self.independences)
@@ -150,6 +162,19 @@ class Diagnosis:
         headers = ["covariate", "explains of cause", "of outcome", "effect with one as strong", "erased at"]
         fragile = not share or any(row.times and row.times <= 1 for row in result.benchmarks)
         return "Sensitivity", summary, not fragile, TextTable.of(headers, lines)
+
+    def _heterogeneity(self, result: Heterogeneity) -> _Section:
+        finding = f"varies along {listed(result.along)}" if result.varies else "is not shown to vary"
+        summary = f"the effect of {result.cause} on {result.outcome} {finding} (p = {_p(result.p_value)})"
+        lines = []
+        for modifier in result.modifiers:
+            ranked = sorted(modifier.subgroups, key=lambda subgroup: subgroup.effect)
+            shown = modifier.subgroups if len(ranked) <= MAX_SUBGROUPS else [*ranked[:2], *ranked[-2:]]
+            heads = [" × ".join(modifier.nodes), _p(modifier.p_value)]
+            for subgroup in shown:
+                lines.append([*heads, subgroup.label, _number(subgroup.effect), _interval(subgroup.interval)])
+                heads = ["", ""]
+        return "Who responds", summary, True, TextTable.of(["along", "p", "where", "effect", "interval"], lines)
 
 
 def _verdict(names: Iterable[str], trouble: str, otherwise: str) -> str:

@@ -106,4 +106,6 @@ def _contrasts(cause: str, assigned: list[t.Term], study: Study) -> list[tuple[t
     named = tuple(dict.fromkeys(value.value for value in assigned if isinstance(value, t.Const)))
     if len(named) == 2:
         return [named]
-    return [(level, domain.levels[0]) for level in domain.levels[1 : 1 + MAX_CONTRASTS]]
+    # Among several arms, the one that a rule is set against is the control.
+    control = named[0] if len(named) == 1 < len(assigned) and len(domain.levels) > 2 else domain.levels[0]
+    return [(level, control) for level in domain.levels if level != control][:MAX_CONTRASTS]

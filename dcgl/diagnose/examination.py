@@ -10,6 +10,7 @@ from dcgl.diagnose.calibration import calibrations
 from dcgl.diagnose.diagnosis import Diagnosis
 from dcgl.diagnose.effects import effects_in
 from dcgl.diagnose.findings import Relation, Suggestion
+from dcgl.diagnose.heterogeneity import heterogeneities
 from dcgl.diagnose.independences import Independences
 from dcgl.diagnose.overlap import overlaps
 from dcgl.diagnose.placebos import placebos
@@ -21,6 +22,7 @@ from dcgl.model.graph import Graph, Query
 from dcgl.model.printer import show, show_name
 from dcgl.planner.designs.summary import DesignTest
 from dcgl.planner.estimand import Estimand
+from dcgl.planner.policies import gain_query
 from dcgl.stats.relations import exact_relations
 
 MAX_PLACEBO_FITS = 6
@@ -48,6 +50,7 @@ def examine(store: FactorStore, queries: Sequence[Query], estimands: Mapping[str
             tests |= {test.name: test for test in design.tests} if design else {}
     diagnosis.design_tests = list(tests.values())
     queries = [query for query in queries if query.name not in by_design]
+    queries += [gain_query(name, study.graph) for name in study.graph.policies]
     effects = effects_in(queries, study)
     adjusted = [effect for effect in effects if effect.given is not None]
     with skipped.catching():
@@ -55,6 +58,8 @@ def examine(store: FactorStore, queries: Sequence[Query], estimands: Mapping[str
     with skipped.catching():
         diagnosis.overlap = overlaps(store, effects, queries)
     diagnosis.placebos = placebos(store, adjusted[:MAX_PLACEBO_FITS], level, skipped)
+    with skipped.catching():
+        diagnosis.heterogeneity = heterogeneities(store, list(effects), diagnosis.level)
     for effect, span in effects.items():
         if effect.given is not None and (result := sensitivity(effect, study, level)):
             diagnosis.sensitivity.append(result)

@@ -98,3 +98,32 @@ class Sensitivity:
     """The robustness value: the partial R² with both the cause and the outcome that would erase the effect."""
     robustness_of_interval: float
     benchmarks: tuple[Benchmark, ...]
+
+
+@dataclass(frozen=True)
+class Subgroup:
+    label: str
+    effect: float
+    interval: Interval
+
+
+@dataclass(frozen=True)
+class Modifier:
+    """A node along which an effect varies, or two along whose product it does."""
+
+    nodes: tuple[str, ...]
+    p_value: float
+    """Given the modifiers before it, and adjusted for the number that were tried."""
+    subgroups: tuple[Subgroup, ...]
+
+
+@dataclass(frozen=True)
+class Heterogeneity:
+    cause: str
+    outcome: str
+    p_value: float
+    """Against an effect that is the same whatever the covariates."""
+    varies: bool
+    along: tuple[str, ...]
+    """The nodes of the `modifiers`."""
+    modifiers: tuple[Modifier, ...]

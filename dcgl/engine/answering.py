@@ -17,6 +17,7 @@ from dcgl.engine.dependence import serially_dependent
 from dcgl.engine.designs.feedback.tables import sample_histories
 from dcgl.engine.designs.task import DesignTask
 from dcgl.engine.evaluation import Evaluation
+from dcgl.engine.gain_curve import curve_summary
 from dcgl.engine.inference import Inferred, inferred
 from dcgl.engine.intervals import band
 from dcgl.engine.monte_carlo import MonteCarlo
@@ -39,6 +40,7 @@ from dcgl.planner.designs.feedback import GFormula
 from dcgl.planner.designs.summary import DesignSummary, joined
 from dcgl.planner.estimand import Estimand, Extreme, Slope, method_of
 from dcgl.planner.influence.derivation import PLUG_IN
+from dcgl.planner.policies import validated_policies
 from dcgl.planner.resolver import measures, rows_in
 from dcgl.planner.results import Column, Packed, Results
 from dcgl.planner.sizes import DEFAULT_DRAWS
@@ -52,7 +54,8 @@ Fields = dict[str, Column]
 @torch.no_grad()
 def answer(query: Query, estimand: Estimand, store: FactorStore, synthetic: bool = False) -> Answer:
     """`synthetic` draws the inputs of a sample from their fitted density, and not from the rows."""
-    return Answering(query, estimand, Runner.of(store), synthetic).answer()
+    runner = replace(Runner.of(store), validates=bool(validated_policies(query.term, store.study.graph)))
+    return Answering(query, estimand, runner, synthetic).answer()
 
 
 @torch.no_grad()
@@ -79,6 +82,7 @@ class Answering:
         if self.is_learned and not query.is_sample:
             for name in serially_dependent(self._without_designs, self.runner.store):
                 self.checks["serial", name] = torch.ones(self.points.size, device=self.runner.store.device)
+            self._validate_policies()
         overall = {key: float(over_sweeps(share[None], self.axes)) for key, share in self.checks.items()}
         judgement = lowered(self.estimand.judgement, overall)
         design = joined(self.summaries)
@@ -138,6 +142,19 @@ class Answering:
     def _checker(self) -> Checker:
         study = self.runner.store.declared
         return Checker(study.graph, study.domains, Log())
+
+    def _validate_policies(self) -> None:
+        """Flags a policy that the fitted model had to value. The gain curve goes with one number that assigns it."""
+        store, graph, term = self.runner.store, self.runner.store.study.graph, self.query.term
+        assigned = {name for part in t.walk(term) if isinstance(part, t.Assignment) for name in graph.policies_in(part)}
+        for name in validated_policies(term, graph):
+            if (ESTIMATOR, PLUG_IN) in self.checks:
+                self.checks["optimistic", name] = self.checks[ESTIMATOR, PLUG_IN]
+            if name in assigned and not self.query.sweeps:
+                units = store.dataset.units
+                self.summaries += [
+                    curve_summary(name, graph.policies[name], store.policies[name], self.options.level, units)
+                ]
 
     def _samples(self) -> Fields:
         measure, draws = self.estimand.term, self.options.draws or DEFAULT_DRAWS

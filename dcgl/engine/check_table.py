@@ -97,6 +97,13 @@ CHECKS = {
         "the sweep has too many points to check each against the rows, so the answer rests on the fitted model",
         "the interval leaves out that the model may be wrong; ask about at most 1,024 points",
     ),
+    "optimistic": Check(
+        "optimistic",
+        0,
+        "the policy {node} is valued by the fitted model, which has seen the rows that chose its rule",
+        "that flatters it; ask about a population in one world, with the fit's data, and held-out rows will value it",
+        assumption="no overfitting: the rule of {node} does as well as the fitted model says",
+    ),
     "eventless": Check(
         "extrapolation",
         0,

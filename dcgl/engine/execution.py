@@ -19,7 +19,7 @@ from dcgl.engine.noise import Noise
 from dcgl.engine.particles import Particles, Population, systematic
 from dcgl.estimation.store import FactorStore
 from dcgl.identify.worlds import Apply, Known
-from dcgl.model.arithmetic import apply, look_up
+from dcgl.model.arithmetic import RULE, apply, look_up
 from dcgl.nn.factor import Factor
 from dcgl.nn.members import Members
 from dcgl.nn.written import gathered, is_list, out_of_range, require_valid, written_unit
@@ -58,9 +58,11 @@ class Execution:
         members: Members,
         known: Mapping[int, Tensor],
         particles: Particles,
+        rule_fold: int | None = None,
     ) -> None:
+        """Given a `rule_fold`, each policy applies the rule that was learned without that fold."""
         self.plan, self.store, self.members, self.particles = plan, store, members, particles
-        self.factors = factors
+        self.factors, self.rule_fold = factors, rule_fold
         self.values = dict(known)
         self.units: dict[int, Unit] = {}
         self.log_weight = particles.log_weight
@@ -87,6 +89,10 @@ class Execution:
                         values[arg].squeeze() if values[arg].numel() == 1 else values[arg] for arg in args[width:]
                     ]
                     values[number] = look_up(xp, keys, [values[arg] for arg in args[:width]], entries)
+                case Apply(name, args) if name.startswith(RULE):
+                    policy = self.store.policies[name.removeprefix(RULE)]
+                    rule = policy.rule if self.rule_fold is None else policy.folds[self.rule_fold]
+                    values[number] = rule([values[arg] for arg in args])
                 case Apply(name, args):
                     values[number] = apply(xp, name, [values[arg] for arg in args])
                 case InputCell(node):
@@ -143,7 +149,7 @@ class Execution:
         chunk, repeats = max(1, INNER_CHUNK // (self.members.size * prod(shape))), INNER_DRAWS if plan.is_random else 1
         total = self.log_weight.new_tensor(-torch.inf)
         for particles in systematic(plan, Population.blank(total.device), repeats, self.particles.seed + 1, chunk):
-            inner = Execution(plan, self.factors, self.store, self.members, known, particles).run()
+            inner = Execution(plan, self.factors, self.store, self.members, known, particles, self.rule_fold).run()
             total = total.logaddexp(inner.log_weight.logsumexp(-1))
         return total.expand(-1, prod(shape)).unflatten(1, shape)
 

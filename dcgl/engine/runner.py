@@ -50,6 +50,8 @@ class Runner:
     """What the designs have had to show so far."""
     is_diagnosis: bool = False
     """Whether the designs are to run all their tests."""
+    validates: bool = False
+    """Whether the query values a policy, so that each row is to get the rule that was learned without it."""
 
     @classmethod
     def of(cls, store: FactorStore) -> "Runner":

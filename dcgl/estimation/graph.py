@@ -54,9 +54,14 @@ def deep_causal_graph(store: FactorStore) -> DeepCausalGraph:
     pooled = deepcopy({key.target: (key.predictors, factors[key].pooled(store.options.folds)) for key in factors})
     _tie_trunks(factor for _, factor in pooled.values())
     params = {name: store.params[name][0].detach().clone() for name in graph.params}
+    # A policy is no mechanism of the data, and has no gradient.
+    left_out = graph.descendants(graph.policies)
+    graph = replace(graph, nodes={name: node for name, node in graph.nodes.items() if name not in left_out})
+    predictors = {name: given for name, given in predictors.items() if name not in left_out}
+    domains = {name: domain for name, domain in study.domains.items() if name not in left_out}
     structure = Structure(graph, predictors, districts, undetermined)
-    reader = RowReader(graph, study.domains)
-    return DeepCausalGraph(structure, study.domains, pooled, params, reader, store.device).double()
+    reader = RowReader(graph, domains)
+    return DeepCausalGraph(structure, domains, pooled, params, reader, store.device).double()
 
 
 @dataclass(frozen=True)

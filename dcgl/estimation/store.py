@@ -21,6 +21,7 @@ from dcgl.estimation.missing.missingness import fit_missingness
 from dcgl.estimation.missing.stochastic_em import imputed
 from dcgl.estimation.outline import StandIn
 from dcgl.estimation.parameters import ParamLikelihood
+from dcgl.estimation.policies.learned import LearnedPolicy
 from dcgl.model.graph import Node
 from dcgl.model.options import Options
 from dcgl.nn.factor import Factor
@@ -83,6 +84,8 @@ class FactorStore:
         self.synthetic = synthetic
         """Whether it only draws new rows. Those need no intervals, so further factors get one round of replicates."""
         self.learned = learned or Learned()
+        self.policies: dict[str, LearnedPolicy] = {}
+        """Those that plans may apply. The engine learns them, from this store or from another of the same rows."""
         self._planner = planner
         self._unfinished = LocalCache()
         """For a factor of which only the mean is fitted, the regressions so far, in case its shape is needed too."""
@@ -333,10 +336,10 @@ class FactorStore:
 
     def _fold_models_key(self, key: FactorKey) -> tuple[str, FactorKey, str]:
         """Saved fold models are of use only while the rows are dealt into the same folds, so the key says how."""
-        return "fold_models", key, self._folds_digest
+        return "fold_models", key, self.folds_digest
 
     @cached_property
-    def _folds_digest(self) -> str:
+    def folds_digest(self) -> str:
         return blake2b(self.dataset.fold.cpu().numpy().tobytes(), digest_size=8).hexdigest()
 
     def _fitter(self, keys: Iterable[FactorKey], dataset: Dataset) -> FactorFitter:

@@ -98,14 +98,22 @@ def _remedies(factorisation: Factorisation, shared: list[tuple[str, ...]], cause
 def _adjustment_set(factorisation: Factorisation, rows: RowNodes) -> tuple[str, ...] | None:
     graph, unfolded = factorisation.study.graph, factorisation.unfolded
     read = [(each.node, part) for each, _, _ in unfolded.assignments for part in t.walk(each.value, (t.Measure,))]
-    if any(isinstance(part, t.In) or (isinstance(part, t.Var) and part.name != node) for node, part in read):
+    policies = {part.name for _, part in read if isinstance(part, t.Var) and part.name in graph.policies}
+    others = [part for node, part in read if isinstance(part, t.Var) and part.name not in {node, *policies}]
+    if others or any(isinstance(part, t.In) for _, part in read):
         return None
     causes = frozenset(each.node for each, _, _ in unfolded.assignments)
     if causes & factorisation.assigned_formulas:
         return None
     given = set(_read(unfolded.measure.evidence)).union(*rows.values())
     effects, known = (variables(graph, names, ()) - causes for names in (_read(unfolded.measure.args), given))
-    return BackDoors(factorisation.admg, causes).adjustment_set(effects, known)
+    paths = BackDoors(factorisation.admg, causes)
+    adjusted = paths.adjustment_set(effects, known)
+    if adjusted is None or not policies:
+        return adjusted
+    # The set must serve given what the rules read, too.
+    ruled = known.union(adjusted, variables(graph, policies, ()))
+    return adjusted if paths.adjustment_set(effects, ruled) == () else None
 
 
 def _formula(factorisation: Factorisation, pieces: list[Piece]) -> str:

@@ -20,7 +20,8 @@ MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "l
 LOGICAL = ("and", "or", "not")
 ON_DATES = ("lt", "le", "gt", "ge", "add", "sub", "min", "max", *PARTS)
 """The operators that take dates, and no text."""
-
+RULE = "policy "
+"""Followed by a policy's name, the operator that applies its rule. It has no value until the rule is learned."""
 
 _TEXTS: dict[float, str] = {}
 """The inverse of the hash, for the texts that have been encoded."""
@@ -145,7 +146,7 @@ def fold(term: t.Term) -> t.Term:
             return then if condition else otherwise
         case t.Op("neg", (t.Const(float(value)),)):
             return t.Const(0.0 - value, span=term.span)
-        case t.Op(name, args) if all(isinstance(arg, t.Const) for arg in args):
+        case t.Op(name, args) if all(isinstance(arg, t.Const) for arg in args) and not name.startswith(RULE):
             numeric = not any(isinstance(arg, t.Const) and isinstance(arg.value, str) for arg in args)
             if numeric or name in ("eq", "ne", "in"):
                 value = float(evaluate(np, term, lambda _: np.nan))

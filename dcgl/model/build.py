@@ -15,6 +15,7 @@ from dcgl.model.measures import read_world
 from dcgl.model.names import declare, node_names
 from dcgl.model.nodes import nodes_of, ordinal_levels, over_columns
 from dcgl.model.options import Options, read_settings
+from dcgl.model.policies import check_policies, policy_node
 from dcgl.model.questions import Questions
 from dcgl.model.scope import Scope, path_beside
 from dcgl.syntax.parser import parse
@@ -70,6 +71,9 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
     nodes: dict[str, Node] = {}
     for statement in each("node", "latent", "deterministic"):
         nodes |= {node.name: node for node in nodes_of(statement, scope, questions)}
+    for statement in each("policy"):
+        if scope.declared[statement.children[0].text].statement is statement:
+            nodes[statement.children[0].text] = policy_node(statement, scope, questions)
     nodes |= lag_nodes(questions.lags.values(), nodes, log)
     for statement in each("group"):
         node_names(statement.children[1].children, scope, log)
@@ -89,6 +93,7 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
     )
     graph = with_edges(_with_hidden_causes(graph, log), statements, scope, log)
     check_over_time(graph, log)
+    check_policies(graph, log)
     queries = [questions.declared_query(it.name, scope) for it in scope.declared.values() if it.kind == "query"]
     assertions = []
     for statement in each("assert"):

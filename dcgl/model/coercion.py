@@ -13,7 +13,7 @@ from dcgl.model import terms as t
 from dcgl.model.arithmetic import COMPARISONS, MIRRORED, fold
 from dcgl.model.dates import Date, as_date
 from dcgl.model.domains import NUMBER, UNKNOWN, Domain
-from dcgl.model.graph import Assertion, Graph, Query
+from dcgl.model.graph import Assertion, Graph, Policy, Query
 from dcgl.model.one_time import with_times_as_evidence
 from dcgl.model.sweeps import GRID_TAIL
 from dcgl.model.typecheck import Checker
@@ -26,8 +26,10 @@ def coerced_graph(graph: Graph, columns: dict[str, Domain]) -> Graph:
     checker = Checker(graph, {}, Log())
     nodes = {}
     for name, node in graph.nodes.items():
-        nodes[name] = t.mapped(node, Coercion(checker).term, ("formula", "distribution"))
-        checker.add_node(nodes[name], columns.get(name))
+        nodes[name] = node if node.policy else t.mapped(node, Coercion(checker).term, ("formula", "distribution"))
+        checker.add_node(nodes[name], columns)
+    for name, policy in graph.policies.items():
+        nodes[name] = replace(nodes[name], policy=Coercion(checker).policy(policy))
     return replace(graph, nodes=nodes)
 
 
@@ -92,6 +94,11 @@ class Coercion:
             case t.Op() | t.Measure() | t.Distribution() | t.Vector() | t.Attribution():
                 return t.mapped(term, self._number)
         return term
+
+    def policy(self, policy: Policy) -> Policy:
+        """The policy with its value and its control converted."""
+        control = policy.control and _converted_constant(self.checker.domains[policy.treatment], policy.control)
+        return replace(policy, value=self._number(self.term(policy.value)), control=control)
 
     def _domain(self, term: t.Term) -> Domain:
         if isinstance(term, t.Measure | t.Attribution):

@@ -21,6 +21,19 @@ BEFORE_AND_AFTER = ("parallel", "synthetic")
 
 
 @dataclass(frozen=True)
+class Policy:
+    """What a rule is learned for: to give `treatment` the level at which `value` is greatest on average."""
+
+    treatment: str
+    value: t.Term
+    control: t.Const | None = None
+    share: float | None = None
+    """The most that may get another level than the control."""
+    depth: int | None = None
+    """That of its tree, if it is one."""
+
+
+@dataclass(frozen=True)
 class Node:
     name: str
     span: Span
@@ -38,6 +51,8 @@ class Node:
     """For an input that holds another node's earlier value."""
     is_event: bool = False
     """Whether it is an `Event`. Its distribution is then that of a period in which the unit is still at risk."""
+    policy: Policy | None = None
+    """For a policy, whose formula applies its rule to its parents."""
 
     @property
     def family(self) -> str | None:
@@ -199,6 +214,15 @@ class Graph:
         """The nodes whose mechanism reads a parameter, itself or through deterministic nodes."""
         direct = [name for name, node in self.nodes.items() if node.params]
         return closure(direct, lambda name: self.children[name] if self.nodes[name].formula else ())
+
+    @cached_property
+    def policies(self) -> dict[str, Policy]:
+        return {name: node.policy for name, node in self.nodes.items() if node.policy}
+
+    def policies_in(self, term: t.Term) -> tuple[str, ...]:
+        """The policies that a term reads, itself or through other nodes."""
+        read = self.ancestors(self.nodes.keys() & t.names_in(term, ())) if self.policies else ()
+        return tuple(name for name in self.policies if name in read)
 
     def ordered(self, names: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted(set(names), key=self.order.__getitem__))

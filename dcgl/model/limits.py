@@ -87,7 +87,7 @@ def check_size(statements: list[Syntax]) -> None:
 
 def _declares(statement: Syntax) -> int:
     if statement.kind not in _DECLARING:
-        return statement.kind in ("deterministic", "group", "query")
+        return statement.kind in ("deterministic", "policy", "group", "query")
     names = statement if statement.kind == "broken" else statement.children[0]
     return sum(map(_length, (names.children[0] if names.kind == "joint" else names).children))
 

@@ -7,7 +7,7 @@ from dcgl.model.scope import Declaration, Kind, Scope, names_in_range
 from dcgl.syntax.tree import Syntax
 
 _KINDS: dict[str, Kind] = {
-    "node": "node", "deterministic": "node", "latent": "node",
+    "node": "node", "deterministic": "node", "latent": "node", "policy": "node",
     "group": "group", "param": "parameter", "query": "query",
 }  # fmt: skip
 

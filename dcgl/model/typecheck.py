@@ -20,7 +20,7 @@ from dcgl.model.domains import (
     of_operation,
     union,
 )
-from dcgl.model.graph import Graph, Node, Query, cycle_in
+from dcgl.model.graph import Graph, Node, Policy, Query, cycle_in
 from dcgl.model.options import check_heads
 from dcgl.model.printer import nearest_level, show, show_level
 
@@ -30,9 +30,12 @@ _WRITE_A_DATE = 'write a date in quotes, with the year first: "2024-01-31"'
 def node_domains(graph: Graph, columns: dict[str, Domain], log: Log) -> dict[str, Domain]:
     """Each node's domain, from its column, its family or its formula. Checks the mechanisms on the way."""
     checker = Checker(graph, {}, log)
-    for name, node in graph.nodes.items():
-        checker.add_node(node, columns.get(name))
+    for node in graph.nodes.values():
+        checker.add_node(node, columns)
         check_heads(node.settings, {parent: checker.domains[parent] for parent in node.parents}, node.span, log)
+    for policy in graph.policies.values():
+        with log.catching():
+            checker.policy(policy)
     check_heads({"heads": graph.options.heads}, checker.domains, Span(graph.source), log)
     return checker.domains
 
@@ -45,11 +48,30 @@ class Checker:
     swept: dict[str, tuple[t.Const, ...] | Domain] = field(default_factory=dict)
     answers: dict[str, Domain] = field(default_factory=dict)
 
-    def add_node(self, node: Node, column: Domain | None) -> None:
-        """Record the domain of a node whose parents have theirs. `column` is that of its values in the table."""
+    def add_node(self, node: Node, columns: dict[str, Domain]) -> None:
+        """Record the domain of a node whose parents have theirs. `columns` has those of the table's values."""
+        if node.policy:
+            treatment = self.graph.nodes[node.policy.treatment]
+            domain = columns.get(treatment.name) or of_distribution(treatment.distribution)
+            self.domains[node.name] = (
+                domain if domain.levels or domain == UNKNOWN else replace(NUMBER, date=domain.date)
+            )
+            return
         mechanism = node.formula or node.distribution
         declared = self.domain(mechanism) if mechanism else UNKNOWN
-        self.domains[node.name] = declared if node.is_written else column or declared
+        self.domains[node.name] = declared if node.is_written else columns.get(node.name) or declared
+
+    def policy(self, policy: Policy) -> None:
+        """Only a budget needs the default control to be one of the treatment's levels."""
+        self._number(policy.value)
+        self._has_mass(policy.value, exact=False)
+        treatment = self.domains[policy.treatment]
+        if policy.control:
+            self._admits(policy.treatment, treatment, policy.control)
+        elif policy.share is not None and treatment.closed and 0 not in treatment.levels:
+            hint = f"name it, as in best(..., control = {show_level(treatment.levels[-1])})"
+            message = f"`share` needs a control, and {policy.treatment} has no level 0"
+            raise error("unknown-level", policy.value.span, message, hint)
 
     def query(self, query: Query) -> Domain:
         check_heads(query.settings, self.domains, query.span, self.log)

@@ -102,14 +102,19 @@ class Planner:
         if rows or self.fits_latents or measure.kind == "sample" or self.study.table is None:
             return []
         if (measure, options) not in self._influences:
-            derivation = self.judge().measure(measure, rows)
-            parts = () if derivation.divisor else derivation.parts
-            summands = [influence for part in parts if (influence := self._influence(part, options))]
-            is_whole = len(summands) == len(parts) and any(summand.reads_rows for summand in summands)
-            self._influences[measure, options] = summands if is_whole else []
+            # A model's own value of a policy that was learned beside it is too high, whatever form it has been given.
+            summands = self.row_influences(measure, None if self.study.graph.policies_in(measure) else options)
+            self._influences[measure, options] = summands if any(summand.reads_rows for summand in summands) else []
         return self._influences[measure, options]
 
-    def _influence(self, part: Factorisation, options: Options) -> Influence | None:
+    def row_influences(self, measure: t.Measure, options: Options | None = None) -> list[Influence]:
+        """Those of all the summands, or none. With no `options`, a linear conditioner or a family is no obstacle."""
+        derivation = self.judge().measure(measure, {})
+        parts = () if derivation.divisor or derivation.judgement.verdict == "refused" else derivation.parts
+        summands = [influence for part in parts if (influence := self._influence(part, options))]
+        return summands if len(summands) == len(parts) else []
+
+    def _influence(self, part: Factorisation, options: Options | None) -> Influence | None:
         """Evidence on the actual world picks its rows, even if the graph calls it irrelevant."""
         builder, worlds = Builder(part.study, self.keys, (), part.unfolded), part.unfolded.worlds
         is_experiment = part.study.regimes != [frozenset()]

@@ -22,6 +22,7 @@ from dcgl.planner.estimand import Estimand, Range, Slope, TestableImplication, r
 from dcgl.planner.orientations import over_orientations
 from dcgl.planner.phrasing import Phrasing, signed_parts
 from dcgl.planner.planner import Planner
+from dcgl.planner.policies import beside_policy, policy_judgement
 from dcgl.planner.ranges import combined, point
 from dcgl.planner.sizes import check_sizes
 from dcgl.planner.sweeps import Rows, row_events, rows_of
@@ -33,9 +34,19 @@ def resolve(query: Query, planner: Planner, log: Log) -> Estimand:
     """The query's estimand, with its verdict. It raises if the query is over a limit of size."""
     rows = rows_in(query, planner.study, log)
     check_sizes(query, planner.study, rows)
+    policies = [judge_policy(name, planner) for name in planner.study.graph.policies_in(query.term)]
+    if refused := [judgement for judgement in policies if judgement.verdict == "refused"]:
+        return Estimand(refused[0])
     if planner.study.graph.undirected:
         return over_orientations(query, planner, lambda oriented: _resolved(query, oriented, rows))
-    return _resolved(query, planner, rows)
+    estimand = _resolved(query, planner, rows)
+    judgement = weakest([estimand.judgement, *(replace(policy, reasons=()) for policy in policies)])
+    return replace(estimand, judgement=judgement) if policies else estimand
+
+
+def judge_policy(name: str, planner: Planner) -> Judgement:
+    """Whether a policy's rule can be learned."""
+    return policy_judgement(name, planner, Resolver(planner.judge(), {}, planner.study.graph.assumptions).term)
 
 
 def _resolved(query: Query, planner: Planner, rows: dict[str, Rows]) -> Estimand:
@@ -118,7 +129,8 @@ class Resolver:
             case t.Attribution() if self.judge.study.graph.is_dynamic:
                 return Estimand(refusal("an attribution is about one row, and this model is about histories"))
             case t.Attribution():
-                return _exactly(term, judge_attribution(term, self.judge, self.rows))
+                refused = beside_policy(term, self.judge.study.graph, "an attribution")
+                return _exactly(term, refused or judge_attribution(term, self.judge, self.rows))
             case t.Param(name):
                 return _exactly(term, self.judge.param(name))
             case Slope(cause, effect, instruments, covariates, others):
@@ -181,7 +193,8 @@ class Resolver:
         question = Question(measure, self.judge, self.assumptions, plain.term, self.whole or measure, self.sweeps)
         for design in DESIGNS:
             if estimand := design.estimand(question):
-                return estimand
+                refused = estimand.term and beside_policy(measure, self.judge.study.graph, "a design's own estimator")
+                return Estimand(refused) if refused else estimand
         estimand = self._flat_measure(measure)
         if estimand.term is None and (hints := [hint for design in DESIGNS if (hint := design.hint(question))]):
             hint = "; or ".join(filter(None, [*hints, estimand.judgement.hint]))
@@ -196,6 +209,7 @@ class Resolver:
         say, plain = Phrasing(self.judge.observed, measure.span), replace(self, assumptions=())
         averages = measure.kind in ("E", "P") and not row_events(measure)
         named = set(t.names_in(measure, ())) <= say.study.graph.nodes.keys()
+        named &= not self.judge.study.graph.policies_in(measure)  # Bounds and assumptions need formulas in full.
         if averages and named and (estimand := plain._by_two_levels(measure, say)):
             return estimand
 

@@ -9,7 +9,7 @@ from typing import Any
 from dcgl.diagnostics import Diagnostic
 from dcgl.planner.answer import AnswerData
 from dcgl.planner.results import Result
-from dcgl.report.summary import Report
+from dcgl.report.summary import PolicySummary, Report
 
 FORMAT = 1
 BATCH = 1000
@@ -27,6 +27,7 @@ def pieces(report: Report, plans: list[list[str]] | None = None, more: dict[str,
         "seed": report.seed,
         "rows": report.rows,
         "nodes": [asdict(node) for node in report.nodes],
+        "policies": [*map(_policy, report.policies)],
         "diagnostics": [_diagnostic(each) for each in report.diagnostics],
     }
     yield _json(head | (more or {}))[:-1] + ', "queries": ['
@@ -58,6 +59,10 @@ def _answer(answer: AnswerData) -> dict[str, Any]:
         "level": answer.level,
         "design": asdict(answer.design) if answer.design else None,
     }
+
+
+def _policy(policy: PolicySummary) -> dict[str, Any]:
+    return asdict(policy) | {"shares": [{"level": level, "share": share} for level, share in policy.shares.items()]}
 
 
 def _result(result: Result) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from dcgl.planner.influence.derivation import Influence, estimator_of
 from dcgl.planner.orientations import arrows_in_words
 from dcgl.planner.plan import ROWS, Closed, Divisor, Draw, InputCell, Mechanism, Plan
 from dcgl.planner.planner import Planner
+from dcgl.planner.policies import policy_steps, validated_policies
 from dcgl.planner.resolver import measures, rows_in
 
 
@@ -33,6 +34,9 @@ def explain(query: Query, estimand: Estimand, planner: Planner) -> list[str]:
             where = "".join(f", where {row} gives {listed(nodes)}" for row, nodes in rows.items())
             described = [f"measure: {show(measure)}{where}", *(f"  {line}" for line in described)]
         lines += described
+    for name in planner.study.graph.policies_in(query.term) if estimand.term else ():
+        steps = policy_steps(name, planner.study.graph, bool(validated_policies(query.term, planner.study.graph)))
+        lines += [f"policy: {show_name(name)}", *(f"  {index}. {step}" for index, step in enumerate(steps, 1))]
     for term in estimand.designs:
         lines += [f"design: {show(term)}", f"  estimator: {term.estimator}"]
         lines += [f"  {index}. {step}" for index, step in enumerate(term.steps(), 1)]

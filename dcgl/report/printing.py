@@ -10,8 +10,16 @@ import click
 
 from dcgl.diagnostics import Diagnostic
 from dcgl.planner.answer import AnswerData
-from dcgl.report.summary import Report
-from dcgl.report.tables import TextTable, answer_table, design_line, design_tables, nodes_table, printable
+from dcgl.report.summary import PolicySummary, Report
+from dcgl.report.tables import (
+    TextTable,
+    answer_table,
+    design_line,
+    design_tables,
+    nodes_table,
+    policy_shares,
+    printable,
+)
 
 _COLOURS = {"specified": "green", "identified": "green", "assumed": "yellow", "bounded": "yellow", "refused": "red"}
 _POINTERS = re.compile(r"^\w+\[[\w-]+\]|(?<= )\^+(?=\n)")
@@ -31,6 +39,9 @@ def print_report(report: Report, file: TextIO) -> None:
     if fitted.lines:
         print_line(styled(f"Fitted to {report.rows:,} rows, with seed {report.seed}", bold=True), file)
         print_table(fitted, file)
+        print_line("", file)
+    for policy in report.policies:
+        print_policy(policy, file)
         print_line("", file)
     for answer in report.answers:
         print_answer(answer, file)
@@ -52,6 +63,14 @@ def print_answer(answer: AnswerData, file: TextIO) -> None:
         print_line(styled(f"  {design_line(answer.design)}", dim=True), file)
         for table in design_tables(answer.design).values():
             print_table(table, file)
+
+
+def print_policy(policy: PolicySummary, file: TextIO) -> None:
+    """A tree stands alone on one line, however long, so that it can be copied."""
+    name, verdict = styled(f"policy {policy.name}", bold=True), styled(policy.verdict, _COLOURS[policy.verdict])
+    print_line(f"{name}  {verdict}: {styled(policy.reason)}", file)
+    for line in filter(None, [policy.hint and f"hint: {policy.hint}", policy.rule, policy_shares(policy)]):
+        print_line(styled(f"  {line}"), file)
 
 
 def as_text(answer: AnswerData) -> str:

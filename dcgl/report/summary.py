@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from dcgl.diagnostics import Diagnostic
+from dcgl.model.terms import Level
 from dcgl.planner.answer import AnswerData
 
 if TYPE_CHECKING:
@@ -31,6 +32,19 @@ class NodeSummary:
         return cls(node.name, family, None, heldout_loglik)
 
 
+@dataclass(frozen=True)
+class PolicySummary:
+    name: str
+    treatment: str
+    verdict: str
+    reason: str
+    hint: str | None = None
+    rule: str | None = None
+    """Once a tree has been learned, its `if` expression."""
+    shares: dict[Level, float] = field(default_factory=dict)
+    """Once it has been learned, the share of the rows that it gives each level, with the control first."""
+
+
 @dataclass
 class Report:
     seed: int = 0
@@ -39,6 +53,7 @@ class Report:
     answers: list[AnswerData] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
     assertions_held: int = 0
+    policies: list[PolicySummary] = field(default_factory=list)
 
     @classmethod
     def merged(cls, reports: list["Report"]) -> "Report":
@@ -47,13 +62,15 @@ class Report:
         for report in reports:
             merged.nodes += report.nodes
             merged.answers += report.answers
+            merged.policies += report.policies
             merged.diagnostics += report.diagnostics
         return merged
 
     @property
     def status(self) -> int:
-        """The exit status: 1 for an error, 3 for a refused query or a failed assertion, and otherwise 0."""
+        """The exit status: 1 for an error, 3 for a refusal or a failed assertion, and otherwise 0."""
         errors = {each.code for each in self.diagnostics if each.severity == "error"}
         if errors - {"assertion-failed"}:
             return 1
-        return 3 if errors or any(answer.verdict == "refused" for answer in self.answers) else 0
+        verdicts = [*(answer.verdict for answer in self.answers), *(policy.verdict for policy in self.policies)]
+        return 3 if errors or "refused" in verdicts else 0

@@ -9,11 +9,12 @@ from math import floor, hypot, inf, isfinite, log10
 from statistics import fmean, median
 
 from dcgl.diagnostics import listed
+from dcgl.model.printer import show_level
 from dcgl.model.terms import Level
 from dcgl.planner.answer import AnswerData
 from dcgl.planner.designs.summary import DesignSummary, DesignTest, Fact
 from dcgl.planner.results import Result
-from dcgl.report.summary import NodeSummary
+from dcgl.report.summary import NodeSummary, PolicySummary
 
 MAX_LINES = 60
 """A longer table is shown by a few lines, and a summary of them all."""
@@ -81,6 +82,17 @@ def answer_table(answer: AnswerData) -> TextTable:
     cut = f"{'the greatest ' * by_size}{FEW_LINES} of {len(results):,} points; --json or --out DIR gives them all"
     notes = [] if shown is results else [cut, *_overview(results, numbers_of(shown))]
     return TextTable.of([*shown[0].at, *columns, "flags"], cells, notes)
+
+
+def policy_shares(policy: PolicySummary) -> str:
+    """Whom it gives what, in a line; or nothing, if it has not been learned."""
+    given = {level: share for level, share in policy.shares.items() if share}
+    if len(given) > MAX_CANDIDATES and not isinstance(next(iter(given)), str):
+        return (
+            f"gives {policy.treatment} {len(given)} values, from {show_level(min(given))} to {show_level(max(given))}"
+        )
+    shares = listed((f"{show_level(level)} to {share:.1%}" for level, share in given.items()), MAX_CANDIDATES)
+    return f"gives {policy.treatment} = {shares}" if given else ""
 
 
 def design_line(design: DesignSummary) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from dcgl.data.table import Table
 from dcgl.diagnostics import listed
 from dcgl.model import terms as t
-from dcgl.model.graph import Data, Graph, Node
+from dcgl.model.graph import Data, Graph, Node, Policy
 from dcgl.model.options import Options
 from dcgl.store.digests import has_default
 
@@ -21,6 +21,7 @@ _COLUMNS = ("values", "counts", "survey", "clusters", "set_in", "panel", "times"
 """The arrays of a table that a saved fit is tied to."""
 _DECLARATIONS = {
     Node: "Node name span parents distribution formula source latent settings earlier",
+    Policy: "Policy treatment value control share depth",
     t.Const: "Const value",
     t.Var: "Var name",
     t.Lag: "Lag name node periods",

@@ -14,6 +14,7 @@ from dcgl.engine.designs.threshold import ThresholdFit
 from dcgl.estimation.instruments import SlopeEstimate
 from dcgl.estimation.latent.fitting import DistrictFit
 from dcgl.estimation.outline import ColumnSummary, Outline, SupportSummary
+from dcgl.estimation.policies.learned import LearnedPolicy
 from dcgl.estimation.store import Learned
 from dcgl.estimation.variants import Variant
 from dcgl.identify.formulas import Regime
@@ -33,6 +34,7 @@ from dcgl.nn.family import FamilySpec
 from dcgl.nn.fluctuation import Propensity, Strata, TargetedPredictor
 from dcgl.nn.members import Members
 from dcgl.nn.predictor import BasisTerm, Output, Predictor, ResidualSummary
+from dcgl.nn.rules import RegressionRule, TreeRule
 from dcgl.nn.shape import ShapeModel, Standardisation
 from dcgl.nn.sparse_factor import SparseFactor
 from dcgl.planner.designs.summary import DesignSummary, DesignTest, Picture, Series
@@ -143,6 +145,11 @@ SCHEMA = (
            moves=lambda predictor: predictor.moves.mT),
     Record("strata", Strata, "position low step count"),
     Record("propensity", Propensity, "predictor positions"),
+
+    # Policies
+    Record("policy", LearnedPolicy, "rule fold_rules=folds text shares gains replicate_errors=moves"),
+    Record("tree_rule", TreeRule, "given=names formula"),
+    Record("regression_rule", RegressionRule, "predictors loadings actions threshold"),
 
     # Designs
     Record("design_summary", DesignSummary, "name facts tables tests pictures"),

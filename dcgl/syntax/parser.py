@@ -17,7 +17,7 @@ MAX_DEPTH = 120
 MAX_SYNTAX_ERRORS = 50
 
 _VISIBLE = re.compile(r"\S")
-_DECLARED = re.compile(r"(?:node|latent|group|param|query|def)\b([^~=<]*)")
+_DECLARED = re.compile(r"(?:node|latent|group|param|policy|query|def)\b([^~=<]*)")
 _WORD = re.compile(r"`([^`]+)`|(\w+)(?:\.\.(\w+))?")
 
 

@@ -4,7 +4,7 @@ import re
 
 KEYWORDS = (
     "data", "node", "latent", "group", "confounder", "edge", "forbid", "tiers", "param", "set", "query", "def",
-    "import", "assert", "assume",
+    "import", "assert", "assume", "policy",
 )  # fmt: skip
 QUOTES = r"""`[^`\n]*`|"[^"\n]*"|'[^'\n]*'"""
 _COMMENT = re.compile(rf"{QUOTES}|(#[^\n]*)")

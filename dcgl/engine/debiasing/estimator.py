@@ -11,13 +11,15 @@ from torch import Tensor
 
 from dcgl.engine.checks import Checks
 from dcgl.engine.debiasing.beside_model import LACKS_ROWS, BesideModel, PlugIn, bias_allowance
+from dcgl.engine.debiasing.fold_dependence import with_fold_dependence
 from dcgl.engine.debiasing.functionals import Debiased, Summand
 from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.store import FactorStore
 from dcgl.identify.events import RowNodes
-from dcgl.identify.worlds import Known
+from dcgl.identify.worlds import Apply, Known
 from dcgl.model import terms as t
+from dcgl.model.arithmetic import RULE
 from dcgl.model.printer import show
 from dcgl.nn.members import Members
 from dcgl.planner.influence.derivation import Influence, estimator_of
@@ -42,15 +44,18 @@ def estimate(
     members: Members,
     value: Callable[[t.Term], Tensor],
     plug_in: PlugIn,
+    validates: bool = False,
 ) -> tuple[Tensor, Checks] | None:
     """The measure as [members, points], with its checks; or None if it has no influence function.
 
-    `value` evaluates a known term at the points, as [members or 1, points or 1].
+    `value` evaluates a known term at the points, as [members or 1, points or 1]. If it `validates`, each row gets the
+    rule of a policy that was learned without it.
     """
     summands = store.planner_for(()).influences(measure, rows, store.options)
     if not summands:
         return None
-    estimator = _Estimator(measure, summands, store, is_saved=not points.rows)
+    validates &= bool(store.study.graph.policies_in(measure))
+    estimator = _Estimator(measure, summands, store, not points.rows, validates)
     known = [value(term).expand(-1, points.size) for term in estimator.terms]
     at_fit = torch.stack([store.dataset.weight.new_zeros(points.size), *(values[0] for values in known)])
     distinct, which = at_fit.unique(dim=1, return_inverse=True)
@@ -74,6 +79,7 @@ class _Estimator:
     store: FactorStore
     is_saved: bool
     """Whether a saved fit may keep its estimates, which it may not for the rows of a table."""
+    validates: bool
 
     @property
     def name(self) -> str:
@@ -81,16 +87,13 @@ class _Estimator:
 
     @cached_property
     def terms(self) -> list[t.Term]:
-        """All the known terms, in the order of their text."""
-        stages = [stage for summand in self.summands for stage in (*summand.stages, summand.residuals) if stage]
-        steps = [step for stage in stages for _, step in stage.plan.every_step]
-        terms = {step.term for step in steps if isinstance(step, Known)} | {each.probability for each in self.summands}
-        return sorted(filter(None, terms), key=_text)
+        return known_terms(self.summands)
 
     def at(self, known: Tensor) -> Debiased:
         """At some values of the known terms, [1 + terms, points]. The store keeps it."""
         digest = blake2b(known.cpu().numpy().tobytes(), digest_size=16).hexdigest()
-        return self.store.once(("one_step", _text(self.measure), digest), lambda: self._estimated(known), self.is_saved)
+        key = "validated_one_step" if self.validates else "one_step", _text(self.measure), digest
+        return self.store.once(key, lambda: self._estimated(known), self.is_saved)
 
     def moves_with(self, known: Tensor, index: int, replicates: Tensor) -> Tensor:
         """[replicates, points]: how the measure follows the replicates of a known term that is itself estimated.
@@ -111,29 +114,12 @@ class _Estimator:
             moves = (at(known[index] + step) - at(known[index] - step)) / (2 * step) * (replicates - known[index])
         return moves.nan_to_num(0, 0, 0)
 
-    @cached_property
-    def _dataset(self) -> Dataset:
-        """Only a node that is corrected given its own predictors can do without its missing cells."""
-        store = self.store
-        for stage in (stage for summand in self.summands for stage in summand.stages):
-            weighted = {key.target for key in stage.factors if store.is_own(key) and stage.expected}
-            if not store.dataset.showing([], set(stage.plan.cells) - weighted).all():
-                return store.full_dataset
-        return store.dataset
-
-    @cached_property
-    def _means(self) -> set[FactorKey]:
-        """The factors whose shape no stage reads. One fit must serve all the stages, for their errors to cancel."""
-        stages = [stage for summand in self.summands for stage in (*summand.stages, summand.residuals) if stage]
-        means = {key for stage in stages for key in stage.plan.factors}
-        for stage in stages:
-            means -= {*stage.plan.shaped, *stage.ratios, *(treatment.propensity for treatment in stage.treatments)}
-        return means
-
     def _estimated(self, known: Tensor) -> Debiased:
-        nuisances = Nuisances(self.store, self._dataset, t.names_in(self.measure, ()), self._means)
+        nuisances = nuisances_for(self.measure, self.summands, self.store, self.validates)
         parts = []
-        for chunk in known.split(1 if self.measure.kind == "quantile" else max(1, MAX_HELD // len(self._dataset)), 1):
+        for chunk in known.split(
+            1 if self.measure.kind == "quantile" else max(1, MAX_HELD // len(nuisances.dataset)), 1
+        ):
             summands = [self._summand(summand, nuisances, chunk) for summand in self.summands]
             parts.append(reduce(_sum, summands))
         never = [torch.zeros_like(part.value, dtype=torch.bool) for part in parts]
@@ -153,7 +139,7 @@ class _Estimator:
         """
         terms: Mapping[t.Term, Tensor] = dict(zip(self.terms, known[1:], strict=True))
         summand = Summand(self.measure.kind, influence, nuisances, terms, known.shape[1])
-        estimate = summand.estimate()
+        estimate = self._estimate(summand)
         biased = {name: where for (kind, name), where in estimate.checks.items() if kind == "remainder" and where.any()}
         if biased:
             stages = [stage for stage in influence.stages if stage.expected and stage.nodes[-1] in biased]
@@ -161,13 +147,54 @@ class _Estimator:
                 key for stage in stages for key in (*stage.factors, *(each.propensity for each in stage.treatments))
             }
             richer = nuisances.once(frozenset(keys), lambda: replace(nuisances, rich=keys))
-            refitted = replace(summand, nuisances=richer).estimate()
+            refitted = self._estimate(replace(summand, nuisances=richer))
             change = (refitted.value - estimate.value).nan_to_num(0, 0, 0)
             refitted = replace(refitted, moves=refitted.moves + change * bias_allowance(nuisances.dataset))
             estimate = _either(reduce(torch.logical_or, biased.values()), refitted, estimate)
         if influence.residuals and self.store.has_rows:
             estimate.checks["disagrees", influence.irrelevant] = summand.has_biased_residuals(influence.residuals)
         return estimate
+
+    def _estimate(self, summand: Summand) -> Debiased:
+        """One that gives each fold its own rule allows for the dependence between the folds."""
+        estimate, stages = summand.estimate(), summand.influence.stages
+        steps = (step for stage in stages for _, step in stage.plan.every_step)
+        if not (self.validates and any(isinstance(step, Apply) and step.name.startswith(RULE) for step in steps)):
+            return estimate
+        rotated = replace(summand, nuisances=summand.nuisances.with_next_rules()).estimate()
+        return replace(estimate, moves=with_fold_dependence(estimate.moves, rotated.moves, self.store.options.folds))
+
+
+def known_terms(summands: Sequence[Influence]) -> list[t.Term]:
+    """All that their plans take as known, in the order of its text."""
+    stages = [stage for summand in summands for stage in (*summand.stages, summand.residuals) if stage]
+    steps = [step for stage in stages for _, step in stage.plan.every_step]
+    terms = {step.term for step in steps if isinstance(step, Known)} | {summand.probability for summand in summands}
+    return sorted(filter(None, terms), key=_text)
+
+
+def nuisances_for(measure: t.Measure, summands: Sequence[Influence], store: FactorStore, validates: bool) -> Nuisances:
+    """The fits and the records for a measure's summands."""
+    dataset, named = _dataset(summands, store), t.names_in(measure, ())
+    return Nuisances(store, dataset, named, _means(summands), rule_offset=0 if validates else None)
+
+
+def _means(summands: Sequence[Influence]) -> set[FactorKey]:
+    """The factors whose shape no stage reads. One fit must serve all the stages, for their errors to cancel."""
+    stages = [stage for summand in summands for stage in (*summand.stages, summand.residuals) if stage]
+    means = {key for stage in stages for key in stage.plan.factors}
+    for stage in stages:
+        means -= {*stage.plan.shaped, *stage.ratios, *(treatment.propensity for treatment in stage.treatments)}
+    return means
+
+
+def _dataset(summands: Sequence[Influence], store: FactorStore) -> Dataset:
+    """Only a node that is corrected given its own predictors can do without its missing cells."""
+    for stage in (stage for summand in summands for stage in summand.stages):
+        weighted = {key.target for key in stage.factors if store.is_own(key) and stage.expected}
+        if not store.dataset.showing([], set(stage.plan.cells) - weighted).all():
+            return store.full_dataset
+    return store.dataset
 
 
 def _sum(first: Debiased, second: Debiased) -> Debiased:

@@ -132,7 +132,7 @@ class StageRun:
         factors = {
             key: (nuisances.binned if key == stage.binned else nuisances.factor)(key, fold) for key in plan.factors
         }
-        execution = Execution(plan, factors, nuisances.store, Members(), known, particles)
+        execution = Execution(plan, factors, nuisances.store, Members(), known, particles, nuisances.rule_fold(fold))
         execution.run()
         return execution
 

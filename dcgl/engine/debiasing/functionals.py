@@ -81,8 +81,12 @@ class Summand:
         error = dataset.covariance(residuals.T, dataset.weight).diagonal().sqrt()
         return residuals.sum(-1).abs() > REJECTION_SCORE * error
 
+    def of_mean(self) -> OneStep:
+        """The stages' sums for the mean of the expression."""
+        return self._one_step(lambda values: [values])
+
     def _mean(self) -> Debiased:
-        one_step = self._one_step(lambda values: [values])
+        one_step = self.of_mean()
         estimate = self._feature_mean(one_step)
         if len(one_step.stages) > 1:
             estimate = replace(estimate, smoothed=self._where_evidence_is_smoothed(one_step.plug_in[0, 0]))
@@ -124,7 +128,7 @@ class Summand:
     def _density(self) -> Debiased:
         """Where the point has no mass, the value is the ratio of the rows' kernel estimate to the model's own. The
         model's density times that has little smoothing bias (Hjort and Glad 1995)."""
-        one_step = self._one_step(lambda values: [values])
+        one_step = self.of_mean()
         scale = torch.where(self._has_mass, 1, one_step.plug_in)
         estimate = self._delta_method(one_step, (one_step.means / scale)[0], 1 / scale)
         last = one_step.stages[-1]

@@ -55,6 +55,8 @@ class Nuisances:
     """The factors for which a fit with more capacity serves."""
     among: Tensor | bool = True
     """The records to work on."""
+    rule_offset: int | None = None
+    """Which rule of a policy a record gets: at 0 the one that has not seen its fold; at None that of all the rows."""
     _memo: dict[Any, Any] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -66,6 +68,15 @@ class Nuisances:
 
     def factor(self, key: FactorKey, fold: int) -> Factor:
         return self.store.cross_fit(replace(key, rich=key in self.rich, mean_only=key in self.means)).without(fold)
+
+    def rule_fold(self, fold: int) -> int | None:
+        return None if self.rule_offset is None else (fold + self.rule_offset) % len(self.folds)
+
+    def with_next_rules(self) -> "Nuisances":
+        """The same, but that each fold gets the next fold's rule."""
+        rotated = replace(self, rule_offset=1)
+        rotated._memo.update(self._memo)
+        return rotated
 
     def binned(self, key: FactorKey, fold: int) -> Binned:
         grid = self.once(("grid", key.target), lambda: grid_of(self.store.study, key.target))
@@ -101,6 +112,10 @@ class Nuisances:
         return self.once(
             ("loglk", key), lambda: self._held_out(key, self.factor, lambda unit, cells: unit.loglk(cells))
         )
+
+    def chance(self, key: FactorKey, level: float) -> Tensor:
+        """[records]: the probability of one level."""
+        return self._held_out(key, self.factor, lambda unit, cells: unit.loglk(torch.full_like(cells, level)).exp())
 
     def ranks(self, key: FactorKey, records: Tensor) -> Tensor:
         """The mid-rank of each of these records' cells in its own distribution."""

@@ -16,7 +16,7 @@ from dcgl.planner.closed_form import RaoBlackwelliser
 from dcgl.planner.influence.instances import Instances
 from dcgl.planner.influence.plans import Equality, Integrand, Stage, stage_of
 from dcgl.planner.influence.stages import Matching, stages_of
-from dcgl.planner.plan import Closed, Divisor, Draw, Mechanism
+from dcgl.planner.plan import Closed, Divisor, Draw, FactorKey, Mechanism
 
 SAMPLE, ONE_STEP, LOCAL, PLUG_IN = "sample", "one-step", "local one-step", "plug-in"
 MAX_KERNELS = 3
@@ -44,6 +44,11 @@ class Influence:
         """The index of the last stage in which the rows show the expression, or else of the last of all."""
         return max((index for index, stage in enumerate(self.stages) if stage.is_observed), default=-1)
 
+    @property
+    def propensities(self) -> dict[str, FactorKey]:
+        """The factor by which the rows are weighed for each treatment."""
+        return {treatment.node: treatment.propensity for stage in self.stages for treatment in stage.treatments}
+
 
 def estimator_of(summands: Collection[Influence]) -> str:
     """The name of the estimator. The engine may still find that it needs a kernel, or that too few rows count."""
@@ -52,11 +57,11 @@ def estimator_of(summands: Collection[Influence]) -> str:
     return ONE_STEP if any(len(summand.stages) > 1 for summand in summands) else SAMPLE
 
 
-def influence_of(builder: Builder, part: Factorisation, evidence: Events, options: Options) -> Influence | None:
+def influence_of(builder: Builder, part: Factorisation, evidence: Events, options: Options | None) -> Influence | None:
     """None where the model must answer. `builder` has the part's formula, and `evidence` is what is to be imposed.
 
     That is so if the measure reads one node in two worlds, describes a single unit, or rests on a form that the user
-    has fixed.
+    has fixed. With no `options`, only written parameters count as such a form.
     """
     unfolded, kind = part.unfolded, part.unfolded.measure.kind
     one = unfolded.worlds.constant(1.0)
@@ -72,7 +77,7 @@ def influence_of(builder: Builder, part: Factorisation, evidence: Events, option
         return None
     instances = Instances(builder, (*integrand.steps, one))
     close = kind in ("E", "P")
-    if not _is_eligible(instances, integrand, close):
+    if not _is_eligible(instances) or (options and _reads_declared_shape(instances, integrand, close)):
         return None
 
     continuous = [equality for equality in integrand.equalities if not _has_levels(builder, [equality])]
@@ -80,7 +85,7 @@ def influence_of(builder: Builder, part: Factorisation, evidence: Events, option
     if matchings is None or sum(equality.is_evidence for equality in continuous) > MAX_KERNELS:
         return None
     first, *later = matchings
-    if any(_is_linear(instances, number, options) for matching in later for number in matching.members):
+    if options and any(_is_linear(instances, number, options) for matching in later for number in matching.members):
         return None
 
     settled = _settled_by(instances, first)
@@ -98,7 +103,8 @@ def influence_of(builder: Builder, part: Factorisation, evidence: Events, option
         derivative = _derivative(builder, integrand, divisor, observed)
         wider = Instances(builder, (*derivative.steps, one)) if derivative else None
         added = [number for number in _learned(wider) if number not in instances.nodes] if wider else []
-        matchings = stages_of(wider, added, added) if wider and _is_eligible(wider, integrand, close) else None
+        is_eligible = wider and _is_eligible(wider) and not (options and _reads_declared_shape(wider, integrand, close))
+        matchings = stages_of(wider, added, added) if wider and is_eligible else None
         if not (derivative and matchings):
             return None
         stages += [
@@ -194,8 +200,8 @@ def _has_levels(builder: Builder, equalities: Collection[Equality]) -> bool:
     return all(builder.study.domains[equality.node].levels for equality in equalities)
 
 
-def _is_eligible(instances: Instances, integrand: Integrand, close: bool) -> bool:
-    """Whether the data has every learned instance, no two share their noise, and the user has fixed no shape."""
+def _is_eligible(instances: Instances) -> bool:
+    """Whether the data has every learned instance, no two share their noise, and none has a written parameter."""
     builder, graph = instances.builder, instances.graph
     assert builder.study.table is not None
     draws = [step for number in instances.steps if isinstance(step := builder.step(number), Draw)]
@@ -205,9 +211,14 @@ def _is_eligible(instances: Instances, integrand: Integrand, close: bool) -> boo
     read = {name for number in instances.nodes for name, _ in instances.readings(number)}
     if not read.union(learned) <= builder.study.table.values.keys():
         return False
-    shaped = set(_shapes_read(builder, integrand, close))
-    declared = [name for name in shaped if graph.nodes[name].family not in (None, "Input", *FREE_FAMILIES)]
-    return not any(graph.nodes[name].written for name in learned) and not set(declared).intersection(learned)
+    return not any(graph.nodes[name].written for name in learned)
+
+
+def _reads_declared_shape(instances: Instances, integrand: Integrand, close: bool) -> bool:
+    """Whether the measure reads more than the mean of a learned node whose family the user has named."""
+    learned = {instances.nodes[number] for number in _learned(instances)}
+    shaped = learned.intersection(_shapes_read(instances.builder, integrand, close))
+    return any(instances.graph.nodes[name].family not in (None, "Input", *FREE_FAMILIES) for name in shaped)
 
 
 def _shapes_read(builder: Builder, integrand: Integrand, close: bool) -> Iterator[str]:

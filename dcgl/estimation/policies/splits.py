@@ -1,0 +1,89 @@
+"""The splits that a policy tree may make: each node's values in bins, and conditions that print exactly."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dcgl.arrays import Flags, Floats, Indices
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import encode
+from dcgl.model.dates import Date, as_date
+from dcgl.model.domains import Domain
+
+MAX_BINS = 255
+MAX_SORTED = 2**14
+"""The quantiles that bound the bins are taken from about so many rows."""
+ALL_SUBSETS_UP_TO = 6
+"""With more names than this, they are put in order of their rewards and cut, as in CART (Breiman et al. 1984)."""
+
+
+@dataclass(frozen=True)
+class BinnedNode:
+    variable: t.Var
+    bins: Indices
+    """[rows]: each row's bin."""
+    names: tuple[t.Level, ...]
+    """The level in each bin, if the levels have no order."""
+    cuts: tuple[float, ...]
+    """Otherwise, the least value of each bin after the first."""
+
+    @classmethod
+    def of(cls, variable: t.Var, values: Floats, domain: Domain) -> "BinnedNode":
+        """A missing value gets any bin."""
+        if not domain.date and (domain.nominal or (domain.closed and len(domain.levels) == 2)):
+            codes = np.array([*map(encode, domain.levels)])
+            order = codes.argsort()
+            return cls(
+                variable, order[np.searchsorted(codes[order], values).clip(max=len(codes) - 1)], domain.levels, ()
+            )
+        present = values[~np.isnan(values)]
+        edges = np.array(domain.levels) if 0 < len(domain.levels) <= MAX_BINS else _quantiles(present)
+        cuts = _roundest(np.sort(edges)[:-1], np.sort(edges)[1:])
+        if domain.date:
+            cuts = [date for cut in cuts if (date := as_date(str(Date(cut)))) is not None]
+        cuts = sorted(set(cuts))
+        return cls(variable, np.searchsorted(cuts, values, side="right"), (), tuple(cuts))
+
+    @property
+    def size(self) -> int:
+        return len(self.names) or len(self.cuts) + 1
+
+    def totals(self, rows: Indices, columns: Floats) -> Floats:
+        """[bins, columns]: the sums over these rows of `columns`, which is [columns, those rows]."""
+        bins = self.bins[rows]
+        return np.stack([np.bincount(bins, column, self.size) for column in columns], 1)
+
+    def subsets(self, totals: Floats) -> Flags:
+        """[splits, bins]: the bins on the left of each split. `totals` has each bin's weight, and then its rewards."""
+        prefixes = np.tri(self.size - 1, self.size, dtype=bool)
+        if not self.names:
+            return prefixes
+        if self.size <= ALL_SUBSETS_UP_TO:
+            subsets = np.arange(1, 2 ** (self.size - 1))[:, None] >> np.arange(self.size)[::-1] & 1 > 0
+        else:
+            means = totals[:, 1:] / np.maximum(totals[:, :1], 1e-300)
+            subsets = np.concatenate([prefixes[:, column.argsort().argsort()] for column in means.T])
+        return subsets ^ (2 * subsets.sum(1, keepdims=True) > self.size)
+
+    def condition(self, subset: Flags) -> t.Op:
+        """What holds in these bins and in no others."""
+        if self.names:
+            levels = [level for level, is_in in zip(self.names, subset, strict=True) if is_in]
+            name = "in" if len(levels) > 1 else "eq"
+        else:
+            name, levels = "lt", [self.cuts[subset.sum() - 1]]
+        span = self.variable.span
+        return t.Op(name, (self.variable, *(t.Const(level, span=span) for level in levels)), span=span)
+
+
+def _roundest(low: Floats, high: Floats) -> list[float]:
+    """For each pair, the number with the fewest digits that is over `low` and at most `high`. It prints exactly."""
+    steps = 10.0 ** (np.floor(np.log10(high - low)) + np.arange(2, -2, -1)[:, None])
+    rounded = np.floor(high / steps + 1e-9) * steps
+    first = (rounded > low + 1e-6 * steps[-1]).argmax(0)
+    return [float(f"{number:.12g}") + 0.0 for number in rounded[first, np.arange(len(low))]]
+
+
+def _quantiles(values: Floats) -> Floats:
+    some = np.sort(values[:: 1 + len(values) // MAX_SORTED])
+    return np.unique(some[np.linspace(0, len(some) - 1, MAX_BINS).astype(int)])
