@@ -37,8 +37,10 @@ class BinnedNode:
                 variable, order[np.searchsorted(codes[order], values).clip(max=len(codes) - 1)], domain.levels, ()
             )
         present = values[~np.isnan(values)]
-        edges = np.array(domain.levels) if 0 < len(domain.levels) <= MAX_BINS else _quantiles(present)
-        cuts = _roundest(np.sort(edges)[:-1], np.sort(edges)[1:])
+        has_few = 0 < len(domain.levels) <= MAX_BINS
+        edges = np.sort(domain.levels) if has_few else _quantiles(present)
+        lows = np.maximum(edges[:-1], edges[1:] - 1) if has_few else edges[:-1]  # A whole level is its own cut.
+        cuts = _roundest(lows, edges[1:])
         if domain.date:
             cuts = [date for cut in cuts if (date := as_date(str(Date(cut)))) is not None]
         cuts = sorted(set(cuts))
