@@ -90,6 +90,8 @@ def _needed(graph: Graph, columns: set[str]) -> set[str]:
         name for name, node in graph.nodes.items() if (node.is_learned or name in graph.parametric) and not node.formula
     }
     needed |= graph.sources(lag.node for lag in graph.lags.values())
+    for name, policy in graph.policies.items():
+        needed.update(other for other in graph.sources([name, policy.treatment]) if not graph.nodes[other].latent)
     for name, node in reversed(graph.nodes.items()):
         if name in needed and (not node.formula or name not in columns or name in graph.parametric):
             needed.update(node.parents)
@@ -102,7 +104,7 @@ def _with_formulas(table: Table, graph: Graph, log: Log) -> Table:
     for name, node in graph.nodes.items():
         if node.formula and name in graph.parametric:
             values.pop(name, None)
-        if not node.formula or node.params or not all(parent in values for parent in node.parents):
+        if not node.formula or node.params or node.policy or not all(parent in values for parent in node.parents):
             continue
         computed = np.broadcast_to(evaluate_on(values, node.formula), table.counts.shape)
         present = reduce(np.logical_and, [~np.isnan(values[parent]) for parent in node.parents], table.counts > 0)
