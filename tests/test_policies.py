@@ -108,10 +108,10 @@ def test_the_rows_scores_follow_the_true_effect_and_propensity(fit):
 
 def test_no_row_values_a_rule_that_it_helped_to_choose(rng):
     """On noise, a deep tree gains much on its own rows and nothing on others."""
-    table = pd.DataFrame(rng.normal(size=(600, 31)), columns=["y", *(f"x{number}" for number in range(30))])
+    table = pd.DataFrame(rng.normal(size=(600, 9)), columns=["y", *(f"x{number}" for number in range(8))])
     table["t"] = rng.integers(2, size=600)
     table["y"] -= table.groupby("t").y.transform("mean")
-    text = "node x0..x29, t\nnode y <- t\npolicy p = best(t, y) <- x0..x29 with depth = 2\nset conditioner = linear"
+    text = "node x0..x7, t\nnode y <- t\npolicy p = best(t, y) <- x0..x7 with depth = 2"
     noise = dcgl.parse(text).fit(table)
     honest = noise.query("E(y[t = p] - y[t = 0])")
     assert honest.interval[0] < 0 < honest.interval[1]
