@@ -8,6 +8,7 @@ seen either row. Rows of equal value come from any fold, since there may be very
 
 from statistics import NormalDist
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,8 +21,9 @@ from dcgl.stats.cells import cells_of
 
 NEIGHBOURS = 5
 FEW_COVARIATES = 6
-MAX_SEARCHED = 2048
-"""With more covariates a k-d tree is no faster than trying every pair, so only so many rows of a fold are searched."""
+MAX_IN_TREE, MAX_PAIRED = 2**15, 2048
+"""How many rows of a fold are searched: in a k-d tree if the covariates are few, and else by trying every pair, which
+is then no slower. They bound the time, and were set by judgement."""
 LEVEL, LEVEL_AFTER_REFIT = 0.0005, 0.05
 """The chance of a false alarm, which is shared among the estimates (Bonferroni). The second is for the richer fits that
 are made once a bias has been found, since it is then for them to show that it is gone."""
@@ -85,32 +87,48 @@ def _among_ties(
 
 def _ties(names: tuple[str, ...], dataset: Dataset) -> list[Tensor]:
     """Ways to group the records: by one covariate, and by all. Only those that can show a bias."""
-    codes = [dataset.values[name].nan_to_num(torch.inf).unique(return_inverse=True)[1] for name in names]
-    if len(codes) > 1:
-        cells = cells_of((code.cpu().numpy() for code in codes), len(dataset))
-        codes.append(torch.as_tensor(cells, device=dataset.device))
-    return [groups for groups in codes if (groups.bincount(dataset.count) > 1).sum() >= LEAST_GROUPS]
+    has_copies = bool((dataset.count > 1).any())
+    columns = (dataset.values[name].nan_to_num(torch.inf).cpu().numpy() for name in names)
+    # Sorting the values is several times quicker than sorting their places, and rules out most continuous columns.
+    codes = [
+        np.unique(column, return_inverse=True)[1]
+        for column in columns
+        if has_copies or np.count_nonzero(np.diff(np.sort(column)) == 0) >= LEAST_GROUPS
+    ]
+    if len(codes) == len(names) > 1:
+        codes.append(cells_of(codes, len(dataset)))
+    partitions = (torch.as_tensor(groups, device=dataset.device) for groups in codes)
+    return [groups for groups in partitions if (groups.bincount(dataset.count) > 1).sum() >= LEAST_GROUPS]
 
 
 def _neighbours(names: tuple[str, ...], nuisances: Nuisances) -> tuple[Tensor, Tensor]:
     """Some records, and the nearest others of each one's fold, as [records, neighbours]."""
+    dataset, rng = nuisances.dataset, generator(nuisances.dataset.seed, "neighbours")
+    most = MAX_PAIRED if len(names) > FEW_COVARIATES else MAX_IN_TREE
+    searched, nearest = [dataset.fold[:0]], [dataset.fold.new_zeros(0, NEIGHBOURS)]
+    for fold in (fold for fold in nuisances.folds if len(fold) > NEIGHBOURS):
+        rows = fold[permutation(len(fold), rng, fold.device)[:most]]
+        domains = nuisances.store.study.domains
+        points = torch.stack([_coordinate(dataset.values[name][rows], domains[name].nominal) for name in names], 1)
+        points += 1e-4 * normal(points.shape, rng, points)  # Ties must not be broken by the records' order.
+        searched.append(rows)
+        nearest.append(rows[_nearest(points)])
+    return torch.cat(searched), torch.cat(nearest)
+
+
+def _coordinate(cells: Tensor, is_nominal: bool) -> Tensor:
+    """Levels far apart, or else the Normal scores of the mid-ranks. A missing cell is the greatest value."""
+    _, places, counts = cells.nan_to_num(torch.inf).unique(return_inverse=True, return_counts=True)
+    if is_nominal:
+        return 10.0 * places.double()
+    return torch.special.ndtri((counts.cumsum(0) - counts.double() / 2) / len(cells))[places]
+
+
+def _nearest(points: Tensor) -> Tensor:
+    """[points, neighbours]: the indices of each point's nearest others."""
+    if len(points) <= MAX_PAIRED:
+        return torch.cdist(points, points).fill_diagonal_(torch.inf).topk(NEIGHBOURS, largest=False).indices
     from scipy.spatial import KDTree
 
-    dataset, rng = nuisances.dataset, generator(nuisances.dataset.seed, "neighbours")
-    columns = []
-    for name in names:
-        marginal, cells = nuisances.marginal(name), dataset.values[name]
-        levels_apart = 10.0 * torch.searchsorted(marginal.values, cells)
-        columns.append(levels_apart if marginal.domain.nominal else marginal.scores(cells).nan_to_num(0))
-    places = torch.stack(columns, 1).double()
-    places = places + 1e-6 * normal(places.shape, rng, places)  # Ties must not be broken by the records' order.
-    searched, nearest = [], []
-    for rows in (rows for rows in nuisances.folds if len(rows) > NEIGHBOURS):
-        if len(names) > FEW_COVARIATES:
-            rows = rows[permutation(len(rows), rng, rows.device)[:MAX_SEARCHED]]
-        points = places[rows].cpu().numpy()
-        found = KDTree(points).query(points, 1 + NEIGHBOURS, eps=0.5)[1]
-        searched.append(rows)
-        nearest.append(rows[torch.as_tensor(found[:, 1:], device=rows.device)])
-    none = dataset.fold.new_zeros(0, NEIGHBOURS)
-    return torch.cat([none[:, 0], *searched]), torch.cat([none, *nearest])
+    array = points.cpu().numpy()
+    return torch.as_tensor(KDTree(array).query(array, 1 + NEIGHBOURS, eps=0.5)[1][:, 1:], device=points.device)

@@ -92,8 +92,7 @@ class Regression:
         self.target = self.output.standardised(target, self.weight)
         self.ridge_scale = 1.0
         """The linear fit lowers it if the target has next to no noise."""
-        self.original = self
-        """The regression itself, or the one that `without_effects` made it from."""
+        self._adjusted_from: Regression | None = None
         self.encodings = [self._suited(encoding) for encoding in encodings]
         columns = self._encoded()
         self.fixed_by_levels: set[int] = set()
@@ -153,9 +152,15 @@ class Regression:
                 names[LevelEffects(feature, levels, INDEX_STEP)] = index
         return names
 
+    @property
+    def original(self) -> "Regression":
+        """The regression itself, or the one that `without_effects` made it from."""
+        return self._adjusted_from or self
+
     def without_effects(self, effects: Tensor) -> "Regression":
         """A copy whose target has these raw `effects` [records, 1] taken out. It is not for classes."""
         adjusted = copy(self)
+        adjusted._adjusted_from = self.original
         adjusted.target = self.target - effects if self.loss.is_quadratic else self.target / self.loss.mean(effects)
         return adjusted
 
