@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from contextlib import redirect_stdout
+from io import StringIO
 from time import process_time
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -24,8 +25,11 @@ def answer(name, seed):
     else:
         table = lee(seed) if name == "lee" else lee(seed, seed)
     start = process_time()
-    with redirect_stdout(sys.stderr):
-        fit = rdrobust(table.y, table.score, **options)
+    try:
+        with redirect_stdout(StringIO()):
+            fit = rdrobust(table.y, table.score, **options)
+    except ValueError:  # too few values of a discrete score
+        return {"seed": seed}
     low, high = fit.ci.iloc[2]
     return {"seed": seed, "value": fit.coef.iloc[0, 0], "low": low, "high": high, "seconds": process_time() - start}
 

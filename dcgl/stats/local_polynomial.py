@@ -51,6 +51,14 @@ class Side:
     def is_enough(self) -> bool:
         return self.count.sum() >= MIN_ROWS and len(self.values) >= MIN_VALUES
 
+    @property
+    def extent(self) -> float:
+        """The bandwidth that covers the side, but for scores over three times as far out as its ninth decile. That is a
+        heuristic: a few wild scores would flatten any polynomial over the whole side."""
+        total = self.count.cumsum()
+        decile = self.distance[total.searchsorted(0.9 * total[-1])]
+        return max(min(self.least_bandwidth(len(self.values)), 3 * decile), self.least_bandwidth(2 * _QUARTIC))
+
     def within(self, bandwidth: float) -> int:
         """How many records have weight under this bandwidth."""
         return int(self.distance.searchsorted(bandwidth))
@@ -177,7 +185,7 @@ def bandwidths(sides: Sequence[Side]) -> Bandwidths:
 
     if min(len(side.values) for side in sides) <= _QUARTIC:
         return Bandwidths(least(MIN_VALUES), least(MIN_VALUES), is_coarse=True)
-    whole = [side.least_bandwidth(len(side.values)) for side in sides]
+    whole = [side.extent for side in sides]
     pilot, columns = pilot_bandwidth(sides), range(sides[0].columns.shape[1])
     pilots = {order: [LocalFit(side, order, pilot) for side in sides] for order in (1, 2, 3)}
     quartics = [LocalFit(side, _QUARTIC, reach) for side, reach in zip(sides, whole, strict=True)]

@@ -83,7 +83,7 @@ def _fit(at: Discontinuity, store: FactorStore) -> ThresholdFit:
         raise rows.too_few("above")
     dataset = rows.dataset
     covariates = rows.features(rows.upstream.intersection(at.unaffected)) if at.is_comparable else {}
-    fitted = limits([*sides.values()], covariates, rows.heaped, dataset.units)
+    fitted = limits([*sides.values()], covariates, rows.heaps.mask, dataset.units)
     bandwidth, failed = fitted.bandwidths.main, []
     facts: dict[str, Fact] = {"bandwidth": bandwidth}
     for name, side in sides.items():
@@ -141,12 +141,12 @@ def _power(matrix: Tensor, exponent: float) -> Tensor:
 def _bunching_tests(rows: ThresholdRows) -> tuple[DesignTest, ...]:
     """The density is tested without the heaps, which would hide a jump in it or pass for one."""
     at, tests = rows.at, []
-    sides = [side.where(~rows.heaped[side.records]) for side in rows.sides.values()]
+    sides = [rows.heaps.levelled(side) for side in rows.sides.values()]
     if all(side.is_enough for side in sides) and (result := bunching_test(sides)):
         tests.append((f"no bunching at {at.place}", *result))
     nearest = [side.records[0] for side in rows.sides.values() if len(side.records)]
-    if rows.heaped[nearest].any():
-        tests.append((f"no heap at {at.place}", None, float(rows.heap_p_values[nearest].min())))
+    if rows.heaps.mask[nearest].any():
+        tests.append((f"no heap at {at.place}", None, float(rows.heaps.p_value[nearest].min())))
     return tuple(DesignTest(name, p_value, p_value < REJECTION_LEVEL, ratio) for name, ratio, p_value in tests)
 
 

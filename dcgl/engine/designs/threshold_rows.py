@@ -16,7 +16,7 @@ from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode, evaluate_on
 from dcgl.model.printer import show, show_level
 from dcgl.planner.designs.threshold import SIDES, Discontinuity, SideName
-from dcgl.stats.discontinuity import HEAP_LEVEL, heap_p_values
+from dcgl.stats.discontinuity import Heaps
 from dcgl.stats.local_polynomial import MIN_ROWS, MIN_VALUES, Side
 
 # These are judgements.
@@ -104,26 +104,19 @@ class ThresholdRows:
         return features
 
     @cached_property
-    def heap_p_values(self) -> Floats:
+    def heaps(self) -> Heaps:
         """The rows of a cluster that share a score count once."""
         score, dataset = self._values[self.at.score], self.dataset
-        records = np.flatnonzero(~np.isnan(score))
-        count, p_values = dataset.count.cpu().numpy()[records], np.ones(len(score))
-        if dataset.cluster is not None:
-            pairs = np.unique(score[records] + 1j * dataset.cluster.cpu().numpy()[records], return_inverse=True)[1]
-            count = 1 / np.bincount(pairs)[pairs]
-        p_values[records] = heap_p_values(score[records], count)
-        return p_values
-
-    @cached_property
-    def heaped(self) -> Flags:
-        return self.heap_p_values < HEAP_LEVEL
+        if dataset.cluster is None:
+            return Heaps.of(score, dataset.count.cpu().numpy())
+        pairs = np.unique(score + 1j * dataset.cluster.cpu().numpy(), return_inverse=True)[1]
+        return Heaps.of(score, 1 / np.bincount(pairs)[pairs])
 
     def too_few(self, name: SideName) -> DcglError:
         side = self.with_outcomes()[name]
         rows, values = round(side.count.sum()), len(side.values)
         has = f"only {values} value{'s' * (values > 1)} of {self.at.score}" if rows >= MIN_ROWS else f"only {rows}"
-        message = f"too few rows lie {name} {self.at.place}: {has if rows else 'none'}"
+        message = f"too few rows with the outcome lie {name} {self.at.place}: {has if rows else 'none'}"
         hint = (
             f"each side needs {MIN_ROWS} rows that have the outcome, at {MIN_VALUES} values of {self.at.score} or more"
         )

@@ -88,7 +88,10 @@ def estimand(question: Question) -> Estimand | None:
         return None
     refusals = []
     for name in running:
-        if name in question.judge.observed.graph.nodes and _assigned(measure) & graph.descendants([name]) - {name}:
+        if (
+            name in question.judge.observed.graph.nodes
+            and _assigned(measure) & Rules.of(question.judge.study, name).downstream
+        ):
             restated = _over_sweeps(question, name)
             if isinstance(restated, Estimand):
                 return restated
@@ -201,7 +204,8 @@ def _restated(question: Question, running: str) -> Estimand | Judgement | None:
     graph, rules, claim = study.graph, Rules.of(study, running), str(Assumption("continuous", running))
 
     def refused(reason: str, advice: str | None = None) -> Judgement:
-        return refusal(reason, advice or hint(question), "identity", [running, *_assigned(measure)])
+        usual = f"give as evidence a value of {running} at which a rule jumps, and whatever else that rule reads"
+        return refusal(reason, advice or hint(question) or usual, "identity", [running, *_assigned(measure)])
 
     events = list(conjuncts(measure.evidence))
     solutions = {event: value for event in events if (value := rules.solved(rules.expanded(event))) is not None}
@@ -334,7 +338,7 @@ def _why_no_side(threshold: Threshold, measure: t.Measure, events: list[t.Term])
         if others and graph.nodes[name].formula and affected.isdisjoint(others):
             advice = (
                 f"give {listed(others)} as evidence, for the units whom the threshold decides; or, if it moves with "
-                "them, make the distance from it a node, and assume that continuous"
+                "them, make the distance from it a node, and assume that to be continuous"
             )
             return f"{name} also depends on {listed(others)}, so the threshold does not decide it for everyone", advice
     upstream = graph.ancestors(t.names_in(measure, (t.Assignment,)))

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from dcgl.arrays import Floats, np
 from dcgl.data.study import Study
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import COMPARISONS, decode, encode, evaluate_on, fold
+from dcgl.model.arithmetic import COMPARISONS, MIRRORED, decode, encode, evaluate_on, fold
 from dcgl.model.graph import Node, closure
 from dcgl.planner.estimand import rewritten
 from dcgl.planner.phrasing import at_nodes
@@ -64,11 +64,19 @@ class Rules:
         return cls(study, running)
 
     def expanded(self, term: t.Term, world: t.World = ()) -> t.Term:
-        """The term with each formula and each assignment written out. Worlds are dropped from the other nodes."""
+        """The term with each formula and each assignment written out. Worlds are dropped from the other nodes.
+
+        Where the score is a difference, a comparison of its two parts becomes one of the score with 0.
+        """
 
         def change(part: t.Term) -> t.Term | None:
             if isinstance(part, t.In):
                 return self.expanded(part.body, part.world)
+            if isinstance(part, t.Op) and part.name in COMPARISONS:
+                for name, sides in ((part.name, part.args), (MIRRORED[part.name], part.args[::-1])):
+                    if self.study.graph.nodes[self.score].formula == replace(part, name="sub", args=sides):
+                        score, zero = t.Var(self.score, span=part.span), t.Const(0.0, span=part.span)
+                        return replace(part, name=name, args=(score, zero))
             if not isinstance(part, t.Var):
                 return part if isinstance(part, t.Measure | t.Reduce | t.DesignTerm) else None
             if assignment := next((one for one in world if one.node == part.name), None):
@@ -77,6 +85,13 @@ class Rules:
             return self.expanded(formula, world) if formula and part.name != self.score else part
 
         return rewritten(term, change)
+
+    @cached_property
+    def downstream(self) -> set[str]:
+        """The other nodes that may read the score, or what it is computed from."""
+        return self.study.graph.descendants(self.study.graph.sources([self.score])) - self.study.graph.ancestors(
+            [self.score]
+        )
 
     def evaluated(self, term: t.Term, scores: Floats | float) -> Floats:
         return evaluate_on({self.score: np.asarray(scores, dtype=float)}, term)
@@ -89,7 +104,7 @@ class Rules:
     def mechanisms(self, names: Iterable[str]) -> list[t.Term]:
         """All that these nodes read, expanded, if the score is upstream of them."""
         graph = self.study.graph
-        downstream = graph.ordered(graph.descendants([self.score]).intersection(names) - {self.score})
+        downstream = graph.ordered(self.downstream.intersection(names))
         return [self.expanded(term) for name in downstream for term in _inputs(graph.nodes[name])]
 
     def jumps(self, step: t.Term) -> list[float]:
@@ -158,7 +173,7 @@ class Threshold:
         graph = self.rules.study.graph
         return tuple(
             name
-            for name in graph.ordered(graph.descendants([self.rules.score]))
+            for name in graph.ordered(self.rules.downstream)
             for terms in [[self.rules.expanded(term) for term in _inputs(graph.nodes[name])]]
             if any(self.reduced(term, self.below) != self.reduced(term, self.above) for term in terms)
         )
