@@ -175,7 +175,7 @@ def bunching_test(sides: Sequence[Side]) -> tuple[float, float] | None:
         bins.append(((side.distance + shift) / width).clip(0, MAX_BINS).astype(np.intp))
         heights = np.bincount(bins[-1], side.weight)[:-1]  # the last bin is not full
         places, ones = np.arange(len(heights)), np.ones(len(heights))
-        histograms.append(Side(places, places + 0.5, ones, ones, None, heights[:, None]))
+        histograms.append(Side(places, places + 0.5, ones, ones, None, heights[:, None], min_rows=1))
     if min(len(histogram.records) for histogram in histograms) <= MIN_VALUES:
         return None
     chosen, variance = bandwidths(histograms), 0.0

@@ -33,6 +33,8 @@ class Side:
     """How many rows each record stands for."""
     cluster: Indices | None
     columns: Floats
+    min_rows: int = MIN_ROWS
+    """The fewest that a window may have."""
 
     def where(self, kept: Flags) -> "Side":
         cluster = None if self.cluster is None else self.cluster[kept]
@@ -47,6 +49,10 @@ class Side:
         """The distinct distances, ascending."""
         return self.distance[np.diff(self.distance, prepend=-1) > 0]
 
+    @cached_property
+    def _rows(self) -> Floats:
+        return self.count.cumsum()
+
     @property
     def is_enough(self) -> bool:
         return self.count.sum() >= MIN_ROWS and len(self.values) >= MIN_VALUES
@@ -55,8 +61,7 @@ class Side:
     def extent(self) -> float:
         """The bandwidth that covers the side, but for scores over three times as far out as its ninth decile. That is a
         heuristic: a few wild scores would flatten any polynomial over the whole side."""
-        total = self.count.cumsum()
-        decile = self.distance[total.searchsorted(0.9 * total[-1])]
+        decile = self.distance[self._rows.searchsorted(0.9 * self._rows[-1])]
         return max(min(self.least_bandwidth(len(self.values)), 3 * decile), self.least_bandwidth(2 * _QUARTIC))
 
     def within(self, bandwidth: float) -> int:
@@ -64,8 +69,8 @@ class Side:
         return int(self.distance.searchsorted(bandwidth))
 
     def least_bandwidth(self, values: int) -> float:
-        """The one that gives weight to so many values and to `MIN_ROWS` rows, or to all that there are."""
-        enough_rows = self.distance[min(self.count[:MIN_ROWS].cumsum().searchsorted(MIN_ROWS), len(self.count) - 1)]
+        """The one that gives weight to so many values and to `min_rows` rows, or to all that there are."""
+        enough_rows = self.distance[min(self._rows.searchsorted(self.min_rows), len(self.count) - 1)]
         values = max(values, int(self.values.searchsorted(enough_rows)) + 1)
         if values < len(self.values):
             return float(self.values[values])

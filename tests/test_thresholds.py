@@ -1,0 +1,202 @@
+"""Regression discontinuity. Expected values are the simulations' own effects, or published figures."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import ROOT
+
+import dcgl
+
+pytestmark = pytest.mark.filterwarnings("ignore::dcgl.fit.DcglWarning")
+
+JUMP = "cate(offered, y, score = 60)"
+RATIO = f"{JUMP} / cate(offered, took, score = 60)"
+FUZZY = """
+node score
+node offered = score >= 60
+node took <- offered, score
+node y <- took, score
+confounder took <-> y
+assume continuous(score)
+"""
+
+
+def sharp(rule="score >= 60", more="", covariate=""):
+    parents = f"score, {covariate}" if covariate else "score"
+    return f"node {parents}\nnode offered = {rule}\nnode y <- offered, {parents}\nassume continuous(score)\n{more}"
+
+
+def table(rng, score, noise=0.2):
+    """y jumps by 1 at 60, from a level of 1."""
+    y = 1 + (score >= 60) + np.sin((score - 60) / 15) + noise * rng.normal(size=len(score))
+    return pd.DataFrame({"score": score, "y": y, "g": rng.integers(2, size=len(score))})
+
+
+@pytest.fixture
+def rows(rng):
+    return table(rng, rng.uniform(20, 100, 4000))
+
+
+def ask(model, rows, query=JUMP):
+    return dcgl.parse(model).fit(rows).query(query)
+
+
+def width(answer):
+    return answer.interval[1] - answer.interval[0]
+
+
+def test_the_senate_gives_the_published_figures(shared):
+    model = "node margin\nnode won = margin >= 0\nnode vote <- won, margin\nassume continuous(margin)"
+    answer = ask(model, shared("data/senate/senate.csv"), "cate(won, vote, margin = 0)")
+    assert [answer.value, *answer.interval] == pytest.approx([7.414, 4.094, 10.919], abs=0.1)
+    facts = answer.design.facts
+    assert [facts["bandwidth"], facts["rows_below"], facts["rows_above"]] == pytest.approx([17.754, 360, 323], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("rule", "more", "query"),
+    [
+        ("not score < 60", "", JUMP),
+        ("if score < 60 then 0 else 1", "", JUMP),
+        ("floor(score / 60)", "", JUMP),
+        ("score < 60", "", "cate(offered, y, score = 60, 0, 1)"),
+        ("z >= 0", "node z = (score - 60) / 10", "cate(offered, y, z = 0)"),
+        ("score >= 60", "", "E(y | do(offered = 1), score = 60) - E(y | do(offered = 0), score = 60)"),
+        ("score >= 60", "", "E(y - y[offered = 0] | score = 60, offered = 1)"),
+        ("score > 59", "", JUMP),
+    ],
+)
+def test_every_spelling_gives_the_same_jump(rng, rule, more, query):
+    rows = table(rng, rng.integers(20, 100, 4000))
+    plain, answer = ask(sharp(), rows), ask(sharp(rule, more), rows, query)
+    assert [answer.value, *answer.interval] == pytest.approx([plain.value, *plain.interval])
+    assert answer.value == pytest.approx(1, abs=0.12)
+
+
+def test_each_world_has_the_limit_from_its_own_side(rows):
+    answer = ask(sharp(), rows, "E(y | do(offered = k), score = 60) for k in [0, 1]")
+    assert answer.value == pytest.approx([1, 2], abs=0.08)
+
+
+def test_a_side_ends_at_the_next_threshold(rows):
+    rows.y += 5 * (rows.score >= 64)
+    query = "E(y[offered = k + 1] - y[offered = k] | score = 60 + 4 * k) for k in [0, 1]"
+    assert ask(sharp("(score >= 60) + (score >= 64)"), rows, query).value == pytest.approx([1, 5], abs=0.25)
+
+
+def test_a_rule_with_a_condition_is_settled_only_where_that_holds(rows):
+    rows.y -= (rows.score >= 60) & (rows.g == 0)
+    fit = dcgl.parse(sharp("score >= 60 and g", covariate="g")).fit(rows)
+    assert fit.query("cate(offered, y, score = 60 and g = 1)").value == pytest.approx(1, abs=0.15)
+    assert fit.query(JUMP).hint.startswith("give g as evidence")
+
+
+@pytest.mark.parametrize(
+    ("model", "query", "hint"),
+    [
+        (FUZZY, "ate(offered, y)", JUMP),
+        (FUZZY, "cate(offered, took, score = 61)", "score = 60"),
+        (FUZZY, "cate(took, y, score = 60)", RATIO),
+        (FUZZY, "cate(offered, y, score = 60 and took = 1)", "cannot affect"),
+        (FUZZY.replace("assume continuous(score)", ""), JUMP, "assume continuous(score)"),
+        (FUZZY.replace("<- took", "<- medal, took") + "node medal = score >= 60", JUMP, "set them together"),
+        (FUZZY.replace("= score >= 60", "<- score"), JUMP, "write the rule"),
+    ],
+)
+def test_what_the_design_does_not_settle_is_refused_with_a_hint(model, query, hint):
+    answer = dcgl.parse(f"{model}\nquery q = {query}").check()["q"]
+    assert answer.verdict == "refused"
+    assert hint in answer.hint
+
+
+def test_the_noise_that_a_ratios_parts_share_cancels(rng, rows):
+    rows["took"] = 1 * (rng.random(len(rows)) < 0.2 + 0.5 * (rows.score >= 60))
+    rows.y += 50 * rows.took - (rows.score >= 60)
+    answer = ask(FUZZY, rows, RATIO)
+    assert answer.value == pytest.approx(50, abs=0.25)
+    assert width(answer) < 0.7
+
+
+def test_a_ratio_has_no_end_where_the_threshold_moves_nobody(rng, rows):
+    answer = ask(FUZZY, rows.assign(took=rows.g), f"1 + {RATIO}")
+    assert (answer.interval, answer.flags) == ((-np.inf, np.inf), ("weak-instrument",))
+
+
+def test_the_interval_allows_for_the_bias_of_a_line(rng):
+    """A line through three values of this parabola misses its end by far more than the noise."""
+    score = rng.integers(57, 63, 4000)
+    y = (score >= 60) + (score < 60) * (score - 60) ** 2 + 0.1 * rng.normal(size=4000)
+    answer = ask(sharp(), pd.DataFrame({"score": score, "y": y}))
+    assert answer.value > 3
+    assert answer.interval[0] == pytest.approx(0.97, abs=0.06)
+
+
+def test_a_covariate_narrows_the_interval_and_leaves_the_level(rows):
+    rows.y += 4 * rows.g
+    fit = dcgl.parse(sharp(covariate="g")).fit(rows)
+    assert width(fit.query(JUMP)) < width(ask(sharp(), rows)) / 4
+    assert fit.query("E(y | do(offered = 0), score = 60)").value == pytest.approx(3, abs=0.3)
+
+
+def test_copies_of_a_row_in_its_cluster_add_nothing(rng, rows):
+    copies = pd.concat([rows[:500].assign(unit=range(500))] * 9)
+    clustered = ask(sharp(more='data "t.csv" cluster unit'), copies)
+    assert width(clustered) == pytest.approx(width(ask(sharp(), rows[:500])), rel=0.25)
+
+
+def test_survey_weights_and_missing_outcomes_change_who_counts(rng, rows):
+    rows.y += 2 * rows.g * (rows.score >= 60)
+    weighted = ask(sharp(more='data "t.csv" survey w'), rows.assign(w=1 + 8 * rows.g))
+    assert weighted.value == pytest.approx(2.8, abs=0.2)
+    rows.loc[(rows.g == 1) & (rng.random(len(rows)) < 0.8), "y"] = np.nan
+    assert ask(sharp(covariate="g"), rows).value == pytest.approx(2, abs=0.35)
+
+
+def test_unlike_rows_heaped_at_the_threshold_are_flagged_and_do_not_bias(rng):
+    score, is_rounded = rng.uniform(20, 100, 4000), rng.random(4000) < 0.3
+    rows = table(rng, np.where(is_rounded, score.round(-1), score))
+    answer = ask(sharp(), rows.assign(y=rows.y + 3 * is_rounded))
+    assert (answer.value, answer.flags) == (pytest.approx(1, abs=0.15), ("bunching",))
+
+
+def test_wild_scores_do_not_widen_the_bandwidth(rng):
+    assert ask(sharp(), table(rng, np.r_[rng.uniform(20, 100, 4000), -1e6, 1e7])).design.facts["bandwidth"] < 20
+
+
+@pytest.mark.parametrize(
+    ("score", "message"),
+    [
+        (np.linspace(20, 59, 200), "above score = 60: none"),
+        (np.linspace(58, 100, 100), "below score = 60: only 5"),
+        (np.arange(400) % 8 + 58, "only 2 values"),
+        (np.r_[np.linspace(55, 59.9, 200), np.linspace(95, 100, 200)], "no rows lie just above"),
+    ],
+)
+def test_too_few_rows_is_an_error_that_names_the_side(rng, score, message):
+    with pytest.raises(dcgl.DcglError, match=message):
+        ask(sharp(), table(rng, score))
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_diagnose_finds_units_that_sort_themselves(rng, is_sorted):
+    rows = table(rng, rng.uniform(20, 100, 4000))
+    rows.loc[is_sorted & rows.score.between(56, 60) & (rows.g == 1), "score"] += 4
+    tests = dcgl.parse(sharp(covariate="g", more=f"query q = {JUMP}")).fit(rows).diagnose().design_tests
+    names = ["no bunching at score = 60", "no jump in g at score = 60"]
+    assert {test.name: test.rejected for test in tests} == dict.fromkeys(names, is_sorted)
+
+
+def test_a_saved_fit_answers_without_its_data(cli, tmp_path, rows):
+    rows.to_csv(tmp_path / "t.csv", index=False)
+    (tmp_path / "m.dcg").write_text(sharp(more=f'data "t.csv"\nquery q = {JUMP}'))
+    (fresh,) = cli("run", "m.dcg", "--json").json["queries"]
+    cli("fit", "m.dcg", "-o", "m.fit")
+    (tmp_path / "t.csv").unlink()
+    (saved,) = cli("run", "m.dcg", "--fit", "m.fit", "--json").json["queries"]
+    assert (saved["results"], saved["design"]) == (fresh["results"], fresh["design"])
+    assert saved["design"]["pictures"][0]["marks"] == [60]
+
+
+def test_init_names_the_threshold_that_decides_a_treatment(cli):
+    result = cli("init", ROOT / "examples/scholarship.csv", "--treatment", "offered", "--outcome", "income")
+    assert "node above = score >= 60" in result.stdout
