@@ -8,6 +8,7 @@ from io import StringIO
 from time import process_time
 
 os.environ["OMP_NUM_THREADS"] = "1"
+sys.modules["coverage"] = None  # or numba would take the coverage.py beside this file for that package
 
 from rdrobust import rdrobust
 from threshold_designs import lee, random_design

@@ -7,6 +7,7 @@ import numpy as np
 
 from dcgl.data.cells import ANSWERS
 from dcgl.data.table import Table
+from dcgl.data.thresholds import threshold_advice
 from dcgl.data.whole import Whole, data_statement
 from dcgl.diagnostics import Log, Span, listed
 from dcgl.formats.diagram import Diagram, fresh
@@ -49,6 +50,7 @@ def starter(whole: Whole, model: Path | None, effect: tuple[str, str] | None, lo
         lines += [comment(f"If one may be missing, add: confounder {written(treatment)} <-> {written(outcome)}"), ""]
         diagram = Diagram((*table.values, *group), exposures=frozenset([treatment]), outcomes=frozenset([outcome]))
         lines.append(effect_queries(diagram, domains))
+        lines += ["", *map(comment, threshold_advice(table, treatment, outcome))]
     return format_text("\n".join(lines) + "\n")
 
 

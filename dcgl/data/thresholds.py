@@ -26,8 +26,8 @@ def threshold_advice(table: Table, treatment: str, outcome: str) -> list[str]:
             cutoff = _roundest(float(below[-1]), float(above[0]))
             score, at = written(name), show_level(Date(cutoff) if domain.date else cutoff)
             return [
-                f"{treatment} changes where {name} reaches about {at}, so no rows that are alike show both of its values.",
-                "If a rule with a threshold decides it, ask for the effect of being above, with these in place of it:",
+                f"{treatment} changes where {name} reaches about {at}, so no like rows show both of its values.",
+                "If a rule with a threshold decides it, put `above` in its place, and ask at the threshold:",
                 f"  node above = {score} >= {at}",
                 f"  assume continuous({score})",
                 f"  query jump = cate(above, {written(outcome)}, {score} = {at})",
@@ -38,4 +38,6 @@ def threshold_advice(table: Table, treatment: str, outcome: str) -> list[str]:
 def _roundest(low: float, high: float) -> float:
     """The number with the fewest digits that is over `low` and at most `high`."""
     steps = (10.0**power for power in range(15, -16, -1))
-    return next((cutoff + 0.0 for step in steps if low < (cutoff := float(f"{high // step * step:.15g}")) <= high), high)
+    return next(
+        (cutoff + 0.0 for step in steps if low < (cutoff := float(f"{high // step * step:.15g}")) <= high), high
+    )
