@@ -10,8 +10,8 @@ from time import process_time
 os.environ["OMP_NUM_THREADS"] = "1"
 sys.modules["coverage"] = None  # or numba would take the coverage.py beside this file for that package
 
-from rdrobust import rdrobust
-from threshold_designs import lee, random_design
+from rdrobust import rdrobust  # noqa: E402
+from threshold_designs import lee, random_design  # noqa: E402
 
 
 def answer(name, seed):
