@@ -36,6 +36,12 @@ STRATEGIES = {
 }
 """What each assigns. None leaves the treatment as it comes."""
 
+NOISES = {
+    "normal": lambda rng, size: rng.normal(size=size),
+    "skewed": lambda rng, size: rng.exponential(size=size) - 1,
+    "heavy": lambda rng, size: 0.8 * rng.standard_t(5, size),
+}
+
 
 class Study:
     """A marker that the last treatment moves and the next one follows, with an event or a number as the outcome.
@@ -47,7 +53,7 @@ class Study:
         rng = np.random.default_rng(seed)
         self.seed, self.periods, self.units = seed, periods, int(rng.choice([300, 1000, 3000]))
         self.outcome = rng.choice(["event", "event", "competing", "number"])
-        self.noise = rng.choice(["normal", "skewed", "heavy"])
+        self.noise = rng.choice([*NOISES])
         self.memory, self.response = rng.uniform(0.3, 0.8), rng.uniform(0.3, 1)
         self.selection, self.habit = rng.uniform(0.4, 1.3), rng.uniform(0, 2.5)
         self.effect, self.harm, self.base = rng.uniform(-0.8, 0.3), rng.uniform(0.2, 0.7), rng.uniform(-4, -2.8)
@@ -72,16 +78,14 @@ node drug <- marker, lag(drug), age
 """
 
     def histories(self, units, rng, strategy=None):
-        """The rows of each period. Under a strategy nobody drops out."""
+        """The columns in each period, and which units have a row. Under a strategy nobody drops out."""
         age, lasting = rng.normal(size=units), self.hidden * rng.normal(size=units)
         marker, drug, y = rng.normal(size=units), np.zeros(units), np.zeros(units)
         is_seen = np.ones(units, dtype=bool)
         for month in range(self.periods):
-            noise = {"normal": rng.normal(size=units), "skewed": rng.exponential(size=units) - 1}
-            noise["heavy"] = 0.8 * rng.standard_t(5, units)
             bend = self.curve * np.tanh(2 * marker)
             marker = 0.3 + self.memory * marker - bend - self.response * drug + 0.3 * age + lasting
-            marker += 0.8 * noise[self.noise]
+            marker += 0.8 * NOISES[self.noise](rng, units)
             drug = 1.0 * (rng.random(units) < expit(self.selection * marker + self.habit * (drug - 0.5) - 0.2 * age))
             if strategy and (assigned := strategy(month, marker)) is not None:
                 drug = np.ones(units) * assigned
@@ -93,16 +97,18 @@ node drug <- marker, lag(drug), age
             else:
                 y = np.where(other, np.nan, rng.random(units) < expit(self.base + level))
             columns = {"age": age, "marker": marker, "drug": drug, "other": 1 * other, "y": y}
-            yield pd.DataFrame({"id": np.arange(units), "month": month} | columns)[is_seen]
+            yield {"id": np.arange(units), "month": month} | columns, is_seen
             is_seen = is_seen & ((y == 0) | (self.outcome == "number"))
             is_seen &= rng.random(units) >= (not strategy) * self.dropout * expit(marker - drug - 2)
 
     def table(self):
-        return pd.concat(self.histories(self.units, np.random.default_rng([self.seed, 1])))
+        periods = self.histories(self.units, np.random.default_rng([self.seed, 1]))
+        return pd.concat(pd.DataFrame(columns)[is_seen] for columns, is_seen in periods)
 
-    def truth(self, strategy, units=200_000):
-        periods = list(self.histories(units, np.random.default_rng([self.seed, 2]), STRATEGIES[strategy]))
-        return periods[-1].y.mean() if self.outcome == "number" else sum(rows.y.sum() for rows in periods) / units
+    def truth(self, strategy, units=150_000):
+        periods = self.histories(units, np.random.default_rng([self.seed, 2]), STRATEGIES[strategy])
+        totals = [np.nansum(columns["y"][is_seen]) for columns, is_seen in periods]
+        return (totals[-1] if self.outcome == "number" else sum(totals)) / units
 
 
 def answers(seed):
@@ -123,7 +129,12 @@ def figures(results):
     """`width` is that of the intervals over what their errors warrant: one over the root mean squared z-score."""
     z = (results.value - results.truth) / ((results.high - results.low) / 3.92)
     held = ((results.low <= results.truth) & (results.truth <= results.high)).mean()
-    shares = {"held": held, "mean z": z.mean(), "width": (z**2).mean() ** -0.5, "flagged": (results["flags"] != "").mean()}
+    shares = {
+        "held": held,
+        "mean z": z.mean(),
+        "width": (z**2).mean() ** -0.5,
+        "flagged": (results["flags"] != "").mean(),
+    }
     return pd.Series({"questions": len(results), **shares, "seconds": results.seconds.mean()})
 
 
@@ -143,7 +154,10 @@ def coverage(first, studies, log):
 def public_tables(folder, peers):
     dcgl.parse("node x ~ Normal(0, 1)").fit().query("E(x)")  # neither tool's imports are timed
     for name, competing in (("basicdata_nocomp.csv", ""), ("basicdata.csv", "node D ~ Event <- A, L1, L2, L3, t0")):
-        model, start = GFORMULA.format(path=folder / name, competing=competing, earlier="D, " * bool(competing)), process_time()
+        model, start = (
+            GFORMULA.format(path=folder / name, competing=competing, earlier="D, " * bool(competing)),
+            process_time(),
+        )
         risks = dcgl.parse(model).fit().run()["risk"].to_frame()
         print(f"{name}: dcgl, {process_time() - start:.1f} s\n{risks.round(3).to_string()}")
         if peers:

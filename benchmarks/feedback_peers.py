@@ -12,6 +12,10 @@ import warnings
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
+import matplotlib
+
+matplotlib.use = lambda *_: None  # pygformula asks for a window on import
+
 import numpy as np
 import pandas as pd
 from pygformula import ParametricGformula
@@ -31,7 +35,11 @@ def risks(table):
         time_points=periods,
         covnames=["L1", "L2", "A"],
         covtypes=["binary", "bounded normal", "binary"],
-        covmodels=[f"L1 ~ lag1_A + lag2_A + {HISTORY}", f"L2 ~ lag1_A + L1 + {HISTORY}", f"A ~ lag1_A + L1 + L2 + {HISTORY}"],
+        covmodels=[
+            f"L1 ~ lag1_A + lag2_A + {HISTORY}",
+            f"L2 ~ lag1_A + L1 + {HISTORY}",
+            f"A ~ lag1_A + L1 + L2 + {HISTORY}",
+        ],
         basecovs=["L3"],
         outcome_name="Y",
         outcome_type="survival",

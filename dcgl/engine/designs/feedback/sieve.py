@@ -28,8 +28,10 @@ ROWS_PER_FEATURE = 8
 MAX_INDICATORS = 64
 """How many levels or periods get an indicator."""
 FEW_LEVELS = 5
-MAIN_PRECISION, OTHER_PRECISION = 0.25, 4.0
-"""The prior precision of a tilt, in log odds or standard deviations: along a main effect, and along anything else."""
+MAIN_SCALE = 2.0
+"""The prior standard deviation of a tilt along a main effect, in log odds or in standard deviations of the node."""
+SCALES = tuple(0.005 * 2 ** (step / 2) for step in range(17))
+"""What that may be along any other kind of feature, up to about 1."""
 _KNOTS = 33
 _DRAWS = 8
 """How many stratified draws of a number give the variance of its scores in a row."""
@@ -86,22 +88,20 @@ class ParentBasis:
     columns: list[_Covariate]
     factors: Tensor
     """[3, features]: the terms whose product each feature is, numbered over all the columns from 1. 0 is no factor."""
-    main: int
-    """How many of the first features are the constant and the main effects."""
+    kinds: Tensor
+    """[features]: 0 for the constant and the main effects, which come first; and a number for each other kind."""
 
     @classmethod
     def of(cls, columns: list[_Covariate], time: int | None, size: int, device: torch.device) -> "ParentBasis":
         """`time` is the place of the column that tells the period, whose every value has effects of its own."""
-        main, curves, cubics, bounded, periods = [], [], [], [], []
+        main, curves, bounded, periods = [], [], [], []
         start = 1
         for place, column in enumerate(columns):
             indicators, number = [*range(start, start + column.indicators)], start + column.indicators
             start = number + 5 * column.is_number
             main += [number] if column.is_number else indicators
             bounded.append([number + 1] if column.is_number else indicators[: 2 * FEW_LEVELS])
-            if column.is_number:
-                curves += indicators or [number + 2, number + 3]
-                cubics += [] if indicators else [number + 4]
+            curves += (indicators or [number + 2, number + 3, number + 4]) if column.is_number else []
             periods += indicators if place == time and column.is_number else []
 
         def products(count: int, groups: list[list[int]]) -> list[tuple[int, ...]]:
@@ -111,12 +111,22 @@ class ParentBasis:
         order = sorted(range(len(columns)), key=lambda place: columns[place].is_number)
         others = [term for place in order if place != time for term in bounded[place]]
         names = [bounded[place] for place in order if not columns[place].is_number]
-        further = [*products(1, [curves]), *products(2, [bounded[place] for place in order]), *products(1, [cubics])]
-        further += products(3, names) if prod(1 + len(terms) for terms in names) <= MAX_INDICATORS else []
-        further += products(2, [others, periods])
-        features = [(), *products(1, [main]), *further[: max(0, size - 1 - len(main))]]
-        factors = torch.tensor([(*terms, 0, 0, 0)[:3] for terms in features], device=device).T
-        return cls(columns, factors, 1 + len(main))
+        pairs, named = products(2, [bounded[place] for place in order]), {term for terms in names for term in terms}
+        triples = products(3, names) if prod(1 + len(terms) for terms in names) <= MAX_INDICATORS else []
+        kinds = [
+            [(), *products(1, [main])],
+            products(1, [curves]),
+            [*(pair for pair in pairs if pair[0] in named), *triples],
+            [pair for pair in pairs if pair[0] not in named],
+            products(2, [others, periods]),
+        ]
+        features = [(kind, *terms, 0, 0, 0)[:4] for kind, members in enumerate(kinds) for terms in members]
+        table = torch.tensor(features[: max(size, len(kinds[0]))], device=device).T
+        return cls(columns, table[1:], table[0])
+
+    @property
+    def main(self) -> int:
+        return int((self.kinds == 0).sum())
 
     def __len__(self) -> int:
         return self.factors.shape[1]
@@ -179,14 +189,23 @@ class Sieve:
 
     @cached_property
     def precision(self) -> Tensor:
-        """[scores]"""
-        places = torch.cat([torch.arange(width, device=self.rows.device) for width in [0, *self.widths]])
-        return torch.where(places < self.features.main, MAIN_PRECISION, OTHER_PRECISION).double()
+        """[scores]: the prior precision of the tilt along each, by empirical Bayes.
+
+        Each kind of feature has its own. It is large where the mechanism is close to its main effects, so that curves
+        and products which the rows do not show add little variance.
+        """
+        kinds = torch.cat([self.features.kinds[:width] for width in [0, *self.widths]])
+        precision = torch.where(kinds == 0, 1e-6, SCALES[len(SCALES) // 2] ** -2).double()
+        for kind in kinds[kinds > 0].unique():
+            precision[kinds == kind] = 1 / _prior_variance(
+                self.information, self._score_at_zero, precision, kinds == kind
+            )
+        return torch.where(kinds == 0, MAIN_SCALE**-2, precision)
 
     @cached_property
     def information(self) -> Tensor:
         """[scores, scores]: the covariance of the scores under the fit, summed over the rows."""
-        total = self.precision.new_zeros(len(self.precision), len(self.precision))
+        total = self.mechanism.dataset.weight.new_zeros(sum(self.widths), sum(self.widths))
         for (places, _, covariance), weight in zip(self._held_out, self._weights, strict=True):
             features = self._features_in(places)
             blocks = [
@@ -221,6 +240,25 @@ class Sieve:
         """For each predictor, where it is beyond all of its values in the rows."""
         columns = zip(self._names, self.features.columns, strict=True)
         return {name: (predictors[name] < column.low) | (predictors[name] > column.high) for name, column in columns}
+
+    @cached_property
+    def _score_at_zero(self) -> Tensor:
+        """[scores]: their total if the fit were a constant, to first order. So it shows all that the node owes to each
+        feature, and not only what the fit has missed."""
+        total = self.information.new_zeros(len(self.information))
+        centre = self._cells(self.mechanism.key.target).mean()
+        for (places, components, covariance), (_, unit), weight in zip(
+            self._held_out, self._units, self._weights, strict=True
+        ):
+            natural = torch.zeros_like(components)
+            if self._levels is None:
+                natural[0] = (unit.mean.flatten() - centre) / self._residual_scale
+            else:
+                chances = self._chances(unit, len(places))
+                natural = (chances.clamp(min=1e-7) / (1 - chances.sum(0)).clamp(min=1e-7)).log()
+            working, features = weight * (components + (covariance * natural).sum(1)), self._features_in(places)
+            total += torch.cat([features[:width] @ part for part, width in zip(working, self.widths, strict=True)])
+        return total
 
     @cached_property
     def _unit_label(self) -> str | None:
@@ -317,3 +355,18 @@ class Sieve:
         rank = (low + (high - low) * uniform(values.shape, rng, values)).nan_to_num(0.5).float()
         residual = ((values - unit.mean.flatten()) / self._residual_scale).float()
         return torch.stack([residual, *(sqrt(2) * torch.cos(wave * pi * rank) for wave in (2, 1, 3, 4))])
+
+
+def _prior_variance(information: Tensor, score: Tensor, precision: Tensor, chosen: Tensor) -> Tensor:
+    """The posterior mean of the variance of some coefficients, under a flat prior on their standard deviation (Gelman
+    2006). The likelihood is Normal, with this information and this score at 0; the others have the prior `precision`."""
+    others = ~chosen
+    across = information[chosen][:, others]
+    penalised = information[others][:, others] + precision[others].diag()
+    regression = torch.linalg.solve(penalised + 1e-6 * penalised.diag().diag(), across.T).T
+    values, directions = torch.linalg.eigh(information[chosen][:, chosen] - regression @ across.T)
+    squares = ((score[chosen] - regression @ score[others]) @ directions) ** 2
+    scales = score.new_tensor(SCALES)[:, None]
+    shrunk = 1 + scales**2 * values.clamp(min=0)
+    log_likelihood = (squares * scales**2 / shrunk - shrunk.log()).sum(1) / 2
+    return (log_likelihood + scales[:, 0].log()).softmax(0) @ scales[:, 0] ** 2
