@@ -117,8 +117,9 @@ def test_the_noise_that_a_ratios_parts_share_cancels(rng, rows):
     assert width(answer) < 0.7
 
 
-def test_a_ratio_has_no_end_where_the_threshold_moves_nobody(rng, rows):
-    answer = ask(FUZZY, rows.assign(took=rows.g), f"1 + {RATIO}")
+@pytest.mark.parametrize("query", [RATIO, f"1 + {RATIO}", f"mean(k * {RATIO} for k in [1, 2])"])
+def test_a_ratio_has_no_end_where_the_threshold_moves_nobody(rows, query):
+    answer = ask(FUZZY, rows.assign(took=rows.g), query)
     assert (answer.interval, answer.flags) == ((-np.inf, np.inf), ("weak-instrument",))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from dcgl.engine.checks import Checks, merge
 from dcgl.engine.intervals import t_critical
 from dcgl.engine.monte_carlo import MonteCarlo
+from dcgl.engine.reductions import Grid
 from dcgl.estimation.instruments import WEAK_BELOW
 from dcgl.model import terms as t
 from dcgl.model.printer import show
@@ -25,7 +26,10 @@ def bias_corrected(term: t.Term) -> t.Term:
 def with_fieller_intervals(
     term: t.Term, ends: Tensor, points: Points, monte_carlo: MonteCarlo, checks: Checks
 ) -> Tensor:
-    """A ratio of limits' own interval, [points, 2]; or `ends`, widened to hold the term at each ratio's ends."""
+    """A ratio of limits' own interval, [points, 2]; or `ends`, widened to hold the term at each ratio's ends.
+
+    A reduction over ratios keeps its own interval, unless one of theirs has no end.
+    """
     for ratio in dict.fromkeys(part for part in t.walk(term, (t.Reduce, t.Measure)) if _divides_by_limit(part)):
         assert isinstance(ratio, t.Op)
         own = _fieller(ratio, points, monte_carlo, checks)
@@ -38,6 +42,14 @@ def with_fieller_intervals(
             there = monte_carlo.estimate(rewritten(term, substitution.get), at_end, {}, replicated=False).value
             ends = torch.stack([ends[:, 0].fmin(there), ends[:, 1].fmax(there)], 1)
         ends[own.isinf().any(1)] = ends.new_tensor([-inf, inf])
+    for part in t.walk(term, (t.Reduce, t.Measure)):
+        if isinstance(part, t.Reduce) and any(map(_divides_by_limit, t.walk(part))):
+            grid, failed = Grid.of(part, points, monte_carlo.axis), Checks()
+            inner = with_fieller_intervals(
+                part.body, ends.new_zeros(grid.points.size, 2), grid.points, monte_carlo, failed
+            )
+            merge(checks, grid.reduced_checks(failed))
+            ends[inner.isinf().reshape(points.size, -1).any(1)] = ends.new_tensor([-inf, inf])
     return ends
 
 

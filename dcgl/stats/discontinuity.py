@@ -173,9 +173,9 @@ def bunching_test(sides: Sequence[Side]) -> tuple[float, float] | None:
     histograms, bins = [], []
     for side, shift in zip(sides, (-edge, edge), strict=True):
         bins.append(((side.distance + shift) / width).clip(0, MAX_BINS).astype(np.intp))
-        heights = np.bincount(bins[-1], side.weight)[:-1]  # the last bin is not full
+        heights = np.bincount(bins[-1], side.weight)[:-1].astype(float)  # the last bin is not full
         places, ones = np.arange(len(heights)), np.ones(len(heights))
-        histograms.append(Side(places, places + 0.5, ones, ones, None, heights[:, None], min_rows=1))
+        histograms.append(Side(places, ones.cumsum() - 0.5, ones, ones, None, heights[:, None], min_rows=1))
     if min(len(histogram.records) for histogram in histograms) <= MIN_VALUES:
         return None
     chosen, variance = bandwidths(histograms), 0.0
@@ -185,7 +185,7 @@ def bunching_test(sides: Sequence[Side]) -> tuple[float, float] | None:
         near = places[places < len(estimate.weights)]
         clustered = side.totals((estimate.weights[near] * side.weight[: len(near)])[:, None])
         poisson = estimate.weights**2 @ np.bincount(places, side.weight**2 / side.count)[: len(estimate.weights)]
-        variance += max(np.square(clustered).sum(), dispersion * poisson)
+        variance += max(float(np.square(clustered).sum()), dispersion * float(poisson))
     ratio = above.value[0] / below.value[0] if below.value[0] > 0 else np.inf
     return max(0.0, float(ratio)), _p_value(float((above.corrected - below.corrected)[0]), variance)
 

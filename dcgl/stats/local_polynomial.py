@@ -38,8 +38,8 @@ class Side:
 
     def where(self, kept: Flags) -> "Side":
         cluster = None if self.cluster is None else self.cluster[kept]
-        records, distance, weight, count = (it[kept] for it in (self.records, self.distance, self.weight, self.count))
-        return Side(records, distance, weight, count, cluster, self.columns[kept])
+        distance, weight, count = self.distance[kept], self.weight[kept], self.count[kept]
+        return Side(self.records[kept], distance, weight, count, cluster, self.columns[kept])
 
     def with_columns(self, columns: Floats) -> "Side":
         return replace(self, columns=columns)
@@ -70,7 +70,7 @@ class Side:
 
     def least_bandwidth(self, values: int) -> float:
         """The one that gives weight to so many values and to `min_rows` rows, or to all that there are."""
-        enough_rows = self.distance[min(self._rows.searchsorted(self.min_rows), len(self.count) - 1)]
+        enough_rows = self.distance[min(int(self._rows.searchsorted(self.min_rows)), len(self.count) - 1)]
         values = max(values, int(self.values.searchsorted(enough_rows)) + 1)
         if values < len(self.values):
             return float(self.values[values])

@@ -39,6 +39,8 @@ def _is_step(term: t.Term) -> bool:
 def _inputs(node: Node) -> list[t.Term]:
     """What a node's mechanism reads: its formula, or the parameters that are written out, and else its parents."""
     parents = [] if node.is_written else [t.Var(parent, span=node.span) for parent in node.parents]
+    if node.policy:
+        return [t.Var(parent, span=node.span) for parent in node.parents]
     return [node.formula] if node.formula else [*node.written.values(), *parents]
 
 
@@ -81,8 +83,9 @@ class Rules:
                 return part if isinstance(part, t.Measure | t.Reduce | t.DesignTerm) else None
             if assignment := next((one for one in world if one.node == part.name), None):
                 return self.expanded(assignment.value, tuple(one for one in world if one is not assignment))
-            formula = self.study.graph.nodes[part.name].formula
-            return self.expanded(formula, world) if formula and part.name != self.score else part
+            node = self.study.graph.nodes[part.name]
+            is_kept = node.policy or part.name == self.score
+            return self.expanded(node.formula, world) if node.formula and not is_kept else part
 
         return rewritten(term, change)
 
