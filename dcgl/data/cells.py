@@ -24,6 +24,9 @@ from dcgl.model.printer import show_level, show_name
 MIN_ROWS_PER_TEXT = 1.5
 """With fewer rows to each on average, many different texts are not taken for levels unasked. Set by judgement."""
 
+MAX_COMPARED = 5000
+"""So many levels are searched for variants of one spelling. More are serial names, and would take seconds."""
+
 TRUTH = {"true": 1.0, "false": 0.0}
 ANSWERS = TRUTH | {"yes": 1.0, "no": 0.0, "y": 1.0, "n": 0.0, "t": 1.0, "f": 0.0}
 
@@ -296,7 +299,7 @@ class _ColumnReader:
         column = self if self.marks == self._marks_of_levels else replace(self, marks=self._marks_of_levels)
         values = column._per_row(encode(column.texts[place]) for place in column.present)
         levels = sorted({column.texts[place] for place in column.present})
-        self._warn_of_levels(levels)
+        self._warn_of_levels(levels[:MAX_COMPARED])
         if not levels:
             return Column(values)
         ranks: dict[str, float | None] = {_tidy(level): rank for rank, level in enumerate(self._stored.order)}

@@ -8,6 +8,7 @@ from dcgl.arrays import Flags, Floats, Indices
 from dcgl.data.cells import Cells, Column, most_levels
 from dcgl.data.periods import check_pairs, period_numbers, read_times
 from dcgl.data.piles import piles
+from dcgl.data.roles import period_nodes, unit_nodes
 from dcgl.data.sheet import Sheet
 from dcgl.data.table import FEW_LEVELS, FEW_WHOLE_LEVELS, Table, columns_of
 from dcgl.diagnostics import Cell, DcglError, Log, error, listed, nearest
@@ -59,12 +60,16 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
     set_in = {}
     with log.catching():
         set_in = _experiments(cells, graph, data.regime) if data.regime else {}
+    # Dates that repeat have effects of their own already.
+    named = unit_nodes(graph) | (set() if times and times.domain.date else period_nodes(graph))
     for name, node in graph.nodes.items():
         has_columns = all(column in sheet.columns for column in columns_of(node))
         if not (node.latent or node.lag or node.policy) and (name in needed or has_columns):
             with log.catching():
                 expected = known.get(name) or of_distribution(node.distribution)
-                values[name], domains[name] = _read_node(cells, graph, node, expected, counts)
+                is_name = name in named and not node.family
+                as_read = replace(node, distribution=t.Distribution("Categorical", span=node.span)) if is_name else node
+                values[name], domains[name] = _read_node(cells, graph, as_read, expected, counts)
     numbers = sheet.rows[cells.rows]
     table = Table(sheet.name, values, domains, cells.rows, numbers, counts, survey, clusters, set_in, panel)
     if times is None:

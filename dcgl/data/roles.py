@@ -20,6 +20,22 @@ def panel_nodes(graph: Graph) -> set[str]:
     return _determined_by(graph.data and graph.data.panel, graph)
 
 
+def unit_nodes(graph: Graph) -> set[str]:
+    """The nodes that are the panel column itself. Their values are names, so as parents they are fixed effects."""
+    return _reading(graph.data and graph.data.panel, graph)
+
+
+def period_nodes(graph: Graph) -> set[str]:
+    """The nodes that are the time column itself, and stand beside a fixed effect. They have an effect for each period."""
+    children = {child for name in unit_nodes(graph) for child in graph.children[name]}
+    return {name for name in _reading(graph.data and graph.data.time, graph) if children & {*graph.children[name]}}
+
+
+def _reading(column: t.Var | None, graph: Graph) -> set[str]:
+    nodes = (node for node in graph.nodes.values() if not (node.formula or node.latent))
+    return {node.name for node in nodes if (node.source or t.Var(node.name, span=node.span)) == column}
+
+
 def _determined_by(column: t.Var | None, graph: Graph) -> set[str]:
     random = (node for node in graph.nodes.values() if not node.formula)
     read = {node.name for node in random if column and columns_of(node) == (column.name,)}

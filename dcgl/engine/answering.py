@@ -13,7 +13,7 @@ from dcgl.arrays import Indices
 from dcgl.diagnostics import Diagnostic, Log, listed
 from dcgl.engine.checks import ESTIMATOR, Checks, flags_of, lowered, over_sweeps, place, warnings_of
 from dcgl.engine.chunks import chunks, parallel_map
-from dcgl.engine.dependence import serially_dependent
+from dcgl.engine.dependence import serially_dependent, staggered
 from dcgl.engine.designs.feedback.tables import sample_histories
 from dcgl.engine.designs.task import DesignTask
 from dcgl.engine.evaluation import Evaluation
@@ -82,6 +82,8 @@ class Answering:
         if self.is_learned and not query.is_sample:
             for name in serially_dependent(self._without_designs, self.runner.store):
                 self.checks["serial", name] = torch.ones(self.points.size, device=self.runner.store.device)
+            for name in staggered(self._without_designs, self.runner.store):
+                self.checks["staggered", name] = torch.ones(self.points.size, device=self.runner.store.device)
             self._validate_policies()
         overall = {key: float(over_sweeps(share[None], self.axes)) for key, share in self.checks.items()}
         judgement = lowered(self.estimand.judgement, overall)

@@ -140,6 +140,13 @@ CHECKS = {
         "their own peculiarities pass for an effect; each arm needs more clusters, or in a series a longer time",
         assumption="few clusters: the one or two that carry a part of the answer are typical of their kind",
     ),
+    "staggered": Check(
+        "staggered-adoption",
+        0,
+        "units adopt {node} at different times, so effects of the unit and the period compare them with treated ones",
+        "an effect that grows or differs is then biased; assume parallel({node} -> OUTCOME), and ask for att",
+        assumption="constant effect: {node} does the same in every unit, however long it has lasted",
+    ),
     "placebo": Check(
         "few-treated",
         1,

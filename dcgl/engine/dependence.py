@@ -1,13 +1,18 @@
 """Checks whether the rows hold less information than their number suggests.
 
-They do if a treatment is determined by its parents, or if the noise is serially dependent.
+They do if a treatment is determined by its parents, if the noise is serially dependent, or if effects of the unit and
+the period meet a staggered adoption.
 """
 
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import torch
 
+from dcgl.data.adoption import Adoption
+from dcgl.data.roles import time_nodes, unit_nodes
+from dcgl.diagnostics import DcglError
 from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
@@ -55,6 +60,31 @@ def serially_dependent(term: t.Term, store: FactorStore) -> list[str]:
         saved = store.once(key, lambda: found)  # noqa: B023
         dependent += [name] if (found if store.has_rows else saved) else []
     return dependent
+
+
+def staggered(term: t.Term, store: FactorStore) -> list[str]:
+    """The treatments of a query that units adopt at different times, and whose outcome has two-way fixed effects.
+
+    Units that were treated earlier then serve as controls, which biases effects that differ (Goodman-Bacon 2021).
+    """
+    graph, table = store.study.graph, store.study.table
+    units, times = unit_nodes(graph), time_nodes(graph)
+    read = graph.ancestors(graph.nodes.keys() & t.names_in(term, ())) if units else ()
+    two_way = {name for name in read if all(kind.intersection(graph.nodes[name].parents) for kind in (units, times))}
+    assigned = {part.node for part in t.walk(term) if isinstance(part, t.Assignment)} & graph.ancestors(two_way)
+
+    def is_staggered(name: str) -> bool:
+        levels = store.study.domains[name].levels
+        if table is None or table.periods is None or name not in table.values or len(levels) != 2:
+            return False
+        for level in levels:
+            treated = t.Op("eq", (t.Var(name, span=term.span), t.Const(level, span=term.span)), span=term.span)
+            with suppress(DcglError):  # The treatment switches off.
+                starts = Adoption.of(table, graph, treated, term.span).start
+                return len(np.unique(starts[np.isfinite(starts)])) > 1
+        return False
+
+    return [name for name in graph.ordered(assigned) if store.once(("staggered", name), partial(is_staggered, name))]
 
 
 def _has_serial_noise(name: str, treatments: tuple[str, ...], store: FactorStore) -> bool:
