@@ -13,19 +13,19 @@ import warnings
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import matplotlib
-
-matplotlib.use = lambda *_: None  # pygformula asks for a window on import
-
 import numpy as np
 import pandas as pd
-from pygformula import ParametricGformula
-from pygformula.interventions import static
 
 HISTORY = "lag_cumavg1_L1 + lag_cumavg1_L2 + L3 + t0"
 OUTCOME = "Y ~ L1 + L2 + L3 + A + lag1_A + lag1_L1 + lag1_L2"
 
 
 def risks(table):
+    matplotlib.use = lambda *_: None  # pygformula asks for a window on import
+    from pygformula import ParametricGformula
+    from pygformula.interventions import static
+
+    start = time.process_time()
     competing = {"compevent_name": "D", "compevent_model": "D ~ A + L1 + L2 + L3 + t0"} if "D" in table else {}
     periods = table.t0.max() + 1
     model = ParametricGformula(
@@ -51,12 +51,13 @@ def risks(table):
         **competing,
     )
     model.fit()
-    return model.summary_dict["gformula_results"]
+    results = model.summary_dict["gformula_results"]
+    return time.process_time() - start, results[results.t0 == periods - 1].iloc[1:, [1, 3, 5, 6]]
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     start = time.process_time()
     with contextlib.redirect_stdout(sys.stderr):
-        results = risks(pd.read_csv(sys.argv[1]))
-    print(json.dumps({"seconds": time.process_time() - start, "results": results.astype(str).to_dict("records")}))
+        seconds, results = risks(pd.read_csv(sys.argv[1]))
+    print(json.dumps({"seconds": seconds, "results": results.astype(str).to_dict("records")}))

@@ -11,6 +11,7 @@ from dcgl.model.build import Program
 from dcgl.model.coercion import checked_assertion, checked_query
 from dcgl.model.typecheck import Checker
 from dcgl.planner.answer import AnswerData
+from dcgl.planner.designs.feedback import GFormula
 from dcgl.planner.estimand import Estimand, method_of
 from dcgl.planner.plan import FactorKey
 from dcgl.planner.planner import Planner
@@ -78,6 +79,7 @@ class Checked:
             estimand = resolve(query, planner, Log()) if query.name in graph.policies else self.estimands[query.name]
             terms = [term for oriented in estimand.orientations or [estimand] for term in oriented.terms]
             read.update(name for term in terms for name in t.names_in(term, ()) if name in graph.nodes)
+            read.update(name for term in estimand.designs if isinstance(term, GFormula) for name in term.needed)
             for case in measures(estimand.terms, rows_in(query, planner.study, Log())):
                 for plan in self.planner_for(estimand).strategy(*case).plans:
                     planned.update(plan.factors)

@@ -103,6 +103,8 @@ class Fit:
         """The model as a torch module. It is a copy, made on first use: training or moving it changes no answer."""
         from dcgl.estimation.graph import deep_causal_graph
 
+        if self.checked.program.graph.is_dynamic:
+            raise ValueError("a module draws rows that stand alone, and a model with lags or events draws histories")
         return deep_causal_graph(self._variants.store(self.checked.planner, synthetic=True))
 
     @property

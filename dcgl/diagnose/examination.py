@@ -10,6 +10,7 @@ from dcgl.diagnose.calibration import calibrations
 from dcgl.diagnose.diagnosis import Diagnosis
 from dcgl.diagnose.effects import effects_in
 from dcgl.diagnose.findings import Relation, Suggestion
+from dcgl.diagnose.further_lags import with_further_lags
 from dcgl.diagnose.heterogeneity import heterogeneities
 from dcgl.diagnose.independences import Independences
 from dcgl.diagnose.overlap import overlaps
@@ -41,7 +42,8 @@ def examine(store: FactorStore, queries: Sequence[Query], estimands: Mapping[str
     study, level, skipped = store.study, store.options.level, Log()
     require_data(study)
     diagnosis = Diagnosis(round(1 - level, 12), relations=_relations(study))
-    diagnosis.independences, diagnosis.suggestions = Independences(study, diagnosis.level, store.progress).run()
+    tested = with_further_lags(study) if study.graph.is_dynamic else study
+    diagnosis.independences, diagnosis.suggestions = Independences(tested, diagnosis.level, store.progress).run()
     by_design = {query.name: query for query in queries if estimands[query.name].designs}
     tests: dict[str, DesignTest] = {}
     for name, query in by_design.items():
@@ -49,7 +51,7 @@ def examine(store: FactorStore, queries: Sequence[Query], estimands: Mapping[str
             design = diagnosed_design(query, estimands[name], store)
             tests |= {test.name: test for test in design.tests} if design else {}
     diagnosis.design_tests = list(tests.values())
-    queries = [query for query in queries if query.name not in by_design]
+    queries = [query for query in queries if query.name not in by_design and not study.graph.is_dynamic]
     queries += [gain_query(name, study.graph) for name in study.graph.policies]
     effects = effects_in(queries, study)
     adjusted = [effect for effect in effects if effect.given is not None]
@@ -79,7 +81,7 @@ def _relations(study: Study) -> list[Relation]:
     assert study.table is not None
     nodes = study.graph.nodes
     inferred = {name: node.formula for name, node in nodes.items() if node.formula and node.formula.span == node.span}
-    random = {name: study.domains[name] for name, node in nodes.items() if not node.formula}
+    random = {name: study.domains[name] for name, node in nodes.items() if not (node.formula or node.lag)}
     relations = [*inferred.items(), *exact_relations(study.table, random)]
     return [Relation(name, show(formula)) for name, formula in relations]
 

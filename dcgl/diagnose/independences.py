@@ -67,7 +67,9 @@ class Independences:
 
     def _claim(self, admg: Admg, a: str, b: str) -> Claim | None:
         assert self.study.table is not None
-        claim = implied(admg, a, b)
+        claim, graph = implied(admg, a, b), self.study.graph
+        if claim and graph.is_dynamic and any(claim.b in group for group in self.study.graph.confounders):
+            return None  # A hidden cause acts at all times, so no few lags separate the node from its past.
         return claim if claim and {a, b, *claim.given} <= self.study.table.values.keys() else None
 
     def _test(self, claim: Claim) -> Dependence:
@@ -113,7 +115,9 @@ class Independences:
         """The ways to join two nodes. An arrow into an input comes last, since that would be an input no more."""
         nodes = self.study.graph.nodes
         arrows = [(cause, effect) for cause, effect in ((a, b), (b, a)) if effect not in admg.ancestors([cause])]
+        arrows = [(cause, effect) for cause, effect in arrows if not nodes[effect].lag]
         for cause, effect in sorted(arrows, key=lambda arrow: nodes[arrow[1]].is_input):
             parents = admg.parents | {effect: admg.parents[effect] | {cause}}
             yield Suggestion("arrow", cause, effect, 0, ()), Admg(parents, admg.cliques)
-        yield Suggestion("confounder", a, b, 0, ()), Admg(admg.parents, (*admg.cliques, frozenset([a, b])))
+        if not (nodes[a].lag or nodes[b].lag):
+            yield Suggestion("confounder", a, b, 0, ()), Admg(admg.parents, (*admg.cliques, frozenset([a, b])))

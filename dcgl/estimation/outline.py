@@ -14,6 +14,7 @@ from dcgl.model.coercion import coerced_graph
 from dcgl.model.domains import Domain
 from dcgl.model.graph import Graph, Node
 from dcgl.model.sweeps import GRID_TAIL
+from dcgl.model.timeline import Timeline
 
 MIN_STAND_IN = 2**12
 MAX_STAND_IN = 2**20
@@ -85,6 +86,7 @@ class Outline:
     """For each kind of row, its share and the values that are set in it."""
     formulas: dict[str, t.Term]
     """The formulas of the nodes that the data showed to be exact functions of their parents."""
+    timeline: Timeline | None = None
 
     @classmethod
     def of(cls, study: Study, declared: Graph) -> "Outline":
@@ -114,6 +116,7 @@ class Outline:
                 for name, node in study.graph.nodes.items()
                 if node.formula and not declared.nodes[name].formula
             },
+            study.graph.timeline,
         )
 
     @property
@@ -154,7 +157,7 @@ class Outline:
         nodes = dict(coerced_graph(graph, self.domains).nodes)
         for name, formula in self.formulas.items():
             nodes[name] = Node(name, nodes[name].span, t.names_in(formula), formula=formula, source=nodes[name].source)
-        return replace(graph, nodes=nodes)
+        return replace(graph, nodes=nodes, timeline=self.timeline)
 
     def _rows_of_experiments(self) -> list[np.ndarray]:
         """Each gets its share, and however rare it is, room for all the levels that it tries."""

@@ -22,6 +22,7 @@ from dcgl.estimation.missing.stochastic_em import imputed
 from dcgl.estimation.outline import StandIn
 from dcgl.estimation.parameters import ParamLikelihood
 from dcgl.estimation.policies.learned import LearnedPolicy
+from dcgl.families import EVENT
 from dcgl.model.graph import Node
 from dcgl.model.options import Options
 from dcgl.nn.factor import Factor
@@ -217,7 +218,9 @@ class FactorStore:
             if name in fitted:
                 key, factor = fitted[name]
                 family, loglik = (None, None) if key.mean_only else (factor.family.name, factor.quality.heldout_loglik)
-                summaries.append(NodeSummary(name, family, factor.conditioner, loglik, factor.link))
+                summaries.append(
+                    NodeSummary(name, EVENT if node.is_event else family, factor.conditioner, loglik, factor.link)
+                )
             else:
                 summaries.append(NodeSummary.declared(node, self._written_loglik(node)))
         return summaries

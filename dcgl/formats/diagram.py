@@ -1,5 +1,6 @@
 """A causal diagram: what is left of a model without its mechanisms, and all that other tools' graph formats hold."""
 
+from collections import defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from itertools import count
@@ -19,6 +20,10 @@ class Diagram:
     latent: frozenset[str] = frozenset()
     exposures: frozenset[str] = frozenset()
     outcomes: frozenset[str] = frozenset()
+    lags: tuple[t.Lag, ...] = ()
+    """The nodes that are another's earlier value. They keep the diagram acyclic, as other tools need."""
+    lagged: tuple[tuple[str, str, str], ...] = ()
+    """In a picture, arrows take their place: each is a cause, its effect, and a label such as `lag 1, 2`."""
 
     @classmethod
     def of(cls, graph: Graph, order: Iterable[str] = (), queries: Iterable[Query] = ()) -> "Diagram":
@@ -33,6 +38,7 @@ class Diagram:
             graph.undirected,
             frozenset(name for name in nodes if graph.nodes[name].latent),
             *_roles(queries),
+            lags=tuple(graph.lags.values()),
         )
         return diagram.with_causes_of(group for group in groups if len(group) > 2)
 
@@ -41,6 +47,17 @@ class Diagram:
         """Every edge, as its two ends with `->`, `<->` or `--` between them."""
         kinds = {"->": self.arrows, "<->": self.bidirected, "--": self.undirected}
         return [(a, kind, b) for kind, pairs in kinds.items() for a, b in pairs]
+
+    def with_lagged_arrows(self) -> "Diagram":
+        """The diagram for a picture, with an arrow from a node wherever there is one from its lag."""
+        lags, periods = {lag.name: lag for lag in self.lags}, defaultdict(list)
+        for cause, effect in self.arrows:
+            if cause in lags:
+                periods[lags[cause].node, effect].append(lags[cause].periods)
+        lagged = tuple((*ends, "lag " + ", ".join(map(str, sorted(back)))) for ends, back in periods.items())
+        nodes = tuple(name for name in self.nodes if name not in lags)
+        arrows = tuple(arrow for arrow in self.arrows if arrow[0] not in lags)
+        return replace(self, nodes=nodes, arrows=arrows, lags=(), lagged=self.lagged + lagged)
 
     def roles(self, name: str) -> list[str]:
         kinds = {"latent": self.latent, "exposure": self.exposures, "outcome": self.outcomes}

@@ -10,6 +10,7 @@ from dcgl.formats.drawing import UNOBSERVED
 Attributes = Mapping[str, object]
 
 _EDGES: dict[str, Attributes] = {"->": {}, "<->": {"dir": "both", "style": "dashed"}, "--": {"dir": "none"}}
+_LAGGED = {"color": "#b5651d", "fontcolor": "#b5651d", "fontname": "Helvetica", "fontsize": 9, "constraint": "false"}
 _LINKS = {"->": "-->", "<->": "<-.->", "--": "---"}
 
 
@@ -26,7 +27,7 @@ class DotStyle:
 
 
 def to_dot(diagram: Diagram, style: DotStyle | None = None) -> str:
-    style = style or DotStyle()
+    diagram, style = diagram.with_lagged_arrows(), style or DotStyle()
     defaults = {"graph": style.graph, "node": style.node, "edge": style.edge}
     lines = ['node [label="\\N"]']  # the default of `dot`, though not of the Graphviz library
     lines += [kind + _bracket(attributes) for kind, attributes in defaults.items() if attributes]
@@ -37,6 +38,8 @@ def to_dot(diagram: Diagram, style: DotStyle | None = None) -> str:
         lines.append(_quoted(name) + _bracket({**own, **style.nodes.get(name, {})}))
     for a, kind, b in diagram.edges:
         lines.append(f"{_quoted(a)} -> {_quoted(b)}" + _bracket({**_EDGES[kind], **style.edges.get((a, kind, b), {})}))
+    for a, b, label in diagram.lagged:
+        lines.append(f"{_quoted(a)} -> {_quoted(b)}" + _bracket({**_LAGGED, "label": label}))
     return _block("digraph {", (f"{line};" for line in lines), "}")
 
 
@@ -71,12 +74,14 @@ def to_gml(diagram: Diagram) -> str:
 
 
 def to_mermaid(diagram: Diagram) -> str:
+    diagram = diagram.with_lagged_arrows()
     ids = {name: f"n{number}" for number, name in enumerate(diagram.nodes)}
     lines = []
     for name in diagram.nodes:
         label = re.sub(r"[^\w ]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"#{ord(match[0])};", name)
         lines.append(f'{ids[name]}(["{label}"]):::latent' if name in diagram.latent else f'{ids[name]}["{label}"]')
     lines += [f"{ids[a]} {_LINKS[kind]} {ids[b]}" for a, kind, b in diagram.edges]
+    lines += [f'{ids[a]} -->|"{label}"| {ids[b]}' for a, b, label in diagram.lagged]
     lines += ["classDef latent stroke-dasharray: 5 5"] if diagram.latent else []
     return _block("flowchart LR", lines)
 

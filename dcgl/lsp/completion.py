@@ -9,7 +9,7 @@ from os import scandir
 from lark import Token, UnexpectedInput
 
 from dcgl.diagnostics import Span
-from dcgl.families import FAMILIES
+from dcgl.families import EVENT, FAMILIES
 from dcgl.lsp.analysis import Ground
 from dcgl.lsp.symbols import Symbols, statements_in
 from dcgl.model.dates import PARTS
@@ -128,6 +128,9 @@ class _Context:
                 is_own = each.statement.span.text == self.statement
                 if not is_own and (in_expression or each.kind in ("node", "group", "broken")):
                     yield Offer(show_name(name), "node" if each.kind == "broken" else each.kind)
+            is_timed = any(statement.part("time") for statement in self.symbols.statements)
+            if is_timed and (in_expression or clause == "<-") and "lag" not in self.symbols.definitions:
+                yield Offer("lag", "function", "node, periods = 1")
             if in_expression:
                 yield from self._definitions()
                 yield from (Offer(name, "function") for name in BUILT_IN)
@@ -136,7 +139,8 @@ class _Context:
                 yield from self._families() if clause == "~" or head == "def" else ()
 
     def _families(self) -> Iterator[Offer]:
-        return (Offer(name, "family", ", ".join(family.parameters)) for name, family in FAMILIES.items())
+        yield from (Offer(name, "family", ", ".join(family.parameters)) for name, family in FAMILIES.items())
+        yield Offer(EVENT, "family", "0 until it happens, and then the unit's rows end")
 
     def _definitions(self) -> Iterator[Offer]:
         for name, each in self.symbols.definitions.items():

@@ -14,6 +14,7 @@ from dcgl.model.limits import Tally
 from dcgl.model.measures import read_world
 from dcgl.model.names import declare, node_names
 from dcgl.model.nodes import nodes_of, ordinal_levels, over_columns
+from dcgl.model.one_time import with_time_node
 from dcgl.model.options import Options, read_settings
 from dcgl.model.policies import check_policies, policy_node
 from dcgl.model.questions import Questions
@@ -99,6 +100,8 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
     for statement in each("assert"):
         with log.catching():
             assertions.append(questions.assertion(statement, scope))
+    asked = [*queries, *(query for assertion in assertions for query in assertion.queries)]
+    graph = with_time_node(graph, asked, scope.declared)
     return Program(graph, tuple(queries), tuple(assertions), scope, questions)
 
 

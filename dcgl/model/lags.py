@@ -62,6 +62,9 @@ def check_over_time(graph: Graph, log: Log) -> None:
     elif data.regime:
         hint = "make the assigned treatment a node, with the causes of its assignment as parents"
         log.error("lag", data.regime.span, "a model with lags or events cannot have a `regime`", hint)
+    for name in graph.policies:
+        hint = "write the rule out, as in do(drug = marker > 2), and compare a few"
+        log.error("policy", graph.nodes[name].span, "a policy is one decision, and is not learned over time", hint)
     if graph.undirected:
         first, second = graph.undirected[0]
         message = f"a model with lags or events needs a direction for the edge between {first} and {second}"

@@ -1,11 +1,22 @@
 """`x@m` in a model without lags or events. Rows stand alone, so a time is evidence: `E(y@3)` is `E(y | time = 3)`."""
 
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from dcgl.diagnostics import Span, error
 from dcgl.model import terms as t
-from dcgl.model.graph import Graph
+from dcgl.model.graph import Graph, Node, Query, causal_order
 from dcgl.model.printer import show, show_name
+
+
+def with_time_node(graph: Graph, queries: Iterable[Query], declared: Container[str]) -> Graph:
+    """The graph with an input for its time column, if a query needs that and no statement declares it."""
+    column = graph.data.time if graph.data else None
+    if column is None or graph.is_dynamic or graph.time_node or column.name in declared:
+        return graph
+    if not any(t.times_in(query.term) for query in queries):
+        return graph
+    return replace(graph, nodes=causal_order(graph.nodes | {column.name: Node(column.name, column.span)}))
 
 
 def with_times_as_evidence(term: t.Term, graph: Graph) -> t.Term:

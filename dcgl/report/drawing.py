@@ -50,7 +50,8 @@ def styled_dot(program: Program, answers: Sequence[AnswerData] = ()) -> str:
 
 def picture(program: Program, kind: str, answers: Sequence[AnswerData] = (), captioned: bool = True) -> bytes:
     """`kind` is svg, png or pdf. The culprits of `answers` are highlighted. It needs the optional pygraphviz."""
-    diagram, bundles = _bundled(diagram_of(program), {name for answer in answers for name in answer.culprit})
+    culprits = {name for answer in answers for name in answer.culprit}
+    diagram, bundles = _bundled(diagram_of(program).with_lagged_arrows(), culprits)
     if len(diagram.nodes) + len(diagram.edges) > MAX_PARTS:
         message = f"a picture can hold {MAX_PARTS:,} nodes and edges, and this graph has more"
         raise error("limit", Span(program.graph.source), message, "export it instead, as .dot or .gml")
@@ -97,6 +98,7 @@ def _bundled(diagram: Diagram, apart: Collection[str]) -> tuple[Diagram, dict[st
     for parent, child in diagram.arrows:
         children[parent].append(child)
     tied = {child for _, child in diagram.arrows}.union(*diagram.bidirected, *diagram.undirected, apart)
+    tied.update(name for arrow in diagram.lagged for name in arrow[:2])
     for name in diagram.nodes:
         if name not in tied and not diagram.roles(name):
             alike[frozenset(children[name])].append(name)

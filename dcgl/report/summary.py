@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from dcgl.diagnostics import Diagnostic
+from dcgl.families import EVENT
 from dcgl.model.terms import Level
 from dcgl.planner.answer import AnswerData
 
@@ -29,7 +30,7 @@ class NodeSummary:
     @classmethod
     def declared(cls, node: "Node", heldout_loglik: float | None = None) -> "NodeSummary":
         family = "Deterministic" if node.formula else "Input" if node.is_input else node.family
-        return cls(node.name, family, None, heldout_loglik)
+        return cls(node.name, EVENT if node.is_event else family, None, heldout_loglik)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from dcgl.model.build import Program
 from dcgl.model.graph import Query
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator
+from dcgl.planner.designs.feedback import GFormula
 from dcgl.planner.planner import Planner
 from dcgl.planner.sweeps import Points
 from dcgl.report.answer import Answer
@@ -31,6 +32,10 @@ def stand_in(program: Program, table: TableSummary, variants: Variants, path: Pa
     """The program's graph, with a table that is drawn from the fit in `path`."""
     outline, graph = table.outline, program.graph
     span = graph.data.span if graph.data else Span(graph.source)
+    if graph.is_dynamic:
+        message = f"the data of {path} is not at hand, so of measures over time only those that it saved are answered"
+        log.warn("fit-without-data", span, message, "for others, pass --data")
+        return outline.study(graph, str(path), {})
     drawn = {}
     if table.drawn:
         store = variants.store(Planner(outline.study(graph, str(path), {})), synthetic=True)
@@ -59,7 +64,7 @@ def answer_without_rows(query: Query, answer: Callable[[], Answer], synthetic: b
             replace(fault, span=query.span) if fault.code == "no-data" else fault for fault in failure.diagnostics
         )
         raise DcglError(*faults) from None
-    if synthetic or result.verdict in ("specified", "refused"):
+    if synthetic or result.verdict in ("specified", "refused") or result.method == GFormula.method:
         return result
     return replace(result, assumptions=(*result.assumptions, ASSUMPTION))
 

@@ -42,7 +42,7 @@ def saved_bytes(program: Program, planner: Planner, variants: Variants) -> bytes
     """The file of a fit: all that it has learned, and what it takes to answer without the data."""
     study, table = planner.study, None
     if study.table:
-        drawn = _fit_density(program, planner, variants)
+        drawn = () if study.graph.is_dynamic else _fit_density(program, planner, variants)
         for store in variants.stores.values():
             store.own_factors()
             _fit_missingness(store)

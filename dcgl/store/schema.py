@@ -21,6 +21,7 @@ from dcgl.identify.formulas import Regime
 from dcgl.model import terms as t
 from dcgl.model.domains import Domain
 from dcgl.model.options import Options
+from dcgl.model.timeline import Timeline
 from dcgl.nn import losses
 from dcgl.nn.bases.arms import Arms
 from dcgl.nn.bases.levels import LevelEffects
@@ -93,7 +94,9 @@ SCHEMA = (
 
     # The table
     Record("table", TableSummary, "digest outline density_of=drawn"),
-    Record("outline", Outline, "rows effective_rows=units domains columns experiments exact_functions=formulas"),
+    Record("outline", Outline, "rows effective_rows=units domains columns experiments exact_functions=formulas "
+           "timeline"),
+    Record("timeline", Timeline, "times constant are_dates is_series earlier_events censored late gaps missing"),
     Record("domain", Domain, "kind levels closed nominal point_mass=spike date days ordered codes"),
     Record("column", ColumnSummary, "support grid missing"),
     Record("support", SupportSummary, "levels range=ends"),

@@ -191,6 +191,8 @@ def constant_time(time: t.Term) -> t.Level | None:
     def folded(term: t.Term) -> t.Term:
         if isinstance(term, t.Const) and isinstance(term.value, str) and (date := as_date(term.value)) is not None:
             return replace(term, value=date)
+        if isinstance(term, t.Const) and isinstance(term.value, int):
+            return replace(term, value=float(term.value))
         return fold(t.mapped(term, folded))
 
     return value.value if isinstance(value := folded(time), t.Const) else None

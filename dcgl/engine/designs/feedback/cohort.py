@@ -5,8 +5,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
-from scipy.stats import rankdata
 from torch import Tensor
 
 from dcgl.arrays import Floats, Indices
@@ -124,10 +122,13 @@ class Cohort:
 
 def _hot_deck(column: Floats, others: list[Floats], rng: np.random.Generator) -> Floats:
     """The column with each missing value drawn from the units that are nearest in the ranks of the other columns."""
+    from scipy.spatial import KDTree
+
     is_missing = np.isnan(column)
     donors = column[~is_missing]
+    ranks = [np.searchsorted(np.sort(other), other) for other in others]
     # The random column is too small to change an order, and breaks ties.
-    places = np.column_stack([*map(rankdata, others), rng.uniform(0, 0.5, len(column))])
+    places = np.column_stack([*ranks, rng.uniform(0, 0.5, len(column))])
     nearest = KDTree(places[~is_missing]).query(places[is_missing], [*range(1, min(DONORS, len(donors)) + 1)])[1]
     filled = column.copy()
     filled[is_missing] = donors[nearest[np.arange(len(nearest)), rng.integers(nearest.shape[1], size=len(nearest))]]

@@ -59,7 +59,9 @@ class Curves:
     def _curves(self) -> list[t.Measure]:
         """One measure for each, at the last time. There are none unless all trace the same expression."""
         sides = [side for measure in self.asked for side in _sides(measure)]
-        if len(self._periods) < 2 or not all(map(self._has_curve, sides)):
+        times = {time for side in sides for arg in side.args for _, time in timed_reads(arg)} - {None}
+        is_curve = sides == self.asked and len(times) > 1  # the answer's own plot shows it
+        if len(self._periods) < 2 or is_curve or not all(map(self._has_curve, sides)):
             return []
         curves = list(dict.fromkeys(self._at(side, self.unrolled.last) for side in sides))
         bodies = {tuple(arg.body if isinstance(arg, t.In) else arg for arg in curve.args) for curve in curves}

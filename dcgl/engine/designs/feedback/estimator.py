@@ -79,7 +79,7 @@ def _estimated(term: GFormula, measures: list[t.Measure], task: DesignTask) -> t
     own, drawn = ([places[measure] for measure in some] for some in (measures, curves.measures))
     checks = {key: share[own] for key, share in checks.items()}
     debiased = Debiased(value[own], moves[:, own].float(), checks, torch.full_like(value[own], torch.nan))
-    return debiased, curves.summary(value[drawn], moves[:, drawn].std(0), len(dynamics.cohort.histories.row))
+    return debiased, curves.summary(value[drawn], moves.std(0)[drawn], len(dynamics.cohort.histories.row))
 
 
 @dataclass(frozen=True)

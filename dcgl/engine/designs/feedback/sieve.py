@@ -359,7 +359,7 @@ class Sieve:
 
 def _prior_variance(information: Tensor, score: Tensor, precision: Tensor, chosen: Tensor) -> Tensor:
     """The posterior mean of the variance of some coefficients, under a flat prior on their standard deviation (Gelman
-    2006). The likelihood is Normal, with this information and this score at 0; the others have the prior `precision`."""
+    2006). The likelihood is Normal, with this information and score at 0. The others have the prior `precision`."""
     others = ~chosen
     across = information[chosen][:, others]
     penalised = information[others][:, others] + precision[others].diag()
