@@ -18,6 +18,7 @@ LEARNER_CLASSES = {
     "linear": "linear:Linear",
     "splines": "mars:Mars",
     "index": "projection_pursuit:ProjectionPursuit",
+    "varying": "varying_coefficients:VaryingCoefficientModel",
     "network": "network:Perceptron",
     "heads": "network:MultiHeaded",
     "shared": "network:SharedTrunk",

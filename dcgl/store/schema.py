@@ -29,6 +29,7 @@ from dcgl.nn.bases.network import Network
 from dcgl.nn.bases.periodic import Harmonics
 from dcgl.nn.bases.ridge import RidgeFunctions
 from dcgl.nn.bases.splines import Splines
+from dcgl.nn.bases.varying import VaryingCoefficients
 from dcgl.nn.encoding import Encoding
 from dcgl.nn.factor import Factor, Quality
 from dcgl.nn.family import FamilySpec
@@ -132,6 +133,7 @@ SCHEMA = (
     Record("splines", Splines, "features atoms=shapes products=terms"),
     Record("ridge_functions", RidgeFunctions, "arms features=read directions limits coefficients=heights"),
     Record("network", Network, "layers arms"),
+    Record("varying_coefficients", VaryingCoefficients, "smooth limits length modifiers index"),
     Record("harmonics", Harmonics, "feature frequency count"),
     Record("level_effects", LevelEffects, "feature levels step times"),
     Record("arms", Arms, "first_feature=first levels"),
