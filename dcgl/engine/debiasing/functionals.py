@@ -89,7 +89,8 @@ class Summand:
         one_step = self.of_mean()
         estimate = self._feature_mean(one_step)
         if len(one_step.stages) > 1:
-            estimate = replace(estimate, smoothed=self._where_evidence_is_smoothed(one_step.plug_in[0, 0]))
+            smoothed = self._where_evidence_is_smoothed(one_step.plug_in[0, 0])
+            estimate = replace(estimate, value=self._shrunk(estimate.value, one_step), smoothed=smoothed)
         sums, stage = one_step.stages[self.influence.outcome], self.influence.stages[self.influence.outcome]
         if self.influence.is_constant or not (stage.is_observed or stage.is_drawn):
             return estimate
@@ -105,6 +106,20 @@ class Summand:
         has_tail = self.kind == "P" and not all(domains[name].levels for name in stage.nodes[-1:])
         checks = estimate.checks | {("eventless", ""): (events == 0) & has_tail}
         return Debiased(value, moves, checks, estimate.smoothed)
+
+    def _shrunk(self, value: Tensor, one_step: OneStep) -> Tensor:
+        """A mean, with the correction at a dose multiplied by 1 - 1/z², or by 0 if its z statistic is under 1.
+
+        A window's residuals are far noisier than a fitted curve that is right. This is the non-negative garrote
+        (Breiman 1995), which leaves a clear correction nearly whole. The replicates keep the variance of all of it.
+        """
+        treatments = (treatment for stage in self.influence.stages for treatment in stage.treatments)
+        is_dose = self._any_smoothed((treatment.node, False) for treatment in treatments if treatment.is_fixed)
+        if not is_dose.any():
+            return value
+        correction = value - one_step.plug_in[0, 0]
+        variance = one_step.correction_variance(torch.ones_like(one_step.means))[0]
+        return value - correction * (variance / correction**2).nan_to_num(0).clamp(max=1) * is_dose
 
     def _variance(self) -> Debiased:
         # Squares about a value that occurs lose no precision, however far from 0 the values lie.

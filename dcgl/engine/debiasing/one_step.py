@@ -85,6 +85,14 @@ class OneStep:
         weights = [*(stage.mass for stage in self.stages[:-1]), self.stages[-1].given_evidence]
         return [Leverage.of(weight, self.dataset) for weight in weights]
 
+    def correction_variance(self, gradient: Tensor) -> Tensor:
+        """[bandwidths, points]: that of what the later stages add to a function of the `means`, for independent rows."""
+        variance = torch.zeros_like(self.masses[0])
+        for stage, mass in zip(self.stages[1:], self.masses[1:], strict=True):
+            scores = self.centred(stage.totals, gradient, self.means) / (mass * self._totals[0])[..., None]
+            variance += (scores.square() / self.dataset.count).sum(-1)
+        return variance
+
     def moves(self, gradient: Tensor) -> Tensor:
         """[replicates, bandwidths, points]: how far each bootstrap replicate moves a function of the `means`.
 
