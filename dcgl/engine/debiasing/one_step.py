@@ -86,7 +86,7 @@ class OneStep:
         return [Leverage.of(weight, self.dataset) for weight in weights]
 
     def correction_variance(self, gradient: Tensor) -> Tensor:
-        """[bandwidths, points]: that of what the later stages add to a function of the `means`, for independent rows."""
+        """[bandwidths, points]: that of what later stages add to a function of the `means`, for independent rows."""
         variance = torch.zeros_like(self.masses[0])
         for stage, mass in zip(self.stages[1:], self.masses[1:], strict=True):
             scores = self.centred(stage.totals, gradient, self.means) / (mass * self._totals[0])[..., None]
