@@ -52,7 +52,7 @@ class MixedModel:
         pairs = zip(self.columns, self.values[..., None] ** power, strict=True)
         return torch.stack([group_sums(parts * value, column, self.effects + 1) for column, value in pairs]).sum(0)[:-1]
 
-    def solve(self, weight: Tensor, start: Tensor, ridge: Tensor) -> Tensor:
+    def solve(self, weight: Tensor, start: Tensor, ridge: Tensor, max_steps: int = MAX_STEPS) -> Tensor:
         """The penalised maximum under the records' weights, by Newton's method."""
         loss, target = self.fixed.loss, self.fixed.target
 
@@ -70,7 +70,7 @@ class MixedModel:
         return maximise(
             expand,
             start.reshape(1, -1),
-            max_steps=MAX_STEPS,
+            max_steps=max_steps,
             tolerance=torch.inf if loss.is_quadratic else 1e-12,
             relative_tolerance=TOLERANCE / weight.sum(),
             ridge=ridge.repeat(len(start)),

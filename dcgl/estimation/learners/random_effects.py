@@ -31,10 +31,12 @@ from dcgl.nn.seeds import generator, normal
 EVIDENCE = 4.0
 """In standard errors, for effects to be tried. With 200 values, effects too small to reach it have a variance of under
 0.4 times the sampling variance of one value's mean."""
+HEAP_SIZE, HEAP_EVIDENCE = 50, 5.0
+"""A value with so many times the average rows, such as an income of 0, counts only at so many standard errors."""
 MEANS_RIDGE = 0.1
 MIN_ROWS_PER_VALUE = 1.5
 """With fewer on average, a value that occurs once gets no effect, so that a fit has no entry for each row."""
-VARIANCE_UPDATES = 4
+VARIANCE_UPDATES, STEPS_PER_UPDATE = 4, 2
 MAX_LEVERAGE = 0.9
 TREND_EVIDENCE = 2.5
 """In standard errors, for slopes to be tried because they go with the levels' means."""
@@ -51,7 +53,7 @@ def has_effects(values: Tensor, scores: Tensor, rows: Tensor, dataset: Dataset) 
 
 def find_effects(number: DiscreteNumber, scores: Tensor, rows: Tensor, regression: Regression) -> LevelEffects | None:
     """A basis for the values, if the residual `scores` [rows, outputs] show that they have effects."""
-    if not has_effects(number.values, scores, rows, regression.dataset):
+    if not has_effects(number.values, _without_quiet_heaps(number.values, scores), rows, regression.dataset):
         return None
     used = regression.weight > 0
     levels, level = regression.features[used, number.feature].float().unique(return_inverse=True)
@@ -91,6 +93,15 @@ def is_label(number: DiscreteNumber, scores: Tensor, rows: Tensor, dataset: Data
     products, sums = _variance_component(number.values, scores, rows, dataset)
     neighbours = (sums[1:] * sums[:-1]).sum(0)
     return len(sums) >= MIN_LABELS and bool((neighbours.abs() < MAX_AUTOCORRELATION * products).all())
+
+
+def _without_quiet_heaps(values: Tensor, scores: Tensor) -> Tensor:
+    """The scores, with 0 at each heap that has no clear effect. One heap would otherwise decide the test for all."""
+    levels, level = values.unique(return_inverse=True)
+    sizes = level.bincount()
+    sums, squares = (group_sums(parts, level, len(levels)) for parts in (scores, scores**2))
+    is_quiet = (sizes[:, None] > HEAP_SIZE * len(values) / len(levels)) & (sums**2 < HEAP_EVIDENCE**2 * squares)
+    return scores * ~is_quiet[level]
 
 
 def _slope_trends(values: Tensor, columns: Tensor, scores: Tensor) -> Tensor:
@@ -163,7 +174,7 @@ class RandomEffects:
         mixed = self.added_to(expansion)
         model, coefficients, ridge = mixed.model(regression)
         for _ in range(VARIANCE_UPDATES):
-            coefficients = model.solve(weight, coefficients, ridge)
+            coefficients = model.solve(weight, coefficients, ridge, STEPS_PER_UPDATE)
             raw = model.raw(coefficients)
             information = model.totals(weight[:, None] * loss.derivatives(raw, regression.target)[1], power=2)
             freedom = (information / (information + ridge[model.dense :, None])).sum(1)

@@ -11,7 +11,7 @@ from dcgl.estimation.learners.base import LearningTask
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
 from dcgl.estimation.learners.fits import RegressionFit
 from dcgl.estimation.learners.periodogram import find_period
-from dcgl.estimation.learners.random_effects import RandomEffects, find_effects, find_slopes, is_label
+from dcgl.estimation.learners.random_effects import RandomEffects, find_effects, find_slopes, has_effects, is_label
 from dcgl.estimation.learners.regression import DiscreteNumber, Regression
 from dcgl.estimation.learners.stacking import StackedFit
 from dcgl.nn.bases.levels import LevelEffects
@@ -64,8 +64,12 @@ def refined(fit: RegressionFit, task: LearningTask) -> RegressionFit:
     rows = regression.dataset.sample(regression.weight > 0, MAX_ROWS)
     names = regression.indexed_names(rows)
     if regression.task.is_spread:
-        with_names = _with_effects(fit, task, list(names)) if names else fit
-        return with_names if names and with_names.beats(fit) else fit
+        shown = [
+            basis
+            for basis, name in names.items()
+            if has_effects(name.values, _scores(fit, rows), rows, regression.dataset)
+        ]
+        return wider if shown and (wider := _with_effects(fit, task, shown)).beats(fit) else fit
     numbers = regression.discrete_numbers(rows) if task.is_automatic and task.is_open else []
     for number in numbers:
         fit = _with_periods(fit, task, number, rows)
