@@ -29,7 +29,7 @@ def answer(name, seed):
     try:
         with redirect_stdout(StringIO()):
             fit = rdrobust(table.y, table.score, **options)
-    except ValueError:  # too few values of a discrete score
+    except Exception:  # it raises a bare one where a discrete score has too few values
         return {"seed": seed}
     low, high = fit.ci.iloc[2]
     return {"seed": seed, "value": fit.coef.iloc[0, 0], "low": low, "high": high, "seconds": process_time() - start}
