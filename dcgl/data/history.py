@@ -72,11 +72,14 @@ def with_history(graph: Graph, table: Table, log: Log) -> tuple[Graph, Table]:
         at_risk[name] = ~_has_event(table, earlier_events.get(name, ()))
         values[name] = np.where(at_risk[name], values[name], np.nan)
 
-    constant = _constant(graph, histories, values, log)
+    constant = _constant(graph, histories, values)
     for name in constant & values.keys():
         values[name] = np.fmax.reduce(histories.wide(values[name]), axis=1)[histories.unit]
     random = [name for name in values if not graph.nodes[name].formula]
-    missing = {name: int((np.isnan(values[name]) & at_risk[name]).sum()) for name in random}
+    is_recorded = {name: np.bincount(histories.period, ~np.isnan(values[name])) > 0 for name in random}
+    is_due = {name: at_risk[name] & is_recorded[name][histories.period] for name in random}
+    missing = {name: int((np.isnan(values[name]) & is_due[name]).sum()) for name in random}
+    unrecorded = {name: tuple(np.flatnonzero(~is_recorded[name]).tolist()) for name in random}
 
     values |= _formulas_of_lags(graph, histories, values)
     values |= {name: histories.earlier(values[lag.node], lag.periods) for name, lag in graph.lags.items()}
@@ -86,6 +89,7 @@ def with_history(graph: Graph, table: Table, log: Log) -> tuple[Graph, Table]:
         constant=constant,
         earlier_events=earlier_events,
         missing={name: count for name, count in missing.items() if count},
+        unrecorded={name: periods for name, periods in unrecorded.items() if periods},
     )
     return replace(graph, timeline=timeline), table
 
@@ -160,8 +164,9 @@ def _until_events(graph: Graph, histories: Histories, log: Log) -> Table:
     return table.take(np.flatnonzero(~is_late))
 
 
-def _constant(graph: Graph, histories: Histories, values: dict[str, Floats], log: Log) -> frozenset[str]:
-    """The nodes that are drawn once: those that never change within a unit, unless they are events or read a lag."""
+def _constant(graph: Graph, histories: Histories, values: dict[str, Floats]) -> frozenset[str]:
+    """The nodes that are drawn once: those that never change within a unit. That leaves out events, nodes that read a
+    lag, and outcomes of what changes that are first recorded after the first period."""
     constant: set[str] = set()
     for name, node in graph.nodes.items():
         varying = [parent for parent in node.parents if parent not in constant]
@@ -171,12 +176,9 @@ def _constant(graph: Graph, histories: Histories, values: dict[str, Floats], log
             constant.update([name] if not varying and (node.formula or node.latent) else [])
             continue
         wide = histories.wide(values[name])
-        if not (np.fmin.reduce(wide, axis=1) < np.fmax.reduce(wide, axis=1)).any():
-            constant.add(name)
-            if varying:
-                message = f"{name} never changes within a unit, so it is drawn once, given the first {varying[0]}"
-                hint = "if it is measured at the end, keep its value in the unit's last row alone"
-                log.warn("drawn-once", node.span, message, hint)
+        changes = (np.fmin.reduce(wide, axis=1) < np.fmax.reduce(wide, axis=1)).any()
+        is_final = bool(varying) and np.isnan(wide[:, 0]).all()
+        constant.update([] if changes or is_final else [name])
     return frozenset(constant)
 
 

@@ -122,6 +122,11 @@ class ParamLikelihood:
         params = torch.cat(starts)
         return torch.cat([params, torch.cat(self._nuisance_starts).expand(len(params), -1)], 1)
 
+    def _rows(self, node: Node) -> Tensor:
+        """The records that show a user. In a history, nothing is imputed, and the first periods lack their lags."""
+        parents = self.graph.sources(node.parents) if self.graph.is_dynamic else set()
+        return self.dataset.showing([node.name], parents & self.dataset.values.keys())
+
     def _logliks(self, points: Tensor) -> Tensor:
         return torch.stack([*map(self._loglik, points)])
 
@@ -134,7 +139,7 @@ class ParamLikelihood:
         """One user's part. Given `noise` [draws, 1], of its own draws, with `point` as [draws, records, size]."""
         node, dataset = self.users[index], self.dataset
         assert node.distribution is not None
-        rows = dataset.showing([node.name])
+        rows = self._rows(node)
         names = self.graph.ancestors([node.name]) & dataset.values.keys()
         values = {name: dataset.values[name][rows] for name in names}
         sizes = [len(self.graph.params), *map(len, self._nuisance_starts)]

@@ -258,7 +258,7 @@ class FactorStore:
         def fit() -> Dataset:
             return imputed(graph, self.study, self.raw_dataset, self.progress)
 
-        if not self.has_rows:
+        if not self.has_rows or self.study.graph.is_dynamic:
             return self.raw_dataset
         return self.once(("imputed", *graph.filled), fit, saved=False) if graph.filled else fit()
 

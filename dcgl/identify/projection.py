@@ -100,7 +100,13 @@ def project(study: Study) -> Study:
             finite = node.family in ("Bernoulli", "Categorical", "Ordinal")
             family = replace(node.distribution, written=()) if node.distribution and finite else None
             nodes[name] = Confounded(
-                name, node.span, graph.ordered(parents), family, source=node.source, settings=node.settings
+                name,
+                node.span,
+                graph.ordered(parents),
+                family,
+                source=node.source,
+                settings=node.settings,
+                is_event=node.is_event,
             )
     causes = [[name] for name in graph.ordered(hidden) if not graph.nodes[name].formula]
     confounders = tuple(dict.fromkeys(filter(None, map(downward, [*graph.confounders, *causes]))))

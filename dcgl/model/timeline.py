@@ -22,3 +22,5 @@ class Timeline:
     """How many rows are absent between a unit's first and its last."""
     missing: dict[str, int] = field(default_factory=dict)
     """How many cells are missing, for each node that misses any."""
+    unrecorded: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The periods in which no unit has a node, such as all but the last for an outcome that is measured at the end."""

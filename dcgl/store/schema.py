@@ -97,7 +97,8 @@ SCHEMA = (
     Record("table", TableSummary, "digest outline density_of=drawn"),
     Record("outline", Outline, "rows effective_rows=units domains columns experiments exact_functions=formulas "
            "timeline"),
-    Record("timeline", Timeline, "times constant are_dates is_series earlier_events censored late gaps missing"),
+    Record("timeline", Timeline, "times constant are_dates is_series earlier_events censored late gaps missing "
+           "unrecorded"),
     Record("domain", Domain, "kind levels closed nominal point_mass=spike date days ordered codes"),
     Record("column", ColumnSummary, "support grid missing"),
     Record("support", SupportSummary, "levels range=ends"),

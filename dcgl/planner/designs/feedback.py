@@ -3,6 +3,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 
 from dcgl.data.history import earlier_events_of
@@ -82,7 +83,12 @@ def estimand(question: Question) -> Estimand | None:
     instances = {instance.node for part in parts for instance in part.instances.values()}
     needed = model.graph.ordered(unrolled.places[name][0] for name in instances)
     assigned = {assignment.node for part in parts for assignment, _, _ in part.unfolded.assignments}
-    if refused := _by_fixed_effect(instances, unrolled) or _by_formula(instances, assigned, needed, unrolled):
+    changed = {instance.node for part in parts for instance in part.changed.values()}
+    if refused := (
+        _by_fixed_effect(instances, unrolled)
+        or _by_formula(instances, assigned, needed, unrolled)
+        or _by_recording(instances, changed, unrolled)
+    ):
         return Estimand(refused)
 
     term = GFormula(measure, needed, tuple(_words(needed, unrolled)), span=measure.span)
@@ -175,6 +181,9 @@ def _mistimed(measure: t.Measure, graph: Graph, timeline: Timeline) -> Iterator[
         if time is None and node.name not in timeline.constant:
             reason = f"{show(node)} changes over time, and the measure does not say when"
             yield refusal(reason, f"name a time, as in {show(node)}@{show_time(timeline, -1)}", culprit=[node.name])
+        elif time and timeline.is_series and period_of(time, timeline) < _deepest_lag(node.name, graph):
+            reason = f"{show(node)}@{show(time)} has a mechanism of its own, which one series shows only once"
+            yield refusal(reason, "ask about a later time", culprit=[node.name])
         elif time and isinstance(node, t.Lag) and period_of(time, timeline) < node.periods:
             yield refusal(f"{show(node)} has no value at time {show(time)}, which is too early", culprit=[node.node])
     for assignment in (part for part in t.walk(measure) if isinstance(part, t.Assignment)):
@@ -218,10 +227,7 @@ def _by_fixed_effect(instances: set[str], unrolled: Unrolled) -> Judgement | Non
     """Fixed effects are biased for a node whose past affects its parents (Nickell 1981), and cannot be learned from
     one row of each unit."""
     graph = unrolled.model.graph
-
-    def causes(name: str) -> tuple[str, ...]:
-        return (graph.lags[name].node,) if name in graph.lags else graph.nodes[name].parents
-
+    causes = partial(_parents, graph=graph)
     for node in graph.ordered(unrolled.places[name][0] for name in instances):
         if not (labels := [parent for parent in graph.nodes[node].parents if is_unit_label(parent, graph)]):
             continue
@@ -246,6 +252,22 @@ def _by_formula(
             reason = f"{joined[0]} shares a hidden cause with {name}, so the g-formula does not give this measure"
             hint = "it is identified by another formula: write a node for each time, over a table with a row per unit"
             return refusal(reason, hint, culprit=[unrolled.places[other][0] for other in (name, joined[0])])
+    return None
+
+
+def _by_recording(instances: set[str], changed: set[str], unrolled: Unrolled) -> Judgement | None:
+    """A refusal where the table does not show a node at the time that its mechanism is needed for."""
+    graph, constant = unrolled.model.graph, unrolled.timeline.constant
+    for name in unrolled.study.graph.ordered(instances):
+        node = graph.nodes[unrolled.places[name][0]]
+        varying = [parent for parent in node.parents if parent not in constant]
+        if name in constant and name in changed and varying:
+            reason = f"{name} never changes within a unit and its parent {varying[0]} does, so its time is not known"
+            hint = f"keep {name} only in the row of the time at which it is measured, and ask for {name}@TIME"
+            return refusal(reason, hint, culprit=[name, varying[0]])
+        is_own = any(node.name in group for group in graph.confounders) or not unrolled.has_all_parents(name)
+        if is_own and not unrolled.is_recorded(name):
+            return refusal(f"{name} has a mechanism of its own, and no row records it", culprit=[node.name])
     return None
 
 
@@ -275,6 +297,12 @@ def _parents(name: str, graph: Graph) -> tuple[str, ...]:
     if name not in graph.nodes:
         return ()
     return (graph.lags[name].node,) if name in graph.lags else graph.nodes[name].parents
+
+
+def _deepest_lag(name: str, graph: Graph) -> int:
+    """In how many periods a random node has a mechanism of its own, for want of a lag."""
+    parents = graph.nodes[name].parents if name in graph.nodes and not graph.nodes[name].formula else ()
+    return max((graph.lags[parent].periods for parent in parents if parent in graph.lags), default=0)
 
 
 def _lags_of_formula(name: str, graph: Graph) -> list[str]:
@@ -310,9 +338,7 @@ def _words(needed: tuple[str, ...], unrolled: Unrolled) -> Iterator[str]:
         elif any(name in group for group in model.graph.confounders):
             yield f"up to time {last}, draw {show_name(name)} given the history, by a mechanism for each period"
         else:
-            own = max(
-                (model.graph.lags[parent].periods for parent in node.parents if parent in model.graph.lags), default=0
-            )
+            own = _deepest_lag(name, model.graph)
             shared = f"one mechanism from time {show_time(unrolled.timeline, own)} on" if own <= unrolled.last else ""
             yield f"up to time {last}, draw {show_name(name)}{given}, by {shared or 'a mechanism for each period'}"
     yield "correct each learned mechanism by its cross-fitted scores, weighted by the measure's Riesz representer"

@@ -58,8 +58,11 @@ class Unrolled:
         """The unrolled graph, with no table. A confounder joins its nodes at all times."""
         graph = self.model.graph
         nodes = sorted(map(self._node, self.places), key=lambda node: not node.is_input)
+        parents = {parent for node in nodes for parent in node.parents}
+        # What no row shows and no node reads is summed out, and is no part of anyone's history.
+        seen = [name for name in self.places if name in parents or self.is_recorded(name)]
         confounders = tuple(
-            tuple(name for name, (node, _) in self.places.items() if node in group) for group in graph.confounders
+            tuple(name for name in seen if self.places[name][0] in group) for group in graph.confounders
         )
         unrolled = replace(graph, nodes={node.name: node for node in nodes}, confounders=confounders, timeline=None)
         return Study(unrolled, {name: self.model.domains[node] for name, (node, _) in self.places.items()})
@@ -82,6 +85,10 @@ class Unrolled:
     def has_all_parents(self, name: str) -> bool:
         node, period = self.places[name]
         return all(self.parent(parent, period) for parent in self.model.graph.nodes[node].parents)
+
+    def is_recorded(self, name: str) -> bool:
+        node, period = self.places[name]
+        return period not in self.timeline.unrecorded.get(node, ())
 
     def earlier_events(self, name: str) -> list[str]:
         """The events that must all be 0 for a unit to have this node."""

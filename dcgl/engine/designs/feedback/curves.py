@@ -78,7 +78,8 @@ class Curves:
         has_fixed_effects = (
             graph.data is not None and graph.data.panel is not None and graph.data.panel.name in graph.nodes
         )
-        is_defined = not graph.events or self._is_risk(measure)
+        is_recorded = self.unrolled.timeline.unrecorded.keys().isdisjoint(node.name for node, _ in reads)
+        is_defined = is_recorded and (not graph.events or self._is_risk(measure))
         return measure.kind in ("E", "P") and is_plain and is_baseline and is_defined and not has_fixed_effects
 
     def _is_risk(self, measure: t.Measure) -> bool:

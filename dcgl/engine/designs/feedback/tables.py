@@ -54,7 +54,8 @@ def _long_table(term: GFormula, measure: t.Measure, task: DesignTask, draws: int
     values = values.view(len(timeline.times), -1, draws).permute(1, 2, 0)
     cells, happened = values[: len(measure.args)], values[len(measure.args) :] == 1
     for column, arg in zip(cells, measure.args, strict=True):
-        read = graph.sources(node.name for node, _ in timed_reads(arg) if node.name in graph.nodes)
+        named = {node.name for node, _ in timed_reads(arg) if node.name in graph.nodes}
+        read = graph.sources(named) - set(graph.events) | named.intersection(graph.events)
         for event in {event for name in read for event in timeline.earlier_events.get(name, ())}:
             column[happened[graph.events.index(event)]] = nan
     has_ended = happened.any(0)
