@@ -22,7 +22,7 @@ SPLIT_COST = 0.4
 sorts into two. That is what sorting them earns by chance when no action has any effect."""
 MIN_LEAF_ROWS, MIN_LEAF_SHARE = 20, 0.005
 MAX_COARSE_SPLITS, MIN_COARSE_SPLITS = 256, 64
-MAX_PAIR_WORK = 2**30
+MAX_PAIR_WORK = 2**29
 """Between those limits, the rows times the square of the number of coarse splits."""
 LEAST_CUTS = 8
 """For each node in the search two levels deep. If not all fit, it takes those along which the rewards vary most."""
