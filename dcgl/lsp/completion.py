@@ -14,7 +14,7 @@ from dcgl.lsp.analysis import Ground
 from dcgl.lsp.symbols import Symbols, statements_in
 from dcgl.model.dates import PARTS
 from dcgl.model.expressions import BUILT_IN
-from dcgl.model.options import CONDITIONERS, Options
+from dcgl.model.options import CONDITIONERS, NODE_OPTIONS, Options
 from dcgl.model.printer import show_level, show_name
 from dcgl.model.questions import ASSUMPTIONS
 from dcgl.model.scope import Definition, path_beside
@@ -27,7 +27,7 @@ from dcgl.syntax.words import SPELLINGS
 _CLOSED = re.compile(r"""(?:"[^"]*"|'[^']*'|`[^`]*`|[^"'`#])*""")
 _VARIABLES = re.compile(r"\bfor\s+(\w+)\s+in\b")
 _CLAUSES = ("from", "with", "assuming", "for", "~", "<-", "=")
-_DECLARING = ("node", "latent", "param", "group", "query", "def")
+_DECLARING = ("node", "latent", "param", "policy", "group", "query", "def")
 _NAMES = ("NAME", "QUOTED", "LABEL")
 
 
@@ -111,7 +111,10 @@ class _Context:
             yield from self._families()
             yield from self._definitions()
         elif last.type in ("_SET", "_WITH") or (last == "," and bare and clause == "with"):
-            yield from (Offer(each.name, "option") for each in fields(Options))
+            names = ("share", *NODE_OPTIONS) if head == "policy" else (each.name for each in fields(Options))
+            yield from (Offer(name, "option") for name in names)
+        elif head == "policy" and last == "=" and len(self.tokens) == 3:
+            yield Offer("best", "function", "t, value, control = 0")
         elif self.tokens[-2:] == ["conditioner", "="]:
             yield from (Offer(each, "level") for each in CONDITIONERS)
         elif last.type in ("_ASSUME", "_ASSUMING") or (last == "," and bare and clause == "assuming"):

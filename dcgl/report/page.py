@@ -20,7 +20,7 @@ from dcgl.planner.answer import AnswerData
 from dcgl.report import wording
 from dcgl.report.drawing import picture
 from dcgl.report.summary import NodeSummary, Report
-from dcgl.report.tables import answer_table, nodes_table, printable
+from dcgl.report.tables import answer_table, nodes_table, policy_shares, printable
 from dcgl.syntax.highlight import DcgLexer
 
 MAX_LISTING = 100_000
@@ -57,7 +57,7 @@ def _parts() -> Any:
     )
     environment.globals |= {
         "wording": wording, "answer_table": answer_table, "nodes_table": nodes_table, "plot": _plot, "graph": _graph,
-        "prose": _prose, "code": _code, "listing": _listing, "sources": _sources,
+        "policy_shares": policy_shares, "prose": _prose, "code": _code, "listing": _listing, "sources": _sources,
         "file_name": lambda source: PurePath(source.name).name,
     }  # fmt: skip
     return environment.get_template("page.jinja").module

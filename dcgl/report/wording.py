@@ -18,6 +18,7 @@ _ASSUMPTIONS = {
     "monotone(": "Raising the first never lowers the second, for anyone.",
     "parallel(": "Untreated, the treated units would have changed as the others did. Only earlier periods can test it.",
     "synthetic(": "Untreated, a treated unit would have gone on following the mix of others that it followed before.",
+    "no overfitting": "A rule looks better on the rows that chose it, and here no other rows have checked it.",
     "like noise": "So few treated units cannot show their own noise, so the interval takes that of the untreated.",
     "model:": "Other hidden causes could fit the data as well as the fitted ones, and give another answer.",
     "extrapolation": "The data has few cases like those asked about, so the fitted shape is carried beyond it.",
