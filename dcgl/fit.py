@@ -21,6 +21,7 @@ from dcgl.model.typecheck import Checker
 from dcgl.parallel import Local, Progress, spread, worker_count, workers
 from dcgl.planner.assertions import failure
 from dcgl.planner.captioning import caption_of
+from dcgl.planner.designs.censoring import EXTRAPOLATION
 from dcgl.planner.estimand import Estimand
 from dcgl.planner.orientations import CHOSEN
 from dcgl.planner.resolver import resolve
@@ -168,7 +169,12 @@ class Fit:
         answer = self._ask(replace(query, settings=settings), log, synthetic=not self.checked.program.graph.is_dynamic)
         self._update_cache()
         chosen = [f"the rows are drawn under one {text}" for text in answer.assumptions if text.startswith(CHOSEN)]
-        notes = (Diagnostic("open-edges", query.span, message, severity="warning") for message in chosen)
+        notes = [Diagnostic("open-edges", query.span, message, severity="warning") for message in chosen]
+        tails = [text.removeprefix(EXTRAPOLATION) for text in answer.assumptions if text.startswith(EXTRAPOLATION)]
+        notes += [
+            Diagnostic("extrapolation", query.span, f"values past {end}, are extrapolated", severity="warning")
+            for end in tails
+        ]
         return replace(answer, diagnostics=(*answer.diagnostics, *notes))
 
     def diagnose(self) -> "Diagnosis":

@@ -28,7 +28,7 @@ data "a#b.csv" where weight >= 1.5e-3 and not x in [1..3] weight weight survey s
     panel id time when regime r missing [-99, 'n/a'] sheet "One" encoding "cp1252"
 import "parts.dcg"
 node `Temp (°C) #1`, größe, 温度, x1..x25
-node (lat, lon) from log(node) ~ Normal(scale = .5) <- data with conditioner = linear
+node (lat, lon) from log(node) censored died = 0 ~ Normal(scale = .5) <- data with conditioner = linear
 node y = if true or false then -a^2 else (b * c / d + 1)
 latent u
 group all = {", ".join(UNRESERVED)}

@@ -15,7 +15,7 @@ _TOLERANCE = 1e-7
 
 def as_formula(node: Node, table: Table, domains: dict[str, Domain], log: Log) -> Node | None:
     """The node made deterministic, if it has no noise to fit."""
-    if not node.parents or node.formula or node.written or node.latent or domains[node.name].closed:
+    if not node.parents or node.formula or node.written or node.latent or node.censored or domains[node.name].closed:
         return None
     parents = [name for name in node.parents if name in table.values and not domains[name].nominal]
     if any(domains[name].date for name in (node.name, *parents)):  # a date is no number to multiply

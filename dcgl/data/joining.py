@@ -20,6 +20,7 @@ from dcgl.data.table import MAX_TABLE_ENTRIES, MIN_ROWS, Table, wanted_columns
 from dcgl.diagnostics import Cell, Log, error, listed
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import evaluate_on
+from dcgl.model.censoring import censored_in
 from dcgl.model.coercion import coerced_graph
 from dcgl.model.domains import BINARY, NUMBER, Domain
 from dcgl.model.graph import Data, Graph, Node
@@ -106,8 +107,9 @@ def _with_formulas(table: Table, graph: Graph, log: Log) -> Table:
             values.pop(name, None)
         if not node.formula or node.params or node.policy or not all(parent in values for parent in node.parents):
             continue
-        computed = np.broadcast_to(evaluate_on(values, node.formula), table.counts.shape)
-        present = reduce(np.logical_and, [~np.isnan(values[parent]) for parent in node.parents], table.counts > 0)
+        parents = {parent: np.where(censored_in(values, [parent]), np.nan, values[parent]) for parent in node.parents}
+        computed = np.broadcast_to(evaluate_on(parents, node.formula), table.counts.shape)
+        present = reduce(np.logical_and, [~np.isnan(column) for column in parents.values()], table.counts > 0)
         if (faulty := present & ~np.isfinite(computed)).any():
             message = f"{show(node.formula)} is {computed[faulty][0]} in this row"
             log.error("not-finite", node.formula.span, message, cell=table.cell(int(faulty.argmax())))

@@ -6,6 +6,7 @@ import numpy as np
 
 from dcgl.arrays import Flags, Floats, Indices
 from dcgl.data.cells import Cells, Column, most_levels
+from dcgl.data.censoring import check_censoring, with_follow_up
 from dcgl.data.periods import check_pairs, period_numbers, read_times
 from dcgl.data.piles import piles
 from dcgl.data.roles import period_nodes, unit_nodes
@@ -15,6 +16,7 @@ from dcgl.diagnostics import Cell, DcglError, Log, error, listed, nearest
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import COMPARISONS, decode, encode, evaluate_on
+from dcgl.model.censoring import censored_in, hiding, indicator_of
 from dcgl.model.coercion import Coercion
 from dcgl.model.dates import Date, as_date
 from dcgl.model.domains import BINARY, DATE, NUMBER, TEXT, UNKNOWN, Domain, Kind, of_distribution, of_levels
@@ -69,13 +71,39 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
                 expected = known.get(name) or of_distribution(node.distribution)
                 is_name = name in named and not node.family
                 as_read = replace(node, distribution=t.Distribution("Categorical", span=node.span)) if is_name else node
-                values[name], domains[name] = _read_node(cells, graph, as_read, expected, counts)
+                hiders = [hider for hider in hiding(graph, [name]) if hider in values]
+                shown = ~censored_in(values, hiders) if hiders else slice(None)
+                columns, domains[name] = _read_columns(
+                    replace(cells, rows=cells.rows[shown]), graph, as_read, expected, counts[shown], bool(known)
+                )
+                for column, read in columns.items():
+                    values[column] = np.full(len(cells.rows), np.nan)
+                    values[column][shown] = read
     numbers = sheet.rows[cells.rows]
     table = Table(sheet.name, values, domains, cells.rows, numbers, counts, survey, clusters, set_in, panel)
     if times is None:
         return table
     periods = period_numbers(times.values, times.domain.date)
     return replace(table, times=times.values, periods=periods, times_are_dates=times.domain.date)
+
+
+def _read_columns(
+    cells: Cells, graph: Graph, node: Node, expected: Domain, counts: Floats, is_other: bool
+) -> tuple[dict[str, Floats], Domain]:
+    """A node's values, with its indicator if it is censored. Another table than the model's may do without that."""
+    values, domain = _read_node(cells, graph, node, expected, counts)
+    if not node.censored or (is_other and cells.sheet.columns.keys().isdisjoint(t.names_in(node.censored))):
+        return {node.name: values}, domain
+    indicator, of_condition, _ = _computed(cells, graph, node.censored)
+    if not of_condition.may_be_event:
+        hint = f"compare it with something: {show(node.censored)} = 0"
+        raise error("type", node.censored.span, "`censored` needs a condition", hint)
+    check_censoring(cells, graph, node, values, domain, indicator)
+    if not (is_other or node.is_written) and not (indicator == 0)[~np.isnan(values)].any():
+        message = f"{node.name} is censored in every row, so the data shows none of its values"
+        raise error("censored", node.censored.span, message, "the condition must hold where no event was seen")
+    domain = domain if is_other else with_follow_up(domain, values, indicator == 1, counts)
+    return {node.name: values, indicator_of(node.name): indicator}, domain
 
 
 def _read_node(cells: Cells, graph: Graph, node: Node, expected: Domain, counts: Floats) -> tuple[Floats, Domain]:

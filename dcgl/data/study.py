@@ -10,6 +10,7 @@ from dcgl.arrays import np
 from dcgl.data.table import MAX_DENSE_LEVELS, Table, columns_of
 from dcgl.diagnostics import Log, Span, error
 from dcgl.model import terms as t
+from dcgl.model.censoring import censored_in, hiding
 from dcgl.model.domains import Domain
 from dcgl.model.graph import Data, Graph
 from dcgl.model.typecheck import node_domains
@@ -25,11 +26,17 @@ class Study:
 
     @cached_property
     def missing_cells(self) -> dict[str, int]:
-        """How many cells are missing, for each random node that misses any. In a history none is imputed."""
+        """How many cells are missing, for each random node that misses any. In a history none is imputed.
+
+        A cell that censoring hides is not missing.
+        """
         if self.table is None or self.graph.is_dynamic:
             return {}
         random = [name for name, node in self.graph.nodes.items() if not node.formula and name in self.table.values]
-        counts = {name: int(self.table.counts[np.isnan(self.table.values[name])].sum()) for name in random}
+        values, counts = self.table.values, {}
+        for name in random:
+            is_missing = np.isnan(values[name]) & ~censored_in(values, hiding(self.graph, [name]))
+            counts[name] = int(self.table.counts[is_missing].sum())
         return {name: count for name, count in counts.items() if count}
 
     @cached_property

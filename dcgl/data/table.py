@@ -30,7 +30,10 @@ MAX_TABLE_ENTRIES = 16_384
 class Table:
     name: str
     values: dict[str, Floats]
-    """A column for each node that the sheet has, in the rows that are kept. NaN is a missing cell."""
+    """A column for each node that the sheet has, in the rows that are kept. NaN is a missing cell.
+
+    A censored node has its recorded values, and one more column: see `dcgl.model.censoring`.
+    """
     domains: dict[str, Domain]
     positions: Indices
     """Each row's place among the sheet's rows, from 0."""
@@ -85,5 +88,5 @@ def columns_of(node: Node) -> tuple[str, ...]:
 
 def wanted_columns(graph: Graph, data: Data) -> set[str]:
     given = (data.where, data.weight, data.survey, data.cluster, data.panel, data.time, data.regime)
-    clauses = [term for term in given if term]
+    clauses = [term for term in (*given, *(node.censored for node in graph.nodes.values())) if term]
     return {name for node in graph.nodes.values() for name in columns_of(node)}.union(*map(t.names_in, clauses))

@@ -15,6 +15,7 @@ from dcgl.diagnose.findings import Calibration
 from dcgl.diagnose.predictions import cdf_limits, observational, showing, unit_given
 from dcgl.estimation.dataset import distinct_rows
 from dcgl.estimation.store import FactorStore
+from dcgl.model.censoring import censored_in
 from dcgl.planner.plan import FactorKey
 from dcgl.planner.planner import Planner
 from dcgl.stats.bases import Variable
@@ -78,6 +79,9 @@ def _calibration(
     table = table.take(tests.rows[showing(table, key.target, key.predictors)[tests.rows]])
     unit, size, target = unit_given(store, key, table), len(table.counts), variables[0]
     low, high = cdf_limits(store, unit, table.values[key.target], size)
+    # The rank of a censored value is anywhere above that of the recorded one.
+    is_censored = censored_in(table.values, [key.target])
+    low, high = np.where(is_censored, high, low), np.where(is_censored, 1.0, high)
     # What is expected of a row is told by the rank that it would give a middling value.
     middle = target.distinct[np.searchsorted(target.frequencies.cumsum(), 0.5)]
     expected = np.add(*cdf_limits(store, unit, middle, size))

@@ -7,6 +7,7 @@ import torch
 
 from dcgl.data.study import Study
 from dcgl.diagnose.calibration import calibrations
+from dcgl.diagnose.censoring import completed
 from dcgl.diagnose.diagnosis import Diagnosis
 from dcgl.diagnose.effects import effects_in
 from dcgl.diagnose.findings import Relation, Suggestion
@@ -19,6 +20,8 @@ from dcgl.diagnose.sensitivity import sensitivity
 from dcgl.diagnostics import Diagnostic, Log, Span, error
 from dcgl.engine.answering import diagnosed_design
 from dcgl.estimation.store import FactorStore
+from dcgl.model import terms as t
+from dcgl.model.censoring import censored_above
 from dcgl.model.graph import Graph, Query
 from dcgl.model.printer import show, show_name
 from dcgl.planner.designs.summary import DesignTest
@@ -41,8 +44,9 @@ def examine(store: FactorStore, queries: Sequence[Query], estimands: Mapping[str
     that the others ask for."""
     study, level, skipped = store.study, store.options.level, Log()
     require_data(study)
-    diagnosis = Diagnosis(round(1 - level, 12), relations=_relations(study))
-    tested = with_further_lags(study) if study.graph.is_dynamic else study
+    uncensored = completed(store)
+    diagnosis = Diagnosis(round(1 - level, 12), relations=_relations(uncensored))
+    tested = with_further_lags(study) if study.graph.is_dynamic else uncensored
     diagnosis.independences, diagnosis.suggestions = Independences(tested, diagnosis.level, store.progress).run()
     by_design = {query.name: query for query in queries if estimands[query.name].designs}
     tests: dict[str, DesignTest] = {}
@@ -54,7 +58,8 @@ def examine(store: FactorStore, queries: Sequence[Query], estimands: Mapping[str
     queries = [query for query in queries if query.name not in by_design and not study.graph.is_dynamic]
     queries += [gain_query(name, study.graph) for name in study.graph.policies]
     effects = effects_in(queries, study)
-    adjusted = [effect for effect in effects if effect.given is not None]
+    hidden = {effect for effect in effects if censored_above(study.graph, t.names_in(effect.outcome))}
+    adjusted = [effect for effect in effects if effect.given is not None and effect not in hidden]
     with skipped.catching():
         diagnosis.calibration = calibrations(store, diagnosis.level)
     with skipped.catching():
@@ -63,7 +68,10 @@ def examine(store: FactorStore, queries: Sequence[Query], estimands: Mapping[str
     with skipped.catching():
         diagnosis.heterogeneity = heterogeneities(store, list(effects), diagnosis.level)
     for effect, span in effects.items():
-        if effect.given is not None and (result := sensitivity(effect, study, level)):
+        if effect in hidden:
+            what = f"the placebos and the sensitivity of the effect of {effect.cause} on {effect.outcome_label}"
+            skipped.warn("", span, f"{what}: they do not allow for censoring")
+        elif effect.given is not None and (result := sensitivity(effect, study, level)):
             diagnosis.sensitivity.append(result)
         else:
             why = "no adjustment identifies it" if effect.given is None else "its covariates leave nothing to compare"

@@ -18,6 +18,7 @@ from dcgl.estimation.store import FactorStore
 from dcgl.identify.adjustment import BackDoors
 from dcgl.identify.projection import admg_of
 from dcgl.model import terms as t
+from dcgl.model.censoring import censored_above
 from dcgl.model.graph import Graph, Node, Query
 from dcgl.nn.seeds import generator, normal
 from dcgl.planner.phrasing import Phrasing
@@ -60,6 +61,7 @@ def _control_outcomes(effect: Effect, study: Study) -> list[Effect]:
         name
         for name in reversed(doors.admg.parents)
         if name in study.table.values and not (name in doors.downstream | given or study.domains[name].nominal)
+        if not censored_above(graph, [name])
         if not graph.ancestors([name]).intersection(study.table.set_in) and doors.adjustment_set({name}, given) == ()
     ]
     names.sort(key=lambda name: name not in near)

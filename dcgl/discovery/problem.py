@@ -103,6 +103,10 @@ def problem_of(
         message = f"a search cannot place {inner.name}, which is a latent with parents"
         raise error("knowledge", inner.span, message, "add it to the model afterwards")
 
+    if censored := next((node for node in graph.nodes.values() if node.censored), None):
+        message = f"a search cannot place {censored.name}, since its tests would take censored values for true ones"
+        raise error("knowledge", censored.span, message, "ignore its columns, and add it to the model afterwards")
+
     table = _table(source, graph, data) if statements or data.regime else whole.table
     names = [name for name in graph.nodes if name in table.values]
     mentioned = {word.text for statement in statements for word in _words(statement)}

@@ -2,7 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, partial, reduce
 from math import inf, isnan
 
 import numpy as np
@@ -15,6 +15,7 @@ from dcgl.engine.checks import ESTIMATOR, Checks, flags_of, lowered, over_sweeps
 from dcgl.engine.chunks import chunks, parallel_map
 from dcgl.engine.dependence import serially_dependent, staggered
 from dcgl.engine.designs.feedback.tables import sample_histories
+from dcgl.engine.designs.survival import outlasting, refused_past_follow_up, survival_summaries
 from dcgl.engine.designs.task import DesignTask
 from dcgl.engine.evaluation import Evaluation
 from dcgl.engine.gain_curve import curve_summary
@@ -86,7 +87,9 @@ class Answering:
                 self.checks["staggered", name] = torch.ones(self.points.size, device=self.runner.store.device)
             self._validate_policies()
         overall = {key: float(over_sweeps(share[None], self.axes)) for key, share in self.checks.items()}
-        judgement = lowered(self.estimand.judgement, overall)
+        judgement = refused_past_follow_up(self.checks) or lowered(self.estimand.judgement, overall)
+        if self.is_learned and not query.is_sample and not self.estimand.designs:
+            self.summaries += survival_summaries(query.term, self.runner.store)
         design = joined(self.summaries)
         if judgement.verdict == "refused":
             return replace(Answer.of(query, judgement, level), design=design)
@@ -219,15 +222,18 @@ class Answering:
 
     def _numbers(self, columns: dict[str, Tensor], limits: tuple[float, float]) -> Fields:
         known, fields = torch.ones_like(columns["mc_error"], dtype=torch.bool), Fields()
+        is_followed = ~reduce(torch.logical_or, outlasting(self.checks).values(), ~known)
         if "value" in columns:
             self._note_unless_finite(columns["value"])
             value = columns["value"].clamp(*limits) + 0.0
-            known = value.isfinite()
+            known = value.isfinite() & is_followed
             fields["value"] = _packed(value, known)
         fields["mc_error"] = _packed(columns["mc_error"], known)
         for name in sorted(columns.keys() & {"interval", "band", "bounds"}):
             ends = columns[name].clamp(*limits)
-            fields[name] = _packed(ends, (ends[:, 0] <= ends[:, 1]) & (known | (name == "bounds")))
+            fields[name] = _packed(
+                ends, (ends[:, 0] <= ends[:, 1]) & (is_followed if name == "bounds" else known & is_followed)
+            )
         return fields
 
     def _note_close_call(self, candidates: list[tuple[t.Level, ...] | None]) -> None:

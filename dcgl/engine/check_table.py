@@ -59,6 +59,19 @@ CHECKS = {
         "for them the answer is extrapolated; ask about a population in which they are recorded",
         assumption="extrapolation: the fit of {node} holds where it is hardly ever recorded together with its parents",
     ),
+    "unfollowed": Check(
+        "poor-overlap",
+        0.05,
+        "{node} is nearly always censored earlier than this reads, in rows like {share} of the population asked about",
+        "for them the answer is extrapolated; ask about an earlier time, or a population that is followed for longer",
+        assumption="extrapolation: the hazards of {node} hold where hardly any row is still followed",
+    ),
+    "outlasting": Check(
+        "past-follow-up",
+        0,
+        "it depends on {node} past the last follow-up of the rows that count, so it has no value",
+        "ask about an earlier time or a lower quantile; or to follow the fitted family past it, add `assuming model`",
+    ),
     "beyond": Check(
         "extrapolation",
         0.001,
@@ -90,6 +103,12 @@ CHECKS = {
         0,
         "no row has this exact value of an expression, so the answer rests on the shape of the fitted model",
         "the interval leaves out that the shape may be wrong; give exact evidence on single nodes, or ranges",
+    ),
+    "exact": Check(
+        "model-based",
+        0,
+        "{node} is censored and has an exact value here, so the answer rests on the shape of the fitted model",
+        "the interval leaves out that the shape may be wrong; ask about a range of {node}",
     ),
     "long": Check(
         "model-based",

@@ -63,6 +63,8 @@ def _interval(value: Tensor, replicates: Tensor, mc_error: Tensor, level: float,
     if (skewed := has_steps | ~(skewness.abs() <= max(0.5, 3 * sqrt(6 / count)))).any():
         reach = min(float(stdtrit(units - 1, (1 + level) / 2)), float(ndtri(count / (count + 1))))
         low, median, high = moves[:, skewed].nanquantile(moves.new_tensor([ndtr(-reach), 0.5, ndtr(reach)]), 0)
+        # Between two endless replicates a percentile is not a number.
+        high = torch.where(high.isnan() & moves[:, skewed].isposinf().any(0), torch.inf, high)
         median = median.nan_to_num(0, 0, 0)
         ends[skewed] = torch.stack([low - median.clamp(min=0), high - median.clamp(max=0)], 1) * (critical / reach)
     return value[:, None] + ends

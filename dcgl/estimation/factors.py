@@ -13,9 +13,11 @@ from dcgl.estimation.families.candidates import MarginalSample
 from dcgl.estimation.families.fits import FactorProblem
 from dcgl.estimation.families.selection import FamilySelection
 from dcgl.estimation.families.subsample import Subsample
+from dcgl.estimation.hazards import HazardProblem
 from dcgl.estimation.learners.fits import RegressionFit
 from dcgl.estimation.learners.regression import Task
 from dcgl.estimation.learners.selection import regress
+from dcgl.model.censoring import censored_in, hiding
 from dcgl.model.options import Options
 from dcgl.nn.encoding import Encoding
 from dcgl.nn.factor import Factor
@@ -28,11 +30,13 @@ MAX_SAMPLE = 100_000
 
 
 def rows_of(key: FactorKey, study: Study, dataset: Dataset) -> Tensor:
-    """The records that show a factor. Inputs that an experiment sets say nothing of how the others go with them."""
+    """The records that show a factor. Inputs that an experiment sets say nothing of how the others go with them,
+    and a censored predictor is unknown."""
     inputs = set(key.predictors) & set(study.graph.inputs) if key.target in study.graph.inputs else ()
     unset = () if key.pooled else {key.target, *inputs}
     natural = {*unset, *key.regime.free}.difference(key.regime.held)
-    return dataset.showing(natural, [key.target, *key.predictors], key.regime.held)
+    is_shown = dataset.showing(natural, [key.target, *key.predictors], key.regime.held)
+    return is_shown & ~censored_in(dataset.values, {*key.predictors, *hiding(study.graph, [key.target])})
 
 
 @dataclass
@@ -65,7 +69,7 @@ class FactorFitter:
 
     def fit_means(self) -> "FactorFitter":
         """Fits the regressions that do not depend on the values of what is written out."""
-        self._selections = {key: self._selection(key) for key in self.options}
+        self._selections = {key: self._selection(key) for key in self.options if not self._has_hazards(key)}
         self._regress(task for selection in self._selections.values() for task in selection.first_tasks().values())
         return self
 
@@ -99,12 +103,20 @@ class FactorFitter:
                     del running[key]
             self._regress(asked)
         fits = {}
+        for key in filter(self._has_hazards, self.options):
+            hazards = HazardProblem(key, self.study, self.dataset, self.weights[key], self.options[key], self.progress)
+            fits[replace(key, mean_only=False)] = hazards.factor()
         for key, selection in self._selections.items():
             if selection.simple_factor:
                 fits |= {replace(key, mean_only=True): selection.simple_factor, key: factors[key]}
             else:
                 fits[replace(key, mean_only=False)] = factors[key]
         return fits
+
+    def _has_hazards(self, key: FactorKey) -> bool:
+        """Whether it is of a censored node whose shape is left to the data."""
+        node = self.study.graph.nodes[key.target]
+        return node.censored is not None and node.family in (None, "Empirical")
 
     def _selection(self, key: FactorKey) -> FamilySelection:
         dataset, weight, declared = self.dataset, self.weights[key], self.study.graph.nodes[key.target].distribution
@@ -117,6 +129,8 @@ class FactorFitter:
         is_coarse = MarginalSample(sample.value, sample.weight).is_coarse
         written = self.written.get(key, {})
         problem = FactorProblem(key, self.options[key], encodings, weight, sample, written, is_coarse)
+        if self.study.graph.nodes[key.target].censored:
+            problem = replace(problem, is_censored=censored_in(dataset.values, [key.target]))
         domain, simple_only = self.study.domains[key.target], self.simple_only or key.rough
         return FamilySelection(problem, declared, domain, self.regressions[key.rich], simple_only)
 

@@ -16,6 +16,7 @@ from dcgl.diagnostics import DcglError, Log, Span, listed
 from dcgl.estimation.store import FactorStore
 from dcgl.identify.explicit import predictors_of
 from dcgl.identify.projection import admg_of
+from dcgl.model.censoring import indicator_of
 from dcgl.model.domains import Domain
 from dcgl.model.graph import Data, Graph
 from dcgl.nn.bases.network import Network, tied
@@ -84,7 +85,8 @@ class RowReader:
         if not table.values:
             raise ValueError(f"the rows have no column for any node; their columns are {listed(sheet.header)}")
         values = {name: torch.from_numpy(column.copy()) for name, column in table.values.items()}
-        return ObservedRows(values, {name: torch.from_numpy(rows) for name, rows in table.set_in.items()})
+        censored = {name: values.pop(indicator_of(name)) == 1 for name in [*values] if indicator_of(name) in values}
+        return ObservedRows(values, {name: torch.from_numpy(rows) for name, rows in table.set_in.items()}, censored)
 
 
 def _undetermined(store: FactorStore) -> dict[str, str]:

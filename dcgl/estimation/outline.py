@@ -10,6 +10,7 @@ from dcgl.data.study import Study
 from dcgl.data.table import MIN_ROWS, Table
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode
+from dcgl.model.censoring import censored_in, hiding
 from dcgl.model.coercion import coerced_graph
 from dcgl.model.domains import Domain
 from dcgl.model.graph import Graph, Node
@@ -109,7 +110,7 @@ class Outline:
             table.size,
             max(MIN_ROWS, round(seen_share * weights.sum() ** 2 / (totals @ totals))),
             study.domains,
-            {name: _column(table, name, study.domains[name]) for name in table.values},
+            {name: _column(study, name) for name in table.values if name in study.domains},
             experiments,
             {
                 name: node.formula
@@ -175,10 +176,14 @@ def know_levels(domains: dict[str, Domain]) -> None:
             encode(level)
 
 
-def _column(table: Table, name: str, domain: Domain) -> ColumnSummary | None:
+def _column(study: Study, name: str) -> ColumnSummary | None:
+    """A stand-in is not censored, so the cells that censoring hides do not count as missing."""
+    table, domain = study.table, study.domains[name]
+    assert table is not None
     present = ~np.isnan(table.values[name])
     if not present.any():
         return None
     values = table.values[name][present]
     low, high = table.quantiles(table.values[name], [GRID_TAIL, 1 - GRID_TAIL]).tolist()
-    return ColumnSummary(SupportSummary.of(values, domain), (low, high), int(table.counts[~present].sum()))
+    is_missing = ~present & ~censored_in(table.values, hiding(study.graph, [name]))
+    return ColumnSummary(SupportSummary.of(values, domain), (low, high), int(table.counts[is_missing].sum()))

@@ -15,6 +15,7 @@ from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.leverage_correction import small_sample_replicates
 from dcgl.estimation.mestimator import MEstimator, Quadratic, maximise
 from dcgl.estimation.weighted import group_sums
+from dcgl.model.censoring import censored_in
 from dcgl.model.graph import Graph, Node
 from dcgl.model.parts import families_in
 from dcgl.model.terms import params_in
@@ -24,6 +25,7 @@ from dcgl.nn.seeds import generator, normal
 from dcgl.nn.written import out_of_range, written_of, written_unit
 from dcgl.units import UNITS, Unit
 from dcgl.units.base import Written
+from dcgl.units.hazard import as_recorded
 
 STARTS = (1.0, 0.5, 0.1, 0.0, -1.0, 10.0, 0.001)
 """Each is tried for all the parameters at once. A heuristic: between them they suit scales, chances and slopes."""
@@ -150,6 +152,8 @@ class ParamLikelihood:
             return point.new_tensor(-torch.inf)
         unit, weight = self._unit(node, rows, written, nuisances[index]), dataset.weight[rows]
         value = values[node.name] if noise is None else unit.ranked.sample(noise).detach()
+        if node.censored and noise is None:
+            unit = as_recorded(unit, censored_in(dataset.values, [node.name])[rows])
         loglk = unit.loglk(value) - NUISANCE_RIDGE * nuisances[index].square().sum(-1) / weight.sum()
         # A bound has no gradient toward the rows that it must hold. A weak log barrier gives it one.
         for name in (name for name in ("low", "high") if name in written and params_in(node.written[name])):

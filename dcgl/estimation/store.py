@@ -23,6 +23,7 @@ from dcgl.estimation.outline import StandIn
 from dcgl.estimation.parameters import ParamLikelihood
 from dcgl.estimation.policies.learned import LearnedPolicy
 from dcgl.families import EVENT
+from dcgl.model.censoring import indicator_of
 from dcgl.model.graph import Node
 from dcgl.model.options import Options
 from dcgl.nn.factor import Factor
@@ -35,6 +36,7 @@ from dcgl.planner.plan import FactorKey, Plan
 from dcgl.planner.planner import Planner
 from dcgl.report.summary import NodeSummary
 from dcgl.units.base import Written
+from dcgl.units.hazard import as_recorded
 
 T = TypeVar("T")
 
@@ -126,6 +128,11 @@ class FactorStore:
     def fitted_keys(self) -> list[FactorKey]:
         """Those of all the factors so far."""
         return [*self.learned.own, *(key for key in self.learned.further if isinstance(key, FactorKey))]
+
+    @property
+    def fits_latents(self) -> bool:
+        """Whether it serves `assuming model`."""
+        return self._planner.fits_latents
 
     @property
     def has_rows(self) -> bool:
@@ -381,7 +388,8 @@ class FactorStore:
             dataset = self.dataset
             written = written_of(node, graph, dataset.values, self.learned.unsaved.get(_HELD_OUT_PARAMS, {}))
             rows = dataset.showing([node.name]) & dataset.measured([node.name, *dataset.values.keys() & node.parents])
-            loglk = written_unit(distribution, written).loglk(dataset.values[node.name].nan_to_num())
+            unit = as_recorded(written_unit(distribution, written), dataset.values.get(indicator_of(node.name)))
+            loglk = unit.loglk(dataset.values[node.name].nan_to_num())
             return float(dataset.weight[rows] @ loglk[rows] / dataset.weight[rows].sum())
 
         return self.once(("heldout_loglik", node.name), score)

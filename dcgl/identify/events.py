@@ -9,12 +9,13 @@ from dcgl.diagnostics import DcglError, Log, error
 from dcgl.identify.worlds import ACTUAL, Apply, Instance, Worlds
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import MIRRORED
+from dcgl.model.censoring import indicator_of
 from dcgl.model.graph import Graph, closure
 from dcgl.model.printer import show
 from dcgl.model.typecheck import Checker
 
 RowNodes = Mapping[str, tuple[str, ...]]
-"""For each row variable, the nodes that its row gives."""
+"""For each row variable, the nodes that its row gives, and the indicators of those that it has censored."""
 
 _INVERSES = {"exp": "log", "log": "exp", "sigmoid": "logit", "logit": "sigmoid", "neg": "neg"}
 _INVERTIBLE = (*_INVERSES, "add", "sub", "mul", "div")
@@ -106,10 +107,11 @@ def _atoms(events: Iterable[t.Term], world: t.World, rows: RowNodes, graph: Grap
                 yield from _atoms(args, world, rows, graph)
             case t.Swept(name, True):
                 given = set(rows[name])
-                for node in rows[name]:
+                for node in (node for node in rows[name] if node in graph.nodes):
                     if not (graph.nodes[node].formula and _follows_from(node, given, graph)):
+                        relation = "gt" if indicator_of(node) in given else "eq"
                         sides = t.Var(node, span=span), t.Field(name, node, span=span)
-                        yield t.In(ACTUAL, t.Op("eq", sides, span=span), span=span)
+                        yield t.In(ACTUAL, t.Op(relation, sides, span=span), span=span)
             case _:
                 yield t.In(world, event, span=span)
 

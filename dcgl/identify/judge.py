@@ -17,6 +17,7 @@ from dcgl.identify.tian import Identifier
 from dcgl.identify.verdict import MODEL_HINT, REJECTION_LEVEL, STRENGTHS, Judgement, refusal, weakest
 from dcgl.identify.worlds import Known
 from dcgl.model import terms as t
+from dcgl.model.censoring import censored_above
 from dcgl.model.graph import Node, closure
 from dcgl.model.options import Options
 from dcgl.model.printer import show
@@ -96,7 +97,12 @@ class Judge:
             if not options.is_automatic and node.parents and not node.is_written:
                 fixed.append(f"{node.name} has a {options.conditioner} conditioner")
         read = (name for node in nodes for name in (node.name, *node.parents))
-        return weakest([Judgement("identified", (), tuple(fixed)), self.at_random(read)])
+        censoring = tuple(
+            f"independent censoring: given its parents, when {name} is censored is independent of its true value"
+            for name in censored_above(self.study.graph, (node.name for node in nodes))
+        )
+        judgement = Judgement("assumed" if censoring else "identified", (), (*fixed, *censoring))
+        return weakest([judgement, self.at_random(read)])
 
     def at_random(self, names: Iterable[str]) -> Judgement:
         """What it takes to read these nodes from the table."""

@@ -107,6 +107,7 @@ def project(study: Study) -> Study:
                 source=node.source,
                 settings=node.settings,
                 is_event=node.is_event,
+                censored=node.censored,
             )
     causes = [[name] for name in graph.ordered(hidden) if not graph.nodes[name].formula]
     confounders = tuple(dict.fromkeys(filter(None, map(downward, [*graph.confounders, *causes]))))

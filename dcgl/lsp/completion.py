@@ -26,7 +26,7 @@ from dcgl.syntax.words import SPELLINGS
 
 _CLOSED = re.compile(r"""(?:"[^"]*"|'[^']*'|`[^`]*`|[^"'`#])*""")
 _VARIABLES = re.compile(r"\bfor\s+(\w+)\s+in\b")
-_CLAUSES = ("from", "with", "assuming", "for", "~", "<-", "=")
+_CLAUSES = ("from", "censored", "with", "assuming", "for", "~", "<-", "=")
 _DECLARING = ("node", "latent", "param", "policy", "group", "query", "def")
 _NAMES = ("NAME", "QUOTED", "LABEL")
 
@@ -161,7 +161,7 @@ class _Context:
             yield from (Offer(f"{show_name(name)} = ", "option") for name in (called.parameters if called else ()))
 
     def _reads_columns(self) -> bool:
-        return self.tokens[0] == "data" or self._clause() == "from"
+        return self.tokens[0] == "data" or self._clause() in ("from", "censored")
 
     def _clause(self) -> str:
         """The last word or symbol outside brackets that starts a part of the statement."""

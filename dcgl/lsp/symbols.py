@@ -98,7 +98,7 @@ class Symbols:
             case "name":
                 symbol = Symbol("column", syntax.text) if columns else self._value(syntax.text, variables)
                 yield from [(syntax.span, symbol)] if symbol else []
-            case "data" | "source":
+            case "data" | "source" | "censored":
                 columns = True
             case "option":
                 parts = parts[1:] if parts[0].text == "heads" else ()

@@ -36,6 +36,8 @@ class Domain:
     """Whether the table's file gives the order of the levels."""
     codes: tuple[float, ...] = ()
     """The number that the file has for each level, if the levels are value labels."""
+    follow_up: float | None = None
+    """For a censored node, the greatest recorded value, if true values may lie past it."""
 
     @property
     def may_be_event(self) -> bool:

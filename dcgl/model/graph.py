@@ -53,6 +53,8 @@ class Node:
     """Whether it is an `Event`. Its distribution is then that of a period in which the unit is still at risk."""
     policy: Policy | None = None
     """For a policy, whose formula applies its rule to its parents."""
+    censored: t.Term | None = None
+    """The condition, over columns, under which its true value is greater than the recorded one."""
 
     @property
     def family(self) -> str | None:
@@ -69,7 +71,7 @@ class Node:
 
     @property
     def is_input(self) -> bool:
-        return not (self.parents or self.written or self.formula or self.latent or self.is_event)
+        return not (self.parents or self.written or self.formula or self.latent or self.is_event or self.censored)
 
     @property
     def is_written(self) -> bool:

@@ -36,6 +36,10 @@ def nodes_of(statement: Syntax, scope: Scope, reader: Expressions) -> list[Node]
             if len(names) > 1:
                 raise error("source", source.span, "`from` gives one node its values", "declare each node on its own")
             node = replace(node, source=over_columns(source.children[0], scope, reader))
+    if censored := statement.part("censored"):
+        with log.catching():
+            _check_censorable(statement, node, censored)
+            node = replace(node, censored=over_columns(censored.children[0], scope, reader))
     if options := statement.part("options"):
         node = replace(node, settings=read_settings(options.children, log, for_node=True))
     if arrow := statement.part("parents"):
@@ -46,6 +50,18 @@ def nodes_of(statement: Syntax, scope: Scope, reader: Expressions) -> list[Node]
         log.error("joint", joint.span, message, "write node (a, b) ~ Flow <- x, or declare each node on its own")
     chain = tuple(name.text for name in names) if joint and node.parents else ()
     return [replace(node, name=name.text, span=name.span, earlier=chain[:index]) for index, name in enumerate(names)]
+
+
+def _check_censorable(statement: Syntax, node: Node, clause: Syntax) -> None:
+    if statement.part("joint"):
+        raise error("censored", clause.span, "a joint unit cannot be censored", "declare each node on its own")
+    if node.family in ("Input", "Bernoulli", "Categorical", "Ordinal", "Uniform") and not node.is_written:
+        raise error(
+            "censored", clause.span, f"a censored node cannot be learned as {node.family}", "leave the family out"
+        )
+    if node.params and not node.is_written:
+        message = "with a `param`, every parameter of a censored node's family must be written out"
+        raise error("censored", clause.span, message, "give the others a `param` too, as in Normal(a + b * x, s)")
 
 
 def _mechanism(statement: Syntax, scope: Scope, reader: Expressions) -> Node:

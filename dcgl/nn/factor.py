@@ -110,7 +110,9 @@ class Factor(nn.Module):
         """The unit's mean, [members, points, draws], without assembling it. None if the predictors do not give it."""
         family = self.family
         is_standardised = self.shape_model and self.shape_model.standardisation
-        if (family.mean_limits or is_standardised) and "mean" in self.predictors:
+        if "mean" not in self.predictors:
+            return None
+        if family.mean_limits or is_standardised:
             mean = self.predictor("mean")(inputs, members).clamp(*family.limits)
         elif family.is_flexible or family.is_finite or FAMILIES[family.base].support == "probability":
             return None

@@ -17,7 +17,8 @@ from dcgl.nn.structure import Structure
 from dcgl.nn.written import evaluator, require_valid, written_of, written_unit
 from dcgl.units import Unit
 from dcgl.units.categorical import Categorical
-from dcgl.units.scores import MAX_SCORE
+from dcgl.units.hazard import as_recorded
+from dcgl.units.scores import MAX_SCORE, below
 from dcgl.units.tensors import with_gradient_of
 
 Values = Mapping[str, Tensor]
@@ -101,7 +102,7 @@ class DeepCausalGraph(nn.Module):
     def loglk(self, rows: Any) -> Tensor:
         """The joint log-likelihood of each row, [rows]. A missing cell on which no other depends is summed out.
 
-        A node that an experiment sets adds nothing in those rows.
+        A node that an experiment sets adds nothing in those rows, and a censored one the chance of a greater value.
         """
         observed = self._rows(rows)
         scored = [name for name in self.structure.predictors if observed.natural(name).any()]
@@ -111,7 +112,8 @@ class DeepCausalGraph(nn.Module):
         for name in scored:
             index = observed.natural(name).nonzero()[:, 0].to(total.device)
             some = {node: values[node][..., index] for node in (name, *self.structure.sources(name))}
-            total = total.index_add(0, index, self._unit(name, some).loglk(some[name]).flatten())
+            censored = observed.censored[name].to(total.device)[index] if name in observed.censored else None
+            total = total.index_add(0, index, as_recorded(self._unit(name, some), censored).loglk(some[name]).flatten())
         return total.to(self._like.dtype)
 
     def counterfactual(
@@ -120,7 +122,7 @@ class DeepCausalGraph(nn.Module):
         """What each row would have been under `do`, by abduction, action and prediction: a vector for each node.
 
         A continuous node's noise is determined by its row. That of a discrete node is drawn from its posterior, and a
-        missing cell on which no other depends is drawn too, so then the result is one draw of the counterfactual.
+        censored value or a missing cell on which no other depends is drawn too, so then the result is one draw.
         """
         structure, observed = self.structure, self._rows(rows)
         size = len(observed)
@@ -129,13 +131,21 @@ class DeepCausalGraph(nn.Module):
         affected = structure.affected(assigned)
         structure.require_mechanisms(affected)
         changed = structure.to_draw(affected, assigned)
-        incomplete = [name for name in structure.predictors if not observed.present(name).all()]
+        censored = {name: self._placed(rows) for name, rows in observed.censored.items() if rows.any()}
+        incomplete = [name for name in structure.predictors if name in censored or not observed.present(name).all()]
         observed.require_complete(structure, [*changed, *incomplete])
         columns = self._columns(observed)
 
         def impute(name: str, values: Values) -> Tensor:
-            drawn = self._draw(name, self._unit(name, values).ranked, self._random(normal, size, generator))
-            return torch.where(columns[name].isnan(), drawn, columns[name]) if name in columns else drawn
+            unit, noise = self._unit(name, values).ranked, self._random(normal, size, generator)
+            if name not in columns:
+                return self._draw(name, unit, noise)
+            is_unknown = columns[name].isnan()
+            if name in censored:
+                above = as_recorded(unit, censored[name]).abduct(columns[name].nan_to_num(), below(noise)).detach()
+                noise = torch.where(is_unknown, noise, above.clamp(-MAX_SCORE, MAX_SCORE))
+                is_unknown = is_unknown | (censored[name] == 1)
+            return torch.where(is_unknown, self._draw(name, unit, noise), columns[name])
 
         factual = self._propagate(incomplete, columns, {}, impute)
 

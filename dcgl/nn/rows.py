@@ -27,6 +27,8 @@ class ObservedRows:
     values: dict[str, Tensor]
     set_in: dict[str, Tensor] = field(default_factory=dict)
     """For each node that an experiment sets, the rows in which it does."""
+    censored: dict[str, Tensor] = field(default_factory=dict)
+    """For each censored node, the rows in which its true value is greater than the one in `values`."""
 
     def __len__(self) -> int:
         return len(next(iter(self.values.values())))

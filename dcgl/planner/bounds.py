@@ -11,6 +11,7 @@ from dcgl.identify.judge import Judge
 from dcgl.identify.response_types import program_for
 from dcgl.identify.verdict import Judgement, weakest
 from dcgl.model import terms as t
+from dcgl.model.censoring import censored_above
 from dcgl.planner.estimand import Estimand, Extreme, Range, rewritten
 from dcgl.planner.phrasing import Phrasing, at_nodes, avoids, conjuncts, equation, signed_parts, worlds_in
 from dcgl.planner.ranges import combined, point
@@ -34,7 +35,8 @@ class Bounding:
             else:
                 seen = f"from {min(domain.levels):g} to {max(domain.levels):g}"
                 ranges[name] = f"range: {name} takes only the values that the data shows, {seen}"
-        if study.regimes == [frozenset()] and (program := program_for(unfold(measure, {}, study), study)):
+        has_cells = study.regimes == [frozenset()] and not censored_above(study.graph, t.names_in(measure, ()))
+        if has_cells and (program := program_for(unfold(measure, {}, study), study)):
             ends = Range(Extreme(measure, 0, program, span=span), Extreme(measure, 1, program, span=span))
             reason = "the bounds are those of a linear program over response types"
             assumptions = (*self.judge.at_random(program.nodes).assumptions, *ranges.values())

@@ -10,11 +10,13 @@ from dcgl.identify.events import RowNodes
 from dcgl.identify.judge import Judge
 from dcgl.identify.verdict import Judgement, refusal, weakest
 from dcgl.model import terms as t
+from dcgl.model.censoring import censored_above
 from dcgl.model.graph import Assumption, Query
 from dcgl.model.printer import show
 from dcgl.planner.assumptions import restated
 from dcgl.planner.attribution import judge_attribution
 from dcgl.planner.bounds import Bounding, by_complement, by_summands
+from dcgl.planner.designs.censoring import within_follow_up
 from dcgl.planner.designs.question import Question
 from dcgl.planner.designs.registry import DESIGNS
 from dcgl.planner.designs.threshold import with_shared_bandwidths
@@ -51,8 +53,7 @@ def judge_policy(name: str, planner: Planner) -> Judgement:
 
 def _resolved(query: Query, planner: Planner, rows: dict[str, Rows]) -> Estimand:
     assumptions = (*query.assumptions, *planner.study.graph.assumptions)
-    sweeps = (*query.sweeps, *(part for part in t.walk(query.term) if isinstance(part, t.Sweep)))
-    resolver = Resolver(planner.judge(query.settings), rows, assumptions, sweeps=sweeps, whole=query.term)
+    resolver = Resolver(planner.judge(query.settings), rows, assumptions, sweeps=_sweeps_in(query), whole=query.term)
     estimand = with_shared_bandwidths(resolver.term(query.term))
     trusts_model = any(assumption.kind == "model" for assumption in assumptions)
     if estimand.term is None and estimand.judgement.gap and trusts_model:
@@ -63,7 +64,7 @@ def _resolved(query: Query, planner: Planner, rows: dict[str, Rows]) -> Estimand
 def rows_in(query: Query, study: Study, log: Log) -> dict[str, Rows]:
     """What each of the query's row variables runs over."""
     terms = [part for root in (*query.sweeps, query.term) for part in t.walk(root)]
-    sweeps = [part for part in terms if isinstance(part, t.Sweep)]
+    sweeps = _sweeps_in(query)
     rows = {sweep.name: rows_of(sweep.values, study, log) for sweep in sweeps if isinstance(sweep.values, t.RowsOf)}
     for part in terms:
         if isinstance(part, t.Field) and (table := rows[part.row].table) and part.node not in table.values:
@@ -71,6 +72,11 @@ def rows_in(query: Query, study: Study, log: Log) -> dict[str, Rows]:
         if isinstance(part, t.Swept) and part.is_row:
             _check_experiments(rows[part.name], study, part.span)
     return rows
+
+
+def _sweeps_in(query: Query) -> tuple[t.Sweep, ...]:
+    parts = (part for root in (*query.sweeps, query.term) for part in t.walk(root))
+    return tuple(part for part in parts if isinstance(part, t.Sweep))
 
 
 def _check_experiments(rows: Rows, study: Study, span: Span) -> None:
@@ -100,7 +106,7 @@ def _under_model(query: Query, planner: Planner, rows: dict[str, Rows]) -> Estim
     graph = planner.study.graph
     if any(not graph.nodes[name].is_input for name in graph.sources(graph.ancestors(planner.study.selected))):
         return Estimand(refusal("the mechanisms cannot be fitted from rows that `where` selects by their outcomes"))
-    estimand = Resolver(planner.with_latents.judge(query.settings), rows, ()).term(query.term)
+    estimand = Resolver(planner.with_latents.judge(query.settings), rows, (), sweeps=_sweeps_in(query)).term(query.term)
     if estimand.term is None:
         return estimand
     assumption = "model: the fitted mechanisms and latents are true"
@@ -121,6 +127,8 @@ class Resolver:
     sweeps: tuple[t.Sweep, ...] = ()
     whole: t.Term | None = None
     """The term of the query."""
+    is_followed: bool = False
+    """Whether the terms are known not to read a censored node past its last follow-up."""
 
     def term(self, term: t.Term) -> Estimand:
         match term:
@@ -128,6 +136,10 @@ class Resolver:
                 return self._measure(term)
             case t.Attribution() if self.judge.study.graph.is_dynamic:
                 return Estimand(refusal("an attribution is about one row, and this model is about histories"))
+            case t.Attribution() if censored := censored_above(self.judge.study.graph, t.names_in(term, ())):
+                return Estimand(
+                    refusal(f"{censored[0]} is censored, and an attribution needs its values", culprit=censored)
+                )
             case t.Attribution():
                 refused = beside_policy(term, self.judge.study.graph, "an attribution")
                 return _exactly(term, refused or judge_attribution(term, self.judge, self.rows))
@@ -181,11 +193,16 @@ class Resolver:
             return Estimand(replace(why, verdict="refused", reasons=reasons))
         restored = rewritten(measure, lambda part: inner[part].term if part is not measure and part in inner else None)
         assert isinstance(restored, t.Measure)
-        outer = self._by_design(restored)
+        outer = self._within_follow_up(restored)
         judgement = weakest([outer.judgement, *(estimand.judgement for estimand in inner.values())])
         certain = all(estimand.range and estimand.range.is_point for estimand in inner.values())
         implications = outer.implications + tuple(test for estimand in inner.values() for test in estimand.implications)
         return Estimand(judgement, outer.term, outer.range if certain or not outer.term else None, implications)
+
+    def _within_follow_up(self, measure: t.Measure) -> Estimand:
+        if self.is_followed or not censored_above(self.judge.observed.graph, t.names_in(measure, ())):
+            return self._by_design(measure)
+        return within_follow_up(measure, self.judge, self.sweeps, replace(self, is_followed=True).term)
 
     def _by_design(self, measure: t.Measure) -> Estimand:
         """The estimand of the first design that takes the measure; or else the graph's, with any design's hint."""

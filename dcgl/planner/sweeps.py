@@ -13,6 +13,7 @@ from dcgl.identify.events import RowNodes
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode, encode
 from dcgl.model.attributions import contributors
+from dcgl.model.censoring import censored_in, indicator_of
 from dcgl.model.dates import Date
 from dcgl.model.sweeps import GRID_TAIL
 
@@ -107,8 +108,12 @@ def rows_of(sweep: t.RowsOf, study: Study, log: Log) -> Rows:
     if table is None:
         nodes = sweep.nodes or tuple(name for name, node in study.graph.nodes.items() if not node.latent)
         return Rows(None, [nodes])
-    nodes = sweep.nodes or tuple(table.values)
-    present = np.column_stack([~np.isnan(table.values[name]) for name in nodes])
+    nodes = sweep.nodes or tuple(name for name in table.values if name in study.graph.nodes)
+    censored = [name for name in nodes if indicator_of(name) in table.values]
+    present = np.column_stack(
+        [*(~np.isnan(table.values[name]) for name in nodes), *(censored_in(table.values, [name]) for name in censored)]
+    )
+    nodes = (*nodes, *map(indicator_of, censored))
     if present.all():
         return Rows(table, [nodes])
     packed = np.packbits(present, axis=1)  # Rows of bytes sort many times faster than rows of columns.

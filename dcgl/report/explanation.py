@@ -71,6 +71,7 @@ def _estimator(summands: list[Influence]) -> list[str]:
             f"P({show_name(key.target)}{' | ' * bool(key.predictors)}{listed(map(show_name, key.predictors))})"
             for key in keys
         ]
+        weights += [f"P({show_name(key.target)} is not yet censored)" for key in stage.followed]
         weighted = f", weighted by the inverse of {' '.join(weights)}" if weights else ""
         lines.append(f"  correct {listed(map(show_name, stage.nodes))} by cross-fitted residuals{weighted}")
     return [f"estimator: {estimator_of(summands)}", *dict.fromkeys(lines)]

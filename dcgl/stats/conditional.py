@@ -96,7 +96,7 @@ class IndependenceTests:
         if not present.any():
             return [], self.design
         rows, design = design_of(self.table, self.rows[present])
-        complete = [self._variable(name) for name in self.table.values if name not in self._incomplete]
+        complete = [self._variable(name) for name in self._complete]
         design = replace(design, survey=design.survey * complete_case_weights(present, complete, self.design))
         return [self._in_rows(name, rows, design) for name in names], design
 
@@ -110,6 +110,10 @@ class IndependenceTests:
         return Variable(self.table.values[name][rows], design.share, domain.nominal, domain.date)
 
     @cached_property
+    def _complete(self) -> list[str]:
+        return [name for name in self.table.values if name in self.domains and name not in self._incomplete]
+
+    @cached_property
     def _is_iid(self) -> bool:
         return bool(len(self.rows)) and self.design.starts is None and not np.ptp(self.design.survey)
 
@@ -117,7 +121,7 @@ class IndependenceTests:
     def _gram(self) -> tuple[Floats, dict[str, Indices]]:
         """The correlations of all columns' features, and where each column's are. Its first is the column itself."""
         size = int(np.clip(self.design.units / 60, 2, SCREEN_FEATURES))
-        names, blocks = [name for name in self.table.values if name not in self._incomplete], []
+        names, blocks = self._complete, []
         for variable in map(self._variable, names):
             trend = self.design.standardised(variable.indicators(GROUPS) if variable.nominal else variable.raw)
             blocks.append(np.hstack([trend, _orthogonalised(trend, variable.splines(size), self.design)]))

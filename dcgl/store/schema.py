@@ -34,6 +34,7 @@ from dcgl.nn.encoding import Encoding
 from dcgl.nn.factor import Factor, Quality
 from dcgl.nn.family import FamilySpec
 from dcgl.nn.fluctuation import Propensity, Strata, TargetedPredictor
+from dcgl.nn.hazard import HazardFactor
 from dcgl.nn.members import Members
 from dcgl.nn.predictor import BasisTerm, Output, Predictor, ResidualSummary
 from dcgl.nn.rules import RegressionRule, TreeRule
@@ -99,7 +100,7 @@ SCHEMA = (
            "timeline"),
     Record("timeline", Timeline, "times constant are_dates is_series earlier_events censored late gaps missing "
            "unrecorded"),
-    Record("domain", Domain, "kind levels closed nominal point_mass=spike date days ordered codes"),
+    Record("domain", Domain, "kind levels closed nominal point_mass=spike date days ordered codes follow_up"),
     Record("column", ColumnSummary, "support grid missing"),
     Record("support", SupportSummary, "levels range=ends"),
     Record("constant", t.Const, "value"),
@@ -112,6 +113,7 @@ SCHEMA = (
     Record("factor", Factor, "family predictors levels residual_quantiles quality "
            "shape_model", residual_quantiles=lambda factor: factor.arguments[3]),
     Record("sparse_factor", SparseFactor, "levels entries shares position edges quality"),
+    Record("hazard_factor", HazardFactor, "hazard baseline=curve edges whole=is_whole quality"),
     Record("family", FamilySpec, "name=base empirical rounded_from=least point_mass winsor_limits "
            "mean_limits mean_matched=matched parts settings bounds grids"),
     Record("quality", Quality, "heldout_loglik misfit"),

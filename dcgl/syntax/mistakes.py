@@ -28,6 +28,7 @@ _HABITS = {
     r"^do\(": "give the assignments alone, as in t = 1",
     r"\bwith\b.*\b(assuming|for)\s|\bassuming\b.*\bfor\s": "the order is: for ..., assuming ..., with ...",
     r"(\[|\bdo\()\s*\w+\s*==": "an assignment takes one =",
+    r"^node\b.*(~|<-).*\bcensored\s|\bcensored\s.*\bfrom\s": "the order is: from ..., censored ..., ~ ..., <- ...",
     r"<-[^~]*~": "the family comes before the arrow: node y ~ Normal <- x",
     r"^(?!.*\bfor\b).*\bin\s+-?\w+\.\.": "a range after `in` goes in brackets: x in [1..3]",
     r"^node[^=~<]*,[^=~<]*=": "a formula gives one node its value; declare each on its own",

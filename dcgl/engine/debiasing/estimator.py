@@ -198,7 +198,7 @@ def _dataset(summands: Sequence[Influence], store: FactorStore) -> Dataset:
 
 
 def _sum(first: Debiased, second: Debiased) -> Debiased:
-    both = {key: first.checks[key] | second.checks[key] for key in first.checks.keys() & second.checks.keys()}
+    both = {key: first.checks[key].maximum(second.checks[key]) for key in first.checks.keys() & second.checks.keys()}
     checks = first.checks | second.checks | both
     return Debiased(first.value + second.value, first.moves + second.moves, checks, first.smoothed + second.smoothed)
 

@@ -1,23 +1,25 @@
 """Runs one stage of an influence function on every row, with the factors that have not seen the row."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import log2, prod
 
 import torch
 from torch import Tensor
 
+from dcgl.engine.debiasing.censoring import AtRows
 from dcgl.engine.debiasing.kernels import local_slopes
 from dcgl.engine.debiasing.nuisances import Nuisances, truncation
 from dcgl.engine.execution import INNER_DRAWS, Execution
 from dcgl.engine.particles import Particles, sobol
 from dcgl.identify.worlds import Known
 from dcgl.model import terms as t
+from dcgl.nn.factor import Factor
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator, uniform
 from dcgl.planner.influence.plans import Integrand, Stage
-from dcgl.planner.plan import Divisor
+from dcgl.planner.plan import Divisor, FactorKey
 
 DRAWS = (4, 16)
 """The least and the most for a row. Their noise is part of the influence values, and so of the interval; being
@@ -40,6 +42,16 @@ class Block:
     copies: list[tuple[Tensor, Tensor]]
     """The values of the measure's expression, with the weight of all the evidence. The first copy has the stage at the
     record's values. A second has it drawn, and negative weights."""
+    scales: tuple[Tensor, ...] = ()
+    """If the stage reads censored nodes, what makes up for the censoring in each copy's weight."""
+    horizons: Callable[[Tensor], Tensor] | None = None
+    """If its own node is censored: from the second copy's terms to the last period that they read in each record."""
+
+    @property
+    def scaled_copies(self) -> list[tuple[Tensor, Tensor]]:
+        if not self.scales:
+            return self.copies
+        return [(values, weights * scale) for (values, weights), scale in zip(self.copies, self.scales, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -121,6 +133,9 @@ class StageRun:
             uniforms = (sequence + shifts).frac().clamp(2.0**-32, 1 - 2.0**-32)
             scores = torch.special.ndtri(uniforms).repeat(self.points, 1, 1)[None]
         cells = {name: nuisances.cells(name, rows).repeat(self.points)[None, :, None] for name in plan.cells}
+        for key in stage.followed:
+            followed = nuisances.follow_up(key).cells[rows].nan_to_num(0)
+            cells[key.target] = followed.repeat(self.points)[None, :, None]
         cells |= {name: values[:, rows].reshape(1, -1, 1) for name, values in self.adjusted.items()}
         branch = torch.arange(self._draws, device=like.device).view(1, 1, -1) // self._repeats
         particles = Particles(cells, like.new_zeros(1, 1, 1), scores, fold, branch, like.new_ones(1))
@@ -129,12 +144,30 @@ class StageRun:
             for number, step in plan.every_step
             if isinstance(step, Known)
         }
-        factors = {
-            key: (nuisances.binned if key == stage.binned else nuisances.factor)(key, fold) for key in plan.factors
-        }
+        factors = {key: self._factor(key, fold, rows) for key in plan.factors}
         execution = Execution(plan, factors, nuisances.store, Members(), known, particles, nuisances.rule_fold(fold))
         execution.run()
         return execution
+
+    def _factor(self, key: FactorKey, fold: int, rows: Tensor) -> Factor:
+        stage, nuisances = self.stage, self.nuisances
+        if not nuisances.store.study.graph.nodes[key.target].censored:
+            return (nuisances.binned if key == stage.binned else nuisances.factor)(key, fold)
+        periods = nuisances.in_periods(key, fold, self.points)
+        return AtRows(periods, nuisances.follow_up(key).chances[rows]) if key in stage.factors else periods
+
+    def _censored(self, block: Block, execution: Execution) -> Block:
+        """The block of a stage that reads censored nodes."""
+        stage, rows = self.stage, block.rows
+        *earlier, last = map(self.nuisances.follow_up, stage.followed)
+        followed = prod((follow_up.event_scales[rows, None] for follow_up in earlier), start=1.0)
+        at_row = followed * last.event_scales[rows, None]
+        if stage.period is None:
+            return replace(block, scales=(at_row, at_row))
+        period = torch.searchsorted(last.values, execution.values[stage.period].flatten())
+        # Draws of other nodes would make the periods differ by chance.
+        horizons = None if stage.plan.is_random else partial(last.horizons, period)
+        return replace(block, scales=(at_row, followed * last.period_scales[rows][:, period]), horizons=horizons)
 
     def _block(self, execution: Execution, rows: Tensor, weights: Tensor) -> Block:
         stage, nuisances = self.stage, self.nuisances
@@ -175,4 +208,5 @@ class StageRun:
         if stage.expected:
             value, weight = evaluated(stage.expected)
             copies.append((value, -weight))
-        return Block(rows, chance.expand(-1, -1, self._draws), representer, evaluated(stage.baseline)[1], copies)
+        block = Block(rows, chance.expand(-1, -1, self._draws), representer, evaluated(stage.baseline)[1], copies)
+        return self._censored(block, execution) if stage.followed else block

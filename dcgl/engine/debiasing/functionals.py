@@ -234,6 +234,10 @@ class Summand:
                 # The fit without that fold lacks what all the others have, and its residuals would add it again.
                 by_fold = group_sums(shares, dataset.fold, dataset.members.folds, -1)
                 checks[UNSUPPORTED] |= by_fold.amax(1) > IN_ONE_FOLD * covered
+            if stage.period is not None and self.nuisances.store.has_rows:
+                checks |= self.nuisances.follow_up(stage.followed[-1]).checks(
+                    stage.nodes[0], sums.horizons, sums.mass[0]
+                )
             if stage.expected and self.nuisances.store.has_rows:
                 # The assigned arm's residuals are the ones that matter; those of all arms show a shared error better.
                 kinds = sums.totals[:, 0], sums.residuals[:-1]
@@ -310,7 +314,7 @@ def _weighted_values(block: Block) -> Tensor:
 def _histogram(block: Block, candidates: Tensor, weight: Tensor) -> Tensor:
     """The signed weight of the draws at or under each candidate and over the one before; and last, over them all."""
     total = candidates.new_zeros(len(candidates) + 1)
-    for values, weights in block.copies:
+    for values, weights in block.scaled_copies:
         weights = (block.chance * block.representer * weights * weight[block.rows, None]).nan_to_num(0)
         places = torch.searchsorted(candidates, values.contiguous()).expand(weights.shape)
         total.index_add_(0, places.flatten(), weights.flatten())

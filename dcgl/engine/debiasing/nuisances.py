@@ -2,22 +2,27 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from dcgl.engine.debiasing.censoring import FollowUp, InPeriods
 from dcgl.engine.debiasing.kernels import Marginal
 from dcgl.estimation.dataset import Dataset
+from dcgl.estimation.factors import rows_of
+from dcgl.estimation.hazards import HazardProblem
 from dcgl.estimation.missing.missingness import regress_presence
 from dcgl.estimation.store import FactorStore
 from dcgl.identify.formulas import Regime
+from dcgl.model.censoring import censored_in, hiding
 from dcgl.nn.chunks import chunks
 from dcgl.nn.factor import Factor
 from dcgl.nn.members import Members
 from dcgl.nn.predictor import Predictor
+from dcgl.planner.influence.periods import periods_of
 from dcgl.planner.influence.plans import Stage, grid_of
 from dcgl.planner.plan import FactorKey
 from dcgl.units import Unit
@@ -82,6 +87,14 @@ class Nuisances:
         grid = self.once(("grid", key.target), lambda: grid_of(self.store.study, key.target))
         return Binned(self.factor(key, fold), self.dataset.weight.new_tensor(grid))
 
+    def in_periods(self, key: FactorKey, fold: int, points: int = 1) -> InPeriods:
+        periods, like = periods_of(self.store.study, key.target), self.dataset.weight
+        return InPeriods(self.factor(key, fold), like.new_tensor(periods.ends), like.new_tensor(periods.values), points)
+
+    def follow_up(self, key: FactorKey) -> FollowUp:
+        """Of a censored node, given its factor."""
+        return self.once(("follow-up", key), partial(self._follow_up, key))
+
     def marginal(self, name: str, stage: Stage | None = None) -> Marginal:
         """A node's distribution over all the rows, or over those of a stage's experiment."""
 
@@ -97,10 +110,11 @@ class Nuisances:
         Extreme propensities are truncated at 5 / (√n log n) (Gruber et al. 2022), with n the rows that have the value.
         """
         dataset, in_regime = self.dataset, self._in_regime(stage)
-        weights = dataset.showing([], stage.plan.cells) * in_regime / (dataset.weight @ in_regime.double())
+        is_shown = reduce(torch.logical_and, map(self._is_recorded, stage.plan.cells), in_regime)
+        weights = is_shown / (dataset.weight @ in_regime.double())
         weights = weights * dataset.weight.sum()
         for name in stage.nodes:
-            if not (is_recorded := dataset.showing([], [name])).all():
+            if not (is_recorded := self._is_recorded(name)).all():
                 chance = self.once(("recorded", name, stage.history), partial(self._recorded, name, stage.history))
                 weights = weights / chance.clamp(min=truncation(dataset.count @ is_recorded.double()) * chance.mean())
         for treatment in stage.treatments:
@@ -125,7 +139,8 @@ class Nuisances:
             return (below(low) + below(high)) / 2
 
         wanted = torch.zeros_like(self.dataset.fold, dtype=torch.bool).index_fill_(0, records, True)
-        return replace(self, among=wanted)._held_out(key, self.factor, rank)[records]
+        ranks = replace(self, among=wanted)._held_out(key, self.factor, rank)[records]
+        return torch.where(censored_in(self.dataset.values, [key.target])[records], (ranks + 1) / 2, ranks)
 
     def has_level_effects(self, stage: Stage) -> bool:
         """Whether the mean of any of a stage's factors has an effect for each of many levels."""
@@ -161,8 +176,31 @@ class Nuisances:
         """The chance that a record has a node's cell: being recorded is one more treatment."""
         store, is_recorded = self.store, self.dataset.showing([], [name])
         options = store.options.updated({"conditioner": "auto"})
-        fit = regress_presence(name, is_recorded, given, store.study, self.dataset, options, store.progress)
-        return fit.held_out[:, 1]
+        is_hidden = self._is_hidden(name)
+        dataset = replace(self.dataset, weight=self.dataset.weight * ~is_hidden) if is_hidden.any() else self.dataset
+        fit = regress_presence(name, is_recorded, given, store.study, dataset, options, store.progress)
+        return fit.held_out[:, 1].masked_fill(is_hidden, 1)
+
+    def _is_recorded(self, name: str) -> Tensor:
+        """A cell that censoring hides counts as recorded here, since `follow_up` makes up for it."""
+        return self.dataset.showing([], [name]) | self._is_hidden(name)
+
+    def _is_hidden(self, name: str) -> Tensor:
+        return censored_in(self.dataset.values, hiding(self.store.study.graph, [name]))
+
+    def _follow_up(self, key: FactorKey) -> FollowUp:
+        store, dataset, periods = self.store, self.dataset, self.in_periods(key, 0)
+        weight = dataset.weight * rows_of(key, store.study, dataset)
+        problem = HazardProblem(key, store.study, dataset, weight, store.options, store.progress)
+        of_records = "staying", key, dataset is store.dataset
+        staying = store.once(of_records, lambda: problem.chances_of_staying(periods.ends), saved=False)
+        least = 1e-300 if problem.is_stratified else float(truncation(dataset.count.sum()))
+        chances = torch.empty_like(staying)
+        for fold, rows in self.blocks(staying.shape[1]):
+            predictors = [self.cells(name, rows)[None, :, None] for name in key.predictors]
+            chances[rows] = self.in_periods(key, fold)(predictors, {}, Members()).probs[0, :, 0]
+        recorded, is_censored = dataset.values[key.target], censored_in(dataset.values, [key.target])
+        return FollowUp(recorded, is_censored, periods.ends, periods.values, staying, least, chances)
 
     def _propensity(self, key: FactorKey, stage: Stage) -> Tensor:
         """Stabilised: the chance of the record's own value given its history, over that in all the rows."""

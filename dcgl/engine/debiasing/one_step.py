@@ -34,6 +34,8 @@ class StageSums:
     """[2 + features, ...]: `totals` at the widest bandwidth, and the baseline's weight, without the representer."""
     values: Tensor
     """The measure's expression on the record's own cells, at the widest bandwidth."""
+    horizons: Tensor
+    """If the stage's node is censored, the last of its periods that the features read; and otherwise -1."""
 
     @classmethod
     def of(cls, blocks: Iterable[Block], features: Features, shape: tuple[int, int], weight: Tensor) -> "StageSums":
@@ -45,7 +47,8 @@ class StageSums:
                 sums = torch.where(block.chance > 0, draws * block.chance, 0).sum(-1) * weight[block.rows]
                 return sums.expand(*shape, -1)
 
-            terms = [[weights, *(_weighted(f, weights) for f in features(values))] for values, weights in block.copies]
+            copies = block.scaled_copies
+            terms = [[weights, *(_weighted(f, weights) for f in features(values))] for values, weights in copies]
             differences = [sum(copies[1:], copies[0]) for copies in zip(*terms, strict=True)]
             totals = torch.stack([summed(_weighted(difference, block.representer)) for difference in differences])
             residuals = torch.stack([summed(draws)[0] for draws in (*differences, block.baseline)])
@@ -53,7 +56,11 @@ class StageSums:
                 summed(block.representer * weights) for weights in (block.baseline, block.copies[0][1])
             )
             values = block.copies[0][0][..., 0].expand(*shape, len(block.rows))[0]
-            parts.append((block.rows, totals, mass, given_evidence, residuals, values))
+            horizons = block.rows.new_tensor(-1)
+            if block.horizons:
+                drawn, weights = block.copies[1]
+                horizons = block.horizons(_weighted(features(drawn)[0], weights[:1])[0])
+            parts.append((block.rows, totals, mass, given_evidence, residuals, values, horizons.expand_as(values)))
         rows, *columns = (torch.cat(pieces, -1) for pieces in zip(*parts, strict=True))
         return cls(*(torch.empty_like(column).index_copy_(-1, rows, column) for column in columns))
 

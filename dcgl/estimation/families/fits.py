@@ -26,6 +26,7 @@ from dcgl.nn.shape import ShapeModel, Standardisation, inputs_of
 from dcgl.planner.plan import FactorKey
 from dcgl.units import UNITS, Unit
 from dcgl.units.base import Written
+from dcgl.units.hazard import as_recorded
 
 MAX_FOR_CONSTANTS = 16_384
 """On how many rows a candidate's constants are fitted. If it is chosen, all the sample serves."""
@@ -52,6 +53,11 @@ class FactorProblem:
     written: Written
     is_coarse: bool
     """Whether the values are whole numbers so close together that a density could not be trained on them."""
+    is_censored: Tensor | None = None
+    """[records], for a censored node. Its family is then fitted by maximum likelihood alone, however simple."""
+
+    def as_recorded(self, unit: Unit, sample: Subsample) -> Unit:
+        return as_recorded(unit, None if self.is_censored is None else self.is_censored[sample.rows])
 
     @property
     def is_deep(self) -> bool:
@@ -110,7 +116,7 @@ class FamilyFit:
         if self.candidate.matched:
             unit = with_mean(self.candidate, unit.ranked, lambda: given["mean"])
         unit = wrapped(self.candidate, unit, given.get("spike"), given.get("heaps"))
-        return unit.ranked.recorded if self.candidate.grids else unit
+        return self.problem.as_recorded(unit.ranked.recorded if self.candidate.grids else unit, sample)
 
     def with_constants(self) -> "FamilyFit":
         """A simple family, with the likeliest constant for each parameter that no regression gives."""
@@ -258,7 +264,7 @@ class FamilyFit:
             unit = self._smooth_unit(batch, raw, fold)
             if family.grids or family.censoring or family.least is not None:
                 unit = wrapped(family, unit, None).ranked.recorded
-            logs = unit.loglk(target[rows])
+            logs = problem.as_recorded(unit, batch).loglk(target[rows])
             if family.grids and family.point_mass is not None:  # These rows are known to be off the point mass.
                 logs = logs - (-unit.loglk(batch.value.new_tensor(family.point_mass)).exp()).log1p()
             return logs.expand(raw.shape[:-1])

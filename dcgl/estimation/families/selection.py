@@ -147,6 +147,8 @@ class FamilySelection:
         return replace(family, grids=step, least=marginal.adapted(family).least)
 
     def _as_declared(self) -> Requesting[FamilyFit]:
+        if self.problem.is_censored is not None:
+            return (yield from self._with_censored_rows())
         if self.family.base == "Empirical":
             (marginal,) = self.marginals
             return best_of((yield from self._fit_simple(marginal.empirical(bool(marginal.values.min() > 0)))))
@@ -157,6 +159,14 @@ class FamilySelection:
         if has_shape and self._is_worth(self._misfit(fit).conditional, NATS_FOR_EMPIRICAL):
             return best_of([fit, fit.with_varying_shape()])
         return fit
+
+    def _with_censored_rows(self) -> Requesting[FamilyFit]:
+        """By the likelihood of censored values: linear in the parents, unless a network clearly does better."""
+        linear = replace(self.problem, options=self.problem.options.updated({"conditioner": "linear"}))
+        fits = [(yield from replace(self, problem=linear)._fit_flexible([self.family], None))]
+        if self.problem.is_deep:
+            fits.append((yield from self._fit_flexible([self.family], None)))
+        return best_of(fits)
 
     def _best_simple(self) -> Requesting[tuple[FamilyFit, Requesting[FamilyFit] | None]]:
         """The first two steps: their winner, and unless that will do, the further steps, not yet begun."""
@@ -298,6 +308,8 @@ class FamilySelection:
             tasks["centre"] = self._task(f"centre {point}", Moments("squared", value.clamp(*limits)), point)
         elif candidate.is_flexible and problem.is_deep and not mean:
             tasks["centre"] = self._task(f"squared {point}", Moments("squared", value), point)
+        if problem.is_censored is not None:
+            tasks = {}  # Those regressions would take the recorded values for true ones.
         if point is not None:
             classes = torch.stack([value != point, value == point], 1).double()
             tasks["spike"] = self._task(f"spike {point}", Moments("class", classes), None)

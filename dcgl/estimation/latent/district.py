@@ -7,6 +7,7 @@ from functools import cached_property
 from dcgl.data.study import Study
 from dcgl.diagnostics import error, listed
 from dcgl.identify.explicit import InputConfounder, predictors_of
+from dcgl.model.censoring import censored_above
 from dcgl.model.domains import Domain
 from dcgl.model.graph import Graph, Node, closure
 from dcgl.model.printer import show
@@ -82,7 +83,7 @@ def latent_districts(study: Study) -> list[District]:
     graph = study.graph
     computed = [name for name, node in graph.nodes.items() if node.formula]
     unseen = [name for name in computed if any(graph.nodes[source].latent for source in graph.sources([name]))]
-    recorded = frozenset(study.table.values).difference(unseen)
+    recorded = frozenset(study.table.values.keys() & graph.nodes.keys()).difference(unseen)
     whole = District(study, (), recorded)
     links = {}
     for name in graph.ordered(recorded.difference(computed)):
@@ -94,6 +95,9 @@ def latent_districts(study: Study) -> list[District]:
         return [other for linked in links.values() if name in linked for other in linked]
 
     groups = {graph.ordered(closure([name], neighbours) - {*graph.params}) for name in links if len(links[name]) > 1}
+    if censored := censored_above(graph, (name for names in groups for name in names)):
+        message = f"{censored[0]} is censored, which the joint fit of latents and `param`s does not allow for"
+        raise error("censored", graph.nodes[censored[0]].span, message, "leave out `assuming model`")
     districts = [District(study, names, recorded) for names in sorted(groups)]
     for name, node in graph.nodes.items():
         if node.latent and node.is_learned and not any(name in names for names in groups):

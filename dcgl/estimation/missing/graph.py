@@ -11,7 +11,9 @@ from dcgl.identify.explicit import InputConfounder
 from dcgl.identify.projection import admg_of, project
 from dcgl.identify.tian import pillow
 from dcgl.model import terms as t
-from dcgl.model.graph import closure
+from dcgl.model.censoring import indicator_of
+from dcgl.model.domains import BINARY
+from dcgl.model.graph import Node, closure
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class ImputationGraph:
         """Unless `everything` is asked for, a node that nothing reads is not imputed: its cells integrate to 1."""
         if not study.missing_cells:
             return cls({}, {}, {}, {}, {}, {})
-        study = _projected(study)
+        study = with_indicators(_projected(study))
         graph, table, admg = study.graph, study.table, admg_of(study)
         assert table is not None
         shown = {name for name, values in table.values.items() if table.counts @ ~np.isnan(values) >= MIN_ROWS}
@@ -76,6 +78,17 @@ class ImputationGraph:
             {name: predictors[name] for name in incomplete if name not in filled},
             collinear,
         )
+
+
+def with_indicators(study: Study) -> Study:
+    """With a node for whether each censored node is censored. Beside the recorded value, that is what a row shows."""
+    nodes, domains = dict(study.graph.nodes), dict(study.domains)
+    for name, node in study.graph.nodes.items():
+        if study.table and (indicator := indicator_of(name)) in study.table.values:
+            nodes[indicator], domains[indicator] = Node(indicator, node.span, (*node.parents, name)), BINARY
+    if len(nodes) == len(study.graph.nodes):
+        return study
+    return replace(study, graph=replace(study.graph, nodes=nodes), domains=domains)
 
 
 def _projected(study: Study) -> Study:

@@ -14,7 +14,7 @@ from dcgl.data.study import Study
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.missing.conditional import RIDGE, STRAIGHT, Hinge, ImputationModel, Observations
 from dcgl.estimation.missing.distributions import Distribution, NormalMixture, distributions_for
-from dcgl.estimation.missing.graph import ImputationGraph
+from dcgl.estimation.missing.graph import ImputationGraph, with_indicators
 from dcgl.estimation.missing.identities import solved
 from dcgl.estimation.missing.imputations import Imputations
 from dcgl.estimation.missing.level_features import leave_one_out_means
@@ -42,7 +42,7 @@ def imputed(graph: ImputationGraph, study: Study, dataset: Dataset, progress: Pr
     if not any(dataset.values[name].isnan().any() for name in graph.filled):
         return dataset
     with torch.no_grad():
-        return _StochasticEM(graph, study, dataset).run(progress)
+        return _StochasticEM(graph, with_indicators(study), dataset).run(progress)
 
 
 class _StochasticEM:

@@ -9,6 +9,7 @@ from dcgl.identify.factorisation import Factorisation
 from dcgl.identify.judge import FREE_FAMILIES
 from dcgl.identify.worlds import Apply, Known
 from dcgl.model import terms as t
+from dcgl.model.censoring import censored_above
 from dcgl.model.graph import closure
 from dcgl.model.options import Options
 from dcgl.planner.builder import Builder
@@ -77,6 +78,8 @@ def influence_of(builder: Builder, part: Factorisation, evidence: Events, option
         return None
     instances = Instances(builder, (*integrand.steps, one))
     close = kind in ("E", "P")
+    if _fixes_censored(instances, integrand):
+        return None
     if not _is_eligible(instances) or (options and _reads_declared_shape(instances, integrand, close)):
         return None
 
@@ -111,6 +114,8 @@ def influence_of(builder: Builder, part: Factorisation, evidence: Events, option
             stage_of(matching.widened(first.members), derivative, baseline, False, close) for matching in matchings[1:]
         ]
     if not all(any(map(stage.regime.admits, builder.study.regimes)) for stage in stages):
+        return None
+    if any(instances.graph.nodes[key.target].censored for stage in stages for key in stage.ratios):
         return None
     level = builder.step(unfolded.targets[1]) if kind == "quantile" else Known(unfolded.measure)
     if not isinstance(level, Known):
@@ -215,10 +220,23 @@ def _is_eligible(instances: Instances) -> bool:
 
 
 def _reads_declared_shape(instances: Instances, integrand: Integrand, close: bool) -> bool:
-    """Whether the measure reads more than the mean of a learned node whose family the user has named."""
+    """Whether the measure reads more than the mean of a learned node whose family the user has named.
+
+    A censored node has no mean that was fitted as a mean, so it is corrected whatever its family.
+    """
     learned = {instances.nodes[number] for number in _learned(instances)}
+    learned = {name for name in learned if not instances.graph.nodes[name].censored}
     shaped = learned.intersection(_shapes_read(instances.builder, integrand, close))
     return any(instances.graph.nodes[name].family not in (None, "Input", *FREE_FAMILIES) for name in shaped)
+
+
+def _fixes_censored(instances: Instances, integrand: Integrand) -> bool:
+    """Whether a censored node has an exact value or a written mechanism, or is assigned, or what it hides is."""
+    graph, assignments = instances.graph, instances.builder.unfolded.assignments
+    fixed = [equality.node for equality in integrand.equalities]
+    fixed += [name for name in instances.nodes.values() if graph.nodes[name].written]
+    assigned = [assignment.node for assignment, _, _ in assignments]
+    return any(graph.nodes[name].censored for name in fixed) or bool(censored_above(graph, assigned))
 
 
 def _shapes_read(builder: Builder, integrand: Integrand, close: bool) -> Iterator[str]:
@@ -249,11 +267,14 @@ def _set_apart(instances: Instances, continuous: Collection[Equality]) -> set[in
     """Instances that the first stage leaves to their factors, although no assignment reaches them.
 
     What reads continuous evidence is drawn at that very value, so that a kernel smooths residuals alone. The same goes
-    for the node of a density. A node with missing cells is corrected by the rows that record it.
+    for the node of a density. A node with missing cells is corrected by the rows that record it, and a
+    censored node and each that reads it by the rows that are followed.
     """
     study, graph = instances.builder.study, instances.graph
     given = {equality.value for equality in continuous if equality.is_evidence}
     apart = {equality.value for equality in continuous if not equality.is_evidence}
+    if censored := {number for number, name in instances.nodes.items() if graph.nodes[name].censored}:
+        apart |= {number for number in instances.nodes if censored & instances.builder.upstream([number])}
     for number, name in instances.nodes.items():
         is_leaf = all(graph.nodes[other].is_written for other in graph.descendants(graph.children[name]))
         if any(step in given for _, step in instances.readings(number)) or (name in study.missing_cells and is_leaf):

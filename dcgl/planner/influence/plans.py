@@ -13,6 +13,7 @@ from dcgl.model.arithmetic import encode
 from dcgl.model.graph import closure
 from dcgl.planner.builder import Builder
 from dcgl.planner.closed_form import RaoBlackwelliser
+from dcgl.planner.influence.periods import periods_of
 from dcgl.planner.influence.stages import Matching
 from dcgl.planner.plan import Closed, Divisor, Draw, FactorKey, Given, InputCell, Mechanism, Plan, Step
 
@@ -82,6 +83,10 @@ class Stage:
     regime: Regime
     binned: FactorKey | None
     """The factor of a treatment's natural value, if the assignment reads it. The plan sums over its `grid_of`."""
+    followed: tuple[FactorKey, ...] = ()
+    """The factors of the censored nodes that are read from the row. It counts only where they are not censored."""
+    period: int | None = None
+    """If the last of those is the stage's own node, the step that sums over its periods."""
 
     @property
     def is_drawn(self) -> bool:
@@ -136,7 +141,10 @@ def stage_of(matching: Matching, integrand: Integrand, baseline: Integrand, is_f
         for name, step in matching.implied.items()
         if builder.study.domains[name].levels and step in builder.fixed
     )
-    roots = [*likelihoods, *(treatment.value for treatment in treatments)]
+    censored = [number for name, number in matching.matched.items() if instances.graph.nodes[name].censored]
+    censored.sort(key=matching.members.__contains__)
+    period = drawn[censored[-1]] if drawn and censored and censored[-1] in matching.members else None
+    roots = [*likelihoods, *(treatment.value for treatment in treatments), *([] if period is None else [period])]
 
     def finished(original: Integrand, numbers: Mapping[int, int]) -> Integrand:
         copy = original.renumbered(numbers)
@@ -150,7 +158,7 @@ def stage_of(matching: Matching, integrand: Integrand, baseline: Integrand, is_f
     baseline = finished(baseline, at_row)
     roots += [*observed.steps, *baseline.steps, *(expected.steps if expected else ())]
     return Stage(
-        builder.plan_for_rows(roots),
+        _summed_over_periods(builder.plan_for_rows(roots), builder.study),
         observed,
         expected,
         baseline,
@@ -161,7 +169,19 @@ def stage_of(matching: Matching, integrand: Integrand, baseline: Integrand, is_f
         tuple(map(matching.conditional, ratios)),
         matching.regime,
         binned,
+        tuple(filter(None, map(instances.factor, censored))),
+        period,
     )
+
+
+def _summed_over_periods(plan: Plan, study: Study) -> Plan:
+    """The plan with each draw of a censored node enumerated, at the values that stand for its periods."""
+    steps = dict(plan.steps)
+    for number, draw in plan.steps.items():
+        mechanism = plan.steps[draw.mechanism] if isinstance(draw, Draw) else None
+        if isinstance(draw, Draw) and isinstance(mechanism, Mechanism) and study.graph.nodes[mechanism.node].censored:
+            steps[number] = replace(draw, how="enumerate", levels=periods_of(study, mechanism.node).values)
+    return replace(plan, steps=steps)
 
 
 def _unmatched_inputs(matching: Matching) -> dict[int, int]:

@@ -15,8 +15,8 @@ syntax match dcgString ;\v"[^"]*"|'[^']*';
 syntax match dcgComment ;\v#.*;
 syntax match dcgConstant ;\v%(true|false)>;
 syntax match dcgKeyword ;\v%(if|not)>\s*;
-syntax match dcgKeyword ;\v%(\k|[)\]"'`])@4<=\s*%(and|assuming|cluster|else|encoding|for|from|in|missing|or|panel|regime|sheet|survey|then|time|weight|where|with)>\s*;
-syntax match dcgKeyword ;\v^\s+%(and|assuming|cluster|else|encoding|for|from|in|missing|or|panel|regime|sheet|survey|then|time|weight|where|with)>\s+%([^ \t#=,<>!~|)\]*/+^])@=%(-[ \t>-])@!;
+syntax match dcgKeyword ;\v%(\k|[)\]"'`])@4<=\s*%(and|assuming|censored|cluster|else|encoding|for|from|in|missing|or|panel|regime|sheet|survey|then|time|weight|where|with)>\s*;
+syntax match dcgKeyword ;\v^\s+%(and|assuming|censored|cluster|else|encoding|for|from|in|missing|or|panel|regime|sheet|survey|then|time|weight|where|with)>\s+%([^ \t#=,<>!~|)\]*/+^])@=%(-[ \t>-])@!;
 syntax match dcgStatement ;\v^\s*%(data|node|latent|group|confounder|edge|forbid|tiers|param|set|query|def|import|assert|assume|policy)>\s+%([^ \t#=,<>!~|)\]*/+^])@=%(-[ \t>-])@!;
 
 highlight default link dcgDelimiter Delimiter

@@ -1,0 +1,238 @@
+"""Hazard regressions: of a censored node, and of being censored.
+
+The values are cut into periods with equally many events, and the learners regress whether a row has its event in a
+period that it reaches on its predictors and the period: pooled logistic regression (Efron 1988), with whatever terms
+held-out rows call for. So hazards need not be proportional. A row that is censored within a period counts for the part
+of it that it was seen, as in the actuarial life table. Within a period, events are spread as Kaplan and Meier's are.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import nan, prod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dcgl.arrays import Flags, Floats
+from dcgl.data.study import Study
+from dcgl.estimation.crossfit import CrossFit
+from dcgl.estimation.dataset import Dataset
+from dcgl.estimation.learners.regression import Task
+from dcgl.estimation.learners.selection import regress
+from dcgl.model.censoring import censored_in, indicator_of
+from dcgl.model.domains import CONTINUOUS, of_levels
+from dcgl.model.options import Options
+from dcgl.nn.chunks import chunks
+from dcgl.nn.encoding import Encoding
+from dcgl.nn.factor import Factor, Quality
+from dcgl.nn.hazard import HazardFactor
+from dcgl.nn.members import Members
+from dcgl.nn.predictor import Predictor
+from dcgl.nn.seeds import generator, uniform
+from dcgl.parallel import Progress
+from dcgl.planner.inputs import has_enough_rows
+from dcgl.planner.plan import FactorKey
+from dcgl.stats.cells import cells_of
+from dcgl.stats.survival import KaplanMeier
+from dcgl.units import Moments
+from dcgl.units.hazard import as_recorded
+from dcgl.units.scores import below
+
+# These sizes are local heuristics, set by judgement.
+PERIODS = (2, 12)
+"""The least and the most."""
+EVENTS_PER_PERIOD = 25
+MAX_KNOTS, EVENTS_PER_KNOT = 64, 3
+TIED_EVENTS = 5
+"""So many events at one value give it a mass of its own."""
+LEAST_CONTROLS = 2**15
+"""Periods without an event are sampled down to so many, or to the number of events if that is greater."""
+LEAST_CENSORED = 20
+"""With fewer censored rows, the chance of being censored is taken to be the same for all."""
+MAX_SCORED = 4096
+"""On how many records the held-out likelihood is measured."""
+CERTAIN = 40.0
+"""A cumulative hazard that nothing outlasts."""
+FAINT = 1e-9
+"""The cumulative hazard that is spread over the whole range, so that no value between two events is impossible."""
+
+PERIOD, TREND = "`period`", "`trend`"
+"""The columns of the period's index, as a name and as a number. No node's name holds a backtick."""
+
+
+@dataclass(frozen=True)
+class HazardProblem:
+    """A censored node given some predictors, in the records that have `weight`."""
+
+    key: FactorKey
+    study: Study
+    dataset: Dataset
+    weight: Tensor
+    options: Options
+    progress: Progress
+
+    def factor(self) -> CrossFit[Factor]:
+        """The node's distribution. Within strata it is not crossed, so that answers stay exactly Kaplan-Meier's."""
+        domain = self.study.domains[self.key.target]
+        fit = self._fit(~self._is_censored, False, domain.kind != "continuous")
+        sample = self.dataset.sample(self.weight > 0, MAX_SCORED)
+        loglk, indicator = torch.zeros_like(self.weight), self.dataset.values.get(indicator_of(self.key.target))
+        for fold in range(self.dataset.members.folds):
+            rows = sample[self.dataset.fold[sample] == fold]
+            unit = fit.without(fold)(self._predictors(rows), {}, Members())
+            recorded = as_recorded(unit, None if indicator is None else indicator[rows, None])
+            loglk[rows] = recorded.loglk(self.dataset.values[self.key.target][rows, None]).flatten()
+        fit.whole.quality = Quality(float(self.weight @ loglk / self.weight[sample].sum()), 0.0)
+        return fit if self._strata is None else CrossFit(fit.whole)
+
+    def chances_of_staying(self, ends: Tensor) -> Tensor:
+        """[records, ends + 1]: the held-out chance that a record is not censored before each of the `ends`, and last,
+        before its own value. Within strata it is the Kaplan-Meier estimate."""
+        values = self.dataset.values[self.key.target].nan_to_num()
+        times = torch.column_stack([ends.expand(len(values), -1), values])
+        chances = torch.ones_like(times)
+        is_lost = self._is_censored & (self._values < self._values.max())
+        if self.is_stratified:
+            strata = np.zeros_like(self._values) if self._strata is None else self._strata
+            for stratum in np.unique(strata):
+                among = strata == stratum
+                curve = KaplanMeier.of(self._values[among], is_lost[among], self._weights[among], ties_at_risk=False)
+                rows = self._rows[torch.as_tensor(among, device=times.device)]
+                chances[rows] = times.new_tensor(curve.at_least(times[rows].cpu().numpy()))
+            return chances
+        fit = replace(self, options=self.options.updated({"conditioner": "auto"}))._fit(is_lost, True, True)
+        for fold in range(self.dataset.members.folds):
+            in_fold = self._rows[self.dataset.fold[self._rows] == fold]
+            for rows in (in_fold[chunk] for chunk in chunks(len(in_fold), times.shape[1])):
+                unit = fit.without(fold)(self._predictors(rows), {}, Members()).ranked
+                chances[rows] = below(-unit.scores(times[None, rows])[0])[0]
+        return chances
+
+    @cached_property
+    def is_stratified(self) -> bool:
+        """Whether the chance of being censored needs no regression."""
+        is_lost = self._is_censored & (self._values < self._values.max())
+        return self._strata is not None or bool(self._counts @ is_lost < LEAST_CENSORED)
+
+    @cached_property
+    def _rows(self) -> Tensor:
+        return self.weight.nonzero()[:, 0]
+
+    @cached_property
+    def _values(self) -> Floats:
+        return self._in_rows(self.dataset.values[self.key.target])
+
+    @cached_property
+    def _weights(self) -> Floats:
+        return self._in_rows(self.weight)
+
+    @cached_property
+    def _counts(self) -> Floats:
+        return self._in_rows(self.dataset.count)
+
+    @cached_property
+    def _is_censored(self) -> Flags:
+        return self._in_rows(censored_in(self.dataset.values, [self.key.target]))
+
+    @cached_property
+    def _strata(self) -> np.ndarray | None:
+        """Each row's combination of the predictors' levels, if each has the rows for a curve of its own."""
+        cells = prod(len(self.study.domains[name].levels) for name in self.key.predictors)
+        if not (cells == 1 or (cells and has_enough_rows(int(self._counts @ ~self._is_censored), cells))):
+            return None
+        columns = (self._in_rows(self.dataset.values[name]) for name in self.key.predictors)
+        return cells_of((np.unique(column, return_inverse=True)[1] for column in columns), len(self._values))
+
+    def _in_rows(self, column: Tensor) -> np.ndarray:
+        return column[self._rows].cpu().numpy()
+
+    def _predictors(self, rows: Tensor) -> list[Tensor]:
+        return [self.dataset.values[name][None, rows, None] for name in self.key.predictors]
+
+    def _fit(self, is_event: Flags, of_censoring: bool, has_ties: bool) -> CrossFit[Factor]:
+        """The hazard of these events. If they are the censorings, no replicates are needed."""
+        values, like = self._values, self.weight
+        curve = KaplanMeier.of(values, is_event, self._weights, ties_at_risk=not of_censoring)
+        counts = KaplanMeier.of(values, is_event, self._counts).events
+        ends = curve.group_ends(int(np.clip(counts.sum() // EVENTS_PER_PERIOD, *PERIODS)))
+        # Nobody outlasts a period that takes the curve to 0, so it is left to the relative risk of the one before.
+        ends = ends[:-1] if curve.survival[-1] == 0 and len(ends) > 1 else ends
+        is_whole = self.study.domains[self.key.target].kind == "discrete"
+        is_tied = has_ties & ((counts >= TIED_EVENTS) | (counts.mean() >= TIED_EVENTS))
+        cumulative = _cumulative_hazard(curve, is_tied[-1])
+        edges = np.append(0.0, cumulative[ends])
+
+        seen_to = np.append(0.0, cumulative)[np.searchsorted(curve.times, values, "left" if of_censoring else "right")]
+        exposure = ((seen_to[:, None] - edges[:-1]) / np.diff(edges)).clip(0, 1)
+        has_event = is_event[:, None] & (np.searchsorted(curve.times[ends], values)[:, None] == np.arange(len(ends)))
+        hazard = self._regression(like.new_tensor(exposure), torch.as_tensor(has_event).to(like.device), of_censoring)
+
+        knots = np.union1d(ends, curve.group_ends(int(np.clip(counts.sum() // EVENTS_PER_KNOT, 1, MAX_KNOTS))))
+        knots = np.arange(len(counts)) if is_tied.all() and len(counts) <= MAX_KNOTS else np.union1d(knots, [0])
+        line = _baseline(curve.times, cumulative, knots, is_tied, is_whole, values.max(), edges[-2])
+        whole = HazardFactor(hazard.whole, like.new_tensor(line), like.new_tensor(edges), is_whole, Quality(nan, 0.0))
+        return CrossFit(whole, tuple(whole.with_predictors({"hazard": fold}) for fold in hazard.folds))
+
+    def _regression(self, exposure: Tensor, has_event: Tensor, of_censoring: bool) -> CrossFit[Predictor]:
+        """Both are [rows, periods]: the part of each period that a row is seen, and whether its event is in it.
+
+        The periods of a row share its fold and its bootstrap weights.
+        """
+        dataset, key, periods = self.dataset, self.key, exposure.shape[1]
+        name = f"{key} {'censoring' if of_censoring else 'hazard'}"
+        is_control = (exposure > 0) & ~has_event
+        kept = min(1.0, max(LEAST_CONTROLS, int(has_event.sum())) / max(1, int(is_control.sum())))
+        is_control &= uniform(exposure.shape, generator(dataset.seed, name), exposure) < kept
+        row, period = (has_event | is_control).nonzero().T
+        source, event = self._rows[row], has_event[row, period]
+        weight = self.weight[source] * torch.where(event, 1, exposure[row, period] / kept)
+
+        multipliers = None if of_censoring else dataset.multipliers[:, source]
+        pooled = dataset.copied(source, weight.new_ones(()), {}, multipliers)
+        columns = dict.fromkeys((PERIOD, TREND), period.double())
+        members = Members(dataset.members.folds, 1) if of_censoring else dataset.members
+        pooled = replace(pooled, values=pooled.values | columns, weight=weight, members=members)
+        domains = {parent: self.study.domains[parent] for parent in key.predictors}
+        if periods > 1:
+            domains[PERIOD] = of_levels(tuple(map(float, range(periods))), nominal=True)
+        if periods > 2 and self._strata is None and self.options.is_automatic:
+            domains[TREND] = CONTINUOUS
+        encodings = {
+            column: Encoding.of(domain, pooled.values[column], weight, ranked=column != TREND)
+            for column, domain in domains.items()
+        }
+        classes = Moments("class", torch.stack([~event, event], 1).double())
+        task = Task(name, tuple(domains), classes, weight, self.options, rich=key.rich)
+        return regress([task], encodings, pooled, lambda _, share: self.progress("fitting hazards", share))[0].cross_fit
+
+
+def _cumulative_hazard(curve: KaplanMeier, ends_in_ties: bool) -> Floats:
+    """Minus the logarithm of the curve. A single last event that would take it to 0 only halves it."""
+    hazards = -np.log(curve.survival.clip(1e-300))
+    if curve.survival[-1] == 0:
+        hazards[-1] = np.append(0.0, hazards)[-2] + (CERTAIN if ends_in_ties else np.log(2))
+    return hazards
+
+
+def _baseline(
+    times: Floats, cumulative: Floats, knots: np.ndarray, is_tied: Flags, is_whole: bool, last: float, start: float
+) -> Floats:
+    """[2, knots]: the broken line of a `cumulative` hazard, through the `times` that are indexed by `knots`.
+
+    Whole numbers reach half a step to each side. It is level from the last event to the `last` value that is seen, and
+    then goes on at the mean hazard of the last period, which begins where the line is at `start`.
+    """
+    half, tied = 0.5 * is_whole, knots[is_tied[knots]]
+    before_ties = np.column_stack([times[tied] - half, np.append(0.0, cumulative)[tied]])
+    after = np.column_stack([times[knots] + half, cumulative[knots]])
+    span = (last - times[0]) or abs(last) or 1.0
+    gap = FAINT * span if is_tied[0] else times[1] - times[0] if len(times) > 1 else span
+    # It starts one gap before the first event, but not under 0 unless that is.
+    first = max(times[0] - gap, -FAINT * span) if times[0] >= 0 else times[0] - gap
+    first = np.floor(first) + half if is_whole else first
+    line = np.unique(np.vstack([[first, 0.0], before_ties, after, [last + half, cumulative[-1]]]), axis=0)
+    width = (last + half - line[line[:, 1] <= start][-1, 0]) or span
+    line = np.vstack([line, line[-1] + [width, cumulative[-1] - start]])
+    line[:, 1] += FAINT * (line[:, 0] - line[0, 0]) / span
+    return line.T.copy()

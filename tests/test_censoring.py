@@ -1,0 +1,232 @@
+"""Censored nodes. Expected values come from the product-limit formulas written out here, or from closed forms."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.stats import norm
+
+import dcgl
+from dcgl.units.hazard import PiecewiseHazard
+
+pytestmark = pytest.mark.filterwarnings("ignore::dcgl.DcglWarning")
+
+TRIAL = "node t\nnode y censored died = 0 <- t\nnode cause <- y, t"
+STUDY = "node x, z\nnode t <- x\nnode y censored not died <- t, x\nquery gain = rmst(t, y, 1)"
+
+
+def product_limit(rows, horizon, cause=None):
+    """Survival past the horizon, the area under the curve up to it, and a cause's cumulative incidence."""
+    survival, area, incidence, last = 1.0, 0.0, 0.0, 0.0
+    for time in sorted(set(rows.y[(rows.died == 1) & (rows.y <= horizon)])):
+        events, at_risk = rows[(rows.y == time) & (rows.died == 1)], (rows.y >= time).sum()
+        area, last = area + survival * (time - last), time
+        incidence += survival * (events.cause == cause).sum() / at_risk
+        survival *= 1 - len(events) / at_risk
+    return survival, area + survival * (horizon - last), incidence
+
+
+@pytest.fixture(scope="module")
+def trial():
+    """Whole months with many ties, and follow-up that ends at 24, or at 12 in the treated arm."""
+    rng = np.random.default_rng(0)
+    t = rng.integers(2, size=600)
+    true, end = rng.geometric(0.04 + 0.04 * t), np.minimum(rng.geometric(0.04, 600), 24 - 12 * t)
+    cause = np.where(true <= end, rng.choice(["heart", "other"], 600), "alive")
+    rows = pd.DataFrame({"t": t, "y": np.minimum(true, end), "died": (true <= end) * 1, "cause": cause})
+    return rows, dcgl.parse(TRIAL).fit(rows)
+
+
+@pytest.fixture(scope="module")
+def study():
+    """The hazard is 1 + 2 |x| under treatment and twice that without. Censoring rises with x, and with z."""
+    rng = np.random.default_rng(0)
+    x, z = rng.uniform(-1, 1, (2, 2000))
+    t = (rng.random(2000) < 0.5 + 0.3 * x) * 1
+    true = rng.exponential(1 / ((1 + 2 * abs(x)) * (2 - t)))
+    end = np.minimum(rng.exponential(np.exp(-x - z)), 1.0)
+    rows = pd.DataFrame({"x": x, "z": z, "t": t, "y": np.minimum(true, end), "died": (true <= end) * 1})
+
+    def survival(time, arm):
+        """What the same rows would have shown with no censoring, weighted by their true propensities."""
+        return np.average(true > time, weights=(t == arm) / (0.5 + 0.3 * x * (2 * arm - 1)))
+
+    return rows, dcgl.parse(STUDY).fit(rows), survival
+
+
+def test_without_covariates_the_answers_are_kaplan_meiers_and_aalen_johansens(trial):
+    rows, fit = trial
+    for arm in (0, 1):
+        lasting, area, incidence = product_limit(rows[rows.t == arm], 10, "heart")
+        assert fit.query(f"P(y > 10 | do(t = {arm}))").value == pytest.approx(lasting, abs=1e-9)
+        assert fit.query(f"E(min(y, 10) | t = {arm})").value == pytest.approx(area, abs=1e-9)
+        assert fit.query(f"P(y <= 10, cause = 'heart' | t = {arm})").value == pytest.approx(incidence, abs=1e-3)
+    treated = rows[rows.t == 1]
+    median = next(time for time in range(1, 13) if product_limit(treated, time)[0] <= 0.5)
+    assert fit.query("median(y | t = 1)").value == median
+
+
+def test_the_interval_is_greenwoods(trial):
+    rows, fit = trial
+    rows = rows[rows.t == 0]
+    events, at_risk = np.array(
+        [[((rows.y == k) & (rows.died == 1)).sum(), (rows.y >= k).sum()] for k in range(1, 16)]
+    ).T
+    error = product_limit(rows, 15)[0] * np.sqrt((events / at_risk / (at_risk - events)).sum())
+    low, high = fit.query("P(y > 15 | t = 0)").interval
+    assert (high - low) / 2 == pytest.approx(1.96 * error, rel=0.12)
+
+
+def test_the_assumption_is_listed_and_hidden_children_are_not_missing(trial):
+    rows, _ = trial
+    for data in (None, rows):
+        answer = dcgl.parse(f"{TRIAL}\nquery q = P(y <= 10, cause = 'heart')").check(data)["q"]
+        assert answer.verdict == "assumed"
+        assert [text.partition(":")[0] for text in answer.assumptions] == ["independent censoring"]
+
+
+@pytest.mark.parametrize(
+    ("query", "verdict"),
+    [
+        ("P(y > 24)", "assumed"),
+        ("E((y <= 12) * y * (cause = 'heart'))", "assumed"),
+        ("P(cause = 'heart' | y < 9)", "assumed"),
+        ("P(y > m) for m in [3, 25]", "bounded"),
+        ("P(cause = 'heart')", "bounded"),
+        ("P(30 < y < 32)", "bounded"),
+        ("E(y)", "bounded"),
+        ("ate(t, y)", "refused"),
+        ("sd(y)", "refused"),
+        ("P(t = 1 | y > 30)", "refused"),
+        ("variance_due_to(t, y)", "refused"),
+        ("E(y) assuming model", "assumed"),
+    ],
+)
+def test_what_reads_past_the_last_follow_up_has_no_value(trial, query, verdict):
+    assert dcgl.parse(f"{TRIAL}\nquery q = {query}").check(trial[0])["q"].verdict == verdict
+
+
+def test_bounds_past_the_follow_up_are_the_curves_last_height_and_zero(trial):
+    rows, fit = trial
+    lasting, area, _ = product_limit(rows[rows.t == 0], 24)
+    assert fit.query("P(y > 40 | t = 0)").bounds == pytest.approx((0, lasting), abs=1e-9)
+    assert fit.query("E(y | t = 0)").bounds == pytest.approx((area + lasting, np.inf))
+
+
+def test_an_arms_own_follow_up_and_a_quantile_are_judged_by_the_estimate(trial):
+    _, fit = trial
+    assert fit.query("P(y > 20 | do(t = 1))").verdict == fit.query("quantile(y, 0.9)").verdict == "refused"
+    answer = fit.query("P(y > m | do(t = 1)) for m in [12, 20]")
+    assert [value is None for value in answer.value] == [False, True]
+    assert "past-follow-up" in answer.flags
+
+
+def test_an_arm_with_no_events_survives_with_an_interval(trial):
+    rows = trial[0].assign(died=lambda rows: rows.died * (1 - rows.t))
+    answer = dcgl.parse(TRIAL).fit(rows).query("P(y > 10 | do(t = 1))")
+    assert answer.value == 1
+    assert 0.95 < answer.interval[0] < 0.995
+
+
+def test_confounded_and_informatively_censored_rows_give_the_true_curve(study):
+    _, fit, survival = study
+    answer = fit.query("P(y > m | do(t = a)) for a in [0, 1] for m in [0.2, 0.6]")
+    truths = [survival(time, arm) for arm in (0, 1) for time in (0.2, 0.6)]
+    assert answer.value == pytest.approx(truths, abs=0.04)
+    assert all(low < truth < high for truth, (low, high) in zip(truths, answer.band, strict=True))
+    assert answer.estimator == "one-step"
+    assert [series.label for series in answer.design.pictures[0].series] == ["t = 0", "t = 1"]
+
+
+def test_the_censoring_weights_make_up_for_a_wrong_family():
+    rng = np.random.default_rng(0)
+    x = rng.integers(2, size=4000)
+    true = np.where(rng.random(4000) < 0.3 + 0.4 * x, rng.uniform(0, 0.2, 4000), rng.uniform(2, 3, 4000))
+    end = rng.exponential(3 - 2 * x)
+    rows = pd.DataFrame({"x": x, "y": np.minimum(true, end), "lost": end < true})
+    answer = dcgl.parse("node x\nnode y censored lost ~ Exponential <- x").fit(rows).query("P(y > 2.5)")
+    assert answer.value == pytest.approx(0.25, abs=0.04)
+
+
+def test_the_models_own_draws_and_single_rows_are_of_true_values(study):
+    rows, fit, survival = study
+    truth = survival(0.6, 1)
+    assert (fit.sample(4000, do="t = 1").y > 0.6).mean() == pytest.approx(truth, abs=0.045)
+    rng = torch.Generator().manual_seed(0)
+    drawn = fit.module.counterfactual(rows, do={"t": 1}, generator=rng)["y"]
+    assert float((drawn > 0.6).double().mean()) == pytest.approx(truth, abs=0.045)
+    assert "extrapolation" in [note.code for note in fit.simulate(5).diagnostics]
+
+
+def test_a_censored_row_is_evidence_of_a_greater_value(trial, tmp_path):
+    """The hazard of the untreated is 0.04 in every month."""
+    pd.DataFrame({"t": 0, "y": 5, "died": [1, 0]}).to_csv(path := tmp_path / "new.csv", index=False)
+    chances = trial[1].query(f"P(y > 15 | r) for r in rows('{path}')").value
+    assert chances == pytest.approx([0, 0.96**10], abs=0.1)
+
+
+def test_a_diagnosis_does_not_blame_the_graph_for_the_censoring(study):
+    diagnosis = study[1].diagnose()
+    assert not any(test.rejected for test in (*diagnosis.independences, *diagnosis.calibration))
+    assert "y" in [test.node for test in diagnosis.calibration]
+
+
+def test_a_saved_fit_answers_without_its_data(study, tmp_path):
+    _, fit, survival = study
+    fit.save(tmp_path / "study.fit")
+    loaded = dcgl.parse(STUDY).load_fit(tmp_path / "study.fit")
+    assert loaded.run()["gain"].value == fit.run()["gain"].value
+    assert loaded.query("P(y > 0.3 | do(t = 1))").value == pytest.approx(survival(0.3, 1), abs=0.05)
+    assert loaded.query("ate(t, y)").verdict == "refused"
+
+
+def test_top_coded_amounts_are_fitted_by_their_censored_likelihood(rng):
+    x = rng.normal(size=1500)
+    rows = pd.DataFrame({"x": x, "y": np.minimum(1 + 2 * x + rng.normal(size=1500), 1.5)})
+    model = "node x\nnode y censored y >= 1.5 ~ Normal{} <- x"
+    learned = dcgl.parse(model.format("") + " with conditioner = linear").fit(rows)
+    assert learned.query("E(y | do(x = 1)) assuming model").value == pytest.approx(3, abs=0.2)
+    written = dcgl.parse("param a, b, s\n" + model.format("(a + b * x, s)")).fit(rows)
+    assert written.query("b").value == pytest.approx(2, abs=0.15)
+    assert written.query("P(y > 4 | x = 1)").value == pytest.approx(norm.sf(1), abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"died": 0}, "censored in every row"),
+        ({"died": lambda rows: rows.died.mask(rows.index == 3)}, "not known whether y is censored"),
+        ({"y": lambda rows: rows.y.map("day {}".format)}, "must be a number"),
+    ],
+)
+def test_a_table_that_cannot_be_censored_is_an_error_that_says_why(trial, change, words):
+    with pytest.raises(dcgl.DcglError, match=words):
+        dcgl.parse(TRIAL).check(trial[0].assign(**change))
+
+
+def test_a_negative_duration_gets_a_warning(trial):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        dcgl.parse(TRIAL).check(trial[0].assign(y=lambda rows: rows.y.mask(rows.index == 3, -2)))
+    assert "y is negative in 1 of 600 rows" in str(caught[0].message)
+
+
+def test_censored_is_no_reserved_word(trial):
+    rows = trial[0].assign(censored=lambda rows: 1 - rows.died, rmst=lambda rows: rows.t)
+    model = "node rmst\nnode censored <- rmst\nnode y censored censored <- rmst\nquery q = ate(rmst, censored)"
+    assert dcgl.parse(model).check(rows)["q"].verdict == "identified"
+
+
+def test_a_piecewise_hazard_has_its_closed_form():
+    """The baseline hazard is 1, with a jump of 0.5 at 1. The relative risk is 2 until then, and 3 after."""
+    risks, starts, knots, baseline = (
+        torch.tensor(row).double() for row in ([2, 3], [0, 1.5], [0, 1, 1, 2], [0, 1, 1.5, 2.5])
+    )
+    unit, values = PiecewiseHazard(risks, starts, knots, baseline), torch.tensor([0.5, 1, 4]).double()
+    assert unit.chance("gt", values).log().tolist() == pytest.approx([-1, -3, -12])
+    assert unit.loglk(values).tolist() == pytest.approx(
+        [np.log(2) - 1, np.log(np.exp(-2) - np.exp(-3)), np.log(3) - 12]
+    )
+    assert unit.sample(sum(unit.scores(values)) / 2).tolist() == pytest.approx(values.tolist())
