@@ -64,7 +64,6 @@ CHECKS = {
         0.05,
         "{node} is nearly always censored earlier than this reads, in rows like {share} of the population asked about",
         "for them the answer is extrapolated; ask about an earlier time, or a population that is followed for longer",
-        assumption="extrapolation: the hazards of {node} hold where hardly any row is still followed",
     ),
     "outlasting": Check(
         "past-follow-up",
