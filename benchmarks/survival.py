@@ -80,7 +80,9 @@ def speed(rows, peer):
     dcgl.parse("node t\nnode died <- t").fit(table).query("ate(t, died)")  # Imports are not timed.
     start = process_time()
     answer = dcgl.parse(study.model).fit(table).query(query)
-    print(f"truth {truth:.4f}; dcgl {answer.value:.4f} {np.round(answer.interval, 4)} in {process_time() - start:.1f} s")
+    print(
+        f"truth {truth:.4f}; dcgl {answer.value:.4f} {np.round(answer.interval, 4)} in {process_time() - start:.1f} s"
+    )
     with tempfile.TemporaryDirectory() as folder:
         table.drop(columns="cause").to_csv(path := Path(folder) / "study.csv", index=False)
         subprocess.run([peer, Path(__file__).with_name("survival_peers.py"), path], check=True)

@@ -46,8 +46,11 @@ EVENTS_PER_PERIOD = 25
 MAX_KNOTS, EVENTS_PER_KNOT = 64, 3
 TIED_EVENTS = 5
 """So many events at one value give it a mass of its own."""
-LEAST_CONTROLS = 2**15
-"""Periods without an event are sampled down to so many, or to the number of events if that is greater."""
+MAX_PERIODS_OF_KIND = 2**15
+"""The rows' periods with an event are sampled down to so many, and so are those without, as in a case-control study."""
+JITTER = 0.01
+"""What is added to the period as a number, at most. Were it whole, the learners would search it for effects of its own,
+which the period as a name has already."""
 LEAST_CENSORED = 20
 """With fewer censored rows, the chance of being censored is taken to be the same for all."""
 MAX_SCORED = 4096
@@ -181,16 +184,18 @@ class HazardProblem:
         """
         dataset, key, periods = self.dataset, self.key, exposure.shape[1]
         name = f"{key} {'censoring' if of_censoring else 'hazard'}"
-        is_control = (exposure > 0) & ~has_event
-        kept = min(1.0, max(LEAST_CONTROLS, int(has_event.sum())) / max(1, int(is_control.sum())))
-        is_control &= uniform(exposure.shape, generator(dataset.seed, name), exposure) < kept
-        row, period = (has_event | is_control).nonzero().T
+        rng = generator(dataset.seed, name)
+        row, period = (has_event | (exposure > 0)).nonzero().T
+        kind = has_event[row, period].long()
+        chance = (MAX_PERIODS_OF_KIND / kind.bincount().double()).clamp(max=1)[kind]
+        is_kept = uniform(chance.shape, rng, chance) < chance
+        row, period, chance = row[is_kept], period[is_kept], chance[is_kept]
         source, event = self._rows[row], has_event[row, period]
-        weight = self.weight[source] * torch.where(event, 1, exposure[row, period] / kept)
+        weight = self.weight[source] * torch.where(event, 1, exposure[row, period]) / chance
 
         multipliers = None if of_censoring else dataset.multipliers[:, source]
         pooled = dataset.copied(source, weight.new_ones(()), {}, multipliers)
-        columns = dict.fromkeys((PERIOD, TREND), period.double())
+        columns = {PERIOD: period.double(), TREND: period + JITTER * (uniform(weight.shape, rng, weight) - 0.5)}
         members = Members(dataset.members.folds, 1) if of_censoring else dataset.members
         pooled = replace(pooled, values=pooled.values | columns, weight=weight, members=members)
         domains = {parent: self.study.domains[parent] for parent in key.predictors}
