@@ -73,7 +73,7 @@ def covariates(rng):
     first[rng.random(units) > expit(-0.5 + 0.5 * x + 0.4 * bend.clip(max=3))[:, 0]] = np.inf
     untreated = 3 * x + z + (x + bend) * np.arange(periods) / 2 + noise(rng, z.shape, rng.uniform(0, 0.9))
     table = long_table(first, untreated, 1 + 0.5 * x + 0 * z, x=x, z=z)
-    truths = effects_of(table, ("cate(t, y, t = 1 and x > 0.5)", "t == 1 and x > 0.5"))
+    truths = effects_of(table, ("cate(t, y, x > 0.5 and t = 1)", "t == 1 and x > 0.5"))
     return f"{PANEL}node x, z\nnode t <- x\nnode y <- t, x, z\nassume parallel(t -> y)", table, truths
 
 
@@ -131,10 +131,9 @@ def simulate(name, studies, seed):
         model, table, truths = SIMULATIONS[name](np.random.default_rng([seed, study]))
         fit = dcgl.parse(model).fit(table)
         for query, truth in truths.items():
-            try:
-                answer = fit.query(query)
-            except dcgl.DcglError:
+            if np.isnan(truth):  # No row is asked about.
                 continue
+            answer = fit.query(query)
             low, high = answer.interval or (np.nan, np.nan)
             results.append(
                 (query, answer.verdict == "refused", (answer.value or np.nan) - truth, low - truth, high - truth)

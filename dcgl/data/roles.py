@@ -26,7 +26,7 @@ def unit_nodes(graph: Graph) -> set[str]:
 
 
 def period_nodes(graph: Graph) -> set[str]:
-    """The nodes that are the time column itself, and stand beside a fixed effect. They have an effect for each period."""
+    """The nodes that are the time column itself, and stand beside a fixed effect. Each period then has an effect."""
     children = {child for name in unit_nodes(graph) for child in graph.children[name]}
     return {name for name in _reading(graph.data and graph.data.time, graph) if children & {*graph.children[name]}}
 

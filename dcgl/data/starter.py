@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from dcgl.data.cells import ANSWERS
+from dcgl.data.long_tables import clause_hints
 from dcgl.data.table import Table
 from dcgl.data.thresholds import threshold_advice
 from dcgl.data.whole import Whole, data_statement
@@ -36,7 +37,11 @@ def starter(whole: Whole, model: Path | None, effect: tuple[str, str] | None, lo
         return f"node {written(name)}{family}{parents and ' <- '}{parents}  {comment(_summary(table, name))}"
 
     others = [name for name in table.values if name not in (effect or ())]
-    lines = [f"{data_statement(whole.data, model)}  {comment(f'{table.size:,} rows')}", ""]
+    lines = [
+        f"{data_statement(whole.data, model)}  {comment(f'{table.size:,} rows')}",
+        *clause_hints(whole, effect),
+        "",
+    ]
     lines += [comment(f"{name} is left out: {reason}") for name, reason in whole.skipped.items()]
     lines += [*_censoring_hint(table, effect[1] if effect else None), "", *map(node, others), ""]
     if effect is None:

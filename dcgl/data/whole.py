@@ -35,6 +35,7 @@ class Whole:
     """The clauses under which a model reads the same table."""
     skipped: dict[str, str]
     """Why each column that is no node is left out."""
+    sheet: Sheet
 
 
 def data_statement(data: Data, model: Path | None) -> str:
@@ -88,7 +89,7 @@ def read_whole(
         raise error("no-nodes", span, f"no column of {found.name} can be a node", reasons or None, Cell(found.name))
     table = read_table(found, Graph(span.source, nodes, (), {}, data, Options()), data, set(nodes), log, {})
     log.stop_if_failed()
-    return Whole(table, data, skipped)
+    return Whole(table, data, skipped, found)
 
 
 def _column(sheet: Sheet, name: str | None, span: Span) -> t.Var | None:

@@ -134,6 +134,8 @@ class TreatedRows:
         variances = variances / (variances.sum() or 1.0)
         influence += sum(imputation.influence for _, imputation in imputations) * self._widening(variances)
         moves = self._multiplied(influence)
+        bias = sum(imputation.bias for _, imputation in imputations)
+        moves += bias * normal(moves.shape, generator(self.dataset.seed, "ridge"), moves)
         if are_few:
             noise = self._placebo_noise(rows, own_shares, imputations)
             moves += noise * self._student(self._effective(variances))

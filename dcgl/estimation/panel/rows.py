@@ -60,6 +60,8 @@ class Imputation:
     The miss is the product of this vector with independent standard Normal draws."""
     is_extrapolated: Flags
     """[rows]"""
+    bias: float = 0.0
+    """A bias that the sum may have, in either direction."""
 
 
 class Imputer(Protocol):

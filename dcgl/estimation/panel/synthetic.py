@@ -18,20 +18,37 @@ from dcgl.estimation.panel.rows import Imputation, PanelRows
 LEAST_DONORS = 3
 MAX_PLACEBOS = 100
 """With so many, the standard error is itself known to within 7%."""
+MAX_POOL = 1000
+"""Placebos draw on so many donors, beyond which more hardly help."""
 SLIGHT_RIDGE = 1e-4
 """As a share of the noise's variance. It only makes the weights unique."""
+CLOSER_RIDGE = 0.1
+"""The ridge draws a mix toward the mean donor, which biases a cohort that is unlike it. The interval allows for as
+much as this share of the ridge would change. A local heuristic, checked by simulation."""
+MAX_ACTIVE_SET = 150
+"""The active-set method takes a step for each weight, so with more it is slower than Newton's."""
 _MAX_STEPS = 200
 
 
 def convex_weights(columns: Floats, target: Floats, ridge: float) -> Floats:
     """The weights on the simplex that minimise |constant + columns @ weights - target|² + ridge |weights|².
 
-    It is Newton's method on the dual, whose variables are the residuals, so there may be any number of columns.
+    The loss is homogeneous in the weights, so they are those of non-negative least squares with a sum near 1, rescaled.
     """
+    from scipy.optimize import nnls
+
     gaps = columns - target[:, None]
-    gaps = (gaps - gaps.mean(0)) / sqrt(ridge)
-    if len(gaps) > gaps.shape[1]:
-        gaps = np.linalg.qr(gaps, "r")
+    gaps = gaps - gaps.mean(0)
+    if ridge and gaps.shape[1] > max(MAX_ACTIVE_SET, len(gaps)):
+        return _by_duality(gaps / sqrt(ridge))
+    stacked = np.vstack([np.linalg.qr(gaps, "r"), *([sqrt(ridge) * np.eye(gaps.shape[1])] if ridge else [])])
+    stacked = np.vstack([stacked / (np.abs(stacked).max() or 1.0), np.ones(gaps.shape[1])])
+    weights = nnls(stacked, np.r_[np.zeros(len(stacked) - 1), 1], maxiter=30 * gaps.shape[1])[0]
+    return weights / weights.sum()
+
+
+def _by_duality(gaps: Floats) -> Floats:
+    """The same for a ridge of 1, by Newton's method on the dual, which has a variable for each row alone."""
 
     def dual(residuals: Floats) -> tuple[float, Floats]:
         pulls = -residuals @ gaps
@@ -80,27 +97,17 @@ class Donors:
         early, late = np.split(self.paths, [self.before], 1)
         return np.r_[convex_weights(early, late.mean(1), SLIGHT_RIDGE * self.noise), 0 * late[0]]
 
-    def unit_weights(self, path: Floats, units: int) -> Floats:
-        """[donors], for the mean path of so many units, with the ridge of Arkhangelsky and others."""
-        ridge = sqrt(units * (self.paths.shape[1] - self.before)) * self.noise * self.before
+    def unit_weights(self, path: Floats, units: int, share: float = 1.0) -> Floats:
+        """[donors], for the mean path of so many units, with this share of the ridge of Arkhangelsky and others."""
+        ridge = share * sqrt(units * (self.paths.shape[1] - self.before)) * self.noise * self.before
         return convex_weights(self.paths[:, : self.before].T, path[: self.before], ridge)
-
-    def misfit(self, path: Floats) -> float:
-        """The root mean square by which the closest mix misses a path before the treatment."""
-        early = self.paths[:, : self.before].T
-        weights = convex_weights(early, path[: self.before], SLIGHT_RIDGE * self.noise)
-        return float((early @ weights - path[: self.before]).std())
-
-    def placebos(self) -> list[tuple["Donors", Floats]]:
-        """For each of some donors, the others and its own path."""
-        chosen = range(min(len(self.paths), MAX_PLACEBOS))
-        return [(Donors(np.delete(self.paths, donor, 0), self.before), self.paths[donor]) for donor in chosen]
 
     @cached_property
     def placebo_errors(self) -> Floats:
-        """[placebos, periods]: by how much each one's synthetic control misses it."""
+        """[placebos, periods]: by how much the synthetic control from the other donors misses each of some donors."""
         errors = []
-        for others, path in self.placebos():
+        for donor, path in enumerate(self.paths[:MAX_PLACEBOS]):
+            others = Donors(np.delete(self.paths[:MAX_POOL], donor, 0), self.before)
             gap = others.unit_weights(path, 1) @ others.paths - path
             errors.append(gap - gap @ others.period_weights)
         return np.array(errors)
@@ -127,20 +134,19 @@ class Cohort:
         return mix + ((self.paths - mix[:before]) @ self.donors.period_weights[:before])[:, None]
 
     def misfit_p_value(self) -> float:
-        """The chance that a donor is missed by as much, by a t test on the logarithms of their misfits.
+        """The chance that a placebo misses by as much, before the treatment, as the closest mix misses the cohort.
 
-        A rank among the donors could never reach a level of 0.001. No misfit counts that some donor's exceeds.
+        A rank among the donors could never reach a level of 0.001. So it is a t test on the logarithms of the root mean
+        squares, and no misfit counts that some placebo's exceeds. This is a local heuristic, checked by simulation.
         """
-        floor = 1e-3 * sqrt(self.donors.noise)
-        placebos = np.log([max(floor, others.misfit(path)) for others, path in self.donors.placebos()])
-        own, count = np.log(max(floor, self.donors.misfit(self.shares @ self.paths))), len(placebos)
-        by_rank = float((placebos >= own).mean())
-        # Where donors are followed exactly, as when they outnumber the periods, the others' misfits show the scale.
-        inexact = placebos[placebos > np.log(floor) + 1]
-        if len(inexact) < LEAST_DONORS:
-            return max(by_rank, 1 / (1 + count))
-        statistic = (own - inexact.mean()) / (inexact.std(ddof=1) * sqrt(1 + 1 / len(inexact)) + 1e-12)
-        return max(by_rank, float(stdtr(len(inexact) - 1, -statistic)))
+        donors, path = self.donors, self.shares @ self.paths
+        early = donors.paths[:, : donors.before].T
+        misfits = np.r_[
+            (early @ convex_weights(early, path, 0) - path).std(), donors.placebo_errors[:, : donors.before].std(1)
+        ]
+        own, *placebos = np.log(misfits.clip(SLIGHT_RIDGE * sqrt(donors.noise)))
+        statistic = (own - np.mean(placebos)) / (np.std(placebos, ddof=1) * sqrt(1 + 1 / len(placebos)) + 1e-12)
+        return max(float(np.mean(placebos >= own)), float(stdtr(len(placebos) - 1, -statistic)))
 
 
 class SyntheticFit:
@@ -192,7 +198,7 @@ class SyntheticFit:
         """Placebos include the donors' noise. Otherwise its influence is that of the jackknife with fixed weights."""
         panel, unit, values = self.panel, self.panel.adoption.unit[rows], np.zeros(len(rows))
         influence, loadings = np.zeros(len(self.donor_units)), np.zeros((len(self.donor_units), self.periods))
-        parts = []
+        parts, bias = [], 0.0
         for cohort in self.cohorts(rows):
             here, donors = np.isin(unit, cohort.units), cohort.donors
             column = panel.column[rows[here]] - cohort.first
@@ -202,6 +208,8 @@ class SyntheticFit:
             changes = donors.paths @ contrast
             influence += cohort.weights * (changes - cohort.weights @ changes)
             loadings[:, cohort.first :] += np.outer(cohort.weights, contrast)
+            closer = donors.unit_weights(cohort.shares @ cohort.paths, len(cohort.units), CLOSER_RIDGE)
+            bias += (cohort.weights - closer) @ changes
             parts.append((here, column, donors))
 
         def errors(mask: Flags) -> Floats:
@@ -214,7 +222,7 @@ class SyntheticFit:
         firsts = np.searchsorted(panel.adoption.unit, self.donor_units)
         variances = np.ones(len(firsts)) if are_few else (loadings**2).sum(1)
         influence = panel.totals(influence * (not are_few), firsts)
-        return Imputation(values, influence, panel.totals(variances, firsts), errors, np.zeros(len(rows), bool))
+        return Imputation(values, influence, panel.totals(variances, firsts), errors, np.zeros(len(rows), bool), bias)
 
     @cached_property
     def _common(self) -> Floats:

@@ -1,0 +1,231 @@
+"""`parallel`, `synthetic`, `since` and `event_study`, and fixed effects."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import ROOT
+from scipy.optimize import minimize
+from scipy.special import expit
+from test_learned_models import fit
+
+import dcgl
+from dcgl.estimation.panel.synthetic import convex_weights
+
+pytestmark = pytest.mark.filterwarnings("ignore::dcgl.DcglWarning")
+
+CLAUSES = 'data "d.csv" panel id time year\n'
+PLAIN = f"{CLAUSES}node id, t\nnode y <- t\nassume parallel(t -> y)"
+SYNTHETIC = PLAIN.replace("parallel", "synthetic")
+NEVER = np.inf
+
+
+def panel(rng, first, periods=8, noise=1.0, trend=0.0):
+    """Units with these first treated periods. The effect is 1 + since, and `trend` is each unit's own slope."""
+    first = np.asarray(first, dtype=float)
+    unit, year = np.indices((len(first), periods))
+    since = year - first[:, None]
+    untreated = 3 * np.isfinite(first)[:, None] + rng.normal(size=(len(first), 1)) + rng.normal(size=periods)
+    untreated = untreated + np.reshape(trend, (-1, 1)) * year + noise * rng.normal(size=unit.shape)
+    columns = {"id": unit, "year": 2000 + year, "since": since, "t": 1 * (since >= 0), "untreated": untreated}
+    table = pd.DataFrame({name: column.ravel() for name, column in columns.items()})
+    return table.assign(y=table.untreated + (1 + table.since).clip(lower=0))
+
+
+def codes(answer):
+    return {diagnostic.code for diagnostic in answer.diagnostics}
+
+
+def half_width(answer):
+    return (answer.interval[1] - answer.interval[0]) / 2
+
+
+@pytest.mark.parametrize("model", [PLAIN, SYNTHETIC])
+def test_growing_effects_in_an_unbalanced_panel_are_exact_without_noise(rng, model):
+    table = panel(rng, [3, 3, 4, 6, 6, 0, *[NEVER] * 6], noise=0).drop([1, 14, 17, 25, 50, 59, 68, 79])
+    fitted, treated = fit(model, **table.sample(frac=1, random_state=0)), table.query("t == 1 and id != 5")
+    effect = fitted.query("att(t, y)")
+    assert effect.value == pytest.approx((treated.y - treated.untreated).mean(), abs=1e-5)
+    assert (effect.verdict, codes(effect)) == ("assumed", {"always-treated"})
+    assert fitted.query("event_study(t, y, k) for k in -1..2").value == pytest.approx([0, 1, 2, 3], abs=1e-5)
+    assert fitted.query("cate(t, y, id = 3 and t = 1)").value == pytest.approx(1.5, abs=1e-5)
+    ratio = fitted.query("E(y | t = 1) / E(y[t = 0] | t = 1)").value
+    assert ratio == pytest.approx(treated.y.mean() / treated.untreated.mean(), abs=1e-5)
+    assert fitted.query("E(y | t = 1)").value == pytest.approx(table.query("t == 1").y.mean())
+
+
+def test_two_periods_give_the_difference_of_mean_changes_and_its_error(rng):
+    table = panel(rng, [1] * 150 + [NEVER] * 250, periods=2)
+    changes = table.y.to_numpy().reshape(-1, 2) @ [-1, 1]
+    answer = fit(PLAIN, **table).query("att(t, y)")
+    assert answer.value == pytest.approx(changes[:150].mean() - changes[150:].mean())
+    error = np.sqrt(changes[:150].var() / 150 + changes[150:].var() / 250)
+    assert half_width(answer) == pytest.approx(1.96 * error, rel=0.1)
+
+
+def test_repeated_cross_sections_compare_four_means(rng):
+    state, wave = rng.integers(2, size=(2, 1200))
+    y = 2 * state + wave + state * wave + rng.normal(size=1200)
+    model = 'data "d.csv" time wave\nnode state, wave\nnode t = state * wave\nnode y <- t, state, wave\n'
+    answer = fit(model + "assume parallel(t -> y)", state=state, wave=wave, y=y).query("att(t, y)")
+    assert answer.value == pytest.approx(pd.Series(y).groupby([state, wave]).mean() @ np.array([1, -1, -1, 1]))
+    assert half_width(answer) == pytest.approx(1.96 * np.sqrt(4 / 300), rel=0.12)
+
+
+def test_one_treated_unit_is_judged_as_a_new_observation(rng):
+    table = panel(rng, [1] + [NEVER] * 40, periods=2)
+    changes = (table.y.to_numpy().reshape(-1, 2) @ [-1, 1])[1:]
+    answer = fit(PLAIN, **table).query("att(t, y)")
+    assert half_width(answer) == pytest.approx(2.02 * changes.std(ddof=1) * np.sqrt(1 + 1 / 40), rel=0.1)
+    assert any(assumption.startswith("like noise") for assumption in answer.assumptions)
+
+
+def test_a_trend_that_bends_with_a_covariate_is_learned(rng):
+    x = rng.uniform(-2, 2, 600)
+    table = panel(rng, np.where(rng.random(600) < expit(x**2 - 2), 2, NEVER), 4, noise=0.3, trend=x**2)
+    model = f"{CLAUSES}node x\nnode t <- x\nnode y <- t, x\nassume parallel(t -> y)"
+    assert fit(model, x=x.repeat(4), **table).query("att(t, y)").value == pytest.approx(1.5, abs=0.12)
+    assert fit(PLAIN, **table).query("att(t, y)").verdict == "refused"
+
+
+@pytest.mark.parametrize(("model", "treated", "slope"), [(PLAIN, 1, 2), (PLAIN, 30, 0.2), (SYNTHETIC, 1, 3)])
+def test_trends_that_differ_are_rejected(rng, model, treated, slope):
+    first = np.array([10] * treated + [NEVER] * 30)
+    true, false = (panel(rng, first, 13, trend=trend * np.isfinite(first)) for trend in (0, slope))
+    assert fit(model, **true).query("att(t, y)").verdict == "assumed"
+    answer = fit(model, **false).query("att(t, y)")
+    assert (answer.verdict, "rejects" in answer.reason, answer.design.tests[0].rejected) == ("refused", True, True)
+
+
+def test_a_placebo_reads_only_earlier_periods(rng):
+    table = panel(rng, [5] * 4 + [NEVER] * 4, noise=0)
+    table["y"] += 0.001 * rng.normal(size=64) + 0.003 * (table.since == -1)
+    moved = table.assign(y=table.y + 0.002 * (table.since == -1))
+    before, after = (fit(PLAIN, **rows).query("event_study(t, y, k) for k in -2..-1").value for rows in (table, moved))
+    assert np.subtract(after, before) == pytest.approx([0, 0.002], abs=2e-4)
+
+
+def test_since_counts_periods_and_leaves_out_a_start_in_a_gap(rng):
+    table = panel(rng, [2, 2, 4, *[NEVER] * 4], noise=0).query("year != 2005 and not (id == 0 and year == 2002)")
+    answer = fit(PLAIN, **table).query("event_study(t, y, k) for k in [0, 2, 4, 9]")
+    assert answer.value == [pytest.approx(1), pytest.approx(3), pytest.approx(5), None]
+    assert {"unknown-start", "no-rows"} <= codes(answer)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "ate(t, y)",
+        "ate(t, y) assuming model",
+        "atc(t, y)",
+        "E(d | do(t = 1))",
+        "E(d[t = 0] | t = 1)",
+        "P(y[t = 0] > 1 | t = 1)",
+        "E(y * y[t = 0] | t = 1)",
+        "E(y[t = 0] | t = 1, y > 0)",
+        "E(y[t = 0] | t = 1, m > 0)",
+        "median(y[t = 0] | t = 1)",
+        "E(y[t = 0, m = 1] | t = 1)",
+        "E(y[t = 0] | since(t) = 0 or x > 0)",
+    ],
+)
+def test_what_it_does_not_settle_is_refused(query):
+    model = f"{CLAUSES}node x, t\nnode m <- t\nnode y <- t, m, x\nnode d <- y\nassume parallel(t -> y)\n"
+    answers = dcgl.parse(f"{model.replace(CLAUSES, '')}query a = {query}\nquery b = att(t, y)").check()
+    assert (answers["a"].verdict, answers["b"].verdict) == ("refused", "assumed")
+
+
+def test_any_function_of_a_two_level_outcome_is_settled(rng):
+    table = panel(rng, [1] * 50 + [NEVER] * 50, periods=2)
+    high = (table.y > table.y.median()).to_numpy().reshape(-1, 2)
+    fitted = fit(PLAIN, **table.assign(y=np.where(high.ravel(), "high", "low")))
+    expected = high[:50, 0].mean() + high[50:, 1].mean() - high[50:, 0].mean()
+    assert fitted.query('P(y[t = 0] = "high" | t = 1)').value == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "model", "message"),
+    [
+        (lambda rows: rows.assign(t=rows.t * (rows.year < 2007)), PLAIN, "t switches off"),
+        (lambda rows: rows.assign(t=1), PLAIN, "no untreated row"),
+        (lambda rows: rows.assign(t=1 * (rows.year > 2003)), PLAIN, "no untreated row to compare with"),
+        (lambda rows: rows.assign(t=rows.id % 2), PLAIN, "treated throughout"),
+        (lambda rows: rows.assign(t=rows.t * 2), PLAIN, "a treatment of 0 or 1"),
+        (lambda rows: rows, PLAIN.replace(" time year", ""), "the rows have no time"),
+        (lambda rows: rows, PLAIN.replace(" panel id", ""), "compares units"),
+        (lambda rows: rows, f"{PLAIN}\nassume synthetic(t -> y)", "two designs"),
+    ],
+)
+def test_a_table_without_a_comparison_is_an_error(rng, change, model, message):
+    with pytest.raises(dcgl.DcglError, match=message):
+        fit(model, **change(panel(rng, [3, 4, *[NEVER] * 4]))).query("E(y - y[t = 0] | t = 1)")
+
+
+def test_a_refusal_names_the_design():
+    model = "node t\nnode y <- t\nconfounder t <-> y\nquery a = att(t, y)\nquery b = event_study(t, y, 1)"
+    table = panel(np.random.default_rng(0), [3, 4, *[NEVER] * 4])
+    answers = fit(CLAUSES + model, **table).run()
+    assert all("parallel(t -> y)" in answer.hint for answer in answers.values())
+
+
+@pytest.mark.parametrize("limit", [0, 100])
+def test_convex_weights_are_those_of_a_general_solver(rng, monkeypatch, limit):
+    monkeypatch.setattr("dcgl.estimation.panel.synthetic.MAX_ACTIVE_SET", limit)
+    columns, target = rng.normal(size=(9, 14)), rng.normal(size=9)
+
+    def loss(weights):
+        return 9 * np.var(columns @ weights - target) + 0.1 * weights @ weights
+
+    total = {"type": "eq", "fun": lambda weights: weights.sum() - 1}
+    expected = minimize(loss, np.full(14, 1 / 14), bounds=[(0, 1)] * 14, constraints=total, tol=1e-13).x
+    assert convex_weights(columns, target, 0.1) == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_public_studies(shared):
+    model = 'data "d.csv" panel countyreal time year\nnode lpop\nnode t from 0 < first_treat <= year\n'
+    counties = dcgl.parse(model + "node lemp <- t, lpop\nassume parallel(t -> lemp)").fit(
+        shared("data/mpdta/mpdta.csv")
+    )
+    assert -0.048 < counties.query("att(t, lemp)").value < -0.040
+    path = counties.query("event_study(t, lemp, k) for k in 0..3").value
+    assert path == pytest.approx([-0.025, -0.052, -0.137, -0.103], abs=0.005)
+    model = 'data "d.csv" panel State time Year\nnode treated\nnode y from PacksPerCapita <- treated\n'
+    states = dcgl.parse(model + "assume synthetic(treated -> y)").fit(shared("data/prop99/prop99.csv"))
+    assert states.query("att(treated, y)").value == pytest.approx(-15.604, abs=0.01)
+
+
+@pytest.mark.parametrize("design", ["parallel", "synthetic"])
+def test_a_saved_fit_answers_without_its_data_and_names_no_unit(rng, cli, tmp_path, design):
+    table = panel(rng, [5, *[NEVER] * 9])
+    table.assign(id="unit" + table.id.astype(str)).to_csv(tmp_path / "d.csv", index=False)
+    model = f"{CLAUSES}node t\nnode y ~ Normal <- t\nassume {design}(t -> y)\nquery a = att(t, y)\n"
+    (tmp_path / "m.dcg").write_text(model)
+    (fresh,) = cli("run", "m.dcg", "--json").json["queries"]
+    assert cli("fit", "m.dcg", "-o", "m.fit").exit_code == 0
+    (tmp_path / "d.csv").unlink()
+    (saved,) = cli("run", "m.dcg", "--fit", "m.fit", "--json").json["queries"]
+    assert saved["results"] == fresh["results"]
+    assert fresh["design"]["pictures"] and "unit1" not in str(saved["design"])
+
+
+def test_the_panel_column_is_a_fixed_effect(rng):
+    unit, year = np.indices((300, 3))
+    level, shock = 2 * rng.normal(size=(300, 1)), np.array([0, 2, -1])
+    t = 1 * (rng.random(unit.shape) < expit((level + shock) / 2))
+    columns = {"id": 7 * unit, "year": year, "t": t, "y": level + shock + t + 0.3 * rng.normal(size=unit.shape)}
+    model = f"{CLAUSES}node id, year, t\nnode y ~ Normal <- t, id, year with conditioner = linear"
+    answer = fit(model, **{name: column.ravel() for name, column in columns.items()}).query("ate(t, y)")
+    within = [each - each.mean(0) - each.mean(1, keepdims=True) + each.mean() for each in (t, columns["y"])]
+    assert answer.value == pytest.approx((within[0] * within[1]).sum() / (within[0] ** 2).sum(), abs=0.01)
+    assert "staggered-adoption" not in answer.flags
+
+
+def test_two_way_effects_under_staggered_adoption_are_flagged(rng):
+    model = f"{CLAUSES}node id, year, t\nnode y ~ Normal <- t, id, year with conditioner = linear"
+    answer = fit(model, **panel(rng, [2, 4, 6] * 5)).query("ate(t, y)")
+    assert (answer.verdict, "staggered-adoption" in answer.flags) == ("assumed", True)
+
+
+def test_init_suggests_the_clauses(cli):
+    text = cli("init", ROOT / "examples/counties.csv", "--treatment", "post", "--outcome", "employment").stdout
+    assert "panel county time year" in text and "assume parallel(post -> employment)" in text
+    assert "look like" not in cli("init", ROOT / "examples/scholarship.csv").stdout
