@@ -7,7 +7,7 @@ import numpy as np
 
 from dcgl.arrays import Flags, Floats, Indices
 from dcgl.data.roles import group_nodes
-from dcgl.data.table import Table
+from dcgl.data.table import Table, ranks
 from dcgl.diagnostics import Span, error
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import evaluate_on
@@ -33,7 +33,7 @@ class Adoption:
         """`treated` is an event about one node. It is an error if that ever stops holding in a unit."""
         assert table.periods is not None
         (name,) = t.names_in(treated)
-        unit = np.unique(_units(table, graph, name), return_inverse=True)[1]
+        unit = ranks(_units(table, graph, name))
         order = np.argsort(unit * (table.periods.max() + 1) + table.periods, kind="stable")
         unit, period, state = unit[order], table.periods[order], evaluate_on(table.values, treated)[order]
         firsts = np.flatnonzero(np.diff(unit, prepend=-1))

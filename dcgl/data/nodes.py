@@ -57,8 +57,9 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
         clusters = _names(cells, data.cluster, "cluster", "cluster") if data.cluster else panel
     with log.catching():
         times = read_times(cells, data.time) if data.time else None
-        if data.panel and panel is not None and times:
-            check_pairs(cells, data.panel, panel, times)
+        periods = period_numbers(times.values, times.domain.date) if times else None
+        if data.panel and panel is not None and times and periods is not None:
+            check_pairs(cells, data.panel, panel, times, periods)
     set_in = {}
     with log.catching():
         set_in = _experiments(cells, graph, data.regime) if data.regime else {}
@@ -83,7 +84,6 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
     table = Table(sheet.name, values, domains, cells.rows, numbers, counts, survey, clusters, set_in, panel)
     if times is None:
         return table
-    periods = period_numbers(times.values, times.domain.date)
     return replace(table, times=times.values, periods=periods, times_are_dates=times.domain.date)
 
 

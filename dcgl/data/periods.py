@@ -4,6 +4,7 @@ import numpy as np
 
 from dcgl.arrays import Floats, Indices
 from dcgl.data.cells import Cells, Column
+from dcgl.data.table import ranks
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode
 from dcgl.model.dates import Date
@@ -25,12 +26,13 @@ def read_times(cells: Cells, column: t.Var) -> Column:
     return times
 
 
-def check_pairs(cells: Cells, column: t.Var, panel: Floats, times: Column) -> None:
+def check_pairs(cells: Cells, column: t.Var, panel: Floats, times: Column, periods: Indices) -> None:
     """A unit has at most one row at a time. The error names the first row that repeats another, and that other."""
-    order = np.lexsort((times.values, panel))
-    repeats = np.flatnonzero((np.diff(panel[order]) == 0) & (np.diff(times.values[order]) == 0))
-    if not len(repeats):
+    pairs = ranks(panel) * (periods.max() + 1) + periods
+    if np.diff(np.sort(pairs)).all():
         return
+    order = np.argsort(pairs, kind="stable")
+    repeats = np.flatnonzero(np.diff(pairs[order]) == 0)
     first = repeats[order[repeats + 1].argmin()]
     earlier, later = order[first : first + 2]
     numbers = cells.sheet.rows[cells.rows[[earlier, later]]]
@@ -48,7 +50,8 @@ def period_numbers(times: Floats, are_dates: bool) -> Indices:
     or months) if most steps between them are the shortest one, the others are multiples of it, and they fill over half
     of the grid. Other times, such as 202011, 202012, 202101, are numbered in their order.
     """
-    distinct, rank = np.unique(times, return_inverse=True)
+    distinct = np.unique(times)
+    rank = np.searchsorted(distinct, times)
     if len(distinct) < 3:
         return rank
     steps = np.diff(_on_calendar(distinct) if are_dates else distinct)

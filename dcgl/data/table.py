@@ -81,6 +81,12 @@ class Table:
         )
 
 
+def ranks(values: Floats) -> Indices:
+    """Each value's place among the distinct ones. A run of equal values, such as a unit's rows, is sorted as one."""
+    starts = np.flatnonzero(np.r_[True, values[1:] != values[:-1]])
+    return np.unique(values[starts], return_inverse=True)[1].repeat(np.diff(starts, append=len(values)))
+
+
 def columns_of(node: Node) -> tuple[str, ...]:
     """The columns that a node's values come from."""
     return () if node.latent or node.policy else t.names_in(node.source) if node.source else (node.name,)

@@ -15,7 +15,7 @@ from torch import Tensor
 from dcgl.arrays import Floats, Indices
 from dcgl.data.roles import is_series, time_nodes
 from dcgl.data.series import input_loadings
-from dcgl.data.table import Table, columns_of
+from dcgl.data.table import Table, columns_of, ranks
 from dcgl.estimation.weighted import group_sums
 from dcgl.model.graph import Graph
 from dcgl.nn.chunks import RowIndex
@@ -218,18 +218,19 @@ def dataset_of(
     first, distinct_of_row = distinct_rows([*columns, table.survey, *clusters, *experiments])
     totals = np.bincount(distinct_of_row, table.counts).astype(np.int64)
 
-    cluster = np.unique(clusters[0][first], return_inverse=True)[1] if clusters else None
+    cluster = ranks(clusters[0])[first] if clusters else None
     cluster_nodes = _cluster_nodes(table, graph)
     together = None if cluster_nodes else cluster
     turns = rng.permutation(len(first)) if together is None else rng.permutation(together.max() + 1)[together]
-    dealt = np.zeros((len(first), folds), dtype=np.int64)
-    dealt[np.arange(len(first)), turns % folds] = totals
-    if together is None:
+    distinct, fold, count = np.arange(len(first)), turns % folds, totals.astype(np.float64)
+    if together is None and (totals > 1).any():
+        dealt = np.zeros((len(first), folds), dtype=np.int64)
+        dealt[distinct, fold] = totals
         dealt[totals > 1] = rng.multinomial(totals[totals > 1], np.full(folds, 1 / folds))
-    distinct, fold = dealt.nonzero()
+        distinct, fold = dealt.nonzero()
+        count = dealt[distinct, fold].astype(np.float64)
 
     rows = first[distinct]
-    count = dealt[distinct, fold].astype(np.float64)
     weight = count * table.survey[rows]
     replicates = np.clip(_REPLICATE_CELLS // len(rows), MIN_REPLICATES, MAX_REPLICATES)
     tensor = partial(torch.as_tensor, device=device)
@@ -279,7 +280,8 @@ def _cluster_nodes(table: Table, graph: Graph | None) -> frozenset[str]:
         assert table.periods is not None
         periods = len(np.unique(table.periods))
         clocks = (name for name in time_nodes(graph) if graph.children[name] and name in table.values)
-        return frozenset(name for name in clocks if 2 * len(np.unique(table.values[name])) == 2 * periods <= table.size)
+        repeats = table.size >= 2 * periods
+        return frozenset(name for name in clocks if repeats and len(np.unique(table.values[name])) == periods)
     count = len(np.unique(clusters))
 
     def labels_clusters(name: str) -> bool:

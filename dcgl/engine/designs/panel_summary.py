@@ -25,8 +25,8 @@ MAX_COHORT_PICTURES = 4
 LEAST_WEIGHT = 0.005
 
 
-def summary_of(design: ImputedMean, rows: TreatedRows, mean: Callable[[ImputedMean], Debiased]) -> DesignSummary:
-    """`mean` estimates a term of the design at one point."""
+def summary_of(design: ImputedMean, rows: TreatedRows, mean: Callable[[ImputedMean], Debiased] | None) -> DesignSummary:
+    """`mean` estimates a term of the design at one point. Without it there is no event study."""
     assert rows.imputer is not None
     adoption, fit = rows.panel.adoption, rows.imputer(0)
     is_treated = np.isfinite(adoption.start) & ~adoption.is_always_treated
@@ -48,7 +48,8 @@ def summary_of(design: ImputedMean, rows: TreatedRows, mean: Callable[[ImputedMe
     )
     facts["pre_trend_p_value"] = p_value = pre_trend_p_value(fit)
     tests = _tests("parallel trends before treatment", p_value)
-    return DesignSummary(design.method, facts, {"cohorts": cohorts}, tests, _event_study(design, rows, mean))
+    pictures = _event_study(design, rows, mean) if mean else ()
+    return DesignSummary(design.method, facts, {"cohorts": cohorts}, tests, pictures)
 
 
 def _tests(name: str, p_value: float | None) -> tuple[DesignTest, ...]:

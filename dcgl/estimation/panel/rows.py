@@ -38,7 +38,11 @@ class PanelRows:
 
     def is_known(self, lead: int = 0) -> Flags:
         """Whether a row shows the untreated outcome, if every treatment is taken to begin `lead` periods early."""
-        return self.adoption.is_untreated & ~np.isnan(self.outcome) & (self.adoption.elapsed < -lead)
+        return self._shows_untreated & (self.adoption.elapsed < -lead)
+
+    @cached_property
+    def _shows_untreated(self) -> Flags:
+        return self.adoption.is_untreated & ~np.isnan(self.outcome)
 
     def totals(self, values: Floats, rows: Indices) -> Floats:
         """[clusters]: the sums of a value for each of these rows."""

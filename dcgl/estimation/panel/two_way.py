@@ -11,8 +11,6 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
-from scipy.sparse.linalg import splu
 
 from dcgl.arrays import Flags, Floats, Indices
 from dcgl.estimation.panel.rows import Imputation, PanelRows
@@ -62,6 +60,8 @@ class TwoWayFit:
     """The fit to the rows that are untreated, if every treatment is taken to begin `lead` periods early."""
 
     def __init__(self, panel: PanelRows, adjustment: Adjustment, correlation: float, lead: int) -> None:
+        from scipy.sparse.linalg import splu
+
         self.panel, self.adjustment, self.correlation = panel, adjustment, correlation
         self.rows = rows = np.flatnonzero(panel.is_known(lead))
         adoption = panel.adoption
@@ -102,6 +102,8 @@ class TwoWayFit:
 
     def covers(self, rows: Indices) -> Flags:
         """A chain of units with untreated rows must link the row's period with its unit's earlier ones."""
+        from scipy.sparse.csgraph import connected_components
+
         column, periods = self.panel.column, len(self.panel.adoption.periods)
         steps = np.flatnonzero(self.continues)
         links = np.bincount(column[self.rows[steps - 1]] * periods + column[self.rows[steps]], minlength=periods**2)
