@@ -1,0 +1,287 @@
+"""Feedback over time: lags, times, events and censoring. Expected values come from recursions in closed form."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+
+import dcgl
+from dcgl.syntax.formatter import format_text
+
+LINEAR = """
+data "t.csv" panel id time t
+node w
+node x <- lag(x), lag(a), w
+node a <- x
+node y <- x, a
+"""
+EVENTS = """
+data "t.csv" panel id time t
+node sick <- lag(drug)
+node drug <- sick
+node other ~ Event <- drug
+node died ~ Event <- other, sick, drug
+"""
+OTHER = 0.08
+
+
+def linear_panel(units=500, periods=4, hidden=0.0):
+    """x halves, and falls by 1 after a treatment; y is x + 2a."""
+    rng, rows = np.random.default_rng(0), []
+    w, lasting, x, a = rng.normal(size=units), hidden * rng.normal(size=units), 0, 0
+    for period in range(periods):
+        x = 0.5 * x - a + 0.5 * w + lasting + rng.normal(size=units)
+        a = 1 * (rng.random(units) < expit(0.7 * x))
+        y = x + 2 * a + lasting + rng.normal(size=units)
+        rows.append(pd.DataFrame({"id": np.arange(units), "t": period, "w": w, "x": x, "a": a, "y": y}))
+    return pd.concat(rows, ignore_index=True)
+
+
+def always_less_never(period):
+    return 2 - sum(0.5**back for back in range(period))
+
+
+def hazard(sick, drug):
+    return 0.08 + 0.3 * sick - 0.05 * drug
+
+
+def cohort(units=2000, periods=4):
+    """The drug makes sickness rarer, the sick get it more often, and they drop out more often."""
+    rng, rows = np.random.default_rng(0), []
+    drug, is_seen = np.zeros(units), np.ones(units, dtype=bool)
+    for period in range(periods):
+        sick = 1 * (rng.random(units) < 0.5 - 0.3 * drug)
+        drug = 1 * (rng.random(units) < 0.3 + 0.4 * sick)
+        other = 1 * (rng.random(units) < OTHER)
+        died = np.where(other, np.nan, rng.random(units) < hazard(sick, drug))
+        columns = {"id": np.arange(units), "t": period, "sick": sick, "drug": drug, "other": other, "died": died}
+        rows.append(pd.DataFrame(columns)[is_seen])
+        is_seen = is_seen & (died == 0) & (rng.random(units) > 0.3 * sick)
+    return pd.concat(rows, ignore_index=True)
+
+
+def risk(rule, period, other=OTHER):
+    """The cumulative risk under a rule from sickness to the drug."""
+    alive, total = {0: 1.0, 1: 0.0}, 0.0
+    for _ in range(period + 1):
+        chance = sum(mass * (0.5 - 0.3 * drug) for drug, mass in alive.items())
+        states, alive = {0: sum(alive.values()) - chance, 1: chance}, {0: 0.0, 1: 0.0}
+        for sick, mass in states.items():
+            total += mass * (1 - other) * hazard(sick, rule(sick))
+            alive[rule(sick)] += mass * (1 - other) * (1 - hazard(sick, rule(sick)))
+    return total
+
+
+def assert_near(result, truth, widest):
+    """Within three standard errors, of an interval that is no wider than it need be."""
+    low, high = result.interval
+    assert high - low < widest
+    assert result.value == pytest.approx(truth, abs=3 * (high - low) / 3.92)
+
+
+def verdict(model, query, table=None):
+    return dcgl.parse(f"{model}\nquery q = {query}").check(table)["q"]
+
+
+def error_of(model, table=None):
+    with pytest.raises(dcgl.DcglError) as caught:
+        dcgl.parse(model).check(table)
+    return caught.value.diagnostics[0]
+
+
+@pytest.fixture(scope="module")
+def linear():
+    return dcgl.parse(LINEAR).fit(linear_panel())
+
+
+@pytest.fixture(scope="module")
+def events():
+    return dcgl.parse(EVENTS).fit(cohort())
+
+
+@pytest.mark.parametrize(
+    ("query", "truth", "widest"),
+    [
+        ("ate(a, y@3)", always_less_never(3), 0.8),
+        ("ate(a@2, x@3)", -1, 0.4),
+        ("att(a@3, y@3)", 2, 0.4),
+        ("E(y@3 | do(a = 0, a@2 = 1))", -1, 0.6),
+        ("E(x@3 | x@2 = 1, w = 0, do(a = 0))", 0.5, 0.4),
+        ("E(y@3 | do(a ~ Bernoulli(0.5)))", always_less_never(3) / 2, 0.6),
+        ("var(x@1 | do(a = 1))", 0.75**2 + 1.25, 0.9),
+        ("median(x@1 | do(a = 1))", -1, 0.6),
+    ],
+)
+def test_measures_over_time_follow_the_recursion(linear, query, truth, widest):
+    assert_near(linear.query(query), truth, widest)
+
+
+def test_a_period_that_nothing_assigns_has_the_rows_own_mean(linear):
+    table = linear_panel()
+    assert linear.query("E(y@2)").value == pytest.approx(table.y[table.t == 2].mean())
+
+
+def test_risks_compete_and_allow_for_censoring(events):
+    curve = events.query("P(died@m = 1 | do(drug = sick)) for m in 0..3")
+    for period, result in enumerate(curve.results):
+        assert_near(result, risk(lambda sick: sick, period), 0.08)
+    assert curve.verdict == "assumed"
+    assert [claim.split(":")[0] for claim in curve.assumptions] == ["censoring"]
+    assert_near(events.query("P(died@3 = 1 | do(drug = 0, other = 0))"), risk(lambda _: 0, 3, other=0), 0.11)
+    assert_near(events.query("P(sick@2 | do(drug@1 = 1), died@1 = 0, other@1 = 0)"), 0.2, 0.08)
+
+
+def test_an_effect_shows_the_risk_curve_of_each_strategy(events):
+    (picture,) = events.query("ate(drug, died@3)").design.pictures
+    assert [series.label for series in picture.series] == ["do(drug = 1)", "do(drug = 0)"]
+    assert picture.series[0].y == pytest.approx([risk(lambda _: 1, period) for period in range(4)], abs=0.04)
+
+
+def test_the_correction_mends_a_mechanism_that_is_fitted_badly(monkeypatch):
+    from dcgl.nn.predictor import Predictor
+
+    raw = Predictor.raw
+    fit = dcgl.parse(LINEAR).fit(linear_panel())
+    assert fit.nodes
+    monkeypatch.setattr(Predictor, "raw", lambda *arguments: 0.8 * raw(*arguments))
+    assert_near(fit.query("ate(a@3, y@3)"), 2, 0.4)
+
+
+def test_a_confounder_acts_at_all_times():
+    table = linear_panel(3000, 3, hidden=1.0)
+    table["y"] = table.y.where(table.t == 2)
+    assert_near(dcgl.parse(LINEAR + "confounder x <-> y").fit(table).query("ate(a, y@2)"), always_less_never(2), 0.7)
+
+
+def test_a_confounded_event_stays_an_event():
+    assert verdict(EVENTS + "confounder sick <-> died", "P(died@3 | do(drug = 1))", cohort(200)).verdict == "assumed"
+
+
+def test_gaps_late_entry_and_missing_cells_are_listed(rng):
+    table = linear_panel(800)
+    table = table[rng.random(len(table)) > 0.1]
+    table = table.assign(x=table.x.where(rng.random(len(table)) > 0.05), t=[f"2024-0{t + 1}-01" for t in table.t])
+    with pytest.warns(dcgl.DcglWarning, match="late-entry"):
+        answer = dcgl.parse(LINEAR).fit(table).query('ate(a, y@"2024-04")')
+    assert_near(answer, always_less_never(3), 0.8)
+    kinds = {claim.split(":")[0] for claim in answer.assumptions}
+    assert kinds == {"censoring", "late entry", "gaps in time", "missing at random"}
+
+
+def test_formulas_and_params_read_lags():
+    written = "param r, b\nnode total = lag(total) + a\nnode x ~ Normal(r * lag(x) + b * lag(a) + w / 2)"
+    fit = dcgl.parse(LINEAR.replace("node x <- lag(x), lag(a), w", written)).fit(linear_panel())
+    assert_near(fit.query("r"), 0.5, 0.1)
+    assert_near(fit.query("E(x@2[a = 1] - x@2[a = 0])"), -1.5, 0.4)
+    assert fit.query("E(total@3 | do(a = 1))").value == pytest.approx(4)
+
+
+def test_one_series_has_an_impulse_response(rng):
+    a, y = rng.normal(size=500), np.zeros(500)
+    for period in range(1, 500):
+        y[period] = 0.6 * y[period - 1] + a[period] + rng.normal()
+    model = dcgl.parse('data "t.csv" time t\nnode a\nnode y <- lag(y), a')
+    fit = model.fit(pd.DataFrame({"t": range(500), "a": a, "y": y}))
+    assert_near(fit.query("ate(a@10, y@12)"), 0.36, 0.35)
+    assert "only once" in fit.query("ate(a, y@0)").reason
+
+
+def test_a_fixed_effect_beside_another_nodes_lag_is_absorbed(rng):
+    level = np.repeat(rng.normal(size=300), 5)
+    table = pd.DataFrame({"id": np.repeat(range(300), 5), "t": np.tile(range(5), 300)})
+    table["a"] = 1 * (rng.random(1500) < expit(level))
+    table["y"] = 2 * level + table.a + 0.5 * table.groupby("id").a.shift().fillna(0) + rng.normal(size=1500)
+    model = dcgl.parse('data "t.csv" panel id time t\nnode id\nnode a <- id\nnode y <- a, lag(a), id')
+    assert_near(model.fit(table).query("ate(a, y@3)"), 1.5, 0.7)
+
+
+def test_without_lags_a_time_picks_rows():
+    table = linear_panel()
+    answer = dcgl.parse('data "t.csv" panel id time t\nnode y\nquery q = E(y@3 - y@0)').fit(table).run()["q"]
+    assert answer.value == pytest.approx(table.y[table.t == 3].mean() - table.y[table.t == 0].mean())
+
+
+@pytest.mark.parametrize(
+    ("model", "query", "words"),
+    [
+        (LINEAR, "E(y | do(a = 1))", "does not say when"),
+        (LINEAR + "confounder a <-> y", "ate(a, y@2)", "a@2 <-> y@2"),
+        (LINEAR.replace("lag(a), w", "lag(a), id") + "node id", "ate(a, y@2)", "fixed effect"),
+        (LINEAR, "E(y@3[a = 0] | a@2 = 1)", "more than one world"),
+        (LINEAR, "E(y@3 | do(w@2 = 1))", "never changes"),
+        (LINEAR + "assume parallel(a -> y)", "ate(a, y@2)", "cannot be combined"),
+        (EVENTS, "E(sick@2)", "sick@2 has no value after"),
+        (EVENTS, "E(sick@2 | died@1 = 0)", "after other@1"),
+        (EVENTS, "cate(drug, sick@2, died@1 + other@1 = 0)", "sick@2 has no value after"),
+        (EVENTS, "P(died@2 | do(other@1 = 0))", "at all times"),
+    ],
+)
+def test_refusals_name_their_cause(model, query, words):
+    answer = verdict(model, query, cohort(100) if "Event" in model else linear_panel(50))
+    assert answer.verdict == "refused"
+    assert words in answer.reason
+
+
+@pytest.mark.parametrize(
+    ("model", "change", "words"),
+    [
+        (LINEAR.replace(" time t", ""), None, "which rows follow one another"),
+        (LINEAR.replace("panel id ", ""), None, "both at time 0"),
+        (LINEAR, lambda table: table.assign(t=table.t.replace(3, 4)), "gap in time"),
+        (LINEAR + "query q = E(y@7)", None, "no period is at time 7"),
+        (LINEAR + "query q = E(y@3 | do(a@1 = x@2 > 0))", None, "cycle"),
+        (LINEAR.replace("a <- x", "a ~ Event <- x"), None, "0 again"),
+        (LINEAR + "node z = x@1", None, "only in a measure"),
+        ('data "t.csv" panel id time t\nnode y\nquery q = E(y@1 | y@0 > 0)', None, "does not relate them"),
+    ],
+)
+def test_errors_name_their_cause(model, change, words):
+    table = linear_panel(50)
+    assert words in error_of(model, change(table) if change else table).message
+
+
+def test_the_new_words_are_not_reserved():
+    model = "def Event = Bernoulli(0.25)\ndef lag(x) = 2 * x\nnode time ~ Event\nnode y = lag(time)"
+    assert dcgl.parse(model).fit().query("E(y)").value == pytest.approx(0.5)
+    assert format_text("query q=E(y @ (m-1)[a @ 2=1])\n") == "query q = E(y@(m - 1)[a@2 = 1])\n"
+
+
+def test_simulated_histories_end_with_an_event(events):
+    table = events.sample(3000, do="drug = 1")
+    assert list(table.columns) == ["id", "t", "sick", "drug", "other", "died"]
+    assert (table.died.isna() == (table.other == 1)).all()
+    is_last = ~table.duplicated("id", keep="last")
+    assert (is_last == ((table.died != 0) | (table.t == 3))).all()
+    assert table.died.sum() / 3000 == pytest.approx(risk(lambda _: 1, 3), abs=0.04)
+
+
+def test_a_saved_fit_answers_its_queries_without_the_data(cli, tmp_path):
+    cohort(300).to_csv("t.csv", index=False)
+    (tmp_path / "m.dcg").write_text(EVENTS + "query q = P(died@m | do(drug = 1)) for m in 1..2\n")
+    assert cli("fit", "m.dcg", "-o", "m.fit").exit_code == 0
+    fresh = cli("run", "m.dcg", "--json").json["queries"]
+    (tmp_path / "t.csv").unlink()
+    assert cli("run", "m.dcg", "--fit", "m.fit", "--json").json["queries"] == fresh
+    assert "no-data" in cli("run", "m.dcg", "--fit", "m.fit", "-q", "P(died@0)").output
+    assert '"drug" -> "sick" [' in cli("graph", "m.dcg").output
+
+
+def test_diagnose_finds_a_lag_that_is_left_out():
+    with pytest.warns(dcgl.DcglWarning):
+        diagnosis = dcgl.parse(LINEAR.replace("lag(a), ", "")).fit(linear_panel(300)).diagnose()
+    assert (diagnosis.suggestions[0].a, diagnosis.suggestions[0].b) == ("lag(a)", "x")
+
+
+def test_the_gformula_table_gives_the_published_risks(shared):
+    model = """
+data "t.csv" panel id time t0
+node L3, t0
+node L1 <- lag(A), lag(L1), L3, t0
+node L2 <- lag(A), L1, lag(L2), L3, t0
+node A <- lag(A), L1, L2, L3, t0
+node D ~ Event <- A, L1, L2, L3, t0
+node Y ~ Event <- D, A, L1, L2, L3, lag(A), lag(L1), lag(L2)
+"""
+    fit = dcgl.parse(model).fit(shared("data/gformula/basicdata.csv"))
+    risks = [result.value for result in fit.query("P(Y@6 = 1 | do(A = a)) for a in [0, 1]").results]
+    assert risks == pytest.approx([0.589, 0.214], abs=0.03)
