@@ -131,6 +131,14 @@ def test_risks_compete_and_allow_for_censoring(events):
     assert_near(events.query("P(sick@2 | do(drug@1 = 1), died@1 = 0, other@1 = 0)"), 0.2, 0.08)
 
 
+def test_the_first_period_has_mechanisms_of_its_own():
+    baseline = pd.DataFrame({"id": range(2000), "t": -1, "sick": 0, "drug": 0, "other": 0, "died": 0})
+    fit = dcgl.parse(EVENTS).fit(pd.concat([baseline, cohort()]))
+    start, first = fit.query("P(died@m = 1 | do(drug = 0)) for m in [-1, 0]").results
+    assert start.value == pytest.approx(0, abs=0.002)
+    assert_near(first, risk(lambda _: 0, 0), 0.06)
+
+
 def test_an_effect_shows_the_risk_curve_of_each_strategy(events):
     (picture,) = events.query("ate(drug, died@3)").design.pictures
     assert [series.label for series in picture.series] == ["do(drug = 1)", "do(drug = 0)"]

@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from dcgl.arrays import Flags, Floats, Indices
+from dcgl.data.roles import panel_nodes
 from dcgl.data.table import MIN_ROWS, Table
 from dcgl.diagnostics import Log, Span, error
 from dcgl.model.arithmetic import evaluate_on
@@ -92,6 +93,21 @@ def with_history(graph: Graph, table: Table, log: Log) -> tuple[Graph, Table]:
         unrecorded={name: periods for name, periods in unrecorded.items() if periods},
     )
     return replace(graph, timeline=timeline), table
+
+
+def starts_apart(name: str, graph: Graph, timeline: Timeline) -> bool:
+    """Whether a node's first period has a mechanism of its own, even if it reads no lag. A baseline often differs:
+    nobody is treated yet, or nobody has died. What is written holds throughout, and a fixed effect needs every row."""
+    node = graph.nodes[name]
+    is_free = not (node.is_input or node.formula or node.written or name in timeline.constant or timeline.is_series)
+    return is_free and len(timeline.times) > 1 and panel_nodes(graph).isdisjoint(node.parents)
+
+
+def without_first_period(table: Table, graph: Graph) -> Table:
+    """The table for fitting shared mechanisms. Rows that do not follow them are left out, as if they had been set."""
+    assert graph.timeline is not None and table.periods is not None
+    names = [name for name in graph.nodes if name in table.values and starts_apart(name, graph, graph.timeline)]
+    return replace(table, set_in=dict.fromkeys(names, table.periods == 0))
 
 
 def earlier_events_of(graph: Graph, values: dict[str, Floats]) -> dict[str, tuple[str, ...]]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dcgl.data.history import without_first_period
 from dcgl.diagnostics import DcglError, Span, error, listed
 from dcgl.estimation.crossfit import CrossFit
 from dcgl.estimation.dataset import Dataset, dataset_of
@@ -278,6 +279,8 @@ class FactorStore:
             # Each row counts for a fraction of one, so that the replicates vary as much as those of the data.
             share = table.units / len(table.counts)
             table = replace(table, values=table.complete, counts=np.ones(len(table.counts)))
+        elif self.study.graph.is_dynamic:
+            table = without_first_period(table, self.study.graph)
         dataset = dataset_of(table, self.options.folds, self.options.seed, self.device, self.study.graph)
         self.learned.members = self.learned.members or dataset.members
         return replace(

@@ -65,6 +65,9 @@ def check_over_time(graph: Graph, log: Log) -> None:
     for name in graph.policies:
         hint = "write the rule out, as in do(drug = marker > 2), and compare a few"
         log.error("policy", graph.nodes[name].span, "a policy is one decision, and is not learned over time", hint)
+    for censored in (other for other in graph.nodes.values() if other.censored):
+        message = f"{censored.name} is censored, which a model with lags or events says by rows that stop"
+        log.error("censored", censored.span, message, "make it an Event, with a row for each period up to it")
     if graph.undirected:
         first, second = graph.undirected[0]
         message = f"a model with lags or events needs a direction for the edge between {first} and {second}"

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
 
-from dcgl.data.history import earlier_events_of
+from dcgl.data.history import earlier_events_of, starts_apart
+from dcgl.data.roles import panel_nodes
 from dcgl.data.study import Study
 from dcgl.diagnostics import Log, listed
 from dcgl.identify.factorisation import Factorisation
@@ -23,7 +24,6 @@ from dcgl.planner.designs.question import Question
 from dcgl.planner.designs.unrolling import (
     Unrolled,
     constant_time,
-    is_unit_label,
     period_of,
     show_time,
     timed_reads,
@@ -229,14 +229,14 @@ def _by_fixed_effect(instances: set[str], unrolled: Unrolled) -> Judgement | Non
     graph = unrolled.model.graph
     causes = partial(_parents, graph=graph)
     for node in graph.ordered(unrolled.places[name][0] for name in instances):
-        if not (labels := [parent for parent in graph.nodes[node].parents if is_unit_label(parent, graph)]):
+        if not (labels := [parent for parent in graph.nodes[node].parents if parent in panel_nodes(graph)]):
             continue
         hint = f"leave {labels[0]} out; for lasting differences between units, give {node} a `latent` parent"
         if graph.nodes[node].is_event or node in closure(causes(node), causes):
             reason = f"{node} has a fixed effect and depends on its own past, which biases the fit (Nickell's bias)"
             return refusal(reason, hint, culprit=[node, *labels])
         for name in (name for name in instances if unrolled.places[name][0] == node):
-            if not unrolled.has_all_parents(name) or len(unrolled.admg.district([name])) > 1:
+            if not unrolled.is_shared(name) and name not in unrolled.timeline.constant:
                 reason = f"{name} has a mechanism of its own, and one row for each unit cannot show a fixed effect"
                 return refusal(reason, "ask about a later time, or " + hint, culprit=[node, *labels])
     return None
@@ -265,8 +265,7 @@ def _by_recording(instances: set[str], changed: set[str], unrolled: Unrolled) ->
             reason = f"{name} never changes within a unit and its parent {varying[0]} does, so its time is not known"
             hint = f"keep {name} only in the row of the time at which it is measured, and ask for {name}@TIME"
             return refusal(reason, hint, culprit=[name, varying[0]])
-        is_own = any(node.name in group for group in graph.confounders) or not unrolled.has_all_parents(name)
-        if is_own and not unrolled.is_recorded(name):
+        if not (node.is_written or unrolled.is_shared(name) or unrolled.is_recorded(name)):
             return refusal(f"{name} has a mechanism of its own, and no row records it", culprit=[node.name])
     return None
 
@@ -338,7 +337,7 @@ def _words(needed: tuple[str, ...], unrolled: Unrolled) -> Iterator[str]:
         elif any(name in group for group in model.graph.confounders):
             yield f"up to time {last}, draw {show_name(name)} given the history, by a mechanism for each period"
         else:
-            own = _deepest_lag(name, model.graph)
+            own = max(_deepest_lag(name, model.graph), starts_apart(name, model.graph, unrolled.timeline))
             shared = f"one mechanism from time {show_time(unrolled.timeline, own)} on" if own <= unrolled.last else ""
             yield f"up to time {last}, draw {show_name(name)}{given}, by {shared or 'a mechanism for each period'}"
     yield "correct each learned mechanism by its cross-fitted scores, weighted by the measure's Riesz representer"

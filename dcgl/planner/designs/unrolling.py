@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import isclose
 
+from dcgl.data.history import starts_apart
 from dcgl.data.study import Study
 from dcgl.diagnostics import error, listed
 from dcgl.identify.projection import Admg, admg_of
@@ -12,7 +13,7 @@ from dcgl.identify.tian import pillow
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import fold
 from dcgl.model.dates import Date, as_date
-from dcgl.model.graph import Graph, Node
+from dcgl.model.graph import Node
 from dcgl.model.printer import Verbatim, show, show_level, show_name
 from dcgl.model.timeline import Timeline
 
@@ -82,9 +83,11 @@ class Unrolled:
             return self.name(lag.node, period - lag.periods) if period >= lag.periods else None
         return self.name(parent, period)
 
-    def has_all_parents(self, name: str) -> bool:
-        node, period = self.places[name]
-        return all(self.parent(parent, period) for parent in self.model.graph.nodes[node].parents)
+    def is_shared(self, name: str) -> bool:
+        """Whether a learned node has the mechanism that the later periods share, and not one of its own."""
+        (node, period), graph = self.places[name], self.model.graph
+        is_first = not self._has_all_parents(name) or (period == 0 and starts_apart(node, graph, self.timeline))
+        return not (is_first or name in self.timeline.constant or any(node in group for group in graph.confounders))
 
     def is_recorded(self, name: str) -> bool:
         node, period = self.places[name]
@@ -142,6 +145,10 @@ class Unrolled:
             self._worlds[world] = tuple(unrolled[name] for name in sorted(unrolled))
         return self._worlds[world]
 
+    def _has_all_parents(self, name: str) -> bool:
+        node, period = self.places[name]
+        return all(self.parent(parent, period) for parent in self.model.graph.nodes[node].parents)
+
     def _periods(self, assignment: t.Assignment) -> range:
         if assignment.time:
             period = period_of(assignment.time, self.timeline)
@@ -151,7 +158,7 @@ class Unrolled:
     def _node(self, name: str) -> Node:
         """Where a lag is too early, what is written of a random node does not hold. One series takes it as given."""
         node, period = self.model.graph.nodes[self.places[name][0]], self.places[name][1]
-        is_first = not (node.formula or self.has_all_parents(name))
+        is_first = not (node.formula or self._has_all_parents(name))
         if node.is_input or (is_first and self.timeline.is_series):
             return Node(name, node.span, source=node.source if name == node.name else None)
         if is_first and node.distribution and node.written:
@@ -231,9 +238,3 @@ def timed_reads(term: t.Term, time: t.Term | None = None) -> Iterator[tuple[t.Va
         case _:
             for part in t.children(term):
                 yield from timed_reads(part, time)
-
-
-def is_unit_label(name: str, graph: Graph) -> bool:
-    """Whether the node is the panel column, which as a parent is a fixed effect."""
-    node = graph.nodes[name]
-    return graph.data is not None and (node.source or t.Var(name, span=node.span)) == graph.data.panel

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from dcgl.arrays import Floats, Indices
 from dcgl.data.history import Histories
+from dcgl.data.roles import panel_nodes
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.store import FactorStore
 from dcgl.nn.members import Members
-from dcgl.planner.designs.unrolling import Unrolled, is_unit_label
+from dcgl.planner.designs.unrolling import Unrolled
 
 SERIES_COPIES = 512
 """One series stands for so many units, whose draws differ by Monte Carlo error alone."""
@@ -78,6 +79,7 @@ class Cohort:
             members=Members(whole.members.folds, 1),
             distinct_of_record=places,
             distinct_of_row=places,
+            set_in={},
         )
         return dataset, records
 
@@ -102,7 +104,7 @@ class Cohort:
             elif np.isnan(column).any():
                 column = _hot_deck(column, [*latest.values()], rng)
             inputs[name] = column
-            latest |= {} if is_unit_label(node, graph) else {node: column}
+            latest |= {} if node in panel_nodes(graph) else {node: column}
         return inputs
 
     def _column(self, node: str, period: int) -> Floats:

@@ -6,6 +6,7 @@ from statistics import NormalDist
 
 from torch import Tensor
 
+from dcgl.data.roles import panel_nodes
 from dcgl.model import terms as t
 from dcgl.model.printer import show, show_world
 from dcgl.planner.designs.summary import DesignSummary, Fact, Picture, Series
@@ -75,12 +76,9 @@ class Curves:
             not any(isinstance(node, t.Lag) for node, _ in reads) and len({time for _, time in reads} - {None}) == 1
         )
         is_baseline = all(node.name in constant for event in measure.evidence for node, _ in timed_reads(event))
-        has_fixed_effects = (
-            graph.data is not None and graph.data.panel is not None and graph.data.panel.name in graph.nodes
-        )
         is_recorded = self.unrolled.timeline.unrecorded.keys().isdisjoint(node.name for node, _ in reads)
         is_defined = is_recorded and (not graph.events or self._is_risk(measure))
-        return measure.kind in ("E", "P") and is_plain and is_baseline and is_defined and not has_fixed_effects
+        return measure.kind in ("E", "P") and is_plain and is_baseline and is_defined and not panel_nodes(graph)
 
     def _is_risk(self, measure: t.Measure) -> bool:
         events = self.unrolled.model.graph.events

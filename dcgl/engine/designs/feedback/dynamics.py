@@ -154,8 +154,7 @@ class Dynamics:
         unrolled, model = self.unrolled, self.unrolled.model.graph
         name, period = unrolled.places[node.name]
         at_risk = _at_risk(node.name) if unrolled.earlier_events(node.name) else None
-        is_confounded = any(name in group for group in model.confounders)
-        if is_confounded or name in unrolled.timeline.constant or not unrolled.has_all_parents(node.name):
+        if not unrolled.is_shared(node.name):
             predictors = unrolled.predictors(node.name, self._needed)
             return NodeSource(node.name, FactorKey(node.name, predictors), predictors, at_risk, is_shared=False)
         key = FactorKey(name, model.ordered(model.nodes[name].parents))

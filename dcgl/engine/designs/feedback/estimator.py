@@ -131,16 +131,26 @@ class _Estimation:
     @cached_property
     def _targets(self) -> list[_Target]:
         dynamics, targets = self.dynamics, []
+        naturals: dict[tuple[int, str, tuple[t.Term, ...]], tuple[int, int]] = {}
         for place, measure in enumerate(self.measures):
             unfolded = unfold(dynamics.unrolled.measure(measure), {}, dynamics.study)
             worlds, kind = unfolded.worlds, measure.kind
             roots = summands(worlds, unfolded.targets[0]) if kind == "E" else unfolded.targets[:1]
-            assigned = [(worlds.natural(each.node, world), value) for each, world, value in unfolded.assignments]
+            # Hashing a long world is slow, so each assignment's natural value is looked up for one measure alone.
+            read = {
+                (id(world), each.node, measure.evidence): (world, value) for each, world, value in unfolded.assignments
+            }
+            new = {
+                key: (worlds.natural(key[1], world), value)
+                for key, (world, value) in read.items()
+                if key not in naturals
+            }
             numbers = dynamics.adopt(unfolded)
+            naturals |= {key: (numbers[natural], numbers[value]) for key, (natural, value) in new.items()}
             evidence = Evidence.of(unfolded, numbers, dynamics)
             level = worlds.steps[unfolded.targets[-1]] if kind == "quantile" else None
             probability = float(level.term.value) if isinstance(level, Known) and isinstance(level.term, t.Const) else 0
-            assignments = frozenset((numbers[natural], numbers[value]) for natural, value in assigned)
+            assignments = frozenset(naturals[key] for key in read)
             # The curves of a contrast's sides share its histories, unless a sweep makes them too many to hold.
             named = frozenset(part.world for part in t.walk(measure) if isinstance(part, t.In))
             named = next((target.worlds for target in targets[::-1] if named <= target.worlds), named)

@@ -9,6 +9,7 @@ from math import pi, prod, sqrt
 import torch
 from torch import Tensor
 
+from dcgl.data.roles import panel_nodes
 from dcgl.engine.designs.feedback.dynamics import FittedMechanism
 from dcgl.estimation.weighted import group_sums
 from dcgl.identify.judge import FREE_FAMILIES
@@ -17,12 +18,11 @@ from dcgl.model.options import Options
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator, uniform
 from dcgl.nn.written import written_of
-from dcgl.planner.designs.unrolling import is_unit_label
 from dcgl.units import Unit
 from dcgl.units.scores import below
 
 # These sizes and priors are local heuristics, set by judgement and checked by benchmarks/feedback.py.
-MAX_FEATURES = 192
+MAX_FEATURES, MAX_SCORES = 192, 768
 ROWS_PER_FEATURE = 8
 """Beyond the main effects, there is a feature for so many rows, or for so many events of a node that has levels."""
 MAX_INDICATORS = 64
@@ -181,7 +181,7 @@ class Sieve:
         """For each component, with how many features it makes a score."""
         node, features = self.mechanism.node, self.features
         if self._levels is not None:
-            return [len(features)] * (len(self._levels) - 1)
+            return [min(len(features), MAX_SCORES // len(self._levels))] * (len(self._levels) - 1)
         has_mean = "mean" in self.mechanism.fit.whole.predictors
         spread = 0 if "scale" in node.written else 1 if self.options.is_linear else features.main
         shape = int(node.family in (None, *FREE_FAMILIES, "Flow", "Empirical", "Mixture"))
@@ -264,7 +264,7 @@ class Sieve:
     def _unit_label(self) -> str | None:
         """The predictor that is a fixed effect. The features are then taken about each unit's mean."""
         graph = self.mechanism.study.graph
-        return next((name for name in self.mechanism.key.predictors if is_unit_label(name, graph)), None)
+        return next((name for name in self.mechanism.key.predictors if name in panel_nodes(graph)), None)
 
     @cached_property
     def _names(self) -> list[str]:

@@ -17,7 +17,7 @@ from dcgl.model.arithmetic import decode
 from dcgl.model.typecheck import Checker
 from dcgl.nn.seeds import generator
 from dcgl.planner.designs.feedback import GFormula, at_all_times, is_long_table
-from dcgl.planner.designs.unrolling import is_unit_label, time_of, timed_reads
+from dcgl.planner.designs.unrolling import time_of, timed_reads
 
 Columns = dict[str, list[t.Level]]
 
@@ -65,8 +65,7 @@ def _long_table(term: GFormula, measure: t.Measure, task: DesignTask, draws: int
     times = decode(values.new_tensor(times), timeline.are_dates)
     keys: Columns = {data.panel.name: (units + 1).tolist()} if data.panel else {}
     keys[data.time.name] = [times[period] for period in periods.tolist()]
-    labels = {name for name in columns if name in graph.nodes and is_unit_label(name, graph)}
-    return keys | {name: column for name, column in columns.items() if name not in labels and name not in keys}
+    return keys | {name: column for name, column in columns.items() if name not in keys}
 
 
 def _drawn(measure: t.Measure, dynamics: Dynamics, draws: int, seed: int) -> Tensor:
