@@ -3,7 +3,8 @@
 A fit that is best for prediction shrinks what the data barely shows, and with it part of an effect. So its residuals
 are regressed, with no penalty, on each treatment and its propensity. That is the fluctuation step of van der Laan and
 Rubin (2006), with the propensity in place of its inverse, which would let a few rows decide (Little and An 2004). The
-replicates also get interactions with the treatment, drawn from a prior, for those that were too weak to be found.
+replicates also get interactions with the treatment, for those that were too weak to be found. They are drawn from a
+prior, which is wider for any that the residuals show.
 """
 
 from dataclasses import replace
@@ -17,7 +18,7 @@ from dcgl.estimation.factors import rows_of
 from dcgl.estimation.glm import Bootstrap, GlmProblem
 from dcgl.estimation.store import FactorStore
 from dcgl.estimation.weighted import quantiles
-from dcgl.nn.chunks import RowIndex, matrix
+from dcgl.nn.chunks import RowIndex, chunks, matrix
 from dcgl.nn.encoding import Encoding
 from dcgl.nn.factor import Factor
 from dcgl.nn.fluctuation import Propensity, Strata, TargetedPredictor
@@ -30,6 +31,8 @@ from dcgl.planner.plan import FactorKey, Plan
 MISSED = 3.0
 """The prior variance of all the missed interactions together, over the sampling variance of a stratum's mean. It is a
 heuristic, set so that the intervals of single units cover in the benchmarks of treatment effects."""
+CHANCE = 2.0
+"""How many times its sampling variance is taken off the square of a slope in the residuals: Akaike's threshold."""
 MAX_STRATA, KNOTS = 24, 5
 """The most strata of a nominal treatment, and of a numeric one. Set by judgement."""
 
@@ -63,13 +66,18 @@ def _factor(key: FactorKey, names: tuple[str, ...], assigned: tuple[str, ...], s
         ]
         columns = TargetedPredictor(initial, strata, propensities, weight.new_zeros(1, 1, 1))
         rng = generator(dataset.seed, key, names)
-        interactions = _interactions(
-            columns, initial.residuals, [values[..., rows] for values in predictors], used[rows], dataset, rng
+        variances = _prior_variances(
+            columns, initial.residuals, [values[..., rows] for values in predictors], used[rows], dataset
         )
+        interactions = normal((dataset.members.size, initial.outputs, len(variances)), rng, weight)
+        interactions[: dataset.members.folds] = 0
         width = 1 + sum(block.shape[-1] for block in columns.main_effects([values[..., :1] for values in predictors]))
         main = weight.new_zeros(dataset.members.size, initial.outputs, width)
         if store.has_rows:
-            main = _main_effects(columns, initial.residuals, predictors, moments.target, used, dataset, rng, width)
+            target = initial.output.standardised(moments.target, used)
+            main, raw = _main_effects(columns, initial.residuals, predictors, target, used, dataset, rng, width)
+            variances = variances + _shown_variances(columns, predictors, raw, target, used, dataset)
+        interactions *= variances.sqrt()
         targeted[role] = TargetedPredictor(initial, strata, propensities, torch.cat([main, interactions], 2))
     return factor.with_predictors(targeted) if targeted else factor
 
@@ -97,21 +105,42 @@ def _propensity(name: str, key: FactorKey, store: FactorStore) -> Propensity | N
     return Propensity(mean, tuple(map(key.predictors.index, given.predictors))) if mean.encodings else None
 
 
-def _interactions(
-    columns: TargetedPredictor,
-    residuals: ResidualSummary,
-    predictors: list[Tensor],
-    weight: Tensor,
-    dataset: Dataset,
-    rng: torch.Generator,
+def _prior_variances(
+    columns: TargetedPredictor, residuals: ResidualSummary, predictors: list[Tensor], weight: Tensor, dataset: Dataset
 ) -> Tensor:
-    """[members, outputs, columns]: 0 for the fit itself, and draws from the prior for its replicates."""
+    """[strata * features]: those of the interactions that are too weak to show."""
     width = columns.coefficients.shape[1] - 1
     shares = torch.cat([weight @ strata[0, 0].double() / weight.sum() for strata in columns.shares(predictors)])
     variances = residuals.variance * MISSED / width / shares.clamp(min=max(1 / dataset.units, 0.1 / len(shares)))
-    draws = normal((dataset.members.size, columns.outputs, len(shares) * width), rng, weight)
-    draws[: dataset.members.folds] = 0
-    return draws * variances.sqrt().repeat_interleave(width)
+    return variances.repeat_interleave(width)
+
+
+def _shown_variances(
+    columns: TargetedPredictor, predictors: list[Tensor], raw: Tensor, target: Tensor, weight: Tensor, dataset: Dataset
+) -> Tensor:
+    """[outputs, strata * features]: the square of each slope that a stratum's residuals show, beyond chance.
+
+    Model selection leaves out an interaction unless it stands out from all the others that it has tried. `raw` and
+    `target` are [records, outputs].
+    """
+    gradient, hessian = columns.output.loss.derivatives(raw, target)
+    scores, information = (weight[:, None] * part for part in (gradient, hessian))
+    by_row = torch.stack([scores, information, scores**2 / dataset.count[:, None]]).mT
+    moments = weight.new_zeros(())
+    for rows in chunks(len(dataset), 3 * columns.coefficients.shape[1]):
+        values = [column[..., rows] for column in predictors]
+        shares, inputs = (
+            torch.cat(columns.shares(values), -1)[0, 0].T.double(),
+            columns.interacting(values)[0, 0].double(),
+        )
+        powers = torch.cat([torch.ones_like(inputs[:, :1]), inputs, inputs**2], 1)
+        moments = moments + (by_row[:, :, None, rows] * torch.stack([shares, shares, shares**2])[:, None]) @ powers
+    totals, sums, squares = moments.split([1, *2 * [moments.shape[-1] // 2]], -1)
+    centre = sums[1] / totals[1]
+    score = sums[0] - centre * totals[0]
+    curvature, variance = squares[1:] - 2 * centre * sums[1:] + centre**2 * totals[1:]
+    shown = ((score**2 - CHANCE * variance) / curvature**2).nan_to_num(0, 0, 0).clamp(0, 1)
+    return (shown * (curvature > 1e-6 * totals[1])).flatten(1)
 
 
 def _main_effects(
@@ -123,8 +152,11 @@ def _main_effects(
     dataset: Dataset,
     rng: torch.Generator,
     width: int,
-) -> Tensor:
-    """[members, outputs, columns]. Each member is fitted to what its own member of the predictor leaves."""
+) -> tuple[Tensor, Tensor]:
+    """[members, outputs, columns], and the raw outputs [records, outputs] that the fit then has.
+
+    Each member is fitted to what its own member of the predictor leaves of the standardised `target`.
+    """
     initial, members = columns.initial, dataset.members
 
     def offsets(rows: RowIndex, members: Members = members) -> Tensor:
@@ -135,7 +167,6 @@ def _main_effects(
         return torch.cat([torch.ones_like(blocks[0][:, :1]), *blocks], 1).double()
 
     offset = offsets(slice(None), Members(members.folds if initial.differs_among(members.folds) else 1)).mean(0)
-    target = initial.output.standardised(target, weight)
     # Unlike the Gamma loss, the Poisson one makes the residuals add up to 0 in the target's own units.
     loss = LOSSES["count"] if isinstance(initial.output.loss, GammaLoss) else initial.output.loss
     ridge, start = weight.new_full((width,), loss.ridge), weight.new_zeros(initial.outputs, width)
@@ -148,4 +179,4 @@ def _main_effects(
     bootstrap = Bootstrap.of(problem, weight, fitted, dataset.multipliers)
     bootstrap = replace(bootstrap, gradients=bootstrap.gradients * optimism.clamp(1, 4).sqrt())
     coefficients[members.folds :] += problem.replicates(solution, bootstrap, rng)
-    return coefficients
+    return coefficients, fitted

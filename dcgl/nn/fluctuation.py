@@ -80,6 +80,10 @@ class TargetedPredictor(Predictor):
     def shares(self, predictors: Sequence[Tensor]) -> list[Tensor]:
         return [strata(self.encodings[strata.position], predictors[strata.position]) for strata in self.strata]
 
+    def interacting(self, predictors: Sequence[Tensor]) -> Tensor:
+        """The features as they multiply the strata."""
+        return features(self.encodings, predictors, (1, 1, 1)).float().clamp_(-REACH, REACH)
+
     @property
     def _is_nonlinear(self) -> bool:
         return True
@@ -88,10 +92,14 @@ class TargetedPredictor(Predictor):
     def _width(self) -> int:
         return max(super()._width, self.moves.shape[1])
 
-    def _add_nonlinear(self, total: Tensor, predictors: Sequence[Tensor], members: Members) -> None:
-        super()._add_nonlinear(total, predictors, members)
+    def differs_among(self, folds: int) -> bool:
+        return self.initial.differs_among(folds)
+
+    def _exact(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
+        raw = self.initial._exact(predictors, members)
+        total = self.moves.new_zeros(members.size, self.outputs, *raw.shape[1:3])
         blocks, shares = self.main_effects(predictors), self.shares(predictors)
-        inputs = features(self.encodings, predictors, (1, 1, 1)).float().clamp_(-REACH, REACH)
+        inputs = self.interacting(predictors)
         sizes = [
             1 + sum(block.shape[-1] for block in blocks),
             *(strata.count * inputs.shape[-1] for strata in self.strata),
@@ -106,3 +114,4 @@ class TargetedPredictor(Predictor):
                 blocks.append(crossed(share, inputs))
                 coefficients.append(slopes)
         add_products(total, blocks, torch.cat(coefficients, 1))
+        return raw + total.movedim(1, -1)

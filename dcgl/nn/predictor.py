@@ -1,6 +1,6 @@
 """A fitted regression: the part of the Graphical Conditioner that gives one node one of its parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -37,6 +37,12 @@ class Output:
         if isinstance(self.loss, MultinomialLoss):
             return mean
         return torch.add(mean.new_tensor(self.centre), mean[..., 0], alpha=self.scale)
+
+    def link(self, mean: Tensor) -> Tensor:
+        """The linear predictor that gives this mean."""
+        if isinstance(self.loss, MultinomialLoss):
+            return self.loss.link(mean)
+        return self.loss.link((mean[..., None] - self.centre) / self.scale)
 
     def confined(self, raw: Tensor) -> Tensor:
         return raw if self.high == -self.low == torch.inf else raw.clamp(self.low, self.high)
@@ -87,6 +93,26 @@ class BasisTerm(nn.Module):
         return [(module, name) for module, name, value in attributes if type(value) in (int, float)]
 
 
+RawFunction = Callable[[Sequence[Tensor], Members], Tensor]
+"""From the predictors' values to a linear predictor, [members, points, draws, outputs]."""
+
+
+class Adjustment(nn.Module):
+    """Moves a predictor toward other fits."""
+
+    def forward(self, raw_of: RawFunction, output: Output, predictors: Sequence[Tensor], members: Members) -> Tensor:
+        """`raw_of` at these predictors, adjusted. `output` gives the mean of either."""
+        raise NotImplementedError
+
+    def differs_among(self, folds: int) -> bool:
+        """Whether it moves the folds' own fits differently."""
+        return False
+
+    def pooled(self, folds: int) -> "Adjustment | None":
+        """With one member; or None if it moves only the replicates."""
+        return None
+
+
 class Predictor(nn.Module):
     """A generalised linear model of the encoded predictors, to which basis expansions or a table of cells may add.
 
@@ -117,6 +143,8 @@ class Predictor(nn.Module):
         self.table = None if table is None else nn.Parameter(table)
         self.unseen = None if unseen is None else nn.Buffer(unseen)
         self.derived = None if derived is None else nn.Buffer(derived)
+        self.adjustments = nn.ModuleList()
+        """Applied last, in turn."""
         self.residuals: ResidualSummary | None = None
         """None if there is no bias to correct: it is a full table, or has the form that the user asked for."""
 
@@ -132,6 +160,10 @@ class Predictor(nn.Module):
     def has_level_effects(self) -> bool:
         return any(isinstance(term.basis, LevelEffects) for term in self.basis_terms)
 
+    @property
+    def adjusted_by(self) -> list[Adjustment]:
+        return [adjustment for adjustment in self.adjustments if isinstance(adjustment, Adjustment)]
+
     def is_smooth_in(self, index: int) -> bool:
         """Whether near values of that predictor have near effects: not so with level effects or a period."""
         first = sum(len(encoding.centre) for encoding in self.encodings[:index])
@@ -141,6 +173,7 @@ class Predictor(nn.Module):
     def differs_among(self, folds: int) -> bool:
         """Whether the folds' own fits differ, as they do if each has learned its own basis."""
         by_fold = any(term.fold is not None for term in self.basis_terms)
+        by_fold |= any(adjustment.differs_among(folds) for adjustment in self.adjusted_by)
         return by_fold or not torch.equal(self.coefficients[: folds - 1], self.coefficients[1:folds])
 
     def pooled(self, folds: int) -> "Predictor":
@@ -155,7 +188,11 @@ class Predictor(nn.Module):
         ]
         table = None if self.table is None else average(self.table)
         linear = average(self.coefficients.mT)
-        return Predictor(self.conditioner, self.encodings, self.output, linear, terms, table, self.unseen, self.derived)
+        pooled = Predictor(
+            self.conditioner, self.encodings, self.output, linear, terms, table, self.unseen, self.derived
+        )
+        pooled.adjustments.extend(filter(None, (adjustment.pooled(folds) for adjustment in self.adjusted_by)))
+        return pooled
 
     def forward(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
         return self.output(self.raw(predictors, members))
@@ -189,7 +226,7 @@ class Predictor(nn.Module):
     @property
     def _is_nonlinear(self) -> bool:
         """Whether it has terms that are not linear."""
-        return bool(self.terms)
+        return bool(self.terms or self.adjustments)
 
     @property
     def _width(self) -> int:
@@ -211,12 +248,17 @@ class Predictor(nn.Module):
         return torch.cat([self._exact(chunk, members) for chunk in parts], axis)
 
     def _exact(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
+        raw_of: RawFunction = self._unadjusted
+        for adjustment in self.adjusted_by:
+            raw_of = partial(adjustment, raw_of, self.output)
+        return raw_of(predictors, members)
+
+    def _unadjusted(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
         _, *axes = np.broadcast_shapes((1, 1, 1), *(values.shape for values in predictors))
         shape = members.size, self.outputs, *axes
         linear = self.coefficients[: members.size].double()
-        if self._is_nonlinear:
-            dtype = next((term.coefficients.dtype for term in self.basis_terms), torch.float32)
-            nonlinear = linear.new_zeros(shape, dtype=dtype)
+        if self.terms:
+            nonlinear = linear.new_zeros(shape, dtype=self.basis_terms[0].coefficients.dtype)
             self._add_nonlinear(nonlinear, predictors, members)
             total = nonlinear.double()
         else:
@@ -231,9 +273,8 @@ class Predictor(nn.Module):
 
     def _add_nonlinear(self, total: Tensor, predictors: Sequence[Tensor], members: Members) -> None:
         """Adds the terms that are not linear to `total`, in its precision."""
-        if self.terms:
-            inputs = features(self.encodings, predictors, (1, 1, 1), total.device)
-            inputs = with_derived(inputs, self.derived).to(total.dtype)
+        inputs = features(self.encodings, predictors, (1, 1, 1), total.device)
+        inputs = with_derived(inputs, self.derived).to(total.dtype)
         for term in self.basis_terms:
             if (term.fold or 0) < members.folds:
                 term.add_to(total, inputs, members.folds)

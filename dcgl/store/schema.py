@@ -23,6 +23,7 @@ from dcgl.model.domains import Domain
 from dcgl.model.options import Options
 from dcgl.model.timeline import Timeline
 from dcgl.nn import losses
+from dcgl.nn.adjustments import ArmMixture, Rival
 from dcgl.nn.bases.arms import Arms
 from dcgl.nn.bases.levels import LevelEffects
 from dcgl.nn.bases.network import Network
@@ -36,7 +37,7 @@ from dcgl.nn.family import FamilySpec
 from dcgl.nn.fluctuation import Propensity, Strata, TargetedPredictor
 from dcgl.nn.hazard import HazardFactor
 from dcgl.nn.members import Members
-from dcgl.nn.predictor import BasisTerm, Output, Predictor, ResidualSummary
+from dcgl.nn.predictor import Adjustment, BasisTerm, Output, Predictor, ResidualSummary
 from dcgl.nn.rules import RegressionRule, TreeRule
 from dcgl.nn.shape import ShapeModel, Standardisation
 from dcgl.nn.sparse_factor import SparseFactor
@@ -74,9 +75,11 @@ def _predictor(
     unseen: Tensor | None,
     residuals: ResidualSummary | None,
     derived: Tensor | None = None,
+    adjustments: Sequence[Adjustment] = (),
 ) -> Predictor:
     predictor = Predictor(conditioner, encodings, output, coefficients, terms, table, unseen, derived)
     predictor.residuals = residuals
+    predictor.adjustments.extend(adjustments)
     return predictor
 
 
@@ -122,7 +125,10 @@ SCHEMA = (
 
     # Predictors
     Record("predictor", Predictor, "learner=conditioner encodings link=output coefficients terms "
-           "cell_effects=table empty_cells=unseen residuals derived", _predictor, coefficients=_coefficients),
+           "cell_effects=table empty_cells=unseen residuals derived adjustments", _predictor,
+           coefficients=_coefficients),
+    Record("arm_mixture", ArmMixture, "position encoding level reference_level=reference fits effects shares"),
+    Record("rival", Rival, "predictor multiples"),
     Record("encoding", Encoding, "levels nominal centre scale normal_scores=ranks calendar indexed=is_indexed "
            "level_means"),
     Record("link", Output, "loss centre scale low high"),

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.engine.checks import ESTIMATOR, Checks, merge
-from dcgl.engine.debiasing.functionals import HAS_LEVELS, IS_LOCAL, IS_RATIO, UNSUPPORTED, Debiased
+from dcgl.engine.debiasing.functionals import IS_LOCAL, IS_PARTIAL, IS_RATIO, UNSUPPORTED, Debiased
 from dcgl.estimation.dataset import Dataset
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator, normal
@@ -43,7 +43,7 @@ class BesideModel:
         checks = {
             key: share * (is_debiased | (key[0] not in _OF_DEBIASED))
             for key, share in estimate.checks.items()
-            if key not in (IS_LOCAL, IS_RATIO, HAS_LEVELS)
+            if key not in (IS_LOCAL, IS_RATIO, IS_PARTIAL)
         }
         values = self._with_local_errors(estimate, is_debiased)
         if is_unsupported.any():
@@ -68,8 +68,8 @@ class BesideModel:
             centre, moves = centre.log(), (moves / centre).nan_to_num(0, 0, 0)
         values, is_local = centre + moves, estimate.checks[IS_LOCAL] > 0
         is_ratio = estimate.checks.get(IS_RATIO, torch.zeros_like(is_local)) > 0
-        has_levels = estimate.checks.get(HAS_LEVELS, torch.zeros_like(is_local)) > 0
-        is_assisted = is_ratio | ((is_local | has_levels) & (self.estimator == ONE_STEP))
+        is_partial = estimate.checks.get(IS_PARTIAL, torch.zeros_like(is_local)) > 0
+        is_assisted = is_ratio | ((is_local | is_partial) & (self.estimator == ONE_STEP))
         if (where := is_debiased & (is_assisted | estimate.smoothed.isfinite())).any():
             fitted = self._model(where, {})
             fitted = fitted.log() if self.kind == "density" else fitted
@@ -104,7 +104,8 @@ def _residualised(model_moves: Tensor, moves: Tensor) -> Tensor:
     A kernel corrects the mean of the fitted curve over its window, and leaves the curve's shape within it. So the part
     of the model's error that the correction does not follow stays in the estimate. It is nearly all the error of a
     contrast between near doses. So too with the effects of small levels, whose weights add up to more or less than
-    their rows: to nothing, in a store where no one was treated.
+    their rows: to nothing, in a store where no one was treated. And so with poor overlap, where an arm has
+    no rows.
     """
     slope = (model_moves * moves).sum(0) / moves.square().sum(0)
     return (model_moves - slope.nan_to_num(0, 0, 0) * moves).nan_to_num(0, 0, 0)

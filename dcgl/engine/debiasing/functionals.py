@@ -25,6 +25,8 @@ LEAST_ROWS_FOR_VARIANCE = 30
 """With fewer, fourth moments are too uncertain to give an interval."""
 LEAST_COVERED = 2 / 3
 """If the weights add up to clearly less than this, too much of the population has no row like it."""
+NEARLY_COVERED = 0.95
+"""A judgement: if they seem to add up to less than this, the model's own error is part of the interval."""
 IN_ONE_FOLD = 0.9
 """With this share of a stage's weight in one fold, there is nothing to cross-fit."""
 NARROWINGS = (1, 3, 9)
@@ -37,8 +39,9 @@ UNSUPPORTED = ("unsupported", "")
 """The check that leaves a point to the model."""
 IS_LOCAL, IS_RATIO = ("local", ""), ("ratio", "")
 """Where a kernel was used, and where the value is a density's ratio to the model's. Neither is a failure."""
-HAS_LEVELS = ("levels", "")
-"""Where a corrected fit has an effect for each of many levels, whose error all the rows of a level share."""
+IS_PARTIAL = ("partial", "")
+"""Where the correction leaves a part of the model's error: in the rows that its weights fall short of, or in the
+effects of many levels, each of which all the rows of a level share."""
 
 
 @dataclass(frozen=True)
@@ -218,7 +221,7 @@ class Summand:
 
     def _checks(self, one_step: OneStep, gradient: Tensor, error: Tensor) -> Checks:
         dataset, population = self.nuisances.dataset, one_step.stages[0].mass[0] / one_step.masses[0][0, :, None]
-        checks = {UNSUPPORTED: torch.zeros_like(error, dtype=torch.bool)}
+        checks = {key: torch.zeros_like(error, dtype=torch.bool) for key in (UNSUPPORTED, IS_PARTIAL)}
         for stage, sums, leverage in zip(self.influence.stages, one_step.stages, one_step.leverages, strict=True):
             shares = sums.mass[0] / one_step.masses[0][0, :, None]
             covered = shares.sum(-1)
@@ -234,6 +237,8 @@ class Summand:
                 # The fit without that fold lacks what all the others have, and its residuals would add it again.
                 by_fold = group_sums(shares, dataset.fold, dataset.members.folds, -1)
                 checks[UNSUPPORTED] |= by_fold.amax(1) > IN_ONE_FOLD * covered
+                is_short = covered < (1 - spread / 2).clamp(max=NEARLY_COVERED) / sides
+                checks[IS_PARTIAL] |= is_short | self.nuisances.has_level_effects(stage)
             if stage.period is not None and self.nuisances.store.has_rows:
                 checks |= self.nuisances.follow_up(stage.followed[-1]).checks(
                     stage.nodes[0], sums.horizons, sums.mass[0]
@@ -246,8 +251,6 @@ class Summand:
                 checks["remainder", stage.nodes[-1]] = is_biased(
                     stage, self.nuisances, excess, residuals, sums.residuals[-1], error
                 )
-        has_levels = any(self.nuisances.has_level_effects(stage) for stage in self.influence.stages if stage.expected)
-        checks[HAS_LEVELS] = torch.full_like(checks[UNSUPPORTED], has_levels)
         checks[IS_LOCAL] = self._any_smoothed(self._is_smoothed)
         return checks
 

@@ -19,10 +19,10 @@ class Linear(Learner):
         return task.is_open and task.regression.outputs == 1
 
     def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[LearnerResult]:
-        return (self._shrunk(task) if task.is_automatic else task.linear_fit for task in tasks)
+        return (shrunk_line(task) if task.is_automatic else task.linear_fit for task in tasks)
 
-    def _shrunk(self, task: LearningTask) -> BasisFit:
-        fits = zip(task.shrunk.coefficients[:, None], task.shrunk.ridge, strict=True)
-        return task.candidate(
-            self.name, [Expansion({}, slopes, ridge, torch.zeros_like(slopes)) for slopes, ridge in fits]
-        )
+
+def shrunk_line(task: LearningTask) -> BasisFit:
+    """The linear fit by empirical Bayes, as a candidate."""
+    fits = zip(task.shrunk.coefficients[:, None], task.shrunk.ridge, strict=True)
+    return task.candidate("linear", [Expansion({}, slopes, ridge, torch.zeros_like(slopes)) for slopes, ridge in fits])

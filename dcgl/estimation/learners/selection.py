@@ -7,12 +7,14 @@ from functools import partial
 import torch
 
 from dcgl.estimation.dataset import Dataset
+from dcgl.estimation.learners.arms import with_arms
 from dcgl.estimation.learners.base import Learner, LearningTask
 from dcgl.estimation.learners.expansion import BasisFit
 from dcgl.estimation.learners.fits import LinearFit, RegressionFit
 from dcgl.estimation.learners.refinement import label_features, refined, without_level_effects
 from dcgl.estimation.learners.registry import LEARNERS, MULTICLASS_FALLBACK
 from dcgl.estimation.learners.regression import Regression, Task
+from dcgl.estimation.learners.rivals import with_rivals
 from dcgl.estimation.learners.stacking import stack
 from dcgl.nn.encoding import Encoding
 from dcgl.parallel import Progress
@@ -26,6 +28,12 @@ def regress(
 ) -> list[RegressionFit]:
     """The best fit for each task. Each learner gets its tasks as one batch, so that networks train together."""
     ordinary = [_learning_task(without_level_effects(whole)) for whole in _regressions(tasks, encodings, dataset)]
+    _run_learners(ordinary, dataset, progress)
+    return [_finished(task, encodings) for task in ordinary]
+
+
+def _run_learners(ordinary: list[LearningTask], dataset: Dataset, progress: Progress) -> None:
+    """Gives each task its candidates, and perhaps a better baseline."""
     # A rich task's copy shares its list of candidates.
     rich = [replace(task, rich=True) for task in ordinary if task.regression.task.rich and task.is_open]
     rounds = [(learner, ordinary) for learner in LEARNERS.values()]
@@ -40,7 +48,6 @@ def regress(
                 task.candidates.append(fit)
             elif fit:
                 task.baseline = fit
-    return [_select(task) for task in ordinary]
 
 
 def _regressions(tasks: Sequence[Task], encodings: dict[str, Encoding], dataset: Dataset) -> list[Regression]:
@@ -90,13 +97,28 @@ def _suits(learner: Learner, task: LearningTask) -> bool:
 
 
 def _select(task: LearningTask) -> RegressionFit:
-    """The stack of the candidates, if it was asked for or beats the baseline; then refined on its residuals."""
-    best = task.baseline
-    if task.candidates:
-        stacked, optimism = stack(task.candidates)
-        if not task.is_automatic or stacked.beats(best, optimism):
-            best = stacked
-    return replace(refined(best, task), is_selected=task.is_open)
+    """The stack of the candidates, if it was asked for or beats the baseline."""
+    if not task.candidates:
+        return task.baseline
+    stacked, optimism = stack(task.candidates)
+    return stacked if not task.is_automatic or stacked.beats(task.baseline, optimism) else task.baseline
+
+
+def _searched(task: LearningTask) -> RegressionFit:
+    """The selected fit of one task on its own."""
+    _run_learners([task], task.regression.dataset, lambda what, share: None)
+    return _select(task)
+
+
+def _finished(task: LearningTask, encodings: dict[str, Encoding]) -> RegressionFit:
+    """The selected fit, refined on its residuals. A mean that was searched for also gets its rivals and its arms."""
+    selected = _select(task)
+    fit = refined(selected, task)
+    if task.is_automatic and task.is_open and not task.regression.task.is_spread:
+        # After a refinement, the other candidates lack what it has added.
+        fit = with_rivals(fit, task.candidates if fit is selected else [])
+        fit = with_arms(fit, task, encodings, _searched)
+    return replace(fit, is_selected=task.is_open)
 
 
 def _report(progress: Progress, done: int, rounds: int, what: str, share: float) -> None:

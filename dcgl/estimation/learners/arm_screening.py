@@ -1,0 +1,115 @@
+"""Finds the arms that a fit to all the rows may serve badly. An arm is a level of any parent that has few levels."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from heapq import nlargest
+
+import torch
+from torch import Tensor
+
+from dcgl.estimation.learners.base import MAX_ARMS, LearningTask
+from dcgl.estimation.learners.fits import RegressionFit
+from dcgl.estimation.learners.regression import Regression
+from dcgl.estimation.weighted import group_sums
+
+# These are local heuristics, set beside simulated tables and the benchmarks.
+MIN_ROWS = 12
+"""How many of an arm's rows each fold must leave, for the arm to have fits of its own."""
+MAX_ROWS = 4096
+"""In how many of an arm's records, and of the table's, to look."""
+POOR_OVERLAP = 2.5
+"""The population's mean squared distance from an arm's mean prognosis, over the arm's own. It is 1 in a trial."""
+LACK_OF_FIT = 3.0
+"""In standard errors, for a pattern in an arm's residuals."""
+MAX_POOR_OVERLAP, MAX_LACK_OF_FIT = 2, 1
+"""How many arms are taken for each reason, worst first. They bound the time of a fit, and of each use of it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    """One level of one predictor."""
+
+    position: int
+    """The predictor's place."""
+    level: int
+    reference: int
+    """The commonest level. Both index the encoding's levels."""
+    in_arm: Tensor
+    """[records]: whether each has the level, and a weight."""
+    sample: Tensor
+    """The indices of some of those, at random."""
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """The indices of all its records."""
+        return self.in_arm.nonzero()[:, 0]
+
+
+def doubtful_arms(fit: RegressionFit, task: LearningTask) -> list[Arm]:
+    """Those whose rows are unlike the population's, or whose residuals show a pattern. The smallest comes last."""
+    regression = task.regression
+    population = regression.dataset.sample(regression.weight > 0, MAX_ROWS)
+    slopes = regression.padded(task.linear_fit.whole.coefficients)[0, 0, 1:]
+    distances, misfits = {}, {}
+    for arm in _arms(regression):
+        # The prognosis is the fit less the predictor's own linear effect, after Hansen's (2008) prognostic score.
+        first = regression.first_features[arm.position]
+        columns = slice(first, first + len(regression.encodings[arm.position].centre))
+        inside, overall = (
+            fit.raw[rows, 0] - regression.features[rows, columns] @ slopes[columns] for rows in (arm.sample, population)
+        )
+        distance = _distance(inside, regression.weight[arm.sample], overall, regression.weight[population])
+        # The variance of few rows may be too low by chance, and is taken three standard errors higher.
+        distances[arm] = distance / (1 + 3 * (2 / float(regression.dataset.count[arm.sample].sum())) ** 0.5)
+        misfits[arm] = _lack_of_fit(fit, arm.sample)
+    doubtful = _worst(distances, POOR_OVERLAP, MAX_POOR_OVERLAP) + _worst(misfits, LACK_OF_FIT, MAX_LACK_OF_FIT)
+    return sorted(dict.fromkeys(doubtful), key=lambda arm: -len(arm.rows))
+
+
+def _arms(regression: Regression) -> Iterator[Arm]:
+    """Every level but the commonest of each predictor with few levels, if it has rows enough."""
+    dataset, is_used = regression.dataset, regression.weight > 0
+    for position, (name, encoding) in enumerate(zip(regression.task.predictors, regression.encodings, strict=True)):
+        if not 1 < len(encoding.levels) <= MAX_ARMS:
+            continue
+        levels = dataset.values[name] == encoding.levels[:, None]
+        reference = int((levels * regression.weight).sum(1).argmax())
+        for level, in_arm in enumerate(levels & is_used):
+            if level == reference:
+                continue
+            sample = dataset.sample(in_arm, MAX_ROWS)
+            by_fold = group_sums(dataset.count[sample], dataset.fold[sample], regression.folds)
+            if by_fold.sum() - by_fold.max() >= MIN_ROWS:
+                yield Arm(position, level, reference, in_arm, sample)
+
+
+def _worst(scores: dict[Arm, float], threshold: float, most: int) -> list[Arm]:
+    return [arm for arm in nlargest(most, scores, key=scores.__getitem__) if scores[arm] > threshold]
+
+
+def _distance(inside: Tensor, weight: Tensor, overall: Tensor, overall_weight: Tensor) -> float:
+    """The mean squared distance of the values `overall` from the mean of those `inside`, over the latter's own."""
+    centre = weight @ inside / weight.sum()
+    variance = weight @ (inside - centre) ** 2 / weight.sum()
+    return float((overall_weight @ (overall - centre) ** 2 / overall_weight.sum() / variance).nan_to_num(1))
+
+
+def _lack_of_fit(fit: RegressionFit, rows: Tensor) -> float:
+    """The greater of two z statistics on these records' held-out residuals.
+
+    One is for a slope in the fit itself, which tests its calibration. The other is for random slopes in all the
+    features: a score test of a variance component (Goeman, van de Geer and van Houwelingen, 2006).
+    """
+    regression, weight, count = fit.regression, fit.regression.weight[rows], fit.regression.dataset.count[rows]
+    gradient = regression.loss.derivatives(fit.raw[rows], regression.target[rows])[0][:, 0]
+    columns = torch.cat([fit.raw[rows], regression.features[rows]], 1)
+    share = weight / weight.sum()
+    scores = (weight * (gradient - share @ gradient))[:, None] * (columns - share @ columns)
+    totals, covariance = scores.sum(0), regression.dataset.covariance(scores, weight, rows)
+    calibration = totals[0].abs() / covariance[0, 0].sqrt()
+    totals, covariance = totals[1:], covariance[1:, 1:]
+    same_row = (scores[:, 1:].square().sum(1) / count).square().sum()
+    variance = 2 * (covariance.square().sum() - same_row).clamp(min=0.1 * float(same_row))
+    slopes = (totals @ totals - covariance.trace()) / variance.sqrt()
+    return float(torch.stack([calibration, slopes]).nan_to_num(0, 0, 0).max())

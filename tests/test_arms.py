@@ -1,0 +1,109 @@
+"""Small arms that hardly overlap with the rest, and intervals that hold all the fits which the rows leave open."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.special import expit
+
+import dcgl
+
+INPUTS = "node x, z, t\nnode y <- t, x, z"
+TREATMENT = "node x, z\nnode t <- x, z\nnode y <- t, x, z"
+pytestmark = pytest.mark.filterwarnings("ignore::dcgl.DcglWarning")
+
+OUTCOMES = {
+    "normal": (lambda link: link, lambda rng, mean: rng.normal(mean)),
+    "binary": (expit, lambda rng, mean: rng.binomial(1, mean)),
+    "count": (lambda link: 2 * np.exp(link / 2), lambda rng, mean: rng.poisson(mean)),
+    "earnings": (
+        lambda link: np.logaddexp(0, 3 + link),
+        lambda rng, mean: rng.binomial(1, 0.8, len(mean)) * rng.gamma(4, mean / 0.8 / 4),
+    ),
+}
+"""For each kind: its mean given a linear predictor, and a way to draw it with that mean."""
+
+
+def covariates(rng, rows=2000):
+    """With a tenth of the rows treated, nearly all of them at a low `x`."""
+    x, z = rng.normal(size=(2, rows))
+    return pd.DataFrame({"x": x, "z": z, "t": rng.binomial(1, 0.6 * expit(-5 * (x + 1)))})
+
+
+def baseline(rows):
+    return 1.5 * np.tanh(rows.x + 1) + 0.8 * rows.x + 0.5 * np.abs(rows.z)
+
+
+@pytest.mark.parametrize("kind", OUTCOMES)
+def test_a_small_arm_does_not_inherit_the_slopes_of_a_large_one(rng, kind):
+    mean_of, draw = OUTCOMES[kind]
+    rows = covariates(rng)
+    rows["y"] = draw(rng, mean_of(np.where(rows.t == 1, -1, baseline(rows))))
+    answer = dcgl.parse(INPUTS).fit(rows).query("E(y | do(t = 1, x = 1, z = 0))")
+    far = pd.DataFrame({"x": [1.0], "z": [0.0]})
+    truth, inherited = mean_of(-1), mean_of(baseline(far)[0] - baseline(rows)[rows.t == 1].mean() - 1)
+    assert abs(answer.value - truth) < 0.25 * (inherited - truth)
+
+
+def test_an_arm_may_be_a_level_of_any_parent_and_is_saved(rng, tmp_path):
+    rows = covariates(rng)
+    rows["plan"] = np.where(rows.t == 1, "rare", rng.choice(["basic", "full"], len(rows)))
+    rows["y"] = rng.normal(np.where(rows.t == 1, -1, baseline(rows) + (rows.plan == "full")))
+    model = dcgl.parse("node x, z, plan\nnode y <- plan, x, z")
+    fit, query = model.fit(rows.drop(columns="t")), "E(y | do(plan = 'rare', x = 1, z = 0))"
+    assert fit.nodes[-1].conditioner.endswith("+ arms")
+    assert fit.query(query).value == pytest.approx(-1, abs=0.4)
+    fit.save(tmp_path / "plans.fit")
+    opened = model.load_fit(tmp_path / "plans.fit", rows.drop(columns="t"))
+    assert opened.query(query).interval == pytest.approx(fit.query(query).interval)
+    drawn = fit.module.sample(4000, {"plan": "rare", "x": 1, "z": 0}, torch.Generator().manual_seed(0))
+    assert drawn["y"].mean().item() == pytest.approx(-1, abs=0.4)
+
+
+def test_a_small_arm_keeps_the_slopes_that_its_rows_bear_out(rng):
+    rows = covariates(rng)
+    rows["y"] = rng.normal(baseline(rows) + rows.t, 0.5)
+    answer = dcgl.parse(TREATMENT).fit(rows).query("ate(t, y)")
+    assert answer.value == pytest.approx(1, abs=0.15)
+    assert answer.interval[0] < 1 < answer.interval[1]
+
+
+@pytest.mark.parametrize("beyond, estimator", [(0.6, "plug-in"), (0.25, "one-step")])
+def test_an_interval_holds_both_a_constant_effect_and_a_flat_arm_if_the_rows_fit_both(rng, beyond, estimator):
+    """The outcome rises only where no row is treated. So either is the truth, for all that the rows show."""
+    x, z = rng.uniform(size=(2, 2000))
+    rise = np.maximum(x - 1 + beyond, 0) / beyond**2
+    t = rng.binomial(1, 0.2 * (rise == 0))
+    rows = pd.DataFrame({"x": x, "z": z, "t": t, "y": rng.normal(rise + t)})
+    answer = dcgl.parse(TREATMENT).fit(rows).query("E(y | do(t = 1))")
+    low, high = answer.interval
+    assert answer.estimator == estimator
+    assert low < 1 and 1 + rise.mean() < high
+
+
+def test_an_interval_holds_candidates_that_fit_alike_and_extrapolate_apart(rng):
+    x, z = rng.uniform(-1, 1, size=(2, 600))
+    rows = pd.DataFrame({"x": x, "z": z, "y": rng.normal(np.sin(2 * x) + z, 0.3)})
+    query = "E(y | do(x = 3, z = 0))"
+
+    def answer(conditioner):
+        return dcgl.parse(f"node x, z\nnode y <- x, z with conditioner = {conditioner}").fit(rows).query(query)
+
+    low, high = answer("auto").interval
+    assert all(low < answer(name).value < high for name in ("splines", "index"))
+
+
+def test_single_rows_intervals_allow_for_interactions_too_weak_to_be_selected(rng, tmp_path):
+    """Among 30 covariates, three change the effect, each by about three standard errors."""
+    names, holds = [f"x{number}" for number in range(30)], []
+    listed = ", ".join(names)
+    model = dcgl.parse(f"node t, {listed}\nnode y <- t, {listed}")
+    for _ in range(4):
+        x, t = pd.DataFrame(rng.normal(size=(600, 30)), columns=names), rng.binomial(1, 0.5, 600)
+        effect = 0.24 * (x.x1 + x.x2 + x.x3)
+        x[:50].to_csv(tmp_path / "rows.csv", index=False)
+        fit = model.fit(x.assign(t=t, y=rng.normal(x.x0 + (t - 0.5) * effect)))
+        answer = fit.query(f"E(y[t = 1] - y[t = 0] | r) for r in rows('{tmp_path / 'rows.csv'}', {listed})")
+        low, high = np.transpose(answer.interval)
+        holds += [*((low < effect[:50]) & (effect[:50] < high))]
+    assert np.mean(holds) > 0.9
