@@ -230,8 +230,9 @@ class Predictor(nn.Module):
 
     @property
     def _width(self) -> int:
-        """How many columns it holds for each draw, at most."""
-        return max([self.coefficients.shape[1], *(term.coefficients.shape[1] for term in self.basis_terms)])
+        """How many columns it holds for each draw, at most. Those of level effects are never formed."""
+        dense = [term for term in self.basis_terms if not isinstance(term.basis, LevelEffects)]
+        return max([self.coefficients.shape[1], *(term.coefficients.shape[1] for term in dense)])
 
     def _in_chunks(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
         shape = np.broadcast_shapes((1, 1, 1), *(values.shape for values in predictors))

@@ -33,10 +33,15 @@ class LevelEffects(Basis):
 
     def add_to(self, total: Tensor, inputs: Tensor, coefficients: Tensor) -> None:
         value, levels = inputs[..., self.feature].float().flatten(1), self.levels.float()
-        below = (torch.searchsorted(levels, value.contiguous(), right=True) - 1).clamp(0, len(levels) - 2)
-        lower, upper = ((1 - (value - levels[at]).abs() / self.step).clamp(min=0) for at in (below, below + 1))
-        spare = len(levels) + ((value - levels[0]) / self.step).nan_to_num().round().long() % SPARE
+        below = (torch.searchsorted(levels, value.contiguous(), right=True) - 1).clamp(0, len(levels) - 1)
         multiplier = self.multiplier(inputs).flatten(1)
-        for column, share in ((below, lower), (below + 1, upper), (spare, 1 - lower - upper)):
+        shares = [(below, multiplier)]
+        if value.requires_grad or not torch.equal(levels[below], value):
+            below = below.clamp(max=len(levels) - 2)
+            lower, upper = ((1 - (value - levels[at]).abs() / self.step).clamp(min=0) for at in (below, below + 1))
+            spare = len(levels) + ((value - levels[0]) / self.step).nan_to_num().round().long() % SPARE
+            parts = (below, lower), (below + 1, upper), (spare, 1 - lower - upper)
+            shares = [(column, share * multiplier) for column, share in parts]
+        for column, share in shares:
             effects = coefficients.mT.gather(2, column[:, None].expand(*total.shape[:2], -1))
-            total += (effects * (share * multiplier)[:, None]).unflatten(2, inputs.shape[1:3])
+            total += (effects * share[:, None]).unflatten(2, inputs.shape[1:3])
