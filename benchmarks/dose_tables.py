@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from effect_tables import DATA
 from scipy.special import expit
 
 KINDS = ("additive", "varying", "product", "moving peak", "threshold", "linear")
@@ -16,17 +18,25 @@ Curve = Callable[[np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class DoseTable:
+    kind: str
     frame: pd.DataFrame
     doses: np.ndarray
     curve: np.ndarray
     """The true E(y | do(t = dose)) at each."""
 
 
+def tables(name: str, count: int, seed: int) -> Iterator[DoseTable]:
+    """At most `count` tables of `vcnet`, or of `random` surfaces of each kind in turn."""
+    if name == "vcnet":
+        return islice(vcnet(DATA / "vcnet" / "simulation.npz"), count)
+    return (random_table(KINDS[number % len(KINDS)], seed + number) for number in range(count))
+
+
 def vcnet(path: Path) -> Iterator[DoseTable]:
     """The simulation of Nie, Ye, Liu and Nicolae (2021): 500 rows to fit, and the curve at 200 other rows' doses."""
     arrays = np.load(path)
     for x, t, y, curve in zip(*(arrays[name] for name in ("x", "t", "y", "curve")), strict=True):
-        yield DoseTable(_frame(x[:500], t[:500], y[:500]), t[500:], curve)
+        yield DoseTable("vcnet", _frame(x[:500], t[:500], y[:500]), t[500:], curve)
 
 
 def random_table(kind: str, seed: int) -> DoseTable:
@@ -60,7 +70,7 @@ def random_table(kind: str, seed: int) -> DoseTable:
 
     y = mean(t) + rng.normal(size=len(x))
     doses = np.quantile(t, (np.arange(POINTS) + 0.5) / POINTS)
-    return DoseTable(_frame(x[:rows], t[:rows], y[:rows]), doses, np.array([mean(dose).mean() for dose in doses]))
+    return DoseTable(kind, _frame(x[:rows], t[:rows], y[:rows]), doses, np.array([mean(dose).mean() for dose in doses]))
 
 
 def _covariate_function(rng: np.random.Generator, x: np.ndarray) -> np.ndarray:

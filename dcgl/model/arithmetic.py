@@ -4,7 +4,7 @@ Every value is a float64. Truth is 1 or 0, NaN is "unknown" and spreads, and a t
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import cache, reduce
 from hashlib import blake2b
 from typing import Any
 
@@ -29,10 +29,13 @@ _TEXTS: dict[float, str] = {}
 
 def encode(level: t.Level) -> float:
     """A level as a number. Text becomes a 52-bit hash, so every table and every model agree on its code."""
-    if not isinstance(level, str):
-        return level
-    code = float(2**52 + int.from_bytes(blake2b(level.encode(), digest_size=8).digest()) % 2**52)
-    _TEXTS[code] = level
+    return _code_of(level) if isinstance(level, str) else level
+
+
+@cache
+def _code_of(text: str) -> float:
+    code = float(2**52 + int.from_bytes(blake2b(text.encode(), digest_size=8).digest()) % 2**52)
+    _TEXTS[code] = text
     return code
 
 

@@ -24,6 +24,8 @@ MIN_RESIDUAL_FREEDOM = 10
 """With fewer records to spare, columns may be collinear by chance."""
 MEAN_EVIDENCE = 2.0
 """By how many standard errors a feature's F ratio between the levels must exceed 1, for its means to be used."""
+MIN_CORRELATION, CORRELATION_EVIDENCE = 0.05, 3.0
+"""For a feature to count as going with another: the least correlation, and by how many standard errors."""
 MIN_PRIOR_ROWS = 1.0
 MAX_SHARE_OF_LINE = 0.25
 """A number's levels count as fixing a feature only if they leave at most this share of what a line in it leaves."""
@@ -62,7 +64,8 @@ def level_means(features: Tensor, weight: Tensor, rows: int, level: Tensor, leve
 
     These are Mundlak's (1978) covariates. A mean of few rows says less of its level, so each comes a second time as
     the posterior mean of the level's own effect on the feature. For a feature of two values that is a logit, which
-    goes on falling where a level has no row with the higher one.
+    goes on falling where a level has no row with the higher one. Features that go with these get a mean too: many
+    treated rows say less of a level whose rows had other reasons to be treated.
     """
     totals, squares = group_sums(weight, level, levels)[:, None], weight @ features.square()
     sums = group_sums(features.T * weight, level, levels, dim=1).T
@@ -71,7 +74,11 @@ def level_means(features: Tensor, weight: Tensor, rows: int, level: Tensor, leve
     between, seen = (sums * means).sum(0), max(2, int(totals.count_nonzero()))
     within = squares - totals.sum() * centre**2 - between
     ratio = (between / (seen - 1)) / (within / max(1, rows - seen))
-    kept = (within > 1e-10 * squares) & (ratio > 1 + MEAN_EVIDENCE * (2 / (seen - 1)) ** 0.5)
+    varies = within > 1e-10 * squares
+    kept = varies & (ratio > 1 + MEAN_EVIDENCE * (2 / (seen - 1)) ** 0.5)
+    covariances = (features[:, kept].T * weight) @ features - totals.sum() * centre[kept, None] * centre
+    squared_correlations = covariances**2 / ((within + between)[kept, None] * (within + between))
+    is_related = varies & (squared_correlations > max(MIN_CORRELATION**2, CORRELATION_EVIDENCE**2 / rows)).any(0)
 
     # One-way analysis of variance gives the prior's worth in rows.
     prior_rows = (totals.sum() / seen / (ratio[kept] - 1)).clamp(min=MIN_PRIOR_ROWS)
@@ -81,7 +88,7 @@ def level_means(features: Tensor, weight: Tensor, rows: int, level: Tensor, leve
     share = (posterior - low) / (high - low)
     logit = (share * (totals + prior_rows)).digamma() - ((1 - share) * (totals + prior_rows)).digamma()
     logit = (logit - (totals * logit).sum(0) / totals.sum()) * (totals > 0)
-    return torch.cat([means[:, kept], torch.where(has_two_values, logit, posterior)], 1)
+    return torch.cat([means[:, kept | is_related], torch.where(has_two_values, logit, posterior)], 1)
 
 
 def collinear_residuals(columns: Tensor, share: Tensor) -> Tensor:

@@ -1,0 +1,62 @@
+"""The varying-coefficient learner, and the correction of a point on a dose curve."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.special import expit
+
+import dcgl
+from dcgl.nn.members import Members
+
+DOSES = np.linspace(0.1, 0.9, 9)
+
+
+def mean_at(fit, dose, x):
+    """The fitted mean of y, [rows] or [rows, classes], at one dose and these covariates."""
+    columns = [torch.tensor(column).view(1, 1, -1) for column in (np.full(len(x), dose), *x.T)]
+    return fit.store.get(fit.store.own_keys["y"]).predictor("mean")(columns, Members(5)).mean(0)[0].detach().numpy()
+
+
+def table(t, x, y):
+    return pd.DataFrame(x, columns=[f"x{place}" for place in range(x.shape[1])]).assign(t=t, y=y)
+
+
+def test_slopes_that_turn_with_the_dose_are_found_and_saved(rng, tmp_path):
+    def surface(t, x):
+        return np.cos(9 * t) * (1 + x.sum(1) / 2)
+
+    t, (x, new) = rng.random(500), rng.normal(size=(2, 500, 6))
+    model = dcgl.parse("node t, x0..x5\nnode y ~ Normal <- t, x0..x5")
+    fit = model.fit(table(t, x, surface(t, x) + rng.normal(size=500)))
+    assert fit.nodes[-1].conditioner == "varying"
+    # A fit that knew the form, with six terms for each of seven coefficients, would have an error of 42/500.
+    assert np.mean([(mean_at(fit, dose, new) - surface(dose, new)) ** 2 for dose in DOSES]) < 0.1
+    fit.save(tmp_path / "dose.fit")
+    assert mean_at(model.load_fit(tmp_path / "dose.fit"), 0.3, new) == pytest.approx(mean_at(fit, 0.3, new))
+
+
+def test_a_risk_varies_with_the_dose_too(rng):
+    t, x = rng.random(2000), rng.normal(size=(2000, 2))
+    frame = table(t, x, rng.random(2000) < expit(2 * np.sin(6 * t) * x[:, 0]))
+    fit = dcgl.parse("node t, x0, x1\nnode y <- t, x0, x1 with conditioner = varying").fit(frame)
+    errors = [mean_at(fit, dose, x)[:, 1] - expit(2 * np.sin(6 * dose) * x[:, 0]) for dose in DOSES]
+    assert np.sqrt(np.mean(np.square(errors))) < 0.05
+
+
+@pytest.mark.parametrize(("parents", "conditioner"), [("t", "varying"), ("x0", "linear")])
+def test_it_can_be_asked_for_with_a_dose_alone_or_with_none(parents, conditioner, rng):
+    t, x = rng.random(200), rng.integers(2, size=(200, 1))
+    model = dcgl.parse(f"node t, x0\nnode y ~ Normal <- {parents} with conditioner = varying")
+    assert model.fit(table(t, x, np.sin(6 * t) + rng.normal(size=200))).nodes[-1].conditioner == conditioner
+
+
+def test_a_curve_that_the_model_has_right_does_not_take_on_the_noise_of_its_windows(rng):
+    """About two thirds of the corrections lie within their own standard error, and are then left out."""
+    t, x = rng.random(1000), rng.normal(size=(1000, 1))
+    fit = dcgl.parse("node t, x0\nnode y ~ Normal <- t, x0").fit(table(t, x, t + rng.normal(size=1000)))
+    doses = np.linspace(0.02, 0.98, 25)
+    answer = fit.query(f"E(y | do(t = dose)) for dose in {doses.tolist()}")
+    corrections = answer.value - np.array([mean_at(fit, dose, x).mean() for dose in doses])
+    assert answer.estimator == "local one-step"
+    assert (abs(corrections) < 0.005).mean() > 0.4

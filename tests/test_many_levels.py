@@ -1,0 +1,166 @@
+"""Names of many levels: sparse effects as parents, and sparse tables as nodes."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.special import expit
+
+import dcgl
+from dcgl.data.table import MAX_ONE_HOT_LEVELS
+from dcgl.estimation.learners.mixed_model import absorbed
+from dcgl.nn.members import Members
+from dcgl.units.sparse import SparseCategorical, SparseOrdinal
+
+MODEL = "node store\nnode t <- store\nnode y ~ Normal <- t, store\n"
+
+
+def named(index, prefix="s"):
+    return np.char.add(prefix, index.astype(str))
+
+
+def fitted(model, **columns):
+    return dcgl.parse(model).fit(pd.DataFrame(columns))
+
+
+def half_width(answer):
+    return (answer.interval[1] - answer.interval[0]) / 2
+
+
+def indicators(*indices):
+    return np.hstack([np.eye(index.max() + 1)[index] for index in indices])
+
+
+def test_thousands_of_names_are_read_fitted_saved_and_simulated(rng, cli, tmp_path):
+    """Unadjusted, the difference is 2.6. Comparisons within a store have a standard error of 0.035."""
+    store = np.arange(6000) % 2000
+    effect = rng.normal(size=2000)[store]
+    t = rng.random(6000) < expit(effect)
+    y = t + 2 * effect + rng.normal(size=6000)
+    pd.DataFrame({"store": named(store), "t": t * 1, "y": y}).to_csv(tmp_path / "stores.csv", index=False)
+    assert cli("init", "stores.csv", "--treatment", "t", "--outcome", "y", "-o", "stores.dcg").exit_code == 0
+    assert cli("fit", "stores.dcg", "-o", "stores.fit").exit_code == 0
+    (tmp_path / "stores.csv").unlink()
+    fit = dcgl.load(tmp_path / "stores.dcg").load_fit(tmp_path / "stores.fit")
+    (answer,) = fit.run().values()
+    assert (answer.value, half_width(answer)) == (pytest.approx(1, abs=0.12), pytest.approx(0.08, abs=0.03))
+    drawn = fit.sample(4000)
+    store_effects = effect[drawn.store.str[1:].astype(int)]
+    # Three rows show a store's effect with a reliability of 4 / (4 + 1/3).
+    assert np.corrcoef(store_effects, drawn.y)[0, 1] == pytest.approx(12 / 13 * np.corrcoef(effect, y)[0, 1], abs=0.05)
+
+
+@pytest.mark.parametrize("levels", [MAX_ONE_HOT_LEVELS, MAX_ONE_HOT_LEVELS + 1, 150])
+def test_a_linear_conditioner_gives_least_squares_with_crossed_fixed_effects(levels, rng):
+    store, week = rng.permutation(600) % levels, rng.permutation(600) % 70
+    effect = rng.normal(size=levels)[store] + rng.normal(size=70)[week]
+    t = effect + rng.normal(size=600)
+    y = t + 2 * effect + rng.normal(size=600)
+    model = "node store, week, t\nnode y ~ Normal <- t, store, week with conditioner = linear"
+    fit = fitted(model, store=named(store), week=named(week), t=t, y=y)
+    answer, design = fit.query("shift(t, y)"), np.column_stack([t, indicators(store, week)])
+    inverse = np.linalg.pinv(design)
+    residuals = y - design @ inverse @ y
+    error = np.sqrt(residuals @ residuals / (600 - levels - 70)) * np.linalg.norm(inverse[0])
+    assert answer.value == pytest.approx(inverse[0] @ y, abs=1e-3)
+    assert half_width(answer) == pytest.approx(1.96 * error, rel=0.25)
+
+
+def test_absorbing_gives_the_residuals_on_all_the_indicators(rng):
+    groupings = [rng.integers(count, size=300) for count in (60, 20, 7)]
+    columns, root = rng.normal(size=(300, 2)), rng.uniform(0.5, 2, size=(300, 1))
+    design = indicators(*groupings)
+    expected = columns - design @ np.linalg.lstsq(design * root, columns * root)[0]
+    tensors = [torch.tensor(grouping).double() for grouping in groupings]
+    assert absorbed(torch.tensor(columns), tensors, torch.tensor(root[:, 0] ** 2)) == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_instrument_is_compared_within_a_store(rng):
+    """Across stores it would give 2.9. The standard error is 0.07."""
+    store, (confounder, *noise) = np.arange(1200) % 300, rng.normal(size=(4, 1200))
+    effect = rng.normal(size=300)[store]
+    z = effect + noise[0]
+    t = z + confounder + noise[1]
+    model = "node store\nnode z <- store\nnode t <- z, store\nnode y <- t, store\nconfounder t <-> y"
+    fit = fitted(model, store=named(store), z=z, t=t, y=2 * t + 2 * effect + 2 * confounder + noise[2])
+    assert fit.query("shift(t, y) assuming linear(t -> y)").value == pytest.approx(2, abs=0.2)
+
+
+def test_stores_with_no_treated_row_widen_the_interval_by_their_unknown_effects(rng):
+    """Half the stores are never treated. Their mean effect is unknown to 3/√50, and so the average one to half that."""
+    store = np.arange(2000) % 100
+    t = (rng.random(2000) < 0.5) & (store < 50)
+    y = t * 3 * rng.normal(size=100)[store] + 0.3 * rng.normal(size=2000)
+    answer = fitted(MODEL, store=named(store), t=t * 1, y=y).query("ate(t, y)")
+    assert half_width(answer) > 1.96 * 1.5 / 50**0.5
+
+
+def test_effects_that_follow_the_log_odds_of_treatment_are_followed_to_untreated_stores(rng):
+    """A line in the share treated would leave those stores' effects 0.4 too high."""
+    store = np.arange(16_000) % 4000
+    log_odds = 1.5 * rng.normal(size=4000)[store] - 1.5
+    t = rng.random(16_000) < expit(log_odds)
+    y = t * log_odds + 0.3 * rng.normal(size=16_000)
+    fit = fitted(f"set folds = 2\n{MODEL}", store=named(store), t=t * 1, y=y)
+    assert fit.query("ate(t, y)").value == pytest.approx(log_odds.mean(), abs=0.08)
+
+
+@pytest.mark.parametrize("spelt", [named, np.asarray])
+def test_a_discount_from_a_list_price_keeps_its_effect(spelt, rng):
+    """The price varies 500 times as much between stores as within them. The standard error is 0.01."""
+    store, discount = np.arange(1000) % 100, rng.random(1000)
+    listed = rng.uniform(10, 500, size=100)[store]
+    y = rng.normal(size=100)[store] + 2 * discount + rng.normal(size=1000)
+    fit = fitted("node store, price\nnode y ~ Normal <- price, store", store=spelt(store), price=listed - discount, y=y)
+    mean = fit.store.get(fit.store.own_keys["y"]).predictor("mean")
+    price, stores = (fit.store.dataset.values[name][None, None] for name in ("price", "store"))
+    members = Members()
+    assert (mean([price + 0.1, stores], members) - mean([price, stores], members)).mean().item() == pytest.approx(
+        -0.2, abs=0.035
+    )
+
+
+def test_each_of_many_levels_has_its_own_spread(rng):
+    store = np.arange(2400) % 80
+    y = np.where(store < 40, 1, 3) * rng.normal(size=2400)
+    drawn = fitted("node store\nnode y ~ Normal <- store, x\nnode x", store=named(store), y=y, x=rng.random(2400))
+    drawn = drawn.sample(4000)
+    assert drawn.groupby(drawn.store.str[1:].astype(int) < 40).y.std().tolist() == pytest.approx([3, 1], rel=0.2)
+
+
+def test_missing_cells_are_imputed_from_the_other_rows_of_their_level(rng):
+    store = np.arange(1000) % 100
+    effect = 3 * rng.normal(size=100)[store]
+    x, is_missing = effect + rng.normal(size=1000), rng.random(1000) < 0.3
+    columns = {"store": named(store), "x": np.where(is_missing, np.nan, x), "y": rng.normal(size=1000)}
+    dataset = fitted("node store, x\nnode y <- x", **columns).store.dataset
+    rows = pd.DataFrame({"store": dataset.values["store"], "x": dataset.values["x"], "imputed": dataset.imputed["x"]})
+    means = rows.pivot_table("x", "store", "imputed").dropna()
+    assert means.corr().iloc[0, 1] > 0.9
+
+
+def test_simulated_schools_stay_in_their_districts(rng):
+    school = rng.integers(1200, size=6000)
+    drawn = fitted("node school, district", school=named(school), district=named(school % 100, "d")).sample(500)
+    assert (drawn.school.str[1:].astype(int) % 100 == drawn.district.str[1:].astype(int)).all()
+    assert drawn.district.nunique() > 90
+
+
+def test_a_sparse_table_is_the_dense_one(rng):
+    table, levels = np.array([[0.2, 0, 0.8, 0], [0, 0.5, 0.25, 0.25]]), torch.tensor([1.0, 2, 4, 8]).double()
+    entries = np.flatnonzero(table)
+    unit = SparseOrdinal(levels, torch.tensor(entries), torch.tensor(table.ravel()[entries]), torch.tensor([[0], [1]]))
+    assert unit.loglk(levels).exp() == pytest.approx(table)
+    assert unit.chance("le", levels + 0.5) == pytest.approx(table.cumsum(1))
+    assert unit.mean[:, 0] == pytest.approx(table @ levels.numpy())
+    noise = torch.special.ndtri((torch.arange(100).double() + 0.5) / 100)
+    assert (unit.sample(noise)[..., None] == levels).double().mean(1) == pytest.approx(table)
+    drawn = SparseCategorical(unit).sample(torch.tensor(rng.gumbel(size=(4000, 4))))
+    assert (drawn[..., None] == levels).double().mean(1) == pytest.approx(table, abs=0.03)
+
+
+def test_uses_that_take_a_column_for_each_level_say_so(rng):
+    store = named(np.arange(3003) % 1001).astype(object)
+    store[0] = None
+    with pytest.raises(dcgl.DcglError, match="store has 1,001 levels, and a node that is imputed"):
+        fitted(MODEL, store=store, t=rng.integers(2, size=3003), y=rng.normal(size=3003)).query("ate(t, y)")
