@@ -8,7 +8,6 @@ from itertools import product
 
 from dcgl.data.history import earlier_events_of, starts_apart
 from dcgl.data.roles import panel_nodes
-from dcgl.data.study import Study
 from dcgl.diagnostics import Log, listed
 from dcgl.identify.factorisation import Factorisation
 from dcgl.identify.judge import Judge
@@ -92,7 +91,10 @@ def estimand(question: Question) -> Estimand | None:
         return Estimand(refused)
 
     term = GFormula(measure, needed, tuple(_words(needed, unrolled)), span=measure.span)
-    return Estimand(_judgement(term, weakest(judgements), bool(assigned), question.judge, timeline), term, point(term))
+    judgement = weakest(judgements)
+    if judgement.verdict != "specified":
+        judgement = _judgement(term, bool(assigned), question.judge, unrolled)
+    return Estimand(judgement, term, point(term))
 
 
 def hint(question: Question) -> None:
@@ -270,29 +272,28 @@ def _by_recording(instances: set[str], changed: set[str], unrolled: Unrolled) ->
     return None
 
 
-def _judgement(term: GFormula, unrolled: Judgement, is_causal: bool, judge: Judge, timeline: Timeline) -> Judgement:
-    """What the answer rests on, in the words of the model."""
-    if unrolled.verdict == "specified":
-        return unrolled
-    graph, lags = judge.observed.graph, [part for part in t.walk(term.measure) if isinstance(part, t.Lag)]
-    reason = "at each time, all that confounds the assigned nodes is seen, so the g-formula gives it"
-    reasons = (reason if is_causal else "each period's distribution given the past gives it",)
-    formulas = closure([*t.names_in(term.measure), *term.needed], lambda name: _parents(name, graph))
-    lags += [graph.lags[name] for node in formulas & graph.nodes.keys() for name in _lags_of_formula(node, graph)]
-    stated = [f"before the first period, {name} is taken as 0" for name in sorted({lag.name for lag in lags})]
-    stated += ["censoring: none, as no unit's rows stop early"] if graph.timeline and graph.events else []
-    stated = [claim for claim in stated if not (timeline.censored and claim.startswith("censoring"))]
-    stated += ["the series starts from its first observed values"] if timeline.is_series else []
-    assumed = [*_selection_claims(term.needed, graph, timeline)]
-    return weakest(
-        [
-            Judgement("assumed" if assumed else "identified", reasons, (*assumed, *stated)),
-            judge.learned([graph.nodes[name] for name in term.needed]),
-        ]
-    )
+def _judgement(term: GFormula, is_causal: bool, judge: Judge, unrolled: Unrolled) -> Judgement:
+    """What an answer that reads learned nodes rests on, in the words of the model."""
+    graph, timeline = unrolled.model.graph, unrolled.timeline
+    reason = "each period's distribution given the past gives it"
+    if is_causal:
+        reason = "at each time, all that confounds the assigned nodes is seen, so the g-formula gives it"
+    read = closure([*t.names_in(term.measure), *term.needed], partial(_parents, graph=graph))
+    rules = [part for part in t.walk(term.measure) if isinstance(part, t.Assignment) and part.time is None]
+    zeros = {part.name for rule in rules for part in t.walk(rule) if isinstance(part, t.Lag)}
+    zeros.update(lag for name in read & graph.nodes.keys() for lag in _lags_of_formula(name, graph))
+    stated = [f"before the first period, {name} is taken as 0" for name in sorted(zeros)]
+    if graph.timeline and graph.events and not timeline.censored:
+        stated.append("censoring: none, as every unit's rows run to an event or to the last period")
+    if timeline.is_series:
+        stated.append(f"the series starts from its observed values at time {show_time(timeline, unrolled.first)}")
+    assumed = [*_selection_claims(read, graph, timeline)]
+    own = Judgement("assumed" if assumed else "identified", (reason,), (*assumed, *stated))
+    return weakest([own, judge.learned([graph.nodes[name] for name in term.needed])])
 
 
 def _parents(name: str, graph: Graph) -> tuple[str, ...]:
+    """Those of a node, where a lag's is the node that it is the lag of."""
     if name not in graph.nodes:
         return ()
     return (graph.lags[name].node,) if name in graph.lags else graph.nodes[name].parents
@@ -308,7 +309,7 @@ def _lags_of_formula(name: str, graph: Graph) -> list[str]:
     return [parent for parent in graph.nodes[name].parents if parent in graph.lags and graph.nodes[name].formula]
 
 
-def _selection_claims(needed: tuple[str, ...], graph: Graph, timeline: Timeline) -> Iterator[str]:
+def _selection_claims(read: set[str], graph: Graph, timeline: Timeline) -> Iterator[str]:
     """What it takes to learn from histories that are incomplete."""
     seen = "depends only on what was seen before"
     if timeline.censored or (graph.timeline is None and graph.events):
@@ -318,15 +319,14 @@ def _selection_claims(needed: tuple[str, ...], graph: Graph, timeline: Timeline)
         yield f"late entry: the {timeline.late:,} units that enter late follow the same mechanisms as the others"
     if timeline.gaps:
         yield f"gaps in time: whether a unit lacks a row {seen} ({timeline.gaps:,} rows)"
-    read = closure(needed, lambda name: _parents(name, graph))
     for name in graph.ordered(read.intersection(timeline.missing)):
         yield f"missing at random: whether {name} is missing {seen} ({timeline.missing[name]:,} cells)"
 
 
 def _words(needed: tuple[str, ...], unrolled: Unrolled) -> Iterator[str]:
     """The steps of the estimator, for `explain`."""
-    model: Study = unrolled.model
-    first, last = (show_time(unrolled.timeline, period) for period in (0, unrolled.last))
+    model = unrolled.model
+    first, last = (show_time(unrolled.timeline, period) for period in (unrolled.first, unrolled.last))
     inputs = [name for name in needed if model.graph.nodes[name].is_input]
     yield f"start from the units at time {first}" + f", with their own {listed(map(show_name, inputs))}" * bool(inputs)
     for name in (name for name in needed if name not in inputs):

@@ -19,6 +19,8 @@ from dcgl.model.timeline import Timeline
 
 MAX_NODES = 10_000
 """It bounds the memory of a simulation, which holds every node's draws."""
+BURN_IN = 100
+"""How many periods of one series are drawn before the first time that a measure names. Set by judgement."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,14 @@ class Generated(Node):
 
 @dataclass(frozen=True)
 class Unrolled:
-    """The periods of a model from the first to `last`. A node that never changes is there once, by its own name."""
+    """The periods of a model from `first` to `last`. A node that never changes is there once, by its own name."""
 
     model: Study
     """The study of one period, without its latents."""
     timeline: Timeline
     last: int
+    first: int = 0
+    """One series may start later than its table. The values that its first lags read are then inputs."""
 
     @cached_property
     def places(self) -> dict[str, tuple[str, int]]:
@@ -49,7 +53,10 @@ class Unrolled:
         names = [name for name in graph.nodes if name not in graph.lags]
         names.sort(key=lambda name: (len(earlier.get(name, ())), graph.nodes[name].is_event))
         places: dict[str, tuple[str, int]] = {}
-        for period in range(self.last + 1):
+        for lag in graph.lags.values():
+            for period in range(max(0, self.first - lag.periods), self.first):
+                places.setdefault(self.name(lag.node, period), (lag.node, period))
+        for period in range(self.first, self.last + 1):
             for node in names:
                 places.setdefault(self.name(node, period), (node, period))
         return places
@@ -159,7 +166,7 @@ class Unrolled:
         """Where a lag is too early, what is written of a random node does not hold. One series takes it as given."""
         node, period = self.model.graph.nodes[self.places[name][0]], self.places[name][1]
         is_first = not (node.formula or self._has_all_parents(name))
-        if node.is_input or (is_first and self.timeline.is_series):
+        if node.is_input or period < self.first or (is_first and self.timeline.is_series):
             return Node(name, node.span, source=node.source if name == node.name else None)
         if is_first and node.distribution and node.written:
             node = replace(node, distribution=None)
@@ -182,13 +189,16 @@ class Unrolled:
 def unrolled_for(model: Study, timeline: Timeline, measures: Collection[t.Measure]) -> Unrolled:
     """The periods up to the last that the measures name. Their times must be constants."""
     times = {time for measure in measures for time in t.times_in(measure)}
-    last = max((period_of(time, timeline) for time in times), default=0)
-    size = (last + 1) * (len(model.graph.nodes) - len(model.graph.lags) - len(timeline.constant))
+    periods = [period_of(time, timeline) for time in times] or [0]
+    assignments = (part for measure in measures for part in t.walk(measure) if isinstance(part, t.Assignment))
+    may_start_late = timeline.is_series and all(assignment.time for assignment in assignments)
+    first, last = max(0, min(periods) - BURN_IN) if may_start_late else 0, max(periods)
+    size = (last + 1 - first) * (len(model.graph.nodes) - len(model.graph.lags) - len(timeline.constant))
     if size > MAX_NODES:
         message = f"up to time {show_time(timeline, last)} the model has {size:,} nodes, and the limit is {MAX_NODES:,}"
         hint = "ask about an earlier time: the mechanisms are the same, and are learned from all the rows"
         raise error("limit", next(iter(measures)).span, message, hint)
-    return Unrolled(model, timeline, last)
+    return Unrolled(model, timeline, last, first)
 
 
 def show_time(timeline: Timeline, period: int) -> str:

@@ -54,7 +54,7 @@ class Curves:
 
     @cached_property
     def _periods(self) -> range:
-        return range(max(0, self.unrolled.last + 1 - MAX_TIMES), self.unrolled.last + 1)
+        return range(max(self.unrolled.first, self.unrolled.last + 1 - MAX_TIMES), self.unrolled.last + 1)
 
     @cached_property
     def _curves(self) -> list[t.Measure]:
