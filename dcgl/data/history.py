@@ -10,6 +10,7 @@ from dcgl.arrays import Flags, Floats, Indices
 from dcgl.data.roles import panel_nodes
 from dcgl.data.table import MIN_ROWS, Table
 from dcgl.diagnostics import Log, Span, error
+from dcgl.model import terms as t
 from dcgl.model.arithmetic import evaluate_on
 from dcgl.model.dates import Date
 from dcgl.model.domains import CONTINUOUS, NUMBER, Domain
@@ -201,7 +202,7 @@ def _constant(graph: Graph, histories: Histories, values: dict[str, Floats]) -> 
 def _formulas_of_lags(graph: Graph, histories: Histories, values: dict[str, Floats]) -> dict[str, Floats]:
     """The columns of the deterministic nodes that have a lag or read one. Before the first period a lag is 0."""
     lagged = {lag.node for lag in graph.lags.values()}
-    columns, formulas = dict(values), {}
+    columns, formulas = dict(values), dict[str, t.Term]()
     for name in graph.ordered(graph.ancestors(lagged | graph.descendants(graph.lags))):
         node = graph.nodes[name]
         if node.lag or (node.formula and not node.params and columns.keys() >= set(node.parents)):

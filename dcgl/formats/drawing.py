@@ -98,8 +98,9 @@ class Drawing:
         if len(self.nodes) > 1 and not self.edges:
             self.log.warn("no-edges", Span(self.source), "this file draws no edge, so no node affects another")
         self._warn_of_adjustments()
-        roles = (frozenset(self.having(role)) for role in ("latent", "exposure", "outcome"))
-        return Diagram(tuple(self.nodes), self.pairs("->"), self.pairs("<->"), self.pairs("--"), *roles)
+        latent, exposures, outcomes = (frozenset(self.having(role)) for role in ("latent", "exposure", "outcome"))
+        edges = self.pairs("->"), self.pairs("<->"), self.pairs("--")
+        return Diagram(tuple(self.nodes), *edges, latent, exposures, outcomes)
 
     def _neighbours(self, upstream: bool) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {name: [] for name in self.nodes}

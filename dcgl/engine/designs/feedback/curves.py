@@ -44,8 +44,8 @@ class Curves:
         for curve, value, margin in zip(self._curves, values.split(len(times)), margins.split(len(times)), strict=True):
             lines = [value, value - margin, value + margin]
             lines = [line.clamp(0, 1) for line in lines] if self._is_risk(curve) else lines
-            value, low, high = (tuple(line.tolist()) for line in lines)  # type: ignore[assignment]
-            series.append(Series(_label(curve), times, value, "line", low, high))  # type: ignore[arg-type]
+            centre, low, high = (tuple(line.tolist()) for line in lines)
+            series.append(Series(_label(curve), times, centre, "line", low, high))
         first = self._curves[0]
         bodies = ", ".join(show(_untimed(arg.body if isinstance(arg, t.In) else arg)) for arg in first.args)
         assert graph.data and graph.data.time

@@ -130,7 +130,7 @@ class _Estimation:
 
     @cached_property
     def _targets(self) -> list[_Target]:
-        dynamics, targets = self.dynamics, []
+        dynamics, targets = self.dynamics, list[_Target]()
         naturals: dict[tuple[int, str, tuple[t.Term, ...]], tuple[int, int]] = {}
         for place, measure in enumerate(self.measures):
             unfolded = unfold(dynamics.unrolled.measure(measure), {}, dynamics.study)

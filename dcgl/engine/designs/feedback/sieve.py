@@ -94,7 +94,10 @@ class ParentBasis:
     @classmethod
     def of(cls, columns: list[_Covariate], time: int | None, size: int, device: torch.device) -> "ParentBasis":
         """`time` is the place of the column that tells the period, whose every value has effects of its own."""
-        main, curves, bounded, periods = [], [], [], []
+        main: list[int] = []
+        curves: list[int] = []
+        periods: list[int] = []
+        bounded: list[list[int]] = []
         start = 1
         for place, column in enumerate(columns):
             indicators, number = [*range(start, start + column.indicators)], start + column.indicators

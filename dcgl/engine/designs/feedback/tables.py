@@ -17,7 +17,7 @@ from dcgl.model.arithmetic import decode
 from dcgl.model.typecheck import Checker
 from dcgl.nn.seeds import generator
 from dcgl.planner.designs.feedback import GFormula, at_all_times, is_long_table
-from dcgl.planner.designs.unrolling import time_of, timed_reads
+from dcgl.planner.designs.unrolling import timed_reads
 
 Columns = dict[str, list[t.Level]]
 
@@ -61,8 +61,7 @@ def _long_table(term: GFormula, measure: t.Measure, task: DesignTask, draws: int
     has_ended = happened.any(0)
     units, periods = (has_ended.cumsum(1) <= has_ended.long()).nonzero().unbind(1)
     columns = _decoded(measure, cells[:, units, periods], task)
-    times = [time_of(timeline, period) for period in range(len(timeline.times))]
-    times = decode(values.new_tensor(times), timeline.are_dates)
+    times = decode(values.new_tensor(timeline.times), timeline.are_dates)
     keys: Columns = {data.panel.name: (units + 1).tolist()} if data.panel else {}
     keys[data.time.name] = [times[period] for period in periods.tolist()]
     return keys | {name: column for name, column in columns.items() if name not in keys}
