@@ -1,5 +1,6 @@
 """Errors and warnings as data: what is wrong, where in the model, and what to try."""
 
+import re
 import unicodedata
 from bisect import bisect
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -11,6 +12,8 @@ from typing import Literal
 MAX_ERRORS = 250
 MAX_CHOICES = 1000
 """Among more names than this, only those next to a misspelt one in the alphabet are compared with it."""
+
+_NAME = re.compile(r"[^\W\d].*|`.*`")
 
 
 @dataclass(frozen=True)
@@ -169,7 +172,22 @@ def nearest(word: str, choices: Iterable[str], show: Callable[[str], str] = str)
     return f"did you mean {show(by_case[matches[0]])}?" if matches else None
 
 
-def listed(words: Iterable[str], most: int = 12) -> str:
-    """The words as a comma-separated list, cut short if there are many."""
-    every = list(words)
+def in_natural_order(words: Iterable[str]) -> list[str]:
+    """The words, with x2 before x10 in each stretch of names that goes by the alphabet. Any other order stays."""
+    stretches: list[list[str]] = []
+    for word in words:
+        if stretches and stretches[-1][-1] < word and all(map(_NAME.fullmatch, (stretches[-1][-1], word))):
+            stretches[-1].append(word)
+        else:
+            stretches.append([word])
+    return [word for stretch in stretches for word in sorted(stretch, key=_with_padded_numbers)]
+
+
+def _with_padded_numbers(word: str) -> str:
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), word)
+
+
+def listed(words: Iterable[str], most: int = 12, as_given: bool = False) -> str:
+    """The words as a comma-separated list, cut short if there are many; in natural order, unless `as_given`."""
+    every = list(words) if as_given else in_natural_order(words)
     return ", ".join(every[:most]) + (f" and {len(every) - most} more" if len(every) > most else "")

@@ -134,7 +134,8 @@ def test_names_and_levels_stay_text_in_files_and_in_the_page(cli):
     written = {str(path) for path in Path("a").rglob("*.*")}
     assert written == {
         "a/b/r.html",
-        *(f"a/b/{stem}.{kind}" for stem in ("_up", "_h1_") for kind in ("csv", "svg", "png")),
+        *(f"a/b/{stem}.{kind}" for stem in ("_up", "_h1_") for kind in ("csv", "svg", "png", "md", "tex")),
+        *("a/b/answers.md", "a/b/answers.tex"),
     }
     rows = list(csv.DictReader(Path("a/b/_up.csv").read_text("utf-8").splitlines()))
     assert {row["for value"]: float(row["value"]) for row in rows} == pytest.approx({f" {LEVEL}": 0.25, "b": 0.75})
@@ -155,7 +156,7 @@ def test_the_page_stands_alone_and_says_each_verdict(cli):
     links = [value for name, value in page.attributes if name in ("href", "src")] + re.findall(r"url\((.*?)\)", html)
     assert len(ids) == len(set(ids))
     assert [link for link in links if link[1:] not in ids and not link.startswith("data:")] == []
-    assert page.tags.count("svg") == 1 + 3 + 1  # the graph, the plots and the culprit
+    assert html.count("<figure><svg") == 1 + 3 + 1  # the graph, the plots and the culprit
     for words in ("the data determines this answer", "between -0.195 and 0.005", "No number is given", "23,682 rows"):
         assert words in page.text
 

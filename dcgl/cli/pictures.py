@@ -33,14 +33,21 @@ def _write_answers(answers: list[AnswerData], folder: Path, kept: list[Path]) ->
     """No `kept` table is replaced. An answer without numbers gets files only to replace those of an earlier run."""
     from dcgl.data.writing import write_csv
     from dcgl.report.plots import image, plot
+    from dcgl.report.publication import latex, markdown, results_table
 
     def is_kept(stem: str) -> bool:
         table = folder / f"{stem}.csv"
         return table.exists() and any(map(table.samefile, kept))
 
+    def write_tables(of: list[AnswerData], stem: str) -> None:
+        table = results_table(of)
+        write_bytes(markdown(table).encode(), folder / f"{stem}.md")
+        write_bytes(latex(table).encode(), folder / f"{stem}.tex")
+
     with failing_to_write(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    for answer, name in zip(answers, file_names(answer.name for answer in answers), strict=True):
+    *names, name_of_all = file_names([*(answer.name for answer in answers), "answers"])
+    for answer, name in zip(answers, names, strict=True):
         stem = f"{name}.answer" if is_kept(name) else name
         if answer.results or all((folder / f"{stem}.{kind}").exists() for kind in ("csv", "svg", "png")):
             figure = plot(answer)
@@ -48,6 +55,9 @@ def _write_answers(answers: list[AnswerData], folder: Path, kept: list[Path]) ->
                 write_bytes(image(figure, kind), folder / f"{stem}.{kind}")
             with writing(folder / f"{stem}.csv") as file:
                 write_csv(answer.columns(), file)
+            write_tables([answer], stem)
+    if len(answers) > 1:
+        write_tables(answers, name_of_all)
 
 
 def file_names(names: Iterable[str]) -> Iterator[str]:

@@ -37,6 +37,7 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
     cells = Cells(sheet, np.arange(len(sheet.rows)), data.missing, log, data.as_in_0_1)
     if data.where and len(cells.rows):
         cells = replace(cells, rows=_kept(cells, graph, data.where))
+    excluded = len(sheet.rows) - len(cells.rows)
     counts, survey = np.ones((2, len(cells.rows)))
     with log.catching():
         counts = _weights(cells, data.weight, whole=True) if data.weight else counts
@@ -81,7 +82,9 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
                     values[column] = np.full(len(cells.rows), np.nan)
                     values[column][shown] = read
     numbers = sheet.rows[cells.rows]
-    table = Table(sheet.name, values, domains, cells.rows, numbers, counts, survey, clusters, set_in, panel)
+    table = Table(
+        sheet.name, values, domains, cells.rows, numbers, counts, survey, clusters, set_in, panel, excluded=excluded
+    )
     if times is None:
         return table
     return replace(table, times=times.values, periods=periods, times_are_dates=times.domain.date)

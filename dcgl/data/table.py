@@ -51,6 +51,8 @@ class Table:
     periods: Indices | None = None
     """The same as whole numbers from 0, which differ by 1 between consecutive periods."""
     times_are_dates: bool = False
+    excluded: int = 0
+    """How many of the sheet's rows `where` has dropped."""
 
     @cached_property
     def size(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from dcgl.data.study import Study
 from dcgl.diagnose.findings import Independence, Suggestion
+from dcgl.diagnostics import in_natural_order
 from dcgl.identify.projection import Admg, admg_of
 from dcgl.stats.conditional import Dependence, IndependenceTests
 from dcgl.stats.multiplicity import holm
@@ -58,7 +59,9 @@ class Independences:
             results.append(self._test(claim))
         adjusted = holm([result.p_value for result in results])
         tests = [
-            Independence(claim.a, claim.b, claim.given, result.p_value, p, p < self.level, result.strength)
+            Independence(
+                claim.a, claim.b, (*in_natural_order(claim.given),), result.p_value, p, p < self.level, result.strength
+            )
             for claim, result, p in zip(claims, results, adjusted, strict=True)
         ]
         rejected = [test for test in tests if test.rejected]

@@ -8,6 +8,7 @@ from dcgl.data.table import Table
 from dcgl.diagnose.effects import Effect, worlds_of
 from dcgl.diagnose.findings import Overlap
 from dcgl.diagnose.predictions import cdf_limits, showing, unit_given
+from dcgl.diagnostics import in_natural_order
 from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode, evaluate_on
@@ -80,4 +81,6 @@ def _overlaps(store: FactorStore, key: FactorKey, table: Table, values: list[t.T
         share = float(weights @ unlikely / weights.sum())
         chances = table.quantiles(high - low, [0.01, 0.5, 0.99]).tolist()
         percentiles = tuple(chances) if finite else None
-        yield Overlap(key.target, key.predictors, show(term), share, percentiles, share > POOR_ABOVE)
+        yield Overlap(
+            key.target, tuple(in_natural_order(key.predictors)), show(term), share, percentiles, share > POOR_ABOVE
+        )

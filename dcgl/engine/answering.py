@@ -17,10 +17,11 @@ from dcgl.engine.dependence import serially_dependent, staggered
 from dcgl.engine.designs.feedback.tables import sample_histories
 from dcgl.engine.designs.survival import outlasting, refused_past_follow_up, survival_summaries
 from dcgl.engine.designs.task import DesignTask
+from dcgl.engine.discontinuities import bias_corrected
 from dcgl.engine.evaluation import Evaluation
 from dcgl.engine.gain_curve import curve_summary
 from dcgl.engine.inference import Inferred, inferred
-from dcgl.engine.intervals import band
+from dcgl.engine.intervals import band, p_values
 from dcgl.engine.monte_carlo import MonteCarlo
 from dcgl.engine.plug_in import Effort
 from dcgl.engine.reductions import Axis
@@ -37,6 +38,7 @@ from dcgl.model.typecheck import Checker
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator
 from dcgl.planner.attribution import rests_on_data
+from dcgl.planner.captioning import no_effect
 from dcgl.planner.designs.feedback import GFormula
 from dcgl.planner.designs.summary import DesignSummary, joined
 from dcgl.planner.estimand import Estimand, Extreme, Slope, method_of
@@ -234,7 +236,20 @@ class Answering:
             fields[name] = _packed(
                 ends, (ends[:, 0] <= ends[:, 1]) & (is_followed if name == "bounds" else known & is_followed)
             )
+        null, is_share = (
+            no_effect(self.query.term),
+            any(isinstance(it, t.Attribution) for it in t.walk(self.query.term)),
+        )
+        if null is not None and not is_share and columns.keys() >= {"value", "interval"}:
+            fields["p_value"] = _packed(self._p_values(columns["value"], columns["interval"], null), known)
         return fields
+
+    def _p_values(self, value: Tensor, ends: Tensor, null: float) -> Tensor:
+        """At a threshold, the interval lies around a bias-corrected estimate, and so does the test."""
+        term, dataset = self.estimand.term, self.runner.store.dataset
+        centre = ends.mean(1) if term and bias_corrected(term) != term else value
+        replicates = dataset.members.size - dataset.members.folds
+        return p_values(centre, ends, null, self.options.level, replicates, dataset.units)
 
     def _note_close_call(self, candidates: list[tuple[t.Level, ...] | None]) -> None:
         if close := [levels for levels in candidates if levels and len(levels) > 1]:

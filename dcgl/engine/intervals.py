@@ -70,6 +70,25 @@ def _interval(value: Tensor, replicates: Tensor, mc_error: Tensor, level: float,
     return value[:, None] + ends
 
 
+def p_values(centre: Tensor, ends: Tensor, null: float, level: float, replicates: int, units: int) -> Tensor:
+    """[points]: two-sided p-values against `null`, from intervals, [points, 2] (after Altman and Bland 2011).
+
+    The standard error is that of a t interval with the same end on the side of `null`. So p is under 1 - `level` just
+    where the interval excludes `null`, whatever has widened it. A ratio whose interval is more symmetric on the log
+    scale is tested there. NaN where that end is infinite, or the interval is a point.
+    """
+    points = torch.column_stack([centre, ends, torch.full_like(centre, null)])
+    skews = [
+        (scale[:, 1:3].mean(1) - scale[:, 0]).abs() / scale[:, 1:3].diff()[:, 0] for scale in (points, points.log())
+    ]
+    is_logarithmic = (skews[1] < skews[0]) & (null > 0)
+    centre, low, high, nulls = torch.where(is_logarithmic[:, None], points.log(), points).T
+    margin = torch.where(centre > nulls, centre - low, high - centre)
+    statistic = ((centre - nulls).abs() / margin).where(centre != nulls, 0) * t_critical(level, replicates, units)
+    tails = centre.new_tensor(2 * stdtr(_degrees_of_freedom(replicates, units), -statistic.cpu().numpy()))
+    return tails.where(margin.isfinite() & (high - low > ROUNDING * centre.abs()), torch.nan)
+
+
 def t_critical(level: float, replicates: int, units: int) -> float:
     return float(stdtrit(_degrees_of_freedom(replicates, units), (1 + level) / 2))
 

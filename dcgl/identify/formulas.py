@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from dcgl.diagnostics import in_natural_order
 from dcgl.identify.projection import Nodes
 from dcgl.model.printer import show_name
 
@@ -130,8 +131,10 @@ def _show_part(part: Part, names: Mapping[str, str], enclosed: bool) -> str:
         for name in part.over:
             primes = names[name].count("′") + 1 if name in names else 0
             inner[name] = show_name(name) + "′" * primes
-        text = f"Σ_{{{', '.join(inner[name] for name in sorted(part.over))}}} {show_formula(part.body, inner)}"
+        over = in_natural_order(sorted(part.over))
+        text = f"Σ_{{{', '.join(inner[name] for name in over)}}} {show_formula(part.body, inner)}"
         return f"[{text}]" if enclosed else text
-    targets, given = ([names.get(name, show_name(name)) for name in each] for each in (part.targets, part.given))
+    sides = map(in_natural_order, (part.targets, part.given))
+    targets, given = ([names.get(name, show_name(name)) for name in side] for side in sides)
     experiment = f"_do({', '.join(map(show_name, part.regime.held))})" if part.regime.held else ""
     return f"P{experiment}({', '.join(targets)}{' | ' * bool(given)}{', '.join(given)})"

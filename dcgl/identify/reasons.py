@@ -1,6 +1,6 @@
 """Why a measure is identified or is not, in the user's own nodes."""
 
-from dcgl.diagnostics import listed
+from dcgl.diagnostics import in_natural_order, listed
 from dcgl.identify.adjustment import BackDoors
 from dcgl.identify.events import RowNodes
 from dcgl.identify.factorisation import Clash, Factorisation, Piece
@@ -10,6 +10,7 @@ from dcgl.identify.tian import Hedge
 from dcgl.identify.verdict import Judgement, refusal
 from dcgl.identify.worlds import Apply, Known
 from dcgl.model import terms as t
+from dcgl.model.name_lists import abridged
 from dcgl.model.printer import show, show_name
 
 MAX_NODES_IN_FORMULA = 16
@@ -23,7 +24,7 @@ def why_identified(factorisation: Factorisation, pieces: list[Piece], rows: RowN
     chosen = _adjustment_set(factorisation, rows)
     if chosen is None:
         return _formula(factorisation, pieces)
-    return f"adjust for {listed(map(show_name, chosen), 30)}" if chosen else "no adjustment needed"
+    return f"adjust for {abridged(chosen, factorisation.study.graph)}" if chosen else "no adjustment needed"
 
 
 def why_not(factorisation: Factorisation, obstacle: Hedge | Clash) -> Judgement:
@@ -152,7 +153,7 @@ def _formula(factorisation: Factorisation, pieces: list[Piece]) -> str:
         if name not in pinned and name not in _read(unfolded.measure.args + unfolded.measure.evidence)
     ]
     product = " ".join(dict.fromkeys(formulas[key] for key in sorted(formulas)))
-    total = f"Σ_{{{', '.join(map(show_name, summed))}}} {product}" if summed else product
+    total = f"Σ_{{{', '.join(in_natural_order(map(show_name, summed)))}}} {product}" if summed else product
     return f"{'in proportion to' if unfolded.measure.evidence else 'by the formula'} {total}"
 
 

@@ -76,8 +76,10 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
         if scope.declared[statement.children[0].text].statement is statement:
             nodes[statement.children[0].text] = policy_node(statement, scope, questions)
     nodes |= lag_nodes(questions.lags.values(), nodes, log)
-    for statement in each("group"):
-        node_names(statement.children[1].children, scope, log)
+    groups = {
+        statement.children[0].text: frozenset(node_names(statement.children[1].children, scope, log))
+        for statement in each("group")
+    }
 
     settings = read_settings((statement.children[0] for statement in each("set")), log)
     for text in overrides:
@@ -91,6 +93,7 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
         _data(each("data"), scope, questions),
         Options().updated(settings),
         questions.assumptions([statement.children[0] for statement in each("assume")], scope),
+        groups=groups,
     )
     graph = with_edges(_with_hidden_causes(graph, log), statements, scope, log)
     check_over_time(graph, log)

@@ -154,6 +154,8 @@ class Graph:
     forbidden: frozenset[Arrow] = frozenset()
     timeline: Timeline | None = None
     """For a model with lags or events, once it has a table."""
+    groups: dict[str, frozenset[str]] = field(default_factory=dict, compare=False)
+    """Each `group`'s nodes. They only shorten what is said of them."""
 
     @cached_property
     def arrows(self) -> tuple[Arrow, ...]:

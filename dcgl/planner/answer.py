@@ -61,6 +61,10 @@ class AnswerData:
         return self._each("interval")
 
     @property
+    def p_value(self) -> Any:
+        return self._each("p_value")
+
+    @property
     def band(self) -> Any:
         return self._each("band")
 

@@ -8,7 +8,8 @@ from dcgl.diagnostics import listed
 from dcgl.identify.adjustment import BackDoors
 from dcgl.identify.projection import admg_of
 from dcgl.model import terms as t
-from dcgl.model.graph import Assumption, closure
+from dcgl.model.graph import Assumption, Graph, closure
+from dcgl.model.name_lists import abridged
 from dcgl.planner.estimand import Slope, TestableImplication, rewritten
 from dcgl.planner.phrasing import Phrasing, at_nodes, avoids, conjuncts, equation, signed_parts, worlds_in
 
@@ -85,7 +86,7 @@ def _linear(
     if measure.kind == "E":
         term = say.mean(_cancelled(args[0], say), evidence)
     assumed = dict.fromkeys(name for slope in used.values() for name in (slope.cause, *slope.others))
-    reason = "; ".join(map(_slope_in_words, used.values()))
+    reason = "; ".join(_slope_in_words(slope, say.study.graph) for slope in used.values())
     return Restated(term, reason, tuple(Assumption("linear", name, effect) for name in assumed))
 
 
@@ -104,11 +105,11 @@ def _linear_treatments(effect: str, assumptions: Sequence[Assumption], say: Phra
     return treatments
 
 
-def _slope_in_words(slope: Slope) -> str:
+def _slope_in_words(slope: Slope, graph: Graph) -> str:
     noun = "instruments" if slope.others else "instrument"
     using = "" if slope.instruments == (slope.cause,) else f" from the {noun} {listed(slope.instruments)}"
     jointly = f", jointly with {listed(slope.others)}" if slope.others else ""
-    adjusting = f", adjusting for {listed(slope.covariates, 30)}" if slope.covariates else ""
+    adjusting = f", adjusting for {abridged(slope.covariates, graph)}" if slope.covariates else ""
     return f"the slope of {slope.effect} on {slope.cause}{using}{jointly}{adjusting}"
 
 

@@ -10,6 +10,8 @@ from dcgl.model.arithmetic import decode
 from dcgl.model.graph import Query
 from dcgl.planner.caption import MAX_BINS, MAX_PANELS, TAIL, Axis, Caption, Histogram, Kind
 
+_GIVEN = (t.Const, t.Swept)
+
 
 def caption_of(query: Query, study: Study) -> Caption:
     roles = {sweep.name: _role(sweep, query.term) for sweep in query.sweeps}
@@ -22,7 +24,7 @@ def caption_of(query: Query, study: Study) -> Caption:
     shown = list(_distributed(query.term).items())[:MAX_PANELS]
     histograms = {key: histogram for key, node in shown if (histogram := _histogram(node, study))}
     sweeps = " ".join(sweep.span.text for sweep in query.sweeps)
-    return Caption(_in_one_line(query.span.text), _in_one_line(sweeps), axes, histograms, _no_effect(query.term))
+    return Caption(_in_one_line(query.span.text), _in_one_line(sweeps), axes, histograms, no_effect(query.term))
 
 
 def _in_one_line(text: str) -> str:
@@ -75,19 +77,38 @@ def _distributed(term: t.Term) -> dict[str, str]:
     return {}
 
 
-def _no_effect(term: t.Term) -> float | None:
+def no_effect(term: t.Term) -> float | None:
+    """The value that says that there is no effect: 0 for a difference, 1 for a ratio, and None for any other term."""
     match _bare(term):
-        case t.Op("sub", (left, right)) if not (isinstance(left, t.Const) or isinstance(right, t.Const)):
+        case t.Op("sub", (left, right)) if not (isinstance(left, _GIVEN) or isinstance(right, _GIVEN)):
+            return 0.0
+        case t.Op("sub", (ratio, t.Const(1.0)) | (t.Const(1.0), ratio)) | t.Op("log", (ratio,)) if (
+            no_effect(ratio) == 1
+        ):
             return 0.0
         case t.Attribution():
             return 0.0
-        case t.Op("div", (left, _)) if _no_effect(left) == 0:
+        case t.Op("div" | "mul" | "neg", (left, *_)) if no_effect(left) == 0:
             return 0.0
-        case t.Op("div", (left, right)) if t.names_in(left, ()) == t.names_in(right, ()) != ():
+        case t.Op("mul", (_, right)) if no_effect(right) == 0:
+            return 0.0
+        case t.Op("add", args) if all(no_effect(arg) == 0 for arg in args):
+            return 0.0
+        case t.Op("exp", (arg,)) if no_effect(arg) == 0:
             return 1.0
-        case t.Measure("E", (arg,)) if _no_effect(arg) == 0:
+        case t.Op("div", (left, right)) if _measured(left) == _measured(right) and t.names_in(left, ()):
+            return 1.0
+        case t.Measure("E", (body,)) | t.Reduce("mean", body) if no_effect(body) == 0:
             return 0.0
     return None
+
+
+def _measured(term: t.Term) -> tuple[set[str], set[str]]:
+    """The kinds of measure that a term takes, and the nodes that it measures, whatever it sets or is given."""
+    measures = [part for part in t.walk(term) if isinstance(part, t.Measure)]
+    bodies = [arg for measure in measures for arg in measure.args] or [term]
+    names = {name for body in bodies for name in t.names_in(body, (t.Assignment,))}
+    return {"E" if measure.kind == "P" else measure.kind for measure in measures}, names
 
 
 def _histogram(node: str, study: Study) -> Histogram | None:

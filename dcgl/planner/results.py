@@ -27,6 +27,8 @@ class Result:
     """In a sweep, an interval that holds at all of its points at once."""
     candidates: tuple[Level, ...] | None = None
     """For `argmin`, `argmax` or any other choice of a level, those that the data cannot rule out."""
+    p_value: float | None = None
+    """Two-sided, against no effect: 0 for a difference and 1 for a ratio. It is small if the interval excludes that."""
 
 
 _DEFAULTS = {each.name: each.default for each in fields(Result)[1:]}

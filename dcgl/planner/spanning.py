@@ -62,12 +62,14 @@ def _clash(results: tuple[Result, ...]) -> bool:
 
 def _merged(results: tuple[Result, ...], bounded: bool) -> Result:
     around = _hull([each.interval or _ends(each) for each in results])
+    p_values = [result.p_value for result in results]
     has_band = any(result.band for result in results)
     merged = replace(
         results[0],
         interval=around if any(each.interval for each in results) else None,
         band=_hull([result.band or _ends(result) for result in results]) if has_band else None,
         candidates=tuple(sorted({level for result in results for level in result.candidates or ()})) or None,
+        p_value=None if bounded or None in p_values else max(p_value or 0.0 for p_value in p_values),
         mc_error=max(each.mc_error or 0.0 for each in results),
         flags=tuple(dict.fromkeys(flag for each in results for flag in each.flags)),
     )

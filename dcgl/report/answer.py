@@ -19,6 +19,14 @@ class Answer(AnswerData):
 
         return plot(self, ax)
 
+    def to_markdown(self) -> str:
+        """Its results as a table for a paper."""
+        return Answers({self.name: self}).to_markdown()
+
+    def to_latex(self) -> str:
+        """The same as a `tabular`."""
+        return Answers({self.name: self}).to_latex()
+
     def __str__(self) -> str:
         from dcgl.report.printing import as_text
 
@@ -34,6 +42,18 @@ class Answers(dict[str, Answer]):
     @classmethod
     def of(cls, answers: Iterable[AnswerData]) -> "Answers":
         return cls({answer.name: Answer(**vars(answer)) for answer in answers})
+
+    def to_markdown(self) -> str:
+        """All their results as one table for a paper."""
+        from dcgl.report.publication import markdown, results_table
+
+        return markdown(results_table(self.values()))
+
+    def to_latex(self) -> str:
+        """The same as a `tabular`."""
+        from dcgl.report.publication import latex, results_table
+
+        return latex(results_table(self.values()))
 
     def _repr_html_(self) -> str:
         from dcgl.report.page import answers_html

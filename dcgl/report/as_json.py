@@ -71,6 +71,7 @@ def _result(result: Result) -> dict[str, Any]:
         "at": result.at,
         name: found,
         "interval": result.interval,
+        "p_value": result.p_value,
         "band": result.band,
         "candidates": result.candidates,
         "bounds": result.bounds,

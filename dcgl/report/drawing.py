@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from textwrap import fill
 
-from dcgl.diagnostics import Source, Span, error, listed
+from dcgl.diagnostics import Source, Span, error, in_natural_order, listed
 from dcgl.formats.diagram import Diagram, fresh
 from dcgl.formats.export import DotStyle, to_dot
 from dcgl.model.build import Program
@@ -119,7 +119,8 @@ def _style(
     for name, node in program.graph.nodes.items():
         nodes[name] |= {"peripheries": 2} if node.formula else {}
     for name, names in bundles.items():
-        nodes[name] |= {"label": fill(", ".join(names), max(26, int(6 * len(names) ** 0.5)), break_long_words=False)}
+        label = ", ".join(in_natural_order(names))
+        nodes[name] |= {"label": fill(label, max(26, int(6 * len(names) ** 0.5)), break_long_words=False)}
     joined = set(map(frozenset, diagram.arrows))
     for a, b in diagram.bidirected:
         bow = {"tailport": "n", "headport": "n"} if {a, b} in joined else {}

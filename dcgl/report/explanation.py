@@ -1,5 +1,7 @@
 """A query's plan in words."""
 
+from collections.abc import Iterable
+
 from dcgl.diagnostics import Log, listed
 from dcgl.identify.worlds import Apply, Known
 from dcgl.model import terms as t
@@ -81,7 +83,8 @@ def _steps(plan: Plan) -> list[str]:
     steps = [f"take {listed(map(show_name, plan.cells), 30)} from the rows of the data"] if plan.cells else []
     if elimination := plan.elimination:
         names = ["the rows" if number == ROWS else _value(number, plan) for number in elimination.order]
-        steps.append(f"sum out {listed(names, 30) or 'nothing'}, in tables of at most {elimination.size:,} entries")
+        order = listed(names, 30, as_given=True) or "nothing"
+        steps.append(f"sum out {order}, in tables of at most {elimination.size:,} entries")
     for number, step in plan.steps.items():
         if isinstance(step, Draw):
             steps.append(_draw(step, plan))
@@ -113,7 +116,7 @@ def _mechanism(number: int, plan: Plan, value: str = "") -> str:
     for name, arg in zip(step.factor.predictors if step.factor else (), step.predictors, strict=True):
         text = _value(arg, plan)
         given.append(text if text.partition("[")[0].rstrip("′") == show_name(name) else f"{show_name(name)} = {text}")
-    given += [f"{name} = {listed((_value(arg, plan) for arg in args), 4)}" for name, args in step.written]
+    given += [f"{name} = {_arguments(_value(arg, plan) for arg in args)}" for name, args in step.written]
     return f"{show_name(step.node)}{value}{' | ' * bool(given)}{listed(given)}"
 
 
@@ -129,4 +132,8 @@ def _value(number: int, plan: Plan, named: bool = True) -> str:
     assert isinstance(step, Apply)
     args = [_value(arg, plan) for arg in step.args[: len(step.keys.rows[0]) if step.keys else None]]
     symbol = "=" if step.name == "near" else OPERATORS.get(step.name, ("",))[0]
-    return f"({f' {symbol} '.join(args)})" if symbol else f"{step.name}({listed(args, 4)})"
+    return f"({f' {symbol} '.join(args)})" if symbol else f"{step.name}({_arguments(args)})"
+
+
+def _arguments(texts: Iterable[str]) -> str:
+    return listed(texts, 4, as_given=True)

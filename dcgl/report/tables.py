@@ -21,7 +21,7 @@ MAX_LINES = 60
 FEW_LINES = 15
 MAX_CANDIDATES = 8
 
-_NUMERIC = re.compile(r"$|[-\[\d]")
+_NUMERIC = re.compile(r"$|[-\[\d]|<0")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 _Lines = tuple[list[str], list[tuple[Result, list[str]]]]
@@ -51,6 +51,13 @@ def printable(text: str) -> str:
 
 def show_cell(value: Level) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def show_p_value(p_value: float | None) -> str:
+    """As journals set it."""
+    if p_value is None:
+        return ""
+    return "<0.001" if p_value < 0.001 else f"{p_value:.3f}"
 
 
 def nodes_table(nodes: Sequence[NodeSummary]) -> TextTable:

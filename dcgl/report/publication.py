@@ -1,0 +1,97 @@
+"""Answers as a table for a paper, in Markdown or LaTeX. Users' text is escaped, so that it is set as it was written."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from dcgl.planner.answer import AnswerData
+from dcgl.report.tables import TextTable, answer_table, numbers_of, printable, show_cell, show_p_value
+
+MAX_POINTS = 1000
+"""Of one answer. No paper holds more, and the CSV file has them all."""
+
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&$~#!^@]")
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "#$%&_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}", "`": r"\texttt{\char18}"}
+    # After the end of a line, a bracket or a star would be read as its option.
+    | {"[": "{[}", "]": "{]}", "*": "{*}", "-": "-{}"}
+)
+_FIGURES = re.compile(r"[-\[\d<][-\[\]\d.,<e+ ]*")
+
+
+def results_table(answers: Iterable[AnswerData]) -> TextTable:
+    """A line for each point of each answer. A sample alone is summarised, and beside other answers it is left out."""
+    every = list(answers)
+    numeric = [answer for answer in every if not (answer.results and answer.results[0].samples)]
+    if len(every) == 1 and not numeric:
+        return answer_table(every[0])
+    levels = {answer.level for answer in numeric}
+    interval = f"{min(levels) * 100:g}% interval" if len(levels) == 1 else "interval"
+    lines = [line for answer in numeric for line in _lines(answer, len(levels) > 1)]
+    notes = [
+        f"{answer.name}: the first {MAX_POINTS:,} of {len(answer.results):,} points."
+        for answer in numeric
+        if len(answer.results) > MAX_POINTS
+    ]
+    notes += [f"{answer.name} assumes {'; '.join(answer.assumptions)}." for answer in numeric if answer.assumptions]
+    headers = ["query", "at", "estimate", "bounds", interval, "level", "p", "verdict", "flags"]
+    return TextTable.of(headers, lines, notes)
+
+
+def _lines(answer: AnswerData, with_level: bool) -> Iterator[list[str]]:
+    if not answer.results:
+        yield [answer.name, *[""] * 6, answer.verdict, ""]
+    results = answer.results[:MAX_POINTS]
+    number = numbers_of(results)
+    for result in results:
+        is_bounded = result.value is None and result.bounds
+        yield [
+            answer.name,
+            ", ".join(f"{name} = {show_cell(value)}" for name, value in result.at.items()),
+            "" if is_bounded else number(result.value),
+            " to ".join(map(number, result.bounds or ())) if is_bounded else "",
+            f"[{', '.join(map(number, result.interval))}]" if result.interval else "",
+            f"{answer.level * 100:g}%" if with_level and result.interval else "",
+            show_p_value(result.p_value),
+            answer.verdict,
+            ", ".join(result.flags),
+        ]
+
+
+def markdown(table: TextTable) -> str:
+    """A pipe table, as GitHub and Pandoc read it."""
+
+    def escaped(text: str) -> str:
+        return text if _FIGURES.fullmatch(text) else _MARKDOWN_SYNTAX.sub(r"\\\g<0>", _in_one_line(text))
+
+    cells = [[*map(escaped, line)] for line in (table.headers, *table.lines)]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, [("-" * width)[:-1] + "-:"[right] for width, right in zip(widths, table.numeric, strict=True)])
+    rows = [
+        " | ".join(
+            cell.rjust(width) if right else cell.ljust(width)
+            for cell, width, right in zip(line, widths, table.numeric, strict=True)
+        )
+        for line in cells
+    ]
+    return "".join(f"| {row} |\n" for row in rows) + "".join(f"\nNote: {escaped(note)}\n" for note in table.notes)
+
+
+def latex(table: TextTable) -> str:
+    """A `tabular` that needs no package, for \\input."""
+
+    def escaped(text: str) -> str:
+        if _FIGURES.fullmatch(text):
+            return "{" + text.replace("-", "$-$").replace("<", "$<$") + "}"
+        return _in_one_line(text).translate(_LATEX)
+
+    head, *body = (" & ".join(map(escaped, line)) + r" \\" for line in (table.headers, *table.lines))
+    columns = "".join("r" if right else "l" for right in table.numeric) or "l"
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
+    lines += [rf"\par{{\footnotesize {escaped(note)}\par}}" for note in table.notes]
+    return "\n".join(lines) + "\n"
+
+
+def _in_one_line(text: str) -> str:
+    return printable(re.sub(r"[\t\r\n\u2028\u2029]", " ", text))
