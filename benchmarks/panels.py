@@ -92,6 +92,16 @@ def few_treated(rng, treated=1, drift=0.0, design="parallel"):
     return f"{PANEL}node t\nnode y <- t\nassume {design}(t -> y)", table, effects_of(table)
 
 
+def fixed_effects(rng):
+    """A treatment that comes and goes, and is likelier in units and periods whose outcome is high anyway."""
+    units, periods = np.indices((rng.choice([30, 60, 300]), rng.integers(3, 9)))
+    level = 2 * rng.normal(size=(len(units), 1)) + rng.normal(size=units.shape[1])
+    t = 1 * (rng.random(units.shape) < expit(level / 2))
+    columns = {"id": units, "period": periods, "t": t, "y": level + t + noise(rng, units.shape, rng.uniform(0, 0.6))}
+    table = pd.DataFrame({name: values.ravel() for name, values in columns.items()})
+    return f"{PANEL}node id, period, t\nnode y ~ Normal <- t, id, period", table, {"ate(t, y)": 1}
+
+
 def switchback(rng):
     rows, run = int(rng.choice([600, 2000])), int(rng.choice([10, 25, 50, 100]))
     t = np.arange(rows) // run % 2 if rng.random() < 0.5 else rng.permutation(np.arange(rows // run) % 2).repeat(run)
@@ -116,6 +126,7 @@ SIMULATIONS = {
     "few-treated": lambda rng: few_treated(rng, int(rng.integers(2, 6))),
     "one-synthetic": lambda rng: few_treated(rng, design="synthetic"),
     "several-synthetic": lambda rng: few_treated(rng, int(rng.integers(2, 12)), design="synthetic"),
+    "fixed-effects": fixed_effects,
     "switchback": switchback,
     "one-series": one_series,
     "false-parallel": lambda rng: staggered(rng, drift=0.5),
@@ -179,7 +190,7 @@ def speed(peers):
         table[["id", "period", "first", "t", "y"]].to_csv(path, index=False)
         model.write_text(f"{PANEL}node t\nnode y <- t\nassume parallel(t -> y)\nquery effect = att(t, y)\n")
         timed("dcgl", [*DCGL, "run", model], repeats=1)
-        for peer in ("csdid", "pyfixest") if peers else ():
+        for peer in ("csdid", "csdid, without its bootstrap", "pyfixest") if peers else ():
             timed(peer, [peers, PEER, peer, path], repeats=1)
 
 

@@ -1,19 +1,20 @@
-"""Prints a peer's effect on the treated, and its standard error. Usage: panels_peers.py csdid|pyfixest TABLE"""
+"""Prints a peer's effect on the treated, and its standard error. Usage: panels_peers.py PEER TABLE"""
 
 import sys
 
 import pandas as pd
 
 if __name__ == "__main__":
-    table = pd.read_csv(sys.argv[2])
-    if sys.argv[1] == "csdid":
+    peer, table = sys.argv[1], pd.read_csv(sys.argv[2])
+    if peer.startswith("csdid"):
         from csdid.att_gt import ATTgt
 
-        fit = ATTgt("y", "period", "id", "first", table, control_group="notyettreated").fit(bstrap=False)
+        fit = ATTgt("y", "period", "id", "first", table, control_group="notyettreated").fit(bstrap=peer == "csdid")
         overall = fit.aggte("simple").atte
         print(overall["overall_att"], overall["overall_se"])
     else:
         import pyfixest
 
-        fit = pyfixest.did2s(table, "y", "~ 0 | id + period", "~ t", "t", "id")
-        print(fit.coef().iloc[0], fit.se().iloc[0])
+        # Its did2s would need 93 GB for an indicator of each unit.
+        fit = pyfixest.event_study(table, "y", "id", "period", "first", estimator="saturated")
+        print(fit.aggregate())

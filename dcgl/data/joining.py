@@ -140,6 +140,8 @@ def _check_enough(what: str, node: Node, graph: Graph, table: Table, rows: Flags
         units = "rows" if table.clusters is None else "clusters"
         message = f"{what} has values in {count} {units}, and at least {needed} are needed"
         hint = "if each row stands for many, name the column of counts: data ... weight COLUMN"
+        if table.panel is not None:
+            hint = "of so few units, make one series: a row for each time, and the controls' outcomes as parents"
         raise error("too-few-rows", node.span, message, hint if rows.all() else None, Cell(table.name))
 
 

@@ -17,6 +17,7 @@ from dcgl.engine.dependence import serially_dependent, staggered
 from dcgl.engine.designs.feedback.tables import sample_histories
 from dcgl.engine.designs.survival import outlasting, refused_past_follow_up, survival_summaries
 from dcgl.engine.designs.task import DesignTask
+from dcgl.engine.designs.treated_rows import NO_ROWS
 from dcgl.engine.discontinuities import bias_corrected
 from dcgl.engine.evaluation import Evaluation
 from dcgl.engine.gain_curve import curve_summary
@@ -258,7 +259,7 @@ class Answering:
             self._note("close-call", message, "compare the levels' values and intervals")
 
     def _note_unless_finite(self, values: Tensor) -> None:
-        if not values.isfinite().all():
+        if not values.isfinite().all() and NO_ROWS not in self.checks:
             hint = "look for a missing cell, a division by zero, the log of a value not above 0, or a density of 0"
             self._note("not-finite", "it is not a finite number everywhere", hint)
 

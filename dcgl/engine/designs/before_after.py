@@ -1,6 +1,6 @@
 """Means over treated rows, whose untreated outcomes `estimation.panel` imputes."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -17,12 +17,9 @@ from dcgl.engine.designs.task import DesignTask
 from dcgl.engine.designs.treated_rows import NO_ROWS, TreatedRows
 from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
-from dcgl.planner.designs.before_after import ESTIMATED, ImputedMean, SyntheticControl, TreatedMean, is_since
+from dcgl.planner.designs.before_after import ESTIMATED, ImputedMean, SyntheticControl, TreatedMean
 from dcgl.planner.designs.summary import DesignSummary
 from dcgl.planner.estimand import rewritten
-
-MAX_ROWS_UNASKED = 200_000
-"""An event study takes a fit for each lead. In a longer table only a query that reads `since` gets its picture."""
 
 _PREPARED: WeakKeyDictionary[FactorStore, dict[TreatedMean, TreatedRows]] = WeakKeyDictionary()
 """The fits that a store's queries share. They have entries for each row, and are made again rather than stored."""
@@ -60,10 +57,7 @@ def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
         message = "no treated row has this evidence, an earlier row of its own and untreated rows to compare with"
         raise error("impossible-evidence", term.span, message, "ask about periods and units that the table has")
     if isinstance(design, ImputedMean):
-        reads_since = any(is_since(part) for event in term.evidence for part in t.walk(event))
-        has_event_study = reads_since or store.once("is_short", lambda: len(rows().panel.outcome) <= MAX_ROWS_UNASKED)
-        key = "before_after_summary", repr(design), has_event_study
-        summary = _kept(design, key, store, lambda: summary_of(design, rows(), kept if has_event_study else None))
+        summary = _kept(design, store, lambda: summary_of(design, rows(), kept))
         task.summaries.append(summary)
         checks["rejected", str(design.assumption)] = torch.full_like(
             value, any(test.rejected for test in summary.tests)
@@ -71,8 +65,9 @@ def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
     return torch.cat([value.expand(members.folds, -1), value + moves]), checks
 
 
-def _kept(design: ImputedMean, key: Hashable, store: FactorStore, make: Callable[[], DesignSummary]) -> DesignSummary:
+def _kept(design: ImputedMean, store: FactorStore, make: Callable[[], DesignSummary]) -> DesignSummary:
     """A saved fit keeps neither the path of a treated unit nor the weight of each donor."""
+    key = "before_after_summary", repr(design)
     if not isinstance(design, SyntheticControl) or not store.has_rows:
         return store.once(key, make)
     whole = store.once(key, make, saved=False)

@@ -23,10 +23,12 @@ from dcgl.planner.phrasing import Phrasing, at_nodes
 LEADS, LAGS = 5, 30
 MAX_COHORT_PICTURES = 4
 LEAST_WEIGHT = 0.005
+MAX_ROWS_PICTURED = 200_000
+"""An event study takes a fit for each lead, so in a longer table it must be asked for."""
 
 
-def summary_of(design: ImputedMean, rows: TreatedRows, mean: Callable[[ImputedMean], Debiased] | None) -> DesignSummary:
-    """`mean` estimates a term of the design at one point. Without it there is no event study."""
+def summary_of(design: ImputedMean, rows: TreatedRows, mean: Callable[[ImputedMean], Debiased]) -> DesignSummary:
+    """`mean` estimates a term of the design at one point."""
     assert rows.imputer is not None
     adoption, fit = rows.panel.adoption, rows.imputer(0)
     is_treated = np.isfinite(adoption.start) & ~adoption.is_always_treated
@@ -48,7 +50,7 @@ def summary_of(design: ImputedMean, rows: TreatedRows, mean: Callable[[ImputedMe
     )
     facts["pre_trend_p_value"] = p_value = pre_trend_p_value(fit)
     tests = _tests("parallel trends before treatment", p_value)
-    pictures = _event_study(design, rows, mean) if mean else ()
+    pictures = _event_study(design, rows, mean) if len(adoption.unit) <= MAX_ROWS_PICTURED else ()
     return DesignSummary(design.method, facts, {"cohorts": cohorts}, tests, pictures)
 
 

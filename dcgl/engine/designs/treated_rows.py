@@ -22,7 +22,7 @@ from dcgl.engine.debiasing.small_samples import FEW_CLUSTERS
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.panel.covariates import Covariates
 from dcgl.estimation.panel.rows import Imputation, Imputer, PanelRows
-from dcgl.estimation.panel.synthetic import SyntheticFit
+from dcgl.estimation.panel.synthetic import LEAST_DONORS, SyntheticFit
 from dcgl.estimation.panel.two_way import TwoWayFit, autocorrelation
 from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
@@ -33,6 +33,8 @@ from dcgl.planner.designs.before_after import ImputedMean, ParallelTrends, Treat
 from dcgl.planner.estimand import rewritten
 
 NO_ROWS = ("unmatched", "")
+LEAST_COMPARED = 10
+"""A judgement: with fewer untreated clusters, a subgroup takes its trend from the fit to all of them."""
 LEAST_SHARE = 0.02
 """Among few clusters, one with less of the weight than this is given no noise of its own."""
 
@@ -83,6 +85,11 @@ class TreatedRows:
             fit = partial(TwoWayFit, panel, adjustment, autocorrelation(panel))
         # A fit is several times the size of the table, so beside the main one only the last is kept.
         main, early = fit(0), lru_cache(1)(fit)
+        if isinstance(main, SyntheticFit) and not main.is_covered.any():
+            needs = f"2 periods before a treatment, and {LEAST_DONORS} untreated units that have no long gap"
+            raise error(
+                "no-untreated-rows", design.span, f"{design.assumption} needs {needs}", "with fewer, assume parallel"
+            )
         return replace(rows, panel=panel, imputer=lambda lead: early(lead) if lead else main, levels=(low, high))
 
     def column(self, name: str) -> Floats:
@@ -94,6 +101,24 @@ class TreatedRows:
 
     def mean(self, term: TreatedMean) -> Debiased:
         """A term that has no sweep variables, as at one point. It is NaN if no row can answer it."""
+        return self._for_subgroup(term)._mean(term)
+
+    def _for_subgroup(self, term: TreatedMean) -> "TreatedRows":
+        """Evidence on the covariates picks a subgroup of the untreated rows too, if it has enough of them."""
+        covariates = set(term.covariates) if isinstance(term, ParallelTrends) else set()
+        events = [event for event in term.evidence if set() < set(t.names_in(event)) <= covariates]
+        if not (events and self.imputer):
+            return self
+        subgroup = np.all([self._evaluated(event, slice(None), np.nan) == 1 for event in events], 0)
+        start = self.panel.adoption.start
+        is_compared = subgroup & self.panel.is_known() & (start == start.max())[self.panel.adoption.unit]
+        main = self.imputer(0)
+        if len(np.unique(self.panel.cluster[is_compared])) < LEAST_COMPARED or not isinstance(main, TwoWayFit):
+            return self
+        fit = partial(TwoWayFit, self.panel, main.adjustment.within(subgroup), main.correlation)
+        return replace(self, imputer=lru_cache(1)(fit))
+
+    def _mean(self, term: TreatedMean) -> Debiased:
         panel, adoption = self.panel, self.panel.adoption
         is_asked = np.isfinite(adoption.elapsed) & ~np.isnan(panel.outcome)
         if self.imputer:

@@ -6,7 +6,7 @@ mean, as in that paper; with much it is its last untreated row, as in Callaway a
 only makes the estimate precise: the variance is cluster-robust.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +20,8 @@ PERIOD_RIDGE, SLOPE_RIDGE = 1e-10, 1e-5
 """As shares of a period's information. They only settle what the rows leave open, and set such a slope to 0."""
 MAX_PLACEBOS = 2000
 """So many clusters show the covariance of the noise well enough."""
+LEAST_KEPT = 0.3
+"""A floor, set by judgement, since a covariance from pairs of periods can give a contrast next to no variance."""
 _CHUNK = 4096
 
 
@@ -38,6 +40,10 @@ class Adjustment:
     def none(cls, rows: int) -> "Adjustment":
         ones = sparse.csr_array((np.ones(rows), np.zeros(rows, np.int32), np.arange(rows + 1, dtype=np.int32)))
         return cls(ones, np.zeros(rows), np.ones(rows))
+
+    def within(self, subgroup: Flags) -> "Adjustment":
+        """With effects of the period for a subgroup of the rows, so that its own untreated rows correct its trend."""
+        return replace(self, features=sparse.hstack([self.features, sparse.csr_array(1.0 * subgroup[:, None])], "csr"))
 
 
 def autocorrelation(panel: PanelRows) -> float:
@@ -129,7 +135,11 @@ class TwoWayFit:
         def errors(mask: Flags) -> Floats:
             periods, own = len(panel.adoption.periods), coefficients * mask
             contrast = np.bincount(panel.column[self.rows], baseline(own), periods)
-            return (contrast - np.bincount(panel.column[rows], own, periods)) @ self._noise_root
+            contrast -= np.bincount(panel.column[rows], own, periods)
+            covariance, root = self._noise_covariance
+            # The root has lost the negative eigenvalues that gaps bring, so it only shapes the errors.
+            shape = contrast @ root
+            return shape * np.sqrt(np.clip(contrast @ covariance @ contrast / (shape @ shape or 1.0), LEAST_KEPT, 1))
 
         earlier = baseline(coefficients)
         weights = self._within(self.whitened @ self.solver.solve(design.T @ coefficients - self.design.T @ earlier))
@@ -183,8 +193,8 @@ class TwoWayFit:
         return 1 / np.sqrt(1 - leverage.clip(0, 0.75))
 
     @cached_property
-    def _noise_root(self) -> Floats:
-        """[periods, periods]: a root of the covariance of a cluster's mean noise, for contrasts between periods.
+    def _noise_covariance(self) -> tuple[Floats, Floats]:
+        """[periods, periods]: the covariance of a cluster's mean noise, for contrasts between periods; and a root.
 
         It comes from the variance of the change between each two periods, over the clusters that show both. That is
         how Conley and Taber (2011) judge few treated units, here with Normal errors.
@@ -202,5 +212,6 @@ class TwoWayFit:
         variogram = scatter / (pairs - 1).clip(1)
         variogram = np.where(pairs > 1, variogram, variogram.max()) * (1 - np.eye(periods))
         centring = np.eye(periods) - 1 / periods
-        variances, axes = np.linalg.eigh(-centring @ variogram @ centring / 2)
-        return axes * np.sqrt(variances.clip(0)) @ axes.T
+        covariance = -centring @ variogram @ centring / 2
+        variances, axes = np.linalg.eigh(covariance)
+        return covariance, axes * np.sqrt(variances.clip(0)) @ axes.T

@@ -296,7 +296,7 @@ def _levels(treatment: str, say: Phrasing) -> tuple[t.Level, ...]:
     if domain.codes == (0.0, 1.0):
         return domain.levels
     if not domain.may_be_event:
-        hint = f"say which rows are treated: node {show_name(treatment)} from COLUMN = VALUE, or from COLUMN > 0"
+        hint = f"say which rows are treated, as in: node {show_name(treatment)} from COLUMN = VALUE"
         raise error("type", say.span, f"before and after needs a treatment of 0 or 1, and {treatment} is not", hint)
     return 0.0, 1.0
 
@@ -314,7 +314,7 @@ def _fault_of_form(
 ) -> Judgement | None:
     (treatment,) = t.names_in(treated)
     if not any(_selects_treated(event, treatment, _levels(treatment, say)[0]) for event in evidence):
-        reason = "before and after says nothing of what the untreated would show if treated"
+        reason = "before and after tells only of the units that are treated"
         hint = f"ask for att, or add the evidence {show(treated)} or since({show_name(treatment)}) = 0"
         return refusal(reason, hint, culprit=[treatment])
     if measure.kind not in ("E", "P") or row_events(measure):
