@@ -39,7 +39,9 @@ def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
         return prepared.get(design) or prepared.setdefault(design, TreatedRows.of(design, store))
 
     def kept(at_point: TreatedMean) -> Debiased:
-        key = "before_after", repr(at_point)
+        parts = (part for root in (at_point.target, *at_point.evidence) for part in t.walk(root))
+        lookups = [repr(part) for part in parts if isinstance(part, t.Lookup)]  # The text leaves out their rows.
+        key = "before_after", design.name, " ".join([str(at_point), *lookups])
         return store.once(key, lambda: rows().mean(at_point), saved=not task.points.rows)
 
     def fixed(part: t.Term) -> t.Term | None:
@@ -67,7 +69,7 @@ def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
 
 def _kept(design: ImputedMean, store: FactorStore, make: Callable[[], DesignSummary]) -> DesignSummary:
     """A saved fit keeps neither the path of a treated unit nor the weight of each donor."""
-    key = "before_after_summary", repr(design)
+    key = "before_after_summary", design.name
     if not isinstance(design, SyntheticControl) or not store.has_rows:
         return store.once(key, make)
     whole = store.once(key, make, saved=False)

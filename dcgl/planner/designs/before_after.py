@@ -40,6 +40,11 @@ class TreatedMean(t.DesignTerm):
     def __str__(self) -> str:
         return show(t.Measure("E", (self.target,), self.evidence, span=self.span))
 
+    @property
+    def name(self) -> str:
+        """What tells its design from the model's others."""
+        return show(self.treated)
+
     def steps(self) -> list[str]:
         return [f"find each unit's first period with {show(self.treated)}", "average over the rows asked about"]
 
@@ -56,6 +61,10 @@ class ImputedMean(TreatedMean):
     @property
     def assumption(self) -> Assumption:
         return Assumption(self.kind, t.names_in(self.treated)[0], self.outcome)
+
+    @property
+    def name(self) -> str:
+        return str(self.assumption)
 
 
 @dataclass(frozen=True)
