@@ -70,7 +70,7 @@ def _boxes(rng, x):
 
     def side(column):
         low, high = np.quantile(column, np.sort(rng.uniform(0.1, 0.9, 2)))
-        if rng.random() < 0.25 and 0.2 < (inside := (low < column) & (column <= high)).mean():
+        if rng.random() < 0.25 and (inside := (low < column) & (column <= high)).mean() > 0.2:
             return inside
         return (column > rng.choice([low, high])) == (rng.random() < 0.5)
 
@@ -103,9 +103,9 @@ def _terms(rng, x):
 
     def term(order):
         values = np.prod([piece(column) for column in _some(rng, causes, order).T], 0)
-        return rng.standard_t(4) * _standardised(values) / np.sqrt(order)
+        return rng.standard_t(4) * (values / max(values.std(), 0.4)).clip(-10, 10) / np.sqrt(order)
 
-    terms = [rng.standard_t(4) * _standardised(piece(column)) for column in causes.T]
+    terms = [rng.standard_t(4) * piece(column) for column in causes.T]
     terms += [term(order) for order in (2, 3) for _ in range(rng.integers(1, 12 // order + 1))]
     if rng.random() < 0.6:
         exponent = _standardised(sum(term(rng.choice([1, 1, 2])) for _ in range(rng.integers(2, 6))))

@@ -7,7 +7,7 @@ import torch
 from scipy.special import expit
 
 import dcgl
-from dcgl.estimation.learners.mars import _moves
+from dcgl.estimation.learners.stepwise import Pool
 
 
 def fitted(x, t, y, options=""):
@@ -30,7 +30,7 @@ def test_steps_among_irrelevant_parents(rng):
     x, t = rng.normal(size=(1000, 12)), rng.random(1000) < 0.5
     effect = 1 + 2 * (x[:, 0] > 0.4) - 1.5 * (x[:, 1] < -0.5)
     fit = fitted(x, t, 3 * (x[:, 2] > 0) * (x[:, 3] > 0) + t * effect + 0.5 * rng.normal(size=1000))
-    assert conditioner(fit) == "splines"
+    assert conditioner(fit) in ("splines", "trees")
     assert unit_error(fit, x, effect) < 0.3
 
 
@@ -134,7 +134,7 @@ def test_the_gain_of_every_move_is_that_of_fitting_again(rng):
         return left @ left + costs[columns].sum()
 
     least = torch.full((5,), 1e-9, dtype=torch.float64)
-    gains = _moves(gram[:, chosen], chosen, gram.diagonal(), torch.tensor(target @ values), torch.tensor(costs), least)
+    gains, _ = Pool(gram, gram.diagonal(), torch.tensor(target @ values), torch.tensor(costs), least).gains(chosen)
     for added, new in [(1, [1]), (4, [4]), (5, [])]:
         for dropped, kept in enumerate([[2], [0], [0, 2]]):
             assert float(gains[added, dropped]) == pytest.approx(cost(chosen) - cost(kept + new), abs=1e-8)

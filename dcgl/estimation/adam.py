@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -77,3 +78,11 @@ def descend(
         if not len(active):
             break
     return Descent(best, torch.stack(curves, 1), not len(active))
+
+
+def last_average(weights: Tensor, gradient: OfMembers, schedule: Schedule) -> Tensor:
+    """The moving average of the weights [members, size] after all the schedule's steps, with no early stopping."""
+    falling = count(-1, -1)
+    return descend(
+        weights, gradient, lambda _, active: weights.new_full(active.shape, next(falling)), schedule, lambda _: None
+    ).best

@@ -20,6 +20,8 @@ LEARNER_CLASSES = {
     "index": "projection_pursuit:ProjectionPursuit",
     "varying": "varying_coefficients:VaryingCoefficientModel",
     "network": "network:Perceptron",
+    "trees": "trees:Trees",
+    "kernel": "gaussian_process:GaussianProcess",
     "heads": "network:MultiHeaded",
     "shared": "network:SharedTrunk",
 }

@@ -25,6 +25,7 @@ from dcgl.model.timeline import Timeline
 from dcgl.nn import losses
 from dcgl.nn.adjustments import ArmMixture, Rival
 from dcgl.nn.bases.arms import Arms
+from dcgl.nn.bases.kernels import KernelFeatures
 from dcgl.nn.bases.levels import LevelEffects
 from dcgl.nn.bases.network import Network
 from dcgl.nn.bases.periodic import Harmonics
@@ -143,6 +144,7 @@ SCHEMA = (
     Record("ridge_functions", RidgeFunctions, "arms features=read directions limits coefficients=heights"),
     Record("network", Network, "layers arms"),
     Record("varying_coefficients", VaryingCoefficients, "smooth limits length modifiers index"),
+    Record("kernel_features", KernelFeatures, "features scales variances points projection"),
     Record("harmonics", Harmonics, "feature frequency count"),
     Record("level_effects", LevelEffects, "feature levels step times"),
     Record("arms", Arms, "first_feature=first levels"),

@@ -21,8 +21,8 @@ from dcgl.parallel import Progress
 # These limits bound the time of a search. They were set by judgement.
 MAX_ROWS_BY_FOLD = 6000
 """With more records than this, one basis serves all the folds."""
-MAX_SAMPLE, MAX_RICH_SAMPLE = 16_384, 32_768
-"""On how many records that basis is learned."""
+MAX_SAMPLE = 16_384
+"""On how many records that basis is learned, unless a learner finds that it needs more."""
 MAX_VALIDATION_ROWS = 65_536
 MAX_ARMS = 5
 """A parent with at most so many levels may get a function for each, unasked."""
@@ -46,7 +46,7 @@ class LearningTask:
     """Features in which no knot is to be put, since each value will get an effect of its own."""
     candidates: list[BasisFit] = field(default_factory=list)
     rich: bool = False
-    """Whether this is the second round of a rich task, in which learners are to use more capacity."""
+    """Whether this is the second round, in which learners are to use more capacity."""
 
     @cached_property
     def validation(self) -> Tensor:
@@ -59,9 +59,12 @@ class LearningTask:
     @cached_property
     def sample(self) -> TrainingSample:
         """The rows to learn a basis from: with weights that leave out each fold, or on a long table just the first."""
+        return self.sample_of(MAX_SAMPLE)
+
+    def sample_of(self, size: int) -> TrainingSample:
+        """The same with up to `size` records of a long table. They come in a random order, which is always the same."""
         regression, dataset = self.regression, self.regression.dataset
         if self._is_long:
-            size = MAX_RICH_SAMPLE if self.rich else MAX_SAMPLE
             rows = dataset.sample((regression.weight > 0) & (dataset.fold != 0), size)
             weights = regression.weight[None, rows]
         else:
@@ -123,6 +126,11 @@ class LearningTask:
         scores = self.interactions | {NO_ARMS: 0.0}
         return max(scores, key=scores.__getitem__)
 
+    @property
+    def leader(self) -> BasisFit:
+        """The candidate with the least validation deviance so far."""
+        return min(self.candidates, key=lambda candidate: candidate.validation_deviance)
+
     def candidate(
         self, name: str, expansions: list[Expansion], optimism: float = 0.0, arms: Arms = NO_ARMS
     ) -> BasisFit:
@@ -152,6 +160,10 @@ class Learner(ABC):
 
     def is_promising(self, task: LearningTask) -> bool:
         """Whether `conditioner = auto` should try it, given what the earlier learners have found."""
+        return False
+
+    def needs_more_rows(self, task: LearningTask) -> bool:
+        """Whether its rich form is to run unasked, once all the learners have had their turn."""
         return False
 
     @abstractmethod

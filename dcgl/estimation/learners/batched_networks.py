@@ -19,10 +19,11 @@ LASSO = 0.25
 """Divided by the root of the number of rows, it is the weight of a group lasso on the weights of each input."""
 RELAXATION = 0.3
 """The norm of an input's weights above which that penalty grows only as a logarithm."""
-RICH_RATE = 0.01
+LARGE_RATE = 0.01
 """With six times the steps between checks, it about halved the squared error on a rough surface of 80,000 rows."""
 BATCH = 512
 MAX_FULL_BATCH = 1024
+EARLY_CHECKS = 8
 MAX_VALIDATION = 4096
 """On how many held-out rows a member's early stopping is decided."""
 
@@ -48,7 +49,7 @@ class NetworkTask:
     shared: bool
     """Whether its hidden layers are those of a trunk for all nodes."""
     seed: int
-    rich: bool = False
+    is_large: bool = False
     """Whether to train it for longer, at a lower rate."""
 
 
@@ -62,6 +63,8 @@ class TrainedNetworks:
     bias: Tensor
     optimism: float
     """By how much a row's held-out deviance is too low, because each member stopped where its own fold did best."""
+    late_gain: float
+    """By what share of its least the held-out deviance still fell after the first `EARLY_CHECKS` checks."""
 
 
 @dataclass(frozen=True)
@@ -94,8 +97,8 @@ class NetworkBatch:
         self.shape = LayerSizes(inputs, first.width, first.depth, first.gates.shape[1] * first.target.shape[1])
         length = min(3, ceil(size / (8 * BATCH)))
         self.schedule = Schedule(steps=10 * length, patience=8 if length == 1 else 5)
-        if first.rich:
-            self.schedule = Schedule(rate=RICH_RATE, steps=20 * length**2)
+        if first.is_large:
+            self.schedule = Schedule(rate=LARGE_RATE, steps=20 * length**2)
 
         features = torch.stack([pad(task.features.T, (0, 0, 0, inputs - len(task.columns))) for task in tasks])
         gates, target = torch.stack([task.gates.T for task in tasks]), torch.stack([task.target.T for task in tasks])
@@ -150,10 +153,11 @@ class NetworkBatch:
         for task, members, history, scale in zip(*by_task, strict=True):
             unbiased = history.gather(1, (history.sum(0) - history).argmin(1, keepdim=True))[:, 0]
             optimism = float((unbiased - history.amin(1)).mean()) if self.folds > 1 else 0.0
+            late_gain = float(history[:, : 1 + EARLY_CHECKS].amin(1).sum() / (history.amin(1).sum() + 1e-30)) - 1
             first, *layers, output, skip, bias = self.shape.unpack(members)
             inputs = len(task.columns)
             output, skip, bias = ((scale * part).double() for part in (output, skip[:, :inputs], bias))
-            networks.append(TrainedNetworks([first[:, :inputs], *layers], output, skip, bias, optimism))
+            networks.append(TrainedNetworks([first[:, :inputs], *layers], output, skip, bias, optimism, late_gain))
         return networks
 
     def _validation_batch(self) -> _Minibatch:

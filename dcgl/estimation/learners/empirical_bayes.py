@@ -53,9 +53,9 @@ class TrainingSample:
         """[fits]: how many of the table's rows each fit sees."""
         return (self.weights > 0).double() @ self.count
 
-    def only(self, fit: int) -> "TrainingSample":
-        """With one of the fits, and only the rows that it sees."""
-        rows = self.weights[fit] > 0
+    def only(self, fit: int, size: int | None = None) -> "TrainingSample":
+        """With one of the fits, and only the records that it sees, or the first `size` of those."""
+        rows = (self.weights[fit] > 0).nonzero()[:size, 0]
         weights = self.weights[fit, None, rows]
         return replace(
             self, features=self.features[rows], target=self.target[rows], weights=weights, count=self.count[rows]

@@ -1,15 +1,19 @@
 """The network learners: multilayer perceptrons that are trained on what the linear fit leaves."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.learners.base import MAX_ROWS_BY_FOLD, Learner, LearningTask
 from dcgl.estimation.learners.batched_networks import NetworkTask, TrainedNetworks
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
+from dcgl.estimation.learners.mars import piece_counts
 from dcgl.estimation.learners.training import train
+from dcgl.model.options import Options
 from dcgl.nn.bases.arms import NO_ARMS, Arms
 from dcgl.nn.bases.network import Network
 from dcgl.parallel import Progress
@@ -21,7 +25,14 @@ NONLINEARITY = 1.5
 """By how many standard errors an earlier candidate must beat the shrunk line for a network to be worth training."""
 HIDDEN_RIDGE = 10.0
 """How many rows' worth of trust the last layer keeps in its trained weights, when it is fitted again on all rows."""
-RICH_WIDTH, RICH_DEPTH = 96, 3
+LARGE_WIDTH, LARGE_DEPTH, WIDTH_STEP = 96, 3, 16
+"""A large network is at least so wide, and about twice the cube root of the records: 160 for a million."""
+MAX_RECORDS, MAX_LARGE_RECORDS = 2**18, 2**20
+"""How many records an ordinary and a large network draw their minibatches from."""
+MANY_INTERACTIONS = 12
+"""With so many products of smooth pieces in MARS, a surface counts as intricate."""
+MIN_LATE_GAIN = 0.01
+"""The share of its deviance that a network must have lost late in training, for a large one to be tried."""
 
 
 class Perceptron(Learner):
@@ -43,8 +54,40 @@ class Perceptron(Learner):
         )
 
     def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[BasisFit]:
+        """On a long table, a network that seems too small is trained again at a size that grows with the rows."""
+        fits = self._fit(tasks, data, progress, [task.rich for task in tasks])
+        places = [place for place, task in enumerate(tasks) if self._is_too_small(task, *fits[place])]
+        larger = self._fit([tasks[place] for place in places], data, progress, [True] * len(places))
+        for place, fit in zip(places, larger, strict=True):
+            fits[place] = min(fits[place], fit, key=lambda pair: pair[0].validation_deviance)
+        return (candidate for candidate, _ in fits)
+
+    def _fit(
+        self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress, large: list[bool]
+    ) -> list[tuple[BasisFit, TrainedNetworks]]:
+        """Of a long table, only as many records are copied as training could make use of."""
+        if not tasks:
+            return []
+        rows: Tensor | slice = slice(None)
+        if len(data) > (most := MAX_LARGE_RECORDS if any(large) else MAX_RECORDS):
+            rows = data.sample(reduce(torch.logical_or, (task.regression.weight > 0 for task in tasks)), most)
+            data = data.copied(rows, data.count.new_ones(()), {}, data.count[:0, None])
         arms = [self._arms(task) for task in tasks]
-        return map(self._candidate, tasks, arms, train(list(map(self._network_task, tasks, arms)), data, progress))
+        trained = train(list(map(partial(self._network_task, rows), tasks, arms, large)), data, progress)
+        return list(zip(map(self._candidate, tasks, arms, trained), trained, strict=True))
+
+    def _is_too_small(self, task: LearningTask, candidate: BasisFit, trained: TrainedNetworks) -> bool:
+        """Whether it learned slowly, on a surface that is intricate and smooth or has more than the others found."""
+        regression, options = task.regression, task.regression.task.options
+        is_default = (options.width, options.depth) == (Options.width, Options.depth) and not self.shares_trunk
+        if regression.task.rich or not is_default or len(regression.dataset) <= MAX_NETWORK_ROWS_BY_FOLD:
+            return False
+        if trained.late_gain < MIN_LATE_GAIN:
+            return False
+        if not task.candidates or (piece_counts(task)[1] > 1).sum() >= MANY_INTERACTIONS:
+            return True
+        raw = task.leader.validation_raw
+        return regression.gain(raw.lerp(candidate.validation_raw, 0.5), raw, task.validation) > NONLINEARITY
 
     def _arms(self, task: LearningTask) -> Arms:
         """Those of an earlier candidate come first, since it has looked past the nonlinearity."""
@@ -52,24 +95,25 @@ class Perceptron(Learner):
             return arms
         return task.interacting_arms if task.is_automatic and task.regression.outputs == 1 else NO_ARMS
 
-    def _network_task(self, task: LearningTask, arms: Arms) -> NetworkTask:
+    def _network_task(self, rows: Tensor | slice, task: LearningTask, arms: Arms, is_large: bool) -> NetworkTask:
         regression, options = task.regression, task.regression.task.options
         lines = task.linear_fit.starts[: 1 if len(regression.dataset) > MAX_NETWORK_ROWS_BY_FOLD else None]
-        features = regression.features.float()
+        features = regression.features[rows].float()
+        large_width = max(LARGE_WIDTH, WIDTH_STEP * round(len(features) ** (1 / 3) / 8))
         return NetworkTask(
             regression.task.name,
             regression.mask,
             features,
             pad(arms(features), (1, 0), value=1.0),
-            regression.target.float(),
-            regression.weight,
-            (lines[..., :1] + lines[..., 1:] @ regression.features.T).mT.float(),
+            regression.target[rows].float(),
+            regression.weight[rows],
+            (lines[..., :1] + lines[..., 1:] @ regression.features.T)[..., rows].mT.float(),
             regression.loss,
-            max(options.width, RICH_WIDTH) if task.rich else options.width,
-            max(options.depth, RICH_DEPTH) if task.rich else options.depth,
+            max(options.width, large_width) if is_large else options.width,
+            max(options.depth, LARGE_DEPTH) if is_large else options.depth,
             self.shares_trunk,
             options.seed,
-            task.rich,
+            is_large,
         )
 
     def _candidate(self, task: LearningTask, arms: Arms, trained: TrainedNetworks) -> BasisFit:

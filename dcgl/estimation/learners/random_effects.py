@@ -42,8 +42,9 @@ TREND_EVIDENCE = 2.5
 """In standard errors, for slopes to be tried because they go with the levels' means."""
 MAX_SLOPES = 3
 """In how many features the values of one predictor may have slopes of their own."""
+LAGS = (1, 2, 3)
 MAX_AUTOCORRELATION = 0.3
-"""Of the effects of neighbouring values, for a number to count as a label. A smooth function's is near 1."""
+"""Of the values' effects, at each of those lags, for a number to count as a label. A smooth function's is near 1."""
 
 
 def has_effects(values: Tensor, scores: Tensor, rows: Tensor, dataset: Dataset) -> bool:
@@ -89,10 +90,16 @@ def find_slopes(
 
 
 def is_label(number: DiscreteNumber, scores: Tensor, rows: Tensor, dataset: Dataset) -> bool:
-    """Whether many values have effects, and those of neighbouring values are unrelated, as with serial numbers."""
-    products, sums = _variance_component(number.values, scores, rows, dataset)
-    neighbours = (sums[1:] * sums[:-1]).sum(0)
-    return len(sums) >= MIN_LABELS and bool((neighbours.abs() < MAX_AUTOCORRELATION * products).all())
+    """Whether many values have effects, and those of neighbouring values are unrelated, as with serial numbers.
+
+    Each value counts by its z statistic, or a measurement that is heaped at round numbers would pass for a label.
+    """
+    products, statistics = _variance_component(number.values, scores, rows, dataset)
+    shares = number.values.unique(return_counts=True)[1] / len(rows)
+    if len(shares) < MIN_LABELS or 1 / shares.square().sum() < MIN_LABELS / 2 or not products.all():
+        return False
+    neighbours = torch.stack([(statistics[lag:] * statistics[:-lag]).sum(0) for lag in LAGS])
+    return bool((neighbours.abs() < MAX_AUTOCORRELATION * (statistics.square() - 1).sum(0)).all())
 
 
 def _without_quiet_heaps(values: Tensor, scores: Tensor) -> Tensor:
@@ -118,7 +125,7 @@ def _variance_component(values: Tensor, scores: Tensor, rows: Tensor, dataset: D
     """The score test of a variance component (Lin, 1997), with a standard error that allows for uneven noise.
 
     Returns, for each output, the sum of the products of two independent scores with the same value, or 0 if chance
-    explains it; and the scores' sums [values, outputs].
+    explains it; and each value's z statistic [values, outputs].
     """
     levels, level = values.unique(return_inverse=True)
     count = dataset.count[rows, None]
@@ -128,7 +135,7 @@ def _variance_component(values: Tensor, scores: Tensor, rows: Tensor, dataset: D
     sums, squares = group_sums(scores, level, len(levels)), group_sums(scores**2 / count, level, len(levels))
     products = (sums**2 - squares).sum(0)
     variance = 2 * ((1 + 1e-9) * squares.square().sum(0) - (scores**4 / count**3).sum(0))
-    return products * (products > EVIDENCE * variance.sqrt()), sums
+    return products * (products > EVIDENCE * variance.sqrt()), sums / (squares + 1e-300).sqrt()
 
 
 @dataclass(frozen=True)

@@ -34,10 +34,10 @@ def regress(
 
 def _run_learners(ordinary: list[LearningTask], dataset: Dataset, progress: Progress) -> None:
     """Gives each task its candidates, and perhaps a better baseline."""
-    # A rich task's copy shares its list of candidates.
-    rich = [replace(task, rich=True) for task in ordinary if task.regression.task.rich and task.is_open]
+    # A task's copy for the second round shares its list of candidates.
+    rich = [replace(task, rich=True) for task in ordinary if task.is_open]
     rounds = [(learner, ordinary) for learner in LEARNERS.values()]
-    rounds += [(learner, rich) for learner in LEARNERS.values() if learner.has_rich_form and rich]
+    rounds += [(learner, rich) for learner in LEARNERS.values() if learner.has_rich_form]
     for done, (learner, offered) in enumerate(rounds):
         if not (batch := [task for task in offered if _suits(learner, task)]):
             continue
@@ -91,6 +91,8 @@ def _requested(regression: Regression) -> Learner | None:
 
 
 def _suits(learner: Learner, task: LearningTask) -> bool:
+    if task.rich and not (task.regression.task.rich or learner.needs_more_rows(task)):
+        return False
     if not task.is_automatic:
         return learner is _requested(task.regression)
     return (learner.is_multiclass or task.regression.outputs == 1) and learner.is_promising(task)

@@ -1,4 +1,4 @@
-"""The terms that MARS chooses from: products of up to three atoms, each a line, hinge, step or ramp in one feature."""
+"""The terms of MARS and of trees: products of a few atoms, each a line, hinge, step or ramp in one feature."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -14,8 +14,11 @@ Atom = tuple[int, int, int]
 """A feature, a kind, and the place of its knot among that feature's cuts."""
 Term = tuple[Atom, ...]
 
-MAX_ORDER = 3
-MAX_CUTS = 160
+MAX_CUTS = 512
+STRIDES = 160
+"""Into how many strides a feature's cuts are divided, for moving a knot."""
+MIN_RANGE = 1e-6
+"""A feature that varies less, such as the column that indexes a name's levels, gets no cuts."""
 MARGIN = 0.15
 """How far beyond a feature's range a product follows it, as a share of that range. From there the fit is linear."""
 
@@ -28,6 +31,8 @@ _KINDS = [
     ]
     for sign in (1, -1)
 ]  # fmt: skip
+EDGES = (0.01, 0.03, 0.06, 0.1, 0.16, 0.22, 0.29, 0.36, 0.43, 0.5, 0.57, 0.64, 0.71, 0.78, 0.84, 0.9, 0.94, 0.97, 0.99)
+"""The quantiles that divide a feature into bins for screening. They include those of the coarse steps."""
 _COARSE = {
     HINGE: (0.08, 0.27, 0.5, 0.73, 0.92),
     HINGE + 1: (0.08, 0.27, 0.5, 0.73, 0.92),
@@ -42,22 +47,22 @@ _SIMILAR = {LINE: (HINGE, HINGE + 1, RAMP), HINGE: (RAMP,), STEP: (CLIFF,), RAMP
 class Atoms:
     """The atoms that the features [rows, features] of some rows allow."""
 
-    def __init__(self, features: Tensor) -> None:
-        self.columns = features.float().T.contiguous()
-        ascending = self.columns.sort(1).values
+    def __init__(self, features: Tensor, only_steps: bool = False) -> None:
+        ascending = features.float().T.contiguous().sort(1).values
         margin = MARGIN * (ascending[:, -1] - ascending[:, 0])
         self.ranges = torch.stack([ascending[:, 0] - margin, ascending[:, -1] + margin], 1)
         cuts = list(map(_cuts, ascending))
         self.sizes = list(map(len, cuts))
-        self.cuts = nn.utils.rnn.pad_sequence(cuts, batch_first=True)
+        self.cuts = nn.utils.rnn.pad_sequence(cuts, batch_first=True, padding_value=inf)
+        self.only_steps = only_steps
 
     @cached_property
     def coarse(self) -> list[Atom]:
         """A few of each kind, spread over each feature. A feature with two values has one step."""
         atoms = []
         for feature, size in enumerate(self.sizes):
-            kinds = {STEP: (0.5,)} if size == 1 else {LINE: (0.0,), **_COARSE} if size else {}
-            atoms += [(feature, kind, int(at * size)) for kind, places in kinds.items() for at in places]
+            kinds = {STEP: EDGES} if self.only_steps or size == 1 else {LINE: (0.0,), **_COARSE}
+            atoms += [(feature, kind, int(at * size)) for kind, places in kinds.items() for at in places if size]
         return list(dict.fromkeys(atoms))
 
     def near(self, atom: Atom) -> Iterator[Atom]:
@@ -65,16 +70,17 @@ class Atoms:
         (feature, kind, place), size = atom, self.sizes[atom[0]]
         if kind != LINE:
             yield feature, kind ^ 1, place
-            strides = (1, 3, 9) if kind // 2 == STEP // 2 or size < 40 else (5, 16)
-            yield from ((feature, kind, at) for by in strides for at in (place - by, place + by) if 0 <= at < size)
-        if size > 1:
+            strides = (3,) if is_step(atom) else (1, 3, 9) if size < 40 else (5, 16)
+            moves = [sign * stride * max(1, size // STRIDES) for stride in strides for sign in (-1, 1)]
+            yield from ((feature, kind, place + move) for move in moves if 0 <= place + move < size)
+        if size > 1 and not self.only_steps:
             yield feature, LINE, 0
             place = size // 2 if kind == LINE else place
             yield from ((feature, other | kind & 1, place) for other in _SIMILAR[kind & ~1])
 
     def basis(self, terms: Sequence[Term]) -> Splines:
         """The basis with a column for each term."""
-        device = self.columns.device
+        device = self.cuts.device
         uses = [[(*atom, len(term) > 1) for atom in term] for term in terms]
         numbers = {use: number for number, use in enumerate(dict.fromkeys(chain(*uses)), 1)}
         feature, kind, place, multiplied = torch.tensor(list(numbers), dtype=torch.long, device=device).view(-1, 4).T
@@ -85,14 +91,19 @@ class Atoms:
         shapes = torch.column_stack([knots, ranges, knots.new_tensor(_KINDS)[kind]])
         return Splines(feature, shapes, feature.new_tensor(padded).view(-1, order))
 
-    def values(self, terms: Sequence[Term]) -> Tensor:
-        """[terms, rows]"""
-        return self.basis(terms).across(self.columns)
+
+def is_step(atom: Atom) -> bool:
+    return atom[1] in (STEP, STEP + 1)
+
+
+def product(term: Term, atom: Atom) -> Term:
+    """The term times one more atom. A step times itself is that step."""
+    return term if is_step(atom) and atom in term else tuple(sorted((*term, atom)))
 
 
 def _cuts(ascending: Tensor) -> Tensor:
     """Points midway between neighbouring values, at even steps in rank."""
-    gaps = (ascending.diff() > 0).nonzero()[:, 0]
+    gaps = ((ascending.diff() > 0) & (ascending[-1] - ascending[0] > MIN_RANGE)).nonzero()[:, 0]
     if len(gaps) > MAX_CUTS:
         ranks = torch.linspace(0, len(ascending), MAX_CUTS + 2, device=gaps.device)[1:-1]
         gaps = gaps[torch.searchsorted(gaps, ranks).clamp(max=len(gaps) - 1).unique()]

@@ -40,7 +40,7 @@ def _jobs(tasks: list[NetworkTask]) -> list[Job]:
     groups: dict[object, list[NetworkTask]] = defaultdict(list)
     for task in tasks:
         sizes = task.gates.shape[1], *task.start.shape, max(3, ceil(log2(len(task.columns)))), task.width, task.depth
-        groups[type(task.loss), task.shared, sizes].append(task)
+        groups[type(task.loss), task.shared, task.is_large, sizes].append(task)
     jobs: dict[object, Job] = defaultdict(list)
     for group in groups.values():
         for start in range(0, len(group), MAX_BATCH):

@@ -15,18 +15,28 @@ class Splines(Basis):
         super().__init__()
         self.features, self.shapes, self.terms = map(nn.Buffer, (features, shapes, terms))
 
+    @property
+    def is_sharp(self) -> Tensor:
+        """[pieces]: whether each is a jump."""
+        return self.shapes[:, 3].abs() > 1
+
+    def counts(self, marked: Tensor) -> Tensor:
+        """[columns]: how many of each one's pieces are in the mask `marked` [pieces]."""
+        return nn.functional.pad(marked, (1, 0))[self.terms].sum(1)
+
     def forward(self, features: Tensor) -> Tensor:
         return self.across(features.to(self.shapes.dtype).T.contiguous()).T
 
     def across(self, columns: Tensor) -> Tensor:
         """The basis in transposed layout: from [features, rows] to [columns, rows]."""
         knot, low, high, slope, offset, floor, ceiling = self.shapes.T[..., None]
-        pieces = columns[self.features].clamp_(low, high).sub_(knot).mul_(slope).add_(offset).clamp_(floor, ceiling)
+        pieces = columns.index_select(0, self.features).clamp_min_(low).clamp_max_(high)
+        pieces = pieces.sub_(knot).mul_(slope).add_(offset).clamp_min_(floor).clamp_max_(ceiling)
         if (is_step := (ceiling[:, 0] == 1) & (slope[:, 0].abs() <= 1)).any():
             ramps = pieces[is_step]
             pieces[is_step] = ramps.square() * (3 - 2 * ramps)
         pieces = nn.functional.pad(pieces, (0, 0, 1, 0), value=1.0)
-        values = pieces[self.terms[:, 0]]
+        values = pieces.index_select(0, self.terms[:, 0])
         for others in self.terms.T[1:]:
-            values *= pieces[others]
+            values *= pieces.index_select(0, others)
         return values

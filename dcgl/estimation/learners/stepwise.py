@@ -1,0 +1,61 @@
+"""Subset selection in least squares, by greedy moves that need inner products alone."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+MIN_GAIN = 0.5
+"""In units of chi-square, for a greedy move to be made. Set by hand."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Columns to choose from, each with a cost. A subset is worth the sum of squares that it explains, less its costs.
+
+    All is divided by the noise's variance, and so is in units of chi-square.
+    """
+
+    gram: Tensor
+    """[pool, pool]: the columns' inner products. For `gains`, the leading columns that hold the chosen ones will do."""
+    squares: Tensor
+    """[pool]: each column's inner product with itself."""
+    with_target: Tensor
+    costs: Tensor
+    least: Tensor
+    """[pool]: a column whose sum of squares the chosen ones bring under this is not added."""
+
+    def gains(self, chosen: list[int]) -> tuple[Tensor, Tensor]:
+        """The net gain from adding each column and dropping each chosen one, and the chosen ones' coefficients.
+
+        The gains are [pool + 1, chosen + 1], where the last is none.
+        """
+        places = self.gram.new_tensor(chosen, dtype=torch.long)
+        with_chosen = self.gram.index_select(1, places)
+        inverse = torch.linalg.inv(with_chosen[places] + torch.diag(1e-2 * self.least[places]))
+        slopes, loadings = inverse @ self.with_target[places], with_chosen @ inverse
+        unexplained, scores = self.squares - (loadings * with_chosen).sum(1), self.with_target - with_chosen @ slopes
+        adding = pad(torch.where(unexplained > self.least, scores**2 / unexplained - self.costs, -torch.inf), (0, 1))
+        unexplained = pad(unexplained.maximum(self.least), (0, 1), value=1.0)
+        scores, loadings = pad(scores, (0, 1)), pad(loadings, (0, 0, 0, 1))
+        slopes_after = slopes - loadings * (scores / unexplained)[:, None]
+        dropping = self.costs[places] - slopes_after**2 / (inverse.diagonal() + loadings**2 / unexplained[:, None])
+        return (adding[:, None] + pad(dropping, (0, 1))).nan_to_num(-torch.inf, -torch.inf), slopes
+
+    def improved(self, chosen: list[int], moves: int, most: int) -> tuple[list[int], Tensor, float]:
+        """After greedy additions, drops and swaps: at `most` so many columns, their coefficients, and the net gain."""
+        total = 0.0
+        gains, slopes = self.gains(chosen)
+        for _ in range(moves):
+            if len(chosen) >= most:
+                gains[:-1, -1] = -torch.inf
+            added, dropped = divmod(int(gains.argmax()), gains.shape[1])
+            if not (gain := float(gains[added, dropped])) > MIN_GAIN:
+                break
+            chosen = chosen[:dropped] + chosen[dropped + 1 :]
+            if added < len(self.gram):
+                chosen.append(added)
+            total += gain
+            gains, slopes = self.gains(chosen)
+        return chosen, slopes, total
