@@ -51,7 +51,9 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
         message = f"no row of {sheet.name} passes `where`" if filtered else f"{sheet.name} has no rows"
         raise error("no-rows", data.where.span if data.where else data.span, message, cell=Cell(sheet.name))
 
-    clusters, panel, times, values, domains = None, None, None, {}, {}
+    clusters = panel = times = periods = None
+    values: dict[str, Floats] = {}
+    domains: dict[str, Domain] = {}
     with log.catching():
         panel = _names(cells, data.panel, "panel", "unit") if data.panel else None
     with log.catching():

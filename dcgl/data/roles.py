@@ -12,23 +12,24 @@ def is_series(graph: Graph) -> bool:
 
 def time_nodes(graph: Graph) -> set[str]:
     """The nodes that the time column alone determines."""
-    return _determined_by(graph.data and graph.data.time, graph)
+    return _determined_by(graph.data.time if graph.data else None, graph)
 
 
 def panel_nodes(graph: Graph) -> set[str]:
     """The nodes that the panel column alone determines."""
-    return _determined_by(graph.data and graph.data.panel, graph)
+    return _determined_by(graph.data.panel if graph.data else None, graph)
 
 
 def unit_nodes(graph: Graph) -> set[str]:
     """The nodes that are the panel column itself. Their values are names, so as parents they are fixed effects."""
-    return _reading(graph.data and graph.data.panel, graph)
+    return _reading(graph.data.panel if graph.data else None, graph)
 
 
 def period_nodes(graph: Graph) -> set[str]:
     """The nodes that are the time column itself, and stand beside a fixed effect. Each period then has an effect."""
     children = {child for name in unit_nodes(graph) for child in graph.children[name]}
-    return {name for name in _reading(graph.data and graph.data.time, graph) if children & {*graph.children[name]}}
+    clocks = _reading(graph.data.time if graph.data else None, graph)
+    return {name for name in clocks if children & {*graph.children[name]}}
 
 
 def _reading(column: t.Var | None, graph: Graph) -> set[str]:

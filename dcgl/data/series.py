@@ -114,7 +114,7 @@ def _residuals(table: Table, name: str, graph: Graph) -> Floats:
 
 
 def _period_sums(values: Floats, table: Table, period: Indices) -> Floats:
-    return np.bincount(period, values * table.counts * table.survey)
+    return np.bincount(period, values * table.counts * table.survey).astype(float)
 
 
 def _block_count(series: Floats, least: int) -> int:
@@ -132,7 +132,7 @@ def _memory(series: Floats) -> float:
     """
     memory, size = 0.0, 1
     while series.any() and (size == 1 or len(series) >= LEAST_BATCHES):
-        correlation = min(0.999, abs(series[1:] @ series[:-1]) / (series @ series))
+        correlation = min(0.999, float(abs(series[1:] @ series[:-1]) / (series @ series)))
         if size == 1 or correlation * sqrt(len(series)) > EVIDENCE:
             memory = max(memory, size * 2 * correlation / (1 - correlation**2))
         series, size = series[:-1:2] + series[1::2], 2 * size

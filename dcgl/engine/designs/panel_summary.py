@@ -45,7 +45,7 @@ def summary_of(design: ImputedMean, rows: TreatedRows, mean: Callable[[ImputedMe
         return _synthetic(design, rows, fit, facts)
     assert isinstance(fit, TwoWayFit)
     times = decode(_times(rows)[np.searchsorted(adoption.periods, starts)], _are_dates(rows))
-    cohorts = tuple(
+    cohorts: tuple[dict[str, Fact], ...] = tuple(
         {"first_treated": _label(time), "units": int(size)} for time, size in zip(times, sizes, strict=True)
     )
     facts["pre_trend_p_value"] = p_value = pre_trend_p_value(fit)

@@ -119,55 +119,62 @@ class TreatedRows:
         return replace(self, imputer=lru_cache(1)(fit))
 
     def _mean(self, term: TreatedMean) -> Debiased:
-        panel, adoption = self.panel, self.panel.adoption
-        is_asked = np.isfinite(adoption.elapsed) & ~np.isnan(panel.outcome)
+        panel = self.panel
+        rows, checks = self._rows_of(term)
+        if not len(rows):
+            return self._packed(np.nan, self._multiplied(np.zeros(panel.clusters)), checks | {NO_ROWS: 1.0})
+        shares = panel.weight[rows] / panel.weight[rows].sum()
+        own_shares = panel.totals(shares, rows)
+        are_few = self._effective(own_shares) < FEW_CLUSTERS
+
+        # The target is linear in the untreated outcome, so two values of that give its intercept and its slope.
+        intercepts, at_one = (self._evaluated(term.target, rows, level) for level in self.levels)
+        slopes, values, leads = at_one - intercepts, intercepts.copy(), self._leads(rows)
+        imputations: list[tuple[Flags, Imputation]] = []
+        if self.imputer and slopes.any():
+            for lead in np.unique(leads):
+                here = leads == lead
+                imputation = self.imputer(lead).impute(rows[here], (shares * slopes)[here], are_few)
+                values[here] += slopes[here] * imputation.values
+                imputations.append((here, imputation))
+        value = float(shares @ values)
+        influence = panel.totals(shares * (values - value), rows)
+        moves = self._multiplied(influence if are_few else influence * self._widening(own_shares))
+        if not imputations:
+            return self._packed(value, moves, checks | {("clusters", ""): float(are_few and not self.imputer)})
+
+        variances = np.sum([imputation.variances for _, imputation in imputations], 0)
+        variances /= variances.sum() or 1.0
+        compared = self._effective(variances)
+        influence = np.sum([imputation.influence for _, imputation in imputations], 0)
+        moves += self._multiplied(influence * self._widening(variances))
+        bias = sum(imputation.bias for _, imputation in imputations)
+        moves += bias * normal(moves.shape, generator(self.dataset.seed, "ridge"), moves)
+        if are_few:
+            moves += self._placebo_noise(rows, own_shares, imputations) * self._student(compared)
+        checks["placebo", ""] = float(are_few)
+        checks["clusters", ""] = float(compared < FEW_CLUSTERS or (are_few and not panel.is_nested))
+        checks["unlike", ""] = sum(float(shares[here] @ imputation.is_extrapolated) for here, imputation in imputations)
+        return self._packed(value, moves, checks)
+
+    def _rows_of(self, term: TreatedMean) -> tuple[Indices, dict[tuple[str, str], float]]:
+        """The rows that a term asks about and that can answer it; and checks that say which are left out."""
+        adoption = self.panel.adoption
+        is_asked = np.isfinite(adoption.elapsed) & ~np.isnan(self.panel.outcome)
         if self.imputer:
             is_asked &= ~adoption.is_always_treated[adoption.unit]
         for event in term.evidence:
             is_asked &= self._evaluated(event, slice(None), np.nan) == 1
         rows = np.flatnonzero(is_asked)
-        low, high = (self._evaluated(term.target, rows, level) for level in self.levels)
-        is_known = ~np.isnan(low + high)
-        rows, intercepts, slopes = rows[is_known], low[is_known], (high - low)[is_known]
-
-        leads = (-adoption.elapsed[rows]).clip(0).astype(np.intp)
-        is_covered = np.ones(len(rows), dtype=bool)
+        rows = rows[~np.isnan(self._evaluated(term.target, rows, self.levels[0]))]
+        leads, is_covered = self._leads(rows), np.ones(len(rows), dtype=bool)
         for lead in np.unique(leads) if self.imputer else ():
             is_covered[leads == lead] = self._covers(lead, rows[leads == lead])
-        checks = self._left_out(term, rows, is_covered | (leads > 0))
-        rows, intercepts, slopes, leads = (values[is_covered] for values in (rows, intercepts, slopes, leads))
-        if not len(rows):
-            return self._packed(np.nan, self._multiplied(np.zeros(panel.clusters)), checks | {NO_ROWS: 1.0})
+        return rows[is_covered], self._left_out(term, rows, is_covered | (leads > 0))
 
-        shares = panel.weight[rows] / panel.weight[rows].sum()
-        own_shares = panel.totals(shares, rows)
-        are_few = self._effective(own_shares) < FEW_CLUSTERS
-        values, imputations = intercepts.copy(), []
-        for lead in np.unique(leads) if self.imputer and slopes.any() else ():
-            here = leads == lead
-            imputation = self.imputer(lead).impute(rows[here], (shares * slopes)[here], are_few)
-            values[here] += slopes[here] * imputation.values
-            imputations.append((here, imputation))
-        value = shares @ values
-        influence = panel.totals(shares * (values - value), rows)
-        influence *= 1 if are_few else self._widening(own_shares)
-        if not imputations:
-            checks["clusters", ""] = float(are_few and not self.imputer)
-            return self._packed(value, self._multiplied(influence), checks)
-
-        variances = sum(imputation.variances for _, imputation in imputations)
-        variances = variances / (variances.sum() or 1.0)
-        influence += sum(imputation.influence for _, imputation in imputations) * self._widening(variances)
-        moves = self._multiplied(influence)
-        bias = sum(imputation.bias for _, imputation in imputations)
-        moves += bias * normal(moves.shape, generator(self.dataset.seed, "ridge"), moves)
-        if are_few:
-            noise = self._placebo_noise(rows, own_shares, imputations)
-            moves += noise * self._student(self._effective(variances))
-            checks["placebo", ""] = 1.0
-        checks["clusters", ""] = float(self._effective(variances) < FEW_CLUSTERS or (are_few and not panel.is_nested))
-        extrapolated = sum(shares[here] @ imputation.is_extrapolated for here, imputation in imputations)
-        return self._packed(value, moves, checks | {("unlike", ""): extrapolated})
+    def _leads(self, rows: Indices) -> Indices:
+        """By how many periods each row precedes its unit's treatment, or 0."""
+        return (-self.panel.adoption.elapsed[rows]).clip(0).astype(np.intp)
 
     def _covers(self, lead: int, rows: Indices) -> Flags:
         """No fit is made for a lead that leaves these rows nothing earlier."""
@@ -238,7 +245,7 @@ class TreatedRows:
 
     def _effective(self, shares: Floats) -> float:
         """Kish's effective number of independent clusters, from their shares."""
-        return float(1 / max(shares**2 @ (1 / self._copies), 1e-300))
+        return 1 / max(float(shares**2 @ (1 / self._copies)), 1e-300)
 
     def _student(self, effective: float) -> float:
         """The ratio of the critical value for so many clusters to the one that the interval will use."""

@@ -134,6 +134,7 @@ class Covariates:
         )
         task = Task(name, tuple(predictors), moments, dataset.weight, options)
         (fit,) = regress([task], encodings, dataset, self.progress)
+        assert dataset.cluster is not None
         fold_of_cluster = np.arange(self.panel.clusters) % options.folds
         fold_of_cluster[np.unique(cluster[used])[dataset.cluster.numpy()]] = dataset.fold.numpy()
         models, predicted = fit.cross_fit, np.zeros(len(rows))

@@ -13,6 +13,7 @@ from scipy.special import ndtr, ndtri, stdtr
 from dcgl.arrays import Flags, Floats, Indices
 from dcgl.estimation.panel.two_way import TwoWayFit
 
+LEAST_OTHERS = 3
 LEADS = 4
 """In how many periods before a cohort's treatment its surprise is tested. Set by judgement."""
 FREEDOM_PER_CLUSTER = 10
@@ -83,29 +84,28 @@ class _Comparison:
 
     def score(self, totals: Floats, information: Floats, cohort: Flags, others: Flags) -> tuple[float, float] | None:
         """The Normal score and the precision of the gap in `totals` over `information`, which are [units]."""
-        (own, own_shares), (rest, rest_shares) = (
-            self._by_cluster(totals, information, arm) for arm in (cohort, others)
-        )
-        if not len(own) or len(rest) < 3:
+        own, own_shares = self._by_cluster(totals, information, cohort)
+        rest, rest_shares = self._by_cluster(totals, information, others)
+        if not len(own) or len(rest) < LEAST_OTHERS:
             return None
-        own_count, rest_count = 1 / (own_shares @ own_shares), 1 / (rest_shares @ rest_shares)
-        own_squares, rest_squares = (own - own_shares @ own) ** 2, (rest - rest_shares @ rest) ** 2
-        rest_variance = rest_shares**2 @ rest_squares * rest_count / max(rest_count - 1, 1e-9)
-        own_variance = own_shares**2 @ own_squares * own_count / max(own_count - 1, 0.5)
+        own_count, rest_count = (float(1 / (shares @ shares)) for shares in (own_shares, rest_shares))
+        own_squares = (own - own_shares @ own) ** 2 * own_count / max(own_count - 1, 0.5)
+        rest_squares = (rest - rest_shares @ rest) ** 2 * rest_count / max(rest_count - 1, 1e-9)
+
         # A cluster that has less information than the others, or rougher paths, is taken to vary that much more.
         scarcity = (information[others].sum() / len(rest) / (information[cohort].sum() * own_shares)).clip(1)
         rough, usual = (self.roughness[arm & ~np.isnan(self.roughness)] for arm in (cohort, others))
-        ratio = max(1.0, rough.mean() / usual.mean()) if len(rough) and usual.any() else 1.0
-        like_others = rest_shares @ rest_squares * rest_count / max(rest_count - 1, 1e-9) * (own_shares**2 @ scarcity)
-        like_others *= ratio ** (1 / own_count)
-        variance = max(own_variance, like_others) + rest_variance
-        if not variance > 0:
+        ratio = max(1.0, float(rough.mean() / usual.mean())) if len(rough) and usual.any() else 1.0
+        like_others = float(rest_shares @ rest_squares * (own_shares**2 @ scarcity)) * ratio ** (1 / own_count)
+        excess = max(0.0, float(own_shares**2 @ own_squares) - like_others)
+        from_others = like_others + float(rest_shares**2 @ rest_squares)
+        if not (variance := excess + from_others) > 0:
             return None
-        excess = max(0.0, own_variance - like_others)
-        freedom = variance**2 / (excess**2 / max(own_count - 1, 1) + (variance - excess) ** 2 / max(rest_count - 1, 1))
+
+        freedom = variance**2 / (excess**2 / max(own_count - 1, 1) + from_others**2 / max(rest_count - 1, 1))
         gap = own_shares @ own - rest_shares @ rest
         tail = stdtr(min(freedom, FREEDOM_PER_CLUSTER * own_count), -abs(gap) / np.sqrt(variance))
-        return float(-np.sign(gap) * ndtri(max(tail, 1e-300))), float(1 / variance)
+        return float(-np.sign(gap) * ndtri(max(tail, 1e-300))), 1 / variance
 
     def _by_cluster(self, totals: Floats, information: Floats, units: Flags) -> tuple[Floats, Floats]:
         """Each cluster's own estimate, and its share of the information. In cross-sections a group is the cluster."""

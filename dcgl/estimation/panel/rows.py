@@ -46,7 +46,7 @@ class PanelRows:
 
     def totals(self, values: Floats, rows: Indices) -> Floats:
         """[clusters]: the sums of a value for each of these rows."""
-        return np.bincount(self.cluster[rows], values, self.clusters)
+        return np.bincount(self.cluster[rows], values, self.clusters).astype(float, copy=False)
 
 
 @dataclass(frozen=True)

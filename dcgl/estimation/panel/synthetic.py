@@ -209,7 +209,7 @@ class SyntheticFit:
             influence += cohort.weights * (changes - cohort.weights @ changes)
             loadings[:, cohort.first :] += np.outer(cohort.weights, contrast)
             closer = donors.unit_weights(cohort.shares @ cohort.paths, len(cohort.units), CLOSER_RIDGE)
-            bias += (cohort.weights - closer) @ changes
+            bias += float((cohort.weights - closer) @ changes)
             parts.append((here, column, donors))
 
         def errors(mask: Flags) -> Floats:
