@@ -50,6 +50,11 @@ class BinnedNode:
     def size(self) -> int:
         return len(self.names) or len(self.cuts) + 1
 
+    @property
+    def groups(self) -> int:
+        """How many groups a split is free to sort: the names, or else two."""
+        return max(2, len(self.names))
+
     def totals(self, rows: Indices, columns: Floats) -> Floats:
         """[bins, columns]: the sums over these rows of `columns`, which is [columns, those rows]."""
         bins = self.bins[rows]

@@ -16,10 +16,14 @@ from dcgl.diagnostics import Span
 from dcgl.estimation.policies.splits import BinnedNode
 from dcgl.model import terms as t
 
+CHANCE_GAIN = 0.4
+"""If no action has an effect, to sort k groups into two earns about this many standard errors of the total reward,
+times the root of k."""
+FREE_GAIN = 0.28
+"""A split must earn that, less this. On simulated surfaces a greater cost raised the regret, and a smaller one did not
+lower it."""
+
 # These are local heuristics, set by judgement.
-SPLIT_COST = 0.4
-"""A split must earn this many standard errors of the total reward, times the root of the number of groups that it
-sorts into two. That is what sorting them earns by chance when no action has any effect."""
 MIN_LEAF_ROWS, MIN_LEAF_SHARE = 20, 0.005
 MAX_COARSE_SPLITS, MIN_COARSE_SPLITS = 256, 64
 MAX_PAIR_WORK = 2**29
@@ -152,7 +156,7 @@ class TreeSearch:
         subsets = node.subsets(totals)
         left = subsets @ totals if node.names else totals.cumsum(0)[:-1]
         is_allowed = np.minimum(left[:, 0], total[0] - left[:, 0]) >= self.least_weight
-        cost = SPLIT_COST * self.error * sqrt(max(2, len(node.names)))
+        cost = self.error * (CHANCE_GAIN * sqrt(node.groups) - FREE_GAIN)
         return NodeSplits(node, subsets[is_allowed], left[is_allowed], cost) if is_allowed.any() else None
 
     def _stump(self, options: list[NodeSplits], total: Floats, budget: float) -> Tree:
@@ -220,7 +224,7 @@ class TreeSearch:
         earned = np.zeros((2, self.columns.shape[1]))
         for leaf, reached in tree.leaves(rows):
             if leaf.is_treated:
-                earned[:, reached] = self.columns[[0, 1 + leaf.totals[1:].argmax()]][:, reached]
+                earned[:, reached] = self.columns[[0, 1 + int(leaf.totals[1:].argmax())]][:, reached]
         return earned[:, rows]
 
 
@@ -235,7 +239,7 @@ def _coarse(options: list[NodeSplits], total: Floats, count: int) -> list[Split]
     """About so many splits: for the nodes with the greatest CUSUM statistics, evenly spaced cuts and the best one."""
 
     def cusums(splits: NodeSplits) -> Floats:
-        return np.abs(splits.left[:, 1:] - splits.left[:, :1] * total[1:] / total[0]).max(1) / splits.cost
+        return np.abs(splits.left[:, 1:] - splits.left[:, :1] * total[1:] / total[0]).max(1) / sqrt(splits.node.groups)
 
     kept = sorted(options, key=lambda splits: -cusums(splits).max())[: count // LEAST_CUTS]
     chosen: list[Split] = []
