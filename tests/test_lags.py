@@ -136,6 +136,7 @@ def test_the_first_period_has_mechanisms_of_its_own():
     fit = dcgl.parse(EVENTS).fit(pd.concat([baseline, cohort()]))
     start, first = fit.query("P(died@m = 1 | do(drug = 0)) for m in [-1, 0]").results
     assert start.value == pytest.approx(0, abs=0.002)
+    assert start.interval[1] > 3 / 2000  # the rule of three
     assert_near(first, risk(lambda _: 0, 0), 0.06)
 
 

@@ -14,6 +14,7 @@ the assignment than in the data, and not by a product of propensities over its w
 degenerate as periods are added (Kallus and Uehara 2020), any rule or dose is treated alike, and the work is linear in
 the periods.
 
-`cohort` has the units that histories start from, `dynamics` the mechanisms, `simulation` draws from them, `sieve` has
-the scores, `estimator` puts these together, and `tables` gives the draws themselves.
+`cohort` has the units that histories start from, `dynamics` the mechanisms, and `simulation` draws from them. `targets`
+reads the measures off the draws, `sieve` has the scores, and `correction` puts these together. `estimator` and `tables`
+are the entry points, for numbers and for draws.
 """

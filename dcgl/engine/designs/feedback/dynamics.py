@@ -184,8 +184,11 @@ class Dynamics:
             raise error("too-few-rows", node.span, message, "ask about an earlier time")
 
         def fit() -> tuple[Factor, ...]:
-            options = {key: store.options.updated(node.settings)}
-            fitted = FactorFitter(study, dataset, options, store.progress).fit_means().cross_fits()[key]
+            options = store.options.updated(node.settings)
+            if options.is_automatic and not set(key.predictors) <= set(node.parents):
+                # Given a whole history there is a fit for each period, on few rows. The other learners cost too much.
+                options = options.updated({"conditioner": "splines"})
+            fitted = FactorFitter(study, dataset, {key: options}, store.progress).fit_means().cross_fits()[key]
             return fitted.folds or (fitted.whole.pooled(dataset.members.folds),) * dataset.members.folds
 
         folds = store.once(("one_period", key), fit, saved=False)

@@ -28,6 +28,8 @@ ROWS_PER_FEATURE = 8
 MAX_INDICATORS = 64
 """How many levels or periods get an indicator."""
 FEW_LEVELS = 5
+LOW_DEGREE, DEGREE = 3, 6
+"""Of the polynomials in a number. Those above the lower degree come after the products."""
 MAIN_SCALE = 2.0
 """The prior standard deviation of a tilt along a main effect, in log odds or in standard deviations of the node."""
 SCALES = tuple(0.005 * 2 ** (step / 2) for step in range(17))
@@ -77,8 +79,10 @@ class _Covariate:
         standard = ((values - self.centre) / self.scale).float()
         ends = (torch.searchsorted(self.knots, values.contiguous(), right=right) for right in (False, True))
         rank = (sum(ends, torch.zeros_like(standard)) / _KNOTS) - 1
-        square = rank * rank
-        return [*terms, standard, standard.clamp(-3, 3), rank, 1.5 * square - 0.5, rank * (2.5 * square - 1.5)]
+        legendre = [torch.ones_like(rank), rank]
+        for degree in range(2, DEGREE + 1):
+            legendre.append(((2 * degree - 1) * rank * legendre[-1] - (degree - 1) * legendre[-2]) / degree)
+        return [*terms, standard, standard.clamp(-3, 3), *legendre[1:]]
 
 
 @dataclass(frozen=True)
@@ -96,15 +100,18 @@ class ParentBasis:
         """`time` is the place of the column that tells the period, whose every value has effects of its own."""
         main: list[int] = []
         curves: list[int] = []
+        waves: list[int] = []
         periods: list[int] = []
         bounded: list[list[int]] = []
         start = 1
         for place, column in enumerate(columns):
             indicators, number = [*range(start, start + column.indicators)], start + column.indicators
-            start = number + 5 * column.is_number
+            start = number + (2 + DEGREE) * column.is_number
             main += [number] if column.is_number else indicators
             bounded.append([number + 1] if column.is_number else indicators[: 2 * FEW_LEVELS])
-            curves += (indicators or [number + 2, number + 3, number + 4]) if column.is_number else []
+            polynomials = [] if indicators else [*range(number + 2, start)]
+            curves += (indicators or polynomials[:LOW_DEGREE]) if column.is_number else []
+            waves += polynomials[LOW_DEGREE:]
             periods += indicators if place == time and column.is_number else []
 
         def products(count: int, groups: list[list[int]]) -> list[tuple[int, ...]]:
@@ -121,6 +128,7 @@ class ParentBasis:
             products(1, [curves]),
             [*(pair for pair in pairs if pair[0] in named), *triples],
             [pair for pair in pairs if pair[0] not in named],
+            products(1, [waves]),
             products(2, [others, periods]),
         ]
         features = [(kind, *terms, 0, 0, 0)[:4] for kind, members in enumerate(kinds) for terms in members]
@@ -230,7 +238,23 @@ class Sieve:
         parts = [(influence * part) @ features[:width].T for part, width in zip(components, self.widths, strict=True)]
         return torch.cat([influence[:, :0], *parts], 1).double()
 
-    def influence(self, coefficients: Tensor) -> Tensor:
+    def correction(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """From [measures, scores] to each row's influence [measures, rows], and loadings [measures, directions] for
+        Normal noise that the replicates get besides.
+
+        The noise redraws the prior, so that what the rows leave open comes out wide. And where the rows' influence
+        varies less than the fit says it should, as when a rare event happens not to occur, it makes up the difference.
+        """
+        variances, directions = torch.linalg.eigh(self.information)
+        variances = variances.clamp(min=0)
+        penalised = (directions * variances) @ directions.T + self.precision.diag()
+        coefficients = torch.linalg.solve(penalised, gradient.T).T
+        influence, spread = self._influence(coefficients), coefficients @ directions * variances.sqrt()
+        observed = (influence.square() / self.mechanism.dataset.count[self.rows]).sum(1)
+        shortfall = (1 - observed / spread.square().sum(1)).nan_to_num(0).clamp(min=0).sqrt()
+        return influence, torch.cat([coefficients * self.precision.sqrt(), spread * shortfall[:, None]], 1)
+
+    def _influence(self, coefficients: Tensor) -> Tensor:
         """From [targets, scores] to [targets, rows]: each row's scores times these, with its weight."""
         total = coefficients.new_zeros(len(coefficients), len(self.rows))
         for (places, components, _), weight in zip(self._held_out, self._weights, strict=True):

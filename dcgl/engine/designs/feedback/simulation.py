@@ -101,14 +101,21 @@ class Simulation:
             if step.distribution and written:
                 require_valid(source.name if source else step.node, step.distribution, written, slice(None))
             if source:
-                factor, parents = self.dynamics.mechanism(source).fit.without(self.fold), self.parents(number)
+                factor, parents = self.dynamics.mechanism(source).fit.without(self.fold), self._parents(number)
                 self._units[number] = factor([self._shaped(parents[at]) for at in source.arguments], written, Members())
             else:
                 assert step.distribution is not None
                 self._units[number] = written_unit(step.distribution, written, self.units.device)
         return self._units[number]
 
-    def parents(self, number: int) -> dict[str, int]:
+    def predictors(self, number: int) -> dict[str, Tensor]:
+        """[histories]: what a learned instance reads, by the predictors of its mechanism."""
+        source, parents = self.dynamics.source_of(number), self._parents(number)
+        assert source is not None
+        arguments = zip(source.key.predictors, source.arguments, strict=True)
+        return {name: self.value(parents[argument]) for name, argument in arguments}
+
+    def _parents(self, number: int) -> dict[str, int]:
         """The step for each parent of a learned instance."""
         step, graph = self._instance(number), self.dynamics.study.graph
         return dict(zip(graph.ordered(graph.nodes[step.node].parents), step.parents, strict=True))
@@ -117,7 +124,7 @@ class Simulation:
         """[histories]: whether no event comes before a learned instance."""
         source = self.dynamics.source_of(number)
         if source and source.at_risk:
-            return self.value(self.parents(number)[source.at_risk]) == 1
+            return self.value(self._parents(number)[source.at_risk]) == 1
         return torch.ones(self.size, dtype=torch.bool, device=self.units.device)
 
     def _instance(self, number: int) -> Instance:

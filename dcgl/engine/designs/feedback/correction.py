@@ -1,0 +1,191 @@
+"""The one-step estimate of some targets that are read off the same histories."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import log2
+
+import torch
+from torch import Tensor
+
+from dcgl.engine.checks import Checks, merge
+from dcgl.engine.debiasing.small_samples import PSEUDO_EVENTS
+from dcgl.engine.designs.feedback.dynamics import Dynamics
+from dcgl.engine.designs.feedback.overlap import OverlapOverTime
+from dcgl.engine.designs.feedback.sieve import Sieve
+from dcgl.engine.designs.feedback.simulation import Evidence, Simulation, drawn_instances, simulations, with_param
+from dcgl.engine.designs.feedback.targets import Target
+from dcgl.identify.events import impossible_evidence
+from dcgl.identify.worlds import Known
+from dcgl.model import terms as t
+from dcgl.nn.seeds import generator, normal
+from dcgl.planner.plan import FactorKey
+
+# These are local heuristics, set by judgement.
+HISTORIES = 2**14
+"""About how many are drawn, unless that leaves a unit fewer than `MIN_REPEATS`. Their noise is part of the interval."""
+MIN_REPEATS = 8
+FEW_UNITS, FEW_HISTORIES, FEW_EVENTS = 10, 100, 10
+
+_Block = tuple[Tensor, dict[Evidence, Tensor]]
+"""Each target's expression, as [targets, histories], and the weights of the histories under each evidence."""
+
+
+@dataclass
+class Correction:
+    """The plug-in values use every block of histories. The gradients use the first of each fold."""
+
+    dynamics: Dynamics
+    targets: list[Target]
+    size: int
+    """How many measures there are in all."""
+    name: str
+    """It seeds the noise that is the targets' own."""
+    sieves: dict[FactorKey, Sieve]
+    """Those made so far, to which it adds."""
+    checks: Checks = field(default_factory=dict)
+    _gradients: dict[FactorKey, Tensor] = field(default_factory=dict)
+    _slopes: dict[str, Tensor] = field(default_factory=dict)
+
+    def estimate(self) -> tuple[Tensor, Tensor]:
+        """What the targets add to each measure's value [measures] and replicates [replicates, measures]."""
+        store, cohort = self.dynamics.store, self.dynamics.cohort
+        repeats = max(MIN_REPEATS, 2 ** round(log2(HISTORIES / len(cohort.units))))
+        units, blocks, mass = [], list[_Block](), cohort.weight.new_full((len(self.targets),), 1e-300)
+        for simulation, is_first in simulations(self.dynamics, repeats):
+            units.append(simulation.units)
+            blocks.append(self._read(simulation))
+            mass += self._differentiate(simulation, blocks[-1]) if is_first else 0
+        plug_in, of_units = self._plug_in(blocks, repeats)
+        value, of_units = self._summed(plug_in), self._summed(of_units)[:, torch.cat(units).argsort()]
+
+        influence = value.new_zeros(self.size, len(store.dataset))
+        if self.dynamics.unrolled.timeline.is_series:
+            moves = self._noise(len(cohort.units), "histories") @ of_units.T
+        else:
+            influence.index_add_(1, cohort.records, of_units)
+            moves = self._noise(1, self.name) * self._summed(self._rare_event_variance(plug_in, blocks)).sqrt()
+        for key, gradient in self._gradients.items():
+            sieve = self.sieves[key]
+            of_rows, loadings = sieve.correction(self._summed(gradient / mass[:, None]))
+            value += of_rows.sum(1)
+            moves += self._noise(loadings.shape[1], str(key)) @ loadings.T
+            influence.index_add_(1, sieve.mechanism.records[sieve.rows], of_rows)
+        for name, slope in self._slopes.items():
+            replicates = store.params[name][store.options.folds :] - store.params[name][0]
+            moves += replicates[:, None] * self._summed(slope / mass)
+        for kind, node, share in self._overlap.shares():
+            self._note(kind, node, mass.new_full(mass.shape, share))
+        return value, moves + (store.dataset.multipliers @ influence.T.float()).double()
+
+    def _read(self, simulation: Simulation) -> _Block:
+        evidences = dict.fromkeys(target.evidence for target in self.targets)
+        weights = {evidence: simulation.weight(evidence) for evidence in evidences}
+        return torch.stack([simulation.value(target.step) for target in self.targets]), weights
+
+    def _plug_in(self, blocks: list[_Block], repeats: int) -> tuple[Tensor, Tensor]:
+        """The targets' values over all the histories, and each unit's influence on them, as [targets, units]."""
+        values, influence, few_units, few_histories = [], [], [], []
+        for place, target in enumerate(self.targets):
+            weight = torch.cat([weights[target.evidence] for _, weights in blocks])
+            if not weight.sum() > 0:
+                raise impossible_evidence(target.measure, f", or is too rare to occur in {len(weight):,} histories")
+            value, of_histories = target.linearised(torch.cat([drawn[place] for drawn, _ in blocks]), weight)
+            values.append(value)
+            influence.append(of_histories.view(-1, repeats).sum(1))
+            is_weighed = target.evidence != Evidence()
+            few_units.append(is_weighed and _effective_size(weight.view(-1, repeats).sum(1)) < FEW_UNITS)
+            few_histories.append(is_weighed and _effective_size(weight) < FEW_HISTORIES)
+        self._note("rows", "", self._places.new_tensor(few_units))
+        self._note("draws", "", self._places.new_tensor(few_histories))
+        return torch.stack(values), torch.stack(influence)
+
+    def _differentiate(self, simulation: Simulation, block: _Block) -> Tensor:
+        """Adds one block's part to the gradients in each mechanism and `param`. Returns its weight, as [targets]."""
+        mass = torch.stack([block[1][target.evidence].sum() for target in self.targets])
+        value, influence = self._linearised(block)
+        influence = (influence * mass[:, None]).nan_to_num(0).float()
+        for (number, exact), places in self._readers.items():
+            sieve, kept = self._sieve(number), simulation.at_risk(number).nonzero()[:, 0]
+            drawn, predictors = simulation.value(number if exact is None else exact), simulation.predictors(number)
+            part = sieve.gradient(simulation.unit(number), drawn, predictors, kept, influence[places][:, kept])
+            total = self._gradients.setdefault(sieve.mechanism.key, part.new_zeros(len(self.targets), part.shape[1]))
+            total[places] += part
+            self._overlap.check_support(number, sieve.outside(predictors), kept)
+        for name in self._params:
+            members = self.dynamics.store.params[name]
+            step = members.std().clamp(min=1e-9)
+            moved, _ = self._linearised(self._read(with_param(simulation, name, members[0] + step)))
+            self._slopes[name] = self._slopes.get(name, 0) + ((moved - value) / step * mass).nan_to_num(0)
+        self._overlap.check_propensities(simulation)
+        return mass
+
+    def _linearised(self, block: _Block) -> tuple[Tensor, Tensor]:
+        drawn, weights = block
+        pairs = [target.linearised(drawn[place], weights[target.evidence]) for place, target in enumerate(self.targets)]
+        return torch.stack([value for value, _ in pairs]), torch.stack([influence for _, influence in pairs])
+
+    def _rare_event_variance(self, values: Tensor, blocks: list[_Block]) -> Tensor:
+        """[targets]: where a learned indicator hardly ever varies, its influence values are all near 0. It then gets
+        the variance of two events, as in Agresti and Coull's interval (1998), among half the units, as in one arm."""
+        is_indicator = torch.stack([((drawn == 0) | (drawn.abs() == 1)).all(1) for drawn, _ in blocks]).all(0)
+        learned = self.dynamics.cells.keys() | {number for number, _ in self._readers}
+        is_learned = [not learned.isdisjoint(self.dynamics.worlds.ancestors([target.step])) for target in self.targets]
+        units = self.dynamics.cohort.histories.shape[0] / 2
+        rarity = (1 - units * values.abs().minimum(1 - values.abs()) / FEW_EVENTS).clamp(0, 1)
+        variance = rarity * PSEUDO_EVENTS / (units + PSEUDO_EVENTS) ** 2
+        return torch.where(is_indicator & is_indicator.new_tensor(is_learned), variance, 0)
+
+    def _noise(self, size: int, name: str) -> Tensor:
+        """[replicates, size]: Normal numbers, which are the same for every measure."""
+        dataset = self.dynamics.store.dataset
+        return normal((len(dataset.multipliers), size), generator(dataset.seed, name), dataset.weight)
+
+    def _sieve(self, number: int) -> Sieve:
+        """That of a learned instance's mechanism."""
+        source, store = self.dynamics.source_of(number), self.dynamics.store
+        assert source is not None
+        if source.key not in self.sieves:
+            mechanism, params = self.dynamics.mechanism(source), {name: at[0] for name, at in store.params.items()}
+            self.sieves[source.key] = Sieve(mechanism, store.options.updated(mechanism.node.settings), params)
+        return self.sieves[source.key]
+
+    @cached_property
+    def _readers(self) -> dict[tuple[int, int | None], list[int]]:
+        """For each learned instance, with its exact value if evidence gives one: the targets that depend on it."""
+        readers: dict[tuple[int, int | None], list[int]] = defaultdict(list)
+        for place, target in enumerate(self.targets):
+            drawn = drawn_instances([target.step, *target.evidence.steps(self.dynamics)], self.dynamics)
+            exact = [(number, value) for number, value in target.evidence.exact if self.dynamics.source_of(number)]
+            for instance in [*((number, None) for number in sorted(drawn)), *exact]:
+                readers[instance].append(place)
+        return readers
+
+    @cached_property
+    def _params(self) -> list[str]:
+        worlds = self.dynamics.worlds
+        roots = [step for target in self.targets for step in (target.step, *target.evidence.steps(self.dynamics))]
+        known = [step.term for number in worlds.ancestors(roots) if isinstance(step := worlds.steps[number], Known)]
+        return sorted(term.name for term in known if isinstance(term, t.Param))
+
+    @cached_property
+    def _overlap(self) -> OverlapOverTime:
+        return OverlapOverTime(self.dynamics, frozenset().union(*(target.assignments for target in self.targets)))
+
+    def _note(self, kind: str, node: str, shares: Tensor) -> None:
+        """Records a check, given the share that fails it for each target."""
+        worst = shares.new_zeros(self.size, dtype=torch.float32)
+        merge(self.checks, {(kind, node): worst.scatter_reduce(0, self._places, shares.float(), "amax")})
+
+    def _summed(self, values: Tensor) -> Tensor:
+        """From [targets, ...] to [measures, ...]."""
+        return values.new_zeros(self.size, *values.shape[1:]).index_add_(0, self._places, values)
+
+    @cached_property
+    def _places(self) -> Tensor:
+        return torch.tensor([target.place for target in self.targets], device=self.dynamics.store.device)
+
+
+def _effective_size(weights: Tensor) -> float:
+    """Kish's."""
+    return float(weights.sum() ** 2 / weights.square().sum())
