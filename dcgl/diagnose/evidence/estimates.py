@@ -1,0 +1,123 @@
+"""One estimand by four estimators, all from the same fits and the same bootstrap weights."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil, isfinite
+
+import torch
+from torch import Tensor
+
+from dcgl.diagnose.evidence.arms import WeightedRows
+from dcgl.engine.debiasing.small_samples import Leverage
+from dcgl.engine.evaluation import Evaluation
+from dcgl.engine.intervals import Estimate, interval
+from dcgl.engine.plug_in import Effort
+from dcgl.engine.runner import Runner
+from dcgl.estimation.dataset import Dataset
+from dcgl.estimation.store import FactorStore
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import evaluate
+from dcgl.nn.members import Members
+from dcgl.nn.seeds import generator
+from dcgl.planner.results import Interval
+from dcgl.planner.sweeps import Points
+from dcgl.report.evidence import EffectEstimate
+from dcgl.units.tensors import torch_on
+
+UNADJUSTED, REGRESSION, WEIGHTING, DEBIASED = "unadjusted", "regression", "weighting", "debiased"
+MODEL_REPLICATES = 100
+"""Each runs the plan again. So many give a standard error to about 7%."""
+STEP = 1e-6
+"""Of a central difference, as a share of the value."""
+
+
+@dataclass(frozen=True)
+class Estimators:
+    """A term that is arithmetic on means, at one point. Estimates are [1 + replicates]: the value, then replicates."""
+
+    term: t.Term
+    summands: Sequence[WeightedRows]
+    point: Points
+    store: FactorStore
+    level: float
+
+    def side_by_side(self) -> Iterator[EffectEstimate]:
+        """The unadjusted and the weighting estimates take their weights as known, which tends to widen an interval."""
+        shows_outcome = all(rows.shows_outcome for rows in self.summands)
+        if shows_outcome and not any(rows.stage.ratios for rows in self.summands):
+            yield self._estimate(UNADJUSTED, self._by_measure(lambda rows: _mean(rows, rows.unadjusted_shares)))
+        yield self._estimate(REGRESSION, self._regression())
+        if shows_outcome:
+            yield self._estimate(WEIGHTING, self._by_measure(lambda rows: _mean(rows, rows.shares)))
+        yield self._estimate(DEBIASED, self._debiased)
+
+    def slopes(self) -> dict[t.Measure, float]:
+        """The term's derivative with respect to each measure, at the debiased estimates."""
+        values, slopes = {measure: estimate[:1] for measure, estimate in self._debiased.items()}, {}
+        for measure, value in values.items():
+            step = STEP * (float(value.abs()) or 1.0)
+            high, low = self._combined(values | {measure: value + value.new_tensor([step, -step])}).expand(2)
+            slopes[measure] = float(high - low) / (2 * step)
+        return slopes
+
+    @cached_property
+    def _debiased(self) -> dict[t.Measure, Tensor]:
+        return self._by_measure(_mean_score)
+
+    def _regression(self) -> dict[t.Measure, Tensor]:
+        """The mean of the cross-fitted predictions, with the replicates of the fitted model's own value."""
+        store, folds = self.store, self.store.options.folds
+        members = Members(folds, min(store.dataset.members.rounds, ceil(MODEL_REPLICATES / folds)))
+        evaluation = Evaluation(Runner.of(store), Effort(members, generator(store.options.seed).initial_seed()))
+        estimates = {}
+        for measure, value in self._by_measure(_mean_prediction).items():
+            fitted = evaluation.untargeted(measure, self.point).expand(members.size, 1)[:, 0]
+            estimates[measure] = value + torch.cat([fitted[:1], fitted[folds:]]) - fitted[0]
+        return estimates
+
+    def _by_measure(self, estimator: Callable[[WeightedRows], Tensor]) -> dict[t.Measure, Tensor]:
+        estimates: dict[t.Measure, Tensor] = {}
+        for rows in self.summands:
+            estimates[rows.measure] = estimator(rows) + estimates.get(rows.measure, 0)
+        return estimates
+
+    def _combined(self, measures: Mapping[t.Measure, Tensor]) -> Tensor:
+        def leaf(part: t.Term) -> Tensor:
+            if isinstance(part, t.Swept):
+                return torch.as_tensor(self.point.values[part.name], device=self.store.device)
+            assert isinstance(part, t.Measure)
+            return measures[part]
+
+        return evaluate(torch_on(self.store.device), self.term, leaf)
+
+    def _estimate(self, name: str, measures: Mapping[t.Measure, Tensor]) -> EffectEstimate:
+        values = self._combined(measures)[:, None]
+        estimate = Estimate(values[0], torch.zeros_like(values[0]), values[1:])
+        low, high = interval(estimate, self.level, self.store.dataset.units)[0].tolist()
+        ends: Interval | None = (low, high) if isfinite(low) and isfinite(high) else None
+        return EffectEstimate(name, float(values[0]), ends)
+
+
+def _mean(rows: WeightedRows, shares: Tensor) -> Tensor:
+    """Hájek's weighted mean of the outcomes."""
+    value = shares @ rows.outcomes
+    influence = shares * (rows.outcomes - value) * Leverage.of(shares, rows.dataset).inflation
+    return _with_replicates(value, influence, rows.dataset)
+
+
+def _mean_score(rows: WeightedRows) -> Tensor:
+    weight = rows.dataset.weight
+    scores, evidence = (column[rows.point].nan_to_num(0, 0, 0) for column in (rows.summand.scores, rows.summand.evidence))
+    value = weight @ scores / (weight @ evidence)
+    return _with_replicates(value, weight * (scores - value * evidence) / (weight @ evidence), rows.dataset)
+
+
+def _mean_prediction(rows: WeightedRows) -> Tensor:
+    weight = rows.dataset.weight
+    return weight @ rows.summand.regression[rows.point] / (weight @ rows.summand.population[rows.point])
+
+
+def _with_replicates(value: Tensor, influence: Tensor, dataset: Dataset) -> Tensor:
+    moves = dataset.multipliers @ influence.to(dataset.multipliers.dtype)
+    return torch.cat([value[None], value + moves])

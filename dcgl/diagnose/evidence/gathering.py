@@ -1,0 +1,169 @@
+"""Gathers the evidence for an answer, from the store whose fits gave it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import isfinite
+
+import numpy as np
+import torch
+
+from dcgl.diagnose.effects import Effect, effects_in
+from dcgl.diagnose.evidence.arms import WeightedRows, arms_among, described, treatments_of
+from dcgl.diagnose.evidence.balance import balance
+from dcgl.diagnose.evidence.estimates import DEBIASED, REGRESSION, Estimators
+from dcgl.diagnose.evidence.methods import Methods
+from dcgl.diagnose.evidence.sensitivity import BiasBound
+from dcgl.diagnostics import listed
+from dcgl.engine.answering import diagnosed_design, points_of
+from dcgl.engine.row_scores import RowScores, row_scores
+from dcgl.estimation.store import FactorStore
+from dcgl.model import terms as t
+from dcgl.model.graph import Query
+from dcgl.planner.answer import AnswerData
+from dcgl.planner.captioning import no_effect
+from dcgl.planner.estimand import Estimand
+from dcgl.planner.influence.derivation import ONE_STEP, PLUG_IN
+from dcgl.planner.results import Result
+from dcgl.planner.sweeps import Points
+from dcgl.report.evidence import Comparison, EffectEstimate, QueryEvidence, Sensitivity
+
+MAX_POINTS = 8
+FEW_POINTS = 5
+"""A longer sweep has evidence at so many of its points, evenly spaced."""
+NO_DATA = "there is none, since the fit's data is not at hand; pass --data"
+
+
+def is_effect(query: Query) -> bool:
+    """Whether it sets a node or is a contrast, and is about a population: no sample, attribution or single rows."""
+    parts = [part for root in (query.term, *query.sweeps) for part in t.walk(root)]
+    if query.is_sample or any(isinstance(part, t.RowsOf | t.Attribution) for part in parts):
+        return False
+    return no_effect(query.term) is not None or any(isinstance(part, t.Assignment) for part in parts)
+
+
+@torch.no_grad()
+def evidence_for(query: Query, estimand: Estimand, answer: AnswerData, store: FactorStore) -> QueryEvidence:
+    """For an answer that is not refused, or whose design has something to show."""
+    table = store.study.table
+    if not store.has_rows:
+        return QueryEvidence(query.name, design=answer.design, notes=(NO_DATA,))
+    gathering = Gathering(query, estimand, answer, store)
+    methods = Methods(query, estimand, answer, store, gathering.refitted).paragraph() if answer.results else ""
+    if table is None or (answer.results and answer.estimator is None):
+        return QueryEvidence(query.name, methods=methods)
+    clusters = None if table.clusters is None else store.raw_dataset.units
+    design = diagnosed_design(query, estimand, store) if estimand.designs else answer.design
+    comparisons = gathering.comparisons()
+    notes = gathering.notes(comparisons)
+    return QueryEvidence(query.name, table.size, table.excluded, clusters, comparisons, design, methods, notes)
+
+
+@dataclass(frozen=True)
+class Gathering:
+    query: Query
+    estimand: Estimand
+    answer: AnswerData
+    store: FactorStore
+
+    def comparisons(self) -> tuple[Comparison, ...]:
+        if not self._summands:
+            return ()
+        comparisons = (self._comparison(point, self.answer.results[index]) for point, index in enumerate(self._indices))
+        return tuple(filter(None, comparisons))
+
+    def notes(self, comparisons: Sequence[Comparison]) -> tuple[str, ...]:
+        if self.estimand.designs or not is_effect(self.query):
+            return ()
+        if not comparisons:
+            return ("no arms are shown: the answer is not a comparison of weighted sets of rows",)
+        notes = []
+        if len(comparisons) < len(self.answer.results):
+            notes.append(f"shown at {len(comparisons)} of its {len(self.answer.results):,} points")
+        if comparisons[0].balance and not self._is_of_means:
+            notes.append("other estimators and the sensitivity are given for means and probabilities alone")
+        elif comparisons[0].estimates and self._null is not None and not any(it.sensitivity for it in comparisons):
+            notes.append("no sensitivity is given: that needs one adjustment, and one outcome that the rows show")
+        return tuple(notes)
+
+    @property
+    def refitted(self) -> set[str]:
+        """The nodes whose fits were made again with more capacity."""
+        return {key.target for _, summand in self._summands for key in summand.nuisances.rich}
+
+    @cached_property
+    def _leaves(self) -> list[t.Term]:
+        """The parts of the estimand that are not arithmetic."""
+        term = self.estimand.term
+        parts = t.walk(term, (t.Measure, t.Reduce, t.DesignTerm)) if term else ()
+        arithmetic = (t.Op, t.Const, t.Swept, t.Lookup)
+        return list(dict.fromkeys(part for part in parts if not isinstance(part, arithmetic)))
+
+    @property
+    def _is_of_means(self) -> bool:
+        return all(isinstance(leaf, t.Measure) and leaf.kind in ("E", "P") for leaf in self._leaves)
+
+    @property
+    def _null(self) -> float | None:
+        return no_effect(self.query.term)
+
+    @cached_property
+    def _indices(self) -> list[int]:
+        size = len(self.answer.results)
+        return list(range(size)) if size <= MAX_POINTS else np.linspace(0, size - 1, FEW_POINTS).round().astype(int).tolist()
+
+    @cached_property
+    def _points(self) -> Points:
+        return points_of(self.query, self.estimand, self.store).take(np.array(self._indices))
+
+    @cached_property
+    def _summands(self) -> list[tuple[t.Measure, RowScores]]:
+        """Those of all the measures, or none. A quantile or a variance has the arms and the weights of the mean."""
+        if not (self.answer.results and self.answer.estimator and is_effect(self.query)) or self.store.fits_latents:
+            return []
+        summands = []
+        for leaf in self._leaves:
+            if not isinstance(leaf, t.Measure) or leaf.kind.endswith("density"):
+                return []
+            mean = leaf if leaf.kind == "P" else replace(leaf, kind="E", args=leaf.args[:1])
+            if not (scores := row_scores(mean, self.store, self._points, as_answered=True)):
+                return []
+            summands += [(leaf, summand) for summand in scores]
+        return summands if len({id(summand.dataset) for _, summand in summands}) == 1 else []
+
+    def _comparison(self, point: int, result: Result) -> Comparison | None:
+        summands = [WeightedRows(measure, summand, point) for measure, summand in self._summands]
+        if not (isinstance(result.value, float) and (arms := arms_among(summands))):
+            return None
+        estimates, sensitivity = tuple[EffectEstimate, ...](), None
+        if self._is_of_means and treatments_of(arms):
+            assert self.estimand.term is not None
+            at = self._points.take(np.array([point]))
+            estimators = Estimators(self.estimand.term, summands, at, self.store, self.answer.level)
+            every = (self._as_answered(estimate, result) for estimate in estimators.side_by_side())
+            estimates = tuple(estimate for estimate in every if isfinite(estimate.value))
+            if self._null is not None and (bound := BiasBound.of(summands, estimators.slopes())):
+                sensitivity = self._sensitivity(bound, arms, result)
+        shown = described(arms), balance(arms), estimates, sensitivity
+        return Comparison(result.at, result.value, result.interval, result.p_value, *shown)
+
+    def _as_answered(self, estimate: EffectEstimate, result: Result) -> EffectEstimate:
+        """The answer stands for its own estimator, since its interval allows for more."""
+        used = self.answer.estimator or ""
+        own = DEBIASED if PLUG_IN not in used else REGRESSION if ONE_STEP not in used else None
+        assert isinstance(result.value, float)
+        return EffectEstimate(own, result.value, result.interval, True) if estimate.estimator == own else estimate
+
+    def _sensitivity(self, bound: BiasBound, arms: Sequence[WeightedRows], result: Result) -> Sensitivity | None:
+        if result.interval is None:
+            return None
+        assert isinstance(result.value, float) and self._null is not None
+        causes = treatments_of(arms)
+        effects = [effect for effect in effects_in([self.query], self.store.study) if effect.cause in causes]
+        outcomes = [effect.outcome_label for effect in effects] or [arms[0].stage.nodes[-1]]
+        cause, codes = listed(causes), [arm.level(causes[0]) for arm in arms]
+        levels = tuple(dict.fromkeys(arms[0].decoded(causes[0], code) for code in codes if code is not None))
+        if len(causes) == 1 and len(levels) == 2 and None not in codes:
+            cause = Effect(cause, levels, self.query.term, None).cause_label
+        sensitivity = bound.sensitivity(cause, outcomes[0], result.value, result.interval, self._null)
+        return replace(sensitivity, query=self.query.name, at=result.at)

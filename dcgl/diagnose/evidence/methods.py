@@ -1,0 +1,218 @@
+"""A paragraph of methods for a paper. Each sentence comes from what was done for the answer."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.metadata import version
+
+from dcgl.diagnostics import Log, listed
+from dcgl.engine.debiasing.estimator import nuisances_for
+from dcgl.engine.runner import Runner
+from dcgl.estimation.store import FactorStore
+from dcgl.model import terms as t
+from dcgl.model.graph import Query
+from dcgl.model.name_lists import as_ranges
+from dcgl.model.printer import show, show_name
+from dcgl.planner.answer import AnswerData
+from dcgl.planner.designs.feedback import GFormula
+from dcgl.planner.estimand import Estimand, Slope
+from dcgl.planner.influence.derivation import LOCAL, ONE_STEP, PLUG_IN, SAMPLE
+from dcgl.planner.plan import FactorKey
+from dcgl.planner.policies import policy_steps, validated_policies
+from dcgl.planner.resolver import measures, rows_in
+from dcgl.report.tables import design_line
+
+MAX_NAMES = 40
+MAX_FITS = 6
+
+_ESTIMATORS = {
+    ONE_STEP: "the one-step (doubly robust) estimator, which corrects the fitted regression by weighted held-out "
+    "residuals (Chernozhukov et al. 2018)",
+    LOCAL: "a local one-step estimator, which corrects the fitted curve by a kernel regression of weighted held-out "
+    "residuals (Kennedy et al. 2017)",
+    SAMPLE: "the sample's own statistics, where nothing needs adjusting",
+    PLUG_IN: "the plug-in value of the fitted model",
+}
+_LEARNERS = {
+    "linear": "a generalised linear model",
+    "table": "cell means",
+    "splines": "adaptive regression splines (MARS)",
+    "index": "projection pursuit",
+    "varying": "a varying-coefficient model",
+    "network": "a neural network",
+    "heads": "a neural network with a head for each arm",
+    "shared": "a neural network that all the nodes share",
+}
+
+
+@dataclass(frozen=True)
+class Methods:
+    query: Query
+    estimand: Estimand
+    answer: AnswerData
+    store: FactorStore
+    refitted: Collection[str]
+    """The nodes whose fits were made again with more capacity."""
+
+    def paragraph(self) -> str:
+        if self.answer.estimator is None:
+            sentences = [f"We computed {self._quantity} from the model as it is written, by {self.answer.method}"]
+        else:
+            sentences = [*self._data(), *self._identification(), *self._estimation(), *self._inference()]
+        if self.answer.assumptions:
+            sentences.append(f"Beyond the graph, the answer assumes: {'; '.join(self.answer.assumptions)}")
+        prefix = f"{self.query.name}: "
+        if flagged := [warning.message.removeprefix(prefix) for warning in self.answer.diagnostics]:
+            sentences.append(f"The software's checks warned that {'; and that '.join(flagged)}")
+        seed = self.store.study.graph.options.updated(self.query.settings).seed
+        sentences.append(f"The analysis used dcgl {version('dcgl')}, with seed {seed}")
+        return " ".join(f"{sentence}." for sentence in sentences)
+
+    @property
+    def _quantity(self) -> str:
+        return " ".join(map(show, (self.query.term, *self.query.sweeps)))
+
+    @cached_property
+    def _estimators(self) -> list[str]:
+        return (self.answer.estimator or "").split(", ")
+
+    def _data(self) -> Iterator[str]:
+        study = self.store.study
+        table, data = study.table, study.graph.data
+        assert table is not None
+        verb = "drew" if self.query.is_sample else "bounded" if self.answer.verdict == "bounded" else "estimated"
+        sentence = f"We {verb} {self._quantity} from {'a model of ' if self.query.is_sample else ''}{table.size:,} rows"
+        if data and data.weight:
+            sentence += f", given as {len(table.counts):,} lines with counts"
+        if data and data.where:
+            sentence += f", after leaving out {table.excluded:,} lines that do not have {show(data.where)}"
+        yield sentence
+        if data and data.survey:
+            yield f"The rows carry the sampling weights {show(data.survey)}"
+        read = study.graph.ancestors(study.graph.nodes.keys() & t.names_in(self.query.term, ()))
+        if missing := [f"{show_name(name)} ({count:,})" for name, count in study.missing_cells.items() if name in read]:
+            imputed = self.store.dataset.imputed.keys() & read
+            how = f", and those of {_names(study.graph.ordered(imputed))} were imputed several times" if imputed else ""
+            yield f"Cells of {listed(missing, MAX_NAMES)} are missing{how}"
+
+    def _identification(self) -> Iterator[str]:
+        reason = self.answer.reason
+        if self.answer.verdict == "bounded":
+            yield f"The causal graph does not identify it: {reason}"
+        elif reason.startswith("adjust for ") and ";" not in reason:
+            yield f"Given the causal graph, it is identified by adjusting for {reason.removeprefix('adjust for ')}"
+        else:
+            yield f"Identification rests on the causal graph: {reason}"
+        for group, members in self.store.study.graph.groups.items():
+            if f"{show_name(group)} ({len(members):,} nodes)" in reason:
+                yield f"The group {show_name(group)} holds {_names(self.store.study.graph.ordered(members))}"
+
+    def _estimation(self) -> Iterator[str]:
+        graph = self.store.study.graph
+        for name in graph.policies_in(self.query.term):
+            steps = policy_steps(name, graph, bool(validated_policies(self.query.term, graph)))
+            yield f"The policy {show_name(name)} was learned in these steps: {'; '.join(steps)}"
+        if self.estimand.designs:
+            steps = list(dict.fromkeys(step for term in self.estimand.designs for step in term.steps()))
+            yield f"The method is {self.answer.method}, in these steps: {'; '.join(steps)}"
+        if self.answer.design and self.answer.design.facts:
+            yield f"Its particulars, as {design_line(self.answer.design)}"
+        for slope in self._slopes:
+            yield (
+                f"The slope of {slope.effect} on {slope.cause} was estimated by two-stage least squares, with a "
+                f"first-stage F statistic of {self.store.slope(slope).first_stage_f:.1f}"
+            )
+        if not self.query.is_sample and (used := [_ESTIMATORS[name] for name in self._estimators if name in _ESTIMATORS]):
+            if self._fits or not self._slopes:
+                yield f"We used {'; and '.join(used)}"
+        yield from self._learners()
+        if self._weights:
+            yield (
+                f"Rows were weighted by the inverse probability of {' and of '.join(self._weights)}. The weights were "
+                "truncated (Gruber et al. 2022), and scaled to add up to 1 in each arm"
+            )
+
+    def _learners(self) -> Iterator[str]:
+        store, described, is_stacked = self.store, [], False
+        is_debiased = not {ONE_STEP, LOCAL}.isdisjoint(self._estimators)
+        for key in self._fits[:MAX_FITS]:
+            conditioner = store.get(key).conditioner
+            is_automatic = store.options.updated(store.study.graph.nodes[key.target].settings).is_automatic
+            is_stacked |= is_automatic and conditioner != "table"
+            text = f"{show_name(key.target)} given {_names(key.predictors)} by {_LEARNERS.get(conditioner, conditioner)}"
+            text += " with added capacity" if key.rich else ""
+            is_crossed = is_debiased and store.cross_fit(key).folds
+            described.append(f"{text}, cross-fitted over {store.options.folds} folds" if is_crossed else text)
+        if more := len(self._fits[MAX_FITS:]):
+            described.append(f"{more} more conditional distributions")
+        if described:
+            yield f"We fitted {'; and '.join(described)}"
+        if is_stacked:
+            yield "Learners were chosen and stacked by their held-out deviance, and a stack is named for its largest part"
+
+    def _inference(self) -> Iterator[str]:
+        results, table = self.answer.results, self.store.study.table
+        assert table is not None
+        if not any(results.column("interval")):
+            return
+        data, units = self.store.study.graph.data, "rows"
+        if data and table.clusters is not None:
+            column = data.cluster or data.panel
+            count = self.store.raw_dataset.units
+            units = f"{count:,} clusters of {show(column)}" if column else f"{count:,} blocks of consecutive periods"
+        level = f"{self.answer.level * 100:g}%"
+        if any(term.inference for term in self.estimand.designs):
+            inference = dict.fromkeys(term.inference for term in self.estimand.designs if term.inference)
+            yield f"The {level} interval {'; and '.join(inference).format(units=units)}"
+        else:
+            widened = ", and is widened to hold the Anderson-Rubin confidence set" if self._slopes else ""
+            yield f"The {level} interval comes from a one-step Bayesian bootstrap of the {units}{widened}"
+        if any(p_value is not None for p_value in results.column("p_value")):
+            yield "The p-value is two-sided, and is derived from the interval"
+
+    @cached_property
+    def _slopes(self) -> list[Slope]:
+        parts = (part for term in self.estimand.terms for part in t.walk(term))
+        return list(dict.fromkeys(part for part in parts if isinstance(part, Slope)))
+
+    @cached_property
+    def _cases(self) -> list[tuple[t.Measure, dict[str, tuple[str, ...]]]]:
+        terms = [self.estimand.term] if self.estimand.term else self.estimand.terms
+        return list(measures(terms, rows_in(self.query, self.store.declared, Log())))
+
+    @cached_property
+    def _fits(self) -> list[FactorKey]:
+        """The keys under which the answer's regressions are kept."""
+        store, keys = self.store, list[FactorKey]()
+        for term in self.estimand.designs:
+            keys += [store.own_keys[name] for name in term.needed if name in store.own_keys] if isinstance(term, GFormula) else []
+        for measure, rows in self._cases:
+            summands = store.planner_for(()).influences(measure, rows, store.options)
+            if summands and self._estimators != [PLUG_IN]:
+                means = nuisances_for(measure, summands, store, False).means
+                for stage in (stage for summand in summands for stage in summand.stages[1:]):
+                    read = (*stage.factors, *(treatment.propensity for treatment in stage.treatments), *stage.ratios)
+                    keys += [replace(key, mean_only=key in means, rich=key.target in self.refitted) for key in read]
+            else:
+                plans = Runner.of(store).strategy(measure, rows).plans
+                keys += [replace(key, mean_only=key not in plan.shaped) for plan in plans for key in plan.factors]
+        return list({(key.target, key.predictors): key for key in keys if key.predictors}.values())
+
+    @cached_property
+    def _weights(self) -> list[str]:
+        """What the rows of a one-step estimator are weighted by."""
+        if {ONE_STEP, LOCAL}.isdisjoint(self._estimators):
+            return []
+        planner, dataset = self.store.planner_for(()), self.store.dataset
+        summands = [summand for case in self._cases for summand in planner.influences(*case, self.store.options)]
+        events = []
+        for stage in (stage for summand in summands for stage in summand.stages):
+            events += [f"their value of {show_name(treatment.node)}" for treatment in stage.treatments]
+            missing = self.store.study.missing_cells.keys() - dataset.imputed.keys()
+            events += [f"{show_name(name)} being recorded" for name in stage.nodes if name in missing]
+            events += [f"{show_name(key.target)} not yet being censored" for key in stage.followed]
+        return list(dict.fromkeys(events))
+
+
+def _names(names: Iterable[str]) -> str:
+    return listed(as_ranges(names), MAX_NAMES)

@@ -1,0 +1,224 @@
+"""The bound on omitted-variable bias of Chernozhukov, Cinelli, Newey, Sharma and Syrgkanis (2021).
+
+With α the estimand's Riesz representer and σ² the outcome's residual variance, a hidden confounder that explains a
+share r of σ² and a share s of the true α's mean square adds a bias of at most √(σ² E[α²] r s / (1 − s)).
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import copysign, exp, inf, log, sqrt
+
+import numpy as np
+import torch
+
+from torch import Tensor
+
+from dcgl.data.table import MAX_ONE_HOT_LEVELS
+from dcgl.diagnose.evidence.arms import WeightedRows, covariates_of
+from dcgl.model import terms as t
+from dcgl.planner.results import Interval
+from dcgl.report.evidence import Benchmark, Sensitivity
+from dcgl.stats.bases import FEW_VALUES, Variable
+
+# These three are set by judgement.
+MAX_ROWS = 40_000
+"""The benchmarks of a longer table come from a sample."""
+MAX_DEGREE = 5
+ROWS_PER_FEATURE = 10
+_RIDGE = 1e-7
+
+
+@dataclass(frozen=True)
+class BiasBound:
+    """The parts of the bound. Tensors are [records]."""
+
+    arms: Mapping[WeightedRows, float]
+    """Each with the derivative of the estimand with respect to its mean outcome."""
+    outcomes: Tensor
+    residuals: Tensor
+
+    @classmethod
+    def of(cls, summands: Sequence[WeightedRows], slopes: Mapping[t.Measure, float]) -> "BiasBound | None":
+        """None unless one regression of one outcome corrects them all. For a ratio, the representer is that of its
+        first-order expansion."""
+        adjusted = [rows for rows in summands if rows.is_adjusted]
+        stages = [len(rows.summand.influence.stages) for rows in adjusted]
+        if set(stages) != {2} or any(rows.stage.ratios or not rows.shows_outcome for rows in adjusted):
+            return None
+        reference, arms = adjusted[0], {}
+        residuals = torch.full_like(reference.outcomes, torch.nan)
+        for rows in summands:
+            multiple = _multiple(rows.outcomes, reference.outcomes, rows.is_member)
+            if multiple is None and rows.is_adjusted:
+                return None
+            if multiple:
+                arms[rows] = multiple * slopes[rows.measure]
+            if multiple and rows.is_adjusted:
+                residuals = residuals.where(residuals.isfinite(), rows.summand.residuals[rows.point] / multiple)
+        bound = cls(arms, reference.outcomes, residuals)
+        return bound if any(rows.treatments for rows in arms) and 0 < bound.scale < inf else None
+
+    @cached_property
+    def scale(self) -> float:
+        """√(σ² E[α²])"""
+        weight = self._first.dataset.weight
+        shares = torch.stack([slope * rows.shares for rows, slope in self.arms.items()]).sum(0)
+        return sqrt(self._residual_variance * float(weight.sum() * (shares**2 / weight).sum()))
+
+    def sensitivity(self, cause: str, outcome: str, value: float, interval: Interval, null: float) -> Sensitivity:
+        """A positive ratio is worked on as its logarithm."""
+        is_ratio = null == 1 and value > 0
+        effect, low, high = (
+            (log(number) if number > 0 else -inf) if is_ratio else number - null for number in (value, *interval)
+        )
+        scale = self.scale / value if is_ratio else self.scale
+        benchmarks = []
+        for name, of_cause, of_outcome in self._covariate_shares():
+            bias, times = _as_strong_as(of_cause, of_outcome, abs(effect) / scale)
+            moved = None if bias is None else effect - copysign(bias * scale, effect)
+            adjusted = None if moved is None else exp(min(moved, 700)) if is_ratio else moved + null
+            benchmarks.append(Benchmark(name, of_cause, of_outcome, adjusted, times))
+        benchmarks.sort(key=lambda benchmark: inf if benchmark.times is None else benchmark.times)
+        robustness = _robustness(abs(effect) / scale), _robustness(max(low, -high, 0.0) / scale)
+        return Sensitivity(cause, outcome, (*self._covariates,), value, interval, *robustness, (*benchmarks,), null)
+
+    @property
+    def _first(self) -> WeightedRows:
+        return next(iter(self.arms))
+
+    @cached_property
+    def _covariates(self) -> list[str]:
+        return covariates_of([*self.arms])
+
+    @cached_property
+    def _is_compared(self) -> Tensor:
+        """No other row's outcome has any part in the bias."""
+        return torch.stack([rows.is_member for rows in self.arms]).any(0) & self.residuals.isfinite()
+
+    @cached_property
+    def _residual_variance(self) -> float:
+        weight = self._first.dataset.weight[self._is_compared]
+        return float(weight @ self.residuals[self._is_compared] ** 2 / weight.sum())
+
+    def _covariate_shares(self) -> list[tuple[str, float, float]]:
+        """Each covariate, with its share of the representer's mean square and its partial R² with the outcome.
+
+        To fit both models again without each would cost many times the answer. As a local heuristic, what the
+        covariate alone explains is taken out of the fitted outcomes, and out of the logarithm of each arm's weights.
+        """
+        names, dataset = self._covariates, self._first.dataset
+        if not names:
+            return []
+        records = dataset.sample(self._is_compared, MAX_ROWS)
+        weight = dataset.weight[records]
+        treatments = list(dict.fromkeys(name for rows in self.arms for name in rows.treatments))
+        parts = _UniqueParts(self._first, [*names, *treatments], records)
+
+        representers = weight.new_zeros(1 + len(names), len(records))
+        for rows, slope in self.arms.items():
+            weights = (rows.shares / dataset.weight)[records]
+            without = weights.repeat(1 + len(names), 1)
+            if rows.treatments:
+                without[1:] *= (-parts.of(weights.abs().log(), weights != 0)[: len(names)]).exp()
+            representers += slope * (without / (without @ weight)[:, None]).nan_to_num(0, 0, 0)
+        whole, *rest = (representers**2 @ weight).tolist()
+
+        cells = torch.stack([dataset.values[name][records] for name in treatments]).unique(dim=1, return_inverse=True)[1]
+        cells = cells if cells.max() < FEW_VALUES else torch.zeros_like(cells)
+        fitted = (self.outcomes - self.residuals)[records]
+        gains = sum(parts.of(fitted, cells == cell)[: len(names)] ** 2 @ weight for cell in cells.unique())
+        gains = (gains / weight.sum()).tolist()
+        return [
+            (name, max(0.0, 1 - mean_square / whole), gain / (gain + self._residual_variance))
+            for name, mean_square, gain in zip(names, rest, gains, strict=False)
+            if 1 < len(parts.variables[name].distinct) and not parts.has_many_levels(name) and whole
+        ]
+
+
+@dataclass(frozen=True)
+class _UniqueParts:
+    """Additive regressions on some nodes, in some records."""
+
+    rows: WeightedRows
+    names: Sequence[str]
+    records: Tensor
+
+    @cached_property
+    def variables(self) -> dict[str, Variable]:
+        dataset = self.rows.dataset
+        shares = (dataset.weight[self.records] / dataset.weight[self.records].sum()).cpu().numpy()
+        return {
+            name: Variable(dataset.values[name][self.records].nan_to_num(0).cpu().numpy(), shares, self._is_name(name))
+            for name in self.names
+        }
+
+    def has_many_levels(self, name: str) -> bool:
+        return self._is_name(name) and len(self.variables[name].distinct) > MAX_ONE_HOT_LEVELS
+
+    def of(self, target: Tensor, among: Tensor) -> Tensor:
+        """[names, records]: how the fitted values change when each node is dropped; 0 outside the mask `among`."""
+        weight = self.rows.dataset.weight[self.records][among]
+        degree = int(np.clip(float(weight.sum()) / ROWS_PER_FEATURE / len(self.names), 1, MAX_DEGREE))
+        blocks = [
+            features[among] if self.variables[name].nominal else features[among, :degree]
+            for name, features in self._features.items()
+        ]
+        shares, design = weight / weight.sum(), torch.cat(blocks, 1)
+        design -= shares @ design
+        gram = design.T * shares @ design
+        inverse = torch.linalg.inv(gram + _RIDGE * torch.eye(len(gram), dtype=gram.dtype, device=gram.device))
+        coefficients = inverse @ (design.T @ (shares * target[among]))
+        places = torch.arange(len(gram), device=gram.device).split([block.shape[1] for block in blocks])
+        changes = [inverse[:, own] @ torch.linalg.solve(inverse[own][:, own], coefficients[own]) for own in places]
+        parts = target.new_zeros(len(self.names), len(self.records))
+        parts[:, among] = torch.stack(changes) @ design.T
+        return parts
+
+    @cached_property
+    def _features(self) -> dict[str, Tensor]:
+        """Indicators of levels; or the value, then polynomials of its rank."""
+        return {
+            name: self.rows.dataset.weight.new_tensor(
+                variable.indicators(MAX_ONE_HOT_LEVELS) if variable.nominal else variable.low_order(MAX_DEGREE)
+            )
+            for name, variable in self.variables.items()
+        }
+
+    def _is_name(self, name: str) -> bool:
+        return self.rows.domain(name).nominal and not self.rows.domain(name).date
+
+
+def _multiple(outcomes: Tensor, reference: Tensor, among: Tensor) -> float | None:
+    """k, if the outcomes are k times the reference in these records."""
+    outcomes, reference = outcomes[among], reference[among]
+    multiple = (outcomes @ reference / (reference @ reference)).nan_to_num(1)
+    return float(multiple) if torch.allclose(outcomes, multiple * reference) else None
+
+
+def _robustness(bias: float) -> float:
+    """The share r of both at which the bias, r / √(1 − r) in units of the scale, is this large."""
+    return 2 * bias / (sqrt(bias**2 + 4) + bias)
+
+
+def _as_strong_as(of_cause: float, of_outcome: float, effect: float) -> tuple[float | None, float | None]:
+    """The bias from a confounder as strong as a covariate with these shares, and the multiple that erases the effect.
+
+    Both the effect and the bias are in units of the scale. The confounder is unrelated to the covariates until the
+    treatment is held fixed, as in Cinelli and Hazlett (2020).
+    """
+    if not (of_cause > _RIDGE and of_outcome > _RIDGE):
+        return 0.0, None
+
+    def bias(times: float) -> float:
+        cause = times * of_cause / (1 - of_cause)
+        induced = cause * of_cause / (1 - times * of_cause)
+        outcome = (sqrt(times) + sqrt(induced)) ** 2 / (1 - induced) * of_outcome / (1 - of_outcome + 1e-300)
+        return sqrt(min(outcome, 1.0) * cause / (1 - cause))
+
+    from scipy.optimize import brentq
+
+    # At this multiple the confounder would determine the cause.
+    limit = (1 - 1e-9) * (1 - of_cause) / of_cause
+    times = limit if bias(limit) <= effect else brentq(lambda multiple: bias(multiple) - effect, 0, limit)
+    return bias(1) if limit > 1 else None, float(times)

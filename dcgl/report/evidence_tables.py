@@ -1,0 +1,114 @@
+"""The evidence for an answer in words and tables of text, for a terminal or a page."""
+
+from dcgl.planner.results import Interval, Result
+from dcgl.report.evidence import Balance, Comparison, QueryEvidence, Sensitivity
+from dcgl.report.tables import TextTable, numbers_of, show_cell
+
+BALANCED = 0.1
+"""The usual limit for a standardised mean difference."""
+MAX_COVARIATES = 20
+MAX_BENCHMARKS = 5
+
+
+def rows_line(evidence: QueryEvidence) -> str:
+    parts = [f"{evidence.rows:,} rows"] if evidence.rows else []
+    parts += [f"in {evidence.clusters:,} clusters"] if evidence.clusters else []
+    parts += [f"after `where` dropped {evidence.excluded_rows:,}"] if evidence.excluded_rows else []
+    return " ".join(parts)
+
+
+def place(point: Comparison | Sensitivity) -> str:
+    return ", ".join(f"{name} = {show_cell(value)}" for name, value in point.at.items())
+
+
+def arms_table(comparison: Comparison) -> TextTable:
+    arms = comparison.arms
+    event = next((arm.propensities.of for arm in arms if arm.propensities), "")
+    lines = [
+        [
+            arm.label,
+            f"{arm.rows:,}",
+            f"{arm.effective_rows:,.0f}",
+            f"{arm.largest_weight:.2%}",
+            f"{chances.least:.3f} / {chances.median:.3f} / {chances.greatest:.3f}" if chances else "",
+        ]
+        for arm, chances in ((arm, arm.propensities) for arm in arms)
+    ]
+    headers = ["arm", "rows", "effective rows", "largest weight", f"chance of {event}: least / median / greatest"]
+    return TextTable.of(headers, lines)
+
+
+def is_balanced(comparison: Comparison) -> bool:
+    return all(abs(row.after) <= BALANCED for row in comparison.balance)
+
+
+def balance_line(comparison: Comparison) -> str:
+    before, after = (max(abs(getattr(row, when)) for row in comparison.balance) for when in ("before", "after"))
+    between = "between the arms" if len(comparison.arms) > 1 else "from the population"
+    return f"the largest standardised difference {between} is {before:.2f} before weighting and {after:.2f} after"
+
+
+def shown_balance(comparison: Comparison) -> list[Balance]:
+    """All, or the least balanced after weighting, in their own order."""
+    worst = sorted(comparison.balance, key=lambda row: -abs(row.after))[:MAX_COVARIATES]
+    return [row for row in comparison.balance if row in worst]
+
+
+def balance_table(comparison: Comparison) -> TextTable:
+    shown, count = shown_balance(comparison), len(comparison.balance)
+    lines = [
+        [
+            row.covariate,
+            *(f"{round(difference, 2) + 0.0:.2f}" for difference in (row.before, row.after)),
+            *(" / ".join(map(show_number, means)) for means in (row.means_before, row.means_after)),
+        ]
+        for row in shown
+    ]
+    notes = [f"the {len(shown)} least balanced of {count:,}; diagnose --json gives them all"] if count > len(shown) else []
+    return TextTable.of(["covariate", "before", "after", "arms' means before", "means after"], lines, notes)
+
+
+def estimates_table(comparison: Comparison) -> TextTable:
+    number = numbers_of([Result({}, comparison.value, comparison.interval)])
+    lines = [
+        [
+            estimate.estimator,
+            number(estimate.value),
+            f"[{', '.join(map(number, estimate.interval))}]" if estimate.interval else "",
+            "the answer" if estimate.is_answer else "",
+        ]
+        for estimate in comparison.estimates
+    ]
+    return TextTable.of(["estimator", "value", "interval", ""], lines)
+
+
+def sensitivity_line(result: Sensitivity) -> str:
+    line = f"a hidden confounder erases it if it explains {_share(result.robustness)} of what is left of both"
+    if share := result.robustness_of_interval:
+        return f"{line}; at {_share(share)} the interval reaches {result.no_effect:g}"
+    return f"{line}; the interval holds {result.no_effect:g} already"
+
+
+def benchmarks_table(result: Sensitivity) -> TextTable:
+    lines = [
+        [
+            row.covariate,
+            *(f"{share:.1%}" for share in (row.cause_share, row.outcome_share)),
+            "any value" if row.adjusted is None else show_number(row.adjusted),
+            "never" if row.times is None else f"{show_number(row.times)} times",
+        ]
+        for row in result.benchmarks[:MAX_BENCHMARKS]
+    ]
+    return TextTable.of(["covariate", "explains of cause", "of outcome", "effect with one as strong", "erased at"], lines)
+
+
+def show_number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def show_interval(interval: Interval) -> str:
+    return f"[{', '.join(map(show_number, interval))}]"
+
+
+def _share(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else "under 0.1%"
