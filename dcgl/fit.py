@@ -1,7 +1,7 @@
 """A fitted model and what can be asked of it. Torch is imported only once one is made."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -27,6 +27,7 @@ from dcgl.planner.orientations import CHOSEN
 from dcgl.planner.resolver import resolve
 from dcgl.planner.spanning import spanning
 from dcgl.report.answer import Answer, Answers
+from dcgl.report.evidence import QueryEvidence
 from dcgl.report.summary import NodeSummary, PolicySummary, Report
 from dcgl.store.cache import Cache
 from dcgl.store.files import replacing
@@ -133,7 +134,7 @@ class Fit:
         warn(diagnostic for diagnostic in report.diagnostics if diagnostic not in self.checked.warnings)
         return Answers.of(report.answers)
 
-    def report(self) -> Report:
+    def report(self, with_evidence: bool = False) -> Report:
         """The answers, the outcome of each assertion and every diagnostic. An error in one query stops no other."""
         checked, log, answers = self.checked, Log(), {}
         report = replace(checked.report(), nodes=checked.as_declared(self.store.summary(checked.factors_asked_about())))
@@ -144,6 +145,8 @@ class Fit:
             log.add(*outcome.diagnostics)
             if isinstance(outcome, Answer):
                 answers[outcome.name] = outcome
+        if with_evidence:
+            report.evidence = self._evidence(answers, log)
         self._update_cache()
         failures = [fault for assertion in checked.program.assertions if (fault := failure(assertion, answers))]
         report.answers = [answers.get(answer.name, answer) for answer in report.answers]
@@ -177,15 +180,34 @@ class Fit:
         ]
         return replace(answer, diagnostics=(*answer.diagnostics, *notes))
 
-    def diagnose(self) -> "Diagnosis":
-        """Tests of the graph and the fit against the data, and how the model's effects bear a hidden confounder."""
-        from dcgl.diagnose.examination import examine
+    def evidence(self) -> dict[str, QueryEvidence]:
+        """For each of the model's queries: its arms, their balance, other estimators, its sensitivity and methods."""
+        report = self.report(with_evidence=True)
+        if report.status == 1:
+            raise DcglError(*report.diagnostics)
+        return report.evidence or {}
 
+    def diagnose(self) -> "Diagnosis":
+        """Tests of the graph and the fit against the data, and the evidence for the model's effects."""
         if not self.store.has_rows:
             raise ValueError("a diagnosis needs the fit's data")
-        diagnosis = examine(self.store, self.checked.program.every_query, self.checked.estimands)
+        diagnosis = self.examined()
         warn(diagnosis.diagnostics)
         return diagnosis
+
+    def examined(self) -> "Diagnosis":
+        """The same, with no warning raised."""
+        from dcgl.diagnose.evidence.gathering import is_effect
+        from dcgl.diagnose.examination import examine, require_data
+
+        require_data(self.store.study)
+        queries, estimands, skipped, answers = self.checked.program.every_query, self.checked.estimands, Log(), {}
+        for query in (query for query in queries if is_effect(query) or estimands[query.name].designs):
+            with skipped.catching():
+                answers[query.name] = self._answer(query, estimands[query.name])
+        evidence = self._evidence(answers, skipped)
+        self._update_cache()
+        return examine(self.store, queries, estimands, [*evidence.values()], skipped)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the fit, with all that its queries need and the inputs' joint density, and none of the data's rows."""
@@ -204,6 +226,20 @@ class Fit:
         from dcgl.report.page import fit_html
 
         return fit_html(self.checked.program, self.nodes)
+
+    def _evidence(self, answers: Mapping[str, Answer], log: Log) -> dict[str, QueryEvidence]:
+        """A query whose evidence fails keeps its answer, and gets a warning."""
+        from dcgl.diagnose.evidence.gathering import evidence_for
+
+        evidence, failures = {}, Log()
+        for query in self.checked.program.every_query:
+            answer, estimand = answers.get(query.name), self.checked.estimands[query.name]
+            if answer and (answer.results or answer.design):
+                with failures.catching():
+                    evidence[query.name] = evidence_for(query, estimand, answer, self._store_for(query, estimand))
+        for fault in failures:
+            log.warn("not-checked", fault.span, f"the evidence for an answer: {fault.message}")
+        return evidence
 
     def _policy(self, summary: PolicySummary) -> PolicySummary:
         """The summary with what is learned, unless the policy is refused."""

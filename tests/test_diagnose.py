@@ -7,12 +7,9 @@ from scipy.special import expit
 
 import dcgl
 from dcgl.data.study import join
-from dcgl.diagnose.effects import Effect
 from dcgl.diagnose.independences import Independences
-from dcgl.diagnose.sensitivity import sensitivity
 from dcgl.diagnostics import Log, Source
 from dcgl.identify.projection import project
-from dcgl.model import terms as t
 from dcgl.model.build import build
 
 LINEAR = "set conditioner = linear\nset level = 0.999\n"
@@ -62,21 +59,6 @@ def test_rows_in_which_a_node_was_set_do_not_count_against_its_parents():
     model = "node z\nnode x <- z\nnode y <- x"
     assert checked(model, **columns)[0][0].rejected
     assert not checked("data 'x' regime regime\n" + model, **columns)[0][0].rejected
-
-
-def test_a_hidden_twin_of_a_covariate_is_bounded_by_it():
-    """t = x + u + e and y = t + x + u + f. Leaving u out adds 1/2, and u is just as strong as x.
-
-    The four are made exactly uncorrelated, which leaves next to no sampling error.
-    """
-    x, u, e, f = np.linalg.qr(noise(4, 5000).T)[0].T * np.sqrt(5000)
-    study = study_of("node x\nnode t <- x\nnode y <- t, x", x=x, t=x + u + e, y=2 * x + 2 * u + e + f)
-    found = sensitivity(Effect("t", (), t.Var("y", span=study.graph.nodes["y"].span), ("x",)), study, 0.95)
-    (benchmark,) = found.benchmarks
-    assert (found.effect, benchmark.adjusted) == pytest.approx((1.5, 1), abs=0.03)
-    assert benchmark.cause_share == pytest.approx(1 / 3, abs=0.02)
-    # The residual variances are 2 and 3/2, and a share r of both gives a bias of r √(3/4) / √(1 − r).
-    assert found.robustness * np.sqrt(0.75 / (1 - found.robustness)) == pytest.approx(1.5, rel=0.03)
 
 
 def test_a_line_through_a_curve_fails_calibration_and_its_placebo():

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from io import StringIO
+from textwrap import fill, indent
 from typing import Any, TextIO
 
 from dcgl.diagnose.findings import (
@@ -12,21 +13,23 @@ from dcgl.diagnose.findings import (
     Overlap,
     Placebo,
     Relation,
-    Sensitivity,
     Suggestion,
 )
 from dcgl.diagnostics import Diagnostic, listed
 from dcgl.planner.designs.summary import DesignTest
-from dcgl.planner.results import Interval
+from dcgl.report import evidence_tables as tables
+from dcgl.report.evidence import QueryEvidence, Sensitivity
+from dcgl.report.evidence_tables import show_interval, show_number
 from dcgl.report.printing import print_line, print_table, styled
-from dcgl.report.tables import TextTable, design_tests_table
+from dcgl.report.tables import TextTable, design_line, design_tests_table
 
 MAX_LINES = 12
-MAX_BENCHMARKS = 5
 MAX_SUBGROUPS = 4
+WIDTH = 100
 
-_Section = tuple[str, str, bool, TextTable | None]
-"""A title, a summary, whether all is well, and the details."""
+_COLOURS = {True: "green", False: "yellow", None: None}
+_Section = tuple[str, str, bool | None, TextTable | None]
+"""A title, a summary, whether all is well if it is a check, and the details."""
 
 
 @dataclass(repr=False)
@@ -44,6 +47,7 @@ class Diagnosis:
     sensitivity: list[Sensitivity] = field(default_factory=list)
     heterogeneity: list[Heterogeneity] = field(default_factory=list)
     design_tests: list[DesignTest] = field(default_factory=list)
+    evidence: list[QueryEvidence] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
     """A warning for each check that failed or could not be made."""
 
@@ -60,7 +64,7 @@ class Diagnosis:
 
     def print(self, file: TextIO) -> None:
         for title, summary, is_well, table in self._sections():
-            print_line(styled(title, bold=True) + "  " + styled(summary, "green" if is_well else "yellow"), file)
+            print_line(styled(title, bold=True) + "  " + styled(summary, _COLOURS[is_well]), file)
             if table and table.lines:
                 print_table(table, file)
             print_line("", file)
@@ -87,8 +91,17 @@ class Diagnosis:
             yield self._overlap()
         if self.placebos:
             yield self._placebos()
+        for entry in self.evidence:
+            yield from self._evidence(entry)
         yield from map(self._sensitivity, self.sensitivity)
         yield from map(self._heterogeneity, self.heterogeneity)
+        for entry in (entry for entry in self.evidence if entry.methods):
+            yield (
+                "Methods",
+                f"{entry.query}\n{indent(fill(entry.methods, WIDTH, break_on_hyphens=False), '  ')}",
+                None,
+                None,
+            )
 
     def _independences(self) -> _Section:
         count, rejected = len(self.independences), sum(test.rejected for test in self.independences)
@@ -139,29 +152,44 @@ class Diagnosis:
     def _placebos(self) -> _Section:
         outcomes = {True: "failed", False: ""}
         lines = [
-            [test.kind, test.cause, test.outcome, _number(test.value), _interval(test.interval), outcomes[test.failed]]
+            [
+                test.kind,
+                test.cause,
+                test.outcome,
+                show_number(test.value),
+                show_interval(test.interval),
+                outcomes[test.failed],
+            ]
             for test in self.placebos
         ]
         table = TextTable.of(["placebo", "effect of", "on", "value", "interval", ""], lines)
         failed = [test.outcome for test in self.placebos if test.failed]
         return "Placebos", _verdict(failed, "a false effect on", "each interval holds 0"), not failed, table
 
+    def _evidence(self, evidence: QueryEvidence) -> Iterator[_Section]:
+        summary = "\n  ".join([f"{evidence.query}: {tables.rows_line(evidence)}", *evidence.notes])
+        if evidence.design:
+            yield "Evidence", f"{summary}\n  {design_line(evidence.design)}", None, None
+        elif not evidence.comparisons and evidence.rows:
+            yield "Evidence", summary, None, None
+        for comparison in evidence.comparisons:
+            name = f"{evidence.query} at {tables.place(comparison)}" if comparison.at else evidence.query
+            yield "Evidence", name + summary.removeprefix(evidence.query), None, tables.arms_table(comparison)
+            if comparison.balance:
+                line, table = tables.balance_line(comparison), tables.balance_table(comparison)
+                yield "Balance", f"{name}: {line}", tables.is_balanced(comparison), table
+            if comparison.estimates:
+                test = "" if comparison.p_value is None else f": p = {_p(comparison.p_value)} against no effect"
+                yield "Estimates", name + test, None, tables.estimates_table(comparison)
+
     def _sensitivity(self, result: Sensitivity) -> _Section:
-        summary = f"{result.cause} on {result.outcome}: {_number(result.effect)} {_interval(result.interval)}"
-        summary += f"\n  a hidden confounder erases it if it explains {result.robustness:.1%} of what is left of both"
-        share = result.robustness_of_interval
-        summary += f"; at {share:.1%} the interval reaches 0" if share else "; the interval holds 0 already"
-        lines = [
-            [
-                *(row.covariate, f"{row.cause_share:.1%}", f"{row.outcome_share:.1%}"),
-                "any value" if row.adjusted is None else _number(row.adjusted),
-                "never" if row.times is None else f"{_number(row.times)} times",
-            ]
-            for row in result.benchmarks[:MAX_BENCHMARKS]
-        ]
-        headers = ["covariate", "explains of cause", "of outcome", "effect with one as strong", "erased at"]
-        fragile = not share or any(row.times and row.times <= 1 for row in result.benchmarks)
-        return "Sensitivity", summary, not fragile, TextTable.of(headers, lines)
+        asked = f" ({', '.join(filter(None, [result.query, tables.place(result)]))})" if result.query else ""
+        summary = (
+            f"{result.cause} on {result.outcome}{asked}: {show_number(result.effect)} {show_interval(result.interval)}"
+        )
+        fragile = not result.robustness_of_interval or any(row.times and row.times <= 1 for row in result.benchmarks)
+        summary += f"\n  {tables.sensitivity_line(result)}"
+        return "Sensitivity", summary, not fragile, tables.benchmarks_table(result)
 
     def _heterogeneity(self, result: Heterogeneity) -> _Section:
         finding = f"varies along {listed(result.along)}" if result.varies else "is not shown to vary"
@@ -172,7 +200,7 @@ class Diagnosis:
             shown = modifier.subgroups if len(ranked) <= MAX_SUBGROUPS else [*ranked[:2], *ranked[-2:]]
             heads = [" × ".join(modifier.nodes), _p(modifier.p_value)]
             for subgroup in shown:
-                lines.append([*heads, subgroup.label, _number(subgroup.effect), _interval(subgroup.interval)])
+                lines.append([*heads, subgroup.label, show_number(subgroup.effect), show_interval(subgroup.interval)])
                 heads = ["", ""]
         return "Who responds", summary, True, TextTable.of(["along", "p", "where", "effect", "interval"], lines)
 
@@ -183,11 +211,3 @@ def _verdict(names: Iterable[str], trouble: str, otherwise: str) -> str:
 
 def _p(value: float) -> str:
     return f"{max(value, 1e-300):.2g}"
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def _interval(interval: Interval) -> str:
-    return f"[{', '.join(map(_number, interval))}]"

@@ -14,6 +14,7 @@ from dcgl.model.arithmetic import encode, evaluate_on
 from dcgl.model.domains import BINARY
 from dcgl.model.graph import Query
 from dcgl.model.printer import show, show_level
+from dcgl.planner.phrasing import Phrasing
 from dcgl.stats.conditional import IndependenceTests
 
 MAX_CONTRASTS = 3
@@ -38,6 +39,18 @@ class Effect:
     @property
     def outcome_label(self) -> str:
         return self.outcome.name if isinstance(self.outcome, t.Var) else show(self.outcome)
+
+    def contrast(self, study: Study) -> t.Term:
+        """The average effect. For a dose it is that of a quarter of a standard deviation more, per unit."""
+        assert study.table is not None
+        phrasing = Phrasing(study, self.outcome.span)
+        if self.levels:
+            treated, control = (phrasing.setting(self.outcome, self.cause, level) for level in self.levels)
+            return phrasing.mean(phrasing.op("sub", treated, control), ())
+        step = float(np.nanstd(study.table.values[self.cause])) / 4 or 1.0
+        step = max(1.0, round(step)) if study.domains[self.cause].kind == "discrete" else step
+        shifted = phrasing.setting(self.outcome, self.cause, phrasing.op("add", phrasing.var(self.cause), step))
+        return phrasing.op("div", phrasing.mean(phrasing.op("sub", shifted, self.outcome), ()), step)
 
     def shown_by(self, study: Study) -> tuple[Study, np.ndarray]:
         """The study with the cause and the outcome as numbers, and the rows that show the effect by observation."""

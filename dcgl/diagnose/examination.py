@@ -10,23 +10,22 @@ from dcgl.diagnose.calibration import calibrations
 from dcgl.diagnose.censoring import completed
 from dcgl.diagnose.diagnosis import Diagnosis
 from dcgl.diagnose.effects import effects_in
+from dcgl.diagnose.evidence.gathering import sensitivity_of
 from dcgl.diagnose.findings import Relation, Suggestion
 from dcgl.diagnose.further_lags import with_further_lags
 from dcgl.diagnose.heterogeneity import heterogeneities
 from dcgl.diagnose.independences import Independences
 from dcgl.diagnose.overlap import overlaps
 from dcgl.diagnose.placebos import placebos
-from dcgl.diagnose.sensitivity import sensitivity
 from dcgl.diagnostics import Diagnostic, Log, Span, error
-from dcgl.engine.answering import diagnosed_design
 from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
 from dcgl.model.censoring import censored_above
 from dcgl.model.graph import Graph, Query
 from dcgl.model.printer import show, show_name
-from dcgl.planner.designs.summary import DesignTest
 from dcgl.planner.estimand import Estimand
 from dcgl.planner.policies import gain_query
+from dcgl.report.evidence import QueryEvidence
 from dcgl.stats.relations import exact_relations
 
 MAX_PLACEBO_FITS = 6
@@ -39,22 +38,23 @@ def require_data(study: Study) -> None:
 
 
 @torch.no_grad()
-def examine(store: FactorStore, queries: Sequence[Query], estimands: Mapping[str, Estimand]) -> Diagnosis:
+def examine(
+    store: FactorStore,
+    queries: Sequence[Query],
+    estimands: Mapping[str, Estimand],
+    evidence: list[QueryEvidence],
+    skipped: Log,
+) -> Diagnosis:
     """A query that rests on a design gets that design's tests. Overlap, placebos and sensitivity are about the effects
-    that the others ask for."""
-    study, level, skipped = store.study, store.options.level, Log()
-    require_data(study)
+    that the others ask for. `skipped` gathers what could not be checked."""
+    study, level = store.study, store.options.level
     uncensored = completed(store)
-    diagnosis = Diagnosis(round(1 - level, 12), relations=_relations(uncensored))
+    diagnosis = Diagnosis(round(1 - level, 12), relations=_relations(uncensored), evidence=evidence)
     tested = with_further_lags(study) if study.graph.is_dynamic else uncensored
     diagnosis.independences, diagnosis.suggestions = Independences(tested, diagnosis.level, store.progress).run()
     by_design = {query.name: query for query in queries if estimands[query.name].designs}
-    tests: dict[str, DesignTest] = {}
-    for name, query in by_design.items():
-        with skipped.catching():
-            design = diagnosed_design(query, estimands[name], store)
-            tests |= {test.name: test for test in design.tests} if design else {}
-    diagnosis.design_tests = list(tests.values())
+    designs = [entry.design for entry in evidence if entry.design and entry.query in by_design]
+    diagnosis.design_tests = list({test.name: test for design in designs for test in design.tests}.values())
     queries = [query for query in queries if query.name not in by_design and not study.graph.is_dynamic]
     queries += [gain_query(name, study.graph) for name in study.graph.policies]
     effects = effects_in(queries, study)
@@ -67,11 +67,17 @@ def examine(store: FactorStore, queries: Sequence[Query], estimands: Mapping[str
     diagnosis.placebos = placebos(store, adjusted[:MAX_PLACEBO_FITS], level, skipped)
     with skipped.catching():
         diagnosis.heterogeneity = heterogeneities(store, list(effects), diagnosis.level)
+    comparisons = (comparison for entry in evidence for comparison in entry.comparisons)
+    diagnosis.sensitivity = [comparison.sensitivity for comparison in comparisons if comparison.sensitivity]
+    done = {result.query for result in diagnosis.sensitivity}
+    covered = effects_in([query for query in queries if query.name in done], study)
     for effect, span in effects.items():
+        if effect in covered or replace(effect, levels=effect.levels[::-1]) in covered:
+            continue
         if effect in hidden:
             what = f"the placebos and the sensitivity of the effect of {effect.cause} on {effect.outcome_label}"
             skipped.warn("", span, f"{what}: they do not allow for censoring")
-        elif effect.given is not None and (result := sensitivity(effect, study, level)):
+        elif effect.given is not None and (result := sensitivity_of(effect, store, skipped)):
             diagnosis.sensitivity.append(result)
         else:
             why = "no adjustment identifies it" if effect.given is None else "its covariates leave nothing to compare"

@@ -75,32 +75,6 @@ class Placebo:
 
 
 @dataclass(frozen=True)
-class Benchmark:
-    """An observed covariate as a benchmark for the strength of a hidden confounder, in partial R²."""
-
-    covariate: str
-    cause_share: float
-    outcome_share: float
-    adjusted: float | None
-    """The effect, if a hidden confounder as strong worked against it."""
-    times: float | None
-    """How many times as strong one must be to erase the effect. None if no multiple would."""
-
-
-@dataclass(frozen=True)
-class Sensitivity:
-    cause: str
-    outcome: str
-    given: tuple[str, ...]
-    effect: float
-    interval: Interval
-    robustness: float
-    """The robustness value: the partial R² with both the cause and the outcome that would erase the effect."""
-    robustness_of_interval: float
-    benchmarks: tuple[Benchmark, ...]
-
-
-@dataclass(frozen=True)
 class Subgroup:
     label: str
     effect: float

@@ -9,8 +9,8 @@ from dcgl.data.study import Study
 from dcgl.data.table import Table
 from dcgl.diagnose.effects import Effect
 from dcgl.diagnose.findings import Placebo
+from dcgl.diagnose.partial_slope import slope_of
 from dcgl.diagnose.predictions import by_row, unit_given
-from dcgl.diagnose.sensitivity import slope_of
 from dcgl.diagnostics import Log
 from dcgl.engine.answering import answer
 from dcgl.estimation.dataset import distinct_rows
@@ -21,7 +21,6 @@ from dcgl.model import terms as t
 from dcgl.model.censoring import censored_above
 from dcgl.model.graph import Graph, Node, Query
 from dcgl.nn.seeds import generator, normal
-from dcgl.planner.phrasing import Phrasing
 from dcgl.planner.plan import FactorKey
 from dcgl.planner.planner import Planner
 from dcgl.planner.resolver import resolve
@@ -80,17 +79,15 @@ def _placebo_effect(effect: Effect, store: FactorStore, level: float, turn: int)
     rng = generator(store.options.seed, "placebo", turn)
     noise = normal([len(table.counts)], rng, like=store.dataset.weight)
     drawn = by_row(unit.ranked.sample(noise), len(noise))
+    if not np.ptp(drawn):
+        return None
     study = replace(study, table=replace(table, values=table.values | {cause: drawn}))
 
-    phrasing, step = Phrasing(study, effect.outcome.span), float(np.std(drawn)) / 4
-    if not step:
-        return None
-    step = max(1.0, round(step)) if study.domains[cause].kind == "discrete" else step
-    ends = (1.0, 0.0) if effect.levels else (phrasing.op("add", phrasing.var(cause), step), None)
-    actual = phrasing.var(outcome)
-    high, low = (actual if end is None else phrasing.setting(actual, cause, end) for end in ends)
-    term = phrasing.op("div", phrasing.mean(phrasing.op("sub", high, low), ()), step)
-    query, planner = Query("placebo", phrasing.span, term, settings={"level": level}), Planner(study)
+    coded = replace(
+        effect, levels=(1.0, 0.0) if effect.levels else (), outcome=t.Var(outcome, span=effect.outcome.span)
+    )
+    term = coded.contrast(study)
+    query, planner = Query("placebo", term.span, term, settings={"level": level}), Planner(study)
     estimand = resolve(query, planner, Log())
     if estimand.term is None:
         return None

@@ -68,6 +68,12 @@ def diagnosed_design(query: Query, estimand: Estimand, store: FactorStore) -> De
     return Answering(query, estimand, replace(Runner.of(store), is_diagnosis=True), False).answer().design
 
 
+@torch.no_grad()
+def points_of(query: Query, estimand: Estimand, store: FactorStore) -> Points:
+    """The points of its sweep, in the order of its results."""
+    return Answering(query, estimand, Runner.of(store), False).points
+
+
 @dataclass
 class Answering:
     """The work on one query. It gathers the `checks` that fail and further warnings, `notes`, as it goes."""

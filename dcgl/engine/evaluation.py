@@ -94,6 +94,10 @@ class Evaluation:
 
         return axis_of(sweep, self.runner.store.declared, model_quantile)
 
+    def untargeted(self, measure: t.Measure, points: Points) -> Tensor:
+        """[members, points]: a measure under the model as it was fitted, with no correction."""
+        return self._plug_in(measure, self.runner.strategy(measure, {}), points, targeted=False)[0]
+
     def guarded(self, strategy: Strategy, points: Points) -> Checks:
         """What the data lacks for a measure."""
         if not self.guards:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from dcgl.engine.debiasing.estimator import MAX_HELD, known_terms, nuisances_for
+from dcgl.engine.debiasing.estimator import MAX_HELD, known_terms, nuisances_for, with_richer_fits
 from dcgl.engine.debiasing.functionals import Summand
 from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.engine.evaluation import Evaluation
@@ -41,6 +41,11 @@ class RowScores:
     mean 1, and are 0 outside the assigned arm."""
     outcomes: Tensor
     """The summand's expression on the record's own cells, where it has a weight."""
+    population: Tensor
+    """The part of `evidence` that goes with `regression`."""
+    residuals: Tensor
+    """`outcomes` less their regression on the record's own treatments and covariates. NaN where that is not known, or
+    where the evidence follows the treatment."""
 
     @property
     def dataset(self) -> Dataset:
@@ -56,10 +61,12 @@ class RowScores:
 
 
 @torch.no_grad()
-def row_scores(measure: t.Measure, store: FactorStore, points: Points = _ONE_POINT) -> list[RowScores]:
+def row_scores(
+    measure: t.Measure, store: FactorStore, points: Points = _ONE_POINT, as_answered: bool = False
+) -> list[RowScores]:
     """The scores of each summand of an `E` or a `P`, all on the same records; none if it has no influence function.
 
-    They come from the ordinary fits, even where an answer has gone on to richer ones.
+    They come from the ordinary fits, unless they are wanted `as_answered` and the answer has gone on to richer ones.
     """
     summands = store.planner_for(()).row_influences(measure)
     if not summands:
@@ -69,12 +76,19 @@ def row_scores(measure: t.Measure, store: FactorStore, points: Points = _ONE_POI
     nuisances = nuisances_for(measure, summands, store, bool(validated_policies(measure, store.study.graph)))
     chunks = torch.arange(points.size).split(max(1, MAX_HELD // len(nuisances.dataset)))
 
+    may_be_rich = as_answered and any(key.rich for key in store.fitted_keys)
+
     def scored(influence: Influence) -> RowScores:
-        parts = [
-            _columns(Summand("E", influence, nuisances, {term: at[chunk] for term, at in known.items()}, len(chunk)))
-            for chunk in chunks
-        ]
-        return RowScores(influence, nuisances, *map(torch.cat, zip(*parts, strict=True)))
+        parts, used = [], nuisances
+        for chunk in chunks:
+            summand = Summand("E", influence, nuisances, {term: at[chunk] for term, at in known.items()}, len(chunk))
+            columns = torch.stack(_columns(summand))
+            if may_be_rich and (remedy := with_richer_fits(summand, summand.estimate())):
+                richer, is_biased = remedy
+                columns = torch.where(is_biased[:, None], torch.stack(_columns(richer)), columns)
+                used = richer.nuisances
+            parts.append(columns)
+        return RowScores(influence, used, *torch.cat(parts, 1))
 
     return [scored(influence) for influence in summands]
 
@@ -87,4 +101,6 @@ def _columns(summand: Summand) -> tuple[Tensor, ...]:
     evidence, scores = torch.stack(terms).sum(0)
     outcome = one_step.stages[summand.influence.outcome]
     weights = outcome.given_evidence[0] * scales[summand.influence.outcome]
-    return scores, evidence, terms[0][1], weights, outcome.values
+    of_evidence, of_outcome, baseline = outcome.residuals
+    residuals = (of_outcome / baseline).where(of_evidence.abs() <= 1e-9 * baseline.abs(), torch.nan)
+    return scores, evidence, terms[0][1], weights, outcome.values, terms[0][0], residuals

@@ -64,7 +64,9 @@ def balance_table(comparison: Comparison) -> TextTable:
         ]
         for row in shown
     ]
-    notes = [f"the {len(shown)} least balanced of {count:,}; diagnose --json gives them all"] if count > len(shown) else []
+    notes = (
+        [f"the {len(shown)} least balanced of {count:,}; diagnose --json gives them all"] if count > len(shown) else []
+    )
     return TextTable.of(["covariate", "before", "after", "arms' means before", "means after"], lines, notes)
 
 
@@ -99,7 +101,9 @@ def benchmarks_table(result: Sensitivity) -> TextTable:
         ]
         for row in result.benchmarks[:MAX_BENCHMARKS]
     ]
-    return TextTable.of(["covariate", "explains of cause", "of outcome", "effect with one as strong", "erased at"], lines)
+    return TextTable.of(
+        ["covariate", "explains of cause", "of outcome", "effect with one as strong", "erased at"], lines
+    )
 
 
 def show_number(value: float) -> str:

@@ -17,10 +17,19 @@ from pygments.formatters import HtmlFormatter
 from dcgl.diagnostics import DcglError, Source
 from dcgl.model.build import Program
 from dcgl.planner.answer import AnswerData
-from dcgl.report import wording
+from dcgl.report import evidence_tables, marks, wording
 from dcgl.report.drawing import picture
 from dcgl.report.summary import NodeSummary, Report
-from dcgl.report.tables import answer_table, nodes_table, policy_shares, printable
+from dcgl.report.tables import (
+    answer_table,
+    design_line,
+    design_tables,
+    design_tests_table,
+    nodes_table,
+    policy_shares,
+    printable,
+    show_p_value,
+)
 from dcgl.syntax.highlight import DcgLexer
 
 MAX_LISTING = 100_000
@@ -58,6 +67,8 @@ def _parts() -> Any:
     environment.globals |= {
         "wording": wording, "answer_table": answer_table, "nodes_table": nodes_table, "plot": _plot, "graph": _graph,
         "policy_shares": policy_shares, "prose": _prose, "code": _code, "listing": _listing, "sources": _sources,
+        "evidence_tables": evidence_tables, "design_line": design_line, "design_tables": design_tables,
+        "design_tests_table": design_tests_table, "show_p_value": show_p_value, "marks": marks,
         "file_name": lambda source: PurePath(source.name).name,
     }  # fmt: skip
     return environment.get_template("page.jinja").module

@@ -7,6 +7,7 @@ from dcgl.diagnostics import Diagnostic
 from dcgl.families import EVENT
 from dcgl.model.terms import Level
 from dcgl.planner.answer import AnswerData
+from dcgl.report.evidence import QueryEvidence
 
 if TYPE_CHECKING:
     from dcgl.model.graph import Node
@@ -55,6 +56,8 @@ class Report:
     diagnostics: list[Diagnostic] = field(default_factory=list)
     assertions_held: int = 0
     policies: list[PolicySummary] = field(default_factory=list)
+    evidence: dict[str, QueryEvidence] | None = None
+    """By query, if it was asked for."""
 
     @classmethod
     def merged(cls, reports: list["Report"]) -> "Report":

@@ -75,7 +75,7 @@ def nodes_table(nodes: Sequence[NodeSummary]) -> TextTable:
     return TextTable.of(["node", "family", "conditioner", "held-out loglik"], lines)
 
 
-def answer_table(answer: AnswerData) -> TextTable:
+def answer_table(answer: AnswerData, with_p_values: bool = False) -> TextTable:
     """For an answer that has results."""
     results = answer.results
     shown: Sequence[Result] = results
@@ -84,7 +84,7 @@ def answer_table(answer: AnswerData) -> TextTable:
         shown = tuple(nlargest(FEW_LINES, results, lambda it: abs(it.value) if isinstance(it.value, float) else 0))
     elif len(results) > MAX_LINES:
         shown = tuple(results[round(step * (len(results) - 1) / (FEW_LINES - 1))] for step in range(FEW_LINES))
-    columns, lines = _samples(shown) if shown[0].samples else _values(shown, answer.level)
+    columns, lines = _samples(shown) if shown[0].samples else _values(shown, answer.level, with_p_values)
     cells = [[*map(show_cell, result.at.values()), *line, ", ".join(result.flags)] for result, line in lines]
     cut = f"{'the greatest ' * by_size}{FEW_LINES} of {len(results):,} points; --json or --out DIR gives them all"
     notes = [] if shown is results else [cut, *_overview(results, numbers_of(shown))]
@@ -176,20 +176,29 @@ def _overview(results: Sequence[Result], number: Callable[[Level | None], str]) 
     return notes
 
 
-def _values(results: Sequence[Result], level: float) -> _Lines:
+def _values(results: Sequence[Result], level: float, with_p_values: bool) -> _Lines:
     number = numbers_of(results)
     lines = [
         [
             "" if each.value is None and each.bounds else number(each.value),
             " to ".join(map(number, each.bounds)) if each.bounds and each.value is None else "",
             f"[{', '.join(map(number, each.interval))}]" if each.interval else "",
+            show_p_value(each.p_value) if with_p_values else "",
             _candidates(each),
             " to ".join(map(number, each.bounds)) if each.bounds and each.value is not None else "",
             f"{each.mc_error:.2g}" if each.mc_error else "",
         ]
         for each in results
     ]
-    columns = ["value", "bounds", f"{level * 100:g}% interval", "not ruled out", "bounds without assuming", "MC error"]
+    columns = [
+        "value",
+        "bounds",
+        f"{level * 100:g}% interval",
+        "p",
+        "not ruled out",
+        "bounds without assuming",
+        "MC error",
+    ]
     return columns, list(zip(results, lines, strict=True))
 
 

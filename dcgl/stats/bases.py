@@ -81,9 +81,9 @@ class Variable:
         return np.hstack([BSpline.design_matrix(self._standard, knots, 3).toarray()[self.index, 1:], self.normal_score])
 
 
-def series_regression(given: Sequence[Variable], design: Design, without: Variable | None = None) -> "Projection":
+def series_regression(given: Sequence[Variable], design: Design) -> "Projection":
     """The series regression on these variables: an intercept for each cell of the discrete ones, splines of the others,
-    and interactions as far as the rows allow. Terms that read `without` are dropped, and the rest are unchanged."""
+    and interactions as far as the rows allow."""
     rows = len(design.share)
     budget = int(min(design.units / 6, 5 * np.sqrt(design.units), MAX_FEATURES))
     discrete = sorted((v for v in given if v.is_discrete), key=lambda v: -len(v.distinct))
@@ -95,9 +95,8 @@ def series_regression(given: Sequence[Variable], design: Design, without: Variab
     for order, sizes in ((2, (6, 4, 3, 2, 1)), (3, (2, 1))):
         room = budget - sum(block.shape[1] for block in features.values())
         features |= _interactions(given, discrete, order, sizes, room)
-    kept = [block for group, block in features.items() if without not in group]
-    cells = cells_of([v.index for v in discrete if v is not without], rows)
-    return Projection(np.hstack([np.empty((rows, 0)), *kept]), design.share, cells)
+    cells = cells_of([v.index for v in discrete], rows)
+    return Projection(np.hstack([np.empty((rows, 0)), *features.values()]), design.share, cells)
 
 
 def _interactions(

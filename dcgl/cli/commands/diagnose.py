@@ -24,14 +24,12 @@ from dcgl.store.cache import Cache
 def diagnose(
     model: Path, data: Path | None, asked: tuple[str, ...], settings: tuple[str, ...], as_json: bool, no_cache: bool
 ) -> None:
-    """Test the graph and the fit against the data, and the effects against hidden confounders."""
-    from dcgl.diagnose.examination import examine
-
+    """Test the graph and the fit against the data, and show the evidence for each effect."""
     log = Log()
     with steps.reporting(as_json), progress_bar() as progress:
         program = steps.read_program(model, asked or None, settings, log)
         fit = steps.fitted(program, data, None, None if no_cache else Cache.open(), log, progress)
-        found = examine(fit.store, fit.checked.program.every_query, fit.checked.estimands)
+        found = fit.examined()
     report = replace(fit.checked.report(), nodes=fit.nodes)
     report.diagnostics += found.diagnostics
     if as_json:

@@ -29,7 +29,7 @@ def _checked_page(context: click.Context, option: click.Parameter, path: Path | 
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
     metavar="DIR",
-    help="Write each answer here, as a CSV table and a plot.",
+    help="Write each answer here, as a plot and as a table in CSV, Markdown and LaTeX.",
 )
 @click.option(
     "--report",
@@ -37,7 +37,7 @@ def _checked_page(context: click.Context, option: click.Parameter, path: Path | 
     type=click.Path(dir_okay=False, path_type=Path),
     metavar="FILE.html",
     callback=_checked_page,
-    help="Write one page with the model, its graph and the answers.",
+    help="Write one page with the model, its graph, the answers and their evidence.",
 )
 @options.fit
 @options.no_cache
@@ -64,13 +64,17 @@ def run(
         steps.require_device(device)
         rerun = Rerun(cache, model, [data, asked, settings, saved, device])
         report = rerun.found()
+        if page and report and report.evidence is None:
+            report = None
         if report is None or out or page:
             rerun.note(imports_of(model))
             program = steps.read_program(model, asked or None, settings, log)
         if report is None:
             rerun.note(paths_in([data or program.graph.data, saved, program.every_query]))
             with progress_bar() as progress:
-                report = steps.fitted(program, data, saved, cache, log, progress, device).report()
+                report = steps.fitted(program, data, saved, cache, log, progress, device).report(
+                    with_evidence=bool(page)
+                )
             rerun.keep(report, program)
     try:
         finish(report, as_json)

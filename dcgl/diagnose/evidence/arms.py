@@ -12,6 +12,7 @@ from dcgl.engine.debiasing.small_samples import effective_rows
 from dcgl.engine.row_scores import RowScores
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.weighted import quantiles
+from dcgl.identify.worlds import Known
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode
 from dcgl.model.censoring import censored_above
@@ -19,7 +20,6 @@ from dcgl.model.domains import Domain
 from dcgl.model.printer import show, show_level, show_name
 from dcgl.planner.influence.plans import Stage
 from dcgl.report.evidence import Arm, Propensities
-from dcgl.report.explanation import value_in_words
 
 HISTOGRAM_BINS = 20
 MAX_DOSE_BINS = 50
@@ -79,24 +79,28 @@ class WeightedRows:
 
     @cached_property
     def unadjusted_shares(self) -> Tensor:
-        """The weights averaged over the rows that have the same treatment, so that they read no covariate.
+        """The weights averaged within the `strata`, so that they read no covariate.
 
         In an arm of one level they are equal. For a dose they are its kernel, and for a shift the ratio of the shifted
-        density to the observed one, both in bins.
+        density to the observed one.
         """
+        if not self.is_adjusted:
+            return self.shares
         weight = self.dataset.weight * self.is_member
+        return _shares(weight * (self.strata.bincount(self.shares) / self.strata.bincount(weight))[self.strata])
+
+    @cached_property
+    def strata(self) -> Tensor:
+        """A number for each combination of the treatments' values. A dose is cut at quantiles."""
+        weight, strata = self.dataset.weight * self.is_member, torch.zeros_like(self.dataset.fold)
         bins = int((self.dataset.count @ self.is_member.double() / ROWS_PER_DOSE_BIN).clamp(2, MAX_DOSE_BINS))
-        cells = torch.zeros_like(self.dataset.fold)
         for name in self.treatments:
             values = self.dataset.values[name].nan_to_num(0)
             if not self.domain(name).levels:
-                cuts = quantiles(values, weight, torch.arange(1, bins, dtype=weight.dtype, device=weight.device) / bins)
-                values = torch.bucketize(values, cuts)
+                values = torch.bucketize(values, quantiles(values, weight, weight.new_tensor(range(1, bins)) / bins))
             levels, which = values.unique(return_inverse=True)
-            cells = (cells * len(levels) + which).unique(return_inverse=True)[1]
-        if not (self.is_adjusted and len(cells.unique()) > 1):
-            return _shares(weight) if self.is_adjusted else self.shares
-        return _shares(weight * (cells.bincount(self.shares) / cells.bincount(weight)).nan_to_num(0)[cells])
+            strata = (strata * len(levels) + which).unique(return_inverse=True)[1]
+        return strata
 
     def domain(self, name: str) -> Domain:
         return self.summand.nuisances.store.study.domains[name]
@@ -153,14 +157,12 @@ def described(arms: Sequence[WeightedRows]) -> tuple[Arm, ...]:
 
 def _label(arm: WeightedRows, arms: Sequence[WeightedRows]) -> str:
     """Its treatments, and its evidence if the arms differ in that."""
-    assigned = {treatment.node: treatment.value for treatment in arm.stage.treatments}
     parts = []
     for name in treatments_of(arms):
         if (code := arm.level(name)) is not None:
             parts.append(arm.equation(name, code))
-        elif name in assigned:
-            relation = "near" if any(name == fixed for fixed, *_ in arm.stage.fixed_values) else "="
-            parts.append(f"{show_name(name)} {relation} {value_in_words(assigned[name], arm.stage.plan, named=False)}")
+        elif name in arm.treatments:
+            parts.append(_assignment(name, arm, arms))
         elif not arm.stage.ratios:
             parts.append(f"{show_name(name)} as observed")
     if not parts or len({other.measure.evidence for other in arms}) > 1:
@@ -168,6 +170,20 @@ def _label(arm: WeightedRows, arms: Sequence[WeightedRows]) -> str:
     label = ", ".join(dict.fromkeys(parts)) or "all rows"
     mediators = listed(show_name(key.target) for key in arm.stage.ratios)
     return f"{label}, reweighted by {mediators}" if mediators else label
+
+
+def _assignment(name: str, arm: WeightedRows, arms: Sequence[WeightedRows]) -> str:
+    """What the arm's treatment is set to, where its rows differ in that: a dose, or a rule."""
+    treatment = next(treatment for treatment in arm.stage.treatments if treatment.node == name)
+    if isinstance(step := arm.stage.plan.steps[treatment.value], Known):
+        return f"{show_name(name)} near {show(step.term)}"
+    parts = (part for part in t.walk(arm.measure) if isinstance(part, t.Assignment) and part.node == name)
+    rules = list(dict.fromkeys(part for part in parts if not isinstance(part.value, t.Const | t.Swept)))
+    # Summands come in the order in which they are written.
+    peers = [
+        peer for peer in arms if peer.measure == arm.measure and name in peer.treatments and peer.level(name) is None
+    ]
+    return show(rules[peers.index(arm)]) if len(rules) == len(peers) else f"{show_name(name)} as it is set"
 
 
 def _chances(arms: Sequence[WeightedRows]) -> tuple[str, Tensor] | None:

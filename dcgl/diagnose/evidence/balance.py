@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from dcgl.diagnose.evidence.arms import WeightedRows, covariates_of
+from dcgl.diagnose.evidence.arms import WeightedRows, covariates_of, treatments_of
 from dcgl.report.evidence import Balance
 
 MAX_LEVELS = 12
@@ -17,7 +17,7 @@ def balance(arms: Sequence[WeightedRows]) -> tuple[Balance, ...]:
 
     Among more than two, the difference is the largest between any two.
     """
-    columns = dict(_columns(arms))
+    columns = dict(_columns(arms)) if treatments_of(arms) else {}
     if not columns:
         return ()
     values = torch.stack([*columns.values()], 1)

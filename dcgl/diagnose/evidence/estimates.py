@@ -43,13 +43,13 @@ class Estimators:
     level: float
 
     def side_by_side(self) -> Iterator[EffectEstimate]:
-        """The unadjusted and the weighting estimates take their weights as known, which tends to widen an interval."""
+        """The weighting estimate takes its weights as known, which tends to widen its interval."""
         shows_outcome = all(rows.shows_outcome for rows in self.summands)
         if shows_outcome and not any(rows.stage.ratios for rows in self.summands):
-            yield self._estimate(UNADJUSTED, self._by_measure(lambda rows: _mean(rows, rows.unadjusted_shares)))
+            yield self._estimate(UNADJUSTED, self._by_measure(_unadjusted_mean))
         yield self._estimate(REGRESSION, self._regression())
         if shows_outcome:
-            yield self._estimate(WEIGHTING, self._by_measure(lambda rows: _mean(rows, rows.shares)))
+            yield self._estimate(WEIGHTING, self._by_measure(_weighted_mean))
         yield self._estimate(DEBIASED, self._debiased)
 
     def slopes(self) -> dict[t.Measure, float]:
@@ -99,16 +99,27 @@ class Estimators:
         return EffectEstimate(name, float(values[0]), ends)
 
 
-def _mean(rows: WeightedRows, shares: Tensor) -> Tensor:
-    """Hájek's weighted mean of the outcomes."""
-    value = shares @ rows.outcomes
-    influence = shares * (rows.outcomes - value) * Leverage.of(shares, rows.dataset).inflation
+def _weighted_mean(rows: WeightedRows) -> Tensor:
+    """Hájek's estimator."""
+    value = rows.shares @ rows.outcomes
+    influence = rows.shares * (rows.outcomes - value) * Leverage.of(rows.shares, rows.dataset).inflation
     return _with_replicates(value, influence, rows.dataset)
+
+
+def _unadjusted_mean(rows: WeightedRows) -> Tensor:
+    """The plain mean in each stratum of the treatment, averaged by the strata's weights. Both have their errors."""
+    shares, strata = rows.unadjusted_shares, rows.strata
+    value = shares @ rows.outcomes
+    means = (strata.bincount(shares * rows.outcomes) / strata.bincount(shares)).nan_to_num(0, 0, 0)[strata]
+    influence = shares * (rows.outcomes - means) + rows.shares * (means - value)
+    return _with_replicates(value, influence * Leverage.of(shares, rows.dataset).inflation, rows.dataset)
 
 
 def _mean_score(rows: WeightedRows) -> Tensor:
     weight = rows.dataset.weight
-    scores, evidence = (column[rows.point].nan_to_num(0, 0, 0) for column in (rows.summand.scores, rows.summand.evidence))
+    scores, evidence = (
+        column[rows.point].nan_to_num(0, 0, 0) for column in (rows.summand.scores, rows.summand.evidence)
+    )
     value = weight @ scores / (weight @ evidence)
     return _with_replicates(value, weight * (scores - value * evidence) / (weight @ evidence), rows.dataset)
 

@@ -14,16 +14,18 @@ from dcgl.diagnose.evidence.balance import balance
 from dcgl.diagnose.evidence.estimates import DEBIASED, REGRESSION, Estimators
 from dcgl.diagnose.evidence.methods import Methods
 from dcgl.diagnose.evidence.sensitivity import BiasBound
-from dcgl.diagnostics import listed
-from dcgl.engine.answering import diagnosed_design, points_of
+from dcgl.diagnostics import Log, listed
+from dcgl.engine.answering import answer, diagnosed_design, points_of
 from dcgl.engine.row_scores import RowScores, row_scores
 from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
 from dcgl.model.graph import Query
+from dcgl.model.printer import show
 from dcgl.planner.answer import AnswerData
 from dcgl.planner.captioning import no_effect
-from dcgl.planner.estimand import Estimand
+from dcgl.planner.estimand import Estimand, rewritten
 from dcgl.planner.influence.derivation import ONE_STEP, PLUG_IN
+from dcgl.planner.resolver import resolve
 from dcgl.planner.results import Result
 from dcgl.planner.sweeps import Points
 from dcgl.report.evidence import Comparison, EffectEstimate, QueryEvidence, Sensitivity
@@ -43,20 +45,31 @@ def is_effect(query: Query) -> bool:
 
 
 @torch.no_grad()
-def evidence_for(query: Query, estimand: Estimand, answer: AnswerData, store: FactorStore) -> QueryEvidence:
+def evidence_for(query: Query, estimand: Estimand, answered: AnswerData, store: FactorStore) -> QueryEvidence:
     """For an answer that is not refused, or whose design has something to show."""
     table = store.study.table
     if not store.has_rows:
-        return QueryEvidence(query.name, design=answer.design, notes=(NO_DATA,))
-    gathering = Gathering(query, estimand, answer, store)
-    methods = Methods(query, estimand, answer, store, gathering.refitted).paragraph() if answer.results else ""
-    if table is None or (answer.results and answer.estimator is None):
+        return QueryEvidence(query.name, design=answered.design, notes=(NO_DATA,))
+    gathering = Gathering(query, estimand, answered, store)
+    methods = Methods(query, estimand, answered, store, gathering.refitted).paragraph() if answered.results else ""
+    if table is None or (answered.results and answered.estimator is None):
         return QueryEvidence(query.name, methods=methods)
     clusters = None if table.clusters is None else store.raw_dataset.units
-    design = diagnosed_design(query, estimand, store) if estimand.designs else answer.design
+    design = diagnosed_design(query, estimand, store) if estimand.designs else answered.design
     comparisons = gathering.comparisons()
     notes = gathering.notes(comparisons)
     return QueryEvidence(query.name, table.size, table.excluded, clusters, comparisons, design, methods, notes)
+
+
+def sensitivity_of(effect: Effect, store: FactorStore, log: Log) -> Sensitivity | None:
+    """That of an effect which no query asks for as a contrast, such as one between two points of a sweep."""
+    query = Query(effect.cause_label, effect.outcome.span, effect.contrast(store.study))
+    with log.catching():
+        estimand = resolve(query, store.planner_for(()), Log())
+        if estimand.term is not None:
+            comparisons = Gathering(query, estimand, answer(query, estimand, store), store).comparisons()
+            return next((replace(it.sensitivity, query=None) for it in comparisons if it.sensitivity), None)
+    return None
 
 
 @dataclass(frozen=True)
@@ -110,7 +123,11 @@ class Gathering:
     @cached_property
     def _indices(self) -> list[int]:
         size = len(self.answer.results)
-        return list(range(size)) if size <= MAX_POINTS else np.linspace(0, size - 1, FEW_POINTS).round().astype(int).tolist()
+        return (
+            list(range(size))
+            if size <= MAX_POINTS
+            else np.linspace(0, size - 1, FEW_POINTS).round().astype(int).tolist()
+        )
 
     @cached_property
     def _points(self) -> Points:
@@ -133,7 +150,8 @@ class Gathering:
 
     def _comparison(self, point: int, result: Result) -> Comparison | None:
         summands = [WeightedRows(measure, summand, point) for measure, summand in self._summands]
-        if not (isinstance(result.value, float) and (arms := arms_among(summands))):
+        is_exact = result.interval == (result.value, result.value)
+        if is_exact or not (isinstance(result.value, float) and (arms := arms_among(summands))):
             return None
         estimates, sensitivity = tuple[EffectEstimate, ...](), None
         if self._is_of_means and treatments_of(arms):
@@ -161,9 +179,15 @@ class Gathering:
         causes = treatments_of(arms)
         effects = [effect for effect in effects_in([self.query], self.store.study) if effect.cause in causes]
         outcomes = [effect.outcome_label for effect in effects] or [arms[0].stage.nodes[-1]]
+        if arms[0].measure.kind == "P":
+            outcomes = [listed(show(_in_no_world(event)) for event in arms[0].measure.args)]
         cause, codes = listed(causes), [arm.level(causes[0]) for arm in arms]
         levels = tuple(dict.fromkeys(arms[0].decoded(causes[0], code) for code in codes if code is not None))
         if len(causes) == 1 and len(levels) == 2 and None not in codes:
             cause = Effect(cause, levels, self.query.term, None).cause_label
         sensitivity = bound.sensitivity(cause, outcomes[0], result.value, result.interval, self._null)
         return replace(sensitivity, query=self.query.name, at=result.at)
+
+
+def _in_no_world(term: t.Term) -> t.Term:
+    return rewritten(term, lambda part: _in_no_world(part.body) if isinstance(part, t.In) else None)

@@ -15,6 +15,7 @@ from dcgl.model.name_lists import as_ranges
 from dcgl.model.printer import show, show_name
 from dcgl.planner.answer import AnswerData
 from dcgl.planner.designs.feedback import GFormula
+from dcgl.planner.designs.threshold import Limit
 from dcgl.planner.estimand import Estimand, Slope
 from dcgl.planner.influence.derivation import LOCAL, ONE_STEP, PLUG_IN, SAMPLE
 from dcgl.planner.plan import FactorKey
@@ -76,6 +77,10 @@ class Methods:
     def _estimators(self) -> list[str]:
         return (self.answer.estimator or "").split(", ")
 
+    @property
+    def _is_debiased(self) -> bool:
+        return not {ONE_STEP, LOCAL}.isdisjoint(self._estimators)
+
     def _data(self) -> Iterator[str]:
         study = self.store.study
         table, data = study.table, study.graph.data
@@ -122,9 +127,9 @@ class Methods:
                 f"The slope of {slope.effect} on {slope.cause} was estimated by two-stage least squares, with a "
                 f"first-stage F statistic of {self.store.slope(slope).first_stage_f:.1f}"
             )
-        if not self.query.is_sample and (used := [_ESTIMATORS[name] for name in self._estimators if name in _ESTIMATORS]):
-            if self._fits or not self._slopes:
-                yield f"We used {'; and '.join(used)}"
+        used = [_ESTIMATORS[name] for name in self._estimators if name in _ESTIMATORS]
+        if used and self._cases and not self.query.is_sample:
+            yield f"We used {'; and '.join(used)}"
         yield from self._learners()
         if self._weights:
             yield (
@@ -133,22 +138,23 @@ class Methods:
             )
 
     def _learners(self) -> Iterator[str]:
-        store, described, is_stacked = self.store, [], False
-        is_debiased = not {ONE_STEP, LOCAL}.isdisjoint(self._estimators)
+        store, described, earlier = self.store, [], set[str]()
         for key in self._fits[:MAX_FITS]:
+            is_repeated = len(key.predictors) > 2 and {key.target, *key.predictors} == earlier
+            given = "the same covariates" if is_repeated else _names(key.predictors)
             conditioner = store.get(key).conditioner
-            is_automatic = store.options.updated(store.study.graph.nodes[key.target].settings).is_automatic
-            is_stacked |= is_automatic and conditioner != "table"
-            text = f"{show_name(key.target)} given {_names(key.predictors)} by {_LEARNERS.get(conditioner, conditioner)}"
+            text = f"{show_name(key.target)} given {given} by {_LEARNERS.get(conditioner, conditioner)}"
             text += " with added capacity" if key.rich else ""
-            is_crossed = is_debiased and store.cross_fit(key).folds
+            is_crossed = self._is_debiased and self._cases and store.cross_fit(key).folds
             described.append(f"{text}, cross-fitted over {store.options.folds} folds" if is_crossed else text)
+            earlier = set(key.predictors)
         if more := len(self._fits[MAX_FITS:]):
             described.append(f"{more} more conditional distributions")
         if described:
             yield f"We fitted {'; and '.join(described)}"
-        if is_stacked:
-            yield "Learners were chosen and stacked by their held-out deviance, and a stack is named for its largest part"
+        nodes = [store.study.graph.nodes[key.target] for key in self._fits if store.get(key).conditioner != "table"]
+        if any(store.options.updated(node.settings).is_automatic for node in nodes):
+            yield "Learners were chosen or stacked by held-out deviance, and a stack is named for its largest part"
 
     def _inference(self) -> Iterator[str]:
         results, table = self.answer.results, self.store.study.table
@@ -161,12 +167,14 @@ class Methods:
             count = self.store.raw_dataset.units
             units = f"{count:,} clusters of {show(column)}" if column else f"{count:,} blocks of consecutive periods"
         level = f"{self.answer.level * 100:g}%"
-        if any(term.inference for term in self.estimand.designs):
-            inference = dict.fromkeys(term.inference for term in self.estimand.designs if term.inference)
-            yield f"The {level} interval {'; and '.join(inference).format(units=units)}"
-        else:
-            widened = ", and is widened to hold the Anderson-Rubin confidence set" if self._slopes else ""
-            yield f"The {level} interval comes from a one-step Bayesian bootstrap of the {units}{widened}"
+        how = f"comes from a one-step Bayesian bootstrap of the {units}"
+        if any(isinstance(term, Limit) for term in self.estimand.designs):
+            how = f"is the robust bias-corrected one (Calonico, Cattaneo and Titiunik 2014), with the {units} as units"
+        elif self._slopes:
+            how += ", and is widened to hold the Anderson-Rubin confidence set"
+        elif any(assumption.startswith("like noise") for assumption in self.answer.assumptions):
+            how += ", with the noise of the few treated units drawn from placebos among the untreated"
+        yield f"The {level} interval {how}"
         if any(p_value is not None for p_value in results.column("p_value")):
             yield "The p-value is two-sided, and is derived from the interval"
 
@@ -184,8 +192,8 @@ class Methods:
     def _fits(self) -> list[FactorKey]:
         """The keys under which the answer's regressions are kept."""
         store, keys = self.store, list[FactorKey]()
-        for term in self.estimand.designs:
-            keys += [store.own_keys[name] for name in term.needed if name in store.own_keys] if isinstance(term, GFormula) else []
+        for term in (term for term in self.estimand.designs if isinstance(term, GFormula)):
+            keys += [key for name, key in store.own_keys.items() if name in term.needed]
         for measure, rows in self._cases:
             summands = store.planner_for(()).influences(measure, rows, store.options)
             if summands and self._estimators != [PLUG_IN]:
@@ -201,7 +209,7 @@ class Methods:
     @cached_property
     def _weights(self) -> list[str]:
         """What the rows of a one-step estimator are weighted by."""
-        if {ONE_STEP, LOCAL}.isdisjoint(self._estimators):
+        if not self._is_debiased:
             return []
         planner, dataset = self.store.planner_for(()), self.store.dataset
         summands = [summand for case in self._cases for summand in planner.influences(*case, self.store.options)]

@@ -11,7 +11,6 @@ from math import copysign, exp, inf, log, sqrt
 
 import numpy as np
 import torch
-
 from torch import Tensor
 
 from dcgl.data.table import MAX_ONE_HOT_LEVELS
@@ -124,7 +123,9 @@ class BiasBound:
             representers += slope * (without / (without @ weight)[:, None]).nan_to_num(0, 0, 0)
         whole, *rest = (representers**2 @ weight).tolist()
 
-        cells = torch.stack([dataset.values[name][records] for name in treatments]).unique(dim=1, return_inverse=True)[1]
+        cells = torch.stack([dataset.values[name][records] for name in treatments]).unique(dim=1, return_inverse=True)[
+            1
+        ]
         cells = cells if cells.max() < FEW_VALUES else torch.zeros_like(cells)
         fitted = (self.outcomes - self.residuals)[records]
         gains = sum(parts.of(fitted, cells == cell)[: len(names)] ** 2 @ weight for cell in cells.unique())
@@ -132,7 +133,7 @@ class BiasBound:
         return [
             (name, max(0.0, 1 - mean_square / whole), gain / (gain + self._residual_variance))
             for name, mean_square, gain in zip(names, rest, gains, strict=False)
-            if 1 < len(parts.variables[name].distinct) and not parts.has_many_levels(name) and whole
+            if len(parts.variables[name].distinct) > 1 and not parts.has_many_levels(name) and whole
         ]
 
 

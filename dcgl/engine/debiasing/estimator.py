@@ -140,17 +140,12 @@ class _Estimator:
         terms: Mapping[t.Term, Tensor] = dict(zip(self.terms, known[1:], strict=True))
         summand = Summand(self.measure.kind, influence, nuisances, terms, known.shape[1])
         estimate = self._estimate(summand)
-        biased = {name: where for (kind, name), where in estimate.checks.items() if kind == "remainder" and where.any()}
-        if biased:
-            stages = [stage for stage in influence.stages if stage.expected and stage.nodes[-1] in biased]
-            keys = {
-                key for stage in stages for key in (*stage.factors, *(each.propensity for each in stage.treatments))
-            }
-            richer = nuisances.once(frozenset(keys), lambda: replace(nuisances, rich=keys))
-            refitted = self._estimate(replace(summand, nuisances=richer))
+        if remedy := with_richer_fits(summand, estimate):
+            richer, is_biased = remedy
+            refitted = self._estimate(richer)
             change = (refitted.value - estimate.value).nan_to_num(0, 0, 0)
             refitted = replace(refitted, moves=refitted.moves + change * bias_allowance(nuisances.dataset))
-            estimate = _either(reduce(torch.logical_or, biased.values()), refitted, estimate)
+            estimate = _either(is_biased, refitted, estimate)
         if influence.residuals and self.store.has_rows:
             estimate.checks["disagrees", influence.irrelevant] = summand.has_biased_residuals(influence.residuals)
         return estimate
@@ -163,6 +158,17 @@ class _Estimator:
             return estimate
         rotated = replace(summand, nuisances=summand.nuisances.with_next_rules()).estimate()
         return replace(estimate, moves=with_fold_dependence(estimate.moves, rotated.moves, self.store.options.folds))
+
+
+def with_richer_fits(summand: Summand, estimate: Debiased) -> tuple[Summand, Tensor] | None:
+    """The summand with more capacity in each stage that has left bias, and the mask of the points where any has."""
+    biased = {name: where for (kind, name), where in estimate.checks.items() if kind == "remainder" and where.any()}
+    if not biased:
+        return None
+    stages = [stage for stage in summand.influence.stages if stage.expected and stage.nodes[-1] in biased]
+    keys = {key for stage in stages for key in (*stage.factors, *(each.propensity for each in stage.treatments))}
+    richer = summand.nuisances.once(frozenset(keys), lambda: replace(summand.nuisances, rich=keys))
+    return replace(summand, nuisances=richer), reduce(torch.logical_or, biased.values())
 
 
 def known_terms(summands: Sequence[Influence]) -> list[t.Term]:
