@@ -166,6 +166,13 @@ def test_a_confounded_event_stays_an_event():
     assert verdict(EVENTS + "confounder sick <-> died", "P(died@3 | do(drug = 1))", cohort(200)).verdict == "assumed"
 
 
+def test_a_strategy_that_no_history_follows_is_flagged():
+    table = linear_panel(300)
+    with pytest.warns(dcgl.DcglWarning, match="poor-overlap"):
+        answer = dcgl.parse(LINEAR).fit(table.assign(a=1 * (table.x > 0))).query("E(y@2 | do(a = 1))")
+    assert answer.verdict == "assumed"
+
+
 def test_gaps_late_entry_and_missing_cells_are_listed(rng):
     table = linear_panel(800)
     table = table[rng.random(len(table)) > 0.1]

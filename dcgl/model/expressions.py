@@ -172,7 +172,8 @@ class Expressions:
     def time(self, syntax: Syntax, scope: Scope) -> t.Term:
         """What follows an `@`. A text that spells a date is that date."""
         time = self.scalar(syntax, scope, "measure")
-        if any(isinstance(part, t.Var | t.Measure | t.Param | t.Field | t.Reduce) for part in t.walk(time)):
+        varies = any(isinstance(part, t.Var | t.Measure | t.Param | t.Field | t.Reduce) for part in t.walk(time))
+        if varies or any(isinstance(part, t.Swept) and part.is_row for part in t.walk(time)):
             raise error("type", time.span, "a time is a fixed number or date, or a sweep variable")
         return _dated(time)
 

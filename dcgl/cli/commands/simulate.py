@@ -19,7 +19,14 @@ from dcgl.store.cache import Cache
 
 @click.command()
 @options.model
-@click.option("-n", "--rows", type=click.IntRange(1, MAX_DRAWS), default=1000, show_default=True, help="How many rows.")
+@click.option(
+    "-n",
+    "--rows",
+    type=click.IntRange(1, MAX_DRAWS),
+    default=1000,
+    show_default=True,
+    help="How many rows; with lags or events, how many units.",
+)
 @click.option(
     "-o",
     "--output",

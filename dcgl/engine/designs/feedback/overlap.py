@@ -29,10 +29,11 @@ class OverlapOverTime:
         return ((kind, node, sum(shares) / len(shares)) for (kind, node, _), shares in self._shares.items())
 
     def check_propensities(self, simulation: Simulation) -> None:
-        """Where an assigned value is unlikely given the past, under the mechanism that periods share."""
+        """Where an assigned value is unlikely given the past. A mechanism of one period is not fitted just for this."""
         for natural, value in sorted(self.assignments):
             source = self.dynamics.source_of(natural)
-            if not (source and source.is_shared and (at_risk := simulation.at_risk(natural)).any()):
+            is_checked = source and (source.is_shared or source.name in self.dynamics.unrolled.timeline.constant)
+            if not (source and is_checked and (at_risk := simulation.at_risk(natural)).any()):
                 continue
             unit, assigned = simulation.unit(natural), simulation.value(value).view(1, 1, -1)
             if self.dynamics.study.domains[source.name].closed:
