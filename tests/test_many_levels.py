@@ -8,8 +8,12 @@ from scipy.special import expit
 
 import dcgl
 from dcgl.data.table import MAX_ONE_HOT_LEVELS
+from dcgl.data.whole import read_whole
+from dcgl.diagnostics import Log
+from dcgl.engine.execution import Execution
 from dcgl.estimation.learners.mixed_model import absorbed
 from dcgl.nn.members import Members
+from dcgl.stats.conditional import IndependenceTests
 from dcgl.units.sparse import SparseCategorical, SparseOrdinal
 
 MODEL = "node store\nnode t <- store\nnode y ~ Normal <- t, store\n"
@@ -164,3 +168,23 @@ def test_uses_that_take_a_column_for_each_level_say_so(rng):
     store[0] = None
     with pytest.raises(dcgl.DcglError, match="store has 1,001 levels, and a node that is imputed"):
         fitted(MODEL, store=store, t=rng.integers(2, size=3003), y=rng.normal(size=3003)).query("ate(t, y)")
+
+
+def test_a_sweep_over_many_small_levels_reads_each_ones_own_rows(rng, monkeypatch):
+    read, run = [], Execution.run
+    monkeypatch.setattr(Execution, "run", lambda execution: read.append(len(execution.particles)) or run(execution))
+    store, x = np.arange(600) % 200, rng.normal(size=600)
+    answer = fitted("node store, x", store=named(store), x=x).query("E(x | store = s) for s in levels(store)")
+    assert answer.value == pytest.approx(pd.Series(x).groupby(named(store)).mean().to_numpy())
+    assert sum(read) < 10 * 600
+
+
+def test_independence_is_tested_within_two_crossed_names(rng):
+    store, product = rng.integers(600, size=(2, 4000))
+    shared = rng.normal(size=600)[store] + rng.normal(size=600)[product]
+    a, b = shared + rng.normal(size=(2, 4000))
+    frame = pd.DataFrame({"store": named(store), "product": named(product), "a": a, "b": b, "c": b + 0.2 * a})
+    table = read_whole(frame, Log()).table
+    tests = IndependenceTests(table, table.domains)
+    assert tests.p_value("a", "b", ["store", "product"]) > 0.01
+    assert tests.p_value("a", "c", ["store", "product"]) < 1e-6

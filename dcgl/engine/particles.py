@@ -49,6 +49,12 @@ class Population:
     def __len__(self) -> int:
         return len(self.counts)
 
+    def having(self, name: str, levels: Tensor) -> "Population":
+        """The rows at any of these levels of an input, with their shares as they were; or all, if there is none."""
+        rows = torch.isin(self.values[name], levels).nonzero()[:, 0]
+        values = {other: column[rows] for other, column in self.values.items()}
+        return Population(values, self.log_shares[:, rows], self.counts[rows]) if len(rows) else self
+
     def row_at(self, uniforms: Tensor) -> Tensor:
         return inverse_cdf(self.log_shares[0].exp(), uniforms)
 

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import permutations
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dcgl.data.table import MAX_ONE_HOT_LEVELS
 from dcgl.engine.elimination import summed_out
 from dcgl.engine.execution import Execution, Outcome
 from dcgl.engine.particles import Population, systematic
@@ -16,13 +18,13 @@ from dcgl.engine.row_subsets import Populations, RowSubset
 from dcgl.estimation.store import FactorStore
 from dcgl.estimation.targeting import targeted_factors
 from dcgl.identify.events import RowNodes
-from dcgl.identify.worlds import Known
+from dcgl.identify.worlds import Apply, Known
 from dcgl.model import terms as t
 from dcgl.nn.chunks import CHUNK
 from dcgl.nn.factor import Factor
 from dcgl.nn.members import Members
 from dcgl.planner.designs.summary import DesignSummary
-from dcgl.planner.plan import FactorKey, Mechanism, Plan, Strategy
+from dcgl.planner.plan import FactorKey, InputCell, Mechanism, Plan, Strategy
 
 MAX_KEPT = 2**24
 """How many numbers may be kept for one chunk of points, for a quantile, an elimination or a plan of many draws."""
@@ -117,12 +119,16 @@ class Runner:
         width = max(1, min(size, room // min(64, total), MAX_KEPT // held))
 
         copies = self.copies(plan, members)
+        named_levels = {} if plan.elimination or not plan.reads_rows else self._named_levels(plan)
 
         def run(
             part: Plan, here: Knowns, times: int, log_weights: Tensor | None, toward: ImportanceProposal | None = None
         ) -> Iterator[Outcome]:
             chunk = max(1, room // width)
-            for particles in systematic(part, population, times, seed, chunk, log_weights, toward, copies):
+            rows = population
+            for name, number in named_levels.items():
+                rows = rows.having(name, here[number])
+            for particles in systematic(part, rows, times, seed, chunk, log_weights, toward, copies):
                 yield Execution(part, factors, self.store, members, here, particles).run()
 
         for start in range(0, size, width):
@@ -130,6 +136,18 @@ class Runner:
             here = at(known, points)
             weights = summed_out(plan, population, partial(run, here=here, times=1)) if plan.elimination else None
             yield points, run(plan, here, repeats, weights, proposal and proposal.at(points))
+
+    def _named_levels(self, plan: Plan) -> dict[str, int]:
+        """The inputs of many levels that the evidence fixes, each with the known step that says at which. Only the rows
+        at those levels need be read, or a sweep over all the levels would take the square of the table's length."""
+        named = {}
+        for step in (plan.steps[number] for number in plan.filters):
+            for cell, value in permutations(step.args) if isinstance(step, Apply) and step.name == "eq" else ():
+                read, is_known = plan.steps[cell], isinstance(plan.steps[value], Known)
+                if isinstance(read, InputCell) and is_known:
+                    named[read.node] = value
+        domains = self.store.study.domains
+        return {name: value for name, value in named.items() if len(domains[name].levels) > MAX_ONE_HOT_LEVELS}
 
 
 def knowns(plan: Plan, value: Callable[[t.Term], Tensor]) -> Knowns:

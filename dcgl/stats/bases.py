@@ -19,6 +19,8 @@ FEW_VALUES = 8
 GROUPS = 12
 MAX_FEATURES = 160
 MAX_INDICATORS = 200
+MAX_SWEEPS, SWEEP_TOLERANCE = 100, 1e-7
+"""Of alternating projections. The tolerance is a share of each column's size."""
 
 
 class Variable:
@@ -89,14 +91,16 @@ def series_regression(given: Sequence[Variable], design: Design) -> "Projection"
     discrete = sorted((v for v in given if v.is_discrete), key=lambda v: -len(v.distinct))
     if cells_of((v.index for v in discrete), rows).max() > design.units / (3 if len(discrete) == len(given) else 8):
         discrete = discrete[:1]
-    expanded = [v for v in given if v not in discrete]
+    crossed = [v for v in given if v.nominal and len(v.distinct) > MAX_INDICATORS and v not in discrete]
+    expanded = [v for v in given if v not in discrete and v not in crossed]
     width = int(np.clip(0.6 * budget / max(len(expanded), 1), 1, 2 + 2 * design.units**0.25))
     features: dict[tuple[Variable, ...], Floats] = {(v,): np.hstack([v.splines(width), v.calendar]) for v in expanded}
     for order, sizes in ((2, (6, 4, 3, 2, 1)), (3, (2, 1))):
         room = budget - sum(block.shape[1] for block in features.values())
         features |= _interactions(given, discrete, order, sizes, room)
     cells = cells_of([v.index for v in discrete], rows)
-    return Projection(np.hstack([np.empty((rows, 0)), *features.values()]), design.share, cells)
+    columns = np.hstack([np.empty((rows, 0)), *features.values()])
+    return Projection(columns, design.share, cells, crossed=[v.index for v in crossed])
 
 
 def _interactions(
@@ -114,22 +118,34 @@ def _interactions(
 
 
 class Projection:
-    """Weighted least squares on features, with an intercept for each cell, after any `earlier` projection."""
+    """Weighted least squares on features, with an intercept for each cell, after any `earlier` projection.
+
+    Each of the `crossed` groupings has intercepts too, which alternating projections take out (Gaure, 2013).
+    """
 
     def __init__(
-        self, features: Floats, share: Floats, cells: Indices | None = None, earlier: "Projection | None" = None
+        self,
+        features: Floats,
+        share: Floats,
+        cells: Indices | None = None,
+        earlier: "Projection | None" = None,
+        crossed: Sequence[Indices] = (),
     ) -> None:
         from scipy.sparse import csr_array
 
         self.share, self.earlier = share, earlier
         self.cells = np.zeros(len(share), dtype=int) if cells is None else cells
-        within = share / np.bincount(self.cells, share)[self.cells]
-        self.means = csr_array((within, (self.cells, np.arange(len(share)))))
+        self.groupings = [
+            (group, csr_array((share / np.bincount(group, share)[group], (group, np.arange(len(share))))))
+            for group in (self.cells, *crossed)
+        ]
+        """Each with the matrix that takes a column to its groups' means."""
         scales = np.sqrt(np.einsum("i,ij,ij->j", share, features, features)) + 1e-300
         self.features = self._partialled(features)
         weighted = self.features * np.sqrt(share)[:, None]
         self.whitener = whitener(weighted.T @ weighted / np.outer(scales, scales), 1e-11) / scales[:, None]
         self.rank: int = self.whitener.shape[1] + (earlier.rank if earlier else int(self.cells.max()) + 1)
+        self.rank += sum(int(group.max()) for group in crossed)
 
     def extended(self, features: Floats) -> "Projection":
         """The projection onto these features as well, by the Frisch-Waugh-Lovell theorem."""
@@ -142,4 +158,12 @@ class Projection:
         return targets - self.features @ (self.whitener @ (self.whitener.T @ moments))
 
     def _partialled(self, values: Floats) -> Floats:
-        return self.earlier.residuals(values) if self.earlier else values - (self.means @ values)[self.cells]
+        if self.earlier:
+            return self.earlier.residuals(values)
+        for _ in range(MAX_SWEEPS if self.groupings[1:] else 1):
+            before = values
+            for group, means in self.groupings:
+                values = values - (means @ values)[group]
+            if self.groupings[1:] and (abs(values - before) <= SWEEP_TOLERANCE * abs(before).max(0, initial=0)).all():
+                break
+        return values
