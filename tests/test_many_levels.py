@@ -91,12 +91,12 @@ def test_an_instrument_is_compared_within_a_store(rng):
 
 
 def test_stores_with_no_treated_row_widen_the_interval_by_their_unknown_effects(rng):
-    """Half the stores are never treated. Their mean effect is unknown to 3/√50, and so the average one to half that."""
+    """A fifth of the stores are never treated. Their mean effect is unknown to 3/√20, and counts for a fifth."""
     store = np.arange(2000) % 100
-    t = (rng.random(2000) < 0.5) & (store < 50)
+    t = (rng.random(2000) < 0.5) & (store < 80)
     y = t * 3 * rng.normal(size=100)[store] + 0.3 * rng.normal(size=2000)
     answer = fitted(MODEL, store=named(store), t=t * 1, y=y).query("ate(t, y)")
-    assert half_width(answer) > 1.96 * 1.5 / 50**0.5
+    assert half_width(answer) > 1.96 * 3 / 20**0.5 / 5
 
 
 def test_effects_that_follow_the_log_odds_of_treatment_are_followed_to_untreated_stores(rng):
@@ -126,10 +126,10 @@ def test_a_discount_from_a_list_price_keeps_its_effect(spelt, rng):
 
 def test_each_of_many_levels_has_its_own_spread(rng):
     store = np.arange(2400) % 80
-    y = np.where(store < 40, 1, 3) * rng.normal(size=2400)
-    drawn = fitted("node store\nnode y ~ Normal <- store, x\nnode x", store=named(store), y=y, x=rng.random(2400))
-    drawn = drawn.sample(4000)
-    assert drawn.groupby(drawn.store.str[1:].astype(int) < 40).y.std().tolist() == pytest.approx([3, 1], rel=0.2)
+    y = 10 * rng.normal(size=80)[store] + np.where(store < 40, 1, 3) * rng.normal(size=2400)
+    fit = fitted("node store, x\nnode y ~ Normal <- store, x", store=named(store), y=y, x=rng.random(2400))
+    spreads = fit.sample(4000).groupby("store").y.std()
+    assert spreads.groupby(lambda name: int(name[1:]) < 40).mean().tolist() == pytest.approx([3, 1], rel=0.25)
 
 
 def test_missing_cells_are_imputed_from_the_other_rows_of_their_level(rng):
@@ -176,7 +176,7 @@ def test_a_sweep_over_many_small_levels_reads_each_ones_own_rows(rng, monkeypatc
     store, x = np.arange(600) % 200, rng.normal(size=600)
     answer = fitted("node store, x", store=named(store), x=x).query("E(x | store = s) for s in levels(store)")
     assert answer.value == pytest.approx(pd.Series(x).groupby(named(store)).mean().to_numpy())
-    assert sum(read) < 10 * 600
+    assert sum(read) < 3 * 600
 
 
 def test_independence_is_tested_within_two_crossed_names(rng):
