@@ -3,11 +3,10 @@
 import argparse
 import os
 import subprocess
+import sys
 import tempfile
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
-from importlib import import_module
 from pathlib import Path
 from statistics import median
 
@@ -20,7 +19,7 @@ import dcgl
 
 PARENTS = {"c": "a, b", "t": "a, c", "m": "t, b", "w": "c, m", "y": "t, m, w, a"}
 MODEL = "node a, b\n" + "".join(f"node {child} <- {parents}\n" for child, parents in PARENTS.items())
-PEER = Path(__file__).with_name("scale_dowhy.py")
+DOWHY, DOUBLEML = (Path(__file__).with_name(f"scale_{name}.py") for name in ("dowhy", "doubleml"))
 
 
 def seven_nodes(rows):
@@ -32,6 +31,16 @@ def seven_nodes(rows):
     w = np.sin(c) + 0.5 * m + 0.5 * noise[2]
     y = t * (1 + 0.5 * a) + m + 0.3 * w**2 + (1 + 0.5 * t) * noise[3]
     return pd.DataFrame({"a": a, "b": b, "c": c, "t": t, "m": m, "w": w, "y": y})
+
+
+def twenty_covariates(rows):
+    """The average effect is 1."""
+    rng, names = np.random.default_rng(0), [f"x{place}" for place in range(20)]
+    x = rng.normal(size=(20, rows))
+    t = (rng.random(rows) < expit(0.6 * x[0] - 0.4 * x[1] + 0.3 * x[2] * x[3])).astype(int)
+    baseline = np.sin(1.5 * x[0]) + 0.5 * x[1] * x[2] + 0.5 * np.abs(x[3]) + 0.3 * x[4:8].sum(0)
+    table = pd.DataFrame(x.T, columns=names).assign(t=t, y=baseline + t * (1 + 0.5 * x[0]) + rng.normal(size=rows))
+    return "group x = x0..x19\nnode x0..x19\nnode t <- x\nnode y <- t, x\n", table
 
 
 def many_nodes(nodes, rows=2000):
@@ -53,40 +62,26 @@ def run(folder, model, table, query):
     return [*DCGL, "run", folder / "model.dcg"]
 
 
-def seconds_to_fit(path):
-    import_module("dcgl.store.detached")
-    start = time.perf_counter()
-    dcgl.parse(MODEL).fit(path)
-    return time.perf_counter() - start
-
-
-def by_peer(peers, task, path):
-    return float(subprocess.run([peers, PEER, task, path], capture_output=True, check=True).stdout)
+def covariates(folder, peers):
+    for size in (100_000, 1_000_000):
+        ours = timed(
+            f"{size:,} rows, 20 covariates, ate", run(folder, *twenty_covariates(size), "ate(t, y)"), repeats=1
+        )
+        if peers:
+            theirs = timed("  DoubleML with LightGBM", [peers, DOUBLEML, folder / "table.parquet"], repeats=1)
+            print(f"  dcgl is {theirs / ours:.1f} times as fast")
 
 
 def rows(folder, peers):
-    short, long = (
+    for size in (100_000, 1_000_000, 10_000_000):
         timed(f"{size:,} rows, 7 nodes, ate", run(folder, MODEL, seven_nodes(size), "ate(t, y)"), repeats=1)
-        for size in (100_000, 1_000_000)
-    )
-    print(f"  {long / short:.1f} times as long")
-    # Apart, since a child's peak memory is at least its parent's.
-    with ProcessPoolExecutor(1) as apart:
-        ours = apart.submit(seconds_to_fit, folder / "table.parquet").result()
-    print(f"  the fit alone, with its replicates, from Python: {ours:.1f} s")
-    if peers:
-        pd.read_parquet(folder / "table.parquet").to_csv(folder / "table.csv", index=False)
-        theirs = by_peer(peers, "fit", folder / "table.csv")
-        print(f"  dowhy.gcm's choice of mechanisms and fit: {theirs:.1f} s")
-        print(f"  dcgl's fit is {theirs / ours:.2f} times as fast, and its whole process {theirs / long:.2f}")
 
 
 def nodes(folder, peers):
-    few, many = (
-        timed(f"{size} nodes, 2,000 rows", run(folder, *many_nodes(size), f"shift(v1, v{size - 1})"), repeats=1)
-        for size in (20, 200)
-    )
-    print(f"  {many / few:.1f} times as long")
+    torch = timed("import torch", [sys.executable, "-c", "import torch"])
+    for label, query in [("an effect through 100 nodes", "shift(v1, v99)"), ("3 of those nodes", "shift(v1, v2)")]:
+        seconds = timed(f"{label}, 5,000 rows", run(folder, *many_nodes(100, 5000), query), repeats=1)
+        print(f"  {seconds / torch:.1f} imports of torch")
 
 
 def units(folder, peers):
@@ -94,10 +89,12 @@ def units(folder, peers):
     seven_nodes(100_000).to_csv(path := folder / "table.csv", index=False)
     ours, theirs = [], []
     for _ in range(3):
-        fit, start = dcgl.parse(MODEL).fit(path), time.perf_counter()
+        fit = dcgl.parse(MODEL).fit(path)
+        assert fit.nodes  # which fits them, as the peer has done before its clock starts
+        start = time.perf_counter()
         fit.query("E(y[t = 1 - t] | r) for r in rows()")
         ours.append(time.perf_counter() - start)
-        theirs += [by_peer(peers, "units", path)] if peers else []
+        theirs += [float(subprocess.check_output([peers, DOWHY, path]))] if peers else []
     print(f"unit counterfactuals for 100,000 rows, with intervals: {median(ours):.2f} s")
     if peers:
         print(
@@ -115,31 +112,16 @@ def sweeps(folder, peers):
 
 
 def jobs(folder, peers):
-    command = run(folder, *many_nodes(60), "shift(v1, v9)")
-    one, two = (timed(f"60 nodes, {jobs} jobs of one thread", [*command, "--jobs", jobs], 1, 1) for jobs in (1, 2))
+    command = run(folder, *many_nodes(40), "shift(v1, v39)")
+    one, two = (timed(f"40 nodes, {jobs} jobs of one thread", [*command, "--jobs", jobs], 1, 1) for jobs in (1, 2))
     print(f"  {one / two:.2f} times as fast")
 
 
-def products(folder, peers):
-    from torch.profiler import ProfilerActivity, profile
-
-    table, start = seven_nodes(1_000_000), time.perf_counter()
-    with profile(activities=[ProfilerActivity.CPU]) as profiler:
-        dcgl.parse(MODEL).fit(table)
-        seconds = time.perf_counter() - start
-    names = {
-        f"aten::{name}"
-        for name in ("mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "mv", "addmv", "addmv_", "dot")
-    }
-    inside = sum(each.self_cpu_time_total for each in profiler.key_averages() if each.key in names) / 1e6
-    print(f"a fit of 1,000,000 rows spends {inside:.1f} of {seconds:.1f} s ({inside / seconds:.0%}) in matrix products")
-
-
 def main():
-    parts = {each.__name__: each for each in (rows, nodes, sweeps, jobs, units, products)}
+    parts = {each.__name__: each for each in (covariates, rows, nodes, sweeps, jobs, units)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--peers", help="a Python with dowhy")
+    parser.add_argument("--peers", help="a Python with dowhy, doubleml and lightgbm")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     os.environ["DCGL_CACHE_MB"] = "0"

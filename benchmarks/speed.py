@@ -9,7 +9,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import median
 
@@ -20,23 +19,28 @@ SHARED = ROOT.parent / "shared"
 DCGL = [sys.executable, "-m", "dcgl"]
 REPEATS = 3
 TURNS = 5
+TIMER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+status = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL)
+print(status, time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def timed(label, command, threads=None, repeats=REPEATS):
-    """The median time of a few runs, and the peak memory of the largest process in any of them."""
+    """The median time of a few runs, and the peak memory of the largest process in any of them.
+
+    A child's peak is at least its parent's, so a small process stands between them.
+    """
     environment = os.environ | {"DCGL_CACHE_MB": "0"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
     seconds, peak = [], 0
     for _ in range(repeats):
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            map(str, command), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode not in (0, 3):
-            sys.exit(f"{label} failed: {' '.join(map(str, command))}")
-        seconds.append(time.perf_counter() - start)
-        peak = max(peak, usage.ru_maxrss)
+        timer = subprocess.run([sys.executable, "-c", TIMER, *map(str, command)], env=environment, capture_output=True)
+        status, elapsed, memory = map(float, timer.stdout.split())
+        if status not in (0, 3):
+            sys.exit(f"{label} failed: {' '.join(map(str, command))}\n{timer.stderr.decode()}")
+        seconds.append(elapsed)
+        peak = max(peak, memory)
     print(f"{label:58}{median(seconds):7.2f} s{peak / 1024:7.0f} MB", flush=True)
     return median(seconds)
 

@@ -30,14 +30,12 @@ def main():
     warnings.simplefilter("ignore", dcgl.DcglWarning)
     os.environ["DCGL_CACHE_MB"] = "0"
     for name, model, table, queries in studies():
-        start = time.process_time()
-        fit = dcgl.parse(model).fit(table)
-        fitted = time.process_time()
+        start, fit = time.process_time(), dcgl.parse(model).fit(table)
         for query in queries:
             answer = fit.query(query)
             low, high = answer.interval
             print(f"{name:25}{query:20}{answer.value:8,.0f} [{low:,.0f}, {high:,.0f}] {answer.verdict}", *answer.flags)
-        print(f"  CPU seconds: {fitted - start:.1f} to fit, {time.process_time() - fitted:.1f} to answer")
+            print(f"  CPU seconds so far: {time.process_time() - start:.1f}")
 
 
 if __name__ == "__main__":
