@@ -8,15 +8,24 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from surfaces import KINDS, study
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
-SIZES = {"ihdp": 100, "jobs": 10, "acic": 5}
+SIZES = {"ihdp": 100, "jobs": 10, "acic": 5, "smooth": 12, "boxes": 12, "terms": 4}
+FIRST_SEED = 1000
+"""The random surfaces of lower seeds were looked at while the learners were written."""
 
 
 def table(name, number):
     """The training rows, the test rows, and for each test row its true effect or whether it was randomised."""
+    if name in ("smooth", "boxes"):
+        rows, effects = study(name, FIRST_SEED + number)
+        return rows, rows, effects
     if not DATA.exists():
         sys.exit(f"there is no {DATA}")
+    if name == "terms":
+        rows, effects = study(name, FIRST_SEED + number, pd.read_csv(DATA / "acic2016/x.csv"))
+        return rows, rows, effects
     if name == "acic":
         x, rest = pd.read_csv(DATA / "acic2016/x.csv"), pd.read_csv(DATA / f"acic2016/zymu_{number + 1}.csv")
         rows = x.assign(t=rest.z, y=rest.y1.where(rest.z == 1, rest.y0))
@@ -27,6 +36,11 @@ def table(name, number):
         for each in (train, test)
     ]
     return *frames, test["e"][:, number] == 1 if name == "jobs" else (test["mu1"] - test["mu0"])[:, number]
+
+
+def size(name, most):
+    """How many tables to use: all by default. There is no end to the random ones."""
+    return (most or SIZES[name]) if name in KINDS else min(most or SIZES[name], SIZES[name])
 
 
 @cache
@@ -58,7 +72,7 @@ class Log:
 
     def to_do(self, name, method, most):
         done = {each["number"] for each in self.read() if (each["name"], each["method"]) == (name, method)}
-        return [number for number in range(min(most, SIZES[name])) if number not in done]
+        return [number for number in range(size(name, most)) if number not in done]
 
     def add(self, name, number, methods, test, truth):
         self.path.parent.mkdir(exist_ok=True)

@@ -1,6 +1,6 @@
-"""Errors of treatment effects on IHDP, Jobs and ACIC 2016, with default settings, beside other estimators.
+"""Errors of treatment effects on IHDP, Jobs, ACIC 2016 and random surfaces, with defaults, beside other estimators.
 
-Usage: effects.py [ihdp] [jobs] [acic] [--peers PYTHON] [--tables N] [--log FILE]
+Usage: effects.py [ihdp] [jobs] [acic] [smooth] [boxes] [terms] [--peers PYTHON] [--tables N] [--log FILE]
 
 Results are added to the log as they come, so a run that was stopped goes on where it was.
 """
@@ -31,7 +31,7 @@ def with_dcgl(name, train, test, folder):
     fit = dcgl.load(model).fit(train)
     each = fit.query(f"E(y[t = 1] - y[t = 0] | r) for r in rows('{rows}', {names})")
     found = {"dcgl": {"effects": each.value, "seconds": time.process_time() - start, "intervals": each.interval}}
-    if name == "acic":
+    if name not in ("ihdp", "jobs"):
         found["dcgl"]["average"] = fit.query("ate(t, y)").value
         return found
     found["dcgl, with the factual outcome"] = {
@@ -50,8 +50,8 @@ def with_dcgl(name, train, test, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(SIZES))
-    parser.add_argument("--peers", help="a Python with dowhy, econml and scikit-learn")
-    parser.add_argument("--tables", type=int, default=100, help="at most so many of each")
+    parser.add_argument("--peers", help="a Python with dowhy, econml, doubleml and lightgbm")
+    parser.add_argument("--tables", type=int, default=0, help="how many of each")
     parser.add_argument("--log", type=Path, default=Path("build/effects.jsonl"))
     options = parser.parse_args()
     warnings.simplefilter("ignore", dcgl.DcglWarning)
@@ -68,8 +68,10 @@ def main():
             subprocess.run([options.peers, script, name, str(options.tables), options.log], check=True)
     results = pd.DataFrame(log.read())
     for name in options.names:
-        own = results[results.name == name].drop(columns=["name", "number"]).dropna(axis=1, how="all")
-        groups = own.groupby("method", sort=False)
+        own = results[results.name == name].drop(columns="name").dropna(axis=1, how="all")
+        if len(trees := own[own.method == "boosted trees"]) and name != "jobs":
+            own["over boosted trees"] = own["root PEHE"] / own.number.map(trees.set_index("number")["root PEHE"])
+        groups = own.drop(columns="number").groupby("method", sort=False)
         main = "ATT error" if name == "jobs" else "root PEHE"
         means = groups.mean().assign(**{"tables": groups.size(), f"its standard error ({main})": groups[main].sem()})
         print(f"\n{name}\n{means.round(3).to_string()}")

@@ -10,10 +10,12 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import numpy as np
 import pandas as pd
-from dowhy import gcm
+from doubleml import DoubleMLData, DoubleMLIRM
 from econml.dml import CausalForestDML
 from effect_tables import Log, table
+from lightgbm import LGBMClassifier, LGBMRegressor
 from sklearn.ensemble import GradientBoostingRegressor
+from surfaces import KINDS
 
 
 def causal_forest(x, t, y, new):
@@ -26,15 +28,27 @@ def boosted_trees(x, t, y, new):
     return treated.predict(new) - control.predict(new)
 
 
+def double_ml(x, t, y, new):
+    """With LightGBM. Its unit effects are the best linear predictor in the covariates, whose mean is its average."""
+    learners = (kind(n_jobs=1, verbose=-1) for kind in (LGBMRegressor, LGBMClassifier))
+    model = DoubleMLIRM(DoubleMLData.from_arrays(x, y, t), *learners).fit()
+    seen, asked = (np.column_stack([np.ones(len(rows)), rows]) for rows in (x, new))
+    return asked @ model.cate(pd.DataFrame(seen)).summary["coef"].to_numpy()
+
+
 def dowhy_gcm(x, t, y, new):
     """The outcome's mechanism as `auto` chooses it. The other nodes have no part in the effect."""
+    from dowhy import gcm
+
+    gcm.config.disable_progress_bars()
+    gcm.config.set_default_n_jobs(1)
     model, _ = gcm.auto.select_model(np.column_stack([x, t]), y, gcm.auto.AssignmentQuality.GOOD)
     model.fit(np.column_stack([x, t]), y)
     control, treated = (model.predict(np.column_stack([new, np.full(len(new), arm)])) for arm in (0, 1))
     return (treated - control).ravel()
 
 
-METHODS = {"EconML causal forest": causal_forest, "boosted trees": boosted_trees, "dowhy.gcm": dowhy_gcm}
+METHODS = {"EconML causal forest": causal_forest, "DoubleML": double_ml, "boosted trees": boosted_trees}
 BASELINES = {
     "no effect": lambda x, t, y, new: np.zeros(len(new)),
     "treat all": lambda x, t, y, new: np.full(len(new), 1e-9),
@@ -42,14 +56,13 @@ BASELINES = {
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    gcm.config.disable_progress_bars()
-    gcm.config.set_default_n_jobs(1)
     name, log = sys.argv[1], Log(Path(sys.argv[3]))
-    for method, estimate in (METHODS | (BASELINES if name == "jobs" else {})).items():
+    methods = METHODS | ({} if name in KINDS else {"dowhy.gcm": dowhy_gcm}) | (BASELINES if name == "jobs" else {})
+    for method, estimate in methods.items():
         for number in log.to_do(name, method, int(sys.argv[2])):
             train, test, truth = table(name, number)
             x = pd.get_dummies(pd.concat([train, test]).drop(columns=["t", "y"])).to_numpy(float)
-            gcm.util.general.set_random_seed(number)
+            np.random.seed(number)
             start = time.process_time()
             effects = estimate(x[: len(train)], train.t.to_numpy(), train.y.to_numpy(), x[len(train) :])
             log.add(name, number, {method: {"effects": effects, "seconds": time.process_time() - start}}, test, truth)
