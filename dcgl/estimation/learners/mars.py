@@ -32,8 +32,7 @@ class Mars(Learner):
         regression = task.regression
         if regression.task.is_spread or regression.weight.count_nonzero() < 2 * MAX_SAMPLE or not task.candidates:
             return False
-        leader = task.leader
-        return leader.conditioner == self.name and sum(leader.expansions[0].bases.values()) >= MANY_TERMS
+        return task.leader.conditioner == self.name and len(piece_counts(task)[0]) >= MANY_TERMS
 
     def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[LearnerResult]:
         return race(self.name, tasks, self._job, search, against_leader=self.only_steps)

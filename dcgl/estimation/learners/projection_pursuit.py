@@ -48,7 +48,7 @@ class ProjectionPursuit(Learner):
     def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[LearnerResult]:
         bars = [min((fit.validation_deviance for fit in task.candidates), default=inf) for task in tasks]
         jobs = [(task.sample, task.shrunk, _arms_to_try(task), bar) for task, bar in zip(tasks, bars, strict=True)]
-        for task, (expansions, arms) in zip(tasks, spread(_expansions, jobs), strict=True):
+        for task, (expansions, arms) in zip(tasks, spread(_expansions_or_none, jobs), strict=True):
             yield task.candidate(self.name, expansions, arms=arms) if expansions else None
 
 
@@ -59,6 +59,14 @@ def _arms_to_try(task: LearningTask) -> list[Arms]:
     slopes = task.shrunk.coefficients[:, 1:].mean(0).abs()
     strongest = max(task.possible_arms.values(), key=lambda arms: slopes[arms.first :][: arms.levels.shape[1]].max())
     return list(dict.fromkeys([NO_ARMS, strongest, task.interacting_arms]))
+
+
+def _expansions_or_none(job: tuple[TrainingSample, RidgeFit, list[Arms], float]) -> tuple[list[Expansion], Arms]:
+    """Where classes are nearly separated, a Gauss-Newton step can be singular. There is then no candidate."""
+    try:
+        return _expansions(job)
+    except torch.linalg.LinAlgError:
+        return [], NO_ARMS
 
 
 def _expansions(job: tuple[TrainingSample, RidgeFit, list[Arms], float]) -> tuple[list[Expansion], Arms]:

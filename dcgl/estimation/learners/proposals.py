@@ -14,6 +14,8 @@ MAX_ORDER = 6
 """How many atoms a term may have."""
 SCREENED = 96
 """How many lone atoms, and how many products, are proposed in a round."""
+LONE_STEPS = 38
+"""How many lone steps are proposed besides: all those of two features."""
 MAX_PARTNERS = 32
 """How many features are tried in pairs with every atom, though they may have no term of their own."""
 MAX_REVISED = 40
@@ -33,6 +35,7 @@ class Proposals:
         kinds = [(feature, kind // 2) for feature, kind, _ in atoms.coarse]
         numbers = {kind: number for number, kind in enumerate(dict.fromkeys(kinds))}
         self.kinds = torch.tensor([numbers[kind] for kind in kinds], device=features.device)
+        self.steps = self.kinds.new_tensor([place for place, atom in enumerate(atoms.coarse) if is_step(atom)])
         strong = [feature for feature in strength.argsort(descending=True).tolist() if atoms.sizes[feature]]
         self.partners = [(atom,) for atom in self._partners(set(strong[:MAX_PARTNERS]))]
 
@@ -58,9 +61,11 @@ class Proposals:
         gains = self.histograms.product_gains(parents, weights, residuals)
         best_of_kind = gains.new_zeros(len(gains), int(self.kinds[-1]) + 1)
         best_of_kind.scatter_reduce_(1, self.kinds.expand_as(gains), gains, "amax")
+        # One feature may need many steps, of which none shows much without the next.
+        steps = self.steps[gains[0, self.steps].argsort(descending=True)[:LONE_STEPS]]
         gains = torch.where(gains >= best_of_kind[:, self.kinds], gains, 0)
         # The linear fit has taken most of a lone atom, so that its gain here says too little.
-        lone = gains[0].topk(min(SCREENED, best_of_kind.shape[1])).indices
+        lone = torch.cat([gains[0].topk(min(SCREENED, best_of_kind.shape[1])).indices, steps])
         joint = gains[1:].flatten().topk(min(SCREENED, best_of_kind[1:].numel())).indices + gains.shape[1]
         for index in torch.cat([lone, joint]).tolist():
             parent, (feature, kind, place) = parents[index // gains.shape[1]], self.atoms.coarse[index % gains.shape[1]]

@@ -32,11 +32,11 @@ _KINDS = [
     for sign in (1, -1)
 ]  # fmt: skip
 EDGES = (0.01, 0.03, 0.06, 0.1, 0.16, 0.22, 0.29, 0.36, 0.43, 0.5, 0.57, 0.64, 0.71, 0.78, 0.84, 0.9, 0.94, 0.97, 0.99)
-"""The quantiles that divide a feature into bins for screening. They include those of the coarse steps."""
+"""The quantiles that divide a feature into bins for screening. A step is tried at each."""
 _COARSE = {
     HINGE: (0.08, 0.27, 0.5, 0.73, 0.92),
     HINGE + 1: (0.08, 0.27, 0.5, 0.73, 0.92),
-    STEP: (0.03, 0.1, 0.22, 0.36, 0.5, 0.64, 0.78, 0.9, 0.97),
+    STEP: EDGES,
     RAMP: (0.15, 0.5, 0.85),
     CLIFF: (0.1, 0.35, 0.65, 0.9),
 }

@@ -1,0 +1,192 @@
+"""Trees, Gaussian processes, and capacity that grows with the rows."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.special import expit
+
+import dcgl
+from dcgl.estimation.learners import base, gaussian_process, mars, network, term_search
+from dcgl.estimation.learners.histograms import Histograms
+from dcgl.estimation.learners.registry import LEARNERS
+from dcgl.estimation.learners.spline_terms import STEP, Atoms
+from dcgl.nn.bases.kernels import gaussian_kernels
+
+
+def model_of(x, options="", family="~ Normal", folds=2):
+    names = f"x0..x{x.shape[1] - 1}"
+    return dcgl.parse(f"set folds = {folds}\nnode {names}\nnode y {family} <- {names} {options}")
+
+
+def fitted(x, y, *settings, **named):
+    """The fit, and the predictor of y's mean."""
+    fit = model_of(x, *settings, **named).fit(pd.DataFrame(x).add_prefix("x").assign(y=y))
+    return fit, mean_of(fit)
+
+
+def mean_of(fit):
+    return fit.store.get(fit.store.own_keys["y"]).predictors["mean"]
+
+
+def members_at(fit, x):
+    """[members, rows, ...]"""
+    columns = [torch.tensor(column).view(1, 1, -1) for column in x.T]
+    return mean_of(fit)(columns, fit.store.dataset.members)[:, 0].detach().numpy()
+
+
+def error(fit, x, truth):
+    return np.sqrt(np.mean((members_at(fit, x)[: fit.store.dataset.members.folds].mean(0) - truth) ** 2))
+
+
+def box(x):
+    return 2.0 * (x[:, :5] > -0.9).all(1)
+
+
+def waves(x):
+    return np.sin(1.5 * x[:, 0]) * np.cos(x[:, 1] + x[:, 2]) + np.sin(x[:, 3]) * np.cos(1.5 * x[:, 4])
+
+
+@pytest.fixture
+def tried(monkeypatch):
+    """The names of the learners that are run, in order."""
+    names = []
+    for name, learner in LEARNERS.items():
+        monkeypatch.setattr(
+            learner, "fit", lambda *given, name=name, fit=learner.fit: names.append(name) or fit(*given)
+        )
+    return names
+
+
+def test_trees_find_many_steps(rng):
+    """A line is off by 0.35. Misplacing each of the 20 steps by one of a fold's 800 rows would give 0.08."""
+    x = rng.uniform(size=(1600, 2))
+    surface = (np.floor(11 * x) % 2).sum(1) / 2
+    fit, mean = fitted(x, surface + 0.1 * rng.normal(size=1600))
+    assert mean.conditioner == "trees"
+    assert error(fit, x, surface) < 0.08
+
+
+def test_splines_find_a_box_of_five_sides(rng):
+    """Misplacing each side by one of the 1,500 rows that a fold sees would give 0.12."""
+    x, new = rng.normal(size=(2, 3000, 6))
+    fit, _ = fitted(x, box(x) + 0.3 * rng.normal(size=3000), "with conditioner = splines")
+    assert error(fit, new, box(new)) < 0.2
+
+
+def test_a_process_follows_a_smooth_surface_on_few_rows(rng, tried):
+    """The surface has a standard deviation of 0.7, and no line explains a tenth of its variance."""
+    x, new = rng.uniform(-2, 2, size=(2, 600, 8))
+    fit, mean = fitted(x, waves(x) + 0.1 * rng.normal(size=600))
+    assert mean.conditioner == "kernel"
+    assert "trees" not in tried
+    assert error(fit, new, waves(new)) < 0.25
+    members = members_at(fit, new)
+    assert np.mean(np.abs(members[:2].mean(0) - waves(new)) < 1.96 * members.std(0)) > 0.88
+
+
+def test_no_process_is_tried_on_a_long_table(rng, tried, monkeypatch):
+    monkeypatch.setattr(gaussian_process, "LONG", 599)
+    x = rng.uniform(-2, 2, size=(600, 8))
+    fitted(x, waves(x) + 0.1 * rng.normal(size=600))
+    assert "kernel" not in tried
+
+
+def test_a_simple_curve_tries_neither(rng, tried):
+    x = rng.normal(size=(800, 4))
+    fitted(x, np.tanh(2 * x[:, 0]) + x[:, 1] ** 2 + x[:, 2] * x[:, 3] + 0.5 * rng.normal(size=800))
+    assert "splines" in tried
+    assert not {"trees", "kernel"} & set(tried)
+
+
+@pytest.mark.parametrize(("name", "surface"), [("trees", lambda x: 3 * (x > 0.3) - 2), ("kernel", lambda x: x**2 - 2)])
+def test_chances_are_fitted_on_the_datas_device_and_saved(rng, tmp_path, name, surface):
+    """A constant would be off by 0.25."""
+    x = rng.uniform(-2, 2, size=(2000, 2))
+    chance, settings = expit(surface(x[:, 0])), (f"with conditioner = {name}", "")
+    with torch.device("meta"):  # A tensor that does not take its device from the data has no values, and fails.
+        fit, mean = fitted(x, rng.random(2000) < chance, *settings)
+        fit.save(tmp_path / "saved.fit")
+    assert mean.conditioner == name
+    assert error(fit, x, np.column_stack([1 - chance, chance])) < 0.07
+    assert np.array_equal(members_at(model_of(x, *settings).load_fit(tmp_path / "saved.fit"), x), members_at(fit, x))
+
+
+def test_the_written_gradient_of_the_marginal_likelihood_is_that_of_autograd(rng, monkeypatch):
+    evidences = []
+    monkeypatch.setattr(gaussian_process, "SPARSITY", 0)
+    monkeypatch.setattr(gaussian_process._Evidence, "maximiser", lambda self, _: evidences.append(self) or start)
+    x, start = rng.normal(size=(80, 3)), torch.tensor(0.5 * rng.normal(size=17), dtype=torch.float32)
+    fitted(x, np.sin(x[:, 0]) + 0.3 * rng.normal(size=80), "with conditioner = kernel")
+    evidence, parameters = evidences[0], start.clone().requires_grad_()
+    scales, variances, noise = evidence.unpack(parameters)
+    linear = evidence.sample.design * evidence.linear_sizes
+    covariance = gaussian_kernels(evidence.inputs, evidence.inputs, scales, variances).sum(0) + linear @ linear.T
+    covariance = covariance + torch.diag(noise / evidence.weights)
+    (covariance.logdet() + evidence.target @ torch.linalg.solve(covariance, evidence.target)).backward()
+    assert torch.allclose(evidence.gradient(start, torch.arange(40)), parameters.grad, atol=1e-2)
+
+
+def test_histograms_give_the_gains_of_products_and_of_other_cuts(rng):
+    """With so few values, each has a bin of its own, and the gains are exact."""
+    x = torch.tensor(rng.integers(6, size=(300, 2))).float()
+    weights, residuals = (torch.tensor(draws).float() for draws in (rng.random(300), rng.normal(size=300)))
+    atoms, parent = Atoms(x), ((0, STEP, 1),)
+    histograms = Histograms(atoms, x.T.contiguous())
+
+    def squares(*terms):
+        columns = atoms.basis(terms)(x) * weights.sqrt()[:, None]
+        return np.linalg.lstsq(columns.numpy(), (residuals * weights.sqrt()).numpy())[1][0]
+
+    (gains,) = histograms.product_gains([parent], weights, residuals)
+    for atom, gain in zip(atoms.coarse, gains.tolist(), strict=True):
+        if atom[0] == 1:
+            assert gain == pytest.approx(squares(parent) - squares(parent, (*parent, atom)), abs=1e-3)
+    (gains,) = histograms.cut_gains([parent], [(1, STEP + 1, 2)], torch.tensor([0.7]), weights, residuals)
+    moved = 0.7 * atoms.basis([(*parent, (1, STEP + 1, cut)) for cut in range(5)])(x)
+    left = weights @ (residuals[:, None] + moved[:, 2:3] - moved) ** 2
+    assert torch.allclose(gains - gains[2], left[2] - left, atol=1e-3)
+
+
+def test_a_measurement_that_is_heaped_at_round_numbers_gets_spline_terms(rng):
+    """Taken for a label, it could have no step that goes with the other covariate, and the error would be 0.5."""
+    pressure = rng.uniform(80, 180, size=1200)
+    x = np.column_stack([np.where(rng.random(1200) < 0.7, 5 * (pressure / 5).round(), pressure.round())] * 2)
+    x[:, 1] = rng.normal(size=1200)
+    surface = np.abs(x[:, 0] - 130) / 10 + (x[:, 0] > 142) * x[:, 1] * 2
+    fit, mean = fitted(x, surface + 0.3 * rng.normal(size=1200))
+    assert mean.conditioner == "splines"
+    assert error(fit, x, surface) < 0.15
+
+
+@pytest.mark.parametrize(("rows", "steps", "searched"), [(1598, 20, 799), (2400, 3, 800), (2400, 20, 1200)])
+def test_the_search_goes_on_to_more_rows_only_with_many_terms(rng, monkeypatch, rows, steps, searched):
+    """The limits are scaled down. Half the rows are held out."""
+    for module in (base, mars, term_search):
+        monkeypatch.setattr(module, "MAX_SAMPLE", 800)
+    for module in (base, term_search):
+        monkeypatch.setattr(module, "MAX_ROWS_BY_FOLD", 1000)
+    monkeypatch.setattr(term_search, "STAGES", (400, 800, 3200))
+    sizes, run = [], term_search._TermSearch.run
+    monkeypatch.setattr(
+        term_search._TermSearch,
+        "run",
+        lambda self, sample, rounds: sizes.append(len(sample.target)) or run(self, sample, rounds),
+    )
+    x = rng.uniform(size=(rows, 2))
+    surface = np.floor(x * (steps // 2 + 1)).sum(1)
+    fitted(x, surface + 0.1 * rng.normal(size=rows), "with conditioner = splines")
+    assert max(sizes) == searched
+
+
+@pytest.mark.parametrize(("rows", "frequency", "width"), [(2000, 4, 32), (2001, 0.1, 32), (2001, 4, 96)])
+def test_a_network_grows_only_on_a_long_table_that_it_learns_slowly(rng, monkeypatch, rows, frequency, width):
+    monkeypatch.setattr(network, "MAX_NETWORK_ROWS_BY_FOLD", 2000)
+    monkeypatch.setattr(network, "MAX_RECORDS", 1500)
+    widths, train = [], network.train
+    monkeypatch.setattr(network, "train", lambda tasks, *rest: widths.append(tasks[0].width) or train(tasks, *rest))
+    x = rng.uniform(-1.2, 1.2, size=(rows, 2))
+    surface = np.sin(frequency * x[:, 0] * x[:, 1])
+    fit, _ = fitted(x, surface + 0.2 * rng.normal(size=rows), "with conditioner = network")
+    assert max(widths) == width
+    assert error(fit, x, surface) < 0.12
