@@ -26,7 +26,7 @@ NONLINEARITY = 1.5
 HIDDEN_RIDGE = 10.0
 """How many rows' worth of trust the last layer keeps in its trained weights, when it is fitted again on all rows."""
 LARGE_WIDTH, LARGE_DEPTH, WIDTH_STEP = 96, 3, 16
-"""A large network is at least so wide, and about twice the cube root of the records: 160 for a million."""
+"""A large network is at least so wide, and about twice the cube root of the records: 192 for a million."""
 MAX_RECORDS, MAX_LARGE_RECORDS = 2**18, 2**20
 """How many records an ordinary and a large network draw their minibatches from."""
 MANY_INTERACTIONS = 12
