@@ -240,6 +240,13 @@ def test_a_policy_is_refused_if_the_effect_is_not_identified_given_what_it_reads
         assert (answer.verdict, answer.reason[:30]) == ("refused", "the policy p cannot be learned")
 
 
+def test_a_policy_is_refused_if_a_design_would_have_to_value_it(rng):
+    table = confounded(rng, 100).assign(y=rng.exponential(size=100), died=rng.integers(2, size=100))
+    text = "node x, t\nnode y censored died = 0 <- t, x\npolicy a = best(t, y) <- x\npolicy b = best(t, y > 1) <- x\n"
+    answers = dcgl.parse(text + "query p = P(a = 1)\nquery q = P(b = 1)").check(table)
+    assert [answer.verdict for answer in answers.values()] == ["refused", "refused"]
+
+
 def test_policy_and_best_are_still_names():
     text = "node policy ~ Bernoulli(0.3)\ndef best(a) = 2 * a\nnode share = best(policy)\nquery q = E(share)"
     assert dcgl.parse(text).fit().run()["q"].value == pytest.approx(0.6)

@@ -42,9 +42,6 @@ def policy_judgement(name: str, planner: Planner, resolve: Callable[[t.Term], Es
     policy, cannot = graph.policies[name], f"the policy {name} cannot be learned"
     if graph.undirected:
         return refusal(f"{cannot} while an edge is open", "give each edge its direction")
-    if graph.is_dynamic:
-        hint = "write a rule in a query, as in do(t = x > 0); or learn one from a table with a row for each decision"
-        return refusal(f"{cannot} in a model with lags or events", hint)
     if name not in planner.observed.graph.nodes:
         return refusal(f"{cannot}: it reads a node that is never observed", "list only nodes that the data has")
     judgement = resolve(_mean_under(policy.treatment, t.Var(name, span=graph.nodes[name].span), policy.value)).judgement

@@ -210,7 +210,7 @@ class Resolver:
         question = Question(measure, self.judge, self.assumptions, plain.term, self.whole or measure, self.sweeps)
         for design in DESIGNS:
             if estimand := design.estimand(question):
-                refused = estimand.term and beside_policy(measure, self.judge.study.graph, "a design's own estimator")
+                refused = estimand.terms and beside_policy(measure, self.judge.study.graph, "a design's own estimator")
                 return Estimand(refused) if refused else estimand
         estimand = self._flat_measure(measure)
         if estimand.term is None and (hints := [hint for design in DESIGNS if (hint := design.hint(question))]):
