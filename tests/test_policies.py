@@ -240,11 +240,19 @@ def test_a_policy_is_refused_if_the_effect_is_not_identified_given_what_it_reads
         assert (answer.verdict, answer.reason[:30]) == ("refused", "the policy p cannot be learned")
 
 
-def test_a_policy_is_refused_if_a_design_would_have_to_value_it(rng):
-    table = confounded(rng, 100).assign(y=rng.exponential(size=100), died=rng.integers(2, size=100))
-    text = "node x, t\nnode y censored died = 0 <- t, x\npolicy a = best(t, y) <- x\npolicy b = best(t, y > 1) <- x\n"
-    answers = dcgl.parse(text + "query p = P(a = 1)\nquery q = P(b = 1)").check(table)
-    assert [answer.verdict for answer in answers.values()] == ["refused", "refused"]
+def test_a_censored_outcome_gives_a_policy_only_within_follow_up(rng):
+    """Treatment halves the hazard where x is 1, and doubles it elsewhere. It is censored where it helps."""
+    x, treated = rng.integers(2, size=(2, 1500))
+    time = rng.exponential(np.where(treated, np.where(x, 2, 0.5), 1))
+    seen = np.minimum(time, rng.exponential(np.where(treated & x, 1, 5)))
+    table = pd.DataFrame({"x": x, "t": treated, "y": seen, "died": 1 * (seen == time)})
+    text = "node x, t\nnode y censored died = 0 <- t, x\npolicy a = best(t, y) <- x\n"
+    censored = dcgl.parse(text + "policy b = best(t, y > 1) <- x with depth = 1").fit(table)
+    assert [policy.rule or policy.verdict for policy in censored.policies.values()] == [
+        "refused",
+        "if x = 1 then 1 else 0",
+    ]
+    assert holds(censored.query("P(y[t = b] > 1)"), (np.exp(-0.5) + np.exp(-1)) / 2)
 
 
 def test_policy_and_best_are_still_names():
