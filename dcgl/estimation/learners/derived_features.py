@@ -44,7 +44,9 @@ def fixed_features(level: Tensor, columns: Tensor, trend: Tensor | None) -> Tens
     means = group_sums(columns, level, len(sizes)) / sizes[:, None]
     within = (columns - means[level]).square().sum(0) / freedom
     is_fixed = (within > EXACTLY_COLLINEAR) & (within < NEARLY_COLLINEAR * columns.var(0))
-    for column in is_fixed.nonzero()[:, 0].tolist() if trend is not None else ():
+    if trend is None:
+        return is_fixed
+    for column in is_fixed.nonzero()[:, 0].tolist():
         beside_line = 1 - torch.stack([trend, columns[:, column]]).corrcoef()[0, 1] ** 2
         is_finer = len(columns[:, column].unique()) > len(sizes)
         is_fixed[column] = is_finer and bool(within[column] < MAX_SHARE_OF_LINE * beside_line)
@@ -113,7 +115,8 @@ def derive(encodings: Sequence[Encoding], columns: Tensor, weight: Tensor, sampl
 
     They are found in the records `sample`. Each feature is standardised under `weight`, by the first row's constant.
     """
-    numbers, first = [], 0
+    numbers: list[int] = []
+    first = 0
     for encoding in encodings:
         last = first + len(encoding.centre)
         if encoding.nominal or encoding.calendar is not None:
