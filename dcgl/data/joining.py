@@ -15,8 +15,7 @@ from dcgl.data.nodes import read_table
 from dcgl.data.reading import read_sheet
 from dcgl.data.roles import is_series
 from dcgl.data.series import in_blocks
-from dcgl.data.study import Study
-from dcgl.data.table import MAX_TABLE_ENTRIES, MIN_ROWS, Table, wanted_columns
+from dcgl.data.table import MAX_TABLE_ENTRIES, MIN_ROWS, Table, require_few_levels, wanted_columns
 from dcgl.diagnostics import Cell, Log, error, listed
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import evaluate_on
@@ -168,11 +167,11 @@ def _check_together(node: Node, parent: str, graph: Graph, table: Table) -> None
 
 
 def _check_dense_levels(node: Node, graph: Graph, domains: dict[str, Domain]) -> None:
-    study = Study(graph, domains)
     if node.family == "Ordinal":
-        study.require_few_levels(node.name, "an Ordinal node", "leave the family out")
+        require_few_levels(node, domains[node.name], "an Ordinal node", "leave the family out")
     for parent in node.parents if graph.options.updated(node.settings).is_custom else ():
-        study.require_few_levels(parent, "the parent of a learner of your own", "leave the conditioner out")
+        use = "the parent of a learner of your own"
+        require_few_levels(graph.nodes[parent], domains[parent], use, "leave the conditioner out")
 
 
 def _check_table(node: Node, domains: dict[str, Domain]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dcgl.arrays import np
-from dcgl.data.table import MAX_DENSE_LEVELS, Table, columns_of
+from dcgl.data.table import Table, columns_of, require_few_levels
 from dcgl.diagnostics import Log, Span, error
 from dcgl.model import terms as t
 from dcgl.model.censoring import censored_in, hiding
@@ -60,10 +60,7 @@ class Study:
         return selected
 
     def require_few_levels(self, name: str, use: str, hint: str) -> None:
-        """Raises an error if a node has too many levels for a `use` that takes a column for each."""
-        if (levels := len(self.domains[name].levels)) > MAX_DENSE_LEVELS:
-            message = f"{name} has {levels:,} levels, and {use} may have at most {MAX_DENSE_LEVELS:,}"
-            raise error("limit", self.graph.nodes[name].span, message, hint)
+        require_few_levels(self.graph.nodes[name], self.domains[name], use, hint)
 
     def rows(self, sweep: t.RowsOf, log: Log) -> Table | None:
         """The table that a sweep runs over. None if that is the model's own, and the model has none."""

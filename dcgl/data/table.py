@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from dcgl.arrays import Flags, Floats, Indices, np
-from dcgl.diagnostics import Cell
+from dcgl.diagnostics import Cell, error
 from dcgl.model import terms as t
 from dcgl.model.domains import Domain
 from dcgl.model.graph import Data, Graph, Node
@@ -98,3 +98,10 @@ def wanted_columns(graph: Graph, data: Data) -> set[str]:
     given = (data.where, data.weight, data.survey, data.cluster, data.panel, data.time, data.regime)
     clauses = [term for term in (*given, *(node.censored for node in graph.nodes.values())) if term]
     return {name for node in graph.nodes.values() for name in columns_of(node)}.union(*map(t.names_in, clauses))
+
+
+def require_few_levels(node: Node, domain: Domain, use: str, hint: str) -> None:
+    """Raises an error if a node has too many levels for a `use` that takes a column for each."""
+    if len(domain.levels) > MAX_DENSE_LEVELS:
+        message = f"{node.name} has {len(domain.levels):,} levels, and {use} may have at most {MAX_DENSE_LEVELS:,}"
+        raise error("limit", node.span, message, hint)
