@@ -21,7 +21,7 @@ MAX_LINES = 60
 FEW_LINES = 15
 MAX_CANDIDATES = 8
 
-_NUMERIC = re.compile(r"$|[-\[\d]|<0")
+_NUMERIC = re.compile(r"$|[-\[\d]|<0|any value$|never$")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 _Lines = tuple[list[str], list[tuple[Result, list[str]]]]

@@ -16,6 +16,7 @@ _ASSUMPTIONS = {
     "missing at random": "Whether a cell is missing depends on what was recorded, and not on the missing value itself.",
     "linear(": "One more unit of the cause adds the same amount to the effect, for everyone and at every level.",
     "monotone(": "Raising the first never lowers the second, for anyone.",
+    "continuous(": "Nothing but the treatment jumps at the threshold. Units cannot choose their side of it.",
     "parallel(": "Untreated, the treated units would have changed as the others did. Only earlier periods can test it.",
     "synthetic(": "Untreated, a treated unit would have gone on following the mix of others that it followed before.",
     "no overfitting": "A rule looks better on the rows that chose it, and here no other rows have checked it.",

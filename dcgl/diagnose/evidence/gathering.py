@@ -153,6 +153,8 @@ class Gathering:
         is_exact = result.interval == (result.value, result.value)
         if is_exact or not (isinstance(result.value, float) and (arms := arms_among(summands))):
             return None
+        if len(arms) == 1 and not treatments_of(arms):
+            return None
         estimates, sensitivity = tuple[EffectEstimate, ...](), None
         if self._is_of_means and treatments_of(arms):
             assert self.estimand.term is not None

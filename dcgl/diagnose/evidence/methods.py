@@ -22,6 +22,7 @@ from dcgl.planner.plan import FactorKey
 from dcgl.planner.policies import policy_steps, validated_policies
 from dcgl.planner.resolver import measures, rows_in
 from dcgl.report.tables import design_line
+from dcgl.report.wording import gloss
 
 MAX_NAMES = 40
 MAX_FITS = 6
@@ -43,7 +44,14 @@ _LEARNERS = {
     "network": "a neural network",
     "heads": "a neural network with a head for each arm",
     "shared": "a neural network that all the nodes share",
+    "arms": "adjustments for each arm",
+    "levels": "random effects of repeated values",
+    "periods": "periodic terms",
 }
+_AT_THRESHOLD = (
+    "We used local linear regression on each side of the threshold, with a triangular kernel at the bandwidth of "
+    "least mean squared error"
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,9 @@ class Methods:
         else:
             sentences = [*self._data(), *self._identification(), *self._estimation(), *self._inference()]
         if self.answer.assumptions:
-            sentences.append(f"Beyond the graph, the answer assumes: {'; '.join(self.answer.assumptions)}")
+            sentences.append(
+                f"Beyond the graph, the answer assumes: {'; '.join(map(_spelt_out, self.answer.assumptions))}"
+            )
         prefix = f"{self.query.name}: "
         if flagged := [warning.message.removeprefix(prefix) for warning in self.answer.diagnostics]:
             sentences.append(f"The software's checks warned that {'; and that '.join(flagged)}")
@@ -80,6 +90,10 @@ class Methods:
     @property
     def _is_debiased(self) -> bool:
         return not {ONE_STEP, LOCAL}.isdisjoint(self._estimators)
+
+    @property
+    def _is_at_threshold(self) -> bool:
+        return any(isinstance(term, Limit) for term in self.estimand.designs)
 
     def _data(self) -> Iterator[str]:
         study = self.store.study
@@ -117,24 +131,29 @@ class Methods:
         for name in graph.policies_in(self.query.term):
             steps = policy_steps(name, graph, bool(validated_policies(self.query.term, graph)))
             yield f"The policy {show_name(name)} was learned in these steps: {'; '.join(steps)}"
-        if self.estimand.designs:
+        if self._is_at_threshold:
+            yield _AT_THRESHOLD
+        elif self.estimand.designs:
             steps = list(dict.fromkeys(step for term in self.estimand.designs for step in term.steps()))
             yield f"The method is {self.answer.method}, in these steps: {'; '.join(steps)}"
         if self.answer.design and self.answer.design.facts:
-            yield f"Its particulars, as {design_line(self.answer.design)}"
+            yield f"Details of the {design_line(self.answer.design)}"
         for slope in self._slopes:
             yield (
                 f"The slope of {slope.effect} on {slope.cause} was estimated by two-stage least squares, with a "
                 f"first-stage F statistic of {self.store.slope(slope).first_stage_f:.1f}"
             )
         used = [_ESTIMATORS[name] for name in self._estimators if name in _ESTIMATORS]
-        if used and self._cases and not self.query.is_sample:
-            yield f"We used {'; and '.join(used)}"
+        if used and (self._cases or not (self.estimand.designs or self._slopes)) and not self.query.is_sample:
+            routine = (
+                f". The model's values were computed by {self.answer.method}" if PLUG_IN in self._estimators else ""
+            )
+            yield f"We used {'; and '.join(used)}{routine}"
         yield from self._learners()
         if self._weights:
             yield (
-                f"Rows were weighted by the inverse probability of {' and of '.join(self._weights)}. The weights were "
-                "truncated (Gruber et al. 2022), and scaled to add up to 1 in each arm"
+                f"Rows were weighted by the inverse probability of {' and of '.join(self._weights)}. Extreme "
+                "weights were truncated (Gruber et al. 2022), and all were scaled to add up to 1 in each arm"
             )
 
     def _learners(self) -> Iterator[str]:
@@ -142,9 +161,11 @@ class Methods:
         for key in self._fits[:MAX_FITS]:
             is_repeated = len(key.predictors) > 2 and {key.target, *key.predictors} == earlier
             given = "the same covariates" if is_repeated else _names(key.predictors)
-            conditioner = store.get(key).conditioner
-            text = f"{show_name(key.target)} given {given} by {_LEARNERS.get(conditioner, conditioner)}"
-            text += " with added capacity" if key.rich else ""
+            learner, *additions = (_LEARNERS.get(part, part) for part in store.get(key).conditioner.split(" + "))
+            additions += ["added capacity"] if key.rich else []
+            hazard = "the hazard of " if store.study.graph.nodes[key.target].censored else ""
+            text = f"{hazard}{show_name(key.target)} given {given} by {learner}"
+            text += f" with {' and '.join(additions)}" if additions else ""
             is_crossed = self._is_debiased and self._cases and store.cross_fit(key).folds
             described.append(f"{text}, cross-fitted over {store.options.folds} folds" if is_crossed else text)
             earlier = set(key.predictors)
@@ -168,8 +189,10 @@ class Methods:
             units = f"{count:,} clusters of {show(column)}" if column else f"{count:,} blocks of consecutive periods"
         level = f"{self.answer.level * 100:g}%"
         how = f"comes from a one-step Bayesian bootstrap of the {units}"
-        if any(isinstance(term, Limit) for term in self.estimand.designs):
-            how = f"is the robust bias-corrected one (Calonico, Cattaneo and Titiunik 2014), with the {units} as units"
+        if self._is_at_threshold:
+            how = f"is the robust bias-corrected one (Calonico, Cattaneo and Titiunik 2014), over the {units}"
+            is_ratio = any(isinstance(part, t.Op) and part.name == "div" for part in t.walk(self.query.term))
+            how += ", by Fieller's method where one jump is divided by another" if is_ratio else ""
         elif self._slopes:
             how += ", and is widened to hold the Anderson-Rubin confidence set"
         elif any(assumption.startswith("like noise") for assumption in self.answer.assumptions):
@@ -220,6 +243,14 @@ class Methods:
             events += [f"{show_name(name)} being recorded" for name in stage.nodes if name in missing]
             events += [f"{show_name(key.target)} not yet being censored" for key in stage.followed]
         return list(dict.fromkeys(events))
+
+
+def _spelt_out(assumption: str) -> str:
+    """One that is written in the model's own language gets its meaning."""
+    meaning = (
+        gloss(assumption).partition(". ")[0].rstrip(".") if assumption.endswith(")") and ":" not in assumption else ""
+    )
+    return f"{assumption}, that is, {meaning[0].lower()}{meaning[1:]}" if meaning else assumption
 
 
 def _names(names: Iterable[str]) -> str:

@@ -178,8 +178,12 @@ class Nuisances:
         options = store.options.updated({"conditioner": "auto"})
         is_hidden = self._is_hidden(name)
         dataset = replace(self.dataset, weight=self.dataset.weight * ~is_hidden) if is_hidden.any() else self.dataset
-        fit = regress_presence(name, is_recorded, given, store.study, dataset, options, store.progress)
-        return fit.held_out[:, 1].masked_fill(is_hidden, 1)
+
+        def chances() -> Tensor:
+            fit = regress_presence(name, is_recorded, given, store.study, dataset, options, store.progress)
+            return fit.held_out[:, 1].masked_fill(is_hidden, 1)
+
+        return store.once(("recorded", name, given, self.dataset is store.dataset), chances, saved=False)
 
     def _is_recorded(self, name: str) -> Tensor:
         """A cell that censoring hides counts as recorded here, since `follow_up` makes up for it."""
