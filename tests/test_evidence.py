@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from conftest import ROOT
 from scipy import stats
 from scipy.special import expit
 
@@ -247,3 +248,23 @@ def test_an_adjustment_set_is_short_and_in_natural_order(declared, parents, word
 def test_only_an_alphabetical_order_is_made_natural():
     assert listed(["x1", "x10", "x2", "t", "a10", "a9"]) == "x1, x2, x10, t, a9, a10"
     assert listed(["0.15", "0.2"]) == "0.15, 0.2"
+
+
+def test_the_evidence_comes_from_the_richer_fits_where_the_answer_does(monkeypatch):
+    from dcgl.engine.debiasing import functionals
+    from dcgl.engine.row_scores import row_scores
+
+    monkeypatch.setattr(functionals, "is_biased", lambda *arguments: torch.ones_like(arguments[-1], dtype=torch.bool))
+    x, noise, draw = np.random.default_rng(0).normal(size=(3, 150))
+    table = pd.DataFrame({"x": x, "t": (x + draw > 0) * 1, "y": np.sin(3 * x) + 0.3 * noise})
+    fit = dcgl.parse(GRAPH + "query q = E(y[t = 1])").fit(table)
+    (evidence,) = fit.evidence().values()
+    (scores,) = row_scores(fit.checked.estimands["q"].term, fit.store, as_answered=True)
+    assert float(scores.scores.mean()) == pytest.approx(evidence.comparisons[0].value)
+    assert "added capacity" in evidence.methods
+
+
+def test_a_design_shows_its_own_checks_in_the_report(cli):
+    cli("run", ROOT / "examples/scholarship.dcg", "--report", "r.html")
+    page = Path("r.html").read_text()
+    assert all(words in page for words in ("bandwidth", "no bunching", "no jump in parents", "robust bias-corrected"))

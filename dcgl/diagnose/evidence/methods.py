@@ -28,7 +28,7 @@ MAX_NAMES = 40
 MAX_FITS = 6
 
 _ESTIMATORS = {
-    ONE_STEP: "the one-step (doubly robust) estimator, which corrects the fitted regression by weighted held-out "
+    ONE_STEP: "the one-step (doubly robust) estimator, which corrects the fitted regression by its weighted "
     "residuals (Chernozhukov et al. 2018)",
     LOCAL: "a local one-step estimator, which corrects the fitted curve by a kernel regression of weighted held-out "
     "residuals (Kennedy et al. 2017)",
@@ -152,7 +152,7 @@ class Methods:
         yield from self._learners()
         if self._weights:
             yield (
-                f"Rows were weighted by the inverse probability of {' and of '.join(self._weights)}. Extreme "
+                f"Rows were weighted by the inverse probability of {' and of '.join(self._weights)}. Any extreme "
                 "weights were truncated (Gruber et al. 2022), and all were scaled to add up to 1 in each arm"
             )
 
@@ -166,7 +166,7 @@ class Methods:
             hazard = "the hazard of " if store.study.graph.nodes[key.target].censored else ""
             text = f"{hazard}{show_name(key.target)} given {given} by {learner}"
             text += f" with {' and '.join(additions)}" if additions else ""
-            is_crossed = self._is_debiased and self._cases and store.cross_fit(key).folds
+            is_crossed = self._is_debiased and self._cases and store.get(key).conditioner != "table"
             described.append(f"{text}, cross-fitted over {store.options.folds} folds" if is_crossed else text)
             earlier = set(key.predictors)
         if more := len(self._fits[MAX_FITS:]):
