@@ -20,6 +20,8 @@ MAX_ROWS = 4096
 """In how many of an arm's records, and of the table's, to look."""
 POOR_OVERLAP = 2.5
 """The population's mean squared distance from an arm's mean prognosis, over the arm's own. It is 1 in a trial."""
+MATERIAL = 0.25
+"""That distance must also be so many times the variance of the noise, or there is little to extrapolate."""
 LACK_OF_FIT = 3.0
 """In standard errors, for a pattern in an arm's residuals."""
 MAX_POOR_OVERLAP, MAX_LACK_OF_FIT = 2, 1
@@ -51,7 +53,7 @@ def doubtful_arms(fit: RegressionFit, task: LearningTask) -> list[Arm]:
     regression = task.regression
     population = regression.dataset.sample(regression.weight > 0, MAX_ROWS)
     slopes = regression.padded(task.linear_fit.whole.coefficients)[0, 0, 1:]
-    distances, misfits = {}, {}
+    noise, distances, misfits = _noise(fit, population), {}, {}
     for arm in _arms(regression):
         # The prognosis is the fit less the predictor's own linear effect, after Hansen's (2008) prognostic score.
         first = regression.first_features[arm.position]
@@ -59,9 +61,10 @@ def doubtful_arms(fit: RegressionFit, task: LearningTask) -> list[Arm]:
         inside, overall = (
             fit.raw[rows, 0] - regression.features[rows, columns] @ slopes[columns] for rows in (arm.sample, population)
         )
-        distance = _distance(inside, regression.weight[arm.sample], overall, regression.weight[population])
+        within, distance = _mean_squares(inside, regression.weight[arm.sample], overall, regression.weight[population])
         # The variance of few rows may be too low by chance, and is taken three standard errors higher.
-        distances[arm] = distance / (1 + 3 * (2 / float(regression.dataset.count[arm.sample].sum())) ** 0.5)
+        within *= 1 + 3 * (2 / float(regression.dataset.count[arm.sample].sum())) ** 0.5
+        distances[arm] = distance / max(within, 1e-12) if distance > MATERIAL * noise else 0.0
         misfits[arm] = _lack_of_fit(fit, arm.sample)
     doubtful = _worst(distances, POOR_OVERLAP, MAX_POOR_OVERLAP) + _worst(misfits, LACK_OF_FIT, MAX_LACK_OF_FIT)
     return sorted(dict.fromkeys(doubtful), key=lambda arm: -len(arm.rows))
@@ -88,11 +91,18 @@ def _worst(scores: dict[Arm, float], threshold: float, most: int) -> list[Arm]:
     return [arm for arm in nlargest(most, scores, key=scores.__getitem__) if scores[arm] > threshold]
 
 
-def _distance(inside: Tensor, weight: Tensor, overall: Tensor, overall_weight: Tensor) -> float:
-    """The mean squared distance of the values `overall` from the mean of those `inside`, over the latter's own."""
+def _noise(fit: RegressionFit, rows: Tensor) -> float:
+    """The variance of these records' noise, on the scale of the link."""
+    loss, raw, weight = fit.regression.loss, fit.raw[rows], fit.regression.weight[rows]
+    information = float(weight @ loss.information(raw[:, 0]) / weight.sum())
+    return loss.dispersion(raw, fit.regression.target[rows], weight) / max(information, 1e-12)
+
+
+def _mean_squares(inside: Tensor, weight: Tensor, overall: Tensor, overall_weight: Tensor) -> tuple[float, float]:
+    """The mean squared distance from the mean of the values `inside`: their own, and that of those `overall`."""
     centre = weight @ inside / weight.sum()
-    variance = weight @ (inside - centre) ** 2 / weight.sum()
-    return float((overall_weight @ (overall - centre) ** 2 / overall_weight.sum() / variance).nan_to_num(1))
+    within = weight @ (inside - centre) ** 2 / weight.sum()
+    return float(within), float(overall_weight @ (overall - centre) ** 2 / overall_weight.sum())
 
 
 def _lack_of_fit(fit: RegressionFit, rows: Tensor) -> float:
