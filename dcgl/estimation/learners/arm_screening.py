@@ -52,7 +52,8 @@ def doubtful_arms(fit: RegressionFit, task: LearningTask) -> list[Arm]:
     """Those whose rows are unlike the population's, or whose residuals show a pattern. The smallest comes last."""
     regression = task.regression
     population = regression.dataset.sample(regression.weight > 0, MAX_ROWS)
-    slopes = regression.padded(task.linear_fit.whole.coefficients)[0, 0, 1:]
+    is_unshrunk = fit.raw is task.linear_fit.raw
+    slopes = (task.linear_fit.whole.coefficients[0] if is_unshrunk else task.shrunk.coefficients).mean(0)[1:]
     noise, distances, misfits = _noise(fit, population), {}, {}
     for arm in _arms(regression):
         # The prognosis is the fit less the predictor's own linear effect, after Hansen's (2008) prognostic score.
