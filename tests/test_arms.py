@@ -107,3 +107,10 @@ def test_single_rows_intervals_allow_for_interactions_too_weak_to_be_selected(rn
         low, high = np.transpose(answer.interval)
         holds += [*((low < effect[:50]) & (effect[:50] < high))]
     assert np.mean(holds) > 0.9
+
+
+def test_an_arm_with_no_events_is_not_sure_to_have_none(rng):
+    rows = covariates(rng, 700)
+    rows["y"] = rng.poisson(np.exp(1 + rows.x)) * (1 - rows.t)
+    _, high = dcgl.parse(INPUTS).fit(rows).query("E(y | do(t = 1, x = 1, z = 0))").interval
+    assert high > 3 / rows.t.sum()  # The rule of three, even for rows like the arm's own.

@@ -1,4 +1,4 @@
-"""Gives an arm its own say: fits from fully pooled to fully separate, weighed by their deviance on its own rows.
+"""Model averaging for one arm: fits from fully pooled to fully separate, weighed by their deviance on its own rows.
 
 A fit to all the rows is decided by the largest arm. A small arm inherits its slopes, and where the arms hardly overlap,
 most of an effect is then extrapolation. So the arm's mean is averaged over five candidates:
@@ -35,8 +35,8 @@ from dcgl.nn.predictor import Predictor
 from dcgl.units import Moments
 
 PRIOR = (1, 8, 1, 4, 4)
-"""The odds of the candidates, in the order above. A local heuristic, set beside simulated tables and RealCause: half
-is on a constant effect, and where the rows reject that, the arms' slopes are more likely unrelated than near."""
+"""The odds of the candidates, in the order above. A local heuristic, set beside simulated tables and RealCause: over
+half is on pooling, and where the rows reject a constant effect, the arms' slopes are likelier unrelated than near."""
 WINDOW = 1 / 20
 REJECTED = 1.645
 """A candidate is plausible if it has `WINDOW` times the best likelihood, as in Occam's window (Madigan and Raftery,
@@ -44,8 +44,11 @@ REJECTED = 1.645
 LEAST_REPLICATES = 1 / 8
 """About the least share of the replicates that a candidate gets: enough for a 95% interval to reach it."""
 MIN_ROWS_FOR_SEARCH = 50
+"""As for any regression."""
 LEAST_INFORMATION = 1e-3
-"""A row's information is taken to be at least this, which bounds its working residual."""
+"""A row's information is taken to be at least this, which bounds its working residual. Set by judgement."""
+LEAST_DISPERSION = 0.1
+"""As a share of all the rows', or an arm with no events would reject every candidate but one. Set by judgement."""
 _GOLDEN = (5**0.5 - 1) / 2
 
 Search = Callable[[LearningTask], RegressionFit]
@@ -130,7 +133,7 @@ class _ArmProblem:
             return pooled
         weights = likelihoods * is_plausible * likelihoods.new_tensor(PRIOR)
         weights /= weights.sum()
-        raw = pooled.raw.index_put((self.arm.rows,), pooled.output.link(torch.stack(means, -1) @ weights))
+        raw = pooled.raw.index_put((self.arm.rows,), pooled.output.link(torch.stack(means, -1).nan_to_num() @ weights))
         is_kept = pad(is_plausible[1:], (1, 0), value=True)
         return MixedArmFit(
             pooled.conditioner.removesuffix(" + arms") + " + arms",
@@ -148,13 +151,14 @@ class _ArmProblem:
     def _separate_fits(self, additive: Tensor) -> list[RegressionFit]:
         """The arm's plain mean and its own line, or in place of the line whatever a search finds to beat it.
 
-        A search is worth its time only if the line beats the raw outputs `additive` of a constant effect.
+        A search is worth its time only if the line beats the raw outputs `additive` of a constant effect. A filled
+        table would not be cross-fitted.
         """
         moments = self.pooled.regression.task.moments
         task = self._task("separate", replace(moments, target=moments.target[self.arm.rows]), self._weight)
         constant, line = self._constant_and_line(task)
         is_unlike = self.pooled.regression.gain(self.pooled.output.link(line.held_out), additive, self.arm.rows) > 0
-        if is_unlike and task.regression.rows >= MIN_ROWS_FOR_SEARCH:
+        if is_unlike and task.regression.rows >= MIN_ROWS_FOR_SEARCH and not task.regression.fills_table:
             return [constant, self.search(replace(task, baseline=line))]
         return [constant, line]
 
@@ -168,7 +172,9 @@ class _ArmProblem:
         best = raws[int(deviances.argmin())]
         gradient, hessian = regression.loss.derivatives(best, self._target)
         robust = regression.dataset.covariance(weight[:, None] * gradient, weight, rows) / (weight @ hessian)
-        dispersion = max(float(robust), regression.loss.dispersion(best, self._target, weight))
+        overall = regression.loss.dispersion(self.pooled.raw, regression.target, regression.weight)
+        pearson = regression.loss.dispersion(best, self._target, weight)
+        dispersion = max(pearson, float(robust), LEAST_DISPERSION * overall)
         likelihoods = ((deviances.min() - deviances) / dispersion).exp()
         gains = deviances.new_tensor([regression.gain(best, raw, rows) for raw in raws])
         return likelihoods, (likelihoods >= WINDOW) | ((gains < REJECTED) & deviances.isfinite())
