@@ -22,7 +22,7 @@ DONORS = 5
 
 
 @dataclass(frozen=True)
-class Cohort:
+class BaselineCohort:
     store: FactorStore
     unrolled: Unrolled
 

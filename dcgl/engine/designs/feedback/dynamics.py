@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dcgl.data.study import Study
 from dcgl.diagnostics import error
-from dcgl.engine.designs.feedback.cohort import Cohort
+from dcgl.engine.designs.feedback.cohort import BaselineCohort
 from dcgl.estimation.crossfit import CrossFit
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.factors import FactorFitter
@@ -68,8 +68,8 @@ class Dynamics:
     _mechanisms: dict[FactorKey, FittedMechanism] = field(default_factory=dict)
 
     @cached_property
-    def cohort(self) -> Cohort:
-        return Cohort(self.store, self.unrolled)
+    def cohort(self) -> BaselineCohort:
+        return BaselineCohort(self.store, self.unrolled)
 
     @cached_property
     def sources(self) -> dict[str, NodeSource]:
