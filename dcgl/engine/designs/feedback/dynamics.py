@@ -24,6 +24,9 @@ from dcgl.planner.designs.feedback import instances_of
 from dcgl.planner.designs.unrolling import Generated, Unrolled
 from dcgl.planner.plan import FactorKey
 
+ROWS_PER_PREDICTOR = 10
+"""The usual rule of thumb for least squares."""
+
 
 @dataclass(frozen=True)
 class NodeSource:
@@ -186,13 +189,19 @@ class Dynamics:
         def fit() -> tuple[Factor, ...]:
             options = store.options.updated(node.settings)
             if options.is_automatic and not set(key.predictors) <= set(node.parents):
-                # Given a whole history there is a fit for each period, on few rows. The other learners cost too much.
-                options = options.updated({"conditioner": "splines"})
+                options = options.updated({"conditioner": _learner_for_history(key, study, dataset)})
             fitted = FactorFitter(study, dataset, {key: options}, store.progress).fit_means().cross_fits()[key]
             return fitted.folds or (fitted.whole.pooled(dataset.members.folds),) * dataset.members.folds
 
         folds = store.once(("one_period", key), fit, saved=False)
         return FittedMechanism(node, key, CrossFit(folds[0], folds), study, dataset, records)
+
+
+def _learner_for_history(key: FactorKey, study: Study, dataset: Dataset) -> str:
+    """A local heuristic. A history has many small effects, and shrinking them compounds over the periods by more than
+    one step can correct. So a number with enough rows gets least squares, and its curves come from the correction."""
+    has_rows = dataset.count.sum() >= ROWS_PER_PREDICTOR * len(key.predictors)
+    return "linear" if has_rows and not study.domains[key.target].closed else "splines"
 
 
 def _drawn(node: Node) -> str:

@@ -23,8 +23,9 @@ from dcgl.units.scores import below
 
 # These sizes and priors are local heuristics, set by judgement and checked by benchmarks/feedback.py.
 MAX_FEATURES, MAX_SCORES = 192, 768
-ROWS_PER_FEATURE = 8
-"""Beyond the main effects, there is a feature for so many rows, or for so many events of a node that has levels."""
+ROWS_PER_FEATURE, MIN_FEATURES = 8, 16
+"""Beyond the main effects, there is a feature for so many rows, or for so many events of a node that has levels. But
+there are always a few: over many periods, what each mechanism of one period cannot show adds up."""
 MAX_INDICATORS = 64
 """How many levels or periods get an indicator."""
 FEW_LEVELS = 5
@@ -52,16 +53,19 @@ class _Covariate:
     scale: float
     low: float
     high: float
+    is_parent: bool
+    """Else it is a part of a confounded node's history, and gets only a main effect."""
 
     @classmethod
-    def of(cls, values: Tensor, is_name: bool, is_time: bool) -> "_Covariate":
+    def of(cls, values: Tensor, is_name: bool, is_time: bool, is_parent: bool) -> "_Covariate":
         levels, counts = values.unique(return_counts=True)
         is_number = len(levels) > 2 and not is_name
         has_levels = not is_number or len(levels) <= (MAX_INDICATORS if is_time else FEW_LEVELS)
         levels = levels[counts.argsort(descending=True, stable=True)][: MAX_INDICATORS * has_levels]
         ordered = values.sort().values
         knots = ordered[torch.linspace(0, len(values) - 1, _KNOTS * is_number, device=values.device).long()]
-        return cls(levels, knots, float(values.mean()), float(values.std()), float(ordered[0]), float(ordered[-1]))
+        low, high = float(ordered[0]), float(ordered[-1])
+        return cls(levels, knots, float(values.mean()), float(values.std()), low, high, is_parent)
 
     @property
     def is_number(self) -> bool:
@@ -77,6 +81,8 @@ class _Covariate:
         if not self.is_number:
             return terms
         standard = ((values - self.centre) / self.scale).float()
+        if not self.is_parent:
+            return [*terms, standard]
         ends = (torch.searchsorted(self.knots, values.contiguous(), right=right) for right in (False, True))
         rank = (sum(ends, torch.zeros_like(standard)) / _KNOTS) - 1
         legendre = [torch.ones_like(rank), rank]
@@ -97,7 +103,9 @@ class ParentBasis:
 
     @classmethod
     def of(cls, columns: list[_Covariate], time: int | None, size: int, device: torch.device) -> "ParentBasis":
-        """`time` is the place of the column that tells the period, whose every value has effects of its own."""
+        """`time` is the place of the column that tells the period, whose every value has effects of its own.
+
+        `size` is how many features there may be beyond the main effects."""
         main: list[int] = []
         curves: list[int] = []
         waves: list[int] = []
@@ -106,8 +114,11 @@ class ParentBasis:
         start = 1
         for place, column in enumerate(columns):
             indicators, number = [*range(start, start + column.indicators)], start + column.indicators
-            start = number + (2 + DEGREE) * column.is_number
+            start = number + (2 + DEGREE if column.is_parent else 1) * column.is_number
             main += [number] if column.is_number else indicators
+            if not column.is_parent:
+                bounded.append([])
+                continue
             bounded.append([number + 1] if column.is_number else indicators[: 2 * FEW_LEVELS])
             polynomials = [] if indicators else [*range(number + 2, start)]
             curves += (indicators or polynomials[:LOW_DEGREE]) if column.is_number else []
@@ -132,7 +143,7 @@ class ParentBasis:
             products(2, [others, periods]),
         ]
         features = [(kind, *terms, 0, 0, 0)[:4] for kind, members in enumerate(kinds) for terms in members]
-        table = torch.tensor(features[: max(size, len(kinds[0]))], device=device).T
+        table = torch.tensor(features[: len(kinds[0]) + size], device=device).T
         return cls(columns, table[1:], table[0])
 
     @property
@@ -175,7 +186,11 @@ class Sieve:
     @cached_property
     def features(self) -> ParentBasis:
         graph, domains, names = self.mechanism.study.graph, self.mechanism.study.domains, self._names
-        columns = [_Covariate.of(self._cells(name), domains[name].nominal, name == graph.time_node) for name in names]
+        parents = self.mechanism.node.parents
+        columns = [
+            _Covariate.of(self._cells(name), domains[name].nominal, name == graph.time_node, name in parents)
+            for name in names
+        ]
         cells, counts = self._cells(self.mechanism.key.target), self.mechanism.dataset.count[self.rows]
         rows = (
             counts.sum()
@@ -183,7 +198,11 @@ class Sieve:
             else counts.sum() - cells.unique(return_inverse=True)[1].bincount(counts).max()
         )
         components = 1 if self._levels is None else max(1, len(self._levels) - 1)
-        size = 0 if self.options.is_linear else min(MAX_FEATURES, int(rows) // ROWS_PER_FEATURE) // components
+        size = (
+            0
+            if self.options.is_linear
+            else min(MAX_FEATURES, max(MIN_FEATURES, int(rows) // ROWS_PER_FEATURE)) // components
+        )
         time = names.index(graph.time_node) if graph.time_node in names else None
         return ParentBasis.of(columns, time, size, cells.device)
 
