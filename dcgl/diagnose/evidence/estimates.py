@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from dcgl.diagnose.evidence.arms import WeightedRows
-from dcgl.engine.debiasing.small_samples import Leverage
+from dcgl.engine.debiasing.small_samples import Leverage, effective_rows
 from dcgl.engine.evaluation import Evaluation
 from dcgl.engine.intervals import Estimate, interval
+from dcgl.engine.particles import Population
 from dcgl.engine.plug_in import Effort
+from dcgl.engine.row_subsets import Populations, RowSubset
 from dcgl.engine.runner import Runner
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.store import FactorStore
@@ -28,6 +30,8 @@ from dcgl.units.tensors import torch_on
 UNADJUSTED, REGRESSION, WEIGHTING, DEBIASED = "unadjusted", "regression", "weighting", "debiased"
 MODEL_REPLICATES = 100
 """Each runs the plan again. So many give a standard error to about 7%."""
+MODEL_ROWS = 2000
+"""They read a sample with about so many rows of the population asked about. Both are set by judgement."""
 STEP = 1e-6
 """Of a central difference, as a share of the value."""
 
@@ -69,7 +73,9 @@ class Estimators:
         """The mean of the cross-fitted predictions, with the replicates of the fitted model's own value."""
         store, folds = self.store, self.store.options.folds
         members = Members(folds, min(store.dataset.members.rounds, ceil(MODEL_REPLICATES / folds)))
-        evaluation = Evaluation(Runner.of(store), Effort(members, generator(store.options.seed).initial_seed()))
+        fewest = min(float(effective_rows(rows.population_shares, rows.dataset)) for rows in self.summands)
+        runner = Runner(store, _SampledPopulations(store, share=min(1.0, MODEL_ROWS / max(1.0, fewest))))
+        evaluation = Evaluation(runner, Effort(members, generator(store.options.seed).initial_seed()))
         estimates = {}
         for measure, value in self._by_measure(_mean_prediction).items():
             fitted = evaluation.untargeted(measure, self.point).expand(members.size, 1)[:, 0]
@@ -97,6 +103,23 @@ class Estimators:
         low, high = interval(estimate, self.level, self.store.dataset.units)[0].tolist()
         ends: Interval | None = (low, high) if isfinite(low) and isfinite(high) else None
         return EffectEstimate(name, float(values[0]), ends)
+
+
+@dataclass
+class _SampledPopulations(Populations):
+    """A share of the records. Unless clusters decide them, their bootstrap weights are shrunk to vary as all would."""
+
+    share: float = 1.0
+
+    def of(self, cells: tuple[str, ...], members: Members, subset: RowSubset | None) -> Population:
+        if (cells, members) not in self.made:
+            whole = self.store.dataset
+            records = whole.sample(whole.showing([]), max(MODEL_ROWS, round(self.share * len(whole))))
+            scale = (len(records) / len(whole)) ** 0.5 if whole.cluster is None else 1.0
+            multipliers = whole.multipliers[: members.size - members.folds, records] * scale
+            sample = whole.copied(records, whole.weight.new_ones(()), {}, multipliers)
+            self.made[cells, members] = Population.of(cells, sample, members)
+        return self.made[cells, members]
 
 
 def _weighted_mean(rows: WeightedRows) -> Tensor:

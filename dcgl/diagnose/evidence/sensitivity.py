@@ -16,13 +16,14 @@ from torch import Tensor
 from dcgl.data.table import MAX_ONE_HOT_LEVELS
 from dcgl.diagnose.evidence.arms import WeightedRows, covariates_of
 from dcgl.model import terms as t
+from dcgl.nn.seeds import generator, uniform
 from dcgl.planner.results import Interval
 from dcgl.report.evidence import Benchmark, Sensitivity
 from dcgl.stats.bases import FEW_VALUES, Variable
 
 # These three are set by judgement.
-MAX_ROWS = 40_000
-"""The benchmarks of a longer table come from a sample."""
+MAX_RECORDS = 5000
+"""Of a larger arm, a sample gives the benchmarks."""
 MAX_DEGREE = 5
 ROWS_PER_FEATURE = 10
 _RIDGE = 1e-7
@@ -100,6 +101,16 @@ class BiasBound:
         weight = self._first.dataset.weight[self._is_compared]
         return float(weight @ self.residuals[self._is_compared] ** 2 / weight.sum())
 
+    def _sample(self) -> tuple[Tensor, Tensor]:
+        """Some records of each arm, and their weights. A record's chance grows with its weight in the arm."""
+        dataset = self._first.dataset
+        shares = torch.stack([rows.shares.abs() + rows.is_member / rows.is_member.sum() for rows in self.arms])
+        chances = (MAX_RECORDS * shares.nan_to_num(0).amax(0) / 2).clamp(max=1) * self._is_compared
+        if self._is_compared.sum() <= 2 * MAX_RECORDS:
+            chances = self._is_compared.double()
+        records = (uniform(chances.shape, generator(dataset.seed, "benchmarks"), chances) < chances).nonzero()[:, 0]
+        return records, (dataset.weight / chances)[records]
+
     def _covariate_shares(self) -> list[tuple[str, float, float]]:
         """Each covariate, with its share of the representer's mean square and its partial R² with the outcome.
 
@@ -109,10 +120,9 @@ class BiasBound:
         names, dataset = self._covariates, self._first.dataset
         if not names:
             return []
-        records = dataset.sample(self._is_compared, MAX_ROWS)
-        weight = dataset.weight[records]
+        records, weight = self._sample()
         treatments = list(dict.fromkeys(name for rows in self.arms for name in rows.treatments))
-        parts = _UniqueParts(self._first, [*names, *treatments], records)
+        parts = _UniqueParts(self._first, [*names, *treatments], records, weight)
 
         representers = weight.new_zeros(1 + len(names), len(records))
         for rows, slope in self.arms.items():
@@ -144,11 +154,12 @@ class _UniqueParts:
     rows: WeightedRows
     names: Sequence[str]
     records: Tensor
+    weight: Tensor
 
     @cached_property
     def variables(self) -> dict[str, Variable]:
         dataset = self.rows.dataset
-        shares = (dataset.weight[self.records] / dataset.weight[self.records].sum()).cpu().numpy()
+        shares = (self.weight / self.weight.sum()).cpu().numpy()
         return {
             name: Variable(dataset.values[name][self.records].nan_to_num(0).cpu().numpy(), shares, self._is_name(name))
             for name in self.names
@@ -159,8 +170,14 @@ class _UniqueParts:
 
     def of(self, target: Tensor, among: Tensor) -> Tensor:
         """[names, records]: how the fitted values change when each node is dropped; 0 outside the mask `among`."""
-        weight = self.rows.dataset.weight[self.records][among]
-        degree = int(np.clip(float(weight.sum()) / ROWS_PER_FEATURE / len(self.names), 1, MAX_DEGREE))
+        weight = self.weight[among]
+        degree = int(
+            np.clip(
+                float(self.rows.dataset.count[self.records][among].sum()) / ROWS_PER_FEATURE / len(self.names),
+                1,
+                MAX_DEGREE,
+            )
+        )
         blocks = [
             features[among] if self.variables[name].nominal else features[among, :degree]
             for name, features in self._features.items()

@@ -123,12 +123,15 @@ class Nuisances:
 
     def loglk(self, key: FactorKey) -> Tensor:
         """[records]: the log-likelihood of each record's own cell."""
-        return self.once(
-            ("loglk", key), lambda: self._held_out(key, self.factor, lambda unit, cells: unit.loglk(cells))
-        )
+        fitted = replace(key, rich=key in self.rich, mean_only=key in self.means)
+        held_out = partial(self._held_out, key, self.factor, lambda unit, cells: unit.loglk(cells))
+        return self.store.once(("loglk", fitted, self.dataset is self.store.dataset), held_out, saved=False)
 
     def chance(self, key: FactorKey, level: float) -> Tensor:
         """[records]: the probability of one level."""
+        if len(self.store.study.domains[key.target].levels) == 2:
+            is_own = self.cells(key.target, torch.arange(len(self.dataset), device=self.dataset.device)) == level
+            return torch.where(is_own, self.loglk(key).exp(), -self.loglk(key).expm1())
         return self._held_out(key, self.factor, lambda unit, cells: unit.loglk(torch.full_like(cells, level)).exp())
 
     def ranks(self, key: FactorKey, records: Tensor) -> Tensor:
