@@ -28,7 +28,7 @@ def simulated(rows, rng):
 
 
 def cost():
-    """CPU seconds without imports. The second report finds every estimate kept, so all that it adds is the evidence."""
+    """CPU seconds to fit and answer, and then for the evidence. Imports are left out."""
     rng = np.random.default_rng(0)
     dcgl.parse(MODEL).fit(simulated(200, rng)).evidence()
     cases = {
@@ -39,12 +39,10 @@ def cost():
     for name, (model, table) in cases.items():
         start = time.process_time()
         fit = model.fit(table)
-        fit.report()
+        report = fit.report()
         answered = time.process_time()
-        fit.report()
-        again = time.process_time()
-        fit.report(with_evidence=True)
-        added = time.process_time() - again - (again - answered)
+        fit.with_evidence(report)
+        added = time.process_time() - answered
         print(f"| {name} | {answered - start:.1f} | {added:.2f} | {added / (answered - start):.0%} |", flush=True)
 
 

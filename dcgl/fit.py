@@ -19,6 +19,7 @@ from dcgl.model.graph import Query
 from dcgl.model.options import MAX_DRAWS
 from dcgl.model.typecheck import Checker
 from dcgl.parallel import Local, Progress, spread, worker_count, workers
+from dcgl.planner.answer import AnswerData
 from dcgl.planner.assertions import failure
 from dcgl.planner.captioning import caption_of
 from dcgl.planner.designs.censoring import EXTRAPOLATION
@@ -134,7 +135,7 @@ class Fit:
         warn(diagnostic for diagnostic in report.diagnostics if diagnostic not in self.checked.warnings)
         return Answers.of(report.answers)
 
-    def report(self, with_evidence: bool = False) -> Report:
+    def report(self) -> Report:
         """The answers, the outcome of each assertion and every diagnostic. An error in one query stops no other."""
         checked, log, answers = self.checked, Log(), {}
         report = replace(checked.report(), nodes=checked.as_declared(self.store.summary(checked.factors_asked_about())))
@@ -145,8 +146,6 @@ class Fit:
             log.add(*outcome.diagnostics)
             if isinstance(outcome, Answer):
                 answers[outcome.name] = outcome
-        if with_evidence:
-            report.evidence = self._evidence(answers, log)
         self._update_cache()
         failures = [fault for assertion in checked.program.assertions if (fault := failure(assertion, answers))]
         report.answers = [answers.get(answer.name, answer) for answer in report.answers]
@@ -182,10 +181,17 @@ class Fit:
 
     def evidence(self) -> dict[str, QueryEvidence]:
         """For each of the model's queries: its arms, their balance, other estimators, its sensitivity and methods."""
-        report = self.report(with_evidence=True)
+        report = self.with_evidence(self.report())
         if report.status == 1:
             raise DcglError(*report.diagnostics)
         return report.evidence or {}
+
+    def with_evidence(self, report: Report) -> Report:
+        """A report of this fit, with the evidence for its answers."""
+        log = Log()
+        evidence = self._evidence({answer.name: answer for answer in report.answers}, log)
+        self._update_cache()
+        return replace(report, evidence=evidence, diagnostics=[*report.diagnostics, *log])
 
     def diagnose(self) -> "Diagnosis":
         """Tests of the graph and the fit against the data, and the evidence for the model's effects."""
@@ -227,7 +233,7 @@ class Fit:
 
         return fit_html(self.checked.program, self.nodes)
 
-    def _evidence(self, answers: Mapping[str, Answer], log: Log) -> dict[str, QueryEvidence]:
+    def _evidence(self, answers: Mapping[str, AnswerData], log: Log) -> dict[str, QueryEvidence]:
         """A query whose evidence fails keeps its answer, and gets a warning."""
         from dcgl.diagnose.evidence.gathering import evidence_for
 

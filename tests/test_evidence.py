@@ -129,6 +129,14 @@ def test_a_hidden_twin_of_a_covariate_is_bounded_by_it():
     assert robustness * np.sqrt(0.75 / (1 - robustness)) == pytest.approx(1.5, rel=0.08)
 
 
+def test_a_covariate_that_acts_through_a_product_is_a_benchmark(rng):
+    a, b, noise = rng.normal(size=(3, 1000))
+    table = pd.DataFrame({"a": a, "b": b, "t": rng.binomial(1, expit(a / 2)), "y": a * b + noise})
+    fit = dcgl.parse("node a, b\nnode t <- a, b\nnode y <- t, a, b\nquery q = ate(t, y)").fit(table)
+    benchmarks = fit.evidence()["q"].comparisons[0].sensitivity.benchmarks
+    assert [benchmark.outcome_share for benchmark in benchmarks] == pytest.approx([0.5, 0.5], abs=0.07)
+
+
 def test_several_arms_and_a_sweep_without_a_contrast(rng):
     x, noise = rng.normal(size=(2, 1500))
     arm = np.where(rng.random(1500) < expit(x), rng.choice(["b", "c"], 1500), "a")

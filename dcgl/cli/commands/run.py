@@ -72,9 +72,8 @@ def run(
         if report is None:
             rerun.note(paths_in([data or program.graph.data, saved, program.every_query]))
             with progress_bar() as progress:
-                report = steps.fitted(program, data, saved, cache, log, progress, device).report(
-                    with_evidence=bool(page)
-                )
+                fit = steps.fitted(program, data, saved, cache, log, progress, device)
+                report = fit.with_evidence(fit.report()) if page else fit.report()
             rerun.keep(report, program)
     try:
         finish(report, as_json)

@@ -7,6 +7,7 @@ share r of σ² and a share s of the true α's mean square adds a bias of at mos
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 from math import copysign, exp, inf, log, sqrt
 
 import numpy as np
@@ -21,10 +22,11 @@ from dcgl.planner.results import Interval
 from dcgl.report.evidence import Benchmark, Sensitivity
 from dcgl.stats.bases import FEW_VALUES, Variable
 
-# These three are set by judgement.
+# These are set by judgement.
 MAX_RECORDS = 5000
 """Of a larger arm, a sample gives the benchmarks."""
 MAX_DEGREE = 5
+MAX_PRODUCTS = 66
 ROWS_PER_FEATURE = 10
 _RIDGE = 1e-7
 
@@ -149,7 +151,7 @@ class BiasBound:
 
 @dataclass(frozen=True)
 class _UniqueParts:
-    """Additive regressions on some nodes, in some records."""
+    """Regressions on some nodes, in some records: additive, but for the products of pairs if those are few."""
 
     rows: WeightedRows
     names: Sequence[str]
@@ -171,23 +173,22 @@ class _UniqueParts:
     def of(self, target: Tensor, among: Tensor) -> Tensor:
         """[names, records]: how the fitted values change when each node is dropped; 0 outside the mask `among`."""
         weight = self.weight[among]
-        degree = int(
-            np.clip(
-                float(self.rows.dataset.count[self.records][among].sum()) / ROWS_PER_FEATURE / len(self.names),
-                1,
-                MAX_DEGREE,
-            )
-        )
-        blocks = [
-            features[among] if self.variables[name].nominal else features[among, :degree]
+        room = float(self.rows.dataset.count[self.records][among].sum()) / ROWS_PER_FEATURE
+        degree = int(np.clip(room / len(self.names), 1, MAX_DEGREE))
+        blocks = {
+            (name,): features[among] if self.variables[name].nominal else features[among, :degree]
             for name, features in self._features.items()
-        ]
-        shares, design = weight / weight.sum(), torch.cat(blocks, 1)
+        }
+        pairs = list(combinations([name for name in self.names if not self.variables[name].nominal], 2))
+        if len(pairs) <= min(MAX_PRODUCTS, room):
+            blocks |= {(a, b): blocks[a,][:, :1] * blocks[b,][:, :1] for a, b in pairs}
+        shares, design = weight / weight.sum(), torch.cat([*blocks.values()], 1)
         design -= shares @ design
         gram = design.T * shares @ design
         inverse = torch.linalg.inv(gram + _RIDGE * torch.eye(len(gram), dtype=gram.dtype, device=gram.device))
         coefficients = inverse @ (design.T @ (shares * target[among]))
-        places = torch.arange(len(gram), device=gram.device).split([block.shape[1] for block in blocks])
+        reads = [names for names, block in blocks.items() for _ in range(block.shape[1])]
+        places = [[index for index, names in enumerate(reads) if name in names] for name in self.names]
         changes = [inverse[:, own] @ torch.linalg.solve(inverse[own][:, own], coefficients[own]) for own in places]
         parts = target.new_zeros(len(self.names), len(self.records))
         parts[:, among] = torch.stack(changes) @ design.T
