@@ -393,8 +393,12 @@ def _check_rows(treated: t.Term, say: Phrasing, compares: bool) -> None:
     if (graph.data or table) and not (graph.data and graph.data.time):
         hint = "add to the data statement: panel COLUMN time COLUMN"
         raise error("no-time", say.span, f"nothing says when {name} began, since the rows have no time", hint)
-    if table is None or table.periods is None or name not in table.values:
+    if table is None or table.periods is None:
         return
+    if name not in table.values:
+        raise error(
+            "unknown-column", say.span, f"{table.name} has no column for {name}, so nothing shows when it began"
+        )
     from dcgl.data.adoption import Adoption
 
     adoption = Adoption.of(table, graph, treated, say.span)
