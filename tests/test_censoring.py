@@ -90,7 +90,7 @@ def test_the_assumption_is_listed_and_hidden_children_are_not_missing(trial):
 @pytest.mark.parametrize(
     ("query", "verdict"),
     [
-        ("P(y > 24)", "assumed"),
+        ("P(y > m) for m in levels(y)", "assumed"),
         ("E((y <= 12) * y * (cause = 'heart'))", "assumed"),
         ("P(cause = 'heart' | y < 9)", "assumed"),
         ("P(y > m) for m in [3, 25]", "bounded"),
@@ -121,6 +121,14 @@ def test_an_arms_own_follow_up_and_a_quantile_are_judged_by_the_estimate(trial):
     answer = fit.query("P(y > m | do(t = 1)) for m in [12, 20]")
     assert [value is None for value in answer.value] == [False, True]
     assert "past-follow-up" in answer.flags
+
+
+def test_rows_that_are_never_followed_so_long_are_flagged(rng):
+    x = rng.normal(size=400)
+    true, end = rng.exponential(5, 400), np.where(x > 0, 3, 8)
+    rows = pd.DataFrame({"x": x, "y": np.minimum(true, end), "lost": true > end})
+    fit = dcgl.parse("node x\nnode y censored lost <- x").fit(rows)
+    assert [fit.query(f"P(y > {time})").flags for time in (2, 6)] == [(), ("poor-overlap",)]
 
 
 def test_an_arm_with_no_events_survives_with_an_interval(trial):

@@ -50,4 +50,6 @@ def with_follow_up(domain: Domain, values: Floats, is_censored: Flags, counts: F
     is_whole = (values[rows] == values[rows].round()).all()
     kind = "mixed" if domain.kind == "discrete" and not is_whole else domain.kind
     follow_up = float(values[rows[0]]) if is_censored[last_rows].any() else None
-    return replace(domain, kind=kind, levels=(), closed=False, follow_up=follow_up)
+    return replace(
+        domain, kind=kind, levels=(), closed=False, follow_up=follow_up, recorded=tuple(map(float, domain.levels))
+    )

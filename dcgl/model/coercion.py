@@ -108,6 +108,9 @@ class Coercion:
     def _sweep(self, sweep: t.Sweep, body: t.Term) -> t.Sweep:
         """A sweep over dates as a list of them. Texts are dates unless a node has one of them as a level."""
         match sweep.values:
+            case t.LevelsOf(node) if recorded := self.checker.domains[node].recorded:
+                values = tuple(t.Const(value, span=sweep.span) for value in recorded)
+                return replace(sweep, values=t.Vector(values, span=sweep.values.span))
             case t.LevelsOf(node) if self.checker.domains[node].days:
                 dates = [Date(day) for day in self.checker.domains[node].days]
             case t.GridOf(node, size) if days := self.checker.domains[node].days:

@@ -38,6 +38,8 @@ class Domain:
     """The number that the file has for each level, if the levels are value labels."""
     follow_up: float | None = None
     """For a censored node, the greatest recorded value, if true values may lie past it."""
+    recorded: tuple[float, ...] = ()
+    """For a censored node, the values in the table, if they are few. They serve a sweep over its levels."""
 
     @property
     def may_be_event(self) -> bool:

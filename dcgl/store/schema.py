@@ -104,7 +104,7 @@ SCHEMA = (
            "timeline"),
     Record("timeline", Timeline, "times constant are_dates is_series earlier_events censored late gaps missing "
            "unrecorded"),
-    Record("domain", Domain, "kind levels closed nominal point_mass=spike date days ordered codes follow_up"),
+    Record("domain", Domain, "kind levels closed nominal point_mass=spike date days ordered codes follow_up recorded"),
     Record("column", ColumnSummary, "support grid missing"),
     Record("support", SupportSummary, "levels range=ends"),
     Record("constant", t.Const, "value"),

@@ -83,6 +83,8 @@ class FollowUp:
     """[periods + 1]: those that stand for the periods, and for all past the last."""
     staying: Tensor
     """[records, periods + 1]: the chance of not being censored before each end, and last before the record's value."""
+    is_rare: Tensor
+    """[records, periods + 1]: whether a record like it is hardly ever followed as far as each of the `values`."""
     least: float
     """Such a chance is truncated at this."""
     chances: Tensor
@@ -126,9 +128,7 @@ class FollowUp:
             torch.where(counts & among, self.recorded, -torch.inf).amax(1)
             for among in (self.is_censored, ~self.is_censored)
         )
-        # To see an event in a period, a row must at least be followed to its start.
-        is_rare = pad(self.staying[:, :-1], (1, 0), value=1.0) < RARELY_FOLLOWED
-        is_unseen = (is_rare & (self._reaching > LIKELY_ALIVE)).cummax(1).values.T.gather(0, horizons.clamp(min=0))
+        is_unseen = (self.is_rare & (self._reaching > LIKELY_ALIVE)).cummax(1).values.T.gather(0, horizons.clamp(min=0))
         unseen = (mass.abs() * (is_unseen & is_read)).sum(1) / mass.abs().sum(1)
         return {("outlasting", name): (lost >= ended) & (horizon > lost), ("unfollowed", name): unseen.nan_to_num(0)}
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dcgl.engine.debiasing.censoring import FollowUp, InPeriods
+from dcgl.engine.debiasing.censoring import RARELY_FOLLOWED, FollowUp, InPeriods
 from dcgl.engine.debiasing.kernels import Marginal
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.factors import rows_of
@@ -200,14 +200,17 @@ class Nuisances:
         weight = dataset.weight * rows_of(key, store.study, dataset)
         problem = HazardProblem(key, store.study, dataset, weight, store.options, store.progress)
         of_records = "staying", key, dataset is store.dataset
-        staying = store.once(of_records, lambda: problem.chances_of_staying(periods.ends), saved=False)
+        times = torch.cat([periods.values, periods.ends])
+        at_times = store.once(of_records, lambda: problem.chances_of_staying(times), saved=False)
+        at_values, staying = at_times.tensor_split([len(periods.values)], 1)
         least = 1e-300 if problem.is_stratified else float(truncation(dataset.count.sum()))
-        chances = torch.empty_like(staying)
+        chances = torch.empty_like(at_values)
         for fold, rows in self.blocks(staying.shape[1]):
             predictors = [self.cells(name, rows)[None, :, None] for name in key.predictors]
             chances[rows] = self.in_periods(key, fold)(predictors, {}, Members()).probs[0, :, 0]
         recorded, is_censored = dataset.values[key.target], censored_in(dataset.values, [key.target])
-        return FollowUp(recorded, is_censored, periods.ends, periods.values, staying, least, chances)
+        is_rare = at_values < RARELY_FOLLOWED
+        return FollowUp(recorded, is_censored, periods.ends, periods.values, staying, is_rare, least, chances)
 
     def _propensity(self, key: FactorKey, stage: Stage) -> Tensor:
         """Stabilised: the chance of the record's own value given its history, over that in all the rows."""

@@ -1,6 +1,6 @@
 """The periods in which a censored node is followed. Staying under observation is one assignment in each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from dcgl.arrays import np
@@ -8,10 +8,12 @@ from dcgl.data.study import Study
 from dcgl.model.censoring import censored_in, past
 from dcgl.stats.survival import KaplanMeier
 
-EVENT_GROUPS = 12
+EVENT_GROUPS = 14
+"""The Kaplan-Meier curve falls by about as much in each."""
 STAYING = tuple(0.6**step for step in range(1, 10))
 """A period also ends where the share of rows that are not yet censored falls under one of these. Both numbers are
-judgements. They affect only the variance, since a row that is censored within a period says nothing of that period."""
+judgements. Longer periods add variance, since a row that is censored within one says nothing of it. They add bias only
+as far as the weights are wrong."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ def periods_of(study: Study, name: str) -> Periods:
     events = KaplanMeier.of(values, ~is_censored, weights)
     staying = KaplanMeier.of(values, is_censored, weights, ties_at_risk=False)
     losses = np.searchsorted(-staying.survival, -np.array(STAYING))
-    groups = events.group_ends(EVENT_GROUPS) if len(events.times) > EVENT_GROUPS else slice(None)
+    falls = replace(events, events=-np.diff(events.survival, prepend=1.0))
+    groups = falls.group_ends(EVENT_GROUPS) if len(events.times) > EVENT_GROUPS else slice(None)
     ends = np.unique([*events.times[groups], *staying.times[losses[losses < len(staying.times)]], values.max()])
 
     reached = np.append(0.0, events.events.cumsum())
