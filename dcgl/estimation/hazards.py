@@ -104,7 +104,8 @@ class HazardProblem:
                 rows = self._rows[torch.as_tensor(among, device=times.device)]
                 chances[rows] = times.new_tensor(curve.at_least(times[rows].cpu().numpy()))
             return chances
-        fit = replace(self, options=self.options.updated({"conditioner": "auto"}))._fit(is_lost, True, True)
+        # Splines alone, as for the chance that a cell is missing: the other learners would triple the time.
+        fit = replace(self, options=self.options.updated({"conditioner": "splines"}))._fit(is_lost, True, True)
         for fold in range(self.dataset.members.folds):
             in_fold = self._rows[self.dataset.fold[self._rows] == fold]
             for rows in (in_fold[chunk] for chunk in chunks(len(in_fold), times.shape[1])):
@@ -201,7 +202,7 @@ class HazardProblem:
         domains = {parent: self.study.domains[parent] for parent in key.predictors}
         if periods > 1:
             domains[PERIOD] = of_levels(tuple(map(float, range(periods))), nominal=True)
-        if periods > 2 and self._strata is None and self.options.is_automatic:
+        if periods > 2 and self._strata is None and not (self.options.is_linear or self.options.is_table):
             domains[TREND] = CONTINUOUS
         encodings = {
             column: Encoding.of(domain, pooled.values[column], weight, ranked=column != TREND)
