@@ -47,7 +47,7 @@ def policy_judgement(name: str, planner: Planner, resolve: Callable[[t.Term], Es
     judgement = resolve(_mean_under(policy.treatment, t.Var(name, span=graph.nodes[name].span), policy.value)).judgement
     if judgement.verdict == "bounded":
         return refusal(f"{cannot}: {judgement.reason}", "give it a value that the data determines, as in min(y, 60)")
-    if judgement.verdict in ("bounded", "refused"):
+    if judgement.verdict == "refused":
         hint = f"a policy needs the graph alone to identify the effect of {policy.treatment}, given what the rule reads"
         return refusal(f"{cannot}: {judgement.reason}", hint, culprit=judgement.culprit)
     scored = scored_measure(policy.treatment, policy.value, graph.nodes[name].parents)
