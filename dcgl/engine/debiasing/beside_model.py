@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.engine.checks import ESTIMATOR, Checks, merge
-from dcgl.engine.debiasing.functionals import IS_LOCAL, IS_PARTIAL, IS_RATIO, UNSUPPORTED, Debiased
+from dcgl.engine.debiasing.functionals import HAS_LEVELS, IS_LOCAL, IS_PARTIAL, IS_RATIO, UNSUPPORTED, Debiased
 from dcgl.estimation.dataset import Dataset
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator, normal
@@ -43,7 +43,7 @@ class BesideModel:
         checks = {
             key: share * (is_debiased | (key[0] not in _OF_DEBIASED))
             for key, share in estimate.checks.items()
-            if key not in (IS_LOCAL, IS_RATIO, IS_PARTIAL)
+            if key not in (HAS_LEVELS, IS_LOCAL, IS_RATIO, IS_PARTIAL)
         }
         values = self._with_local_errors(estimate, is_debiased)
         if is_unsupported.any():
@@ -77,6 +77,12 @@ class BesideModel:
             values[:, where] += torch.where(is_ratio[where], fitted[0], 0)
             values[:, where] += _residualised(fitted - fitted[0], moves[:, where]) * is_assisted[where]
             values[:, where] += (estimate.smoothed[where] - fitted[0]).nan_to_num(0, 0, 0) * allowance
+            if self.kind in ("E", "P") and HAS_LEVELS in estimate.checks:
+                # The rows of a level are in one another's fits, so influence values miss most of the correction's
+                # noise. Its square stands for its variance: a local heuristic, which errs on the wide side.
+                is_grouped = (estimate.checks[HAS_LEVELS] > 0) & is_assisted
+                correction = ((centre[where] - fitted[0]) * is_grouped[where]).nan_to_num(0, 0, 0)
+                values[:, where] += 1.96 * correction * allowance
         return values.exp() if self.kind == "density" else values
 
     def _model(self, where: Tensor, checks: Checks, targeted: bool = False) -> Tensor:

@@ -39,6 +39,8 @@ UNSUPPORTED = ("unsupported", "")
 """The check that leaves a point to the model."""
 IS_LOCAL, IS_RATIO = ("local", ""), ("ratio", "")
 """Where a kernel was used, and where the value is a density's ratio to the model's. Neither is a failure."""
+HAS_LEVELS = ("levels", "")
+"""Where a corrected fit has an effect for each of many levels. It is no failure."""
 IS_PARTIAL = ("partial", "")
 """Where the correction leaves a part of the model's error: in the rows that its weights fall short of, or in the
 effects of many levels, each of which all the rows of a level share."""
@@ -222,6 +224,7 @@ class Summand:
     def _checks(self, one_step: OneStep, gradient: Tensor, error: Tensor) -> Checks:
         dataset, population = self.nuisances.dataset, one_step.stages[0].mass[0] / one_step.masses[0][0, :, None]
         checks = {key: torch.zeros_like(error, dtype=torch.bool) for key in (UNSUPPORTED, IS_PARTIAL)}
+        checks[HAS_LEVELS] = torch.zeros_like(error, dtype=torch.bool)
         for stage, sums, leverage in zip(self.influence.stages, one_step.stages, one_step.leverages, strict=True):
             shares = sums.mass[0] / one_step.masses[0][0, :, None]
             covered = shares.sum(-1)
@@ -238,7 +241,8 @@ class Summand:
                 by_fold = group_sums(shares, dataset.fold, dataset.members.folds, -1)
                 checks[UNSUPPORTED] |= by_fold.amax(1) > IN_ONE_FOLD * covered
                 is_short = covered < (1 - spread / 2).clamp(max=NEARLY_COVERED) / sides
-                checks[IS_PARTIAL] |= is_short | self.nuisances.has_level_effects(stage)
+                checks[HAS_LEVELS] |= self.nuisances.has_level_effects(stage)
+                checks[IS_PARTIAL] |= is_short | checks[HAS_LEVELS]
             if stage.period is not None and self.nuisances.store.has_rows:
                 checks |= self.nuisances.follow_up(stage.followed[-1]).checks(
                     stage.nodes[0], sums.horizons, sums.mass[0]
