@@ -4,9 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 
-import numpy as np
-
-from dcgl.arrays import Flags, Floats, Indices
+from dcgl.arrays import Flags, Floats, Indices, np
 from dcgl.data.roles import panel_nodes
 from dcgl.data.table import MIN_ROWS, Table
 from dcgl.diagnostics import Log, Span, error
