@@ -1,5 +1,7 @@
 """Small arms that hardly overlap with the rest, and intervals that hold all the fits which the rows leave open."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,9 @@ import torch
 from scipy.special import expit
 
 import dcgl
+from dcgl.estimation.learners import selection
+from dcgl.estimation.learners.base import Learner
+from dcgl.nn.bases.basis import Basis
 
 INPUTS = "node x, z, t\nnode y <- t, x, z"
 TREATMENT = "node x, z\nnode t <- x, z\nnode y <- t, x, z"
@@ -24,6 +29,15 @@ OUTCOMES = {
 """For each kind: its mean given a linear predictor, and a way to draw it with that mean."""
 
 
+@pytest.fixture
+def only_lines(monkeypatch):
+    """The learners that `auto` tries, cut down to the line. So no pooled fit has an interaction."""
+    learners = {"linear": selection.LEARNERS["linear"]}
+    monkeypatch.setattr(selection, "LEARNERS", learners)
+    monkeypatch.setenv("DCGL_CACHE_MB", "0")
+    return learners
+
+
 def covariates(rng, rows=2000):
     """With a tenth of the rows treated, nearly all of them at a low `x`."""
     x, z = rng.normal(size=(2, rows))
@@ -35,7 +49,7 @@ def baseline(rows):
 
 
 @pytest.mark.parametrize("kind", OUTCOMES)
-def test_a_small_arm_does_not_inherit_the_slopes_of_a_large_one(rng, kind):
+def test_a_small_arm_does_not_inherit_the_slopes_of_a_large_one(rng, only_lines, kind):
     mean_of, draw = OUTCOMES[kind]
     rows = covariates(rng)
     rows["y"] = draw(rng, mean_of(np.where(rows.t == 1, -1, baseline(rows))))
@@ -81,16 +95,43 @@ def test_an_interval_holds_both_a_constant_effect_and_a_flat_arm_if_the_rows_fit
     assert low < 1 and 1 + rise.mean() < high
 
 
-def test_an_interval_holds_candidates_that_fit_alike_and_extrapolate_apart(rng):
-    x, z = rng.uniform(-1, 1, size=(2, 600))
-    rows = pd.DataFrame({"x": x, "z": z, "y": rng.normal(np.sin(2 * x) + z, 0.3)})
-    query = "E(y | do(x = 3, z = 0))"
+class Hinge(Basis):
+    def __init__(self, knot):
+        super().__init__()
+        self.knot = knot
 
-    def answer(conditioner):
-        return dcgl.parse(f"node x, z\nnode y <- x, z with conditioner = {conditioner}").fit(rows).query(query)
+    def forward(self, features):
+        return (features[:, :1] - self.knot).clamp(min=0)
 
-    low, high = answer("auto").interval
-    assert all(low < answer(name).value < high for name in ("splines", "index"))
+
+class Bent(Learner):
+    """The shrunk line, with its slope 5 steeper from a knot on, in standard deviations, whatever the rows say."""
+
+    def __init__(self, knot):
+        super().__init__("bent")
+        self.knot = knot
+
+    def is_promising(self, task):
+        return task.is_open
+
+    def fit(self, tasks, data, progress):
+        for task in tasks:
+            bend = torch.tensor([0.0, 0.0, 5.0]).double()
+            stiff = [line.with_bases({Hinge(self.knot): 1}, 1e9 * bend[2:]) for line in task.candidates[0].expansions]
+            bent = [replace(line, coefficients=line.coefficients + bend, prior=line.prior + bend) for line in stiff]
+            yield task.candidate(self.name, bent)
+
+
+@pytest.mark.parametrize("knot, is_held", [(2, True), (0, False)])
+def test_an_interval_holds_a_candidate_if_it_fits_as_well(rng, only_lines, knot, is_held):
+    """A uniform parent has no row beyond 1.8 standard deviations, so a bend at 2 changes no row's fit."""
+    only_lines["bent"] = Bent(knot)
+    x = rng.uniform(-1, 1, 300)
+    y = rng.normal(x, 0.3)
+    low, high = dcgl.parse("node x\nnode y <- x").fit(pd.DataFrame({"x": x, "y": y})).query("E(y | do(x = 3))").interval
+    bent = 3 + 5 * y.std() * ((3 - x.mean()) / x.std() - knot)
+    assert low < 3 < high
+    assert (high > 0.95 * bent) == is_held
 
 
 def test_single_rows_intervals_allow_for_interactions_too_weak_to_be_selected(rng, tmp_path):

@@ -106,7 +106,9 @@ class TrainingSample:
         proposal = fit.ridge
         for _ in range(rounds):
             ridge = torch.where(groups > 0, proposal.maximum(least), least)
-            inverse = torch.linalg.inv(gram + damping + torch.diag_embed(ridge))
+            information = gram + damping + torch.diag_embed(ridge)
+            information.diagonal(dim1=1, dim2=2).mul_(1 + 1e-13)  # A heavy damping must not make it singular.
+            inverse = torch.linalg.inv(information)
             step = times(inverse, score - ridge * fit.coefficients)
             variance = inverse.diagonal(dim1=1, dim2=2)
             freedom = (1 - ridge * variance).clamp(1e-9, 1)
