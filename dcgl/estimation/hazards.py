@@ -104,7 +104,7 @@ class HazardProblem:
                 rows = self._rows[torch.as_tensor(among, device=times.device)]
                 chances[rows] = times.new_tensor(curve.at_least(times[rows].cpu().numpy()))
             return chances
-        # Splines alone, as for the chance that a cell is missing: the other learners would triple the time.
+        # Splines alone, as for the chance that a cell is missing: the other learners take several times as long.
         fit = replace(self, options=self.options.updated({"conditioner": "splines"}))._fit(is_lost, True, True)
         for fold in range(self.dataset.members.folds):
             in_fold = self._rows[self.dataset.fold[self._rows] == fold]
@@ -195,7 +195,8 @@ class HazardProblem:
         weight = self.weight[source] * torch.where(event, 1, exposure[row, period]) / chance
 
         multipliers = None if of_censoring else dataset.multipliers[:, source]
-        pooled = dataset.copied(source, weight.new_ones(()), {}, multipliers)
+        pooled = dataset.copied(source, weight.new_ones(()), {}, weight.new_empty(0, len(source)))
+        pooled = replace(pooled, imputed_multipliers=multipliers)
         columns = {PERIOD: period.double(), TREND: period + JITTER * (uniform(weight.shape, rng, weight) - 0.5)}
         members = Members(dataset.members.folds, 1) if of_censoring else dataset.members
         pooled = replace(pooled, values=pooled.values | columns, weight=weight, members=members)

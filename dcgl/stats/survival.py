@@ -24,7 +24,7 @@ class KaplanMeier:
         """
         times, place = np.unique(values, return_inverse=True)
         leaving = np.bincount(place, weights, len(times))
-        events = np.bincount(place, weights * is_event, len(times))
+        events = np.bincount(place, weights * is_event, len(times)).astype(np.float64)
         later = np.append(leaving[:0:-1].cumsum()[::-1], 0.0)[: len(times)]
         at_risk = later + (leaving if ties_at_risk else events)
         kept = events > 0
