@@ -121,4 +121,5 @@ def _contrasts(cause: str, assigned: list[t.Term], study: Study) -> list[tuple[t
         return [named]
     # Among several arms, the one that a rule is set against is the control.
     control = named[0] if len(named) == 1 < len(assigned) and len(domain.levels) > 2 else domain.levels[0]
-    return [(level, control) for level in domain.levels if level != control][:MAX_CONTRASTS]
+    others = [level for level in domain.levels if level != control]
+    return [(level, control) for level in others[:MAX_CONTRASTS]]

@@ -125,23 +125,28 @@ class BiasBound:
         records, weight = self._sample()
         treatments = list(dict.fromkeys(name for rows in self.arms for name in rows.treatments))
         parts = _UniqueParts(self._first, [*names, *treatments], records, weight)
+        values = torch.stack([dataset.values[name][records] for name in treatments])
+        cells = values.unique(dim=1, return_inverse=True)[1]
+        cells = cells if cells.max() < FEW_VALUES else torch.zeros_like(cells)
+
+        def unique_parts(target: Tensor, among: Tensor) -> Tensor:
+            """[covariates, records]. Each of a few treatment levels has a regression of its own."""
+            total = weight.new_zeros(len(names), len(records))
+            for cell in cells[among].unique():
+                total += parts.of(target, among & (cells == cell))[: len(names)]
+            return total
 
         representers = weight.new_zeros(1 + len(names), len(records))
         for rows, slope in self.arms.items():
             weights = (rows.shares / dataset.weight)[records]
             without = weights.repeat(1 + len(names), 1)
             if rows.treatments:
-                without[1:] *= (-parts.of(weights.abs().log(), weights != 0)[: len(names)]).exp()
+                without[1:] *= (-unique_parts(weights.abs().log(), weights != 0)).exp()
             representers += slope * (without / (without @ weight)[:, None]).nan_to_num(0, 0, 0)
         whole, *rest = (representers**2 @ weight).tolist()
 
-        cells = torch.stack([dataset.values[name][records] for name in treatments]).unique(dim=1, return_inverse=True)[
-            1
-        ]
-        cells = cells if cells.max() < FEW_VALUES else torch.zeros_like(cells)
         fitted = (self.outcomes - self.residuals)[records]
-        gains = sum(parts.of(fitted, cells == cell)[: len(names)] ** 2 @ weight for cell in cells.unique())
-        gains = (gains / weight.sum()).tolist()
+        gains = (unique_parts(fitted, fitted.isfinite()) ** 2 @ weight / weight.sum()).tolist()
         return [
             (name, max(0.0, 1 - mean_square / whole), gain / (gain + self._residual_variance))
             for name, mean_square, gain in zip(names, rest, gains, strict=False)
