@@ -8,7 +8,7 @@ from itertools import compress, product
 from dcgl.arrays import Flags, Floats, Indices, np
 from dcgl.data.study import Study
 from dcgl.data.table import Table
-from dcgl.diagnostics import Log, error
+from dcgl.diagnostics import Log, error, in_natural_order
 from dcgl.identify.events import RowNodes
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode, encode
@@ -133,7 +133,7 @@ def axis_of(sweep: t.Sweep, study: Study, model_quantile: Callable[[str, float],
         case t.LevelsOf(node):
             return list(study.domains[node].levels)
         case t.AncestorsOf(nodes):
-            return [*contributors(study.graph, nodes)]
+            return [*in_natural_order(contributors(study.graph, nodes))]
         case t.GridOf(node, size):
             tails = [GRID_TAIL, 1 - GRID_TAIL]
             if study.table and node in study.table.values:

@@ -9,6 +9,7 @@ from dcgl.diagnostics import Log, listed
 from dcgl.engine.debiasing.estimator import nuisances_for
 from dcgl.engine.runner import Runner
 from dcgl.estimation.store import FactorStore
+from dcgl.identify.events import RowNodes
 from dcgl.model import terms as t
 from dcgl.model.graph import Query
 from dcgl.model.name_lists import as_ranges
@@ -207,7 +208,7 @@ class Methods:
         return list(dict.fromkeys(part for part in parts if isinstance(part, Slope)))
 
     @cached_property
-    def _cases(self) -> list[tuple[t.Measure, dict[str, tuple[str, ...]]]]:
+    def _cases(self) -> list[tuple[t.Measure, RowNodes]]:
         terms = [self.estimand.term] if self.estimand.term else self.estimand.terms
         return list(measures(terms, rows_in(self.query, self.store.declared, Log())))
 

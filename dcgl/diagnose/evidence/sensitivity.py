@@ -180,7 +180,7 @@ class _UniqueParts:
         weight = self.weight[among]
         room = float(self.rows.dataset.count[self.records][among].sum()) / ROWS_PER_FEATURE
         degree = int(np.clip(room / len(self.names), 1, MAX_DEGREE))
-        blocks = {
+        blocks: dict[tuple[str, ...], Tensor] = {
             (name,): features[among] if self.variables[name].nominal else features[among, :degree]
             for name, features in self._features.items()
         }
