@@ -11,7 +11,6 @@ from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.learners.base import MAX_ROWS_BY_FOLD, Learner, LearningTask
 from dcgl.estimation.learners.batched_networks import NetworkTask, TrainedNetworks
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
-from dcgl.estimation.learners.mars import piece_counts
 from dcgl.estimation.learners.training import train
 from dcgl.model.options import Options
 from dcgl.nn.bases.arms import NO_ARMS, Arms
@@ -29,8 +28,6 @@ LARGE_WIDTH, LARGE_DEPTH, WIDTH_STEP = 96, 3, 16
 """A large network is at least so wide, and about twice the cube root of the records: 192 for a million."""
 MAX_RECORDS, MAX_LARGE_RECORDS = 2**18, 2**20
 """How many records an ordinary and a large network draw their minibatches from."""
-MANY_INTERACTIONS = 12
-"""With so many products of smooth pieces in MARS, a surface counts as intricate."""
 MIN_LATE_GAIN = 0.01
 """The share of its deviance that a network must have lost late in training, for a large one to be tried."""
 
@@ -77,14 +74,14 @@ class Perceptron(Learner):
         return list(zip(map(self._candidate, tasks, arms, trained), trained, strict=True))
 
     def _is_too_small(self, task: LearningTask, candidate: BasisFit, trained: TrainedNetworks) -> bool:
-        """Whether it learned slowly, on a surface that is intricate and smooth or has more than the others found."""
+        """Whether it learned slowly, and yet has found something that the other candidates have not."""
         regression, options = task.regression, task.regression.task.options
         is_default = (options.width, options.depth) == (Options.width, Options.depth) and not self.shares_trunk
         if regression.task.rich or not is_default or len(regression.dataset) <= MAX_NETWORK_ROWS_BY_FOLD:
             return False
         if trained.late_gain < MIN_LATE_GAIN:
             return False
-        if not task.candidates or (piece_counts(task)[1] > 1).sum() >= MANY_INTERACTIONS:
+        if not task.candidates:
             return True
         raw = task.leader.validation_raw
         return regression.gain(raw.lerp(candidate.validation_raw, 0.5), raw, task.validation) > NONLINEARITY
