@@ -28,11 +28,16 @@ class Mars(Learner):
         return task.is_open
 
     def needs_more_rows(self, task: LearningTask) -> bool:
-        """If it leads with many terms, on a table that is much longer than its sample."""
+        """If it leads with many terms, on a table that is much longer than its sample.
+
+        Where over a quarter are products of smooth pieces, more terms would hide a bias but not remove it.
+        """
         regression = task.regression
         if regression.task.is_spread or regression.weight.count_nonzero() < 2 * MAX_SAMPLE or not task.candidates:
             return False
-        return task.leader.conditioner == self.name and len(piece_counts(task)[0]) >= MANY_TERMS
+        _, smooth = piece_counts(task)
+        is_intricate = 4 * int((smooth > 1).sum()) > len(smooth)
+        return task.leader.conditioner == self.name and len(smooth) >= MANY_TERMS and not is_intricate
 
     def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[LearnerResult]:
         return race(self.name, tasks, self._job, search, against_leader=self.only_steps)

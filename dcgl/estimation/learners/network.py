@@ -74,17 +74,13 @@ class Perceptron(Learner):
         return list(zip(map(self._candidate, tasks, arms, trained), trained, strict=True))
 
     def _is_too_small(self, task: LearningTask, candidate: BasisFit, trained: TrainedNetworks) -> bool:
-        """Whether it learned slowly, and yet has found something that the other candidates have not."""
+        """Whether it learned slowly, and yet leads the other candidates."""
         regression, options = task.regression, task.regression.task.options
         is_default = (options.width, options.depth) == (Options.width, Options.depth) and not self.shares_trunk
         if regression.task.rich or not is_default or len(regression.dataset) <= MAX_NETWORK_ROWS_BY_FOLD:
             return False
-        if trained.late_gain < MIN_LATE_GAIN:
-            return False
-        if not task.candidates:
-            return True
-        raw = task.leader.validation_raw
-        return regression.gain(raw.lerp(candidate.validation_raw, 0.5), raw, task.validation) > NONLINEARITY
+        leads = all(candidate.validation_deviance < other.validation_deviance for other in task.candidates)
+        return leads and trained.late_gain >= MIN_LATE_GAIN
 
     def _arms(self, task: LearningTask) -> Arms:
         """Those of an earlier candidate come first, since it has looked past the nonlinearity."""
