@@ -103,12 +103,9 @@ def _fit(at: Discontinuity, store: FactorStore) -> ThresholdFit:
     failed += ["bunching"] if any(test.rejected for test in tests) else []
     facts |= {"covariates": ", ".join(fitted.covariates)} if fitted.covariates else {}
     pictures = tuple(_picture(at, column, sides, fitted) for column in range(len(at.outcomes)))
-    tables = {
-        "thresholds": (
-            {"at": at.place} | dict.fromkeys(("bandwidth", "rows_above", "rows_below", "covariates")) | facts,
-        )
-    }
-    summary = DesignSummary(Limit.method, {"at": at.place} | facts, tables, tests, pictures)
+    where: dict[str, Fact] = {"at": at.place}
+    row = where | dict.fromkeys(("bandwidth", "rows_above", "rows_below", "covariates")) | facts
+    summary = DesignSummary(Limit.method, where | facts, {"thresholds": (row,)}, tests, pictures)
     value, corrected = (torch.as_tensor(it, device=dataset.device) for it in (fitted.value, fitted.corrected))
     errors = _replicate_errors(fitted.influence, [*sides.values()], dataset).unflatten(1, value.shape)
     return ThresholdFit(tuple(sides), value, corrected, errors, tuple((kind, at.score) for kind in failed), summary)
@@ -140,7 +137,8 @@ def _power(matrix: Tensor, exponent: float) -> Tensor:
 
 def _bunching_tests(rows: ThresholdRows) -> tuple[DesignTest, ...]:
     """The density is tested without the heaps, which would hide a jump in it or pass for one."""
-    at, tests = rows.at, []
+    at = rows.at
+    tests: list[tuple[str, float | None, float]] = []
     sides = [rows.heaps.levelled(side) for side in rows.sides.values()]
     if all(side.is_enough for side in sides) and (result := bunching_test(sides)):
         tests.append((f"no bunching at {at.place}", *result))
@@ -156,7 +154,7 @@ def _diagnosed(at: Discontinuity, fit: ThresholdFit, store: FactorStore) -> Desi
     def diagnose() -> DesignSummary:
         rows, tests = ThresholdRows(at, store), list(fit.summary.tests)
         columns = rows.features(at.unaffected, filled=False)
-        columns[f"whether {', '.join(map(show, at.outcomes))} is missing"] = np.isnan(rows.outcomes).any(1)
+        columns[f"whether {', '.join(map(show, at.outcomes))} is missing"] = np.asarray(np.isnan(rows.outcomes).any(1))
         for name, column in columns.items():
             sides = [side.with_columns(column[side.records, None].astype(float)) for side in rows.sides.values()]
             sides = [side.where(~np.isnan(side.columns[:, 0])) for side in sides]

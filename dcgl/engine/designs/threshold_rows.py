@@ -72,7 +72,7 @@ class ThresholdRows:
     def with_outcomes(self) -> dict[SideName, Side]:
         """The sides' records that have all their outcomes, weighted by the inverse of the chance of that."""
         read = [self._values[name] for term in self.at.outcomes for name in t.names_in(term)]
-        is_recorded = ~np.isnan(read).any(0)
+        is_recorded = np.asarray(~np.isnan(read).any(0))
         sides = {name: side.where(is_recorded[side.records]) for name, side in self.sides.items()}
         for term, *columns in zip(self.at.outcomes, *(side.columns.T for side in sides.values()), strict=True):
             if not all(np.isfinite(column).all() for column in columns):
@@ -85,7 +85,8 @@ class ThresholdRows:
     def features(self, names: Collection[str], filled: bool = True) -> dict[str, Floats]:
         """A column for each number, and one for each common level of a name. Where a cell is missing, a `filled` column
         has its mean, and one more column says so."""
-        study, features = self.store.study, {}
+        study = self.store.study
+        features: dict[str, Floats] = {}
         for name in study.graph.ordered(self._values.keys() & names):
             values, is_missing = self._values[name], np.isnan(self._values[name])
             if is_missing.all():
