@@ -53,7 +53,7 @@ def input_loadings(table: Table, graph: Graph) -> Floats:
     period = np.unique(table.periods, return_inverse=True)[1]
     names = [name for name in _random_nodes(table, graph) if name not in _outcomes(table, graph)]
     columns = np.column_stack([np.empty((len(period), 0)), *(_columns(table, name) for name in names)])
-    share = table.counts * table.survey / (table.counts @ table.survey)
+    share = table.weights / (table.counts @ table.survey)
     variances, axes = np.linalg.eigh((columns.T * share) @ columns)
     whitened = columns @ (axes[:, variances > 1e-9] / np.sqrt(variances[variances > 1e-9]))
     sums = np.zeros((period.max() + 1, whitened.shape[1]))
@@ -96,7 +96,7 @@ def _columns(table: Table, name: str) -> Floats:
     elif domain and domain.nominal:
         levels, counts = np.unique(values[present], return_counts=True)
         columns = 1.0 * (columns == levels[np.argsort(-counts, kind="stable")[:MAX_INDICATORS]])
-    weight = (table.counts * table.survey * present)[:, None] + 1e-300
+    weight = (table.weights * present)[:, None] + 1e-300
     columns = np.where(present[:, None], columns, 0)
     centred = (columns - (weight * columns).sum(0) / weight.sum()) * present[:, None]
     spread = centred.std(0)

@@ -58,10 +58,15 @@ class Table:
     def size(self) -> int:
         return int(self.counts.sum())
 
+    @property
+    def weights(self) -> Floats:
+        """Each row's count times its sampling weight."""
+        return self.counts * self.survey
+
     def quantiles(self, column: Floats, levels: Sequence[float]) -> Floats:
         """The weighted quantiles of a value for each row, leaving out NaNs. Each is a value that occurs."""
         present = ~np.isnan(column)
-        return np.quantile(column[present], levels, weights=(self.counts * self.survey)[present], method="inverted_cdf")
+        return np.quantile(column[present], levels, weights=self.weights[present], method="inverted_cdf")
 
     def cell(self, row: int, column: str | None = None) -> Cell:
         return Cell(self.name, int(self.numbers[row]), column)

@@ -134,7 +134,7 @@ class Covariate:
 
     @property
     def _has_names(self) -> bool:
-        return (self.domain.nominal and not self.domain.date) or 0 < len(self.domain.levels) <= 3
+        return self.domain.is_categorical or 0 < len(self.domain.levels) <= 3
 
 
 @dataclass(frozen=True)

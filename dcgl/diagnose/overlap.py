@@ -61,7 +61,7 @@ def _values(node: Node, domain: Domain, table: Table, asked: list[t.Term]) -> li
 
     plain = list(filter(is_plain, asked))
     if len(plain) < len(asked) or not asked:
-        column, weights = table.values[node.name], table.counts * table.survey
+        column, weights = table.values[node.name], table.weights
         values, which = np.unique(column, return_inverse=True)
         if domain.closed or len(values) <= MAX_VALUES:
             values = values[np.argsort(-np.bincount(which, weights), kind="stable")]
@@ -72,7 +72,7 @@ def _values(node: Node, domain: Domain, table: Table, asked: list[t.Term]) -> li
 
 
 def _overlaps(store: FactorStore, key: FactorKey, table: Table, values: list[t.Term]) -> Iterator[Overlap]:
-    unit, weights = unit_given(store, key, table), table.counts * table.survey
+    unit, weights = unit_given(store, key, table), table.weights
     domain = store.study.domains[key.target]
     finite = domain.closed or 0 < len(domain.levels) <= MAX_VALUES
     for term in values:

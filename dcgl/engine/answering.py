@@ -160,7 +160,7 @@ class Answering:
     def _validate_policies(self) -> None:
         """Flags a policy that the fitted model had to value. The gain curve goes with one number that assigns it."""
         store, graph, term = self.runner.store, self.runner.store.study.graph, self.query.term
-        assigned = {name for part in t.walk(term) if isinstance(part, t.Assignment) for name in graph.policies_in(part)}
+        assigned = {name for part in t.assignments_in(term) for name in graph.policies_in(part)}
         for name in validated_policies(term, graph):
             if (ESTIMATOR, PLUG_IN) in self.checks:
                 self.checks["optimistic", name] = self.checks[ESTIMATOR, PLUG_IN]

@@ -48,7 +48,7 @@ def serially_dependent(term: t.Term, store: FactorStore) -> list[str]:
     measures = [part for part in t.walk(term) if isinstance(part, t.Measure)]
     if table is None or table.clusters is not None or (store.has_rows and (table.counts != 1).any()):
         return []
-    assignments = {part for part in t.walk(term) if isinstance(part, t.Assignment)}
+    assignments = set(t.assignments_in(term))
     treatments = (
         graph.ordered({part.node for part in assignments} & table.values.keys()) if len(assignments) > 1 else ()
     )
@@ -71,7 +71,7 @@ def staggered(term: t.Term, store: FactorStore) -> list[str]:
     units, times = unit_nodes(graph), time_nodes(graph)
     read = graph.ancestors(graph.nodes.keys() & t.names_in(term, ())) if units else ()
     two_way = {name for name in read if all(kind.intersection(graph.nodes[name].parents) for kind in (units, times))}
-    assigned = {part.node for part in t.walk(term) if isinstance(part, t.Assignment)} & graph.ancestors(two_way)
+    assigned = {part.node for part in t.assignments_in(term)} & graph.ancestors(two_way)
 
     def is_staggered(name: str) -> bool:
         levels = store.study.domains[name].levels

@@ -8,6 +8,7 @@ from dcgl.engine.debiasing.fold_dependence import with_fold_dependence
 from dcgl.engine.intervals import Estimate, band, interval, t_statistics
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.policies.learned import LearnedPolicy
+from dcgl.estimation.weighted import multiplier_bootstrap
 from dcgl.model.graph import Policy
 from dcgl.model.printer import show, show_level
 from dcgl.planner.designs.summary import DesignSummary, Picture, Series
@@ -29,7 +30,7 @@ def gain_curve(expected: list[Tensor], rewards: Tensor, weight: Tensor, dataset:
         scores = ((shares[:, None] - ahead) / tied).nan_to_num(0).clamp(0, 1) * reward
         gains = scores @ population
         influence = (scores - gains[:, None]) * population
-        return gains, (dataset.multipliers @ influence.T.to(dataset.multipliers.dtype)).double()
+        return gains, multiplier_bootstrap(dataset.multipliers, influence)
 
     gains, moves = estimate(0)
     return gains, with_fold_dependence(moves, estimate(1)[1], len(expected))

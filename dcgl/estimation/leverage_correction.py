@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.special import fdtrc, stdtrit
+from scipy.special import fdtrc
 from torch import Tensor
 
 from dcgl.estimation.dataset import Dataset
@@ -25,6 +25,7 @@ from dcgl.estimation.mestimator import MEstimator
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.losses import MultinomialLoss
 from dcgl.nn.seeds import normal
+from dcgl.stats.student import t_widening
 
 LOW_LEVERAGE = 0.01
 """A unit with less than this has its score shrunk by under half a percent, and is left alone."""
@@ -70,7 +71,7 @@ def small_sample_replicates(
     robust = dataset.covariance(scores, dataset.weight).diagonal().cpu().numpy() + 1e-300
     rows = float(dataset.count[roots.flatten(1).any(1)].sum())
     target = _target(_Variance(robust / np.maximum(seen, _ROUNDING), freedom), dataset, rows, known_scale)
-    widening = stdtrit(np.maximum(target.freedom, 1), 0.975) / stdtrit(dataset.units - 1, 0.975)
+    widening = t_widening(np.maximum(target.freedom, 1), dataset.units - 1)
     variance = target.value * np.maximum(widening, 1) ** 2
 
     # The shared bootstrap weights carry the part of the variance that the scores show, and Normal draws the rest.

@@ -93,7 +93,7 @@ class Outline:
     def of(cls, study: Study, declared: Graph) -> "Outline":
         table = study.table
         assert table is not None
-        weights = table.counts * table.survey
+        weights = table.weights
         totals = weights / np.sqrt(table.counts)
         if table.clusters is not None:
             totals = np.bincount(np.unique(table.clusters, return_inverse=True)[1], weights).astype(float)

@@ -151,6 +151,11 @@ class FactorStore:
                 estimates[key] = fit()
         return estimates[key]
 
+    def require_rows(self, span: Span, what: str) -> None:
+        """Raises an error in a saved fit that lacks its table. `what` is the estimate that needs the rows."""
+        if not self.has_rows:
+            raise _needs_data(span, what)
+
     def get(self, key: FactorKey) -> Factor:
         """The factor, fitted to all the rows."""
         return self.factors_for([key])[key]

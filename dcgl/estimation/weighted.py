@@ -1,4 +1,4 @@
-"""Quantiles, whitening and group sums of weighted rows."""
+"""Quantiles, whitening, group sums and the multiplier bootstrap of weighted rows."""
 
 import torch
 from torch import Tensor
@@ -29,3 +29,11 @@ def group_sums(values: Tensor, group: Tensor, groups: int, dim: int = 0) -> Tens
     shape = list(values.shape)
     shape[dim] = groups
     return values.new_zeros(shape).index_add_(dim, group, values)
+
+
+def multiplier_bootstrap(multipliers: Tensor, influence: Tensor) -> Tensor:
+    """How far each replicate is from an estimate: the sum of the influence values, each times its multiplier.
+
+    `multipliers` is [replicates, rows] and `influence` is [..., rows]. Returns [replicates, ...] in double precision.
+    """
+    return torch.inner(multipliers, influence.to(multipliers.dtype)).double()

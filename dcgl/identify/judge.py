@@ -56,7 +56,7 @@ class Judge:
                 return Derivation(weakest(self._part(part, rows) for part in parts), parts)
             named = [
                 *t.names_in(measure, ()),
-                *(each.node for each in t.walk(measure) if isinstance(each, t.Assignment)),
+                *(each.node for each in t.assignments_in(measure)),
             ]
             if hidden := [name for name in named if name not in self.observed.graph.nodes]:
                 reason = f"{hidden[0]} is never observed, so the data does not determine it"

@@ -42,6 +42,11 @@ class Domain:
     """For a censored node, the values in the table, if they are few. They serve a sweep over its levels."""
 
     @property
+    def is_categorical(self) -> bool:
+        """Whether its values are names with no order. Dates are not, even where each has an effect of its own."""
+        return self.nominal and not self.date
+
+    @property
     def may_be_event(self) -> bool:
         """Whether it holds only true and false, for all that is known."""
         return self.kind == "unknown" or (bool(self.levels) and set(self.levels) <= {0.0, 1.0})

@@ -272,6 +272,11 @@ def names_in(term: Term, stop: tuple[type[Term], ...] = (Measure, Attribution)) 
     return tuple(dict.fromkeys(each.name for each in walk(term, stop) if isinstance(each, Var)))
 
 
+def assignments_in(term: Term) -> list[Assignment]:
+    """The assignments of all the worlds in a term, in the order in which they are written."""
+    return [part for part in walk(term) if isinstance(part, Assignment)]
+
+
 def times_in(term: Term) -> tuple[Term, ...]:
     """The distinct terms that follow an `@`."""
     return tuple(dict.fromkeys(part.time for part in walk(term) if isinstance(part, At | Assignment) and part.time))

@@ -119,7 +119,7 @@ def _histogram(node: str, study: Study) -> Histogram | None:
     kept = ~np.isnan(table.values[node]) & ~table.set_in.get(node, np.False_)
     if not kept.any() or (domain.date and not domain.levels):
         return None
-    values, weights = table.values[node][kept], (table.counts * table.survey)[kept]
+    values, weights = table.values[node][kept], table.weights[kept]
     weights = weights / weights.sum()
     if domain.levels:
         levels, which = np.unique(values, return_inverse=True)

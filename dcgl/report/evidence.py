@@ -21,7 +21,7 @@ class Propensities:
 
 
 @dataclass(frozen=True)
-class Arm:
+class ArmSummary:
     """The rows that show one side of a comparison."""
 
     label: str
@@ -94,7 +94,7 @@ class Comparison:
     value: float
     interval: Interval | None
     p_value: float | None
-    arms: tuple[Arm, ...]
+    arms: tuple[ArmSummary, ...]
     balance: tuple[Balance, ...]
     estimates: tuple[EffectEstimate, ...]
     sensitivity: Sensitivity | None

@@ -5,11 +5,11 @@ from math import isfinite
 
 from markupsafe import Markup
 
-from dcgl.report.evidence import Arm, Balance, EffectEstimate
+from dcgl.report.evidence import ArmSummary, Balance, EffectEstimate
 from dcgl.report.evidence_tables import BALANCED
 
 
-def histograms(arms: Sequence[Arm]) -> list[Markup]:
+def histograms(arms: Sequence[ArmSummary]) -> list[Markup]:
     """Each arm's propensities, or nothing. Heights are square roots, so that the few rows which overlap can be seen."""
     pictures = []
     for shares in (arm.propensities.histogram for arm in arms if arm.propensities):

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import stdtrit
 
 from dcgl.arrays import Flags, Floats, Indices
+from dcgl.stats.student import t_widening
 
 MIN_ROWS = 10
 """The fewest rows that a side, and any window on it, may have. A judgement: three to a coefficient of a parabola."""
@@ -244,7 +244,7 @@ class BoundaryEstimate:
 
     def widening(self, units: float = np.inf) -> float:
         """How much wider its 95% interval is than one from so many independent observations."""
-        return max(1.0, float(stdtrit(self.degrees_of_freedom, 0.975) / stdtrit(units - 1, 0.975)))
+        return max(1.0, float(t_widening(self.degrees_of_freedom, units - 1)))
 
 
 def boundary_estimate(side: Side, chosen: Bandwidths) -> BoundaryEstimate:

@@ -19,7 +19,7 @@ from dcgl.model.censoring import censored_above
 from dcgl.model.domains import Domain
 from dcgl.model.printer import show, show_level, show_name
 from dcgl.planner.influence.plans import Stage
-from dcgl.report.evidence import Arm, Propensities
+from dcgl.report.evidence import ArmSummary, Propensities
 
 HISTOGRAM_BINS = 20
 MAX_DOSE_BINS = 50
@@ -141,10 +141,10 @@ def covariates_of(arms: Sequence[WeightedRows]) -> list[str]:
     return in_natural_order(graph.ordered(names & arms[0].dataset.values.keys()))
 
 
-def described(arms: Sequence[WeightedRows]) -> tuple[Arm, ...]:
+def described(arms: Sequence[WeightedRows]) -> tuple[ArmSummary, ...]:
     dataset, chances = arms[0].dataset, _chances(arms)
     return tuple(
-        Arm(
+        ArmSummary(
             _label(arm, arms),
             round(float(dataset.count @ arm.is_member.double())),
             float(effective_rows(arm.shares, dataset)),
@@ -177,7 +177,7 @@ def _assignment(name: str, arm: WeightedRows, arms: Sequence[WeightedRows]) -> s
     treatment = next(treatment for treatment in arm.stage.treatments if treatment.node == name)
     if isinstance(step := arm.stage.plan.steps[treatment.value], Known):
         return f"{show_name(name)} near {show(step.term)}"
-    parts = (part for part in t.walk(arm.measure) if isinstance(part, t.Assignment) and part.node == name)
+    parts = (part for part in t.assignments_in(arm.measure) if part.node == name)
     rules = list(dict.fromkeys(part for part in parts if not isinstance(part.value, t.Const | t.Swept)))
     # Summands come in the order in which they are written.
     peers = [

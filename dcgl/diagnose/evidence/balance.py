@@ -38,7 +38,7 @@ def _columns(arms: Sequence[WeightedRows]) -> Iterator[tuple[str, Tensor]]:
         values, domain = first.dataset.values[name].nan_to_num(0), first.domain(name)
         if all(arm.level(name) is not None for arm in arms) and values[is_compared].std() == 0:
             continue
-        if domain.nominal and not domain.date:
+        if domain.is_categorical:
             codes, which = values[is_compared].unique(return_inverse=True)
             commonest = which.bincount(first.dataset.weight[is_compared]).argsort(descending=True, stable=True)
             kept = codes[commonest[: 1 if len(codes) == 2 else MAX_LEVELS]].tolist()

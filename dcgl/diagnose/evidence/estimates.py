@@ -18,6 +18,7 @@ from dcgl.engine.row_subsets import Populations, RowSubset
 from dcgl.engine.runner import Runner
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.store import FactorStore
+from dcgl.estimation.weighted import multiplier_bootstrap
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import evaluate
 from dcgl.nn.members import Members
@@ -153,5 +154,4 @@ def _mean_prediction(rows: WeightedRows) -> Tensor:
 
 
 def _with_replicates(value: Tensor, influence: Tensor, dataset: Dataset) -> Tensor:
-    moves = dataset.multipliers @ influence.to(dataset.multipliers.dtype)
-    return torch.cat([value[None], value + moves])
+    return torch.cat([value[None], value + multiplier_bootstrap(dataset.multipliers, influence)])

@@ -168,12 +168,14 @@ class _UniqueParts:
         dataset = self.rows.dataset
         shares = (self.weight / self.weight.sum()).cpu().numpy()
         return {
-            name: Variable(dataset.values[name][self.records].nan_to_num(0).cpu().numpy(), shares, self._is_name(name))
+            name: Variable(
+                dataset.values[name][self.records].nan_to_num(0).cpu().numpy(), shares, self._is_categorical(name)
+            )
             for name in self.names
         }
 
     def has_many_levels(self, name: str) -> bool:
-        return self._is_name(name) and len(self.variables[name].distinct) > MAX_ONE_HOT_LEVELS
+        return self._is_categorical(name) and len(self.variables[name].distinct) > MAX_ONE_HOT_LEVELS
 
     def of(self, target: Tensor, among: Tensor) -> Tensor:
         """[names, records]: how the fitted values change when each node is dropped; 0 outside the mask `among`."""
@@ -209,8 +211,8 @@ class _UniqueParts:
             for name, variable in self.variables.items()
         }
 
-    def _is_name(self, name: str) -> bool:
-        return self.rows.domain(name).nominal and not self.rows.domain(name).date
+    def _is_categorical(self, name: str) -> bool:
+        return self.rows.domain(name).is_categorical
 
 
 def _multiple(outcomes: Tensor, reference: Tensor, among: Tensor) -> float | None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from dcgl.engine.debiasing.execution import Block
 from dcgl.engine.debiasing.small_samples import Leverage
 from dcgl.estimation.dataset import Dataset
+from dcgl.estimation.weighted import multiplier_bootstrap
 from dcgl.nn.seeds import generator, normal
 
 Features = Callable[[Tensor], list[Tensor]]
@@ -113,11 +114,11 @@ class OneStep:
             influence += scores * leverage.inflation
             if leverage.has_few_clusters.any():
                 of_rows = scores * leverage.has_few_clusters[..., None] + (0 if of_rows is None else of_rows)
-        moves = _multiplied(self.dataset.multipliers, influence)
+        moves = multiplier_bootstrap(self.dataset.multipliers, influence)
         if of_rows is not None:
             multipliers = self.dataset.multipliers
             noise = normal(multipliers.shape, generator(self.dataset.seed, "rows"), multipliers)
-            moves += _multiplied(noise, of_rows / self.dataset.count.sqrt())
+            moves += multiplier_bootstrap(noise, of_rows / self.dataset.count.sqrt())
         return moves
 
     @staticmethod
@@ -129,12 +130,6 @@ class OneStep:
     def _totals(self) -> Tensor:
         parts = [stage.totals.sum(-1) / mass for stage, mass in zip(self.stages, self.masses, strict=True)]
         return torch.stack(parts).sum(0)
-
-
-def _multiplied(multipliers: Tensor, influence: Tensor) -> Tensor:
-    """The multiplier bootstrap: from [replicates, records] and [..., records] to [replicates, ...]."""
-    moves = multipliers @ influence.flatten(0, -2).T.to(multipliers.dtype)
-    return moves.double().unflatten(1, influence.shape[:-1])
 
 
 def _weighted(values: Tensor, weights: Tensor) -> Tensor:

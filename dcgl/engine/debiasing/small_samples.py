@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 import torch
-from scipy.special import gammaincinv, stdtrit
+from scipy.special import gammaincinv
 from torch import Tensor
 
 from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.weighted import group_sums
+from dcgl.estimation.weighted import group_sums, multiplier_bootstrap
 from dcgl.nn.seeds import generator, normal
+from dcgl.stats.student import t_widening
 
 FEW_CLUSTERS = 2.5
 """Two clusters of equal weight are too few, and three are not."""
@@ -38,9 +39,7 @@ class Leverage:
         if dataset.cluster is not None:
             leverage = group_sums(shares, dataset.cluster, dataset.units, -1)[..., dataset.cluster]
         units = (1 / (shares * leverage).sum(-1)).nan_to_num(0)
-        student = stdtrit((units - 1).clamp(1, dataset.units - 1).cpu().numpy(), 0.975) / stdtrit(
-            dataset.units - 1, 0.975
-        )
+        student = t_widening((units - 1).clamp(1, dataset.units - 1).cpu().numpy(), dataset.units - 1)
         inflation = units.new_tensor(student)[..., None] / (1 - leverage.clamp(0, 0.75)).sqrt()
         return cls(effective_rows(weights, dataset), inflation, (units < FEW_CLUSTERS) & (dataset.cluster is not None))
 
@@ -89,7 +88,7 @@ def _is_indicator(outcomes: Tensor) -> Tensor:
 def _uniforms(weights: Tensor, dataset: Dataset) -> Tensor:
     """[replicates, points]: uniform numbers that two estimates share as far as they rest on the same records."""
     noisy = weights * normal(weights.shape[-1:], generator(dataset.seed, "pseudo-events"), weights)
-    return mid_ranks(dataset.multipliers @ noisy.T.to(dataset.multipliers.dtype))
+    return mid_ranks(multiplier_bootstrap(dataset.multipliers, noisy))
 
 
 def mid_ranks(values: Tensor) -> Tensor:

@@ -32,9 +32,7 @@ def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
     design = replace(term, target=t.Const(0.0, span=term.span), evidence=())
 
     def rows() -> TreatedRows:
-        if not store.has_rows:
-            hint = "pass --data; or put the query in the model before `dcgl fit`, which then saves its answer"
-            raise error("no-data", term.span, "this query needs the rows of each unit, and a saved fit has none", hint)
+        store.require_rows(term.span, "a comparison of each unit before and after")
         prepared = _PREPARED.setdefault(store, {})
         return prepared.get(design) or prepared.setdefault(design, TreatedRows.of(design, store))
 

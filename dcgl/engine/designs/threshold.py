@@ -58,7 +58,7 @@ def estimate(term: Limit, task: DesignTask) -> tuple[Tensor, Checks]:
     for index, limit in enumerate(task.at_each_point(term)):
         fit = store.once(("threshold", repr(limit.at)), partial(_fit, limit.at, store))
         if limit.side not in fit.sides:
-            raise ThresholdRows(limit.at, _with_rows(limit.at, store)).too_few(limit.side)
+            raise _rows_around(limit.at, store).too_few(limit.side)
         where = fit.sides.index(limit.side), limit.at.outcomes.index(limit.outcome)
         errors = fit.errors[: members.size - members.folds, where[0], where[1]]
         centre = (fit.corrected if limit.is_corrected else fit.value)[where]
@@ -69,15 +69,13 @@ def estimate(term: Limit, task: DesignTask) -> tuple[Tensor, Checks]:
     return torch.stack(columns, 1), checks
 
 
-def _with_rows(at: Discontinuity, store: FactorStore) -> FactorStore:
-    if not store.has_rows:
-        hint = "pass --data; or put the query in the model before `dcgl fit`, which then saves its estimate"
-        raise error("no-data", at.span, f"this query needs the rows around {at.place}", hint)
-    return store
+def _rows_around(at: Discontinuity, store: FactorStore) -> ThresholdRows:
+    store.require_rows(at.span, f"a local fit around {at.place}")
+    return ThresholdRows(at, store)
 
 
 def _fit(at: Discontinuity, store: FactorStore) -> ThresholdFit:
-    rows = ThresholdRows(at, _with_rows(at, store))
+    rows = _rows_around(at, store)
     sides = {name: side for name, side in rows.with_outcomes().items() if side.is_enough}
     if not sides:
         raise rows.too_few("above")

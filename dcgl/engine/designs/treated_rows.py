@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 
 import numpy as np
-from scipy.special import stdtrit
 from torch import Tensor
 
 from dcgl.arrays import Flags, Floats, Indices
@@ -31,6 +30,7 @@ from dcgl.model.printer import show
 from dcgl.nn.seeds import generator, normal
 from dcgl.planner.designs.before_after import ImputedMean, ParallelTrends, TreatedMean, is_since
 from dcgl.planner.estimand import rewritten
+from dcgl.stats.student import t_widening
 
 NO_ROWS = ("unmatched", "")
 LEAST_COMPARED = 10
@@ -57,7 +57,7 @@ class TreatedRows:
         table = study.table
         assert table is not None
         adoption = Adoption.of(table, study.graph, design.treated, design.span)
-        weight = (table.counts * table.survey)[adoption.order]
+        weight = table.weights[adoption.order]
         # Without clusters, equal rows share their bootstrap weights.
         cluster = dataset.distinct_of_row.cpu().numpy()[adoption.order]
         if dataset.cluster is not None:
@@ -250,7 +250,7 @@ class TreatedRows:
     def _student(self, effective: float) -> float:
         """The ratio of the critical value for so many clusters to the one that the interval will use."""
         freedom = self.dataset.units - 1
-        return float(stdtrit(np.clip(effective - 1, 1, freedom), 0.975) / stdtrit(freedom, 0.975))
+        return float(t_widening(np.clip(effective - 1, 1, freedom), freedom))
 
     def _widening(self, shares: Floats) -> Floats:
         """[clusters]: HC2's factor for each, and Student's for their effective number (Bell and McCaffrey 2002)."""

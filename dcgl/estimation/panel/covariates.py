@@ -16,7 +16,7 @@ from dcgl.estimation.dataset import dataset_of
 from dcgl.estimation.learners.regression import Task
 from dcgl.estimation.learners.selection import MIN_ROWS_FOR_NETWORK, regress
 from dcgl.estimation.panel.rows import PanelRows
-from dcgl.estimation.panel.two_way import Adjustment
+from dcgl.estimation.panel.two_way import CovariateTerms
 from dcgl.model.domains import CONTINUOUS, Domain
 from dcgl.model.options import Options
 from dcgl.nn.encoding import Encoding
@@ -42,11 +42,11 @@ class Covariates:
     options: Options
     progress: Progress
 
-    def adjustment(self) -> Adjustment:
+    def adjustment(self) -> CovariateTerms:
         """A covariate that changes within units enters by its first value too."""
         panel, size = self.panel, len(self.panel.outcome)
         if not self.columns:
-            return Adjustment.none(size)
+            return CovariateTerms.none(size)
         rows = np.flatnonzero(~np.isnan(panel.outcome))
         is_first = np.diff(panel.adoption.unit[rows], prepend=-1) != 0
         first = rows[is_first][is_first.cumsum() - 1]
@@ -63,7 +63,7 @@ class Covariates:
         if is_panel:
             offset[rows] = self._trend(rows, is_first, changing)
             odds[rows] = self._odds(rows[is_first])[is_first.cumsum() - 1]
-        return Adjustment(features, offset, odds)
+        return CovariateTerms(features, offset, odds)
 
     def _trend(self, rows: Indices, is_first: Flags, changing: list[str]) -> Floats:
         """[rows]: the sum, along each unit, of the changes that its covariates predict. 0 if that is linear in them."""

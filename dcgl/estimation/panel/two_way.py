@@ -26,7 +26,7 @@ _CHUNK = 4096
 
 
 @dataclass(frozen=True)
-class Adjustment:
+class CovariateTerms:
     """What covariates add to the fit."""
 
     features: sparse.csr_array
@@ -37,11 +37,11 @@ class Adjustment:
     """[rows]: a further weight for the untreated rows."""
 
     @classmethod
-    def none(cls, rows: int) -> "Adjustment":
+    def none(cls, rows: int) -> "CovariateTerms":
         ones = sparse.csr_array((np.ones(rows), np.zeros(rows, np.int32), np.arange(rows + 1, dtype=np.int32)))
         return cls(ones, np.zeros(rows), np.ones(rows))
 
-    def within(self, subgroup: Flags) -> "Adjustment":
+    def within(self, subgroup: Flags) -> "CovariateTerms":
         """With effects of the period for a subgroup of the rows, so that its own untreated rows correct its trend."""
         return replace(self, features=sparse.hstack([self.features, sparse.csr_array(1.0 * subgroup[:, None])], "csr"))
 
@@ -65,7 +65,7 @@ def autocorrelation(panel: PanelRows) -> float:
 class TwoWayFit:
     """The fit to the rows that are untreated, if every treatment is taken to begin `lead` periods early."""
 
-    def __init__(self, panel: PanelRows, adjustment: Adjustment, correlation: float, lead: int) -> None:
+    def __init__(self, panel: PanelRows, adjustment: CovariateTerms, correlation: float, lead: int) -> None:
         from scipy.sparse.linalg import splu
 
         self.panel, self.adjustment, self.correlation = panel, adjustment, correlation

@@ -41,7 +41,7 @@ class Actions:
         codes = np.array([*map(encode, levels)])
         ascending = np.sort(codes)
         nearest = codes.argsort()[np.searchsorted(ascending[:-1] + np.diff(ascending) / 2, values[is_present])]
-        weights = np.bincount(nearest, (study.table.counts * study.table.survey)[is_present], len(levels))
+        weights = np.bincount(nearest, study.table.weights[is_present], len(levels))
         shares, identity = weights / weights.sum(), np.eye(len(levels) - 1)
         if domain.nominal or len(levels) <= DEGREE + 2:
             return cls(levels, shares, identity, identity)

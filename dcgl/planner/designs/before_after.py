@@ -124,7 +124,7 @@ def estimand(question: Question) -> Estimand | None:
 def hint(question: Question) -> str | None:
     """For a two-level treatment in a model whose rows have times."""
     graph, measure = question.say.study.graph, question.measure
-    causes = {part.node for part in t.walk(measure) if isinstance(part, t.Assignment)}
+    causes = {part.node for part in t.assignments_in(measure)}
     if not (graph.data and graph.data.time and len(causes) == 1 and causes <= graph.nodes.keys()):
         return None
     affected = graph.descendants(causes) - causes
@@ -160,7 +160,7 @@ def _described(question: Question) -> Estimand:
     """A measure that has `since` and no design. Only the rows themselves can answer it."""
     measure, say = question.measure, question.say
     treatment = t.names_in(next(_since_in(measure)))[0]
-    if any(isinstance(part, t.Assignment) for part in t.walk(measure)):
+    if t.assignments_in(measure):
         reason = f"nothing says what a unit would have shown so long after {treatment} began, had it not been treated"
         return Estimand(refusal(reason, hint(question), culprit=[treatment]))
     treated, evidence = _treated(treatment, say), tuple(map(at_nodes, conjuncts(measure.evidence)))

@@ -142,7 +142,7 @@ def _supposed_timeline(graph: Graph, cases: list[t.Measure]) -> Timeline:
         times = [*map(float, range(int(first), int(times[-1]) + 1))]
     varying = {lag.node for lag in graph.lags.values()} | {*graph.lags, *graph.events, graph.time_node}
     varying |= {node.name for case in cases for node, time in timed_reads(case) if time}
-    varying |= {part.node for case in cases for part in t.walk(case) if isinstance(part, t.Assignment) and part.time}
+    varying |= {part.node for case in cases for part in t.assignments_in(case) if part.time}
     constant = graph.nodes.keys() - graph.descendants(graph.nodes.keys() & varying)
     is_series = graph.data is not None and graph.data.panel is None
     return Timeline(tuple(times), frozenset(constant), are_dates, is_series, earlier_events_of(graph, {}))
@@ -188,7 +188,7 @@ def _mistimed(measure: t.Measure, graph: Graph, timeline: Timeline) -> Iterator[
             yield refusal(reason, "ask about a later time", culprit=[node.name])
         elif time and isinstance(node, t.Lag) and period_of(time, timeline) < node.periods:
             yield refusal(f"{show(node)} has no value at time {show(time)}, which is too early", culprit=[node.node])
-    for assignment in (part for part in t.walk(measure) if isinstance(part, t.Assignment)):
+    for assignment in t.assignments_in(measure):
         name, time = show_name(assignment.node), assignment.time
         rule = [node for node, time in timed_reads(assignment.value) if not (time or node.name in timeline.constant)]
         if assignment.node in graph.events and (time or assignment.value != t.Const(0.0, span=assignment.span)):
@@ -279,7 +279,7 @@ def _judgement(term: GFormula, is_causal: bool, judge: Judge, unrolled: Unrolled
     if is_causal:
         reason = "at each time, all that confounds the assigned nodes is seen, so the g-formula gives it"
     read = closure([*t.names_in(term.measure), *term.needed], partial(_parents, graph=graph))
-    rules = [part for part in t.walk(term.measure) if isinstance(part, t.Assignment) and part.time is None]
+    rules = [part for part in t.assignments_in(term.measure) if part.time is None]
     zeros = {part.name for rule in rules for part in t.walk(rule) if isinstance(part, t.Lag)}
     zeros.update(lag for name in read & graph.nodes.keys() for lag in _lags_of_formula(name, graph))
     stated = [f"before the first period, {name} is taken as 0" for name in sorted(zeros)]

@@ -31,7 +31,9 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Design:
+class StudyDesign:
+    """A quasi-experimental design, as the two questions that the resolver puts to it."""
+
     estimand: Callable[[Question], Estimand | None]
     """Asked before identification. It gives an estimand or a refusal; or None, for a measure that is not its own."""
     hint: Callable[[Question], str | None]

@@ -147,7 +147,7 @@ def with_shared_bandwidths(resolved: Estimand) -> Estimand:
 
 
 def _assigned(measure: t.Measure) -> set[str]:
-    return {part.node for part in t.walk(measure) if isinstance(part, t.Assignment)}
+    return {part.node for part in t.assignments_in(measure)}
 
 
 def _crosses_rule(question: Question, running: str, moved: set[str]) -> bool:
@@ -172,7 +172,7 @@ def _over_sweeps(question: Question, running: str) -> Estimand | Judgement | Non
     measure, say = question.measure, question.say
     if isinstance(whole := _restated(question, running), Estimand):
         return whole
-    deciding = [*measure.evidence, *(part for part in t.walk(measure) if isinstance(part, t.Assignment))]
+    deciding = [*measure.evidence, *t.assignments_in(measure)]
     names = set().union(*map(variables_in, deciding))
     sweeps = [
         sweep for sweep in question.sweeps if sweep.name in names and isinstance(sweep.values, t.Vector | t.LevelsOf)
@@ -222,7 +222,7 @@ def _restated(question: Question, running: str) -> Estimand | Judgement | None:
         return refusal(f"no formula jumps in {running}, so {claim} settles nothing", f"write the rule out: {example}")
     if measure.kind not in ("E", "P"):
         return refused(f"{claim} settles means and probabilities", "ask for E(...), or for P(... <= v) over some v")
-    assignments = (part for part in t.walk(measure) if isinstance(part, t.Assignment))
+    assignments = t.assignments_in(measure)
     is_nested = any(isinstance(part, t.In) for assignment in assignments for part in t.walk(assignment))
     inner = any(isinstance(part, t.Measure | t.Reduce | t.DesignTerm) for part in [*t.walk(measure)][1:])
     if is_nested or inner or row_events(measure):

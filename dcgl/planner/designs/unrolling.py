@@ -190,7 +190,7 @@ def unrolled_for(model: Study, timeline: Timeline, measures: Collection[t.Measur
     """The periods up to the last that the measures name. Their times must be constants."""
     times = {time for measure in measures for time in t.times_in(measure)}
     periods = [period_of(time, timeline) for time in times] or [0]
-    assignments = (part for measure in measures for part in t.walk(measure) if isinstance(part, t.Assignment))
+    assignments = (part for measure in measures for part in t.assignments_in(measure))
     may_start_late = timeline.is_series and all(assignment.time for assignment in assignments)
     first, last = max(0, min(periods) - BURN_IN) if may_start_late else 0, max(periods)
     size = (last + 1 - first) * (len(model.graph.nodes) - len(model.graph.lags) - len(timeline.constant))

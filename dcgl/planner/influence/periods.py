@@ -30,7 +30,7 @@ def periods_of(study: Study, name: str) -> Periods:
     assert table is not None
     present = ~np.isnan(table.values[name])
     values, is_censored = table.values[name][present], censored_in(table.values, [name])[present]
-    weights = (table.counts * table.survey)[present]
+    weights = table.weights[present]
     events = KaplanMeier.of(values, ~is_censored, weights)
     staying = KaplanMeier.of(values, is_censored, weights, ties_at_risk=False)
     losses = np.searchsorted(-staying.survival, -np.array(STAYING))

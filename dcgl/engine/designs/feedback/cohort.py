@@ -46,7 +46,7 @@ class BaselineCohort:
     @cached_property
     def weight(self) -> Tensor:
         table, rows = self.histories.table, self.histories.row[self.units, 0]
-        return self._tensor(table.counts[rows] * table.survey[rows])
+        return self._tensor(table.weights[rows])
 
     @cached_property
     def fold(self) -> Tensor:
@@ -68,7 +68,7 @@ class BaselineCohort:
         shown = (self.histories.row[:, period] >= 0) & ~np.isnan([*columns.values()]).any(0)
         table, rows, whole = self.histories.table, self.histories.row[shown, period], self.store.dataset
         records, places = self._records(rows), torch.arange(len(rows), device=whole.device)
-        weight = table.counts[rows] * table.survey[rows]
+        weight = table.weights[rows]
         dataset = replace(
             whole,
             values={name: self._tensor(column[shown]) for name, column in columns.items()},

@@ -15,6 +15,7 @@ from dcgl.engine.designs.feedback.overlap import OverlapOverTime
 from dcgl.engine.designs.feedback.sieve import Sieve
 from dcgl.engine.designs.feedback.simulation import Evidence, Simulation, drawn_instances, simulations, with_param
 from dcgl.engine.designs.feedback.targets import Target
+from dcgl.estimation.weighted import multiplier_bootstrap
 from dcgl.identify.events import impossible_evidence
 from dcgl.identify.worlds import Known
 from dcgl.model import terms as t
@@ -76,7 +77,7 @@ class Correction:
             moves += replicates[:, None] * self._summed(slope / mass)
         for kind, node, share in self._overlap.shares():
             self._note(kind, node, mass.new_full(mass.shape, share))
-        return value, moves + (store.dataset.multipliers @ influence.T.float()).double()
+        return value, moves + multiplier_bootstrap(store.dataset.multipliers, influence)
 
     def _read(self, simulation: Simulation) -> _Block:
         evidences = dict.fromkeys(target.evidence for target in self.targets)

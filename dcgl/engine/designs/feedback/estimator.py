@@ -6,7 +6,7 @@ from hashlib import blake2b
 import torch
 from torch import Tensor
 
-from dcgl.diagnostics import Log, error
+from dcgl.diagnostics import Log
 from dcgl.engine.checks import Checks, merge
 from dcgl.engine.debiasing.functionals import Debiased
 from dcgl.engine.designs.feedback.correction import Correction
@@ -44,9 +44,7 @@ def measures_at_points(term: GFormula, task: DesignTask) -> list[t.Measure]:
 
 def dynamics_for(term: GFormula, measures: Sequence[t.Measure], task: DesignTask, takes_cells: bool) -> Dynamics:
     store = task.store
-    if not store.has_rows:
-        hint = "pass --data; or put the query in the model before `dcgl fit`, which then saves its answer"
-        raise error("no-data", term.span, "histories start from the table's units, which a saved fit lacks", hint)
+    store.require_rows(term.span, "the units that histories start from")
     assert store.study.graph.timeline is not None
     return Dynamics(store, unrolled_for(store.study, store.study.graph.timeline, measures), term.needed, takes_cells)
 

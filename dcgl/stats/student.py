@@ -1,0 +1,10 @@
+"""Student's t as a correction for few independent observations."""
+
+from scipy.special import stdtrit
+
+from dcgl.arrays import Floats
+
+
+def t_widening(freedom: Floats | float, reference: float) -> Floats:
+    """How much wider a 95% t interval is with these degrees of `freedom` than with the `reference` number of them."""
+    return stdtrit(freedom, 0.975) / stdtrit(reference, 0.975)
