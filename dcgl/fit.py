@@ -158,7 +158,7 @@ class Fit:
         answer = self.simulate(n, do, seed)
         if answer.verdict == "refused":
             raise ValueError(f"these rows cannot be drawn: {answer.reason}")
-        warn(diagnostic for diagnostic in answer.diagnostics if diagnostic.code == "open-edges")
+        warn(diagnostic for diagnostic in answer.diagnostics if diagnostic.code in ("open-edges", "independent-rows"))
         return answer.to_frame()
 
     def simulate(self, n: int, do: str | None = None, seed: int | None = None) -> Answer:
@@ -177,6 +177,11 @@ class Fit:
             Diagnostic("extrapolation", query.span, f"values past {end}, are extrapolated", severity="warning")
             for end in tails
         ]
+        graph = self.checked.program.graph
+        if graph.data and (column := graph.data.time or graph.data.panel) and not graph.is_dynamic:
+            message = "each row is drawn on its own, so the rows do not follow units over time"
+            hint = "only a model with `lag` or an `Event` draws histories"
+            notes.append(Diagnostic("independent-rows", column.span, message, hint, severity="warning"))
         return replace(answer, diagnostics=(*answer.diagnostics, *notes))
 
     def evidence(self) -> dict[str, QueryEvidence]:

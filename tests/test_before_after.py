@@ -149,7 +149,8 @@ def test_any_function_of_a_two_level_outcome_is_settled(rng):
         (lambda rows: rows.assign(t=1), PLAIN, "no untreated row"),
         (lambda rows: rows.assign(t=1 * (rows.year > 2003)), PLAIN, "no untreated row to compare with"),
         (lambda rows: rows.assign(t=rows.id % 2), PLAIN, "treated throughout"),
-        (lambda rows: rows.assign(t=rows.t * 2), PLAIN, "a treatment of 0 or 1"),
+        (lambda rows: rows.assign(t=rows.t * (rows.id + 1)), PLAIN, "a treatment of two levels"),
+        (lambda rows: rows, PLAIN.replace(" <- t", ""), "the graph rules out"),
         (lambda rows: rows, PLAIN.replace(" time year", ""), "the rows have no time"),
         (lambda rows: rows, PLAIN.replace(" panel id", ""), "compares units"),
         (lambda rows: rows, f"{PLAIN}\nassume synthetic(t -> y)", "two designs"),
@@ -229,3 +230,73 @@ def test_init_suggests_the_clauses(cli):
     text = cli("init", ROOT / "examples/counties.csv", "--treatment", "post", "--outcome", "employment").stdout
     assert "panel county time year" in text and "assume parallel(post -> employment)" in text
     assert "look like" not in cli("init", ROOT / "examples/scholarship.csv").stdout
+
+
+@pytest.mark.parametrize(("treated", "control"), [("law", "none"), ("yes", "no"), (1, 2)])
+def test_of_two_levels_the_treated_one_is_that_which_units_move_to(rng, treated, control):
+    table = panel(rng, [5, 6, *[NEVER] * 4], noise=0)
+    fitted, levels = fit(PLAIN, **table.assign(t=np.where(table.t, treated, control))), f"{treated!r}, {control!r}"
+    assert fitted.query(f"att(t, y, {levels})").value == pytest.approx(9 / 5)
+    path = fitted.query(f"event_study(t, 2 * y, k, {levels}) for k in -1..1")
+    assert path.value == pytest.approx([0, 2, 4], abs=1e-5)
+    assert fitted.query(f"atc(t, y, {levels})").verdict == "refused"
+    assert fitted.query(f"P(y[t = {control!r}] > 0 | t = {treated!r})").verdict == "refused"
+
+
+def test_treated_rows_without_an_outcome_are_stood_for_by_their_cohort_and_period(rng):
+    table = panel(rng, [4] * 4 + [NEVER] * 4, noise=0)
+    thinned = fit(PLAIN, **table.assign(y=table.y.mask((table.id < 3) & (table.since > 1)))).query("att(t, y)")
+    assert (thinned.value, codes(thinned)) == (pytest.approx(2.5), set())
+    ended = fit(PLAIN, **table.assign(y=table.y.mask(table.since > 1))).query("att(t, y)")
+    assert (ended.value, list(ended.flags)) == (pytest.approx(1.5), ["no-outcome"])
+
+
+def test_attrition_that_follows_a_covariate_is_weighted_for(rng):
+    table = panel(rng, [1] * 600 + [NEVER] * 200, periods=2, noise=0.1)
+    x = table.id % 2
+    y = (table.y + 2 * x * table.t).mask(rng.random(len(x)) < 0.7 * x * table.t)
+    model = f"{CLAUSES}node x, t\nnode y <- t, x\nassume parallel(t -> y)"
+    assert fit(model, **table.assign(x=x, y=y)).query("att(t, y)").value == pytest.approx(2, abs=0.1)  # Else 1.46.
+
+
+def test_an_answer_about_fewer_rows_than_were_asked_about_says_so(rng):
+    table = panel(rng, [2, 2, 4, 4, 4, NEVER], noise=0)
+    answer = fit(PLAIN, **table.assign(t=table.t.mask(table.id == 5))).query("att(t, y)")
+    assert (answer.value, "no-comparison" in answer.flags) == (pytest.approx(1.5), True)
+    assert "unknown-treatment" in codes(answer)
+    assert "unknown-start" in codes(fit(PLAIN, **table.query("year != 2002")).query("event_study(t, y, 0)"))
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        np.r_[20191:20195, 20201:20205],
+        np.r_[20191:20195, 20201:20205] / 10,
+        np.r_[201901:201953, 202001:202013],
+    ],
+)
+def test_a_new_year_is_no_gap_in_numbered_quarters_or_weeks(rng, times):
+    last = int(np.diff(times).argmax())
+    table = panel(rng, [last] * 2 + [NEVER] * 4, periods=len(times), noise=0)
+    answer = fit(PLAIN, **table.assign(year=times[table.year - 2000])).query("event_study(t, y, 1)")
+    assert answer.value == pytest.approx(2, abs=1e-5)
+
+
+def test_an_outcome_that_is_constant_until_the_treatment_rejects_nothing(rng):
+    table = panel(rng, [4] * 20 + [NEVER] * 20)
+    assert fit(PLAIN, **table.assign(y=5 + 2 * table.t)).query("att(t, y)").value == pytest.approx(2)
+
+
+def test_evidence_may_be_on_a_node_that_has_a_parameters_name(rng):
+    table = panel(rng, [5, 6, *[NEVER] * 4], noise=0)
+    assert fit(PLAIN, **table).query("cate(t, y, t = 1 and id = 0)").value == pytest.approx(2)
+    fitted = fit(
+        PLAIN.replace("id, t", "treated from t").replace("- t", "- treated").replace("(t", "(treated"), **table
+    )
+    for query in ("cate(treated, y, treated = 1)", "att(treated, y, treated = 1)", "cate(y, treated, t = treated)"):
+        assert fitted.query(query).value == pytest.approx(9 / 5)
+
+
+def test_simulated_rows_are_said_to_be_no_panel(rng):
+    model = f"{CLAUSES}node t\nnode y ~ Normal <- t with conditioner = linear"
+    assert codes(fit(model, **panel(rng, [4] * 5 + [NEVER] * 5)).simulate(5)) == {"independent-rows"}

@@ -282,3 +282,13 @@ def test_the_test_of_heterogeneity_keeps_its_level_and_sees_a_pure_interaction(f
 
     assert np.mean([run(1.0)[0] < 0.05 for _ in range(200)]) < 0.08
     assert run(2 * (x * w).sign())[1][0].nodes == ("x", "w")
+
+
+def test_what_a_rule_gives_to_no_one_is_not_an_extrapolation(rng):
+    model = f"{GRAPH}set conditioner = linear\npolicy offer = best(t, y - 50 * t) <- x with depth = 1"
+    fitted = dcgl.parse(model).fit(confounded(rng, 300))
+    answer = fitted.query("P(offer = 1, x > 0)")
+    assert (answer.value, list(answer.flags)) == (0, [])
+    with pytest.raises(dcgl.DcglError, match="no column for offer") as raised:
+        fitted.query("E(r.offer = 1) for r in rows()")
+    assert "P(offer = LEVEL | r)" in raised.value.diagnostics[0].hint

@@ -201,3 +201,14 @@ def test_a_saved_fit_answers_without_its_data(cli, tmp_path, rows):
 def test_init_names_the_threshold_that_decides_a_treatment(cli):
     result = cli("init", ROOT / "examples/scholarship.csv", "--treatment", "offered", "--outcome", "income")
     assert "node above = score >= 60" in result.stdout
+
+
+@pytest.mark.parametrize("arrow", ["", "<- score"])
+def test_a_rule_may_be_computed_from_the_column_of_the_score(rows, arrow):
+    answer = ask(sharp().replace("= score >= 60", f"from score >= 60 {arrow}"), rows)
+    assert (answer.method, answer.value) == ("regression discontinuity", pytest.approx(1, abs=0.15))
+
+
+def test_a_rule_that_is_only_a_column_must_be_written_out(rows):
+    answer = ask(sharp().replace(" = score >= 60", ""), rows.assign(offered=rows.score >= 60))
+    assert (answer.verdict, answer.hint) == ("refused", "write the rule out: node offered = score >= ...")

@@ -68,6 +68,17 @@ class Adoption:
         return np.isfinite(self.start) & ~np.isfinite(self.last_untreated)
 
     @cached_property
+    def is_unknown(self) -> Flags:
+        """[units]: whether the treatment's cell is missing in every row."""
+        return ~np.isfinite(self.start) & ~np.isfinite(self.last_untreated)
+
+    @cached_property
+    def is_after_gap(self) -> Flags:
+        """[units]: whether the first treated row is taken for the start, although no row shows the period before it."""
+        gap = self.start - self.last_untreated
+        return np.isfinite(gap) & (gap > 1) & ~self.is_undated
+
+    @cached_property
     def is_undated(self) -> Flags:
         """[units]: whether the treatment began somewhere in a gap between two rows, so that `since` is unknown.
 

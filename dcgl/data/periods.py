@@ -48,11 +48,11 @@ def period_numbers(times: Floats, are_dates: bool) -> Indices:
 
     A heuristic, since a table does not state its calendar. Times are on a regular grid (of numbers, days, working days
     or months) if most steps between them are the shortest one, the others are multiples of it, and they fill over half
-    of the grid. Other times, such as 202011, 202012, 202101, are numbered in their order.
+    of the grid. Other times, and codes such as 202011, 202012, 202101, are numbered in their order.
     """
     distinct = np.unique(times)
     rank = np.searchsorted(distinct, times)
-    if len(distinct) < 3:
+    if len(distinct) < 3 or (not are_dates and _are_parts_of_years(distinct)):
         return rank
     steps = np.diff(_on_calendar(distinct) if are_dates else distinct)
     multiples = steps / steps.min()
@@ -61,6 +61,15 @@ def period_numbers(times: Floats, are_dates: bool) -> Indices:
     if not is_regular or whole.sum() >= 2 * len(steps):
         return rank
     return np.r_[0, whole.cumsum()].astype(np.intp)[rank]
+
+
+def _are_parts_of_years(times: Floats) -> bool:
+    """Whether distinct numbers are years followed by a quarter (20194 or 2019.4), or a month or week (201952)."""
+    for scale, base, most in ((1, 10, 4), (10, 10, 4), (1, 100, 53), (100, 100, 12)):
+        years, parts = np.divmod((times * scale).round(6), base)
+        if 1800 < years[0] < years[-1] < 2200 and np.isin(parts, range(1, most + 1)).all():
+            return True
+    return False
 
 
 def _on_calendar(days: Floats) -> Floats:

@@ -191,6 +191,25 @@ CHECKS = {
         0,
         "{share} of the rows asked about have no untreated rows to be compared with, and are left out",
         "a row needs an earlier outcome of its own unit, and units that are still untreated in its period",
+    ),
+    "unobserved": Check(
+        "no-outcome",
+        0,
+        "{share} of the rows asked about have no outcome, nor has another of their cohort and period, and are left out",
+        "the answer is about the other cohorts and periods; ask about those",
+    ),
+    "unknown": Check(
+        "unknown-treatment",
+        0,
+        "{node} left out, since the treatment is missing in every row",
+        "if they are never treated, say so in their rows; `year >= first` is missing wherever `first` is",
+        is_flag=False,
+    ),
+    "after-gap": Check(
+        "unknown-start",
+        0,
+        "{node} first treated after a gap between rows, and `since` counts from the first treated row",
+        "if the treatment began in the gap, add a row for that period, with the treatment and an empty outcome",
         is_flag=False,
     ),
     "unmatched": Check(

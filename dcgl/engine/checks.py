@@ -92,6 +92,14 @@ def warnings_of(query: Query, checks: Checks, overall: dict[tuple[str, str], flo
     return warnings
 
 
+_HINTS_IF_REJECTED = {
+    "parallel": "trends differ before the treatment: make what sets them a parent of the outcome, put the outcome on "
+    "another scale, `cluster` by what shares shocks, or assume synthetic; `--report` shows the leads",
+    "synthetic": "no mix follows the treated before the treatment: add untreated units that are more like them, or put "
+    "the outcome on another scale; `--report` shows the paths",
+}
+
+
 def lowered(judgement: Judgement, overall: dict[tuple[str, str], float]) -> Judgement:
     """The judgement after the checks, given their shares for the query as a whole."""
     for (kind, node), share in overall.items():
@@ -100,9 +108,8 @@ def lowered(judgement: Judgement, overall: dict[tuple[str, str], float]) -> Judg
             hint = "ask about those for whom the value is possible, or write out the mechanisms downstream"
             return refusal(reason, hint, culprit=[node])
         if kind == "rejected" and share:
-            return refusal(
-                f"the data rejects {node} at the {REJECTION_LEVEL} level", "look for a missing arrow or confounder"
-            )
+            hint = _HINTS_IF_REJECTED.get(node.partition("(")[0], "look for a missing arrow or confounder")
+            return refusal(f"the data rejects {node} at the {REJECTION_LEVEL} level", hint)
         if (check := CHECKS.get(kind)) and check.assumption and share > check.assumed_above:
             assumption = check.assumption.format(node=node, share=f"{share:.0%}")
             if judgement.verdict == "bounded":

@@ -95,7 +95,7 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
         questions.assumptions([statement.children[0] for statement in each("assume")], scope),
         groups=groups,
     )
-    graph = with_edges(_with_hidden_causes(graph, log), statements, scope, log)
+    graph = with_edges(_with_hidden_causes(_with_threshold_rules(graph), log), statements, scope, log)
     check_over_time(graph, log)
     check_policies(graph, log)
     queries = [questions.declared_query(it.name, scope) for it in scope.declared.values() if it.kind == "query"]
@@ -133,6 +133,22 @@ def _confounded(statement: Syntax, nodes: dict[str, Node], scope: Scope, log: Lo
                 message = f"{name} is written out, so an unnamed confounder has no way to act on it"
                 raise error("confounder", statement.span, message, "declare a latent, and use it in the formula")
     return names
+
+
+def _with_threshold_rules(graph: Graph) -> Graph:
+    """Under `continuous(x)`, a node that is computed `from` the column of x alone is a formula of x."""
+    nodes, confounded = dict(graph.nodes), {name for names in graph.confounders for name in names}
+    for score in (graph.nodes[it.cause] for it in graph.assumptions if it.kind == "continuous"):
+        if score.source or score.formula or score.latent:
+            continue
+        for node in graph.nodes.values():
+            is_computed = isinstance(node.source, t.Op) and t.names_in(node.source) == (score.name,)
+            is_plain = not (
+                node.distribution or node.censored or node.name in confounded | graph.ancestors([score.name])
+            )
+            if is_computed and is_plain:
+                nodes[node.name] = Node(node.name, node.span, (score.name,), formula=node.source, source=node.source)
+    return replace(graph, nodes=causal_order(nodes))
 
 
 def _with_hidden_causes(graph: Graph, log: Log) -> Graph:

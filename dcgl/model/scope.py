@@ -129,14 +129,14 @@ class Scope:
         """Arguments by parameter. `name = ...` binds only if the callee has such a parameter, and else compares."""
         passed: dict[str, Syntax] = {}
         positional = []
-        for argument in given:
+        for index, argument in enumerate(given):
             if argument.kind != "named":
                 positional.append(argument)
                 continue
             label, value = argument.children
             if label.text in passed:
                 raise error("arguments", self.at(label), f"{label.text} is given twice")
-            if label.text in parameters:
+            if label.text in parameters and not self._is_evidence(given, index, parameters):
                 passed[label.text] = value
             elif label.text in self.declared or label.text in self.bound:
                 positional.append(parse(argument.span, "expr"))
@@ -148,6 +148,14 @@ class Scope:
             message = f"{callee} takes {len(parameters)} arguments, and {len(given)} are given"
             raise error("arguments", call, message, f"it takes {listed(parameters) or 'none'}")
         return passed | dict(zip(free, positional, strict=False))
+
+    def _is_evidence(self, arguments: Sequence[Syntax], index: int, parameters: list[str]) -> bool:
+        """Whether a named argument gives a node a value in the place of `given`, as in cate(t, y, t = 1)."""
+        label, value = arguments[index].children
+        labels = [argument.children[0].text if argument.kind == "named" else None for argument in arguments]
+        is_in_place = parameters[index : index + 1] == ["given"] and not any(labels[:index]) and all(labels[index:])
+        names_node = value.kind == "name" and value.text in self.declared
+        return is_in_place and "given" not in labels and label.text in self.declared and not names_node
 
     def node(self, syntax: Syntax) -> str:
         """The one node that the syntax names."""

@@ -187,7 +187,8 @@ class Checker:
                 self._comparable(other, args[0])
             return BINARY
         if name == "since":
-            self.event(args[0])
+            if len(self.domain(args[0]).levels) != 2:
+                self.event(args[0])
             return NUMBER
         if name in LOGICAL:
             for arg in args:

@@ -68,7 +68,9 @@ def rows_in(query: Query, study: Study, log: Log) -> dict[str, Rows]:
     rows = {sweep.name: rows_of(sweep.values, study, log) for sweep in sweeps if isinstance(sweep.values, t.RowsOf)}
     for part in terms:
         if isinstance(part, t.Field) and (table := rows[part.row].table) and part.node not in table.values:
-            raise error("unknown-column", part.span, f"these rows have no column for {part.node}")
+            hint = f"for the policy's choice in each row, ask for P({part.node} = LEVEL | r) or E({part.node} | r)"
+            message = f"these rows have no column for {part.node}"
+            raise error("unknown-column", part.span, message, hint if part.node in study.graph.policies else None)
         if isinstance(part, t.Swept) and part.is_row:
             _check_experiments(rows[part.name], study, part.span)
     return rows

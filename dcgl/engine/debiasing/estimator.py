@@ -146,6 +146,9 @@ class _Estimator:
             change = (refitted.value - estimate.value).nan_to_num(0, 0, 0)
             refitted = replace(refitted, moves=refitted.moves + change * bias_allowance(nuisances.dataset))
             estimate = _either(is_biased, refitted, estimate)
+        if self.store.study.graph.policies_in(self.measure) and not self.validates:
+            # What a rule gives to no row is no tail of a distribution.
+            estimate.checks.pop(("eventless", ""), None)
         if influence.residuals and self.store.has_rows:
             estimate.checks["disagrees", influence.irrelevant] = summand.has_biased_residuals(influence.residuals)
         return estimate

@@ -55,7 +55,10 @@ def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
     checks = {key: torch.cat([estimate.checks.get(key, none) for estimate in estimates]) for key in keys}
     if NO_ROWS in checks and checks[NO_ROWS].all():
         message = "no treated row has this evidence, an earlier row of its own and untreated rows to compare with"
-        raise error("impossible-evidence", term.span, message, "ask about periods and units that the table has")
+        hint = (
+            "ask about periods and units that the table has; if each unit has times of its own, round them to periods"
+        )
+        raise error("impossible-evidence", term.span, message, hint)
     if isinstance(design, ImputedMean):
         summary = _kept(design, store, lambda: summary_of(design, rows(), kept))
         task.summaries.append(summary)

@@ -15,7 +15,7 @@ from dcgl.estimation.panel.two_way import TwoWayFit
 from dcgl.identify.verdict import REJECTION_LEVEL
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode
-from dcgl.planner.designs.before_after import ImputedMean
+from dcgl.planner.designs.before_after import ImputedMean, arms
 from dcgl.planner.designs.summary import DesignSummary, DesignTest, Fact, Picture, Series
 from dcgl.planner.phrasing import Phrasing, at_nodes
 
@@ -35,7 +35,7 @@ def summary_of(design: ImputedMean, rows: TreatedRows, mean: Callable[[ImputedMe
     starts, sizes = np.unique(adoption.start[is_treated], return_counts=True)
     facts: dict[str, Fact] = {
         "treated_units": int(is_treated.sum()),
-        "never_treated_units": int(np.isinf(adoption.start).sum()),
+        "never_treated_units": int((np.isinf(adoption.start) & ~adoption.is_unknown).sum()),
         "cohorts": len(starts),
         "periods": len(adoption.periods),
     }
@@ -63,7 +63,8 @@ def _event_study(
 ) -> tuple[Picture, ...]:
     say, (treatment,) = Phrasing(rows.study, design.span), t.names_in(design.treated)
     outcome, since = say.var(design.outcome), rows.panel.adoption.since
-    domain, untreated = rows.study.domains[design.outcome], rows.study.domains[treatment].levels[0]
+    domain = rows.study.domains[design.outcome]
+    untreated, _ = arms(design.treated, say)
     if domain.nominal:
         outcome = say.op("eq", outcome, domain.levels[1])
     target = say.op("sub", outcome, at_nodes(say.setting(outcome, treatment, untreated)))

@@ -49,6 +49,8 @@ class TreatedRows:
     """The fit for treatments that are taken to begin so many periods early. None if nothing is imputed."""
     levels: tuple[float, float] = (0.0, 1.0)
     """The values of the outcome for which `panel.outcome` is 0 and 1."""
+    chance_recorded: Floats | None = None
+    """[rows]: that of having the outcome and its parents, given the covariates."""
     _columns: dict[t.Term, Floats] = field(default_factory=dict)
 
     @classmethod
@@ -81,8 +83,9 @@ class TreatedRows:
         fit: Callable[[int], Imputer] = partial(SyntheticFit, panel)
         if isinstance(design, ParallelTrends):
             options = store.options.updated(study.graph.nodes[design.outcome].settings)
-            adjustment = Covariates(panel, columns, options, store.progress).adjustment()
-            fit = partial(TwoWayFit, panel, adjustment, autocorrelation(panel))
+            covariates = Covariates(panel, columns, options, store.progress)
+            fit = partial(TwoWayFit, panel, covariates.adjustment(), autocorrelation(panel))
+            rows = replace(rows, chance_recorded=covariates.chance_recorded())
         # A fit is several times the size of the table, so beside the main one only the last is kept.
         main, early = fit(0), lru_cache(1)(fit)
         if isinstance(main, SyntheticFit) and not main.is_covered.any():
@@ -120,10 +123,10 @@ class TreatedRows:
 
     def _mean(self, term: TreatedMean) -> Debiased:
         panel = self.panel
-        rows, checks = self._rows_of(term)
+        rows, weight, checks = self._rows_of(term)
         if not len(rows):
             return self._packed(np.nan, self._multiplied(np.zeros(panel.clusters)), checks | {NO_ROWS: 1.0})
-        shares = panel.weight[rows] / panel.weight[rows].sum()
+        shares = weight / weight.sum()
         own_shares = panel.totals(shares, rows)
         are_few = self._effective(own_shares) < FEW_CLUSTERS
 
@@ -157,20 +160,38 @@ class TreatedRows:
         checks["unlike", ""] = sum(float(shares[here] @ imputation.is_extrapolated) for here, imputation in imputations)
         return self._packed(value, moves, checks)
 
-    def _rows_of(self, term: TreatedMean) -> tuple[Indices, dict[tuple[str, str], float]]:
-        """The rows that a term asks about and that can answer it; and checks that say which are left out."""
+    def _rows_of(self, term: TreatedMean) -> tuple[Indices, Floats, dict[tuple[str, str], float]]:
+        """The rows that a term asks about and that can answer it, their weights, and checks of which are left out."""
         adoption = self.panel.adoption
-        is_asked = np.isfinite(adoption.elapsed) & ~np.isnan(self.panel.outcome)
+        is_asked = np.isfinite(adoption.elapsed)
         if self.imputer:
             is_asked &= ~adoption.is_always_treated[adoption.unit]
         for event in term.evidence:
             is_asked &= self._evaluated(event, slice(None), np.nan) == 1
-        rows = np.flatnonzero(is_asked)
-        rows = rows[~np.isnan(self._evaluated(term.target, rows, self.levels[0]))]
+        asked = np.flatnonzero(is_asked)
+        is_recorded = ~np.isnan(self.panel.outcome[asked] + self._evaluated(term.target, asked, self.levels[0]))
+        rows = asked[is_recorded]
+        weight, unobserved = self._standing_for(asked, is_recorded)
         leads, is_covered = self._leads(rows), np.ones(len(rows), dtype=bool)
         for lead in np.unique(leads) if self.imputer else ():
             is_covered[leads == lead] = self._covers(lead, rows[leads == lead])
-        return rows[is_covered], self._left_out(term, rows, is_covered | (leads > 0))
+        checks = self._left_out(term, weight, is_covered | (leads > 0)) | {("unobserved", ""): unobserved}
+        return rows[is_covered], weight[is_covered], checks
+
+    def _standing_for(self, asked: Indices, is_recorded: Flags) -> tuple[Floats, float]:
+        """Weights that make the recorded rows stand for all those asked about, and the share that none can stand for.
+
+        They are inverse probability weights, post-stratified by cohort and period, since effects differ along both.
+        """
+        adoption, weight = self.panel.adoption, self.panel.weight[asked]
+        if is_recorded.all():
+            return weight, 0.0
+        cells = adoption.start[adoption.unit[asked]] * (adoption.periods[-1] + 1) + adoption.period[asked]
+        cell = np.unique(cells, return_inverse=True)[1]
+        inverse = weight * is_recorded / (1.0 if self.chance_recorded is None else self.chance_recorded[asked])
+        wanted, seen = np.bincount(cell, weight), np.bincount(cell, inverse)
+        stratified = inverse * (wanted / np.where(seen > 0, seen, np.inf))[cell]
+        return stratified[is_recorded], float(wanted[seen == 0].sum() / wanted.sum())
 
     def _leads(self, rows: Indices) -> Indices:
         """By how many periods each row precedes its unit's treatment, or 0."""
@@ -214,11 +235,14 @@ class TreatedRows:
         other = Adoption.of(self.study.table, self.study.graph, event, leaf.span)
         return other.since[other.order.argsort()][self.panel.adoption.order]
 
-    def _left_out(self, term: TreatedMean, rows: Indices, is_kept: Flags) -> dict[tuple[str, str], float]:
-        adoption, weight = self.panel.adoption, self.panel.weight[rows]
+    def _left_out(self, term: TreatedMean, weight: Floats, is_kept: Flags) -> dict[tuple[str, str], float]:
+        adoption = self.panel.adoption
         reads_since = any(is_since(part) for event in (term.target, *term.evidence) for part in t.walk(event))
         always, undated = int(adoption.is_always_treated.sum()), int(adoption.is_undated.sum())
+        unknown, after_gap = int(adoption.is_unknown.sum()), int(adoption.is_after_gap.sum())
         return {
+            ("unknown", _units(unknown)): float(unknown > 0),
+            ("after-gap", _units(after_gap)): float(after_gap > 0 and reads_since),
             ("throughout", _units(always)): float(always > 0 and (reads_since or self.imputer is not None)),
             ("undated", _units(undated)): float(undated > 0 and reads_since),
             ("uncompared", ""): float(weight @ ~is_kept / (weight.sum() or 1.0)),

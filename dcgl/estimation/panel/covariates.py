@@ -28,6 +28,8 @@ from dcgl.units import Moments
 LEAST_UNITS = 20
 """With fewer units that are ever treated, or never, no propensity is fitted."""
 MAX_PROPENSITY = 0.98
+MIN_CHANCE = 0.05
+"""Of being recorded, so that no row stands for more than 20."""
 MAX_TRAINED = 2**15
 """The learners see about so many rows, in whole clusters. The slopes are fitted to all."""
 
@@ -64,6 +66,22 @@ class Covariates:
             offset[rows] = self._trend(rows, is_first, changing)
             odds[rows] = self._odds(rows[is_first])[is_first.cumsum() - 1]
         return CovariateTerms(features, offset, odds)
+
+    def chance_recorded(self) -> Floats | None:
+        """[rows]: the cross-fitted chance that a treated row has its outcome, given the period and the covariates that
+        all such rows have; and 1 for the untreated. None if there are none of those, or too few rows lack it."""
+        panel = self.panel
+        rows = np.flatnonzero(panel.adoption.elapsed >= 0)
+        is_recorded = ~np.isnan(panel.outcome[rows])
+        predictors = {name: (values[rows], domain) for name, (values, domain) in self.columns.items()}
+        predictors = {name: column for name, column in predictors.items() if not np.isnan(column[0]).any()}
+        clusters = (len(np.unique(panel.cluster[rows[arm]])) for arm in (is_recorded, ~is_recorded))
+        if not predictors or min(clusters) < LEAST_UNITS:
+            return None
+        predictors["the period"] = panel.adoption.period[rows].astype(float), CONTINUOUS
+        chance = np.ones(len(panel.outcome))
+        chance[rows] = self._cross_fit("recorded", predictors, is_recorded, rows, np.ones_like(is_recorded))[0]
+        return chance.clip(min=MIN_CHANCE)
 
     def _trend(self, rows: Indices, is_first: Flags, changing: list[str]) -> Floats:
         """[rows]: the sum, along each unit, of the changes that its covariates predict. 0 if that is linear in them."""

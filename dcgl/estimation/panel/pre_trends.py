@@ -28,7 +28,8 @@ def pre_trend_p_value(fit: TwoWayFit) -> float | None:
     cluster = np.zeros(units, dtype=np.intp)
     cluster[adoption.unit] = panel.cluster
     noise = fit.remainder - fit.level[fit.unit]
-    if noise @ noise <= 1e-16 * (np.var(panel.outcome[fit.rows]) + 1e-300) * len(noise):
+    outcome = panel.outcome[fit.rows]
+    if not np.ptp(outcome) or noise @ noise <= 1e-16 * np.var(outcome) * len(noise):
         return None
     compare = _Comparison(cluster, _roughness(fit), panel.is_nested)
     cohorts = np.unique(adoption.start[np.isfinite(adoption.start)])

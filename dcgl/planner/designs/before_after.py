@@ -5,11 +5,13 @@ that is linear in it.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 from dcgl.data.roles import group_nodes, panel_nodes, time_nodes
-from dcgl.diagnostics import error, listed
+from dcgl.diagnostics import DcglError, error, listed
 from dcgl.identify.verdict import Judgement, refusal, weakest
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import fold
@@ -17,7 +19,7 @@ from dcgl.model.graph import BEFORE_AND_AFTER, Assumption, Graph
 from dcgl.model.printer import show, show_name
 from dcgl.planner.designs.question import Question
 from dcgl.planner.estimand import Estimand, Slope, rewritten
-from dcgl.planner.phrasing import Phrasing, at_nodes, conjuncts
+from dcgl.planner.phrasing import Phrasing, at_nodes, conjuncts, equation
 from dcgl.planner.ranges import point
 from dcgl.planner.sweeps import row_events
 
@@ -163,7 +165,8 @@ def _described(question: Question) -> Estimand:
     if t.assignments_in(measure):
         reason = f"nothing says what a unit would have shown so long after {treatment} began, had it not been treated"
         return Estimand(refusal(reason, hint(question), culprit=[treatment]))
-    treated, evidence = _treated(treatment, say), tuple(map(at_nodes, conjuncts(measure.evidence)))
+    treated = _treated(treatment, question)
+    evidence = tuple(map(at_nodes, conjuncts(measure.evidence)))
     _check_rows(treated, say, compares=False)
     if fault := _fault_of_form(measure, treated, evidence, say):
         return Estimand(fault)
@@ -181,7 +184,7 @@ class _Restating:
 
     def estimand(self) -> Estimand:
         question, assumption, say = self.question, self.assumption, self.question.say
-        treated = _treated(assumption.cause, say)
+        treated = self._treated
         self._check_model()
         _check_rows(treated, say, compares=True)
         if fault := self.fault():
@@ -203,13 +206,13 @@ class _Restating:
         graph, name = say.study.graph, self.assumption
         if not set(t.names_in(measure, ())) <= graph.nodes.keys():
             return refusal(f"{name} says nothing of a latent")
-        if fault := _fault_of_form(measure, _treated(cause, say), self._evidence, say):
+        if fault := _fault_of_form(measure, self._treated, self._evidence, say):
             return replace(fault, reasons=(f"{cause} and {effect} may share hidden causes, and {fault.reason}",))
         brackets = [part for term in (self._target, *self._evidence) for part in t.walk(term) if isinstance(part, t.In)]
         for bracket in brackets:
             nodes = [assignment.node for assignment in bracket.world]
             if nodes != [cause] or t.names_in(bracket.body) != (effect,) or not _is_fixed(bracket.world[0].value):
-                reason = f"{name} settles {effect} with {cause} set to 0 or 1, and not `{show(bracket)}`"
+                reason = f"{name} settles {effect} with {cause} set to one level, and not `{show(bracket)}`"
                 return refusal(reason, f"ask for att({cause}, {effect})", culprit=[cause, effect])
         affected = graph.descendants(self._ends) - {cause}
         if chosen := affected.intersection(read for event in self._evidence for read in t.names_in(event)):
@@ -218,11 +221,15 @@ class _Restating:
         if chosen := affected & say.study.selected:
             reason = f"`where` selects rows by {min(chosen)}, which follows the treatment, so they need not obey {name}"
             return refusal(reason, "keep all the rows", culprit=chosen)
-        if not _is_linear(self._target, affected, bool(say.two_levels(effect))):
+        if not _is_linear(self._target, affected, bool(say.two_levels(effect)), arms(self._treated, say)[1]):
             reason = f"{name} settles the mean of the untreated {effect}, and `{show(self._target)}` needs more"
             advice = f"make a node of the expression, as in `node high from {effect} > 0`, and assume it of that"
             return refusal(reason, advice, culprit=[cause, effect])
         return None
+
+    @cached_property
+    def _treated(self) -> t.Term:
+        return _treated(self.assumption.cause, self.question)
 
     @property
     def _ends(self) -> tuple[str, str]:
@@ -267,14 +274,16 @@ class _Restating:
 
     def _as_placebo(self, target: t.Term) -> t.Term:
         """At one value of `since`, the effect is the outcome less its untreated value, which before 0 is a placebo."""
-        say, (cause, effect) = self.question.say, self._ends
-        untreated, treated = (say.setting(say.var(effect), cause, level) for level in _levels(cause, say))
+        say, cause = self.question.say, self.assumption.cause
         is_one_period = any(
             isinstance(event, t.Op) and event.name == "eq" and any(map(is_since, event.args))
             for event in self._evidence
         )
-        is_effect = target == say.op("sub", treated, untreated)
-        return say.op("sub", say.var(effect), untreated) if is_one_period and is_effect else target
+        if not (is_one_period and isinstance(target, t.Op) and target.name == "sub"):
+            return target
+        actual = rewritten(target.args[0], lambda part: part.body if isinstance(part, t.In) else None)
+        untreated, treated = (self._simplified(say.setting(actual, cause, arm)) for arm in arms(self._treated, say))
+        return say.op("sub", actual, untreated) if target.args == (treated, untreated) else target
 
     def _check_model(self) -> None:
         say, name = self.question.say, self.assumption
@@ -284,6 +293,9 @@ class _Restating:
         if rival in (own if name in own else graph.assumptions):
             hint = "state one for the model, and the other for a query, with `assuming`"
             raise error("assumptions", say.span, f"{name} and {rival} are two designs for one effect", hint)
+        if name.effect not in graph.descendants([name.cause]):
+            hint = f"draw the arrow: node {show_name(name.effect)} <- {show_name(name.cause)}"
+            raise error("assumptions", say.span, f"{name} is about an effect that the graph rules out", hint)
         if (domain.nominal and len(domain.levels) != 2) or domain.date:
             raise error("type", say.span, f"{name} needs an outcome that is a number, or has two levels")
         if graph.is_dynamic:
@@ -299,19 +311,48 @@ class _Restating:
             raise error("no-panel", say.span, f"{name} compares units, and the data statement names none", hint)
 
 
-def _levels(treatment: str, say: Phrasing) -> tuple[t.Level, ...]:
-    """The untreated level and the treated one."""
-    domain = say.study.domains[treatment]
+def arms(treated: t.Term, say: Phrasing) -> tuple[t.Level, t.Level]:
+    """The untreated level and the treated one, from the event that a row is treated."""
+    subject, value = t.children(treated)
+    assert isinstance(subject, t.Var) and isinstance(value, t.Const)
+    levels = say.two_levels(subject.name) or (0.0, 1.0)
+    return next(level for level in levels if level != value.value), value.value
+
+
+def _treated(treatment: str, question: Question) -> t.Term:
+    """The event that a row is treated. Of two levels other than 0 and 1, it is the one that units move to and keep."""
+    say = question.say
+    domain, table, node = say.study.domains[treatment], say.study.table, say.var(treatment)
     if domain.codes == (0.0, 1.0):
-        return domain.levels
-    if not domain.may_be_event:
-        hint = f"say which rows are treated, as in: node {show_name(treatment)} from COLUMN = VALUE"
-        raise error("type", say.span, f"before and after needs a treatment of 0 or 1, and {treatment} is not", hint)
-    return 0.0, 1.0
+        return say.op("eq", node, domain.levels[1])
+    if domain.may_be_event:
+        return say.op("eq", node, 1.0)
+    if len(domain.levels) != 2:
+        hint = f"say which rows are treated, as in: node {show_name(treatment)} from COLUMN > 0"
+        raise error("type", say.span, f"before and after needs a treatment of two levels, and {treatment} is not", hint)
+    events = [say.op("eq", node, level) for level in _as_asked(treatment, domain.levels, question.whole)]
+    if table is not None and table.periods is not None and treatment in table.values:
+        from dcgl.data.adoption import Adoption
+
+        for event in events:
+            with suppress(DcglError):
+                Adoption.of(table, say.study.graph, event, say.span)
+                return event
+    return events[0]
 
 
-def _treated(treatment: str, say: Phrasing) -> t.Term:
-    return say.op("eq", say.var(treatment), _levels(treatment, say)[1])
+def _as_asked(treatment: str, levels: tuple[t.Level, ...], whole: t.Term) -> list[t.Level]:
+    """The levels, with that first which a query takes for the treated one: it is evidence, or the other is assigned."""
+    parts, node = list(t.walk(whole)), t.Var(treatment, span=whole.span)
+    evidence = conjuncts(event for part in parts if isinstance(part, t.Measure) for event in part.evidence)
+    equations = list(map(equation, evidence))
+    assigned = [part.value for part in parts if isinstance(part, t.Assignment) and part.node == treatment]
+
+    def rank(level: t.Level) -> tuple[bool, bool]:
+        value = t.Const(level, span=whole.span)
+        return (node, value) not in equations, value in assigned
+
+    return sorted(levels[::-1], key=rank)
 
 
 def _is_fixed(value: t.Term) -> bool:
@@ -322,7 +363,7 @@ def _fault_of_form(
     measure: t.Measure, treated: t.Term, evidence: tuple[t.Term, ...], say: Phrasing
 ) -> Judgement | None:
     (treatment,) = t.names_in(treated)
-    if not any(_selects_treated(event, treatment, _levels(treatment, say)[0]) for event in evidence):
+    if not any(_selects_treated(event, treatment, arms(treated, say)[0]) for event in evidence):
         reason = "before and after tells only of the units that are treated"
         hint = f"ask for att, or add the evidence {show(treated)} or since({show_name(treatment)}) = 0"
         return refusal(reason, hint, culprit=[treatment])
@@ -353,14 +394,15 @@ def _selects_treated(event: t.Term, treatment: str, untreated: t.Level) -> bool:
     return folded(event) == t.Const(0.0, span=event.span)
 
 
-def _is_linear(term: t.Term, affected: set[str], has_two_levels: bool) -> bool:
+def _is_linear(term: t.Term, affected: set[str], has_two_levels: bool, treated: t.Level) -> bool:
     """Whether the term is linear in the outcome's brackets, with slopes that the treatment cannot affect.
 
     Every function of an outcome with two levels is.
     """
 
     def reads_bracket(part: t.Term) -> bool:
-        return any(isinstance(inner, t.In) and inner.world[0].value != one for inner in t.walk(part))
+        values = (inner.world[0].value for inner in t.walk(part) if isinstance(inner, t.In))
+        return any(value != t.Const(treated, span=term.span) for value in values)
 
     def is_slope(part: t.Term) -> bool:
         return affected.isdisjoint(t.names_in(part))
@@ -410,4 +452,7 @@ def _check_rows(treated: t.Term, say: Phrasing, compares: bool) -> None:
         raise error("no-treated-rows", say.span, f"no unit is seen both before and after {name}: {what}")
     if compares and adoption.last_untreated.max() < starts.min():
         message = f"there is no untreated row to compare with: once {name} has begun in any unit, it has in all"
-        raise error("no-untreated-rows", say.span, message, "add units that are treated later, or never")
+        hint = "add units that are treated later, or never"
+        if adoption.is_unknown.any():
+            hint = f"some units have no {name} in any row; if they are never treated, say so in those rows"
+        raise error("no-untreated-rows", say.span, message, hint)

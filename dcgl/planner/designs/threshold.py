@@ -88,10 +88,7 @@ def estimand(question: Question) -> Estimand | None:
         return None
     refusals = []
     for name in running:
-        if (
-            name in question.judge.observed.graph.nodes
-            and _assigned(measure) & Rules.of(question.judge.study, name).downstream
-        ):
+        if name in question.judge.observed.graph.nodes and _is_about_rule(question, name):
             restated = _over_sweeps(question, name)
             if isinstance(restated, Estimand):
                 return restated
@@ -109,7 +106,8 @@ def hint(question: Question) -> str | None:
     study, measure = question.judge.study, question.measure
     graph, assigned = study.graph, _assigned(measure) & study.graph.nodes.keys()
     assumed = [assumption.cause for assumption in question.assumptions if assumption.kind == "continuous"]
-    outcome = next((name for name in t.names_in(measure, (t.Assignment,)) if name not in assigned), "")
+    affected = graph.descendants(assigned) - assigned
+    outcome = next((name for name in t.names_in(measure, (t.Assignment,)) if name in affected), "")
     for treatment in graph.ordered(assigned):
         for rule in (name for name in (treatment, *graph.nodes[treatment].parents) if graph.nodes[name].formula):
             for score in assumed or graph.ordered(graph.ancestors([rule]) - {rule}):
@@ -148,6 +146,16 @@ def with_shared_bandwidths(resolved: Estimand) -> Estimand:
 
 def _assigned(measure: t.Measure) -> set[str]:
     return {part.node for part in t.assignments_in(measure)}
+
+
+def _is_about_rule(question: Question, running: str) -> bool:
+    """Whether a measure sets what the score may decide; or asks at a value of a score that has no rule written."""
+    rules = Rules.of(question.judge.study, running)
+    if _assigned(question.measure) & rules.downstream:
+        return True
+    is_at_value = any(rules.solved(rules.expanded(event)) is not None for event in conjuncts(question.measure.evidence))
+    is_score_set = bool(_assigned(question.measure) & rules.study.graph.ancestors([running]))
+    return is_at_value and not is_score_set and not rules.steps(rules.mechanisms(rules.study.graph.nodes))
 
 
 def _crosses_rule(question: Question, running: str, moved: set[str]) -> bool:
