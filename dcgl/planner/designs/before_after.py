@@ -352,7 +352,7 @@ def _as_asked(treatment: str, levels: tuple[t.Level, ...], whole: t.Term) -> lis
         value = t.Const(level, span=whole.span)
         return (node, value) not in equations, value in assigned
 
-    return sorted(levels[::-1], key=rank)
+    return sorted(levels, key=rank)
 
 
 def _is_fixed(value: t.Term) -> bool:
