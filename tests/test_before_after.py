@@ -9,7 +9,7 @@ from scipy.special import expit
 from test_learned_models import fit
 
 import dcgl
-from dcgl.estimation.panel.synthetic import convex_weights
+from dcgl.stats.convex_weights import convex_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::dcgl.DcglWarning")
 
@@ -170,7 +170,7 @@ def test_a_refusal_names_the_design():
 
 @pytest.mark.parametrize("limit", [0, 100])
 def test_convex_weights_are_those_of_a_general_solver(rng, monkeypatch, limit):
-    monkeypatch.setattr("dcgl.estimation.panel.synthetic.MAX_ACTIVE_SET", limit)
+    monkeypatch.setattr("dcgl.stats.convex_weights.MAX_ACTIVE_SET", limit)
     columns, target = rng.normal(size=(9, 14)), rng.normal(size=9)
 
     def loss(weights):

@@ -1,15 +1,13 @@
 """A first model of a table: a node for each column, and no arrow that the user has not asked for."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from dcgl.data.cells import ANSWERS
-from dcgl.data.long_tables import clause_hints
+from dcgl.data.design_hints import censoring_hints, threshold_hints, time_hints
 from dcgl.data.table import Table
-from dcgl.data.thresholds import threshold_advice
 from dcgl.data.whole import Whole, data_statement
 from dcgl.diagnostics import Log, Span, listed
 from dcgl.formats.diagram import Diagram, fresh
@@ -21,9 +19,6 @@ from dcgl.syntax.formatter import format_text
 
 CONTROLS = ("control", "placebo", "untreated", "unexposed", "none", "baseline", "before", "pre")
 """Names of a treatment's level that `init` takes for the untreated one, where the file gives the levels no order."""
-DURATIONS = re.compile("time|duration|tenure|surv|follow|days|weeks?$|months|years$", re.IGNORECASE)
-EVENTS = re.compile("event|status|die|death|dead|fail|censor|observed|recur|relapse|churn|arrest", re.IGNORECASE)
-"""What is usual in the name of a time to an event, and in that of the column which says whether it was seen."""
 
 
 def starter(whole: Whole, model: Path | None, effect: tuple[str, str] | None, log: Log) -> str:
@@ -39,11 +34,11 @@ def starter(whole: Whole, model: Path | None, effect: tuple[str, str] | None, lo
     others = [name for name in table.values if name not in (effect or ())]
     lines = [
         f"{data_statement(whole.data, model)}  {comment(f'{table.size:,} rows')}",
-        *clause_hints(whole, effect),
+        *time_hints(whole, effect),
         "",
     ]
     lines += [comment(f"{name} is left out: {reason}") for name, reason in whole.skipped.items()]
-    lines += [*_censoring_hint(table, effect[1] if effect else None), "", *map(node, others), ""]
+    lines += [*censoring_hints(table, effect[1] if effect else None), "", *map(node, others), ""]
     if effect is None:
         lines += _examples(others, domains)
     else:
@@ -59,27 +54,8 @@ def starter(whole: Whole, model: Path | None, effect: tuple[str, str] | None, lo
         lines += [comment(f"If one may be missing, add: confounder {written(treatment)} <-> {written(outcome)}"), ""]
         diagram = Diagram((*table.values, *group), exposures=frozenset([treatment]), outcomes=frozenset([outcome]))
         lines.append(effect_queries(diagram, domains))
-        lines += ["", *map(comment, threshold_advice(table, treatment, outcome))]
+        lines += ["", *threshold_hints(table, treatment, outcome)]
     return format_text("\n".join(lines) + "\n")
-
-
-def _censoring_hint(table: Table, outcome: str | None) -> list[str]:
-    """A comment, if by their names and values two columns look like a duration and whether its event was seen."""
-    names = [name for name, domain in table.domains.items() if domain.kind != "text" and not domain.date]
-    flags = [name for name in names if table.domains[name].levels in ((0, 1), (1, 2)) and EVENTS.search(name)]
-    durations = [
-        name
-        for name in names
-        if DURATIONS.search(name) and len(table.domains[name].levels) != 2 and np.nanmin(table.values[name]) >= 0
-    ]
-    if not (flags and durations):
-        return []
-    flag, duration = (outcome if outcome in columns else columns[0] for columns in (flags, durations))
-    level = table.domains[flag].levels["censor" in flag.casefold()]
-    return [
-        comment(f"If {duration} ends early in rows that had no event, leave out {flag} and write:"),
-        comment(f"  node {written(duration)} censored {written(flag)} = {show_level(level)} <- ..."),
-    ]
 
 
 def _control_first(domain: Domain) -> Domain:

@@ -14,7 +14,7 @@ from dcgl.planner.plan import FactorKey
 from dcgl.units.hazard import as_recorded
 
 
-def completed(store: FactorStore) -> Study:
+def with_censored_imputed(store: FactorStore) -> Study:
     """The study with each censored value replaced by a greater one that is drawn from the fit.
 
     If the graph and the fit are right, the node then has its true distribution, whatever the censoring depends on.

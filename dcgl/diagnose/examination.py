@@ -7,7 +7,7 @@ import torch
 
 from dcgl.data.study import Study
 from dcgl.diagnose.calibration import calibrations
-from dcgl.diagnose.censoring import completed
+from dcgl.diagnose.censoring import with_censored_imputed
 from dcgl.diagnose.diagnosis import Diagnosis
 from dcgl.diagnose.effects import effects_in
 from dcgl.diagnose.evidence.gathering import sensitivity_of
@@ -48,7 +48,7 @@ def examine(
     """A query that rests on a design gets that design's tests. Overlap, placebos and sensitivity are about the effects
     that the others ask for. `skipped` gathers what could not be checked."""
     study, level = store.study, store.options.level
-    uncensored = completed(store)
+    uncensored = with_censored_imputed(store)
     diagnosis = Diagnosis(round(1 - level, 12), relations=_relations(uncensored), evidence=evidence)
     tested = with_further_lags(study) if study.graph.is_dynamic else uncensored
     diagnosis.independences, diagnosis.suggestions = Independences(tested, diagnosis.level, store.progress).run()

@@ -15,7 +15,8 @@ from dcgl.engine.checks import ESTIMATOR, Checks, flags_of, lowered, over_sweeps
 from dcgl.engine.chunks import chunks, parallel_map
 from dcgl.engine.dependence import serially_dependent, staggered
 from dcgl.engine.designs.feedback.tables import sample_histories
-from dcgl.engine.designs.survival import outlasting, refused_past_follow_up, survival_summaries
+from dcgl.engine.designs.follow_up import past_follow_up, refused_past_follow_up
+from dcgl.engine.designs.survival import survival_summaries
 from dcgl.engine.designs.task import DesignTask
 from dcgl.engine.designs.treated_rows import NO_ROWS
 from dcgl.engine.discontinuities import bias_corrected
@@ -231,7 +232,7 @@ class Answering:
 
     def _numbers(self, columns: dict[str, Tensor], limits: tuple[float, float]) -> Fields:
         known, fields = torch.ones_like(columns["mc_error"], dtype=torch.bool), Fields()
-        is_followed = ~reduce(torch.logical_or, outlasting(self.checks).values(), ~known)
+        is_followed = ~reduce(torch.logical_or, past_follow_up(self.checks).values(), ~known)
         if "value" in columns:
             self._note_unless_finite(columns["value"])
             value = columns["value"].clamp(*limits) + 0.0
@@ -255,7 +256,7 @@ class Answering:
         """At a threshold, the interval lies around a bias-corrected estimate, and so does the test."""
         term, dataset = self.estimand.term, self.runner.store.dataset
         centre = ends.mean(1) if term and bias_corrected(term) != term else value
-        replicates = dataset.members.size - dataset.members.folds
+        replicates = dataset.members.replicates
         return p_values(centre, ends, null, self.options.level, replicates, dataset.units)
 
     def _note_close_call(self, candidates: list[tuple[t.Level, ...] | None]) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor
 from dcgl.engine.attribution import attributed
 from dcgl.engine.checks import ESTIMATOR, Checks, merge, place
 from dcgl.engine.debiasing import estimator as debiasing
+from dcgl.engine.designs.follow_up import censored_with_exact_values, quantile_within_follow_up
 from dcgl.engine.designs.registry import ESTIMATORS
-from dcgl.engine.designs.survival import exact_values, within_quantiles
 from dcgl.engine.designs.task import DesignTask
 from dcgl.engine.guards import guard_checks, poor_fits
 from dcgl.engine.linear_programs import WORK_PER_PROGRAM, sharp_bound
@@ -192,12 +192,12 @@ class Evaluation:
         value, own_checks = debiased or plugged_in(points)
         if not (debiased or rows) and any(plan.slopes and plan.factors for plan in strategy.plans):
             checks["solved", ""] = torch.ones_like(value[0])
-        for name in () if debiased or rows else exact_values(strategy, self.runner.store):
+        for name in () if debiased or rows else censored_with_exact_values(strategy, self.runner.store):
             checks["exact", name] = torch.ones_like(value[0])
         merge(checks, own_checks)
         merge(checks, self.guarded(strategy, points))
         if measure.kind == "quantile":
-            value = within_quantiles(measure, value, self.runner.store, known, checks)
+            value = quantile_within_follow_up(measure, value, self.runner.store, known, checks)
         self.work += points.size if debiased else 0
         return value, checks
 

@@ -72,7 +72,7 @@ class Populations:
         """Its multipliers are shrunk, so that all the scrambles together vary as much as the whole table would."""
         dataset, start = self.store.dataset, subset.scramble / SCRAMBLES
         rows = ((self._places >= start) & (self._places < start + subset.share)).nonzero()[:, 0]
-        multipliers = dataset.multipliers[: members.size - members.folds, rows] * (SCRAMBLES * subset.share) ** 0.5
+        multipliers = dataset.multipliers[: members.replicates, rows] * (SCRAMBLES * subset.share) ** 0.5
         return dataset.copied(rows, dataset.weight.new_ones(()), {}, multipliers)
 
     @cached_property

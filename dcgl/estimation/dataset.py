@@ -95,7 +95,7 @@ class Dataset:
         """The same as [replicates, clusters], or [replicates, records] if there are no clusters."""
         rng = np.random.default_rng([self.seed, 1])
         counts = self.count.cpu().numpy() if self.cluster is None else np.ones(self.units)
-        draws = rng.standard_exponential((self.members.size - self.members.folds, len(counts)), np.float32)
+        draws = rng.standard_exponential((self.members.replicates, len(counts)), np.float32)
         if len(merged := np.flatnonzero(counts != 1)):
             for replicate in draws:
                 replicate[merged] = rng.standard_gamma(counts[merged]) / counts[merged]
@@ -159,7 +159,7 @@ class Dataset:
         """`weight` under each member, in chunks of [members, records]: as it is for the folds, then bootstrapped."""
         yield weight.expand(members.folds, -1)
         if members.rounds:
-            for chunk in self.multipliers[: members.size - members.folds].split(max(1, _REPLICATE_CELLS // len(self))):
+            for chunk in self.multipliers[: members.replicates].split(max(1, _REPLICATE_CELLS // len(self))):
                 yield weight * (1 + chunk.double()).clamp(min=1e-12)
 
     def totals(self, group: Tensor, members: Members, rows: Tensor | None = None) -> Tensor:
@@ -172,7 +172,7 @@ class Dataset:
         """[members, rows]: the bootstrap weights of these rows of the table."""
         distinct, which = self.distinct_of_row[rows].unique(return_inverse=True)
         records = torch.isin(self.distinct_of_record, distinct).nonzero()[:, 0]
-        multipliers = self.multipliers[: members.size - members.folds, records]
+        multipliers = self.multipliers[: members.replicates, records]
         subset = self.copied(records, self.count.new_ones(()), {}, multipliers)
         totals = subset.totals(torch.searchsorted(distinct, subset.distinct_of_record), members)
         return (totals / totals[0])[:, which]

@@ -13,3 +13,7 @@ class Members:
     @property
     def size(self) -> int:
         return self.folds * (1 + self.rounds)
+
+    @property
+    def replicates(self) -> int:
+        return self.folds * self.rounds

@@ -117,7 +117,7 @@ class _SampledPopulations(Populations):
             whole = self.store.dataset
             records = whole.sample(whole.showing([]), max(MODEL_ROWS, round(self.share * len(whole))))
             scale = (len(records) / len(whole)) ** 0.5 if whole.cluster is None else 1.0
-            multipliers = whole.multipliers[: members.size - members.folds, records] * scale
+            multipliers = whole.multipliers[: members.replicates, records] * scale
             sample = whole.copied(records, whole.weight.new_ones(()), {}, multipliers)
             self.made[cells, members] = Population.of(cells, sample, members)
         return self.made[cells, members]

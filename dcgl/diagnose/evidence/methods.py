@@ -43,6 +43,8 @@ _LEARNERS = {
     "index": "projection pursuit",
     "varying": "a varying-coefficient model",
     "network": "a neural network",
+    "trees": "a rule ensemble",
+    "kernel": "a Gaussian process",
     "heads": "a neural network with a head for each arm",
     "shared": "a neural network that all the nodes share",
     "arms": "adjustments for each arm",

@@ -64,7 +64,7 @@ def estimate(
         return values, checks | ({} if points.rows else {("long", ""): torch.ones_like(values[0])})
     debiased = estimator.at(distinct)
     checks = {key: share[which].float() for key, share in debiased.checks.items()}
-    moves = debiased.moves[: members.size - members.folds, which].double()
+    moves = debiased.moves[: members.replicates, which].double()
     for index, values in enumerate(known, 1):
         if members.rounds and len(values) > 1 and (values != values[0]).any():
             moves = moves + estimator.moves_with(at_fit, index, values[members.folds :])

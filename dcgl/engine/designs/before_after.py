@@ -49,7 +49,7 @@ def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
     at_points = (t.mapped(at_point, partial(rewritten, change=fixed)) for at_point in task.at_each_point(term))
     estimates = [kept(at_point) for at_point in at_points]
     value = torch.cat([estimate.value for estimate in estimates])
-    moves = torch.cat([estimate.moves for estimate in estimates], 1)[: members.size - members.folds]
+    moves = torch.cat([estimate.moves for estimate in estimates], 1)[: members.replicates]
     none = torch.zeros_like(value[:1])
     keys = dict.fromkeys(key for estimate in estimates for key in estimate.checks)
     checks = {key: torch.cat([estimate.checks.get(key, none) for estimate in estimates]) for key in keys}

@@ -19,7 +19,8 @@ from dcgl.model.dates import Date
 from dcgl.model.printer import show
 from dcgl.planner.designs.summary import DesignSummary, DesignTest, Fact, Picture, Series
 from dcgl.planner.designs.threshold import Discontinuity, Limit, SideName
-from dcgl.stats.discontinuity import Limits, bunching_test, jump_test, limits
+from dcgl.stats.bunching import bunching_test
+from dcgl.stats.discontinuity import Limits, jump_test, limits
 from dcgl.stats.local_polynomial import MIN_ROWS, LocalFit, Side
 from dcgl.stats.multiplicity import holm
 
@@ -60,7 +61,7 @@ def estimate(term: Limit, task: DesignTask) -> tuple[Tensor, Checks]:
         if limit.side not in fit.sides:
             raise _rows_around(limit.at, store).too_few(limit.side)
         where = fit.sides.index(limit.side), limit.at.outcomes.index(limit.outcome)
-        errors = fit.errors[: members.size - members.folds, where[0], where[1]]
+        errors = fit.errors[: members.replicates, where[0], where[1]]
         centre = (fit.corrected if limit.is_corrected else fit.value)[where]
         columns.append(centre + torch.cat([errors.new_zeros(members.folds), errors]))
         place(checks, dict.fromkeys(fit.failed, errors.new_ones(1)), np.array([index]), task.points.size)

@@ -14,6 +14,7 @@ from scipy.special import stdtr
 
 from dcgl.arrays import Flags, Floats, Indices
 from dcgl.estimation.panel.rows import Imputation, PanelRows
+from dcgl.stats.convex_weights import convex_weights
 
 LEAST_DONORS = 3
 MAX_PLACEBOS = 100
@@ -25,57 +26,6 @@ SLIGHT_RIDGE = 1e-4
 CLOSER_RIDGE = 0.1
 """The ridge draws a mix toward the mean donor, which biases a cohort that is unlike it. The interval allows for as
 much as this share of the ridge would change. A local heuristic, checked by simulation."""
-MAX_ACTIVE_SET = 150
-"""The active-set method takes a step for each weight, so with more it is slower than Newton's."""
-_MAX_STEPS = 200
-
-
-def convex_weights(columns: Floats, target: Floats, ridge: float) -> Floats:
-    """The weights on the simplex that minimise |constant + columns @ weights - target|² + ridge |weights|².
-
-    The loss is homogeneous in the weights, so they are those of non-negative least squares with a sum near 1, rescaled.
-    """
-    from scipy.optimize import nnls
-
-    gaps = columns - target[:, None]
-    gaps = gaps - gaps.mean(0)
-    if ridge and gaps.shape[1] > max(MAX_ACTIVE_SET, len(gaps)):
-        return _by_duality(gaps / sqrt(ridge))
-    stacked = np.vstack([np.linalg.qr(gaps, "r"), *([sqrt(ridge) * np.eye(gaps.shape[1])] if ridge else [])])
-    stacked = np.vstack([stacked / (np.abs(stacked).max() or 1.0), np.ones(gaps.shape[1])])
-    weights = nnls(stacked, np.r_[np.zeros(len(stacked) - 1), 1], maxiter=30 * gaps.shape[1])[0]
-    return weights / weights.sum()
-
-
-def _by_duality(gaps: Floats) -> Floats:
-    """The same for a ridge of 1, by Newton's method on the dual, which has a variable for each row alone."""
-
-    def dual(residuals: Floats) -> tuple[float, Floats]:
-        pulls = -residuals @ gaps
-        weights = _onto_simplex(pulls)
-        return float(residuals @ residuals + 2 * pulls @ weights - weights @ weights), weights
-
-    residuals = np.zeros(len(gaps))
-    value, weights = dual(residuals)
-    for _ in range(_MAX_STEPS):
-        active = gaps[:, weights > 0] - gaps[:, weights > 0].mean(1, keepdims=True)
-        gradient = residuals - gaps @ weights
-        step = np.linalg.solve(np.eye(len(gaps)) + active @ active.T, gradient)
-        if gradient @ step <= 1e-11 * (1 + abs(value)):
-            break
-        for size in 0.5 ** np.arange(50):
-            if (trial := dual(residuals - size * step))[0] <= value - size * (gradient @ step) / 5:
-                break
-        else:
-            break
-        residuals, (value, weights) = residuals - size * step, trial
-    return weights
-
-
-def _onto_simplex(point: Floats) -> Floats:
-    point = point - point.max()
-    means = (np.sort(point)[::-1].cumsum() - 1) / np.arange(1, len(point) + 1)
-    return (point - means.max()).clip(0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,7 +32,7 @@ def estimate(term: GFormula, task: DesignTask) -> tuple[Tensor, Checks]:
     digest = blake2b("\n".join(map(show, measures)).encode(), digest_size=16).hexdigest()
     debiased, summary = store.once(("g-formula", digest), lambda: _estimated(term, measures, task))
     task.summaries.append(summary)
-    moves = debiased.moves[: members.size - members.folds].double()
+    moves = debiased.moves[: members.replicates].double()
     return torch.cat([debiased.value.expand(members.folds, -1), debiased.value + moves]), dict(debiased.checks)
 
 
