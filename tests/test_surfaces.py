@@ -7,6 +7,7 @@ import torch
 from scipy.special import expit
 
 import dcgl
+from dcgl.engine.debiasing import remainder
 from dcgl.estimation.learners import base, gaussian_process, mars, network, term_search
 from dcgl.estimation.learners.histograms import Histograms
 from dcgl.estimation.learners.registry import LEARNERS
@@ -190,3 +191,19 @@ def test_a_network_grows_only_on_a_long_table_that_it_learns_slowly(rng, monkeyp
     fit, _ = fitted(x, surface + 0.2 * rng.normal(size=rows), "with conditioner = network")
     assert max(widths) == width
     assert error(fit, x, surface) < 0.12
+
+
+def test_an_interval_allows_for_the_bias_that_added_capacity_takes_out(rng, monkeypatch):
+    """The test of the remainder is switched off, since it is blind to a pattern finer than the rows' spacing."""
+    monkeypatch.setattr(network, "MAX_NETWORK_ROWS_BY_FOLD", 2000)
+    monkeypatch.setattr(remainder, "MATERIAL", np.inf)
+    x = rng.uniform(-1.2, 1.2, size=(6000, 2))
+    surface = np.sin(8 * x[:, 0] * x[:, 1])
+    t = rng.random(len(x)) < expit(2 * surface)
+    table = pd.DataFrame(x, columns=["a", "b"]).assign(t=1 * t, y=t + 2 * surface + 0.2 * rng.normal(size=len(x)))
+    model = "set conditioner = network\nset folds = 2\nnode a, b\nnode t <- a, b\nnode y ~ Normal <- t, a, b"
+    answer = dcgl.parse(model).fit(table).query("ate(t, y)")
+    monkeypatch.setattr(network, "MIN_LATE_GAIN", np.inf)
+    without_growth = dcgl.parse(model).fit(table).query("ate(t, y)")
+    assert answer.interval[0] < 1 < answer.interval[1]
+    assert np.ptp(answer.interval) / 2 > abs(answer.value - without_growth.value)

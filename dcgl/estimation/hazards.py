@@ -210,7 +210,7 @@ class HazardProblem:
             for column, domain in domains.items()
         }
         classes = Moments("class", torch.stack([~event, event], 1).double())
-        task = Task(name, tuple(domains), classes, weight, self.options, rich=key.rich)
+        task = Task(name, tuple(domains), classes, weight, self.options, rich=key.rich, lean=key.lean)
         return regress([task], encodings, pooled, lambda _, share: self.progress("fitting hazards", share))[0].cross_fit
 
 

@@ -327,7 +327,7 @@ class FactorStore:
             raise _needs_data(self._node(key).span, f"a further distribution of {key.target}")
         # A node's recorded cells are typical only given its own predictors. Any other use imputes the rest.
         unimputed = self._imputation_graph.left
-        is_own = self.is_own(replace(key, rich=False, mean_only=False))
+        is_own = self.is_own(replace(key, rich=False, lean=False, mean_only=False))
         is_biased = set(unimputed.get(key.target, ())) - {*key.predictors} or unimputed.keys() & key.predictors
         dataset = self.full_dataset if is_biased and not is_own else self.dataset
         fitter = self._fitter([key], dataset)

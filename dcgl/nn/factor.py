@@ -84,6 +84,11 @@ class Factor(nn.Module):
         shape_width = 4 * self.shape_model.width if self.shape_model else 1
         return max(*widths, shape_width, 200 * self.family.holds("Compound"))
 
+    @property
+    def is_grown(self) -> bool:
+        """Whether one of its regressions has had to add capacity."""
+        return any(summary.is_grown for role in self.predictors if (summary := self.predictor(role).residuals))
+
     def differs_among(self, folds: int) -> bool:
         """Whether the folds' own fits differ, so that one member cannot stand for all."""
         return bool(self.shape_model) or any(self.predictor(role).differs_among(folds) for role in self.predictors)

@@ -62,6 +62,8 @@ class ResidualSummary:
     """The sampling variance of the linear predictor, had it been fitted as a constant."""
     deviance: float
     """The mean deviance on held-out rows."""
+    is_grown: bool = False
+    """Whether its learners have had to add capacity, which shows that the surface is hard to follow."""
 
 
 class BasisTerm(nn.Module):

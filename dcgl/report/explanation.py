@@ -68,7 +68,7 @@ def _estimator(summands: list[Influence]) -> list[str]:
     """Its name, and for each stage of a one-step estimator the rows that correct the fit and how they are weighted."""
     lines = []
     for stage in (stage for summand in summands for stage in summand.stages[1:]):
-        keys = [*(treatment.propensity for treatment in stage.treatments), *stage.ratios]
+        keys = [*stage.propensities, *stage.ratios]
         weights = [
             f"P({show_name(key.target)}{' | ' * bool(key.predictors)}{listed(map(show_name, key.predictors))})"
             for key in keys

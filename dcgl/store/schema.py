@@ -112,7 +112,7 @@ SCHEMA = (
     Record("operation", t.Op, "name arguments=args"),
 
     # Factors
-    Record("factor_key", FactorKey, "target given=predictors regime rough rich pooled mean_only"),
+    Record("factor_key", FactorKey, "target given=predictors regime rough rich lean pooled mean_only"),
     Record("regime", Regime, "set=held not_set=free"),
     Record("factor", Factor, "family predictors levels residual_quantiles quality "
            "shape_model", residual_quantiles=lambda factor: factor.arguments[3]),
@@ -138,7 +138,7 @@ SCHEMA = (
     Record("gamma_loss", losses.GammaLoss, ""),
     Record("multinomial_loss", losses.MultinomialLoss, ""),
     Record("binomial_loss", losses.BinomialLoss, ""),
-    Record("residuals", ResidualSummary, "variance deviance"),
+    Record("residuals", ResidualSummary, "variance deviance grown=is_grown"),
     Record("basis_term", BasisTerm, "basis coefficients fold", coefficients=_coefficients),
     Record("splines", Splines, "features atoms=shapes products=terms"),
     Record("ridge_functions", RidgeFunctions, "arms features=read directions limits coefficients=heights"),

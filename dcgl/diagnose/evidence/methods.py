@@ -225,7 +225,7 @@ class Methods:
             if summands and self._estimators != [PLUG_IN]:
                 means = nuisances_for(measure, summands, store, False).means
                 for stage in (stage for summand in summands for stage in summand.stages[1:]):
-                    read = (*stage.factors, *(treatment.propensity for treatment in stage.treatments), *stage.ratios)
+                    read = (*stage.factors, *stage.propensities, *stage.ratios)
                     keys += [replace(key, mean_only=key in means, rich=key.target in self.refitted) for key in read]
             else:
                 plans = Runner.of(store).strategy(measure, rows).plans

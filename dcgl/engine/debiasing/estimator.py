@@ -135,17 +135,20 @@ class _Estimator:
     def _summand(self, influence: Influence, nuisances: Nuisances, known: Tensor) -> Debiased:
         """Where bias is left, the fits behind it are made again with more capacity.
 
-        The test sees only a part of a bias, so the interval allows for as much again as the new fits have taken out.
+        No test sees all of a bias, so the interval allows for as much again as added capacity has taken out, whether
+        the test has asked for it or the learners have. That is a heuristic, in the spirit of Richardson extrapolation.
         """
         terms: Mapping[t.Term, Tensor] = dict(zip(self.terms, known[1:], strict=True))
         summand = Summand(self.measure.kind, influence, nuisances, terms, known.shape[1])
         estimate = self._estimate(summand)
+        leaner = _with_lean_fits(summand)
+        first_value = leaner.estimate().value if leaner else estimate.value
         if remedy := with_richer_fits(summand, estimate):
             richer, is_biased = remedy
-            refitted = self._estimate(richer)
-            change = (refitted.value - estimate.value).nan_to_num(0, 0, 0)
-            refitted = replace(refitted, moves=refitted.moves + change * bias_allowance(nuisances.dataset))
-            estimate = _either(is_biased, refitted, estimate)
+            estimate = _either(is_biased, self._estimate(richer), estimate)
+        if leaner or remedy:
+            change = (estimate.value - first_value).nan_to_num(0, 0, 0)
+            estimate = replace(estimate, moves=estimate.moves + change * bias_allowance(nuisances.dataset))
         if self.store.study.graph.policies_in(self.measure) and not self.validates:
             # What a rule gives to no row is no tail of a distribution.
             estimate.checks.pop(("eventless", ""), None)
@@ -169,9 +172,20 @@ def with_richer_fits(summand: Summand, estimate: Debiased) -> tuple[Summand, Ten
     if not biased:
         return None
     stages = [stage for stage in summand.influence.stages if stage.expected and stage.nodes[-1] in biased]
-    keys = {key for stage in stages for key in (*stage.factors, *(each.propensity for each in stage.treatments))}
+    keys = {key for stage in stages for key in (*stage.factors, *stage.propensities)}
     richer = summand.nuisances.once(frozenset(keys), lambda: replace(summand.nuisances, rich=keys))
     return replace(summand, nuisances=richer), reduce(torch.logical_or, biased.values())
+
+
+def _with_lean_fits(summand: Summand) -> Summand | None:
+    """The summand without added capacity in each stage where both fits have needed some. None if there is no such."""
+    nuisances, keys = summand.nuisances, set[FactorKey]()
+    for stage in summand.influence.stages if nuisances.store.has_rows else ():
+        propensities = [key for key in stage.propensities if nuisances.is_grown(key)]
+        outcomes = [key for key in stage.factors if propensities and nuisances.is_grown(key)]
+        if outcomes:
+            keys.update(outcomes, propensities)
+    return replace(summand, nuisances=replace(nuisances, lean=keys)) if keys else None
 
 
 def known_terms(summands: Sequence[Influence]) -> list[t.Term]:
@@ -193,7 +207,7 @@ def _means(summands: Sequence[Influence]) -> set[FactorKey]:
     stages = [stage for summand in summands for stage in (*summand.stages, summand.residuals) if stage]
     means = {key for stage in stages for key in stage.plan.factors}
     for stage in stages:
-        means -= {*stage.plan.shaped, *stage.ratios, *(treatment.propensity for treatment in stage.treatments)}
+        means -= {*stage.plan.shaped, *stage.ratios, *stage.propensities}
     return means
 
 

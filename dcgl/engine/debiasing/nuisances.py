@@ -58,6 +58,8 @@ class Nuisances:
     """The factors of which only the mean is read."""
     rich: Collection[FactorKey] = ()
     """The factors for which a fit with more capacity serves."""
+    lean: Collection[FactorKey] = ()
+    """Those for which one serves that has not added any."""
     among: Tensor | bool = True
     """The records to work on."""
     rule_offset: int | None = None
@@ -72,7 +74,7 @@ class Nuisances:
         ]
 
     def factor(self, key: FactorKey, fold: int) -> Factor:
-        return self.store.cross_fit(replace(key, rich=key in self.rich, mean_only=key in self.means)).without(fold)
+        return self.store.cross_fit(self._fitted(key)).without(fold)
 
     def rule_fold(self, fold: int) -> int | None:
         return None if self.rule_offset is None else (fold + self.rule_offset) % len(self.folds)
@@ -82,6 +84,9 @@ class Nuisances:
         rotated = replace(self, rule_offset=1)
         rotated._memo.update(self._memo)
         return rotated
+
+    def is_grown(self, key: FactorKey) -> bool:
+        return self.store.get(self._fitted(key)).is_grown
 
     def binned(self, key: FactorKey, fold: int) -> Binned:
         grid = self.once(("grid", key.target), lambda: grid_of(self.store.study, key.target))
@@ -123,9 +128,8 @@ class Nuisances:
 
     def loglk(self, key: FactorKey) -> Tensor:
         """[records]: the log-likelihood of each record's own cell."""
-        fitted = replace(key, rich=key in self.rich, mean_only=key in self.means)
         held_out = partial(self._held_out, key, self.factor, lambda unit, cells: unit.loglk(cells))
-        return self.store.once(("loglk", fitted, self.dataset is self.store.dataset), held_out, saved=False)
+        return self.store.once(("loglk", self._fitted(key), self.dataset is self.store.dataset), held_out, saved=False)
 
     def chance(self, key: FactorKey, level: float) -> Tensor:
         """[records]: the probability of one level."""
@@ -154,6 +158,9 @@ class Nuisances:
         if key not in self._memo:
             self._memo[key] = compute()
         return self._memo[key]
+
+    def _fitted(self, key: FactorKey) -> FactorKey:
+        return replace(key, rich=key in self.rich, lean=key in self.lean, mean_only=key in self.means)
 
     def _is_smooth(self, name: str) -> bool:
         """Whether every fit behind the measure is smooth in the node. A date has its weekday, whatever they found."""

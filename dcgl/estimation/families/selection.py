@@ -350,7 +350,9 @@ class FamilySelection:
     def _task(self, name: str, moments: Moments, point_mass: float | None) -> Task:
         key, weight = self.problem.key, self.problem.weight
         weight = weight if point_mass is None else weight * (self.value != point_mass)
-        return Task(f"{key} {name}", key.predictors, moments, weight, self.problem.options, rich=key.rich)
+        return Task(
+            f"{key} {name}", key.predictors, moments, weight, self.problem.options, rich=key.rich, lean=key.lean
+        )
 
     def _levels(self, candidate: FamilySpec) -> dict[str, Tensor]:
         if FAMILIES[candidate.base].support != "levels":

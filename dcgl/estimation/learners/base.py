@@ -135,7 +135,7 @@ class LearningTask:
         self, name: str, expansions: list[Expansion], optimism: float = 0.0, arms: Arms = NO_ARMS
     ) -> BasisFit:
         """A candidate for this task. `expansions` has one for each fold, or one that has not seen the first fold."""
-        return BasisFit(name, self.regression, self.validation, expansions, optimism, arms)
+        return BasisFit(name, self.regression, self.validation, expansions, optimism, arms, self.rich)
 
     @cached_property
     def _is_long(self) -> bool:

@@ -105,6 +105,8 @@ class BasisFit:
     """By how much a row's held-out deviance is too low, because the held-out rows had a say in the fit."""
     arms: Arms = NO_ARMS
     """The parent for each of whose levels it has a function."""
+    is_grown: bool = False
+    """Whether it has more capacity than a learner starts with."""
 
     @property
     def shares_bases(self) -> bool:

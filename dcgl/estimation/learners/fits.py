@@ -37,6 +37,8 @@ class RegressionFit(ABC):
     output: Output
     is_selected: bool = field(default=False, kw_only=True)
     """Whether it came out of a search among flexible fits, and so may have regularisation bias."""
+    is_grown: bool = field(default=False, kw_only=True)
+    """Whether that search has had to add capacity."""
 
     @cached_property
     def held_out(self) -> Tensor:
@@ -73,7 +75,7 @@ class RegressionFit(ABC):
         score_variance = regression.dataset.covariance(weight[:, None] * gradient, weight).trace()
         variance = score_variance * regression.outputs / (weight @ hessian.sum(1)) ** 2
         deviance = weight @ regression.loss.deviance(self.raw, regression.target) / weight.sum()
-        return ResidualSummary(float(variance), float(deviance))
+        return ResidualSummary(float(variance), float(deviance), self.is_grown)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The network learners: multilayer perceptrons that are trained on what the linear fit leaves."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 import torch
@@ -55,8 +56,9 @@ class Perceptron(Learner):
         fits = self._fit(tasks, data, progress, [task.rich for task in tasks])
         places = [place for place, task in enumerate(tasks) if self._is_too_small(task, *fits[place])]
         larger = self._fit([tasks[place] for place in places], data, progress, [True] * len(places))
-        for place, fit in zip(places, larger, strict=True):
-            fits[place] = min(fits[place], fit, key=lambda pair: pair[0].validation_deviance)
+        for place, (candidate, trained) in zip(places, larger, strict=True):
+            grown = replace(candidate, is_grown=True), trained
+            fits[place] = min(fits[place], grown, key=lambda pair: pair[0].validation_deviance)
         return (candidate for candidate, _ in fits)
 
     def _fit(
@@ -77,7 +79,8 @@ class Perceptron(Learner):
         """Whether it learned slowly, and yet leads the other candidates."""
         regression, options = task.regression, task.regression.task.options
         is_default = (options.width, options.depth) == (Options.width, Options.depth) and not self.shares_trunk
-        if regression.task.rich or not is_default or len(regression.dataset) <= MAX_NETWORK_ROWS_BY_FOLD:
+        may_grow = is_default and not (regression.task.rich or regression.task.lean)
+        if not may_grow or len(regression.dataset) <= MAX_NETWORK_ROWS_BY_FOLD:
             return False
         leads = all(candidate.validation_deviance < other.validation_deviance for other in task.candidates)
         return leads and trained.late_gain >= MIN_LATE_GAIN

@@ -56,6 +56,8 @@ class Task:
     is_spread: bool = False
     rich: bool = False
     """Whether to try candidates of more capacity beside the ordinary ones."""
+    lean: bool = False
+    """Whether no learner may add capacity unasked."""
 
 
 @dataclass(frozen=True)

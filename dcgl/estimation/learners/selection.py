@@ -35,7 +35,7 @@ def regress(
 def _run_learners(ordinary: list[LearningTask], dataset: Dataset, progress: Progress) -> None:
     """Gives each task its candidates, and perhaps a better baseline."""
     # A task's copy for the second round shares its list of candidates.
-    rich = [replace(task, rich=True) for task in ordinary if task.is_open]
+    rich = [replace(task, rich=True) for task in ordinary if task.is_open and not task.regression.task.lean]
     rounds = [(learner, ordinary) for learner in LEARNERS.values()]
     rounds += [(learner, rich) for learner in LEARNERS.values() if learner.has_rich_form]
     for done, (learner, offered) in enumerate(rounds):
@@ -120,7 +120,7 @@ def _finished(task: LearningTask, encodings: dict[str, Encoding]) -> RegressionF
         # After a refinement, the other candidates lack what it has added.
         fit = with_rivals(fit, task.candidates if fit is selected else [])
         fit = with_arms(fit, task, encodings, _searched)
-    return replace(fit, is_selected=task.is_open)
+    return replace(fit, is_selected=task.is_open, is_grown=any(candidate.is_grown for candidate in task.candidates))
 
 
 def _report(progress: Progress, done: int, rounds: int, what: str, share: float) -> None:

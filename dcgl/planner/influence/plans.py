@@ -89,6 +89,10 @@ class Stage:
     """If the last of those is the stage's own node, the step that sums over its periods."""
 
     @property
+    def propensities(self) -> list[FactorKey]:
+        return [treatment.propensity for treatment in self.treatments]
+
+    @property
     def is_drawn(self) -> bool:
         """Whether the measure's expression still needs draws once the stage has the row's values."""
         return any(isinstance(step, Draw) for step in self._expression)
