@@ -188,12 +188,14 @@ def _constant(graph: Graph, histories: Histories, values: dict[str, Floats]) -> 
         if node.lag or node.is_event or not graph.lags.keys().isdisjoint(varying):
             continue
         if node.formula or name not in values:
-            constant.update([name] if not varying and (node.formula or node.latent) else [])
+            if not varying and (node.formula or node.latent):
+                constant.add(name)
             continue
         wide = histories.wide(values[name])
         changes = (np.fmin.reduce(wide, axis=1) < np.fmax.reduce(wide, axis=1)).any()
         is_final = bool(varying) and np.isnan(wide[:, 0]).all()
-        constant.update([] if changes or is_final else [name])
+        if not (changes or is_final):
+            constant.add(name)
     return frozenset(constant)
 
 
@@ -205,7 +207,8 @@ def _formulas_of_lags(graph: Graph, histories: Histories, values: dict[str, Floa
         node = graph.nodes[name]
         if node.lag or (node.formula and not node.params and columns.keys() >= set(node.parents)):
             columns[name] = np.full(len(histories.unit), np.nan)
-            formulas |= {name: node.formula} if node.formula else {}
+            if node.formula:
+                formulas[name] = node.formula
     if lacking := sorted(lagged - columns.keys()):
         message = f"{lacking[0]} has no value in the table, so no row shows its lag"
         raise error("lag", graph.nodes[lacking[0]].span, message, "a formula that has a lag cannot read a `param`")

@@ -28,16 +28,18 @@ def unit_nodes(graph: Graph) -> set[str]:
 def period_nodes(graph: Graph) -> set[str]:
     """The nodes that are the time column itself, and stand beside a fixed effect. Each period then has an effect."""
     children = {child for name in unit_nodes(graph) for child in graph.children[name]}
-    clocks = _reading(graph.data.time if graph.data else None, graph)
-    return {name for name in clocks if children & {*graph.children[name]}}
+    times = _reading(graph.data.time if graph.data else None, graph)
+    return {name for name in times if children & {*graph.children[name]}}
 
 
 def _reading(column: t.Var | None, graph: Graph) -> set[str]:
+    """The nodes whose values are this column as it stands."""
     nodes = (node for node in graph.nodes.values() if not (node.formula or node.latent))
     return {node.name for node in nodes if (node.source or t.Var(node.name, span=node.span)) == column}
 
 
 def _determined_by(column: t.Var | None, graph: Graph) -> set[str]:
+    """The nodes that are computed from this column and from nothing else."""
     random = (node for node in graph.nodes.values() if not node.formula)
     read = {node.name for node in random if column and columns_of(node) == (column.name,)}
     return {name for name in graph.descendants(read) if graph.sources([name]) <= read}

@@ -20,10 +20,12 @@ from dcgl.model.graph import Graph
 BLOCK_FACTOR = 0.785
 """Lazarus, Lewis, Stock and Watson (2018) advise 1.3 √n lags for an autocorrelation of 0.7, whose `_memory` is 2.75."""
 LEAST_BATCHES = 16
-EVIDENCE = 2.75
+"""Periods are summed into longer batches while there are so many. Set by judgement."""
+LEAST_Z = 2.75
 """In standard errors, for the autocorrelation of batches to count. Noise then passes at any size in about 1 series
 in 50."""
 MAX_INDICATORS = 50
+"""How many of a name's commonest levels get a column. Set by judgement."""
 
 
 def in_blocks(table: Table, graph: Graph, log: Log) -> Table:
@@ -133,7 +135,7 @@ def _memory(series: Floats) -> float:
     memory, size = 0.0, 1
     while series.any() and (size == 1 or len(series) >= LEAST_BATCHES):
         correlation = min(0.999, float(abs(series[1:] @ series[:-1]) / (series @ series)))
-        if size == 1 or correlation * sqrt(len(series)) > EVIDENCE:
+        if size == 1 or correlation * sqrt(len(series)) > LEAST_Z:
             memory = max(memory, size * 2 * correlation / (1 - correlation**2))
         series, size = series[:-1:2] + series[1::2], 2 * size
     return memory

@@ -161,7 +161,9 @@ class ModifierSearch:
             p_values.append(min(1.0, p_value))
             if p_value > level:
                 break
-            modifiers.append(Modifier(tuple(each.name for each in covariates), p_value, self._subgroups(covariates)))
+            modifiers.append(
+                Modifier(tuple(covariate.name for covariate in covariates), p_value, self._subgroups(covariates))
+            )
             held = torch.column_stack([held, columns, *(covariate.held for covariate in covariates)])
         return p_values[0], tuple(modifiers)
 

@@ -14,6 +14,7 @@ from dcgl.model.printer import show, show_level
 from dcgl.planner.designs.summary import DesignSummary, Picture, Series
 
 POINTS = 21
+"""The curve is read at each 5% of the rows."""
 
 
 def gain_curve(expected: list[Tensor], rewards: Tensor, weight: Tensor, dataset: Dataset) -> tuple[Tensor, Tensor]:

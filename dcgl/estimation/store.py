@@ -163,10 +163,10 @@ class FactorStore:
     def factors_for(self, keys: Iterable[FactorKey]) -> dict[FactorKey, Factor]:
         """The factors, in the order of their keys. Those that are new are fitted now, spread over the workers."""
         keys = sorted(keys)
-        for fits in spread(self._fit_alone, [key for key in keys if not self._holder(key)]):
+        for fits in spread(self._fit_alone, [key for key in keys if not self._serving_key(key)]):
             self._keep(fits)
-        holders = {key: self.resolved(key) for key in keys}
-        return {key: self._home(holder)[holder] for key, holder in holders.items()}
+        serving = {key: self.resolved(key) for key in keys}
+        return {key: self._dict_for(serving_key)[serving_key] for key, serving_key in serving.items()}
 
     def factors_of(self, plan: Plan) -> dict[FactorKey, Factor]:
         """A plan's factors, by its own keys. Of those whose shape it does not read, only the mean is fitted."""
@@ -176,9 +176,9 @@ class FactorStore:
 
     def resolved(self, key: FactorKey) -> FactorKey:
         """The key under which the factor is kept, once it is fitted."""
-        if not self._holder(key):
+        if not self._serving_key(key):
             self._keep(self._fit_alone(key))
-        return self._holder(key) or key
+        return self._serving_key(key) or key
 
     def cross_fit(self, key: FactorKey) -> CrossFit[Factor]:
         """The factor, with the models that have not seen each fold. Those that a saved fit lacks are trained now.
@@ -341,16 +341,17 @@ class FactorStore:
 
     def _keep(self, fits: dict[FactorKey, CrossFit[Factor]]) -> None:
         for key, fit in fits.items():
-            self._home(key).setdefault(key, fit.whole)
+            self._dict_for(key).setdefault(key, fit.whole)
             if self.has_rows and not self.synthetic:
                 self.learned.further[self._fold_models_key(key)] = fit.folds
 
-    def _home(self, key: FactorKey) -> dict[Any, Any]:
+    def _dict_for(self, key: FactorKey) -> dict[Any, Any]:
+        """Where a factor is kept: among the nodes' own, or among the further estimates."""
         return self.learned.own if self.is_own(key) else self.learned.further
 
-    def _holder(self, key: FactorKey) -> FactorKey | None:
+    def _serving_key(self, key: FactorKey) -> FactorKey | None:
         """The key of the fitted factor that serves for this one. A mean has none of its own if its family is simple."""
-        return next((other for other in (key, replace(key, mean_only=False)) if other in self._home(other)), None)
+        return next((other for other in (key, replace(key, mean_only=False)) if other in self._dict_for(other)), None)
 
     def _fold_models_key(self, key: FactorKey) -> tuple[str, FactorKey, str]:
         """Saved fold models are of use only while the rows are dealt into the same folds, so the key says how."""

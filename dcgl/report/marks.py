@@ -42,7 +42,9 @@ def intervals(estimates: Sequence[EffectEstimate], no_effect: float | None) -> l
     place = _scale([*references, *(estimate.value for estimate in estimates), *(end for pair in ends for end in pair)])
     rules = [_rule(place(reference)) for reference in references]
     bars = [f'<line class="solid" x1="{place(low)}%" x2="{place(high)}%" y1="50%" y2="50%"/>' for low, high in ends]
-    return [_svg([*rules, bar, _dot("solid", place(it.value))]) for it, bar in zip(estimates, bars, strict=True)]
+    return [
+        _svg([*rules, bar, _dot("solid", place(estimate.value))]) for estimate, bar in zip(estimates, bars, strict=True)
+    ]
 
 
 def _scale(values: Sequence[float]) -> Callable[[float], float]:

@@ -21,10 +21,10 @@ from dcgl.model.printer import show, show_level, show_name
 from dcgl.planner.influence.plans import Stage
 from dcgl.report.evidence import ArmSummary, Propensities
 
+# These are set by judgement.
 HISTOGRAM_BINS = 20
 MAX_DOSE_BINS = 50
 ROWS_PER_DOSE_BIN = 25
-"""These two are set by judgement."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,6 +142,7 @@ def covariates_of(arms: Sequence[WeightedRows]) -> list[str]:
 
 
 def described(arms: Sequence[WeightedRows]) -> tuple[ArmSummary, ...]:
+    """Each arm's label, rows, effective sample size, largest weight and propensities."""
     dataset, chances = arms[0].dataset, _chances(arms)
     return tuple(
         ArmSummary(

@@ -9,7 +9,7 @@ from dcgl.diagnose.evidence.arms import WeightedRows, covariates_of, treatments_
 from dcgl.report.evidence import Balance
 
 MAX_LEVELS = 12
-"""Of a covariate's named levels, the commonest get a line each."""
+"""Of a covariate's named levels, the commonest get a line each. Set by judgement."""
 
 
 def balance(arms: Sequence[WeightedRows]) -> tuple[Balance, ...]:

@@ -124,7 +124,7 @@ class _SampledPopulations(Populations):
 
 
 def _weighted_mean(rows: WeightedRows) -> Tensor:
-    """Hájek's estimator."""
+    """[1 + replicates]: the inverse probability weighted mean, with weights that add up to 1 (Hájek's estimator)."""
     value = rows.shares @ rows.outcomes
     influence = rows.shares * (rows.outcomes - value) * Leverage.of(rows.shares, rows.dataset).inflation
     return _with_replicates(value, influence, rows.dataset)
@@ -140,6 +140,7 @@ def _unadjusted_mean(rows: WeightedRows) -> Tensor:
 
 
 def _mean_score(rows: WeightedRows) -> Tensor:
+    """[1 + replicates]: the mean of the doubly robust scores, which is the one-step (AIPW) estimator."""
     weight = rows.dataset.weight
     scores, evidence = (
         column[rows.point].nan_to_num(0, 0, 0) for column in (rows.summand.scores, rows.summand.evidence)
@@ -149,6 +150,7 @@ def _mean_score(rows: WeightedRows) -> Tensor:
 
 
 def _mean_prediction(rows: WeightedRows) -> Tensor:
+    """The mean of the cross-fitted predictions over the population asked about."""
     weight = rows.dataset.weight
     return weight @ rows.summand.regression[rows.point] / (weight @ rows.summand.population[rows.point])
 

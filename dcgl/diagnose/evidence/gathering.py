@@ -30,6 +30,7 @@ from dcgl.planner.results import Result
 from dcgl.planner.sweeps import Points
 from dcgl.report.evidence import Comparison, EffectEstimate, QueryEvidence, Sensitivity
 
+# How much is shown, by judgement.
 MAX_POINTS = 8
 FEW_POINTS = 5
 """A longer sweep has evidence at so many of its points, evenly spaced."""
@@ -50,14 +51,14 @@ def evidence_for(query: Query, estimand: Estimand, answered: AnswerData, store: 
     table = store.study.table
     if not store.has_rows:
         return QueryEvidence(query.name, design=answered.design, notes=(NO_DATA,))
-    gathering = Gathering(query, estimand, answered, store)
-    methods = Methods(query, estimand, answered, store, gathering.refitted).paragraph() if answered.results else ""
+    of_answer = AnswerComparisons(query, estimand, answered, store)
+    methods = Methods(query, estimand, answered, store, of_answer.refitted).paragraph() if answered.results else ""
     if table is None or (answered.results and answered.estimator is None):
         return QueryEvidence(query.name, methods=methods)
     clusters = None if table.clusters is None else store.raw_dataset.units
     design = diagnosed_design(query, estimand, store) if estimand.designs else answered.design
-    comparisons = gathering.comparisons()
-    notes = gathering.notes(comparisons)
+    comparisons = of_answer.comparisons()
+    notes = of_answer.notes(comparisons)
     return QueryEvidence(query.name, table.size, table.excluded, clusters, comparisons, design, methods, notes)
 
 
@@ -67,13 +68,16 @@ def sensitivity_of(effect: Effect, store: FactorStore, log: Log) -> Sensitivity 
     with log.catching():
         estimand = resolve(query, store.planner_for(()), Log())
         if estimand.term is not None:
-            comparisons = Gathering(query, estimand, answer(query, estimand, store), store).comparisons()
-            return next((replace(it.sensitivity, query=None) for it in comparisons if it.sensitivity), None)
+            comparisons = AnswerComparisons(query, estimand, answer(query, estimand, store), store).comparisons()
+            results = filter(None, (comparison.sensitivity for comparison in comparisons))
+            return next((replace(result, query=None) for result in results), None)
     return None
 
 
 @dataclass(frozen=True)
-class Gathering:
+class AnswerComparisons:
+    """The arms, balance, other estimates and sensitivity of one answer, at some points of its sweep."""
+
     query: Query
     estimand: Estimand
     answer: AnswerData
@@ -91,11 +95,12 @@ class Gathering:
         if not comparisons:
             return ("no arms are shown: the answer is not a comparison of weighted sets of rows",)
         notes = []
+        has_sensitivity = any(comparison.sensitivity for comparison in comparisons)
         if len(comparisons) < len(self.answer.results):
             notes.append(f"shown at {len(comparisons)} of its {len(self.answer.results):,} points")
         if comparisons[0].balance and not self._is_of_means:
             notes.append("other estimators and the sensitivity are given for means and probabilities alone")
-        elif comparisons[0].estimates and self._null is not None and not any(it.sensitivity for it in comparisons):
+        elif comparisons[0].estimates and self._null is not None and not has_sensitivity:
             notes.append("no sensitivity is given: that needs one adjustment, and one outcome that the rows show")
         return tuple(notes)
 
@@ -170,9 +175,11 @@ class Gathering:
     def _as_answered(self, estimate: EffectEstimate, result: Result) -> EffectEstimate:
         """The answer stands for its own estimator, since its interval allows for more."""
         used = self.answer.estimator or ""
-        own = DEBIASED if PLUG_IN not in used else REGRESSION if ONE_STEP not in used else None
+        estimator = DEBIASED if PLUG_IN not in used else REGRESSION if ONE_STEP not in used else None
+        if estimate.estimator != estimator:
+            return estimate
         assert isinstance(result.value, float)
-        return EffectEstimate(own, result.value, result.interval, True) if estimate.estimator == own else estimate
+        return replace(estimate, value=result.value, interval=result.interval, is_answer=True)
 
     def _sensitivity(self, bound: BiasBound, arms: Sequence[WeightedRows], result: Result) -> Sensitivity | None:
         if result.interval is None:

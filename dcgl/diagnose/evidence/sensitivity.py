@@ -63,7 +63,7 @@ class BiasBound:
 
     @cached_property
     def scale(self) -> float:
-        """√(σ² E[α²])"""
+        """√(σ² E[α²]): the factor of the bound that the data determines."""
         weight = self._first.dataset.weight
         shares = torch.stack([slope * rows.shares for rows, slope in self.arms.items()]).sum(0)
         return sqrt(self._residual_variance * float(weight.sum() * (shares**2 / weight).sum()))
@@ -196,7 +196,10 @@ class _UniqueParts:
         coefficients = inverse @ (design.T @ (shares * target[among]))
         reads = [names for names, block in blocks.items() for _ in range(block.shape[1])]
         places = [[index for index, names in enumerate(reads) if name in names] for name in self.names]
-        changes = [inverse[:, own] @ torch.linalg.solve(inverse[own][:, own], coefficients[own]) for own in places]
+        changes = [
+            inverse[:, columns] @ torch.linalg.solve(inverse[columns][:, columns], coefficients[columns])
+            for columns in places
+        ]
         parts = target.new_zeros(len(self.names), len(self.records))
         parts[:, among] = torch.stack(changes) @ design.T
         return parts
@@ -223,7 +226,7 @@ def _multiple(outcomes: Tensor, reference: Tensor, among: Tensor) -> float | Non
 
 
 def _robustness(bias: float) -> float:
-    """The share r of both at which the bias, r / √(1 − r) in units of the scale, is this large."""
+    """The robustness value: the share r of both whose bias, r / √(1 − r) in units of the scale, is this large."""
     return 2 * bias / (sqrt(bias**2 + 4) + bias)
 
 

@@ -1,8 +1,8 @@
 """What the interval of a learned rule's value must add, because the folds are not independent.
 
-Each fold is valued with a rule that the other folds chose. So a pair of rows counts twice, once with each row as the
-judge, and the part of the variance that comes from the rule's own variation is up to twice what the influence values
-show. That part is added again. It vanishes if the folds agree on the rule.
+Each fold is valued with a rule that the other folds chose. So a pair of rows counts twice, once with each as the
+validation row, and the part of the variance that comes from the rule's own variation is up to twice what the influence
+values show. That part is added again. It vanishes if the folds agree on the rule.
 
 It is a local method, checked by simulation. Luedtke and van der Laan (2016) validate sequentially instead, which
 values rules that were learned from far fewer rows.

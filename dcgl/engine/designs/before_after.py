@@ -26,6 +26,7 @@ _PREPARED: WeakKeyDictionary[FactorStore, dict[TreatedMean, TreatedRows]] = Weak
 
 
 def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
+    """The mean at each point of the sweep, as [members, points], with its checks."""
     store, members = task.store, task.members
     if task.points.size > MAX_POINTS:
         raise error("limit", term.span, f"before and after takes a sweep of at most {MAX_POINTS:,} different points")
@@ -36,23 +37,23 @@ def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
         prepared = _PREPARED.setdefault(store, {})
         return prepared.get(design) or prepared.setdefault(design, TreatedRows.of(design, store))
 
-    def kept(at_point: TreatedMean) -> Debiased:
+    def stored_mean(at_point: TreatedMean) -> Debiased:
         parts = (part for root in (at_point.target, *at_point.evidence) for part in t.walk(root))
         lookups = [repr(part) for part in parts if isinstance(part, t.Lookup)]  # The text leaves out their rows.
         key = "before_after", design.name, " ".join([str(at_point), *lookups])
         return store.once(key, lambda: rows().mean(at_point), saved=not task.points.rows)
 
-    def fixed(part: t.Term) -> t.Term | None:
+    def as_constant(part: t.Term) -> t.Term | None:
         assert task.value is not None
         return t.Const(float(task.value(part)[0, 0]), span=part.span) if isinstance(part, ESTIMATED) else None
 
-    at_points = (t.mapped(at_point, partial(rewritten, change=fixed)) for at_point in task.at_each_point(term))
-    estimates = [kept(at_point) for at_point in at_points]
+    at_points = (t.mapped(at_point, partial(rewritten, change=as_constant)) for at_point in task.at_each_point(term))
+    estimates = [stored_mean(at_point) for at_point in at_points]
     value = torch.cat([estimate.value for estimate in estimates])
     moves = torch.cat([estimate.moves for estimate in estimates], 1)[: members.replicates]
-    none = torch.zeros_like(value[:1])
+    passed = torch.zeros_like(value[:1])
     keys = dict.fromkeys(key for estimate in estimates for key in estimate.checks)
-    checks = {key: torch.cat([estimate.checks.get(key, none) for estimate in estimates]) for key in keys}
+    checks = {key: torch.cat([estimate.checks.get(key, passed) for estimate in estimates]) for key in keys}
     if NO_ROWS in checks and checks[NO_ROWS].all():
         message = "no treated row has this evidence, an earlier row of its own and untreated rows to compare with"
         hint = (
@@ -60,7 +61,7 @@ def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
         )
         raise error("impossible-evidence", term.span, message, hint)
     if isinstance(design, ImputedMean):
-        summary = _kept(design, store, lambda: summary_of(design, rows(), kept))
+        summary = _stored_summary(design, store, lambda: summary_of(design, rows(), stored_mean))
         task.summaries.append(summary)
         checks["rejected", str(design.assumption)] = torch.full_like(
             value, any(test.rejected for test in summary.tests)
@@ -68,7 +69,7 @@ def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
     return torch.cat([value.expand(members.folds, -1), value + moves]), checks
 
 
-def _kept(design: ImputedMean, store: FactorStore, make: Callable[[], DesignSummary]) -> DesignSummary:
+def _stored_summary(design: ImputedMean, store: FactorStore, make: Callable[[], DesignSummary]) -> DesignSummary:
     """A saved fit keeps neither the path of a treated unit nor the weight of each donor."""
     key = "before_after_summary", design.name
     if not isinstance(design, SyntheticControl) or not store.has_rows:

@@ -108,16 +108,18 @@ def _synthetic(design: ImputedMean, rows: TreatedRows, fit: SyntheticFit, facts:
 def _paths(design: ImputedMean, rows: TreatedRows, cohort: Cohort, times: Floats) -> Picture:
     """The cohort's mean outcome and its synthetic control, over the rows that it has."""
     panel, (low, high), synthetic = rows.panel, rows.levels, cohort.synthetic
-    is_own = np.isin(panel.adoption.unit, cohort.units) & ~np.isnan(panel.outcome)
-    own: Indices = np.flatnonzero(
-        is_own & (panel.column >= cohort.first) & (panel.column < cohort.first + synthetic.shape[1])
+    in_cohort = np.isin(panel.adoption.unit, cohort.units) & ~np.isnan(panel.outcome)
+    cohort_rows: Indices = np.flatnonzero(
+        in_cohort & (panel.column >= cohort.first) & (panel.column < cohort.first + synthetic.shape[1])
     )
-    columns, column = np.unique(panel.column[own], return_inverse=True)
-    imputed = synthetic[np.searchsorted(cohort.units, panel.adoption.unit[own]), panel.column[own] - cohort.first]
+    columns, column = np.unique(panel.column[cohort_rows], return_inverse=True)
+    imputed = synthetic[
+        np.searchsorted(cohort.units, panel.adoption.unit[cohort_rows]), panel.column[cohort_rows] - cohort.first
+    ]
     low, high = (0.0, 1.0) if rows.study.domains[design.outcome].nominal else (low, high)
     series = []
-    for label, values in ("treated", panel.outcome[own]), ("synthetic", imputed):
-        means = np.bincount(column, panel.weight[own] * values) / np.bincount(column, panel.weight[own])
+    for label, values in ("treated", panel.outcome[cohort_rows]), ("synthetic", imputed):
+        means = np.bincount(column, panel.weight[cohort_rows] * values) / np.bincount(column, panel.weight[cohort_rows])
         series.append(Series(label, tuple(times[columns].tolist()), tuple((low + (high - low) * means).tolist())))
     start = float(times[cohort.first + cohort.donors.before])
     assert rows.study.graph.data and rows.study.graph.data.time

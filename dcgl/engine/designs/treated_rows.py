@@ -125,10 +125,10 @@ class TreatedRows:
         panel = self.panel
         rows, weight, checks = self._rows_of(term)
         if not len(rows):
-            return self._packed(np.nan, self._multiplied(np.zeros(panel.clusters)), checks | {NO_ROWS: 1.0})
+            return self._as_estimate(np.nan, self._bootstrap(np.zeros(panel.clusters)), checks | {NO_ROWS: 1.0})
         shares = weight / weight.sum()
-        own_shares = panel.totals(shares, rows)
-        are_few = self._effective(own_shares) < FEW_CLUSTERS
+        cluster_shares = panel.totals(shares, rows)
+        are_few = self._effective_clusters(cluster_shares) < FEW_CLUSTERS
 
         # The target is linear in the untreated outcome, so two values of that give its intercept and its slope.
         intercepts, at_one = (self._evaluated(term.target, rows, level) for level in self.levels)
@@ -142,23 +142,23 @@ class TreatedRows:
                 imputations.append((here, imputation))
         value = float(shares @ values)
         influence = panel.totals(shares * (values - value), rows)
-        moves = self._multiplied(influence if are_few else influence * self._widening(own_shares))
+        moves = self._bootstrap(influence if are_few else influence * self._small_sample_factors(cluster_shares))
         if not imputations:
-            return self._packed(value, moves, checks | {("clusters", ""): float(are_few and not self.imputer)})
+            return self._as_estimate(value, moves, checks | {("clusters", ""): float(are_few and not self.imputer)})
 
         variances = np.sum([imputation.variances for _, imputation in imputations], 0)
         variances /= variances.sum() or 1.0
-        compared = self._effective(variances)
+        compared = self._effective_clusters(variances)
         influence = np.sum([imputation.influence for _, imputation in imputations], 0)
-        moves += self._multiplied(influence * self._widening(variances))
+        moves += self._bootstrap(influence * self._small_sample_factors(variances))
         bias = sum(imputation.bias for _, imputation in imputations)
         moves += bias * normal(moves.shape, generator(self.dataset.seed, "ridge"), moves)
         if are_few:
-            moves += self._placebo_noise(rows, own_shares, imputations) * self._student(compared)
+            moves += self._placebo_noise(rows, cluster_shares, imputations) * self._t_widening(compared)
         checks["placebo", ""] = float(are_few)
         checks["clusters", ""] = float(compared < FEW_CLUSTERS or (are_few and not panel.is_nested))
         checks["unlike", ""] = sum(float(shares[here] @ imputation.is_extrapolated) for here, imputation in imputations)
-        return self._packed(value, moves, checks)
+        return self._as_estimate(value, moves, checks)
 
     def _rows_of(self, term: TreatedMean) -> tuple[Indices, Floats, dict[tuple[str, str], float]]:
         """The rows that a term asks about and that can answer it, their weights, and checks of which are left out."""
@@ -241,44 +241,46 @@ class TreatedRows:
         always, undated = int(adoption.is_always_treated.sum()), int(adoption.is_undated.sum())
         unknown, after_gap = int(adoption.is_unknown.sum()), int(adoption.is_after_gap.sum())
         return {
-            ("unknown", _units(unknown)): float(unknown > 0),
-            ("after-gap", _units(after_gap)): float(after_gap > 0 and reads_since),
-            ("throughout", _units(always)): float(always > 0 and (reads_since or self.imputer is not None)),
-            ("undated", _units(undated)): float(undated > 0 and reads_since),
+            ("unknown", _units_are(unknown)): float(unknown > 0),
+            ("after-gap", _units_are(after_gap)): float(after_gap > 0 and reads_since),
+            ("throughout", _units_are(always)): float(always > 0 and (reads_since or self.imputer is not None)),
+            ("undated", _units_are(undated)): float(undated > 0 and reads_since),
             ("uncompared", ""): float(weight @ ~is_kept / (weight.sum() or 1.0)),
         }
 
     def _placebo_noise(self, rows: Indices, shares: Floats, imputations: list[tuple[Flags, Imputation]]) -> Tensor:
         """[replicates]. A cluster has the same draws in every measure, so that their errors go together."""
-        noise = self._multiplied(0 * shares)
+        noise = self._bootstrap(0 * shares)
         for cluster in np.flatnonzero(shares >= LEAST_SHARE).tolist():
             for here, imputation in imputations:
-                if (is_own := self.panel.cluster[rows[here]] == cluster).any():
-                    errors = noise.new_tensor(imputation.errors(is_own))
+                if (in_cluster := self.panel.cluster[rows[here]] == cluster).any():
+                    errors = noise.new_tensor(imputation.errors(in_cluster))
                     rng = generator(self.dataset.seed, "placebo", cluster)
                     noise += errors @ normal((len(errors), len(noise)), rng, noise)
         return noise
 
     @cached_property
-    def _copies(self) -> Floats:
+    def _rows_per_cluster(self) -> Floats:
         """[clusters]: how many independent rows each stands for."""
         dataset = self.dataset
         if dataset.cluster is not None:
             return np.ones(self.panel.clusters)
         return dataset.distinct_of_record.bincount(dataset.count).cpu().numpy()
 
-    def _effective(self, shares: Floats) -> float:
+    def _effective_clusters(self, shares: Floats) -> float:
         """Kish's effective number of independent clusters, from their shares."""
-        return 1 / max(float(shares**2 @ (1 / self._copies)), 1e-300)
+        return 1 / max(float(shares**2 @ (1 / self._rows_per_cluster)), 1e-300)
 
-    def _student(self, effective: float) -> float:
+    def _t_widening(self, effective: float) -> float:
         """The ratio of the critical value for so many clusters to the one that the interval will use."""
         freedom = self.dataset.units - 1
         return float(t_widening(np.clip(effective - 1, 1, freedom), freedom))
 
-    def _widening(self, shares: Floats) -> Floats:
+    def _small_sample_factors(self, shares: Floats) -> Floats:
         """[clusters]: HC2's factor for each, and Student's for their effective number (Bell and McCaffrey 2002)."""
-        return self._student(self._effective(shares)) / np.sqrt(1 - (shares / self._copies).clip(0, 0.75))
+        return self._t_widening(self._effective_clusters(shares)) / np.sqrt(
+            1 - (shares / self._rows_per_cluster).clip(0, 0.75)
+        )
 
     @cached_property
     def _multipliers(self) -> Tensor:
@@ -289,14 +291,15 @@ class TreatedRows:
         totals = dataset.totals(dataset.distinct_of_record, dataset.members)
         return totals[dataset.members.folds :] / totals[0] - 1
 
-    def _multiplied(self, influence: Floats) -> Tensor:
+    def _bootstrap(self, influence: Floats) -> Tensor:
+        """[replicates]: the multiplier bootstrap of the clusters' influence values, scaled to suit single precision."""
         scale = np.abs(influence).max() or 1.0
         return (self._multipliers @ self._multipliers.new_tensor(influence / scale)).double() * scale
 
-    def _packed(self, value: float, moves: Tensor, checks: dict[tuple[str, str], float]) -> Debiased:
+    def _as_estimate(self, value: float, moves: Tensor, checks: dict[tuple[str, str], float]) -> Debiased:
         failed = {key: moves.new_tensor([share]) for key, share in checks.items() if share}
         return Debiased(moves.new_tensor([value]), moves[:, None], failed, moves.new_tensor([np.nan]))
 
 
-def _units(count: int) -> str:
+def _units_are(count: int) -> str:
     return "1 unit is" if count == 1 else f"{count:,} units are"

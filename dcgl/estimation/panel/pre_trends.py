@@ -1,8 +1,9 @@
 """The test that each cohort, before its treatment, changes as the units do that are treated later or never.
 
-It compares their slopes, and their surprises in the last few periods, cohort by cohort and pooled. Each comparison is
-Welch's t test between clusters, and the least p-value is corrected by Bonferroni's rule. A cohort's variance is never
-taken for less than the others' would give it, so one of a single unit is judged as a new observation of theirs.
+It compares their slopes, and in each of the last few periods their departures from their own earlier means, cohort by
+cohort and pooled. Each comparison is Welch's t test between clusters, and the least p-value is corrected by
+Bonferroni's rule. A cohort's variance is never taken for less than the others' would give it, so one of a single
+unit is judged as a new observation of theirs.
 """
 
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ from dcgl.arrays import Flags, Floats, Indices
 from dcgl.estimation.panel.two_way import TwoWayFit
 
 LEAST_OTHERS = 3
+"""The fewest clusters that a cohort is compared with. Set by judgement."""
 LEADS = 4
-"""In how many periods before a cohort's treatment its surprise is tested. Set by judgement."""
+"""In how many periods before a cohort's treatment its departure is tested. Set by judgement."""
 FREEDOM_PER_CLUSTER = 10
 """The level is 0.001, where a few clusters' mean has heavier tails than the Normal if each has. So a cohort's test has
 at most so many degrees of freedom for each of its clusters. A local heuristic, checked by simulation."""
@@ -31,7 +33,7 @@ def pre_trend_p_value(fit: TwoWayFit) -> float | None:
     outcome = panel.outcome[fit.rows]
     if not np.ptp(outcome) or noise @ noise <= 1e-16 * np.var(outcome) * len(noise):
         return None
-    compare = _Comparison(cluster, _roughness(fit), panel.is_nested)
+    compare = _Comparison(cluster, _change_variances(fit), panel.is_nested)
     cohorts = np.unique(adoption.start[np.isfinite(adoption.start)])
     is_usable = ~adoption.is_always_treated
 
@@ -61,13 +63,13 @@ def pre_trend_p_value(fit: TwoWayFit) -> float | None:
                 scores.setdefault(int(start - period), []).append(score)
         sums += [weight, weight * period, weight * period**2, weighted, weighted * period]
 
-    every = [z for kind in scores.values() for z, _ in kind]
+    z_values = [z for kind in scores.values() for z, _ in kind]
     for z, precision in (np.array(kind).T for kind in scores.values() if len(kind) > 1):
-        every.append(z @ np.sqrt(precision / precision.sum()))
-    return min(1.0, float(2 * ndtr(-np.abs(every).max()) * len(every))) if every else None
+        z_values.append(z @ np.sqrt(precision / precision.sum()))
+    return min(1.0, float(2 * ndtr(-np.abs(z_values).max()) * len(z_values))) if z_values else None
 
 
-def _roughness(fit: TwoWayFit) -> Floats:
+def _change_variances(fit: TwoWayFit) -> Floats:
     """[units]: the variance of each one's changes from row to row, which a different slope leaves alone; or NaN."""
     steps, units = np.flatnonzero(fit.continues), len(fit.level)
     changes, unit = fit.remainder[steps] - fit.remainder[steps - 1], fit.unit[steps]
@@ -80,32 +82,34 @@ def _roughness(fit: TwoWayFit) -> Floats:
 class _Comparison:
     cluster: Indices
     """[units]"""
-    roughness: Floats
+    change_variances: Floats
     is_nested: bool
 
     def score(self, totals: Floats, information: Floats, cohort: Flags, others: Flags) -> tuple[float, float] | None:
         """The Normal score and the precision of the gap in `totals` over `information`, which are [units]."""
-        own, own_shares = self._by_cluster(totals, information, cohort)
-        rest, rest_shares = self._by_cluster(totals, information, others)
-        if not len(own) or len(rest) < LEAST_OTHERS:
+        cohort_means, cohort_shares = self._by_cluster(totals, information, cohort)
+        rest_means, rest_shares = self._by_cluster(totals, information, others)
+        if not len(cohort_means) or len(rest_means) < LEAST_OTHERS:
             return None
-        own_count, rest_count = (float(1 / (shares @ shares)) for shares in (own_shares, rest_shares))
-        own_squares = (own - own_shares @ own) ** 2 * own_count / max(own_count - 1, 0.5)
-        rest_squares = (rest - rest_shares @ rest) ** 2 * rest_count / max(rest_count - 1, 1e-9)
+        cohort_count, rest_count = (float(1 / (shares @ shares)) for shares in (cohort_shares, rest_shares))
+        cohort_squares = (cohort_means - cohort_shares @ cohort_means) ** 2 * cohort_count / max(cohort_count - 1, 0.5)
+        rest_squares = (rest_means - rest_shares @ rest_means) ** 2 * rest_count / max(rest_count - 1, 1e-9)
 
-        # A cluster that has less information than the others, or rougher paths, is taken to vary that much more.
-        scarcity = (information[others].sum() / len(rest) / (information[cohort].sum() * own_shares)).clip(1)
-        rough, usual = (self.roughness[arm & ~np.isnan(self.roughness)] for arm in (cohort, others))
-        ratio = max(1.0, float(rough.mean() / usual.mean())) if len(rough) and usual.any() else 1.0
-        like_others = float(rest_shares @ rest_squares * (own_shares**2 @ scarcity)) * ratio ** (1 / own_count)
-        excess = max(0.0, float(own_shares**2 @ own_squares) - like_others)
+        # A cluster with less information than the others, or more variable changes, is taken to vary that much more.
+        scarcity = (information[others].sum() / len(rest_means) / (information[cohort].sum() * cohort_shares)).clip(1)
+        of_cohort, of_others = (
+            self.change_variances[arm & ~np.isnan(self.change_variances)] for arm in (cohort, others)
+        )
+        ratio = max(1.0, float(of_cohort.mean() / of_others.mean())) if len(of_cohort) and of_others.any() else 1.0
+        like_others = float(rest_shares @ rest_squares * (cohort_shares**2 @ scarcity)) * ratio ** (1 / cohort_count)
+        excess = max(0.0, float(cohort_shares**2 @ cohort_squares) - like_others)
         from_others = like_others + float(rest_shares**2 @ rest_squares)
         if not (variance := excess + from_others) > 0:
             return None
 
-        freedom = variance**2 / (excess**2 / max(own_count - 1, 1) + from_others**2 / max(rest_count - 1, 1))
-        gap = own_shares @ own - rest_shares @ rest
-        tail = stdtr(min(freedom, FREEDOM_PER_CLUSTER * own_count), -abs(gap) / np.sqrt(variance))
+        freedom = variance**2 / (excess**2 / max(cohort_count - 1, 1) + from_others**2 / max(rest_count - 1, 1))
+        gap = cohort_shares @ cohort_means - rest_shares @ rest_means
+        tail = stdtr(min(freedom, FREEDOM_PER_CLUSTER * cohort_count), -abs(gap) / np.sqrt(variance))
         return float(-np.sign(gap) * ndtri(max(tail, 1e-300))), 1 / variance
 
     def _by_cluster(self, totals: Floats, information: Floats, units: Flags) -> tuple[Floats, Floats]:

@@ -17,6 +17,7 @@ from dcgl.estimation.panel.rows import Imputation, PanelRows
 from dcgl.stats.convex_weights import convex_weights
 
 LEAST_DONORS = 3
+"""So that each placebo still has two donors to mix."""
 MAX_PLACEBOS = 100
 """With so many, the standard error is itself known to within 7%."""
 MAX_POOL = 1000
@@ -94,9 +95,9 @@ class Cohort:
         misfits = np.r_[
             (early @ convex_weights(early, path, 0) - path).std(), donors.placebo_errors[:, : donors.before].std(1)
         ]
-        own, *placebos = np.log(misfits.clip(SLIGHT_RIDGE * sqrt(donors.noise)))
-        statistic = (own - np.mean(placebos)) / (np.std(placebos, ddof=1) * sqrt(1 + 1 / len(placebos)) + 1e-12)
-        return max(float(np.mean(placebos >= own)), float(stdtr(len(placebos) - 1, -statistic)))
+        of_cohort, *placebos = np.log(misfits.clip(SLIGHT_RIDGE * sqrt(donors.noise)))
+        statistic = (of_cohort - np.mean(placebos)) / (np.std(placebos, ddof=1) * sqrt(1 + 1 / len(placebos)) + 1e-12)
+        return max(float(np.mean(placebos >= of_cohort)), float(stdtr(len(placebos) - 1, -statistic)))
 
 
 class SyntheticFit:

@@ -16,6 +16,7 @@ from dcgl.arrays import Flags, Floats, Indices
 from dcgl.estimation.panel.rows import Imputation, PanelRows
 
 MAX_AUTOCORRELATION = 0.98
+"""At 1 the Prais-Winsten transform would be singular. Set by judgement."""
 PERIOD_RIDGE, SLOPE_RIDGE = 1e-10, 1e-5
 """As shares of a period's information. They only settle what the rows leave open, and set such a slope to 0."""
 MAX_PLACEBOS = 2000
@@ -119,6 +120,7 @@ class TwoWayFit:
         return (last >= 0) & is_linked & ~np.isnan(self.panel.outcome[rows])
 
     def impute(self, rows: Indices, coefficients: Floats, are_few: bool) -> Imputation:
+        """The best linear predictions (Goldberger 1962): the effects, and what lasts of the unit's last residual."""
         panel, unit = self.panel, self.panel.adoption.unit[rows]
         last, design = self.last[unit], self._design(rows)
         carry = self.correlation ** (panel.adoption.period[rows] - panel.adoption.period[self.rows[last]])
@@ -128,14 +130,14 @@ class TwoWayFit:
         def baseline(coefficients: Floats) -> Floats:
             """[fitted rows]: the weight that each has in the sum, as a part of its own unit's baseline."""
             of_level = np.bincount(unit, coefficients * (1 - carry), len(self.norm)) / self.norm
-            return self.whitening.T @ (self.units.T @ of_level) + np.bincount(
-                last, coefficients * carry, len(self.rows)
-            )
+            of_last_row = np.bincount(last, coefficients * carry, len(self.rows))
+            return self.whitening.T @ (self.units.T @ of_level) + of_last_row
 
         def errors(mask: Flags) -> Floats:
-            periods, own = len(panel.adoption.periods), coefficients * mask
-            contrast = np.bincount(panel.column[self.rows], baseline(own), periods)
-            contrast -= np.bincount(panel.column[rows], own, periods)
+            periods = len(panel.adoption.periods)
+            in_cluster = coefficients * mask
+            contrast = np.bincount(panel.column[self.rows], baseline(in_cluster), periods)
+            contrast -= np.bincount(panel.column[rows], in_cluster, periods)
             covariance, root = self._noise_covariance
             # The root has lost the negative eigenvalues that gaps bring, so it only shapes the errors.
             shape = contrast @ root
@@ -150,6 +152,7 @@ class TwoWayFit:
         return Imputation(values, influence, panel.totals(weights**2, self.rows), errors, self._leverage(rows) > 1)
 
     def _within(self, whitened: Floats) -> Floats:
+        """The within transformation: what is left of whitened values once each unit's effect is taken out."""
         return whitened - self.units.T @ (self.units @ whitened)
 
     def _design(self, rows: Indices) -> sparse.csr_array:
@@ -186,10 +189,9 @@ class TwoWayFit:
     @cached_property
     def _inflation(self) -> Floats:
         """[rows]: what makes up for the part of each residual that the slopes have taken, as in HC2."""
-        means = np.bincount(self.panel.column[self.rows], self.weight) / np.bincount(self.panel.column[self.rows]).clip(
-            1
-        )
-        leverage = self._leverage(self.rows) * self.weight / means[self.panel.column[self.rows]]
+        column = self.panel.column[self.rows]
+        means = np.bincount(column, self.weight) / np.bincount(column).clip(1)
+        leverage = self._leverage(self.rows) * self.weight / means[column]
         return 1 / np.sqrt(1 - leverage.clip(0, 0.75))
 
     @cached_property

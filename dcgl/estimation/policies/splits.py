@@ -10,6 +10,7 @@ from dcgl.model.arithmetic import encode
 from dcgl.model.dates import Date, as_date
 from dcgl.model.domains import Domain
 
+# These sizes are set by judgement.
 MAX_BINS = 255
 MAX_SORTED = 2**14
 """The quantiles that bound the bins are taken from about so many rows."""

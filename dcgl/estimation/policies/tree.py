@@ -143,11 +143,11 @@ class TreeSearch:
             return stump
         split, reserved = self._root(options, rows, columns, budget)
         tree = self._branch(rows, split, 1, budget, reserved)
-        moved, reserved = self._moved(tree, options, rows, budget)
+        refined, reserved = self._best_cut(tree, options, rows, budget)
         if depth > 2 and max(tree.reward, stump.reward) > self._stump([], total, budget).reward:
-            tree = self._branch(rows, moved, depth - 1, budget, reserved)
-        elif (moved.subset != split.subset).any():
-            tree = self._branch(rows, moved, 1, budget, reserved)
+            tree = self._branch(rows, refined, depth - 1, budget, reserved)
+        elif (refined.subset != split.subset).any():
+            tree = self._branch(rows, refined, 1, budget, reserved)
         return tree if tree.reward > stump.reward else stump
 
     def _splits(self, node: BinnedNode, rows: Indices, columns: Floats, total: Floats) -> NodeSplits | None:
@@ -163,7 +163,7 @@ class TreeSearch:
         """The best tree of at most one split."""
         best: Tree = Leaf(total, bool(total[0] <= budget and total[1:].max() > 0))
         for splits in options:
-            rewards, used = _outcomes(splits.left, total)
+            rewards, used = _stump_rewards(splits.left, total)
             rewards = np.where(used <= budget, rewards - splits.cost, -inf)
             index, sides = np.unravel_index(rewards.argmax(), rewards.shape)
             if rewards[index, sides] > best.reward:
@@ -198,7 +198,7 @@ class TreeSearch:
 
         `total` is [sides, 1 + actions], and `inner` [sides, splits, 1 + actions] is its part left of a further split.
         """
-        rewards, used = _outcomes(inner, total[:, None])
+        rewards, used = _stump_rewards(inner, total[:, None])
         is_allowed = np.minimum(inner[..., 0], total[:, None, 0] - inner[..., 0]) >= self.least_weight
         rewards = np.where(is_allowed[..., None], rewards - costs[:, None], -inf)
         rewards = np.column_stack([total[:, 1:].max(1), rewards.reshape(len(total), -1)])
@@ -210,16 +210,16 @@ class TreeSearch:
         np.maximum.at(best.ravel(), (steps + np.arange(len(total))[:, None] * best.shape[1]).ravel(), rewards.ravel())
         return np.maximum.accumulate(best[:, :-1], 1)
 
-    def _moved(self, tree: Branch, options: list[NodeSplits], rows: Indices, budget: float) -> tuple[Split, float]:
+    def _best_cut(self, tree: Branch, options: list[NodeSplits], rows: Indices, budget: float) -> tuple[Split, float]:
         """The best split by the same node, given both subtrees; and the budget that the right one then uses."""
         splits = next(splits for splits in options if splits.node is tree.split.node)
-        left, right = (splits.node.totals(rows, self._earned(side, rows)) for side in (tree.left, tree.right))
+        left, right = (splits.node.totals(rows, self._row_rewards(side, rows)) for side in (tree.left, tree.right))
         on_left, on_right = splits.subsets @ left, ~splits.subsets @ right
         used, rewards = (on_left + on_right).T
         index = int(np.where(used <= budget * (1 + 1e-9), rewards, -inf).argmax())
         return splits.split(index), min(budget, float(on_right[index, 0]))
 
-    def _earned(self, tree: Tree, rows: Indices) -> Floats:
+    def _row_rewards(self, tree: Tree, rows: Indices) -> Floats:
         """[2, these rows]: the weight that the tree treats in each, and its reward."""
         earned = np.zeros((2, self.columns.shape[1]))
         for leaf, reached in tree.leaves(rows):
@@ -228,7 +228,7 @@ class TreeSearch:
         return earned[:, rows]
 
 
-def _outcomes(left: Floats, total: Floats) -> tuple[Floats, Floats]:
+def _stump_rewards(left: Floats, total: Floats) -> tuple[Floats, Floats]:
     """From totals [..., 1 + actions] to the reward and the weight, [..., 3], of treating left, right or both."""
     right = total - left
     rewards, weights = (left[..., 1:].max(-1), right[..., 1:].max(-1)), (left[..., 0], right[..., 0])

@@ -23,16 +23,15 @@ def refusal_after_event(measure: t.Measure, unrolled: Unrolled) -> Judgement | N
     conditions = [*measure.evidence, *(measure.args if measure.kind == "P" else ())]
     for read, world in dict.fromkeys(_reads(measure, ACTUAL)) if events else ():
         sources = [name for name in graph.sources([read]) if not graph.nodes[name].is_event]
-        sources = [name for name in sources if unrolled.places[name][0] != unrolled.model.graph.time_node]
+        sources = [name for name in sources if unrolled.places[name].node != unrolled.model.graph.time_node]
         earlier = dict(sorted(unrolled.places[event] for name in sources for event in unrolled.earlier_events(name)))
         for event, last in earlier.items():
             if not isinstance(worlds.steps[worlds.value(unrolled.name(event, last), world)], Instance):
                 continue
             # Along the arrays, the event happens in each period up to `last`, and no other does.
+            event_period = np.arange(last + 1)
             histories = {
-                worlds.value(unrolled.name(other, period), world): 1.0
-                * (np.arange(last + 1) <= period)
-                * (other == event)
+                worlds.value(unrolled.name(other, period), world): 1.0 * ((event_period <= period) & (other == event))
                 for other in events
                 for period in range(unrolled.last + 1)
             }
@@ -43,7 +42,7 @@ def refusal_after_event(measure: t.Measure, unrolled: Unrolled) -> Judgement | N
                     f"{read} has no value after {unrolled.name(event, last)}, and the evidence does not rule that out"
                 )
                 hint = f"ask about those who survive in the same world: add {survival} to the evidence"
-                return refusal(reason, hint, culprit=[unrolled.places[read][0], event])
+                return refusal(reason, hint, culprit=[unrolled.places[read].node, event])
     return None
 
 

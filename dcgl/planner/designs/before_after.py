@@ -113,13 +113,13 @@ def estimand(question: Question) -> Estimand | None:
     assumed = [assumption for assumption in assumed if {assumption.cause, assumption.effect} <= graph.nodes.keys()]
     for assumption in assumed:
         if _needs(measure, assumption, graph):
-            return _Restating(question, assumption).estimand()
+            return _MeasureUnderDesign(question, assumption).estimand()
     others = [part for part in t.walk(question.whole) if isinstance(part, t.Measure)]
     for assumption in assumed:
         if any(_needs(other, assumption, graph) for other in others) and (
-            (restating := _Restating(question, assumption)).fault() is None
+            (under_design := _MeasureUnderDesign(question, assumption)).fault() is None
         ):
-            return restating.estimand()
+            return under_design.estimand()
     return _described(question) if any(_since_in(measure)) else None
 
 
@@ -176,7 +176,7 @@ def _described(question: Question) -> Estimand:
 
 
 @dataclass(frozen=True)
-class _Restating:
+class _MeasureUnderDesign:
     """One measure under one assumption."""
 
     question: Question
@@ -288,11 +288,11 @@ class _Restating:
     def _check_model(self) -> None:
         say, name = self.question.say, self.assumption
         graph, domain = say.study.graph, say.study.domains[name.effect]
-        rival = replace(name, kind=next(kind for kind in BEFORE_AND_AFTER if kind != name.kind))
-        own = self.question.assumptions[: len(self.question.assumptions) - len(graph.assumptions)]
-        if rival in (own if name in own else graph.assumptions):
+        other = replace(name, kind=next(kind for kind in BEFORE_AND_AFTER if kind != name.kind))
+        of_query = self.question.assumptions[: len(self.question.assumptions) - len(graph.assumptions)]
+        if other in (of_query if name in of_query else graph.assumptions):
             hint = "state one for the model, and the other for a query, with `assuming`"
-            raise error("assumptions", say.span, f"{name} and {rival} are two designs for one effect", hint)
+            raise error("assumptions", say.span, f"{name} and {other} are two designs for one effect", hint)
         if name.effect not in graph.descendants([name.cause]):
             hint = f"draw the arrow: node {show_name(name.effect)} <- {show_name(name.cause)}"
             raise error("assumptions", say.span, f"{name} is about an effect that the graph rules out", hint)

@@ -22,7 +22,7 @@ from dcgl.planner.sweeps import Rows, axis_of
 
 EXTRAPOLATION = "extrapolation: the fit holds past "
 PROBES = 4096
-"""At how many combinations of the sweep variables and the other nodes the two ends are compared."""
+"""At how many combinations of the sweep variables and the other nodes the two ends are compared. A judgement."""
 
 
 def within_follow_up(

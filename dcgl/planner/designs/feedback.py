@@ -25,6 +25,7 @@ from dcgl.planner.designs.unrolling import (
     constant_time,
     period_of,
     show_time,
+    time_of,
     timed_reads,
     unrolled_for,
 )
@@ -46,10 +47,10 @@ class GFormula(t.DesignTerm):
     measure: t.Measure
     needed: tuple[str, ...]
     """The model's random nodes that it depends on."""
-    words: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    step_texts: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def steps(self) -> list[str]:
-        return list(self.words)
+        return list(self.step_texts)
 
     def __str__(self) -> str:
         return show(self.measure)
@@ -80,17 +81,17 @@ def estimand(question: Question) -> Estimand | None:
         judgements.append(derivation.judgement)
         parts += derivation.parts
     instances = {instance.node for part in parts for instance in part.instances.values()}
-    needed = model.graph.ordered(unrolled.places[name][0] for name in instances)
+    needed = model.graph.ordered(unrolled.places[name].node for name in instances)
     assigned = {assignment.node for part in parts for assignment, _, _ in part.unfolded.assignments}
     changed = {instance.node for part in parts for instance in part.changed.values()}
     if refused := (
-        _by_fixed_effect(instances, unrolled)
-        or _by_formula(instances, assigned, needed, unrolled)
-        or _by_recording(instances, changed, unrolled)
+        _refusal_for_fixed_effect(instances, unrolled)
+        or _refusal_for_hidden_cause(instances, assigned, needed, unrolled)
+        or _refusal_for_unrecorded(instances, changed, unrolled)
     ):
         return Estimand(refused)
 
-    term = GFormula(measure, needed, tuple(_words(needed, unrolled)), span=measure.span)
+    term = GFormula(measure, needed, tuple(_steps(needed, unrolled)), span=measure.span)
     judgement = weakest(judgements)
     if judgement.verdict != "specified":
         judgement = _judgement(term, bool(assigned), question.judge, unrolled)
@@ -102,6 +103,7 @@ def hint(question: Question) -> None:
 
 
 def is_long_table(measure: t.Measure, timeline: Timeline) -> bool:
+    """Whether it is a `sample` that names no time and reads a node that changes, and so has a row for each period."""
     reads = [read for arg in measure.args for read in timed_reads(arg)]
     is_untimed = all(time is None for _, time in reads)
     return measure.kind == "sample" and is_untimed and any(node.name not in timeline.constant for node, _ in reads)
@@ -109,11 +111,12 @@ def is_long_table(measure: t.Measure, timeline: Timeline) -> bool:
 
 def at_all_times(measure: t.Measure, timeline: Timeline) -> tuple[t.Term, ...]:
     """The measure's expressions at the first time, then at the second, and so on."""
-    times = (t.Const(Date(time) if timeline.are_dates else time, span=measure.span) for time in timeline.times)
+    times = (t.Const(time_of(timeline, period), span=measure.span) for period in range(len(timeline.times)))
     return tuple(t.At(arg, time, span=arg.span) for time in times for arg in measure.args)
 
 
 def instances_of(needed: tuple[str, ...], unrolled: Unrolled) -> set[str]:
+    """The unrolled nodes that stand for the `needed` nodes of the model, at all times."""
     return {name for name, (node, _) in unrolled.places.items() if node in needed}
 
 
@@ -152,7 +155,7 @@ def _unsupported(question: Question, cases: list[t.Measure], timeline: Timeline)
     """A refusal for what has no meaning over time, or no estimator."""
     measure, model = question.measure, question.judge.observed
     parts = [part for child in t.children(measure) for part in t.walk(child)]
-    if designs := [each for each in question.assumptions if each.kind not in ("linear", "monotone", "model")]:
+    if designs := [stated for stated in question.assumptions if stated.kind not in ("linear", "monotone", "model")]:
         return refusal(f"{designs[0]} cannot be combined with lags or events", "keep one design or the other")
     named = {part.node if isinstance(part, t.Lag | t.Assignment) else getattr(part, "name", "") for part in parts}
     if hidden := sorted(named.intersection(question.judge.study.graph.nodes) - model.graph.nodes.keys()):
@@ -211,7 +214,7 @@ def _unidentified(
     judgement: Judgement, parts: tuple[Factorisation, ...], is_ratio: bool, unrolled: Unrolled
 ) -> Judgement | None:
     """The refusal, if the unrolled graph does not identify a measure without kept noise."""
-    culprit = {unrolled.places[name][0] for name in judgement.culprit if name in unrolled.places}
+    culprit = {unrolled.places[name].node for name in judgement.culprit if name in unrolled.places}
     if judgement.gap == "coupling" or is_ratio:
         reason = f"{judgement.reasons[-1] if judgement.reasons else 'it joins two worlds'}, and no history shows both"
         return refusal(reason, "give evidence only on what happens before the first assignment", culprit=culprit)
@@ -225,43 +228,43 @@ def _unidentified(
     return None
 
 
-def _by_fixed_effect(instances: set[str], unrolled: Unrolled) -> Judgement | None:
+def _refusal_for_fixed_effect(instances: set[str], unrolled: Unrolled) -> Judgement | None:
     """Fixed effects are biased for a node whose past affects its parents (Nickell 1981), and cannot be learned from
     one row of each unit."""
     graph = unrolled.model.graph
     causes = partial(_parents, graph=graph)
-    for node in graph.ordered(unrolled.places[name][0] for name in instances):
+    for node in graph.ordered(unrolled.places[name].node for name in instances):
         if not (labels := [parent for parent in graph.nodes[node].parents if parent in panel_nodes(graph)]):
             continue
         hint = f"leave {labels[0]} out; for lasting differences between units, give {node} a `latent` parent"
         if graph.nodes[node].is_event or node in closure(causes(node), causes):
             reason = f"{node} has a fixed effect and depends on its own past, which biases the fit (Nickell's bias)"
             return refusal(reason, hint, culprit=[node, *labels])
-        for name in (name for name in instances if unrolled.places[name][0] == node):
+        for name in (name for name in instances if unrolled.places[name].node == node):
             if not unrolled.is_shared(name) and name not in unrolled.timeline.constant:
                 reason = f"{name} has a mechanism of its own, and one row for each unit cannot show a fixed effect"
                 return refusal(reason, "ask about a later time, or " + hint, culprit=[node, *labels])
     return None
 
 
-def _by_formula(
+def _refusal_for_hidden_cause(
     instances: set[str], assigned: set[str], needed: tuple[str, ...], unrolled: Unrolled
 ) -> Judgement | None:
     """A refusal where hidden causes join an assigned node to one that is drawn, so that the g-formula does not hold."""
-    graph, everywhen = unrolled.study.graph, instances_of(needed, unrolled)
+    graph, at_any_time = unrolled.study.graph, instances_of(needed, unrolled)
     for name in graph.ordered(instances - {*graph.inputs}) if graph.confounders or unrolled.study.selected else ():
-        if joined := graph.ordered(unrolled.district(name, everywhen) & assigned):
+        if joined := graph.ordered(unrolled.district(name, at_any_time) & assigned):
             reason = f"{joined[0]} shares a hidden cause with {name}, so the g-formula does not give this measure"
             hint = "it is identified by another formula: write a node for each time, over a table with a row per unit"
-            return refusal(reason, hint, culprit=[unrolled.places[other][0] for other in (name, joined[0])])
+            return refusal(reason, hint, culprit=[unrolled.places[other].node for other in (name, joined[0])])
     return None
 
 
-def _by_recording(instances: set[str], changed: set[str], unrolled: Unrolled) -> Judgement | None:
+def _refusal_for_unrecorded(instances: set[str], changed: set[str], unrolled: Unrolled) -> Judgement | None:
     """A refusal where the table does not show a node at the time that its mechanism is needed for."""
     graph, constant = unrolled.model.graph, unrolled.timeline.constant
     for name in unrolled.study.graph.ordered(instances):
-        node = graph.nodes[unrolled.places[name][0]]
+        node = graph.nodes[unrolled.places[name].node]
         varying = [parent for parent in node.parents if parent not in constant]
         if name in constant and name in changed and varying:
             reason = f"{name} never changes within a unit and its parent {varying[0]} does, so its time is not known"
@@ -288,8 +291,8 @@ def _judgement(term: GFormula, is_causal: bool, judge: Judge, unrolled: Unrolled
     if timeline.is_series:
         stated.append(f"the series starts from its observed values at time {show_time(timeline, unrolled.first)}")
     assumed = [*_selection_claims(read, graph, timeline)]
-    own = Judgement("assumed" if assumed else "identified", (reason,), (*assumed, *stated))
-    return weakest([own, judge.learned([graph.nodes[name] for name in term.needed])])
+    over_time = Judgement("assumed" if assumed else "identified", (reason,), (*assumed, *stated))
+    return weakest([over_time, judge.learned([graph.nodes[name] for name in term.needed])])
 
 
 def _parents(name: str, graph: Graph) -> tuple[str, ...]:
@@ -323,12 +326,13 @@ def _selection_claims(read: set[str], graph: Graph, timeline: Timeline) -> Itera
         yield f"missing at random: whether {name} is missing {seen} ({timeline.missing[name]:,} cells)"
 
 
-def _words(needed: tuple[str, ...], unrolled: Unrolled) -> Iterator[str]:
+def _steps(needed: tuple[str, ...], unrolled: Unrolled) -> Iterator[str]:
     """The steps of the estimator, for `explain`."""
     model = unrolled.model
     first, last = (show_time(unrolled.timeline, period) for period in (unrolled.first, unrolled.last))
     inputs = [name for name in needed if model.graph.nodes[name].is_input]
-    yield f"start from the units at time {first}" + f", with their own {listed(map(show_name, inputs))}" * bool(inputs)
+    with_inputs = f", with their own {listed(map(show_name, inputs))}" if inputs else ""
+    yield f"start from the units at time {first}{with_inputs}"
     for name in (name for name in needed if name not in inputs):
         node = model.graph.nodes[name]
         given = f" | {listed(map(show_name, node.parents), 30)}" if node.parents else ""
@@ -337,7 +341,9 @@ def _words(needed: tuple[str, ...], unrolled: Unrolled) -> Iterator[str]:
         elif any(name in group for group in model.graph.confounders):
             yield f"up to time {last}, draw {show_name(name)} given the history, by a mechanism for each period"
         else:
-            own = max(_deepest_lag(name, model.graph), starts_apart(name, model.graph, unrolled.timeline))
-            shared = f"one mechanism from time {show_time(unrolled.timeline, own)} on" if own <= unrolled.last else ""
-            yield f"up to time {last}, draw {show_name(name)}{given}, by {shared or 'a mechanism for each period'}"
+            first_shared = max(_deepest_lag(name, model.graph), starts_apart(name, model.graph, unrolled.timeline))
+            how = "a mechanism for each period"
+            if first_shared <= unrolled.last:
+                how = f"one mechanism from time {show_time(unrolled.timeline, first_shared)} on"
+            yield f"up to time {last}, draw {show_name(name)}{given}, by {how}"
     yield "correct each learned mechanism by its cross-fitted scores, weighted by the measure's Riesz representer"

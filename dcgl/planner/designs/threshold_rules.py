@@ -38,10 +38,12 @@ def _is_step(term: t.Term) -> bool:
 
 def _inputs(node: Node) -> list[t.Term]:
     """What a node's mechanism reads: its formula, or the parameters that are written out, and else its parents."""
-    parents = [] if node.is_written else [t.Var(parent, span=node.span) for parent in node.parents]
+    parents: list[t.Term] = [t.Var(parent, span=node.span) for parent in node.parents]
     if node.policy:
-        return [t.Var(parent, span=node.span) for parent in node.parents]
-    return [node.formula] if node.formula else [*node.written.values(), *parents]
+        return parents
+    if node.formula:
+        return [node.formula]
+    return [*node.written.values(), *([] if node.is_written else parents)]
 
 
 @dataclass(frozen=True)
@@ -92,9 +94,8 @@ class Rules:
     @cached_property
     def downstream(self) -> set[str]:
         """The other nodes that may read the score, or what it is computed from."""
-        return self.study.graph.descendants(self.study.graph.sources([self.score])) - self.study.graph.ancestors(
-            [self.score]
-        )
+        graph = self.study.graph
+        return graph.descendants(graph.sources([self.score])) - graph.ancestors([self.score])
 
     def evaluated(self, term: t.Term, scores: Floats | float) -> Floats:
         return evaluate_on({self.score: np.asarray(scores, dtype=float)}, term)
@@ -174,12 +175,12 @@ class Threshold:
     def jumping(self) -> tuple[str, ...]:
         """The nodes whose mechanism reads something else on one side than on the other."""
         graph = self.rules.study.graph
-        return tuple(
-            name
-            for name in graph.ordered(self.rules.downstream)
-            for terms in [[self.rules.expanded(term) for term in _inputs(graph.nodes[name])]]
-            if any(self.reduced(term, self.below) != self.reduced(term, self.above) for term in terms)
-        )
+
+        def jumps(name: str) -> bool:
+            terms = map(self.rules.expanded, _inputs(graph.nodes[name]))
+            return any(self.reduced(term, self.below) != self.reduced(term, self.above) for term in terms)
+
+        return tuple(filter(jumps, graph.ordered(self.rules.downstream)))
 
     def _instances(self, term: t.Term) -> Iterator[tuple[t.World, Node]]:
         nodes = self.rules.study.graph.nodes

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import isclose
+from typing import NamedTuple
 
 from dcgl.data.history import starts_apart
 from dcgl.data.study import Study
@@ -32,6 +33,13 @@ class Generated(Node):
         return False
 
 
+class NodeInPeriod(NamedTuple):
+    """The model's node and the period that an unrolled node stands for."""
+
+    node: str
+    period: int
+
+
 @dataclass(frozen=True)
 class Unrolled:
     """The periods of a model from `first` to `last`. A node that never changes is there once, by its own name."""
@@ -44,7 +52,7 @@ class Unrolled:
     """One series may start later than its table. The values that its first lags read are then inputs."""
 
     @cached_property
-    def places(self) -> dict[str, tuple[str, int]]:
+    def places(self) -> dict[str, NodeInPeriod]:
         """The model's node and the period of each unrolled node, in the order of time.
 
         Within a period, events come as late as they can.
@@ -52,13 +60,13 @@ class Unrolled:
         graph, earlier = self.model.graph, self.timeline.earlier_events
         names = [name for name in graph.nodes if name not in graph.lags]
         names.sort(key=lambda name: (len(earlier.get(name, ())), graph.nodes[name].is_event))
-        places: dict[str, tuple[str, int]] = {}
+        places: dict[str, NodeInPeriod] = {}
         for lag in graph.lags.values():
             for period in range(max(0, self.first - lag.periods), self.first):
-                places.setdefault(self.name(lag.node, period), (lag.node, period))
+                places.setdefault(self.name(lag.node, period), NodeInPeriod(lag.node, period))
         for period in range(self.first, self.last + 1):
             for node in names:
-                places.setdefault(self.name(node, period), (node, period))
+                places.setdefault(self.name(node, period), NodeInPeriod(node, period))
         return places
 
     @cached_property
@@ -70,7 +78,7 @@ class Unrolled:
         # What no row shows and no node reads is summed out, and is no part of anyone's history.
         seen = [name for name in self.places if name in parents or self.is_recorded(name)]
         confounders = tuple(
-            tuple(name for name in seen if self.places[name][0] in group) for group in graph.confounders
+            tuple(name for name in seen if self.places[name].node in group) for group in graph.confounders
         )
         unrolled = replace(graph, nodes={node.name: node for node in nodes}, confounders=confounders, timeline=None)
         return Study(unrolled, {name: self.model.domains[node] for name, (node, _) in self.places.items()})
@@ -115,8 +123,8 @@ class Unrolled:
     def predictors(self, name: str, needed: Collection[str]) -> tuple[str, ...]:
         """What a node is drawn given among units at risk: its parents, and if it is confounded, the history too."""
         given = pillow(self.study.graph, self.admg, name, self.district(name, needed))
-        period, nodes = self.places[name][1], self.study.graph.nodes
-        return tuple(other for other in given if not (nodes[other].is_event and self.places[other][1] < period))
+        period, nodes = self.places[name].period, self.study.graph.nodes
+        return tuple(other for other in given if not (nodes[other].is_event and self.places[other].period < period))
 
     def measure(self, measure: t.Measure) -> t.Measure:
         """A measure whose times are constants, over the unrolled nodes. A node with no time is read at the first."""
@@ -164,7 +172,8 @@ class Unrolled:
 
     def _node(self, name: str) -> Node:
         """Where a lag is too early, what is written of a random node does not hold. One series takes it as given."""
-        node, period = self.model.graph.nodes[self.places[name][0]], self.places[name][1]
+        node = self.model.graph.nodes[self.places[name].node]
+        period = self.places[name].period
         is_first = not (node.formula or self._has_all_parents(name))
         if node.is_input or period < self.first or (is_first and self.timeline.is_series):
             return Node(name, node.span, source=node.source if name == node.name else None)
@@ -241,8 +250,8 @@ def timed_reads(term: t.Term, time: t.Term | None = None) -> Iterator[tuple[t.Va
     match term:
         case t.Var():
             yield term, time
-        case t.At(body, own):
-            yield from timed_reads(body, own)
+        case t.At(body, inner_time):
+            yield from timed_reads(body, inner_time)
         case t.In(_, body):
             yield from timed_reads(body, time)
         case _:

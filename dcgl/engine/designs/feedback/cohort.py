@@ -88,10 +88,11 @@ class BaselineCohort:
         """[all units]: each unrolled input. A unit that lacks it, as after its last row, takes that of a unit with like
         inputs so far: a sequential hot deck (Andridge and Little 2010)."""
         unrolled, graph = self.unrolled, self.unrolled.model.graph
-        rng, inputs = np.random.default_rng([self.store.dataset.seed, 2]), dict[str, Floats]()
+        rng = np.random.default_rng([self.store.dataset.seed, 2])
+        inputs: dict[str, Floats] = {}
         latest: dict[str, Floats] = {}
         names = sorted(
-            unrolled.study.graph.inputs, key=lambda name: (unrolled.places[name][1], name not in graph.nodes)
+            unrolled.study.graph.inputs, key=lambda name: (unrolled.places[name].period, name not in graph.nodes)
         )
         for name in names:
             node, period = unrolled.places[name]
@@ -104,7 +105,8 @@ class BaselineCohort:
             elif np.isnan(column).any():
                 column = _hot_deck(column, [*latest.values()], rng)
             inputs[name] = column
-            latest |= {} if node in panel_nodes(graph) else {node: column}
+            if node not in panel_nodes(graph):
+                latest[node] = column
         return inputs
 
     def _column(self, node: str, period: int) -> Floats:

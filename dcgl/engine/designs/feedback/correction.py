@@ -26,7 +26,10 @@ from dcgl.planner.plan import FactorKey
 HISTORIES = 2**14
 """About how many are drawn, unless that leaves a unit fewer than `MIN_REPEATS`. Their noise is part of the interval."""
 MIN_REPEATS = 8
-FEW_UNITS, FEW_HISTORIES, FEW_EVENTS = 10, 100, 10
+FEW_UNITS, FEW_HISTORIES = 10, 100
+"""An answer is flagged if its evidence leaves a smaller effective number of either."""
+FEW_EVENTS = 10
+"""With fewer expected events, an indicator gets a share of the variance of pseudo-events."""
 
 _Block = tuple[Tensor, dict[Evidence, Tensor]]
 """Each target's expression, as [targets, histories], and the weights of the histories under each evidence."""
@@ -52,31 +55,34 @@ class Correction:
         """What the targets add to each measure's value [measures] and replicates [replicates, measures]."""
         store, cohort = self.dynamics.store, self.dynamics.cohort
         repeats = max(MIN_REPEATS, 2 ** round(log2(HISTORIES / len(cohort.units))))
-        units, blocks, mass = [], list[_Block](), cohort.weight.new_full((len(self.targets),), 1e-300)
+        units, blocks = [], list[_Block]()
+        mass = cohort.weight.new_full((len(self.targets),), 1e-300)
         for simulation, is_first in simulations(self.dynamics, repeats):
             units.append(simulation.units)
             blocks.append(self._read(simulation))
-            mass += self._differentiate(simulation, blocks[-1]) if is_first else 0
-        plug_in, of_units = self._plug_in(blocks, repeats)
-        value, of_units = self._summed(plug_in), self._summed(of_units)[:, torch.cat(units).argsort()]
+            if is_first:
+                mass += self._differentiate(simulation, blocks[-1])
+        plug_in, unit_influence = self._plug_in(blocks, repeats)
+        value = self._by_measure(plug_in)
+        unit_influence = self._by_measure(unit_influence)[:, torch.cat(units).argsort()]
 
         influence = value.new_zeros(self.size, len(store.dataset))
         if self.dynamics.unrolled.timeline.is_series:
-            moves = self._noise(len(cohort.units), "histories") @ of_units.T
+            moves = self._noise(len(cohort.units), "histories") @ unit_influence.T
         else:
-            influence.index_add_(1, cohort.records, of_units)
-            moves = self._noise(1, self.name) * self._summed(self._rare_event_variance(plug_in, blocks)).sqrt()
+            influence.index_add_(1, cohort.records, unit_influence)
+            moves = self._noise(1, self.name) * self._by_measure(self._rare_event_variance(plug_in, blocks)).sqrt()
         for key, gradient in self._gradients.items():
             sieve = self.sieves[key]
-            of_rows, loadings = sieve.correction(self._summed(gradient / mass[:, None]))
-            value += of_rows.sum(1)
+            row_influence, loadings = sieve.correction(self._by_measure(gradient / mass[:, None]))
+            value += row_influence.sum(1)
             moves += self._noise(loadings.shape[1], str(key)) @ loadings.T
-            influence.index_add_(1, sieve.mechanism.records[sieve.rows], of_rows)
+            influence.index_add_(1, sieve.mechanism.records[sieve.rows], row_influence)
         for name, slope in self._slopes.items():
             replicates = store.params[name][store.options.folds :] - store.params[name][0]
-            moves += replicates[:, None] * self._summed(slope / mass)
+            moves += replicates[:, None] * self._by_measure(slope / mass)
         for kind, node, share in self._overlap.shares():
-            self._note(kind, node, mass.new_full(mass.shape, share))
+            self._record_check(kind, node, mass.new_full(mass.shape, share))
         return value, moves + multiplier_bootstrap(store.dataset.multipliers, influence)
 
     def _read(self, simulation: Simulation) -> _Block:
@@ -91,14 +97,14 @@ class Correction:
             weight = torch.cat([weights[target.evidence] for _, weights in blocks])
             if not weight.sum() > 0:
                 raise impossible_evidence(target.measure, f", or is too rare to occur in {len(weight):,} histories")
-            value, of_histories = target.linearised(torch.cat([drawn[place] for drawn, _ in blocks]), weight)
+            value, history_influence = target.linearised(torch.cat([drawn[place] for drawn, _ in blocks]), weight)
             values.append(value)
-            influence.append(of_histories.view(-1, repeats).sum(1))
+            influence.append(history_influence.view(-1, repeats).sum(1))
             is_weighed = target.evidence != Evidence()
             few_units.append(is_weighed and _effective_size(weight.view(-1, repeats).sum(1)) < FEW_UNITS)
             few_histories.append(is_weighed and _effective_size(weight) < FEW_HISTORIES)
-        self._note("rows", "", self._places.new_tensor(few_units))
-        self._note("draws", "", self._places.new_tensor(few_histories))
+        self._record_check("rows", "", self._places.new_tensor(few_units))
+        self._record_check("draws", "", self._places.new_tensor(few_histories))
         return torch.stack(values), torch.stack(influence)
 
     def _differentiate(self, simulation: Simulation, block: _Block) -> Tensor:
@@ -173,12 +179,12 @@ class Correction:
     def _overlap(self) -> OverlapOverTime:
         return OverlapOverTime(self.dynamics, frozenset().union(*(target.assignments for target in self.targets)))
 
-    def _note(self, kind: str, node: str, shares: Tensor) -> None:
+    def _record_check(self, kind: str, node: str, shares: Tensor) -> None:
         """Records a check, given the share that fails it for each target."""
         worst = shares.new_zeros(self.size, dtype=torch.float32)
         merge(self.checks, {(kind, node): worst.scatter_reduce(0, self._places, shares.float(), "amax")})
 
-    def _summed(self, values: Tensor) -> Tensor:
+    def _by_measure(self, values: Tensor) -> Tensor:
         """From [targets, ...] to [measures, ...]."""
         return values.new_zeros(self.size, *values.shape[1:]).index_add_(0, self._places, values)
 
@@ -188,5 +194,5 @@ class Correction:
 
 
 def _effective_size(weights: Tensor) -> float:
-    """Kish's."""
+    """Kish's effective sample size."""
     return float(weights.sum() ** 2 / weights.square().sum())

@@ -13,6 +13,7 @@ from dcgl.planner.designs.summary import DesignSummary, Fact, Picture, Series
 from dcgl.planner.designs.unrolling import Unrolled, time_of, timed_reads
 from dcgl.planner.estimand import rewritten
 
+# How much is shown, by judgement.
 MAX_CURVES = 6
 MAX_TIMES = 64
 """A longer curve shows its last so many periods."""

@@ -93,8 +93,8 @@ class Dynamics:
                 parents = (*source.arguments, *filter(None, [source.at_risk]))
             added = [*filter(None, [at_risk]), replace(node, name=_drawn(node), parents=parents)]
             added += [self._event(node, at_risk)] if node.is_event else []
-            nodes |= {each.name: each for each in added}
-            domains |= {each.name: BINARY for each in added if each.name != name}
+            nodes |= {new_node.name: new_node for new_node in added}
+            domains |= {new_node.name: BINARY for new_node in added if new_node.name != name}
         return Study(replace(unrolled.graph, nodes=nodes, confounders=()), domains)
 
     @cached_property
@@ -111,12 +111,14 @@ class Dynamics:
         for name, node in self.study.graph.nodes.items():
             if not taken.issuperset(node.parents) or name not in self.unrolled.places:
                 continue
-            is_seen = name in self.sources and not node.written and self.unrolled.places[name][0] in table.values
+            is_seen = name in self.sources and not node.written and self.unrolled.places[name].node in table.values
             if node.formula and not node.params:
                 taken.add(name)
-            elif (node.is_input or (takes_cells and is_seen)) and not (own := self.cohort.cells(name)).isnan().any():
+            elif (node.is_input or (takes_cells and is_seen)) and not (
+                unit_cells := self.cohort.cells(name)
+            ).isnan().any():
                 taken.add(name)
-                cells[self.worlds.value(name)] = own
+                cells[self.worlds.value(name)] = unit_cells
         return cells
 
     def adopt(self, unfolded: Unfolded) -> list[int]:
@@ -181,7 +183,7 @@ class Dynamics:
     def _of_one_period(self, source: NodeSource) -> FittedMechanism:
         store, study, key = self.store, self.unrolled.study, source.key
         node = study.graph.nodes[key.target]
-        dataset, records = self.cohort.in_period((key.target, *key.predictors), self.unrolled.places[key.target][1])
+        dataset, records = self.cohort.in_period((key.target, *key.predictors), self.unrolled.places[key.target].period)
         if len(dataset.fold.unique()) < 2:
             message = f"{key.target} has a mechanism of its own, and too few units show it with all that it reads"
             raise error("too-few-rows", node.span, message, "ask about an earlier time")

@@ -56,10 +56,10 @@ def _estimated(term: GFormula, measures: list[t.Measure], task: DesignTask) -> t
     distinct = list(dict.fromkeys([*measures, *curves.measures]))
     value, moves, checks = _one_step(distinct, dynamics)
     places = {measure: place for place, measure in enumerate(distinct)}
-    own, drawn = ([places[measure] for measure in some] for some in (measures, curves.measures))
-    checks = {key: share[own] for key, share in checks.items()}
-    debiased = Debiased(value[own], moves[:, own].float(), checks, torch.full_like(value[own], torch.nan))
-    return debiased, curves.summary(value[drawn], moves.std(0)[drawn], len(dynamics.cohort.histories.row))
+    asked, on_curves = ([places[measure] for measure in some] for some in (measures, curves.measures))
+    checks = {key: share[asked] for key, share in checks.items()}
+    debiased = Debiased(value[asked], moves[:, asked].float(), checks, torch.full_like(value[asked], torch.nan))
+    return debiased, curves.summary(value[on_curves], moves.std(0)[on_curves], len(dynamics.cohort.histories.row))
 
 
 def _one_step(measures: list[t.Measure], dynamics: Dynamics) -> tuple[Tensor, Tensor, Checks]:
@@ -68,7 +68,7 @@ def _one_step(measures: list[t.Measure], dynamics: Dynamics) -> tuple[Tensor, Te
     checks, sieves = Checks(), dict[FactorKey, Sieve]()
     for worlds, targets in targets_by_worlds(measures, dynamics).items():
         correction = Correction(dynamics, targets, len(measures), str(sorted(map(show_world, worlds))), sieves)
-        own_value, own_moves = correction.estimate()
-        value, moves = value + own_value, moves + own_moves
+        part_value, part_moves = correction.estimate()
+        value, moves = value + part_value, moves + part_moves
         merge(checks, correction.checks)
     return value, moves, checks

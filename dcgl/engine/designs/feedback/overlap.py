@@ -52,7 +52,7 @@ class OverlapOverTime:
             if argument in self._assigned and predictor in outside and len(kept):
                 is_level = self.dynamics.study.domains[argument].closed
                 kind, node = ("unseen", source.name) if is_level else ("beyond", argument)
-                self._shares[kind, places[node][0], number].append(float(outside[predictor][kept].double().mean()))
+                self._shares[kind, places[node].node, number].append(float(outside[predictor][kept].double().mean()))
 
     @cached_property
     def _assigned(self) -> set[str]:

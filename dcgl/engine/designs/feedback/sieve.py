@@ -40,8 +40,8 @@ class Sieve:
 
     A score is a *component*, which is a function of the value, times one of the first so many features. For a node with
     few levels the components are its indicators, less their probabilities. For a number they are its residual, with all
-    the features; a wave over its rank that tells of spread, with the main effects; and waves that tell of shape. What
-    the model fixes is not corrected: a linear conditioner has only main effects, and a declared family no shape.
+    the features; a cosine of its rank that tells of spread, with the main effects; and three that tell of shape.
+    What the model fixes is not corrected: a linear conditioner has only main effects, and a declared family no shape.
     """
 
     mechanism: FittedMechanism
@@ -63,17 +63,12 @@ class Sieve:
             for name in names
         ]
         cells, counts = self._cells(self.mechanism.key.target), self.mechanism.dataset.count[self.rows]
-        rows = (
-            counts.sum()
-            if self._levels is None
-            else counts.sum() - cells.unique(return_inverse=True)[1].bincount(counts).max()
-        )
+        rows = counts.sum()
+        if self._levels is not None:
+            rows -= cells.unique(return_inverse=True)[1].bincount(counts).max()  # The commonest level is no event.
         components = 1 if self._levels is None else max(1, len(self._levels) - 1)
-        size = (
-            0
-            if self.options.is_linear
-            else min(MAX_FEATURES, max(MIN_FEATURES, int(rows) // ROWS_PER_FEATURE)) // components
-        )
+        affordable = min(MAX_FEATURES, max(MIN_FEATURES, int(rows) // ROWS_PER_FEATURE)) // components
+        size = 0 if self.options.is_linear else affordable
         time = names.index(graph.time_node) if graph.time_node in names else None
         return ParentBasis.of(columns, time, size, cells.device)
 
@@ -165,7 +160,7 @@ class Sieve:
         total = self.information.new_zeros(len(self.information))
         centre = self._cells(self.mechanism.key.target).mean()
         for (places, components, covariance), (_, unit), weight in zip(
-            self._held_out, self._units, self._weights, strict=True
+            self._held_out, self._distributions, self._weights, strict=True
         ):
             natural = torch.zeros_like(components)
             if self._levels is None:
@@ -178,30 +173,29 @@ class Sieve:
         return total
 
     @cached_property
-    def _unit_label(self) -> str | None:
+    def _fixed_effect(self) -> str | None:
         """The predictor that is a fixed effect. The features are then taken about each unit's mean."""
         graph = self.mechanism.study.graph
         return next((name for name in self.mechanism.key.predictors if name in panel_nodes(graph)), None)
 
     @cached_property
     def _names(self) -> list[str]:
-        return [name for name in self.mechanism.key.predictors if name != self._unit_label]
+        return [name for name in self.mechanism.key.predictors if name != self._fixed_effect]
 
     @cached_property
     def _unit_means(self) -> tuple[Tensor, Tensor]:
         """The labels in ascending order, and the means of the features but the first, as [features - 1, labels]."""
-        assert self._unit_label is not None
-        labels, which = self._cells(self._unit_label).unique(return_inverse=True)
+        assert self._fixed_effect is not None
+        labels, which = self._cells(self._fixed_effect).unique(return_inverse=True)
         features = self.features([self._cells(name) for name in self._names], len(which))
         return labels, group_sums(features[1:], which, len(labels), -1) / which.bincount()
 
     def _features(self, predictors: dict[str, Tensor], size: int) -> Tensor:
         features = self.features([predictors[name] for name in self._names], size)
-        if self._unit_label:
+        if self._fixed_effect:
             labels, means = self._unit_means
-            features[1:] -= means[
-                :, torch.searchsorted(labels, predictors[self._unit_label]).clamp(max=len(labels) - 1)
-            ]
+            unit = torch.searchsorted(labels, predictors[self._fixed_effect]).clamp(max=len(labels) - 1)
+            features[1:] -= means[:, unit]
         return features
 
     def _features_in(self, places: Tensor) -> Tensor:
@@ -220,7 +214,7 @@ class Sieve:
         return self.mechanism.dataset.weight.new_tensor([*map(encode, domain.levels[:MAX_INDICATORS])])
 
     @cached_property
-    def _units(self) -> list[tuple[Tensor, Unit]]:
+    def _distributions(self) -> list[tuple[Tensor, Unit]]:
         """Chunks of the rows, by their places among them, each with its distribution under the fit without its fold."""
         mechanism, dataset, units = self.mechanism, self.mechanism.dataset, []
         for fold in range(dataset.members.folds):
@@ -233,12 +227,12 @@ class Sieve:
 
     @cached_property
     def _weights(self) -> list[Tensor]:
-        return [self.mechanism.dataset.weight[self.rows[places]].float() for places, _ in self._units]
+        return [self.mechanism.dataset.weight[self.rows[places]].float() for places, _ in self._distributions]
 
     @cached_property
     def _residual_scale(self) -> float:
         cells = self._cells(self.mechanism.key.target)
-        residuals = torch.cat([cells[places] - unit.mean.flatten() for places, unit in self._units])
+        residuals = torch.cat([cells[places] - unit.mean.flatten() for places, unit in self._distributions])
         return max(float(residuals.square().mean().sqrt()), 1e-9 * float(cells.abs().max()), 1e-300)
 
     @cached_property
@@ -246,7 +240,7 @@ class Sieve:
         """For each chunk: its places, the components of its cells, and their covariance under the fit."""
         cells, rng = self._cells(self.mechanism.key.target), generator(self.mechanism.dataset.seed, "scores")
         chunks = []
-        for places, unit in self._units:
+        for places, unit in self._distributions:
             if self._levels is None:
                 shifts = uniform((1, 1, len(places)), rng, cells).clamp(1e-9, 1 - 1e-9)
                 noise = [torch.special.ndtri((stratum + shifts) / _DRAWS) for stratum in range(_DRAWS)]
@@ -259,7 +253,7 @@ class Sieve:
         return chunks
 
     def _chances(self, unit: Unit, size: int) -> Tensor:
-        """[levels - 1, size]"""
+        """[levels - 1, size]: the probability of each level but the first."""
         assert self._levels is not None
         chances = [unit.loglk(level.view(1, 1, 1)).exp().flatten().expand(size) for level in self._levels]
         return torch.stack(chances)[1:].float()
@@ -271,7 +265,7 @@ class Sieve:
         low, high = (below(score).flatten() for score in unit.ranked.scores(values.view(1, 1, -1)))
         rank = (low + (high - low) * uniform(values.shape, rng, values)).nan_to_num(0.5).float()
         residual = ((values - unit.mean.flatten()) / self._residual_scale).float()
-        return torch.stack([residual, *(sqrt(2) * torch.cos(wave * pi * rank) for wave in (2, 1, 3, 4))])
+        return torch.stack([residual, *(sqrt(2) * torch.cos(frequency * pi * rank) for frequency in (2, 1, 3, 4))])
 
 
 def _prior_variance(information: Tensor, score: Tensor, precision: Tensor, chosen: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from dcgl.units import Unit
 from dcgl.units.tensors import torch_on
 
 BLOCK = 2**13
-"""How many histories are drawn at once, so that their values stay in the cache."""
+"""How many histories are drawn at once, so that their values stay in the processor's cache. Set by judgement."""
 MIN_TIES = 20
 """So many units must have an input's exact value for them alone to count, as in the other estimators."""
 

@@ -21,6 +21,7 @@ from dcgl.planner.designs.unrolling import timed_reads
 
 Columns = dict[str, list[t.Level]]
 
+# These are set by judgement.
 POOL = 16
 """Under evidence, the draws are resampled from so many times as many histories, and from at least `MIN_POOL`."""
 MIN_POOL = 2**16

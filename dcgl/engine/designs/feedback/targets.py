@@ -54,7 +54,10 @@ def targets_by_worlds(measures: Sequence[t.Measure], dynamics: Dynamics) -> dict
         worlds = unfolded.worlds
         roots = summands(worlds, unfolded.targets[0]) if measure.kind == "E" else unfolded.targets[:1]
         # Hashing a long world is slow, so each assignment's natural value is looked up for one measure alone.
-        read = {(id(world), each.node, measure.evidence): (world, value) for each, world, value in unfolded.assignments}
+        read = {
+            (id(world), assignment.node, measure.evidence): (world, value)
+            for assignment, world, value in unfolded.assignments
+        }
         new = {key: (worlds.natural(key[1], read[key][0]), read[key][1]) for key in read if key not in naturals}
         numbers = dynamics.adopt(unfolded)
         naturals |= {key: (numbers[natural], numbers[value]) for key, (natural, value) in new.items()}
