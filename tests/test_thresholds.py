@@ -212,3 +212,17 @@ def test_a_rule_may_be_computed_from_the_column_of_the_score(rows, arrow):
 def test_a_rule_that_is_only_a_column_must_be_written_out(rows):
     answer = ask(sharp().replace(" = score >= 60", ""), rows.assign(offered=rows.score >= 60))
     assert (answer.verdict, answer.hint) == ("refused", "write the rule out: node offered = score >= ...")
+
+
+def test_rare_events_that_miss_the_threshold_do_not_pass_for_precision():
+    score = np.linspace(20, 100, 1600)
+    # One row in 30 has the event, but for the nearest 150 on each side.
+    y = (np.arange(1600) % 30 == 0) & (abs(score - 60) > 7.5)
+    answer = ask(sharp(), pd.DataFrame({"score": score, "y": y}), "P(y = 1 | do(offered = 1), score = 60)")
+    assert answer.interval[1] > 3 / 150 / 2  # Half of what the rule of three allows for 150 rows.
+
+
+def test_an_outcome_that_occurs_only_far_from_the_threshold_shows_no_jump(rng):
+    score = rng.uniform(20, 100, 1500)
+    answer = ask(sharp(), pd.DataFrame({"score": score, "y": score + rng.logistic(0, 3, 1500) > 90}))
+    assert answer.value == pytest.approx(0, abs=0.02)

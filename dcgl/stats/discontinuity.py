@@ -32,6 +32,8 @@ class Limits:
     """[sides, k], less the estimated bias."""
     influence: list[Floats]
     """For each side, [its first records, sides × k]: their shares in the errors of `corrected`."""
+    least_variance: Floats
+    """[sides, k]: where events are rare, that of `corrected` is no less, whatever those shares say."""
     bandwidths: Bandwidths
     covariates: list[str]
     """Those that were adjusted for."""
@@ -52,13 +54,15 @@ def limits(sides: Sequence[Side], features: Features, heaped: Flags, units: int)
     chosen = bandwidths([side.with_columns(rest) for side, (rest, _) in zip(sides, parts, strict=True)])
     heaps = np.concatenate([heaped[side.records[: side.within(chosen.bias)]] for side in sides])
     value = corrected = np.tile(slopes[-1] * heaps.mean(), len(sides))
-    influence = []
+    influence, least_variance = [], []
     for place, (side, columns) in enumerate(zip(sides, parts, strict=True)):
         estimate = boundary_estimate(side.with_columns(np.hstack(columns)), chosen)
         shares = np.kron([np.eye(len(sides))[place], np.full(len(sides), 1 / len(sides))], np.eye(size))
         value, corrected = value + estimate.value @ shares, corrected + estimate.corrected @ shares
         influence.append(estimate.influence @ shares * estimate.widening(units) * overfit)
-    return Limits(value.reshape(-1, size), corrected.reshape(-1, size), influence, chosen, names)
+        least_variance.append(LocalFit(side, 2, chosen.bias).least_variance(estimate.weights))
+    value, corrected = value.reshape(-1, size), corrected.reshape(-1, size)
+    return Limits(value, corrected, influence, np.array(least_variance), chosen, names)
 
 
 def _matrix(features: Features, names: Sequence[str], side: Side) -> Floats:
@@ -112,11 +116,12 @@ def jump_test(sides: Sequence[Side]) -> tuple[float, float]:
     """The jump in the sides' one column, and the robust bias-corrected p-value of there being none."""
     chosen = bandwidths(sides)
     above, below = (boundary_estimate(side, chosen) for side in sides)
-    totals = (side.totals(it.influence * it.widening()) for side, it in zip(sides, (above, below), strict=True))
-    variance = sum(float(np.square(total).sum()) for total in totals)
-    return float((above.value - below.value)[0]), normal_p_value(
-        float((above.corrected - below.corrected)[0]), variance
-    )
+    variance = 0.0
+    for side, estimate in zip(sides, (above, below), strict=True):
+        sandwich = np.square(side.totals(estimate.influence * estimate.widening())).sum()
+        variance += max(float(sandwich), float(LocalFit(side, 2, chosen.bias).least_variance(estimate.weights)[0]))
+    jump, corrected = (above.value - below.value)[0], (above.corrected - below.corrected)[0]
+    return float(jump), normal_p_value(float(corrected), variance)
 
 
 def normal_p_value(estimate: float, variance: float) -> float:

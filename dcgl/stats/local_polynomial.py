@@ -16,6 +16,8 @@ MIN_ROWS = 10
 """The fewest rows that a side, and any window on it, may have. A judgement: three to a coefficient of a parabola."""
 MIN_VALUES = 3
 """The fewest values of the score likewise, since the bias is measured by a parabola."""
+RARE_SHARE, FEW_EVENTS = 0.2, 100
+"""Judgements: events are rare in a window if they are no more than this share of its rows, and fewer than so many."""
 _QUARTIC = 4
 _RULE_OF_THUMB = 2.576
 """The constant of the Normal-reference bandwidth of a triangular kernel."""
@@ -130,8 +132,26 @@ class LocalFit:
         return float(self.weights(power) @ (self._powers[-1] * self._powers[1])) * self.bandwidth ** (self.order + 1)
 
     def variance(self, power: int) -> Floats:
-        """[k]: the sandwich estimate for that coefficient."""
-        return np.square(self.side.totals(self.weights(power)[:, None] * self.adjusted_residuals)).sum(0)
+        """[k]: the sandwich estimate for that coefficient, or its `least_variance` if that is more."""
+        sandwich = np.square(self.side.totals(self.weights(power)[:, None] * self.adjusted_residuals)).sum(0)
+        return np.maximum(sandwich, self.least_variance(self.weights(power)))
+
+    def least_variance(self, weights: Floats) -> Floats:
+        """[k]: that of a weighted sum of the window's records, for a column of rare events; and 0 for any other.
+
+        An event is a value other than the usual one. Whether a few happen to lie near the threshold decides both the
+        estimate and its sandwich variance. So the noise is pooled over the window, with one more event of the side's
+        mean size. A local heuristic after Agresti and Coull (1998), checked by simulation.
+        """
+        side, count = self.side, self.side.count[: len(weights)]
+        usual = np.median(side.columns[: MIN_ROWS + 1], axis=0)
+        events = count @ (side.columns[: len(weights)] != usual)
+        is_rare = (events <= RARE_SHARE * count.sum()) & (events < FEW_EVENTS)
+        if not is_rare.any():
+            return np.zeros(len(usual))
+        squares = np.square(side.columns - usual).sum(0) / (side.columns != usual).sum(0).clip(1)
+        noise = (count @ self.residuals**2 + squares) / count.sum()
+        return np.where(is_rare, noise * (weights**2 / count).sum(), 0)
 
     @cached_property
     def residuals(self) -> Floats:

@@ -17,6 +17,7 @@ from dcgl.estimation.store import FactorStore
 from dcgl.identify.verdict import REJECTION_LEVEL
 from dcgl.model.dates import Date
 from dcgl.model.printer import show
+from dcgl.nn.seeds import generator, normal
 from dcgl.planner.designs.summary import DesignSummary, DesignTest, Fact, Picture, Series
 from dcgl.planner.designs.threshold import Discontinuity, Limit, SideName
 from dcgl.stats.bunching import bunching_test
@@ -107,6 +108,8 @@ def _fit(at: Discontinuity, store: FactorStore) -> ThresholdFit:
     summary = DesignSummary(Limit.method, where | facts, {"thresholds": (row,)}, tests, pictures)
     value, corrected = (torch.as_tensor(it, device=dataset.device) for it in (fitted.value, fitted.corrected))
     errors = _replicate_errors(fitted.influence, [*sides.values()], dataset).unflatten(1, value.shape)
+    lacking = (errors.new_tensor(fitted.least_variance) - errors.var(0)).clamp(min=0)
+    errors += lacking.sqrt() * normal(errors.shape, generator(dataset.seed, "rare events", at.place), errors)
     return ThresholdFit(tuple(sides), value, corrected, errors, tuple((kind, at.score) for kind in failed), summary)
 
 
