@@ -4,16 +4,12 @@ Usage: doses.py [vcnet] [random] [--peers PYTHON] [--tables N] [--seed N]
 """
 
 import argparse
-import os
-import subprocess
 import time
-import warnings
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 from dose_tables import tables
+from harness import run_peer, use_one_core_and_no_cache
 
 import dcgl
 
@@ -40,9 +36,7 @@ def main():
     parser.add_argument("--tables", type=int, default=24, help="at most so many of each")
     parser.add_argument("--seed", type=int, default=1000, help="the first of the random surfaces")
     options = parser.parse_args()
-    warnings.simplefilter("ignore", dcgl.DcglWarning)
-    os.environ["DCGL_CACHE_MB"] = "0"
-    torch.set_num_threads(1)
+    use_one_core_and_no_cache()
     for name in options.names:
         arguments = name, options.tables, options.seed
         results = pd.DataFrame({"kind": table.kind, **scored(table)} for table in tables(*arguments))
@@ -50,9 +44,7 @@ def main():
         means.loc["all"] = results.mean(numeric_only=True)
         print(f"\n{name}: dcgl\n{means.round(4).to_string()}", flush=True)
         if options.peers:
-            subprocess.run(
-                [options.peers, Path(__file__).with_name("doses_peers.py"), *map(str, arguments)], check=True
-            )
+            print(run_peer(options.peers, "doses_peers.py", *arguments), end="")
 
 
 if __name__ == "__main__":

@@ -7,15 +7,12 @@ relative, and the random tables' errors are in standard deviations of the mean w
 """
 
 import argparse
-import os
-import subprocess
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import pandas as pd
-import torch
+from harness import run_peer, use_one_core_and_no_cache
 from overlap_tables import SIZES, StudyLog, study
 
 import dcgl
@@ -52,9 +49,7 @@ def main():
     parser.add_argument("--numbers", type=int, nargs="+", help="only these tables, counted from 0")
     parser.add_argument("--log", type=Path, default=Path("build/overlap.jsonl"))
     options = parser.parse_args()
-    warnings.simplefilter("ignore", dcgl.DcglWarning)
-    os.environ["DCGL_CACHE_MB"] = "0"
-    torch.set_num_threads(1)
+    use_one_core_and_no_cache()
     log, numbers = StudyLog(options.log), options.numbers or range(options.tables)
     for name in options.names:
         for number in log.missing(name, "dcgl", numbers):
@@ -62,8 +57,7 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 log.record(name, number, "dcgl", with_dcgl(table, folder), table)
         if options.peers:
-            script = Path(__file__).with_name("overlap_peers.py")
-            subprocess.run([options.peers, script, name, options.log, *map(str, numbers)], check=True)
+            run_peer(options.peers, "overlap_peers.py", name, options.log, *numbers)
     results = pd.DataFrame(log.read())
     for name in options.names:
         report(name, results[results.name == name])

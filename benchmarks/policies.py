@@ -5,15 +5,13 @@ Usage: policies.py PART [--seeds FIRST LAST] [--peers PYTHON]
 
 import argparse
 import json
-import os
-import subprocess
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import pandas as pd
 import torch
+from harness import run_peer, use_one_core_and_no_cache
 from policy_tables import CUSTOMER, EMAILS, SHAPES, hillstrom_halves, qini, share_of_best_gain, simulated
 
 import dcgl
@@ -95,13 +93,10 @@ def main():
     parser.add_argument("--seeds", type=int, nargs=2, default=(0, 3))
     parser.add_argument("--peers", help="a Python with econml")
     options = parser.parse_args()
-    warnings.simplefilter("ignore", dcgl.DcglWarning)
-    os.environ["DCGL_CACHE_MB"] = "0"
-    torch.set_num_threads(1)
+    use_one_core_and_no_cache()
     rows = [row for seed in range(*options.seeds) for row in parts[options.part](seed)]
     if options.peers:
-        command = [options.peers, Path(__file__).with_name("policies_peers.py"), options.part, *map(str, options.seeds)]
-        rows += json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+        rows += json.loads(run_peer(options.peers, "policies_peers.py", options.part, *options.seeds))
     results = pd.DataFrame(rows)
     if options.part == "regret":
         results["shape"] = [SHAPES[seed % 3] for seed in results.seed]

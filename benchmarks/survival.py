@@ -4,7 +4,6 @@ Usage: survival.py tables | survival.py coverage FIRST_SEED STUDIES LOG | surviv
 """
 
 import json
-import subprocess
 import sys
 import tempfile
 import warnings
@@ -13,6 +12,7 @@ from time import process_time
 
 import numpy as np
 import pandas as pd
+from harness import run_peer
 from survival_studies import SurvivalStudy
 
 import dcgl
@@ -85,7 +85,7 @@ def speed(rows, peer):
     )
     with tempfile.TemporaryDirectory() as folder:
         table.drop(columns="cause").to_csv(path := Path(folder) / "study.csv", index=False)
-        subprocess.run([peer, Path(__file__).with_name("survival_peers.py"), path], check=True)
+        print(run_peer(peer, "survival_peers.py", path), end="")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,12 @@
 """Regression discontinuity beside rdrobust: how often 95% intervals hold the truth, their width, and the CPU time."""
 
 import argparse
-import subprocess
 import warnings
 from io import StringIO
-from pathlib import Path
 from time import process_time
 
 import pandas as pd
+from harness import run_peer
 from threshold_designs import LEE_EFFECT, lee, random_design
 
 import dcgl
@@ -60,9 +59,7 @@ def main():
     own = pd.DataFrame(answer(given.name, seed) for seed in range(given.first, given.first + given.count))
     methods = {"dcgl": own}
     if given.peers:
-        script = Path(__file__).with_name("thresholds_peers.py")
-        command = [given.peers, script, given.name, str(given.first), str(given.count)]
-        lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+        lines = run_peer(given.peers, "thresholds_peers.py", given.name, given.first, given.count)
         methods["rdrobust"] = own.assign(**pd.read_json(StringIO(lines), lines=True))
     results = pd.concat(methods, names=["method"]).reset_index(0)
     for groups in ([], ["assignment"], ["score"], ["noise"], ["rows"]) if given.name == "random" else [[]]:

@@ -68,3 +68,8 @@ def trainings(monkeypatch):
         FactorFitter, "cross_fits", lambda learner: calls.append(list(learner.options)) or finish(learner)
     )
     return calls
+
+
+def half_width(answer):
+    low, high = answer.interval
+    return (high - low) / 2

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import ROOT
+from conftest import ROOT, half_width
 from scipy.optimize import minimize
 from scipy.special import expit
 from test_learned_models import fit
@@ -33,10 +33,6 @@ def panel(rng, first, periods=8, noise=1.0, trend=0.0):
 
 def codes(answer):
     return {diagnostic.code for diagnostic in answer.diagnostics}
-
-
-def half_width(answer):
-    return (answer.interval[1] - answer.interval[0]) / 2
 
 
 @pytest.mark.parametrize("model", [PLAIN, SYNTHETIC])

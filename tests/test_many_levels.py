@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from conftest import half_width
 from scipy.special import expit
 
 import dcgl
@@ -25,10 +26,6 @@ def named(index, prefix="s"):
 
 def fitted(model, **columns):
     return dcgl.parse(model).fit(pd.DataFrame(columns))
-
-
-def half_width(answer):
-    return (answer.interval[1] - answer.interval[0]) / 2
 
 
 def indicators(*indices):

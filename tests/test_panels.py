@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+from conftest import half_width
 from scipy import signal
 from test_learned_models import fit
 
@@ -79,10 +80,6 @@ def test_periods_follow_the_calendar(times, periods):
 
 def autoregression(rng, size, correlation):
     return signal.lfilter([1], [1, -correlation], rng.normal(size=size + 300))[300:]
-
-
-def half_width(answer):
-    return (answer.interval[1] - answer.interval[0]) / 2
 
 
 def test_a_switchback_gets_the_interval_of_its_dependence_in_any_order_of_rows(rng):
