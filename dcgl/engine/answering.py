@@ -59,7 +59,7 @@ Fields = dict[str, Column]
 @torch.no_grad()
 def answer(query: Query, estimand: Estimand, store: FactorStore, synthetic: bool = False) -> Answer:
     """`synthetic` draws the inputs of a sample from their fitted density, and not from the rows."""
-    runner = replace(Runner.of(store), validates=bool(validated_policies(query.term, store.study.graph)))
+    runner = replace(Runner.of(store), uses_fold_rules=bool(validated_policies(query.term, store.study.graph)))
     return Answering(query, estimand, runner, synthetic).answer()
 
 

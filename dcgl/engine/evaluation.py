@@ -187,8 +187,8 @@ class Evaluation:
         """A measure as [members, points]: debiased if that can be done, and otherwise the plug-in value."""
         strategy, checks = self.runner.strategy(measure, rows), Checks()
         plugged_in, known = partial(self._plug_in, measure, strategy), partial(self.value, points=points, checks=checks)
-        store, members, validates = self.runner.store, self.effort.members, self.runner.validates
-        debiased = debiasing.estimate(measure, rows, points, store, members, known, plugged_in, validates)
+        store, members, uses_fold_rules = self.runner.store, self.effort.members, self.runner.uses_fold_rules
+        debiased = debiasing.estimate(measure, rows, points, store, members, known, plugged_in, uses_fold_rules)
         value, own_checks = debiased or plugged_in(points)
         if not (debiased or rows) and any(plan.slopes and plan.factors for plan in strategy.plans):
             checks["solved", ""] = torch.ones_like(value[0])

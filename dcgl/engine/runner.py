@@ -52,7 +52,7 @@ class Runner:
     """What the designs have had to show so far."""
     is_diagnosis: bool = False
     """Whether the designs are to run all their tests."""
-    validates: bool = False
+    uses_fold_rules: bool = False
     """Whether the query values a policy, so that each row is to get the rule that was learned without it."""
 
     @classmethod

@@ -31,7 +31,7 @@ from dcgl.planner.plan import FactorKey, Plan
 MISSED = 3.0
 """The prior variance of all the missed interactions together, over the sampling variance of a stratum's mean. It is a
 heuristic, set so that the intervals of single units cover in the benchmarks of treatment effects."""
-CHANCE = 2.0
+AIC_PENALTY = 2.0
 """How many times its sampling variance is taken off the square of a slope in the residuals: Akaike's threshold."""
 MAX_STRATA, KNOTS = 24, 5
 """The most strata of a nominal treatment, and of a numeric one. Set by judgement."""
@@ -138,9 +138,9 @@ def _shown_variances(
     totals, sums, squares = moments.split([1, *2 * [moments.shape[-1] // 2]], -1)
     centre = sums[1] / totals[1]
     score = sums[0] - centre * totals[0]
-    curvature, variance = squares[1:] - 2 * centre * sums[1:] + centre**2 * totals[1:]
-    shown = ((score**2 - CHANCE * variance) / curvature**2).nan_to_num(0, 0, 0).clamp(0, 1)
-    return (shown * (curvature > 1e-6 * totals[1])).flatten(1)
+    precision, variance = squares[1:] - 2 * centre * sums[1:] + centre**2 * totals[1:]
+    shown = ((score**2 - AIC_PENALTY * variance) / precision**2).nan_to_num(0, 0, 0).clamp(0, 1)
+    return (shown * (precision > 1e-6 * totals[1])).flatten(1)
 
 
 def _main_effects(

@@ -114,7 +114,9 @@ def design_tables(design: DesignSummary) -> dict[str, TextTable]:
     for name, rows in design.tables.items():
         lines = [[*map(_fact, row.values())] for row in rows[:FEW_LINES]]
         notes = [f"{FEW_LINES} of {len(rows):,} lines; --json gives them all"] if len(rows) > FEW_LINES else []
-        if rows and not (len(rows) == 1 and design.facts.items() >= {it for it in rows[0].items() if it[1]}):
+        if rows and not (
+            len(rows) == 1 and design.facts.items() >= {(key, fact) for key, fact in rows[0].items() if fact}
+        ):
             tables[name.replace("_", " ")] = TextTable.of([key.replace("_", " ") for key in rows[0]], lines, notes)
     return tables
 

@@ -103,9 +103,8 @@ def _forward_selection(gram: Floats, start: list[int], candidates: int, outcome:
             gram = gram - np.outer(gram[place], gram[place]) / gram[place, place]
         taken += pending
         is_open = gram.diagonal()[:candidates] > 1e-8 * original[:candidates]
-        gains = np.where(is_open, gram[outcome, :candidates] ** 2, 0) / np.where(
-            is_open, gram.diagonal()[:candidates], 1
-        )
+        variances = np.where(is_open, gram.diagonal()[:candidates], np.inf)
+        gains = gram[outcome, :candidates] ** 2 / variances
         needed = max(-np.expm1(-log(rows) / rows) * gram[outcome, outcome], 1e-10 * original[outcome])
         if gains.max(initial=0) <= needed or MIN_ROWS * (len(taken) + 1) > rows:
             return taken

@@ -62,7 +62,7 @@ class Side:
     @property
     def extent(self) -> float:
         """The bandwidth that covers the side, but for scores over three times as far out as its ninth decile. That is a
-        heuristic: a few wild scores would flatten any polynomial over the whole side."""
+        heuristic: a few outlying scores would flatten any polynomial over the whole side."""
         decile = self.distance[self._rows.searchsorted(0.9 * self._rows[-1])]
         return max(min(self.least_bandwidth(len(self.values)), 3 * decile), self.least_bandwidth(2 * _QUARTIC))
 
@@ -124,7 +124,7 @@ class LocalFit:
         return self._solver[power] / self.bandwidth**power
 
     def coefficient(self, power: int) -> Floats:
-        """[k]"""
+        """[k]: that of this power of the distance, in the fit to each column."""
         return self.weights(power) @ self.side.columns[: self._powers.shape[1]]
 
     def bias_constant(self, power: int) -> float:
@@ -268,6 +268,7 @@ class BoundaryEstimate:
 
 
 def boundary_estimate(side: Side, chosen: Bandwidths) -> BoundaryEstimate:
+    """The local linear intercept, with the robust bias correction that a local parabola gives."""
     line, parabola = LocalFit(side, 1, chosen.main), LocalFit(side, 2, chosen.bias)
     weights = -line.bias_constant(0) * parabola.weights(2)
     weights[: side.within(chosen.main)] += line.weights(0)

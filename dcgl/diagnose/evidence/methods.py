@@ -25,8 +25,8 @@ from dcgl.planner.resolver import measures, rows_in
 from dcgl.report.tables import design_line
 from dcgl.report.wording import gloss
 
-MAX_NAMES = 40
-MAX_FITS = 6
+MAX_NAMES, MAX_FITS = 40, 6
+"""How many nodes and regressions a paragraph spells out. Set by judgement."""
 
 _ESTIMATORS = {
     ONE_STEP: "the one-step (doubly robust) estimator, which corrects the fitted regression by its weighted "

@@ -44,18 +44,18 @@ def estimate(
     members: Members,
     value: Callable[[t.Term], Tensor],
     plug_in: PlugIn,
-    validates: bool = False,
+    uses_fold_rules: bool = False,
 ) -> tuple[Tensor, Checks] | None:
     """The measure as [members, points], with its checks; or None if it has no influence function.
 
-    `value` evaluates a known term at the points, as [members or 1, points or 1]. If it `validates`, each row gets the
-    rule of a policy that was learned without it.
+    `value` evaluates a known term at the points, as [members or 1, points or 1]. If it `uses_fold_rules`, each row
+    gets the rule of a policy that was learned without it.
     """
     summands = store.planner_for(()).influences(measure, rows, store.options)
     if not summands:
         return None
-    validates &= bool(store.study.graph.policies_in(measure))
-    estimator = _Estimator(measure, summands, store, not points.rows, validates)
+    uses_fold_rules &= bool(store.study.graph.policies_in(measure))
+    estimator = _Estimator(measure, summands, store, not points.rows, uses_fold_rules)
     known = [value(term).expand(-1, points.size) for term in estimator.terms]
     at_fit = torch.stack([store.dataset.weight.new_zeros(points.size), *(values[0] for values in known)])
     distinct, which = at_fit.unique(dim=1, return_inverse=True)
@@ -79,7 +79,8 @@ class _Estimator:
     store: FactorStore
     is_saved: bool
     """Whether a saved fit may keep its estimates, which it may not for the rows of a table."""
-    validates: bool
+    uses_fold_rules: bool
+    """Whether each row gets the rule of a policy that was learned without its fold."""
 
     @property
     def name(self) -> str:
@@ -92,7 +93,7 @@ class _Estimator:
     def at(self, known: Tensor) -> Debiased:
         """At some values of the known terms, [1 + terms, points]. The store keeps it."""
         digest = blake2b(known.cpu().numpy().tobytes(), digest_size=16).hexdigest()
-        key = "validated_one_step" if self.validates else "one_step", _text(self.measure), digest
+        key = "validated_one_step" if self.uses_fold_rules else "one_step", _text(self.measure), digest
         return self.store.once(key, lambda: self._estimated(known), self.is_saved)
 
     def moves_with(self, known: Tensor, index: int, replicates: Tensor) -> Tensor:
@@ -115,7 +116,7 @@ class _Estimator:
         return moves.nan_to_num(0, 0, 0)
 
     def _estimated(self, known: Tensor) -> Debiased:
-        nuisances = nuisances_for(self.measure, self.summands, self.store, self.validates)
+        nuisances = nuisances_for(self.measure, self.summands, self.store, self.uses_fold_rules)
         parts = []
         for chunk in known.split(
             1 if self.measure.kind == "quantile" else max(1, MAX_HELD // len(nuisances.dataset)), 1
@@ -149,7 +150,7 @@ class _Estimator:
         if leaner or remedy:
             change = (estimate.value - first_value).nan_to_num(0, 0, 0)
             estimate = replace(estimate, moves=estimate.moves + change * bias_allowance(nuisances.dataset))
-        if self.store.study.graph.policies_in(self.measure) and not self.validates:
+        if self.store.study.graph.policies_in(self.measure) and not self.uses_fold_rules:
             # What a rule gives to no row is no tail of a distribution.
             estimate.checks.pop(("eventless", ""), None)
         if influence.residuals and self.store.has_rows:
@@ -160,7 +161,7 @@ class _Estimator:
         """One that gives each fold its own rule allows for the dependence between the folds."""
         estimate, stages = summand.estimate(), summand.influence.stages
         steps = (step for stage in stages for _, step in stage.plan.every_step)
-        if not (self.validates and any(isinstance(step, Apply) and step.name.startswith(RULE) for step in steps)):
+        if not (self.uses_fold_rules and any(isinstance(step, Apply) and step.name.startswith(RULE) for step in steps)):
             return estimate
         rotated = replace(summand, nuisances=summand.nuisances.with_next_rules()).estimate()
         return replace(estimate, moves=with_fold_dependence(estimate.moves, rotated.moves, self.store.options.folds))
@@ -196,10 +197,12 @@ def known_terms(summands: Sequence[Influence]) -> list[t.Term]:
     return sorted(filter(None, terms), key=_text)
 
 
-def nuisances_for(measure: t.Measure, summands: Sequence[Influence], store: FactorStore, validates: bool) -> Nuisances:
+def nuisances_for(
+    measure: t.Measure, summands: Sequence[Influence], store: FactorStore, uses_fold_rules: bool
+) -> Nuisances:
     """The fits and the records for a measure's summands."""
     dataset, named = _dataset(summands, store), t.names_in(measure, ())
-    return Nuisances(store, dataset, named, _means(summands), rule_offset=0 if validates else None)
+    return Nuisances(store, dataset, named, _means(summands), rule_offset=0 if uses_fold_rules else None)
 
 
 def _means(summands: Sequence[Influence]) -> set[FactorKey]:

@@ -27,7 +27,7 @@ _PREPARED: WeakKeyDictionary[FactorStore, dict[TreatedMean, TreatedRows]] = Weak
 
 def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
     """The mean at each point of the sweep, as [members, points], with its checks."""
-    store, members = task.store, task.members
+    store = task.store
     if task.points.size > MAX_POINTS:
         raise error("limit", term.span, f"before and after takes a sweep of at most {MAX_POINTS:,} different points")
     design = replace(term, target=t.Const(0.0, span=term.span), evidence=())
@@ -50,7 +50,7 @@ def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
     at_points = (t.mapped(at_point, partial(rewritten, change=as_constant)) for at_point in task.at_each_point(term))
     estimates = [stored_mean(at_point) for at_point in at_points]
     value = torch.cat([estimate.value for estimate in estimates])
-    moves = torch.cat([estimate.moves for estimate in estimates], 1)[: members.replicates]
+    moves = torch.cat([estimate.moves for estimate in estimates], 1)
     passed = torch.zeros_like(value[:1])
     keys = dict.fromkeys(key for estimate in estimates for key in estimate.checks)
     checks = {key: torch.cat([estimate.checks.get(key, passed) for estimate in estimates]) for key in keys}
@@ -66,7 +66,7 @@ def estimate(term: TreatedMean, task: DesignTask) -> tuple[Tensor, Checks]:
         checks["rejected", str(design.assumption)] = torch.full_like(
             value, any(test.rejected for test in summary.tests)
         )
-    return torch.cat([value.expand(members.folds, -1), value + moves]), checks
+    return task.by_member(value, moves), checks
 
 
 def _stored_summary(design: ImputedMean, store: FactorStore, make: Callable[[], DesignSummary]) -> DesignSummary:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from dcgl.estimation.store import FactorStore
@@ -34,6 +35,11 @@ class DesignTask:
     """Whether `diagnose` is asking, which wants every test of the design and has the rows."""
     value: Callable[[t.Term], Tensor] | None = None
     """Any other term that has no sweep variable, as [members or 1, 1]. None where a sample is drawn."""
+
+    def by_member(self, value: Tensor, errors: Tensor) -> Tensor:
+        """[members, ...]: the `value` for each fold, and then the value plus each of `errors`, [replicates, ...]."""
+        replicates = value + errors[: self.members.replicates].double()
+        return torch.cat([value.expand(self.members.folds, *value.shape), replicates])
 
     def at_each_point(self, term: AnyTerm) -> Iterator[AnyTerm]:
         """The term with constants in place of the sweep variables, point by point. Rows as events stay."""

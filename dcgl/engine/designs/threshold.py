@@ -56,15 +56,16 @@ class ThresholdFit:
 
 
 def estimate(term: Limit, task: DesignTask) -> tuple[Tensor, Checks]:
-    store, members, columns, checks = task.store, task.members, [], Checks()
+    """The limit at each point of the sweep, as [members, points], with its checks."""
+    store = task.store
+    columns, checks = [], Checks()
     for index, limit in enumerate(task.at_each_point(term)):
         fit = store.once(("threshold", repr(limit.at)), partial(_fit, limit.at, store))
         if limit.side not in fit.sides:
             raise _rows_around(limit.at, store).too_few(limit.side)
-        where = fit.sides.index(limit.side), limit.at.outcomes.index(limit.outcome)
-        errors = fit.errors[: members.replicates, where[0], where[1]]
-        centre = (fit.corrected if limit.is_corrected else fit.value)[where]
-        columns.append(centre + torch.cat([errors.new_zeros(members.folds), errors]))
+        side, outcome = fit.sides.index(limit.side), limit.at.outcomes.index(limit.outcome)
+        errors = fit.errors[:, side, outcome]
+        columns.append(task.by_member((fit.corrected if limit.is_corrected else fit.value)[side, outcome], errors))
         place(checks, dict.fromkeys(fit.failed, errors.new_ones(1)), np.array([index]), task.points.size)
         is_tested = task.is_diagnosis and limit.at.is_comparable
         task.summaries.append(_diagnosed(limit.at, fit, store) if is_tested else fit.summary)
@@ -106,7 +107,7 @@ def _fit(at: Discontinuity, store: FactorStore) -> ThresholdFit:
     where: dict[str, Fact] = {"at": at.place}
     row = where | dict.fromkeys(("bandwidth", "rows_above", "rows_below", "covariates")) | facts
     summary = DesignSummary(Limit.method, where | facts, {"thresholds": (row,)}, tests, pictures)
-    value, corrected = (torch.as_tensor(it, device=dataset.device) for it in (fitted.value, fitted.corrected))
+    value, corrected = (torch.as_tensor(array, device=dataset.device) for array in (fitted.value, fitted.corrected))
     errors = _replicate_errors(fitted.influence, [*sides.values()], dataset).unflatten(1, value.shape)
     lacking = (errors.new_tensor(fitted.least_variance) - errors.var(0)).clamp(min=0)
     errors += lacking.sqrt() * normal(errors.shape, generator(dataset.seed, "rare events", at.place), errors)
@@ -128,10 +129,10 @@ def _replicate_errors(influence: list[Floats], sides: list[Side], dataset: Datas
     drawn = ((1 + dataset.multipliers[:, records]).pow_(1 / 3).sub_(1) @ parts.float()).double()
     drawn -= drawn.mean(0)
     wanted = (covariance / scale / scale[:, None]).nan_to_num(0, 0, 0)
-    return drawn @ _power(drawn.T @ drawn / (len(drawn) - 1), -0.5) @ _power(wanted, 0.5) * scale
+    return drawn @ _matrix_power(drawn.T @ drawn / (len(drawn) - 1), -0.5) @ _matrix_power(wanted, 0.5) * scale
 
 
-def _power(matrix: Tensor, exponent: float) -> Tensor:
+def _matrix_power(matrix: Tensor, exponent: float) -> Tensor:
     """Of a symmetric matrix, leaving out the directions in which it is 0 but for rounding."""
     values, vectors = torch.linalg.eigh(matrix)
     return vectors * torch.where(values > 1e-10 * values.max(), values**exponent, 0) @ vectors.T

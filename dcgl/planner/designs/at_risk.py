@@ -30,8 +30,8 @@ def refusal_after_event(measure: t.Measure, unrolled: Unrolled) -> Judgement | N
                 continue
             # Along the arrays, the event happens in each period up to `last`, and no other does.
             event_period = np.arange(last + 1)
-            histories = {
-                worlds.value(unrolled.name(other, period), world): 1.0 * ((event_period <= period) & (other == event))
+            histories: dict[int, Floats] = {
+                worlds.value(unrolled.name(other, period), world): np.where(event_period <= period, other == event, 0.0)
                 for other in events
                 for period in range(unrolled.last + 1)
             }

@@ -27,13 +27,11 @@ from dcgl.planner.plan import FactorKey
 
 def estimate(term: GFormula, task: DesignTask) -> tuple[Tensor, Checks]:
     """The measure at each point, as [members, points], with its checks."""
-    store, members = task.store, task.members
     measures = measures_at_points(term, task)
     digest = blake2b("\n".join(map(show, measures)).encode(), digest_size=16).hexdigest()
-    debiased, summary = store.once(("g-formula", digest), lambda: _estimated(term, measures, task))
+    debiased, summary = task.store.once(("g-formula", digest), lambda: _estimated(term, measures, task))
     task.summaries.append(summary)
-    moves = debiased.moves[: members.replicates].double()
-    return torch.cat([debiased.value.expand(members.folds, -1), debiased.value + moves]), dict(debiased.checks)
+    return task.by_member(debiased.value, debiased.moves), dict(debiased.checks)
 
 
 def measures_at_points(term: GFormula, task: DesignTask) -> list[t.Measure]:
