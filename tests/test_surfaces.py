@@ -13,6 +13,7 @@ from dcgl.estimation.learners.histograms import Histograms
 from dcgl.estimation.learners.registry import LEARNERS
 from dcgl.estimation.learners.spline_terms import STEP, Atoms
 from dcgl.nn.bases.kernels import gaussian_kernels
+from dcgl.nn.bases.splines import Splines
 
 
 def model_of(x, options="", family="~ Normal", folds=2):
@@ -207,3 +208,23 @@ def test_an_interval_allows_for_the_bias_that_added_capacity_takes_out(rng, monk
     without_growth = dcgl.parse(model).fit(table).query("ate(t, y)")
     assert answer.interval[0] < 1 < answer.interval[1]
     assert np.ptp(answer.interval) / 2 > abs(answer.value - without_growth.value)
+
+
+@pytest.mark.parametrize(("ripple", "is_trained"), [(0, False), (1, True)])
+def test_no_network_is_trained_where_curves_that_add_up_leave_no_pattern(rng, monkeypatch, ripple, is_trained):
+    monkeypatch.setattr(Splines, "is_additive", True)
+    trained, train = [], network.train
+    monkeypatch.setattr(network, "train", lambda tasks, *rest: trained.extend(tasks) or train(tasks, *rest))
+    x = rng.uniform(-2, 2, size=(800, 2))
+    fitted(x, 3 * np.tanh(2 * x[:, 0]) + ripple * np.sin(4 * x.prod(1)) + 0.5 * rng.normal(size=800))
+    assert bool(trained) == is_trained
+
+
+@pytest.mark.parametrize(("rows", "searches"), [(2000, 2), (2001, 1)])
+def test_one_basis_serves_all_folds_where_each_column_has_many_rows(rng, monkeypatch, rows, searches):
+    runs, run = [], term_search._TermSearch.run
+    monkeypatch.setattr(term_search._TermSearch, "run", lambda *arguments: runs.append(1) or run(*arguments))
+    x = rng.uniform(-2, 2, size=(rows, 1))
+    fit, _ = fitted(x, np.abs(x[:, 0]) + 0.1 * rng.normal(size=rows), "with conditioner = splines")
+    assert len(runs) == searches
+    assert error(fit, x, np.abs(x[:, 0])) < 0.02

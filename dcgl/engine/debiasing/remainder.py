@@ -14,16 +14,16 @@ from torch import Tensor
 
 from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.estimation.dataset import Dataset
+from dcgl.estimation.neighbours import MAX_PAIRED, NEIGHBOURS, nearest
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.seeds import generator, normal, permutation
 from dcgl.planner.influence.plans import Stage
 from dcgl.stats.cells import cells_of
 
-NEIGHBOURS = 5
 FEW_COVARIATES = 6
-MAX_IN_TREE, MAX_PAIRED = 2**15, 2048
-"""How many rows of a fold are searched: in a k-d tree if the covariates are few, and else by trying every pair, which
-is then no slower. They bound the time, and were set by judgement."""
+MAX_IN_TREE = 2**15
+"""How many rows of a fold are searched, if the covariates are few. With more, a k-d tree is no faster than trying
+every pair, and `MAX_PAIRED` rows are. It bounds the time, and was set by judgement."""
 LEVEL, LEVEL_AFTER_REFIT = 0.0005, 0.05
 """The chance of a false alarm, which is shared among the estimates (Bonferroni). The second is for the richer fits that
 are made once a bias has been found, since it is then for them to show that it is gone."""
@@ -105,15 +105,15 @@ def _neighbours(names: tuple[str, ...], nuisances: Nuisances) -> tuple[Tensor, T
     """Some records, and the nearest others of each one's fold, as [records, neighbours]."""
     dataset, rng = nuisances.dataset, generator(nuisances.dataset.seed, "neighbours")
     most = MAX_PAIRED if len(names) > FEW_COVARIATES else MAX_IN_TREE
-    searched, nearest = [dataset.fold[:0]], [dataset.fold.new_zeros(0, NEIGHBOURS)]
+    searched, neighbours = [dataset.fold[:0]], [dataset.fold.new_zeros(0, NEIGHBOURS)]
     for fold in (fold for fold in nuisances.folds if len(fold) > NEIGHBOURS):
         rows = fold[permutation(len(fold), rng, fold.device)[:most]]
         domains = nuisances.store.study.domains
         points = torch.stack([_coordinate(dataset.values[name][rows], domains[name].nominal) for name in names], 1)
         points += 1e-4 * normal(points.shape, rng, points)  # Ties must not be broken by the records' order.
         searched.append(rows)
-        nearest.append(rows[_nearest(points)])
-    return torch.cat(searched), torch.cat(nearest)
+        neighbours.append(rows[nearest(points)])
+    return torch.cat(searched), torch.cat(neighbours)
 
 
 def _coordinate(cells: Tensor, is_nominal: bool) -> Tensor:
@@ -122,13 +122,3 @@ def _coordinate(cells: Tensor, is_nominal: bool) -> Tensor:
     if is_nominal:
         return 10.0 * places.double()
     return torch.special.ndtri((counts.cumsum(0) - counts.double() / 2) / len(cells))[places]
-
-
-def _nearest(points: Tensor) -> Tensor:
-    """[points, neighbours]: the indices of each point's nearest others."""
-    if len(points) <= MAX_PAIRED:
-        return torch.cdist(points, points).fill_diagonal_(torch.inf).topk(NEIGHBOURS, largest=False).indices
-    from scipy.spatial import KDTree
-
-    array = points.cpu().numpy()
-    return torch.as_tensor(KDTree(array).query(array, 1 + NEIGHBOURS, eps=0.5)[1][:, 1:], device=points.device)

@@ -19,8 +19,8 @@ from dcgl.nn.bases.arms import NO_ARMS, Arms
 from dcgl.parallel import Progress
 
 # These limits bound the time of a search. They were set by judgement.
-MAX_ROWS_BY_FOLD = 6000
-"""With more records than this, one basis serves all the folds."""
+MAX_ROWS_BY_FOLD, MAX_ROWS_A_COLUMN = 6000, 1000
+"""With more records than this, in all or for each column of a linear fit, one basis serves all the folds."""
 MAX_SAMPLE = 16_384
 """On how many records that basis is learned, unless a learner finds that it needs more."""
 MAX_VALIDATION_ROWS = 65_536
@@ -139,7 +139,8 @@ class LearningTask:
 
     @cached_property
     def _is_long(self) -> bool:
-        return bool(self.regression.weight.count_nonzero() > MAX_ROWS_BY_FOLD)
+        most = min(MAX_ROWS_BY_FOLD, MAX_ROWS_A_COLUMN * (1 + len(self.regression.mask)))
+        return bool(self.regression.weight.count_nonzero() > most)
 
 
 LearnerResult = BasisFit | RegressionFit | None

@@ -12,7 +12,9 @@ from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.learners.base import MAX_ROWS_BY_FOLD, Learner, LearningTask
 from dcgl.estimation.learners.batched_networks import NetworkTask, TrainedNetworks
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
+from dcgl.estimation.learners.mars import spline_bases
 from dcgl.estimation.learners.training import train
+from dcgl.estimation.neighbours import agreement
 from dcgl.model.options import Options
 from dcgl.nn.bases.arms import NO_ARMS, Arms
 from dcgl.nn.bases.network import Network
@@ -23,6 +25,8 @@ MAX_NETWORK_ROWS_BY_FOLD = 20_000
 """With more records than this, one network serves all the folds."""
 NONLINEARITY = 1.5
 """By how many standard errors an earlier candidate must beat the shrunk line for a network to be worth training."""
+FEW_FEATURES, PATTERN = 4, 2.0
+"""In so few, nearest neighbours are near enough to show what a fit has missed: by so many standard errors."""
 HIDDEN_RIDGE = 10.0
 """How many rows' worth of trust the last layer keeps in its trained weights, when it is fitted again on all rows."""
 LARGE_WIDTH, LARGE_DEPTH, WIDTH_STEP = 96, 3, 16
@@ -46,10 +50,8 @@ class Perceptron(Learner):
         if task.rich or regression.outputs > 1:
             return True
         linear_fit, *others = task.candidates
-        return any(
-            regression.gain(fit.validation_raw, linear_fit.validation_raw, fit.validation) > NONLINEARITY
-            for fit in others
-        )
+        gains = (regression.gain(fit.validation_raw, linear_fit.validation_raw, fit.validation) for fit in others)
+        return any(gain > NONLINEARITY for gain in gains) and not _is_settled(task)
 
     def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[BasisFit]:
         """On a long table, a network that seems too small is trained again at a size that grows with the rows."""
@@ -126,6 +128,17 @@ class Perceptron(Learner):
             expansions.append(Expansion({basis: len(hidden_ridge)}, coefficients, ridge, coefficients))
         name = self.name if self.shares_trunk else "heads" if arms else "network"
         return task.candidate(name, expansions, trained.optimism, arms)
+
+
+def _is_settled(task: LearningTask) -> bool:
+    """Whether curves in a few features, which add up, leave no pattern in the held-out residuals."""
+    regression, rows = task.regression, task.validation
+    if len(regression.mask) > FEW_FEATURES or len(regression.dataset) > MAX_NETWORK_ROWS_BY_FOLD:
+        return False
+    if not all(basis.is_additive for basis in spline_bases(task)):
+        return False
+    residuals = regression.loss.derivatives(task.leader.validation_raw, regression.target[rows])[0][:, 0]
+    return agreement(regression.features[rows], residuals) < PATTERN
 
 
 class MultiHeaded(Perceptron):

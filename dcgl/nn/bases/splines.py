@@ -20,6 +20,12 @@ class Splines(Basis):
         """[pieces]: whether each is a jump."""
         return self.shapes[:, 3].abs() > 1
 
+    @property
+    def is_additive(self) -> bool:
+        """Whether the pieces of each product all read one feature."""
+        read = nn.functional.pad(self.features, (1, 0), value=-1)[self.terms]
+        return bool(((read == read.amax(1, keepdim=True)) | (read < 0)).all())
+
     def counts(self, marked: Tensor) -> Tensor:
         """[columns]: how many of each one's pieces are in the mask `marked` [pieces]."""
         return nn.functional.pad(marked, (1, 0))[self.terms].sum(1)
