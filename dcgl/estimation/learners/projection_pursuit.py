@@ -65,7 +65,7 @@ def _expansions_or_none(job: tuple[TrainingSample, RidgeFit, list[Arms], float])
     """Where classes are nearly separated, a Gauss-Newton step can be singular. There is then no candidate."""
     try:
         return _expansions(job)
-    except torch.linalg.LinAlgError:
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
         return [], NO_ARMS
 
 
