@@ -216,9 +216,19 @@ def test_the_panel_column_is_a_fixed_effect(rng):
     assert "staggered-adoption" not in answer.flags
 
 
-def test_two_way_effects_under_staggered_adoption_are_flagged(rng):
-    model = f"{CLAUSES}node id, year, t\nnode y ~ Normal <- t, id, year with conditioner = linear"
-    answer = fit(model, **panel(rng, [2, 4, 6] * 5)).query("ate(t, y)")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rows: rows,
+        lambda rows: rows.assign(t=rows.t * (rows.index != 7)),
+        lambda rows: rows.assign(t=rows.t * (1 + rows.id % 2)),
+    ],
+    ids=["for good", "one unit switches off", "doses"],
+)
+def test_two_way_effects_under_staggered_adoption_are_flagged(rng, change):
+    model = f"{CLAUSES}node id, wave, t\nnode y ~ Normal <- t, id, wave with conditioner = linear"
+    table = change(panel(rng, [2, 4, 6] * 5))
+    answer = fit(model, wave=table.year - 2000, **table).query("ate(t, y)")
     assert (answer.verdict, "staggered-adoption" in answer.flags) == ("assumed", True)
 
 
@@ -296,3 +306,21 @@ def test_evidence_may_be_on_a_node_that_has_a_parameters_name(rng):
 def test_simulated_rows_are_said_to_be_no_panel(rng):
     model = f"{CLAUSES}node t\nnode y ~ Normal <- t with conditioner = linear"
     assert codes(fit(model, **panel(rng, [4] * 5 + [NEVER] * 5)).simulate(5)) == {"independent-rows"}
+
+
+def test_a_bend_in_a_covariate_is_learned_where_cross_sections_change_their_mix(rng):
+    state, wave = rng.integers(2, size=(2, 2000))
+    x = rng.uniform(-2, 2, 2000) * np.where(state * wave, 0.5, 1)
+    y = state + wave + state * wave + x**2 + 0.2 * rng.normal(size=2000)
+    model = 'data "d.csv" time wave\nnode state, wave, x\nnode t = state * wave\nnode y <- t, state, wave, x\n'
+    answer = fit(model + "assume parallel(t -> y)", state=state, wave=wave, x=x, y=y).query("att(t, y)")
+    assert answer.value == pytest.approx(1, abs=0.1)  # A line in x gives 0.
+
+
+def test_a_covariate_may_be_recorded_once_and_given_an_exact_value(rng):
+    x = rng.uniform(-2, 2, 120)
+    table = panel(rng, [2, NEVER] * 60, periods=3, noise=0, trend=x)
+    table = table.assign(x=np.where(table.year == 2000, x.repeat(3), np.nan), y=table.y + table.t * x.repeat(3))
+    model = f"{CLAUSES}node x, t\nnode y <- t, x with conditioner = linear\nassume parallel(t -> y)"
+    answer = fit(model, **table).query("cate(t, y, t = 1 and x = v) for v in [-1, 0.5, 3]")
+    assert answer.value == [pytest.approx(0, abs=1e-3), pytest.approx(1.5, abs=1e-3), None]

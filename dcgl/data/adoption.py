@@ -48,6 +48,14 @@ class Adoption:
             raise error("switches-off", span, message, hint, table.cell(order[off]))
         return cls(order, unit, period, start, last_untreated)
 
+    def filled(self, values: Floats) -> Floats:
+        """A column with each unit's one value in all its rows; or as it is, if any unit has two."""
+        if not np.isnan(values).any():
+            return values
+        firsts = np.flatnonzero(np.diff(self.unit, prepend=-1))
+        least, greatest = np.fmin.reduceat(values, firsts), np.fmax.reduceat(values, firsts)
+        return values if (least < greatest).any() else least[self.unit]
+
     @cached_property
     def periods(self) -> Indices:
         """Those that any row has, ascending."""

@@ -4,24 +4,26 @@ They do if a treatment is determined by its parents, if the noise is serially de
 the period meet a staggered adoption.
 """
 
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import torch
 
-from dcgl.data.adoption import Adoption
-from dcgl.data.roles import time_nodes, unit_nodes
-from dcgl.diagnostics import DcglError
+from dcgl.arrays import Floats, Indices
+from dcgl.data.roles import unit_nodes
+from dcgl.data.table import Table
 from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
+from dcgl.model.arithmetic import encode
 from dcgl.planner.plan import FactorKey
 from dcgl.stats.serial import is_serially_dependent
 
 FEW_MISPREDICTED = 0.04
 """A treatment counts as determined if it is mispredicted in fewer rows than this share of those outside its largest
 arm. It is a heuristic: a sharp threshold leaves about 1%, and a logistic slope of 5 standard deviations 25%."""
+SELDOM = 0.25
+"""A judgement: a treatment is adopted for good if it ends no more than this share as often as it begins."""
 MAX_SERIES = 2**15
 """So many consecutive rows show any dependence that matters."""
 
@@ -68,23 +70,48 @@ def staggered(term: t.Term, store: FactorStore) -> list[str]:
     Units that were treated earlier then serve as controls, which biases effects that differ (Goodman-Bacon 2021).
     """
     graph, table = store.study.graph, store.study.table
-    units, times = unit_nodes(graph), time_nodes(graph)
+    units = unit_nodes(graph)
     read = graph.ancestors(graph.nodes.keys() & t.names_in(term, ())) if units else ()
-    two_way = {name for name in read if all(kind.intersection(graph.nodes[name].parents) for kind in (units, times))}
-    assigned = {part.node for part in t.assignments_in(term)} & graph.ancestors(two_way)
+    with_units = tuple(graph.ordered(name for name in read if units.intersection(graph.nodes[name].parents)))
+    assigned = {part.node for part in t.assignments_in(term)} & graph.ancestors(with_units)
 
     def is_staggered(name: str) -> bool:
-        levels = store.study.domains[name].levels
-        if table is None or table.periods is None or name not in table.values or len(levels) != 2:
+        if table is None or table.periods is None or name not in table.values:
             return False
-        for level in levels:
-            treated = t.Op("eq", (t.Var(name, span=term.span), t.Const(level, span=term.span)), span=term.span)
-            with suppress(DcglError):  # The treatment switches off.
-                starts = Adoption.of(table, graph, treated, term.span).start
-                return len(np.unique(starts[np.isfinite(starts)])) > 1
-        return False
+        outcomes = graph.descendants([name]).intersection(with_units) - {name}
+        parents = {parent for outcome in outcomes for parent in graph.nodes[outcome].parents} & table.values.keys()
+        if not any(_is_function_of_period(table.values[parent], table.periods) for parent in parents):
+            return False
+        domain = store.study.domains[name]
+        untreated = domain.levels if domain.nominal or len(domain.levels) == 2 else (0.0,)
+        return any(_is_adopted_in_turn(table, name, encode(level)) for level in untreated)
 
-    return [name for name in graph.ordered(assigned) if store.once(("staggered", name), partial(is_staggered, name))]
+    return [
+        name
+        for name in graph.ordered(assigned)
+        if store.once(("staggered", name, with_units), partial(is_staggered, name))
+    ]
+
+
+def _is_function_of_period(values: Floats, periods: Indices) -> bool:
+    """Whether a column changes, and only from one period to another."""
+    is_known = ~np.isnan(values)
+    of_period = np.zeros(periods.max() + 1)
+    of_period[periods[is_known]] = values[is_known]
+    return bool((values == of_period[periods])[is_known].all() and len(np.unique(values[is_known])) > 1)
+
+
+def _is_adopted_in_turn(table: Table, name: str, untreated: float) -> bool:
+    """Whether units leave the `untreated` value in different periods, and seldom come back to it."""
+    assert table.panel is not None and table.periods is not None
+    rows = np.lexsort((table.periods, table.panel))
+    rows = rows[~np.isnan(table.values[name][rows])]
+    is_treated = table.values[name][rows] != untreated
+    is_first = np.diff(table.panel[rows], prepend=np.nan) != 0
+    was_treated = np.roll(is_treated, 1) & ~is_first
+    begins, ends = is_treated & ~was_treated, was_treated & ~is_treated
+    switches = (begins & ~is_first).sum()
+    return bool(switches and ends.sum() <= SELDOM * switches and len(np.unique(table.periods[rows][begins])) > 1)
 
 
 def _has_serial_noise(name: str, treatments: tuple[str, ...], store: FactorStore) -> bool:

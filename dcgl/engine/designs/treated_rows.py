@@ -14,10 +14,12 @@ from torch import Tensor
 
 from dcgl.arrays import Flags, Floats, Indices
 from dcgl.data.adoption import Adoption
+from dcgl.data.roles import panel_nodes, time_nodes
 from dcgl.data.study import Study
 from dcgl.diagnostics import error
 from dcgl.engine.debiasing.functionals import Debiased
 from dcgl.engine.debiasing.small_samples import FEW_CLUSTERS
+from dcgl.engine.designs.local_linear import local_linear_weights
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.panel.covariates import Covariates
 from dcgl.estimation.panel.rows import Imputation, Imputer, PanelRows
@@ -30,6 +32,7 @@ from dcgl.model.printer import show
 from dcgl.nn.seeds import generator, normal
 from dcgl.planner.designs.before_after import ImputedMean, ParallelTrends, TreatedMean, is_since
 from dcgl.planner.estimand import rewritten
+from dcgl.planner.phrasing import equation
 from dcgl.stats.student import t_widening
 
 NO_ROWS = ("unmatched", "")
@@ -37,6 +40,8 @@ LEAST_COMPARED = 10
 """A judgement: with fewer untreated clusters, a subgroup takes its trend from the fit to all of them."""
 LEAST_SHARE = 0.02
 """Among few clusters, one with less of the weight than this is given no noise of its own."""
+
+WeightedRows = tuple[Indices, Floats, dict[tuple[str, str], float]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,11 +101,13 @@ class TreatedRows:
         return replace(rows, panel=panel, imputer=lambda lead: early(lead) if lead else main, levels=(low, high))
 
     def column(self, name: str) -> Floats:
-        """A node's values, in the panel's order."""
+        """A node's values, in the panel's order. A covariate that no unit shows to change holds in all its rows."""
         assert self.study.table is not None
         if name not in self.study.table.values:
             raise error("unknown-column", self.design.span, f"{self.study.table.name} has no column for {name}")
-        return self.study.table.values[name][self.panel.adoption.order]
+        values = self.study.table.values[name][self.panel.adoption.order]
+        is_covariate = isinstance(self.design, ImputedMean) and name in self.design.covariates
+        return self.panel.adoption.filled(values) if is_covariate and self.study.table.panel is not None else values
 
     def mean(self, term: TreatedMean) -> Debiased:
         """A term that has no sweep variables, as at one point. It is NaN if no row can answer it."""
@@ -123,7 +130,7 @@ class TreatedRows:
 
     def _mean(self, term: TreatedMean) -> Debiased:
         panel = self.panel
-        rows, weight, checks = self._rows_of(term)
+        rows, weight, checks = self._smoothed_rows_of(term) or self._rows_of(term)
         if not len(rows):
             return self._as_estimate(np.nan, self._bootstrap(np.zeros(panel.clusters)), checks | {NO_ROWS: 1.0})
         shares = weight / weight.sum()
@@ -160,7 +167,23 @@ class TreatedRows:
         checks["unlike", ""] = sum(float(shares[here] @ imputation.is_extrapolated) for here, imputation in imputations)
         return self._as_estimate(value, moves, checks)
 
-    def _rows_of(self, term: TreatedMean) -> tuple[Indices, Floats, dict[tuple[str, str], float]]:
+    def _smoothed_rows_of(self, term: TreatedMean) -> WeightedRows | None:
+        """Where the evidence gives continuous nodes exact values, the rows near them, if there are enough."""
+        graph, offsets, rest = self.study.graph, [], []
+        labels = time_nodes(graph) | panel_nodes(graph)
+        for event in term.evidence:
+            match equation(event):
+                case t.Var(name), value if self.study.domains[name].kind == "continuous" and name not in labels:
+                    offsets.append(self.column(name) - evaluate_on({}, value))
+                case _:
+                    rest.append(event)
+        if not offsets:
+            return None
+        rows, weight, checks = self._rows_of(replace(term, evidence=tuple(rest)))
+        kernel = local_linear_weights(np.column_stack(offsets)[rows], weight, self.panel.cluster[rows])
+        return None if kernel is None else (rows[kernel != 0], kernel[kernel != 0], checks)
+
+    def _rows_of(self, term: TreatedMean) -> WeightedRows:
         """The rows that a term asks about and that can answer it, their weights, and checks of which are left out."""
         adoption = self.panel.adoption
         is_asked = np.isfinite(adoption.elapsed)

@@ -16,7 +16,7 @@ from dcgl.estimation.dataset import dataset_of
 from dcgl.estimation.learners.regression import Task
 from dcgl.estimation.learners.selection import MIN_ROWS_FOR_NETWORK, regress
 from dcgl.estimation.panel.rows import PanelRows
-from dcgl.estimation.panel.two_way import CovariateTerms
+from dcgl.estimation.panel.two_way import CovariateTerms, TwoWayFit
 from dcgl.model.domains import CONTINUOUS, Domain
 from dcgl.model.options import Options
 from dcgl.nn.encoding import Encoding
@@ -65,7 +65,25 @@ class Covariates:
         if is_panel:
             offset[rows] = self._trend(rows, is_first, changing)
             odds[rows] = self._odds(rows[is_first])[is_first.cumsum() - 1]
+        else:
+            offset[rows] = self._curvature(rows, CovariateTerms(features, offset, odds))
         return CovariateTerms(features, offset, odds)
+
+    def _curvature(self, rows: Indices, linear: CovariateTerms) -> Floats:
+        """[rows], in cross-sections: what the covariates predict of the residuals of the `linear` fit.
+
+        The groups' mix of covariates may change, so a bend in the outcome does not cancel as it does within a unit.
+        """
+        panel, is_known = self.panel, self.panel.is_known()[rows]
+        if self.options.is_linear or is_known.sum() < MIN_ROWS_FOR_NETWORK:
+            return np.zeros(len(rows))
+        fit, residuals = TwoWayFit(panel, linear, 0.0, 0), np.zeros(len(rows))
+        residuals[is_known] = fit.remainder - fit.level[fit.unit]
+        predictors = {name: (values[rows], domain) for name, (values, domain) in self.columns.items()}
+        if np.ptp(panel.adoption.period[rows][is_known]):
+            predictors["the period"] = panel.adoption.period[rows].astype(float), CONTINUOUS
+        predicted, conditioner = self._cross_fit("curvature", predictors, residuals, rows, is_known)
+        return np.zeros(len(rows)) if conditioner == "linear" else predicted
 
     def chance_recorded(self) -> Floats | None:
         """[rows]: the cross-fitted chance that a treated row has its outcome, given the period and the covariates that
