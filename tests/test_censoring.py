@@ -123,12 +123,44 @@ def test_an_arms_own_follow_up_and_a_quantile_are_judged_by_the_estimate(trial):
     assert "past-follow-up" in answer.flags
 
 
-def test_rows_that_are_never_followed_so_long_are_flagged(rng):
+def test_a_part_of_the_population_that_is_never_followed_so_long_gives_no_value(rng):
     x = rng.normal(size=400)
     true, end = rng.exponential(5, 400), np.where(x > 0, 3, 8)
     rows = pd.DataFrame({"x": x, "y": np.minimum(true, end), "lost": true > end})
     fit = dcgl.parse("node x\nnode y censored lost <- x").fit(rows)
-    assert [fit.query(f"P(y > {time})").flags for time in (2, 6)] == [(), ("poor-overlap",)]
+    answer = fit.query("P(y > m) for m in [3, 6]")
+    assert answer.interval[0][0] < np.exp(-3 / 5) < answer.interval[0][1]
+    assert [result.flags for result in answer.results] == [(), ("past-follow-up",)]
+    assert answer.value[1] is None
+    extrapolated = fit.query("P(y > 6) assuming model")
+    assert extrapolated.interval[0] < np.exp(-6 / 5) < extrapolated.interval[1]
+
+
+@pytest.mark.parametrize(("share", "verdict"), [(0.12, "assumed"), (0.3, "refused")])
+def test_a_level_that_is_never_followed_so_long_is_flagged_if_it_is_small(rng, share, verdict):
+    """Its rows are 61% alive when their follow-up ends, so 7% or 18% of the population is unseen."""
+    x, site = rng.normal(size=600), rng.random(600) < share
+    true, end = rng.exponential(4, 600), rng.uniform(0, np.where(site, 2, 10))
+    rows = pd.DataFrame({"x": x, "site": site, "y": np.minimum(true, end), "lost": true > end})
+    answer = dcgl.parse("node x, site\nnode y censored lost <- x, site").fit(rows).query("P(y > 4)")
+    assert answer.verdict == verdict
+    assert verdict == "refused" or "poor-overlap" in answer.flags
+
+
+def test_an_effect_that_is_mostly_extrapolated_is_no_surer_than_that_where_both_arms_are_seen(rng):
+    z, site, true = rng.normal(size=1500), rng.random(1500) < 0.4, rng.exponential(1, 1500)
+    t = site & (rng.logistic(size=1500) < 2 * z - 1)
+    rows = pd.DataFrame({"site": site, "z": z, "t": t, "y": true.clip(max=1), "lost": true > 1})
+    fit = dcgl.parse("node site, z\nnode t <- site, z\nnode y censored lost <- t, site, z").fit(rows)
+    overall, seen = fit.query("ate(t, y > 0.7)"), fit.query("cate(t, y > 0.7, site = 1)")
+    assert (overall.estimator, seen.estimator) == ("plug-in", "one-step")
+    assert overall.interval[0] < 0 < overall.interval[1]
+    assert np.ptp(overall.interval) > np.ptp(seen.interval)
+
+
+def test_a_condition_that_never_holds_gets_a_warning(trial):
+    with pytest.warns(dcgl.DcglWarning, match="never-censored"):
+        dcgl.parse("node t\nnode y censored died = 2 <- t").fit(trial[0])
 
 
 def test_an_arm_with_no_events_survives_with_an_interval(trial):

@@ -19,7 +19,10 @@ FEW_NEGATIVE = 0.1
 
 
 def check_censoring(cells: Cells, graph: Graph, node: Node, values: Floats, domain: Domain, indicator: Floats) -> None:
-    """A censored node is a number, and each row that has it says whether it is censored. Warns of negative values."""
+    """A censored node is a number, and each row that has it says whether it is censored.
+
+    Warns of negative values, and of a condition that never holds, which is more often a slip than a complete follow-up.
+    """
     assert node.censored is not None
     if graph.is_dynamic:
         message = f"{node.name} cannot be censored in a model with lags or events"
@@ -32,6 +35,10 @@ def check_censoring(cells: Cells, graph: Graph, node: Node, values: Floats, doma
         message = f"`{show(node.censored)}` reads a missing cell, so it is not known whether {node.name} is censored"
         hint = "fill in the cell, or leave such rows out with `where`"
         raise cells.fault("censored", node.censored.span, int(undecided.argmax()), None, message, hint)
+    if not (indicator == 1).any():
+        message = f"`{show(node.censored)}` holds in no row, so every value of {node.name} is taken as true"
+        hint = "check how the column is coded, and that `where` keeps the rows with no event"
+        cells.log.warn("never-censored", node.censored.span, message, hint)
     if 0 < (negative := values < 0).mean() <= FEW_NEGATIVE and not node.distribution:
         row = int(negative.argmax())
         message = f"{node.name} is negative in {negative.sum():,} of {len(values):,} rows; here it is {values[row]:g}"

@@ -61,15 +61,24 @@ CHECKS = {
     ),
     "unfollowed": Check(
         "poor-overlap",
-        0.05,
-        "{node} is nearly always censored earlier than this reads, in rows like {share} of the population asked about",
+        0,
+        "for {share} of the population asked about, this reads {node} later than rows like them are followed",
         "for them the answer is extrapolated; ask about an earlier time, or a population that is followed for longer",
+        assumption="extrapolation: the hazards of {node} hold for rows that are never followed so long",
+        assumed_above=0.05,
     ),
     "outlasting": Check(
         "past-follow-up",
         0,
-        "it depends on {node} past the last follow-up of the rows that count, so it has no value",
-        "ask about an earlier time or a lower quantile; or to follow the fitted family past it, add `assuming model`",
+        "it depends on {node} past the last follow-up of the rows that count, or of a part of them, so it has no value",
+        "ask about an earlier time, a lower quantile or those followed longer; to extrapolate, add `assuming model`",
+    ),
+    "drifts": Check(
+        "poor-overlap",
+        0.05,
+        "in {share} of the histories, the assignments lead {node} to values that hardly any row has",
+        "there the answer is extrapolated; ask about an earlier time, or a strategy that is nearer to what was done",
+        assumption="extrapolation: the mechanisms hold for values of {node} that the data hardly shows",
     ),
     "beyond": Check(
         "extrapolation",

@@ -34,7 +34,7 @@ from dcgl.parallel import Progress
 from dcgl.planner.inputs import has_enough_rows
 from dcgl.planner.plan import FactorKey
 from dcgl.stats.cells import cells_of
-from dcgl.stats.survival import KaplanMeier
+from dcgl.stats.survival import KaplanMeier, in_emptied_group
 from dcgl.units import Moments
 from dcgl.units.hazard import as_recorded
 from dcgl.units.scores import below
@@ -48,6 +48,8 @@ TIED_EVENTS = 5
 """So many events at one value give it a mass of its own."""
 MAX_PERIODS_OF_KIND = 2**15
 """The rows' periods with an event are sampled down to so many, and so are those without, as in a case-control study."""
+MAX_CENSORING_PERIODS = 2**12
+"""The same for the hazard of being censored, whose error reaches an answer only times that of the node's own."""
 JITTER = 0.01
 """What is added to the period as a number, at most. Were it whole, the learners would search it for effects of its own,
 which the period as a name has already."""
@@ -112,6 +114,18 @@ class HazardProblem:
                 unit = fit.without(fold)(self._predictors(rows), {}, Members()).ranked
                 chances[rows] = below(-unit.scores(times[None, rows])[0])[0]
         return chances
+
+    def past_follow_up(self, times: Tensor) -> Tensor:
+        """[records, times]: whether a record has a level of some predictor whose rows are never followed so long.
+
+        A regression of being censored would smooth over the end of such a group's follow-up.
+        """
+        is_past = self.weight.new_zeros(len(self.weight), len(times), dtype=torch.bool)
+        for name in (name for name in self.key.predictors if self.study.domains[name].levels):
+            levels = self._in_rows(self.dataset.values[name])
+            in_group = in_emptied_group(self._values, levels, self._counts, times.cpu().numpy())
+            is_past[self._rows] |= torch.as_tensor(in_group, device=times.device)
+        return is_past
 
     @cached_property
     def is_stratified(self) -> bool:
@@ -188,7 +202,8 @@ class HazardProblem:
         rng = generator(dataset.seed, name)
         row, period = (has_event | (exposure > 0)).nonzero().T
         kind = has_event[row, period].long()
-        chance = (MAX_PERIODS_OF_KIND / kind.bincount().double()).clamp(max=1)[kind]
+        most = MAX_CENSORING_PERIODS if of_censoring else MAX_PERIODS_OF_KIND
+        chance = (most / kind.bincount().double()).clamp(max=1)[kind]
         is_kept = uniform(chance.shape, rng, chance) < chance
         row, period, chance = row[is_kept], period[is_kept], chance[is_kept]
         source, event = self._rows[row], has_event[row, period]

@@ -56,7 +56,11 @@ def _resolved(query: Query, planner: Planner, rows: dict[str, Rows]) -> Estimand
     resolver = Resolver(planner.judge(query.settings), rows, assumptions, sweeps=_sweeps_in(query), whole=query.term)
     estimand = with_shared_bandwidths(resolver.term(query.term))
     trusts_model = any(assumption.kind == "model" for assumption in assumptions)
-    if estimand.term is None and estimand.judgement.gap and trusts_model:
+    # Only the estimate can tell whether a part of the population is followed as far as a measure reads.
+    may_extrapolate = any(assumption.kind == "model" for assumption in query.assumptions) and censored_above(
+        planner.study.graph, t.names_in(query.term, ())
+    )
+    if (estimand.term is None and estimand.judgement.gap and trusts_model) or may_extrapolate:
         return _under_model(query, planner, rows)
     return replace(estimand, range=None) if query.is_sample else estimand
 

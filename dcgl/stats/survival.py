@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from dcgl.arrays import Flags, Floats, Indices, np
 
+EXPECTED_AT_RISK = 10
+"""Where so many rows are expected, chance leaves none once in 22,000 times."""
+
 
 @dataclass(frozen=True)
 class KaplanMeier:
@@ -42,3 +45,13 @@ class KaplanMeier:
         """The indices of the times that end so many groups of about equally many events. Ties make them fewer."""
         shares = self.events.cumsum() / self.events.sum()
         return np.unique(np.searchsorted(shares, np.arange(1, groups + 1) / groups - 1e-12))[: len(self.times)]
+
+
+def in_emptied_group(values: Floats, groups: Floats, counts: Floats, times: Floats) -> Flags:
+    """[rows, times]: whether none of a row's group is left at risk, though many would be if it were like the rest."""
+    _, group = np.unique(groups, return_inverse=True)
+    sizes = np.bincount(group, counts)
+    last = np.full(len(sizes), -np.inf)
+    np.maximum.at(last, group, values)
+    at_risk = counts @ (values[:, None] >= times) / counts.sum()
+    return ((last[:, None] < times) & (sizes[:, None] * at_risk > EXPECTED_AT_RISK))[group]

@@ -8,7 +8,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.engine.checks import ESTIMATOR, Checks, merge
-from dcgl.engine.debiasing.functionals import HAS_LEVELS, IS_LOCAL, IS_PARTIAL, IS_RATIO, UNSUPPORTED, Debiased
+from dcgl.engine.debiasing.functionals import (
+    HAS_LEVELS,
+    IS_LOCAL,
+    IS_PARTIAL,
+    IS_RATIO,
+    IS_UNCOVERED,
+    UNSUPPORTED,
+    Debiased,
+)
 from dcgl.estimation.dataset import Dataset
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator, normal
@@ -43,11 +51,16 @@ class BesideModel:
         checks = {
             key: share * (is_debiased | (key[0] not in _OF_DEBIASED))
             for key, share in estimate.checks.items()
-            if key not in (HAS_LEVELS, IS_LOCAL, IS_RATIO, IS_PARTIAL)
+            if key not in (HAS_LEVELS, IS_LOCAL, IS_RATIO, IS_PARTIAL, IS_UNCOVERED)
         }
         values = self._with_local_errors(estimate, is_debiased)
         if is_unsupported.any():
             values[:, is_unsupported] = self._model(is_unsupported, checks, targeted=True)
+        is_uncovered = estimate.checks.get(IS_UNCOVERED, torch.zeros_like(is_local)) > 0
+        if self.kind in ("E", "P") and (where := is_uncovered & is_unsupported & ~is_local).any():
+            # Poorer overlap must not make an answer surer, so the interval keeps the error of the rows' own estimate.
+            moves = self._of_members(estimate.moves[:, where])
+            values[:, where] += _residualised(moves, values[:, where] - values[0, where])
         if (where := lacks_rows & ~is_unsupported).any():
             values[:, where] = self._model(where, checks)
             if self.estimator == ONE_STEP and not self.kind.endswith("density"):
@@ -104,8 +117,8 @@ def bias_allowance(dataset: Dataset) -> Tensor:
     return normal((len(dataset.multipliers), 1), generator(dataset.seed, "bias"), dataset.weight) / 1.96
 
 
-def _residualised(model_moves: Tensor, moves: Tensor) -> Tensor:
-    """What is left of the model's moves after a regression on the rows' own. Both are [members, points].
+def _residualised(moves: Tensor, others: Tensor) -> Tensor:
+    """What is left of one estimate's moves after a regression on another's. Both are [members, points].
 
     A kernel corrects the mean of the fitted curve over its window, and leaves the curve's shape within it. So the part
     of the model's error that the correction does not follow stays in the estimate. It is nearly all the error of a
@@ -113,5 +126,5 @@ def _residualised(model_moves: Tensor, moves: Tensor) -> Tensor:
     their rows: to nothing, in a store where no one was treated. And so with poor overlap, where an arm has
     no rows.
     """
-    slope = (model_moves * moves).sum(0) / moves.square().sum(0)
-    return (model_moves - slope.nan_to_num(0, 0, 0) * moves).nan_to_num(0, 0, 0)
+    slope = (moves * others).sum(0) / others.square().sum(0)
+    return (moves - slope.nan_to_num(0, 0, 0) * others).nan_to_num(0, 0, 0)

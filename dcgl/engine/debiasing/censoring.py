@@ -31,8 +31,9 @@ from dcgl.units.scores import below
 
 RARELY_FOLLOWED = 0.01
 """A row is not followed to where its chance of not yet being censored is under this, as for a rare treatment."""
-LIKELY_ALIVE = 0.01
-"""That matters only if its chance of lasting so long is over this."""
+MOST_UNSEEN = 0.1
+"""A judgement: a measure has no value if a greater share of its population outlasts the follow-up of rows like it. For
+a probability, that share is the width of the bounds that the data leaves."""
 
 
 class InPeriods(Factor):
@@ -120,17 +121,22 @@ class FollowUp:
         differs = ~by_period.isclose(by_period[..., -1:], rtol=1e-9, atol=0)
         return (differs * torch.arange(1, len(self.values) + 1, device=terms.device)).amax(-1) - 1
 
-    def checks(self, name: str, horizons: Tensor, mass: Tensor) -> Checks:
-        """Whether the rows that count are followed as far as the measure reads. Both tensors are [points, records]."""
+    def checks(self, name: str, horizons: Tensor, mass: Tensor, rows: Tensor) -> Checks:
+        """Whether the rows that count are followed as far as the measure reads. `horizons` and `mass` are [points,
+        records]. A share that is not is told of if it is over the standard error of a half among the effective `rows`.
+        """
         counts, is_read = (mass != 0) & ~self.recorded.isnan(), horizons >= 0
         horizon = torch.where(counts & is_read, self.values[horizons], -torch.inf).amax(1)
         lost, ended = (
             torch.where(counts & among, self.recorded, -torch.inf).amax(1)
             for among in (self.is_censored, ~self.is_censored)
         )
-        is_unseen = (self.is_rare & (self._reaching > LIKELY_ALIVE)).cummax(1).values.T.gather(0, horizons.clamp(min=0))
-        unseen = (mass.abs() * (is_unseen & is_read)).sum(1) / mass.abs().sum(1)
-        return {("outlasting", name): (lost >= ended) & (horizon > lost), ("unfollowed", name): unseen.nan_to_num(0)}
+        # The chance of reaching a period falls, so the greatest is that of the first to which a row is not followed.
+        outlasts = (self._reaching * self.is_rare).cummax(1).values.T.gather(0, horizons.clamp(min=0))
+        unseen = ((mass.abs() * outlasts * is_read).sum(1) / mass.abs().sum(1)).nan_to_num(0)
+        is_past = ((lost >= ended) & (horizon > lost)) | (unseen > MOST_UNSEEN)
+        is_material = unseen > 0.5 / rows.sqrt()
+        return {("outlasting", name): is_past, ("unfollowed", name): unseen * (is_material & ~is_past)}
 
     @cached_property
     def _reaching(self) -> Tensor:

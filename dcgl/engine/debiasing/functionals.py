@@ -41,6 +41,8 @@ IS_LOCAL, IS_RATIO = ("local", ""), ("ratio", "")
 """Where a kernel was used, and where the value is a density's ratio to the model's. Neither is a failure."""
 HAS_LEVELS = ("levels", "")
 """Where a corrected fit has an effect for each of many levels. It is no failure."""
+IS_UNCOVERED = ("uncovered", "")
+"""Where rows are not few, but too much of the population has none like it. `UNSUPPORTED` then fails."""
 IS_PARTIAL = ("partial", "")
 """Where the correction leaves a part of the model's error: in the rows that its weights fall short of, or in the
 effects of many levels, each of which all the rows of a level share."""
@@ -223,15 +225,17 @@ class Summand:
 
     def _checks(self, one_step: OneStep, gradient: Tensor, error: Tensor) -> Checks:
         dataset, population = self.nuisances.dataset, one_step.stages[0].mass[0] / one_step.masses[0][0, :, None]
-        checks = {key: torch.zeros_like(error, dtype=torch.bool) for key in (UNSUPPORTED, IS_PARTIAL)}
-        checks[HAS_LEVELS] = torch.zeros_like(error, dtype=torch.bool)
+        keys = UNSUPPORTED, IS_UNCOVERED, IS_PARTIAL, HAS_LEVELS
+        checks = {key: torch.zeros_like(error, dtype=torch.bool) for key in keys}
         for stage, sums, leverage in zip(self.influence.stages, one_step.stages, one_step.leverages, strict=True):
             shares = sums.mass[0] / one_step.masses[0][0, :, None]
             covered = shares.sum(-1)
             spread = ((shares - covered[:, None] * population) ** 2 / dataset.count).sum(-1).sqrt()
             # Beside a threshold, only the half of a window that lies on the evidence's side has comparable rows.
             sides = 1 + self._any_smoothed((equality.node, False) for equality in stage.baseline.equalities)
-            checks[UNSUPPORTED] |= ~(covered >= (1 - 3 * spread).clamp(max=LEAST_COVERED) / sides)
+            is_uncovered = ~(covered >= (1 - 3 * spread).clamp(max=LEAST_COVERED) / sides)
+            checks[UNSUPPORTED] |= is_uncovered
+            checks[IS_UNCOVERED] |= is_uncovered & (leverage.rows[0] >= LEAST_ROWS)
             if (is_few := leverage.has_few_clusters[0]).any():
                 # A question about one named cluster is a question about its rows.
                 is_named = one_step.leverages[0].has_few_clusters[0] & self._names_clusters
@@ -244,9 +248,8 @@ class Summand:
                 checks[HAS_LEVELS] |= self.nuisances.has_level_effects(stage)
                 checks[IS_PARTIAL] |= is_short | checks[HAS_LEVELS]
             if stage.period is not None and self.nuisances.store.has_rows:
-                checks |= self.nuisances.follow_up(stage.followed[-1]).checks(
-                    stage.nodes[0], sums.horizons, sums.mass[0]
-                )
+                follow_up = self.nuisances.follow_up(stage.followed[-1])
+                checks |= follow_up.checks(stage.nodes[0], sums.horizons, sums.mass[0], leverage.rows[0])
             if stage.expected and self.nuisances.store.has_rows:
                 # The assigned arm's residuals are the ones that matter; those of all arms show a shared error better.
                 kinds = sums.totals[:, 0], sums.residuals[:-1]

@@ -216,7 +216,10 @@ class Nuisances:
             predictors = [self.cells(name, rows)[None, :, None] for name in key.predictors]
             chances[rows] = self.in_periods(key, fold)(predictors, {}, Members()).probs[0, :, 0]
         recorded, is_censored = dataset.values[key.target], censored_in(dataset.values, [key.target])
-        is_rare = at_values < RARELY_FOLLOWED
+        past = store.once(
+            ("past follow-up", *of_records[1:]), lambda: problem.past_follow_up(periods.values), saved=False
+        )
+        is_rare = (at_values < RARELY_FOLLOWED) | past
         return FollowUp(recorded, is_censored, periods.ends, periods.values, staying, is_rare, least, chances)
 
     def _propensity(self, key: FactorKey, stage: Stage) -> Tensor:
