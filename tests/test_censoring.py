@@ -147,15 +147,15 @@ def test_a_level_that_is_never_followed_so_long_is_flagged_if_it_is_small(rng, s
     assert verdict == "refused" or "poor-overlap" in answer.flags
 
 
-def test_an_effect_that_is_mostly_extrapolated_is_no_surer_than_that_where_both_arms_are_seen(rng):
+def test_an_effect_that_is_mostly_extrapolated_is_no_surer_than_the_share_in_its_small_arm(rng):
     z, site, true = rng.normal(size=1500), rng.random(1500) < 0.4, rng.exponential(1, 1500)
     t = site & (rng.logistic(size=1500) < 2 * z - 1)
     rows = pd.DataFrame({"site": site, "z": z, "t": t, "y": true.clip(max=1), "lost": true > 1})
     fit = dcgl.parse("node site, z\nnode t <- site, z\nnode y censored lost <- t, site, z").fit(rows)
-    overall, seen = fit.query("ate(t, y > 0.7)"), fit.query("cate(t, y > 0.7, site = 1)")
-    assert (overall.estimator, seen.estimator) == ("plug-in", "one-step")
-    assert overall.interval[0] < 0 < overall.interval[1]
-    assert np.ptp(overall.interval) > np.ptp(seen.interval)
+    answer = fit.query("ate(t, y > 0.7)")
+    low, high = answer.interval
+    assert answer.estimator == "plug-in" and low < 0 < high
+    assert (high - low) / 2 > 1.96 * 0.5 / np.sqrt(t.sum())
 
 
 def test_a_condition_that_never_holds_gets_a_warning(trial):

@@ -166,6 +166,17 @@ def test_a_confounded_event_stays_an_event():
     assert verdict(EVENTS + "confounder sick <-> died", "P(died@3 | do(drug = 1))", cohort(200)).verdict == "assumed"
 
 
+def test_a_run_of_likely_steps_that_leads_past_the_rows_is_flagged(rng):
+    """x is a random walk that a fair coin steers. Always heads takes it to 9, which is 2.7 standard deviations."""
+    a = rng.integers(2, size=(300, 10))
+    x = (2 * a - 1 + 0.3 * rng.normal(size=a.shape)).cumsum(1)
+    table = pd.DataFrame({"id": np.arange(3000) // 10, "t": np.arange(3000) % 10, "a": a.ravel(), "x": x.ravel()})
+    fit = dcgl.parse('data "walk.csv" panel id time t\nnode a\nnode x <- a, lag(x)').fit(table)
+    assert fit.query("E(x@3 | do(a = 1))").flags == ()
+    with pytest.warns(dcgl.DcglWarning, match="hardly any row"):
+        assert fit.query("E(x@9 | do(a = 1))").verdict == "assumed"
+
+
 def test_a_strategy_that_no_history_follows_is_flagged():
     table = linear_panel(300)
     with pytest.warns(dcgl.DcglWarning, match="poor-overlap"):

@@ -119,6 +119,7 @@ class Correction:
             total = self._gradients.setdefault(sieve.mechanism.key, part.new_zeros(len(self.targets), part.shape[1]))
             total[places] += part
             self._overlap.check_support(number, sieve.outside(predictors), kept)
+            self._overlap.check_drift(number, sieve.in_tails(predictors), kept)
         for name in self._params:
             members = self.dynamics.store.params[name]
             step = members.std().clamp(min=1e-9)

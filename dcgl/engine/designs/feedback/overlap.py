@@ -13,6 +13,8 @@ from dcgl.units.scores import below
 
 UNLIKELY, FAR_TAIL = 0.01, 0.001
 """An assigned level with a smaller propensity is unlikely, and so is a number with a smaller tail. Set by judgement."""
+LINE_HOLDS = 0.5
+"""A judgement: a mechanism that is a line in all its rows is trusted in their tails, unless most histories are there."""
 
 
 @dataclass
@@ -53,6 +55,23 @@ class OverlapOverTime:
                 is_level = self.dynamics.study.domains[argument].closed
                 kind, node = ("unseen", source.name) if is_level else ("beyond", argument)
                 self._shares[kind, places[node].node, number].append(float(outside[predictor][kept].double().mean()))
+
+    def check_drift(self, number: int, in_tails: dict[str, Tensor], kept: Tensor) -> None:
+        """Where the assignments have moved what an instance reads into the tails of its mechanism's rows.
+
+        Each step may be likely, and yet a long run of them lead where hardly any unit has been.
+        """
+        source, places = self.dynamics.source_of(number), self.dynamics.unrolled.places
+        assert source is not None
+        least = LINE_HOLDS if self.dynamics.mechanism(source).fit.whole.conditioner == "linear" else 0
+        for predictor, argument in zip(source.key.predictors, source.arguments, strict=True):
+            if argument in self._moved and predictor in in_tails and len(kept):
+                share = float(in_tails[predictor][kept].double().mean())
+                self._shares["drifts", places[argument][0], number].append(share * (share > least))
+
+    @cached_property
+    def _moved(self) -> set[str]:
+        return set(self.dynamics.study.graph.descendants(self._assigned)) - self._assigned
 
     @cached_property
     def _assigned(self) -> set[str]:

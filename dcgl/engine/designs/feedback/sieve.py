@@ -10,7 +10,7 @@ from torch import Tensor
 from dcgl.data.roles import panel_nodes
 from dcgl.engine.designs.feedback.dynamics import FittedMechanism
 from dcgl.engine.designs.feedback.parent_basis import FEW_LEVELS, MAX_INDICATORS, BasisColumn, ParentBasis
-from dcgl.estimation.weighted import group_sums
+from dcgl.estimation.weighted import group_sums, quantiles
 from dcgl.identify.judge import FREE_FAMILIES
 from dcgl.model.arithmetic import encode
 from dcgl.model.options import Options
@@ -29,6 +29,8 @@ MAIN_SCALE = 2.0
 """The prior standard deviation of a tilt along a main effect, in log odds or in standard deviations of the node."""
 SCALES = tuple(0.005 * 2 ** (step / 2) for step in range(17))
 """What that may be along any other kind of feature, up to about 1."""
+TAIL = 0.001
+"""The share of the rows at each end of a number that is too small to show how a mechanism behaves there."""
 _DRAWS = 8
 """How many stratified draws of a number give the variance of its scores in a row."""
 _CHUNK = 2**14
@@ -152,6 +154,16 @@ class Sieve:
         """For each predictor, where it is beyond all of its values in the rows."""
         columns = zip(self._names, self.features.columns, strict=True)
         return {name: (predictors[name] < column.low) | (predictors[name] > column.high) for name, column in columns}
+
+    def in_tails(self, predictors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """For each predictor that is a number, where it is beyond all but a few of its values in the rows."""
+        return {name: (predictors[name] < low) | (predictors[name] > high) for name, (low, high) in self._tails.items()}
+
+    @cached_property
+    def _tails(self) -> dict[str, Tensor]:
+        weight, columns = self.mechanism.dataset.weight[self.rows], zip(self._names, self.features.columns, strict=True)
+        levels = weight.new_tensor([TAIL, 1 - TAIL])
+        return {name: quantiles(self._cells(name), weight, levels) for name, column in columns if column.is_number}
 
     @cached_property
     def _score_at_zero(self) -> Tensor:
