@@ -213,6 +213,14 @@ def test_a_diagnosis_does_not_blame_the_graph_for_the_censoring(study):
     assert "y" in [test.node for test in diagnosis.calibration]
 
 
+def test_the_evidence_of_an_early_time_has_the_true_chance_by_both_estimators(study):
+    """The horizon lies inside a period, and the estimates are not to round it."""
+    rows, _, survival = study
+    evidence = dcgl.parse(STUDY + "\nquery early = P(y > 0.015 | do(t = 0))").fit(rows).evidence()["early"]
+    estimates = {estimate.estimator: estimate.value for estimate in evidence.comparisons[0].estimates}
+    assert estimates == pytest.approx(dict.fromkeys(["regression", "debiased"], survival(0.015, 0)), abs=0.012)
+
+
 def test_a_saved_fit_answers_without_its_data(study, tmp_path):
     _, fit, survival = study
     fit.save(tmp_path / "study.fit")

@@ -1,7 +1,7 @@
 """One estimand by four estimators, all from the same fits and the same bootstrap weights."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil, isfinite
 
@@ -21,6 +21,7 @@ from dcgl.estimation.store import FactorStore
 from dcgl.estimation.weighted import multiplier_bootstrap
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import evaluate
+from dcgl.model.censoring import censored_above
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator
 from dcgl.planner.results import Interval
@@ -79,6 +80,10 @@ class Estimators:
         evaluation = Evaluation(runner, Effort(members, generator(store.options.seed).initial_seed()))
         estimates = {}
         for measure, value in self._by_measure(_mean_prediction).items():
+            if censored_above(store.study.graph, t.names_in(measure, ())):
+                # Those predictions move each time to the middle of its period, which only the correction undoes.
+                whole = Evaluation(Runner.of(store), replace(evaluation.effort, members=Members(folds)))
+                value = whole.untargeted(measure, self.point).mean()
             fitted = evaluation.untargeted(measure, self.point).expand(members.size, 1)[:, 0]
             estimates[measure] = value + torch.cat([fitted[:1], fitted[folds:]]) - fitted[0]
         return estimates

@@ -14,7 +14,7 @@ from dcgl.units.scores import below
 UNLIKELY, FAR_TAIL = 0.01, 0.001
 """An assigned level with a smaller propensity is unlikely, and so is a number with a smaller tail. Set by judgement."""
 LINE_HOLDS = 0.5
-"""A judgement: a mechanism that is a line in all its rows is trusted in their tails, unless most histories are there."""
+"""A judgement: a mechanism that is linear in its rows is trusted in their tails, unless most histories are there."""
 
 
 @dataclass
