@@ -226,3 +226,14 @@ def test_an_outcome_that_occurs_only_far_from_the_threshold_shows_no_jump(rng):
     score = rng.uniform(20, 100, 1500)
     answer = ask(sharp(), pd.DataFrame({"score": score, "y": score + rng.logistic(0, 3, 1500) > 90}))
     assert answer.value == pytest.approx(0, abs=0.02)
+
+
+def test_rows_that_lack_the_score_are_stood_for_by_those_like_them(rows, rng):
+    rows["y"] += 2 * rows.g * (rows.score >= 60)
+    rows["score"] = rows.score.mask(rng.random(len(rows)) < 0.7 * rows.g)
+    assert ask(sharp(covariate="g"), rows).value == pytest.approx(2, abs=0.25)  # The rows that have it give 1.46.
+
+
+def test_a_rule_with_a_threshold_for_each_group_counts_as_written(rows):
+    model = sharp("score >= (if g = 1 then 60 else 70)", covariate="g")
+    assert "no formula jumps where it is asked" in ask(model, rows, "cate(offered, y, score = 60 and g = 0)").reason

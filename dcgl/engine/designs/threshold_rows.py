@@ -70,7 +70,7 @@ class ThresholdRows:
         return sides
 
     def with_outcomes(self) -> dict[SideName, Side]:
-        """The sides' records that have all their outcomes, weighted by the inverse of the chance of that."""
+        """The sides' records that have the score and all their outcomes, weighted by the inverse chance of that."""
         read = [self._values[name] for term in self.at.outcomes for name in t.names_in(term)]
         is_recorded = np.asarray(~np.isnan(read).any(0))
         sides = {name: side.where(is_recorded[side.records]) for name, side in self.sides.items()}
@@ -78,8 +78,8 @@ class ThresholdRows:
             if not all(np.isfinite(column).all() for column in columns):
                 hint = "look for a division by zero, or the log of a value not above 0"
                 raise error("not-finite", term.span, f"{show(term)} is not a finite number in every row", hint)
-        if is_recorded.all() or (chance := self._chance(is_recorded)) is None:
-            return sides
+        has_score = ~np.isnan(self._values[self.at.score])
+        chance = self._chance(has_score, np.ones_like(has_score)) * self._chance(is_recorded, has_score)
         return {name: replace(side, weight=side.weight / chance[side.records]) for name, side in sides.items()}
 
     def features(self, names: Collection[str], filled: bool = True) -> dict[str, Floats]:
@@ -131,20 +131,17 @@ class ThresholdRows:
         everywhere = np.ones(len(self.dataset), dtype=bool)
         return np.all([everywhere, *(everywhere & (evaluate_on(self._values, event) == 1) for event in events)], axis=0)
 
-    def _chance(self, is_recorded: Flags) -> Floats | None:
-        """The cross-fitted chance of being recorded, given the complete nodes upstream. None if those only tell the
-        score, which the local fit allows for already."""
-        store, scored = self.store, ~np.isnan(self._values[self.at.score])
-        graph = store.study.graph
-        complete = [
-            name for name in self._values.keys() & self.upstream if not np.isnan(self._values[name][scored]).any()
-        ]
-        given = graph.ordered({self.at.score, *complete})
-        if graph.sources(given) <= graph.sources([self.at.score]) or is_recorded[scored].all():
-            return None
-        present, options = (
-            torch.as_tensor(is_recorded, device=store.device),
-            store.options.updated({"conditioner": "splines"}),
-        )
+    def _chance(self, is_recorded: Flags, among: Flags) -> Floats:
+        """The cross-fitted chance of being recorded, given the nodes upstream that all the records `among` have. It is
+        1 if those only tell the score, which the local fit allows for already."""
+        store, graph = self.store, self.store.study.graph
+        if is_recorded[among].all():
+            return np.ones(len(among))
+        names = self._values.keys() & (self.upstream | {self.at.score})
+        given = graph.ordered(name for name in names if not np.isnan(self._values[name][among]).any())
+        if graph.sources(given) <= graph.sources([self.at.score]):
+            return np.ones(len(among))
+        present = torch.as_tensor(is_recorded, device=store.device)
+        options = store.options.updated({"conditioner": "splines"})
         fit = regress_presence(self.at.place, present, given, store.study, self.dataset, options, store.progress)
         return fit.held_out[:, 1].clamp(min=MIN_CHANCE).cpu().numpy()

@@ -155,7 +155,7 @@ def _is_about_rule(question: Question, running: str) -> bool:
         return True
     is_at_value = any(rules.solved(rules.expanded(event)) is not None for event in conjuncts(question.measure.evidence))
     is_score_set = bool(_assigned(question.measure) & rules.study.graph.ancestors([running]))
-    return is_at_value and not is_score_set and not rules.steps(rules.mechanisms(rules.study.graph.nodes))
+    return is_at_value and not is_score_set and not rules.has_steps
 
 
 def _crosses_rule(question: Question, running: str, moved: set[str]) -> bool:
@@ -224,7 +224,7 @@ def _restated(question: Question, running: str) -> Estimand | Judgement | None:
     if not threshold.jumping:
         if all(threshold.agrees(term, threshold.value) for term in (*measure.args, *events)):
             return None
-        if rules.steps(rules.mechanisms(graph.nodes)):
+        if rules.has_steps:
             return refused(f"{claim} settles measures at a threshold, and no formula jumps where it is asked")
         example = f"node {show_name(min(_assigned(measure)))} = {show_name(running)} >= ..."
         return refusal(f"no formula jumps in {running}, so {claim} settles nothing", f"write the rule out: {example}")

@@ -97,6 +97,12 @@ class Rules:
         graph = self.study.graph
         return graph.descendants(graph.sources([self.score])) - graph.ancestors([self.score])
 
+    @cached_property
+    def has_steps(self) -> bool:
+        """Whether any mechanism compares or rounds the score, alone or with other nodes."""
+        parts = (part for term in self.mechanisms(self.study.graph.nodes) for part in t.walk(term))
+        return any(_is_step(part) and self.score in t.names_in(part) for part in parts)
+
     def evaluated(self, term: t.Term, scores: Floats | float) -> Floats:
         return evaluate_on({self.score: np.asarray(scores, dtype=float)}, term)
 
