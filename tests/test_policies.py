@@ -292,3 +292,11 @@ def test_what_a_rule_gives_to_no_one_is_not_an_extrapolation(rng):
     with pytest.raises(dcgl.DcglError, match="no column for offer") as raised:
         fitted.query("E(r.offer = 1) for r in rows()")
     assert "P(offer = LEVEL | r)" in raised.value.diagnostics[0].hint
+
+
+def test_a_rule_that_treats_no_one_gains_exactly_nothing(rng):
+    model = f"{GRAPH}set conditioner = linear\npolicy offer = best(t, y - 50 * t) <- x with depth = 1"
+    for rows in (100, 101, 102):
+        fitted = dcgl.parse(model).fit(confounded(rng, rows).assign(t=rng.integers(3, size=rows)))
+        assert list(fitted.query("E(y[t = offer] - y[t = 0])").interval) == [0, 0]
+    assert "optimistic" not in fitted.query("E(y | do(t = offer)) - E(y | do(t = 0))").flags

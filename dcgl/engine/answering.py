@@ -95,7 +95,7 @@ class Answering:
                 self.checks["serial", name] = torch.ones(self.points.size, device=self.runner.store.device)
             for name in staggered(self._without_designs, self.runner.store):
                 self.checks["staggered", name] = torch.ones(self.points.size, device=self.runner.store.device)
-            self._validate_policies()
+            self._add_gain_curves()
         overall = {key: float(over_sweeps(share[None], self.axes)) for key, share in self.checks.items()}
         judgement = refused_past_follow_up(self.checks) or lowered(self.estimand.judgement, overall)
         if self.is_learned and not query.is_sample and not self.estimand.designs:
@@ -158,13 +158,11 @@ class Answering:
         study = self.runner.store.declared
         return Checker(study.graph, study.domains, Log())
 
-    def _validate_policies(self) -> None:
-        """Flags a policy that the fitted model had to value. The gain curve goes with one number that assigns it."""
+    def _add_gain_curves(self) -> None:
+        """A policy's gain curve goes with one number that assigns it."""
         store, graph, term = self.runner.store, self.runner.store.study.graph, self.query.term
         assigned = {name for part in t.assignments_in(term) for name in graph.policies_in(part)}
         for name in validated_policies(term, graph):
-            if (ESTIMATOR, PLUG_IN) in self.checks:
-                self.checks["optimistic", name] = self.checks[ESTIMATOR, PLUG_IN]
             if name in assigned and not self.query.sweeps:
                 units = store.dataset.units
                 self.summaries += [

@@ -26,6 +26,7 @@ from dcgl.model.arithmetic import evaluate
 from dcgl.planner.estimand import Extreme, Slope
 from dcgl.planner.influence.derivation import PLUG_IN
 from dcgl.planner.plan import Strategy
+from dcgl.planner.policies import validated_policies
 from dcgl.planner.sweeps import Points, axis_of, row_events, variables_in
 from dcgl.units.tensors import torch_on
 
@@ -194,6 +195,8 @@ class Evaluation:
             checks["solved", ""] = torch.ones_like(value[0])
         for name in () if debiased or rows else censored_with_exact_values(strategy, self.runner.store):
             checks["exact", name] = torch.ones_like(value[0])
+        for name in validated_policies(measure, store.study.graph) if (ESTIMATOR, PLUG_IN) in own_checks else ():
+            checks["optimistic", name] = own_checks[ESTIMATOR, PLUG_IN]
         merge(checks, own_checks)
         merge(checks, self.guarded(strategy, points))
         if measure.kind == "quantile":

@@ -226,7 +226,10 @@ def _dataset(summands: Sequence[Influence], store: FactorStore) -> Dataset:
 def _sum(first: Debiased, second: Debiased) -> Debiased:
     both = {key: first.checks[key].maximum(second.checks[key]) for key in first.checks.keys() & second.checks.keys()}
     checks = first.checks | second.checks | both
-    return Debiased(first.value + second.value, first.moves + second.moves, checks, first.smoothed + second.smoothed)
+    # Summands that are the same but for rounding cancel, or an interval of no width would exclude 0.
+    total = first.value + second.value
+    value = torch.where(total.abs() < 1e-12 * first.value.abs(), 0, total)
+    return Debiased(value, first.moves + second.moves, checks, first.smoothed + second.smoothed)
 
 
 def _either(where: Tensor, then: Debiased, otherwise: Debiased) -> Debiased:
