@@ -1,4 +1,4 @@
-"""Other fits that a predictor leans toward: those of one arm's own rows, and in its replicates, any as good as it."""
+"""Adjustments of a fitted predictor: model averaging in one arm, and model-selection uncertainty in its replicates."""
 
 from collections.abc import Sequence
 
@@ -65,8 +65,8 @@ class ArmMixture(Adjustment):
         return [fit for fit in self.fits if isinstance(fit, Predictor)]
 
 
-class Rival(Adjustment):
-    """Moves each replicate by a random multiple of how far another fit lies from the replicate's own fold's."""
+class CandidateShift(Adjustment):
+    """Shifts each replicate by a random multiple of the gap from its fold's fit to a candidate that was not chosen."""
 
     def __init__(self, predictor: Predictor, multiples: Tensor) -> None:
         """`predictor` has a member for each fold, and no replicates. `multiples` is [members], and 0 for the folds."""
@@ -78,7 +78,7 @@ class Rival(Adjustment):
         raw, folds = raw_of(predictors, members), members.folds
         if not members.rounds:
             return raw
-        rival = self.predictor.raw([values[:folds] for values in predictors], Members(folds))
-        gap = output.confined(rival) - output.confined(raw[:folds])
+        candidate = self.predictor.raw([values[:folds] for values in predictors], Members(folds))
+        gap = output.confined(candidate) - output.confined(raw[:folds])
         multiples = self.multiples[: members.size].view(-1, folds, 1, 1, 1)
         return raw.unflatten(0, (-1, folds)).addcmul(multiples, gap).flatten(0, 1)

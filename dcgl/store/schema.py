@@ -23,7 +23,7 @@ from dcgl.model.domains import Domain
 from dcgl.model.options import Options
 from dcgl.model.timeline import Timeline
 from dcgl.nn import losses
-from dcgl.nn.adjustments import ArmMixture, Rival
+from dcgl.nn.adjustments import ArmMixture, CandidateShift
 from dcgl.nn.bases.arms import Arms
 from dcgl.nn.bases.kernels import KernelFeatures
 from dcgl.nn.bases.levels import LevelEffects
@@ -129,7 +129,7 @@ SCHEMA = (
            "cell_effects=table empty_cells=unseen residuals derived adjustments", _predictor,
            coefficients=_coefficients),
     Record("arm_mixture", ArmMixture, "position encoding level reference_level=reference fits effects shares"),
-    Record("rival", Rival, "predictor multiples"),
+    Record("candidate_shift", CandidateShift, "predictor multiples"),
     Record("encoding", Encoding, "levels nominal centre scale normal_scores=ranks calendar indexed=is_indexed "
            "level_means"),
     Record("link", Output, "loss centre scale low high"),

@@ -14,7 +14,7 @@ from dcgl.estimation.learners.fits import LinearFit, RegressionFit
 from dcgl.estimation.learners.refinement import label_features, refined, without_level_effects
 from dcgl.estimation.learners.registry import LEARNERS, MULTICLASS_FALLBACK
 from dcgl.estimation.learners.regression import Regression, Task
-from dcgl.estimation.learners.rivals import with_rivals
+from dcgl.estimation.learners.selection_uncertainty import with_selection_uncertainty
 from dcgl.estimation.learners.stacking import stack
 from dcgl.nn.encoding import Encoding
 from dcgl.parallel import Progress
@@ -113,12 +113,15 @@ def _searched(task: LearningTask) -> RegressionFit:
 
 
 def _finished(task: LearningTask, encodings: dict[str, Encoding]) -> RegressionFit:
-    """The selected fit, refined on its residuals. A mean that was searched for also gets its rivals and its arms."""
+    """The selected fit, refined on its residuals.
+
+    A mean that `auto` has searched for also gets the uncertainty of that selection, and fits for its small arms.
+    """
     selected = _select(task)
     fit = refined(selected, task)
     if task.is_automatic and task.is_open and not task.regression.task.is_spread:
         # After a refinement, the other candidates lack what it has added.
-        fit = with_rivals(fit, task.candidates if fit is selected else [])
+        fit = with_selection_uncertainty(fit, task.candidates if fit is selected else [])
         fit = with_arms(fit, task, encodings, _searched)
     return replace(fit, is_selected=task.is_open, is_grown=any(candidate.is_grown for candidate in task.candidates))
 

@@ -50,8 +50,8 @@ class VaryingCoefficientModel(Learner):
     def is_promising(self, task: LearningTask) -> bool:
         if not task.is_open or task.regression.task.is_spread or not (numbers := _numbers(task)):
             return False
-        rivals = task.candidates if task.regression.rows > FEW_ROWS else task.candidates[:1]
-        raw = min(rivals, key=lambda fit: fit.validation_deviance).validation_raw
+        earlier = task.candidates if task.regression.rows > FEW_ROWS else task.candidates[:1]
+        raw = min(earlier, key=lambda fit: fit.validation_deviance).validation_raw
         return bool(_Screen.of(task, numbers, raw).evidence.max() > EVIDENCE)
 
     def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[LearnerResult]:

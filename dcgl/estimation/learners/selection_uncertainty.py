@@ -1,0 +1,70 @@
+"""Model-selection uncertainty: a fit's intervals also hold the candidates that fit about as well as it does.
+
+It is a local heuristic. It moves only the bootstrap replicates, and so changes no value.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dcgl.estimation.learners.expansion import BasisFit
+from dcgl.estimation.learners.fits import RegressionFit
+from dcgl.estimation.learners.stacking import StackedFit
+from dcgl.nn.adjustments import CandidateShift
+from dcgl.nn.predictor import Predictor
+from dcgl.nn.seeds import generator, normal
+
+EQUALLY_GOOD = 1.0
+"""By how many standard errors a candidate's held-out deviance may exceed the chosen fit's: the one-standard-error rule
+of Breiman, Friedman, Olshen and Stone (1984)."""
+NORMAL_QUANTILE = 1.96
+
+
+def with_selection_uncertainty(fit: RegressionFit, candidates: Sequence[BasisFit]) -> RegressionFit:
+    """The same fit, with replicates that also span its difference from each plausible candidate.
+
+    Those are the `candidates` within one standard error of it, and its own parts if it is a stack of several.
+    """
+    parts = [part for part, _ in fit.weighted] if isinstance(fit, StackedFit) else []
+    unused = [candidate for candidate in candidates if all(candidate is not part for part in parts)]
+    plausible = [candidate for candidate in unused if _is_as_good(candidate, fit)]
+    if len(parts) > 1:
+        plausible += parts
+    return ShiftedFit(fit.conditioner, fit.regression, fit.raw, fit.output, fit, plausible) if plausible else fit
+
+
+def _is_as_good(candidate: BasisFit, fit: RegressionFit) -> bool:
+    rows = candidate.validation
+    return fit.regression.gain(fit.raw[rows], candidate.validation_raw, rows, -candidate.optimism) <= EQUALLY_GOOD
+
+
+@dataclass(frozen=True)
+class ShiftedFit(RegressionFit):
+    """The chosen fit, with each replicate shifted toward or away from each plausible candidate.
+
+    A shift is a Normal multiple of the gap between the two, so large that a 95% interval just reaches the candidate.
+    """
+
+    chosen: RegressionFit
+    plausible: list[BasisFit]
+
+    def _whole(self) -> Predictor:
+        predictor = self.chosen._whole()
+        dataset = self.regression.dataset
+        rng = generator(dataset.seed, self.regression.task.name, "rivals")  # Another label would give other draws.
+        for candidate in self.plausible:
+            multiples = normal((dataset.members.size,), rng, self.raw) / NORMAL_QUANTILE
+            multiples[: dataset.members.folds] = 0
+            predictor.adjustments.append(CandidateShift(self._refitted(candidate), multiples))
+        return predictor
+
+    def _without_folds(self) -> list[Predictor]:
+        return self.chosen._without_folds()
+
+    def _refitted(self, candidate: BasisFit) -> Predictor:
+        """The candidate with its last layer fitted to all the rows. It has a member for each fold, and no replicate."""
+        regression = self.regression
+        expansions = candidate.expansions[:1] if candidate.shares_bases else candidate.expansions
+        layers = [expansion.solved(regression, regression.weight).coefficients for expansion in expansions]
+        copies = regression.folds // len(layers)
+        linear, terms = candidate.whole([layer.expand(copies, -1, -1) for layer in layers], 1.0)
+        return regression.predictor(candidate.conditioner, self.output, linear, terms)
