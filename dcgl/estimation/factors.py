@@ -41,7 +41,10 @@ def rows_of(key: FactorKey, study: Study, dataset: Dataset) -> Tensor:
 
 @dataclass
 class FactorFitter:
-    """Fits a batch of factors: call `fit_means`, set `written` if it depends on them, then `finish` or `cross_fits`."""
+    """Fits one factor, or several that must be fitted together. Their keys agree in `rich` and `lean`.
+
+    Call `fit_means`, set `written` if it depends on the means, and then call `finish` or `cross_fits`.
+    """
 
     study: Study
     dataset: Dataset
@@ -51,8 +54,8 @@ class FactorFitter:
     """The parameters that are written out, in each record. Until the spreads are fitted, only their names matter."""
     simple_only: bool = False
     """Whether to choose no flow or mixture unasked."""
-    regressions: dict[bool, dict[str, RegressionFit]] = field(default_factory=lambda: {False: {}, True: {}})
-    """The ordinary and the rich regressions, by name. They share names, and so seeds."""
+    regressions: dict[str, RegressionFit] = field(default_factory=dict)
+    """Those fitted so far, by their tasks' names. A rich task has the name of its ordinary one, and so its seed."""
     _selections: dict[FactorKey, FamilySelection] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -64,7 +67,7 @@ class FactorFitter:
         self.weights = {}
         for key in self.options:
             present = rows_of(key, study, dataset)
-            self._require(key, present)
+            self._require_rows(key, present)
             self.weights[key] = dataset.weight * present
 
     def fit_means(self) -> "FactorFitter":
@@ -77,7 +80,7 @@ class FactorFitter:
         """The held-out mean or centre of a node whose family is declared."""
         tasks = self._selections[key].first_tasks()
         task = tasks.get("centre", tasks.get("mean"))
-        return self.regressions[task.rich][task.name].held_out if task else None
+        return self.regressions[task.name].held_out if task else None
 
     def finish(self) -> dict[FactorKey, Factor]:
         """Each factor, fitted to all the rows."""
@@ -123,7 +126,7 @@ class FactorFitter:
         declared = None if declared is None or declared.family == "Input" else declared
         value, rows = dataset.values[key.target], dataset.sample(weight > 0, MAX_SAMPLE)
         if declared and declared.spike is not None:
-            self._require(key, (weight > 0) & (value != declared.spike))
+            self._require_rows(key, (weight > 0) & (value != declared.spike))
         sample = Subsample(dataset, rows, weight[rows], value[rows])
         encodings = [self.encodings[name] for name in key.predictors]
         is_coarse = MarginalSample(sample.value, sample.weight).is_coarse
@@ -132,18 +135,17 @@ class FactorFitter:
         if self.study.graph.nodes[key.target].censored:
             problem = replace(problem, is_censored=censored_in(dataset.values, [key.target]))
         domain, simple_only = self.study.domains[key.target], self.simple_only or key.rough
-        return FamilySelection(problem, declared, domain, self.regressions[key.rich], simple_only)
+        return FamilySelection(problem, declared, domain, self.regressions, simple_only)
 
-    def _require(self, key: FactorKey, rows: Tensor) -> None:
+    def _require_rows(self, key: FactorKey, rows: Tensor) -> None:
         if self.dataset.count @ rows.double() < self.dataset.members.folds:
             span = self.study.graph.nodes[key.target].span
             raise error("too-few-rows", span, f"there are too few rows to learn the distribution of {key.target}")
 
     def _regress(self, asked: Iterable[Task]) -> None:
         """Fits those that are new. Candidates that ask for the same regression share it."""
-        tasks = {(task.rich, task.name): task for task in asked if task.name not in self.regressions[task.rich]}
+        tasks = {task.name: task for task in asked if task.name not in self.regressions}
         what = "fitting spreads" if all(task.is_spread for task in tasks.values()) else "fitting means"
         if tasks:
             fits = regress([*tasks.values()], self.encodings, self.dataset, lambda _, share: self.progress(what, share))
-            for (rich, name), fit in zip(tasks, fits, strict=True):
-                self.regressions[rich][name] = fit
+            self.regressions.update(zip(tasks, fits, strict=True))

@@ -170,3 +170,14 @@ class Learner(ABC):
     @abstractmethod
     def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterable[LearnerResult]:
         """For each task in turn: a `BasisFit` to be stacked with others, a fit to replace the baseline, or None."""
+
+
+class SingleTaskLearner(Learner):
+    """A learner that gains nothing from a batch. Only networks train together."""
+
+    def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterable[LearnerResult]:
+        return map(self.fit_task, tasks)
+
+    @abstractmethod
+    def fit_task(self, task: LearningTask) -> LearnerResult:
+        """A `BasisFit` to be stacked with others, a fit to replace the baseline, or None."""

@@ -1,6 +1,5 @@
 """A learner of one's own: any regressor with scikit-learn's `fit` and `predict`."""
 
-from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from inspect import signature
@@ -11,8 +10,7 @@ import torch
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
-from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.learners.base import Learner, LearningTask
+from dcgl.estimation.learners.base import LearningTask, SingleTaskLearner
 from dcgl.estimation.learners.fits import RegressionFit
 from dcgl.estimation.learners.registry import LEARNERS
 from dcgl.estimation.learners.regression import Regression
@@ -20,7 +18,6 @@ from dcgl.model.options import CONDITIONERS, LEARNER_CLASSES
 from dcgl.nn.bases.regressor import Predictions, Regressor
 from dcgl.nn.predictor import BasisTerm, Predictor
 from dcgl.nn.seeds import generator, normal
-from dcgl.parallel import Progress
 
 MAX_REPEATED = 2**20
 """Whole weights become repeated rows, up to so many in all."""
@@ -41,25 +38,25 @@ def register_learner(name: str, regressor: Regressor) -> None:
         CONDITIONERS.append(name)
 
 
-class CustomLearner(Learner):
+class CustomLearner(SingleTaskLearner):
     """Fits a copy of the regressor without each fold, for each output. It is never tried unasked."""
 
     def __init__(self, name: str, regressor: Regressor) -> None:
         super().__init__(name)
         self.regressor = regressor
 
-    def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[RegressionFit]:
-        for task in tasks:
-            regression, by_fold = task.regression, []
-            raw = torch.zeros_like(regression.target)
-            for fold, weight in enumerate(data.training(regression.weight)):
-                by_fold.append([self._fitted(regression, target, weight) for target in regression.target.T])
-                if (rows := data.fold == fold).any():
-                    columns = Predictions([[fit] for fit in by_fold[-1]], regression.loss)(regression.features[rows])
-                    raw[rows] = columns[:, ::2]
-            if not raw.isfinite().all():
-                raise ValueError(f"the learner {self.name} predicts values that are not finite")
-            yield CustomFit(self.name, regression, raw, regression.confined(raw, flexible=True), by_fold)
+    def fit_task(self, task: LearningTask) -> RegressionFit:
+        regression = task.regression
+        raw = torch.zeros_like(regression.target)
+        by_fold = []
+        for fold, weight in enumerate(regression.dataset.training(regression.weight)):
+            by_fold.append([self._fitted(regression, target, weight) for target in regression.target.T])
+            if (rows := regression.dataset.fold == fold).any():
+                columns = Predictions([[fit] for fit in by_fold[-1]], regression.loss)(regression.features[rows])
+                raw[rows] = columns[:, ::2]
+        if not raw.isfinite().all():
+            raise ValueError(f"the learner {self.name} predicts values that are not finite")
+        return CustomFit(self.name, regression, raw, regression.confined(raw, flexible=True), by_fold)
 
     def _fitted(self, regression: Regression, target: Tensor, weight: Tensor) -> Regressor:
         """Features are rounded to single precision, as they are for every basis when it predicts."""

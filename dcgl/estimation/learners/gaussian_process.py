@@ -5,7 +5,6 @@ and an effect can depend on different features. The length scales maximise the m
 the rows, by Adam. A loss other than squares is taken as its working problem at the linear fit until the last layer.
 """
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import sqrt
 
@@ -13,9 +12,9 @@ import torch
 from torch import Tensor
 
 from dcgl.estimation.adam import Schedule, last_average
-from dcgl.estimation.dataset import LONG, Dataset
+from dcgl.estimation.dataset import LONG
 from dcgl.estimation.glm import GlmProblem
-from dcgl.estimation.learners.base import Learner, LearnerResult, LearningTask
+from dcgl.estimation.learners.base import LearnerResult, LearningTask, SingleTaskLearner
 from dcgl.estimation.learners.empirical_bayes import TrainingSample
 from dcgl.estimation.learners.expansion import Expansion
 from dcgl.estimation.learners.mars import piece_counts, spline_bases
@@ -23,7 +22,6 @@ from dcgl.estimation.learners.racing import race
 from dcgl.nn.bases.kernels import KernelFeatures, gaussian_kernels
 from dcgl.nn.bases.network import squash
 from dcgl.nn.seeds import generator, normal, permutation, uniform
-from dcgl.parallel import Progress
 
 # These were set by hand, beside simulated surfaces.
 KERNELS = 4
@@ -44,7 +42,7 @@ MIN_INTERACTIONS = 3
 """How many of the terms of MARS must be products of smooth pieces for a process to be tried, if MARS leads."""
 
 
-class GaussianProcess(Learner):
+class GaussianProcess(SingleTaskLearner):
     """The learner of `conditioner = kernel`."""
 
     is_multiclass = False
@@ -56,8 +54,8 @@ class GaussianProcess(Learner):
         steps, smooth = piece_counts(task)
         return int((smooth > 1).sum()) >= MIN_INTERACTIONS and bool(smooth.sum() > steps.sum())
 
-    def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[LearnerResult]:
-        return race(self.name, tasks, _Evidence.of, _expansion)
+    def fit_task(self, task: LearningTask) -> LearnerResult:
+        return race(self.name, task, _Evidence.of, _expansion)
 
 
 @dataclass(frozen=True)

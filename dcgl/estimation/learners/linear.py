@@ -1,16 +1,12 @@
 """The linear learner: a GLM as it is if it is asked for, or else with coefficients shrunk by empirical Bayes."""
 
-from collections.abc import Iterator, Sequence
-
 import torch
 
-from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.learners.base import Learner, LearnerResult, LearningTask
+from dcgl.estimation.learners.base import LearnerResult, LearningTask, SingleTaskLearner
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
-from dcgl.parallel import Progress
 
 
-class Linear(Learner):
+class Linear(SingleTaskLearner):
     """The learner of `conditioner = linear`."""
 
     is_flexible = False
@@ -18,8 +14,8 @@ class Linear(Learner):
     def is_promising(self, task: LearningTask) -> bool:
         return task.is_open and task.regression.outputs == 1
 
-    def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[LearnerResult]:
-        return (shrunk_line(task) if task.is_automatic else task.linear_fit for task in tasks)
+    def fit_task(self, task: LearningTask) -> LearnerResult:
+        return shrunk_line(task) if task.is_automatic else task.linear_fit
 
 
 def shrunk_line(task: LearningTask) -> BasisFit:

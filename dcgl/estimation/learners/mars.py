@@ -1,15 +1,11 @@
 """Multivariate adaptive regression splines (MARS; Friedman, 1991), with smooth and sharp steps beside the hinges."""
 
-from collections.abc import Iterator, Sequence
-
 from torch import Tensor
 
-from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.learners.base import MAX_SAMPLE, Learner, LearnerResult, LearningTask
+from dcgl.estimation.learners.base import MAX_SAMPLE, LearnerResult, LearningTask, SingleTaskLearner
 from dcgl.estimation.learners.racing import race
 from dcgl.estimation.learners.term_search import MAX_ROWS, SearchJob, search
 from dcgl.nn.bases.splines import Splines
-from dcgl.parallel import Progress
 
 MANY_TERMS = 16
 """At about 10 units of chi-square each, so many leave an error of 1% of the noise's variance in `MAX_SAMPLE` rows."""
@@ -17,7 +13,7 @@ MAX_CELLS = 2**22
 """The most rows times features that a search may go on to, to bound its memory."""
 
 
-class Mars(Learner):
+class Mars(SingleTaskLearner):
     """The learner of `conditioner = splines`."""
 
     is_multiclass = False
@@ -39,8 +35,8 @@ class Mars(Learner):
         is_intricate = 4 * int((smooth > 1).sum()) > len(smooth)
         return task.leader.conditioner == self.name and len(smooth) >= MANY_TERMS and not is_intricate
 
-    def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[LearnerResult]:
-        return race(self.name, tasks, self._job, search, against_leader=self.only_steps)
+    def fit_task(self, task: LearningTask) -> LearnerResult:
+        return race(self.name, task, self._job, search, may_drop_out=self.only_steps)
 
     def _job(self, task: LearningTask, fit: int) -> SearchJob:
         sample, line = task.sample, task.shrunk

@@ -4,15 +4,13 @@ An index is a weighted sum of the features. Each arm has its own function of it,
 small arm learns from a large one which parents matter, and how much. It is fitted by Gauss-Newton steps.
 """
 
-from collections.abc import Iterator, Sequence
 from math import inf
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.learners.base import Learner, LearnerResult, LearningTask
+from dcgl.estimation.learners.base import LearnerResult, LearningTask, SingleTaskLearner
 from dcgl.estimation.learners.empirical_bayes import RidgeFit, TrainingSample, times
 from dcgl.estimation.learners.expansion import Expansion
 from dcgl.estimation.weighted import whitening
@@ -20,7 +18,6 @@ from dcgl.nn.bases.arms import NO_ARMS, Arms
 from dcgl.nn.bases.basis import crossed
 from dcgl.nn.bases.ridge import SHAPES, RidgeFunctions, by_arm, ridge_shapes
 from dcgl.nn.losses import BinomialLoss
-from dcgl.parallel import Progress, spread
 
 # These were set by hand, beside simulated surfaces and the benchmarks.
 MAX_FEATURES = 40
@@ -37,7 +34,7 @@ MARGIN = 0.5
 """How many standard deviations beyond its range an index's function is followed. From there it goes straight on."""
 
 
-class ProjectionPursuit(Learner):
+class ProjectionPursuit(SingleTaskLearner):
     """The learner of `conditioner = index`."""
 
     is_multiclass = False
@@ -45,11 +42,12 @@ class ProjectionPursuit(Learner):
     def is_promising(self, task: LearningTask) -> bool:
         return task.is_open and not task.regression.task.is_spread
 
-    def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[LearnerResult]:
-        bars = [min((fit.validation_deviance for fit in task.candidates), default=inf) for task in tasks]
-        jobs = [(task.sample, task.shrunk, _arms_to_try(task), bar) for task, bar in zip(tasks, bars, strict=True)]
-        for task, (expansions, arms) in zip(tasks, spread(_expansions_or_none, jobs), strict=True):
-            yield task.candidate(self.name, expansions, arms=arms) if expansions else None
+    def fit_task(self, task: LearningTask) -> LearnerResult:
+        try:
+            expansions, arms = _expansions(task)
+        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+            return None  # Where classes are nearly separated, a Gauss-Newton step can be singular.
+        return task.candidate(self.name, expansions, arms=arms) if expansions else None
 
 
 def _arms_to_try(task: LearningTask) -> list[Arms]:
@@ -61,36 +59,29 @@ def _arms_to_try(task: LearningTask) -> list[Arms]:
     return list(dict.fromkeys([NO_ARMS, strongest, task.interacting_arms]))
 
 
-def _expansions_or_none(job: tuple[TrainingSample, RidgeFit, list[Arms], float]) -> tuple[list[Expansion], Arms]:
-    """Where classes are nearly separated, a Gauss-Newton step can be singular. There is then no candidate."""
-    try:
-        return _expansions(job)
-    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
-        return [], NO_ARMS
-
-
-def _expansions(job: tuple[TrainingSample, RidgeFit, list[Arms], float]) -> tuple[list[Expansion], Arms]:
+def _expansions(task: LearningTask) -> tuple[list[Expansion], Arms]:
     """A basis for each of the sample's fits, and the best of the arms. The first index starts from the linear fit.
 
-    There is no basis if that fit leaves no nonlinearity, or if the mean deviance stays well over `bar`, which is the
-    least validation deviance of an earlier candidate.
+    There is no basis if that fit leaves no nonlinearity, or if the deviance stays well over an earlier candidate's.
     """
-    sample, line, choices, bar = job
-    slopes, trials = line.coefficients[:, 1:], []
+    sample, line = task.sample, task.shrunk
+    best_deviance = task.leader.validation_deviance if task.candidates else inf
+    slopes = line.coefficients[:, 1:]
     read = slopes.abs().mean(0).argsort(descending=True)[:MAX_FEATURES].sort().values
-    for arms in choices:
+    trials = []
+    for arms in _arms_to_try(task):
         # What the arms differ by is left to their own functions.
         others = (read < arms.first) | (read >= arms.first + arms.levels.shape[1] * bool(arms))
         model = _IndexModel(sample, arms, read[others] if others.any() else read)
         trials.append((model, model.optimised(model.with_index(None, slopes[:, model.read]), TRIAL_STEPS)))
     model, fit = min(trials, key=lambda trial: _criterion(sample, trial[0].raw(trial[1].coefficients), trial[1]))
     raw = model.raw(fit.coefficients)
-    if sample.deviance(raw).sum() > HOPELESS * bar * sample.weights.sum():
+    if sample.deviance(raw).sum() > HOPELESS * best_deviance * sample.weights.sum():
         return [], NO_ARMS
     is_nonlinear = _criterion(sample, raw, fit) < _criterion(sample, times(sample.design, line.coefficients), line)
     if len(model.read) > 1 and (direction := model.hessian_direction(fit)) is not None:
         fit = model.with_index(fit, direction)
-    elif not is_nonlinear and bar < inf:
+    elif not is_nonlinear and task.candidates:
         return [], NO_ARMS
     fit = model.optimised(fit, MAX_STEPS)
     return list(map(model.expansion, fit.coefficients, fit.ridge)), model.arms

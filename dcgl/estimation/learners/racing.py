@@ -1,7 +1,6 @@
-"""Learns a basis without the first fold, and those without the other folds only if it can compete."""
+"""Racing: a learner is tried on one fold, and dropped before the others if it clearly trails the best candidate."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable
 from typing import TypeVar
 
 from dcgl.estimation.learners.base import LearningTask
@@ -16,27 +15,24 @@ Job = TypeVar("Job")
 
 def race(
     name: str,
-    tasks: Sequence[LearningTask],
+    task: LearningTask,
     job_of: Callable[[LearningTask, int], Job],
     learn: Callable[[Job], Expansion],
-    against_leader: bool = True,
-) -> Iterator[BasisFit | None]:
-    """Each task's candidate. `learn` runs in a worker, on the job for a task and one of its sample's fits.
+    may_drop_out: bool = True,
+) -> BasisFit | None:
+    """A candidate with an expansion for each fit of the task's sample, or None if the first finds no basis or trails.
 
-    There is none if the first fit has no basis, or trails the task's leader.
+    `job_of` gives what `learn` needs for one of those fits. The later fits are spread over the workers.
     """
-    firsts = list(spread(learn, (job_of(task, 0) for task in tasks)))
-    goes_on = [
-        bool(first.bases) and not (against_leader and _trails(first, task))
-        for task, first in zip(tasks, firsts, strict=True)
-    ]
-    survivors = [task for task, survives in zip(tasks, goes_on, strict=True) if survives]
-    others = spread(learn, (job_of(task, fit) for task in survivors for fit in range(1, len(task.sample.weights))))
-    for task, first, survives in zip(tasks, firsts, goes_on, strict=True):
-        yield task.candidate(name, [first, *islice(others, len(task.sample.weights) - 1)]) if survives else None
+    first = learn(job_of(task, 0))
+    if not first.bases or (may_drop_out and _trails(first, task)):
+        return None
+    later = spread(learn, (job_of(task, fit) for fit in range(1, len(task.sample.weights))))
+    return task.candidate(name, [first, *later])
 
 
 def _trails(first: Expansion, task: LearningTask) -> bool:
+    """Whether the expansion that has not seen the first fold does clearly worse there than the best candidate."""
     regression = task.regression
     in_first_fold = regression.dataset.fold[task.validation] == 0
     if not (task.candidates and in_first_fold.any()):

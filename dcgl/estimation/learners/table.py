@@ -1,6 +1,5 @@
 """The table learner: the mean in each cell, as an offset from the linear fit, which stands in for an empty cell."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,22 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.learners.base import Learner, LearnerResult, LearningTask
+from dcgl.estimation.learners.base import LearnerResult, LearningTask, SingleTaskLearner
 from dcgl.estimation.learners.fits import LinearFit, RegressionFit
 from dcgl.estimation.learners.regression import Regression
 from dcgl.nn.encoding import features
 from dcgl.nn.losses import BinomialLoss, MultinomialLoss, PoissonLoss
 from dcgl.nn.predictor import Predictor
 from dcgl.nn.seeds import generator
-from dcgl.parallel import Progress
 
 NO_EVENTS_SCALE = 1.6
 """A replicate of a cell with no events gets an exponential number of them with this mean, shared out if there are many
 classes. It is set so that the 95% interval is no narrower than Wilson's for a risk, or Newcombe's for a difference."""
 
 
-class CellMeans(Learner):
+class CellMeans(SingleTaskLearner):
     """A table of means is taken outright if it is asked for or filled. Any other must beat the linear fit."""
 
     is_flexible = False
@@ -32,10 +29,7 @@ class CellMeans(Learner):
     def is_promising(self, task: LearningTask) -> bool:
         return bool(task.regression.encodings) or not task.regression.task.is_spread
 
-    def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[LearnerResult]:
-        return map(self._table, tasks)
-
-    def _table(self, task: LearningTask) -> RegressionFit | None:
+    def fit_task(self, task: LearningTask) -> LearnerResult:
         regression = task.regression
         if not regression.can_tabulate:
             return None

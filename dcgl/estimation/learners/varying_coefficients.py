@@ -5,7 +5,6 @@ prior of its own, so that covariates which modify the dose's effect together sha
 variance maximises the marginal likelihood.
 """
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import pi
@@ -14,15 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.learners.base import Learner, LearnerResult, LearningTask
+from dcgl.estimation.learners.base import LearnerResult, LearningTask, SingleTaskLearner
 from dcgl.estimation.learners.empirical_bayes import RidgeFit, TrainingSample, times
 from dcgl.estimation.learners.expansion import Expansion
 from dcgl.estimation.learners.regression import MAX_COARSE_LEVELS
 from dcgl.estimation.weighted import quantiles
 from dcgl.nn.bases.network import squash
 from dcgl.nn.bases.varying import CURVE_WAVES, SLOPE_WAVES, VaryingCoefficients
-from dcgl.parallel import Progress, spread
 
 # These are local heuristics, set by judgement beside simulated dose surfaces.
 LENGTHS = (0.08, 0.2, 0.5)
@@ -42,7 +39,7 @@ UPDATES, IRLS_STEPS = 12, 4
 RIDGE_LIMITS = (1e-6, 1e6)
 
 
-class VaryingCoefficientModel(Learner):
+class VaryingCoefficientModel(SingleTaskLearner):
     """The learner of `conditioner = varying`."""
 
     is_multiclass = False
@@ -54,10 +51,10 @@ class VaryingCoefficientModel(Learner):
         raw = min(earlier, key=lambda fit: fit.validation_deviance).validation_raw
         return bool(_Screen.of(task, numbers, raw).evidence.max() > EVIDENCE)
 
-    def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[LearnerResult]:
-        jobs = [(task.sample, task.shrunk, _outline(task)) for task in tasks]
-        for task, expansions in zip(tasks, spread(_expansions, jobs), strict=True):
-            yield task.candidate(self.name, expansions) if expansions else None
+    def fit_task(self, task: LearningTask) -> LearnerResult:
+        if not (doses := _numbers(task)):
+            return None
+        return task.candidate(self.name, _expansions(task, _outline(task, doses)))
 
 
 @dataclass(frozen=True)
@@ -105,10 +102,8 @@ def _numbers(task: LearningTask) -> list[int]:
     return [feature for feature in lasts if feature not in task.labels]
 
 
-def _outline(task: LearningTask) -> VaryingCoefficients | None:
+def _outline(task: LearningTask, numbers: list[int]) -> VaryingCoefficients:
     """A basis with the dose, the bends and the modifiers that the linear fit's residuals suggest, and no index."""
-    if not (numbers := _numbers(task)):
-        return None
     sample, regression = task.sample, task.regression
     screen = _Screen.of(task, numbers, task.linear_fit.raw[task.validation])
     dose = int(screen.evidence.argmax())
@@ -129,16 +124,13 @@ def _outline(task: LearningTask) -> VaryingCoefficients | None:
     )
 
 
-def _expansions(job: tuple[TrainingSample, RidgeFit, VaryingCoefficients | None]) -> list[Expansion]:
+def _expansions(task: LearningTask, outline: VaryingCoefficients) -> list[Expansion]:
     """A basis and its last layer for each of the sample's fits. The first fit chooses the length scale for all."""
-    sample, line, outline = job
-    if outline is None:
-        return []
     parts = outline.smooth, outline.limits
     trials = [VaryingCoefficients(*parts, length, outline.modifiers, outline.index) for length in LENGTHS]
     expansions = []
-    for number, slopes in enumerate(line.coefficients):
-        rows = sample.only(number)
+    for number, slopes in enumerate(task.shrunk.coefficients):
+        rows = task.sample.only(number)
         fit = max((_fitted(rows, slopes, basis) for basis in trials), key=lambda fit: fit.log_evidence)
         trials = [fit.basis]
         fit = _fitted(rows, slopes, _with_index(fit, rows))
