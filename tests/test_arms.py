@@ -112,7 +112,7 @@ class Bent(Learner):
         self.knot = knot
 
     def is_promising(self, task):
-        return task.is_open
+        return task.allows_flexible
 
     def fit(self, tasks, data, progress):
         for task in tasks:

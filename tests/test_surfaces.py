@@ -11,7 +11,7 @@ from dcgl.engine.debiasing import remainder
 from dcgl.estimation.learners import base, gaussian_process, mars, network, term_search
 from dcgl.estimation.learners.histograms import Histograms
 from dcgl.estimation.learners.registry import LEARNERS
-from dcgl.estimation.learners.spline_terms import STEP, Atoms
+from dcgl.estimation.learners.spline_terms import STEP, Pieces
 from dcgl.nn.bases.kernels import gaussian_kernels
 from dcgl.nn.bases.splines import Splines
 
@@ -115,37 +115,39 @@ def test_chances_are_fitted_on_the_datas_device_and_saved(rng, tmp_path, name, s
 
 
 def test_the_written_gradient_of_the_marginal_likelihood_is_that_of_autograd(rng, monkeypatch):
-    evidences = []
+    likelihoods = []
     monkeypatch.setattr(gaussian_process, "SPARSITY", 0)
-    monkeypatch.setattr(gaussian_process._Evidence, "maximiser", lambda self, _: evidences.append(self) or start)
+    monkeypatch.setattr(
+        gaussian_process._MarginalLikelihood, "maximiser", lambda self, _: likelihoods.append(self) or start
+    )
     x, start = rng.normal(size=(80, 3)), torch.tensor(0.5 * rng.normal(size=17), dtype=torch.float32)
     fitted(x, np.sin(x[:, 0]) + 0.3 * rng.normal(size=80), "with conditioner = kernel")
-    evidence, parameters = evidences[0], start.clone().requires_grad_()
-    scales, variances, noise = evidence.unpack(parameters)
-    linear = evidence.sample.design * evidence.linear_sizes
-    covariance = gaussian_kernels(evidence.inputs, evidence.inputs, scales, variances).sum(0) + linear @ linear.T
-    covariance = covariance + torch.diag(noise / evidence.weights)
-    (covariance.logdet() + evidence.target @ torch.linalg.solve(covariance, evidence.target)).backward()
-    assert torch.allclose(evidence.gradient(start, torch.arange(40)), parameters.grad, atol=1e-2)
+    likelihood, parameters = likelihoods[0], start.clone().requires_grad_()
+    scales, variances, noise = likelihood.unpack(parameters)
+    linear = likelihood.sample.design * likelihood.linear_deviations
+    covariance = gaussian_kernels(likelihood.inputs, likelihood.inputs, scales, variances).sum(0) + linear @ linear.T
+    covariance = covariance + torch.diag(noise / likelihood.weights)
+    (covariance.logdet() + likelihood.target @ torch.linalg.solve(covariance, likelihood.target)).backward()
+    assert torch.allclose(likelihood.gradient(start, torch.arange(40)), parameters.grad, atol=1e-2)
 
 
 def test_histograms_give_the_gains_of_products_and_of_other_cuts(rng):
     """With so few values, each has a bin of its own, and the gains are exact."""
     x = torch.tensor(rng.integers(6, size=(300, 2))).float()
     weights, residuals = (torch.tensor(draws).float() for draws in (rng.random(300), rng.normal(size=300)))
-    atoms, parent = Atoms(x), ((0, STEP, 1),)
-    histograms = Histograms(atoms, x.T.contiguous())
+    pieces, parent = Pieces(x), ((0, STEP, 1),)
+    histograms = Histograms(pieces, x.T.contiguous())
 
     def squares(*terms):
-        columns = atoms.basis(terms)(x) * weights.sqrt()[:, None]
+        columns = pieces.basis(terms)(x) * weights.sqrt()[:, None]
         return np.linalg.lstsq(columns.numpy(), (residuals * weights.sqrt()).numpy())[1][0]
 
     (gains,) = histograms.product_gains([parent], weights, residuals)
-    for atom, gain in zip(atoms.coarse, gains.tolist(), strict=True):
-        if atom[0] == 1:
-            assert gain == pytest.approx(squares(parent) - squares(parent, (*parent, atom)), abs=1e-3)
+    for piece, gain in zip(pieces.coarse, gains.tolist(), strict=True):
+        if piece[0] == 1:
+            assert gain == pytest.approx(squares(parent) - squares(parent, (*parent, piece)), abs=1e-3)
     (gains,) = histograms.cut_gains([parent], [(1, STEP + 1, 2)], torch.tensor([0.7]), weights, residuals)
-    moved = 0.7 * atoms.basis([(*parent, (1, STEP + 1, cut)) for cut in range(5)])(x)
+    moved = 0.7 * pieces.basis([(*parent, (1, STEP + 1, cut)) for cut in range(5)])(x)
     left = weights @ (residuals[:, None] + moved[:, 2:3] - moved) ** 2
     assert torch.allclose(gains - gains[2], left[2] - left, atol=1e-3)
 

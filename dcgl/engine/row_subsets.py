@@ -73,7 +73,7 @@ class Populations:
         dataset, start = self.store.dataset, subset.scramble / SCRAMBLES
         rows = ((self._places >= start) & (self._places < start + subset.share)).nonzero()[:, 0]
         multipliers = dataset.multipliers[: members.replicates, rows] * (SCRAMBLES * subset.share) ** 0.5
-        return dataset.copied(rows, dataset.weight.new_ones(()), {}, multipliers)
+        return dataset.subset(rows, multipliers)
 
     @cached_property
     def _places(self) -> Tensor:

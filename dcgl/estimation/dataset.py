@@ -114,6 +114,10 @@ class Dataset:
                 break
         return chosen[:size]
 
+    def subset(self, records: Tensor, multipliers: Tensor) -> "Dataset":
+        """A dataset of these records, each with its whole weight. `multipliers` is [replicates, len(records)]."""
+        return self.copied(records, self.count.new_ones(()), {}, multipliers)
+
     def copied(self, source: Tensor, share: Tensor, filled: dict[str, Tensor], multipliers: Tensor) -> "Dataset":
         """A dataset of the records `source`, each with a `share` of its weight and the same fold and cluster.
 
@@ -173,7 +177,7 @@ class Dataset:
         distinct, which = self.distinct_of_row[rows].unique(return_inverse=True)
         records = torch.isin(self.distinct_of_record, distinct).nonzero()[:, 0]
         multipliers = self.multipliers[: members.replicates, records]
-        subset = self.copied(records, self.count.new_ones(()), {}, multipliers)
+        subset = self.subset(records, multipliers)
         totals = subset.totals(torch.searchsorted(distinct, subset.distinct_of_record), members)
         return (totals / totals[0])[:, which]
 

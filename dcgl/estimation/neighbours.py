@@ -8,7 +8,7 @@ MAX_PAIRED = 2048
 """Up to so many points, to try every pair is no slower than a k-d tree."""
 
 
-def nearest(points: Tensor) -> Tensor:
+def nearest_neighbours(points: Tensor) -> Tensor:
     """From [points, coordinates] to [points, NEIGHBOURS]: the indices of each point's nearest others."""
     if len(points) <= MAX_PAIRED:
         return torch.cdist(points, points).fill_diagonal_(torch.inf).topk(NEIGHBOURS, largest=False).indices
@@ -18,10 +18,10 @@ def nearest(points: Tensor) -> Tensor:
     return torch.as_tensor(KDTree(array).query(array, 1 + NEIGHBOURS, eps=0.5)[1][:, 1:], device=points.device)
 
 
-def agreement(points: Tensor, residuals: Tensor) -> float:
+def morans_z(points: Tensor, residuals: Tensor) -> float:
     """The z statistic of Moran's I: how far the residuals [points] agree with those of their nearest neighbours."""
     if len(points) <= NEIGHBOURS:
         return 0.0
-    products = residuals * residuals[nearest(points)].mean(1)
+    products = residuals * residuals[nearest_neighbours(points)].mean(1)
     # Most pairs are counted from both ends, which doubles the variance.
     return float(products.sum() / (2 * products.square().sum() + 1e-300).sqrt())

@@ -1,4 +1,4 @@
-"""Quantiles, whitening, group sums and the multiplier bootstrap of weighted rows."""
+"""Quantiles, whitening, group sums, scores and the multiplier bootstrap of weighted rows."""
 
 import torch
 from torch import Tensor
@@ -29,6 +29,11 @@ def group_sums(values: Tensor, group: Tensor, groups: int, dim: int = 0) -> Tens
     shape = list(values.shape)
     shape[dim] = groups
     return values.new_zeros(shape).index_add_(dim, group, values)
+
+
+def centred_scores(residuals: Tensor, weight: Tensor) -> Tensor:
+    """[rows, outputs]: the `residuals` less their weighted mean, times `weight` [rows]. Each column sums to 0."""
+    return weight[:, None] * (residuals - weight @ residuals / weight.sum())
 
 
 def multiplier_bootstrap(multipliers: Tensor, influence: Tensor) -> Tensor:

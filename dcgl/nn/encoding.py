@@ -81,6 +81,11 @@ class Encoding(nn.Module):
         return self.mean_key_bits.view(torch.float64), self.mean_table.double()
 
     @property
+    def width(self) -> int:
+        """How many columns it gives."""
+        return len(self.centre)
+
+    @property
     def mean_columns(self) -> int:
         """How many `level_means` it has. An indexed name's index is the next column."""
         return 0 if self.mean_table is None else self.mean_table.shape[1]
@@ -88,7 +93,7 @@ class Encoding(nn.Module):
     @property
     def value_column(self) -> int:
         """Which column of a number or a date is the standardised value."""
-        return len(self.centre) - (2 if self.ranks else 1)
+        return self.width - (2 if self.ranks else 1)
 
     @classmethod
     def of(cls, domain: Domain, values: Tensor, weight: Tensor, ranked: bool = False) -> "Encoding":

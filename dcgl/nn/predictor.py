@@ -168,9 +168,9 @@ class Predictor(nn.Module):
 
     def is_smooth_in(self, index: int) -> bool:
         """Whether near values of that predictor have near effects: not so with level effects or a period."""
-        first = sum(len(encoding.centre) for encoding in self.encodings[:index])
+        first = sum(encoding.width for encoding in self.encodings[:index])
         features = [term.basis.feature for term in self.basis_terms if isinstance(term.basis, LevelEffects | Harmonics)]
-        return not any(first <= feature < first + len(self.encodings[index].centre) for feature in features)
+        return not any(first <= feature < first + self.encodings[index].width for feature in features)
 
     def differs_among(self, folds: int) -> bool:
         """Whether the folds' own fits differ, as they do if each has learned its own basis."""

@@ -123,7 +123,7 @@ class _SampledPopulations(Populations):
             records = whole.sample(whole.showing([]), max(MODEL_ROWS, round(self.share * len(whole))))
             scale = (len(records) / len(whole)) ** 0.5 if whole.cluster is None else 1.0
             multipliers = whole.multipliers[: members.replicates, records] * scale
-            sample = whole.copied(records, whole.weight.new_ones(()), {}, multipliers)
+            sample = whole.subset(records, multipliers)
             self.made[cells, members] = Population.of(cells, sample, members)
         return self.made[cells, members]
 

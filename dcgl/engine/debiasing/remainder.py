@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.neighbours import MAX_PAIRED, NEIGHBOURS, nearest
+from dcgl.estimation.neighbours import MAX_PAIRED, NEIGHBOURS, nearest_neighbours
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.seeds import generator, normal, permutation
 from dcgl.planner.influence.plans import Stage
@@ -112,7 +112,7 @@ def _neighbours(names: tuple[str, ...], nuisances: Nuisances) -> tuple[Tensor, T
         points = torch.stack([_coordinate(dataset.values[name][rows], domains[name].nominal) for name in names], 1)
         points += 1e-4 * normal(points.shape, rng, points)  # Ties must not be broken by the records' order.
         searched.append(rows)
-        neighbours.append(rows[nearest(points)])
+        neighbours.append(rows[nearest_neighbours(points)])
     return torch.cat(searched), torch.cat(neighbours)
 
 

@@ -33,8 +33,9 @@ from dcgl.estimation.families.fits import FactorProblem, FamilyFit, best_of
 from dcgl.estimation.families.shortlist import shortlist
 from dcgl.estimation.families.sparse import needs_sparse_table, sparse_factor
 from dcgl.estimation.learners.fits import RegressionFit
-from dcgl.estimation.learners.random_effects import has_effects
+from dcgl.estimation.learners.level_screening import has_effects
 from dcgl.estimation.learners.regression import Task
+from dcgl.estimation.weighted import centred_scores
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode
@@ -343,8 +344,7 @@ class FamilySelection:
         if not (names := [name for name, encoding in encodings if encoding.is_indexed]):
             return False
         dataset, rows = self.problem.sample.dataset, (task.weight > 0).nonzero()[:, 0]
-        weight, target = task.weight[rows], task.moments.target[rows]
-        scores = (weight * (target - weight @ target / weight.sum()))[:, None]
+        scores = centred_scores(task.moments.target[rows, None], task.weight[rows])
         return any(has_effects(dataset.values[name][rows], scores, rows, dataset) for name in names)
 
     def _task(self, name: str, moments: Moments, point_mass: float | None) -> Task:

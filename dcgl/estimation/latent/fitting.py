@@ -17,8 +17,8 @@ from dcgl.estimation.latent.likelihood import PARAMS, MarginalLikelihood
 from dcgl.estimation.latent.networks import trained
 from dcgl.estimation.latent.optimisation import maximum_of, with_accurate_quadrature, with_replicates
 from dcgl.estimation.latent.start import FIXED, linear_start, oriented, scattered
+from dcgl.estimation.learners.base import MIN_ROWS_FOR_FLEXIBLE
 from dcgl.estimation.learners.regression import SPREAD_RIDGE
-from dcgl.estimation.learners.selection import MIN_ROWS_FOR_NETWORK
 from dcgl.estimation.mestimator import Optimum
 from dcgl.estimation.parameters import impossible, require_determined
 from dcgl.identify.explicit import predictors_of
@@ -170,7 +170,7 @@ class _DistrictFitter:
     def _with_networks(self, stage: _Stage) -> _Stage:
         """The stage with networks, if they are asked for or better. Newton's method finishes any that fall short."""
         dataset, nodes = self.dataset, self.district.graph.nodes
-        wanted = ("network", "auto") if dataset.count.sum() >= MIN_ROWS_FOR_NETWORK else ("network",)
+        wanted = ("network", "auto") if dataset.count.sum() >= MIN_ROWS_FOR_FLEXIBLE else ("network",)
         options = {
             (name, role): settings
             for (name, role), regression in stage.by_fold.regressions.items()

@@ -19,7 +19,7 @@ MIN_ROWS = 12
 MAX_ROWS = 4096
 """In how many of an arm's records, and of the table's, to look."""
 POOR_OVERLAP = 2.5
-"""The population's mean squared distance from an arm's mean prognosis, over the arm's own. It is 1 in a trial."""
+"""The population's mean squared distance from an arm's mean prognostic score, over the arm's. A trial has 1."""
 MATERIAL = 0.25
 """That distance must also be so many times the variance of the noise, or there is little to extrapolate."""
 LACK_OF_FIT = 3.0
@@ -49,24 +49,15 @@ class Arm:
 
 
 def doubtful_arms(fit: RegressionFit, task: LearningTask) -> list[Arm]:
-    """Those whose rows are unlike the population's, or whose residuals show a pattern. The smallest comes last."""
+    """The arms that overlap poorly with the population, or in which `fit` shows lack of fit. The smallest is last."""
     regression = task.regression
-    population = regression.dataset.sample(regression.weight > 0, MAX_ROWS)
+    population = regression.sample_rows(MAX_ROWS)
     is_unshrunk = fit.raw is task.linear_fit.raw
     slopes = (task.linear_fit.whole.coefficients[0] if is_unshrunk else task.shrunk.coefficients).mean(0)[1:]
-    noise, distances, misfits = _noise(fit, population), {}, {}
-    for arm in _arms(regression):
-        # The prognosis is the fit less the predictor's own linear effect, after Hansen's (2008) prognostic score.
-        first = regression.first_features[arm.position]
-        columns = slice(first, first + len(regression.encodings[arm.position].centre))
-        inside, overall = (
-            fit.raw[rows, 0] - regression.features[rows, columns] @ slopes[columns] for rows in (arm.sample, population)
-        )
-        within, distance = _mean_squares(inside, regression.weight[arm.sample], overall, regression.weight[population])
-        # The variance of few rows may be too low by chance, and is taken three standard errors higher.
-        within *= 1 + 3 * (2 / float(regression.dataset.count[arm.sample].sum())) ** 0.5
-        distances[arm] = distance / max(within, 1e-12) if distance > MATERIAL * noise else 0.0
-        misfits[arm] = _lack_of_fit(fit, arm.sample)
+    noise = _noise(fit, population)
+    arms = list(_arms(regression))
+    distances = {arm: _prognostic_distance(fit, slopes, arm, population, noise) for arm in arms}
+    misfits = {arm: _lack_of_fit(fit, arm.sample) for arm in arms}
     doubtful = _worst(distances, POOR_OVERLAP, MAX_POOR_OVERLAP) + _worst(misfits, LACK_OF_FIT, MAX_LACK_OF_FIT)
     return sorted(dict.fromkeys(doubtful), key=lambda arm: -len(arm.rows))
 
@@ -99,11 +90,25 @@ def _noise(fit: RegressionFit, rows: Tensor) -> float:
     return loss.dispersion(raw, fit.regression.target[rows], weight) / max(information, 1e-12)
 
 
-def _mean_squares(inside: Tensor, weight: Tensor, overall: Tensor, overall_weight: Tensor) -> tuple[float, float]:
-    """The mean squared distance from the mean of the values `inside`: their own, and that of those `overall`."""
-    centre = weight @ inside / weight.sum()
-    within = weight @ (inside - centre) ** 2 / weight.sum()
-    return float(within), float(overall_weight @ (overall - centre) ** 2 / overall_weight.sum())
+def _prognostic_distance(fit: RegressionFit, slopes: Tensor, arm: Arm, population: Tensor, noise: float) -> float:
+    """The mean squared distance from the arm's mean prognostic score (Hansen, 2008): the population's over the arm's.
+
+    The score is the fit less the linear effect, by `slopes` [features], of the arm's predictor. `population` has the
+    indices of some records. It is 0 if their distance is small beside the variance of the `noise`.
+    """
+    regression = fit.regression
+    span = regression.spans[arm.position]
+    columns = slice(span.start, span.stop)
+    in_arm, overall = (
+        fit.raw[rows, 0] - regression.features[rows, columns] @ slopes[columns] for rows in (arm.sample, population)
+    )
+    arm_weight, overall_weight = regression.weight[arm.sample], regression.weight[population]
+    centre = arm_weight @ in_arm / arm_weight.sum()
+    within = float(arm_weight @ (in_arm - centre) ** 2 / arm_weight.sum())
+    # The variance of few rows may be too low by chance, and is taken three standard errors higher.
+    within *= 1 + 3 * (2 / float(regression.dataset.count[arm.sample].sum())) ** 0.5
+    distance = float(overall_weight @ (overall - centre) ** 2 / overall_weight.sum())
+    return distance / max(within, 1e-12) if distance > MATERIAL * noise else 0.0
 
 
 def _lack_of_fit(fit: RegressionFit, rows: Tensor) -> float:
@@ -112,12 +117,12 @@ def _lack_of_fit(fit: RegressionFit, rows: Tensor) -> float:
     One is for a slope in the fit itself, which tests its calibration. The other is for random slopes in all the
     features: a score test of a variance component (Goeman, van de Geer and van Houwelingen, 2006).
     """
-    regression, weight, count = fit.regression, fit.regression.weight[rows], fit.regression.dataset.count[rows]
-    gradient = regression.loss.derivatives(fit.raw[rows], regression.target[rows])[0][:, 0]
+    regression = fit.regression
+    weight, count = regression.weight[rows], regression.dataset.count[rows]
     columns = torch.cat([fit.raw[rows], regression.features[rows]], 1)
-    share = weight / weight.sum()
-    scores = (weight * (gradient - share @ gradient))[:, None] * (columns - share @ columns)
-    totals, covariance = scores.sum(0), regression.dataset.covariance(scores, weight, rows)
+    scores = regression.scores(fit.raw[rows], rows) * (columns - weight @ columns / weight.sum())
+    totals = scores.sum(0)
+    covariance = regression.dataset.covariance(scores, weight, rows)
     calibration = totals[0].abs() / covariance[0, 0].sqrt()
     totals, covariance = totals[1:], covariance[1:, 1:]
     same_row = (scores[:, 1:].square().sum(1) / count).square().sum()

@@ -23,7 +23,7 @@ from torch.nn.functional import one_hot, pad
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.glm import GlmProblem
 from dcgl.estimation.learners.arm_screening import Arm, doubtful_arms
-from dcgl.estimation.learners.base import LearningTask
+from dcgl.estimation.learners.base import MIN_ROWS_FOR_FLEXIBLE, LearningTask
 from dcgl.estimation.learners.fits import LinearFit, RegressionFit
 from dcgl.estimation.learners.linear import shrunk_line
 from dcgl.estimation.learners.regression import Regression
@@ -34,7 +34,7 @@ from dcgl.nn.members import Members
 from dcgl.nn.predictor import Predictor
 from dcgl.units import Moments
 
-PRIOR = (1, 8, 1, 4, 4)
+PRIOR_ODDS = (1, 8, 1, 4, 4)
 """The odds of the candidates, in the order above. A local heuristic, set beside simulated tables and RealCause: over
 half is on pooling, and where the rows reject a constant effect, the arms' slopes are likelier unrelated than near."""
 WINDOW = 1 / 20
@@ -43,8 +43,6 @@ REJECTED = 1.645
 1994); or if its deviance is higher by under so many standard errors, as when a few rows make all the difference."""
 LEAST_REPLICATES = 1 / 8
 """About the least share of the replicates that a candidate gets: enough for a 95% interval to reach it."""
-MIN_ROWS_FOR_SEARCH = 50
-"""As for any regression."""
 LEAST_INFORMATION = 1e-3
 """A row's information is taken to be at least this, which bounds its working residual. Set by judgement."""
 LEAST_DISPERSION = 0.1
@@ -88,20 +86,24 @@ class MixedArmFit(RegressionFit):
             means = baseline[:, 0, :, 0] @ (weight / weight.sum())
             for effect in fits[: len(self.effects)]:
                 effect.coefficients.data[:, 0, 0] -= (means - means[: members.folds].mean()) / effect.output.scale
-        shares = torch.cat([self.weights.expand(members.folds, -1), self._picks(members.size - members.folds)])
+        shares = torch.cat([self.weights.expand(members.folds, -1), self._replicate_shares(members.replicates)])
         return self._mixed(predictor, fits, shares)
 
     def _without_folds(self) -> list[Predictor]:
         by_fold = zip(*(fit._without_folds() for fit in (self.pooled, *self.effects, *self.separate)), strict=True)
         return [self._mixed(predictor, fits, self.weights[None]) for predictor, *fits in by_fold]
 
-    def _picks(self, replicates: int) -> Tensor:
-        """[replicates, candidates], one-hot. A golden-ratio sequence gives any first few their due shares."""
+    def _replicate_shares(self, replicates: int) -> Tensor:
+        """[replicates, candidates], one-hot: the candidate that each replicate takes.
+
+        They are dealt by a low-discrepancy sequence, so that even the first few replicates have the due shares.
+        """
         chances = self.weights.clamp(min=LEAST_REPLICATES) * self.is_plausible
         places = (torch.arange(replicates, device=chances.device).double() * _GOLDEN + 0.5) % 1
         return one_hot(torch.searchsorted(chances.cumsum(0) / chances.sum(), places), len(chances)).double()
 
     def _mixed(self, predictor: Predictor, fits: list[Predictor], shares: Tensor) -> Predictor:
+        """Adds the arm's `fits` to the pooled `predictor`, in place. `shares` is [members, 1 + fits]."""
         arm, encoding = self.arm, self.regression.encodings[self.arm.position]
         mixture = ArmMixture(
             arm.position, encoding, arm.level, arm.reference, fits, len(self.effects), shares[:, 1:].clone()
@@ -121,17 +123,18 @@ class _ArmProblem:
     search: Search
 
     def mixed(self) -> RegressionFit:
-        """The pooled fit with the candidates that are plausible beside it."""
-        pooled, by_fold = self.pooled, self.pooled._without_folds()
+        """The model average over the plausible candidates, or the pooled fit if no other is plausible."""
+        pooled = self.pooled
+        by_fold = pooled._without_folds()
         baseline = self._held_out(by_fold, self.arm.reference)
         effects = self._constant_and_line(self._effect_task(baseline))
         raws = [self._held_out(by_fold, self.arm.level), *(baseline + effect.held_out[:, None] for effect in effects)]
         separate = self._separate_fits(additive=raws[1])
         means = [*map(pooled.output, raws), *(fit.held_out for fit in separate)]
-        likelihoods, is_plausible = self._compared([pooled.output.link(mean) for mean in means])
+        likelihoods, is_plausible = self._likelihood_ratios([pooled.output.link(mean) for mean in means])
         if not is_plausible[1:].any():
             return pooled
-        weights = likelihoods * is_plausible * likelihoods.new_tensor(PRIOR)
+        weights = likelihoods * is_plausible * likelihoods.new_tensor(PRIOR_ODDS)
         weights /= weights.sum()
         raw = pooled.raw.index_put((self.arm.rows,), pooled.output.link(torch.stack(means, -1).nan_to_num() @ weights))
         is_kept = pad(is_plausible[1:], (1, 0), value=True)
@@ -157,12 +160,12 @@ class _ArmProblem:
         moments = self.pooled.regression.task.moments
         task = self._task("separate", replace(moments, target=moments.target[self.arm.rows]), self._weight)
         constant, line = self._constant_and_line(task)
-        is_unlike = self.pooled.regression.gain(self.pooled.output.link(line.held_out), additive, self.arm.rows) > 0
-        if is_unlike and task.regression.rows >= MIN_ROWS_FOR_SEARCH and not task.regression.fills_table:
+        gain = self.pooled.regression.gain(self.pooled.output.link(line.held_out), additive, self.arm.rows)
+        if gain > 0 and task.regression.rows >= MIN_ROWS_FOR_FLEXIBLE and not task.regression.fills_table:
             return [constant, self.search(replace(task, baseline=line))]
         return [constant, line]
 
-    def _compared(self, raws: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def _likelihood_ratios(self, raws: list[Tensor]) -> tuple[Tensor, Tensor]:
         """From held-out raw outputs: each one's quasi-likelihood over the best's, and whether it is plausible.
 
         Survey weights and clusters lessen what the rows count for, by way of a robust dispersion.
@@ -209,10 +212,10 @@ class _ArmProblem:
         name = f"{whole.name} {name} {position} {self.arm.level}"
         task = replace(whole, name=name, predictors=others, moments=moments, weight=weight, rich=False)
         encodings = [self.encodings[other] for other in others]
-        mask = torch.arange(sum(len(encoding.centre) for encoding in encodings), device=weight.device)
+        mask = torch.arange(sum(encoding.width for encoding in encodings), device=weight.device)
         regression = Regression(task, encodings, mask, self._dataset)
-        linear_fit = LinearFit.of(regression, len(regression.mask))
-        return LearningTask(regression, linear_fit, linear_fit, is_automatic=True, is_open=True)
+        linear_fit = LinearFit.of(regression, regression.feature_count)
+        return LearningTask(regression, linear_fit, linear_fit, is_automatic=True, allows_flexible=True)
 
     def _constant_and_line(self, task: LearningTask) -> list[RegressionFit]:
         return [LinearFit.of(task.regression, 0), StackedFit.of([(shrunk_line(task), 1.0)])]
@@ -220,7 +223,7 @@ class _ArmProblem:
     @cached_property
     def _dataset(self) -> Dataset:
         dataset, rows = self.pooled.regression.dataset, self.arm.rows
-        return dataset.copied(rows, dataset.count.new_ones(()), {}, dataset.multipliers[:, rows])
+        return dataset.subset(rows, dataset.multipliers[:, rows])
 
     @cached_property
     def _weight(self) -> Tensor:

@@ -24,6 +24,8 @@ MAX_ROWS_BY_FOLD, MAX_ROWS_A_COLUMN = 6000, 1000
 MAX_SAMPLE = 16_384
 """On how many records that basis is learned, unless a learner finds that it needs more."""
 MAX_VALIDATION_ROWS = 65_536
+MIN_ROWS_FOR_FLEXIBLE = 50
+"""With fewer rows than this, no flexible fit is tried unasked."""
 MAX_ARMS = 5
 """A parent with at most so many levels may get a function for each, unasked."""
 MANY_LEVELS = 8
@@ -40,7 +42,7 @@ class LearningTask:
     """The fit to beat."""
     is_automatic: bool
     """False if the model names the learner."""
-    is_open: bool
+    allows_flexible: bool
     """Whether flexible fits are to be tried."""
     labels: list[int] = field(default_factory=list)
     """Features in which no knot is to be put, since each value will get an effect of its own."""
@@ -48,9 +50,14 @@ class LearningTask:
     rich: bool = False
     """Whether this is the second round, in which learners are to use more capacity."""
 
+    @property
+    def is_flexible_mean(self) -> bool:
+        """Whether it is a mean for which flexible fits are to be tried. Most learners fit no spread unasked."""
+        return self.allows_flexible and not self.regression.task.is_spread
+
     @cached_property
     def validation(self) -> Tensor:
-        """The indices of the records that judge a candidate: all, by cross-validation, or else the first fold."""
+        """The indices of the validation records: all, by cross-validation, or on a long table the first fold's."""
         dataset, used = self.regression.dataset, self.regression.weight > 0
         return (
             dataset.sample(used & (dataset.fold == 0), MAX_VALIDATION_ROWS) if self._is_long else used.nonzero()[:, 0]
@@ -62,7 +69,7 @@ class LearningTask:
         return self.sample_of(MAX_SAMPLE)
 
     def sample_of(self, size: int) -> TrainingSample:
-        """The same with up to `size` records of a long table. They come in a random order, which is always the same."""
+        """The rows to learn a basis from, with up to `size` records of a long table, in a fixed random order."""
         regression, dataset = self.regression, self.regression.dataset
         if self._is_long:
             rows = dataset.sample((regression.weight > 0) & (dataset.fold != 0), size)
@@ -70,10 +77,10 @@ class LearningTask:
         else:
             rows = self.validation
             weights = dataset.training(regression.weight)[:, rows]
-        sizes = rows.new_tensor([1, *(len(encoding.centre) for encoding in regression.encodings)])
+        sizes = rows.new_tensor([1, *(encoding.width for encoding in regression.encodings)])
         groups = torch.where(sizes > MANY_LEVELS, 1 + (sizes > MANY_LEVELS).cumsum(0), 1)
         groups[0] = 0
-        groups = pad(groups.repeat_interleave(sizes), (0, 1 + len(regression.mask) - int(sizes.sum())), value=1)
+        groups = pad(groups.repeat_interleave(sizes), (0, 1 + regression.feature_count - int(sizes.sum())), value=1)
         data = regression.features[rows], regression.target[rows], weights, dataset.count[rows]
         return TrainingSample(*data, regression.loss, groups)
 
@@ -87,16 +94,14 @@ class LearningTask:
         """The predictors with so few levels that each could have its own function, as a trial's arms might."""
         regression, task = self.regression, self.regression.task
         return {
-            name: Arms(first, encoding(encoding.levels).float())
-            for name, encoding, first in zip(
-                task.predictors, regression.encodings, regression.first_features, strict=True
-            )
+            name: Arms(span.start, encoding(encoding.levels).float())
+            for name, encoding, span in zip(task.predictors, regression.encodings, regression.spans, strict=True)
             if 1 < len(encoding.levels) <= (MAX_HEADS if name == task.options.heads else MAX_ARMS)
         }
 
     @property
     def named_arms(self) -> Arms:
-        """Those of the option `heads`, or none."""
+        """The arms of the predictor that the option `heads` names, or none."""
         return self.possible_arms.get(self.regression.task.options.heads or "", NO_ARMS)
 
     @cached_property
@@ -122,7 +127,7 @@ class LearningTask:
 
     @property
     def interacting_arms(self) -> Arms:
-        """The arms with the best such score, if it is not under 0."""
+        """The arms with the highest score in `interactions`, or none if that is under 0."""
         scores = self.interactions | {NO_ARMS: 0.0}
         return max(scores, key=scores.__getitem__)
 
@@ -139,7 +144,7 @@ class LearningTask:
 
     @cached_property
     def _is_long(self) -> bool:
-        most = min(MAX_ROWS_BY_FOLD, MAX_ROWS_A_COLUMN * (1 + len(self.regression.mask)))
+        most = min(MAX_ROWS_BY_FOLD, MAX_ROWS_A_COLUMN * (1 + self.regression.feature_count))
         return bool(self.regression.weight.count_nonzero() > most)
 
 

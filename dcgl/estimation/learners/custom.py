@@ -100,5 +100,5 @@ class CustomFit(RegressionFit):
         regression = self.regression
         basis = Predictions(list(zip(*by_fold, strict=True)), regression.loss)
         coefficients = torch.kron(torch.eye(regression.outputs, device=mixes.device)[None], mixes[:, None])
-        linear = mixes.new_zeros(len(mixes), regression.outputs, 1 + len(regression.mask))
+        linear = mixes.new_zeros(len(mixes), regression.outputs, 1 + regression.feature_count)
         return regression.predictor(self.conditioner, self.output, linear, [BasisTerm(basis, coefficients)])

@@ -22,11 +22,6 @@ EXACTLY_COLLINEAR = 1e-14
 """A combination of length 1 with less variance than this is rounding error, even of single precision."""
 MIN_RESIDUAL_FREEDOM = 10
 """With fewer records to spare, columns may be collinear by chance."""
-MEAN_EVIDENCE = 2.0
-"""By how many standard errors a feature's F ratio between the levels must exceed 1, for its means to be used."""
-MIN_CORRELATION, CORRELATION_EVIDENCE = 0.05, 3.0
-"""For a feature to count as going with another: the least correlation, and by how many standard errors."""
-MIN_PRIOR_ROWS = 1.0
 MAX_SHARE_OF_LINE = 0.25
 """A number's levels count as fixing a feature only if they leave at most this share of what a line in it leaves."""
 _JITTER = 1e-11
@@ -61,38 +56,6 @@ def with_level_means(encoding: Encoding, values: Tensor, columns: Tensor, weight
     return encoding.with_level_means(levels, sums / group_sums(weight[used], level, len(levels))[:, None])
 
 
-def level_means(features: Tensor, weight: Tensor, rows: int, level: Tensor, levels: int) -> Tensor:
-    """[levels, covariates]: each level's centred means of the features that differ both between and within levels.
-
-    These are Mundlak's (1978) covariates. A mean of few rows says less of its level, so each comes a second time as
-    the posterior mean of the level's own effect on the feature. For a feature of two values that is a logit, which
-    goes on falling where a level has no row with the higher one. Features that go with these get a mean too: many
-    treated rows say less of a level whose rows had other reasons to be treated.
-    """
-    totals, squares = group_sums(weight, level, levels)[:, None], weight @ features.square()
-    sums = group_sums(features.T * weight, level, levels, dim=1).T
-    sums -= totals * (centre := sums.sum(0) / totals.sum())
-    means = sums / totals.clamp(min=1e-300)
-    between, seen = (sums * means).sum(0), max(2, int(totals.count_nonzero()))
-    within = squares - totals.sum() * centre**2 - between
-    ratio = (between / (seen - 1)) / (within / max(1, rows - seen))
-    varies = within > 1e-10 * squares
-    kept = varies & (ratio > 1 + MEAN_EVIDENCE * (2 / (seen - 1)) ** 0.5)
-    covariances = (features[:, kept].T * weight) @ features - totals.sum() * centre[kept, None] * centre
-    squared_correlations = covariances**2 / ((within + between)[kept, None] * (within + between))
-    is_related = varies & (squared_correlations > max(MIN_CORRELATION**2, CORRELATION_EVIDENCE**2 / rows)).any(0)
-
-    # One-way analysis of variance gives the prior's worth in rows.
-    prior_rows = (totals.sum() / seen / (ratio[kept] - 1)).clamp(min=MIN_PRIOR_ROWS)
-    posterior = sums[:, kept] / (totals + prior_rows)
-    low, high = (features[:, kept][weight > 0] - centre[kept]).aminmax(dim=0)
-    has_two_values = (within + between)[kept] / totals.sum() > -low * high * (1 - 1e-9)
-    share = (posterior - low) / (high - low)
-    logit = (share * (totals + prior_rows)).digamma() - ((1 - share) * (totals + prior_rows)).digamma()
-    logit = (logit - (totals * logit).sum(0) / totals.sum()) * (totals > 0)
-    return torch.cat([means[:, kept | is_related], torch.where(has_two_values, logit, posterior)], 1)
-
-
 def collinear_residuals(columns: Tensor, share: Tensor) -> Tensor:
     """[columns, residuals]: for each column that the earlier ones nearly determine, the combination that they leave.
 
@@ -118,7 +81,7 @@ def derive(encodings: Sequence[Encoding], columns: Tensor, weight: Tensor, sampl
     numbers: list[int] = []
     first = 0
     for encoding in encodings:
-        last = first + len(encoding.centre)
+        last = first + encoding.width
         if encoding.nominal or encoding.calendar is not None:
             numbers += range(first, first + encoding.mean_columns)
             numbers += [] if encoding.calendar is None else [last - 1]

@@ -121,7 +121,7 @@ class LinearFit(RegressionFit):
     def _whole(self) -> Predictor:
         """A mean that is declared linear has no other source of doubt, so it is corrected for small samples."""
         regression, task = self.regression, self.regression.task
-        if task.options.is_linear and not task.is_spread and self.by_fold is not None:
+        if task.is_linear_mean and self.by_fold is not None:
             problem, rng = regression.linear_problem(self.columns), generator(regression.dataset.seed, task.name)
             if (replicates := glm_replicates(problem, self.whole, task.weight, regression.dataset, rng)) is not None:
                 return self._predictor(

@@ -48,18 +48,17 @@ class GaussianProcess(SingleTaskLearner):
     is_multiclass = False
 
     def is_promising(self, task: LearningTask) -> bool:
-        regression = task.regression
-        if not task.is_open or regression.task.is_spread or len(regression.dataset) > LONG:
+        if not task.is_flexible_mean or len(task.regression.dataset) > LONG:
             return False
         steps, smooth = piece_counts(task)
         return int((smooth > 1).sum()) >= MIN_INTERACTIONS and bool(smooth.sum() > steps.sum())
 
     def fit_task(self, task: LearningTask) -> LearnerResult:
-        return race(self.name, task, _Evidence.of, _expansion)
+        return race(self.name, task, _MarginalLikelihood.of, _expansion)
 
 
 @dataclass(frozen=True)
-class _Evidence:
+class _MarginalLikelihood:
     """The marginal likelihood of one fit. Its parameters are a flat row: the scales, and then the logarithms of the
     kernels' variances and of the noise's, divided by `LOG_RATE`."""
 
@@ -68,16 +67,17 @@ class _Evidence:
     """The indices of the features that the kernels read."""
     inputs: Tensor
     """[rows, features read]"""
-    linear_sizes: Tensor
+    linear_deviations: Tensor
     """[1 + features]: the prior standard deviations of the intercept and the slopes."""
     target: Tensor
     weights: Tensor
     seed: tuple[object, ...]
 
     @classmethod
-    def of(cls, task: LearningTask, fit: int) -> "_Evidence":
-        """Of many features, it reads those that have spline terms, and then those with the largest slopes."""
-        sample, line = task.sample.only(fit), task.shrunk.coefficients[fit]
+    def of(cls, task: LearningTask, fit: int) -> "_MarginalLikelihood":
+        """For one fit of the task's sample. It reads first the features with spline terms, then the largest slopes."""
+        sample = task.sample.only(fit)
+        line = task.shrunk.coefficients[fit]
         relevance = line[1:].abs()
         for basis in spline_bases(task, fit):
             relevance[basis.features] += 1
@@ -95,9 +95,10 @@ class _Evidence:
         return scales.view(KERNELS, -1), (LOG_RATE * log_variances).exp(), (LOG_RATE * log_noise).exp() + MIN_NOISE
 
     def gradient(self, parameters: Tensor, rows: Tensor) -> Tensor:
-        """That of minus twice the log marginal likelihood of these rows, with their share of the penalty."""
+        """[parameters]: the gradient of minus twice the log marginal likelihood of these rows, with their share of the
+        penalty. Each `by_` below is its derivative with respect to that quantity."""
         scales, variances, noise = self.unpack(parameters)
-        inputs, linear = self.inputs[rows], (self.sample.design[rows] * self.linear_sizes).to(parameters)
+        inputs, linear = self.inputs[rows], (self.sample.design[rows] * self.linear_deviations).to(parameters)
         kernels = gaussian_kernels(inputs, inputs, scales, variances)
         noises = noise / self.weights[rows].to(parameters)
         factor, failed = torch.linalg.cholesky_ex(kernels.sum(0).addmm_(linear, linear.T) + torch.diag(noises))
@@ -105,17 +106,17 @@ class _Evidence:
             return torch.cat([0 * parameters[:-1], -parameters.new_ones(1)])
         inverse = torch.cholesky_inverse(factor)
         dual = inverse @ self.target[rows].to(parameters)
-        in_covariance = inverse.addr(dual, dual, alpha=-1)
-        in_exponents = kernels.mul_(in_covariance)
-        sums = in_exponents.sum(2)
-        in_scales = 2 * scales * (((in_exponents @ inputs) * inputs).sum(1) - sums @ inputs.square())
+        by_covariance = inverse.addr(dual, dual, alpha=-1)
+        by_exponents = kernels.mul_(by_covariance)
+        sums = by_exponents.sum(2)
+        by_scales = 2 * scales * (((by_exponents @ inputs) * inputs).sum(1) - sums @ inputs.square())
         penalty = SPARSITY * scales / (scales.square() + 1e-3).sqrt() / (RELAXATION + scales.abs())
-        in_scales += penalty * len(rows) / len(self.inputs)
-        in_noise = (in_covariance.diagonal() @ noises) * (1 - MIN_NOISE / noise)
-        return torch.cat([in_scales.flatten(), LOG_RATE * sums.sum(1), LOG_RATE * in_noise])
+        by_scales += penalty * len(rows) / len(self.inputs)
+        by_noise = (by_covariance.diagonal() @ noises) * (1 - MIN_NOISE / noise)
+        return torch.cat([by_scales.flatten(), LOG_RATE * sums.sum(1), LOG_RATE * by_noise])
 
     def maximiser(self, rng: torch.Generator) -> Tensor:
-        """The kernels start with random scales, so that they can come to differ."""
+        """[parameters]: the optimum, by Adam. The kernels start with random scales, so that they can come to differ."""
         inputs = self.inputs
         scales = (0.5 * normal((KERNELS * len(self.read),), rng, inputs)).exp() / sqrt(len(self.read))
         start = torch.cat([scales, inputs.new_full((KERNELS + 1,), -1.5 / LOG_RATE)])
@@ -126,17 +127,18 @@ class _Evidence:
         return last_average(start[None], gradient, SCHEDULE)[0]
 
 
-def _expansion(evidence: _Evidence) -> Expansion:
-    """The process's leading eigenfunctions, with the ridge that is its prior."""
-    sample, inputs, rng = evidence.sample, evidence.inputs, generator(*evidence.seed)
-    scales, variances, noise = evidence.unpack(evidence.maximiser(rng))
+def _expansion(likelihood: _MarginalLikelihood) -> Expansion:
+    """The fitted process as a basis: its leading Nyström eigenfunctions, with the ridge that is its prior."""
+    sample, inputs = likelihood.sample, likelihood.inputs
+    rng = generator(*likelihood.seed)
+    scales, variances, noise = likelihood.unpack(likelihood.maximiser(rng))
     points = _latin_hypercube(inputs, rng)
     covariance = gaussian_kernels(*(part.double() for part in (points, points, scales, variances))).sum(0)
     eigenvalues, vectors = torch.linalg.eigh(covariance)
-    kept = eigenvalues >= (MIN_SIGNAL * POINTS * noise / evidence.weights.sum()).minimum(eigenvalues[-1])
+    kept = eigenvalues >= (MIN_SIGNAL * POINTS * noise / likelihood.weights.sum()).minimum(eigenvalues[-1])
     projection = (vectors[:, kept] / eigenvalues[kept].sqrt()).float()
-    basis = KernelFeatures(evidence.read, scales.clone(), variances, points, projection)
-    ridge = noise / torch.cat([evidence.linear_sizes.square() + 1e-6, torch.ones_like(eigenvalues[kept])])
+    basis = KernelFeatures(likelihood.read, scales.clone(), variances, points, projection)
+    ridge = noise / torch.cat([likelihood.linear_deviations.square() + 1e-6, torch.ones_like(eigenvalues[kept])])
     zeros = torch.zeros_like(ridge[None])
     design = torch.cat([sample.design, basis(sample.features)], 1)
     solution = GlmProblem(design, sample.target, sample.loss, ridge, zeros).solve(sample.weights, zeros[None])

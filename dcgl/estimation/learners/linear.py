@@ -12,7 +12,7 @@ class Linear(SingleTaskLearner):
     is_flexible = False
 
     def is_promising(self, task: LearningTask) -> bool:
-        return task.is_open and task.regression.outputs == 1
+        return task.allows_flexible and task.regression.outputs == 1
 
     def fit_task(self, task: LearningTask) -> LearnerResult:
         return shrunk_line(task) if task.is_automatic else task.linear_fit

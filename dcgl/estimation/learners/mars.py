@@ -21,7 +21,7 @@ class Mars(SingleTaskLearner):
     only_steps = False
 
     def is_promising(self, task: LearningTask) -> bool:
-        return task.is_open
+        return task.allows_flexible
 
     def needs_more_rows(self, task: LearningTask) -> bool:
         """If it leads with many terms, on a table that is much longer than its sample.

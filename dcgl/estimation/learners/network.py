@@ -14,7 +14,7 @@ from dcgl.estimation.learners.batched_networks import NetworkTask, TrainedNetwor
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
 from dcgl.estimation.learners.mars import spline_bases
 from dcgl.estimation.learners.training import train
-from dcgl.estimation.neighbours import agreement
+from dcgl.estimation.neighbours import morans_z
 from dcgl.model.options import Options
 from dcgl.nn.bases.arms import NO_ARMS, Arms
 from dcgl.nn.bases.network import Network
@@ -25,8 +25,8 @@ MAX_NETWORK_ROWS_BY_FOLD = 20_000
 """With more records than this, one network serves all the folds."""
 NONLINEARITY = 1.5
 """By how many standard errors an earlier candidate must beat the shrunk line for a network to be worth training."""
-FEW_FEATURES, PATTERN = 4, 2.0
-"""In so few, nearest neighbours are near enough to show what a fit has missed: by so many standard errors."""
+FEW_FEATURES, MAX_MORANS_Z = 4, 2.0
+"""With so few features, nearest neighbours are near enough for Moran's I to show what a fit has missed."""
 HIDDEN_RIDGE = 10.0
 """How many rows' worth of trust the last layer keeps in its trained weights, when it is fitted again on all rows."""
 LARGE_WIDTH, LARGE_DEPTH, WIDTH_STEP = 96, 3, 16
@@ -44,14 +44,14 @@ class Perceptron(Learner):
     shares_trunk = False
 
     def is_promising(self, task: LearningTask) -> bool:
-        regression = task.regression
-        if not task.is_open or regression.task.is_spread:
+        if not task.is_flexible_mean:
             return False
+        regression = task.regression
         if task.rich or regression.outputs > 1:
             return True
         linear_fit, *others = task.candidates
         gains = (regression.gain(fit.validation_raw, linear_fit.validation_raw, fit.validation) for fit in others)
-        return any(gain > NONLINEARITY for gain in gains) and not _is_settled(task)
+        return any(gain > NONLINEARITY for gain in gains) and not _is_additive_model_adequate(task)
 
     def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[BasisFit]:
         """On a long table, a network that seems too small is trained again at a size that grows with the rows."""
@@ -66,13 +66,13 @@ class Perceptron(Learner):
     def _fit(
         self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress, large: list[bool]
     ) -> list[tuple[BasisFit, TrainedNetworks]]:
-        """Of a long table, only as many records are copied as training could make use of."""
+        """Trains a network for each task, a large one where `large` says so. A very long table is subsampled."""
         if not tasks:
             return []
         rows: Tensor | slice = slice(None)
         if len(data) > (most := MAX_LARGE_RECORDS if any(large) else MAX_RECORDS):
             rows = data.sample(reduce(torch.logical_or, (task.regression.weight > 0 for task in tasks)), most)
-            data = data.copied(rows, data.count.new_ones(()), {}, data.count[:0, None])
+            data = data.subset(rows, data.count[:0, None])
         arms = [self._arms(task) for task in tasks]
         trained = train(list(map(partial(self._network_task, rows), tasks, arms, large)), data, progress)
         return list(zip(map(self._candidate, tasks, arms, trained), trained, strict=True))
@@ -88,7 +88,7 @@ class Perceptron(Learner):
         return leads and trained.late_gain >= MIN_LATE_GAIN
 
     def _arms(self, task: LearningTask) -> Arms:
-        """Those of an earlier candidate come first, since it has looked past the nonlinearity."""
+        """The arms that get an output layer each. An earlier candidate's come first, since it allows for curves."""
         if arms := next((candidate.arms for candidate in task.candidates if candidate.arms), task.named_arms):
             return arms
         return task.interacting_arms if task.is_automatic and task.regression.outputs == 1 else NO_ARMS
@@ -116,11 +116,12 @@ class Perceptron(Learner):
 
     def _candidate(self, task: LearningTask, arms: Arms, trained: TrainedNetworks) -> BasisFit:
         """The last hidden layer is the basis, and the output layers are its coefficients."""
-        regression, linear = task.regression, 1 + len(task.regression.mask)
+        regression, linear = task.regression, 1 + task.regression.feature_count
         by_head = torch.cat([trained.bias, trained.skip, trained.output], 1).unflatten(2, (1 + len(arms), -1))
         last_layers = by_head.permute(0, 3, 2, 1).flatten(2)
         last_layers[..., :linear] += task.linear_fit.starts[: len(last_layers)]
-        inputs, expansions = regression.features[task.validation[:MAX_ROWS_BY_FOLD]], []
+        inputs = regression.features[task.validation[:MAX_ROWS_BY_FOLD]]
+        expansions = []
         for fold, coefficients in enumerate(last_layers):
             basis = Network([layer[fold, None] for layer in trained.layers], arms)
             hidden_ridge = HIDDEN_RIDGE * (basis(inputs).var(0) + 1e-3)
@@ -130,15 +131,15 @@ class Perceptron(Learner):
         return task.candidate(name, expansions, trained.optimism, arms)
 
 
-def _is_settled(task: LearningTask) -> bool:
-    """Whether curves in a few features, which add up, leave no pattern in the held-out residuals."""
+def _is_additive_model_adequate(task: LearningTask) -> bool:
+    """Whether the spline terms are additive in a few features, and leave no pattern in the held-out residuals."""
     regression, rows = task.regression, task.validation
-    if len(regression.mask) > FEW_FEATURES or len(regression.dataset) > MAX_NETWORK_ROWS_BY_FOLD:
+    if regression.feature_count > FEW_FEATURES or len(regression.dataset) > MAX_NETWORK_ROWS_BY_FOLD:
         return False
     if not all(basis.is_additive for basis in spline_bases(task)):
         return False
     residuals = regression.loss.derivatives(task.leader.validation_raw, regression.target[rows])[0][:, 0]
-    return agreement(regression.features[rows], residuals) < PATTERN
+    return morans_z(regression.features[rows], residuals) < MAX_MORANS_Z
 
 
 class MultiHeaded(Perceptron):

@@ -40,7 +40,7 @@ class ProjectionPursuit(SingleTaskLearner):
     is_multiclass = False
 
     def is_promising(self, task: LearningTask) -> bool:
-        return task.is_open and not task.regression.task.is_spread
+        return task.is_flexible_mean
 
     def fit_task(self, task: LearningTask) -> LearnerResult:
         try:
@@ -81,7 +81,7 @@ def _expansions(task: LearningTask) -> tuple[list[Expansion], Arms]:
     is_nonlinear = _criterion(sample, raw, fit) < _criterion(sample, times(sample.design, line.coefficients), line)
     if len(model.read) > 1 and (direction := model.hessian_direction(fit)) is not None:
         fit = model.with_index(fit, direction)
-    elif not is_nonlinear and task.candidates:
+    elif not is_nonlinear and best_deviance < inf:
         return [], NO_ARMS
     fit = model.optimised(fit, MAX_STEPS)
     return list(map(model.expansion, fit.coefficients, fit.ridge)), model.arms

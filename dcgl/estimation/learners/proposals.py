@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from dcgl.estimation.learners.histograms import Histograms
-from dcgl.estimation.learners.spline_terms import LINE, RAMP, STEP, Atom, Atoms, Term, is_step, product
+from dcgl.estimation.learners.spline_terms import LINE, RAMP, STEP, Piece, Pieces, Term, is_step, product
 from dcgl.nn.seeds import permutation
 
 # These were set by hand, beside simulated surfaces and the benchmarks.
 MAX_ORDER = 6
-"""How many atoms a term may have."""
+"""How many pieces a term may have."""
 SCREENED = 96
-"""How many lone atoms, and how many products, are proposed in a round."""
+"""How many lone pieces, and how many products, are proposed in a round."""
 LONE_STEPS = 38
 """How many lone steps are proposed besides: all those of two features."""
 MAX_PARTNERS = 32
-"""How many features are tried in pairs with every atom, though they may have no term of their own."""
+"""How many features are tried in pairs with every piece, though they may have no term of their own."""
 MAX_REVISED = 40
 """How many of the present terms are tried with other knots and kinds in a round."""
 CUT_QUANTILES = (0.15, 0.85)
@@ -25,37 +25,48 @@ CUT_QUANTILES = (0.15, 0.85)
 
 
 class Proposals:
-    """For the rows of `features` [rows, features]. `strength` [features] is each one's part in the linear fit."""
+    """Proposes terms for the rows of `features` [rows, features].
 
-    def __init__(self, atoms: Atoms, features: Tensor, strength: Tensor, rng: torch.Generator) -> None:
-        self.atoms = atoms
+    `strength` [features] is each one's part in the linear fit. The strongest are tried in products from the start.
+    """
+
+    def __init__(self, pieces: Pieces, features: Tensor, strength: Tensor, rng: torch.Generator) -> None:
+        self.pieces = pieces
         self.rng = rng
         self.columns = features.float().T.contiguous()
-        self.histograms = Histograms(atoms, self.columns)
-        kinds = [(feature, kind // 2) for feature, kind, _ in atoms.coarse]
+        self.histograms = Histograms(pieces, self.columns)
+        kinds = [(feature, kind // 2) for feature, kind, _ in pieces.coarse]
         numbers = {kind: number for number, kind in enumerate(dict.fromkeys(kinds))}
         self.kinds = torch.tensor([numbers[kind] for kind in kinds], device=features.device)
-        self.steps = self.kinds.new_tensor([place for place, atom in enumerate(atoms.coarse) if is_step(atom)])
-        strong = [feature for feature in strength.argsort(descending=True).tolist() if atoms.sizes[feature]]
-        self.partners = [(atom,) for atom in self._partners(set(strong[:MAX_PARTNERS]))]
+        self.steps = self.kinds.new_tensor([place for place, piece in enumerate(pieces.coarse) if is_step(piece)])
+        strong = [feature for feature in strength.argsort(descending=True).tolist() if pieces.sizes[feature]]
+        self.partners = [(piece,) for piece in self._partners(set(strong[:MAX_PARTNERS]))]
 
     def around(self, terms: list[Term], slopes: Tensor, weights: Tensor, residuals: Tensor) -> list[Term]:
-        """These terms of a fit and then others. The working `weights` are divided by the dispersion."""
+        """A fit's `terms`, followed by those to try next. `slopes` [terms] are their coefficients.
+
+        `weights` and `residuals` [rows] are the working ones of IRLS, with the weights divided by the dispersion.
+        """
         working = weights.float(), residuals.float()
         places = permutation(len(terms), self.rng, slopes.device)[:MAX_REVISED]
         revised = [terms[place] for place in places.tolist()]
         others = *self._screened(terms, *working), *self._neighbours(revised), *self._recut(terms, slopes, *working)
         return list(dict.fromkeys([*terms, *others]))
 
-    def _partners(self, strong: set[int]) -> list[Atom]:
-        atoms = self.atoms
-        if atoms.only_steps:
-            return [(feature, kind, atoms.sizes[feature] // 2) for feature in strong for kind in (STEP, STEP + 1)]
+    def _partners(self, strong: set[int]) -> list[Piece]:
+        """A few pieces of each of these features, which every other piece is tried in a product with."""
+        pieces = self.pieces
+        if pieces.only_steps:
+            return [(feature, kind, pieces.sizes[feature] // 2) for feature in strong for kind in (STEP, STEP + 1)]
         plain = (LINE,) if len(strong) > MAX_PARTNERS // 4 else (LINE, RAMP)
-        return [atom for atom in atoms.coarse if atom[0] in strong and (atom[1] in plain or atoms.sizes[atom[0]] == 1)]
+        return [
+            piece
+            for piece in pieces.coarse
+            if piece[0] in strong and (piece[1] in plain or pieces.sizes[piece[0]] == 1)
+        ]
 
     def _screened(self, terms: list[Term], weights: Tensor, residuals: Tensor) -> Iterator[Term]:
-        """The products of a term, or a part of one, with a coarse atom that correlate most with the residuals."""
+        """The products of a term, or a part of one, with a coarse piece that correlate most with the residuals."""
         parts = [rest for term in terms for rest, _ in _splits(term)]
         parents = list(dict.fromkeys([(), *self.partners, *parts, *(term for term in terms if len(term) < MAX_ORDER)]))
         gains = self.histograms.product_gains(parents, weights, residuals)
@@ -64,29 +75,31 @@ class Proposals:
         # One feature may need many steps, of which none shows much without the next.
         steps = self.steps[gains[0, self.steps].argsort(descending=True)[:LONE_STEPS]]
         gains = torch.where(gains >= best_of_kind[:, self.kinds], gains, 0)
-        # The linear fit has taken most of a lone atom, so that its gain here says too little.
+        # The linear fit has taken most of a lone piece, so that its gain here says too little.
         lone = torch.cat([gains[0].topk(min(SCREENED, best_of_kind.shape[1])).indices, steps])
         joint = gains[1:].flatten().topk(min(SCREENED, best_of_kind[1:].numel())).indices + gains.shape[1]
         for index in torch.cat([lone, joint]).tolist():
-            parent, (feature, kind, place) = parents[index // gains.shape[1]], self.atoms.coarse[index % gains.shape[1]]
+            row, column = divmod(index, gains.shape[1])
+            parent = parents[row]
+            feature, kind, place = self.pieces.coarse[column]
             sides = (kind, kind ^ 1) if parent and kind >= STEP else (kind,)
             yield from (product(parent, (feature, side, place)) for side in sides)
 
     def _neighbours(self, terms: list[Term]) -> Iterator[Term]:
-        """These terms, with one atom replaced by a similar one or dropped."""
+        """These terms, with one piece replaced by a similar one or dropped."""
         for term in terms:
-            for rest, atom in _splits(term):
-                yield from (product(rest, other) for other in self.atoms.near(atom))
+            for rest, piece in _splits(term):
+                yield from (product(rest, other) for other in self.pieces.near(piece))
                 if rest:
                     yield rest
 
     def _recut(self, terms: list[Term], slopes: Tensor, weights: Tensor, residuals: Tensor) -> Iterator[Term]:
         """These terms, with one step moved to a likely cut."""
         movable = [
-            (rest, atom, place)
+            (rest, piece, place)
             for place, term in enumerate(terms)
-            for rest, atom in _splits(term)
-            if is_step(atom) and self.atoms.sizes[atom[0]] > 1
+            for rest, piece in _splits(term)
+            if is_step(piece) and self.pieces.sizes[piece[0]] > 1
         ]
         if not movable:
             return
@@ -96,9 +109,9 @@ class Proposals:
         quantiles = torch.searchsorted(chances, chances[:, -1:] * chances.new_tensor(CUT_QUANTILES))
         cuts = torch.cat([gains.argmax(1, keepdim=True), quantiles], 1).tolist()
         for rest, (feature, kind, _), likely in zip(rests, steps, cuts, strict=True):
-            yield from (product(rest, (feature, kind, cut)) for cut in likely if cut < self.atoms.sizes[feature])
+            yield from (product(rest, (feature, kind, cut)) for cut in likely if cut < self.pieces.sizes[feature])
 
 
-def _splits(term: Term) -> list[tuple[Term, Atom]]:
-    """Each atom, after the rest of the term."""
-    return [(term[:at] + term[at + 1 :], atom) for at, atom in enumerate(term)]
+def _splits(term: Term) -> list[tuple[Term, Piece]]:
+    """For each piece of the term: the term without it, and the piece."""
+    return [(term[:at] + term[at + 1 :], piece) for at, piece in enumerate(term)]

@@ -15,12 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.glm import Bootstrap, GlmProblem
-from dcgl.estimation.learners.derived_features import level_means
 from dcgl.estimation.learners.expansion import Expansion, weakened
 from dcgl.estimation.learners.mixed_model import FIXED_RIDGE, MixedModel
-from dcgl.estimation.learners.regression import MAX_COARSE_LEVELS, MIN_LABELS, DiscreteNumber, Regression
+from dcgl.estimation.learners.regression import Regression
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.bases.levels import SPARE, LevelEffects
 from dcgl.nn.chunks import chunks, matrix
@@ -28,114 +26,15 @@ from dcgl.nn.losses import MultinomialLoss
 from dcgl.nn.seeds import generator, normal
 
 # These are local heuristics, set by judgement.
-EVIDENCE = 4.0
-"""In standard errors, for effects to be tried. With 200 values, effects too small to reach it have a variance of under
-0.4 times the sampling variance of one value's mean."""
-HEAP_SIZE, HEAP_EVIDENCE = 50, 5.0
-"""A value with so many times the average rows, such as an income of 0, counts only at so many standard errors."""
+MEAN_EVIDENCE = 2.0
+"""By how many standard errors a feature's F ratio between the levels must exceed 1, for its means to be used."""
+MIN_CORRELATION, CORRELATION_EVIDENCE = 0.05, 3.0
+"""For a feature to count as going with another: the least correlation, and by how many standard errors."""
+MIN_PRIOR_ROWS = 1.0
 MEANS_RIDGE = 0.1
-MIN_ROWS_PER_VALUE = 1.5
-"""With fewer on average, a value that occurs once gets no effect, so that a fit has no entry for each row."""
+"""The ridge on the slopes of the effects' prior mean."""
 VARIANCE_UPDATES, STEPS_PER_UPDATE = 4, 2
 MAX_LEVERAGE = 0.9
-TREND_EVIDENCE = 2.5
-"""In standard errors, for slopes to be tried because they go with the levels' means."""
-MAX_SLOPES = 3
-"""In how many features the values of one predictor may have slopes of their own."""
-LAGS = (1, 2, 3)
-MAX_AUTOCORRELATION = 0.3
-"""Of the values' effects, at each of those lags, for a number to count as a label. A smooth function's is near 1."""
-
-
-def has_effects(values: Tensor, scores: Tensor, rows: Tensor, dataset: Dataset) -> bool:
-    """Whether the centred `scores` [rows, outputs] of records with equal `values` are alike by more than chance."""
-    return bool(_variance_component(values, scores, rows, dataset)[0].any())
-
-
-def find_effects(number: DiscreteNumber, scores: Tensor, rows: Tensor, regression: Regression) -> LevelEffects | None:
-    """A basis for the values, if the residual `scores` [rows, outputs] show that they have effects."""
-    if not has_effects(number.values, _without_quiet_heaps(number.values, scores), rows, regression.dataset):
-        return None
-    used = regression.weight > 0
-    levels, level = regression.features[used, number.feature].float().unique(return_inverse=True)
-    gaps = levels.diff()
-    if regression.rows < MIN_ROWS_PER_VALUE * len(levels):
-        levels = levels[group_sums(regression.dataset.count[used], level, len(levels)) > MIN_ROWS_PER_VALUE]
-    if len(levels) < 2:
-        return None
-    return LevelEffects(number.feature, levels, 1 / number.scale if number.is_whole else float(gaps.min()))
-
-
-def find_slopes(
-    number: DiscreteNumber, effects: LevelEffects, scores: Tensor, rows: Tensor, regression: Regression
-) -> list[LevelEffects]:
-    """Bases for each value's own slope in other features, by the residual `scores` of a fit that has its `effects`."""
-    features = [
-        feature
-        for first, encoding in zip(regression.first_features, regression.encodings, strict=True)
-        if first not in number.features and len(encoding.centre) <= MAX_COARSE_LEVELS
-        for feature in range(first + encoding.mean_columns + encoding.is_indexed, first + len(encoding.centre))
-    ]
-    if not features:
-        return []
-    columns = regression.features[:, features][rows]
-    slope_scores = columns[..., None] * scores[:, None]
-    products, _ = _variance_component(number.values, slope_scores.flatten(1), rows, regression.dataset)
-    strengths = products.view(len(features), -1).sum(1) + _slope_trends(number.values, columns, scores)
-    strengths, places = strengths.topk(min(MAX_SLOPES, len(features)))
-    return [
-        LevelEffects(effects.feature, effects.levels, effects.step, features[place])
-        for place in places[strengths > 0].tolist()
-    ]
-
-
-def is_label(number: DiscreteNumber, scores: Tensor, rows: Tensor, dataset: Dataset) -> bool:
-    """Whether many values have effects, and those of neighbouring values are unrelated, as with serial numbers.
-
-    Each value counts by its z statistic, or a measurement that is heaped at round numbers would pass for a label.
-    """
-    products, statistics = _variance_component(number.values, scores, rows, dataset)
-    shares = number.values.unique(return_counts=True)[1] / len(rows)
-    if len(shares) < MIN_LABELS or 1 / shares.square().sum() < MIN_LABELS / 2 or not products.all():
-        return False
-    neighbours = torch.stack([(statistics[lag:] * statistics[:-lag]).sum(0) for lag in LAGS])
-    return bool((neighbours.abs() < MAX_AUTOCORRELATION * (statistics.square() - 1).sum(0)).all())
-
-
-def _without_quiet_heaps(values: Tensor, scores: Tensor) -> Tensor:
-    """The scores, with 0 at each heap that has no clear effect. One heap would otherwise decide the test for all."""
-    levels, level = values.unique(return_inverse=True)
-    sizes = level.bincount()
-    sums, squares = (group_sums(parts, level, len(levels)) for parts in (scores, scores**2))
-    is_quiet = (sizes[:, None] > HEAP_SIZE * len(values) / len(levels)) & (sums**2 < HEAP_EVIDENCE**2 * squares)
-    return scores * ~is_quiet[level]
-
-
-def _slope_trends(values: Tensor, columns: Tensor, scores: Tensor) -> Tensor:
-    """[columns]: the squared score statistic for a slope in each column that goes with the column's mean in the level,
-    or 0 if chance explains it. Such a trend biases an average effect, even where the slopes vary too little to show."""
-    levels, level = values.unique(return_inverse=True)
-    means = (group_sums(columns, level, len(levels)) / level.bincount()[:, None])[level]
-    parts = group_sums(((columns - means) * means)[..., None] * scores[:, None], level, len(levels))
-    squares = (parts.sum(0).square() / (parts.square().sum(0) + 1e-12)).amax(1)
-    return squares * (squares > TREND_EVIDENCE**2)
-
-
-def _variance_component(values: Tensor, scores: Tensor, rows: Tensor, dataset: Dataset) -> tuple[Tensor, Tensor]:
-    """The score test of a variance component (Lin, 1997), with a standard error that allows for uneven noise.
-
-    Returns, for each output, the sum of the products of two independent scores with the same value, or 0 if chance
-    explains it; and each value's z statistic [values, outputs].
-    """
-    levels, level = values.unique(return_inverse=True)
-    count = dataset.count[rows, None]
-    if dataset.cluster is not None and not dataset.cluster_nodes:
-        pairs, pair = (level * dataset.units + dataset.cluster[rows]).unique(return_inverse=True)
-        scores, level, count = group_sums(scores, pair, len(pairs)), pairs // dataset.units, count.new_ones(())
-    sums, squares = group_sums(scores, level, len(levels)), group_sums(scores**2 / count, level, len(levels))
-    products = (sums**2 - squares).sum(0)
-    variance = 2 * ((1 + 1e-9) * squares.square().sum(0) - (scores**4 / count**3).sum(0))
-    return products * (products > EVIDENCE * variance.sqrt()), sums / (squares + 1e-300).sqrt()
 
 
 @dataclass(frozen=True)
@@ -153,30 +52,34 @@ class RandomEffects:
 
     @classmethod
     def of(cls, bases: Sequence[LevelEffects], expansion: Expansion, regression: Regression) -> "RandomEffects":
-        """With the variances that they have beside this expansion."""
+        """The effects of these bases, with prior variances that are estimated beside the terms of `expansion`."""
         widths = {basis: len(basis.levels) + SPARE for basis in bases}
-        columns, means, first = [], [], 0
+        columns, means = [], []
+        first = 0
         for basis, width in widths.items():
             value = regression.features[:, basis.feature].float()
             level = torch.searchsorted(basis.levels, value).clamp(max=len(basis.levels) - 1)
             has_effect = basis.levels[level] == value
             columns.append(torch.where(has_effect, first + level, sum(widths.values())))
-            covariates = regression.features[:, :0] if _are_fixed(regression) else regression.features
-            means.append(level_means(covariates, regression.weight * has_effect, regression.rows, level, width))
+            covariates = regression.features[:, :0] if regression.task.is_linear_mean else regression.features
+            means.append(_mundlak_covariates(covariates, regression.weight * has_effect, regression.rows, level, width))
             first += width
         effects = cls(widths, torch.stack(columns), torch.block_diag(*means), regression.weight.new_ones(first))
-        if _are_fixed(regression):
+        if regression.task.is_linear_mean:
             ridge = FIXED_RIDGE if regression.loss.is_quadratic else regression.loss.ridge
             return replace(effects, ridge=ridge * effects.ridge)
         return effects._with_variances(expansion, regression)
 
     def added_to(self, expansion: Expansion) -> "MixedExpansion":
-        """With effects of 0 so far."""
+        """The expansion with a column for each effect, whose coefficient starts at 0."""
         wider = expansion.with_bases(dict(self.bases.items()), self.ridge)
         return MixedExpansion(wider.bases, wider.coefficients, wider.ridge, wider.prior, self)
 
     def _with_variances(self, expansion: Expansion, regression: Regression) -> "RandomEffects":
-        """By Schall's updates (1991). A value never seen has no means either, so its variance includes their part."""
+        """With each basis's variance component estimated by Schall's (1991) updates.
+
+        A value that was never seen has no Mundlak covariates either, so its variance includes their part.
+        """
         weight, loss, widths = regression.weight, regression.loss, list(self.bases.values())
         mixed = self.added_to(expansion)
         model, coefficients, ridge = mixed.model(regression)
@@ -276,20 +179,48 @@ class MixedExpansion(Expansion):
         return self.coefficients[:, len(self._fixed.ridge) :]
 
 
-def _are_fixed(regression: Regression) -> bool:
-    return regression.task.options.is_linear and not regression.task.is_spread
+def _mundlak_covariates(features: Tensor, weight: Tensor, rows: int, level: Tensor, levels: int) -> Tensor:
+    """[levels, covariates]: each level's centred means of the features that differ both between and within levels.
+
+    These are Mundlak's (1978) covariates. A mean of few rows says less of its level, so each comes a second time as
+    the posterior mean of the level's own effect on the feature. For a feature of two values that is a logit, which
+    goes on falling where a level has no row with the higher one. Features that go with these get a mean too: many
+    treated rows say less of a level whose rows had other reasons to be treated.
+    """
+    totals, squares = group_sums(weight, level, levels)[:, None], weight @ features.square()
+    sums = group_sums(features.T * weight, level, levels, dim=1).T
+    sums -= totals * (centre := sums.sum(0) / totals.sum())
+    means = sums / totals.clamp(min=1e-300)
+    between, seen = (sums * means).sum(0), max(2, int(totals.count_nonzero()))
+    within = squares - totals.sum() * centre**2 - between
+    ratio = (between / (seen - 1)) / (within / max(1, rows - seen))
+    varies = within > 1e-10 * squares
+    kept = varies & (ratio > 1 + MEAN_EVIDENCE * (2 / (seen - 1)) ** 0.5)
+    covariances = (features[:, kept].T * weight) @ features - totals.sum() * centre[kept, None] * centre
+    squared_correlations = covariances**2 / ((within + between)[kept, None] * (within + between))
+    is_related = varies & (squared_correlations > max(MIN_CORRELATION**2, CORRELATION_EVIDENCE**2 / rows)).any(0)
+
+    # One-way analysis of variance gives the prior's worth in rows.
+    prior_rows = (totals.sum() / seen / (ratio[kept] - 1)).clamp(min=MIN_PRIOR_ROWS)
+    posterior = sums[:, kept] / (totals + prior_rows)
+    low, high = (features[:, kept][weight > 0] - centre[kept]).aminmax(dim=0)
+    has_two_values = (within + between)[kept] / totals.sum() > -low * high * (1 - 1e-9)
+    share = (posterior - low) / (high - low)
+    logit = (share * (totals + prior_rows)).digamma() - ((1 - share) * (totals + prior_rows)).digamma()
+    logit = (logit - (totals * logit).sum(0) / totals.sum()) * (totals > 0)
+    return torch.cat([means[:, kept | is_related], torch.where(has_two_values, logit, posterior)], 1)
 
 
 def _bootstrap(
     model: MixedModel, fitted: Tensor, held_out: Tensor, hessian: Tensor, regression: Regression, fold: int | None
 ) -> Bootstrap:
-    """With residuals of the size of the noise, from the raw outputs of the whole fit and those out of fold.
+    """The multiplier bootstrap, with residuals of the size of the noise. `fitted` and `held_out` are raw outputs.
 
     A held-out residual has the error of its level's effect in it too, which the redrawn prior would count again. A row
     with leverage h has a fitted residual of 1 - h times that one, so their geometric mean is the residual of HC2.
     """
     bootstrap = regression.bootstrap(model.fixed, fitted, fold)
-    if _are_fixed(regression):
+    if regression.task.is_linear_mean:
         return replace(bootstrap, gradients=bootstrap.gradients * _inflation(model, hessian, regression))
     crossed = regression.bootstrap(model.fixed, held_out, fold)
     gradients = (bootstrap.gradients * crossed.gradients).abs().sqrt().copysign(bootstrap.gradients)

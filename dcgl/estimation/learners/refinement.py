@@ -10,8 +10,9 @@ from torch import Tensor
 from dcgl.estimation.learners.base import LearningTask
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
 from dcgl.estimation.learners.fits import RegressionFit
+from dcgl.estimation.learners.level_screening import find_effects, find_slopes, has_effects, is_label
 from dcgl.estimation.learners.periodogram import find_period
-from dcgl.estimation.learners.random_effects import RandomEffects, find_effects, find_slopes, has_effects, is_label
+from dcgl.estimation.learners.random_effects import RandomEffects
 from dcgl.estimation.learners.regression import DiscreteNumber, Regression
 from dcgl.estimation.learners.stacking import StackedFit
 from dcgl.nn.bases.levels import LevelEffects
@@ -29,7 +30,7 @@ HARMONIC_RIDGE = 1.0
 def label_features(linear_fit: RegressionFit) -> list[int]:
     """The features of the numbers that, by the linear fit's residuals, are mere labels."""
     regression = linear_fit.regression
-    rows = regression.dataset.sample(regression.weight > 0, MAX_ROWS)
+    rows = regression.sample_rows(MAX_ROWS)
     scores = _scores(linear_fit, rows)
     labels = [
         number for number in regression.discrete_numbers(rows) if is_label(number, scores, rows, regression.dataset)
@@ -42,8 +43,8 @@ def without_level_effects(regression: Regression) -> Regression:
 
     Those effects would be noise to a search for bends. This is a step of backfitting, and `refined` makes the next.
     """
-    options, bases = regression.task.options, list(regression.indexed_names(regression.dataset.fold[:0]))
-    is_searched = not (options.is_linear or regression.task.is_spread or regression.can_tabulate)
+    bases = list(regression.indexed_names(regression.dataset.fold[:0]))
+    is_searched = not (regression.task.options.is_linear or regression.task.is_spread or regression.can_tabulate)
     if not (bases and is_searched) or isinstance(regression.loss, MultinomialLoss):
         return regression
     line = _line(regression.target.new_zeros(1, 1), regression)
@@ -61,31 +62,47 @@ def refined(fit: RegressionFit, task: LearningTask) -> RegressionFit:
     if not (isinstance(fit, StackedFit) or fit is task.linear_fit):
         assert regression.original is regression, "a fit without the levels' effects must have a last layer for them"
         return fit
-    rows = regression.dataset.sample(regression.weight > 0, MAX_ROWS)
-    names = regression.indexed_names(rows)
+    rows = regression.sample_rows(MAX_ROWS)
     if regression.task.is_spread:
-        shown = [
-            basis
-            for basis, name in names.items()
-            if has_effects(name.values, _scores(fit, rows), rows, regression.dataset)
-        ]
-        return wider if shown and (wider := _with_effects(fit, task, shown)).beats(fit) else fit
-    numbers = regression.discrete_numbers(rows) if task.is_automatic and task.is_open else []
+        return _with_spread_effects(fit, task, rows)
+    numbers = regression.discrete_numbers(rows) if task.is_automatic and task.allows_flexible else []
     for number in numbers:
         fit = _with_periods(fit, task, number, rows)
-    best = _with_effects(fit, task, list(names)) if names else fit
-    if not (task.is_open and (names or numbers)):
+    return _with_mean_effects(fit, task, numbers, rows)
+
+
+def _with_spread_effects(fit: RegressionFit, task: LearningTask, rows: Tensor) -> RegressionFit:
+    """A spread, with random effects for the indexed names that the residuals of these records call for."""
+    regression = task.regression
+    bases = [
+        basis
+        for basis, name in regression.indexed_names(rows).items()
+        if has_effects(name.values, _scores(fit, rows), rows, regression.dataset)
+    ]
+    return wider if bases and (wider := _with_effects(fit, task, bases)).beats(fit) else fit
+
+
+def _with_mean_effects(
+    fit: RegressionFit, task: LearningTask, numbers: list[DiscreteNumber], rows: Tensor
+) -> RegressionFit:
+    """A mean, with the effects of all its indexed names. Those of the `numbers` and then random slopes are added if
+    the residuals of these records call for them, and they lower the held-out deviance."""
+    regression = task.regression
+    grouped_by = regression.indexed_names(rows)
+    best = _with_effects(fit, task, list(grouped_by)) if grouped_by else fit
+    if not (task.allows_flexible and (grouped_by or numbers)):
         return best
     scores = _scores(best, rows)
-    effects = {basis: number for number in numbers if (basis := find_effects(number, scores, rows, regression))}
-    if effects:
-        latest = _best_with_effects(fit, task, [*names, *effects])
-        best, scores = latest if latest.beats(best) else best, _scores(latest, rows)
-    effects = names | effects
+    of_numbers = {basis: number for number in numbers if (basis := find_effects(number, scores, rows, regression))}
+    if of_numbers:
+        grouped_by |= of_numbers
+        wider = _best_with_effects(fit, task, list(grouped_by))
+        scores = _scores(wider, rows)
+        best = wider if wider.beats(best) else best
     slopes = [
-        slope for basis, number in effects.items() for slope in find_slopes(number, basis, scores, rows, regression)
+        slope for basis, number in grouped_by.items() for slope in find_slopes(number, basis, scores, rows, regression)
     ]
-    if slopes and (with_slopes := _best_with_effects(fit, task, [*effects, *slopes])).beats(best):
+    if slopes and (with_slopes := _best_with_effects(fit, task, [*grouped_by, *slopes])).beats(best):
         return with_slopes
     return best
 
@@ -97,7 +114,7 @@ def _with_periods(fit: RegressionFit, task: LearningTask, number: DiscreteNumber
             break
         ridge = fit.raw.new_full((2 * basis.count,), HARMONIC_RIDGE * task.regression.ridge_scale)
         widen = partial(Expansion.with_bases, bases={basis: len(ridge)}, ridge=ridge)
-        wider = _widened(_weighted(fit, task), task.regression, "periods", widen)
+        wider = _widened(_stack_parts(fit, task), task.regression, "periods", widen)
         if not wider.beats(fit):
             break
         fit = wider
@@ -105,7 +122,10 @@ def _with_periods(fit: RegressionFit, task: LearningTask, number: DiscreteNumber
 
 
 def _best_with_effects(fit: RegressionFit, task: LearningTask, bases: list[LevelEffects]) -> StackedFit:
-    """A flexible fit may have won only by following the labels' effects, so the linear fit is tried with them too."""
+    """The better of this fit and the linear one, each with these effects.
+
+    A flexible fit may have won only by following the effects of a number that is a label.
+    """
     wider = _with_effects(fit, task, bases)
     if not task.labels or fit is task.linear_fit:
         return wider
@@ -114,19 +134,19 @@ def _best_with_effects(fit: RegressionFit, task: LearningTask, bases: list[Level
 
 
 def _with_effects(fit: RegressionFit, task: LearningTask, bases: list[LevelEffects]) -> StackedFit:
-    weighted, regression = _weighted(fit, task), task.regression.original
+    """The fit with random effects for these bases, refitted to the target that still has the levels' effects in it."""
+    regression = task.regression.original
+    weighted = _stack_parts(fit, task)
     leader, _ = weighted[0]
     return _widened(weighted, regression, "levels", RandomEffects.of(bases, leader.expansions[0], regression).added_to)
 
 
 def _scores(fit: RegressionFit, rows: Tensor) -> Tensor:
     """[rows, outputs]: the weighted out-of-fold residuals, centred."""
-    regression, weight = fit.regression, fit.regression.weight[rows]
-    residuals = -regression.loss.derivatives(fit.raw[rows], regression.target[rows])[0]
-    return weight[:, None] * (residuals - weight @ residuals / weight.sum())
+    return fit.regression.scores(fit.raw[rows], rows)
 
 
-def _weighted(fit: RegressionFit, task: LearningTask) -> list[tuple[BasisFit, float]]:
+def _stack_parts(fit: RegressionFit, task: LearningTask) -> list[tuple[BasisFit, float]]:
     """The candidates of a stack with their weights, or the linear fit as the only one."""
     if isinstance(fit, StackedFit):
         return fit.weighted

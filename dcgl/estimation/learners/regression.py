@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress
+from itertools import accumulate, compress, pairwise
 from math import prod
 
 import torch
@@ -15,6 +15,7 @@ from dcgl.data.table import MAX_TABLE_ENTRIES
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.glm import Bootstrap, GlmProblem, GlmSolution
 from dcgl.estimation.learners import derived_features
+from dcgl.estimation.weighted import centred_scores
 from dcgl.model.options import Options
 from dcgl.nn.bases.levels import LevelEffects
 from dcgl.nn.chunks import matrix
@@ -59,6 +60,11 @@ class Task:
     lean: bool = False
     """Whether no learner may add capacity unasked."""
 
+    @property
+    def is_linear_mean(self) -> bool:
+        """Whether it is a mean that the model declares to be linear. Nothing in it is then shrunk."""
+        return self.options.is_linear and not self.is_spread
+
 
 @dataclass(frozen=True)
 class DiscreteNumber:
@@ -81,7 +87,7 @@ class Regression:
     """
 
     def __init__(self, task: Task, encodings: list[Encoding], mask: Tensor, dataset: Dataset) -> None:
-        """`mask` [columns] says where its encoded columns are among those of all the tasks in its batch."""
+        """`mask` [columns] says where its encoded columns are among those of its batch, for a shared trunk."""
         self.task = task
         self.dataset = dataset
         self.weight = task.weight
@@ -95,13 +101,13 @@ class Regression:
         self.ridge_scale = 1.0
         """The linear fit lowers it if the target has next to no noise."""
         self._adjusted_from: Regression | None = None
-        self.encodings = [self._suited(encoding) for encoding in encodings]
+        self.encodings = [self._recoded(encoding) for encoding in encodings]
         columns = self._encoded()
         self.fixed_by_levels: set[int] = set()
         """The places of the predictors that another's levels nearly fix."""
         if not task.options.is_linear and self._add_level_means(columns):
             columns = self._encoded()
-        sample = dataset.sample(self.weight > 0, derived_features.MAX_ROWS)
+        sample = self.sample_rows(derived_features.MAX_ROWS)
         self.derived = derived_features.derive(self.encodings, columns, self.weight, sample)
         """[1 + encoded columns, derived features], or None if there are none."""
         self.features = with_derived(columns, self.derived)
@@ -109,10 +115,10 @@ class Regression:
         self.features[:, columns.shape[1] :] *= self.weight[:, None] > 0
         self.mask = -1 - torch.arange(self.features.shape[1], device=mask.device)
         """[features]: their places in the batch. Those that are this regression's alone are negative."""
-        blocks = mask.split([len(encoding.centre) for encoding in encodings]) if encodings else ()
-        for block, given, encoding, first in zip(blocks, encodings, self.encodings, self.first_features, strict=True):
+        blocks = mask.split([encoding.width for encoding in encodings]) if encodings else ()
+        for block, given, encoding, span in zip(blocks, encodings, self.encodings, self.spans, strict=True):
             if encoding is given:
-                self.mask[first : first + len(block)] = block
+                self.mask[span.start : span.stop] = block
 
     @property
     def outputs(self) -> int:
@@ -120,10 +126,23 @@ class Regression:
         return self.target.shape[1]
 
     @property
-    def first_features(self) -> list[int]:
-        """For each predictor, the index of its first feature."""
-        widths = [len(encoding.centre) for encoding in self.encodings]
-        return [sum(widths[:place]) for place in range(len(widths))]
+    def feature_count(self) -> int:
+        return self.features.shape[1]
+
+    @property
+    def spans(self) -> list[range]:
+        """For each predictor, the indices of its features."""
+        ends = accumulate((encoding.width for encoding in self.encodings), initial=0)
+        return [range(start, stop) for start, stop in pairwise(ends)]
+
+    def sample_rows(self, size: int) -> Tensor:
+        """The indices of up to `size` of the records that have weight, in a random order that is always the same."""
+        return self.dataset.sample(self.weight > 0, size)
+
+    def scores(self, raw: Tensor, rows: Tensor) -> Tensor:
+        """[rows, outputs]: the centred and weighted residuals of these records, whose raw outputs are `raw`."""
+        gradient, _ = self.loss.derivatives(raw, self.target[rows])
+        return centred_scores(-gradient, self.weight[rows])
 
     def discrete_numbers(self, rows: Tensor) -> list[DiscreteNumber]:
         """The numeric predictors with more than a few values, which in these shuffled records are whole or repeat.
@@ -133,22 +152,22 @@ class Regression:
         """
         numbers = []
         distinct_rows = len(self.dataset.distinct_of_record[rows[:TIE_ROWS]].unique())
-        for place, (encoding, first) in enumerate(zip(self.encodings, self.first_features, strict=True)):
+        for place, (encoding, span) in enumerate(zip(self.encodings, self.spans, strict=True)):
             if encoding.nominal or 0 < len(encoding.levels) <= MAX_COARSE_LEVELS or place in self.fixed_by_levels:
                 continue
             values = self.dataset.values[self.task.predictors[place]][rows]
             is_whole = bool(((values == values.round()) & (values.abs() < 2**53)).all())
             if is_whole or len(values[:TIE_ROWS].unique()) < distinct_rows:
-                column, span = encoding.value_column, range(first, first + len(encoding.centre))
-                numbers.append(DiscreteNumber(values, first + column, float(encoding.scale[column]), span, is_whole))
+                column = encoding.value_column
+                numbers.append(DiscreteNumber(values, span[column], float(encoding.scale[column]), span, is_whole))
         return numbers
 
     def indexed_names(self, rows: Tensor) -> dict[LevelEffects, DiscreteNumber]:
         """For each name of many levels: a basis with an effect for each, and its index in these records."""
         names = {}
-        for encoding, first in zip(self.encodings, self.first_features, strict=True):
+        for encoding, span in zip(self.encodings, self.spans, strict=True):
             if encoding.is_indexed:
-                feature, span = first + encoding.mean_columns, range(first, first + len(encoding.centre))
+                feature = span[encoding.mean_columns]
                 levels = INDEX_STEP * torch.arange(len(encoding.levels), device=rows.device).float()
                 index = DiscreteNumber(self.features[rows, feature] / INDEX_STEP, feature, 1 / INDEX_STEP, span, True)
                 names[LevelEffects(feature, levels, INDEX_STEP)] = index
@@ -201,7 +220,7 @@ class Regression:
 
     def padded(self, coefficients: Tensor) -> Tensor:
         """Linear coefficients [..., 1 + some features], with a 0 for each further feature."""
-        return pad(coefficients, (0, 1 + len(self.mask) - coefficients.shape[-1]))
+        return pad(coefficients, (0, 1 + self.feature_count - coefficients.shape[-1]))
 
     def on_encoded(self, coefficients: Tensor) -> Tensor:
         """From linear coefficients [..., 1 + features] to the same function's on the encoded columns alone."""
@@ -259,8 +278,8 @@ class Regression:
         coarse = all(encoding.nominal or len(encoding.levels) <= MAX_COARSE_LEVELS for encoding in self.encodings)
         return coarse and has_enough_rows(self.rows, self.cells)
 
-    def _suited(self, encoding: Encoding) -> Encoding:
-        """A user's learner needs indicators. Many small levels get sparse effects, unless they are not to be shrunk."""
+    def _recoded(self, encoding: Encoding) -> Encoding:
+        """The encoding that suits the task: one-hot for a user's learner, and indexed for many levels of few rows."""
         options, levels = self.task.options, len(encoding.levels)
         if options.is_custom and not self.task.is_spread:
             return encoding.one_hot
@@ -274,13 +293,14 @@ class Regression:
 
     def _add_level_means(self, columns: Tensor) -> bool:
         """Gives each encoding its levels' means of the numbers that they nearly fix. Returns whether any got some."""
-        rows, firsts = self.dataset.sample(self.weight > 0, TIE_ROWS), self.first_features
+        rows = self.sample_rows(TIE_ROWS)
+        spans = self.spans
         numbers = [place for place, encoding in enumerate(self.encodings) if not encoding.nominal]
-        value_columns = {place: firsts[place] + self.encodings[place].value_column for place in numbers}
+        value_columns = {place: spans[place][self.encodings[place].value_column] for place in numbers}
         values = columns[rows][:, list(value_columns.values())]
         repeating = {number.features.start for number in self.discrete_numbers(rows)}
         for place, (name, encoding) in enumerate(zip(self.task.predictors, list(self.encodings), strict=True)):
-            if not (numbers and (firsts[place] in repeating or len(encoding.levels) > 2)):
+            if not (numbers and (spans[place].start in repeating or len(encoding.levels) > 2)):
                 continue
             level = self.dataset.values[name][rows].unique(return_inverse=True)[1]
             trend = None if encoding.nominal else values[:, numbers.index(place)]

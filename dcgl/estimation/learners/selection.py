@@ -8,7 +8,7 @@ import torch
 
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.learners.arms import with_arms
-from dcgl.estimation.learners.base import Learner, LearningTask
+from dcgl.estimation.learners.base import MIN_ROWS_FOR_FLEXIBLE, Learner, LearningTask
 from dcgl.estimation.learners.expansion import BasisFit
 from dcgl.estimation.learners.fits import LinearFit, RegressionFit
 from dcgl.estimation.learners.refinement import label_features, refined, without_level_effects
@@ -18,9 +18,6 @@ from dcgl.estimation.learners.selection_uncertainty import with_selection_uncert
 from dcgl.estimation.learners.stacking import stack
 from dcgl.nn.encoding import Encoding
 from dcgl.parallel import Progress
-
-MIN_ROWS_FOR_NETWORK = 50
-"""With fewer rows than this, no flexible fit is tried unasked. Set by judgement."""
 
 
 def regress(
@@ -35,7 +32,7 @@ def regress(
 def _run_learners(ordinary: list[LearningTask], dataset: Dataset, progress: Progress) -> None:
     """Gives each task its candidates, and perhaps a better baseline."""
     # A task's copy for the second round shares its list of candidates.
-    rich = [replace(task, rich=True) for task in ordinary if task.is_open and not task.regression.task.lean]
+    rich = [replace(task, rich=True) for task in ordinary if task.allows_flexible and not task.regression.task.lean]
     rounds = [(learner, ordinary) for learner in LEARNERS.values()]
     rounds += [(learner, rich) for learner in LEARNERS.values() if learner.has_rich_form]
     for done, (learner, offered) in enumerate(rounds):
@@ -53,7 +50,7 @@ def _run_learners(ordinary: list[LearningTask], dataset: Dataset, progress: Prog
 def _regressions(tasks: Sequence[Task], encodings: dict[str, Encoding], dataset: Dataset) -> list[Regression]:
     """Each task's standardised problem. A linear conditioner reads no normal scores of ranks."""
     names = sorted({name for task in tasks for name in task.predictors})
-    widths = [len(encodings[name].centre) for name in names]
+    widths = [encodings[name].width for name in names]
     places = torch.arange(sum(widths), device=dataset.device)
     columns = dict(zip(names, places.split(widths), strict=False))
     regressions = []
@@ -61,14 +58,14 @@ def _regressions(tasks: Sequence[Task], encodings: dict[str, Encoding], dataset:
         read = {
             name: encodings[name].straight if task.options.is_linear else encodings[name] for name in task.predictors
         }
-        mask = torch.cat([places[:0], *(columns[name][: len(encoding.centre)] for name, encoding in read.items())])
+        mask = torch.cat([places[:0], *(columns[name][: encoding.width] for name, encoding in read.items())])
         regressions.append(Regression(task, list(read.values()), mask, dataset))
     return regressions
 
 
 def _learning_task(regression: Regression) -> LearningTask:
     """With the linear fit as its baseline. That of a spread is a constant, unless slopes clearly do better."""
-    linear_fit = LinearFit.of(regression, len(regression.mask))
+    linear_fit = LinearFit.of(regression, regression.feature_count)
     if (
         regression.task.is_spread
         and regression.encodings
@@ -76,10 +73,16 @@ def _learning_task(regression: Regression) -> LearningTask:
     ):
         linear_fit = constant
     if requested := _requested(regression):
-        return LearningTask(regression, linear_fit, linear_fit, is_automatic=False, is_open=requested.is_flexible)
-    is_open = bool(regression.encodings) and not regression.fills_table and regression.rows >= MIN_ROWS_FOR_NETWORK
-    labels = label_features(linear_fit) if is_open and not regression.task.is_spread else []
-    return LearningTask(regression, linear_fit, linear_fit, is_automatic=True, is_open=is_open, labels=labels)
+        return LearningTask(
+            regression, linear_fit, linear_fit, is_automatic=False, allows_flexible=requested.is_flexible
+        )
+    allows_flexible = (
+        bool(regression.encodings) and not regression.fills_table and regression.rows >= MIN_ROWS_FOR_FLEXIBLE
+    )
+    labels = label_features(linear_fit) if allows_flexible and not regression.task.is_spread else []
+    return LearningTask(
+        regression, linear_fit, linear_fit, is_automatic=True, allows_flexible=allows_flexible, labels=labels
+    )
 
 
 def _requested(regression: Regression) -> Learner | None:
@@ -91,6 +94,7 @@ def _requested(regression: Regression) -> Learner | None:
 
 
 def _suits(learner: Learner, task: LearningTask) -> bool:
+    """Whether the learner is to run on this task, in this round."""
     if task.rich and not (task.regression.task.rich or learner.needs_more_rows(task)):
         return False
     if not task.is_automatic:
@@ -119,11 +123,12 @@ def _finished(task: LearningTask, encodings: dict[str, Encoding]) -> RegressionF
     """
     selected = _select(task)
     fit = refined(selected, task)
-    if task.is_automatic and task.is_open and not task.regression.task.is_spread:
+    if task.is_automatic and task.is_flexible_mean:
         # After a refinement, the other candidates lack what it has added.
         fit = with_selection_uncertainty(fit, task.candidates if fit is selected else [])
         fit = with_arms(fit, task, encodings, _searched)
-    return replace(fit, is_selected=task.is_open, is_grown=any(candidate.is_grown for candidate in task.candidates))
+    is_grown = any(candidate.is_grown for candidate in task.candidates)
+    return replace(fit, is_selected=task.allows_flexible, is_grown=is_grown)
 
 
 def _report(progress: Progress, done: int, rounds: int, what: str, share: float) -> None:

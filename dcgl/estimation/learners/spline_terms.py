@@ -1,4 +1,4 @@
-"""The terms of MARS and of trees: products of a few atoms, each a line, hinge, step or ramp in one feature."""
+"""The terms of MARS and of trees: products of a few pieces, each a line, hinge, step or ramp in one feature."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from dcgl.nn.bases.splines import Splines
 
-Atom = tuple[int, int, int]
+Piece = tuple[int, int, int]
 """A feature, a kind, and the place of its knot among that feature's cuts."""
-Term = tuple[Atom, ...]
+Term = tuple[Piece, ...]
 
 MAX_CUTS = 512
 STRIDES = 160
@@ -22,15 +22,16 @@ MIN_RANGE = 1e-6
 MARGIN = 0.15
 """How far beyond a feature's range a product follows it, as a share of that range. From there the fit is linear."""
 
-LINE, HINGE, STEP, RAMP, CLIFF = 0, 2, 4, 6, 8
-"""The kinds that rise; a cliff is a steep ramp. One more is the mirror image."""
-_KINDS = [
+LINE, HINGE, STEP, RAMP, STEEP_RAMP = 0, 2, 4, 6, 8
+"""The kinds of piece that rise. The number after each stands for its mirror image."""
+_SHAPES = [
     [sign * slope, offset, floor, ceiling]
     for slope, offset, floor, ceiling in [
         (1, 0, -inf, inf), (1, 0, 0, inf), (1e6, 0.5, 0, 1), (0.4, 0.5, 0, 1), (1.0, 0.5, 0, 1),
     ]
     for sign in (1, -1)
 ]  # fmt: skip
+"""For each kind, the last four of the `shapes` that `Splines` takes."""
 EDGES = (0.01, 0.03, 0.06, 0.1, 0.16, 0.22, 0.29, 0.36, 0.43, 0.5, 0.57, 0.64, 0.71, 0.78, 0.84, 0.9, 0.94, 0.97, 0.99)
 """The quantiles that divide a feature into bins for screening. A step is tried at each."""
 _COARSE = {
@@ -38,14 +39,20 @@ _COARSE = {
     HINGE + 1: (0.08, 0.27, 0.5, 0.73, 0.92),
     STEP: EDGES,
     RAMP: (0.15, 0.5, 0.85),
-    CLIFF: (0.1, 0.35, 0.65, 0.9),
+    STEEP_RAMP: (0.1, 0.35, 0.65, 0.9),
 }
 """For each kind, the quantiles at which screening tries a knot. Set by hand; the search then moves the knots."""
-_SIMILAR = {LINE: (HINGE, HINGE + 1, RAMP), HINGE: (RAMP,), STEP: (CLIFF,), RAMP: (CLIFF, HINGE), CLIFF: (STEP, RAMP)}
+_SIMILAR = {
+    LINE: (HINGE, HINGE + 1, RAMP),
+    HINGE: (RAMP,),
+    STEP: (STEEP_RAMP,),
+    RAMP: (STEEP_RAMP, HINGE),
+    STEEP_RAMP: (STEP, RAMP),
+}
 
 
-class Atoms:
-    """The atoms that the features [rows, features] of some rows allow."""
+class Pieces:
+    """The pieces that the features [rows, features] of some rows allow."""
 
     def __init__(self, features: Tensor, only_steps: bool = False) -> None:
         ascending = features.float().T.contiguous().sort(1).values
@@ -57,20 +64,20 @@ class Atoms:
         self.only_steps = only_steps
 
     @cached_property
-    def coarse(self) -> list[Atom]:
+    def coarse(self) -> list[Piece]:
         """A few of each kind, spread over each feature. A feature with two values has one step."""
-        atoms = []
+        pieces = []
         for feature, size in enumerate(self.sizes):
             kinds = {STEP: EDGES} if self.only_steps or size == 1 else {LINE: (0.0,), **_COARSE}
-            atoms += [(feature, kind, int(at * size)) for kind, places in kinds.items() for at in places if size]
-        return list(dict.fromkeys(atoms))
+            pieces += [(feature, kind, int(at * size)) for kind, places in kinds.items() for at in places if size]
+        return list(dict.fromkeys(pieces))
 
-    def near(self, atom: Atom) -> Iterator[Atom]:
-        """The atoms that might serve better in this one's place."""
-        (feature, kind, place), size = atom, self.sizes[atom[0]]
+    def near(self, piece: Piece) -> Iterator[Piece]:
+        """The pieces that might serve better in this one's place."""
+        (feature, kind, place), size = piece, self.sizes[piece[0]]
         if kind != LINE:
             yield feature, kind ^ 1, place
-            strides = (3,) if is_step(atom) else (1, 3, 9) if size < 40 else (5, 16)
+            strides = (3,) if is_step(piece) else (1, 3, 9) if size < 40 else (5, 16)
             moves = [sign * stride * max(1, size // STRIDES) for stride in strides for sign in (-1, 1)]
             yield from ((feature, kind, place + move) for move in moves if 0 <= place + move < size)
         if size > 1 and not self.only_steps:
@@ -81,24 +88,24 @@ class Atoms:
     def basis(self, terms: Sequence[Term]) -> Splines:
         """The basis with a column for each term."""
         device = self.cuts.device
-        uses = [[(*atom, len(term) > 1) for atom in term] for term in terms]
+        uses = [[(*piece, len(term) > 1) for piece in term] for term in terms]
         numbers = {use: number for number, use in enumerate(dict.fromkeys(chain(*uses)), 1)}
         feature, kind, place, multiplied = torch.tensor(list(numbers), dtype=torch.long, device=device).view(-1, 4).T
         knots = torch.where(kind == LINE, 0, self.cuts[feature, place])
         ranges = torch.where(multiplied[:, None] > 0, self.ranges[feature], knots.new_tensor([-inf, inf]))
         order = max(map(len, terms), default=0) or 1
         padded = [[numbers[use] for use in term] + [0] * (order - len(term)) for term in uses]
-        shapes = torch.column_stack([knots, ranges, knots.new_tensor(_KINDS)[kind]])
+        shapes = torch.column_stack([knots, ranges, knots.new_tensor(_SHAPES)[kind]])
         return Splines(feature, shapes, feature.new_tensor(padded).view(-1, order))
 
 
-def is_step(atom: Atom) -> bool:
-    return atom[1] in (STEP, STEP + 1)
+def is_step(piece: Piece) -> bool:
+    return piece[1] in (STEP, STEP + 1)
 
 
-def product(term: Term, atom: Atom) -> Term:
-    """The term times one more atom. A step times itself is that step."""
-    return term if is_step(atom) and atom in term else tuple(sorted((*term, atom)))
+def product(term: Term, piece: Piece) -> Term:
+    """The term times one more piece. A step times itself is that step."""
+    return term if is_step(piece) and piece in term else tuple(sorted((*term, piece)))
 
 
 def _cuts(ascending: Tensor) -> Tensor:

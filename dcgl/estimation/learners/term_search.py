@@ -19,7 +19,7 @@ from dcgl.estimation.learners.base import MAX_ROWS_BY_FOLD, MAX_SAMPLE
 from dcgl.estimation.learners.empirical_bayes import RidgeFit, TrainingSample
 from dcgl.estimation.learners.expansion import Expansion
 from dcgl.estimation.learners.proposals import Proposals
-from dcgl.estimation.learners.spline_terms import LINE, STEP, Atoms, Term
+from dcgl.estimation.learners.spline_terms import LINE, STEP, Pieces, Term
 from dcgl.estimation.learners.stepwise import Pool
 from dcgl.nn.chunks import chunks
 from dcgl.nn.seeds import generator, uniform
@@ -53,8 +53,8 @@ LINE_SHARE, STEP_SHARE = 0.25, 1.5
 """What a line and a sharp step cost beside another knot. A step's many distinct cuts gain more by chance."""
 COLLINEAR = 1e-4
 """The share of a term's sum of squares that the other terms must leave."""
-AVERAGED = 10
-"""Over how many sets of boxes trees are averaged."""
+PERTURBED_SEARCHES = 10
+"""Over how many sets of rules trees are averaged."""
 
 
 @dataclass(frozen=True)
@@ -73,12 +73,12 @@ class SearchJob:
 
 
 def search(job: SearchJob) -> Expansion:
-    """The terms that were found, with their coefficients shrunk or averaged."""
+    """Forward and backward stepwise selection of terms. Returns them with shrunk or, for trees, averaged slopes."""
     records = int(job.sample.weights[job.fit].count_nonzero())
     sizes = sorted({min(size, records) for size in STAGES}) if records > MAX_ROWS_BY_FOLD else [records]
     first_rounds = MAX_ROUNDS * (RICH_FACTOR if job.rich and records <= MAX_SAMPLE else 1)
     state = _TermSearch(job)
-    for size in sizes if state.atoms.coarse else ():
+    for size in sizes if state.pieces.coarse else ():
         gain = state.run(job.sample.only(job.fit, size), first_rounds if size == sizes[0] else MAX_LATER_ROUNDS)
         if size > MAX_SAMPLE and gain < MIN_STAGE_GAIN * state.sample.rows:
             break
@@ -98,14 +98,14 @@ class _TermSearch:
         self.linear_ridge = job.ridge
         self.dispersion = 1.0
         self.terms: list[Term] = []
-        self.atoms = Atoms(sample.features.index_fill(1, sample.groups.new_tensor(job.labels), 0), job.only_steps)
+        self.pieces = Pieces(sample.features.index_fill(1, sample.groups.new_tensor(job.labels), 0), job.only_steps)
         self.strength = job.slopes[1:].abs() * (sample.weights[0] @ sample.features.square()).sqrt()
         self.rng = generator("terms", job.fit)
 
     def run(self, sample: TrainingSample, rounds: int) -> float:
         """Each round selects terms on these rows' working problem of IRLS, and refits. Returns the net gain."""
         self.sample = sample
-        self.proposals = Proposals(self.atoms, sample.features, self.strength, self.rng)
+        self.proposals = Proposals(self.pieces, sample.features, self.strength, self.rng)
         self._refit(self.terms)
         total = 0.0
         for number in range(rounds):
@@ -125,13 +125,14 @@ class _TermSearch:
         return self._expansion(fit.coefficients[0], fit.ridge[0], torch.zeros_like(fit.ridge[0]))
 
     def averaged(self) -> Expansion:
-        """An approximate posterior mean, from searches whose costs have Gumbel noise (Papandreou and Yuille, 2011).
+        """An approximate posterior mean, by perturb-and-MAP (Papandreou and Yuille, 2011): costs get Gumbel noise.
 
         A term's prior is a Normal with its mean square as the variance, and a centre that makes its mean the optimum.
         """
         self._shrink(10)
-        linear, draws = len(self.linear_ridge), defaultdict(list)
-        for _ in range(AVERAGED):
+        linear = len(self.linear_ridge)
+        draws = defaultdict(list)
+        for _ in range(PERTURBED_SEARCHES):
             terms, pool = self._pool()
             gumbel = -(-uniform(pool.costs.shape, self.rng, pool.costs).log()).log()
             perturbed = replace(pool, costs=pool.costs - 2 * gumbel)
@@ -139,8 +140,10 @@ class _TermSearch:
             self._refit([terms[place] for place in chosen])
             for term, slope in zip(self.terms, self.coefficients[linear:].tolist(), strict=True):
                 draws[term].append(slope)
-        means = self.design.new_tensor([sum(slopes) / AVERAGED for slopes in draws.values()])
-        squares = self.design.new_tensor([sum(slope**2 for slope in slopes) / AVERAGED for slopes in draws.values()])
+        means = self.design.new_tensor([sum(slopes) / PERTURBED_SEARCHES for slopes in draws.values()])
+        squares = self.design.new_tensor(
+            [sum(slope**2 for slope in slopes) / PERTURBED_SEARCHES for slopes in draws.values()]
+        )
         self._use(list(draws))
         self._solve(pad(self.linear_ridge, (0, len(means)), value=1e12), pad(means, (linear, 0)))
         (weights,), (residuals,) = self.sample.working((self.design @ self.coefficients)[None])
@@ -154,7 +157,7 @@ class _TermSearch:
         return int(min(limit, float(self.sample.rows) / 4))
 
     def _expansion(self, coefficients: Tensor, ridge: Tensor, prior: Tensor) -> Expansion:
-        bases = [(self.atoms.basis(self.terms), len(self.terms))] if self.terms else []
+        bases = [(self.pieces.basis(self.terms), len(self.terms))] if self.terms else []
         return Expansion(dict(bases), coefficients[None], ridge, prior[None])
 
     def _use(self, terms: list[Term]) -> None:
@@ -164,7 +167,7 @@ class _TermSearch:
         slopes = self.coefficients.new_tensor([previous.get(term, 0) for term in terms])
         self.terms = terms
         self.coefficients = torch.cat([self.coefficients[:linear], slopes])
-        self.design = torch.cat([self.sample.design.T, self.atoms.basis(terms).across(self.proposals.columns)]).T
+        self.design = torch.cat([self.sample.design.T, self.pieces.basis(terms).across(self.proposals.columns)]).T
 
     def _refit(self, terms: list[Term], shrink: bool = False) -> None:
         """Takes these terms and fits them with next to no ridge."""
@@ -188,17 +191,17 @@ class _TermSearch:
         return fit
 
     def _description_lengths(self, terms: list[Term]) -> Tensor:
-        """[terms], in units of chi-square."""
-        uses = Counter(feature for term in self.terms for feature in {atom[0] for atom in term})
+        """[terms]: the cost of each, in units of chi-square, for naming its features and placing its knots."""
+        uses = Counter(feature for term in self.terms for feature in {piece[0] for piece in term})
         share = 2 / len(self.strength) + (self.strength**2 > 9 * self.dispersion).double()
         share[list(uses)] += share.new_tensor(list(uses.values()))
         naming = [-2 * FEATURE_COST * log(chance) for chance in (share / share.sum()).tolist()]
-        knotted = [KNOT_COST * (size > 1) for size in self.atoms.sizes]
-        by_kind = {LINE: LINE_SHARE} | dict.fromkeys((STEP, STEP + 1), 1 if self.atoms.only_steps else STEP_SHARE)
+        knotted = [KNOT_COST * (size > 1) for size in self.pieces.sizes]
+        by_kind = {LINE: LINE_SHARE} | dict.fromkeys((STEP, STEP + 1), 1 if self.pieces.only_steps else STEP_SHARE)
         return share.new_tensor(
             [
                 TERM_COST
-                + sum(naming[feature] for feature in {atom[0] for atom in term})
+                + sum(naming[feature] for feature in {piece[0] for piece in term})
                 + sum(knotted[feature] * by_kind.get(kind, 1) for feature, kind, _ in term)
                 for term in terms
             ]
@@ -225,7 +228,9 @@ class _TermSearch:
         best = gains[present:-1].amax(1).argsort(descending=True)[: SHORTLIST + present]
         kept = torch.cat([torch.arange(present, device=best.device), present + best])
         terms = [terms[place] for place in kept.tolist()]
-        basis, roots, gram = self.atoms.basis(terms), weights.sqrt().float(), -explained[kept] @ with_linear[kept].T
+        basis = self.pieces.basis(terms)
+        roots = weights.sqrt().float()
+        gram = -explained[kept] @ with_linear[kept].T
         for rows in chunks(len(weights), len(terms)):
             values = basis.across(self.proposals.columns[:, rows]).mul_(roots[rows])
             gram += values @ values.T
@@ -238,7 +243,9 @@ class _TermSearch:
         residuals under the term. But those hold the term's own effect too. So the cost is first changed from a bound
         on a likelihood ratio to the same bound on a score statistic, for the effective number of rows under the term.
         """
-        basis, count, scores = self.atoms.basis(terms), self.sample.count, weights * residuals
+        basis = self.pieces.basis(terms)
+        count = self.sample.count
+        scores = weights * residuals
         shares = weights / weights.mean()
         against = torch.stack([weights, scores**2 / count, shares**2 / count, count]).float()
         products = sums = weights.new_zeros(())

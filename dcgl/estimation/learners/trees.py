@@ -1,7 +1,7 @@
-"""A sum of boxes, each like a leaf of a regression tree: a rule ensemble (Friedman and Popescu, 2008).
+"""A sum of rules, each like a leaf of a regression tree: a rule ensemble (Friedman and Popescu, 2008).
 
-It is fitted as totally corrective boosting is: after each round of new boxes, all the heights are fitted again. The
-search is that of MARS with steps alone, and ends by averaging over many good sets of boxes.
+It is fitted as totally corrective boosting is: after each round of new rules, all the coefficients are refitted. The
+search is that of MARS with steps alone, and ends by averaging over many good sets of rules.
 """
 
 from dcgl.estimation.learners.base import LearningTask
@@ -17,7 +17,7 @@ class Trees(Mars):
     only_steps = True
 
     def is_promising(self, task: LearningTask) -> bool:
-        if not task.is_open or task.regression.task.is_spread:
+        if not task.is_flexible_mean:
             return False
         steps, smooth = (int(counts.sum()) for counts in piece_counts(task))
         return steps >= max(MIN_STEPS, MIN_STEP_SHARE * (steps + smooth))

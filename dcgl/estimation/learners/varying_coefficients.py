@@ -2,7 +2,8 @@
 
 All the slopes are first fitted under one prior. The direction in which they vary most then becomes an index with a
 prior of its own, so that covariates which modify the dose's effect together share their evidence. Each prior's
-variance maximises the marginal likelihood.
+variance maximises the marginal likelihood. A *modifier* is a feature whose slope varies with the dose, and a *bend* is
+the additive curve of another number.
 """
 
 from dataclasses import dataclass
@@ -45,20 +46,20 @@ class VaryingCoefficientModel(SingleTaskLearner):
     is_multiclass = False
 
     def is_promising(self, task: LearningTask) -> bool:
-        if not task.is_open or task.regression.task.is_spread or not (numbers := _numbers(task)):
+        if not task.is_flexible_mean or not (numbers := _possible_doses(task)):
             return False
         earlier = task.candidates if task.regression.rows > FEW_ROWS else task.candidates[:1]
         raw = min(earlier, key=lambda fit: fit.validation_deviance).validation_raw
-        return bool(_Screen.of(task, numbers, raw).evidence.max() > EVIDENCE)
+        return bool(_ScoreTests.of(task, numbers, raw).evidence.max() > EVIDENCE)
 
     def fit_task(self, task: LearningTask) -> LearnerResult:
-        if not (doses := _numbers(task)):
+        if not (numbers := _possible_doses(task)):
             return None
-        return task.candidate(self.name, _expansions(task, _outline(task, doses)))
+        return task.candidate(self.name, _expansions(task, _initial_basis(task, numbers)))
 
 
 @dataclass(frozen=True)
-class _Screen:
+class _ScoreTests:
     """Squared score statistics for cosines of each number's rank, alone and times each feature."""
 
     bends: Tensor
@@ -67,17 +68,18 @@ class _Screen:
     """[numbers, features]: the same for the products."""
 
     @classmethod
-    def of(cls, task: LearningTask, numbers: list[int], raw: Tensor) -> "_Screen":
-        """From the raw outputs of the validation rows."""
-        regression, every = task.regression, slice(None, None, 1 + len(task.validation) // SCREENED_ROWS)
-        rows = task.validation[every]
-        features, weight = squash(regression.features[rows]), regression.weight[rows]
-        residuals = -regression.loss.derivatives(raw[every], regression.target[rows])[0][:, 0]
-        scores = (weight * (residuals - weight @ residuals / weight.sum())).float()
+    def of(cls, task: LearningTask, numbers: list[int], raw: Tensor) -> "_ScoreTests":
+        """The tests of the features `numbers`, on the residuals of `raw` [validation rows, 1]."""
+        regression = task.regression
+        thinned = slice(None, None, 1 + len(task.validation) // SCREENED_ROWS)
+        rows = task.validation[thinned]
+        features = squash(regression.features[rows])
+        scores = regression.scores(raw[thinned], rows)[:, 0].float()
         values = features[:, numbers].T.contiguous()
         ranks = torch.searchsorted(values.sort().values, values) / len(rows)
         cosines = (pi * ranks[:, None] * torch.arange(1, SCREEN_WAVES + 1, device=rows.device)[:, None]).cos()
-        parts, columns = (cosines - cosines.mean(2, keepdim=True)) * scores, pad(features, (1, 0), value=1.0)
+        parts = (cosines - cosines.mean(2, keepdim=True)) * scores
+        columns = pad(features, (1, 0), value=1.0)
         variances = (parts.square() / regression.dataset.count[rows].float()) @ columns.square()
         excess = ((parts @ columns).square() / (variances + 1e-12) - 1).sum(1)
         slopes = excess[:, 1:]
@@ -91,21 +93,21 @@ class _Screen:
         return (self.bends + self.slopes.sum(1)) / deviation
 
 
-def _numbers(task: LearningTask) -> list[int]:
+def _possible_doses(task: LearningTask) -> list[int]:
     """The features that could be a dose: of each number with many values, its rank's score or else its value."""
     regression = task.regression
     lasts = [
-        first + len(encoding.centre) - 1
-        for encoding, first in zip(regression.encodings, regression.first_features, strict=True)
+        span[-1]
+        for encoding, span in zip(regression.encodings, regression.spans, strict=True)
         if not (encoding.nominal or 0 < len(encoding.levels) <= MAX_COARSE_LEVELS)
     ]
     return [feature for feature in lasts if feature not in task.labels]
 
 
-def _outline(task: LearningTask, numbers: list[int]) -> VaryingCoefficients:
+def _initial_basis(task: LearningTask, numbers: list[int]) -> VaryingCoefficients:
     """A basis with the dose, the bends and the modifiers that the linear fit's residuals suggest, and no index."""
     sample, regression = task.sample, task.regression
-    screen = _Screen.of(task, numbers, task.linear_fit.raw[task.validation])
+    screen = _ScoreTests.of(task, numbers, task.linear_fit.raw[task.validation])
     dose = int(screen.evidence.argmax())
     others = [place for place in screen.bends.argsort(descending=True).tolist() if place != dose][:MAX_BENDS]
     smooth = task.validation.new_tensor(numbers)[[dose, *others]]
@@ -117,38 +119,40 @@ def _outline(task: LearningTask, numbers: list[int]) -> VaryingCoefficients:
     # A feature with a large effect is the likeliest to change that of the dose.
     strength = task.shrunk.coefficients[:, 1:].mean(0).square() * regression.rows
     order = (screen.slopes[dose] + strength.log1p()).argsort(descending=True)
-    first = max(first for first in regression.first_features if first <= numbers[dose])
+    first = next(span.start for span in regression.spans if numbers[dose] in span)
     modifiers = order[(order < first) | (order > numbers[dose])][:MAX_MODIFIERS]
     return VaryingCoefficients(
         smooth, limits.float(), LENGTHS[0], modifiers, limits.new_zeros(0, len(modifiers)).float()
     )
 
 
-def _expansions(task: LearningTask, outline: VaryingCoefficients) -> list[Expansion]:
+def _expansions(task: LearningTask, initial: VaryingCoefficients) -> list[Expansion]:
     """A basis and its last layer for each of the sample's fits. The first fit chooses the length scale for all."""
-    parts = outline.smooth, outline.limits
-    trials = [VaryingCoefficients(*parts, length, outline.modifiers, outline.index) for length in LENGTHS]
+    parts = initial.smooth, initial.limits
+    trials = [VaryingCoefficients(*parts, length, initial.modifiers, initial.index) for length in LENGTHS]
     expansions = []
     for number, slopes in enumerate(task.shrunk.coefficients):
-        rows = task.sample.only(number)
-        fit = max((_fitted(rows, slopes, basis) for basis in trials), key=lambda fit: fit.log_evidence)
+        sample = task.sample.only(number)
+        fit = max((_fitted(sample, slopes, basis) for basis in trials), key=lambda fit: fit.log_marginal_likelihood)
         trials = [fit.basis]
-        fit = _fitted(rows, slopes, _with_index(fit, rows))
+        fit = _fitted(sample, slopes, _with_index(fit, sample))
         coefficients, ridge = fit.ridge_fit.coefficients, fit.ridge_fit.ridge[0]
         expansions.append(Expansion({fit.basis: len(ridge) - len(slopes)}, coefficients, ridge, 0 * coefficients))
     return expansions
 
 
 @dataclass(frozen=True)
-class _Fit:
+class _BlockRidgeFit:
+    """A GLM on the linear columns and a basis, with a ridge for each block."""
+
     basis: VaryingCoefficients
     ridge_fit: RidgeFit
     freedom: Tensor
     """[blocks]: the effective number of parameters in each of the basis's blocks."""
-    log_evidence: float
+    log_marginal_likelihood: float
 
 
-def _fitted(sample: TrainingSample, slopes: Tensor, basis: VaryingCoefficients) -> _Fit:
+def _fitted(sample: TrainingSample, slopes: Tensor, basis: VaryingCoefficients) -> _BlockRidgeFit:
     """IRLS for one fit from the line's `slopes`, with MacKay's (1992) updates of a ridge for each block.
 
     The dose's own slope is hardly shrunk, and the other linear ones share their groups' priors.
@@ -182,13 +186,14 @@ def _fitted(sample: TrainingSample, slopes: Tensor, basis: VaryingCoefficients) 
         misfit = sample.rows * penalised.log()
     else:
         misfit = (2 * sample.deviance(times(design, fit.coefficients)) + ridge @ coefficients**2) / dispersion
-    log_evidence = -misfit / 2 - root.diagonal().log().sum() + ridge.log().sum() / 2
-    return _Fit(basis, fit, freedom[first:], float(log_evidence))
+    log_marginal_likelihood = -misfit / 2 - root.diagonal().log().sum() + ridge.log().sum() / 2
+    return _BlockRidgeFit(basis, fit, freedom[first:], float(log_marginal_likelihood))
 
 
-def _with_index(fit: _Fit, sample: TrainingSample) -> VaryingCoefficients:
+def _with_index(fit: _BlockRidgeFit, sample: TrainingSample) -> VaryingCoefficients:
     """The fit's basis without the bends that it has no use for, and with the index along which its slopes vary most."""
-    basis, first = fit.basis, len(sample.groups) + CURVE_WAVES
+    basis = fit.basis
+    first = len(sample.groups) + CURVE_WAVES
     is_kept = pad(fit.freedom[4:] >= MIN_BEND_FREEDOM, (1, 0), value=True)
     index = basis.index
     if count := len(basis.modifiers):

@@ -13,8 +13,9 @@ from scipy import sparse
 from dcgl.arrays import Flags, Floats, Indices
 from dcgl.data.table import Table
 from dcgl.estimation.dataset import dataset_of
+from dcgl.estimation.learners.base import MIN_ROWS_FOR_FLEXIBLE
 from dcgl.estimation.learners.regression import Task
-from dcgl.estimation.learners.selection import MIN_ROWS_FOR_NETWORK, regress
+from dcgl.estimation.learners.selection import regress
 from dcgl.estimation.panel.rows import PanelRows
 from dcgl.estimation.panel.two_way import CovariateTerms, TwoWayFit
 from dcgl.model.domains import CONTINUOUS, Domain
@@ -75,7 +76,7 @@ class Covariates:
         The groups' mix of covariates may change, so a bend in the outcome does not cancel as it does within a unit.
         """
         panel, is_known = self.panel, self.panel.is_known()[rows]
-        if self.options.is_linear or is_known.sum() < MIN_ROWS_FOR_NETWORK:
+        if self.options.is_linear or is_known.sum() < MIN_ROWS_FOR_FLEXIBLE:
             return np.zeros(len(rows))
         fit, residuals = TwoWayFit(panel, linear, 0.0, 0), np.zeros(len(rows))
         residuals[is_known] = fit.remainder - fit.level[fit.unit]
@@ -106,7 +107,7 @@ class Covariates:
         panel, later = self.panel, rows[~is_first]
         earlier = rows[np.flatnonzero(~is_first) - 1]
         period, is_known = panel.adoption.period, panel.is_known()[later]
-        if self.options.is_linear or is_known.sum() < MIN_ROWS_FOR_NETWORK:
+        if self.options.is_linear or is_known.sum() < MIN_ROWS_FOR_FLEXIBLE:
             return np.zeros(len(rows))
         gap, column = period[later] - period[earlier], panel.column[later]
         change = (panel.outcome[later] - panel.outcome[earlier]) / gap
