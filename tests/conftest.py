@@ -2,9 +2,11 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 
+import dcgl
 from dcgl.cli import main
 
 ROOT = Path(__file__).parent.parent
@@ -45,9 +47,14 @@ def cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch):
-    """Runs the command in an empty folder. With --json, the result also has `json`."""
+def in_a_folder(tmp_path, monkeypatch):
+    """Makes an empty folder the working one."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(in_a_folder):
+    """Runs the command in an empty folder. With --json, the result also has `json`."""
 
     def invoke(*arguments):
         result = CliRunner().invoke(main, [str(each) for each in arguments], catch_exceptions=False)
@@ -73,3 +80,8 @@ def trainings(monkeypatch):
 def half_width(answer):
     low, high = answer.interval
     return (high - low) / 2
+
+
+def fit(model, **columns):
+    """The model of this text, fitted to a table of these columns, or with none to its own data."""
+    return dcgl.parse(model).fit(pd.DataFrame(columns) if columns else None)

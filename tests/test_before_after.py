@@ -3,10 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import ROOT, half_width
+from conftest import ROOT, fit, half_width
 from scipy.optimize import minimize
 from scipy.special import expit
-from test_learned_models import fit
 
 import dcgl
 from dcgl.stats.convex_weights import convex_weights

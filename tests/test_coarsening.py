@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from conftest import fit
 from scipy import stats
 from scipy.special import expit
 
@@ -21,10 +22,6 @@ ROWS, DRAWS = 2000, 10_000
 
 def tensor(value):
     return torch.tensor(value, dtype=torch.float64)
-
-
-def fit(text=MODEL, **columns):
-    return dcgl.parse(text).fit(pd.DataFrame(columns))
 
 
 def screen(values):
@@ -90,7 +87,7 @@ def test_the_screens_find_nested_heaps_steps_and_both_bounds(rng):
 
 def test_a_top_code_bounds_draws_and_its_mass_follows_the_parent(rng, tmp_path):
     t = rng.integers(2, size=ROWS)
-    fitted = fit(t=t, y=np.exp(10.5 + 0.4 * t + 0.5 * rng.normal(size=ROWS)).round().clip(max=120_000))
+    fitted = fit(MODEL, t=t, y=np.exp(10.5 + 0.4 * t + 0.5 * rng.normal(size=ROWS)).round().clip(max=120_000))
     family = fitted.nodes[-1].family
     assert family == "Mixture(Point(120000), Truncated(LogNormal, high = 120000))"
     dcgl.parse(f"node t\nnode y ~ {family} <- t")
@@ -104,7 +101,7 @@ def test_a_top_code_bounds_draws_and_its_mass_follows_the_parent(rng, tmp_path):
 
 def test_heaps_follow_the_parent(rng):
     t = rng.integers(2, size=ROWS)
-    fitted = fit(t=t, y=heaped(rng, rng.normal(38, 8, ROWS), 0.2 + 0.6 * t))
+    fitted = fit(MODEL, t=t, y=heaped(rng, rng.normal(38, 8, ROWS), 0.2 + 0.6 * t))
     below = stats.norm(38, 8).cdf
     for arm, chance in ((0, 0.2), (1, 0.8)):
         y = fitted.sample(DRAWS, do=f"t = {arm}")["y"]
@@ -115,7 +112,7 @@ def test_heaps_follow_the_parent(rng):
 def test_zero_inflation_beside_a_cap_in_cents(rng):
     t = rng.integers(2, size=ROWS)
     spent = np.exp(3 + 0.4 * t + 0.6 * rng.normal(size=ROWS)).round(2).clip(max=50)
-    y = fit(t=t, y=spent * (rng.random(ROWS) < expit(2 - t))).sample(DRAWS, do="t = 1")["y"]
+    y = fit(MODEL, t=t, y=spent * (rng.random(ROWS) < expit(2 - t))).sample(DRAWS, do="t = 1")["y"]
     assert y.between(0, 50).all() and (y == y.round(2)).all()
     assert_share(y == 0, expit(-1))
     assert_share(y == 50, expit(1) * stats.norm(3.4, 0.6).sf(np.log(50)))
@@ -123,7 +120,7 @@ def test_zero_inflation_beside_a_cap_in_cents(rng):
 
 def test_a_row_on_a_rare_floor_has_the_counterfactual_of_a_tobit_model(rng):
     t = rng.integers(2, size=ROWS)
-    fitted = fit(t=t, y=(t + rng.normal(size=ROWS)).clip(min=-1.7))
+    fitted = fit(MODEL, t=t, y=(t + rng.normal(size=ROWS)).clip(min=-1.7))
     truth = stats.truncnorm(-inf, -1.7).expect(lambda noise: max(1 + noise, -1.7))
     # The effect's standard error is 0.045.
     assert fitted.query("E(y[t = 1] | t = 0, y = -1.7)").value == pytest.approx(truth, abs=0.14)
@@ -132,7 +129,7 @@ def test_a_row_on_a_rare_floor_has_the_counterfactual_of_a_tobit_model(rng):
 def test_tenths_are_in_draws_and_not_in_the_counterfactual_of_a_row(rng):
     t = rng.integers(2, size=ROWS)
     y = (0.03 * t + 0.3 * rng.normal(size=ROWS)).round(1)
-    fitted = fit(t=t, y=y)
+    fitted = fit(MODEL, t=t, y=y)
     tables = fitted.sample(500), fitted.query("sample(y, y[t = 1] | y > 0.2)").to_frame()
     for table in (*tables, pd.DataFrame({"y": fitted.module.sample(500)["y"].detach().double().numpy().round(6)})):
         assert (table == table.round(1)).all(axis=None)

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from brute_force import RandomModel
-from conftest import ROOT
+from conftest import ROOT, fit
 from scipy.special import expit
-from test_learned_models import assert_near, fit
+from test_learned_models import assert_near
 
 import dcgl
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import fit
 from scipy import signal
 from scipy.special import expit
-from test_learned_models import fit
 
 from dcgl.stats.serial import is_serially_dependent
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import ROOT
+from conftest import ROOT, fit
 from scipy import stats
 from scipy.special import expit
 
@@ -13,10 +13,6 @@ import dcgl
 from dcgl import families, units
 
 LINEAR = "set conditioner = linear\n"
-
-
-def fit(text, **columns):
-    return dcgl.parse(text).fit(pd.DataFrame(columns) if columns else None)
 
 
 def summary(fitted, name="y"):

@@ -4,15 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT
+from conftest import ROOT, fit
 from scipy import stats
 from scipy.special import expit
 
 import dcgl
-
-
-def fit(text, **columns):
-    return dcgl.parse(text).fit(pd.DataFrame(columns))
 
 
 def node(fitted, name):

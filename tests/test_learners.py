@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import ROOT
+from conftest import fit as fitted
 from scipy.special import expit
 
 import dcgl
@@ -19,10 +20,6 @@ from dcgl.model.arithmetic import encode
 from dcgl.model.options import CONDITIONERS, LEARNER_CLASSES
 from dcgl.nn.losses import BINARY
 from dcgl.nn.members import Members
-
-
-def fitted(model, **columns):
-    return dcgl.parse(model).fit(pd.DataFrame(columns))
 
 
 def cross_fit(model, columns):

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from test_learned_models import fit
+from conftest import fit
 
 import dcgl
 from dcgl.estimation.dataset import distinct_rows

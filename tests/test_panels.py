@@ -3,9 +3,8 @@
 import numpy as np
 import pyarrow as pa
 import pytest
-from conftest import half_width
+from conftest import fit, half_width
 from scipy import signal
-from test_learned_models import fit
 
 import dcgl
 from dcgl.data.periods import period_numbers

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from conftest import fit
 from scipy.special import expit
-from test_learned_models import fit
 
 MODEL = """
 node age, g, spare

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from test_tables import columns, errors, in_a_folder, read  # noqa: F401
+from test_tables import columns, errors, read
 
 import dcgl
 from dcgl.data.whole import read_whole
@@ -15,6 +15,7 @@ from dcgl.diagnostics import Log
 from dcgl.model.dates import date_part
 from dcgl.stats.conditional import IndependenceTests
 
+pytestmark = pytest.mark.usefixtures("in_a_folder")
 DAYS = [date(2023, 12, 25) + timedelta(days=9 * step) for step in range(30)]
 TIMES = [datetime(2024, 1, 30, 0, 5) + timedelta(minutes=197 * step) for step in range(30)]
 

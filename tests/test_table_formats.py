@@ -22,6 +22,7 @@ from dcgl.diagnostics import Cell, DcglError, Log, Source
 from dcgl.model.arithmetic import decode
 from dcgl.model.build import build
 
+pytestmark = pytest.mark.usefixtures("in_a_folder")
 COLUMNS = {
     "city": ["Zürich", "Köln", "New York"] * 2,
     "dose": [1.5, 0.1, -2.125, 3.75, 0.5, 10],
@@ -31,11 +32,6 @@ COLUMNS = {
 READ = COLUMNS | {"day": [18292, 18779] * 3}
 ROWS = [list(COLUMNS), *map(list, zip(*COLUMNS.values(), strict=True))]
 NODES = "node city, dose, smoker, day"
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def read(source, nodes=NODES, clauses=""):

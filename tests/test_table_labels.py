@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pyreadstat
 import pytest
-from test_table_formats import fault, in_a_folder, read, saved  # noqa: F401
+from test_table_formats import fault, read, saved
 
 import dcgl
 from dcgl.data.study import join
@@ -18,6 +18,7 @@ from dcgl.data.whole import read_whole
 from dcgl.diagnostics import Log, Source
 from dcgl.model.build import build
 
+pytestmark = pytest.mark.usefixtures("in_a_folder")
 ARM, SAT = np.tile([0, 1], 60), np.tile([1, 2, 2, 5, 5, 5], 20)
 TRIAL = pd.DataFrame({"arm": ARM, "sat": SAT, "died": np.tile([0, 0, 1, 1, 1, 0, 1, 0], 15)})
 TRIAL["y"] = 2 * ARM + np.repeat([-1.5, 1.5], 60)

@@ -17,6 +17,7 @@ from dcgl.diagnostics import Cell, Log, Source
 from dcgl.model.arithmetic import decode
 from dcgl.model.build import build
 
+pytestmark = pytest.mark.usefixtures("in_a_folder")
 CLEAN = """\
 city,dose,income,smoker,n
 Zürich,1.5,1200.5,1,2
@@ -33,11 +34,6 @@ COLUMNS = {
     "smoker": [1, 0, 1, 0, 0, 1],
 }
 NODES = "node city, dose, income\nnode smoker ~ Bernoulli"
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def read(content, nodes=NODES, clauses=""):

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from conftest import fit
 from scipy import integrate, stats
-from test_learned_models import assert_near, fit
+from test_learned_models import assert_near
 
 import dcgl
 
