@@ -22,16 +22,17 @@ def answers(seed):
     fit = dcgl.parse(study.model).fit(study.table())
     about = {name: str(getattr(study, name)) for name in ("treatment", "graph", "design", "outcome")}
     about |= {"seed": seed, "rows": study.rows, "fit seconds": process_time() - start}
-    for kind, (query, truth) in study.questions().items():
+    for key, (query, truth) in study.questions().items():
+        kind = key.partition("/")[0]
         start = process_time()
         try:
             answer = fit.query(query)
         except dcgl.DcglError as error:
-            yield about | {"kind": kind.strip(), "query": query, "verdict": "error", "flags": str(error)}
+            yield about | {"kind": kind, "query": query, "verdict": "error", "flags": str(error)}
             continue
         low, high = answer.interval or (np.nan, np.nan)
         yield about | {
-            "kind": kind.strip(),
+            "kind": kind,
             "query": query,
             "verdict": answer.verdict,
             "flags": " ".join(answer.flags),

@@ -1,8 +1,6 @@
 """The tables of effects.py, and how an estimate is scored on them. It needs numpy and pandas alone."""
 
-import json
 import sys
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -32,15 +30,17 @@ def table(name, number):
         return rows, rows, (rest.mu1 - rest.mu0).to_numpy()
     train, test = (_arrays(name, part) for part in ("train", "test"))
     frames = [
-        pd.DataFrame(each["x"][:, :, number]).add_prefix("x").assign(t=each["t"][:, number], y=each["yf"][:, number])
-        for each in (train, test)
+        pd.DataFrame(arrays["x"][:, :, number])
+        .add_prefix("x")
+        .assign(t=arrays["t"][:, number], y=arrays["yf"][:, number])
+        for arrays in (train, test)
     ]
     return *frames, test["e"][:, number] == 1 if name == "jobs" else (test["mu1"] - test["mu0"])[:, number]
 
 
-def size(name, most):
-    """How many tables to use: all by default. There is no end to the random ones."""
-    return (most or SIZES[name]) if name in KINDS else min(most or SIZES[name], SIZES[name])
+def numbers(name, most):
+    """Those of the tables to use: all by default. There is no end to the random ones."""
+    return range((most or SIZES[name]) if name in KINDS else min(most or SIZES[name], SIZES[name]))
 
 
 @cache
@@ -48,35 +48,16 @@ def _arrays(name, part):
     return dict(np.load(DATA / name / f"{part}.npz"))
 
 
-def scores(name, found, test, truth):
-    effects = np.asarray(found["effects"])
+def scores(name, estimate, test, truth):
+    effects = np.asarray(estimate["effects"])
     if name == "jobs":
         t, y, treat = test.t.to_numpy()[truth] == 1, test.y.to_numpy()[truth], effects[truth] > 0
         groups = [(treat.mean(), treat & t), (1 - treat.mean(), ~treat & ~t)]
         risk = 1 - sum(share * y[rows].mean() for share, rows in groups if rows.any())
         return {"ATT error": abs(effects[truth][t].mean() - y[t].mean() + y[~t].mean()), "policy risk": risk}
-    average = found.get("average", effects.mean())
+    average = estimate.get("average", effects.mean())
     result = {"root PEHE": np.sqrt(np.mean((effects - truth) ** 2)), "ATE error": abs(average - truth.mean())}
-    if "intervals" in found:
-        low, high = np.transpose(found["intervals"])
+    if "intervals" in estimate:
+        low, high = np.transpose(estimate["intervals"])
         result["unit intervals that hold"] = np.mean((low <= truth) & (truth <= high))
     return result
-
-
-@dataclass
-class Log:
-    path: Path
-
-    def read(self):
-        return [json.loads(line) for line in self.path.read_text().splitlines()] if self.path.exists() else []
-
-    def to_do(self, name, method, most):
-        done = {each["number"] for each in self.read() if (each["name"], each["method"]) == (name, method)}
-        return [number for number in range(size(name, most)) if number not in done]
-
-    def add(self, name, number, methods, test, truth):
-        self.path.parent.mkdir(exist_ok=True)
-        with self.path.open("a") as file:
-            for method, found in methods.items():
-                line = {"name": name, "number": number, "method": method} | scores(name, found, test, truth)
-                file.write(json.dumps(line | {"seconds": found.get("seconds")}) + "\n")

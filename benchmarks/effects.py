@@ -6,16 +6,15 @@ Results are added to the log as they come, so a run that was stopped goes on whe
 """
 
 import argparse
-import os
-import subprocess
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import pandas as pd
 import torch
-from effect_tables import SIZES, Log, table
+from effect_tables import SIZES, numbers, scores, table
+from harness import run_peer, use_one_core_and_no_cache
+from result_log import ResultLog
 
 import dcgl
 from dcgl.nn.members import Members
@@ -29,12 +28,12 @@ def with_dcgl(name, train, test, folder):
     test.to_csv(rows, index=False)
     start = time.process_time()
     fit = dcgl.load(model).fit(train)
-    each = fit.query(f"E(y[t = 1] - y[t = 0] | r) for r in rows('{rows}', {names})")
-    found = {"dcgl": {"effects": each.value, "seconds": time.process_time() - start, "intervals": each.interval}}
+    units = fit.query(f"E(y[t = 1] - y[t = 0] | r) for r in rows('{rows}', {names})")
+    estimates = {"dcgl": {"effects": units.value, "seconds": time.process_time() - start, "intervals": units.interval}}
     if name not in ("ihdp", "jobs"):
-        found["dcgl"]["average"] = fit.query("ate(t, y)").value
-        return found
-    found["dcgl, with the factual outcome"] = {
+        estimates["dcgl"]["average"] = fit.query("ate(t, y)").value
+        return estimates
+    estimates["dcgl, with the factual outcome"] = {
         "effects": fit.query(f"E(y[t = 1] - y[t = 0] | r) for r in rows('{rows}')").value
     }
     columns = {column: torch.tensor(test[column].to_numpy(float)).view(1, 1, -1) for column in test}
@@ -43,8 +42,8 @@ def with_dcgl(name, train, test, folder):
     worlds = [columns | {"t": 0 * columns["t"] + arm} for arm in (0, 1)]
     with torch.no_grad():
         control, treated = (factor([world[name] for name in key.predictors], {}, Members()).mean for world in worlds)
-    found["dcgl, one member"] = {"effects": (treated - control)[0, 0].numpy()}
-    return found
+    estimates["dcgl, one member"] = {"effects": (treated - control)[0, 0].numpy()}
+    return estimates
 
 
 def main():
@@ -54,24 +53,24 @@ def main():
     parser.add_argument("--tables", type=int, default=0, help="how many of each")
     parser.add_argument("--log", type=Path, default=Path("build/effects.jsonl"))
     options = parser.parse_args()
-    warnings.simplefilter("ignore", dcgl.DcglWarning)
-    os.environ["DCGL_CACHE_MB"] = "0"
-    torch.set_num_threads(1)
-    log = Log(options.log)
+    use_one_core_and_no_cache()
+    log = ResultLog(options.log)
     for name in options.names:
-        for number in log.to_do(name, "dcgl", options.tables):
+        for number in log.missing(name, "dcgl", numbers(name, options.tables)):
             train, test, truth = table(name, number)
             with tempfile.TemporaryDirectory() as folder:
-                log.add(name, number, with_dcgl(name, train, test, folder), test, truth)
+                estimates = with_dcgl(name, train, test, folder)
+            for method, estimate in estimates.items():
+                figures = scores(name, estimate, test, truth) | {"seconds": estimate.get("seconds")}
+                log.add(name, number, method, figures)
         if options.peers:
-            script = Path(__file__).with_name("effects_peers.py")
-            subprocess.run([options.peers, script, name, str(options.tables), options.log], check=True)
+            run_peer(options.peers, "effects_peers.py", name, options.tables, options.log)
     results = pd.DataFrame(log.read())
     for name in options.names:
-        own = results[results.name == name].drop(columns="name").dropna(axis=1, how="all")
-        if len(trees := own[own.method == "boosted trees"]) and name != "jobs":
-            own["over boosted trees"] = own["root PEHE"] / own.number.map(trees.set_index("number")["root PEHE"])
-        groups = own.drop(columns="number").groupby("method", sort=False)
+        lines = results[results.name == name].drop(columns="name").dropna(axis=1, how="all")
+        if len(trees := lines[lines.method == "boosted trees"]) and name != "jobs":
+            lines["over boosted trees"] = lines["root PEHE"] / lines.number.map(trees.set_index("number")["root PEHE"])
+        groups = lines.drop(columns="number").groupby("method", sort=False)
         main = "ATT error" if name == "jobs" else "root PEHE"
         means = groups.mean().assign(**{"tables": groups.size(), f"its standard error ({main})": groups[main].sem()})
         print(f"\n{name}\n{means.round(3).to_string()}")

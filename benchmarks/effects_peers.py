@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 from doubleml import DoubleMLData, DoubleMLIRM
 from econml.dml import CausalForestDML
-from effect_tables import Log, table
+from effect_tables import numbers, scores, table
 from lightgbm import LGBMClassifier, LGBMRegressor
+from result_log import ResultLog
 from sklearn.ensemble import GradientBoostingRegressor
 from surfaces import KINDS
 
@@ -56,13 +57,14 @@ BASELINES = {
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    name, log = sys.argv[1], Log(Path(sys.argv[3]))
+    name, log = sys.argv[1], ResultLog(Path(sys.argv[3]))
     methods = METHODS | ({} if name in KINDS else {"dowhy.gcm": dowhy_gcm}) | (BASELINES if name == "jobs" else {})
     for method, estimate in methods.items():
-        for number in log.to_do(name, method, int(sys.argv[2])):
+        for number in log.missing(name, method, numbers(name, int(sys.argv[2]))):
             train, test, truth = table(name, number)
             x = pd.get_dummies(pd.concat([train, test]).drop(columns=["t", "y"])).to_numpy(float)
             np.random.seed(number)
             start = time.process_time()
             effects = estimate(x[: len(train)], train.t.to_numpy(), train.y.to_numpy(), x[len(train) :])
-            log.add(name, number, {method: {"effects": effects, "seconds": time.process_time() - start}}, test, truth)
+            seconds = time.process_time() - start
+            log.add(name, number, method, scores(name, {"effects": effects}, test, truth) | {"seconds": seconds})

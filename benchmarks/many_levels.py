@@ -5,8 +5,6 @@ Usage: many_levels.py [speed] [long] [coverage] [--peers PYTHON] [--seeds N]
 
 import argparse
 import os
-import subprocess
-import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -14,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from scipy.special import expit
+from speed import DCGL, measured
 
 import dcgl
 
@@ -45,22 +44,20 @@ def simulated(seed, levels, rows, confounding=1, variation=0, log_odds=0):
 
 
 def whole_process(name, command):
-    """Prints its CPU time, its peak memory and its last line."""
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-    output = process.stdout.read()
-    _, _, usage = os.wait4(process.pid, 0)
-    last = next(line for line in reversed(output.splitlines()) if "[" in line)
-    print(f"  {name:10}{usage.ru_utime + usage.ru_stime:6.1f} s {usage.ru_maxrss // 1024:6,} MB  {last}", flush=True)
+    """Prints its CPU time, its peak memory and the line of its estimate."""
+    run = measured(name, command, threads=1)
+    estimate = next(line for line in reversed(run.output) if "[" in line)
+    print(f"  {name:10}{run.cpu_seconds:6.1f} s {run.megabytes:6,.0f} MB  {estimate}", flush=True)
 
 
-def timed(levels, rows, peers, repeats):
+def compare(levels, rows, peers, repeats):
     print(f"{' and '.join(f'{count:,}' for count in levels)} levels, {rows:,} rows")
     table, model, _ = simulated(FIRST_SEED, levels, rows)
     with tempfile.TemporaryDirectory() as folder:
         table.to_csv(Path(folder, "table.csv"), index=False)
         Path(folder, "model.dcg").write_text(f'data "table.csv"\n{model}query effect = ate(t, y)\n')
         for _ in range(repeats):
-            whole_process("dcgl", [sys.executable, "-m", "dcgl", "run", Path(folder, "model.dcg")])
+            whole_process("dcgl", [*DCGL, "run", Path(folder, "model.dcg")])
             if peers:
                 whole_process("pyfixest", [peers, "-c", PEER, Path(folder, "table.csv")])
 
@@ -87,9 +84,9 @@ def main():
     warnings.simplefilter("ignore", dcgl.DcglWarning)
     os.environ |= {"DCGL_CACHE_MB": "0", "OMP_NUM_THREADS": "1"}
     if "speed" in options.parts:
-        timed([900], 20_000, options.peers, repeats=3)
+        compare([900], 20_000, options.peers, repeats=3)
     if "long" in options.parts:
-        timed([100_000], 1_000_000, options.peers, repeats=1)
+        compare([100_000], 1_000_000, options.peers, repeats=1)
     if "coverage" in options.parts:
         coverage(options.seeds)
 

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pandas as pd
 from harness import run_peer, use_one_core_and_no_cache
-from overlap_tables import SIZES, StudyLog, study
+from overlap_tables import SIZES, scores, study
+from result_log import ResultLog
 
 import dcgl
 
@@ -50,12 +51,13 @@ def main():
     parser.add_argument("--log", type=Path, default=Path("build/overlap.jsonl"))
     options = parser.parse_args()
     use_one_core_and_no_cache()
-    log, numbers = StudyLog(options.log), options.numbers or range(options.tables)
+    log = ResultLog(options.log)
     for name in options.names:
+        numbers = [number for number in options.numbers or range(options.tables) if number < SIZES[name]]
         for number in log.missing(name, "dcgl", numbers):
             table = study(name, number)
             with tempfile.TemporaryDirectory() as folder:
-                log.record(name, number, "dcgl", with_dcgl(table, folder), table)
+                log.add(name, number, "dcgl", table.kinds | scores(with_dcgl(table, folder), table))
         if options.peers:
             run_peer(options.peers, "overlap_peers.py", name, options.log, *numbers)
     results = pd.DataFrame(log.read())

@@ -13,7 +13,8 @@ import pandas as pd
 from doubleml import DoubleMLData, DoubleMLIRM
 from econml.dml import CausalForestDML
 from lightgbm import LGBMClassifier, LGBMRegressor
-from overlap_tables import StudyLog, study
+from overlap_tables import scores, study
+from result_log import ResultLog
 from sklearn.ensemble import GradientBoostingRegressor
 
 
@@ -54,8 +55,8 @@ def estimated(method, table):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    name, log = sys.argv[1], StudyLog(Path(sys.argv[2]))
+    name, log = sys.argv[1], ResultLog(Path(sys.argv[2]))
     for label, method in METHODS.items():
         for number in log.missing(name, label, map(int, sys.argv[3:])):
             table = study(name, number)
-            log.record(name, number, label, estimated(method, table), table)
+            log.add(name, number, label, table.kinds | scores(estimated(method, table), table))

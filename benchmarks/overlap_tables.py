@@ -1,12 +1,11 @@
 """The tables of overlap.py, and how an estimate is scored on them. It needs numpy, scipy and pandas alone."""
 
-import json
 import sys
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from effect_tables import DATA, Log
+from effect_tables import DATA
 from scipy.optimize import brentq
 from scipy.special import expit
 
@@ -132,15 +131,3 @@ def scores(estimate, study):
     if "interval" in estimate:
         result["ATE intervals that hold"] = float(estimate["interval"][0] <= truth <= estimate["interval"][1])
     return result | {"seconds": estimate["seconds"]}
-
-
-class StudyLog(Log):
-    def missing(self, name, method, numbers):
-        done = {line["number"] for line in self.read() if (line["name"], line["method"]) == (name, method)}
-        return [number for number in numbers if number not in done and number < SIZES[name]]
-
-    def record(self, name, number, method, estimate, study):
-        self.path.parent.mkdir(exist_ok=True)
-        line = {"name": name, "number": number, "method": method} | study.kinds | scores(estimate, study)
-        with self.path.open("a") as file:
-            file.write(json.dumps(line) + "\n")

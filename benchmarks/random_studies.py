@@ -193,7 +193,10 @@ class Study:
         )
 
     def questions(self):
-        """Each kind of question that suits the study, with its text and a function that gives its true value."""
+        """Each question that suits the study, with its text and a function that gives its true value.
+
+        Its key is its kind, or `kind/variant` where a kind has several.
+        """
         rng = self.rng
         noise = self.draw_noise(rng, int(np.clip(60 * self.rows, 200_000, 2_000_000)))
         if self.treatment == "arms":
@@ -245,20 +248,32 @@ class Study:
             return self.world(noise, *assignments, **named)["y"].mean()
 
         if self.treatment == "dose":
-            questions["shift"] = "shift(t, y, 0.2)", lambda: mean(lambda world: world["t"] + 0.2) - actual["y"].mean()
-            questions["shift "] = "E(y | do(t = 0.7 * t))", lambda: mean(lambda world: 0.7 * world["t"])
+            questions["shift/added"] = (
+                "shift(t, y, 0.2)",
+                lambda: mean(lambda world: world["t"] + 0.2) - actual["y"].mean(),
+            )
+            questions["shift/scaled"] = "E(y | do(t = 0.7 * t))", lambda: mean(lambda world: 0.7 * world["t"])
         else:
             questions["on the treated"] = f"att(t, y, {a}, {b})", effect[actual["t"] == one].mean
             rule = f"E(y | do(t = if x0 > 0 then {a} else {b}))"
-            questions["policy"] = rule, lambda: mean(lambda world: np.where(world["x0"] > 0, one, zero))
+            questions["policy/rule"] = rule, lambda: mean(lambda world: np.where(world["x0"] > 0, one, zero))
         if self.treatment == "binary":
-            questions["policy "] = "E(y | do(t ~ Bernoulli(0.3)))", lambda: control["y"].mean() + 0.3 * effect.mean()
+            questions["policy/stochastic"] = (
+                "E(y | do(t ~ Bernoulli(0.3)))",
+                lambda: control["y"].mean() + 0.3 * effect.mean(),
+            )
         if self.graph == "mediator":
-            questions["mediation"] = f"nde(t, m, y, {a}, {b})", lambda: mean(one, control["m"]) - control["y"].mean()
+            questions["mediation/direct"] = (
+                f"nde(t, m, y, {a}, {b})",
+                lambda: mean(one, control["m"]) - control["y"].mean(),
+            )
             indirect = self.world(noise, one)["m"]
-            questions["mediation "] = f"nie(t, m, y, {a}, {b})", lambda: mean(zero, indirect) - control["y"].mean()
+            questions["mediation/indirect"] = (
+                f"nie(t, m, y, {a}, {b})",
+                lambda: mean(zero, indirect) - control["y"].mean(),
+            )
         if self.graph == "sequence":
             text = "E(y[t = 1, s = 1] - y[t = 0, s = 0])"
-            questions["two treatments"] = text, lambda: mean(1.0, s=1.0) - mean(0.0, s=0.0)
-            questions["two treatments "] = "E(y | do(t = 1, s = 0))", lambda: mean(1.0, s=0.0)
+            questions["two treatments/contrast"] = text, lambda: mean(1.0, s=1.0) - mean(0.0, s=0.0)
+            questions["two treatments/mean"] = "E(y | do(t = 1, s = 0))", lambda: mean(1.0, s=0.0)
         return questions
