@@ -86,7 +86,7 @@ def kind_of(token, following):
     if token.type in SPELLINGS:
         return "keyword" if token.start_pos else "statement"
     if token.type in ("NAME", "LABEL"):
-        return "family" if token in FAMILIES else "call" if following == "(" else "name"
+        return "family" if token in (*FAMILIES, "Event") else "call" if following == "(" else "name"
     return "punctuation" if token in tuple("()[],.") else "operator"
 
 
