@@ -100,7 +100,7 @@ RawFunction = Callable[[Sequence[Tensor], Members], Tensor]
 
 
 class Adjustment(nn.Module):
-    """Moves a predictor toward other fits."""
+    """A last step of a `Predictor`, which moves its linear predictor toward other fits of the same target."""
 
     def forward(self, raw_of: RawFunction, output: Output, predictors: Sequence[Tensor], members: Members) -> Tensor:
         """`raw_of` at these predictors, adjusted. `output` gives the mean of either."""

@@ -23,6 +23,7 @@ from dcgl.model.arithmetic import RULE
 from dcgl.model.printer import show
 from dcgl.nn.members import Members
 from dcgl.planner.influence.derivation import Influence, estimator_of
+from dcgl.planner.influence.plans import Stage
 from dcgl.planner.plan import FactorKey
 from dcgl.planner.sweeps import Points
 
@@ -117,10 +118,9 @@ class _Estimator:
 
     def _estimated(self, known: Tensor) -> Debiased:
         nuisances = nuisances_for(self.measure, self.summands, self.store, self.uses_fold_rules)
+        points_at_once = 1 if self.measure.kind == "quantile" else max(1, MAX_HELD // len(nuisances.dataset))
         parts = []
-        for chunk in known.split(
-            1 if self.measure.kind == "quantile" else max(1, MAX_HELD // len(nuisances.dataset)), 1
-        ):
+        for chunk in known.split(points_at_once, 1):
             summands = [self._summand(summand, nuisances, chunk) for summand in self.summands]
             parts.append(reduce(_sum, summands))
         never = [torch.zeros_like(part.value, dtype=torch.bool) for part in parts]
@@ -158,7 +158,7 @@ class _Estimator:
         return estimate
 
     def _estimate(self, summand: Summand) -> Debiased:
-        """One that gives each fold its own rule allows for the dependence between the folds."""
+        """The summand's estimate. If each fold has its own policy rule, it allows for the folds' dependence."""
         estimate, stages = summand.estimate(), summand.influence.stages
         steps = (step for stage in stages for _, step in stage.plan.every_step)
         if not (self.uses_fold_rules and any(isinstance(step, Apply) and step.name.startswith(RULE) for step in steps)):
@@ -190,9 +190,8 @@ def _with_lean_fits(summand: Summand) -> Summand | None:
 
 
 def known_terms(summands: Sequence[Influence]) -> list[t.Term]:
-    """All that their plans take as known, in the order of its text."""
-    stages = [stage for summand in summands for stage in (*summand.stages, summand.residuals) if stage]
-    steps = [step for stage in stages for _, step in stage.plan.every_step]
+    """The terms that the summands' plans take as known, in the order of their text."""
+    steps = [step for stage in _every_stage(summands) for _, step in stage.plan.every_step]
     terms = {step.term for step in steps if isinstance(step, Known)} | {summand.probability for summand in summands}
     return sorted(filter(None, terms), key=_text)
 
@@ -201,13 +200,19 @@ def nuisances_for(
     measure: t.Measure, summands: Sequence[Influence], store: FactorStore, uses_fold_rules: bool
 ) -> Nuisances:
     """The fits and the records for a measure's summands."""
-    dataset, named = _dataset(summands, store), t.names_in(measure, ())
-    return Nuisances(store, dataset, named, _means(summands), rule_offset=0 if uses_fold_rules else None)
+    dataset = _dataset(summands, store)
+    named = t.names_in(measure, ())
+    return Nuisances(store, dataset, named, _mean_only_factors(summands), rule_offset=0 if uses_fold_rules else None)
 
 
-def _means(summands: Sequence[Influence]) -> set[FactorKey]:
+def _every_stage(summands: Sequence[Influence]) -> list[Stage]:
+    """The summands' stages, with those that only test the residuals."""
+    return [stage for summand in summands for stage in (*summand.stages, summand.residuals) if stage]
+
+
+def _mean_only_factors(summands: Sequence[Influence]) -> set[FactorKey]:
     """The factors whose shape no stage reads. One fit must serve all the stages, for their errors to cancel."""
-    stages = [stage for summand in summands for stage in (*summand.stages, summand.residuals) if stage]
+    stages = _every_stage(summands)
     means = {key for stage in stages for key in stage.plan.factors}
     for stage in stages:
         means -= {*stage.plan.shaped, *stage.ratios, *stage.propensities}
@@ -215,7 +220,7 @@ def _means(summands: Sequence[Influence]) -> set[FactorKey]:
 
 
 def _dataset(summands: Sequence[Influence], store: FactorStore) -> Dataset:
-    """Only a node that is corrected given its own predictors can do without its missing cells."""
+    """The records to work on. All cells are imputed, but for those of a node corrected given its own predictors."""
     for stage in (stage for summand in summands for stage in summand.stages):
         weighted = {key.target for key in stage.factors if store.is_own(key) and stage.expected}
         if not store.dataset.showing([], set(stage.plan.cells) - weighted).all():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from dcgl.estimation.learners.spline_terms import EDGES, STEP, Piece, Pieces, Term
+from dcgl.estimation.learners.spline_terms import EDGES, STEP, Pieces, SplinePiece, Term
 from dcgl.nn.chunks import chunks
 
 CHUNK_ROWS = 2048
@@ -60,7 +60,7 @@ class Histograms:
         return ((covariance - means * total_score).square() / variance).T
 
     def cut_gains(
-        self, rests: Sequence[Term], steps: Sequence[Piece], slopes: Tensor, weights: Tensor, residuals: Tensor
+        self, rests: Sequence[Term], steps: Sequence[SplinePiece], slopes: Tensor, weights: Tensor, residuals: Tensor
     ) -> Tensor:
         """[steps, cuts]: up to a constant for each step, what moving it to each cut would take off the squares.
 

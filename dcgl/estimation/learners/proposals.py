@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dcgl.estimation.learners.histograms import Histograms
-from dcgl.estimation.learners.spline_terms import LINE, RAMP, STEP, Piece, Pieces, Term, is_step, product
+from dcgl.estimation.learners.spline_terms import LINE, RAMP, STEP, Pieces, SplinePiece, Term, is_step, product
 from dcgl.nn.seeds import permutation
 
 # These were set by hand, beside simulated surfaces and the benchmarks.
@@ -53,7 +53,7 @@ class Proposals:
         others = *self._screened(terms, *working), *self._neighbours(revised), *self._recut(terms, slopes, *working)
         return list(dict.fromkeys([*terms, *others]))
 
-    def _partners(self, strong: set[int]) -> list[Piece]:
+    def _partners(self, strong: set[int]) -> list[SplinePiece]:
         """A few pieces of each of these features, which every other piece is tried in a product with."""
         pieces = self.pieces
         if pieces.only_steps:
@@ -112,6 +112,6 @@ class Proposals:
             yield from (product(rest, (feature, kind, cut)) for cut in likely if cut < self.pieces.sizes[feature])
 
 
-def _splits(term: Term) -> list[tuple[Term, Piece]]:
+def _splits(term: Term) -> list[tuple[Term, SplinePiece]]:
     """For each piece of the term: the term without it, and the piece."""
     return [(term[:at] + term[at + 1 :], piece) for at, piece in enumerate(term)]

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from dcgl.nn.bases.splines import Splines
 
-Piece = tuple[int, int, int]
+SplinePiece = tuple[int, int, int]
 """A feature, a kind, and the place of its knot among that feature's cuts."""
-Term = tuple[Piece, ...]
+Term = tuple[SplinePiece, ...]
 
 MAX_CUTS = 512
 STRIDES = 160
@@ -64,7 +64,7 @@ class Pieces:
         self.only_steps = only_steps
 
     @cached_property
-    def coarse(self) -> list[Piece]:
+    def coarse(self) -> list[SplinePiece]:
         """A few of each kind, spread over each feature. A feature with two values has one step."""
         pieces = []
         for feature, size in enumerate(self.sizes):
@@ -72,7 +72,7 @@ class Pieces:
             pieces += [(feature, kind, int(at * size)) for kind, places in kinds.items() for at in places if size]
         return list(dict.fromkeys(pieces))
 
-    def near(self, piece: Piece) -> Iterator[Piece]:
+    def near(self, piece: SplinePiece) -> Iterator[SplinePiece]:
         """The pieces that might serve better in this one's place."""
         (feature, kind, place), size = piece, self.sizes[piece[0]]
         if kind != LINE:
@@ -99,11 +99,11 @@ class Pieces:
         return Splines(feature, shapes, feature.new_tensor(padded).view(-1, order))
 
 
-def is_step(piece: Piece) -> bool:
+def is_step(piece: SplinePiece) -> bool:
     return piece[1] in (STEP, STEP + 1)
 
 
-def product(term: Term, piece: Piece) -> Term:
+def product(term: Term, piece: SplinePiece) -> Term:
     """The term times one more piece. A step times itself is that step."""
     return term if is_step(piece) and piece in term else tuple(sorted((*term, piece)))
 
