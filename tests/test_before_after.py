@@ -288,7 +288,7 @@ def test_a_new_year_is_no_gap_in_numbered_quarters_or_weeks(rng, times):
 
 
 def test_an_outcome_that_is_constant_until_the_treatment_rejects_nothing(rng):
-    table = panel(rng, [4] * 20 + [NEVER] * 20)
+    table = panel(rng, [3, 5, NEVER] * 70)
     assert fit(PLAIN, **table.assign(y=5 + (1 + table.since).clip(lower=0))).query("att(t, y)").value == pytest.approx(
         2.5
     )
