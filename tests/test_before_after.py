@@ -289,9 +289,8 @@ def test_a_new_year_is_no_gap_in_numbered_quarters_or_weeks(rng, times):
 
 def test_an_outcome_that_is_constant_until_the_treatment_rejects_nothing(rng):
     table = panel(rng, [3, 5, NEVER] * 70)
-    assert fit(PLAIN, **table.assign(y=5 + (1 + table.since).clip(lower=0))).query("att(t, y)").value == pytest.approx(
-        2.5
-    )
+    table["y"] = 5 + (1 + table.since).clip(lower=0)
+    assert fit(PLAIN, **table).query("att(t, y)").value == pytest.approx((15 + 6) / 8)
 
 
 def test_evidence_may_be_on_a_node_that_has_a_parameters_name(rng):
