@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow
 
 from dcgl.arrays import Flags
 from dcgl.data.history import with_history
@@ -36,6 +37,8 @@ def with_table(graph: Graph, source: Any, data: Data, log: Log) -> tuple[Graph, 
     with log.catching():
         sheet = read_sheet(source, wanted_columns(graph, data), data, log)
         table = read_table(sheet, graph, data, _needed(graph, set(sheet.columns)), log, {})
+        del sheet
+        pyarrow.default_memory_pool().release_unused()  # or it would keep as much again as the table takes
     columns = dict(table.domains) if table else {}
     columns |= {name: columns[lag.node] for name, lag in graph.lags.items() if lag.node in columns}
     graph = coerced_graph(graph, columns)

@@ -6,6 +6,8 @@ It is a local heuristic. It moves only the bootstrap replicates, and so changes 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from dcgl.estimation.learners.expansion import BasisFit
 from dcgl.estimation.learners.fits import RegressionFit
 from dcgl.estimation.learners.stacking import StackedFit
@@ -64,7 +66,17 @@ class ShiftedFit(RegressionFit):
         """The candidate with its last layer fitted to all the rows. It has a member for each fold, and no replicate."""
         regression = self.regression
         expansions = candidate.expansions[:1] if candidate.shares_bases else candidate.expansions
-        layers = [expansion.solved(regression, regression.weight).coefficients for expansion in expansions]
+        if last_layers := self._in_stack(candidate):
+            layers = [members[0] for members in last_layers]
+        else:
+            layers = [expansion.solved(regression, regression.weight).coefficients for expansion in expansions]
         copies = regression.folds // len(layers)
         linear, terms = candidate.whole([layer.expand(copies, -1, -1) for layer in layers], 1.0)
         return regression.predictor(candidate.conditioner, self.output, linear, terms)
+
+    def _in_stack(self, candidate: BasisFit) -> list[Tensor]:
+        """Its last layers, if the chosen fit has fitted them already."""
+        if not isinstance(self.chosen, StackedFit):
+            return []
+        pairs = zip(self.chosen.weighted, self.chosen.refitted, strict=True)
+        return next((last_layers for (part, _), last_layers in pairs if part is candidate), [])

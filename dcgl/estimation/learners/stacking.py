@@ -33,15 +33,16 @@ class StackedFit(RegressionFit):
         return cls(first.conditioner, first.regression, raw, first.regression.confined(raw, flexible=True), weighted)
 
     @cached_property
-    def _refitted(self) -> list[list[Tensor]]:
+    def refitted(self) -> list[list[Tensor]]:
+        """For each candidate, its last layers fitted to all the rows."""
         return [candidate.refitted(self.raw) for candidate, _ in self.weighted]
 
     def _whole(self) -> Predictor:
-        pairs = zip(self.weighted, self._refitted, strict=True)
+        pairs = zip(self.weighted, self.refitted, strict=True)
         return self._sum(candidate.whole(refitted, share) for (candidate, share), refitted in pairs)
 
     def _without_folds(self) -> list[Predictor]:
-        pairs = zip(self.weighted, self._refitted, strict=True)
+        pairs = zip(self.weighted, self.refitted, strict=True)
         by_candidate = [candidate.without_folds(refitted, share) for (candidate, share), refitted in pairs]
         return [self._sum(layers) for layers in zip(*by_candidate, strict=True)]
 
