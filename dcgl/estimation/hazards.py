@@ -48,8 +48,6 @@ TIED_EVENTS = 5
 """So many events at one value give it a mass of its own."""
 MAX_PERIODS_OF_KIND = 2**15
 """The rows' periods with an event are sampled down to so many, and so are those without, as in a case-control study."""
-MAX_CENSORING_PERIODS = 2**12
-"""The same for the hazard of being censored, whose error reaches an answer only times that of the node's own."""
 JITTER = 0.01
 """What is added to the period as a number, at most. Were it whole, the learners would search it for effects of its own,
 which the period as a name has already."""
@@ -202,8 +200,7 @@ class HazardProblem:
         rng = generator(dataset.seed, name)
         row, period = (has_event | (exposure > 0)).nonzero().T
         kind = has_event[row, period].long()
-        most = MAX_CENSORING_PERIODS if of_censoring else MAX_PERIODS_OF_KIND
-        chance = (most / kind.bincount().double()).clamp(max=1)[kind]
+        chance = (MAX_PERIODS_OF_KIND / kind.bincount().double()).clamp(max=1)[kind]
         is_kept = uniform(chance.shape, rng, chance) < chance
         row, period, chance = row[is_kept], period[is_kept], chance[is_kept]
         source, event = self._rows[row], has_event[row, period]
