@@ -254,11 +254,20 @@ def test_a_table_that_cannot_be_censored_is_an_error_that_says_why(trial, change
         dcgl.parse(TRIAL).check(trial[0].assign(**change))
 
 
-def test_a_negative_duration_gets_a_warning(trial):
+def test_a_negative_duration_is_an_error_and_a_negative_amount_is_not(trial):
+    rows = trial[0].assign(y=lambda rows: rows.y.mask(rows.index == 3, -2))
+    with pytest.raises(dcgl.DcglError, match="y is negative in 1 of 600 rows"):
+        dcgl.parse(TRIAL).check(rows)
+    for node in ("y censored y >= 24", "y censored died = 0 ~ Empirical"):
+        assert dcgl.parse(f"node {node}\nquery q = P(y < 0)").check(rows)["q"].verdict == "assumed"
+
+
+@pytest.mark.parametrize(("parents", "is_warned"), [("t", True), ("y, t", False)])
+def test_a_status_that_is_not_downstream_of_its_time_gets_a_warning(trial, parents, is_warned):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        dcgl.parse(TRIAL).check(trial[0].assign(y=lambda rows: rows.y.mask(rows.index == 3, -2)))
-    assert "y is negative in 1 of 600 rows" in str(caught[0].message)
+        dcgl.parse(TRIAL.replace("cause <- y, t", f"cause <- {parents}")).check(trial[0])
+    assert any("censoring-status" in str(warning.message) for warning in caught) == is_warned
 
 
 def test_censored_is_no_reserved_word(trial):

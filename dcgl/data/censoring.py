@@ -6,7 +6,10 @@ import numpy as np
 
 from dcgl.arrays import Flags, Floats
 from dcgl.data.cells import Cells
-from dcgl.diagnostics import error
+from dcgl.data.table import columns_of
+from dcgl.diagnostics import Log, error
+from dcgl.model import terms as t
+from dcgl.model.censoring import indicator_of
 from dcgl.model.domains import Domain
 from dcgl.model.graph import Graph, Node
 from dcgl.model.printer import show
@@ -16,12 +19,14 @@ LAST_ROWS = 10
 last row has an event, which takes the Kaplan-Meier curve to 0, is often chance."""
 FEW_NEGATIVE = 0.1
 """A judgement: where a greater share of the values is negative, they are amounts and not mistaken durations."""
+STATUS_ROWS = 20
+"""A judgement: so many censored rows and so many others do not differ in a node by chance."""
 
 
 def check_censoring(cells: Cells, graph: Graph, node: Node, values: Floats, domain: Domain, indicator: Floats) -> None:
     """A censored node is a number, and each row that has it says whether it is censored.
 
-    Warns of negative values, and of a condition that never holds, which is more often a slip than a complete follow-up.
+    A duration is not negative. Warns of a condition that never holds, which is often a slip.
     """
     assert node.censored is not None
     if graph.is_dynamic:
@@ -39,12 +44,27 @@ def check_censoring(cells: Cells, graph: Graph, node: Node, values: Floats, doma
         message = f"`{show(node.censored)}` holds in no row, so every value of {node.name} is taken as true"
         hint = "check how the column is coded, and that `where` keeps the rows with no event"
         cells.log.warn("never-censored", node.censored.span, message, hint)
-    if 0 < (negative := values < 0).mean() <= FEW_NEGATIVE and not node.distribution:
+    is_top_coded = not set(columns_of(node)).isdisjoint(t.names_in(node.censored))
+    if 0 < (negative := values < 0).mean() <= FEW_NEGATIVE and not (node.distribution or is_top_coded):
         row = int(negative.argmax())
         message = f"{node.name} is negative in {negative.sum():,} of {len(values):,} rows; here it is {values[row]:g}"
-        hint = "they are used as they are; if it is a duration, mend them or leave them out with `where`"
-        cell = cells.sheet.cell(int(cells.rows[row]), None)
-        cells.log.warn("negative-duration", node.span, message, hint, cell=cell)
+        hint = "if it is a duration, mend them or leave them out with `where`; if they are meant, add `~ Empirical`"
+        raise cells.fault("negative-duration", node.span, row, None, message, hint)
+
+
+def check_statuses(graph: Graph, values: dict[str, Floats], domains: dict[str, Domain], log: Log) -> None:
+    """Warns of a node whose levels tell which rows are censored, unless it is downstream of the censored one.
+
+    Its cells would be taken as true, although "alive" only says that no event was seen.
+    """
+    for censored in (name for name in graph.nodes if indicator_of(name) in values):
+        indicator, downstream = values[indicator_of(censored)], graph.descendants([censored])
+        for name in (name for name, domain in domains.items() if domain.levels and name not in downstream):
+            lost, seen = (values[name][(indicator == side) & ~np.isnan(values[name])] for side in (1, 0))
+            if min(len(lost), len(seen)) >= STATUS_ROWS and not np.isin(lost, seen).any():
+                message = f"{name} tells which rows of {censored} are censored, and is taken as known in them all"
+                hint = f"if it is how {censored} ends, make it a child: node {name} <- {censored}, ..."
+                log.warn("censoring-status", graph.nodes[name].span, message, hint)
 
 
 def with_follow_up(domain: Domain, values: Floats, is_censored: Flags, counts: Floats) -> Domain:

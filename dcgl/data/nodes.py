@@ -6,7 +6,7 @@ import numpy as np
 
 from dcgl.arrays import Flags, Floats, Indices
 from dcgl.data.cells import Cells, Column, most_levels
-from dcgl.data.censoring import check_censoring, with_follow_up
+from dcgl.data.censoring import check_censoring, check_statuses, with_follow_up
 from dcgl.data.periods import check_pairs, period_numbers, read_times
 from dcgl.data.piles import piles
 from dcgl.data.roles import period_nodes, unit_nodes
@@ -83,6 +83,8 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
                 for column, read in columns.items():
                     values[column] = np.full(len(cells.rows), np.nan)
                     values[column][shown] = read
+    if not known:
+        check_statuses(graph, values, domains, log)
     numbers = sheet.rows[cells.rows]
     table = Table(
         sheet.name, values, domains, cells.rows, numbers, counts, survey, clusters, set_in, panel, excluded=excluded
