@@ -151,7 +151,7 @@ class Nuisances:
 
     def has_level_effects(self, stage: Stage) -> bool:
         """Whether the mean of any of a stage's factors has an effect for each of many levels."""
-        factors = self.store.factors_for(stage.factors).values()
+        factors = self.store.factors_for(map(self._fitted, stage.factors)).values()
         return any(factor.predictor("mean").has_level_effects for factor in factors if "mean" in factor.predictors)
 
     def once(self, key: Any, compute: Callable[[], Any]) -> Any:
