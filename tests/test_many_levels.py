@@ -161,10 +161,33 @@ def test_a_sparse_table_is_the_dense_one(rng):
 
 
 def test_uses_that_take_a_column_for_each_level_say_so(rng):
-    store = named(np.arange(3003) % 1001).astype(object)
-    store[0] = None
-    with pytest.raises(dcgl.DcglError, match="store has 1,001 levels, and a node that is imputed"):
-        fitted(MODEL, store=store, t=rng.integers(2, size=3003), y=rng.normal(size=3003)).query("ate(t, y)")
+    store = named(np.arange(3003) % 1001)
+    model = "node store\nnode t <- store\nnode y <- t\nconfounder t <-> y\nassume linear(t -> y)"
+    with pytest.raises(dcgl.DcglError, match="store has 1,001 levels, and an instrument"):
+        fitted(model, store=store, t=rng.normal(size=3003), y=rng.normal(size=3003)).query("shift(t, y, by = 1)")
+
+
+@pytest.mark.parametrize("stores", [200, 1200])
+def test_rows_that_lack_their_store_leave_no_confounding(rng, stores):
+    """The effect is 1. A treated row loses its store more often where y is high."""
+    store = np.arange(5000) % stores
+    effect = rng.normal(size=stores)[store]
+    t = rng.random(5000) < expit(effect)
+    y = t + 2 * effect + rng.normal(size=5000)
+    recorded = np.where(rng.random(5000) < expit(t * y / 2 - 1.5), None, named(store))
+    fit = fitted(MODEL, store=recorded, t=t * 1, y=y)
+    answer = fit.query("ate(t, y)")
+    assert abs(answer.value - 1) < 1.5 * half_width(answer) < 0.35
+    mean = fit.query("E(y)")
+    assert mean.value == pytest.approx(y.mean(), abs=0.005)
+    assert half_width(mean) == pytest.approx(1.96 * y.std() / 5000**0.5, rel=0.1)
+
+
+def test_no_row_stands_for_a_kind_that_never_has_its_store(rng):
+    x = rng.normal(size=600)
+    store = np.where(x > 0.5, None, named(np.arange(600) % 100))
+    with pytest.raises(dcgl.DcglError, match="the rows that lack store differ in x"):
+        fitted("node store, x\nnode y <- store, x", store=store, x=x, y=rng.normal(size=600)).query("E(y | do(x = 0))")
 
 
 def test_a_sweep_over_many_small_levels_reads_each_ones_own_rows(rng, monkeypatch):

@@ -119,7 +119,8 @@ def _has_serial_noise(name: str, treatments: tuple[str, ...], store: FactorStore
     assert table is not None
     if not store.study.graph.nodes[name].is_learned:
         return False
-    is_whole = ~np.isnan([table.values[node] for node in (name, *treatments)]).any(0)
+    needed = (name, *treatments, *store.imputation_graph.weighted)
+    is_whole = ~np.isnan([table.values[node] for node in needed]).any(0)
     rows = np.flatnonzero(is_whole)[:MAX_SERIES]
     first = torch.searchsorted(
         dataset.distinct_of_record.contiguous(), dataset.distinct_of_row[torch.as_tensor(rows, device=store.device)]

@@ -53,7 +53,7 @@ class Grid:
                 rows = self.points.values[sweep.name][places].astype(np.intp)
                 weights = weights * weights.new_tensor(table.counts[rows] * table.survey[rows])
                 if self.term.kind == "mean" and members.rounds and table is store.study.table:
-                    weights = weights * store.dataset.of_rows(torch.as_tensor(rows, device=store.device), members)
+                    weights = weights * store.raw_dataset.of_rows(torch.as_tensor(rows, device=store.device), members)
         return weights
 
     def reduced_checks(self, checks: Checks) -> Checks:

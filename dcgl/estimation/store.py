@@ -201,7 +201,7 @@ class FactorStore:
         def fit() -> SlopeEstimate:
             if not self.has_rows:
                 raise _needs_data(slope.span, f"the slope of {slope.effect} on {slope.cause}")
-            dataset = self.full_dataset if slope.effect in self._imputation_graph.left else self.dataset
+            dataset = self.full_dataset if slope.effect in self.imputation_graph.left else self.dataset
             return estimate_slope(slope, self.study, dataset, self.options, self.progress)
 
         return self.once(slope, fit)
@@ -243,15 +243,15 @@ class FactorStore:
     @cached_property
     def dataset(self) -> Dataset:
         """The rows, with missing cells imputed but for those of nodes that nothing reads."""
-        dataset = self._imputed(self._imputation_graph)
-        if self.synthetic and not dataset.imputed:
+        dataset = self._imputed(self.imputation_graph)
+        if self.synthetic and dataset.imputed_multipliers is None:
             return replace(dataset, members=Members(self.options.folds, 1))
         return dataset
 
     @cached_property
     def full_dataset(self) -> Dataset:
         """The rows with every missing cell imputed."""
-        if not self._imputation_graph.left:
+        if not self.imputation_graph.left:
             return self.dataset
         return self._imputed(ImputationGraph.of(self.study, everything=True))
 
@@ -264,16 +264,16 @@ class FactorStore:
         return self._extents[node, when_set]
 
     @cached_property
-    def _imputation_graph(self) -> ImputationGraph:
+    def imputation_graph(self) -> ImputationGraph:
         return ImputationGraph.of(self.study)
 
     def _imputed(self, graph: ImputationGraph) -> Dataset:
         def fit() -> Dataset:
-            return imputed(graph, self.study, self.raw_dataset, self.progress)
+            return imputed(graph, self.study, self.raw_dataset, self.options, self.progress)
 
         if not self.has_rows or self.study.graph.is_dynamic:
             return self.raw_dataset
-        return self.once(("imputed", *graph.filled), fit, saved=False) if graph.filled else fit()
+        return self.once(("imputed", *graph.filled), fit, saved=False) if graph.filled or graph.weighted else fit()
 
     @cached_property
     def raw_dataset(self) -> Dataset:
@@ -326,7 +326,7 @@ class FactorStore:
             # Where there are experiments, a stand-in shows how the inputs go together and no more.
             raise _needs_data(self._node(key).span, f"a further distribution of {key.target}")
         # A node's recorded cells are typical only given its own predictors. Any other use imputes the rest.
-        unimputed = self._imputation_graph.left
+        unimputed = self.imputation_graph.left
         is_own = self.is_own(replace(key, rich=False, lean=False, mean_only=False))
         is_biased = set(unimputed.get(key.target, ())) - {*key.predictors} or unimputed.keys() & key.predictors
         dataset = self.full_dataset if is_biased and not is_own else self.dataset

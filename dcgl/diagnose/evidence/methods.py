@@ -116,6 +116,8 @@ class Methods:
             imputed = self.store.dataset.imputed.keys() & read
             how = f", and those of {_names(study.graph.ordered(imputed))} were imputed several times" if imputed else ""
             yield f"Cells of {listed(missing, MAX_NAMES)} are missing{how}"
+        if weighted := self.store.imputation_graph.weighted:
+            yield f"The rows that have {_names(weighted)} were weighted to stand for all, by calibrated propensities"
 
     def _identification(self) -> Iterator[str]:
         reason = self.answer.reason
@@ -242,7 +244,7 @@ class Methods:
         events = []
         for stage in (stage for summand in summands for stage in summand.stages):
             events += [f"their value of {show_name(treatment.node)}" for treatment in stage.treatments]
-            missing = self.store.study.missing_cells.keys() - dataset.imputed.keys()
+            missing = self.store.study.missing_cells.keys() - {*dataset.imputed, *self.store.imputation_graph.weighted}
             events += [f"{show_name(name)} being recorded" for name in stage.nodes if name in missing]
             events += [f"{show_name(key.target)} not yet being censored" for key in stage.followed]
         return list(dict.fromkeys(events))

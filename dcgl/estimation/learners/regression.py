@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dcgl.data.table import MAX_TABLE_ENTRIES
+from dcgl.data.table import MAX_ONE_HOT_LEVELS, MAX_TABLE_ENTRIES
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.glm import Bootstrap, GlmProblem, GlmSolution
 from dcgl.estimation.learners import derived_features
@@ -41,6 +41,11 @@ MAX_ROWS_PER_LEVEL = 50
 """The effects of smaller levels are shrunk enough to need the prior means that sparse effects have."""
 TIE_ROWS = 2**13
 """In how many records to look for a repeated value. They show about 30 ties if a million rows come in pairs."""
+
+
+def has_many_levels(levels: int, rows: int) -> bool:
+    """Whether a name gets a random effect for each level."""
+    return levels > MAX_ONE_HOT_LEVELS or (levels >= MIN_LABELS and rows <= MAX_ROWS_PER_LEVEL * levels)
 
 
 @dataclass(frozen=True)
@@ -285,7 +290,7 @@ class Regression:
             return encoding.one_hot
         if encoding.is_indexed or not encoding.nominal or options.is_linear or options.is_table:
             return encoding
-        return encoding.indexed if levels >= MIN_LABELS and self.rows <= MAX_ROWS_PER_LEVEL * levels else encoding
+        return encoding.indexed if has_many_levels(levels, self.rows) else encoding
 
     def _encoded(self) -> Tensor:
         values = [self.dataset.values[name] for name in self.task.predictors]

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dcgl.data.study import Study
-from dcgl.data.table import MIN_ROWS
+from dcgl.data.table import MAX_DENSE_LEVELS, MIN_ROWS
+from dcgl.estimation.learners.regression import has_many_levels
 from dcgl.estimation.missing.identities import collinear_inputs
 from dcgl.identify.explicit import InputConfounder
 from dcgl.identify.projection import admg_of, project
@@ -31,6 +32,8 @@ class ImputationGraph:
     """The nodes that keep their missing cells, each with the predictors given which its present cells are typical."""
     collinear: dict[str, t.Term]
     """The inputs that count as formulas of other inputs."""
+    weighted: tuple[str, ...] = ()
+    """The nodes that are not imputed, since the rows that have them are weighted to stand for the others."""
 
     @classmethod
     def of(cls, study: Study, everything: bool = False) -> "ImputationGraph":
@@ -41,7 +44,9 @@ class ImputationGraph:
         graph, table, admg = study.graph, study.table, admg_of(study)
         assert table is not None
         shown = {name for name, values in table.values.items() if table.counts @ ~np.isnan(values) >= MIN_ROWS}
-        inputs = sorted(graph.inputs, key=lambda name: (study.missing_cells.get(name, 0), name))
+        weighted = _weighted(study)
+        missing = {name: count for name, count in study.missing_cells.items() if name not in weighted}
+        inputs = sorted(graph.inputs, key=lambda name: (missing.get(name, 0), name))
         collinear = collinear_inputs(study, inputs)
         inputs, formulas = [name for name in inputs if name not in collinear], dict(collinear)
         for name, node in graph.nodes.items():
@@ -65,7 +70,8 @@ class ImputationGraph:
 
         predictors = {name: predictors_of(name) for name in dict.fromkeys([*inputs, *random])}
         read = set(inputs).union(*predictors.values())
-        incomplete = {name: moved(name) for name in predictors if np.isnan(table.values[name]).any()}
+        imputable = (name for name in predictors if name not in weighted)
+        incomplete = {name: moved(name) for name in imputable if np.isnan(table.values[name]).any()}
         filled = {name: after for name, after in incomplete.items() if everything or read.intersection([name, *after])}
         changing = set(filled).union(*filled.values())
         modelled = {name: given for name, given in predictors.items() if changing.intersection([name, *given])}
@@ -77,7 +83,21 @@ class ImputationGraph:
             {name: graph.ordered(nodes) for name, nodes in beside.items()},
             {name: predictors[name] for name in incomplete if name not in filled},
             collinear,
+            weighted,
         )
+
+
+def _weighted(study: Study) -> tuple[str, ...]:
+    """The incomplete parents of many levels, and the incomplete parents of a node with too many for a multinomial."""
+    graph, names = study.graph, set()
+    assert study.table is not None
+    for name, node in graph.nodes.items():
+        domain = study.domains[name]
+        if domain.nominal and graph.children[name] and has_many_levels(len(domain.levels), study.table.size):
+            names.add(name)
+        if len(domain.levels) > MAX_DENSE_LEVELS:
+            names |= {name} if node.is_input else graph.sources(node.parents)
+    return graph.ordered(names & study.missing_cells.keys())
 
 
 def with_indicators(study: Study) -> Study:

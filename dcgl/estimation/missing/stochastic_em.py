@@ -18,6 +18,8 @@ from dcgl.estimation.missing.graph import ImputationGraph, with_indicators
 from dcgl.estimation.missing.identities import solved
 from dcgl.estimation.missing.imputations import Imputations
 from dcgl.estimation.missing.level_features import leave_one_out_means
+from dcgl.estimation.missing.weighting import reweighted
+from dcgl.model.options import Options
 from dcgl.nn.encoding import Encoding
 from dcgl.nn.seeds import generator, normal, uniform
 from dcgl.parallel import Progress
@@ -36,9 +38,9 @@ MOST_LOST = (0.85, 0.98)
 Noise can put the estimate over 1."""
 
 
-def imputed(graph: ImputationGraph, study: Study, dataset: Dataset, progress: Progress) -> Dataset:
+def imputed(graph: ImputationGraph, study: Study, dataset: Dataset, options: Options, progress: Progress) -> Dataset:
     """The dataset with weighted imputations in the place of the records that lack a cell of `graph.filled`."""
-    dataset = solved(graph.collinear, study, dataset)
+    dataset = reweighted(graph.weighted, study, solved(graph.collinear, study, dataset), options, progress)
     if not any(dataset.values[name].isnan().any() for name in graph.filled):
         return dataset
     with torch.no_grad():

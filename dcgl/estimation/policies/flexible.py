@@ -91,5 +91,5 @@ def _dealt_again(dataset: Dataset) -> Dataset:
     assert units is not None
     distinct, which = units.unique(return_inverse=True)
     turns = permutation(len(distinct), generator(dataset.seed, "policy folds"), dataset.device)
-    members = dataset.members if dataset.imputed else Members(folds, 1)
+    members = Members(folds, 1) if dataset.imputed_multipliers is None else dataset.members
     return replace(dataset, fold=turns[which] % folds, members=members)
