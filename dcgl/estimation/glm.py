@@ -122,6 +122,23 @@ class GlmProblem:
                 gradient += bootstrap.gradient(rows, self.design[rows])
         return self._steps(solution, gradient)
 
+    def with_least_information(self, solution: GlmSolution, weight: Tensor) -> GlmSolution:
+        """One fit, with each row's information raised to at least that of one event among all the rows.
+
+        Where an outcome never varies, the Hessian vanishes although the rows rule out any but a tiny chance of another
+        value (Hauck and Donner, 1977). Replicates would then take it from 0 to 1. The floor is a local heuristic.
+        """
+        if self.loss.is_quadratic or self.target.shape[1] > 1:
+            return solution
+        hessian, least = solution.hessian.clone(), 1 / weight.sum()
+        for rows in self._chunks():
+            design = self.design[rows]
+            information = self.loss.information(self._raw(solution.coefficients[0], design, rows))[:, 0]
+            shortfall = weight[rows] * (least - information)
+            is_short = shortfall > 0
+            hessian[0, 0] += design[is_short].T @ (shortfall[is_short, None] * design[is_short])
+        return replace(solution, hessian=hessian)
+
     def moves_under_offsets(
         self,
         solution: GlmSolution,

@@ -259,6 +259,7 @@ class Regression:
 
     def members(self, problem: GlmProblem, whole: GlmSolution, bootstrap: Bootstrap, fold: int | None = None) -> Tensor:
         """[members, outputs, columns]: a fit and its one-step bootstrap replicates, for all folds or for one."""
+        whole = problem.with_least_information(whole, self.weight)
         moves = problem.replicates(whole, bootstrap, generator(self.dataset.seed, self.task.name, fold))
         return whole.coefficients + pad(moves, (0, 0, 0, 0, self.folds if fold is None else 1, 0))
 
