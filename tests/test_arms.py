@@ -155,3 +155,12 @@ def test_an_arm_with_no_events_is_not_sure_to_have_none(rng):
     rows["y"] = rng.poisson(np.exp(1 + rows.x)) * (1 - rows.t)
     _, high = dcgl.parse(INPUTS).fit(rows).query("E(y | do(t = 1, x = 1, z = 0))").interval
     assert high > 3 / rows.t.sum()  # The rule of three, even for rows like the arm's own.
+
+
+def test_an_arm_whose_outcome_never_varies_has_a_narrow_interval(rng):
+    """No control spends anything. A line through the 300 treated has a standard error of 0.06 at x = 0.5."""
+    x = rng.normal(size=1000)
+    t = rng.binomial(1, expit(x - 1))
+    table = pd.DataFrame({"x": x, "t": t, "y": t * rng.normal(2 + x)})
+    low, high = dcgl.parse("node x\nnode t <- x\nnode y <- t, x").fit(table).query("cate(t, y, x = 0.5)").interval
+    assert 2 < low < 2.5 < high < 3

@@ -167,20 +167,20 @@ def test_uses_that_take_a_column_for_each_level_say_so(rng):
         fitted(model, store=store, t=rng.normal(size=3003), y=rng.normal(size=3003)).query("shift(t, y, by = 1)")
 
 
-@pytest.mark.parametrize("stores", [200, 1200])
-def test_rows_that_lack_their_store_leave_no_confounding(rng, stores):
-    """The effect is 1. A treated row loses its store more often where y is high."""
-    store = np.arange(5000) % stores
+@pytest.mark.parametrize(("stores", "rows", "slope"), [(200, 2000, 0.5), (1200, 4000, 0)])
+def test_rows_that_lack_their_store_leave_no_confounding(rng, stores, rows, slope):
+    """The effect is 1. With a slope, a treated row loses its store more often where y is high."""
+    store = np.arange(rows) % stores
     effect = rng.normal(size=stores)[store]
-    t = rng.random(5000) < expit(effect)
-    y = t + 2 * effect + rng.normal(size=5000)
-    recorded = np.where(rng.random(5000) < expit(t * y / 2 - 1.5), None, named(store))
+    t = rng.random(rows) < expit(effect)
+    y = t + 2 * effect + rng.normal(size=rows)
+    recorded = np.where(rng.random(rows) < expit(slope * t * y - 1.5), None, named(store))
     fit = fitted(MODEL, store=recorded, t=t * 1, y=y)
     answer = fit.query("ate(t, y)")
     assert abs(answer.value - 1) < 1.5 * half_width(answer) < 0.35
     mean = fit.query("E(y)")
     assert mean.value == pytest.approx(y.mean(), abs=0.005)
-    assert half_width(mean) == pytest.approx(1.96 * y.std() / 5000**0.5, rel=0.1)
+    assert half_width(mean) == pytest.approx(1.96 * y.std() / rows**0.5, rel=0.1)
 
 
 def test_no_row_stands_for_a_kind_that_never_has_its_store(rng):

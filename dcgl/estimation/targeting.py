@@ -178,5 +178,7 @@ def _main_effects(
     optimism = residuals.deviance * weight.sum() / (weight @ initial.output.loss.deviance(fitted, target) + 1e-300)
     bootstrap = Bootstrap.of(problem, weight, fitted, dataset.multipliers)
     bootstrap = replace(bootstrap, gradients=bootstrap.gradients * optimism.clamp(1, 4).sqrt())
-    coefficients[members.folds :] += problem.replicates(problem.with_least_information(solution, weight), bootstrap, rng)
+    coefficients[members.folds :] += problem.replicates(
+        problem.with_least_information(solution, weight), bootstrap, rng
+    )
     return coefficients, fitted
