@@ -84,7 +84,9 @@ def _summary(table: Table, name: str) -> str:
     if domain.date:
         text = " to ".join(spell([np.nanmin(values), np.nanmax(values)]))
     elif domain.kind == "text" or 0 < len(domain.levels) <= 6:
-        text = listed((show_level(level)[:20] for level in domain.levels), 6)
+        text = listed(
+            (name if len(name) <= 20 else name[:18] + "…" + name[-1] for name in map(show_level, domain.levels)), 6
+        )
     gaps = int(table.counts[np.isnan(values)].sum())
     return text + (f"; {gaps:,} missing" if gaps else "")
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from io import StringIO
 from typing import Any, TextIO
 
@@ -43,7 +44,13 @@ def print_report(report: Report, file: TextIO) -> None:
     for policy in report.policies:
         print_policy(policy, file)
         print_line("", file)
+    shown = []
     for answer in report.answers:
+        # Queries on one design share its cohorts or donors, which need be listed only once.
+        if answer.design and answer.design.tables in shown:
+            answer = replace(answer, design=replace(answer.design, tables={}))
+        elif answer.design:
+            shown.append(answer.design.tables)
         print_answer(answer, file)
         print_line("", file)
     if held := report.assertions_held:
