@@ -25,6 +25,7 @@ from dcgl.planner.captioning import caption_of
 from dcgl.planner.designs.censoring import EXTRAPOLATION
 from dcgl.planner.estimand import Estimand
 from dcgl.planner.orientations import CHOSEN
+from dcgl.planner.plan import FactorKey
 from dcgl.planner.resolver import resolve
 from dcgl.planner.spanning import spanning
 from dcgl.report.answer import Answer, Answers
@@ -113,7 +114,7 @@ class Fit:
     @property
     def nodes(self) -> list[NodeSummary]:
         """Each node's family, conditioner and held-out log-likelihood."""
-        return self.checked.as_declared(self.store.summary(self.store.own_keys.values()))
+        return self._summaries(self.store.own_keys.values())
 
     @property
     def policies(self) -> dict[str, PolicySummary]:
@@ -138,7 +139,7 @@ class Fit:
     def report(self) -> Report:
         """The answers, the outcome of each assertion and every diagnostic. An error in one query stops no other."""
         checked, log, answers = self.checked, Log(), {}
-        report = replace(checked.report(), nodes=checked.as_declared(self.store.summary(checked.factors_asked_about())))
+        report = replace(checked.report(), nodes=self._summaries(checked.factors_asked_about()))
         for index, summary in enumerate(report.policies):
             with log.catching():
                 report.policies[index] = self._policy(summary)
@@ -251,6 +252,11 @@ class Fit:
         for fault in failures:
             log.warn("not-checked", fault.span, f"the evidence for an answer: {fault.message}")
         return evidence
+
+    def _summaries(self, keys: Iterable[FactorKey]) -> list[NodeSummary]:
+        from dcgl.estimation.summaries import node_summaries
+
+        return self.checked.as_declared(node_summaries(self.store, keys))
 
     def _policy(self, summary: PolicySummary) -> PolicySummary:
         """The summary with what is learned, unless the policy is refused."""

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from conftest import fit as fitted
 from conftest import half_width
 from scipy.special import expit
 
@@ -22,10 +23,6 @@ MODEL = "node store\nnode t <- store\nnode y ~ Normal <- t, store\n"
 
 def named(index, prefix="s"):
     return np.char.add(prefix, index.astype(str))
-
-
-def fitted(model, **columns):
-    return dcgl.parse(model).fit(pd.DataFrame(columns))
 
 
 def indicators(*indices):

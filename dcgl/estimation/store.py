@@ -23,27 +23,22 @@ from dcgl.estimation.missing.stochastic_em import imputed
 from dcgl.estimation.outline import StandIn
 from dcgl.estimation.parameters import ParamLikelihood
 from dcgl.estimation.policies.learned import LearnedPolicy
-from dcgl.families import EVENT
-from dcgl.model.censoring import indicator_of
 from dcgl.model.graph import Node
 from dcgl.model.options import Options
 from dcgl.nn.factor import Factor
 from dcgl.nn.members import Members
 from dcgl.nn.predictor import Predictor
-from dcgl.nn.written import written_of, written_unit
+from dcgl.nn.written import written_of
 from dcgl.parallel import LocalCache, Progress, spread
 from dcgl.planner.estimand import Slope
 from dcgl.planner.plan import FactorKey, Plan
 from dcgl.planner.planner import Planner
-from dcgl.report.summary import NodeSummary
 from dcgl.units.base import Written
-from dcgl.units.hazard import as_recorded
 
 T = TypeVar("T")
 
 _CPU = torch.device("cpu")
 _HELD_OUT_PARAMS = ("held_out_params",)
-"""The key of each `param`'s estimate without a record's fold, [records]."""
 
 
 @dataclass
@@ -115,6 +110,7 @@ class FactorStore:
         return {key: factors[key] for key in self.own_keys.values()}
 
     def is_own(self, key: FactorKey) -> bool:
+        """Whether it is a node's factor in the model itself, and not a further one that only some query needs."""
         return self.own_keys.get(key.target) == key
 
     @property
@@ -122,12 +118,17 @@ class FactorStore:
         return self.learned.params
 
     @property
+    def held_out_params(self) -> dict[str, Tensor]:
+        """Each `param`'s estimate without a record's fold, as [records]. A saved fit has none."""
+        return self.learned.unsaved.get(_HELD_OUT_PARAMS, {})
+
+    @property
     def latent_districts(self) -> list[DistrictFit]:
         return self.learned.districts
 
     @property
     def fitted_keys(self) -> list[FactorKey]:
-        """Those of all the factors so far."""
+        """The keys of all the factors that have been fitted so far."""
         return [*self.learned.own, *(key for key in self.learned.further if isinstance(key, FactorKey))]
 
     @property
@@ -223,21 +224,6 @@ class FactorStore:
         finite = {key for key in unsettled if self.get(replace(key, mean_only=True)).levels is not None}
         return self._planner.knowing(finite)
 
-    def summary(self, keys: Iterable[FactorKey]) -> list[NodeSummary]:
-        """Each node's family, conditioner and held-out log-likelihood. Those without a key here are as declared."""
-        fitted = {key.target: (self.resolved(key), factor) for key, factor in self.factors_for(keys).items()}
-        summaries = []
-        for name, node in self.declared.graph.nodes.items():
-            if name in fitted:
-                key, factor = fitted[name]
-                family, loglik = (None, None) if key.mean_only else (factor.family.name, factor.quality.heldout_loglik)
-                summaries.append(
-                    NodeSummary(name, EVENT if node.is_event else family, factor.conditioner, loglik, factor.link)
-                )
-            else:
-                summaries.append(NodeSummary.declared(node, self._written_loglik(node)))
-        return summaries
-
     # The rows
 
     @cached_property
@@ -320,6 +306,7 @@ class FactorStore:
 
     @torch.no_grad()
     def _fit_alone(self, key: FactorKey) -> dict[FactorKey, CrossFit[Factor]]:
+        """Fits one factor. The result may be under the `mean_only` key, the plain one, or both."""
         graph = self.study.graph
         reads_only_inputs = graph.sources([key.target, *key.predictors]) <= set(graph.inputs)
         if not (self.has_rows or reads_only_inputs or self.study.regimes == [frozenset()]):
@@ -375,7 +362,7 @@ class FactorStore:
 
     @cached_property
     def _joint_nodes(self) -> set[str]:
-        """Those that read a `param` or share a trunk."""
+        """The nodes that are fitted together, since they read a `param` or share a trunk."""
         graph = self.study.graph
         sharing = {name for name in self._planner.keys if self.options.updated(graph.nodes[name].settings).shares_trunk}
         return graph.parametric | sharing
@@ -383,25 +370,6 @@ class FactorStore:
     @property
     def _beside_latents(self) -> set[str]:
         return {name for district in self.latent_districts for name in district.nodes}
-
-    def _written_loglik(self, node: Node) -> float | None:
-        """The held-out log-likelihood of a node that is written out, if the data has it and all that it reads."""
-        table, graph, distribution = self.study.table, self.study.graph, node.distribution
-        if table is None or distribution is None or not node.is_written or graph.nodes.get(node.name) != node:
-            return None
-        lacking = [name for name in (node.name, *node.parents) if name not in table.values]
-        if not graph.sources(lacking) <= table.values.keys():
-            return None
-
-        def score() -> float:
-            dataset = self.dataset
-            written = written_of(node, graph, dataset.values, self.learned.unsaved.get(_HELD_OUT_PARAMS, {}))
-            rows = dataset.showing([node.name]) & dataset.measured([node.name, *dataset.values.keys() & node.parents])
-            unit = as_recorded(written_unit(distribution, written), dataset.values.get(indicator_of(node.name)))
-            loglk = unit.loglk(dataset.values[node.name].nan_to_num())
-            return float(dataset.weight[rows] @ loglk[rows] / dataset.weight[rows].sum())
-
-        return self.once(("heldout_loglik", node.name), score)
 
 
 def _needs_data(span: Span, what: str) -> DcglError:

@@ -28,7 +28,7 @@ from dcgl.nn.predictor import ResidualSummary
 from dcgl.nn.seeds import generator, normal
 from dcgl.planner.plan import FactorKey, Plan
 
-MISSED = 3.0
+MISSED_VARIANCE = 3.0
 """The prior variance of all the missed interactions together, over the sampling variance of a stratum's mean. It is a
 heuristic, set so that the intervals of single units cover in the benchmarks of treatment effects."""
 AIC_PENALTY = 2.0
@@ -39,44 +39,51 @@ MAX_STRATA, KNOTS = 24, 5
 
 def targeted_factors(plan: Plan, store: FactorStore) -> dict[FactorKey, Factor]:
     """The plan's factors, each targeted at the assigned nodes that it reads, or else at what those move."""
-    factors, moved = store.factors_of(plan), store.study.graph.descendants(plan.assigned)
+    factors = store.factors_of(plan)
+    moved = store.study.graph.descendants(plan.assigned)
     for key in () if store.latent_districts else factors:
         assigned = tuple(name for name in key.predictors if name in plan.assigned)
         if names := assigned or tuple(name for name in key.predictors if name in moved)[:1]:
             initial = store.resolved(replace(key, mean_only=key not in plan.shaped))
-            target = partial(_factor, initial, names, assigned, store)
+            target = partial(_targeted_factor, initial, names, assigned, store)
             factors[key] = store.once(("targeted", initial, names, assigned), target)
     return factors
 
 
-def _factor(key: FactorKey, names: tuple[str, ...], assigned: tuple[str, ...], store: FactorStore) -> Factor:
-    factor, dataset, targeted = store.get(key), store.dataset, {}
-    weight = dataset.weight * rows_of(key, store.study, dataset)
+def _targeted_factor(key: FactorKey, names: tuple[str, ...], assigned: tuple[str, ...], store: FactorStore) -> Factor:
+    """The factor, with a fluctuation added to each predictor that came out of model selection.
+
+    The fluctuation has strata of the predictors `names`, and the propensities of those that are `assigned`.
+    """
+    factor, dataset = store.get(key), store.dataset
+    is_shown = rows_of(key, store.study, dataset)
     predictors = [dataset.values[name].nan_to_num()[None, None] for name in key.predictors]
     written = store.study.graph.nodes[key.target].written
+    targeted = {}
     for role, (moments, is_used) in factor.regressions(dataset.values[key.target], written).items():
         initial = factor.predictor(role)
         if not (initial.residuals and initial.encodings):
             continue
-        positions, used = map(key.predictors.index, names), weight * is_used
-        rows = dataset.sample(used > 0, LONG)
-        strata = [_strata(at, initial.encodings[at], predictors[at][0, 0, rows], used[rows]) for at in positions]
+        weight = dataset.weight * is_shown * is_used
+        rows = dataset.sample(weight > 0, LONG)
+        sampled = [values[..., rows] for values in predictors]
+        positions = map(key.predictors.index, names)
+        strata = [_strata(at, initial.encodings[at], sampled[at][0, 0], weight[rows]) for at in positions]
         propensities = [
             propensity for name in assigned if store.has_rows and (propensity := _propensity(name, key, store))
         ]
+        # With no coefficients yet, it only gives the fluctuation's columns.
         columns = TargetedPredictor(initial, strata, propensities, weight.new_zeros(1, 1, 1))
         rng = generator(dataset.seed, key, names)
-        variances = _prior_variances(
-            columns, initial.residuals, [values[..., rows] for values in predictors], used[rows], dataset
-        )
+        variances = _prior_variances(columns, initial.residuals, sampled, weight[rows], dataset)
         interactions = normal((dataset.members.size, initial.outputs, len(variances)), rng, weight)
         interactions[: dataset.members.folds] = 0
         width = 1 + sum(block.shape[-1] for block in columns.main_effects([values[..., :1] for values in predictors]))
         main = weight.new_zeros(dataset.members.size, initial.outputs, width)
         if store.has_rows:
-            target = initial.output.standardised(moments.target, used)
-            main, raw = _main_effects(columns, initial.residuals, predictors, target, used, dataset, rng, width)
-            variances = variances + _shown_variances(columns, predictors, raw, target, used, dataset)
+            target = initial.output.standardised(moments.target, weight)
+            main, raw = _main_effects(columns, initial.residuals, predictors, target, weight, dataset, rng, width)
+            variances = variances + _residual_slope_variances(columns, predictors, raw, target, weight, dataset)
         interactions *= variances.sqrt()
         targeted[role] = TargetedPredictor(initial, strata, propensities, torch.cat([main, interactions], 2))
     return factor.with_predictors(targeted) if targeted else factor
@@ -108,14 +115,16 @@ def _propensity(name: str, key: FactorKey, store: FactorStore) -> Propensity | N
 def _prior_variances(
     columns: TargetedPredictor, residuals: ResidualSummary, predictors: list[Tensor], weight: Tensor, dataset: Dataset
 ) -> Tensor:
-    """[strata * features]: those of the interactions that are too weak to show."""
+    """[strata * features]: the prior variances of the interactions that are too weak to show."""
     width = columns.coefficients.shape[1] - 1
     shares = torch.cat([weight @ strata[0, 0].double() / weight.sum() for strata in columns.shares(predictors)])
-    variances = residuals.variance * MISSED / width / shares.clamp(min=max(1 / dataset.units, 0.1 / len(shares)))
+    variances = (
+        residuals.variance * MISSED_VARIANCE / width / shares.clamp(min=max(1 / dataset.units, 0.1 / len(shares)))
+    )
     return variances.repeat_interleave(width)
 
 
-def _shown_variances(
+def _residual_slope_variances(
     columns: TargetedPredictor, predictors: list[Tensor], raw: Tensor, target: Tensor, weight: Tensor, dataset: Dataset
 ) -> Tensor:
     """[outputs, strata * features]: the square of each slope that a stratum's residuals show, beyond chance.
@@ -129,13 +138,13 @@ def _shown_variances(
     moments = weight.new_zeros(())
     for rows in chunks(len(dataset), 3 * columns.coefficients.shape[1]):
         values = [column[..., rows] for column in predictors]
-        shares, inputs = (
-            torch.cat(columns.shares(values), -1)[0, 0].T.double(),
-            columns.interacting(values)[0, 0].double(),
-        )
+        shares = torch.cat(columns.shares(values), -1)[0, 0].T.double()
+        inputs = columns.interacting(values)[0, 0].double()
         powers = torch.cat([torch.ones_like(inputs[:, :1]), inputs, inputs**2], 1)
         moments = moments + (by_row[:, :, None, rows] * torch.stack([shares, shares, shares**2])[:, None]) @ powers
-    totals, sums, squares = moments.split([1, *2 * [moments.shape[-1] // 2]], -1)
+    # The first axis of each runs over the score, the information and the squared score.
+    features = moments.shape[-1] // 2
+    totals, sums, squares = moments.split([1, features, features], -1)
     centre = sums[1] / totals[1]
     score = sums[0] - centre * totals[0]
     precision, variance = squares[1:] - 2 * centre * sums[1:] + centre**2 * totals[1:]
@@ -153,7 +162,7 @@ def _main_effects(
     rng: torch.Generator,
     width: int,
 ) -> tuple[Tensor, Tensor]:
-    """[members, outputs, columns], and the raw outputs [records, outputs] that the fit then has.
+    """The fluctuation's coefficients [members, outputs, width], and the raw outputs [records, outputs] with it.
 
     Each member is fitted to what its own member of the predictor leaves of the standardised `target`.
     """

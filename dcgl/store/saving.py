@@ -16,6 +16,7 @@ from dcgl.engine.runner import Runner
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.outline import Outline
 from dcgl.estimation.store import FactorStore, Learned
+from dcgl.estimation.summaries import node_summaries
 from dcgl.estimation.targeting import targeted_factors
 from dcgl.estimation.variants import Variant, Variants
 from dcgl.model import terms as t
@@ -47,7 +48,7 @@ def saved_bytes(program: Program, planner: Planner, variants: Variants) -> bytes
             store.own_factors()
             _fit_missingness(store)
         table = TableSummary(loose_digest(study.table), Outline.of(study, program.graph), drawn)
-    variants.store(planner).summary(())  # the likelihood of a written node needs the rows
+    node_summaries(variants.store(planner), ())  # the likelihood of a written node needs the rows
     learned = {variant: replace(estimates, unsaved={}) for variant, estimates in variants.learned.items()}
     try:
         return _dumped(SavedFit(Origin.of(program.graph), table, learned), SCHEMA)
