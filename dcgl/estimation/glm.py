@@ -123,10 +123,11 @@ class GlmProblem:
         return self._steps(solution, gradient)
 
     def with_least_information(self, solution: GlmSolution, weight: Tensor) -> GlmSolution:
-        """One fit, with each row's information raised to at least that of one event among all the rows.
+        """One fit to n rows, in which any row whose information is under 1 / n² gets 1 / n: that of one event in all.
 
         Where an outcome never varies, the Hessian vanishes although the rows rule out any but a tiny chance of another
-        value (Hauck and Donner, 1977). Replicates would then take it from 0 to 1. The floor is a local heuristic.
+        value (Hauck and Donner, 1977). Replicates would then take it from 0 to 1. This is a local heuristic. It spares
+        a fit that is less extreme, whose replicates must still reach a risk of a few in n.
         """
         if self.loss.is_quadratic or self.target.shape[1] > 1:
             return solution
@@ -134,9 +135,8 @@ class GlmProblem:
         for rows in self._chunks():
             design = self.design[rows]
             information = self.loss.information(self._raw(solution.coefficients[0], design, rows))[:, 0]
-            shortfall = weight[rows] * (least - information)
-            is_short = shortfall > 0
-            hessian[0, 0] += design[is_short].T @ (shortfall[is_short, None] * design[is_short])
+            is_extreme = information < least**2
+            hessian[0, 0] += design[is_extreme].T @ (least * weight[rows][is_extreme, None] * design[is_extreme])
         return replace(solution, hessian=hessian)
 
     def moves_under_offsets(
