@@ -11,7 +11,9 @@ from scipy.special import expit
 import dcgl
 from dcgl.estimation.learners import selection
 from dcgl.estimation.learners.base import Learner
+from dcgl.estimation.learners.empirical_bayes import TrainingSample
 from dcgl.nn.bases.basis import Basis
+from dcgl.nn.losses import SquaredLoss
 
 INPUTS = "node x, z, t\nnode y <- t, x, z"
 TREATMENT = "node x, z\nnode t <- x, z\nnode y <- t, x, z"
@@ -164,3 +166,11 @@ def test_an_arm_whose_outcome_never_varies_has_a_narrow_interval(rng):
     table = pd.DataFrame({"x": x, "t": t, "y": t * rng.normal(2 + x)})
     low, high = dcgl.parse("node x\nnode t <- x\nnode y <- t, x").fit(table).query("cate(t, y, x = 0.5)").interval
     assert 2 < low < 2.5 < high < 3
+
+
+def test_a_line_through_fewer_rows_than_columns_is_not_taken_for_an_exact_fit(rng):
+    """Its prior would be all but dropped, and the directions that no row settles would be millions wide."""
+    x = torch.tensor(rng.normal(size=(18, 80)))
+    target, ones = x[:, :4].sum(1, keepdim=True) / 2, torch.ones(1, 18).double()
+    sample = TrainingSample(x, target, ones, ones[0], SquaredLoss(), torch.arange(81).clamp(max=1))
+    assert sample.regress(sample.design, sample.groups, rounds=40).ridge[0, 1:].min() > SquaredLoss.ridge

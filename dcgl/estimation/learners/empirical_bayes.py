@@ -15,6 +15,9 @@ EM_STEPS = 4
 PRIOR_VARIANCES = [10 ** (power / 2) for power in range(-12, 3)]
 """Those of the mixture's components: from nothing to far more than a standardised coefficient has."""
 _TINY = 1e-14
+LEAST_DISPERSION = 0.05
+"""Of a standardised target, where the columns could pass through every row, so that residuals cannot show the noise.
+Set by judgement."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,7 @@ class TrainingSample:
         membership = one_hot(groups).double()
         mixtures = gram.new_ones(len(gram), membership.shape[1], len(PRIOR_VARIANCES))
         least = 1e-9 * gram.diagonal(dim1=1, dim2=2) + self.loss.ridge * (not self.loss.is_quadratic) + _TINY
+        least_dispersion = LEAST_DISPERSION * (self.rows <= len(groups) + 1).double()
         proposal = fit.ridge
         for _ in range(rounds):
             ridge = torch.where(groups > 0, proposal.maximum(least), least)
@@ -113,7 +117,7 @@ class TrainingSample:
             variance = inverse.diagonal(dim1=1, dim2=2)
             freedom = (1 - ridge * variance).clamp(1e-9, 1)
             remaining = squares - (step * (2 * score - times(gram, step))).sum(1)
-            dispersion = self.dispersion(remaining, freedom.sum(1))[:, None]
+            dispersion = self.dispersion(remaining, freedom.sum(1)).maximum(least_dispersion)[:, None]
             # What the data says of each coefficient, apart from its own prior.
             estimate = (fit.coefficients + step) / freedom
             sampling_variance = dispersion * variance.abs() / freedom

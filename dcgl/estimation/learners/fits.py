@@ -94,8 +94,9 @@ class LinearFit(RegressionFit):
         problem = regression.linear_problem(columns)
         whole = problem.solve(weight[None], problem.prior[None])
         raw = problem.raw(whole.coefficients[0])
-        if regression.loss.is_quadratic and regression.ridge_scale == 1:
-            noise = regression.loss.dispersion(raw, regression.target, weight)
+        degrees_of_freedom = regression.rows - columns - 1
+        if regression.loss.is_quadratic and regression.ridge_scale == 1 and degrees_of_freedom > 0:
+            noise = regression.loss.dispersion(raw, regression.target, weight) * regression.rows / degrees_of_freedom
             if noise < LOW_NOISE:
                 regression.ridge_scale = max(noise / LOW_NOISE, 1e-9)
                 return cls.of(regression, columns)
