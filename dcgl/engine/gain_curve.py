@@ -11,7 +11,7 @@ from dcgl.estimation.policies.learned import LearnedPolicy
 from dcgl.estimation.weighted import multiplier_bootstrap
 from dcgl.model.graph import Policy
 from dcgl.model.printer import show, show_level
-from dcgl.planner.designs.summary import DesignSummary, Picture, Series
+from dcgl.planner.designs.summary import Curve, DesignSummary, Picture
 
 POINTS = 21
 """The curve is read at each 5% of the rows."""
@@ -54,8 +54,8 @@ def curve_summary(name: str, policy: Policy, learned: LearnedPolicy, level: floa
     low, high = band(gains[:, None], ends, sups, level, units).T.tolist()
     control, untreated = next(iter(learned.shares.items()))
     series = (
-        Series(f"in the order of {name}", tuple(shares.tolist()), tuple(gains.tolist()), "line", (*low,), (*high,)),
-        Series("at random", (0.0, 1.0), (0.0, float(gains[-1]))),
+        Curve(f"in the order of {name}", tuple(shares.tolist()), tuple(gains.tolist()), "line", (*low,), (*high,)),
+        Curve("at random", (0.0, 1.0), (0.0, float(gains[-1]))),
     )
     y_label = f"gain in {show(policy.value)} over {show_level(control)}"
     picture = Picture(f"share treated (dashed: {name})", y_label, series, (1 - untreated,), shows_zero=True)

@@ -232,10 +232,16 @@ def children(term: Term) -> tuple[Term, ...]:
         case Reduce(_, body, sweeps):
             return (*sweeps, body)
         case DesignTerm():
-            held: list[Term] = []
-            mapped(term, lambda part: held.append(part) or part)  # type: ignore[func-returns-value]
-            return tuple(dict.fromkeys(part for root in held for part in walk(root) if isinstance(part, Swept | Field)))
+            parts = (part for slot in fields(term) for root in _held(getattr(term, slot.name)) for part in walk(root))
+            return tuple(dict.fromkeys(part for part in parts if isinstance(part, Swept | Field)))
     return ()
+
+
+def _held(value: Any) -> list[Term]:
+    """The terms in the value of a field, which may be nested tuples."""
+    if isinstance(value, tuple):
+        return [term for item in value for term in _held(item)]
+    return [value] if isinstance(value, Term) else []
 
 
 def mapped(holder: T, change: Callable[[Term], Term], names: Collection[str] = ()) -> T:

@@ -42,7 +42,7 @@ from dcgl.nn.predictor import Adjustment, BasisTerm, Output, Predictor, Residual
 from dcgl.nn.rules import RegressionRule, TreeRule
 from dcgl.nn.shape import ShapeModel, Standardisation
 from dcgl.nn.sparse_factor import SparseFactor
-from dcgl.planner.designs.summary import DesignSummary, DesignTest, Picture, Series
+from dcgl.planner.designs.summary import Curve, DesignSummary, DesignTest, Picture
 from dcgl.planner.estimand import Slope
 from dcgl.planner.plan import FactorKey
 from dcgl.store.objects import Record
@@ -171,7 +171,7 @@ SCHEMA = (
     Record("design_summary", DesignSummary, "name facts tables tests pictures"),
     Record("design_test", DesignTest, "name p_value rejected estimate"),
     Record("picture", Picture, "x_label y_label series marks x_is_date shows_zero"),
-    Record("series", Series, "label x y style low high"),
+    Record("series", Curve, "label x y style low high"),
     Record("threshold_fit", ThresholdFit, "sides value corrected replicate_errors=errors failed_checks=failed summary"),
 )
 # fmt: on

@@ -17,8 +17,8 @@ from dcgl.engine.designs.task import DesignTask
 from dcgl.engine.designs.treated_rows import NO_ROWS, TreatedRows
 from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
-from dcgl.planner.designs.before_after import ESTIMATED, ImputedMean, SyntheticControl, TreatedMean
 from dcgl.planner.designs.summary import DesignSummary
+from dcgl.planner.designs.treated_means import ESTIMATED, ImputedMean, SyntheticControl, TreatedMean
 from dcgl.planner.estimand import rewritten
 
 _PREPARED: WeakKeyDictionary[FactorStore, dict[TreatedMean, TreatedRows]] = WeakKeyDictionary()

@@ -15,8 +15,9 @@ from dcgl.estimation.panel.two_way import TwoWayFit
 from dcgl.identify.verdict import REJECTION_LEVEL
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode
-from dcgl.planner.designs.before_after import ImputedMean, arms
-from dcgl.planner.designs.summary import DesignSummary, DesignTest, Fact, Picture, Series
+from dcgl.planner.designs.summary import Curve, DesignSummary, DesignTest, Fact, Picture
+from dcgl.planner.designs.treated_means import ImputedMean
+from dcgl.planner.designs.treatment import arms
 from dcgl.planner.phrasing import Phrasing, at_nodes
 
 # How much is shown, by judgement.
@@ -79,7 +80,7 @@ def _event_study(
     for label, part in ("placebo", [p for p in points if p[0] < 0]), ("effect", [p for p in points if p[0] >= 0]):
         if part:
             lags, values, low, high = zip(*part, strict=True)
-            series.append(Series(label, lags, values, "points", low, high))
+            series.append(Curve(label, lags, values, "points", low, high))
     x_label, y_label = f"periods since {treatment} began", f"effect on {design.outcome}"
     return (Picture(x_label, y_label, tuple(series), (-0.5,), shows_zero=True),) if series else ()
 
@@ -120,7 +121,7 @@ def _paths(design: ImputedMean, rows: TreatedRows, cohort: Cohort, times: Floats
     series = []
     for label, values in ("treated", panel.outcome[cohort_rows]), ("synthetic", imputed):
         means = np.bincount(column, panel.weight[cohort_rows] * values) / np.bincount(column, panel.weight[cohort_rows])
-        series.append(Series(label, tuple(times[columns].tolist()), tuple((low + (high - low) * means).tolist())))
+        series.append(Curve(label, tuple(times[columns].tolist()), tuple((low + (high - low) * means).tolist())))
     start = float(times[cohort.first + cohort.donors.before])
     assert rows.study.graph.data and rows.study.graph.data.time
     return Picture(rows.study.graph.data.time.name, design.outcome, tuple(series), (start,), _are_dates(rows))

@@ -10,9 +10,9 @@ from dcgl.engine.designs import before_after, threshold
 from dcgl.engine.designs.feedback import estimator as feedback
 from dcgl.engine.designs.task import DesignTask
 from dcgl.model import terms as t
-from dcgl.planner.designs.before_after import ParallelTrends, SyntheticControl, TreatedMean
 from dcgl.planner.designs.feedback import GFormula
 from dcgl.planner.designs.threshold import Limit
+from dcgl.planner.designs.treated_means import ParallelTrends, SyntheticControl, TreatedMean
 
 ESTIMATORS: dict[type[t.DesignTerm], Callable[[Any, DesignTask], tuple[Tensor, Checks]]] = {
     GFormula: feedback.estimate,

@@ -10,7 +10,7 @@ from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode
 from dcgl.model.censoring import censored_above, censored_in
 from dcgl.model.printer import show_level
-from dcgl.planner.designs.summary import DesignSummary, Picture, Series
+from dcgl.planner.designs.summary import Curve, DesignSummary, Picture
 from dcgl.stats.survival import KaplanMeier
 
 MAX_CURVES = 6
@@ -64,7 +64,7 @@ def _summary(name: str, group: str, is_assigned: bool, store: FactorStore) -> De
     for label, among in ((label, among) for label, among in members.items() if among.any()):
         times = grid[grid <= values[among].max()]
         curve = KaplanMeier.of(values[among], ~is_censored[among], weights[among])
-        series.append(Series(label, tuple(times.tolist()), tuple(curve.above(times).round(4).tolist()), "steps"))
+        series.append(Curve(label, tuple(times.tolist()), tuple(curve.above(times).round(4).tolist()), "steps"))
         numbers = {f"{time:.4g}": round(counts[among] @ (values[among] >= time)) for time in grid[:: CURVE_POINTS // 4]}
         at_risk.append({"at_risk": label, **numbers, "events": round(counts[among] @ ~is_censored[among])})
     facts = {"events": round(counts @ ~is_censored), "censored": round(counts @ is_censored)}

@@ -18,7 +18,7 @@ from dcgl.identify.verdict import REJECTION_LEVEL
 from dcgl.model.dates import Date
 from dcgl.model.printer import show
 from dcgl.nn.seeds import generator, normal
-from dcgl.planner.designs.summary import DesignSummary, DesignTest, Fact, Picture, Series
+from dcgl.planner.designs.summary import Curve, DesignSummary, DesignTest, Fact, Picture
 from dcgl.planner.designs.threshold import Discontinuity, Limit, SideName
 from dcgl.stats.bunching import bunching_test
 from dcgl.stats.discontinuity import Limits, jump_test, limits
@@ -184,10 +184,10 @@ def _picture(at: Discontinuity, column: int, sides: dict[SideName, Side], fitted
             np.bincount(bins, shown.weight * values)[kept] for values in (1, shown.distance, shown.columns[:, column])
         )
         x, y = at.cutoff + sign * distance / weight, mean / weight
-        series.append(Series("binned means", tuple(x.tolist()), tuple(y.tolist()), "points"))
+        series.append(Curve("binned means", tuple(x.tolist()), tuple(y.tolist()), "points"))
         start, slope = float(fitted.value[index, column]), float(LocalFit(side, 1, bandwidth).coefficient(1)[column])
         reach = min(bandwidth, float(side.distance[-1]))
-        series.append(Series("local fit", (float(at.cutoff), at.cutoff + sign * reach), (start, start + slope * reach)))
+        series.append(Curve("local fit", (float(at.cutoff), at.cutoff + sign * reach), (start, start + slope * reach)))
     among = f", where {', '.join(map(show, at.given))}" if at.given else ""
     return Picture(
         at.score + among, show(at.outcomes[column]), tuple(series), (float(at.cutoff),), isinstance(at.cutoff, Date)

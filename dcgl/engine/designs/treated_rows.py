@@ -30,7 +30,7 @@ from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode, evaluate, evaluate_on
 from dcgl.model.printer import show
 from dcgl.nn.seeds import generator, normal
-from dcgl.planner.designs.before_after import ImputedMean, ParallelTrends, TreatedMean, is_since
+from dcgl.planner.designs.treated_means import ImputedMean, ParallelTrends, TreatedMean, is_since
 from dcgl.planner.estimand import rewritten
 from dcgl.planner.phrasing import equation
 from dcgl.stats.student import t_widening

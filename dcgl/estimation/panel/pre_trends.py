@@ -37,36 +37,54 @@ def pre_trend_p_value(fit: TwoWayFit) -> float | None:
     cohorts = np.unique(adoption.start[np.isfinite(adoption.start)])
     is_usable = ~adoption.is_always_treated
 
-    # Weighted sums over each unit's rows so far: of 1, the time, its square, the noise, and the time times the noise.
-    sums = np.zeros((5, units))
     scores: dict[int, list[tuple[float, float]]] = {}
-    by_period = np.split(
-        np.argsort(column, kind="stable"), np.bincount(column, minlength=len(adoption.periods)).cumsum()
-    )
-    for period, rows in zip(adoption.periods, by_period, strict=False):
-        size, times, squares, total, product = sums
-        mean_time, mean = times / size.clip(1e-300), total / size.clip(1e-300)
-        weight, weighted = (
-            np.bincount(fit.unit[rows], part, units) for part in (fit.weight[rows], fit.weight[rows] * noise[rows])
-        )
+    earlier = _UnitSums(*np.zeros((5, units)))
+    ends = np.bincount(column, minlength=len(adoption.periods)).cumsum()
+    for period, rows in zip(adoption.periods, np.split(np.argsort(column, kind="stable"), ends[:-1]), strict=True):
+        weight = np.bincount(fit.unit[rows], fit.weight[rows], units)
+        weighted_noise = np.bincount(fit.unit[rows], fit.weight[rows] * noise[rows], units)
         for start in cohorts[(period <= cohorts) & (cohorts <= period + LEADS)]:
-            if start == period:
-                totals, information = product - mean_time * total, squares - mean_time * times
-                information *= information > 1e-9 * squares
-            else:
-                information = weight * size / (weight + size).clip(1e-300)
-                totals = information * (weighted / weight.clip(1e-300) - mean)
-            cohort, others = (
-                is_usable & (information > 0) & arm for arm in (adoption.start == start, adoption.start > start)
-            )
+            totals, information = earlier.slopes() if start == period else earlier.departures(weight, weighted_noise)
+            is_informative = is_usable & (information > 0)
+            cohort, others = is_informative & (adoption.start == start), is_informative & (adoption.start > start)
             if score := compare.score(totals, information, cohort, others):
                 scores.setdefault(int(start - period), []).append(score)
-        sums += [weight, weight * period, weight * period**2, weighted, weighted * period]
+        earlier.add(period, weight, weighted_noise)
 
     z_values = [z for kind in scores.values() for z, _ in kind]
     for z, precision in (np.array(kind).T for kind in scores.values() if len(kind) > 1):
         z_values.append(z @ np.sqrt(precision / precision.sum()))
     return min(1.0, float(2 * ndtr(-np.abs(z_values).max()) * len(z_values))) if z_values else None
+
+
+@dataclass
+class _UnitSums:
+    """Weighted sums over each unit's rows so far. An estimate for a unit is a total over its information."""
+
+    weight: Floats
+    time: Floats
+    time_squared: Floats
+    noise: Floats
+    time_by_noise: Floats
+
+    def add(self, period: int, weight: Floats, weighted_noise: Floats) -> None:
+        self.weight += weight
+        self.time += weight * period
+        self.time_squared += weight * period**2
+        self.noise += weighted_noise
+        self.time_by_noise += weighted_noise * period
+
+    def slopes(self) -> tuple[Floats, Floats]:
+        """The totals and the information for the least-squares slope of the noise in time."""
+        mean_time = self.time / self.weight.clip(1e-300)
+        information = self.time_squared - mean_time * self.time
+        return self.time_by_noise - mean_time * self.noise, information * (information > 1e-9 * self.time_squared)
+
+    def departures(self, weight: Floats, weighted_noise: Floats) -> tuple[Floats, Floats]:
+        """The same for the noise of one more period, less the earlier mean."""
+        information = weight * self.weight / (weight + self.weight).clip(1e-300)
+        gap = weighted_noise / weight.clip(1e-300) - self.noise / self.weight.clip(1e-300)
+        return information * gap, information
 
 
 def _change_variances(fit: TwoWayFit) -> Floats:
@@ -79,6 +97,27 @@ def _change_variances(fit: TwoWayFit) -> Floats:
 
 
 @dataclass(frozen=True)
+class _ClusterEstimates:
+    """Each cluster's own estimate, and its share of the information."""
+
+    means: Floats
+    shares: Floats
+
+    @property
+    def mean(self) -> float:
+        return float(self.shares @ self.means)
+
+    @property
+    def count(self) -> float:
+        """Kish's effective number of clusters."""
+        return float(1 / (self.shares @ self.shares))
+
+    def squares(self, least_freedom: float) -> Floats:
+        """The squared deviations from the mean, with Bessel's correction."""
+        return (self.means - self.mean) ** 2 * self.count / max(self.count - 1, least_freedom)
+
+
+@dataclass(frozen=True)
 class _Comparison:
     cluster: Indices
     """[units]"""
@@ -87,33 +126,33 @@ class _Comparison:
 
     def score(self, totals: Floats, information: Floats, cohort: Flags, others: Flags) -> tuple[float, float] | None:
         """The Normal score and the precision of the gap in `totals` over `information`, which are [units]."""
-        cohort_means, cohort_shares = self._by_cluster(totals, information, cohort)
-        rest_means, rest_shares = self._by_cluster(totals, information, others)
-        if not len(cohort_means) or len(rest_means) < LEAST_OTHERS:
+        own, rest = self._by_cluster(totals, information, cohort), self._by_cluster(totals, information, others)
+        if not len(own.means) or len(rest.means) < LEAST_OTHERS:
             return None
-        cohort_count, rest_count = (float(1 / (shares @ shares)) for shares in (cohort_shares, rest_shares))
-        cohort_squares = (cohort_means - cohort_shares @ cohort_means) ** 2 * cohort_count / max(cohort_count - 1, 0.5)
-        rest_squares = (rest_means - rest_shares @ rest_means) ** 2 * rest_count / max(rest_count - 1, 1e-9)
+        own_squares, rest_squares = own.squares(least_freedom=0.5), rest.squares(least_freedom=1e-9)
 
         # A cluster with less information than the others, or more variable changes, is taken to vary that much more.
-        scarcity = (information[others].sum() / len(rest_means) / (information[cohort].sum() * cohort_shares)).clip(1)
-        of_cohort, of_others = (
-            self.change_variances[arm & ~np.isnan(self.change_variances)] for arm in (cohort, others)
-        )
-        ratio = max(1.0, float(of_cohort.mean() / of_others.mean())) if len(of_cohort) and of_others.any() else 1.0
-        like_others = float(rest_shares @ rest_squares * (cohort_shares**2 @ scarcity)) * ratio ** (1 / cohort_count)
-        excess = max(0.0, float(cohort_shares**2 @ cohort_squares) - like_others)
-        from_others = like_others + float(rest_shares**2 @ rest_squares)
+        scarcity = (information[others].sum() / len(rest.means) / (information[cohort].sum() * own.shares)).clip(1)
+        like_others = float(rest.shares @ rest_squares * (own.shares**2 @ scarcity))
+        like_others *= self._variance_ratio(cohort, others) ** (1 / own.count)
+        excess = max(0.0, float(own.shares**2 @ own_squares) - like_others)
+        from_others = like_others + float(rest.shares**2 @ rest_squares)
         if not (variance := excess + from_others) > 0:
             return None
 
-        freedom = variance**2 / (excess**2 / max(cohort_count - 1, 1) + from_others**2 / max(rest_count - 1, 1))
-        gap = cohort_shares @ cohort_means - rest_shares @ rest_means
-        tail = stdtr(min(freedom, FREEDOM_PER_CLUSTER * cohort_count), -abs(gap) / np.sqrt(variance))
+        satterthwaite = variance**2 / (excess**2 / max(own.count - 1, 1) + from_others**2 / max(rest.count - 1, 1))
+        gap = own.mean - rest.mean
+        tail = stdtr(min(satterthwaite, FREEDOM_PER_CLUSTER * own.count), -abs(gap) / np.sqrt(variance))
         return float(-np.sign(gap) * ndtri(max(tail, 1e-300))), 1 / variance
 
-    def _by_cluster(self, totals: Floats, information: Floats, units: Flags) -> tuple[Floats, Floats]:
-        """Each cluster's own estimate, and its share of the information. In cross-sections a group is the cluster."""
+    def _variance_ratio(self, cohort: Flags, others: Flags) -> float:
+        """How much more the cohort's changes vary than the others', and at least 1."""
+        is_known = ~np.isnan(self.change_variances)
+        own, rest = self.change_variances[cohort & is_known], self.change_variances[others & is_known]
+        return max(1.0, float(own.mean() / rest.mean())) if len(own) and rest.any() else 1.0
+
+    def _by_cluster(self, totals: Floats, information: Floats, units: Flags) -> _ClusterEstimates:
+        """In cross-sections a group is the cluster."""
         cluster = self.cluster[units] if self.is_nested else np.flatnonzero(units)
         sums, sizes = np.bincount(cluster, totals[units]), np.bincount(cluster, information[units])
-        return sums[sizes > 0] / sizes[sizes > 0], sizes[sizes > 0] / sizes.sum()
+        return _ClusterEstimates(sums[sizes > 0] / sizes[sizes > 0], sizes[sizes > 0] / sizes.sum())

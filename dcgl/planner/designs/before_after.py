@@ -5,105 +5,30 @@ that is linear in it.
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
 
 from dcgl.data.roles import group_nodes, panel_nodes, time_nodes
-from dcgl.diagnostics import DcglError, error, listed
+from dcgl.diagnostics import error, listed
 from dcgl.identify.verdict import Judgement, refusal, weakest
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import fold
 from dcgl.model.graph import BEFORE_AND_AFTER, Assumption, Graph
 from dcgl.model.printer import show, show_name
 from dcgl.planner.designs.question import Question
-from dcgl.planner.estimand import Estimand, Slope, rewritten
-from dcgl.planner.phrasing import Phrasing, at_nodes, conjuncts, equation
+from dcgl.planner.designs.treated_means import (
+    ESTIMATED,
+    ImputedMean,
+    ParallelTrends,
+    SyntheticControl,
+    TreatedMean,
+    is_since,
+)
+from dcgl.planner.designs.treatment import arms, check_rows, treated_event
+from dcgl.planner.estimand import Estimand, rewritten
+from dcgl.planner.phrasing import Phrasing, at_nodes, conjuncts
 from dcgl.planner.ranges import point
 from dcgl.planner.sweeps import row_events
-
-ESTIMATED = t.Measure | t.DesignTerm | t.Param | Slope
-"""Numbers that are themselves estimated. In evidence, as in `size > median(size)`, they count as fixed."""
-
-
-@dataclass(frozen=True)
-class TreatedMean(t.DesignTerm):
-    """The mean of `target` over the rows, of units that are ever treated, in which the `evidence` holds."""
-
-    method: ClassVar[str] = "enumeration"
-    estimator: ClassVar[str] = "sample"
-
-    treated: t.Term
-    """The event that a row is treated."""
-    target: t.Term
-    evidence: tuple[t.Term, ...]
-
-    def __str__(self) -> str:
-        return show(t.Measure("E", (self.target,), self.evidence, span=self.span))
-
-    @property
-    def name(self) -> str:
-        """What tells its design from the model's others."""
-        return show(self.treated)
-
-    def steps(self) -> list[str]:
-        return [f"find each unit's first period with {show(self.treated)}", "average over the rows asked about"]
-
-
-@dataclass(frozen=True)
-class ImputedMean(TreatedMean):
-    """The same, where a bracket in `target` stands only on the `outcome`, and assigns only the treatment."""
-
-    kind: ClassVar[str]
-
-    outcome: str
-    covariates: tuple[str, ...] = ()
-
-    @property
-    def assumption(self) -> Assumption:
-        return Assumption(self.kind, t.names_in(self.treated)[0], self.outcome)
-
-    @property
-    def name(self) -> str:
-        return str(self.assumption)
-
-
-@dataclass(frozen=True)
-class ParallelTrends(ImputedMean):
-    kind = "parallel"
-    method = "difference in differences"
-    estimator = "imputation"
-
-    def steps(self) -> list[str]:
-        first, last = super().steps()
-        trends = f", and to each period's slopes in {listed(self.covariates)}" if self.covariates else ""
-        learned = ["cross-fit any further trend in the covariates, and weigh the never treated by their odds"]
-        return [
-            first,
-            *(learned if self.covariates else []),
-            f"fit {self.outcome} in the untreated rows to effects of the unit and the period{trends}",
-            f"predict the untreated {self.outcome} of each row from its unit's earlier rows",
-            last,
-            "test whether any cohort's trend differs before its treatment",
-        ]
-
-
-@dataclass(frozen=True)
-class SyntheticControl(ImputedMean):
-    kind = "synthetic"
-    method = "synthetic control"
-    estimator = "synthetic difference in differences"
-
-    def steps(self) -> list[str]:
-        first, last = super().steps()
-        return [
-            first,
-            f"for each cohort, find the mix of untreated units that follows its {self.outcome} before treatment",
-            "weigh those periods so that they resemble the later ones, and carry the gap in them forward",
-            last,
-            "do the same for each untreated unit as a placebo, and test whether the cohort is followed as closely",
-        ]
 
 
 def estimand(question: Question) -> Estimand | None:
@@ -137,10 +62,6 @@ def hint(question: Question) -> str | None:
     return f"for the effect on the treated, from before and after, assume parallel({arrow}) or synthetic({arrow})"
 
 
-def is_since(term: t.Term) -> bool:
-    return isinstance(term, t.Op) and term.name == "since"
-
-
 def _since_in(term: t.Term) -> Iterator[t.Term]:
     return filter(is_since, t.walk(term))
 
@@ -165,9 +86,9 @@ def _described(question: Question) -> Estimand:
     if t.assignments_in(measure):
         reason = f"nothing says what a unit would have shown so long after {treatment} began, had it not been treated"
         return Estimand(refusal(reason, hint(question), culprit=[treatment]))
-    treated = _treated(treatment, question)
+    treated = treated_event(treatment, question)
     evidence = tuple(map(at_nodes, conjuncts(measure.evidence)))
-    _check_rows(treated, say, compares=False)
+    check_rows(treated, say, compares=False)
     if fault := _fault_of_form(measure, treated, evidence, say):
         return Estimand(fault)
     term = TreatedMean(treated, at_nodes(say.target(measure)), evidence, span=measure.span)
@@ -186,7 +107,7 @@ class _MeasureUnderDesign:
         question, assumption, say = self.question, self.assumption, self.question.say
         treated = self._treated
         self._check_model()
-        _check_rows(treated, say, compares=True)
+        check_rows(treated, say, compares=True)
         if fault := self.fault():
             return Estimand(fault)
         target, evidence = self._as_placebo(self._target), self._evidence
@@ -229,7 +150,7 @@ class _MeasureUnderDesign:
 
     @cached_property
     def _treated(self) -> t.Term:
-        return _treated(self.assumption.cause, self.question)
+        return treated_event(self.assumption.cause, self.question)
 
     @property
     def _ends(self) -> tuple[str, str]:
@@ -311,50 +232,6 @@ class _MeasureUnderDesign:
             raise error("no-panel", say.span, f"{name} compares units, and the data statement names none", hint)
 
 
-def arms(treated: t.Term, say: Phrasing) -> tuple[t.Level, t.Level]:
-    """The untreated level and the treated one, from the event that a row is treated."""
-    subject, value = t.children(treated)
-    assert isinstance(subject, t.Var) and isinstance(value, t.Const)
-    levels = say.two_levels(subject.name) or (0.0, 1.0)
-    return next(level for level in levels if level != value.value), value.value
-
-
-def _treated(treatment: str, question: Question) -> t.Term:
-    """The event that a row is treated. Of two levels other than 0 and 1, it is the one that units move to and keep."""
-    say = question.say
-    domain, table, node = say.study.domains[treatment], say.study.table, say.var(treatment)
-    if domain.codes == (0.0, 1.0):
-        return say.op("eq", node, domain.levels[1])
-    if domain.may_be_event:
-        return say.op("eq", node, 1.0)
-    if len(domain.levels) != 2:
-        hint = f"say which rows are treated, as in: node {show_name(treatment)} from COLUMN > 0"
-        raise error("type", say.span, f"before and after needs a treatment of two levels, and {treatment} is not", hint)
-    events = [say.op("eq", node, level) for level in _as_asked(treatment, domain.levels, question.whole)]
-    if table is not None and table.periods is not None and treatment in table.values:
-        from dcgl.data.adoption import Adoption
-
-        for event in events:
-            with suppress(DcglError):
-                Adoption.of(table, say.study.graph, event, say.span)
-                return event
-    return events[0]
-
-
-def _as_asked(treatment: str, levels: tuple[t.Level, ...], whole: t.Term) -> list[t.Level]:
-    """The levels, with that first which a query takes for the treated one: it is evidence, or the other is assigned."""
-    parts, node = list(t.walk(whole)), t.Var(treatment, span=whole.span)
-    evidence = conjuncts(event for part in parts if isinstance(part, t.Measure) for event in part.evidence)
-    equations = list(map(equation, evidence))
-    assigned = [part.value for part in parts if isinstance(part, t.Assignment) and part.node == treatment]
-
-    def rank(level: t.Level) -> tuple[bool, bool]:
-        value = t.Const(level, span=whole.span)
-        return (node, value) not in equations, value in assigned
-
-    return sorted(levels, key=rank)
-
-
 def _is_fixed(value: t.Term) -> bool:
     return not (t.names_in(value) or isinstance(value, t.Distribution))
 
@@ -427,32 +304,3 @@ def _is_linear(term: t.Term, affected: set[str], has_two_levels: bool, treated: 
 
     one = t.Const(1.0, span=term.span)
     return is_linear(term)
-
-
-def _check_rows(treated: t.Term, say: Phrasing, compares: bool) -> None:
-    """Errors for a table in which there is no before and after; or, if it `compares`, nothing to compare that with."""
-    graph, table, (name,) = say.study.graph, say.study.table, t.names_in(treated)
-    if (graph.data or table) and not (graph.data and graph.data.time):
-        hint = "add to the data statement: panel COLUMN time COLUMN"
-        raise error("no-time", say.span, f"nothing says when {name} began, since the rows have no time", hint)
-    if table is None or table.periods is None:
-        return
-    if name not in table.values:
-        raise error(
-            "unknown-column", say.span, f"{table.name} has no column for {name}, so nothing shows when it began"
-        )
-    from dcgl.data.adoption import Adoption
-
-    adoption = Adoption.of(table, graph, treated, say.span)
-    starts = adoption.start[~adoption.is_always_treated]
-    if not adoption.is_untreated.any():
-        raise error("no-untreated-rows", say.span, f"every row is treated by {name}, so there is no untreated row")
-    if starts.min() == float("inf"):
-        what = "every treated unit is treated throughout" if adoption.is_always_treated.any() else "no row is treated"
-        raise error("no-treated-rows", say.span, f"no unit is seen both before and after {name}: {what}")
-    if compares and adoption.last_untreated.max() < starts.min():
-        message = f"there is no untreated row to compare with: once {name} has begun in any unit, it has in all"
-        hint = "add units that are treated later, or never"
-        if adoption.is_unknown.any():
-            hint = f"some units have no {name} in any row; if they are never treated, say so in those rows"
-        raise error("no-untreated-rows", say.span, message, hint)

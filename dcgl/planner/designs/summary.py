@@ -19,7 +19,7 @@ class DesignTest:
 
 
 @dataclass(frozen=True)
-class Series:
+class Curve:
     label: str
     x: tuple[float, ...]
     y: tuple[float, ...]
@@ -31,11 +31,11 @@ class Series:
 
 @dataclass(frozen=True)
 class Picture:
-    """One panel of a plot. Series that share a label share a colour."""
+    """One panel of a plot. Curves that share a label share a colour."""
 
     x_label: str
     y_label: str
-    series: tuple[Series, ...]
+    series: tuple[Curve, ...]
     marks: tuple[float, ...] = ()
     """Where vertical lines stand, such as at a threshold or at the start of treatment."""
     x_is_date: bool = False

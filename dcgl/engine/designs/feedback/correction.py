@@ -13,7 +13,7 @@ from dcgl.engine.debiasing.small_samples import PSEUDO_EVENTS
 from dcgl.engine.designs.feedback.dynamics import Dynamics
 from dcgl.engine.designs.feedback.overlap import OverlapOverTime
 from dcgl.engine.designs.feedback.sieve import Sieve
-from dcgl.engine.designs.feedback.simulation import Evidence, Simulation, drawn_instances, simulations, with_param
+from dcgl.engine.designs.feedback.simulation import EvidenceSteps, Simulation, drawn_instances, simulations, with_param
 from dcgl.engine.designs.feedback.targets import Target
 from dcgl.estimation.weighted import multiplier_bootstrap
 from dcgl.identify.events import impossible_evidence
@@ -31,7 +31,7 @@ FEW_UNITS, FEW_HISTORIES = 10, 100
 FEW_EVENTS = 10
 """With fewer expected events, an indicator gets a share of the variance of pseudo-events."""
 
-_Block = tuple[Tensor, dict[Evidence, Tensor]]
+_Block = tuple[Tensor, dict[EvidenceSteps, Tensor]]
 """Each target's expression, as [targets, histories], and the weights of the histories under each evidence."""
 
 
@@ -100,7 +100,7 @@ class Correction:
             value, history_influence = target.linearised(torch.cat([drawn[place] for drawn, _ in blocks]), weight)
             values.append(value)
             influence.append(history_influence.view(-1, repeats).sum(1))
-            is_weighed = target.evidence != Evidence()
+            is_weighed = target.evidence != EvidenceSteps()
             few_units.append(is_weighed and _effective_size(weight.view(-1, repeats).sum(1)) < FEW_UNITS)
             few_histories.append(is_weighed and _effective_size(weight) < FEW_HISTORIES)
         self._record_check("rows", "", self._places.new_tensor(few_units))

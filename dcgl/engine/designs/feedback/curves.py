@@ -9,7 +9,7 @@ from torch import Tensor
 from dcgl.data.roles import panel_nodes
 from dcgl.model import terms as t
 from dcgl.model.printer import show, show_world
-from dcgl.planner.designs.summary import DesignSummary, Fact, Picture, Series
+from dcgl.planner.designs.summary import Curve, DesignSummary, Fact, Picture
 from dcgl.planner.designs.unrolling import Unrolled, time_of, timed_reads
 from dcgl.planner.estimand import rewritten
 
@@ -46,7 +46,7 @@ class Curves:
             lines = [value, value - margin, value + margin]
             lines = [line.clamp(0, 1) for line in lines] if self._is_risk(curve) else lines
             centre, low, high = (tuple(line.tolist()) for line in lines)
-            series.append(Series(_label(curve), times, centre, "line", low, high))
+            series.append(Curve(_label(curve), times, centre, "line", low, high))
         first = self._curves[0]
         bodies = ", ".join(show(_untimed(arg.body if isinstance(arg, t.In) else arg)) for arg in first.args)
         assert graph.data and graph.data.time

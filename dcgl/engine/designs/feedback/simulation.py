@@ -26,7 +26,7 @@ MIN_TIES = 20
 
 
 @dataclass(frozen=True)
-class Evidence:
+class EvidenceSteps:
     """A measure's evidence, as steps of `Dynamics.worlds`."""
 
     conditions: tuple[int, ...] = ()
@@ -34,7 +34,7 @@ class Evidence:
     """The inputs and the continuous instances that have an exact value, each with that. They weigh the draws."""
 
     @classmethod
-    def of(cls, unfolded: Unfolded, numbers: list[int], dynamics: Dynamics) -> "Evidence":
+    def of(cls, unfolded: Unfolded, numbers: list[int], dynamics: Dynamics) -> "EvidenceSteps":
         """`numbers` has the place in `dynamics.worlds` of each of the measure's steps."""
         events, worlds = unfolded.evidence, dynamics.worlds
         conditions, exact = [numbers[step] for step in events.filters], []
@@ -84,7 +84,7 @@ class Simulation:
             self.values[step] = self._computed(step)
         return self.values[number].flatten().expand(self.size)
 
-    def weight(self, evidence: Evidence) -> Tensor:
+    def weight(self, evidence: EvidenceSteps) -> Tensor:
         """[histories]: the weight of each one's unit, times the likelihood of the evidence."""
         weight = self.dynamics.cohort.weight[self.units].repeat_interleave(self.repeats)
         for condition in evidence.conditions:

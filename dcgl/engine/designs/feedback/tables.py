@@ -9,7 +9,7 @@ from torch import Tensor
 from dcgl.diagnostics import Log
 from dcgl.engine.designs.feedback.dynamics import Dynamics
 from dcgl.engine.designs.feedback.estimator import dynamics_for, measures_at_points
-from dcgl.engine.designs.feedback.simulation import BLOCK, Evidence, Simulation
+from dcgl.engine.designs.feedback.simulation import BLOCK, EvidenceSteps, Simulation
 from dcgl.engine.designs.task import DesignTask
 from dcgl.identify.events import impossible_evidence, unfold
 from dcgl.model import terms as t
@@ -73,7 +73,7 @@ def _drawn(measure: t.Measure, dynamics: Dynamics, draws: int, seed: int) -> Ten
     store, rng = dynamics.store, generator(seed, "histories")
     unfolded = unfold(dynamics.unrolled.measure(measure), {}, dynamics.study)
     numbers = dynamics.adopt(unfolded)
-    evidence = Evidence.of(unfolded, numbers, dynamics)
+    evidence = EvidenceSteps.of(unfolded, numbers, dynamics)
     size = max(MIN_POOL, POOL * draws) if measure.evidence else draws
     cohort, params = dynamics.cohort, {name: values[0] for name, values in store.params.items()}
     units = torch.multinomial(cohort.weight.cpu(), size, replacement=True, generator=rng).to(store.device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dcgl.engine.designs.feedback.dynamics import Dynamics
-from dcgl.engine.designs.feedback.simulation import Evidence
+from dcgl.engine.designs.feedback.simulation import EvidenceSteps
 from dcgl.identify.events import unfold
 from dcgl.identify.summands import summands
 from dcgl.model import terms as t
@@ -25,7 +25,7 @@ class Target:
     place: int
     """That of the measure, among all that are estimated."""
     step: int
-    evidence: Evidence
+    evidence: EvidenceSteps
     assignments: frozenset[tuple[int, int]]
     """The natural instance and the value of each assigned node."""
 
@@ -61,7 +61,7 @@ def targets_by_worlds(measures: Sequence[t.Measure], dynamics: Dynamics) -> dict
         new = {key: (worlds.natural(key[1], read[key][0]), read[key][1]) for key in read if key not in naturals}
         numbers = dynamics.adopt(unfolded)
         naturals |= {key: (numbers[natural], numbers[value]) for key, (natural, value) in new.items()}
-        evidence, assignments = Evidence.of(unfolded, numbers, dynamics), frozenset(naturals[key] for key in read)
+        evidence, assignments = EvidenceSteps.of(unfolded, numbers, dynamics), frozenset(naturals[key] for key in read)
         named = frozenset(part.world for part in t.walk(measure) if isinstance(part, t.In))
         group = groups.setdefault(next((other for other in groups if named <= other), named), [])
         group += [Target(measure, place, numbers[root], evidence, assignments) for root in roots]
