@@ -70,13 +70,17 @@ def writing(path: Path | None) -> Iterator[TextIO]:
         yield sys.stdout
         sys.stdout.flush()
         return
-    with failing_to_write(path), replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+    with (
+        failing_to_write(path),
+        replacing(path) as temporary,
+        temporary.open("w", encoding="utf-8", newline="") as file,
+    ):
         yield file
 
 
 def write_bytes(content: bytes, path: Path) -> None:
-    with failing_to_write(path), replacing(path) as draft:
-        draft.write_bytes(content)
+    with failing_to_write(path), replacing(path) as temporary:
+        temporary.write_bytes(content)
 
 
 @contextmanager

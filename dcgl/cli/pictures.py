@@ -65,9 +65,9 @@ def file_names(names: Iterable[str]) -> Iterator[str]:
     taken: set[str] = set()
     for name in names:
         stem = re.sub(r"[^\w-]+", "_", unicodedata.normalize("NFC", name))[:50].lstrip("-") or "_"
-        stem = found = f"{stem}_" if _DEVICES.fullmatch(stem) else stem
+        stem = unique = f"{stem}_" if _DEVICES.fullmatch(stem) else stem
         number = 1
-        while found.casefold() in taken:
-            found = f"{stem}-{(number := number + 1)}"
-        taken.add(found.casefold())
-        yield found
+        while unique.casefold() in taken:
+            unique = f"{stem}-{(number := number + 1)}"
+        taken.add(unique.casefold())
+        yield unique

@@ -54,7 +54,7 @@ def read_program(model: Path, asked: Sequence[str] | None, settings: Sequence[st
         hint = f"`dcgl init {model}` writes a model for it; a model takes another table with --data"
         raise error("file", Source(str(model), "").span, f"{model} is a table, and a model is needed here", hint)
     program = build(read_source(model), log, settings)
-    if wrong := [each for each in log if each.span.source.name == "<set>"]:
+    if wrong := [diagnostic for diagnostic in log if diagnostic.span.source.name == "<set>"]:
         raise click.BadParameter("; ".join(filter(None, (wrong[0].message, wrong[0].hint))), param_hint="--set")
     return asking(program, asked, log)
 

@@ -91,9 +91,9 @@ def _calibration(
     groups = np.column_stack([np.ones(size), thirds]) * design.share[:, None]
     curves = (groups / groups.sum(axis=0)).T @ under
     gap = float(np.abs(curves - levels).max())
-    coverage = float(curves[0, 14] - curves[0, 4]), float(curves[0, 18] - curves[0, 0])
+    central_50, central_90 = np.diff(np.interp([[0.25, 0.75], [0.05, 0.95]], levels, curves[0]))[:, 0].tolist()
     p_value = _smooth_test(low, high, thirds, len(target.distinct), design, 1 + inflation)
-    return Calibration(key.target, int(design.counts.sum()), *coverage, gap, p_value, False)
+    return Calibration(key.target, int(design.counts.sum()), central_50, central_90, gap, p_value, False)
 
 
 def _terciles(variable: Variable) -> Floats:

@@ -17,11 +17,12 @@ from dcgl.diagnose.findings import (
 )
 from dcgl.diagnostics import Diagnostic, listed
 from dcgl.planner.designs.summary import DesignTest
+from dcgl.planner.results import Interval
 from dcgl.report import evidence_tables as tables
 from dcgl.report.evidence import QueryEvidence, Sensitivity
-from dcgl.report.evidence_tables import show_interval, show_number
+from dcgl.report.evidence_tables import show_number
 from dcgl.report.printing import print_line, print_table, styled
-from dcgl.report.tables import TextTable, design_line, design_tests_table
+from dcgl.report.tables import TextTable, design_line, design_tests_table, show_exact_p_value, show_interval, show_point
 
 MAX_LINES = 12
 MAX_SUBGROUPS = 4
@@ -95,13 +96,9 @@ class Diagnosis:
             yield from self._evidence(entry)
         yield from map(self._sensitivity, self.sensitivity)
         yield from map(self._heterogeneity, self.heterogeneity)
-        for entry in (entry for entry in self.evidence if entry.methods):
-            yield (
-                "Methods",
-                f"{entry.query}\n{indent(fill(entry.methods, WIDTH, break_on_hyphens=False), '  ')}",
-                None,
-                None,
-            )
+        for entry in self.evidence:
+            if paragraph := indent(fill(entry.methods, WIDTH, break_on_hyphens=False), "  "):
+                yield "Methods", f"{entry.query}\n{paragraph}", None, None
 
     def _independences(self) -> _Section:
         count, rejected = len(self.independences), sum(test.rejected for test in self.independences)
@@ -112,7 +109,11 @@ class Diagnosis:
         lines = [
             [
                 *(test.a, test.b, listed(test.given, 5) or "nothing", f"{test.strength:.2f}"),
-                *(_p(test.p_value), _p(test.adjusted_p_value), "rejected" if test.rejected else ""),
+                *(
+                    show_exact_p_value(test.p_value),
+                    show_exact_p_value(test.adjusted_p_value),
+                    "rejected" if test.rejected else "",
+                ),
             ]
             for test in shown[:MAX_LINES]
         ]
@@ -126,7 +127,7 @@ class Diagnosis:
         lines = [
             [
                 *(row.node, f"{row.rows:,}", f"{row.coverage_50:.0%}", f"{row.coverage_90:.0%}"),
-                *(f"{row.gap:.2f}", _p(row.p_value), "poor" if row.rejected else ""),
+                *(f"{row.gap:.2f}", show_exact_p_value(row.p_value), "poor" if row.rejected else ""),
             ]
             for row in self.calibration
         ]
@@ -150,16 +151,8 @@ class Diagnosis:
         return "Overlap", _verdict(poor, "poor for", "nearly every row could have had each value"), not poor, table
 
     def _placebos(self) -> _Section:
-        outcomes = {True: "failed", False: ""}
         lines = [
-            [
-                test.kind,
-                test.cause,
-                test.outcome,
-                show_number(test.value),
-                show_interval(test.interval),
-                outcomes[test.failed],
-            ]
+            [test.kind, test.cause, test.outcome, *_figures(test.value, test.interval), "failed" if test.failed else ""]
             for test in self.placebos
         ]
         table = TextTable.of(["placebo", "effect of", "on", "value", "interval", ""], lines)
@@ -173,34 +166,38 @@ class Diagnosis:
         elif not evidence.comparisons and evidence.rows:
             yield "Evidence", summary, None, None
         for comparison in evidence.comparisons:
-            name = f"{evidence.query} at {tables.place(comparison)}" if comparison.at else evidence.query
+            name = f"{evidence.query} at {show_point(comparison.at)}" if comparison.at else evidence.query
             yield "Evidence", name + summary.removeprefix(evidence.query), None, tables.arms_table(comparison)
             if comparison.balance:
                 line, table = tables.balance_line(comparison), tables.balance_table(comparison)
                 yield "Balance", f"{name}: {line}", tables.is_balanced(comparison), table
             if comparison.estimates:
-                test = "" if comparison.p_value is None else f": p = {_p(comparison.p_value)} against no effect"
+                test = (
+                    ""
+                    if comparison.p_value is None
+                    else f": p = {show_exact_p_value(comparison.p_value)} against no effect"
+                )
                 yield "Estimates", name + test, None, tables.estimates_table(comparison)
 
     def _sensitivity(self, result: Sensitivity) -> _Section:
-        asked = f" ({', '.join(filter(None, [result.query, tables.place(result)]))})" if result.query else ""
-        summary = (
-            f"{result.cause} on {result.outcome}{asked}: {show_number(result.effect)} {show_interval(result.interval)}"
-        )
+        asked = f" ({', '.join(filter(None, [result.query, show_point(result.at)]))})" if result.query else ""
+        summary = f"{result.cause} on {result.outcome}{asked}: {' '.join(_figures(result.effect, result.interval))}"
         fragile = not result.robustness_of_interval or any(row.times and row.times <= 1 for row in result.benchmarks)
         summary += f"\n  {tables.sensitivity_line(result)}"
         return "Sensitivity", summary, not fragile, tables.benchmarks_table(result)
 
     def _heterogeneity(self, result: Heterogeneity) -> _Section:
         finding = f"varies along {listed(result.along)}" if result.varies else "is not shown to vary"
-        summary = f"the effect of {result.cause} on {result.outcome} {finding} (p = {_p(result.p_value)})"
+        summary = (
+            f"the effect of {result.cause} on {result.outcome} {finding} (p = {show_exact_p_value(result.p_value)})"
+        )
         lines = []
         for modifier in result.modifiers:
             ranked = sorted(modifier.subgroups, key=lambda subgroup: subgroup.effect)
             shown = modifier.subgroups if len(ranked) <= MAX_SUBGROUPS else [*ranked[:2], *ranked[-2:]]
-            heads = [" × ".join(modifier.nodes), _p(modifier.p_value)]
+            heads = [" × ".join(modifier.nodes), show_exact_p_value(modifier.p_value)]
             for subgroup in shown:
-                lines.append([*heads, subgroup.label, show_number(subgroup.effect), show_interval(subgroup.interval)])
+                lines.append([*heads, subgroup.label, *_figures(subgroup.effect, subgroup.interval)])
                 heads = ["", ""]
         return "Who responds", summary, True, TextTable.of(["along", "p", "where", "effect", "interval"], lines)
 
@@ -209,5 +206,5 @@ def _verdict(names: Iterable[str], trouble: str, otherwise: str) -> str:
     return f"{trouble} {culprits}" if (culprits := listed(dict.fromkeys(names))) else otherwise
 
 
-def _p(value: float) -> str:
-    return f"{max(value, 1e-300):.2g}"
+def _figures(value: float, interval: Interval) -> list[str]:
+    return [show_number(value), show_interval(interval, show_number)]

@@ -25,7 +25,7 @@ MAX_CONTRASTS = 3
 class Effect:
     cause: str
     levels: tuple[t.Level, ...]
-    """The treated level and the control. None, if the effect is a slope."""
+    """The treated level and the control; or no levels, if the effect is a slope."""
     outcome: t.Term
     given: tuple[str, ...] | None
     """None if no adjustment identifies it."""

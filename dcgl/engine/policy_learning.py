@@ -155,14 +155,17 @@ class PolicyLearner:
         variance under even noise. If the propensity reads more than the rule does, they would change whose gain is
         learned, and are left out."""
         graph, treatment, codes = self.store.study.graph, self.policy.treatment, self._actions.codes
-        for summand in self._summands if len(self._loadings) == len(codes) - 1 else ():
+        even = self._rewards.new_ones(len(self._dataset), len(self._loadings))
+        if len(self._loadings) < len(codes) - 1:  # The regressions are of a dose's curve, and not of single actions.
+            return even
+        for summand in self._summands:
             key = summand.influence.propensities.get(treatment)
             if key and graph.sources(set(key.predictors) - set(self.node.parents)) <= set(self.node.parents):
-                chances = [summand.propensity(treatment, code) for code in codes]
-                if chances[0] is not None:
-                    control, others = chances[0][:, None], torch.stack(chances[1:], 1)  # type: ignore[arg-type]
+                chances = [chance for code in codes if (chance := summand.propensity(treatment, code)) is not None]
+                if chances:
+                    control, others = chances[0][:, None], torch.stack(chances[1:], 1)
                     return (control * others / (control + others)).nan_to_num(0).clamp(min=LEAST_PRECISION)
-        return self._rewards.new_ones(len(self._dataset), len(self._loadings))
+        return even
 
     def _progress(self, _: str, share: float) -> None:
         self.store.progress(f"learning {self.node.name}", share)

@@ -15,9 +15,9 @@ FORMAT = 1
 BATCH = 1000
 
 
-def dumps(report: Report, plans: list[list[str]] | None = None, more: dict[str, Any] | None = None) -> str:
+def dumps(report: Report, more: dict[str, Any]) -> str:
     """`more` has the keys that a command adds."""
-    return "".join(pieces(report, plans, more))
+    return "".join(pieces(report, more=more))
 
 
 def pieces(report: Report, plans: list[list[str]] | None = None, more: dict[str, Any] | None = None) -> Iterator[str]:
@@ -28,14 +28,14 @@ def pieces(report: Report, plans: list[list[str]] | None = None, more: dict[str,
         "rows": report.rows,
         "nodes": [asdict(node) for node in report.nodes],
         "policies": [*map(_policy, report.policies)],
-        "diagnostics": [_diagnostic(each) for each in report.diagnostics],
+        "diagnostics": [_diagnostic(diagnostic) for diagnostic in report.diagnostics],
     }
     yield _json(head | (more or {}))[:-1] + ', "queries": ['
     for index, answer in enumerate(report.answers):
         plan = {"plan": plans[index]} if plans else {}
-        yield ", " * bool(index) + _json(_answer(answer) | plan)[:-1] + ', "results": ['
+        yield (", " if index else "") + _json(_answer(answer) | plan)[:-1] + ', "results": ['
         for start in range(0, len(answer.results), BATCH):
-            yield ", " * bool(start) + _json([*map(_result, answer.results[start : start + BATCH])])[1:-1]
+            yield (", " if start else "") + _json([*map(_result, answer.results[start : start + BATCH])])[1:-1]
         yield "]}"
     yield "]}"
 
@@ -66,10 +66,10 @@ def _policy(policy: PolicySummary) -> dict[str, Any]:
 
 
 def _result(result: Result) -> dict[str, Any]:
-    name, found = ("value", result.value) if result.samples is None else ("samples", result.samples)
+    name, value = ("value", result.value) if result.samples is None else ("samples", result.samples)
     return {
         "at": result.at,
-        name: found,
+        name: value,
         "interval": result.interval,
         "p_value": result.p_value,
         "band": result.band,
@@ -99,5 +99,5 @@ def _finite(value: Any) -> Any:
     if isinstance(value, float):
         return value if isfinite(value) else None
     if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
+        return {key: _finite(item) for key, item in value.items()}
     return [*map(_finite, value)] if isinstance(value, list | tuple) else value

@@ -152,5 +152,5 @@ def _with_hidden_causes(diagram: Diagram, culprit: set[str]) -> set[str]:
             hidden[child].append(parent)
     behind = {name: closure(hidden[name], hidden.__getitem__) for name in culprit}
     causes = set().union(*behind.values())
-    shared = {cause for cause in causes if sum(cause in each for each in behind.values()) >= min(2, len(culprit))}
+    shared = {cause for cause in causes if sum(cause in latents for latents in behind.values()) >= min(2, len(culprit))}
     return culprit | {cause for cause in causes if shared & closure([cause], hidden.__getitem__)}

@@ -1,8 +1,8 @@
 """The evidence for an answer in words and tables of text, for a terminal or a page."""
 
-from dcgl.planner.results import Interval, Result
+from dcgl.planner.results import Result
 from dcgl.report.evidence import Balance, Comparison, QueryEvidence, Sensitivity
-from dcgl.report.tables import TextTable, numbers_of, show_cell
+from dcgl.report.tables import TextTable, numbers_of, show_interval
 
 BALANCED = 0.1
 """The usual limit for a standardised mean difference."""
@@ -15,10 +15,6 @@ def rows_line(evidence: QueryEvidence) -> str:
     parts += [f"in {evidence.clusters:,} clusters"] if evidence.clusters else []
     parts += [f"after `where` dropped {evidence.excluded_rows:,}"] if evidence.excluded_rows else []
     return " ".join(parts)
-
-
-def place(point: Comparison | Sensitivity) -> str:
-    return ", ".join(f"{name} = {show_cell(value)}" for name, value in point.at.items())
 
 
 def arms_table(comparison: Comparison) -> TextTable:
@@ -76,7 +72,7 @@ def estimates_table(comparison: Comparison) -> TextTable:
         [
             estimate.estimator,
             number(estimate.value),
-            f"[{', '.join(map(number, estimate.interval))}]" if estimate.interval else "",
+            show_interval(estimate.interval, number),
             "the answer" if estimate.is_answer else "",
         ]
         for estimate in comparison.estimates
@@ -108,10 +104,6 @@ def benchmarks_table(result: Sensitivity) -> TextTable:
 
 def show_number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def show_interval(interval: Interval) -> str:
-    return f"[{', '.join(map(show_number, interval))}]"
 
 
 def _share(share: float) -> str:

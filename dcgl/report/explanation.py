@@ -18,7 +18,7 @@ from dcgl.planner.resolver import measures, rows_in
 
 def explain(query: Query, estimand: Estimand, planner: Planner) -> list[str]:
     if estimand.orientations:
-        return [line for each in estimand.orientations for line in _oriented(query, each)]
+        return [line for oriented in estimand.orientations for line in _oriented(query, oriented)]
     lines = [f"estimand: {' '.join(map(show, (estimand.term or query.term, *query.sweeps)))}"]
     if estimand.bounds:
         lines += [f"lower bound: {show(estimand.bounds.low)}", f"upper bound: {show(estimand.bounds.high)}"]
@@ -31,7 +31,8 @@ def explain(query: Query, estimand: Estimand, planner: Planner) -> list[str]:
                 planner.influences(measure, rows, planner.study.graph.options.updated(query.settings))
             )
         for index, plan in enumerate(plans, 1):
-            described += [f"routine{f' for summand {index}' * (len(plans) > 1)}: {plan.method}", *_steps(plan)]
+            routine = f"routine for summand {index}" if len(plans) > 1 else "routine"
+            described += [f"{routine}: {plan.method}", *_steps(plan)]
         if len(cases) > 1:
             where = "".join(f", where {row} gives {listed(nodes)}" for row, nodes in rows.items())
             described = [f"measure: {show(measure)}{where}", *(f"  {line}" for line in described)]
@@ -53,8 +54,8 @@ def _oriented(query: Query, estimand: Estimand) -> list[str]:
 
 
 def _overview(measure: t.Measure, plans: tuple[Plan, ...], planner: Planner) -> list[str]:
-    named = dict.fromkeys(each.world for each in t.walk(measure) if isinstance(each, t.In) and each.world)
-    used = {*t.names_in(measure, ()), *(each.node for world in named for each in world)}
+    named = dict.fromkeys(part.world for part in t.walk(measure) if isinstance(part, t.In) and part.world)
+    used = {*t.names_in(measure, ()), *(assignment.node for world in named for assignment in world)}
     for plan in plans:
         used.update(step.node for _, step in plan.every_step if isinstance(step, Mechanism | InputCell))
         used.update(plan.names[number][0] for number, _ in plan.every_step if number in plan.names)
@@ -69,10 +70,7 @@ def _estimator(summands: list[Influence]) -> list[str]:
     lines = []
     for stage in (stage for summand in summands for stage in summand.stages[1:]):
         keys = [*stage.propensities, *stage.ratios]
-        weights = [
-            f"P({show_name(key.target)}{' | ' * bool(key.predictors)}{listed(map(show_name, key.predictors))})"
-            for key in keys
-        ]
+        weights = [f"P({_conditional(show_name(key.target), map(show_name, key.predictors))})" for key in keys]
         weights += [f"P({show_name(key.target)} is not yet censored)" for key in stage.followed]
         weighted = f", weighted by the inverse of {' '.join(weights)}" if weights else ""
         lines.append(f"  correct {listed(map(show_name, stage.nodes))} by cross-fitted residuals{weighted}")
@@ -106,7 +104,8 @@ def _draw(draw: Draw, plan: Plan) -> str:
         )
     bounds = "".join(f", confined to {OPERATORS[name][0]} {_value(bound, plan)}" for name, bound in draw.bounds)
     verb = {"sample": "sample", "enumerate": "enumerate", "abduct": "compute"}[draw.how]
-    return f"{verb} {_mechanism(draw.mechanism, plan)}{bounds}{', with the noise that its worlds share' * draw.shared}"
+    shared = ", with the noise that its worlds share" if draw.shared else ""
+    return f"{verb} {_mechanism(draw.mechanism, plan)}{bounds}{shared}"
 
 
 def _mechanism(number: int, plan: Plan, value: str = "") -> str:
@@ -117,7 +116,11 @@ def _mechanism(number: int, plan: Plan, value: str = "") -> str:
         text = _value(arg, plan)
         given.append(text if text.partition("[")[0].rstrip("′") == show_name(name) else f"{show_name(name)} = {text}")
     given += [f"{name} = {_arguments(_value(arg, plan) for arg in args)}" for name, args in step.written]
-    return f"{show_name(step.node)}{value}{' | ' * bool(given)}{listed(given)}"
+    return _conditional(show_name(step.node) + value, given)
+
+
+def _conditional(event: str, given: Iterable[str]) -> str:
+    return f"{event} | {conditions}" if (conditions := listed(given)) else event
 
 
 def _value(number: int, plan: Plan, named: bool = True) -> str:
@@ -128,7 +131,7 @@ def _value(number: int, plan: Plan, named: bool = True) -> str:
         return _value(step.args[0], plan)
     if (origin := plan.names.get(number)) and (named or not isinstance(step, Apply)):
         name, world = origin
-        return show_name(name) + f"[{show_world(world)}]" * bool(world)
+        return f"{show_name(name)}[{show_world(world)}]" if world else show_name(name)
     assert isinstance(step, Apply)
     args = [_value(arg, plan) for arg in step.args[: len(step.keys.rows[0]) if step.keys else None]]
     symbol = "=" if step.name == "near" else OPERATORS.get(step.name, ("",))[0]

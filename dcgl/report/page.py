@@ -29,6 +29,7 @@ from dcgl.report.tables import (
     policy_shares,
     printable,
     show_p_value,
+    show_point,
 )
 from dcgl.syntax.highlight import DcgLexer
 
@@ -37,8 +38,8 @@ MAX_LISTING = 100_000
 
 
 def page(report: Report, program: Program) -> str:
-    own = {each for answer in report.answers for each in answer.diagnostics}
-    others = [each for each in report.diagnostics if each not in own]
+    of_answers = {diagnostic for answer in report.answers for diagnostic in answer.diagnostics}
+    others = [diagnostic for diagnostic in report.diagnostics if diagnostic not in of_answers]
     return str(_parts().page(report, program, others, version("dcgl")))
 
 
@@ -69,7 +70,7 @@ def _parts() -> Any:
         "policy_shares": policy_shares, "prose": _prose, "code": _code, "listing": _listing, "sources": _sources,
         "evidence_tables": evidence_tables, "design_line": design_line, "design_tables": design_tables,
         "design_tests_table": design_tests_table, "show_p_value": show_p_value, "marks": marks,
-        "file_name": lambda source: PurePath(source.name).name,
+        "show_point": show_point, "file_name": lambda source: PurePath(source.name).name,
     }  # fmt: skip
     return environment.get_template("page.jinja").module
 
@@ -108,7 +109,9 @@ def _inline(svg: bytes, label: str) -> Markup:
 def _prose(text: str) -> Markup:
     """A message, with what it has in backticks set as code."""
     parts = re.split(r"`([^`]+)`", printable(text))
-    return Markup().join(Markup("<code>{}</code>").format(it) if n % 2 else it for n, it in enumerate(parts))
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if index % 2 else part for index, part in enumerate(parts)
+    )
 
 
 def _code(text: str) -> Markup:
@@ -117,11 +120,14 @@ def _code(text: str) -> Markup:
 
 
 def _listing(source: Source) -> Markup:
-    left = source.text.count("\n", MAX_LISTING)
-    return _code(source.text[:MAX_LISTING] + f"\n# … and {left:,} more lines" * (len(source.text) > MAX_LISTING))
+    text = source.text
+    if len(text) > MAX_LISTING:
+        left = text.count("\n", MAX_LISTING)
+        text = f"{text[:MAX_LISTING]}\n# … and {left:,} more lines"
+    return _code(text)
 
 
 def _sources(program: Program) -> list[Source]:
     """The model's file, and those that it takes nodes or queries from."""
-    imported = (each.name.span.source for each in program.scope.declared.values())
+    imported = (declaration.name.span.source for declaration in program.scope.declared.values())
     return list(dict.fromkeys([program.graph.source, *imported]))

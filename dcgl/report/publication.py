@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from dcgl.planner.answer import AnswerData
-from dcgl.report.tables import TextTable, answer_table, numbers_of, printable, show_cell, show_p_value
+from dcgl.report.tables import TextTable, answer_table, estimate_cells, numbers_of, printable, show_p_value, show_point
 
 MAX_POINTS = 1000
 """Of one answer. No paper holds more, and the CSV file has them all."""
@@ -22,10 +22,10 @@ _FIGURES = re.compile(r"[-\[\d<][-\[\]\d.,<e+ ]*")
 
 def results_table(answers: Iterable[AnswerData]) -> TextTable:
     """A line for each point of each answer. A sample alone is summarised, and beside other answers it is left out."""
-    every = list(answers)
-    numeric = [answer for answer in every if not (answer.results and answer.results[0].samples)]
-    if len(every) == 1 and not numeric:
-        return answer_table(every[0])
+    answers = list(answers)
+    numeric = [answer for answer in answers if not (answer.results and answer.results[0].samples)]
+    if len(answers) == 1 and not numeric:
+        return answer_table(answers[0])
     levels = {answer.level for answer in numeric}
     interval = f"{min(levels) * 100:g}% interval" if len(levels) == 1 else "interval"
     lines = [line for answer in numeric for line in _lines(answer, len(levels) > 1)]
@@ -45,13 +45,10 @@ def _lines(answer: AnswerData, with_level: bool) -> Iterator[list[str]]:
     results = answer.results[:MAX_POINTS]
     number = numbers_of(results)
     for result in results:
-        is_bounded = result.value is None and result.bounds
         yield [
             answer.name,
-            ", ".join(f"{name} = {show_cell(value)}" for name, value in result.at.items()),
-            "" if is_bounded else number(result.value),
-            " to ".join(map(number, result.bounds or ())) if is_bounded else "",
-            f"[{', '.join(map(number, result.interval))}]" if result.interval else "",
+            show_point(result.at),
+            *estimate_cells(result, number),
             f"{answer.level * 100:g}%" if with_level and result.interval else "",
             show_p_value(result.p_value),
             answer.verdict,

@@ -73,7 +73,7 @@ class Report:
     @property
     def status(self) -> int:
         """The exit status: 1 for an error, 3 for a refusal or a failed assertion, and otherwise 0."""
-        errors = {each.code for each in self.diagnostics if each.severity == "error"}
+        errors = {diagnostic.code for diagnostic in self.diagnostics if diagnostic.severity == "error"}
         if errors - {"assertion-failed"}:
             return 1
         verdicts = [*(answer.verdict for answer in self.answers), *(policy.verdict for policy in self.policies)]

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
 from math import floor, hypot, inf, isfinite, log10
@@ -13,7 +13,7 @@ from dcgl.model.printer import show_level
 from dcgl.model.terms import Level
 from dcgl.planner.answer import AnswerData
 from dcgl.planner.designs.summary import DesignSummary, DesignTest, Fact
-from dcgl.planner.results import Result
+from dcgl.planner.results import Interval, Result
 from dcgl.report.summary import NodeSummary, PolicySummary
 
 MAX_LINES = 60
@@ -24,6 +24,7 @@ MAX_CANDIDATES = 8
 _NUMERIC = re.compile(r"$|[-\[\d]|<0|any value$|never$")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
+NumberFormat = Callable[[Level | None], str]
 _Lines = tuple[list[str], list[tuple[Result, list[str]]]]
 
 
@@ -53,11 +54,35 @@ def show_cell(value: Level) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
+def show_point(at: Mapping[str, Level]) -> str:
+    """A point of a sweep, as in `t = 1, u = 2`."""
+    return ", ".join(f"{name} = {show_cell(value)}" for name, value in at.items())
+
+
+def show_interval(interval: Interval | None, number: Callable[[float], str]) -> str:
+    return f"[{', '.join(map(number, interval))}]" if interval else ""
+
+
+def show_bounds(bounds: Interval | None, number: NumberFormat) -> str:
+    return " to ".join(map(number, bounds or ()))
+
+
+def show_exact_p_value(p_value: float) -> str:
+    """To two digits, however small."""
+    return f"{max(p_value, 1e-300):.2g}"
+
+
 def show_p_value(p_value: float | None) -> str:
     """As journals set it."""
     if p_value is None:
         return ""
     return "<0.001" if p_value < 0.001 else f"{p_value:.3f}"
+
+
+def spaced(count: int, most: int) -> list[int]:
+    """At most so many indices, evenly spread, with the first and the last."""
+    size = min(count, most)
+    return [round(step * (count - 1) / max(1, size - 1)) for step in range(size)]
 
 
 def nodes_table(nodes: Sequence[NodeSummary]) -> TextTable:
@@ -77,18 +102,22 @@ def nodes_table(nodes: Sequence[NodeSummary]) -> TextTable:
 
 def answer_table(answer: AnswerData, with_p_values: bool = False) -> TextTable:
     """For an answer that has results."""
-    results = answer.results
-    shown: Sequence[Result] = results
-    by_size = bool(answer.caption and answer.caption.share)
-    if len(results) > MAX_LINES and by_size:
-        shown = tuple(nlargest(FEW_LINES, results, lambda it: abs(it.value) if isinstance(it.value, float) else 0))
-    elif len(results) > MAX_LINES:
-        shown = tuple(results[round(step * (len(results) - 1) / (FEW_LINES - 1))] for step in range(FEW_LINES))
+    shown: Sequence[Result] = answer.results
+    notes = []
+    if (count := len(shown)) > MAX_LINES:
+        if answer.caption and answer.caption.share:
+            shown, which = tuple(nlargest(FEW_LINES, shown, _magnitude)), f"the greatest {FEW_LINES}"
+        else:
+            shown, which = tuple(shown[index] for index in spaced(count, FEW_LINES)), str(FEW_LINES)
+        notes = [f"{which} of {count:,} points; --json or --out DIR gives them all"]
+        notes += _overview(answer.results, numbers_of(shown))
     columns, lines = _samples(shown) if shown[0].samples else _values(shown, answer.level, with_p_values)
     cells = [[*map(show_cell, result.at.values()), *line, ", ".join(result.flags)] for result, line in lines]
-    cut = f"{'the greatest ' * by_size}{FEW_LINES} of {len(results):,} points; --json or --out DIR gives them all"
-    notes = [] if shown is results else [cut, *_overview(results, numbers_of(shown))]
     return TextTable.of([*shown[0].at, *columns, "flags"], cells, notes)
+
+
+def _magnitude(result: Result) -> float:
+    return abs(result.value) if isinstance(result.value, float) else 0
 
 
 def policy_shares(policy: PolicySummary) -> str:
@@ -123,7 +152,7 @@ def design_tables(design: DesignSummary) -> dict[str, TextTable]:
 
 def design_tests_table(tests: Sequence[DesignTest]) -> TextTable:
     lines = [
-        [test.name, _fact(test.estimate), f"{max(test.p_value, 1e-300):.2g}", "rejected" if test.rejected else ""]
+        [test.name, _fact(test.estimate), show_exact_p_value(test.p_value), "rejected" if test.rejected else ""]
         for test in tests
     ]
     return TextTable.of(["test", "estimate", "p", ""], lines)
@@ -135,12 +164,11 @@ def _fact(value: Fact) -> str:
     return f"{value:,}" if isinstance(value, int) else value or ""
 
 
-def numbers_of(results: Sequence[Result]) -> Callable[[Level | None], str]:
+def numbers_of(results: Sequence[Result]) -> NumberFormat:
     """How to write their numbers: as far as the narrowest interval, or the Monte Carlo error, gives digits meaning."""
-    widths = [each.interval[1] - each.interval[0] for each in results if each.interval]
-    steps = [width / 100 for width in widths if 1e-9 < width < inf] or [
-        each.mc_error for each in results if each.mc_error
-    ]
+    widths = [result.interval[1] - result.interval[0] for result in results if result.interval]
+    steps = [width / 100 for width in widths if 1e-9 < width < inf]
+    steps = steps or [result.mc_error for result in results if result.mc_error]
     digits = min(10, max(0, -floor(log10(min(steps))))) if steps else None
 
     def number(value: Level | None) -> str:
@@ -153,27 +181,38 @@ def numbers_of(results: Sequence[Result]) -> Callable[[Level | None], str]:
     return number
 
 
-def in_figures(result: Result, number: Callable[[Level | None], str]) -> str:
+def in_figures(result: Result, number: NumberFormat) -> str:
     """Its value and interval, or else its bounds."""
-    if result.value is None and result.bounds:
-        return " to ".join(map(number, result.bounds))
-    return number(result.value) + (f" [{', '.join(map(number, result.interval))}]" if result.interval else "")
+    if has_only_bounds(result):
+        return show_bounds(result.bounds, number)
+    return f"{number(result.value)} {show_interval(result.interval, number)}".rstrip()
 
 
-def _overview(results: Sequence[Result], number: Callable[[Level | None], str]) -> list[str]:
+def estimate_cells(result: Result, number: NumberFormat) -> list[str]:
+    """Its value, the bounds that stand in place of one, and its interval."""
+    interval = show_interval(result.interval, number)
+    if has_only_bounds(result):
+        return ["", show_bounds(result.bounds, number), interval]
+    return [number(result.value), "", interval]
+
+
+def has_only_bounds(result: Result) -> bool:
+    return result.value is None and result.bounds is not None
+
+
+def _overview(results: Sequence[Result], number: NumberFormat) -> list[str]:
     """What the lines that are left out could hide."""
 
     def at(index: int) -> str:
-        where = ", ".join(f"{name} = {show_cell(value)}" for name, value in results[index].at.items())
-        return f"{number(results[index].value)} at {where}"
+        return f"{number(results[index].value)} at {show_point(results[index].at)}"
 
     notes = []
-    values = {index: each.value for index, each in enumerate(results) if isinstance(each.value, int | float)}
+    values = {index: result.value for index, result in enumerate(results) if isinstance(result.value, int | float)}
     if values:
         centre = f"mean {number(fmean(values.values()))}, median {number(median(values.values()))}"
         least, greatest = (at(pick(values, key=values.__getitem__)) for pick in (min, max))
         notes.append(f"{centre}; least {least}; greatest {greatest}")
-    if flags := Counter(flag for each in results for flag in each.flags):
+    if flags := Counter(flag for result in results for flag in result.flags):
         notes.append("flagged: " + ", ".join(f"{count:,} {flag}" for flag, count in flags.items()))
     return notes
 
@@ -182,25 +221,16 @@ def _values(results: Sequence[Result], level: float, with_p_values: bool) -> _Li
     number = numbers_of(results)
     lines = [
         [
-            "" if each.value is None and each.bounds else number(each.value),
-            " to ".join(map(number, each.bounds)) if each.bounds and each.value is None else "",
-            f"[{', '.join(map(number, each.interval))}]" if each.interval else "",
-            show_p_value(each.p_value) if with_p_values else "",
-            _candidates(each),
-            " to ".join(map(number, each.bounds)) if each.bounds and each.value is not None else "",
-            f"{each.mc_error:.2g}" if each.mc_error else "",
+            *estimate_cells(result, number),
+            show_p_value(result.p_value) if with_p_values else "",
+            _candidates(result),
+            "" if has_only_bounds(result) else show_bounds(result.bounds, number),
+            f"{result.mc_error:.2g}" if result.mc_error else "",
         ]
-        for each in results
+        for result in results
     ]
-    columns = [
-        "value",
-        "bounds",
-        f"{level * 100:g}% interval",
-        "p",
-        "not ruled out",
-        "bounds without assuming",
-        "MC error",
-    ]
+    interval = f"{level * 100:g}% interval"
+    columns = ["value", "bounds", interval, "p", "not ruled out", "bounds without assuming", "MC error"]
     return columns, list(zip(results, lines, strict=True))
 
 
@@ -222,11 +252,11 @@ def _samples(results: Sequence[Result]) -> _Lines:
 
 
 def _summary(draws: list[Level]) -> list[str]:
-    numbers = sorted(float(each) for each in draws if not isinstance(each, str) and isfinite(each))
+    numbers = sorted(float(draw) for draw in draws if not isinstance(draw, str) and isfinite(draw))
     if not numbers:
         shares = (f"{text} {count / len(draws):.0%}" for text, count in Counter(draws).most_common())
-        return [*[""] * 5, listed(shares, 4)]
+        return ["", "", "", "", "", listed(shares, 4)]
     quantiles = [numbers[int(share * (len(numbers) - 1))] for share in (0.05, 0.5, 0.95)]
     mean = fmean(numbers)
-    statistics = [mean, hypot(*(each - mean for each in numbers)) / len(numbers) ** 0.5, *quantiles]
-    return [*(f"{each:.4g}" if abs(each) < 1e4 else f"{each:,.0f}" for each in statistics), ""]
+    statistics = [mean, hypot(*(number - mean for number in numbers)) / len(numbers) ** 0.5, *quantiles]
+    return [*(f"{statistic:.4g}" if abs(statistic) < 1e4 else f"{statistic:,.0f}" for statistic in statistics), ""]

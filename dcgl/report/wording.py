@@ -1,7 +1,7 @@
 """Verdicts, assumptions and results in plain words, for a reader who has not read the manual."""
 
 from dcgl.planner.answer import AnswerData
-from dcgl.report.tables import in_figures, numbers_of, show_cell
+from dcgl.report.tables import has_only_bounds, in_figures, numbers_of, show_cell
 
 VERDICTS = {
     "specified": "The model gives this answer by itself. Nothing was learned from data, so it is as true as the model.",
@@ -54,8 +54,9 @@ def gist(answer: AnswerData) -> str:
         return f"{count:,} points"
     number = numbers_of(answer.results)
     if count > 1:
-        places = (", ".join(map(show_cell, each.at.values())) for each in answer.results)
-        return "; ".join(f"{number(it.value)} at {place}" for it, place in zip(answer.results, places, strict=True))
-    if result.value is None and result.bounds:
-        return "between " + " and ".join(map(number, result.bounds))
+        return "; ".join(
+            f"{number(point.value)} at {', '.join(map(show_cell, point.at.values()))}" for point in answer.results
+        )
+    if has_only_bounds(result):
+        return "between " + " and ".join(map(number, result.bounds or ()))
     return in_figures(result, number)

@@ -11,7 +11,7 @@ from dcgl.store.files import replacing
 
 DEFAULT_MEGABYTES = 1000
 ABANDONED_SECONDS = 3600
-"""The age at which a draft is taken to be that of a run that was killed."""
+"""The age at which a temporary file is taken to be that of a run that was killed."""
 
 _ENTRY = re.compile(r"(\.)?[0-9a-f]{64}\.\w+(?(1)\.\w+)")
 
@@ -54,9 +54,9 @@ class Cache:
             return
         with suppress(OSError):
             self._make_room(name, len(content))
-            with replacing(self.folder / name) as draft:
-                draft.touch(0o600)
-                draft.write_bytes(content)
+            with replacing(self.folder / name) as temporary:
+                temporary.touch(0o600)
+                temporary.write_bytes(content)
 
     def _make_room(self, name: str, needed: int) -> None:
         entries = []

@@ -12,7 +12,7 @@ Json = Any
 _ALLOWED = ("dcgl.diagnostics", "dcgl.planner", "dcgl.report")
 """The modules and packages whose classes may be written and read."""
 _SCALARS = {str, float, int, bool, type(None)}
-_COLLECTIONS = {each.__name__: each for each in (tuple, frozenset, set)}
+_COLLECTIONS = {kind.__name__: kind for kind in (tuple, frozenset, set)}
 
 
 class UnknownLayoutError(Exception):
@@ -61,10 +61,10 @@ class Codec:
     def _make(self, description: Json) -> Any:
         if "doubles" in description:
             return array("d", b64decode(description["doubles"]))
-        made: Any = object.__new__(self._class_of(description["class"], list(description["state"])))
+        instance: Any = object.__new__(self._class_of(description["class"], list(description["state"])))
         for name, tree in description["state"].items():
-            object.__setattr__(made, name, self.decode(tree))
-        return made
+            object.__setattr__(instance, name, self.decode(tree))
+        return instance
 
     def _encode_all(self, items: list[Any]) -> Json:
         """A list of plain values, such as a column of a sweep, is written as it is."""
@@ -78,7 +78,7 @@ class Codec:
     def _decode_all(self, tree: Json) -> list[Any]:
         if isinstance(tree, dict):
             return [*map(tuple, tree["tuples"])]
-        return [self.decode(each) for each in tree] if dict in set(map(type, tree)) else tree
+        return [self.decode(item) for item in tree] if dict in set(map(type, tree)) else tree
 
     def _name_of(self, cls: type) -> str:
         name = f"{cls.__module__}:{cls.__qualname__}"
@@ -94,8 +94,8 @@ class Codec:
             cls = None
         if not isinstance(cls, type) or cls.__module__ != module:
             raise UnknownLayoutError(f"it names the class {name}, which dcgl does not store")
-        expected = {each.name for each in fields(cls)} if is_dataclass(cls) else set(attributes)
-        if set(attributes) != expected or any(each.startswith("__") for each in attributes):
+        expected = {field.name for field in fields(cls)} if is_dataclass(cls) else set(attributes)
+        if set(attributes) != expected or any(attribute.startswith("__") for attribute in attributes):
             raise UnknownLayoutError(f"its {base} has other fields than this version's")
         return cls
 

@@ -25,7 +25,7 @@ def _meaning(value: Any) -> Any:
     if isinstance(value, Span | Source):
         return None
     if is_dataclass(value):
-        return [type(value).__name__, *(getattr(value, each.name) for each in fields(value) if each.compare)]
+        return [type(value).__name__, *(getattr(value, field.name) for field in fields(value) if field.compare)]
     return sorted(map(of_value, value)) if isinstance(value, set | frozenset) else str(value)
 
 

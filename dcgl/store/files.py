@@ -8,19 +8,19 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft that takes the file's place and mode if the block ends well. A pipe or a device is written as it is."""
+    """A temporary file that takes the place and mode of `path` if the block ends well. A pipe or device is itself."""
     if path.exists() and not path.is_file():
         yield path
         return
     target = path.resolve()
-    draft = target.with_name(f".{target.name[:100]}.{os.urandom(6).hex()}")
+    temporary = target.with_name(f".{target.name[:100]}.{os.urandom(6).hex()}")
     mode = target.stat().st_mode if target.exists() else None
     try:
         if mode is not None:
-            draft.touch(0o600)
-        yield draft
+            temporary.touch(0o600)
+        yield temporary
         if mode is not None:
-            draft.chmod(mode)
-        draft.replace(target)
+            temporary.chmod(mode)
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -53,11 +53,11 @@ class Origin:
             )
             for name, node in graph.nodes.items()
         }
-        clauses = {each.name: getattr(graph.data, each.name, None) for each in fields(Data) if each.name != "span"}
-        structure = {f"`{name}`": each for name, each in clauses.items() if each and name not in _HOW_IT_IS_READ}
+        clauses = {field.name: getattr(graph.data, field.name, None) for field in fields(Data) if field.name != "span"}
+        structure = {f"`{name}`": clause for name, clause in clauses.items() if clause and name not in _HOW_IT_IS_READ}
         structure |= {"the confounders": sorted(map(sorted, graph.confounders))}
         structure |= {"the open edges": sorted(map(sorted, graph.undirected))}
-        return cls(nodes, {name: _digest(each) for name, each in structure.items()}, _fit_options(graph.options))
+        return cls(nodes, {name: _digest(part) for name, part in structure.items()}, _fit_options(graph.options))
 
     def differences(self, now: "Origin") -> Iterator[str]:
         """What a saved fit has that the model has not now, and the reverse."""
@@ -65,7 +65,7 @@ class Origin:
             yield f"it lacks {listed(added)}"
         if removed := [name for name in self.nodes if name not in now.nodes]:
             yield f"it has {listed(removed)}"
-        if changed := [name for name, each in now.nodes.items() if self.nodes.get(name, each) != each]:
+        if changed := [name for name, digest in now.nodes.items() if self.nodes.get(name, digest) != digest]:
             yield f"it declares {listed(changed)} otherwise"
         for name in sorted(self.structure.keys() | now.structure.keys()):
             if self.structure.get(name) != now.structure.get(name):

@@ -66,12 +66,14 @@ def imports_of(model: Path) -> Iterator[Path]:
             if digests.can_be_reread(path) and path.resolve() not in seen:
                 seen.add(path.resolve())
                 statements = parse_file(source, Log()) if "import" in (source := read_source(path)).text else []
-                pending += [path_beside(each.children[0]) for each in statements if each.kind == "import"]
+                pending += [
+                    path_beside(statement.children[0]) for statement in statements if statement.kind == "import"
+                ]
 
 
 def paths_in(value: Any) -> Iterator[Path]:
     """Every file that some part of a program names."""
-    return (each for each in _parts(value) if isinstance(each, Path))
+    return (part for part in _parts(value) if isinstance(part, Path))
 
 
 def names_own_code(program: "Program") -> bool:
@@ -91,12 +93,12 @@ def names_own_code(program: "Program") -> bool:
 
 def _parts(value: Any) -> Iterator[Any]:
     pending = [value]
-    for each in pending:
-        yield each
-        if isinstance(each, tuple | list):
-            pending += each
-        elif is_dataclass(each) and not isinstance(each, Span | Source):
-            pending += [getattr(each, field.name) for field in fields(each)]
+    for part in pending:
+        yield part
+        if isinstance(part, tuple | list):
+            pending += part
+        elif is_dataclass(part) and not isinstance(part, Span | Source):
+            pending += [getattr(part, field.name) for field in fields(part)]
 
 
 def _unchanged(files: dict[str, str | None]) -> bool:

@@ -75,14 +75,14 @@ def read_fit(path: Path, graph: Graph, device: torch.device) -> SavedFit:
 
 def fitted_study(saved: SavedFit, graph: Graph, given: Any, path: Path, log: Log) -> Study:
     """The graph joined with its table, which must be the fit's. The table is typed as it was when the fit was saved."""
-    clause, found = graph.data or Data(Span(graph.source)), Log()
-    study = join(graph, given, found)
+    clause, notes = graph.data or Data(Span(graph.source)), Log()
+    study = join(graph, given, notes)
     if saved.table and not _is_table_of(saved, study):
-        found_in_0_1 = Log()
-        in_0_1 = join(replace(graph, data=replace(clause, as_in_0_1=True)), given, found_in_0_1)
+        notes_in_0_1 = Log()
+        in_0_1 = join(replace(graph, data=replace(clause, as_in_0_1=True)), given, notes_in_0_1)
         if _is_table_of(saved, in_0_1):
-            study, found = in_0_1, found_in_0_1
-    log.add(*found)
+            study, notes = in_0_1, notes_in_0_1
+    log.add(*notes)
     if study.table and not _is_table_of(saved, study):
         rows = f"{saved.table.outline.rows:,} rows" if saved.table else "no table"
         message = f"{path} was fitted to different data ({rows}) than {study.table.name} ({study.table.size:,} rows)"
@@ -156,7 +156,9 @@ def _fit_density(program: Program, planner: Planner, variants: Variants) -> tupl
 
 def _fit_missingness(store: FactorStore) -> None:
     """Fits where each factor's cells are missing, which a stand-in for the rows cannot show."""
-    for key in [] if store.synthetic else store.fitted_keys:
+    if store.synthetic:
+        return
+    for key in store.fitted_keys:
         if key.predictors and most_incomplete(store.study, key):
             store.missingness(key)
 

@@ -29,11 +29,11 @@ def diagnose(
     with steps.reporting(as_json), progress_bar() as progress:
         program = steps.read_program(model, asked or None, settings, log)
         fit = steps.fitted(program, data, None, None if no_cache else Cache.open(), log, progress)
-        found = fit.examined()
+        diagnosis = fit.examined()
     report = replace(fit.checked.report(), nodes=fit.nodes)
-    report.diagnostics += found.diagnostics
+    report.diagnostics += diagnosis.diagnostics
     if as_json:
-        click.echo(dumps(report, more=found.to_dict()))
+        click.echo(dumps(report, more=diagnosis.to_dict()))
     else:
-        found.print(sys.stdout)
+        diagnosis.print(sys.stdout)
     print_diagnostics(report.diagnostics, sys.stderr)

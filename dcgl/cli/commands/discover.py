@@ -69,17 +69,17 @@ def discover(
     if as_json:
         click.echo(_as_json(proposal, text))
     elif output:
-        counts = {"arrows": proposal.directed, "open edges": proposal.undirected, "confounders": proposal.confounded}
-        found = ", ".join(
-            f"{len(each)} {what.removesuffix('s' * (len(each) == 1))}" for what, each in counts.items() if each
+        kinds = {"arrow": proposal.directed, "open edge": proposal.undirected, "confounder": proposal.confounded}
+        summary = ", ".join(
+            f"{len(edges)} {kind}{'s' if len(edges) > 1 else ''}" for kind, edges in kinds.items() if edges
         )
-        say(f"{output}: {found or 'no arrows'}")
+        say(f"{output}: {summary or 'no arrows'}")
     print_diagnostics(proposal.diagnostics, sys.stderr)
 
 
 def _as_json(proposal: "Proposal", text: str) -> str:
     problem = proposal.problem
-    nodes = [NodeSummary(name, None, None, None) for name in problem.graph.nodes if name not in problem.skipped]
+    nodes = [NodeSummary(name, None) for name in problem.graph.nodes if name not in problem.skipped]
     report = Report(proposal.options.seed, problem.rows, nodes, diagnostics=list(proposal.diagnostics))
     more = {
         "method": proposal.options.method,

@@ -34,8 +34,8 @@ def fit(
         steps.require_device(device)
         checked = steps.checked_model(model, data, None, settings)
         check_output(output, data, *steps.files_of(checked.program))
-        made = Fit(checked, progress, device)
+        fitted = Fit(checked, progress, device)
         with failing_to_write(output):
-            made.save(output)
+            fitted.save(output)
     say(f"Saved the fit to {output}", err=True)
-    finish(replace(checked.report(), nodes=made.nodes, answers=[]), as_json)
+    finish(replace(checked.report(), nodes=fitted.nodes, answers=[]), as_json)

@@ -25,7 +25,7 @@ def fmt(paths: tuple[Path, ...], check: bool, diff: bool) -> None:
     A folder stands for the .dcg files under it, and - formats standard input to standard output.
     """
     failed = False
-    for model in (each for path in paths for each in (sorted(path.rglob("*.dcg")) if path.is_dir() else [path])):
+    for model in (file for path in paths for file in (sorted(path.rglob("*.dcg")) if path.is_dir() else [path])):
         piped = model == _STANDARD_INPUT
         try:
             source = read_source(model, stream=sys.stdin.buffer if piped else None)

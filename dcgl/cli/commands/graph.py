@@ -58,5 +58,5 @@ def _verdicts(program: Program, data: Path | None, asked: tuple[str, ...]) -> li
         program = replace(program, graph=replace(program.graph, data=replace(clause, path=None)))
     names = {query.name for query in program.queries}
     if asked and set(asked) <= names:
-        return [each for each in Checked.of(program, data, None, Log()).report().answers if each.name in asked]
+        return [answer for answer in Checked.of(program, data, None, Log()).report().answers if answer.name in asked]
     return Checked.of(program, data, asked or None, Log()).report().answers

@@ -52,7 +52,7 @@ def _model(drawing: Drawing, data: Path | None, output: Path | None) -> str:
         message = f"{name} is marked as selected, so the model keeps the rows with {name} = 1, and allows for that"
         hint = "name the table in the `data` statement; if it holds selected rows only, give it that column, of ones"
         log.warn("selected", drawing.nodes[name], message, hint)
-    notes = [f"{name}: {label}" for name, label in drawing.labels.items()] + [each.message for each in log]
+    notes = [f"{name}: {label}" for name, label in drawing.labels.items()] + [warning.message for warning in log]
     if adjusted := drawing.having("adjusted"):
         notes.append(f"marked as adjusted: {', '.join(adjusted)}. dcgl chooses what to adjust for, and shows it")
     where = " and ".join(f"{written(name)} = 1" for name in drawing.having("selected"))
@@ -64,9 +64,9 @@ def _model(drawing: Drawing, data: Path | None, output: Path | None) -> str:
     ]
     text = "\n".join(filter(None, parts))
 
-    found = Log()
-    graph = build(Source(str(output or "<model>"), text), found).graph
-    found.stop_if_failed()
-    domains = join(graph, data, found).domains if data else {}
-    log.add(*(replace(each, severity="warning") for each in found))  # they are mended in the model, so it is written
+    faults = Log()
+    graph = build(Source(str(output or "<model>"), text), faults).graph
+    faults.stop_if_failed()
+    domains = join(graph, data, faults).domains if data else {}
+    log.add(*(replace(fault, severity="warning") for fault in faults))  # they are mended in the model, so it is written
     return "\n".join(filter(None, [text, effect_queries(diagram, domains)]))

@@ -29,6 +29,7 @@ from dcgl.planner.resolver import resolve
 from dcgl.planner.results import Result
 from dcgl.planner.sweeps import Points
 from dcgl.report.evidence import Comparison, EffectEstimate, QueryEvidence, Sensitivity
+from dcgl.report.tables import spaced
 
 # How much is shown, by judgement.
 MAX_POINTS = 8
@@ -128,11 +129,7 @@ class AnswerComparisons:
     @cached_property
     def _indices(self) -> list[int]:
         size = len(self.answer.results)
-        return (
-            list(range(size))
-            if size <= MAX_POINTS
-            else np.linspace(0, size - 1, FEW_POINTS).round().astype(int).tolist()
-        )
+        return spaced(size, size if size <= MAX_POINTS else FEW_POINTS)
 
     @cached_property
     def _points(self) -> Points:
@@ -165,8 +162,8 @@ class AnswerComparisons:
             assert self.estimand.term is not None
             at = self._points.take(np.array([point]))
             estimators = Estimators(self.estimand.term, summands, at, self.store, self.answer.level)
-            every = (self._as_answered(estimate, result) for estimate in estimators.side_by_side())
-            estimates = tuple(estimate for estimate in every if isfinite(estimate.value))
+            all_four = (self._as_answered(estimate, result) for estimate in estimators.side_by_side())
+            estimates = tuple(estimate for estimate in all_four if isfinite(estimate.value))
             if self._null is not None and (bound := BiasBound.of(summands, estimators.slopes())):
                 sensitivity = self._sensitivity(bound, arms, result)
         shown = described(arms), balance(arms), estimates, sensitivity

@@ -52,15 +52,17 @@ class ScoreRegression:
             for number, weight in enumerate(weights)
             for index, target in enumerate(self.targets.T.contiguous())
         ]
-        fits = regress(tasks, self.encodings, _dealt_again(self.dataset), progress)
+        fits = regress(tasks, self.encodings, _with_inner_folds(self.dataset), progress)
         predictors = [fit.finish().pooled(self.dataset.members.folds) for fit in fits]
         rules = [
             RegressionRule(predictors[start : start + count], self.loadings, self.actions, 0.0)
             for start in range(0, len(predictors), count)
         ]
-        for rule in rules if share is not None else ():
-            gains = rule.gains([self.dataset.values[name] for name in names]).amax(-1)
-            rule.threshold = budget_threshold(gains[~gains.isnan()], self.dataset.weight[~gains.isnan()], share or 0)
+        if share is not None:
+            for rule in rules:
+                gains = rule.gains([self.dataset.values[name] for name in names]).amax(-1)
+                is_known = ~gains.isnan()
+                rule.threshold = budget_threshold(gains[is_known], self.dataset.weight[is_known], share)
         return rules
 
     def _scaled(self, weight: Tensor, index: int) -> Tensor:
@@ -82,8 +84,8 @@ def budget_threshold(gains: Tensor, weight: Tensor, share: float) -> float:
     return float(torch.where(is_affordable[:-1] & is_gap, middles, torch.inf).min())
 
 
-def _dealt_again(dataset: Dataset) -> Dataset:
-    """With new folds, so that the learners can cross-validate on the records outside any one of the old. A cluster
+def _with_inner_folds(dataset: Dataset) -> Dataset:
+    """With new folds for nested cross-validation, on the records outside any one of the old folds. A cluster
     stays together if it was, and so do the imputations of a row. A rule needs no replicates."""
     folds = dataset.members.folds
     is_by_cluster = dataset.cluster is not None and not dataset.cluster_nodes

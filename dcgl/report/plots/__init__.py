@@ -14,9 +14,9 @@ from dcgl.planner.caption import MAX_PANELS
 from dcgl.report.plots.design import design_panel
 from dcgl.report.plots.draws import draws
 from dcgl.report.plots.numbers import MAX_FOREST, curves, forest, heat_map, ranked, shares, strands
-from dcgl.report.plots.points import PlotPoints, spaced
-from dcgl.report.plots.style import SERIES, Key, Plot, image, styled, text
-from dcgl.report.tables import in_figures, numbers_of
+from dcgl.report.plots.points import PlotPoints
+from dcgl.report.plots.style import SERIES, Legend, Plot, image, styled, text
+from dcgl.report.tables import in_figures, numbers_of, spaced
 
 __all__ = ["image", "plot"]
 
@@ -32,7 +32,7 @@ Chart = Callable[..., None]
 @dataclass(frozen=True)
 class Layout:
     panels: Sequence[tuple[str, Callable[..., None]]]
-    """Each panel's title, and what draws it, given `axes` and `key`."""
+    """Each panel's title, and what draws it, given `axes` and `legend`."""
     height: float = 3.0
     """Of one panel, in inches."""
     columns: int = 2
@@ -42,17 +42,17 @@ class Layout:
 def plot(answer: AnswerData, axes: Axes | None = None, titled: bool = True) -> Figure:
     """A new figure; or that of `axes`, with the plot drawn in their place."""
     with styled():
-        layout, key = _layout(answer), Key()
+        layout, legend = _layout(answer), Legend()
         columns = min(layout.columns, len(layout.panels))
         rows = ceil(len(layout.panels) / columns)
         figure, cells = _cells(axes, rows, columns, layout.height)
         for cell, (title, draw) in zip(cells, layout.panels, strict=False):
-            draw(cell, key=key)
+            draw(cell, legend=legend)
             cell.set_title(text(title, 90 // columns))
         for cell in cells[len(layout.panels) :]:
             cell.remove()
 
-        handles, labels = list(key.entries.values()), [text(label, 60, 2) for label in key.entries]
+        handles, labels = list(legend.entries.values()), [text(label, 60, 2) for label in legend.entries]
         if labels and axes:
             cells[0].legend(handles, labels)
         elif labels:
@@ -101,7 +101,7 @@ def _results_layout(answer: AnswerData) -> Layout:
     whole = PlotPoints(answer, answer.results)
     fixed = whole.place(name for name in answer.results[0].at if name not in whole.sizes)
     if labels := list(answer.results[0].samples or ()):
-        cut = f"the first {MAX_PANELS} of {len(labels)} columns" * (len(labels) > MAX_PANELS)
+        cut = f"the first {MAX_PANELS} of {len(labels)} columns" if len(labels) > MAX_PANELS else ""
         shown = [("", partial(draws, points=whole, label=label)) for label in labels[:MAX_PANELS]]
         return Layout(shown, 3.3 if len(labels) == 1 else 2.5, note="; ".join(filter(None, [fixed, cut])))
 
@@ -119,7 +119,7 @@ def _results_layout(answer: AnswerData) -> Layout:
         for part in chosen
         for layer in layers
     ]
-    cut = f"{len(chosen)} of {len(parts):,} panels" * (len(chosen) < len(parts))
+    cut = f"{len(chosen)} of {len(parts):,} panels" if len(chosen) < len(parts) else ""
     note = "; ".join(filter(None, [fixed, cut]))
     if chart in (forest, shares):
         return Layout(panels, 0.8 + 0.24 * min(MAX_FOREST, len(parts[0])) + 0.2 * bool(across), 1, note)
@@ -158,7 +158,7 @@ def _chart(points: PlotPoints) -> tuple[Chart, list[str]]:
     return heat_map, longest[:2]
 
 
-def _no_numbers(axes: Axes, key: Key, answer: AnswerData) -> None:
+def _no_numbers(axes: Axes, legend: Legend, answer: AnswerData) -> None:
     why = answer.reason if answer.verdict == "refused" else "it has not been answered"
     axes.text(0, 1, text(f"No numbers: {why}", 90, 6), va="top")
     axes.set_axis_off()

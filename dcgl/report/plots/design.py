@@ -5,10 +5,10 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from dcgl.planner.designs.summary import Picture
-from dcgl.report.plots.style import GREY, Key, colours, text
+from dcgl.report.plots.style import GREY, Legend, colours, text
 
 
-def design_panel(axes: Axes, key: Key, picture: Picture) -> None:
+def design_panel(axes: Axes, legend: Legend, picture: Picture) -> None:
     labels = list(dict.fromkeys(series.label for series in picture.series))
     palette = dict(zip(labels, colours(len(labels), ordered=False), strict=True))
     for mark in picture.marks:
@@ -27,7 +27,7 @@ def design_panel(axes: Axes, key: Key, picture: Picture) -> None:
             if series.low:
                 ends = np.array(series.low), np.array(series.high)
                 axes.fill_between(series.x, *ends, step="post" if is_stepped else None, color=colour, alpha=0.15, lw=0)
-        key.add(series.label, handle)
+        legend.add(series.label, handle)
     if picture.x_is_date:
         axes.xaxis_date()
     axes.set_xlabel(text(picture.x_label, 60))

@@ -13,7 +13,7 @@ from dcgl.arrays import Floats
 from dcgl.model.terms import Level
 from dcgl.planner.caption import Histogram
 from dcgl.report.plots.points import PlotPoints
-from dcgl.report.plots.style import AMBER, BLUE, BOUNDS, FLAGGED, GREY, Key, text
+from dcgl.report.plots.style import AMBER, BLUE, BOUNDS, FLAGGED, GREY, Legend, text
 
 _MARGIN = 0.06
 _DATA: dict[str, Any] = {"color": "#d5d8dd", "linewidth": 0, "zorder": 0.6}
@@ -38,19 +38,19 @@ def band_label(points: PlotPoints) -> str:
     return f"{points.answer.level * 100:g}% band, for all points at once"
 
 
-def note_bounds(points: PlotPoints, key: Key) -> None:
+def note_bounds(points: PlotPoints, legend: Legend) -> None:
     alone = points.answer.verdict == "bounded"
-    key.add("bounds: it may be anywhere in here" if alone else "bounds without the assumptions", Patch(**BOUNDS))
+    legend.add("bounds: it may be anywhere in here" if alone else "bounds without the assumptions", Patch(**BOUNDS))
 
 
 def flags_label(points: PlotPoints) -> str:
     results = points.answer.results
-    share = f" ({sum(bool(each.flags) for each in results):,} of {len(results):,})" * (len(results) > 1)
+    share = f" ({sum(bool(result.flags) for result in results):,} of {len(results):,})" if len(results) > 1 else ""
     return ", ".join(points.answer.flags) + share
 
 
 def mark_flagged(
-    axes: Axes, x: Floats, y: Floats, points: PlotPoints, key: Key, across: int = 40, **style: Any
+    axes: Axes, x: Floats, y: Floats, points: PlotPoints, legend: Legend, across: int = 40, **style: Any
 ) -> None:
     """Of marks that would lie on one another, one is drawn: at most so many `across` each axis."""
     if points.flagged.any():
@@ -59,31 +59,33 @@ def mark_flagged(
         cells = (known - known.min(0)) // (np.ptp(known, axis=0) / across + 1e-300)
         first = np.unique(cells[points.flagged], axis=0, return_index=True)[1]
         (marks,) = axes.plot(*places[points.flagged][first].T, **FLAGGED | style)
-        key.add(flags_label(points), marks)
+        legend.add(flags_label(points), marks)
 
 
-def curve(axes: Axes, x: Floats, points: PlotPoints, limits: tuple[float, float], key: Key, colour: Any = None) -> None:
+def curve(
+    axes: Axes, x: Floats, points: PlotPoints, limits: tuple[float, float], legend: Legend, colour: Any = None
+) -> None:
     """The values as a line, with their interval, band and bounds. `colour` sets one series apart from others."""
     interval, bounds = points.interval.clip(*limits), points.bounds.clip(*limits)
     dense = len(points) > 2000
     if not np.isnan(bounds).all():
-        own = {"edgecolor": colour, "facecolor": "none"} if colour else {}
-        axes.fill_between(x, *bounds, **BOUNDS | own, rasterized=dense, zorder=1)
-        note_bounds(points, key)
+        outline = {"edgecolor": colour, "facecolor": "none"} if colour else {}
+        axes.fill_between(x, *bounds, **BOUNDS | outline, rasterized=dense, zorder=1)
+        note_bounds(points, legend)
     if not np.isnan(interval).all():
         if points.answer.verdict == "bounded":
             lines = axes.plot(x, interval.T, color=colour or AMBER, linewidth=0.8, linestyle=":")
-            key.add(interval_label(points), lines[0])
+            legend.add(interval_label(points), lines[0])
         else:
             axes.fill_between(x, *interval, color=colour or BLUE, alpha=0.2, linewidth=0, rasterized=dense)
-            key.add(interval_label(points), Patch(color=GREY if colour else BLUE, alpha=0.25, linewidth=0))
+            legend.add(interval_label(points), Patch(color=GREY if colour else BLUE, alpha=0.25, linewidth=0))
     if not np.isnan(points.band).all():
         thin: dict[str, Any] = {"linewidth": 0.6, "linestyle": (0, (4, 2))}
         axes.plot(x, points.band.clip(*limits).T, color=colour or BLUE, rasterized=dense, **thin)
-        key.add(band_label(points), Line2D([], [], color=GREY if colour else BLUE, **thin))
+        legend.add(band_label(points), Line2D([], [], color=GREY if colour else BLUE, **thin))
     marker, style = "o" if len(points) <= 12 or points.choices else "", "" if points.choices else "-"
     axes.plot(x, points.value, color=colour or BLUE, linewidth=1.6, linestyle=style, marker=marker, markersize=3.5)
-    mark_flagged(axes, x, np.where(np.isnan(points.value), bounds[0], points.value), points, key)
+    mark_flagged(axes, x, np.where(np.isnan(points.value), bounds[0], points.value), points, legend)
 
 
 def value_axis(axes: Axes, points: PlotPoints, limits: tuple[float, float], upright: bool = True) -> None:
@@ -93,7 +95,7 @@ def value_axis(axes: Axes, points: PlotPoints, limits: tuple[float, float], upri
     axis.set_label_text(text(points.caption.quantity, 42 if upright else 70, 3))
     axis.grid(True)
     if points.choices:
-        axis.set_ticks(range(len(points.choices)), [text(each, 20) for each in points.choices])
+        axis.set_ticks(range(len(points.choices)), [text(choice, 20) for choice in points.choices])
         (axes.set_ylim if upright else axes.set_xlim)(-0.5, len(points.choices) - 0.5)
     elif null is not None and limits[0] < null < limits[1]:
         (axes.axhline if upright else axes.axvline)(null, color=GREY, linewidth=0.8, linestyle="--", zorder=1.5)
@@ -103,14 +105,14 @@ def edges_of(histogram: Histogram) -> Floats:
     return float(histogram.at[0]) + (np.arange(len(histogram.at) + 1) - 0.5) * (histogram.width or 1.0)
 
 
-def data_bars(axes: Axes, histogram: Histogram, key: Key, at: Floats | None = None) -> None:
+def data_bars(axes: Axes, histogram: Histogram, legend: Legend, at: Floats | None = None) -> None:
     """The data's own distribution, behind all else. `at` are the places of levels that are not numbers."""
     if histogram.width:
         axes.stairs(histogram.heights, edges_of(histogram), fill=True, **_DATA)
     else:
         x = np.array(histogram.at, dtype=float) if at is None else at
         axes.bar(x, histogram.heights, 0.9 * min(np.diff(np.sort(x)), default=1.0), **_DATA)
-    key.add("all the data", Patch(**_DATA))
+    legend.add("all the data", Patch(**_DATA))
 
 
 def name_ticks(axis: Axis, places: Floats, levels: Iterable[Level]) -> None:

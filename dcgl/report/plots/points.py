@@ -13,7 +13,7 @@ from dcgl.model.terms import Level
 from dcgl.planner.answer import AnswerData
 from dcgl.planner.caption import Axis, Caption
 from dcgl.planner.results import Result
-from dcgl.report.tables import show_cell
+from dcgl.report.tables import show_point
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,18 @@ class PlotPoints:
     @cached_property
     def choices(self) -> list[str]:
         """The values of an answer that names levels. Each is drawn at its place in this list."""
-        return sorted({each.value for each in self.answer.results if isinstance(each.value, str)})
+        return sorted({result.value for result in self.answer.results if isinstance(result.value, str)})
 
     @cached_property
     def value(self) -> Floats:
-        values = (each.value for each in self.results)
-        return np.array([self.choices.index(each) if isinstance(each, str) else each for each in values], dtype=float)
+        values = (result.value for result in self.results)
+        return np.array(
+            [self.choices.index(value) if isinstance(value, str) else value for value in values], dtype=float
+        )
 
     @cached_property
     def interval(self) -> Floats:
-        return np.array([each.interval or (nan, nan) for each in self.results]).T
+        return np.array([result.interval or (nan, nan) for result in self.results]).T
 
     @cached_property
     def band(self) -> Floats:
@@ -50,17 +52,17 @@ class PlotPoints:
 
     @cached_property
     def bounds(self) -> Floats:
-        return np.array([each.bounds or (nan, nan) for each in self.results]).T
+        return np.array([result.bounds or (nan, nan) for result in self.results]).T
 
     @cached_property
     def flagged(self) -> np.ndarray:
-        return np.array([bool(each.flags) for each in self.results])
+        return np.array([bool(result.flags) for result in self.results])
 
     @property
     def numbers(self) -> Floats:
         """Every finite number that is drawn."""
-        every = np.concatenate([self.value, *self.interval, *self.band, *self.bounds])
-        return every[np.isfinite(every)]
+        numbers = np.concatenate([self.value, *self.interval, *self.band, *self.bounds])
+        return numbers[np.isfinite(numbers)]
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -69,7 +71,7 @@ class PlotPoints:
         return {name: count for name, count in counts.items() if count > 1}
 
     def at(self, name: str) -> list[Level]:
-        return [each.at[name] for each in self.results]
+        return [result.at[name] for result in self.results]
 
     def axis(self, name: str) -> Axis:
         axis = self.caption.axes.get(name, Axis(name, "number"))
@@ -79,7 +81,7 @@ class PlotPoints:
         return PlotPoints(self.answer, [self.results[index] for index in indices])
 
     def sorted_by(self, name: str) -> "PlotPoints":
-        return PlotPoints(self.answer, sorted(self.results, key=lambda each: each.at[name]))
+        return PlotPoints(self.answer, sorted(self.results, key=lambda result: result.at[name]))
 
     def outline(self, bins: int) -> "PlotPoints":
         """Its ends, and in each of so many bins the extremes of every number, a gap and a flag."""
@@ -96,15 +98,10 @@ class PlotPoints:
     def split(self, names: Sequence[str]) -> list["PlotPoints"]:
         """A part for each combination of these variables, in the order of the sweep."""
         parts: dict[tuple[Level, ...], list[Result]] = defaultdict(list)
-        for each in self.results:
-            parts[tuple(each.at[name] for name in names)].append(each)
+        for result in self.results:
+            parts[tuple(result.at[name] for name in names)].append(result)
         return [PlotPoints(self.answer, results) for results in parts.values()]
 
     def place(self, names: Iterable[str]) -> str:
         """Where the first point is, as in `t = 1, u = 2`."""
-        return ", ".join(f"{name} = {show_cell(self.results[0].at[name])}" for name in names)
-
-
-def spaced(count: int, most: int) -> np.ndarray:
-    """At most so many indices, evenly spread, with the first and the last."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+        return show_point({name: self.results[0].at[name] for name in names})

@@ -42,8 +42,8 @@ class Plot(Figure):
 
 
 @dataclass
-class Key:
-    """The legend, which all the panels of a plot share."""
+class Legend:
+    """All the panels of a plot share one."""
 
     entries: dict[str, Artist] = field(default_factory=dict)
 
@@ -82,4 +82,4 @@ def colours(count: int, ordered: bool) -> Sequence[Any]:
     """Colours that the colour-blind can tell apart. They run from dark to light if the series have an order."""
     if count <= (2 if ordered else len(SERIES)):
         return SERIES[:count]
-    return [tuple(each) for each in colormaps["viridis"](np.linspace(0.1, 0.8, count))]
+    return [tuple(colour) for colour in colormaps["viridis"](np.linspace(0.1, 0.8, count))]
