@@ -64,7 +64,8 @@ class Checked:
         summaries = []
         for name, policy in self.planner.study.graph.policies.items():
             judgement = judge_policy(name, self.planner)
-            summaries.append(PolicySummary(name, policy.treatment, judgement.verdict, judgement.reason, judgement.hint))
+            judged = judgement.verdict, judgement.reason, judgement.assumptions, judgement.hint
+            summaries.append(PolicySummary(name, policy.treatment, *judged))
         return summaries
 
     def factors_asked_about(self) -> list[FactorKey]:

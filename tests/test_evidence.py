@@ -17,6 +17,8 @@ from scipy.special import expit
 import dcgl
 from dcgl.diagnostics import listed
 from dcgl.engine.intervals import p_values
+from dcgl.planner.results import Results
+from dcgl.report.answer import Answers
 
 pytestmark = pytest.mark.filterwarnings("ignore::dcgl.fit.DcglWarning")
 
@@ -224,6 +226,33 @@ def test_users_text_stays_text_in_every_format(cli, rng):
     page = Path("r.html").read_text()
     assert "<i>" not in page and "<b>|" not in page
     assert f'<td>`{name}` = "{level}"</td>' in unescape(page) and f'<td>t = "{level}"</td>' in unescape(page)
+
+
+@pytest.mark.parametrize(
+    ("level", "typeset"),
+    [
+        ("≥ 65", r"$\geq$ 65"),
+        ("TNF-α", r"TNF-{}$\alpha$"),
+        ("λ Δ", r"$\lambda$ $\Delta$"),
+        ("e\u0301\u200bs\u202f%", r"és \%"),
+    ],
+)
+def test_latex_has_the_symbols_that_pdflatex_stops_at_as_commands(level, typeset):
+    answer = dcgl.Answer("q", "identified", "why", results=Results.of([dcgl.Result({"v": level}, 1.0)]))
+    assert f"v = {typeset} &" in answer.to_latex()
+
+
+def test_a_table_for_a_paper_states_a_shared_assumption_once():
+    assumptions = {"a": ("this",), "b": ("that",), "c": ("this",), "d": ()}
+    answers = Answers.of(dcgl.Answer(name, "assumed", "why", assumed) for name, assumed in assumptions.items())
+    assert re.findall("Note: (.*)", answers.to_markdown()) == ["a, c assume this.", "b assumes that."]
+
+
+def test_the_node_that_defines_a_subgroup_is_not_in_its_balance(rng):
+    names = ["North & East", "São Paulo", "rural", "west", "coast", "hills"]
+    table = pd.DataFrame({"x": rng.choice(names, 2000), "t": rng.integers(2, size=2000), "y": rng.normal(size=2000)})
+    fit = dcgl.parse(GRAPH + "query q = cate(t, y, x = v) for v in levels(x) with conditioner = table").fit(table)
+    assert [comparison.balance for comparison in fit.evidence()["q"].comparisons] == [()] * 6
 
 
 def test_a_table_for_a_paper_has_each_answer():

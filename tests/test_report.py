@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from html.parser import HTMLParser
+from io import StringIO
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,9 +15,14 @@ from conftest import ROOT
 
 import dcgl
 from dcgl.cli.pictures import file_names
+from dcgl.diagnostics import Log, Source
+from dcgl.model.build import build
+from dcgl.planner.designs.summary import DesignSummary
 from dcgl.planner.results import Results
 from dcgl.report.as_json import BATCH, pieces
-from dcgl.report.summary import Report
+from dcgl.report.page import page as report_page
+from dcgl.report.printing import print_report
+from dcgl.report.summary import PolicySummary, Report
 
 RED = "#c4271c"
 BOW = "node z\nlatent u\nnode t <- z, u\nnode y <- t, u\nnode w <- y\nquery fine = ate(z, y)\nquery no = ate(t, y)\n"
@@ -191,6 +197,25 @@ def test_a_long_sweep_is_written_as_json_a_piece_at_a_time():
     assert [each["value"] for each in long["results"]] == [*values[:-1], None]
     assert (none["name"], none["results"]) == ("none", [])
     assert max(piece.count('"at"') for piece in written) == BATCH
+
+
+def test_a_designs_table_is_printed_once_however_many_answers_share_it():
+    def answer(name, donor):
+        design = DesignSummary("synthetic control", tables={"donor_weights": ({"donor": donor, "weight": 1.0},)})
+        return dcgl.Answer(name, "assumed", "why", design=design)
+
+    print_report(Report(answers=[answer("a", "Utah"), answer("b", "Ohio"), answer("c", "Utah")]), text := StringIO())
+    assert [text.getvalue().count(words) for words in ("Utah", "Ohio", "synthetic control")] == [1, 1, 3]
+
+
+def test_a_policy_shows_its_assumptions_and_the_page_gives_each_leaf_a_line():
+    rule = 'if `else` < 2 then if x = " then if " then 1 else 0 else if x < 3 then 0 else 2'
+    report = Report(policies=[PolicySummary("p", "t", "assumed", "why", ("missing at random: x",), rule=rule)])
+    print_report(report, text := StringIO())
+    assert text.getvalue().splitlines()[1:3] == ["  assumes missing at random: x", f"  {rule}"]
+    shown = Page(report_page(report, build(Source("m.dcg", "node x"), Log()))).text
+    assert "missing at random: x" in shown
+    assert 'if `else` < 2 then\n    if x = " then if " then 1\n    else 0\nelse if x < 3 then 0\nelse 2' in shown
 
 
 def test_file_names_differ_on_every_file_system():

@@ -97,8 +97,8 @@ class Diagnosis:
         yield from map(self._sensitivity, self.sensitivity)
         yield from map(self._heterogeneity, self.heterogeneity)
         for entry in self.evidence:
-            if paragraph := indent(fill(entry.methods, WIDTH, break_on_hyphens=False), "  "):
-                yield "Methods", f"{entry.query}\n{paragraph}", None, None
+            if entry.methods:
+                yield "Methods", f"{entry.query}\n{_folded(entry.methods)}", None, None
 
     def _independences(self) -> _Section:
         count, rejected = len(self.independences), sum(test.rejected for test in self.independences)
@@ -145,7 +145,7 @@ class Diagnosis:
             for row in self.overlap
         ]
         table = TextTable.of(
-            ["node", "value", "given", "its chance: 1% / median / 99%", "very unlikely for", ""], lines
+            ["node", "value", "given", "propensity: 1% / median / 99%", "very unlikely for", ""], lines
         )
         poor = [row.node for row in self.overlap if row.poor]
         return "Overlap", _verdict(poor, "poor for", "nearly every row could have had each value"), not poor, table
@@ -160,14 +160,14 @@ class Diagnosis:
         return "Placebos", _verdict(failed, "a false effect on", "each interval holds 0"), not failed, table
 
     def _evidence(self, evidence: QueryEvidence) -> Iterator[_Section]:
-        summary = "\n  ".join([f"{evidence.query}: {tables.rows_line(evidence)}", *evidence.notes])
-        if evidence.design:
-            yield "Evidence", f"{summary}\n  {design_line(evidence.design)}", None, None
-        elif not evidence.comparisons and evidence.rows:
-            yield "Evidence", summary, None, None
+        design = [design_line(evidence.design)] if evidence.design else []
+        overview = "\n  ".join([tables.rows_line(evidence), *evidence.notes, *design])
+        if not evidence.comparisons and (evidence.rows or design):
+            yield "Evidence", f"{evidence.query}: {overview}", None, None
         for comparison in evidence.comparisons:
             name = f"{evidence.query} at {show_point(comparison.at)}" if comparison.at else evidence.query
-            yield "Evidence", name + summary.removeprefix(evidence.query), None, tables.arms_table(comparison)
+            summary = f"{name}: {overview}" if comparison is evidence.comparisons[0] else name
+            yield "Evidence", summary, None, tables.arms_table(comparison)
             if comparison.balance:
                 line, table = tables.balance_line(comparison), tables.balance_table(comparison)
                 yield "Balance", f"{name}: {line}", tables.is_balanced(comparison), table
@@ -183,7 +183,7 @@ class Diagnosis:
         asked = f" ({', '.join(filter(None, [result.query, show_point(result.at)]))})" if result.query else ""
         summary = f"{result.cause} on {result.outcome}{asked}: {' '.join(_figures(result.effect, result.interval))}"
         fragile = not result.robustness_of_interval or any(row.times and row.times <= 1 for row in result.benchmarks)
-        summary += f"\n  {tables.sensitivity_line(result)}"
+        summary += f"\n{_folded(tables.sensitivity_line(result))}"
         return "Sensitivity", summary, not fragile, tables.benchmarks_table(result)
 
     def _heterogeneity(self, result: Heterogeneity) -> _Section:
@@ -204,6 +204,10 @@ class Diagnosis:
 
 def _verdict(names: Iterable[str], trouble: str, otherwise: str) -> str:
     return f"{trouble} {culprits}" if (culprits := listed(dict.fromkeys(names))) else otherwise
+
+
+def _folded(paragraph: str) -> str:
+    return indent(fill(paragraph, WIDTH, break_on_hyphens=False), "  ")
 
 
 def _figures(value: float, interval: Interval) -> list[str]:

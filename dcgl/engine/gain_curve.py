@@ -57,7 +57,7 @@ def curve_summary(name: str, policy: Policy, learned: LearnedPolicy, level: floa
         Curve(f"in the order of {name}", tuple(shares.tolist()), tuple(gains.tolist()), "line", (*low,), (*high,)),
         Curve("at random", (0.0, 1.0), (0.0, float(gains[-1]))),
     )
-    y_label = f"gain in {show(policy.value)} over {show_level(control)}"
+    y_label = f"gain over {show_level(control)} in {show(policy.value)}"
     picture = Picture(f"share treated (dashed: {name})", y_label, series, (1 - untreated,), shows_zero=True)
     qini = float(torch.trapezoid(gains - shares * gains[-1], shares))
     return DesignSummary(f"policy {name}", {"share_treated": 1 - untreated, "qini": qini}, pictures=(picture,))

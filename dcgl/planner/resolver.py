@@ -72,7 +72,10 @@ def rows_in(query: Query, study: Study, log: Log) -> dict[str, Rows]:
     rows = {sweep.name: rows_of(sweep.values, study, log) for sweep in sweeps if isinstance(sweep.values, t.RowsOf)}
     for part in terms:
         if isinstance(part, t.Field) and (table := rows[part.row].table) and part.node not in table.values:
-            hint = f"for the policy's choice in each row, ask for P({part.node} = LEVEL | r) or E({part.node} | r)"
+            hint = (
+                f"for the policy's choice in each row, ask for P({part.node} = LEVEL | {part.row}), or "
+                f"sample({part.node} | {part.row}) with draws = 1; to apply it, write do(TREATMENT = {part.node})"
+            )
             message = f"these rows have no column for {part.node}"
             raise error("unknown-column", part.span, message, hint if part.node in study.graph.policies else None)
         if isinstance(part, t.Swept) and part.is_row:

@@ -30,7 +30,7 @@ def arms_table(comparison: Comparison) -> TextTable:
         ]
         for arm, chances in ((arm, arm.propensities) for arm in arms)
     ]
-    headers = ["arm", "rows", "effective rows", "largest weight", f"chance of {event}: least / median / greatest"]
+    headers = ["arm", "rows", "effective rows", "largest weight", f"propensity of {event}: min / median / max"]
     return TextTable.of(headers, lines)
 
 
@@ -81,10 +81,14 @@ def estimates_table(comparison: Comparison) -> TextTable:
 
 
 def sensitivity_line(result: Sensitivity) -> str:
-    line = f"a hidden confounder erases it if it explains {_share(result.robustness)} of what is left of both"
     if share := result.robustness_of_interval:
-        return f"{line}; at {_share(share)} the interval reaches {result.no_effect:g}"
-    return f"{line}; the interval holds {result.no_effect:g} already"
+        of_interval = f"at {_share(share)} the interval reaches {result.no_effect:g}"
+    else:
+        of_interval = f"the interval holds {result.no_effect:g} already"
+    return (
+        f"to erase the effect, a hidden confounder must explain {_share(result.robustness)} of the residual variance "
+        f"of both treatment and outcome; {of_interval}"
+    )
 
 
 def benchmarks_table(result: Sensitivity) -> TextTable:
@@ -93,13 +97,12 @@ def benchmarks_table(result: Sensitivity) -> TextTable:
             row.covariate,
             *(f"{share:.1%}" for share in (row.cause_share, row.outcome_share)),
             "any value" if row.adjusted is None else show_number(row.adjusted),
-            "never" if row.times is None else f"{show_number(row.times)} times",
+            "never" if row.times is None else f"{show_number(row.times)}×",
         ]
         for row in result.benchmarks[:MAX_BENCHMARKS]
     ]
-    return TextTable.of(
-        ["covariate", "explains of cause", "of outcome", "effect with one as strong", "erased at"], lines
-    )
+    shares = ["partial R²: treatment", "outcome"]
+    return TextTable.of(["benchmark", *shares, "effect if a confounder is as strong", "strength to erase it"], lines)
 
 
 def show_number(value: float) -> str:

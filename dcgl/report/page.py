@@ -13,6 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
+from pygments.token import Keyword
 
 from dcgl.diagnostics import DcglError, Source
 from dcgl.model.build import Program
@@ -70,7 +71,7 @@ def _parts() -> Any:
         "policy_shares": policy_shares, "prose": _prose, "code": _code, "listing": _listing, "sources": _sources,
         "evidence_tables": evidence_tables, "design_line": design_line, "design_tables": design_tables,
         "design_tests_table": design_tests_table, "show_p_value": show_p_value, "marks": marks,
-        "show_point": show_point, "file_name": lambda source: PurePath(source.name).name,
+        "show_point": show_point, "tree_lines": _tree_lines, "file_name": lambda source: PurePath(source.name).name,
     }  # fmt: skip
     return environment.get_template("page.jinja").module
 
@@ -117,6 +118,18 @@ def _prose(text: str) -> Markup:
 def _code(text: str) -> Markup:
     lexer = DcgLexer(stripnl=False, ensurenl=False)
     return Markup(highlight(printable(text.expandtabs(4)), lexer, HtmlFormatter(nowrap=True)).rstrip("\n"))
+
+
+def _tree_lines(rule: str) -> str:
+    """A policy's nested `if`, with a line for each leaf."""
+    text, depth = "", 0
+    for token, word in DcgLexer(ensurenl=False).get_tokens(rule):
+        if token is Keyword:
+            depth += {"then": 1, "else": -1}.get(word, 0)
+            if word == "else" or (word == "if" and text.endswith(" then ")):
+                text = f"{text.rstrip()}\n{'    ' * depth}"
+        text += word
+    return text
 
 
 def _listing(source: Source) -> Markup:

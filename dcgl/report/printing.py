@@ -58,12 +58,7 @@ def print_report(report: Report, file: TextIO) -> None:
 
 
 def print_answer(answer: AnswerData, file: TextIO) -> None:
-    name, verdict = styled(answer.name, bold=True), styled(answer.verdict, _COLOURS[answer.verdict])
-    print_line(f"{name}  {verdict}: {styled(answer.reason)}", file)
-    for assumption in answer.assumptions:
-        print_line(styled(f"  assumes {assumption}"), file)
-    if answer.hint:
-        print_line(styled(f"  hint: {answer.hint}"), file)
+    _print_verdict(answer.name, answer, file)
     if answer.results:
         print_table(answer_table(answer), file)
     if answer.design:
@@ -74,10 +69,18 @@ def print_answer(answer: AnswerData, file: TextIO) -> None:
 
 def print_policy(policy: PolicySummary, file: TextIO) -> None:
     """A tree stands alone on one line, however long, so that it can be copied."""
-    name, verdict = styled(f"policy {policy.name}", bold=True), styled(policy.verdict, _COLOURS[policy.verdict])
-    print_line(f"{name}  {verdict}: {styled(policy.reason)}", file)
-    for line in filter(None, [policy.hint and f"hint: {policy.hint}", policy.rule, policy_shares(policy)]):
+    _print_verdict(f"policy {policy.name}", policy, file)
+    for line in filter(None, [policy.rule, policy_shares(policy)]):
         print_line(styled(f"  {line}"), file)
+
+
+def _print_verdict(name: str, judged: AnswerData | PolicySummary, file: TextIO) -> None:
+    verdict = styled(judged.verdict, _COLOURS[judged.verdict])
+    print_line(f"{styled(name, bold=True)}  {verdict}: {styled(judged.reason)}", file)
+    for assumption in judged.assumptions:
+        print_line(styled(f"  assumes {assumption}"), file)
+    if judged.hint:
+        print_line(styled(f"  hint: {judged.hint}"), file)
 
 
 def as_text(answer: AnswerData) -> str:

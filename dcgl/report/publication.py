@@ -1,6 +1,7 @@
 """Answers as a table for a paper, in Markdown or LaTeX. Users' text is escaped, so that it is set as it was written."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 
 from dcgl.planner.answer import AnswerData
@@ -10,12 +11,23 @@ MAX_POINTS = 1000
 """Of one answer. No paper holds more, and the CSV file has them all."""
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&$~#!^@]")
+# pdfLaTeX stops at these, and the default font of the other engines leaves them out.
+_GREEK = {
+    letter: unicodedata.name(letter).split()[-1].replace("LAMDA", "LAMBDA") for letter in "αβγδεζηθικλμνξπρστυφχψω"
+}
+_IN_MATH_MODE = (
+    {letter: name.lower() for letter, name in _GREEK.items()}
+    | {letter: _GREEK[letter.lower()].title() for letter in "ΓΔΘΛΞΠΣΥΦΨΩ"}
+    | {"≤": "leq", "≥": "geq", "≠": "neq", "≈": "approx", "∞": "infty"}
+)
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}", "`": r"\texttt{\char18}"}
     # After the end of a line, a bracket or a star would be read as its option.
     | {"[": "{[}", "]": "{]}", "*": "{*}", "-": "-{}"}
+    | {character: f"$\\{name}$" for character, name in _IN_MATH_MODE.items()}
+    | {"−": "$-$"}
 )
 _FIGURES = re.compile(r"[-\[\d<][-\[\]\d.,<e+ ]*")
 
@@ -34,7 +46,14 @@ def results_table(answers: Iterable[AnswerData]) -> TextTable:
         for answer in numeric
         if len(answer.results) > MAX_POINTS
     ]
-    notes += [f"{answer.name} assumes {'; '.join(answer.assumptions)}." for answer in numeric if answer.assumptions]
+    assuming: dict[tuple[str, ...], list[str]] = {}
+    for answer in numeric:
+        assuming.setdefault(answer.assumptions, []).append(answer.name)
+    notes += [
+        f"{', '.join(names)} {'assumes' if len(names) == 1 else 'assume'} {'; '.join(assumptions)}."
+        for assumptions, names in assuming.items()
+        if assumptions
+    ]
     headers = ["query", "at", "estimate", "bounds", interval, "level", "p", "verdict", "flags"]
     return TextTable.of(headers, lines, notes)
 
@@ -91,4 +110,6 @@ def latex(table: TextTable) -> str:
 
 
 def _in_one_line(text: str) -> str:
-    return printable(re.sub(r"[\t\r\n\u2028\u2029]", " ", text))
+    """Without invisible characters, and with each accent joined to its letter, as pdfLaTeX needs."""
+    text = re.sub(r"[\u200b\u2060\ufeff]", "", unicodedata.normalize("NFC", text))
+    return printable(re.sub(r"[\t\r\n\u2000-\u200a\u2028\u2029\u202f]", " ", text))

@@ -40,6 +40,7 @@ class PolicySummary:
     treatment: str
     verdict: str
     reason: str
+    assumptions: tuple[str, ...] = ()
     hint: str | None = None
     rule: str | None = None
     """Once a tree has been learned, its `if` expression."""

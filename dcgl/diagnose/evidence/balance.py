@@ -36,7 +36,7 @@ def _columns(arms: Sequence[WeightedRows]) -> Iterator[tuple[str, Tensor]]:
     first, is_compared = arms[0], torch.stack([arm.is_member for arm in arms]).any(0)
     for name in covariates_of(arms):
         values, domain = first.dataset.values[name].nan_to_num(0), first.domain(name)
-        if all(arm.level(name) is not None for arm in arms) and values[is_compared].std() == 0:
+        if values[is_compared].min() == values[is_compared].max():
             continue
         if domain.is_categorical:
             codes, which = values[is_compared].unique(return_inverse=True)

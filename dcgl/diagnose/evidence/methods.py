@@ -107,15 +107,15 @@ class Methods:
         if data and data.weight:
             sentence += f", given as {len(table.counts):,} lines with counts"
         if data and data.where:
-            sentence += f", after leaving out {table.excluded:,} lines that do not have {show(data.where)}"
+            sentence += f", after leaving out {table.excluded:,} lines that fail the condition {show(data.where)}"
         yield sentence
         if data and data.survey:
             yield f"The rows carry the sampling weights {show(data.survey)}"
         read = study.graph.ancestors(study.graph.nodes.keys() & t.names_in(self.query.term, ()))
         if missing := [f"{show_name(name)} ({count:,})" for name, count in study.missing_cells.items() if name in read]:
-            imputed = self.store.dataset.imputed.keys() & read
-            how = f", and those of {_names(study.graph.ordered(imputed))} were imputed several times" if imputed else ""
-            yield f"Cells of {listed(missing, MAX_NAMES)} are missing{how}"
+            yield f"Values were missing for {listed(missing, MAX_NAMES)}"
+            if imputed := self.store.dataset.imputed.keys() & read:
+                yield f"We used multiple imputation for {_names(study.graph.ordered(imputed))}"
         if weighted := self.store.imputation_graph.weighted:
             yield f"The rows that have {_names(weighted)} were weighted to stand for all, by calibrated propensities"
 
