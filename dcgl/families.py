@@ -71,3 +71,5 @@ REQUIREMENTS = {
     "binary": "0 or 1",
 }
 SIMPLEX_TOLERANCE = 1e-5
+FINITE_FAMILIES = ("Bernoulli", "Categorical", "Ordinal")
+"""They can give their levels any probabilities, so that naming one assumes nothing."""

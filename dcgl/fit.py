@@ -343,7 +343,7 @@ def _device(name: str) -> "torch.device":
 
 
 def _sweeps_rows(query: Query) -> bool:
-    return any(isinstance(part, t.RowsOf) for root in (query.term, *query.sweeps) for part in t.walk(root))
+    return any(isinstance(part, t.RowsOf) for part in query.parts)
 
 
 def warn(diagnostics: Iterable[Diagnostic]) -> None:

@@ -16,6 +16,7 @@ from dcgl.data.whole import read_whole
 from dcgl.diagnostics import Cell, Log, Source
 from dcgl.model.arithmetic import decode
 from dcgl.model.build import build
+from dcgl.model.printer import roundest
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 CLEAN = """\
@@ -360,3 +361,11 @@ def test_a_short_table_is_one_error():
 
 def test_an_empty_column_is_one_error():
     assert [each.code for each in errors("a,b\n" + ",1\n,2\n" * 3, "node a\nnode b <- a")] == ["too-few-rows"]
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "cut"),
+    [(0.29, 0.3, 0.3), (49.97, 50.4, 50), (-3, 2, 0), (-0.52, -0.43, -0.5), (1.7e12, 1.7e12 + 1, 1.7e12 + 1)],
+)
+def test_a_cut_between_two_values_has_the_fewest_digits(low, high, cut):
+    assert roundest(low, high) == cut

@@ -9,7 +9,7 @@ from dcgl.data.table import MIN_ROWS, Table
 from dcgl.data.whole import Whole
 from dcgl.formats.model_text import comment, written
 from dcgl.model.dates import Date
-from dcgl.model.printer import show_level
+from dcgl.model.printer import roundest, show_level
 
 _TIME = re.compile(r"(?i)(.*[\W_])?(year|quarter|month|week|day|hour|date|time|period|wave|visit|t0)")
 LEAST_FILLED = 0.25
@@ -74,7 +74,7 @@ def threshold_hints(table: Table, treatment: str, outcome: str) -> list[str]:
         is_first = arms[is_known] == arms[is_known][values[is_known].argmin()]
         below, above = np.unique(values[is_known][is_first]), np.unique(values[is_known][~is_first])
         if min(len(below), len(above)) >= MIN_VALUES and below[-1] < above[0]:
-            cutoff = _roundest(float(below[-1]), float(above[0]))
+            cutoff = roundest(float(below[-1]), float(above[0]))
             score, at = written(name), show_level(Date(cutoff) if domain.date else cutoff)
             lines = [
                 f"{treatment} changes where {name} reaches about {at}, so no like rows show both of its values.",
@@ -85,14 +85,6 @@ def threshold_hints(table: Table, treatment: str, outcome: str) -> list[str]:
             ]
             return list(map(comment, lines))
     return []
-
-
-def _roundest(low: float, high: float) -> float:
-    """The number with the fewest digits that is over `low` and at most `high`."""
-    steps = (10.0**power for power in range(15, -16, -1))
-    return next(
-        (cutoff + 0.0 for step in steps if low < (cutoff := float(f"{high // step * step:.15g}")) <= high), high
-    )
 
 
 def censoring_hints(table: Table, outcome: str | None) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from dcgl.arrays import Floats, Indices
 from dcgl.data.roles import time_nodes
-from dcgl.data.table import MIN_ROWS, Table
+from dcgl.data.table import MIN_ROWS, Table, commonest
 from dcgl.diagnostics import Log
 from dcgl.model.dates import calendar_columns
 from dcgl.model.graph import Graph
@@ -96,8 +96,7 @@ def _columns(table: Table, name: str) -> Floats:
     if domain and domain.date:
         columns = np.column_stack([values, calendar_columns(np, np.nan_to_num(values))])
     elif domain and domain.nominal:
-        levels, counts = np.unique(values[present], return_counts=True)
-        columns = 1.0 * (columns == levels[np.argsort(-counts, kind="stable")[:MAX_INDICATORS]])
+        columns = 1.0 * (columns == commonest(values[present])[:MAX_INDICATORS])
     weight = (table.weights * present)[:, None] + 1e-300
     columns = np.where(present[:, None], columns, 0)
     centred = (columns - (weight * columns).sum(0) / weight.sum()) * present[:, None]

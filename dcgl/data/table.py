@@ -94,6 +94,12 @@ def ranks(values: Floats) -> Indices:
     return np.unique(values[starts], return_inverse=True)[1].repeat(np.diff(starts, append=len(values)))
 
 
+def commonest(values: Floats, weights: Floats | None = None) -> Floats:
+    """The distinct values, from the most frequent to the least. Of two that are as frequent, the smaller is first."""
+    distinct, index = np.unique(values, return_inverse=True)
+    return distinct[np.argsort(-np.bincount(index, weights), kind="stable")]
+
+
 def columns_of(node: Node) -> tuple[str, ...]:
     """The columns that a node's values come from."""
     return () if node.latent or node.policy else t.names_in(node.source) if node.source else (node.name,)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from dcgl.data.table import Table
+from dcgl.data.table import Table, commonest
 from dcgl.diagnose.effects import Effect, worlds_of
 from dcgl.diagnose.findings import Overlap
 from dcgl.diagnose.predictions import cdf_limits, showing, unit_given
@@ -61,11 +61,9 @@ def _values(node: Node, domain: Domain, table: Table, asked: list[t.Term]) -> li
 
     plain = list(filter(is_plain, asked))
     if len(plain) < len(asked) or not asked:
-        column, weights = table.values[node.name], table.weights
-        values, which = np.unique(column, return_inverse=True)
-        if domain.closed or len(values) <= MAX_VALUES:
-            values = values[np.argsort(-np.bincount(which, weights), kind="stable")]
-        else:
+        column = table.values[node.name]
+        values = commonest(column, table.weights)
+        if not domain.closed and len(values) > MAX_VALUES:
             values = table.quantiles(column, [0.1, 0.9])
         plain += [t.Const(level, span=node.span) for level in (map(Date, values) if domain.date else decode(values))]
     return list(dict.fromkeys(plain))[:MAX_VALUES]

@@ -1,7 +1,6 @@
 """A proposal as the text of a model."""
 
 from collections.abc import Sequence
-from graphlib import TopologicalSorter
 from pathlib import Path
 
 from dcgl.data.whole import data_statement
@@ -10,6 +9,7 @@ from dcgl.discovery.options import SearchOptions
 from dcgl.discovery.problem import SearchProblem
 from dcgl.formats.model_text import comment, written
 from dcgl.model import terms as t
+from dcgl.model.graph import by_depth
 from dcgl.model.printer import show
 from dcgl.syntax.formatter import format_text
 from dcgl.syntax.statements import blank_comments
@@ -77,21 +77,18 @@ def _nodes(problem: SearchProblem, links: Sequence[Link]) -> list[str]:
     for a, b in dict.fromkeys([*graph.arrows, *((link.a, link.b) for link in links if link.kind == "->")]):
         parents[b].append(a)
     parents |= {name: list(t.names_in(formula)) for name, formula in problem.formulas.items()}
-    sorter, lines = TopologicalSorter(parents), []
-    sorter.prepare()
-    while ready := sorted(sorter.get_ready(), key=names.index):
-        sorter.done(*ready)
-        for name in ready:
-            if name in problem.formulas:
-                lines.append(f"node {written(name)} = {show(problem.formulas[name])}")
-            elif not problem.is_fixed(graph.nodes[name]):
-                before, after = (
-                    [_text(part) for kind in kinds for part in declared[name].statement.parts(kind)]
-                    for kinds in (("source", "family"), ("options",))
-                )
-                arrow = ["<-", ", ".join(map(written, parents[name]))] if parents[name] else []
-                remark = _remark([f"{link.a} {said}" for link in into[name] if (said := _annotation(link))])
-                lines.append(" ".join(["node", written(name), *before, *arrow, *after]) + remark)
+    lines = []
+    for name in by_depth(parents, names.index):
+        if name in problem.formulas:
+            lines.append(f"node {written(name)} = {show(problem.formulas[name])}")
+        elif not problem.is_fixed(graph.nodes[name]):
+            before, after = (
+                [_text(part) for kind in kinds for part in declared[name].statement.parts(kind)]
+                for kinds in (("source", "family"), ("options",))
+            )
+            arrow = ["<-", ", ".join(map(written, parents[name]))] if parents[name] else []
+            remark = _remark([f"{link.a} {said}" for link in into[name] if (said := _annotation(link))])
+            lines.append(" ".join(["node", written(name), *before, *arrow, *after]) + remark)
     return lines
 
 

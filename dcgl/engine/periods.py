@@ -145,7 +145,4 @@ class Period:
 
 
 def _freed(node: Node) -> Node:
-    if node.distribution is None or not node.written:
-        return node
-    finite = node.family in ("Bernoulli", "Categorical", "Ordinal")
-    return replace(node, distribution=replace(node.distribution, written=()) if finite else None)
+    return replace(node, distribution=node.bare_family) if node.written else node

@@ -14,6 +14,12 @@ def quantiles(values: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
     return ascending[torch.searchsorted(cumulative, levels * cumulative[..., -1:]).clamp(max=len(order) - 1)]
 
 
+def commonest(values: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The distinct values, from the most frequent to the least: `dcgl.data.table.commonest` on any device."""
+    distinct, index = values.unique(return_inverse=True)
+    return distinct[index.bincount(weights).argsort(descending=True, stable=True)]
+
+
 def whitening(covariance: Tensor, ridge: float = 0.0) -> Tensor:
     """PCA whitening: W [columns, rank] with W' (covariance + ridge I) W = I, for columns of about unit scale.
 

@@ -7,6 +7,7 @@ from itertools import combinations
 
 from dcgl.data.study import Study
 from dcgl.diagnostics import listed
+from dcgl.families import FINITE_FAMILIES
 from dcgl.identify.events import RowNodes, Unfolded, unfold
 from dcgl.identify.factorisation import Factorisation, factorise
 from dcgl.identify.positivity import ruled_out, untried
@@ -21,9 +22,6 @@ from dcgl.model.censoring import censored_above
 from dcgl.model.graph import Node, closure
 from dcgl.model.options import Options
 from dcgl.model.printer import show
-
-FREE_FAMILIES = ("Bernoulli", "Categorical", "Ordinal")
-"""They fit any distribution of their levels, so that naming one assumes nothing."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ class Judge:
         """What the value rests on where it uses these learned nodes."""
         fixed = []
         for node in nodes:
-            if node.distribution and not node.is_input and (node.written or node.family not in FREE_FAMILIES):
+            if node.distribution and not node.is_input and (node.written or node.family not in FINITE_FAMILIES):
                 fixed.append(f"{node.name} ~ {show(node.distribution)}")
             options = self.options.updated(node.settings)
             if not options.is_automatic and node.parents and not node.is_written:

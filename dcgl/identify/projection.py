@@ -7,7 +7,7 @@ from functools import cached_property
 
 from dcgl.data.study import Study
 from dcgl.model.domains import UNKNOWN
-from dcgl.model.graph import Graph, Node, closure
+from dcgl.model.graph import Node, closure
 
 Nodes = frozenset[str]
 
@@ -97,13 +97,11 @@ def project(study: Study) -> Study:
             nodes[name] = node
         elif name not in hidden:
             parents = closure(node.parents, lambda each: graph.nodes[each].parents if each in hidden else ()) - hidden
-            finite = node.family in ("Bernoulli", "Categorical", "Ordinal")
-            family = replace(node.distribution, written=()) if node.distribution and finite else None
             nodes[name] = Confounded(
                 name,
                 node.span,
                 graph.ordered(parents),
-                family,
+                node.bare_family,
                 source=node.source,
                 settings=node.settings,
                 is_event=node.is_event,
@@ -124,27 +122,17 @@ def admg_of(study: Study, roots: Collection[str] = (), inputs: Iterable[Nodes] |
     """
     graph = study.graph
     parents = {
-        name: frozenset() if node.formula else variables(graph, node.parents, roots)
+        name: frozenset(() if node.formula else graph.sources(node.parents, roots))
         for name, node in graph.nodes.items()
         if name in roots or not node.formula
     }
-    cliques = [variables(graph, names, ()) for names in graph.confounders]
+    cliques = [frozenset(graph.sources(names)) for names in graph.confounders]
     cliques += [frozenset(graph.inputs)] if inputs is None else inputs
     if study.selected:
         # Selection makes dependent all the noise upstream of it, and with it the other children of its hidden causes.
         upstream = frozenset(name for name in graph.ancestors(study.selected & graph.nodes.keys()) if name in parents)
         cliques.append(upstream.union(*(clique for clique in cliques if clique & upstream)))
     return Admg(parents, tuple(clique for clique in cliques if len(clique) > 1))
-
-
-def variables(graph: Graph, names: Iterable[str], roots: Collection[str]) -> Nodes:
-    """The nodes of the mixed graph that these are computed from."""
-
-    def is_passed(name: str) -> bool:
-        return graph.nodes[name].formula is not None and name not in roots
-
-    reached = closure(names, lambda name: graph.nodes[name].parents if is_passed(name) else ())
-    return frozenset(name for name in reached if not is_passed(name))
 
 
 def _among(names: Nodes, within: Collection[str] | None) -> Iterable[str]:

@@ -5,7 +5,6 @@ from dcgl.identify.adjustment import BackDoors
 from dcgl.identify.events import RowNodes
 from dcgl.identify.factorisation import Clash, Factorisation, Piece
 from dcgl.identify.formulas import Conditional, Formula, show_formula
-from dcgl.identify.projection import variables
 from dcgl.identify.tian import Hedge
 from dcgl.identify.verdict import Judgement, refusal
 from dcgl.identify.worlds import Apply, Known
@@ -107,13 +106,13 @@ def _adjustment_set(factorisation: Factorisation, rows: RowNodes) -> tuple[str, 
     if causes & factorisation.assigned_formulas:
         return None
     given = set(_read(unfolded.measure.evidence)).union(*rows.values())
-    effects, known = (variables(graph, names, ()) - causes for names in (_read(unfolded.measure.args), given))
+    effects, known = (graph.sources(names) - causes for names in (_read(unfolded.measure.args), given))
     paths = BackDoors(factorisation.admg, causes)
     adjusted = paths.adjustment_set(effects, known)
     if adjusted is None or not policies:
         return adjusted
     # The set must serve given what the rules read, too.
-    ruled = known.union(adjusted, variables(graph, policies, ()))
+    ruled = known.union(adjusted, graph.sources(policies))
     return adjusted if paths.adjustment_set(effects, ruled) == () else None
 
 

@@ -11,7 +11,7 @@ from functools import cached_property, reduce
 
 from dcgl.data.study import Study
 from dcgl.identify.formulas import Conditional, Formula, Regime
-from dcgl.identify.projection import Admg, Nodes, admg_of, variables
+from dcgl.identify.projection import Admg, Nodes, admg_of
 from dcgl.model.graph import Graph
 
 
@@ -50,7 +50,7 @@ class Identified:
         parts = [Conditional(inputs, regime=self.regime)] if inputs else []
         for name in self.admg.ordered(kernel.difference(inputs)):
             given = pillow(self.graph, self.admg, name, kernel)
-            parts.append(Conditional((name,), given, variables(self.graph, given, self.roots), self.regime))
+            parts.append(Conditional((name,), given, frozenset(self.graph.sources(given, self.roots)), self.regime))
         return self._reduced(Formula(tuple(parts)), self.reduction)
 
     def _reduced(self, formula: Formula, reduction: Reduction) -> Formula:

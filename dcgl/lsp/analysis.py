@@ -108,7 +108,7 @@ def _holds(outer: Span, inner: Span) -> bool:
 
 def _is_sound(query: Query, faulty: list[Span]) -> bool:
     """Whether there is no error in the query, or in one that it names."""
-    terms = [each for root in (query.term, *query.sweeps) for each in t.walk(root)]
+    terms = query.parts
     spans = {query.span, *(each.span for each in terms)} if faulty else ()
     return not any(isinstance(each, t.Invalid) for each in terms) and not any(
         _holds(statement, span) for statement in faulty for span in spans
@@ -131,6 +131,6 @@ def _moved(span: Span, before: list[Span], after: list[Span]) -> Span:
 
 
 def _tables(program: Program) -> list[Path]:
-    terms = (each for query in program.every_query for root in (query.term, *query.sweeps) for each in t.walk(root))
+    terms = (each for query in program.every_query for each in query.parts)
     paths = [program.graph.data and program.graph.data.path, *(it.path for it in terms if isinstance(it, t.RowsOf))]
     return sorted({path for path in paths if path})

@@ -132,14 +132,14 @@ def evaluate(xp: Any, term: t.Term, leaf: Callable[[t.Term], Array]) -> Array:
     return leaf(term)
 
 
-def evaluate_on(columns: Mapping[str, Array], term: t.Term) -> Array:
-    """The value of a term over NumPy columns."""
+def evaluate_on(columns: Mapping[str, Array], term: t.Term, xp: Any = np) -> Array:
+    """The value of a term, given a column for each node that it reads."""
 
     def column(leaf: t.Term) -> Array:
         assert isinstance(leaf, t.Var)
         return columns[leaf.name]
 
-    return evaluate(np, term, column)
+    return evaluate(xp, term, column)
 
 
 def fold(term: t.Term) -> t.Term:

@@ -233,8 +233,9 @@ class Expressions:
         return t.Vector(tuple(t.Lookup(nodes, keys, column, span=span) for column in columns), span=span)
 
 
-def operation(name: str, span: Span, *args: t.Term) -> t.Term:
+def operation(name: str, span: Span, *operands: t.Term | t.Level) -> t.Term:
     """An operator applied. Where it has no use for text, a text that spells a date is that date."""
+    args = tuple(arg if isinstance(arg, t.Term) else t.Const(arg, span=span) for arg in operands)
     return fold(t.Op(name, tuple(map(_dated, args)) if name in ON_DATES else args, span=span))
 
 

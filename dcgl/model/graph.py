@@ -1,6 +1,6 @@
 """A checked model: its nodes in causal order, its data clause and its questions."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dcgl.diagnostics import Source, Span
+from dcgl.families import FINITE_FAMILIES
 from dcgl.model import terms as t
 from dcgl.model.options import Options, Settings
 from dcgl.model.parts import is_written
@@ -63,6 +64,11 @@ class Node:
     @property
     def written(self) -> dict[str, t.Term]:
         return dict(self.distribution.written) if self.distribution else {}
+
+    @property
+    def bare_family(self) -> t.Distribution | None:
+        """What still holds if its mechanism is learned afresh: a finite family with its levels, and no other."""
+        return replace(self.distribution, written=()) if self.distribution and self.family in FINITE_FAMILIES else None
 
     @cached_property
     def params(self) -> tuple[str, ...]:
@@ -127,6 +133,11 @@ class Query:
     @property
     def is_sample(self) -> bool:
         return isinstance(self.term, t.Measure) and self.term.kind == "sample"
+
+    @property
+    def parts(self) -> list[t.Term]:
+        """Its sweeps, its term, and every term inside them."""
+        return [part for root in (*self.sweeps, self.term) for part in t.walk(root)]
 
 
 @dataclass(frozen=True)
@@ -238,21 +249,34 @@ class Graph:
     def descendants(self, names: Iterable[str]) -> set[str]:
         return closure(names, self.children.__getitem__)
 
-    def sources(self, names: Iterable[str]) -> set[str]:
-        """The nodes themselves, with each deterministic one replaced by the random nodes that it is computed from."""
-        reached = closure(names, lambda name: self.nodes[name].parents if self.nodes[name].formula else ())
-        return {name for name in reached if not self.nodes[name].formula}
+    def sources(self, names: Iterable[str], assigned: Collection[str] = ()) -> set[str]:
+        """The nodes themselves, with each deterministic one replaced by the random nodes that it is computed from.
+
+        One that is `assigned` no longer follows its formula, and stays.
+        """
+
+        def is_computed(name: str) -> bool:
+            return self.nodes[name].formula is not None and name not in assigned
+
+        reached = closure(names, lambda name: self.nodes[name].parents if is_computed(name) else ())
+        return {name for name in reached if not is_computed(name)}
 
 
 def causal_order(nodes: dict[str, Node]) -> dict[str, Node]:
     """Inputs first, then by depth, then by name, so that the order of the file changes nothing."""
-    sorter = TopologicalSorter({name: node.parents + node.earlier for name, node in nodes.items()})
+    parents = {name: node.parents + node.earlier for name, node in nodes.items()}
+    return {name: nodes[name] for name in by_depth(parents, lambda name: (not nodes[name].is_input, name))}
+
+
+def by_depth(parents: Mapping[str, Iterable[str]], key: Callable[[str], Any]) -> list[str]:
+    """A topological order: the roots, then the nodes that read only those, and so on. `key` sorts each layer."""
+    sorter = TopologicalSorter(parents)
     sorter.prepare()
     order: list[str] = []
     while ready := sorter.get_ready():
-        order += sorted(ready, key=lambda name: (not nodes[name].is_input, name))
+        order += sorted(ready, key=key)
         sorter.done(*ready)
-    return {name: nodes[name] for name in order}
+    return order
 
 
 def cycle_in(parents: Mapping[str, Iterable[str]]) -> list[str]:

@@ -1,6 +1,7 @@
 """Terms as a user would write them."""
 
 from collections.abc import Iterable
+from decimal import ROUND_FLOOR, Decimal
 
 from dcgl.diagnostics import nearest
 from dcgl.families import FAMILIES
@@ -21,6 +22,14 @@ def show_level(level: t.Level) -> str:
     if isinstance(level, str):
         return f"'{level}'" if '"' in level else f'"{level}"'
     return f'"{level}"' if isinstance(level, Date) else f"{level:.12g}"
+
+
+def roundest(low: float, high: float) -> float:
+    """The number with the fewest digits that is over `low` and at most `high`, to serve as a cut between them."""
+    exact, first = Decimal(str(high)), Decimal(max(-low, high)).adjusted() + 1
+    powers = range(first, first - 18, -1)  # A float has at most 17 digits.
+    floors = (float(exact.scaleb(-power).to_integral_value(ROUND_FLOOR).scaleb(power)) for power in powers)
+    return next((number for number in floors if number > low), high) + 0.0
 
 
 def nearest_level(level: t.Level, levels: Iterable[t.Level]) -> str | None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import evaluate
+from dcgl.model.arithmetic import evaluate_on
 from dcgl.nn.encoding import level_buffer
 from dcgl.nn.members import Members
 from dcgl.nn.predictor import Predictor
@@ -23,7 +23,7 @@ class TreeRule(nn.Module):
     def forward(self, values: Sequence[Tensor]) -> Tensor:
         values = torch.broadcast_tensors(*values)
         columns = dict(zip(self.names, values, strict=True))
-        action = evaluate(torch_on(values[0].device), self.formula, lambda node: columns[node.name])  # type: ignore[attr-defined]
+        action = evaluate_on(columns, self.formula, torch_on(values[0].device))
         return action.expand_as(values[0])
 
 

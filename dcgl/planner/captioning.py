@@ -126,7 +126,7 @@ def _histogram(node: str, study: Study) -> Histogram | None:
         seen = dict(zip(decode(levels, domain.date), np.bincount(which, weights).tolist(), strict=True))
         in_order = dict.fromkeys(() if domain.date else domain.levels, 0.0) | seen
         return Histogram(tuple(in_order), tuple(in_order.values()))
-    low, high = np.quantile(values, [TAIL, 1 - TAIL], weights=weights, method="inverted_cdf")
+    low, high = table.quantiles(np.where(kept, table.values[node], np.nan), [TAIL, 1 - TAIL])
     bins = min(MAX_BINS, ceil(table.counts[kept].sum() ** 0.5))
     width = (high - low) / bins or 1.0
     if (values == values.round()).all():

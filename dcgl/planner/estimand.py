@@ -1,8 +1,8 @@
 """An estimand: a query as terms that can be computed, for its value and for its bounds."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
 
 from dcgl.diagnostics import listed
 from dcgl.identify.response_types import LinearProgram
@@ -100,17 +100,9 @@ class Estimand:
 
 def rewritten(term: t.Term, change: Callable[[t.Term], t.Term | None]) -> t.Term:
     """The term with `change` applied from the outside in. Where that gives None, the term's parts are tried."""
-
-    def within(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(within, value))
-        return rewritten(value, change) if isinstance(value, t.Term) else value
-
     if (changed := change(term)) is not None:
         return changed
-    if not t.children(term):
-        return term
-    return replace(term, **{part.name: within(getattr(term, part.name)) for part in fields(term)})
+    return t.mapped(term, partial(rewritten, change=change)) if t.children(term) else term
 
 
 def method_of(estimand: Estimand, strategies: Iterable[Strategy]) -> str:

@@ -10,7 +10,6 @@ from itertools import count, product
 
 from dcgl.identify.factorisation import Factorisation, Piece
 from dcgl.identify.formulas import Conditional, Formula, Regime, Sum
-from dcgl.identify.projection import variables
 from dcgl.planner.builder import Builder, Weights
 from dcgl.planner.plan import Divisor, Draw, FactorKey
 
@@ -90,7 +89,7 @@ class FormulaExpansion:
             key = builder.keys.get(name)
             if key is None or part.regime.held or graph.nodes[name].written:
                 continue
-            reads = variables(graph, key.predictors, self.factorisation.assigned_formulas)
+            reads = graph.sources(key.predictors, self.factorisation.assigned_formulas)
             if scope.slots.keys() & reads and scope.values.keys() >= reads:
                 mechanism = builder.conditional(key, [self._value(node, scope) for node in key.predictors])
                 scope.weights.crossings.append((name, mechanism, scope.values[name]))

@@ -150,7 +150,7 @@ class _Relevance:
     @cached_property
     def named(self) -> set[str]:
         graph = self.study.graph
-        parts = [part for root in (self.query.term, *self.query.sweeps) for part in t.walk(root)]
+        parts = self.query.parts
         rows = [name for part in parts if isinstance(part, t.RowsOf) for name in part.nodes or graph.nodes]
         assigned = [part.node for part in parts if isinstance(part, t.Assignment)]
         return {*t.names_in(self.query.term, ()), *rows, *assigned, *self.study.selected}

@@ -21,7 +21,7 @@ class Phrasing:
     span: Span
 
     def op(self, name: str, *args: t.Term | t.Level) -> t.Term:
-        return operation(name, self.span, *map(self.term, args))
+        return operation(name, self.span, *args)
 
     def term(self, value: t.Term | t.Level) -> t.Term:
         return value if isinstance(value, t.Term) else t.Const(value, span=self.span)

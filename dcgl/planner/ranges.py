@@ -19,8 +19,7 @@ def combined(name: str, args: list[Range], span: Span) -> Range | None:
     """Bounds on the operation `name`, from those on its arguments. None if bounds cannot be carried through it."""
 
     def op(operator: str, *terms: t.Term | float) -> t.Term:
-        args = (term if isinstance(term, t.Term) else t.Const(term, span=span) for term in terms)
-        return operation(operator, span, *args)
+        return operation(operator, span, *terms)
 
     lows, highs = [arg.low for arg in args], [arg.high for arg in args]
     a, b = args[0], args[-1]

@@ -67,10 +67,9 @@ def _resolved(query: Query, planner: Planner, rows: dict[str, Rows]) -> Estimand
 
 def rows_in(query: Query, study: Study, log: Log) -> dict[str, Rows]:
     """What each of the query's row variables runs over."""
-    terms = [part for root in (*query.sweeps, query.term) for part in t.walk(root)]
     sweeps = _sweeps_in(query)
     rows = {sweep.name: rows_of(sweep.values, study, log) for sweep in sweeps if isinstance(sweep.values, t.RowsOf)}
-    for part in terms:
+    for part in query.parts:
         if isinstance(part, t.Field) and (table := rows[part.row].table) and part.node not in table.values:
             hint = (
                 f"for the policy's choice in each row, ask for P({part.node} = LEVEL | {part.row}), or "
@@ -84,8 +83,7 @@ def rows_in(query: Query, study: Study, log: Log) -> dict[str, Rows]:
 
 
 def _sweeps_in(query: Query) -> tuple[t.Sweep, ...]:
-    parts = (part for root in (*query.sweeps, query.term) for part in t.walk(root))
-    return tuple(part for part in parts if isinstance(part, t.Sweep))
+    return tuple(part for part in query.parts if isinstance(part, t.Sweep))
 
 
 def _check_experiments(rows: Rows, study: Study, span: Span) -> None:

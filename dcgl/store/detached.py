@@ -51,7 +51,7 @@ def stand_in(program: Program, table: TableSummary, variants: Variants, path: Pa
 
 def answer_without_rows(query: Query, answer: Callable[[], Answer], synthetic: bool) -> Answer:
     """What `answer` gives on the stand-in, with the assumption that this takes; or an error at the query."""
-    for part in (part for term in (query.term, *query.sweeps) for part in t.walk(term)):
+    for part in query.parts:
         if isinstance(part, t.RowsOf) and not part.path:
             hint = 'pass --data, or name a file: rows("table.csv")'
             raise error("no-data", part.span, "rows() needs the model's data, and a saved fit has no rows", hint)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dcgl.diagnose.evidence.arms import WeightedRows, covariates_of, treatments_of
+from dcgl.estimation.weighted import commonest
 from dcgl.report.evidence import Balance
 
 MAX_LEVELS = 12
@@ -39,9 +40,8 @@ def _columns(arms: Sequence[WeightedRows]) -> Iterator[tuple[str, Tensor]]:
         if values[is_compared].min() == values[is_compared].max():
             continue
         if domain.is_categorical:
-            codes, which = values[is_compared].unique(return_inverse=True)
-            commonest = which.bincount(first.dataset.weight[is_compared]).argsort(descending=True, stable=True)
-            kept = codes[commonest[: 1 if len(codes) == 2 else MAX_LEVELS]].tolist()
+            codes = commonest(values[is_compared], first.dataset.weight[is_compared])
+            kept = codes[: 1 if len(codes) == 2 else MAX_LEVELS].tolist()
             for code in sorted(kept, key=lambda code: first.decoded(name, code)):
                 yield first.equation(name, code), (values == code).double()
         else:

@@ -40,7 +40,7 @@ NO_DATA = "there is none, since the fit's data is not at hand; pass --data"
 
 def is_effect(query: Query) -> bool:
     """Whether it sets a node or is a contrast, and is about a population: no sample, attribution or single rows."""
-    parts = [part for root in (query.term, *query.sweeps) for part in t.walk(root)]
+    parts = query.parts
     if query.is_sample or any(isinstance(part, t.RowsOf | t.Attribution) for part in parts):
         return False
     return no_effect(query.term) is not None or any(isinstance(part, t.Assignment) for part in parts)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from dcgl.arrays import Flags, Floats
+from dcgl.data.table import commonest
 from dcgl.diagnostics import DcglError, error
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.missing.missingness import regress_presence
@@ -93,8 +94,8 @@ class ThresholdRows:
                 continue
             columns = {name: values}
             if study.domains[name].nominal:
-                levels, tally = np.unique(values[~is_missing], return_counts=True)
-                common = levels[np.argsort(-tally, kind="stable")[: MAX_LEVELS if len(levels) > 2 else 1]]
+                levels = commonest(values[~is_missing])
+                common = levels[: MAX_LEVELS if len(levels) > 2 else 1]
                 labels = (f"{name} = {show_level(level)}" for level in decode(common, study.domains[name].date))
                 columns = {label: values == level for label, level in zip(labels, common, strict=True)}
             if is_missing.any():

@@ -18,9 +18,8 @@ from dcgl.estimation.latent.district import District
 from dcgl.estimation.latent.quadrature import QuadratureRule
 from dcgl.estimation.latent.regression import LatentRegression
 from dcgl.identify.contingency import codes
-from dcgl.model.arithmetic import evaluate
+from dcgl.model.arithmetic import evaluate_on
 from dcgl.model.graph import Node
-from dcgl.model.terms import Term, Var
 from dcgl.nn.assembly import simple_unit, wrapped
 from dcgl.nn.family import FamilySpec
 from dcgl.nn.written import is_list, out_of_range, written_of
@@ -193,8 +192,7 @@ class MarginalLikelihood:
         """A deterministic node's value. One that reads a parameter is left to the written parameters that use it."""
         if node.formula is None or node.name in self.district.graph.parametric:
             return {}
-        leaves: dict[Term, Tensor] = {Var(name, span=node.span): values[name] for name in node.parents}
-        return {node.name: evaluate(torch_on(self.dataset.device), node.formula, leaves.__getitem__)}
+        return {node.name: evaluate_on(values, node.formula, torch_on(self.dataset.device))}
 
     @cached_property
     def _summed(self) -> dict[str, Tensor]:

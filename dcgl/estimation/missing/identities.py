@@ -11,7 +11,7 @@ from dcgl.data.study import Study
 from dcgl.diagnostics import Log
 from dcgl.estimation.dataset import Dataset
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import evaluate
+from dcgl.model.arithmetic import evaluate_on
 from dcgl.units.tensors import torch_on
 
 
@@ -50,8 +50,7 @@ def _solve(name: str, formula: t.Term, values: dict[str, Tensor], study: Study) 
     given = {parent: values[parent] for parent in t.names_in(formula)}
 
     def at(columns: Mapping[str, Tensor]) -> Tensor:
-        leaves: dict[t.Term, Tensor] = {t.Var(x, span=formula.span): column for x, column in columns.items()}
-        return evaluate(torch_on(values[name].device), formula, leaves.__getitem__)
+        return evaluate_on(columns, formula, torch_on(values[name].device))
 
     for parent, column in given.items() if _is_linear(formula) else ():
         zero, one = (at(given | {parent: torch.full_like(column, fill)}) for fill in (0, 1))

@@ -15,7 +15,7 @@ from dcgl.estimation.missing.distributions import Distribution, Multinomial, pic
 from dcgl.estimation.missing.graph import ImputationGraph
 from dcgl.estimation.weighted import group_sums
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import evaluate
+from dcgl.model.arithmetic import evaluate_on
 from dcgl.nn.encoding import Encoding
 from dcgl.units.tensors import torch_on
 
@@ -174,14 +174,11 @@ class Imputations:
         self._put(name, rows, state)
 
     def _with_formulas(self, name: str, rows: Tensor, value: Tensor) -> dict[str, Tensor]:
+        """This value of a node in these imputations, and those that its deterministic descendants then have."""
         values = {name: value}
-
-        def leaf(term: t.Term) -> Tensor:
-            assert isinstance(term, t.Var)
-            return values[term.name] if term.name in values else self.values[term.name][rows]
-
+        columns = ChainMap(values, _Rows(self.values, rows))
         for node in self.graph.filled[name]:
-            values[node] = evaluate(torch_on(value.device), self.graph.formulas[node], leaf)
+            values[node] = evaluate_on(columns, self.graph.formulas[node], torch_on(value.device))
         return values
 
     def _put(self, name: str, rows: Tensor, state: Tensor) -> None:

@@ -9,6 +9,7 @@ from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode
 from dcgl.model.dates import Date, as_date
 from dcgl.model.domains import Domain
+from dcgl.model.printer import roundest, show_level
 
 # These sizes are set by judgement.
 MAX_BINS = 255
@@ -41,7 +42,7 @@ class BinnedNode:
         has_few = 0 < len(domain.levels) <= MAX_BINS
         edges = np.sort(domain.levels) if has_few else _quantiles(present)
         lows = np.maximum(edges[:-1], edges[1:] - 1) if has_few else edges[:-1]  # A whole level is its own cut.
-        cuts = _roundest(lows, edges[1:])
+        cuts = [float(show_level(cut)) for cut in map(roundest, lows.tolist(), edges[1:].tolist())]  # As printed.
         if domain.date:
             cuts = [date for cut in cuts if (date := as_date(str(Date(cut)))) is not None]
         cuts = sorted(set(cuts))
@@ -82,14 +83,6 @@ class BinnedNode:
             name, levels = "lt", [self.cuts[subset.sum() - 1]]
         span = self.variable.span
         return t.Op(name, (self.variable, *(t.Const(level, span=span) for level in levels)), span=span)
-
-
-def _roundest(low: Floats, high: Floats) -> list[float]:
-    """For each pair, the number with the fewest digits that is over `low` and at most `high`. It prints exactly."""
-    steps = 10.0 ** (np.floor(np.log10(high - low)) + np.arange(2, -2, -1)[:, None])
-    rounded = np.floor(high / steps + 1e-9) * steps
-    first = (rounded > low + 1e-6 * steps[-1]).argmax(0)
-    return [float(f"{number:.12g}") + 0.0 for number in rounded[first, np.arange(len(low))]]
 
 
 def _quantiles(values: Floats) -> Floats:

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
+from dcgl.families import FINITE_FAMILIES
 from dcgl.identify.events import Events
 from dcgl.identify.factorisation import Factorisation
-from dcgl.identify.judge import FREE_FAMILIES
 from dcgl.identify.worlds import Apply, Known
 from dcgl.model import terms as t
 from dcgl.model.censoring import censored_above
@@ -227,7 +227,7 @@ def _reads_declared_shape(instances: Instances, integrand: Integrand, close: boo
     learned = {instances.nodes[number] for number in _learned(instances)}
     learned = {name for name in learned if not instances.graph.nodes[name].censored}
     shaped = learned.intersection(_shapes_read(instances.builder, integrand, close))
-    return any(instances.graph.nodes[name].family not in (None, "Input", *FREE_FAMILIES) for name in shaped)
+    return any(instances.graph.nodes[name].family not in (None, "Input", *FINITE_FAMILIES) for name in shaped)
 
 
 def _fixes_censored(instances: Instances, integrand: Integrand) -> bool:

@@ -6,7 +6,7 @@ from functools import cached_property
 from graphlib import TopologicalSorter
 
 from dcgl.identify.adjustment import BackDoors
-from dcgl.identify.projection import admg_of, variables
+from dcgl.identify.projection import admg_of
 from dcgl.identify.worlds import Apply, Known
 from dcgl.model import terms as t
 from dcgl.model.graph import Graph
@@ -86,8 +86,8 @@ class Instances:
             return False
         if not node.is_input and len(admg.district([name])) == 1 and given.issuperset(node.parents):
             return True
-        sources = variables(self.graph, given, ())
-        return self._paths.separated({name}, variables(self.graph, rest, ()) - sources - {name}, sources)
+        sources = self.graph.sources(given)
+        return self._paths.separated({name}, self.graph.sources(rest) - sources - {name}, sources)
 
     @cached_property
     def _paths(self) -> BackDoors:

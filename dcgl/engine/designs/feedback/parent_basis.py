@@ -8,6 +8,8 @@ from math import prod
 import torch
 from torch import Tensor
 
+from dcgl.estimation.weighted import commonest
+
 # These sizes are local heuristics, set by judgement and checked by benchmarks/feedback.py.
 MAX_INDICATORS = 64
 """How many levels or periods get an indicator."""
@@ -35,10 +37,10 @@ class BasisColumn:
 
     @classmethod
     def of(cls, values: Tensor, is_name: bool, is_time: bool, is_parent: bool) -> "BasisColumn":
-        levels, counts = values.unique(return_counts=True)
+        levels = commonest(values)
         is_number = len(levels) > 2 and not is_name
         has_levels = not is_number or len(levels) <= (MAX_INDICATORS if is_time else FEW_LEVELS)
-        levels = levels[counts.argsort(descending=True, stable=True)][: MAX_INDICATORS * has_levels]
+        levels = levels[: MAX_INDICATORS * has_levels]
         ordered = values.sort().values
         knots = ordered[torch.linspace(0, len(values) - 1, _KNOTS * is_number, device=values.device).long()]
         low, high = float(ordered[0]), float(ordered[-1])

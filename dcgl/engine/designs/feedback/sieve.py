@@ -11,7 +11,7 @@ from dcgl.data.roles import panel_nodes
 from dcgl.engine.designs.feedback.dynamics import FittedMechanism
 from dcgl.engine.designs.feedback.parent_basis import FEW_LEVELS, MAX_INDICATORS, BasisColumn, ParentBasis
 from dcgl.estimation.weighted import group_sums, quantiles
-from dcgl.identify.judge import FREE_FAMILIES
+from dcgl.families import FINITE_FAMILIES
 from dcgl.model.arithmetic import encode
 from dcgl.model.options import Options
 from dcgl.nn.members import Members
@@ -82,7 +82,7 @@ class Sieve:
             return [min(len(features), MAX_SCORES // len(self._levels))] * (len(self._levels) - 1)
         has_mean = "mean" in self.mechanism.fit.whole.predictors
         spread = 0 if "scale" in node.written else 1 if self.options.is_linear else features.main
-        shape = int(node.family in (None, *FREE_FAMILIES, "Flow", "Empirical", "Mixture"))
+        shape = int(node.family in (None, *FINITE_FAMILIES, "Flow", "Empirical", "Mixture"))
         return [len(features) * has_mean, spread, shape, shape, shape]
 
     @cached_property
