@@ -1,7 +1,7 @@
 """Random small discrete models, and their answers by enumerating every cell of their noise."""
 
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import permutations, product
 
 import numpy as np
 import pandas as pd
@@ -102,3 +102,16 @@ class RandomModel:
         """NaN if the evidence cannot happen."""
         value, given = np.broadcast_arrays(value, given)
         return value[given].mean() if given.any() else np.nan
+
+
+def equivalence_class(size: int, arrows: set[tuple[int, int]]) -> list[frozenset[tuple[int, int]]]:
+    """Every graph with the same skeleton and colliders, by trying each order of the nodes."""
+
+    def colliders(graph: frozenset[tuple[int, int]]) -> set[tuple[int, int, int]]:
+        meeting = [(a, b, c) for (a, b), (c, d) in permutations(graph, 2) if b == d]
+        return {(a, b, c) for a, b, c in meeting if (a, c) not in graph and (c, a) not in graph}
+
+    graphs = {
+        frozenset((a, b) if rank[a] < rank[b] else (b, a) for a, b in arrows) for rank in permutations(range(size))
+    }
+    return [graph for graph in graphs if colliders(graph) == colliders(frozenset(arrows))]

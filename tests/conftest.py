@@ -8,6 +8,9 @@ from click.testing import CliRunner
 
 import dcgl
 from dcgl.cli import main
+from dcgl.data.study import join
+from dcgl.diagnostics import Log, Source
+from dcgl.model.build import build
 
 ROOT = Path(__file__).parent.parent
 
@@ -80,6 +83,34 @@ def trainings(monkeypatch):
 def half_width(answer):
     low, high = answer.interval
     return (high - low) / 2
+
+
+def assert_near(answer, truth, widest):
+    """The truth is within the interval's width of the value, about four standard errors, and that width is small."""
+    low, high = answer.interval
+    assert abs(answer.value - truth) <= high - low <= widest, answer
+
+
+def errors_of(model, table=None):
+    """The diagnostics with which the model of this text fails its check."""
+    with pytest.raises(dcgl.DcglError) as caught:
+        dcgl.parse(model).check(table)
+    return caught.value.diagnostics
+
+
+def program_of(model):
+    log = Log()
+    program = build(Source("m.dcg", model), log)
+    log.stop_if_failed()
+    return program
+
+
+def study_of(model, table=None):
+    """The model of this text joined with the table, or with none with its own data; and the warnings."""
+    log = Log()
+    study = join(build(Source("m.dcg", model), log).graph, table, log)
+    log.stop_if_failed()
+    return study, list(log)
 
 
 def fit(model, **columns):

@@ -17,7 +17,6 @@ from dcgl.nn.losses import SquaredLoss
 
 INPUTS = "node x, z, t\nnode y <- t, x, z"
 TREATMENT = "node x, z\nnode t <- x, z\nnode y <- t, x, z"
-pytestmark = pytest.mark.filterwarnings("ignore::dcgl.DcglWarning")
 
 OUTCOMES = {
     "normal": (lambda link: link, lambda rng, mean: rng.normal(mean)),

@@ -10,8 +10,6 @@ from scipy.special import expit
 import dcgl
 from dcgl.stats.convex_weights import convex_weights
 
-pytestmark = pytest.mark.filterwarnings("ignore::dcgl.DcglWarning")
-
 CLAUSES = 'data "d.csv" panel id time year\n'
 PLAIN = f"{CLAUSES}node id, t\nnode y <- t\nassume parallel(t -> y)"
 SYNTHETIC = PLAIN.replace("parallel", "synthetic")

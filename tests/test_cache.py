@@ -173,7 +173,7 @@ def test_the_cache_is_the_users_alone(run, cache):
     assert Cache.open() is None
 
 
-def test_the_least_recently_used_entries_and_abandoned_drafts_go(tmp_path):
+def test_the_least_recently_used_entries_and_abandoned_temporary_files_go(tmp_path):
     cache, (a, b, c) = Cache(tmp_path, 250), (f"{letter * 64}.fit" for letter in "abc")
     for age, name in enumerate([a, b, f".{a}.123abc", "notes.txt"]):
         (tmp_path / name).write_bytes(bytes(100))

@@ -11,8 +11,6 @@ from scipy.stats import norm
 import dcgl
 from dcgl.units.hazard import PiecewiseHazard
 
-pytestmark = pytest.mark.filterwarnings("ignore::dcgl.DcglWarning")
-
 TRIAL = "node t\nnode y censored died = 0 <- t\nnode cause <- y, t"
 STUDY = "node x, z\nnode t <- x\nnode y censored not died <- t, x\nquery gain = rmst(t, y, 1)"
 

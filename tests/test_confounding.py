@@ -4,9 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from brute_force import RandomModel
-from conftest import ROOT, fit
+from conftest import ROOT, assert_near, fit
 from scipy.special import expit
-from test_learned_models import assert_near
 
 import dcgl
 

@@ -3,11 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import study_of
 
-from dcgl.data.study import join
-from dcgl.diagnostics import Log, Source
 from dcgl.estimation.dataset import dataset_of
-from dcgl.model.build import build
 
 
 @pytest.mark.parametrize(
@@ -19,7 +17,7 @@ def test_folds_cut_across_clusters_only_if_a_parent_labels_them(parent, labels_c
     frame = pd.DataFrame({"serial": serial, "store": 7 * serial + 100, "name": [f"s{number}" for number in serial]})
     frame = frame.assign(area=np.sqrt(serial), staff=serial**2, treated=serial % 2, y=rng.normal(size=300))
     text = f'data "t.csv" cluster store\nnode {", ".join({"store", parent})}\nnode y <- {parent}'
-    study = join(build(Source("<model>", text), Log()).graph, frame, Log())
+    study, _ = study_of(text, frame)
     dataset = dataset_of(study.table, 3, 0, graph=study.graph)
     assert dataset.cluster_nodes == ({parent} if labels_clusters else set())
     assert (len(dataset.fold[dataset.cluster == 0].unique()) > 1) == labels_clusters

@@ -4,10 +4,9 @@ from copy import deepcopy
 
 import numpy as np
 import pytest
-from conftest import fit
+from conftest import assert_near, fit
 from scipy import stats
 from scipy.special import expit
-from test_learned_models import assert_near
 
 from dcgl.engine.debiasing.nuisances import Nuisances
 

@@ -3,24 +3,23 @@
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import study_of
 from scipy.special import expit
 
 import dcgl
-from dcgl.data.study import join
 from dcgl.diagnose.independences import Independences
-from dcgl.diagnostics import Log, Source
 from dcgl.identify.projection import project
-from dcgl.model.build import build
 
 LINEAR = "set conditioner = linear\nset level = 0.999\n"
 
 
-def study_of(model, **columns):
-    return project(join(build(Source("model", model), Log(), []).graph, pd.DataFrame(columns), Log()))
+def observed_study(model, **columns):
+    study, _ = study_of(model, pd.DataFrame(columns))
+    return project(study)
 
 
 def checked(model, **columns):
-    return Independences(study_of(model, **columns), 0.001, lambda what, share: None).run()
+    return Independences(observed_study(model, **columns), 0.001, lambda what, share: None).run()
 
 
 def noise(count, size=800):

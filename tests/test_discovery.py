@@ -6,8 +6,8 @@ from itertools import combinations, permutations
 import numpy as np
 import pandas as pd
 import pytest
+from brute_force import equivalence_class
 from scipy.stats import multivariate_t
-from test_edges import members
 
 import dcgl
 from dcgl.data.whole import read_whole
@@ -65,7 +65,7 @@ def test_pc_with_an_oracle_gives_the_class_that_knowledge_leaves(seed):
     if seed % 2:
         knowledge.allowed[dag.T & (rng.random((6, 6)) < 0.25)] = False
     expected = np.zeros_like(dag)
-    for graph in members(6, set(map(tuple, np.argwhere(dag).tolist()))):
+    for graph in equivalence_class(6, set(map(tuple, np.argwhere(dag).tolist()))):
         if all(knowledge.allowed[pair] for pair in graph):
             expected[tuple(zip(*graph, strict=True))] = True
     assert (cpdag(dag, knowledge) == expected).all()

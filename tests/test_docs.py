@@ -20,6 +20,24 @@ def blocks(language, pages=PAGES):
     return [pytest.param(text, id=f"{page.stem}-{index}") for index, (page, text) in enumerate(found)]
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
+def test_each_link_in_the_manual_leads_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
 @pytest.mark.parametrize("text", blocks("dcg"))
 def test_a_model_in_the_manual_has_no_error_and_no_refusal(text, monkeypatch):
     monkeypatch.chdir(ROOT / "examples")

@@ -5,6 +5,7 @@ from itertools import combinations, permutations
 import numpy as np
 import pandas as pd
 import pytest
+from brute_force import equivalence_class
 
 import dcgl
 from dcgl.diagnostics import DcglError
@@ -42,19 +43,6 @@ def test_verdicts(model: str, question: str, expected: str) -> None:
     assert verdict(model, question) == expected
 
 
-def members(size: int, arrows: set[tuple[int, int]]) -> list[frozenset[tuple[int, int]]]:
-    """Every graph with the same skeleton and colliders, by trying each order of the nodes."""
-
-    def colliders(graph: frozenset[tuple[int, int]]) -> set[tuple[int, int, int]]:
-        meeting = [(a, b, c) for (a, b), (c, d) in permutations(graph, 2) if b == d]
-        return {(a, b, c) for a, b, c in meeting if (a, c) not in graph and (c, a) not in graph}
-
-    graphs = {
-        frozenset((a, b) if rank[a] < rank[b] else (b, a) for a, b in arrows) for rank in permutations(range(size))
-    }
-    return [graph for graph in graphs if colliders(graph) == colliders(frozenset(arrows))]
-
-
 @pytest.mark.parametrize("seed", range(12))
 def test_identified_exactly_where_the_members_of_the_class_agree(seed: int) -> None:
     rng, size = np.random.default_rng(seed), 5
@@ -63,7 +51,7 @@ def test_identified_exactly_where_the_members_of_the_class_agree(seed: int) -> N
     for a, b in arrows:
         slopes[b, a] = rng.uniform(0.5, 1.5)
     mixing = np.linalg.inv(np.eye(size) - slopes)
-    covariance, graphs = mixing @ mixing.T, members(size, arrows)
+    covariance, graphs = mixing @ mixing.T, equivalence_class(size, arrows)
     effects = []
     for graph in graphs:
         fitted = np.zeros((size, size))

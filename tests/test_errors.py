@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from conftest import errors_of
 
 import dcgl
 
@@ -119,10 +120,9 @@ QUERIES = [
 def errors_in(marked):
     """The model's errors, which must stand at the marks."""
     places = [mark.start() - count for count, mark in enumerate(re.finditer("«", marked))]
-    with pytest.raises(dcgl.DcglError) as caught:
-        dcgl.parse(marked.replace("«", "")).check()
-    assert [each.span.start for each in caught.value.diagnostics] == places, caught.value
-    return caught.value.diagnostics
+    errors = errors_of(marked.replace("«", ""))
+    assert [error.span.start for error in errors] == places, errors
+    return errors
 
 
 @pytest.mark.parametrize(("text", "code", "words"), MODELS)

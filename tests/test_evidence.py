@@ -20,8 +20,6 @@ from dcgl.engine.intervals import p_values
 from dcgl.planner.results import Results
 from dcgl.report.answer import Answers
 
-pytestmark = pytest.mark.filterwarnings("ignore::dcgl.fit.DcglWarning")
-
 # Charig's kidney stones, with rows for `where` to drop.
 STONES = pd.DataFrame(
     [

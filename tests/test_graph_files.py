@@ -7,12 +7,12 @@ from xml.etree import ElementTree
 
 import pygraphviz
 import pytest
+from conftest import program_of
 
 from dcgl.diagnostics import DcglError, Log, Source
 from dcgl.formats.diagram import Diagram
 from dcgl.formats.export import WRITERS, to_dot, to_mermaid
 from dcgl.formats.reading import read_graph
-from dcgl.model.build import build
 
 ODD = ["Temp (°C)", 'a "b"', "back\\slash\\", "if", "node", "Graph", "edge", "x′", "1st", "a -> b", "<b>&amp;", "# no"]
 ODD += ["effect", "ate", "年齢", "it's", "E", "dag", "\\N", "%5", "a;b", "subgraph", "unmeasured area", "-1"]
@@ -31,9 +31,7 @@ def essence(diagram):
 
 
 def of_model(text):
-    log = Log()
-    program = build(Source("m.dcg", text), log)
-    log.stop_if_failed()
+    program = program_of(text)
     return Diagram.of(program.graph, program.scope.declared, program.queries)
 
 

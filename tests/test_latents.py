@@ -4,17 +4,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from conftest import study_of
 from scipy import integrate, stats
 from scipy.special import expit
 
 import dcgl
-from dcgl.data.study import join
-from dcgl.diagnostics import DcglError, Log, Source
+from dcgl.diagnostics import DcglError
 from dcgl.estimation.dataset import dataset_of
 from dcgl.estimation.latent.fitting import fit_latents
 from dcgl.estimation.latent.quadrature import QuadratureRule
 from dcgl.identify.explicit import explicit
-from dcgl.model.build import build
 from dcgl.nn.members import Members
 from dcgl.planner.plan import FactorKey
 
@@ -22,16 +21,14 @@ LINEAR = "set conditioner = linear\n"
 EIGHT = ", ".join(f"u{each}" for each in range(8))
 
 
-def study_of(text, columns):
-    log = Log()
-    study = join(build(Source("<model>", text), log).graph, pd.DataFrame(columns), log)
-    log.stop_if_failed()
+def latent_study(text, columns):
+    study, _ = study_of(text, pd.DataFrame(columns))
     return explicit(study)
 
 
 class Fitted:
     def __init__(self, text, **columns):
-        study = study_of(text, columns)
+        study = latent_study(text, columns)
         self.records = dataset_of(study.table, folds=3, seed=0)
         self.fit = fit_latents(study, self.records, study.graph.options, lambda what, share: None)
         self.district = self.fit.districts[0]
@@ -60,7 +57,7 @@ def one_factor(covariance):
 
 def test_a_confounder_becomes_a_latent_parent(rng):
     text = "node a, b\nnode x <- a\nnode y <- x\nconfounder x <-> y\nconfounder b <-> y\nconfounder a <-> b"
-    study = study_of(text, {name: rng.normal(size=30) for name in "abxy"})
+    study = latent_study(text, {name: rng.normal(size=30) for name in "abxy"})
     graph = study.graph
     assert list(graph.nodes) == ["a", "b", "b <-> y", "x <-> y", "x", "y"]
     assert (graph.confounders, graph.inputs) == ((), ("a", "b"))

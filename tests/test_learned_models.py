@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, fit
+from conftest import ROOT, assert_near, fit
 from scipy import stats
 from scipy.special import expit
 
@@ -13,12 +13,6 @@ import dcgl
 
 def node(fitted, name):
     return next(each for each in fitted.nodes if each.name == name)
-
-
-def assert_near(answer, truth, widest):
-    """The truth lies within twice the interval's reach, about four standard errors, and the interval is not wide."""
-    low, high = answer.interval
-    assert abs(answer.value - truth) <= high - low <= widest, answer
 
 
 @pytest.fixture(scope="module")
@@ -190,7 +184,7 @@ def test_a_mean_is_right_where_the_family_is_wrong(rng):
 
 
 @pytest.mark.parametrize(
-    "recorded", [lambda x: np.exp(4 * x), lambda x: np.r_[1e6, x[1:]]], ids=["skewed", "one wild cell"]
+    "recorded", [lambda x: np.exp(4 * x), lambda x: np.r_[1e6, x[1:]]], ids=["skewed", "one outlier"]
 )
 def test_adjustment_survives_an_awkward_covariate(recorded, rng):
     x = rng.normal(size=1500)

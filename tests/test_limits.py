@@ -5,19 +5,13 @@ import os
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, errors_of
 
 import dcgl
 
 
 def lines(template, count):
     return "".join(template.format(index, index + 1) + "\n" for index in range(count))
-
-
-def errors(text):
-    with pytest.raises(dcgl.DcglError) as caught:
-        dcgl.parse(text).check()
-    return caught.value.diagnostics
 
 
 COIN = "node x ~ Bernoulli(0.5)\n"
@@ -49,7 +43,7 @@ TOO_LARGE = {
 @pytest.mark.parametrize("kind", TOO_LARGE)
 def test_past_a_limit(kind):
     text, said = TOO_LARGE[kind]
-    assert any(each.code == "limit" and said in each.message for each in errors(text))
+    assert any(each.code == "limit" and said in each.message for each in errors_of(text))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +57,7 @@ def test_past_a_limit(kind):
 def test_expressions_count_towards_the_limits_of_their_model(limit, text, monkeypatch):
     monkeypatch.setattr(f"dcgl.model.limits.{limit}", 1000)
     dcgl.parse("\n".join(text.splitlines()[:-2]))
-    assert [each.code for each in errors(text)] == ["limit"]
+    assert [each.code for each in errors_of(text)] == ["limit"]
 
 
 @pytest.mark.parametrize(
@@ -84,33 +78,31 @@ def test_the_rows_of_a_table_count_as_points(cli):
 
 
 def test_rows_need_data_where_nothing_else_would_ask_for_it():
-    assert [each.code for each in errors(COIN + "query q = E(x | r) for r in rows()")] == ["no-data"]
+    assert [each.code for each in errors_of(COIN + "query q = E(x | r) for r in rows()")] == ["no-data"]
 
 
-def test_imports_have_a_depth_and_a_size_in_all(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_imports_have_a_depth_and_a_size_in_all(tmp_path, in_a_folder, monkeypatch):
     for index in range(60):
         Path(f"{index}.dcg").write_text(f'import "{index + 1}.dcg"' if index < 59 else "node x")
-    assert "50 deep" in errors('import "0.dcg"')[0].message
+    assert "50 deep" in errors_of('import "0.dcg"')[0].message
     dcgl.parse('import "20.dcg"')
     monkeypatch.setattr("dcgl.model.files.MAX_MODEL_BYTES", 100)
-    assert [each.code for each in errors('import "20.dcg"')] == ["limit"]
+    assert [each.code for each in errors_of('import "20.dcg"')] == ["limit"]
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
-def test_odd_files_are_errors_and_keep_no_one_waiting(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_odd_files_are_errors_and_keep_no_one_waiting(tmp_path, in_a_folder):
     os.mkfifo("pipe.dcg")
     Path("loop.dcg").symlink_to("loop.dcg")
     Path("a.dcg").write_text('import "alias.dcg"')
     Path("alias.dcg").symlink_to("a.dcg")
-    codes = [errors(f'import "{name}"')[0].code for name in ("pipe.dcg", "loop.dcg", ".", "\0", "a.dcg")]
+    codes = [errors_of(f'import "{name}"')[0].code for name in ("pipe.dcg", "loop.dcg", ".", "\0", "a.dcg")]
     assert codes == ["file", "file", "file", "file", "cycle"]
 
 
 def test_a_mistake_at_the_end_of_a_long_statement_is_found():
     text = f"node {', '.join(f'x{index}' for index in range(5000))} <- a b"
-    assert [each.span.start for each in errors(text)] == [len(text) - 1]
+    assert [each.span.start for each in errors_of(text)] == [len(text) - 1]
 
 
 @pytest.mark.parametrize(

@@ -117,8 +117,8 @@ def test_the_written_gradient_of_a_network_is_that_of_autograd(rng, loss, output
     )
     target = torch.eye(max(2, outputs))[rng.integers(2, size=60), :outputs]
     gates[:, 0] = 1
-    lesson = NetworkTask("y", torch.arange(2), features, gates, target, records.weight, start, loss, 8, 2, False, 0)
-    block, members = NetworkBatch([lesson], records), torch.arange(5)
+    task = NetworkTask("y", torch.arange(2), features, gates, target, records.weight, start, loss, 8, 2, False, 0)
+    block, members = NetworkBatch([task], records), torch.arange(5)
     stack = torch.tensor(0.3 * rng.normal(size=block.initial().shape)).float().requires_grad_()
     sizes = block.shape.unpack(stack)[0].norm(dim=2)
     penalty = block.lasso * RELAXATION * (sizes / RELAXATION).log1p().sum(1)
@@ -157,16 +157,14 @@ def test_a_sweep_is_the_same_in_any_stretches(rng, monkeypatch, stretch):
 
 
 @pytest.mark.parametrize(("node", "expected"), [("y", [3, None, 6]), ("z", [0.7310586, None, 0.8807971])])
-def test_a_row_that_lacks_a_cell_has_no_value_and_the_others_keep_theirs(tmp_path, monkeypatch, node, expected):
-    monkeypatch.chdir(tmp_path)
+def test_a_row_that_lacks_a_cell_has_no_value_and_the_others_keep_theirs(in_a_folder, node, expected):
     pd.DataFrame({"m": [1, None, 2], "y": 0.0}).to_csv("new.csv", index=False)
     with pytest.warns(dcgl.DcglWarning, match="not a finite number"):
         answer = dcgl.parse(WRITTEN).fit().query(f'E({node} | do(m = r.m)) for r in rows("new.csv")')
     assert answer.value == pytest.approx(expected)
 
 
-def test_a_missing_cell_spares_the_other_rows_of_text_and_of_bounds(rng, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_a_missing_cell_spares_the_other_rows_of_text_and_of_bounds(rng, in_a_folder):
     pd.DataFrame({"z": [None, 0, 1], "other": 1}).to_csv("new.csv", index=False)
     z, d, o = rng.random((3, 400)) < 0.5
     fitted = fit("node z\nnode d <- z\nnode o <- d\nconfounder d <-> o", z=1 * z, d=1 * (d := d | z), o=1 * o)

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import assert_near
 from scipy.optimize import minimize
 from scipy.special import expit, logsumexp
-from test_learned_models import assert_near
 
 import dcgl
 from dcgl.diagnostics import DcglError

@@ -17,8 +17,6 @@ from dcgl.estimation.policies.tree import policy_tree
 from dcgl.model import terms as t
 from dcgl.model.domains import CONTINUOUS, of_levels
 
-pytestmark = pytest.mark.filterwarnings("ignore::dcgl.DcglWarning")
-
 GRAPH = "node x, w\nnode t <- w\nnode y <- t, x, w\n"
 MAIL = """
 data "mail.csv"

@@ -11,12 +11,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, program_of
 
 import dcgl
 from dcgl.cli.pictures import file_names
-from dcgl.diagnostics import Log, Source
-from dcgl.model.build import build
 from dcgl.planner.designs.summary import DesignSummary
 from dcgl.planner.results import Results
 from dcgl.report.as_json import BATCH, pieces
@@ -213,7 +211,7 @@ def test_a_policy_shows_its_assumptions_and_the_page_gives_each_leaf_a_line():
     report = Report(policies=[PolicySummary("p", "t", "assumed", "why", ("missing at random: x",), rule=rule)])
     print_report(report, text := StringIO())
     assert text.getvalue().splitlines()[1:3] == ["  assumes missing at random: x", f"  {rule}"]
-    shown = Page(report_page(report, build(Source("m.dcg", "node x"), Log()))).text
+    shown = Page(report_page(report, program_of("node x"))).text
     assert "missing at random: x" in shown
     assert 'if `else` < 2 then\n    if x = " then if " then 1\n    else 0\nelse if x < 3 then 0\nelse 2' in shown
 

@@ -9,8 +9,6 @@ from scipy import stats
 import dcgl
 from dcgl.engine import intervals
 
-pytestmark = pytest.mark.filterwarnings("ignore::dcgl.DcglWarning")
-
 ARM = "E(y | do(t = a))"
 ARMS = "for a in levels(t)"
 

@@ -13,14 +13,13 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from conftest import study_of
 from pyarrow import parquet
 
 from dcgl.data import sheet, workbook
-from dcgl.data.study import join
 from dcgl.data.whole import read_whole
-from dcgl.diagnostics import Cell, DcglError, Log, Source
+from dcgl.diagnostics import Cell, DcglError, Log
 from dcgl.model.arithmetic import decode
-from dcgl.model.build import build
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 COLUMNS = {
@@ -36,11 +35,10 @@ NODES = "node city, dose, smoker, day"
 
 def read(source, nodes=NODES, clauses=""):
     """The columns and the codes of the warnings."""
-    log, is_path = Log(), isinstance(source, str)
-    graph = build(Source("m.dcg", f'data "{source if is_path else ""}" {clauses}\n{nodes}'), log).graph
-    study = join(graph, None if is_path else source, log)
-    log.stop_if_failed()
-    return {name: decode(values) for name, values in study.table.values.items()}, [each.code for each in log]
+    path, frame = (source, None) if isinstance(source, str) else ("", source)
+    study, warnings = study_of(f'data "{path}" {clauses}\n{nodes}', frame)
+    columns = {name: decode(values) for name, values in study.table.values.items()}
+    return columns, [warning.code for warning in warnings]
 
 
 def fault(*arguments, **options):

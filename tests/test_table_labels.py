@@ -10,13 +10,12 @@ import polars as pl
 import pyarrow as pa
 import pyreadstat
 import pytest
+from conftest import study_of
 from test_table_formats import fault, read, saved
 
 import dcgl
-from dcgl.data.study import join
 from dcgl.data.whole import read_whole
-from dcgl.diagnostics import Log, Source
-from dcgl.model.build import build
+from dcgl.diagnostics import Log
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 ARM, SAT = np.tile([0, 1], 60), np.tile([1, 2, 2, 5, 5, 5], 20)
@@ -121,5 +120,5 @@ def test_what_spss_declares_missing_is_missing():
 def test_labels_that_are_other_numbers_than_their_codes_are_pointed_out():
     frame = pd.DataFrame({"dose": [1, 2, 3] * 4})
     pyreadstat.write_dta(frame, "t.dta", variable_value_labels={"dose": {1: "10", 2: "20", 3: "5"}})
-    join(build(Source("m.dcg", 'data "t.dta" where dose > 1\nnode dose'), Log()).graph, None, log := Log())
+    _, log = study_of('data "t.dta" where dose > 1\nnode dose')
     assert [warning.code for warning in log] == ["value-labels"]

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import program_of, study_of
 
 import dcgl
 from dcgl.data.study import join
 from dcgl.data.whole import read_whole
-from dcgl.diagnostics import Cell, Log, Source
+from dcgl.diagnostics import Cell, Log
 from dcgl.model.arithmetic import decode
-from dcgl.model.build import build
 from dcgl.model.printer import roundest
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
@@ -40,10 +40,8 @@ NODES = "node city, dose, income\nnode smoker ~ Bernoulli"
 def read(content, nodes=NODES, clauses=""):
     """The table and the warnings."""
     Path("t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    log = Log()
-    study = join(build(Source("m.dcg", f'data "t.csv" {clauses}\n{nodes}'), log).graph, None, log)
-    log.stop_if_failed()
-    return study.table, list(log)
+    study, warnings = study_of(f'data "t.csv" {clauses}\n{nodes}')
+    return study.table, warnings
 
 
 def columns(*arguments, **options):
@@ -254,7 +252,7 @@ def test_init_knows_the_missing_marks_of_other_programs(mark):
 
 def test_a_fit_of_0_1_reads_percents_as_levels():
     Path("t.csv").write_text("dose\n" + "10%\n20%\n" * 3)
-    graph = build(Source("m.dcg", 'data "t.csv"\nnode dose'), Log()).graph
+    graph = program_of('data "t.csv"\nnode dose').graph
     study = join(replace(graph, data=replace(graph.data, as_in_0_1=True)), None, Log())
     assert study.domains["dose"].levels == ("10%", "20%")
 

@@ -7,8 +7,6 @@ from conftest import ROOT
 
 import dcgl
 
-pytestmark = pytest.mark.filterwarnings("ignore::dcgl.fit.DcglWarning")
-
 JUMP = "cate(offered, y, score = 60)"
 RATIO = f"{JUMP} / cate(offered, took, score = 60)"
 FUZZY = """

@@ -33,7 +33,7 @@ def table(values, probs):
 
 
 @dataclass
-class Blend:
+class ScipyMixture:
     """A mixture of SciPy's continuous distributions, between two bounds."""
 
     parts: dict
@@ -102,20 +102,20 @@ CASES = {
     "Rounded": (Rounded(unit("Normal", loc=3, scale=2), 0), table(WHOLE, ROUNDED)),
     "Truncated": (Truncated(STANDARD, tensor(-0.5), tensor(2)), stats.truncnorm(-0.5, 2)),
     "Truncated far out": (Truncated(STANDARD, tensor(50), None), stats.truncnorm(50, np.inf)),
-    "Truncated Gamma": (Truncated(GAMMA, None, tensor(6)), Blend({stats.gamma(2.5, scale=2): 1}, 0, 6)),
+    "Truncated Gamma": (Truncated(GAMMA, None, tensor(6)), ScipyMixture({stats.gamma(2.5, scale=2): 1}, 0, 6)),
     "Truncated Poisson": (
         Truncated(unit("Poisson", rate=3), tensor(1), tensor(6)),
         table(WHOLE[1:7], stats.poisson(3).pmf(WHOLE[1:7])),
     ),
-    "Truncated Mixture": (Truncated(UNLIKE, tensor(-4), tensor(9)), Blend(UNLIKE_PARTS, -4, 9)),
-    "Mixture": (UNLIKE, Blend(UNLIKE_PARTS)),
+    "Truncated Mixture": (Truncated(UNLIKE, tensor(-4), tensor(9)), ScipyMixture(UNLIKE_PARTS, -4, 9)),
+    "Mixture": (UNLIKE, ScipyMixture(UNLIKE_PARTS)),
     "Mixture of counts": (
         Mixture(tensor([0.2, 0.5, 0.3]), (unit("Point", value=0), unit("Poisson", rate=2), unit("Poisson", rate=30))),
         table(WHOLE, 0.2 * (WHOLE == 0) + 0.5 * stats.poisson(2).pmf(WHOLE) + 0.3 * stats.poisson(30).pmf(WHOLE)),
     ),
     "Compound": (
         Compound(tensor([0.5, 0.5]), unit("Laplace", loc=[0, 3], scale=[1, 2])),
-        Blend({stats.laplace(0, 1): 0.5, stats.laplace(3, 2): 0.5}),
+        ScipyMixture({stats.laplace(0, 1): 0.5, stats.laplace(3, 2): 0.5}),
     ),
     "Flow": (
         Flow((Affine(tensor(1), tensor(np.log(3))), Squash(), STRAIGHT, Spline.of(torch.zeros(23).double()))),

@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from conftest import fit
+from conftest import assert_near, fit
 from scipy import integrate, stats
-from test_learned_models import assert_near
 
 import dcgl
 
