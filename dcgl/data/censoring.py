@@ -7,7 +7,7 @@ import numpy as np
 from dcgl.arrays import Flags, Floats
 from dcgl.data.cells import Cells
 from dcgl.data.table import columns_of
-from dcgl.diagnostics import Log, error
+from dcgl.diagnostics import Log
 from dcgl.model import terms as t
 from dcgl.model.censoring import indicator_of
 from dcgl.model.domains import Domain
@@ -23,15 +23,12 @@ STATUS_ROWS = 20
 """A judgement: so many censored rows and so many others do not differ in a node by chance."""
 
 
-def check_censoring(cells: Cells, graph: Graph, node: Node, values: Floats, domain: Domain, indicator: Floats) -> None:
+def check_censoring(cells: Cells, node: Node, values: Floats, domain: Domain, indicator: Floats) -> None:
     """A censored node is a number, and each row that has it says whether it is censored.
 
     A duration is not negative. Warns of a condition that never holds, which is often a slip.
     """
     assert node.censored is not None
-    if graph.is_dynamic:
-        message = f"{node.name} cannot be censored in a model with lags or events"
-        raise error("censored", node.span, message, "in a table with a row for each period, write it as an `Event`")
     if domain.kind == "text" or domain.date:
         message = f"{node.name} is censored, so it must be a number, and it is {'a date' if domain.date else 'text'}"
         hint = f"for a duration, subtract two dates: node {node.name} from END - START censored ..."

@@ -105,7 +105,7 @@ def _read_columns(
     if not of_condition.may_be_event:
         hint = f"compare it with something: {show(node.censored)} = 0"
         raise error("type", node.censored.span, "`censored` needs a condition", hint)
-    check_censoring(cells, graph, node, values, domain, indicator)
+    check_censoring(cells, node, values, domain, indicator)
     if not (is_other or node.is_written) and not (indicator == 0)[~np.isnan(values)].any():
         message = f"{node.name} is censored in every row, so the data shows none of its values"
         raise error("censored", node.censored.span, message, "the condition must hold where no event was seen")
