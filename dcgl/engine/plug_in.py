@@ -231,7 +231,7 @@ def cost_of(plan: Plan, factors: Mapping[FactorKey, Factor]) -> int:
     nested = sum(cost_of(it, factors) * it.branches * (INNER_DRAWS if it.is_random else 1) for it in divisors)
     inverted = {draw.mechanism for draw in plan.draws if (draw.shared or draw.bounds) and draw.how != "observe"}
     mechanisms = sum(
-        LEARNED_COST * factors[step.factor].family.cost(number in inverted) if step.factor else 1
+        LEARNED_COST * factors[step.factor].cost(number in inverted) if step.factor else 1
         for number, step in plan.steps.items()
         if isinstance(step, Mechanism)
     )

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dcgl.arrays import Flags, Floats
+from dcgl.arrays import Flags, Floats, Indices
 from dcgl.data.study import Study
 from dcgl.estimation.crossfit import CrossFit
 from dcgl.estimation.dataset import Dataset
@@ -46,8 +46,8 @@ EVENTS_PER_PERIOD = 25
 MAX_KNOTS, EVENTS_PER_KNOT = 64, 3
 TIED_EVENTS = 5
 """So many events at one value give it a mass of its own."""
-MAX_PERIODS_OF_KIND = 2**15
-"""The rows' periods with an event are sampled down to so many, and so are those without, as in a case-control study."""
+MAX_PERSON_PERIODS, MAX_WITHOUT_SEARCH = 2**16, 2**19
+"""More are sampled down to at most about so many; or to the second, for a table or a line, which take no search."""
 JITTER = 0.01
 """What is added to the period as a number, at most. Were it whole, the learners would search it for effects of its own,
 which the period as a name has already."""
@@ -171,9 +171,7 @@ class HazardProblem:
         values, like = self._values, self.weight
         curve = KaplanMeier.of(values, is_event, self._weights, ties_at_risk=not of_censoring)
         counts = KaplanMeier.of(values, is_event, self._counts).events
-        ends = curve.group_ends(int(np.clip(counts.sum() // EVENTS_PER_PERIOD, *PERIODS)))
-        # Nobody outlasts a period that takes the curve to 0, so it is left to the relative risk of the one before.
-        ends = ends[:-1] if curve.survival[-1] == 0 and len(ends) > 1 else ends
+        ends = _period_ends(curve, counts)
         is_whole = self.study.domains[self.key.target].kind == "discrete"
         is_tied = has_ties & ((counts >= TIED_EVENTS) | (counts.mean() >= TIED_EVENTS))
         cumulative = _cumulative_hazard(curve, is_tied[-1])
@@ -184,9 +182,8 @@ class HazardProblem:
         has_event = is_event[:, None] & (np.searchsorted(curve.times[ends], values)[:, None] == np.arange(len(ends)))
         hazard = self._regression(like.new_tensor(exposure), torch.as_tensor(has_event).to(like.device), of_censoring)
 
-        knots = np.union1d(ends, curve.group_ends(int(np.clip(counts.sum() // EVENTS_PER_KNOT, 1, MAX_KNOTS))))
-        knots = np.arange(len(counts)) if is_tied.all() and len(counts) <= MAX_KNOTS else np.union1d(knots, [0])
-        line = _baseline(curve.times, cumulative, knots, is_tied, is_whole, values.max(), edges[-2])
+        points = _baseline_points(curve.times, cumulative, _knots(curve, counts, ends, is_tied), is_tied, is_whole)
+        line = _continued(points, values.max() + 0.5 * is_whole, edges[-2])
         whole = HazardFactor(hazard.whole, like.new_tensor(line), like.new_tensor(edges), is_whole, Quality(nan, 0.0))
         return CrossFit(whole, tuple(whole.with_predictors({"hazard": fold}) for fold in hazard.folds))
 
@@ -199,12 +196,12 @@ class HazardProblem:
         name = f"{key} {'censoring' if of_censoring else 'hazard'}"
         rng = generator(dataset.seed, name)
         row, period = (has_event | (exposure > 0)).nonzero().T
-        kind = has_event[row, period].long()
-        chance = (MAX_PERIODS_OF_KIND / kind.bincount().double()).clamp(max=1)[kind]
-        is_kept = uniform(chance.shape, rng, chance) < chance
-        row, period, chance = row[is_kept], period[is_kept], chance[is_kept]
+        is_searched = self._strata is None and not (self.options.is_linear or self.options.is_table)
+        most = MAX_PERSON_PERIODS if is_searched else MAX_WITHOUT_SEARCH
+        sampling_weight = _case_control_weights(period, has_event[row, period], most, rng)
+        row, period, sampling_weight = (column[sampling_weight > 0] for column in (row, period, sampling_weight))
         source, event = self._rows[row], has_event[row, period]
-        weight = self.weight[source] * torch.where(event, 1, exposure[row, period]) / chance
+        weight = self.weight[source] * torch.where(event, 1, exposure[row, period]) * sampling_weight
 
         multipliers = None if of_censoring else dataset.multipliers[:, source]
         pooled = dataset.copied(source, weight.new_ones(()), {}, weight.new_empty(0, len(source)))
@@ -215,7 +212,7 @@ class HazardProblem:
         domains = {parent: self.study.domains[parent] for parent in key.predictors}
         if periods > 1:
             domains[PERIOD] = of_levels(tuple(map(float, range(periods))), nominal=True)
-        if periods > 2 and self._strata is None and not (self.options.is_linear or self.options.is_table):
+        if periods > 2 and is_searched:
             domains[TREND] = CONTINUOUS
         encodings = {
             column: Encoding.of(domain, pooled.values[column], weight, ranked=column != TREND)
@@ -226,6 +223,35 @@ class HazardProblem:
         return regress([task], encodings, pooled, lambda _, share: self.progress("fitting hazards", share))[0].cross_fit
 
 
+def _case_control_weights(period: Tensor, has_event: Tensor, most: int, rng: torch.Generator) -> Tensor:
+    """For each person-period, the inverse of its chance of being among the `most` that are sampled, or 0 if it is not.
+
+    Each period keeps as many with an event as without, as in a nested case-control study. The weights are divided by
+    the design effect on the log odds, or the learners would take the sample's noise for signal, and search on and on.
+    """
+    if len(period) <= most:
+        return torch.ones_like(period).double()
+    stratum = 2 * period + has_event
+    sizes = stratum.bincount(minlength=2 * int(period.max()) + 2).double().view(-1, 2)
+    weights = (sizes * sizes.numel() / most).clamp(min=1)
+    squared_residuals = sizes * (sizes.flip(1) / sizes.sum(1, keepdim=True).clamp(min=1)) ** 2
+    design_effect = ((squared_residuals * weights).sum() / squared_residuals.sum()).nan_to_num(1)
+    weight = weights.flatten()[stratum]
+    return weight * (uniform(weight.shape, rng, weight) * weight < 1) / design_effect
+
+
+def _period_ends(curve: KaplanMeier, counts: Floats) -> Indices:
+    """The indices of the times that end the periods. `counts` has the number of events at each time.
+
+    A time with enough events for a period has one to itself, since they may be those of one group, as at a study's end.
+    """
+    periods = int(np.clip(counts.sum() // EVENTS_PER_PERIOD, *PERIODS))
+    is_heap = counts >= max(EVENTS_PER_PERIOD, counts.sum() / periods)
+    ends = np.union1d(curve.group_ends(periods), np.flatnonzero(is_heap[1:]))
+    # Nobody outlasts a period that takes the curve to 0, so it is left to the relative risk of the one before.
+    return ends[:-1] if curve.survival[-1] == 0 and len(ends) > 1 else ends
+
+
 def _cumulative_hazard(curve: KaplanMeier, ends_in_ties: bool) -> Floats:
     """Minus the logarithm of the curve. A single last event that would take it to 0 only halves it."""
     hazards = -np.log(curve.survival.clip(1e-300))
@@ -234,24 +260,38 @@ def _cumulative_hazard(curve: KaplanMeier, ends_in_ties: bool) -> Floats:
     return hazards
 
 
-def _baseline(
-    times: Floats, cumulative: Floats, knots: np.ndarray, is_tied: Flags, is_whole: bool, last: float, start: float
-) -> Floats:
-    """[2, knots]: the broken line of a `cumulative` hazard, through the `times` that are indexed by `knots`.
+def _knots(curve: KaplanMeier, counts: Floats, ends: Indices, is_tied: Flags) -> Indices:
+    """The indices of the times at which the baseline hazard follows the curve. They include the periods' `ends`."""
+    if is_tied.all() and len(counts) <= MAX_KNOTS:
+        return np.arange(len(counts))
+    groups = int(np.clip(counts.sum() // EVENTS_PER_KNOT, 1, MAX_KNOTS))
+    return np.unique([0, *ends, *curve.group_ends(groups)])
 
-    Whole numbers reach half a step to each side. It is level from the last event to the `last` value that is seen, and
-    then goes on at the mean hazard of the last period, which begins where the line is at `start`.
+
+def _baseline_points(times: Floats, cumulative: Floats, knots: Indices, is_tied: Flags, is_whole: bool) -> Floats:
+    """[points, 2]: values in ascending order, and the `cumulative` hazard there, from 0 to the last event.
+
+    It jumps at a tied time. A whole number reaches half a step to each side.
     """
     half, tied = 0.5 * is_whole, knots[is_tied[knots]]
     before_ties = np.column_stack([times[tied] - half, np.append(0.0, cumulative)[tied]])
     after = np.column_stack([times[knots] + half, cumulative[knots]])
-    span = (last - times[0]) or abs(last) or 1.0
+    span = np.ptp(times) or abs(times[0]) or 1.0
     gap = FAINT * span if is_tied[0] else times[1] - times[0] if len(times) > 1 else span
     # It starts one gap before the first event, but not under 0 unless that is.
     first = max(times[0] - gap, -FAINT * span) if times[0] >= 0 else times[0] - gap
     first = np.floor(first) + half if is_whole else first
-    line = np.unique(np.vstack([[first, 0.0], before_ties, after, [last + half, cumulative[-1]]]), axis=0)
-    width = (last + half - line[line[:, 1] <= start][-1, 0]) or span
-    line = np.vstack([line, line[-1] + [width, cumulative[-1] - start]])
-    line[:, 1] += FAINT * (line[:, 0] - line[0, 0]) / span
-    return line.T.copy()
+    return np.unique(np.vstack([[first, 0.0], before_ties, after]), axis=0)
+
+
+def _continued(points: Floats, last: float, last_period_start: float) -> Floats:
+    """[2, knots]: the broken line through the points of a cumulative hazard, and on past them.
+
+    It is level as far as the `last` value that is seen. Then it rises at the mean hazard of the last period, which
+    begins where the cumulative hazard is `last_period_start`.
+    """
+    total, span = points[-1, 1], last - points[0, 0]
+    width = (last - points[points[:, 1] <= last_period_start][-1, 0]) or span
+    onward = [[last, total], [last + width, 2 * total - last_period_start]]
+    values, hazards = np.unique(np.vstack([points, onward]), axis=0).T
+    return np.stack([values, hazards + FAINT * (values - values[0]) / span])

@@ -89,6 +89,10 @@ class Factor(nn.Module):
         """Whether one of its regressions has had to add capacity."""
         return any(summary.is_grown for role in self.predictors if (summary := self.predictor(role).residuals))
 
+    def cost(self, inverted: bool) -> int:
+        """How many draws of a simple family take as long as one of its own; or if `inverted`, as one by its rank."""
+        return self.family.cost(inverted)
+
     def differs_among(self, folds: int) -> bool:
         """Whether the folds' own fits differ, so that one member cannot stand for all."""
         return bool(self.shape_model) or any(self.predictor(role).differs_among(folds) for role in self.predictors)

@@ -49,14 +49,21 @@ class HazardFactor(Factor):
     def width(self) -> int:
         return 4 * len(self.edges)
 
+    def cost(self, inverted: bool) -> int:
+        return len(self.edges)
+
     def forward(self, inputs: Sequence[Tensor], written: Written, members: Members) -> Unit:
+        """The draws of one row lie side by side, and its hazards are found once for them all."""
         edges = self.edges.double()
-        periods, draws = len(edges) - 1, max((values.shape[2] for values in inputs), default=1)
-        inputs = [values.repeat_interleave(periods, 2) if values.shape[2] > 1 else values for values in inputs]
-        period = torch.arange(periods, dtype=edges.dtype, device=edges.device).repeat(draws).view(1, 1, -1)
+        starts, run = _runs(inputs, edges.device)
+        periods = len(edges) - 1
+        inputs = [
+            values[..., starts.repeat_interleave(periods)] if values.shape[2] > 1 else values for values in inputs
+        ]
+        period = torch.arange(periods, dtype=edges.dtype, device=edges.device).repeat(len(starts)).view(1, 1, -1)
         lasting = self.hazard([*inputs, period, period], members)[..., 0].clamp(LEAST_CHANCE, 1 - LEAST_CHANCE)
-        hazards = -lasting.log().expand(-1, -1, draws * periods).unflatten(2, (draws, periods))
-        unit = PiecewiseHazard(hazards / edges.diff(), edges[:-1], *self.curve)
+        hazards = -lasting.log().expand(-1, -1, period.shape[2]).unflatten(2, (-1, periods))
+        unit = PiecewiseHazard((hazards / edges.diff())[:, :, run], edges[:-1], *self.curve)
         return Rounded(unit, -inf) if self.is_whole else unit
 
     def with_predictors(self, predictors: Mapping[str, Predictor]) -> "HazardFactor":
@@ -64,3 +71,14 @@ class HazardFactor(Factor):
 
     def pooled(self, folds: int) -> "HazardFactor":
         return self.with_predictors({"hazard": self.hazard.pooled(folds)})
+
+
+def _runs(inputs: Sequence[Tensor], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Where each run of draws with equal inputs starts, and which run each draw is in. An input that needs a gradient
+    has no runs."""
+    varying = [values for values in inputs if values.shape[2] > 1]
+    is_first = torch.zeros(varying[0].shape[2] if varying else 1, dtype=torch.bool, device=device)
+    is_first[0] = True
+    for values in varying:
+        is_first[1:] |= (values.diff() != 0).flatten(0, 1).any(0) | values.requires_grad
+    return is_first.nonzero()[:, 0], is_first.cumsum(0) - 1
