@@ -104,12 +104,17 @@ class FollowUp:
     @cached_property
     def period_scales(self) -> Tensor:
         """[records, periods + 1]: the scale of each period's part of the model's mean."""
-        recorded = self.recorded[:, None]
-        outlasts = torch.where(self.is_censored[:, None], recorded >= self.ends, recorded > self.ends)
+        outlasts = self._outlasts
         through = outlasts / self.staying[:, :-1].clamp(min=self.least)
         has_event = pad(outlasts, (1, 0), value=True)[:, :-1] & ~outlasts
         seen = pad(through + has_event * self.event_scales[:, None], (0, 1))
         return ((seen - pad(through, (1, 0))) / self._reaching.clamp(min=1e-200)).cumsum(1)
+
+    def scales_at(self, horizons: Tensor) -> Tensor:
+        """[points, records]: the inverse probability of censoring weights for what is settled by these periods."""
+        through = 1 / self.staying[:, :-1].clamp(min=self.least)
+        by_period = pad(torch.where(self._outlasts, through, self.event_scales[:, None]), (1, 0), value=1.0)
+        return by_period.T.gather(0, (horizons + 1).clamp(max=len(self.ends)))
 
     def horizons(self, drawn: Tensor, terms: Tensor) -> Tensor:
         """[points, rows]: the last period in which an event gives the expression another value than no event does.
@@ -137,6 +142,12 @@ class FollowUp:
         is_past = ((lost >= ended) & (horizon > lost)) | (unseen > MOST_UNSEEN)
         is_material = unseen > 0.5 / rows.sqrt()
         return {("outlasting", name): is_past, ("unfollowed", name): unseen * (is_material & ~is_past)}
+
+    @cached_property
+    def _outlasts(self) -> Tensor:
+        """[records, periods]: whether the record is known to have no event up to each end."""
+        recorded = self.recorded[:, None]
+        return torch.where(self.is_censored[:, None], recorded >= self.ends, recorded > self.ends)
 
     @cached_property
     def _reaching(self) -> Tensor:

@@ -66,7 +66,7 @@ class StageRun:
     adjusted: Mapping[str, Tensor] = field(default_factory=dict)
     """For some nodes, the values that stand for the records' own at each point, as [points, records]."""
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self, most_rows: int | None = None) -> Iterator[Block]:
         plan, nuisances = self.stage.plan, self.nuisances
         inner = INNER_DRAWS * any(isinstance(step, Divisor) and step.plan.is_random for step in plan.steps.values())
         rng = generator(nuisances.dataset.seed, "one-step")
@@ -74,6 +74,7 @@ class StageRun:
         shifts = uniform((len(nuisances.dataset), 1, dimensions), rng, nuisances.dataset.weight)
         weights = nuisances.weights(self.stage)
         for fold, rows in nuisances.blocks(self.points * self._draws * max(1, inner, dimensions // 4)):
+            rows = rows[:most_rows]
             yield self._block(self._executed(fold, rows, shifts[rows]), rows, weights[rows, None])
 
     def regression_adjusted(self) -> "StageRun":

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from math import prod
 
 import torch
 from torch import Tensor
@@ -101,9 +102,10 @@ class Summand:
         sums, stage = one_step.stages[self.influence.outcome], self.influence.stages[self.influence.outcome]
         if self.influence.is_constant or not (stage.is_observed or stage.is_drawn):
             return estimate
-        rows = effective_rows(sums.given_evidence[0], self.nuisances.dataset)
+        weights, dataset = sums.given_evidence[0], self.nuisances.dataset
+        rows = effective_rows(weights * self._censoring_weights(one_step), dataset)
         value, moves, events = with_rare_events(
-            estimate.value, estimate.moves, sums.values, sums.given_evidence[0], rows, self.nuisances.dataset
+            estimate.value, estimate.moves, sums.values, weights, rows, dataset, self._greatest_event()
         )
         if stage.is_drawn:
             # Where a written mechanism gives the event, only the model's own search can find a rare one.
@@ -113,6 +115,20 @@ class Summand:
         has_tail = self.kind == "P" and not all(domains[name].levels for name in stage.nodes[-1:])
         checks = estimate.checks | {("eventless", ""): (events == 0) & has_tail}
         return Debiased(value, moves, checks, estimate.smoothed)
+
+    def _censoring_weights(self, one_step: OneStep) -> Tensor | float:
+        """[points, records]: what makes up for the records that are censored before the expression is settled."""
+        stages = zip(self.influence.stages, one_step.stages, strict=True)
+        followed = ((stage.followed[-1], sums.horizons) for stage, sums in stages if stage.period is not None)
+        return prod((self.nuisances.follow_up(key).scales_at(horizons) for key, horizons in followed), start=1.0)
+
+    def _greatest_event(self) -> Tensor | None:
+        """[points]: if the outcome is censored, how much the time of its event can change the expression."""
+        run = self._runs[self.influence.outcome]
+        if run.stage.period is None:
+            return None
+        low, high = next(run.blocks(most_rows=16)).copies[1][0].nan_to_num(0, 0, 0).aminmax(dim=-1)
+        return (high - low).amax(-1)
 
     def _shrunk(self, value: Tensor, one_step: OneStep) -> Tensor:
         """A mean, with the correction at a dose multiplied by 1 - 1/z², or by 0 if its z statistic is under 1.

@@ -51,13 +51,20 @@ def effective_rows(weights: Tensor, dataset: Dataset) -> Tensor:
 
 
 def with_rare_events(
-    value: Tensor, moves: Tensor, outcomes: Tensor, weights: Tensor, rows: Tensor, dataset: Dataset
+    value: Tensor,
+    moves: Tensor,
+    outcomes: Tensor,
+    weights: Tensor,
+    rows: Tensor,
+    dataset: Dataset,
+    greatest: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A mean of outcomes that nearly all have one value, whose residuals therefore show too little variance.
 
     Any other value is an event, and each replicate gains a random number of pseudo-events. `value` and the effective
-    `rows` are [points], `moves` is [replicates, points], and the others are [points, records]. Returns the value, which
-    is exact if the records that count all agree; the moves; and the effective number of events.
+    `rows` are [points], `moves` is [replicates, points], and the others are [points, records]. Where no record has an
+    event, one is taken to be of the `greatest` size, [points], if that is known. Returns the value, which is exact
+    if the records that count all agree; the moves; and the effective number of events.
     """
     outcomes, shares = outcomes.nan_to_num(0), weights.abs() / weights.abs().sum(-1, keepdim=True)
     mean = (shares * outcomes).sum(-1, keepdim=True)
@@ -68,6 +75,7 @@ def with_rare_events(
     events = rows * (shares * is_event).sum(-1)
     # Where no record at all has an event, the outcome is taken to be an indicator if it can be one.
     size = ((outcomes - mode).abs().sum(-1) / is_event.sum(-1)).nan_to_num(1) * (is_event.any(-1) | _is_indicator(mode))
+    size = size if greatest is None else torch.where(is_event.any(-1), size, greatest)
 
     low, high = outcomes.aminmax(dim=-1)
     value = torch.where(_is_indicator(outcomes), value.clamp(low, high), value)

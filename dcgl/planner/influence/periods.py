@@ -1,10 +1,12 @@
 """The periods in which a censored node is followed. Staying under observation is one assignment in each."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from dcgl.arrays import np
+from dcgl.arrays import Flags, Floats, np
 from dcgl.data.study import Study
+from dcgl.model.arithmetic import encode
 from dcgl.model.censoring import censored_in, past
 from dcgl.stats.survival import KaplanMeier
 
@@ -14,6 +16,9 @@ STAYING = tuple(0.6**step for step in range(1, 10))
 """A period also ends where the share of rows that are not yet censored falls under one of these. Both numbers are
 judgements. Longer periods add variance, since a row that is censored within one says nothing of it. They add bias only
 as far as the weights are wrong."""
+STEEP, LEAST_LOST, MAX_LEVELS = 0.36, 10, 32
+"""So it does for the rows at one level of a parent, if they have less chance than this to be followed through it, and
+so many of them are lost in it. Otherwise none might be left to show who outlasts it. These are judgements too."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +37,36 @@ def periods_of(study: Study, name: str) -> Periods:
     values, is_censored = table.values[name][present], censored_in(table.values, [name])[present]
     weights = table.weights[present]
     events = KaplanMeier.of(values, ~is_censored, weights)
-    staying = KaplanMeier.of(values, is_censored, weights, ties_at_risk=False)
-    losses = np.searchsorted(-staying.survival, -np.array(STAYING))
     falls = replace(events, events=-np.diff(events.survival, prepend=1.0))
     groups = falls.group_ends(EVENT_GROUPS) if len(events.times) > EVENT_GROUPS else slice(None)
-    ends = np.unique([*events.times[groups], *staying.times[losses[losses < len(staying.times)]], values.max()])
+    staying = KaplanMeier.of(values, is_censored, weights, ties_at_risk=False)
+    # A period for the least value that there could be shows how much an event would matter, even if none is seen.
+    ends = np.unique([min(0, values.min()), *events.times[groups], *_losses(staying), values.max()])
+    for among in _levels_of_parents(study, name):
+        rows = np.flatnonzero(among[present])
+        lost = np.bincount(ends.searchsorted(values[rows]), (table.counts[present] * is_censored)[rows], len(ends))
+        staying = KaplanMeier.of(values[rows], is_censored[rows], weights[rows], ties_at_risk=False)
+        is_steep = (staying.at_least(ends) < STEEP * staying.above(np.append(-np.inf, ends[:-1]))) & (
+            lost >= LEAST_LOST
+        )
+        ends = np.union1d(ends, [loss for loss in _losses(staying) if is_steep[ends.searchsorted(loss)]])
 
     reached = np.append(0.0, events.events.cumsum())
     before, after = (reached[np.searchsorted(events.times, at, "right")] for at in ([-np.inf, *ends[:-1]], ends))
     medians = events.times[np.searchsorted(reached[1:], (before + after) / 2).clip(max=len(events.times) - 1)]
     typical = np.where(after > before, medians, ends)
     return Periods(tuple(ends.tolist()), (*typical.tolist(), past(study.domains[name], float(ends[-1]))))
+
+
+def _losses(staying: KaplanMeier) -> Floats:
+    """The values at which the chance of not yet being censored falls under each of `STAYING`."""
+    places = np.searchsorted(-staying.survival, -np.array(STAYING))
+    return staying.times[places[places < len(staying.times)]]
+
+
+def _levels_of_parents(study: Study, name: str) -> Iterator[Flags]:
+    """The table's rows at each level of each parent that has few."""
+    assert study.table is not None
+    for parent in study.graph.nodes[name].parents:
+        if parent in study.table.values and len(levels := study.domains[parent].levels) <= MAX_LEVELS:
+            yield from (study.table.values[parent] == encode(level) for level in levels)
