@@ -91,7 +91,8 @@ def test_the_assumption_is_listed_and_hidden_children_are_not_missing(trial):
         ("P(y > m) for m in levels(y)", "assumed"),
         ("E((y <= 12) * y * (cause = 'heart'))", "assumed"),
         ("P(cause = 'heart' | y < 9)", "assumed"),
-        ("P(y > m) for m in [3, 25]", "bounded"),
+        ("P(y > m) for m in [3, 25]", "assumed"),
+        ("P(y > m) for m in [25, 30]", "bounded"),
         ("P(cause = 'heart')", "bounded"),
         ("P(30 < y < 32)", "bounded"),
         ("E(y)", "bounded"),
@@ -111,6 +112,22 @@ def test_bounds_past_the_follow_up_are_the_curves_last_height_and_zero(trial):
     lasting, area, _ = product_limit(rows[rows.t == 0], 24)
     assert fit.query("P(y > 40 | t = 0)").bounds == pytest.approx((0, lasting), abs=1e-9)
     assert fit.query("E(y | t = 0)").bounds == pytest.approx((area + lasting, np.inf))
+
+
+def test_a_sweep_keeps_the_values_of_the_points_within_follow_up(trial):
+    rows, fit = trial
+    lasting = [product_limit(rows[rows.t == 0], time)[0] for time in (3, 24)]
+    for estimator in ("", "with conditioner = linear"):
+        answer = fit.query(f"P(y > m | do(t = 0)) for m in [3, 24, 25] {estimator}")
+        assert answer.value[:2] == pytest.approx(lasting, abs=0.03 if estimator else 1e-9)
+        assert (answer.value[2], answer.interval[2], answer.results[2].flags) == (None, None, ("past-follow-up",))
+    bounds = fit.query("P(y > m | t = 0) for m in [25, 30]").bounds
+    assert np.array(bounds) == pytest.approx(np.array([[0, lasting[1]]] * 2), abs=1e-9)
+
+
+def test_exact_evidence_does_not_hide_that_a_measure_reads_past_follow_up(study):
+    model = dcgl.parse(STUDY + "\nquery q = E(y | x = 0.123)")
+    assert model.check(study[0])["q"].verdict == "bounded"
 
 
 def test_an_arms_own_follow_up_and_a_quantile_are_judged_by_the_estimate(trial):
@@ -166,6 +183,41 @@ def test_an_arm_with_no_events_survives_with_an_interval(trial):
     answer = dcgl.parse(TRIAL).fit(rows).query("P(y > 10 | do(t = 1))")
     assert answer.value == 1
     assert 0.95 < answer.interval[0] < 0.995
+
+
+def test_a_restricted_mean_with_no_events_allows_for_some(trial):
+    """With none in 300 rows, the risk may be 1% (the rule of three), and each event may lose all of the 10 months."""
+    rows = trial[0].assign(y=lambda rows: rows.y + 10)
+    answer = dcgl.parse(TRIAL).fit(rows).query("rmst(t, y, 10)")
+    assert answer.value == 0
+    assert np.abs(answer.interval) == pytest.approx([0.1, 0.1], abs=0.05)
+
+
+def test_no_events_among_the_few_who_are_followed_leave_a_wide_interval(rng):
+    """One in 25 is followed, so the rule of three gives a risk of up to 3 in 40."""
+    t, stays = np.arange(2000) % 2, np.arange(2000) % 50 < 2
+    true = np.where(t, 100, rng.uniform(2, 12, 2000))
+    end = np.where(stays, 10, rng.uniform(0, 1, 2000))
+    rows = pd.DataFrame({"t": t, "y": np.minimum(true, end), "lost": true > end})
+    answer = dcgl.parse("node t\nnode y censored lost <- t").fit(rows).query("P(y <= 9 | do(t = 1))")
+    assert answer.value == 0
+    assert answer.interval[1] == pytest.approx(3 / 40, abs=0.02)
+
+
+def test_a_small_arm_whose_follow_up_ends_at_one_time_gets_kaplan_meiers_curve(rng):
+    """Nobody in it is seen to outlast a period that goes on past that time."""
+    t, true = np.arange(1500) % 5 == 0, rng.exponential(1, 1500)
+    end = np.where(t, 0.66, 3)
+    rows = pd.DataFrame({"t": t, "y": np.minimum(true, end), "lost": true > end})
+    answer = dcgl.parse("node t\nnode y censored lost <- t").fit(rows).query("P(y > 0.65 | do(t = 1))")
+    assert answer.value == pytest.approx((true[t] > 0.65).mean(), abs=1e-9)
+
+
+def test_a_long_table_is_sampled_without_bias(monkeypatch, study):
+    monkeypatch.setattr("dcgl.estimation.hazards.MAX_PERSON_PERIODS", 3000)
+    rows, _, survival = study
+    answer = dcgl.parse(STUDY).fit(rows).query("P(y > 0.3 | do(t = 1)) assuming model")
+    assert answer.value == pytest.approx(survival(0.3, 1), abs=0.04)
 
 
 def test_confounded_and_informatively_censored_rows_give_the_true_curve(study):

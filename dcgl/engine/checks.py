@@ -135,6 +135,8 @@ def drop_repeated_warning(checks: Checks) -> None:
         check = CHECKS.get(kind)
         if kind == "determined":
             symptoms = [("unusual", node), ("scarce", node)]
+        elif kind == "outlasting":
+            symptoms = [("eventless", "")]
         elif check and check.code in causes_of_no_support:
             symptoms = [("unsupported", "")]
         else:

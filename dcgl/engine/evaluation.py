@@ -11,7 +11,7 @@ from torch import Tensor
 from dcgl.engine.attribution import attributed
 from dcgl.engine.checks import ESTIMATOR, Checks, merge, place
 from dcgl.engine.debiasing import estimator as debiasing
-from dcgl.engine.designs.follow_up import censored_with_exact_values, quantile_within_follow_up
+from dcgl.engine.designs.follow_up import censored_with_exact_values, past_last_follow_up, quantile_within_follow_up
 from dcgl.engine.designs.registry import ESTIMATORS
 from dcgl.engine.designs.task import DesignTask
 from dcgl.engine.guards import guard_checks, poor_fits
@@ -182,6 +182,7 @@ class Evaluation:
             columns = indices if len(indices) < points.size else slice(None)
             value[:, columns], own_checks = self._estimate(measure, rows, points.take(indices))
             place(checks, own_checks, indices, points.size)
+        merge(checks, past_last_follow_up(measure, points, self.runner.store))
         return value, checks
 
     def _estimate(self, measure: t.Measure, rows: RowNodes, points: Points) -> tuple[Tensor, Checks]:

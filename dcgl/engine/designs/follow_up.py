@@ -1,19 +1,35 @@
 """Checks of an answer about a censored node: whether it lies past the last follow-up, or reads an exact value."""
 
 from collections.abc import Callable
+from math import ceil
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dcgl.engine.check_table import CHECKS
-from dcgl.engine.checks import Checks, merge
+from dcgl.engine.checks import Checks, merge, place
 from dcgl.estimation.store import FactorStore
 from dcgl.identify.verdict import Judgement, refusal
 from dcgl.model import terms as t
 from dcgl.model.censoring import censored_above
-from dcgl.planner.designs.censoring import Tail
+from dcgl.planner.designs.censoring import POINTS_AT_ONCE, Tail, deciding_variables
 from dcgl.planner.phrasing import Phrasing
 from dcgl.planner.plan import Mechanism, Strategy
+from dcgl.planner.sweeps import Points
+
+
+def past_last_follow_up(measure: t.Measure, points: Points, store: FactorStore) -> Checks:
+    """The points of a sweep that read a censored node past its last follow-up, though others may not."""
+    checks, names = Checks(), {variable.name for variable in deciding_variables(measure)}
+    if not names or store.fits_latents or not censored_above(store.study.graph, t.names_in(measure, ())):
+        return checks
+    for chunk in np.array_split(np.arange(points.size), ceil(points.size / POINTS_AT_ONCE)):
+        values = {name: column[chunk] for name, column in points.values.items() if name in names}
+        read = Tail(Phrasing(store.study, measure.span), points=values).read_at_points(measure)
+        failing = {("outlasting", name): torch.as_tensor(at, device=store.device) for name, at in read.items()}
+        place(checks, failing, chunk, points.size)
+    return checks
 
 
 def quantile_within_follow_up(
@@ -24,7 +40,7 @@ def quantile_within_follow_up(
     Where the estimate itself does, the check `outlasting` fails. `known` evaluates a term at the points.
     """
     censored = censored_above(store.study.graph, t.names_in(measure.args[0], ()))
-    ends = censored and Tail(Phrasing(store.study, measure.span), {}).fixed_range(measure.args[0])
+    ends = censored and Tail(Phrasing(store.study, measure.span)).fixed_range(measure.args[0])
     if not ends or store.fits_latents:
         return values
     low, high = known(ends.low), known(ends.high)

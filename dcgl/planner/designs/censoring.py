@@ -5,24 +5,28 @@ through the measure's expression. If the two ends then agree, the measure does n
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from math import inf
 
-from dcgl.arrays import Floats, np
+from dcgl.arrays import Flags, Floats, np
 from dcgl.identify.judge import Judge
 from dcgl.identify.verdict import Judgement, refusal, weakest
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode, evaluate
 from dcgl.model.censoring import censored_above, last_follow_up, past
 from dcgl.planner.estimand import Estimand, Range, Slope, rewritten
-from dcgl.planner.phrasing import Phrasing, at_nodes
+from dcgl.planner.phrasing import Phrasing, at_nodes, conjuncts
 from dcgl.planner.ranges import combined, point
 from dcgl.planner.sweeps import Rows, axis_of
 
 EXTRAPOLATION = "extrapolation: the fit holds past "
 PROBES = 4096
 """At how many combinations of the sweep variables and the other nodes the two ends are compared. A judgement."""
+LEAST_PROBES = 32
+"""Evidence that holds at fewer of them is disregarded, which can only lower a verdict."""
+POINTS_AT_ONCE = 256
+"""At how many points of a sweep they are compared at a time."""
 
 
 def within_follow_up(
@@ -40,19 +44,20 @@ def within_follow_up(
         hint = f"ask about a node that every row shows, such as one `from` the columns of {censored[0]} at a fixed time"
         return Estimand(refusal(reason, hint, culprit=censored))
 
-    target = tail.say.all_of(measure.args) if measure.kind in ("P", "density", "logdensity") else measure.args[0]
-    evidence = tail.say.all_of(event for event in measure.evidence if not isinstance(event, t.Swept))
-    targets = measure.args if measure.kind == "sample" else [target]
+    evidence, *outcomes = tail.conditions_and_outcomes(measure)
     in_evidence = tail.read_by(evidence)
-    read = in_evidence or [name for term in targets for name in tail.read_by(tail.say.op("if", evidence, term, 0.0))]
+    read = in_evidence or [name for term in outcomes for name in tail.read_by(term)]
     if not read:
         return estimand
     end = last_follow_up(read[0], study.domains[read[0]])
     if judge.trusting or (measure.kind == "sample" and not in_evidence):
         extrapolated = Judgement("assumed", (), (EXTRAPOLATION + end,))
         return replace(estimand, judgement=weakest([estimand.judgement, extrapolated]))
+    target = tail.target(measure)
     if measure.kind == "quantile" and not in_evidence and tail.fixed_range(target):
         return estimand  # Only the estimate can tell on which side of the last follow-up it lies.
+    if tail.spares_some_points(measure):
+        return estimand  # The other points will get no value.
 
     hint = (
         f"ask about min({read[0]}, h) or an event up to some h, as rmst(t, {read[0]}, h) does; "
@@ -62,6 +67,14 @@ def within_follow_up(
     if in_evidence or measure.kind not in ("E", "P"):
         return Estimand(unknown)
     return _bounded(measure, target, tail, resolve, unknown)
+
+
+def deciding_variables(measure: t.Measure) -> set[t.Swept]:
+    """The sweep variables whose values may settle whether a measure reads past the follow-up. A row's are left open."""
+    parts = set(t.walk(measure))
+    if measure.kind == "sample" or any(isinstance(part, t.Field) for part in parts):
+        return set()
+    return {part for part in parts if isinstance(part, t.Swept) and not part.is_row}
 
 
 def _bounded(
@@ -87,16 +100,40 @@ class Tail:
     """What expressions can be where a censored node is past its last follow-up."""
 
     say: Phrasing
-    sweeps: Mapping[str, t.Sweep]
+    sweeps: Mapping[str, t.Sweep] = field(default_factory=dict)
+    points: Mapping[str, Floats] = field(default_factory=dict)
+    """The values of some sweep variables at some points. Any other variable may have any of its values."""
+
+    def target(self, measure: t.Measure) -> t.Term:
+        return self.say.all_of(measure.args) if measure.kind in ("P", "density", "logdensity") else measure.args[0]
+
+    def conditions_and_outcomes(self, measure: t.Measure) -> list[t.Term]:
+        """The measure's evidence, and then each of its targets where that holds."""
+        say, events = self.say, [event for event in measure.evidence if not isinstance(event, t.Swept)]
+        hidden = [event for event in conjuncts(events) if self._instances(self._written_out(event))]
+        seen = say.all_of(event for event in conjuncts(events) if event not in hidden)
+        # Evidence that the probes seldom meet, such as an exact value, would keep them from the targets.
+        is_met = (replace(self, points={})._probed(self._written_out(seen)) == 1).sum() >= LEAST_PROBES
+        evidence = say.all_of([seen, *hidden] if is_met else hidden)
+        targets = measure.args if measure.kind == "sample" else [self.target(measure)]
+        return [evidence, *(say.op("if", evidence, target, 0.0) for target in targets)]
+
+    def spares_some_points(self, measure: t.Measure) -> bool:
+        """Whether some points of a sweep do not read past the last follow-up, as the early times of a curve do not."""
+        if not (variables := deciding_variables(measure)):
+            return False
+        points = {variable.name: self._probed(variable)[0, :POINTS_AT_ONCE] for variable in variables}
+        return not np.any([*replace(self, points=points).read_at_points(measure).values()], axis=0).all()
+
+    def read_at_points(self, measure: t.Measure) -> dict[str, Flags]:
+        """For each censored node, the `points` at which its values past the last follow-up bear on the measure."""
+        evidence, outcome = self.conditions_and_outcomes(measure)
+        is_left_to_estimate = measure.kind == "quantile" and self.fixed_range(self.target(measure))
+        return self._read(evidence) if is_left_to_estimate else self._read(evidence, outcome)
 
     def read_by(self, term: t.Term) -> list[str]:
         """The censored nodes whose values past the last follow-up make a difference to the term."""
-        term, read = self._written_out(term), []
-        for instance in self._instances(term):
-            ends = self._range(term, [instance], given=True)
-            if not np.array_equal(self._probed(ends.low), self._probed(ends.high), equal_nan=True):
-                read.append(t.names_in(instance, (t.Assignment,))[0])
-        return read
+        return [name for name, is_read in self._read(term).items() if is_read.any()]
 
     def range_of(self, term: t.Term) -> Range:
         """Two terms that hold the term between them, and that do not depend on what happens past the follow-up."""
@@ -115,6 +152,17 @@ class Tail:
         return not any(
             np.isinf(self._probed(term, instance)).any() for instance in self._instances(self._written_out(term))
         )
+
+    def _read(self, *terms: t.Term) -> dict[str, Flags]:
+        """For each censored node, the `points` at which its values past the last follow-up change any of the terms."""
+        read: dict[str, Flags] = {}
+        nowhere = np.zeros(max(map(len, self.points.values()), default=1), dtype=bool)
+        for term in map(self._written_out, terms):
+            for instance in self._instances(term):
+                ends, name = self._range(term, [instance], given=True), _place(instance)[0]
+                differs = ~np.isclose(self._probed(ends.low), self._probed(ends.high), 0, 0, equal_nan=True)
+                read[name] = differs.any(1) | read.get(name, nowhere)
+        return read
 
     def _written_out(self, term: t.Term) -> t.Term:
         """With each node in a bracket of its own, and the formulas of deterministic nodes that may be unknown."""
@@ -190,13 +238,14 @@ class Tail:
         return end
 
     def _probed(self, term: t.Term, outlasting: t.Term | None = None) -> Floats:
-        """[probes]: the term at values that its sweep variables and nodes take, each drawn on its own. The instance
-        that is `outlasting` is past its follow-up, and a measure inside the term may have any value."""
-        study = self.say.study
+        """[points or 1, probes]: the term at values that its sweep variables and nodes take, each drawn on its own.
+        The instance that is `outlasting` is past its follow-up, and a measure inside the term may have any value."""
 
         def leaf(part: t.Term) -> Floats:
             if outlasting and part == outlasting:
                 return np.array(past(self.say.domain(part), self._follow_up(part)))
+            if isinstance(part, t.Swept) and part.name in self.points:
+                return self.points[part.name][:, None]
             values = self._values_of(part)
             values = np.unique(values[~np.isnan(values)]) if values is not None else np.array([])
             values = values if len(values) else np.array([-1e30, 0.0, 1.0, 1e30])
@@ -204,12 +253,12 @@ class Tail:
             # The ends matter most, so half of the probes are at one of them.
             return np.where(rng.random(PROBES) < 0.5, rng.choice(values[[0, -1]], PROBES), rng.choice(values, PROBES))
 
-        assert study.table is not None
-        return np.broadcast_to(evaluate(np, term, leaf), PROBES)
+        return evaluate(np, term, leaf) + np.zeros((1, PROBES))
 
     def _values_of(self, leaf: t.Term) -> Floats | None:
         study = self.say.study
-        assert study.table is not None
+        if study.table is None:
+            return None
         match leaf:
             case t.Var() | t.In():
                 return study.table.values.get(_place(leaf)[0])
