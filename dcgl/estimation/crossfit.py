@@ -1,15 +1,14 @@
 """Cross-fitting: a fit to all the rows, beside a fit without each fold (Chernozhukov et al. 2018)."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.glm import GlmProblem
-from dcgl.estimation.mestimator import solve, with_ridge
-from dcgl.nn.chunks import Lazy
+from dcgl.estimation.glm import Bootstrap, GlmProblem
+from dcgl.estimation.mestimator import Quadratic, solve, with_ridge
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -29,20 +28,40 @@ class CrossFit(Generic[M]):
         return self.folds[fold] if self.folds else self.whole
 
 
-def leave_folds_out(problem: GlmProblem, whole: Tensor, weight: Tensor, dataset: Dataset) -> Tensor:
-    """[folds, outputs, columns]: a GLM's fit without each fold, by one Newton step from `whole` [1, outputs, columns].
+@dataclass(frozen=True, kw_only=True)
+class FoldedGlm(GlmProblem):
+    """A GLM that sums its rows fold by fold, so that the passes for one fit also give the fit without each fold."""
 
-    The gradient and Hessian without a fold are the totals less the fold's own, so that all the steps take one pass
-    over the rows. For least squares they are exact.
-    """
-    gradients, informations = [], []
-    for fold in range(dataset.members.folds):
-        rows = (dataset.fold == fold).nonzero()[:, 0]
-        design = Lazy(lambda chunk, rows=rows: problem.design[rows[chunk]])  # type: ignore[misc]
-        local = replace(problem, design=design, target=problem.target[rows]).expand(whole, weight[None, rows])
-        gradients.append(local.gradient)
-        informations.append(local.information)
-    gradient, information = torch.cat(gradients), torch.cat(informations)
-    gradient = gradient.sum(0) - gradient - (problem.ridge * (whole - problem.prior)).flatten(1)
-    information = with_ridge(information.sum(0) - information, problem.ridge.repeat(1, whole.shape[1]))
-    return whole + solve(information, gradient[:, None]).view(-1, *whole.shape[1:])
+    folds: list[Tensor]
+    """The indices of each fold's rows."""
+    _passes: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
+    """For each pass so far: its coefficients, and the folds' gradients and informations there."""
+
+    @classmethod
+    def of(cls, problem: GlmProblem, dataset: Dataset) -> "FoldedGlm":
+        return cls(**vars(problem), folds=dataset.fold_records)
+
+    def without_folds(self) -> Tensor:
+        """[folds, outputs, columns]: one Newton step without each fold, from where `solve` or `expand` last stood.
+
+        The gradient and Hessian without a fold are the totals less the fold's own. For least squares the step is exact.
+        """
+        coefficients, gradients, informations = self._passes[-1]
+        gradients = gradients.sum(0) - gradients - (self.ridge * (coefficients - self.prior)).flatten(1)
+        informations = with_ridge(informations.sum(0) - informations, self._flat_ridge)
+        return coefficients + solve(informations, gradients[:, None]).view(-1, *coefficients.shape[1:])
+
+    def _expand(
+        self, coefficients: Tensor, weights: Tensor, bootstrap: Bootstrap | None = None
+    ) -> tuple[Quadratic, Tensor | None]:
+        by_fold = [
+            self.subset(rows)._expand(coefficients, weights[:, rows], bootstrap and bootstrap.subset(rows))
+            for rows in self.folds
+        ]
+        values = torch.cat([local.value for local, _ in by_fold])
+        gradients = torch.cat([local.gradient for local, _ in by_fold])
+        informations = torch.cat([local.information for local, _ in by_fold])
+        self._passes.append((coefficients, gradients, informations))
+        total = Quadratic(*(parts.sum(0, keepdim=True) for parts in (values, gradients, informations)))
+        bootstrap_gradients = [gradient for _, gradient in by_fold if gradient is not None]
+        return total, torch.stack(bootstrap_gradients).sum(0) if bootstrap else None

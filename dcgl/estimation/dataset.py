@@ -76,6 +76,11 @@ class Dataset:
         return int(self.count.sum().round() if self.cluster is None else self.cluster.max() + 1)
 
     @cached_property
+    def fold_records(self) -> list[Tensor]:
+        """The indices of each fold's records."""
+        return [(self.fold == fold).nonzero()[:, 0] for fold in range(self.members.folds)]
+
+    @cached_property
     def multipliers(self) -> Tensor:
         """[replicates, records], float32: the weights of the Bayesian bootstrap (Rubin, 1981), less 1.
 

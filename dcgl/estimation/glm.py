@@ -39,6 +39,9 @@ class Bootstrap:
         gradients = weight[:, None] * problem.loss.derivatives(held_out, problem.target)[0]
         return cls(multipliers, gradients, problem.loss.dispersion(held_out, problem.target, weight))
 
+    def subset(self, rows: Tensor) -> "Bootstrap":
+        return Bootstrap(self.multipliers.index_select(1, rows), self.gradients[rows], self.dispersion)
+
     def gradient(self, rows: slice, design: Tensor) -> Tensor:
         """[replicates, outputs, columns]: what these rows add to the gradient of each replicate's loss."""
         return (self.multipliers[:, None, rows].double() * self.gradients[rows].T) @ design
@@ -74,6 +77,12 @@ class GlmProblem:
     ridge: Tensor
     prior: Tensor
     offset: Tensor | None = None
+
+    def subset(self, rows: Tensor) -> "GlmProblem":
+        """The problem on the rows with these indices."""
+        design = Lazy(lambda chunk: self.design[rows[chunk]])
+        offset = None if self.offset is None else self.offset[rows]
+        return GlmProblem(design, self.target[rows], self.loss, self.ridge, self.prior, offset)
 
     def raw(self, coefficients: Tensor) -> Tensor:
         """The linear predictor [rows, outputs] of one fit."""
@@ -154,7 +163,7 @@ class GlmProblem:
         assert self.offset is not None
         if len(weight) > 2 * SUBSAMPLE:
             kept, weight = self._leverage_subsample(solution, weight, rng)
-            fewer = replace(self, design=self.design[kept], target=self.target[kept], offset=self.offset[kept])
+            fewer = self.subset(kept)
             solution = replace(solution, hessian=fewer.expand(solution.coefficients, weight[None]).information)
             return fewer.moves_under_offsets(solution, weight, lambda rows: offsets(kept[rows]), count, rng)
         gradient = weight.new_zeros(())

@@ -23,6 +23,8 @@ MAX_ROWS_BY_FOLD, MAX_ROWS_A_COLUMN = 6000, 1000
 """With more records than this, in all or for each column of a linear fit, one basis serves all the folds."""
 MAX_SAMPLE = 16_384
 """On how many records that basis is learned, unless a learner finds that it needs more."""
+MAX_RECORDS = 2**18
+"""How many records an ordinary network draws its minibatches from, and the best candidate's last layer is fitted to."""
 MAX_VALIDATION_ROWS = 65_536
 MIN_ROWS_FOR_FLEXIBLE = 50
 """With fewer rows than this, no flexible fit is tried unasked."""
@@ -135,6 +137,17 @@ class LearningTask:
     def leader(self) -> BasisFit:
         """The candidate with the least validation deviance so far."""
         return min(self.candidates, key=lambda candidate: candidate.validation_deviance)
+
+    def refit_leader(self) -> None:
+        """Where the table is much longer than the sample, gives the best candidate's last layer more of its rows.
+
+        Otherwise it would be stacked with worse ones only to average out noise that its final fit will not have.
+        """
+        regression, leader = self.regression, self.leader
+        rows = regression.dataset.sample((regression.weight > 0) & (regression.dataset.fold != 0), MAX_RECORDS)
+        if len(rows) >= 2 * MAX_SAMPLE and len(leader.expansions) == 1 and len(self.candidates) > 1:
+            place = next(place for place, candidate in enumerate(self.candidates) if candidate is leader)
+            self.candidates[place] = leader.on_more_rows(rows.sort().values)
 
     def candidate(
         self, name: str, expansions: list[Expansion], optimism: float = 0.0, arms: Arms = NO_ARMS

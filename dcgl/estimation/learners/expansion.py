@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dcgl.estimation.crossfit import leave_folds_out
+from dcgl.estimation.crossfit import FoldedGlm
 from dcgl.estimation.glm import GlmProblem
 from dcgl.estimation.learners.regression import Regression
 from dcgl.nn.bases.arms import NO_ARMS, Arms
@@ -39,7 +39,7 @@ class Expansion:
 
     def problem(self, regression: Regression) -> GlmProblem:
         """The last layer's GLM, on all the records."""
-        design = matrix(lambda rows: self._design(regression.features[rows]), len(regression.target), len(self.ridge))
+        design = matrix(lambda rows: self._design(regression.features_of(rows)), len(regression.target), len(self.ridge))
         return GlmProblem(design, regression.target, regression.loss, self.ridge, self.prior)
 
     def raw(self, features: Tensor) -> Tensor:
@@ -59,27 +59,34 @@ class Expansion:
 
     def without_folds(self, regression: Regression) -> list["Expansion"]:
         """From a last layer that is fitted to all the rows, the one without each fold."""
-        by_fold = leave_folds_out(
-            self.problem(regression), self.coefficients[None], regression.weight, regression.dataset
-        )
-        return [replace(self, coefficients=coefficients) for coefficients in by_fold]
+        problem = FoldedGlm.of(self.problem(regression), regression.dataset)
+        problem.expand(self.coefficients[None], regression.weight[None])
+        return [replace(self, coefficients=coefficients) for coefficients in problem.without_folds()]
 
     def members(self, regression: Regression, held_out: Tensor, fold: int | None) -> Tensor:
         """[members, outputs, columns]: the last layer fitted to all the rows, for all the folds' members or one's.
 
         The replicates are a one-step bootstrap from the residuals of the raw outputs `held_out`.
         """
-        problem = self.problem(regression)
-        bootstrap = regression.bootstrap(problem, held_out, fold)
-        whole = problem.solve(regression.weight[None], self.coefficients[None], bootstrap)
-        weaker = replace(problem, ridge=weakened(self.ridge, whole.information, regression))
-        return regression.members(weaker, whole, bootstrap, fold)
+        return self._members(self.problem(regression), regression, held_out, fold)
+
+    def cross_fitted(self, regression: Regression, held_out: Tensor) -> tuple[Tensor, list["Expansion"]]:
+        """The `members` of all the folds, and the last layer without each fold, from the same passes over the rows."""
+        problem = FoldedGlm.of(self.problem(regression), regression.dataset)
+        members = self._members(problem, regression, held_out, None)
+        return members, [replace(self, coefficients=coefficients) for coefficients in problem.without_folds()]
 
     def layer(self, members: Tensor, fold: int | None = None) -> Layer:
         """Coefficients [members, outputs, columns], divided among the bases. They serve all folds, or only one."""
         widths = list(self.bases.values())
         linear, *blocks = members.split([members.shape[2] - sum(widths), *widths], 2)
         return linear, [BasisTerm(basis, block, fold) for basis, block in zip(self.bases, blocks, strict=True)]
+
+    def _members(self, problem: GlmProblem, regression: Regression, held_out: Tensor, fold: int | None) -> Tensor:
+        bootstrap = regression.bootstrap(problem, held_out, fold)
+        whole = problem.solve(regression.weight[None], self.coefficients[None], bootstrap)
+        weaker = replace(problem, ridge=weakened(self.ridge, whole.information, regression))
+        return regression.members(weaker, whole, bootstrap, fold)
 
     def _design(self, features: Tensor) -> Tensor:
         design = features.new_empty(len(self.ridge), len(features)).T
@@ -120,16 +127,15 @@ class BasisFit:
         if len(self.expansions) == 1:
             return self.expansions[0].raw(regression.features)
         raw = torch.empty_like(regression.target)
-        for fold, expansion in enumerate(self.expansions):
-            rows = regression.dataset.fold == fold
-            raw[rows] = expansion.raw(regression.features[rows])
+        for rows, expansion in zip(regression.dataset.fold_records, self.expansions, strict=True):
+            raw[rows] = expansion.raw(regression.features_of(rows))
         return raw
 
     @cached_property
     def validation_raw(self) -> Tensor:
         """The same for the validation rows alone, which is all that is needed of a candidate that loses."""
         if len(self.expansions) == 1:
-            return self.expansions[0].raw(self.regression.features[self.validation])
+            return self.expansions[0].raw(self.regression.features_of(self.validation))
         return self.raw[self.validation]
 
     @property
@@ -139,14 +145,26 @@ class BasisFit:
         deviance = regression.loss.deviance(self.validation_raw, regression.target[self.validation])
         return float(weight @ deviance / weight.sum())
 
-    def refitted(self, held_out: Tensor) -> list[Tensor]:
-        """The `members` of each fold's expansion, or if the folds share their bases, of one for all."""
+    def on_more_rows(self, rows: Tensor) -> "BasisFit":
+        """A candidate with one expansion for all the folds, with its last layer fitted again to these records."""
+        (expansion,) = self.expansions
+        problem = expansion.problem(self.regression).subset(rows)
+        solution = problem.solve(self.regression.weight[None, rows], expansion.coefficients[None])
+        return replace(self, expansions=[replace(expansion, coefficients=solution.coefficients[0])])
+
+    def refitted(self, held_out: Tensor) -> "LastLayers":
+        """Its last layers fitted to all the rows. The replicates use the residuals of the raw outputs `held_out`."""
+        regression, first = self.regression, self.expansions[0]
+        if len(self.expansions) == 1:
+            members, by_fold = first.cross_fitted(regression, held_out)
+            return LastLayers([members], by_fold)
         if self.shares_bases:
-            return [self.expansions[0].members(self.regression, held_out, None)]
-        return [expansion.members(self.regression, held_out, fold) for fold, expansion in enumerate(self.expansions)]
+            return LastLayers([first.members(regression, held_out, None)], self.expansions)
+        folds = enumerate(self.expansions)
+        return LastLayers([expansion.members(regression, held_out, fold) for fold, expansion in folds], self.expansions)
 
     def whole(self, refitted: list[Tensor], share: float) -> Layer:
-        """`share` times the last layer of all the members."""
+        """`share` times the last layer of all the members, given as in `LastLayers.members`."""
         layers = [
             self.expansions[fold].layer(share * members, None if self.shares_bases else fold)
             for fold, members in enumerate(refitted)
@@ -154,12 +172,19 @@ class BasisFit:
         linear, terms = zip(*layers, strict=True)
         return torch.stack(linear, 1).flatten(0, 1), list(chain(*terms))
 
-    def without_folds(self, refitted: list[Tensor], share: float) -> list[Layer]:
+
+@dataclass(frozen=True)
+class LastLayers:
+    """What a candidate that has been chosen is finished with."""
+
+    members: list[Tensor]
+    """The `Expansion.members` of each fold's expansion, or if the folds share their bases, of one for all."""
+    by_fold: list[Expansion]
+    """For each fold, an expansion whose last layer has not seen it."""
+
+    def without_folds(self, share: float) -> list[Layer]:
         """For each fold, `share` times the last layer that has not seen it, with one member."""
-        expansions = self.expansions
-        if len(expansions) == 1:
-            expansions = replace(expansions[0], coefficients=refitted[0][0]).without_folds(self.regression)
-        return [expansion.layer(share * expansion.coefficients[None]) for expansion in expansions]
+        return [expansion.layer(share * expansion.coefficients[None]) for expansion in self.by_fold]
 
 
 def weakened(ridge: Tensor, information: Tensor, regression: Regression) -> Tensor:

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from dcgl.estimation.crossfit import CrossFit, leave_folds_out
+from dcgl.estimation.crossfit import CrossFit, FoldedGlm
 from dcgl.estimation.dataset import LONG
 from dcgl.estimation.glm import GlmSolution
 from dcgl.estimation.learners.regression import Regression
@@ -133,8 +133,9 @@ class LinearFit(RegressionFit):
     def _without_folds(self) -> list[Predictor]:
         regression, by_fold = self.regression, self.by_fold
         if by_fold is None:
-            problem = regression.linear_problem(self.columns)
-            by_fold = leave_folds_out(problem, self.whole.coefficients, regression.weight, regression.dataset)
+            problem = FoldedGlm.of(regression.linear_problem(self.columns), regression.dataset)
+            problem.expand(self.whole.coefficients, regression.weight[None])
+            by_fold = problem.without_folds()
         return [self._predictor(coefficients[None].clone()) for coefficients in by_fold]
 
     def _predictor(self, coefficients: Tensor) -> Predictor:

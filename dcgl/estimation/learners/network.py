@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.learners.base import MAX_ROWS_BY_FOLD, Learner, LearningTask
+from dcgl.estimation.learners.base import MAX_RECORDS, MAX_ROWS_BY_FOLD, Learner, LearningTask
 from dcgl.estimation.learners.batched_networks import NetworkTask, TrainedNetworks
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
 from dcgl.estimation.learners.mars import spline_bases
@@ -31,8 +31,8 @@ HIDDEN_RIDGE = 10.0
 """How many rows' worth of trust the last layer keeps in its trained weights, when it is fitted again on all rows."""
 LARGE_WIDTH, LARGE_DEPTH, WIDTH_STEP = 96, 3, 16
 """A large network is at least so wide, and about twice the cube root of the records: 192 for a million."""
-MAX_RECORDS, MAX_LARGE_RECORDS = 2**18, 2**20
-"""How many records an ordinary and a large network draw their minibatches from."""
+MAX_LARGE_RECORDS = 2**20
+"""How many records a large network draws its minibatches from."""
 MIN_LATE_GAIN = 0.01
 """The share of its deviance that a network must have lost late in training, for a large one to be tried."""
 
@@ -96,7 +96,7 @@ class Perceptron(Learner):
     def _network_task(self, rows: Tensor | slice, task: LearningTask, arms: Arms, is_large: bool) -> NetworkTask:
         regression, options = task.regression, task.regression.task.options
         lines = task.linear_fit.starts[: 1 if len(regression.dataset) > MAX_NETWORK_ROWS_BY_FOLD else None]
-        features = regression.features[rows].float()
+        features = regression.features_of(rows).float()
         large_width = max(LARGE_WIDTH, WIDTH_STEP * round(len(features) ** (1 / 3) / 8))
         return NetworkTask(
             regression.task.name,

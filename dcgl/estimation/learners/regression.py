@@ -18,7 +18,7 @@ from dcgl.estimation.learners import derived_features
 from dcgl.estimation.weighted import centred_scores
 from dcgl.model.options import Options
 from dcgl.nn.bases.levels import LevelEffects
-from dcgl.nn.chunks import matrix
+from dcgl.nn.chunks import RowIndex, matrix
 from dcgl.nn.encoding import INDEX_STEP, Encoding, features, with_derived
 from dcgl.nn.losses import BINARY, LOSSES, BinomialLoss, GammaLoss, Loss, MultinomialLoss, PoissonLoss, SquaredLoss
 from dcgl.nn.predictor import BasisTerm, Output, Predictor
@@ -140,6 +140,10 @@ class Regression:
         ends = accumulate((encoding.width for encoding in self.encodings), initial=0)
         return [range(start, stop) for start, stop in pairwise(ends)]
 
+    def features_of(self, rows: RowIndex) -> Tensor:
+        """`features[rows]`, with each column contiguous, which makes the bases several times as fast."""
+        return self.features[rows] if isinstance(rows, slice) else self.features.T.index_select(1, rows).T
+
     def sample_rows(self, size: int) -> Tensor:
         """The indices of up to `size` of the records that have weight, in a random order that is always the same."""
         return self.dataset.sample(self.weight > 0, size)
@@ -248,8 +252,11 @@ class Regression:
     def linear_problem(self, columns: int) -> GlmProblem:
         """The GLM on an intercept and the first `columns` features."""
         ridge = self.ridge(1 + columns)
-        inputs = self.features[:, :columns]
-        design = matrix(lambda rows: pad(inputs[rows].T, (0, 0, 1, 0), value=1.0).T, len(inputs), len(ridge))
+        design = matrix(
+            lambda rows: pad(self.features_of(rows).T[:columns], (0, 0, 1, 0), value=1.0).T,
+            len(self.target),
+            len(ridge),
+        )
         return GlmProblem(design, self.target, self.loss, ridge, ridge.new_zeros(self.outputs, len(ridge)))
 
     def bootstrap(self, problem: GlmProblem, held_out: Tensor, fold: int | None = None) -> Bootstrap:

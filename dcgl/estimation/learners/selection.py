@@ -106,6 +106,7 @@ def _select(task: LearningTask) -> RegressionFit:
     """The stack of the candidates, if it was asked for or beats the baseline."""
     if not task.candidates:
         return task.baseline
+    task.refit_leader()
     stacked, optimism = stack(task.candidates)
     return stacked if not task.is_automatic or stacked.beats(task.baseline, optimism) else task.baseline
 

@@ -79,4 +79,4 @@ class ShiftedFit(RegressionFit):
         if not isinstance(self.chosen, StackedFit):
             return []
         pairs = zip(self.chosen.weighted, self.chosen.refitted, strict=True)
-        return next((last_layers for (part, _), last_layers in pairs if part is candidate), [])
+        return next((last_layers.members for (part, _), last_layers in pairs if part is candidate), [])

@@ -7,9 +7,8 @@ from functools import cached_property
 from itertools import chain, combinations_with_replacement
 
 import torch
-from torch import Tensor
 
-from dcgl.estimation.learners.expansion import BasisFit, Layer
+from dcgl.estimation.learners.expansion import BasisFit, LastLayers, Layer
 from dcgl.estimation.learners.fits import RegressionFit
 from dcgl.nn.predictor import Predictor
 
@@ -33,17 +32,17 @@ class StackedFit(RegressionFit):
         return cls(first.conditioner, first.regression, raw, first.regression.confined(raw, flexible=True), weighted)
 
     @cached_property
-    def refitted(self) -> list[list[Tensor]]:
+    def refitted(self) -> list[LastLayers]:
         """For each candidate, its last layers fitted to all the rows."""
         return [candidate.refitted(self.raw) for candidate, _ in self.weighted]
 
     def _whole(self) -> Predictor:
         pairs = zip(self.weighted, self.refitted, strict=True)
-        return self._sum(candidate.whole(refitted, share) for (candidate, share), refitted in pairs)
+        return self._sum(candidate.whole(refitted.members, share) for (candidate, share), refitted in pairs)
 
     def _without_folds(self) -> list[Predictor]:
         pairs = zip(self.weighted, self.refitted, strict=True)
-        by_candidate = [candidate.without_folds(refitted, share) for (candidate, share), refitted in pairs]
+        by_candidate = [refitted.without_folds(share) for (_, share), refitted in pairs]
         return [self._sum(layers) for layers in zip(*by_candidate, strict=True)]
 
     def _sum(self, layers: Iterable[Layer]) -> Predictor:
