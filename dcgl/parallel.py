@@ -24,6 +24,9 @@ Progress = Callable[[str, float], None]
 # cores each run ten times slower. The setting is read when torch is imported, which dcgl does after this.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "4000")
+# With this, torch asks Linux for huge pages, as numpy does. It saves most of the page faults on a long table.
+if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 MAX_JOBS = 256
 CONNECT_SECONDS = 3

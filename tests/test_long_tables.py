@@ -9,6 +9,7 @@ import torch
 from conftest import fit
 
 import dcgl
+from dcgl.estimation.crossfit import FoldedGlm
 from dcgl.estimation.dataset import distinct_rows
 from dcgl.estimation.glm import Bootstrap, GlmProblem
 from dcgl.estimation.learners.batched_networks import RELAXATION, NetworkBatch, NetworkTask
@@ -37,6 +38,18 @@ def test_a_design_that_is_never_held_gives_least_squares_and_its_bootstrap(rng):
         assert np.allclose(whole.coefficients[0, 0], np.linalg.lstsq(design, problem.target[:, 0])[0])
         moves = problem.replicates(whole, bootstrap, torch.Generator())[:, 0]
         assert np.allclose(moves, np.linalg.lstsq(design, (excess * noise).T)[0].T, atol=1e-7)
+
+
+def test_the_pass_for_the_whole_fit_gives_least_squares_without_each_fold(rng):
+    design, noise, excess = (torch.tensor(rng.normal(size=size)) for size in [(900, 4), 900, (3, 900)])
+    target, fold, weight = design.sum(1) + noise, torch.tensor(rng.integers(3, size=900)), torch.ones(900).double()
+    problem = FoldedGlm(**vars(least_squares(design, target)), folds=[(fold == k).nonzero()[:, 0] for k in range(3)])
+    bootstrap = Bootstrap.of(problem, weight, design.sum(1, keepdim=True), excess)
+    whole = problem.solve(weight[None], problem.prior[None], bootstrap)
+    assert np.allclose(whole.coefficients[0, 0], np.linalg.lstsq(design, target)[0])
+    assert np.allclose(whole.bootstrap_gradient[:, 0], -(excess * noise) @ design)
+    for k, coefficients in enumerate(problem.without_folds()):
+        assert np.allclose(coefficients[0], np.linalg.lstsq(design[fold != k], target[fold != k])[0])
 
 
 def test_some_rows_of_a_long_table_show_how_a_rare_group_answers_a_shift(rng):

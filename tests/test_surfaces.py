@@ -8,7 +8,7 @@ from scipy.special import expit
 
 import dcgl
 from dcgl.engine.debiasing import remainder
-from dcgl.estimation.learners import base, gaussian_process, mars, network, term_search
+from dcgl.estimation.learners import base, gaussian_process, mars, network, selection, term_search
 from dcgl.estimation.learners.histograms import Histograms
 from dcgl.estimation.learners.registry import LEARNERS
 from dcgl.estimation.learners.spline_terms import STEP, Pieces
@@ -230,3 +230,16 @@ def test_one_basis_serves_all_folds_where_each_column_has_many_rows(rng, monkeyp
     fit, _ = fitted(x, np.abs(x[:, 0]) + 0.1 * rng.normal(size=rows), "with conditioner = splines")
     assert len(runs) == searches
     assert error(fit, x, np.abs(x[:, 0])) < 0.02
+
+
+def test_the_best_candidate_is_judged_with_a_last_layer_from_more_rows_than_its_search(rng, monkeypatch):
+    monkeypatch.setattr(base, "MAX_SAMPLE", 300)
+    x = rng.normal(size=(20_000, 30))
+    truth = x @ rng.normal(size=30) + 2 * np.abs(x[:, 0])
+    leaders, stack = [], selection.stack
+    monkeypatch.setattr(selection, "stack", lambda candidates: leaders.extend(candidates) or stack(candidates))
+    monkeypatch.setattr(LEARNERS["network"], "is_promising", lambda task: False)
+    monkeypatch.setattr(LEARNERS["splines"], "needs_more_rows", lambda task: False)
+    fitted(x, y := truth + rng.normal(size=len(x)))
+    # 31 coefficients from 300 rows would add a tenth to the noise's variance of 1.
+    assert 2 * min(candidate.validation_deviance for candidate in leaders) * y.var() < 1.06

@@ -20,7 +20,6 @@ from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
 from dcgl.model.graph import Node, Policy
 from dcgl.model.printer import show
-from dcgl.nn.encoding import Encoding
 from dcgl.nn.rules import Rule, TreeRule
 from dcgl.planner.policies import ACTION, scored_measure
 from dcgl.planner.sweeps import Points
@@ -136,10 +135,7 @@ class PolicyLearner:
         regression = ScoreRegression(
             self.node.name,
             dataset,
-            {
-                name: Encoding.of(store.study.domains[name], values[name], dataset.weight, ranked=True)
-                for name in values
-            },
+            {name: dataset.encoding(name, store.study.domains[name]) for name in values},
             self._targets,
             self._loadings,
             self._precision,

@@ -17,8 +17,10 @@ from dcgl.data.roles import is_series, time_nodes
 from dcgl.data.series import input_loadings
 from dcgl.data.table import Table, columns_of, ranks
 from dcgl.estimation.weighted import group_sums
+from dcgl.model.domains import Domain
 from dcgl.model.graph import Graph
 from dcgl.nn.chunks import RowIndex
+from dcgl.nn.encoding import Encoding
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator, normal, permutation
 
@@ -106,6 +108,21 @@ class Dataset:
                 replicate[merged] = rng.standard_gamma(counts[merged]) / counts[merged]
         return torch.as_tensor(np.subtract(draws, 1, out=draws), device=self.device)
 
+    def encoding(self, name: str, domain: Domain) -> Encoding:
+        """A node's columns as a predictor, scaled on all the records. Every fit that reads the node shares them."""
+        if name not in self._encodings:
+            self._encodings[name] = Encoding.of(domain, self.values[name], self.weight, ranked=True)
+        return self._encodings[name]
+
+    @cached_property
+    def _encodings(self) -> dict[str, Encoding]:
+        return {}
+
+    @cached_property
+    def _incomplete(self) -> set[str]:
+        """The nodes with a missing cell."""
+        return {name for name, column in self.values.items() if column.sum().isnan()}
+
     @cached_property
     def _shuffled(self) -> Tensor:
         return permutation(len(self), generator(self.seed, "sample"), self.device)
@@ -146,12 +163,11 @@ class Dataset:
         """The mask of records where `natural` and `present` nodes have values, and experiments set no `natural` node
         and every `held` one."""
         rows = torch.ones_like(self.count, dtype=torch.bool)
-        for name in natural:
+        natural = set(natural)
+        for name in natural.union(present) & self._incomplete:
             rows &= ~self.values[name].isnan()
-            if name in self.set_in:
-                rows &= ~self.set_in[name]
-        for name in present:
-            rows &= ~self.values[name].isnan()
+        for name in natural.intersection(self.set_in):
+            rows &= ~self.set_in[name]
         for name in held:
             rows &= self.set_in[name]
         return rows

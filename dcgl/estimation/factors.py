@@ -19,7 +19,6 @@ from dcgl.estimation.learners.regression import Task
 from dcgl.estimation.learners.selection import regress
 from dcgl.model.censoring import censored_in, hiding
 from dcgl.model.options import Options
-from dcgl.nn.encoding import Encoding
 from dcgl.nn.factor import Factor
 from dcgl.parallel import Progress
 from dcgl.planner.plan import FactorKey
@@ -61,9 +60,7 @@ class FactorFitter:
     def __post_init__(self) -> None:
         dataset, study = self.dataset, self.study
         names = {name for key in self.options for name in key.predictors}
-        self.encodings = {
-            name: Encoding.of(study.domains[name], dataset.values[name], dataset.weight, ranked=True) for name in names
-        }
+        self.encodings = {name: dataset.encoding(name, study.domains[name]) for name in names}
         self.weights = {}
         for key in self.options:
             present = rows_of(key, study, dataset)

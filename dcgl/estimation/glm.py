@@ -40,7 +40,8 @@ class Bootstrap:
         return cls(multipliers, gradients, problem.loss.dispersion(held_out, problem.target, weight))
 
     def subset(self, rows: Tensor) -> "Bootstrap":
-        return Bootstrap(self.multipliers.index_select(1, rows), self.gradients[rows], self.dispersion)
+        multipliers = self.multipliers.gather(1, rows.expand(len(self.multipliers), -1))
+        return Bootstrap(multipliers, self.gradients[rows], self.dispersion)
 
     def gradient(self, rows: slice, design: Tensor) -> Tensor:
         """[replicates, outputs, columns]: what these rows add to the gradient of each replicate's loss."""

@@ -254,7 +254,9 @@ class Nuisances:
     def cells(self, name: str, rows: Tensor) -> Tensor:
         """A missing cell has no weight, and gets a value that does no harm."""
         column = self.dataset.values[name]
-        return column[rows].nan_to_num(self.once(("typical", name), lambda: float(column.nanmedian())))
+        if not (cells := column[rows]).sum().isnan():
+            return cells
+        return cells.nan_to_num(self.once(("typical", name), lambda: float(column.nanmedian())))
 
 
 def truncation(rows: Tensor) -> Tensor:

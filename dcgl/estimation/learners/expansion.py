@@ -39,7 +39,9 @@ class Expansion:
 
     def problem(self, regression: Regression) -> GlmProblem:
         """The last layer's GLM, on all the records."""
-        design = matrix(lambda rows: self._design(regression.features_of(rows)), len(regression.target), len(self.ridge))
+        design = matrix(
+            lambda rows: self._design(regression.features_of(rows)), len(regression.target), len(self.ridge)
+        )
         return GlmProblem(design, regression.target, regression.loss, self.ridge, self.prior)
 
     def raw(self, features: Tensor) -> Tensor:

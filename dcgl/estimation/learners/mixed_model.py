@@ -10,7 +10,6 @@ from functools import cached_property
 import numpy as np
 import torch
 from scipy import sparse
-from scipy.sparse.linalg import LinearOperator, cg
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -113,11 +112,11 @@ class MixedModel:
         block = self._indicators.T @ sparse.diags_array(weight.cpu().numpy()) @ self._indicators
         block = (scaling @ (block + sparse.diags_array(ridge.cpu().numpy())) @ scaling).tocsr()
         norms = (unit * right).norm(dim=0).clamp(min=1e-300)
-        stacked = LinearOperator(
+        stacked = sparse.linalg.LinearOperator(
             (right.numel(),) * 2, lambda flat: (block @ flat.reshape(right.shape)).ravel(), dtype=float
         )
         scaled = (unit * right / norms).cpu().numpy().ravel()
-        solution, _ = cg(stacked, scaled, rtol=RESIDUAL_TOLERANCE, maxiter=MAX_ITERATIONS)
+        solution, _ = sparse.linalg.cg(stacked, scaled, rtol=RESIDUAL_TOLERANCE, maxiter=MAX_ITERATIONS)
         return right.new_tensor(solution).view(right.shape) * unit * norms
 
     @cached_property

@@ -96,7 +96,8 @@ class Perceptron(Learner):
     def _network_task(self, rows: Tensor | slice, task: LearningTask, arms: Arms, is_large: bool) -> NetworkTask:
         regression, options = task.regression, task.regression.task.options
         lines = task.linear_fit.starts[: 1 if len(regression.dataset) > MAX_NETWORK_ROWS_BY_FOLD else None]
-        features = regression.features_of(rows).float()
+        exact_features = regression.features_of(rows)
+        features = exact_features.float()
         large_width = max(LARGE_WIDTH, WIDTH_STEP * round(len(features) ** (1 / 3) / 8))
         return NetworkTask(
             regression.task.name,
@@ -105,7 +106,7 @@ class Perceptron(Learner):
             pad(arms(features), (1, 0), value=1.0),
             regression.target[rows].float(),
             regression.weight[rows],
-            (lines[..., :1] + lines[..., 1:] @ regression.features.T)[..., rows].mT.float(),
+            (lines[..., :1] + lines[..., 1:] @ exact_features.T).mT.float(),
             regression.loss,
             max(options.width, large_width) if is_large else options.width,
             max(options.depth, LARGE_DEPTH) if is_large else options.depth,

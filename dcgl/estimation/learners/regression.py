@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import accumulate, compress, pairwise
 from math import prod
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -19,7 +20,7 @@ from dcgl.estimation.weighted import centred_scores
 from dcgl.model.options import Options
 from dcgl.nn.bases.levels import LevelEffects
 from dcgl.nn.chunks import RowIndex, matrix
-from dcgl.nn.encoding import INDEX_STEP, Encoding, features, with_derived
+from dcgl.nn.encoding import INDEX_STEP, Encoding, with_derived
 from dcgl.nn.losses import BINARY, LOSSES, BinomialLoss, GammaLoss, Loss, MultinomialLoss, PoissonLoss, SquaredLoss
 from dcgl.nn.predictor import BasisTerm, Output, Predictor
 from dcgl.nn.seeds import generator
@@ -141,8 +142,10 @@ class Regression:
         return [range(start, stop) for start, stop in pairwise(ends)]
 
     def features_of(self, rows: RowIndex) -> Tensor:
-        """`features[rows]`, with each column contiguous, which makes the bases several times as fast."""
-        return self.features[rows] if isinstance(rows, slice) else self.features.T.index_select(1, rows).T
+        """`features[rows]`, with each column contiguous. To gather them so takes a third of the time."""
+        if isinstance(rows, slice):
+            return self.features[rows]
+        return self.features.T.gather(1, rows.expand(self.feature_count, -1)).T
 
     def sample_rows(self, size: int) -> Tensor:
         """The indices of up to `size` of the records that have weight, in a random order that is always the same."""
@@ -164,11 +167,12 @@ class Regression:
         for place, (encoding, span) in enumerate(zip(self.encodings, self.spans, strict=True)):
             if encoding.nominal or 0 < len(encoding.levels) <= MAX_COARSE_LEVELS or place in self.fixed_by_levels:
                 continue
-            values = self.dataset.values[self.task.predictors[place]][rows]
-            is_whole = bool(((values == values.round()) & (values.abs() < 2**53)).all())
-            if is_whole or len(values[:TIE_ROWS].unique()) < distinct_rows:
+            cells = self.dataset.values[self.task.predictors[place]]
+            first = cells[rows[:TIE_ROWS]]
+            is_whole = _are_whole(first) and _are_whole(cells[rows])
+            if is_whole or len(np.unique(first.cpu().numpy(), equal_nan=False)) < distinct_rows:
                 column = encoding.value_column
-                numbers.append(DiscreteNumber(values, span[column], float(encoding.scale[column]), span, is_whole))
+                numbers.append(DiscreteNumber(cells[rows], span[column], float(encoding.scale[column]), span, is_whole))
         return numbers
 
     def indexed_names(self, rows: Tensor) -> dict[LevelEffects, DiscreteNumber]:
@@ -301,8 +305,12 @@ class Regression:
         return encoding.indexed if has_many_levels(levels, self.rows) else encoding
 
     def _encoded(self) -> Tensor:
-        values = [self.dataset.values[name] for name in self.task.predictors]
-        return features(self.encodings, values, (len(self.dataset),), self.dataset.device).nan_to_num_()
+        """[records, encoded columns], filled in one predictor at a time so that a long table is not held twice."""
+        widths = [encoding.width for encoding in self.encodings]
+        columns = self.weight.new_empty(sum(widths), len(self.dataset))
+        for name, encoding, block in zip(self.task.predictors, self.encodings, columns.split(widths), strict=False):
+            torch.nan_to_num(encoding(self.dataset.values[name]).T, out=block)
+        return columns.T
 
     def _add_level_means(self, columns: Tensor) -> bool:
         """Gives each encoding its levels' means of the numbers that they nearly fix. Returns whether any got some."""
@@ -325,6 +333,10 @@ class Regression:
                 )
                 self.fixed_by_levels.update(fixed)
         return bool(self.fixed_by_levels)
+
+
+def _are_whole(values: Tensor) -> bool:
+    return bool(((values == values.round()) & (values.abs() < 2**53)).all())
 
 
 def standardising(loss: Loss, target: Tensor, share: Tensor) -> Output:

@@ -56,7 +56,7 @@ class _StochasticEM:
             hint = "give its empty cells a level of their own, or drop the incomplete rows with `where`"
             study.require_few_levels(name, "a node that is imputed, or follows one that is,", hint)
         encodings = {
-            name: Encoding.of(study.domains[name], dataset.values[name], dataset.weight, ranked=True)
+            name: dataset.encoding(name, study.domains[name])
             for name in sorted(read | moving)
             if not dataset.values[name].isnan().all()
         }
