@@ -1,10 +1,10 @@
-"""Errors of unit counterfactuals, and of effects under hidden confounding. Usage: accuracy.py [TABLES]"""
+"""Errors of effects under hidden confounding. Usage: accuracy.py [TABLES]"""
 
 import sys
-import warnings
 
 import numpy as np
 import pandas as pd
+from harness import use_one_core_and_no_cache
 from scipy.special import expit
 
 import dcgl
@@ -48,13 +48,13 @@ def hidden_confounding(tables):
     )
     for model in (front_door, discrete_napkin, continuous_napkin):
         treated, control = (model(np.random.default_rng(0), 4_000_000, arm)[1]["y"] for arm in (1, 0))
-        truth, found = np.mean(treated - control), []
+        truth, results = np.mean(treated - control), []
         for seed in range(tables):
             text, columns = model(np.random.default_rng([1, seed]), ROWS)
             fit = dcgl.parse(text).fit(pd.DataFrame(columns))
             answer, seen = fit.query("ate(t, y)"), fit.query("E(y | t = 1) - E(y | t = 0) with draws = 4096")
-            found.append([answer.value, *answer.interval, seen.value])
-        values, lows, highs, plain = np.transpose(found)
+            results.append([answer.value, *answer.interval, seen.value])
+        values, lows, highs, plain = np.transpose(results)
         errors, covered = values - truth, f"{np.sum((lows <= truth) & (truth <= highs))}/{tables}"
         print(
             f"{model.__name__:20}{truth:8.3f}{values.mean():8.3f}{np.abs(errors).mean() / truth:14.1%}"
@@ -63,25 +63,8 @@ def hidden_confounding(tables):
         )
 
 
-def widening_noise(tables, rows=2000):
-    """The additive-noise fit is given the true mean, which is the best that it could do."""
-    errors = []
-    for seed in range(tables):
-        rng = np.random.default_rng(seed)
-        x, noise = rng.normal(size=(2, rows))
-        t = rng.random(rows) < expit(x)
-        means = [np.sin(2 * x) + arm * (2 + x) for arm in (t, ~t)]
-        seen, unseen = (mean + (0.5 + 1.5 * arm) * noise for mean, arm in zip(means, (t, ~t), strict=True))
-        fit = dcgl.parse("node x\nnode t <- x\nnode y <- t, x").fit(pd.DataFrame({"x": x, "t": t, "y": seen}))
-        guesses = fit.query("E(y[t = 1 - t] | r) for r in rows()").value, seen - means[0] + means[1]
-        errors.append([np.sqrt(np.mean((guess - unseen) ** 2)) for guess in guesses])
-    ours, additive = np.mean(errors, axis=0)
-    print(f"unit counterfactuals, {tables} tables of {rows:,} rows: rmse {ours:.3f}, additive noise {additive:.3f}")
-
-
 def main(tables=10):
-    warnings.simplefilter("ignore", dcgl.DcglWarning)
-    widening_noise(tables)
+    use_one_core_and_no_cache()
     hidden_confounding(tables)
 
 

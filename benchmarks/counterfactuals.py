@@ -3,14 +3,13 @@
 For each unit, what y would have been had t been 1 higher. The graph is x -> t -> m -> y, and x and t also cause y.
 """
 
-import subprocess
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from harness import run_peer, use_one_core_and_no_cache
 from scipy import stats
 
 import dcgl
@@ -53,19 +52,18 @@ def errors(mechanisms, seed, peer, folder):
     table.to_csv(whole := Path(folder, "table.csv"), index=False)
     table[:UNITS].to_csv(units := Path(folder, "units.csv"), index=False)
     query = f'E(y[t = t + 1] | r) for r in rows("{units.as_posix()}")'
-    found = [table.y[:UNITS], dcgl.parse(MODEL).fit(table).query(query).value]
+    predictions = [table.y[:UNITS], dcgl.parse(MODEL).fit(table).query(query).value]
     if peer:
-        script = Path(__file__).with_name("counterfactuals_dowhy.py")
-        found.append(np.loadtxt(subprocess.check_output([peer, script, whole, units], text=True).splitlines()))
-    return [np.sqrt(np.mean((each - truth) ** 2)) for each in found]
+        predictions.append(np.loadtxt(run_peer(peer, "counterfactuals_dowhy.py", whole, units).splitlines()))
+    return [np.sqrt(np.mean((prediction - truth) ** 2)) for prediction in predictions]
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", dcgl.DcglWarning)
+    use_one_core_and_no_cache()
     peer, tables = (sys.argv[1:] or [""])[0], int((sys.argv[2:] or [3])[0])
     print(f"root mean squared error over {UNITS} units, {ROWS:,} rows, mean of {tables} tables")
     print(f"{'':18}{'no change':>10}{'dcgl':>10}{'dowhy.gcm':>10}")
     for name, mechanisms in MECHANISMS.items():
         with tempfile.TemporaryDirectory() as folder:
-            found = np.mean([errors(mechanisms, seed, peer, folder) for seed in range(tables)], 0)
-        print(f"{name:18}" + "".join(f"{each:10.3f}" for each in found), flush=True)
+            means = np.mean([errors(mechanisms, seed, peer, folder) for seed in range(tables)], 0)
+        print(f"{name:18}" + "".join(f"{mean:10.3f}" for mean in means), flush=True)

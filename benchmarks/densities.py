@@ -7,19 +7,18 @@ import argparse
 import copy
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+from harness import ROOT, SHARED, use_one_core_and_no_cache
 from scipy import stats
 from scipy.special import expit
 
 import dcgl
 
-ROOT = Path(__file__).parent.parent
-BIKE = ROOT.parent / "shared/data/bike"
+BIKE = SHARED / "data/bike"
 ROWS = 5000
 
 SHAPES = {
@@ -45,12 +44,13 @@ def scored(model, train, test, targets, given=()):
     """The mean log-density of the targets in the test rows, the families, and the CPU seconds of the fit."""
     start = time.process_time()
     fit = dcgl.parse(model).fit(train)
+    families = [node.family for node in fit.nodes if node.name in targets]  # Reading the nodes fits them.
     seconds = time.process_time() - start
     events = [", ".join(f"{name} = r.{name}" for name in names) for names in (targets, given) if names]
     with tempfile.TemporaryDirectory() as folder:
         test.to_csv(path := Path(folder, "test.csv"), index=False)
         values = fit.query(f'logdensity({" | ".join(events)}) for r in rows("{path.as_posix()}")').value
-    return np.mean(values), [node.family for node in fit.nodes if node.name in targets], seconds
+    return np.mean(values), families, seconds
 
 
 def drawn(shape, rng, rows):
@@ -64,13 +64,13 @@ def drawn(shape, rng, rows):
 def shapes(tables):
     print(f"nats a row under the truth: {ROWS:,} rows, mean and worst of {tables}")
     for name, shape in SHAPES.items():
-        found = []
+        results = []
         for seed in range(tables):
             rng = np.random.default_rng([4, seed])
             (train, _), (test, truth) = drawn(shape, rng, ROWS), drawn(shape, rng, 3000)
             loglk, (family,), seconds = scored("node x, z\nnode y <- x, z", train, test, ["y"], ["x", "z"])
-            found.append((truth - loglk, seconds, family))
-        gaps, seconds, families = zip(*found, strict=True)
+            results.append((truth - loglk, seconds, family))
+        gaps, seconds, families = zip(*results, strict=True)
         print(f"{name:22}{np.mean(gaps):7.3f}{max(gaps):7.3f}{np.mean(seconds):6.1f} s  {', '.join(set(families))}")
 
 
@@ -135,6 +135,6 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=["shapes", "bike", "hours"])
     parser.add_argument("--tables", type=int, default=3)
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore", dcgl.DcglWarning)
+    use_one_core_and_no_cache()
     for part in arguments.parts:
         {"shapes": shapes, "bike": bike, "hours": hours}[part](arguments.tables)

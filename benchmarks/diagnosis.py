@@ -30,7 +30,7 @@ def simulate(kind, arrows, rows, rng):
     for node in range(NODES):
         parents = [numbers[cause] for cause, effect in arrows if effect == node]
         curves = [CURVES[rng.integers(len(CURVES)) * (kind != "linear")] for _ in parents]
-        parts = [standard(curve(each) + 0.1 * each) for curve, each in zip(curves, parents, strict=True)]
+        parts = [standard(curve(parent) + 0.1 * parent) for curve, parent in zip(curves, parents, strict=True)]
         value, noise = sum(rng.choice([-1, 1]) * rng.uniform(0.5, 1) * part for part in parts), rng.normal(size=rows)
         if kind != "linear" and parents:
             value = value + 0.4 * np.tanh(parents[0]) * np.tanh(parents[-1])
@@ -43,7 +43,7 @@ def simulate(kind, arrows, rows, rng):
 
 def diagnose(arrows, table):
     parents = {node: [f"v{cause}" for cause, effect in arrows if effect == node] for node in range(NODES)}
-    text = "\n".join(f"node v{node}{' <- ' * bool(own)}{', '.join(own)}" for node, own in parents.items())
+    text = "\n".join(f"node v{node}{' <- ' * bool(names)}{', '.join(names)}" for node, names in parents.items())
     study = join(build(Source("model", text), Log(), []).graph, table, Log())
     return Independences(study, LEVEL, lambda what, share: None).run()
 
@@ -54,13 +54,13 @@ def trial(kind, rows, rng):
     table = simulate(kind, arrows, rows, rng)
     tests, _ = diagnose(arrows, table)
     # Inputs may depend on one another, so a node is left at least one parent.
-    cause, effect = next(arrow for arrow in arrows if sum(each[1] == arrow[1] for each in arrows) > 1)
-    fewer, suggestions = diagnose([each for each in arrows if each != (cause, effect)], table)
+    cause, effect = next(arrow for arrow in arrows if sum(other[1] == arrow[1] for other in arrows) > 1)
+    fewer, suggestions = diagnose([other for other in arrows if other != (cause, effect)], table)
     return (
-        np.mean([each.p_value < LEVEL for each in tests]),
-        any(each.rejected for each in tests),
-        any(each.rejected for each in fewer),
-        any(f"v{cause} -> v{effect}" in (str(each), *each.alternatives) for each in suggestions[:1]),
+        np.mean([test.p_value < LEVEL for test in tests]),
+        any(test.rejected for test in tests),
+        any(test.rejected for test in fewer),
+        any(f"v{cause} -> v{effect}" in (str(first), *first.alternatives) for first in suggestions[:1]),
     )
 
 

@@ -7,7 +7,6 @@ true direction can be known from curves or noise, it counts as right too. Public
 import argparse
 import hashlib
 import json
-import os
 import resource
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from harness import DCGL, ROOT, SHARED, measured
 from simulated import KINDS, cpdag, errors, random_dag, separated, simulate
 
 import dcgl
@@ -26,9 +26,6 @@ from dcgl.discovery.options import RESAMPLES
 from dcgl.discovery.pc import Skeleton, pc
 from dcgl.formats.bif import from_bif
 from dcgl.model.files import read_source
-
-HERE = Path(__file__).resolve().parent
-SHARED = HERE.parent.parent / "shared"
 
 
 def frame_of(table):
@@ -53,7 +50,7 @@ def peer(method, table, discrete=False):
     if ARGS.peers and not path.exists():
         np.save(saved := Path(SCRATCH.name) / "table.npy", table)
         done = subprocess.run(
-            [ARGS.peers, HERE / "discovery_peers.py", method, saved, str(discrete)],
+            [ARGS.peers, ROOT / "benchmarks/discovery_peers.py", method, saved, str(discrete)],
             stdout=subprocess.PIPE,
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_CPU, (ARGS.limit, ARGS.limit)),
         )
@@ -113,7 +110,7 @@ def networks():
         names, arrows = list(tables[0].columns), fit.checked.program.graph.arrows
         dag = np.array([[(a, b) in arrows for b in names] for a in names])
         codes = [np.column_stack([pd.factorize(table[name], sort=True)[0] for name in names]) for table in tables]
-        compare(f"{path.stem}, 5,000 rows", [(dag, each) for each in codes], discrete=True)
+        compare(f"{path.stem}, 5,000 rows", [(dag, table) for table in codes], discrete=True)
 
 
 def sachs():
@@ -150,7 +147,7 @@ def pairs():
             table = np.column_stack([saved["cause"][start:end], saved["effect"][start:end]])
             marks = ours(frame_of(table[:, ::-1] if swapped else table), method=method)[0]
             outcomes.append((int(marks[0, 1]) - int(marks[1, 0])) * (-1 if swapped else 1))
-        right, wrong = (weights @ (np.array(outcomes) == each) for each in (1, -1))
+        right, wrong = (weights @ (np.array(outcomes) == sign) for sign in (1, -1))
         accuracy = (1 + right - wrong) / 2
         print(f"Tübingen, {method:5}right {right:.3f}, wrong {wrong:.3f}; with an open edge as half, {accuracy:.3f}")
 
@@ -161,24 +158,19 @@ def unfaithful():
     frame = pd.DataFrame({"X": x, "Y": x + e, "Z": x - (x + e) + f})
     for method in RESAMPLES:
         links = dcgl.discover(frame, method=method, bootstrap=0).links
-        print(f"unfaithful, {method:8}{', '.join(f'{each.a} {each.kind} {each.b}' for each in links)}")
+        print(f"unfaithful, {method:8}{', '.join(f'{link.a} {link.kind} {link.b}' for link in links)}")
 
 
 def speed():
     """The whole command, with its bootstrap, against the peer's search alone."""
-    for kind in (each for each in ("linear", "additive") if each in ARGS.kinds):
+    for kind in (kind for kind in ("linear", "additive") if kind in ARGS.kinds):
         _, table = simulate(kind, 50, 10_000, 0)
         frame_of(table).to_csv(path := Path(SCRATCH.name) / "table.csv", index=False)
-        command = [sys.executable, "-m", "dcgl", "discover", path, "-o", path.with_suffix(".dcg")]
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            sys.exit("dcgl discover failed")
+        run = measured("dcgl discover", [*DCGL, "discover", path, "-o", path.with_suffix(".dcg")])
         theirs = peer("ges", table)
         print(
-            f"{kind}, 50 nodes, 10,000 rows: dcgl {usage.ru_utime + usage.ru_stime:.1f} CPU s and"
-            f" {usage.ru_maxrss / 1024:.0f} MB; GES {f'{theirs[1]:.1f} s' if theirs else f'none in {ARGS.limit} s'}"
+            f"{kind}, 50 nodes, 10,000 rows: dcgl {run.cpu_seconds:.1f} CPU s and"
+            f" {run.megabytes:.0f} MB; GES {f'{theirs[1]:.1f} s' if theirs else f'none in {ARGS.limit} s'}"
         )
 
 

@@ -10,9 +10,9 @@ from itertools import count
 from pathlib import Path
 from statistics import median
 
+from harness import DCGL, ROOT, timed
 from lsprotocol import types
 from pygls.lsp.client import LanguageClient
-from speed import DCGL, ROOT, timed
 
 NODES, QUERIES, ROWS, REPEATS = 200, 10, 1000, 7
 

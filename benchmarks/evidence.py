@@ -6,16 +6,14 @@
 
 import sys
 import time
-import warnings
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from harness import ROOT, SHARED, use_one_core_and_no_cache
 from scipy.special import expit
 
 import dcgl
 
-ROOT = Path(__file__).parent.parent
 MODEL = "node x0..x19\nnode t <- x0..x19\nnode y <- t, x0..x19\nquery effect = ate(t, y)\n"
 MORE = "query treated = att(t, y)\nquery groups = cate(t, y, x0 > c) for c in [-1, 0, 1]\n"
 
@@ -32,7 +30,7 @@ def cost():
     rng = np.random.default_rng(0)
     dcgl.parse(MODEL).fit(simulated(200, rng)).evidence()
     cases = {
-        "NHEFS, 3 queries": (dcgl.load(ROOT / "examples/nhefs.dcg"), ROOT.parent / "shared/data/nhefs/NHEFS.csv"),
+        "NHEFS, 3 queries": (dcgl.load(ROOT / "examples/nhefs.dcg"), SHARED / "data/nhefs/NHEFS.csv"),
         "1,000 rows, ate": (dcgl.parse(MODEL), simulated(1000, rng)),
         "100,000 rows, ate, att and 3 subgroups": (dcgl.parse(MODEL + MORE), simulated(100_000, rng)),
     }
@@ -59,5 +57,8 @@ def size(tables):
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    cost() if sys.argv[1] == "cost" else size(int(sys.argv[2]))
+    use_one_core_and_no_cache()
+    if sys.argv[1] == "cost":
+        cost()
+    else:
+        size(int(sys.argv[2]))

@@ -2,10 +2,10 @@
 
 import sys
 import time
-import warnings
 
 import numpy as np
 import pandas as pd
+from harness import use_one_core_and_no_cache
 from scipy.special import expit
 
 import dcgl
@@ -22,7 +22,7 @@ CASES = {
 
 
 def main(tables=20, rows=1000):
-    warnings.simplefilter("ignore", dcgl.DcglWarning)
+    use_one_core_and_no_cache()
     guarded, spent = Evaluation.guarded, []
 
     def timed(*arguments):

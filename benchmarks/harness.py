@@ -1,13 +1,58 @@
-"""What the benchmarks that set dcgl beside other tools share."""
+"""What the benchmarks share: their paths, the timing of whole processes, and the running of other tools."""
 
 import os
 import subprocess
+import sys
 import warnings
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 import torch
 
 import dcgl
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared"
+DCGL = [sys.executable, "-m", "dcgl"]
+REPEATS = 3
+TIMER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+status = subprocess.call(sys.argv[1:])
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print("\\n", status, time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+"""
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+    """The peak memory of the largest process."""
+    output: list[str]
+
+
+def measured(label, command, threads=None, cache=None):
+    """One run of a command, with no cache unless its folder is given. A child's peak memory is at least its parent's,
+    so a small process starts it."""
+    caching = {"DCGL_CACHE_DIR": str(cache), "DCGL_CACHE_MB": "1000"} if cache else {"DCGL_CACHE_MB": "0"}
+    environment = os.environ | caching | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    command = [*map(str, command)]
+    timer = subprocess.run([sys.executable, "-c", TIMER, *command], env=environment, capture_output=True, text=True)
+    *output, last = timer.stdout.splitlines()
+    status, *figures = map(float, last.split())
+    if status not in (0, 3):
+        sys.exit(f"{label} failed: {' '.join(command)}\n{timer.stderr}")
+    return Measurement(*figures, output)
+
+
+def timed(label, command, threads=None, repeats=REPEATS, cache=None):
+    """The median time of a few runs. It is printed, with the peak memory of any of them."""
+    runs = [measured(label, command, threads, cache) for _ in range(repeats)]
+    seconds = median(run.seconds for run in runs)
+    print(f"{label:58}{seconds:7.2f} s{max(run.megabytes for run in runs):7.0f} MB", flush=True)
+    return seconds
 
 
 def use_one_core_and_no_cache():

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from harness import DCGL, measured
 from scipy.special import expit
-from speed import DCGL, measured
 
 import dcgl
 

@@ -2,10 +2,10 @@
 
 import sys
 import time
-import warnings
 
 import numpy as np
 import pandas as pd
+from harness import use_one_core_and_no_cache
 from scipy.special import expit
 
 import dcgl
@@ -45,10 +45,10 @@ def nonlinear(rng, rows):
 def attempt(model, seed, rows):
     """For the table with gaps, and for its whole rows alone: the errors of the value and interval, and the seconds."""
     rng = np.random.default_rng(seed)
-    text, columns, gappy, query, truth = model(rng, rows)
+    text, columns, incomplete, query, truth = model(rng, rows)
     frame = pd.DataFrame(columns)
-    chances = 0.8 * expit(3 * (frame["y"] - frame["y"].mean()) / frame["y"].std() - 0.5) / len(gappy) ** 0.5
-    frame = frame.assign(**{name: frame[name].mask(rng.random(rows) < chances) for name in gappy})
+    chances = 0.8 * expit(3 * (frame["y"] - frame["y"].mean()) / frame["y"].std() - 0.5) / len(incomplete) ** 0.5
+    frame = frame.assign(**{name: frame[name].mask(rng.random(rows) < chances) for name in incomplete})
     for table in (frame, frame.dropna()):
         start = time.process_time()
         answer = dcgl.parse(text).fit(table).query(query)
@@ -56,14 +56,12 @@ def attempt(model, seed, rows):
 
 
 def main(tables=40, rows=1000):
-    warnings.simplefilter("ignore", dcgl.DcglWarning)
+    use_one_core_and_no_cache()
     print(f"{tables} tables of {rows:,} rows")
     print(f"{'model':12}{'gaps':12}{'covered':>9}{'bias':>9}{'rmse':>9}{'width / 3.92 rmse':>19}{'seconds':>9}")
     for model in (confounder, treatment, mediation, nonlinear):
-        found = np.array([list(attempt(model, seed, rows)) for seed in range(tables)])
-        for way, (errors, lows, highs, seconds) in zip(
-            ("integrated", "dropped"), found.transpose(1, 2, 0), strict=True
-        ):
+        results = np.array([list(attempt(model, seed, rows)) for seed in range(tables)])
+        for way, (errors, lows, highs, seconds) in zip(("imputed", "dropped"), results.transpose(1, 2, 0), strict=True):
             rmse, covered = np.sqrt(np.mean(errors**2)), f"{np.sum((lows <= 0) & (highs >= 0))}/{tables}"
             figures = f"{errors.mean():9.3f}{rmse:9.3f}{np.mean(highs - lows) / 3.92 / rmse:19.2f}"
             print(f"{model.__name__:12}{way:12}{covered:>9}{figures}{np.median(seconds):9.1f}", flush=True)

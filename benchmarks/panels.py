@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from harness import DCGL, timed
 from scipy import signal
 from scipy.special import expit
-from speed import DCGL, timed
 
 import dcgl
 

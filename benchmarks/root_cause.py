@@ -5,19 +5,17 @@ drawn from examples/latency_truth.dcg, with a delay of 30 to 60 ms added to one 
 """
 
 import json
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from harness import DCGL, ROOT, measured
 
 import dcgl
 
-HERE = Path(__file__).resolve().parent
-EXAMPLES = HERE.parent / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 def slow_requests(count):
@@ -28,23 +26,17 @@ def slow_requests(count):
     return planted, pd.concat(truth.sample(1, do=delay, seed=100 + index) for index, delay in enumerate(delays))
 
 
-def timed(*command):
-    start = time.perf_counter()
-    printed = subprocess.run(map(str, command), capture_output=True, check=True).stdout
-    return json.loads(printed), time.perf_counter() - start
-
-
 def ours(requests):
     query = f"anomaly_due_to(n, website, r) for r in rows('{requests}') for n in ancestors(website)"
-    command = [sys.executable, "-m", "dcgl", "run", EXAMPLES / "latency.dcg", "-q", query, "--json", "--no-cache"]
-    report, seconds = timed(*command)
-    results = pd.DataFrame({**each["at"], "value": each["value"]} for each in report["queries"][0]["results"])
-    return results.pivot(index="r", columns="n", values="value"), seconds
+    run = measured("dcgl", [*DCGL, "run", EXAMPLES / "latency.dcg", "-q", query, "--json"])
+    (answer,) = json.loads("".join(run.output))["queries"]
+    results = pd.DataFrame({**result["at"], "value": result["value"]} for result in answer["results"])
+    return results.pivot(index="r", columns="n", values="value"), run.seconds
 
 
 def theirs(peer, requests):
-    shares, seconds = timed(peer, HERE / "root_cause_dowhy.py", EXAMPLES / "latency.csv", requests)
-    return pd.DataFrame(shares), seconds
+    run = measured("dowhy.gcm", [peer, ROOT / "benchmarks/root_cause_dowhy.py", EXAMPLES / "latency.csv", requests])
+    return pd.DataFrame(json.loads("".join(run.output))), run.seconds
 
 
 def main(peer=None, count=40):

@@ -12,8 +12,8 @@ from statistics import median
 
 import numpy as np
 import pandas as pd
+from harness import DCGL, timed
 from scipy.special import expit
-from speed import DCGL, timed
 
 import dcgl
 

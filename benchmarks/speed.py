@@ -5,56 +5,16 @@ The bike table and the Bayesian networks are read from ../shared, and their rows
 
 import compileall
 import json
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
 import numpy as np
+from harness import DCGL, ROOT, SHARED, timed
 
-ROOT = Path(__file__).resolve().parent.parent
-SHARED = ROOT.parent / "shared"
-DCGL = [sys.executable, "-m", "dcgl"]
-REPEATS = 3
 TURNS = 5
-TIMER = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
-status = subprocess.call(sys.argv[1:])
-usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-print("\\n", status, time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
-"""
-
-
-class Measurement(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    megabytes: float
-    """The peak memory of the largest process."""
-    output: list[str]
-
-
-def measured(label, command, threads=None):
-    """One run of a command, with no cache. A child's peak is at least its parent's, so a small process starts it."""
-    environment = os.environ | {"DCGL_CACHE_MB": "0"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-    command = [*map(str, command)]
-    timer = subprocess.run([sys.executable, "-c", TIMER, *command], env=environment, capture_output=True, text=True)
-    *output, last = timer.stdout.splitlines()
-    status, *figures = map(float, last.split())
-    if status not in (0, 3):
-        sys.exit(f"{label} failed: {' '.join(command)}\n{timer.stderr}")
-    return Measurement(*figures, output)
-
-
-def timed(label, command, threads=None, repeats=REPEATS):
-    """The median time of a few runs. It is printed, with the peak memory of any of them."""
-    runs = [measured(label, command, threads) for _ in range(repeats)]
-    seconds = median(run.seconds for run in runs)
-    print(f"{label:58}{seconds:7.2f} s{max(run.megabytes for run in runs):7.0f} MB", flush=True)
-    return seconds
 
 
 def bike(peer):

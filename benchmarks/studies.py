@@ -1,11 +1,10 @@
 """Well-known observational studies with default settings."""
 
-import os
 import time
-import warnings
 
 import pandas as pd
 from effect_tables import DATA
+from harness import use_one_core_and_no_cache
 
 import dcgl
 
@@ -27,8 +26,7 @@ def studies():
 
 
 def main():
-    warnings.simplefilter("ignore", dcgl.DcglWarning)
-    os.environ["DCGL_CACHE_MB"] = "0"
+    use_one_core_and_no_cache()
     for name, model, table, queries in studies():
         start, fit = time.process_time(), dcgl.parse(model).fit(table)
         for query in queries:
