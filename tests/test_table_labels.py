@@ -122,3 +122,8 @@ def test_labels_that_are_other_numbers_than_their_codes_are_pointed_out():
     pyreadstat.write_dta(frame, "t.dta", variable_value_labels={"dose": {1: "10", 2: "20", 3: "5"}})
     _, log = study_of('data "t.dta" where dose > 1\nnode dose')
     assert [warning.code for warning in log] == ["value-labels"]
+
+
+def test_init_shortens_a_long_level_and_closes_its_quote(cli):
+    pd.DataFrame({"reply": ["neither agree nor disagree", "agree"] * 5, "x": range(10)}).to_csv("t.csv", index=False)
+    assert '# "agree", "neither agree nor…"\n' in cli("init", "t.csv").stdout

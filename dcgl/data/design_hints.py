@@ -1,10 +1,13 @@
 """Recognises a panel, a series, censoring or a threshold in a table, so that `init` can suggest what to write."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from dcgl.arrays import Indices
+from dcgl.arrays import Flags, Floats, Indices
 from dcgl.data.table import MIN_ROWS, Table
 from dcgl.data.whole import Whole
 from dcgl.formats.model_text import comment, written
@@ -21,25 +24,101 @@ EVENTS = re.compile("event|status|die|death|dead|fail|censor|observed|recur|rela
 """What is usual in the name of a time to an event, and in that of the column which says whether it was seen."""
 
 
-def time_hints(whole: Whole, effect: tuple[str, str] | None) -> list[str]:
-    """Comments that give the `panel` and `time` clauses; and `parallel`, if the treatment of `effect` never ends."""
-    table = whole.table
-    times = [name for name, domain in table.domains.items() if domain.date or _TIME.fullmatch(name)]
-    times = [name for name in times if table.domains[name].kind != "text" and not np.isnan(table.values[name]).any()]
-    for time in (name for name in times if name not in (effect or ())):
-        period = np.unique(table.values[time], return_inverse=True)[1]
+@dataclass(frozen=True)
+class LongTable:
+    """A table that looks like a panel."""
+
+    table: Table
+    panel: str
+    time: str
+    order: Indices
+    """The rows by unit and time."""
+    continues: Flags
+    """[rows - 1]: whether each row in that order is followed by another of its unit."""
+
+    @classmethod
+    def of(cls, whole: Whole, effect: tuple[str, str] | None) -> "LongTable | None":
+        for time, period in _times(whole.table, effect):
+            if unit_column := _unit_column(whole, period):
+                order = np.lexsort((period, unit_column[1]))
+                return cls(whole.table, unit_column[0], time, order, np.diff(unit_column[1][order]) == 0)
+        return None
+
+    def hints(self, effect: tuple[str, str] | None) -> list[str]:
+        """Comments that give the clauses; and `parallel` if the treatment never ends, or else lags and events."""
+        lines = [f"The rows look like a panel. If so, add: panel {written(self.panel)} time {written(self.time)}"]
+        if effect and self._stays_on(effect[0]) and not self._events:
+            arrow = " -> ".join(map(written, effect))
+            lines.append(f"To compare before and after, then add `assume parallel({arrow})`, and ask for att.")
+        elif effect:
+            lines.append("If the treatment responds to what it affects, then use these nodes and this query instead:")
+            lines += self._feedback(*effect)
+        else:
+            lines += [
+                f"{name} ends a unit's rows, so then write: node {written(name)} ~ Event" for name in self._events
+            ]
+            for name in map(written, self._changing[:1]):
+                lines.append(f"An earlier period can then be a parent, as in: node {name} <- lag({name})")
+        return list(map(comment, lines))
+
+    def _feedback(self, treatment: str, outcome: str) -> Iterator[str]:
+        """A model in which, within a period, the covariates come in their order, and then the treatment."""
+
+        def node(name: str, parents: list[str]) -> str:
+            return f"node {written(name)}{' ~ Event' * (name in self._events)} <- {', '.join(parents)}"
+
+        named = (self.panel, self.time, treatment, outcome, *self._events)
+        covariates = [name for name in self._changing if name not in named]
+        earlier = [written(name) for name in self.table.values if name not in (*named, *covariates)]
+        earlier += [written(self.time)]
+        lagged = [name for name in (treatment, outcome) if name in self._changing]
+        lags = [f"lag({written(name)})" for name in (*covariates, *lagged)]
+        for name in (*covariates, treatment, *(event for event in self._events if event != outcome), outcome):
+            yield node(name, [*earlier, *lags] if name != treatment or name in self._changing else earlier)
+            earlier.append(written(name))
+        last = float(self.table.values[self.time].max())
+        at = show_level(Date(last) if self.table.domains[self.time].date else last)
+        yield f"query effect = ate({written(treatment)}, {written(outcome)}@{at})"
+
+    @cached_property
+    def _events(self) -> list[str]:
+        """The 0/1 columns that are 1 only in a unit's last row, where that is sometimes before the last time."""
+        times, is_last = self.table.values[self.time][self.order], np.r_[~self.continues, True]
+        flags = (name for name, domain in self.table.domains.items() if domain.levels == (0, 1))
+        happens = {name: self.table.values[name][self.order] == 1 for name in flags}
+        return [name for name, rows in happens.items() if is_last[rows].all() and times[rows].min() < times.max()]
+
+    @cached_property
+    def _changing(self) -> list[str]:
+        """The columns that change within a unit, but for the time and the events."""
+        names = (name for name in self.table.values if name != self.time and name not in self._events)
+        return [name for name in names if np.nan_to_num(self._steps(name)).any()]
+
+    def _steps(self, name: str) -> Floats:
+        return np.diff(self.table.values[name][self.order])[self.continues]
+
+    def _stays_on(self, name: str) -> bool:
+        """Whether it has two levels, and units move between them in one direction only."""
+        steps = np.nan_to_num(self._steps(name))
+        return len(self.table.domains[name].levels) == 2 and len(np.unique(steps[steps != 0])) == 1
+
+
+def series_hints(table: Table, effect: tuple[str, str] | None) -> list[str]:
+    """A comment that gives the `time` clause, if some column puts the rows in order, one to a time."""
+    for time, period in _times(table, effect):
         if abs(period[-1] - period[0]) == len(period) - 1 and period.max() + 1 == len(period) > MIN_ROWS:
             return [
                 comment(f"The rows look like one series. For intervals that allow for it, add: time {written(time)}")
             ]
-        if unit_column := _unit_column(whole, period):
-            name, unit = unit_column
-            lines = [f"The rows look like a panel. If so, add: panel {written(name)} time {written(time)}"]
-            if effect and _stays_on(table.values[effect[0]], unit, period):
-                arrow = " -> ".join(map(written, effect))
-                lines.append(f"To compare before and after, then add `assume parallel({arrow})`, and ask for att.")
-            return list(map(comment, lines))
     return []
+
+
+def _times(table: Table, effect: tuple[str, str] | None) -> Iterator[tuple[str, Indices]]:
+    """Each column that may be the time, with the rank of each row in it."""
+    for name, domain in table.domains.items():
+        is_time = (domain.date or _TIME.fullmatch(name)) and domain.kind != "text" and name not in (effect or ())
+        if is_time and not np.isnan(table.values[name]).any():
+            yield name, np.unique(table.values[name], return_inverse=True)[1]
 
 
 def _unit_column(whole: Whole, period: Indices) -> tuple[str, Indices] | None:
@@ -54,12 +133,6 @@ def _unit_column(whole: Whole, period: Indices) -> tuple[str, Indices] | None:
         if is_long and len(np.unique(unit * periods + period)) == len(unit):
             candidates.append((len(texts), name, unit))
     return min(candidates, key=lambda candidate: candidate[0])[1:] if candidates else None
-
-
-def _stays_on(treatment: np.ndarray, unit: Indices, period: Indices) -> bool:
-    order = np.lexsort((period, unit))
-    steps = np.diff(treatment[order])[np.diff(unit[order]) == 0]
-    return bool(np.isin(treatment, (0, 1)).all() and steps.min() >= 0 and steps.max() == 1)
 
 
 def threshold_hints(table: Table, treatment: str, outcome: str) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from dcgl.data.cells import ANSWERS
-from dcgl.data.design_hints import censoring_hints, threshold_hints, time_hints
+from dcgl.data.design_hints import LongTable, censoring_hints, series_hints, threshold_hints
 from dcgl.data.table import Table
 from dcgl.data.whole import Whole, data_statement
 from dcgl.diagnostics import Log, Span, listed
@@ -32,13 +32,15 @@ def starter(whole: Whole, model: Path | None, effect: tuple[str, str] | None, lo
         return f"node {written(name)}{family}{parents and ' <- '}{parents}  {comment(_summary(table, name))}"
 
     others = [name for name in table.values if name not in (effect or ())]
+    long_table = LongTable.of(whole, effect)
     lines = [
         f"{data_statement(whole.data, model)}  {comment(f'{table.size:,} rows')}",
-        *time_hints(whole, effect),
+        *(long_table.hints(effect) if long_table else series_hints(table, effect)),
         "",
     ]
     lines += [comment(f"{name} is left out: {reason}") for name, reason in whole.skipped.items()]
-    lines += [*censoring_hints(table, effect[1] if effect else None), "", *map(node, others), ""]
+    lines += [] if long_table else censoring_hints(table, effect[1] if effect else None)
+    lines += ["", *map(node, others), ""]
     if effect is None:
         lines += _examples(others, domains)
     else:
@@ -84,11 +86,14 @@ def _summary(table: Table, name: str) -> str:
     if domain.date:
         text = " to ".join(spell([np.nanmin(values), np.nanmax(values)]))
     elif domain.kind == "text" or 0 < len(domain.levels) <= 6:
-        text = listed(
-            (name if len(name) <= 20 else name[:18] + "…" + name[-1] for name in map(show_level, domain.levels)), 6
-        )
+        text = listed(map(_shortened, map(show_level, domain.levels)), 6)
     gaps = int(table.counts[np.isnan(values)].sum())
     return text + (f"; {gaps:,} missing" if gaps else "")
+
+
+def _shortened(level: str) -> str:
+    """At most 20 characters, of which the last is still the closing quote."""
+    return level if len(level) <= 20 else f"{level[:18]}…{level[-1]}"
 
 
 def _examples(names: list[str], domains: dict[str, Domain]) -> list[str]:
