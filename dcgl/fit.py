@@ -178,11 +178,10 @@ class Fit:
             Diagnostic("extrapolation", query.span, f"values past {end}, are extrapolated", severity="warning")
             for end in tails
         ]
-        graph = self.checked.program.graph
-        if graph.data and (column := graph.data.time or graph.data.panel) and not graph.is_dynamic:
-            message = "each row is drawn on its own, so the rows do not follow units over time"
-            hint = "only a model with `lag` or an `Event` draws histories"
-            notes.append(Diagnostic("independent-rows", column.span, message, hint, severity="warning"))
+        graph, has_table = self.checked.program.graph, self.store.study.table and self.store.has_rows
+        if graph.data and (column := graph.data.time or graph.data.panel) and not (graph.is_dynamic or has_table):
+            message = "without the data, each row is drawn on its own, and the rows do not follow units over time"
+            notes.append(Diagnostic("independent-rows", column.span, message, "pass --data", severity="warning"))
         return replace(answer, diagnostics=(*answer.diagnostics, *notes))
 
     def evidence(self) -> dict[str, QueryEvidence]:

@@ -301,9 +301,42 @@ def test_evidence_may_be_on_a_node_that_has_a_parameters_name(rng):
         assert fitted.query(query).value == pytest.approx(9 / 5)
 
 
-def test_simulated_rows_are_said_to_be_no_panel(rng):
-    model = f"{CLAUSES}node t\nnode y ~ Normal <- t with conditioner = linear"
-    assert codes(fit(model, **panel(rng, [4] * 5 + [NEVER] * 5)).simulate(5)) == {"independent-rows"}
+@pytest.mark.parametrize("model", [PLAIN, SYNTHETIC])
+def test_a_simulated_panel_gives_its_model_the_same_effects(rng, model):
+    table = panel(rng, [3] * 8 + [5] * 8 + [NEVER] * 16, noise=0.2).drop([1, 14, 50])
+    simulated = fit(model, **table).sample(80)
+    assert list(simulated.columns) == ["id", "year", "t", "y"]
+    assert (simulated.id.nunique(), simulated.y.isin(table.y).any()) == (80, False)
+    path = fit(model, **simulated).query("event_study(t, y, k) for k in -1..2")
+    assert path.value == pytest.approx([0, 1, 2, 3], abs=0.2)
+
+
+def test_a_simulated_panel_keeps_fixed_effects_and_takes_an_intervention(rng):
+    table = panel(rng, [NEVER] * 30, noise=0.1).assign(t=rng.integers(2, size=240), state=lambda rows: rows.id // 3)
+    table["y"] += 2 * table.t
+    model = f"{CLAUSES[:-1]} cluster state\nnode id, year, t\nnode y ~ Normal <- t, id, year"
+    simulated = fit(model, **table).sample(30, do="t = 1")
+    assert (simulated.groupby("state").id.nunique() == 3).all() and (simulated.t == 1).all()
+    expected = (table.untreated + 2).groupby(table.id).mean()
+    assert np.sort(simulated.groupby("id").y.mean()) == pytest.approx(np.sort(expected), abs=0.25)
+
+
+def test_units_that_a_formula_names_are_simulated_once_each(rng):
+    table = (
+        panel(rng, [5] + [NEVER] * 9, noise=0.05).drop(columns="t").assign(id=lambda rows: "u" + rows.id.astype(str))
+    )
+    model = SYNTHETIC.replace("node id, t", 'node id, year\nnode t = id = "u0" and year >= 2005')
+    simulated = fit(model, **table).sample(1000)
+    assert sorted(simulated.id) == sorted(table.id)
+    assert fit(model, **simulated).query("att(t, y)").value == pytest.approx(2, abs=0.2)
+
+
+def test_trends_that_follow_a_covariate_are_not_taken_for_autocorrelation(rng):
+    """With independent noise, the baseline is the mean of 6 periods, so the variance is 1 + 1/6 and not 2."""
+    x = rng.normal(size=400)
+    table = panel(rng, [6] * 200 + [NEVER] * 200, 7, trend=2 * x).assign(x=x.repeat(7))
+    model = f"{CLAUSES}node t, x\nnode y <- t, x with conditioner = linear\nassume parallel(t -> y)"
+    assert half_width(fit(model, **table).query("att(t, y)")) == pytest.approx(1.96 * np.sqrt(7 / 6 / 100), rel=0.12)
 
 
 def test_a_bend_in_a_covariate_is_learned_where_cross_sections_change_their_mix(rng):

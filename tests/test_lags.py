@@ -294,6 +294,32 @@ def test_a_saved_fit_answers_its_queries_without_the_data(cli, tmp_path):
     assert '"drug" -> "sick" [' in cli("graph", "m.dcg").output
 
 
+def test_a_saved_fit_simulates_without_the_data(cli, tmp_path, rng):
+    table = linear_panel(400, 3)
+    table["rain"] = table.w + table.t + 0.5 * rng.normal(size=len(table))
+    table.to_csv("t.csv", index=False)
+    (tmp_path / "m.dcg").write_text(LINEAR.replace("node w", "node w, rain, t") + "set conditioner = linear\n")
+    assert cli("fit", "m.dcg", "-o", "m.fit").exit_code == 0
+    (tmp_path / "t.csv").unlink()
+    assert cli("simulate", "m.dcg", "--fit", "m.fit", "-n", 2000, "--do", "a = 1", "-o", "new.csv").exit_code == 0
+    new = pd.read_csv("new.csv")
+    assert (new.groupby("id").w.nunique() == 1).all() and new.w.std() == pytest.approx(1, abs=0.15)
+    assert (new.rain - new.w).groupby(new.t).mean().tolist() == pytest.approx([0, 1, 2], abs=0.15)
+    assert (new.rain - new.w - new.t).std() == pytest.approx(0.5, abs=0.1)
+    assert new.groupby("t").y.mean().tolist() == pytest.approx([2, 1, 0.5], abs=0.3)
+
+
+def test_init_suggests_lags_and_events_that_can_be_pasted(cli):
+    table = cohort(300).rename(columns={"t": "month"})
+    table.to_csv("t.csv", index=False)
+    assert "node died ~ Event" in cli("init", "t.csv").stdout
+    lines = cli("init", "t.csv", "--treatment", "drug", "--outcome", "died").stdout.splitlines()
+    suggested = "\n".join(line[2:] for line in lines if line.startswith(("# node", "# query")))
+    assert "node drug <- month, sick, lag(sick), lag(drug)" in suggested and "node other ~ Event" in suggested
+    checked = dcgl.parse(f'data "t.csv" panel id time month\nnode month\n{suggested}').check(table)
+    assert "the g-formula gives it" in checked["effect"].reason
+
+
 def test_diagnose_finds_a_lag_that_is_left_out():
     with pytest.warns(dcgl.DcglWarning):
         diagnosis = dcgl.parse(LINEAR.replace("lag(a), ", "")).fit(linear_panel(300)).diagnose()

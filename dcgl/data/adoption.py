@@ -56,6 +56,11 @@ class Adoption:
         least, greatest = np.fmin.reduceat(values, firsts), np.fmax.reduceat(values, firsts)
         return values if (least < greatest).any() else least[self.unit]
 
+    def cells(self, rows: Indices) -> Indices:
+        """For rows of units that are ever treated, a number from 0 for each pair of a cohort and a period."""
+        pairs = self.start[self.unit[rows]] * (self.periods[-1] + 1) + self.period[rows]
+        return np.unique(pairs, return_inverse=True)[1]
+
     @cached_property
     def periods(self) -> Indices:
         """Those that any row has, ascending."""

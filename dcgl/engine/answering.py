@@ -16,6 +16,7 @@ from dcgl.engine.chunks import chunks, parallel_map
 from dcgl.engine.dependence import serially_dependent, staggered
 from dcgl.engine.designs.feedback.tables import sample_histories
 from dcgl.engine.designs.follow_up import past_follow_up, refused_past_follow_up
+from dcgl.engine.designs.panel_draws import PanelDraws, draws_panel
 from dcgl.engine.designs.survival import survival_summaries
 from dcgl.engine.designs.task import DesignTask
 from dcgl.engine.designs.treated_rows import NO_ROWS
@@ -178,6 +179,9 @@ class Answering:
         members = Members(self.runner.store.options.folds if self.is_learned else 1)
         effort = Effort(members, generator(self.options.seed).initial_seed(), 3)
         evaluation = Evaluation(self.runner, effort, guards=self.is_learned and not self.synthetic)
+        if self.synthetic and draws_panel(self.runner.store):
+            panel = PanelDraws(measure, self.runner.store, draws, np.random.default_rng(effort.seed))
+            return {"samples": [panel.columns(lambda part, rows: sample(part, rows, evaluation, 1, True)[0][:, :, 0])]}
         table, self.checks = sample(measure, self.points, evaluation, draws, self.synthetic)
         self._note_unless_finite(table)
         checker = self._checker.over(self.query.sweeps)

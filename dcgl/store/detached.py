@@ -33,7 +33,7 @@ def stand_in(program: Program, table: TableSummary, variants: Variants, path: Pa
     outline, graph = table.outline, program.graph
     span = graph.data.span if graph.data else Span(graph.source)
     if graph.is_dynamic:
-        message = f"the data of {path} is not at hand, so of measures over time only those that it saved are answered"
+        message = f"the data of {path} is not at hand, so it answers only its own queries, and draws the inputs afresh"
         log.warn("fit-without-data", span, message, "for others, pass --data")
         return outline.study(graph, str(path), {})
     drawn = {}

@@ -12,6 +12,7 @@ import torch
 from dcgl.data.study import Study, join
 from dcgl.diagnostics import DcglError, Log, Span, error
 from dcgl.engine.answering import answer
+from dcgl.engine.designs.feedback.tables import fit_for_drawing
 from dcgl.engine.runner import Runner
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.outline import Outline
@@ -22,6 +23,7 @@ from dcgl.estimation.variants import Variant, Variants
 from dcgl.model import terms as t
 from dcgl.model.build import Program
 from dcgl.model.graph import Data, Graph, Query
+from dcgl.planner.designs.feedback import GFormula
 from dcgl.planner.estimand import Estimand, Slope
 from dcgl.planner.guards import most_incomplete
 from dcgl.planner.planner import Planner
@@ -43,7 +45,7 @@ def saved_bytes(program: Program, planner: Planner, variants: Variants) -> bytes
     """The file of a fit: all that it has learned, and what it takes to answer without the data."""
     study, table = planner.study, None
     if study.table:
-        drawn = () if study.graph.is_dynamic else _fit_density(program, planner, variants)
+        drawn = (_fit_histories if study.graph.is_dynamic else _fit_density)(program, planner, variants)
         for store in variants.stores.values():
             store.own_factors()
             _fit_missingness(store)
@@ -151,6 +153,15 @@ def _fit_density(program: Program, planner: Planner, variants: Variants) -> tupl
             if names and (estimand := resolve(query, planner, log)).judgement.verdict != "refused":
                 prepare(query, estimand, variants.store(planner, synthetic=True))
                 return names
+    return ()
+
+
+def _fit_histories(program: Program, planner: Planner, variants: Variants) -> tuple[str, ...]:
+    """Fits what `simulate` needs in a model with lags or events, if it can draw at all. No stand-in is drawn."""
+    with suppress(DcglError):
+        term = resolve(program.draws(None, planner.observed.graph.nodes, Log()), planner, Log()).term
+        if isinstance(term, GFormula):
+            fit_for_drawing(term, variants.store(planner))
     return ()
 
 

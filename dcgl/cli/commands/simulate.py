@@ -25,7 +25,7 @@ from dcgl.store.cache import Cache
     type=click.IntRange(1, MAX_DRAWS),
     default=1000,
     show_default=True,
-    help="How many rows; with lags or events, how many units.",
+    help="How many rows; in a panel, how many units.",
 )
 @click.option(
     "-o",

@@ -24,7 +24,7 @@ from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.panel.covariates import Covariates
 from dcgl.estimation.panel.rows import Imputation, Imputer, PanelRows
 from dcgl.estimation.panel.synthetic import LEAST_DONORS, SyntheticFit
-from dcgl.estimation.panel.two_way import TwoWayFit, autocorrelation
+from dcgl.estimation.panel.two_way import TwoWayFit, with_autocorrelation
 from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode, evaluate, evaluate_on
@@ -89,7 +89,7 @@ class TreatedRows:
         if isinstance(design, ParallelTrends):
             options = store.options.updated(study.graph.nodes[design.outcome].settings)
             covariates = Covariates(panel, columns, options, store.progress)
-            fit = partial(TwoWayFit, panel, covariates.adjustment(), autocorrelation(panel))
+            fit = with_autocorrelation(panel, covariates.adjustment())
             rows = replace(rows, chance_recorded=covariates.chance_recorded())
         # A fit is several times the size of the table, so beside the main one only the last is kept.
         main, early = fit(0), lru_cache(1)(fit)
@@ -206,11 +206,10 @@ class TreatedRows:
 
         They are inverse probability weights, post-stratified by cohort and period, since effects differ along both.
         """
-        adoption, weight = self.panel.adoption, self.panel.weight[asked]
+        weight = self.panel.weight[asked]
         if is_recorded.all():
             return weight, 0.0
-        cells = adoption.start[adoption.unit[asked]] * (adoption.periods[-1] + 1) + adoption.period[asked]
-        cell = np.unique(cells, return_inverse=True)[1]
+        cell = self.panel.adoption.cells(asked)
         inverse = weight * is_recorded / (1.0 if self.chance_recorded is None else self.chance_recorded[asked])
         wanted, seen = np.bincount(cell, weight), np.bincount(cell, inverse)
         stratified = inverse * (wanted / np.where(seen > 0, seen, np.inf))[cell]

@@ -5,4 +5,5 @@ two_way       under parallel trends: unit and period effects, fitted to the untr
 covariates    what covariates add to those
 pre_trends    the test of parallel trends
 synthetic     under a synthetic control, with its test
+bootstrap     new outcomes from these fits, for `simulate`
 """

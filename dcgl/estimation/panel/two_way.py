@@ -6,8 +6,9 @@ mean, as in that paper; with much it is its last untreated row, as in Callaway a
 only makes the estimate precise: the variance is cluster-robust.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import sparse
@@ -47,15 +48,24 @@ class CovariateTerms:
         return replace(self, features=sparse.hstack([self.features, sparse.csr_array(1.0 * subgroup[:, None])], "csr"))
 
 
-def autocorrelation(panel: PanelRows) -> float:
-    """That of AR(1) noise whose consecutive changes, less each period's mean, correlate as the untreated rows' do."""
+def with_autocorrelation(panel: PanelRows, adjustment: CovariateTerms) -> Callable[[int], "TwoWayFit"]:
+    """The fit for each lead, by feasible generalised least squares. Trends that follow the covariates would pass for
+    autocorrelation, so where there are any, that is estimated again from a first fit's residuals."""
+    correlation = _autocorrelation(panel, panel.outcome[panel.is_known()])
+    if adjustment.features.shape[1] > 1:
+        correlation = _autocorrelation(panel, TwoWayFit(panel, adjustment, correlation, 0).remainder)
+    return partial(TwoWayFit, panel, adjustment, correlation)
+
+
+def _autocorrelation(panel: PanelRows, values: Floats) -> float:
+    """That of AR(1) noise whose consecutive changes, less each period's mean, correlate as these untreated rows' do."""
     rows, adoption = np.flatnonzero(panel.is_known()), panel.adoption
     is_same = np.diff(adoption.unit[rows]) == 0
     gaps = np.diff(adoption.period[rows])
     is_step = is_same & (gaps == 1)
     if not panel.is_nested or (gaps[is_same] == 0).any():
         return 0.0
-    column, changes = panel.column[rows[1:]], np.diff(panel.outcome[rows]) * is_step
+    column, changes = panel.column[rows[1:]], np.diff(values) * is_step
     changes = (changes - (np.bincount(column, changes) / np.bincount(column, is_step).clip(1))[column]) * is_step
     pairs = is_step[1:] & is_step[:-1]
     before, after = changes[:-1][pairs], changes[1:][pairs]
@@ -119,13 +129,16 @@ class TwoWayFit:
         is_linked = label[column[rows]] == label[column[self.rows[last]]]
         return (last >= 0) & is_linked & ~np.isnan(self.panel.outcome[rows])
 
+    def trend(self, rows: Indices) -> Floats:
+        """The untreated outcome of any rows, but for their units' effects."""
+        return self.adjustment.offset[rows] + self._design(rows) @ self.effects
+
     def impute(self, rows: Indices, coefficients: Floats, are_few: bool) -> Imputation:
         """The best linear predictions (Goldberger 1962): the effects, and what lasts of the unit's last residual."""
         panel, unit = self.panel, self.panel.adoption.unit[rows]
         last, design = self.last[unit], self._design(rows)
         carry = self.correlation ** (panel.adoption.period[rows] - panel.adoption.period[self.rows[last]])
-        values = self.adjustment.offset[rows] + design @ self.effects
-        values += (1 - carry) * self.level[unit] + carry * self.remainder[last]
+        values = self.trend(rows) + (1 - carry) * self.level[unit] + carry * self.remainder[last]
 
         def baseline(coefficients: Floats) -> Floats:
             """[fitted rows]: the weight that each has in the sum, as a part of its own unit's baseline."""

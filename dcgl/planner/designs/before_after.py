@@ -5,11 +5,13 @@ that is linear in it.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from dcgl.data.roles import group_nodes, panel_nodes, time_nodes
-from dcgl.diagnostics import error, listed
+from dcgl.data.study import Study
+from dcgl.diagnostics import DcglError, error, listed
 from dcgl.identify.verdict import Judgement, refusal, weakest
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import fold
@@ -62,6 +64,38 @@ def hint(question: Question) -> str | None:
     return f"for the effect on the treated, from before and after, assume parallel({arrow}) or synthetic({arrow})"
 
 
+def stated_designs(study: Study) -> list[ImputedMean]:
+    """A term for each of the model's own assumptions that the table can be fitted under. It asks for nothing."""
+    designs = []
+    for assumption in (stated for stated in study.graph.assumptions if stated.kind in BEFORE_AND_AFTER):
+        say = Phrasing(study, study.graph.nodes[assumption.effect].span)
+        nothing = t.Const(0.0, span=say.span)
+        with suppress(DcglError):
+            treated = treated_event(assumption.cause, say, nothing)
+            _check_model(assumption, say)
+            check_rows(treated, say, compares=True)
+            designs.append(_imputed_mean(assumption, treated, nothing, (), say))
+    return designs
+
+
+def _imputed_mean(
+    assumption: Assumption, treated: t.Term, target: t.Term, evidence: tuple[t.Term, ...], say: Phrasing
+) -> ImputedMean:
+    if assumption.kind == "synthetic":
+        return SyntheticControl(treated, target, evidence, assumption.effect, span=say.span)
+    covariates = _covariates(say.study.graph, assumption.cause, assumption.effect)
+    return ParallelTrends(treated, target, evidence, assumption.effect, covariates, span=say.span)
+
+
+def _covariates(graph: Graph, cause: str, effect: str) -> tuple[str, ...]:
+    """The outcome's parents that the treatment cannot affect, but for those that the fixed effects stand for."""
+    affected = graph.descendants([cause])
+    mechanisms = {effect} | (graph.sources([effect]) & affected - {cause})
+    parents = {parent for name in mechanisms for parent in graph.nodes[name].parents} - affected
+    groups = group_nodes(graph, cause) if graph.nodes[cause].formula else ()
+    return tuple(sorted(parents.difference(time_nodes(graph), panel_nodes(graph), groups)))
+
+
 def _since_in(term: t.Term) -> Iterator[t.Term]:
     return filter(is_since, t.walk(term))
 
@@ -86,7 +120,7 @@ def _described(question: Question) -> Estimand:
     if t.assignments_in(measure):
         reason = f"nothing says what a unit would have shown so long after {treatment} began, had it not been treated"
         return Estimand(refusal(reason, hint(question), culprit=[treatment]))
-    treated = treated_event(treatment, question)
+    treated = treated_event(treatment, say, question.whole)
     evidence = tuple(map(at_nodes, conjuncts(measure.evidence)))
     check_rows(treated, say, compares=False)
     if fault := _fault_of_form(measure, treated, evidence, say):
@@ -106,15 +140,14 @@ class _MeasureUnderDesign:
     def estimand(self) -> Estimand:
         question, assumption, say = self.question, self.assumption, self.question.say
         treated = self._treated
-        self._check_model()
+        self._check_only_design()
+        _check_model(assumption, say)
         check_rows(treated, say, compares=True)
         if fault := self.fault():
             return Estimand(fault)
-        target, evidence = self._as_placebo(self._target), self._evidence
-        term: ImputedMean = SyntheticControl(treated, target, evidence, assumption.effect, span=say.span)
+        term = _imputed_mean(assumption, treated, self._as_placebo(self._target), self._evidence, say)
         reason = f"untreated, {assumption.effect} is a weighted mix of the untreated units', plus its own earlier gap"
-        if assumption.kind == "parallel":
-            term = ParallelTrends(treated, target, evidence, assumption.effect, self._covariates, span=say.span)
+        if isinstance(term, ParallelTrends):
             alike = f" with the same {listed(term.covariates)}" if term.covariates else ""
             reason = f"untreated, {assumption.effect} changes as it does in the untreated units{alike}"
         read = [assumption.cause, assumption.effect, *term.covariates, *t.names_in(question.measure, ())]
@@ -150,7 +183,7 @@ class _MeasureUnderDesign:
 
     @cached_property
     def _treated(self) -> t.Term:
-        return treated_event(self.assumption.cause, self.question)
+        return treated_event(self.assumption.cause, self.question.say, self.question.whole)
 
     @property
     def _ends(self) -> tuple[str, str]:
@@ -163,16 +196,6 @@ class _MeasureUnderDesign:
     @property
     def _evidence(self) -> tuple[t.Term, ...]:
         return tuple(conjuncts(map(self._simplified, self.question.measure.evidence)))
-
-    @property
-    def _covariates(self) -> tuple[str, ...]:
-        """The outcome's parents that the treatment cannot affect, but for those that the fixed effects stand for."""
-        graph, (cause, effect) = self.question.say.study.graph, self._ends
-        affected = graph.descendants([cause])
-        mechanisms = {effect} | (graph.sources([effect]) & affected - {cause})
-        parents = {parent for name in mechanisms for parent in graph.nodes[name].parents} - affected
-        groups = group_nodes(graph, cause) if graph.nodes[cause].formula else ()
-        return tuple(sorted(parents.difference(time_nodes(graph), panel_nodes(graph), groups)))
 
     def _simplified(self, term: t.Term) -> t.Term:
         """With brackets only on nodes that they can change, and the formulas of such nodes written out."""
@@ -206,30 +229,34 @@ class _MeasureUnderDesign:
         untreated, treated = (self._simplified(say.setting(actual, cause, arm)) for arm in arms(self._treated, say))
         return say.op("sub", actual, untreated) if target.args == (treated, untreated) else target
 
-    def _check_model(self) -> None:
-        say, name = self.question.say, self.assumption
-        graph, domain = say.study.graph, say.study.domains[name.effect]
+    def _check_only_design(self) -> None:
+        say, name, graph = self.question.say, self.assumption, self.question.say.study.graph
         other = replace(name, kind=next(kind for kind in BEFORE_AND_AFTER if kind != name.kind))
         of_query = self.question.assumptions[: len(self.question.assumptions) - len(graph.assumptions)]
         if other in (of_query if name in of_query else graph.assumptions):
             hint = "state one for the model, and the other for a query, with `assuming`"
             raise error("assumptions", say.span, f"{name} and {other} are two designs for one effect", hint)
-        if name.effect not in graph.descendants([name.cause]):
-            hint = f"draw the arrow: node {show_name(name.effect)} <- {show_name(name.cause)}"
-            raise error("assumptions", say.span, f"{name} is about an effect that the graph rules out", hint)
-        if (domain.nominal and len(domain.levels) != 2) or domain.date:
-            raise error("type", say.span, f"{name} needs an outcome that is a number, or has two levels")
-        if graph.is_dynamic:
-            hint = "leave them out: the effect in each period already includes that of the treatment so far"
-            raise error("assumptions", say.span, f"{name} cannot be combined with lags or events", hint)
-        data = graph.data
-        if (
-            data
-            and data.time
-            and not (data.panel or (name.kind == "parallel" and (data.cluster or group_nodes(graph, name.cause))))
-        ):
-            hint = "add `panel COLUMN`; or for one series, drop the assumption and make the control columns parents"
-            raise error("no-panel", say.span, f"{name} compares units, and the data statement names none", hint)
+
+
+def _check_model(name: Assumption, say: Phrasing) -> None:
+    """Errors for a model that the assumption cannot hold of."""
+    graph, domain = say.study.graph, say.study.domains[name.effect]
+    if name.effect not in graph.descendants([name.cause]):
+        hint = f"draw the arrow: node {show_name(name.effect)} <- {show_name(name.cause)}"
+        raise error("assumptions", say.span, f"{name} is about an effect that the graph rules out", hint)
+    if (domain.nominal and len(domain.levels) != 2) or domain.date:
+        raise error("type", say.span, f"{name} needs an outcome that is a number, or has two levels")
+    if graph.is_dynamic:
+        hint = "leave them out: the effect in each period already includes that of the treatment so far"
+        raise error("assumptions", say.span, f"{name} cannot be combined with lags or events", hint)
+    data = graph.data
+    if (
+        data
+        and data.time
+        and not (data.panel or (name.kind == "parallel" and (data.cluster or group_nodes(graph, name.cause))))
+    ):
+        hint = "add `panel COLUMN`; or for one series, drop the assumption and make the control columns parents"
+        raise error("no-panel", say.span, f"{name} compares units, and the data statement names none", hint)
 
 
 def _is_fixed(value: t.Term) -> bool:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dcgl.diagnostics import DcglError, error
 from dcgl.model import terms as t
 from dcgl.model.printer import show_name
-from dcgl.planner.designs.question import Question
 from dcgl.planner.phrasing import Phrasing, conjuncts, equation
 
 
@@ -17,9 +16,8 @@ def arms(treated: t.Term, say: Phrasing) -> tuple[t.Level, t.Level]:
     return next(level for level in levels if level != value.value), value.value
 
 
-def treated_event(treatment: str, question: Question) -> t.Term:
+def treated_event(treatment: str, say: Phrasing, whole: t.Term) -> t.Term:
     """The event that a row is treated. Of two levels other than 0 and 1, it is the one that units move to and keep."""
-    say = question.say
     domain, table, node = say.study.domains[treatment], say.study.table, say.var(treatment)
     if domain.codes == (0.0, 1.0):
         return say.op("eq", node, domain.levels[1])
@@ -28,7 +26,7 @@ def treated_event(treatment: str, question: Question) -> t.Term:
     if len(domain.levels) != 2:
         hint = f"say which rows are treated, as in: node {show_name(treatment)} from COLUMN > 0"
         raise error("type", say.span, f"before and after needs a treatment of two levels, and {treatment} is not", hint)
-    events = [say.op("eq", node, level) for level in _as_asked(treatment, domain.levels, question.whole)]
+    events = [say.op("eq", node, level) for level in _as_asked(treatment, domain.levels, whole)]
     if table is not None and table.periods is not None and treatment in table.values:
         from dcgl.data.adoption import Adoption
 

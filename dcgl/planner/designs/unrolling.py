@@ -50,6 +50,8 @@ class Unrolled:
     last: int
     first: int = 0
     """One series may start later than its table. The values that its first lags read are then inputs."""
+    learns_inputs: bool = False
+    """Whether the inputs but the time get mechanisms too, by the chain rule, for want of the units' own values."""
 
     @cached_property
     def places(self) -> dict[str, NodeInPeriod]:
@@ -102,7 +104,8 @@ class Unrolled:
         """Whether a learned node has the mechanism that the later periods share, and not one of its own."""
         (node, period), graph = self.places[name], self.model.graph
         is_first = not self._has_all_parents(name) or (period == 0 and starts_apart(node, graph, self.timeline))
-        return not (is_first or name in self.timeline.constant or any(node in group for group in graph.confounders))
+        is_confounded = any(node in group for group in graph.confounders)
+        return not (is_first or name in self.timeline.constant or is_confounded or graph.nodes[node].is_input)
 
     def is_recorded(self, name: str) -> bool:
         node, period = self.places[name]
@@ -170,11 +173,23 @@ class Unrolled:
             return range(period, period + 1)
         return range(1 if assignment.node in self.timeline.constant else self.last + 1)
 
+    def _earlier_inputs(self, name: str) -> tuple[str, ...]:
+        """Those that an input is drawn given: the constants, and the others of its own period and the one before."""
+        graph, period, names = self.model.graph, self.places[name].period, [*self.places]
+        return tuple(
+            other
+            for other in names[: names.index(name)]
+            if graph.nodes[node := self.places[other].node].is_input and node != graph.time_node
+            if other in self.timeline.constant or self.places[other].period >= period - 1
+        )
+
     def _node(self, name: str) -> Node:
         """Where a lag is too early, what is written of a random node does not hold. One series takes it as given."""
         node = self.model.graph.nodes[self.places[name].node]
         period = self.places[name].period
         is_first = not (node.formula or self._has_all_parents(name))
+        if node.is_input and self.learns_inputs and node.name != self.model.graph.time_node:
+            return Generated(name, node.span, self._earlier_inputs(name))
         if node.is_input or period < self.first or (is_first and self.timeline.is_series):
             return Node(name, node.span, source=node.source if name == node.name else None)
         if is_first and node.distribution and node.written:

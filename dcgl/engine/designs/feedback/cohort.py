@@ -45,6 +45,9 @@ class BaselineCohort:
 
     @cached_property
     def weight(self) -> Tensor:
+        """[units]. Without the rows, one unit stands for all, and has no input but the time."""
+        if not self.store.has_rows:
+            return self._tensor(np.ones(1))
         table, rows = self.histories.table, self.histories.row[self.units, 0]
         return self._tensor(table.weights[rows])
 
@@ -58,6 +61,8 @@ class BaselineCohort:
     def cells(self, name: str) -> Tensor:
         """[units]: an unrolled node. An input has no missing cell."""
         node, period = self.unrolled.places[name]
+        if node == self.unrolled.model.graph.time_node:
+            return torch.full_like(self.weight, self.unrolled.timeline.times[period])
         if self.unrolled.study.graph.nodes[name].is_input:
             return self._tensor(self._inputs[name][self.units])
         return self._tensor(self._column(node, period)[self.units])
@@ -96,10 +101,10 @@ class BaselineCohort:
         )
         for name in names:
             node, period = unrolled.places[name]
-            column = self._column(node, period)
             if node == graph.time_node:
-                column = np.full_like(column, unrolled.timeline.times[period])
-            elif np.isnan(column).all():
+                continue
+            column = self._column(node, period)
+            if np.isnan(column).all():
                 typical = np.nanquantile(self.histories.table.values[node], 0.5, method="lower")
                 column = latest.get(node, np.full_like(column, typical))
             elif np.isnan(column).any():

@@ -182,20 +182,23 @@ class Dynamics:
 
     def _of_one_period(self, source: NodeSource) -> FittedMechanism:
         store, study, key = self.store, self.unrolled.study, source.key
-        node = study.graph.nodes[key.target]
-        dataset, records = self.cohort.in_period((key.target, *key.predictors), self.unrolled.places[key.target].period)
-        if len(dataset.fold.unique()) < 2:
-            message = f"{key.target} has a mechanism of its own, and too few units show it with all that it reads"
-            raise error("too-few-rows", node.span, message, "ask about an earlier time")
+        node, period = study.graph.nodes[key.target], self.unrolled.places[key.target].period
+        dataset, records = store.dataset, torch.arange(0)
+        if store.has_rows:
+            dataset, records = self.cohort.in_period((key.target, *key.predictors), period)
 
         def fit() -> tuple[Factor, ...]:
+            store.require_rows(node.span, f"the mechanism of {key.target}")
+            if len(dataset.fold.unique()) < 2:
+                message = f"{key.target} has a mechanism of its own, and too few units show it with all that it reads"
+                raise error("too-few-rows", node.span, message, "ask about an earlier time")
             options = store.options.updated(node.settings)
             if options.is_automatic and not set(key.predictors) <= set(node.parents):
                 options = options.updated({"conditioner": _learner_for_history(key, study, dataset)})
             fitted = FactorFitter(study, dataset, {key: options}, store.progress).fit_means().cross_fits()[key]
             return fitted.folds or (fitted.whole.pooled(dataset.members.folds),) * dataset.members.folds
 
-        folds = store.once(("one_period", key), fit, saved=False)
+        folds = store.once(("one_period", key), fit)
         return FittedMechanism(node, key, CrossFit(folds[0], folds), study, dataset, records)
 
 

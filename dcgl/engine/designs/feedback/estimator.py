@@ -1,6 +1,5 @@
 """A measure over time at each point of a sweep, with its replicates, its checks and its curves."""
 
-from collections.abc import Sequence
 from hashlib import blake2b
 
 import torch
@@ -40,16 +39,12 @@ def measures_at_points(term: GFormula, task: DesignTask) -> list[t.Measure]:
     return [t.mapped(case.measure, coercion.term) for case in task.at_each_point(term)]
 
 
-def dynamics_for(term: GFormula, measures: Sequence[t.Measure], task: DesignTask, takes_cells: bool) -> Dynamics:
+def _estimated(term: GFormula, measures: list[t.Measure], task: DesignTask) -> tuple[Debiased, DesignSummary]:
+    """The measures, and beside them the curves over time that they lie on, which share their histories."""
     store = task.store
     store.require_rows(term.span, "the units that histories start from")
     assert store.study.graph.timeline is not None
-    return Dynamics(store, unrolled_for(store.study, store.study.graph.timeline, measures), term.needed, takes_cells)
-
-
-def _estimated(term: GFormula, measures: list[t.Measure], task: DesignTask) -> tuple[Debiased, DesignSummary]:
-    """The measures, and beside them the curves over time that they lie on, which share their histories."""
-    dynamics = dynamics_for(term, measures, task, takes_cells=True)
+    dynamics = Dynamics(store, unrolled_for(store.study, store.study.graph.timeline, measures), term.needed)
     curves = Curves(measures, dynamics.unrolled)
     distinct = list(dict.fromkeys([*measures, *curves.measures]))
     value, moves, checks = _one_step(distinct, dynamics)

@@ -6,20 +6,21 @@ from math import nan
 import torch
 from torch import Tensor
 
-from dcgl.diagnostics import Log
+from dcgl.data.roles import panel_nodes
+from dcgl.diagnostics import Log, error
 from dcgl.engine.designs.feedback.dynamics import Dynamics
-from dcgl.engine.designs.feedback.estimator import dynamics_for, measures_at_points
+from dcgl.engine.designs.feedback.estimator import measures_at_points
 from dcgl.engine.designs.feedback.simulation import BLOCK, EvidenceSteps, Simulation
+from dcgl.engine.designs.panel_draws import Columns, with_gaps
 from dcgl.engine.designs.task import DesignTask
+from dcgl.estimation.store import FactorStore
 from dcgl.identify.events import impossible_evidence, unfold
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode
 from dcgl.model.typecheck import Checker
 from dcgl.nn.seeds import generator
 from dcgl.planner.designs.feedback import GFormula, at_all_times, is_long_table
-from dcgl.planner.designs.unrolling import timed_reads
-
-Columns = dict[str, list[t.Level]]
+from dcgl.planner.designs.unrolling import timed_reads, unrolled_for
 
 # These are set by judgement.
 POOL = 16
@@ -36,9 +37,28 @@ def sample_histories(term: GFormula, task: DesignTask, draws: int, seed: int) ->
         if is_long_table(measure, timeline):
             tables.append(_long_table(term, measure, task, draws, seed))
         else:
-            values = _drawn(measure, dynamics_for(term, [measure], task, takes_cells=False), draws, seed)
+            values = _drawn(measure, _dynamics(term, measure, task.store, not task.store.has_rows), draws, seed)
             tables.append(_decoded(measure, values, task))
     return tables
+
+
+def fit_for_drawing(term: GFormula, store: FactorStore) -> None:
+    """Fits all that a long table needs once the rows are gone, which includes the inputs' joint density."""
+    assert store.study.graph.timeline is not None
+    wide = replace(term.measure, args=at_all_times(term.measure, store.study.graph.timeline))
+    dynamics = _dynamics(term, wide, store, learns_inputs=True)
+    for source in dynamics.sources.values():
+        dynamics.mechanism(source)
+
+
+def _dynamics(term: GFormula, measure: t.Measure, store: FactorStore, learns_inputs: bool) -> Dynamics:
+    graph = store.study.graph
+    assert graph.timeline is not None
+    if learns_inputs and (graph.timeline.is_series or panel_nodes(graph)):
+        what = "one series starts from its own first values" if graph.timeline.is_series else "units have fixed effects"
+        raise error("no-data", term.span, f"{what}, and a saved fit has no rows", "pass --data")
+    unrolled = replace(unrolled_for(store.study, graph.timeline, [measure]), learns_inputs=learns_inputs)
+    return Dynamics(store, unrolled, term.needed, takes_cells=False)
 
 
 def _long_table(term: GFormula, measure: t.Measure, task: DesignTask, draws: int, seed: int) -> Columns:
@@ -51,7 +71,7 @@ def _long_table(term: GFormula, measure: t.Measure, task: DesignTask, draws: int
     if timeline.is_series:
         timeline, draws = replace(timeline, times=timeline.times[:draws]), 1
     wide = replace(measure, args=at_all_times(replace(measure, args=measure.args + events), timeline))
-    values = _drawn(wide, dynamics_for(term, [wide], task, takes_cells=False), draws, seed)
+    values = _drawn(wide, _dynamics(term, wide, task.store, not task.store.has_rows), draws, seed)
     values = values.view(len(timeline.times), -1, draws).permute(1, 2, 0)
     cells, happened = values[: len(measure.args)], values[len(measure.args) :] == 1
     for column, arg in zip(cells, measure.args, strict=True):
@@ -65,7 +85,10 @@ def _long_table(term: GFormula, measure: t.Measure, task: DesignTask, draws: int
     times = decode(values.new_tensor(timeline.times), timeline.are_dates)
     keys: Columns = {data.panel.name: (units + 1).tolist()} if data.panel else {}
     keys[data.time.name] = [times[period] for period in periods.tolist()]
-    return keys | {name: column for name, column in columns.items() if name not in keys}
+    # The units are independent and of equal weight, unless a node says otherwise.
+    others = [(data.cluster, units + 1), (data.weight, 0 * units + 1), (data.survey, 0 * units + 1)]
+    clauses: Columns = {column.name: values.tolist() for column, values in others if column}
+    return keys | {name: column for name, column in (clauses | columns).items() if name not in keys}
 
 
 def _drawn(measure: t.Measure, dynamics: Dynamics, draws: int, seed: int) -> Tensor:
@@ -92,8 +115,5 @@ def _drawn(measure: t.Measure, dynamics: Dynamics, draws: int, seed: int) -> Ten
 def _decoded(measure: t.Measure, values: Tensor, task: DesignTask) -> Columns:
     """The columns as levels, with None in an empty cell."""
     checker = Checker(task.store.study.graph, task.store.study.domains, Log())
-    columns = {}
-    for label, arg, column in zip(measure.labels, measure.args, values, strict=True):
-        levels = iter(decode(column[~column.isnan()], checker.domain(arg).date))
-        columns[label] = [None if is_empty else next(levels) for is_empty in column.isnan().tolist()]
-    return columns  # type: ignore[return-value]
+    columns = zip(measure.labels, measure.args, values.cpu().numpy(), strict=True)
+    return {label: with_gaps(column, checker.domain(arg).date) for label, arg, column in columns}
