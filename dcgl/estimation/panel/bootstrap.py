@@ -28,9 +28,9 @@ class OutcomeModel:
         treated = np.flatnonzero(adoption.elapsed >= 0)
         treated = treated[imputer.covers(treated)]
         differences = panel.outcome[treated] - imputer.impute(treated, np.ones(len(treated)), False).values
-        cell = adoption.cells(treated)
+        cell, weight = adoption.cells(treated), panel.weight[treated]
         effect = np.zeros(size)
-        effect[treated] = (np.bincount(cell, differences) / np.bincount(cell))[cell]
+        effect[treated] = (np.bincount(cell, weight * differences) / np.bincount(cell, weight))[cell]
 
         mean, has_outcome = fit.trend(np.arange(size)) + effect, ~np.isnan(panel.outcome)
         totals = np.bincount(adoption.unit, np.where(has_outcome, panel.outcome - mean, 0))

@@ -41,8 +41,8 @@ def pre_trend_p_value(fit: TwoWayFit) -> float | None:
     earlier = _UnitSums(*np.zeros((5, units)))
     ends = np.bincount(column, minlength=len(adoption.periods)).cumsum()
     for period, rows in zip(adoption.periods, np.split(np.argsort(column, kind="stable"), ends[:-1]), strict=True):
-        weight = np.bincount(fit.unit[rows], fit.weight[rows], units)
-        weighted_noise = np.bincount(fit.unit[rows], fit.weight[rows] * noise[rows], units)
+        weight = np.bincount(fit.unit[rows], fit.weight[rows], units).astype(float)
+        weighted_noise = np.bincount(fit.unit[rows], fit.weight[rows] * noise[rows], units).astype(float)
         for start in cohorts[(period <= cohorts) & (cohorts <= period + LEADS)]:
             totals, information = earlier.slopes() if start == period else earlier.departures(weight, weighted_noise)
             is_informative = is_usable & (information > 0)
