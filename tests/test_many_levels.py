@@ -205,3 +205,21 @@ def test_independence_is_tested_within_two_crossed_names(rng):
     tests = IndependenceTests(table, table.domains)
     assert tests.p_value("a", "b", ["store", "product"]) > 0.01
     assert tests.p_value("a", "c", ["store", "product"]) < 1e-6
+
+
+def test_a_sparse_table_keeps_its_gumbel_draws_in_the_module_and_in_an_attribution(rng):
+    levels, rows = MAX_ONE_HOT_LEVELS + 6, 4000
+    t = np.arange(rows) % 2
+    site = np.where(rng.random(rows) < 0.8, rng.integers(levels, size=rows), rng.integers(10, size=rows) + 60 * t)
+    columns = {"t": t, "site": named(site), "y": 2 * (site >= 60) + rng.normal(size=rows)}
+    fit = fitted("set conditioner = linear\nnode t\nnode site <- t\nnode y <- site", **columns)
+
+    # Under the Gumbel-max coupling, both worlds give level i with chance 1 / Σ_j max(p_j / p_i, q_j / q_i).
+    p, q = (np.bincount(site[t == arm]) for arm in (0, 1))
+    stays = (1 / np.maximum(p / p[:, None], q / q[:, None]).sum(1)).sum()
+    untreated, generator = pd.DataFrame(columns)[t == 0], torch.Generator().manual_seed(0)
+    before, after = (fit.module.counterfactual(untreated, {"t": arm}, generator)["site"] for arm in (0, 1))
+    assert float((before == after).double().mean()) == pytest.approx(stays, abs=0.04)
+
+    shares = fit.query("variance_due_to(n, y) for n in ancestors(y) with draws = 2048").value
+    assert (sum(shares), shares[-1]) == pytest.approx((columns["y"].var(), 1), rel=0.1)

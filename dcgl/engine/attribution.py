@@ -30,7 +30,7 @@ from dcgl.planner.estimand import rewritten
 from dcgl.planner.plan import FactorKey
 from dcgl.planner.sweeps import Points, variables_in
 from dcgl.units import Unit
-from dcgl.units.categorical import Categorical, gumbel
+from dcgl.units.categorical import gumbel
 from dcgl.units.scores import MAX_SCORE
 
 LEAST_DRAWS = 4
@@ -127,7 +127,8 @@ class _Play:
     def room(self) -> int:
         """How many draws to hold at once."""
         players = len(self.game.players)
-        return max(1, MAX_HELD // (max(32, players) * self.effort.members.size * coalitions(players)))
+        width = max(32, players, *self._gumbels.values())
+        return max(1, MAX_HELD // (width * self.effort.members.size * coalitions(players)))
 
     def run(self, cells: Values, rows: int) -> tuple[Tensor, Tensor, Tensor]:
         """Shapley values as [members or 1, rows, players]; and for each row, the spread and the effective draws."""
@@ -194,7 +195,7 @@ class _Play:
         return {name: len(domains[name].levels) for name in named if len(domains[name].levels) > 2}
 
     def _coupled(self, name: str, unit: Unit) -> Unit:
-        return unit if name in self._gumbels and isinstance(unit, Categorical) else unit.ranked
+        return unit if name in self._gumbels and unit.gumbels else unit.ranked
 
     def _abducted(self, row: Values, fresh: _State, log_weight: Tensor) -> tuple[_State, Tensor]:
         """The row's noise. Cells that it lacks are drawn, and weighed by the likelihood of those downstream."""

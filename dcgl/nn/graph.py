@@ -16,7 +16,6 @@ from dcgl.nn.seeds import normal, uniform
 from dcgl.nn.structure import Structure
 from dcgl.nn.written import evaluator, require_valid, written_of, written_unit
 from dcgl.units import Unit
-from dcgl.units.categorical import Categorical
 from dcgl.units.hazard import as_recorded
 from dcgl.units.scores import MAX_SCORE, below
 from dcgl.units.tensors import with_gradient_of
@@ -195,7 +194,7 @@ class DeepCausalGraph(nn.Module):
         unit = self._coupled(name, factual)
         if not unit.ranked.has_mass:
             return unit.ranked.scores(factual[name])[0].clamp(-MAX_SCORE, MAX_SCORE)
-        axes = unit.levels.shape if isinstance(unit, Categorical) else ()
+        axes = [unit.gumbels] if unit.gumbels else []
         chance = self._random(uniform, size, generator, *axes)
         with torch.no_grad():
             return unit.abduct(factual[name], chance).nan_to_num(0, MAX_SCORE, -MAX_SCORE)
@@ -203,8 +202,7 @@ class DeepCausalGraph(nn.Module):
     def _coupled(self, name: str, values: Values) -> Unit:
         """The unit with the noise that a counterfactual keeps: Gumbel draws for three or more names, else a rank."""
         unit = self._unit(name, values)
-        keeps_gumbels = isinstance(unit, Categorical) and self.domains[name].nominal and len(unit.levels) > 2
-        return unit if keeps_gumbels else unit.ranked
+        return unit if unit.gumbels > 2 and self.domains[name].nominal else unit.ranked
 
     def _unit(self, name: str, values: Values) -> Unit:
         if reason := self.structure.undetermined.get(name):

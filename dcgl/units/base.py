@@ -39,6 +39,11 @@ class Unit(ABC):
     def is_discrete(self) -> bool:
         return False
 
+    @property
+    def gumbels(self) -> int:
+        """How many Gumbel draws make up its noise, one for each level. It is 0 if the noise is a rank."""
+        return 0
+
     @abstractmethod
     def sample(self, noise: Tensor) -> Tensor:
         """The value that this noise gives."""

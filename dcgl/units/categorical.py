@@ -24,6 +24,10 @@ class Categorical(Unit):
     def is_discrete(self) -> bool:
         return True
 
+    @property
+    def gumbels(self) -> int:
+        return len(self.levels)
+
     def sample(self, noise: Tensor) -> Tensor:
         return self.levels[(self.probs.log() + noise).argmax(-1)]
 

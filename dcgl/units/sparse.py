@@ -1,6 +1,6 @@
 """The unit of a name with many levels, whose probabilities are a row of a sparse table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -65,6 +65,10 @@ class SparseCategorical(Unit):
     def is_discrete(self) -> bool:
         return True
 
+    @property
+    def gumbels(self) -> int:
+        return len(self.sparse.levels)
+
     def sample(self, noise: Tensor) -> Tensor:
         return self._dense.sample(noise)
 
@@ -85,5 +89,6 @@ class SparseCategorical(Unit):
     @cached_property
     def _dense(self) -> Categorical:
         sparse = self.sparse
-        by_level = SparseOrdinal(sparse.levels, sparse.entries, sparse.shares, sparse.row[..., None])
-        return Categorical(sparse.levels, by_level.loglk(sparse.levels).exp())
+        rows, index = sparse.row.unique(return_inverse=True)
+        table = replace(sparse, row=rows[:, None]).loglk(sparse.levels).exp()
+        return Categorical(sparse.levels, table[index])
