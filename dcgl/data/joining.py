@@ -164,9 +164,9 @@ def _check_learnable(node: Node, graph: Graph, table: Table, domains: dict[str, 
 
 def _check_together(node: Node, parent: str, graph: Graph, table: Table) -> None:
     """Nothing could tell how a node follows a parent that it is never seen with."""
-    own, other = (~np.isnan(table.values[name]) for name in (node.name, parent))
+    present, other = (~np.isnan(table.values[name]) for name in (node.name, parent))
     if not other.all() and (other.any() or not graph.nodes[parent].is_learned):
-        _check_enough(f"{node.name}, together with its parent {parent},", node, graph, table, own & other)
+        _check_enough(f"{node.name}, together with its parent {parent},", node, graph, table, present & other)
 
 
 def _check_dense_levels(node: Node, graph: Graph, domains: dict[str, Domain]) -> None:

@@ -147,13 +147,13 @@ def _computed(cells: Cells, graph: Graph, term: t.Term) -> tuple[Floats, Domain,
     columns = {name: cells.read(name, span, expected.get(name, UNKNOWN), codes=True) for name, span in spans.items()}
     domains = {name: _plain(column) for name, column in columns.items()}
     term = Coercion(Checker(graph, domains, Log())).term(term)
-    found = Log()
-    domain = Checker(graph, domains, found).domain(term)
+    checking = Log()
+    domain = Checker(graph, domains, checking).domain(term)
     # Another table may well lack a level that the expression names.
-    cells.log.add(*(replace(each, severity="warning") for each in found if each.code == "unknown-level"))
-    if faults := [each for each in found if each.code != "unknown-level"]:
+    cells.log.add(*(replace(fault, severity="warning") for fault in checking if fault.code == "unknown-level"))
+    if faults := [fault for fault in checking if fault.code != "unknown-level"]:
         raise DcglError(*faults)
-    if any(isinstance(each, t.Invalid) for each in t.walk(term)):
+    if any(isinstance(part, t.Invalid) for part in t.walk(term)):
         raise DcglError
     values = evaluate_on({name: column.values for name, column in columns.items()}, term)
     present = np.ones(len(cells.rows), dtype=bool)
@@ -198,10 +198,10 @@ def _weights(cells: Cells, column: t.Var, whole: bool) -> Floats:
     valid = (values >= 0) & (values <= MAX_COUNT) & ((values == np.round(values)) | (not whole))
     if not valid.all():
         row = int(valid.argmin())
-        found = "missing" if np.isnan(values[row]) else show_level(values[row])
+        shown = "missing" if np.isnan(values[row]) else show_level(values[row])
         rule = "a count of rows must be a whole number" if whole else "a sampling weight must be a number"
         hint = f"for sampling weights, write: survey {show(column)}" if whole and 0 < values[row] < MAX_COUNT else None
-        raise cells.fault("weight", column.span, row, column.name, f"{rule} from 0 to 10^12; this one is {found}", hint)
+        raise cells.fault("weight", column.span, row, column.name, f"{rule} from 0 to 10^12; this one is {shown}", hint)
     return values
 
 
@@ -215,11 +215,11 @@ def _names(cells: Cells, column: t.Var, clause: str, noun: str) -> Floats:
 
 
 def _experiments(cells: Cells, graph: Graph, column: t.Var) -> dict[str, Flags]:
-    found = replace(cells, log=Log()).read(column.name, column.span, TEXT)
+    typed = replace(cells, log=Log()).read(column.name, column.span, TEXT)
     settable = [name for name, node in graph.nodes.items() if not (node.latent or node.formula)]
     set_in: dict[str, Flags] = {}
-    for text in map(str, found.domain.levels):
-        rows = found.values == encode(text)
+    for text in map(str, typed.domain.levels):
+        rows = typed.values == encode(text)
         for name in [text] if text in settable else text.split():
             if name not in settable:
                 message = f'a regime names the nodes that were set, and "{name}" is not a node that can be'
@@ -236,16 +236,16 @@ def _check_support(cells: Cells, node: Node, column: Column, expected: Domain) -
         rule = "0 or 1" if expected == BINARY else f"one of {listed(map(show_level, expected.levels))}"
     elif node.distribution:
         support = support_of(node.distribution)
-        valid = np.any([each.holds(values) for each in support], axis=0)
+        valid = np.any([piece.holds(values) for piece in support], axis=0)
         rule = f"{', or '.join(dict.fromkeys(map(str, support)))} under {show(replace(node.distribution, written=()))}"
         hint = "leave the family out, or if this value marks a missing cell, list it after `missing`"
     else:
         return
     if (faulty := ~valid & ~np.isnan(values)).any():
         row = int(faulty.argmax())
-        found = Date(values[row]) if expected.date else decode(values[row : row + 1])[0]
-        hint = hint or nearest_level(found, expected.levels)
-        message = f"{node.name} must be {rule}, and here it is {show_level(found)}"
+        value = Date(values[row]) if expected.date else decode(values[row : row + 1])[0]
+        hint = hint or nearest_level(value, expected.levels)
+        message = f"{node.name} must be {rule}, and here it is {show_level(value)}"
         raise cells.fault("outside-support", node.span, row, next(iter(columns_of(node)), None), message, hint)
 
 

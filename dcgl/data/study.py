@@ -68,8 +68,8 @@ class Study:
         if sweep.path:
             from dcgl.data.joining import other_table
 
-            key, found = (sweep.path, sweep.nodes), sweep.path.stat() if sweep.path.is_file() else None
-            state = found and (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+            key, status = (sweep.path, sweep.nodes), sweep.path.stat() if sweep.path.is_file() else None
+            state = status and (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
             if key not in self._other_tables or self._other_tables[key][0] != state:
                 self._other_tables[key] = state, other_table(self.graph, self.domains, sweep.path, sweep, log)
             table = self._other_tables[key][1]

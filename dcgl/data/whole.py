@@ -65,31 +65,32 @@ def read_whole(
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     span = Span(Source(str(path or "<frame>"), ""))
     data = Data(span, path, sheet=sheet, encoding=encoding)
-    found = read_sheet(source, None, data, log)
-    _check_first_row(found, span)
+    raw = read_sheet(source, None, data, log)
+    _check_first_row(raw, span)
     data = replace(
         data,
-        sheet=found.tab,
-        regime=_column(found, regime, span),
-        weight=_column(found, weight, span),
-        missing=_missing_marks(found, span, log),
+        sheet=raw.tab,
+        regime=_column(raw, regime, span),
+        weight=_column(raw, weight, span),
+        missing=_missing_marks(raw, span, log),
     )
-    cells = Cells(found, np.arange(len(found.rows)), data.missing, Log())
-    names = [name for name in found.columns if name not in [each.name for each in (data.regime, data.weight) if each]]
-    titles = set(map(plain, found.header))
+    cells = Cells(raw, np.arange(len(raw.rows)), data.missing, Log())
+    in_clauses = [column.name for column in (data.regime, data.weight) if column]
+    names = [name for name in raw.columns if name not in in_clauses]
+    titles = set(map(plain, raw.header))
     unnamed = {name for name in names if plain(name) not in titles}
-    names = [name for name in names if name not in unnamed or any(map(plain, found.columns[name].texts(cells.rows)[0]))]
-    skipped = {name: reason for name in names if len(found.rows) and (reason := _reason_to_skip(cells, name, span))}
+    names = [name for name in names if name not in unnamed or any(map(plain, raw.columns[name].texts(cells.rows)[0]))]
+    skipped = {name: reason for name in names if len(raw.rows) and (reason := _reason_to_skip(cells, name, span))}
     skipped |= {name: "it has no name" for name in names if name in unnamed}
     for name, reason in skipped.items():
-        log.warn("column-left-out", span, f"{name} is left out: {reason}", cell=Cell(found.name, column=name))
+        log.warn("column-left-out", span, f"{name} is left out: {reason}", cell=Cell(raw.name, column=name))
     nodes = {name: Node(name, span) for name in names if name not in skipped}
     if not nodes:
         reasons = listed((f"{name}: {reason}" for name, reason in skipped.items()), 3)
-        raise error("no-nodes", span, f"no column of {found.name} can be a node", reasons or None, Cell(found.name))
-    table = read_table(found, Graph(span.source, nodes, (), {}, data, Options()), data, set(nodes), log, {})
+        raise error("no-nodes", span, f"no column of {raw.name} can be a node", reasons or None, Cell(raw.name))
+    table = read_table(raw, Graph(span.source, nodes, (), {}, data, Options()), data, set(nodes), log, {})
     log.stop_if_failed()
-    return Whole(table, data, skipped, found)
+    return Whole(table, data, skipped, raw)
 
 
 def _column(sheet: Sheet, name: str | None, span: Span) -> t.Var | None:
@@ -145,11 +146,11 @@ def _reason_to_skip(cells: Cells, name: str, span: Span) -> str | None:
     try:
         column = cells.read(name, span, UNKNOWN)
     except DcglError as failure:
-        (found,) = failure.diagnostics
-        if found.code.startswith("ambiguous"):
+        (fault,) = failure.diagnostics
+        if fault.code.startswith("ambiguous"):
             raise
-        row = f" (row {found.cell.row})" if found.cell and found.code.startswith("not-a-") else ""
-        return f"it{found.message.removeprefix(name)}{row}"
+        row = f" (row {fault.cell.row})" if fault.cell and fault.code.startswith("not-a-") else ""
+        return f"it{fault.message.removeprefix(name)}{row}"
     present = column.values[~np.isnan(column.values)]
     if not len(present) or (present == present[0]).all():
         return "it has one value only" if len(present) else "it is empty"

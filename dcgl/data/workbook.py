@@ -122,7 +122,7 @@ class _Markup:
                     yield line, [""] * len(row)
                 continue
             cells = ["" if cell is None else cell for cell in row]
-            for column in (each for each in self.uncomputed.get(line, ()) if each < len(cells)):
+            for column in (column for column in self.uncomputed.get(line, ()) if column < len(cells)):
                 cells[column] = UNCOMPUTED
             for column, (last, value) in spanning.items():
                 if line <= last:
@@ -143,5 +143,5 @@ class _Markup:
             "merged-cells": (self.filled_in, "rows take their value from a merged cell above them", None),
         }
         for code, (lines, message, advice) in notes.items():
-            if found := sorted(lines.intersection(sheet.rows.tolist())) if lines else []:
-                log.warn(code, span, f"{len(found):,} {message}", advice, Cell(sheet.name, found[0]))
+            if affected := sorted(lines.intersection(sheet.rows.tolist())) if lines else []:
+                log.warn(code, span, f"{len(affected):,} {message}", advice, Cell(sheet.name, affected[0]))

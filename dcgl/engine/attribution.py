@@ -99,7 +99,7 @@ class _State:
     """Ranks as Normal scores; or for a node with Gumbel noise, that."""
 
     def at(self, draws: Tensor) -> "_State":
-        return _State(*({name: it[:, :, draws] for name, it in part.items()} for part in (self.values, self.noise)))
+        return _State(*({name: part[name][:, :, draws] for name in part} for part in (self.values, self.noise)))
 
 
 @dataclass

@@ -9,6 +9,8 @@ from math import log
 import torch
 from torch import Tensor
 
+from dcgl.units.scores import MAX_NOISE
+
 MAX_COMPONENTS = 8
 DRAWS_PER_NUMBER = 24
 """How many draws each component needs for each dimension."""
@@ -20,7 +22,6 @@ WIDTHS, SHARES = (1.15, 3.0), (0.75, 0.17)
 PLAIN = 1 - sum(SHARES)
 UNTOUCHED = (0.45, 2.0)
 """A variance in this range is taken to be the noise's own, which many dimensions would otherwise add up to lose."""
-FARTHEST = 37.0
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class ImportanceProposal:
         density = prior + log(PLAIN)
         for component in components:
             density = density.logaddexp(self.log_part(moved, component, WIDTHS, SHARES))
-        scores[..., self.dimensions] = moved.clamp(-FARTHEST, FARTHEST)
+        scores[..., self.dimensions] = moved.clamp(-MAX_NOISE, MAX_NOISE)
         return scores, prior - density
 
     @property

@@ -14,13 +14,15 @@ from torch import Tensor
 from dcgl.engine.elimination import summed_out
 from dcgl.engine.execution import Execution, Outcome
 from dcgl.engine.particles import Particles, Population, inverse_cdf, systematic
-from dcgl.engine.proposals import FARTHEST, ImportanceProposal
+from dcgl.engine.proposals import ImportanceProposal
 from dcgl.estimation.store import FactorStore
 from dcgl.identify.worlds import Apply
+from dcgl.model.arithmetic import LEAST_CODE
 from dcgl.model.graph import closure
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import normal, permutation, uniform
 from dcgl.planner.plan import Draw, Plan
+from dcgl.units.scores import MAX_NOISE
 
 KEPT = 0.4
 """The effective sample size that each step leaves, as a share of the draws."""
@@ -28,7 +30,6 @@ MOVES = 4
 MAX_STEPS = 60
 FULL = 1e12
 """The strength at which the conditions count as imposed. Likelihoods are in full from a strength of 1."""
-_TEXT_CODES = 2.0**51
 
 
 def relevant_dimensions(plan: Plan, event: bool) -> list[int]:
@@ -145,7 +146,7 @@ class TemperedSMC:
 
     def _tried(self, scores: Tensor, row: Tensor, branch: Tensor) -> _Draws:
         plan, every = self._unfiltered, scores.new_zeros(1, *self.shape, sum(draw.uniforms for draw in self.plan.draws))
-        every[..., self.dimensions] = scores.clamp(-FARTHEST, FARTHEST)
+        every[..., self.dimensions] = scores.clamp(-MAX_NOISE, MAX_NOISE)
         cells = {name: values[row][None] for name, values in self.population.values.items()}
         particles = Particles(
             cells, scores.new_zeros(1, 1, 1), every, 0, branch[None], scores.new_ones(1), from_proposal=True
@@ -201,5 +202,5 @@ def _shortfall(plan: Plan, values: Mapping[int, Tensor], number: int, wanted: bo
             return torch.add(*parts) if (name == "and") == wanted else torch.minimum(*parts)
         case Apply("lt" | "le" | "gt" | "ge" | "eq", (left, right)):
             gap = (values[left] - values[right]).abs()
-            return fails * torch.where((gap == 0) | (values[left].abs() > _TEXT_CODES), 1, gap)
+            return fails * torch.where((gap == 0) | (values[left] >= LEAST_CODE), 1, gap)
     return fails

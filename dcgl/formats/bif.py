@@ -115,10 +115,10 @@ class _BifReader:
     def check_network(self) -> None:
         if not self.variables:
             raise error("syntax", Span(self.source), "this file declares no variable", "is it a BIF file?")
-        for each in self.variables.values():
-            if each.block is None:
-                raise error("lookup", each.span, f"{each.name} has no probability block")
-        parents = {name: [parent.name for parent in each.parents] for name, each in self.variables.items()}
+        for variable in self.variables.values():
+            if variable.block is None:
+                raise error("lookup", variable.span, f"{variable.name} has no probability block")
+        parents = {name: [parent.name for parent in node.parents] for name, node in self.variables.items()}
         if cycle := cycle_in(parents):
             span = self.variables[cycle[0]].block or Span(self.source)
             raise error("cycle", span, f"the network has a cycle: {' -> '.join(cycle)}")

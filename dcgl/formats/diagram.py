@@ -81,14 +81,14 @@ class Diagram:
 
 def fresh(name: str, taken: Container[str]) -> str:
     """The name, with a number after it if it is taken."""
-    return name if name not in taken else next(each for n in count(2) if (each := f"{name}_{n}") not in taken)
+    return name if name not in taken else next(new for n in count(2) if (new := f"{name}_{n}") not in taken)
 
 
 def _roles(queries: Iterable[Query]) -> tuple[frozenset[str], frozenset[str]]:
     for query in queries:
-        worlds = [each for each in t.walk(query.term) if isinstance(each, t.In) and each.world]
-        exposures = frozenset(assignment.node for each in worlds for assignment in each.world)
-        outcomes = frozenset(name for each in worlds for name in t.names_in(each.body)) - exposures
+        worlds = [part for part in t.walk(query.term) if isinstance(part, t.In) and part.world]
+        exposures = frozenset(assignment.node for term in worlds for assignment in term.world)
+        outcomes = frozenset(name for term in worlds for name in t.names_in(term.body)) - exposures
         if len(exposures) == 1 and outcomes:
             return exposures, outcomes
     return frozenset(), frozenset()

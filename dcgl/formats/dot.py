@@ -68,22 +68,22 @@ class _DotReader:
         if depth > MAX_NESTING:
             raise error("limit", span_of(self.source, tree), f"braces nest more than {MAX_NESTING} deep")
         defaults, members = dict(inherited), []
-        for statement in (each for each in tree.children if each.data == "chain"):
+        for statement in (child for child in tree.children if child.data == "chain"):
             lists = [part for part in statement.children if getattr(part, "data", None) == "attributes"]
-            pairs = [entry.children for each in lists for entry in each.children]
-            own = {_text(key).lower(): _text(value[0]) if value else "true" for key, *value in pairs}
+            pairs = [entry.children for group in lists for entry in group.children]
+            attributes = {_text(key).lower(): _text(value[0]) if value else "true" for key, *value in pairs}
             parts = statement.children[: len(statement.children) - len(lists)]
             first = parts[0].children[0]
             if len(parts) == 1 and isinstance(first, Token) and first.lower() in defaults:
-                defaults[first.lower()] = defaults[first.lower()] | own
+                defaults[first.lower()] = defaults[first.lower()] | attributes
                 continue
             ends = [
-                [name for each in end.children for name in self._member(each, defaults, depth)] for end in parts[::2]
+                [name for item in end.children for name in self._member(item, defaults, depth)] for end in parts[::2]
             ]
             members += [name for end in ends for name in end]
             for name in ends[0] if len(ends) == 1 else ():
-                self.nodes[name][1].update(own)
-            self._join(ends, parts, defaults.get("edge", {}) | own)
+                self.nodes[name][1].update(attributes)
+            self._join(ends, parts, defaults.get("edge", {}) | attributes)
         return list(dict.fromkeys(members))
 
     def _member(self, part: Token | Tree, defaults: dict[str, Attributes], depth: int) -> list[str]:

@@ -78,7 +78,7 @@ class Drawing:
         return [name for name in self.nodes if role in self.roles[name]]
 
     def pairs(self, kind: str) -> tuple[Pair, ...]:
-        return tuple((a, b) for a, own, b in self.edges if own == kind)
+        return tuple((a, b) for a, mark, b in self.edges if mark == kind)
 
     def diagram(self) -> Diagram:
         if not self.nodes:
@@ -103,10 +103,10 @@ class Drawing:
         return Diagram(tuple(self.nodes), *edges, latent, exposures, outcomes)
 
     def _neighbours(self, upstream: bool) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {name: [] for name in self.nodes}
+        neighbours: dict[str, list[str]] = {name: [] for name in self.nodes}
         for cause, effect in self.pairs("->"):
-            found[effect if upstream else cause].append(cause if upstream else effect)
-        return found
+            neighbours[effect if upstream else cause].append(cause if upstream else effect)
+        return neighbours
 
     def _check_acyclic(self) -> None:
         if cycle := cycle_in(self._neighbours(upstream=True)):
@@ -120,7 +120,7 @@ class Drawing:
         exposures, outcomes = self.having("exposure"), self.having("outcome")
         affected = closure(exposures, self._neighbours(upstream=False).__getitem__).difference(exposures, outcomes)
         causes = closure(outcomes, self._neighbours(upstream=True).__getitem__)
-        for name in (each for each in self.having("adjusted") if each in affected):
+        for name in (name for name in self.having("adjusted") if name in affected):
             hint = "the query asks for the total effect, and dcgl chooses what to adjust for"
             if name in causes:
                 message = (

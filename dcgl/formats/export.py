@@ -32,10 +32,10 @@ def to_dot(diagram: Diagram, style: DotStyle | None = None) -> str:
     lines = ['node [label="\\N"]']  # the default of `dot`, though not of the Graphviz library
     lines += [kind + _bracket(attributes) for kind, attributes in defaults.items() if attributes]
     for name in diagram.nodes:
-        own = dict.fromkeys(_marks(diagram, name), "true")
-        own |= {"style": "dashed"} if name in diagram.latent else {}
-        own |= {"label": name} if "&" in name or name.startswith("%") else {}
-        lines.append(_quoted(name) + _bracket({**own, **style.nodes.get(name, {})}))
+        attrs = dict.fromkeys(_marks(diagram, name), "true")
+        attrs |= {"style": "dashed"} if name in diagram.latent else {}
+        attrs |= {"label": name} if "&" in name or name.startswith("%") else {}
+        lines.append(_quoted(name) + _bracket({**attrs, **style.nodes.get(name, {})}))
     for a, kind, b in diagram.edges:
         lines.append(f"{_quoted(a)} -> {_quoted(b)}" + _bracket({**_EDGES[kind], **style.edges.get((a, kind, b), {})}))
     for a, b, label in diagram.lagged:

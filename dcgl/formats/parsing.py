@@ -17,7 +17,7 @@ _TERMINALS = {
     "COUNT": "a whole number", "EDGE": "an edge such as `->`", "$END": "the end of the file",
     "_PROPERTY": "`property ...;`",
 }  # fmt: skip
-_FOUND = re.compile(r"\w+|\S")
+_TOKEN = re.compile(r"\w+|\S")
 
 
 @cache
@@ -33,15 +33,15 @@ def parse(source: Source, language: str, title: str | None = None, addition: str
         return grammar.parse(source.text)
     except (UnexpectedCharacters, UnexpectedToken) as mistake:
         ended = isinstance(mistake, UnexpectedToken) and mistake.token.type == "$END"
-        found = None if ended else _FOUND.search(source.text, mistake.pos_in_stream or 0)
+        token = None if ended else _TOKEN.search(source.text, mistake.pos_in_stream or 0)
         end = len(source.text.rstrip())
-        span = Span(source, *found.span()) if found else Span(source, end, end)
-        literals = {each.name: f"`{each.pattern.value}`" for each in grammar.terminals if each.pattern.type == "str"}
+        span = Span(source, *token.span()) if token else Span(source, end, end)
+        literals = {rule.name: f"`{rule.pattern.value}`" for rule in grammar.terminals if rule.pattern.type == "str"}
         expected = sorted(
             {(literals | _TERMINALS).get(name, "") for name in mistake.interactive_parser.accepts()} - {""}
         )
         message = (
-            f"`{span.text}` cannot stand here in a {title or language} file" if found else "the file ends too soon"
+            f"`{span.text}` cannot stand here in a {title or language} file" if token else "the file ends too soon"
         )
         raise error("syntax", span, message, f"expected {' or '.join(expected)}") from None
 

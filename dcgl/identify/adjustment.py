@@ -79,7 +79,7 @@ class BackDoors:
     @cached_property
     def _families(self) -> dict[Any, list[tuple[str, set[Any]]]]:
         """For each node, the families that it is in, by their child. Each clique has a hidden parent."""
-        members: dict[str, set[Any]] = {name: {name, *own - self.causes} for name, own in self.admg.parents.items()}
+        members: dict[str, set[Any]] = {name: {name, *read - self.causes} for name, read in self.admg.parents.items()}
         families = defaultdict(list)
         for hidden, clique in enumerate(self.admg.cliques):
             for name in clique:

@@ -51,8 +51,8 @@ class Experiment:
         graph = self.study.graph
         arms = {name: column[:, None] for name, column in combinations(self.study, self.setters).items()}
         for index, name in enumerate(self.members):
-            earlier = {each: types.values[each] for each in self.strata}
-            earlier |= {each: types.values[self.members, each] for each in self.members[:index]}
+            earlier = {node: types.values[node] for node in self.strata}
+            earlier |= {node: types.values[self.members, node] for node in self.members[:index]}
             parents = computed(graph, arms | earlier, graph.nodes[name].parents)
             value = types.respond(name, codes(self.study.domains[name]), list(parents.values()))
             types.values[self.members, name] = value
@@ -102,4 +102,4 @@ def cells(study: Study, names: Iterable[str]) -> int:
 
 
 def with_parents(graph: Graph, names: Iterable[str]) -> set[str]:
-    return {each for name in names for each in (name, *graph.nodes[name].parents)}
+    return {node for name in names for node in (name, *graph.nodes[name].parents)}

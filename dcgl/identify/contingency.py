@@ -53,7 +53,7 @@ def combinations(study: Study, names: Sequence[str]) -> dict[str, Floats]:
 def computed(graph: Graph, columns: Columns, names: Iterable[str]) -> dict[str, Floats]:
     """The values of the named nodes. One that has no column is deterministic, and is computed from those that do."""
     values, names = dict(columns), graph.ordered(names)
-    for name in graph.ordered(closure(names, lambda each: () if each in columns else graph.nodes[each].parents)):
+    for name in graph.ordered(closure(names, lambda node: () if node in columns else graph.nodes[node].parents)):
         if name not in columns and (formula := graph.nodes[name].formula):
             values[name] = evaluate_on(values, formula)
     return {name: values[name] for name in names}

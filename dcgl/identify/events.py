@@ -42,6 +42,8 @@ class Events:
 
 @dataclass
 class Unfolded:
+    """A measure as steps of its parallel-worlds graph."""
+
     measure: t.Measure
     worlds: Worlds
     evidence: Events
@@ -50,6 +52,11 @@ class Unfolded:
     point: Events
     assignments: list[tuple[t.Assignment, t.World, int]]
     """Those that the measure reads, each with its world and its value."""
+
+    @property
+    def assigned(self) -> list[str]:
+        """The node of each assignment."""
+        return [assignment.node for assignment, _, _ in self.assignments]
 
 
 def unfold(measure: t.Measure, rows: RowNodes, study: Study, jointly: bool = False) -> Unfolded:
@@ -85,7 +92,7 @@ def unfold(measure: t.Measure, rows: RowNodes, study: Study, jointly: bool = Fal
 def impossible_evidence(measure: t.Measure, detail: str = "") -> DcglError:
     """The message shows each event as it was written, without the world of the measure's `do`."""
     written = (
-        each.body if isinstance(each, t.In) and each.span is each.body.span else each for each in measure.evidence
+        event.body if isinstance(event, t.In) and event.span is event.body.span else event for event in measure.evidence
     )
     span = measure.evidence[0].span if measure.evidence else measure.span
     message = f"the evidence `{', '.join(map(show, written))}` cannot happen{detail}"
@@ -101,8 +108,8 @@ def _atoms(events: Iterable[t.Term], world: t.World, rows: RowNodes, graph: Grap
     for event in events:
         span = event.span
         match event:
-            case t.In(own, body):
-                yield from _atoms([body], own, rows, graph)
+            case t.In(inner, body):
+                yield from _atoms([body], inner, rows, graph)
             case t.Op("and", args):
                 yield from _atoms(args, world, rows, graph)
             case t.Swept(name, True):
@@ -117,10 +124,10 @@ def _atoms(events: Iterable[t.Term], world: t.World, rows: RowNodes, graph: Grap
 
 
 def _follows_from(name: str, given: set[str], graph: Graph) -> bool:
-    def through(each: str) -> tuple[str, ...]:
-        return graph.nodes[each].parents if graph.nodes[each].formula and each not in given else ()
+    def through(node: str) -> tuple[str, ...]:
+        return graph.nodes[node].parents if graph.nodes[node].formula and node not in given else ()
 
-    return all(each in given or graph.nodes[each].formula for each in closure(graph.nodes[name].parents, through))
+    return all(node in given or graph.nodes[node].formula for node in closure(graph.nodes[name].parents, through))
 
 
 def _is_equation(atom: t.In) -> bool:
@@ -179,7 +186,7 @@ class _EventReader:
         factors = (
             worlds.instances(step.args).values() if isinstance(step, Apply) and step.name in ("mul", "div") else ()
         )
-        continuous = any(self.study.domains[each.node].kind == "continuous" for each in factors)
+        continuous = any(self.study.domains[factor.node].kind == "continuous" for factor in factors)
         return continuous and value != worlds.constant(0.0)
 
     def _solve(self, subject: int, value: int, events: Events, atom: t.In) -> None:

@@ -57,5 +57,5 @@ def predictors_of(node: Node, graph: Graph) -> tuple[str, ...]:
 
 def _normal(span: Span, **written: float) -> t.Distribution:
     return t.Distribution(
-        "Normal", tuple((name, t.Const(each, span=span)) for name, each in written.items()), span=span
+        "Normal", tuple((name, t.Const(value, span=span)) for name, value in written.items()), span=span
     )

@@ -19,8 +19,8 @@ from dcgl.model.graph import closure
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Instances whose joint distribution takes a formula."""
+class CFactor:
+    """The instances of one district, with the formula that identifies their joint distribution."""
 
     members: dict[str, int]
     context: dict[str, int]
@@ -29,15 +29,21 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Clash:
-    """Confounded instances that read one node at two values."""
+class RecantingDistrict:
+    """Confounded instances that read one node at two values, which no experiment can show."""
 
     node: str
     members: Nodes
 
 
+Attempt = list[CFactor] | Hedge | RecantingDistrict
+"""The c-factors that need a formula, or the obstacle to identifying one."""
+
+
 @dataclass(frozen=True)
 class Factorisation:
+    """The c-factors of some steps of a measure, the `roots`, given its evidence."""
+
     unfolded: Unfolded
     roots: frozenset[int]
     identifier: Identifier
@@ -55,14 +61,14 @@ class Factorisation:
         return self.identifier.roots
 
     @cached_property
-    def bearing(self) -> set[int]:
+    def relevant(self) -> set[int]:
         """The roots' ancestors, and the evidence that is not independent of them."""
         worlds, evidence = self.unfolded.worlds, self.unfolded.evidence
         if not evidence.steps:
             return closure(self.roots, self._reads) - worlds.fixed | self.roots
         reads = cache(self._reads)
         steps = closure([*self.roots, *evidence.steps], reads) - worlds.fixed
-        nodes = {each.node for each in self._own(steps).values()}
+        nodes = {instance.node for instance in self._natural_instances(steps).values()}
         districts = {name: district for district in self.admg.districts(nodes) for name in district}
         # A step is linked to those that it reads, and through its noise to those that share it.
         links: dict[Hashable, list[Hashable]] = defaultdict(list)
@@ -72,73 +78,73 @@ class Factorisation:
             for other in (*(arg for arg in reads(number) if arg not in worlds.fixed), *noise):
                 links[number].append(other)
                 links[other].append(number)
-        return {each for each in closure(self.roots, links.__getitem__) if isinstance(each, int)}
+        return {step for step in closure(self.roots, links.__getitem__) if isinstance(step, int)}
 
     @cached_property
     def instances(self) -> dict[int, Instance]:
         """Those that bear on the roots, without the draws of random interventions."""
-        return self._own(self.bearing)
+        return self._natural_instances(self.relevant)
+
+    @property
+    def nodes(self) -> list[str]:
+        """The node of each of the `instances`. One that is read in several worlds is repeated."""
+        return [instance.node for instance in self.instances.values()]
 
     @cached_property
     def changed(self) -> dict[int, Instance]:
         """Those that differ from the actual world's."""
-        return {key: each for key, each in self.instances.items() if key != self.unfolded.worlds.unpinned(each.node)}
+        actual = self.unfolded.worlds.unpinned
+        return {number: step for number, step in self.instances.items() if number != actual(step.node)}
 
     @cached_property
-    def pieces(self) -> list[Piece] | Hedge | Clash:
-        """Without pieces, each instance follows its own node's conditional, and the inputs come from the rows."""
+    def c_factors(self) -> Attempt:
+        """With none, each instance follows its own node's conditional, and the inputs come from the rows."""
         by_node: dict[str, list[int]] = {}
         for number, instance in self.instances.items():
             by_node.setdefault(instance.node, []).append(number)
-        pieces = []
-        # Rows that are only observed show every node that is not tied.
-        doubtful = self.identifier.tied.intersection(by_node) if frozenset() in self.study.regimes else by_node
-        for district in self.admg.districts(self.admg.district(doubtful)):
-            nodes = frozenset(filter(by_node.__contains__, district))
-            found = self._pieces(nodes, by_node, district)
-            if not isinstance(found, list):
-                return found
-            pieces += found
-        return pieces
+        # Rows that are only observed show every node that is not confounded.
+        doubtful = self.identifier.confounded.intersection(by_node) if frozenset() in self.study.regimes else by_node
+        return _gathered(
+            self._c_factors(frozenset(filter(by_node.__contains__, district)), by_node, district)
+            for district in self.admg.districts(self.admg.district(doubtful))
+        )
 
-    def is_tied(self, name: str) -> bool:
-        return name in self.identifier.tied
+    def is_confounded(self, name: str) -> bool:
+        return name in self.identifier.confounded
 
-    def _pieces(self, nodes: Nodes, by_node: dict[str, list[int]], district: Nodes) -> list[Piece] | Hedge | Clash:
+    def _c_factors(self, nodes: Nodes, by_node: dict[str, list[int]], district: Nodes) -> Attempt:
         graph, regimes = self.study.graph, self.study.regimes
-        if not self.is_tied(min(nodes)):
+        if not self.is_confounded(min(nodes)):
             learned = {name for name in nodes if graph.nodes[name].is_learned}
             return [] if any(map(learned.isdisjoint, regimes)) else Hedge(nodes, nodes)
         for name in self.assigned_formulas.intersection(
-            each for member in district for each in self.admg.parents[member]
+            parent for member in district for parent in self.admg.parents[member]
         ):
             if sources := graph.sources([name]) & graph.descendants(district):
                 return Hedge(nodes, district | {name} | sources)
         together = self._context(nodes, by_node)
-        pieces = []
+        c_factors = []
         for group in [nodes] if isinstance(together, dict) else self.admg.districts(nodes):
             context = together if group == nodes else self._context(group, by_node)
-            if isinstance(context, Clash):
+            if isinstance(context, RecantingDistrict):
                 return context
-            found = self.identifier.identify(group)
-            if isinstance(found, Hedge) and len(parts := self.admg.districts(group)) > 1:
+            outcome = self.identifier.identify(group)
+            if isinstance(outcome, Hedge) and len(parts := self.admg.districts(group)) > 1:
                 # Each part may be shown by an experiment of its own.
-                split = [self._pieces(part, by_node, district) for part in parts]
-                failed = [each for each in split if not isinstance(each, list)]
-                return failed[0] if failed else [piece for each in split if isinstance(each, list) for piece in each]
-            if isinstance(found, Hedge):
-                return found
-            pieces.append(Piece({name: by_node[name][0] for name in group}, context, found))
-        return pieces
+                return _gathered(self._c_factors(part, by_node, district) for part in parts)
+            if isinstance(outcome, Hedge):
+                return outcome
+            c_factors.append(CFactor({name: by_node[name][0] for name in group}, context, outcome))
+        return c_factors
 
-    def _context(self, nodes: Nodes, by_node: dict[str, list[int]]) -> dict[str, int] | Clash:
+    def _context(self, nodes: Nodes, by_node: dict[str, list[int]]) -> dict[str, int] | RecantingDistrict:
         pins = self.unfolded.worlds.pins
         context: dict[str, int] = {}
         for name in self.admg.ordered(nodes):
             for number in by_node[name]:
-                for each, value in {**self._parents(number), name: pins.get(number, number)}.items():
-                    if context.setdefault(each, value) != value:
-                        return Clash(each, nodes)
+                for node, value in {**self._parents(number), name: pins.get(number, number)}.items():
+                    if context.setdefault(node, value) != value:
+                        return RecantingDistrict(node, nodes)
         return context
 
     def _parents(self, number: int) -> dict[str, int]:
@@ -150,28 +156,39 @@ class Factorisation:
     def _reads(self, number: int) -> tuple[int, ...]:
         step, unfolded = self.unfolded.worlds.steps[number], self.unfolded
         value = unfolded.evidence.exact.get(number, unfolded.point.exact.get(number, number))
-        tied = isinstance(step, Instance) and step.fresh is None and self.is_tied(step.node)
-        return (*step.args, value, *(self._parents(number).values() if tied else ()))
+        confounded = isinstance(step, Instance) and step.fresh is None and self.is_confounded(step.node)
+        return (*step.args, value, *(self._parents(number).values() if confounded else ()))
 
-    def _own(self, steps: Iterable[int]) -> dict[int, Instance]:
-        return {key: each for key, each in self.unfolded.worlds.instances(steps).items() if each.fresh is None}
+    def _natural_instances(self, steps: Iterable[int]) -> dict[int, Instance]:
+        return {number: step for number, step in self.unfolded.worlds.instances(steps).items() if step.fresh is None}
+
+
+def _gathered(outcomes: Iterable[Attempt]) -> Attempt:
+    """The c-factors of all the outcomes, or the first obstacle among them."""
+    c_factors = []
+    for outcome in outcomes:
+        if not isinstance(outcome, list):
+            return outcome
+        c_factors += outcome
+    return c_factors
 
 
 def factorise(unfolded: Unfolded, roots: Iterable[int], identifier: Identifier) -> Factorisation:
-    """With all the inputs tied if that succeeds, and otherwise with as few of them untied as will do."""
-    tied, study = Factorisation(unfolded, frozenset(roots), identifier), identifier.study
-    if isinstance(tied.pieces, list) or study.selected:
-        return tied
-    relevant = study.graph.ancestors(each.node for each in tied.instances.values())
+    """Lets all the inputs depend on one another if that succeeds, and else takes as few as will do as independent."""
+    dependent, study = Factorisation(unfolded, frozenset(roots), identifier), identifier.study
+    if isinstance(dependent.c_factors, list) or study.selected:
+        return dependent
+    relevant = study.graph.ancestors(dependent.nodes)
     sets: list[Nodes] = []
 
     def attempt(inputs: list[Nodes]) -> Factorisation:
-        return Factorisation(unfolded, tied.roots, Identifier(study, identifier.roots, tuple(inputs)))
+        return Factorisation(unfolded, dependent.roots, Identifier(study, identifier.roots, tuple(inputs)))
 
     inputs = [name for name in study.graph.inputs if name in relevant]
-    if len(inputs) < 2 or not isinstance(attempt([]).pieces, list):
-        return tied
+    if len(inputs) < 2 or not isinstance(attempt([]).c_factors, list):
+        return dependent
     for name in inputs:
-        joined = ([*sets[:index], each | {name}, *sets[index + 1 :]] for index, each in enumerate(sets))
-        sets = next((each for each in joined if isinstance(attempt(each).pieces, list)), [*sets, frozenset([name])])
+        joined = ([*sets[:index], group | {name}, *sets[index + 1 :]] for index, group in enumerate(sets))
+        alone = [*sets, frozenset([name])]
+        sets = next((trial for trial in joined if isinstance(attempt(trial).c_factors, list)), alone)
     return attempt(sets)

@@ -85,10 +85,10 @@ class Formula:
         """The sum over some variables, without the conditionals that add up to 1 and with each sum made narrow."""
         bound, above, below = set(over), list(self.above), list(self.below)
         for part in self.above:
-            others = [each for each in above + below if each is not part]
-            hides = isinstance(part, Sum) and any(part.over & each for each in (bound, *(o.free for o in others)))
+            others = [other for other in above + below if other is not part]
+            hides = isinstance(part, Sum) and any(part.over & names for names in (bound, *(o.free for o in others)))
             if isinstance(part, Sum) and part.free & bound and not hides:
-                above, below = [each for each in above if each is not part], below + list(part.body.below)
+                above, below = [other for other in above if other is not part], below + list(part.body.below)
                 above, bound = above + list(part.body.above), bound | part.over
         above = _without_ones(above, below, bound)
 
@@ -100,7 +100,7 @@ class Formula:
             taken = [index for index, (part, _) in enumerate(sides) if not index or part.free & names]
             body = Formula(*(tuple(sides[i][0] for i in taken if sides[i][1] is side) for side in (True, False)))
             result *= Formula((Sum(frozenset(names), body),)) if names else body
-            sides = [each for index, each in enumerate(sides) if index not in taken]
+            sides = [entry for index, entry in enumerate(sides) if index not in taken]
         return result
 
 

@@ -26,6 +26,8 @@ from dcgl.model.printer import show
 
 @dataclass(frozen=True)
 class Derivation:
+    """A measure's verdict, with the factorisations that its plans are built from."""
+
     judgement: Judgement
     parts: tuple[Factorisation, ...] = ()
     """One for each summand of an expectation, and otherwise one."""
@@ -35,6 +37,8 @@ class Derivation:
 
 @dataclass(frozen=True)
 class Judge:
+    """Gives the verdict on a measure or a `param`, with the assumptions that its value rests on."""
+
     study: Study
     observed: Study
     """The study's latent projection."""
@@ -47,15 +51,12 @@ class Judge:
     def measure(self, measure: t.Measure, rows: RowNodes) -> Derivation:
         if self.observed is not self.study:
             parts = self._parts(unfold(measure, rows, self.study), self.study)
-            nodes = {each.node for part in parts for each in part.instances.values()}
+            nodes = {name for part in parts for name in part.nodes}
             if not any(
                 self.study.graph.nodes[name].is_learned or name in self.study.graph.parametric for name in nodes
             ):
                 return Derivation(weakest(self._part(part, rows) for part in parts), parts)
-            named = [
-                *t.names_in(measure, ()),
-                *(each.node for each in t.assignments_in(measure)),
-            ]
+            named = [*t.names_in(measure, ()), *(assignment.node for assignment in t.assignments_in(measure))]
             if hidden := [name for name in named if name not in self.observed.graph.nodes]:
                 reason = f"{hidden[0]} is never observed, so the data does not determine it"
                 return Derivation(refusal(reason, MODEL_HINT, gap="latent", culprit=hidden))
@@ -72,9 +73,9 @@ class Judge:
 
     def param(self, name: str) -> Judgement:
         graph = self.study.graph
-        direct = [each for each, node in graph.nodes.items() if name in node.params]
-        reached = closure(direct, lambda each: graph.children[each] if graph.nodes[each].formula else ())
-        users = [graph.nodes[each] for each in graph.ordered(reached) if not graph.nodes[each].formula]
+        direct = [user for user, node in graph.nodes.items() if name in node.params]
+        reached = closure(direct, lambda user: graph.children[user] if graph.nodes[user].formula else ())
+        users = [graph.nodes[user] for user in graph.ordered(reached) if not graph.nodes[user].formula]
         if confounded := [node.name for node in users if self.observed.graph.nodes.get(node.name) != node]:
             return refusal(
                 f"{name} is part of the mechanism of {confounded[0]}, which has a hidden cause",
@@ -115,10 +116,10 @@ class Judge:
         if unfolded.measure.kind != "E":
             return (self._factorised(unfolded, study, unfolded.targets + unfolded.point.steps),)
         roots = summands(unfolded.worlds, unfolded.targets[0])
-        return tuple(self._factorised(unfolded, study, [each]) for each in roots)
+        return tuple(self._factorised(unfolded, study, [root]) for root in roots)
 
     def _factorised(self, unfolded: Unfolded, study: Study, roots: list[int]) -> Factorisation:
-        key = study, frozenset(each.node for each, _, _ in unfolded.assignments if study.graph.nodes[each.node].formula)
+        key = study, frozenset(name for name in unfolded.assigned if study.graph.nodes[name].formula)
         return factorise(unfolded, roots, self.identifiers.setdefault(key, Identifier(*key)))
 
     def _jointly(self, measure: t.Measure, rows: RowNodes) -> Derivation:
@@ -131,28 +132,28 @@ class Judge:
 
     def _part(self, part: Factorisation, rows: RowNodes) -> Judgement:
         graph, worlds = part.study.graph, part.unfolded.worlds
-        tally = Counter(each.node for each in part.instances.values())
+        tally = Counter(part.nodes)
         repeated = [name for name in graph.ordered(tally) if tally[name] > 1]
         if repeated:
             hidden = {name for names in graph.confounders if names not in graph.joints for name in names}
-            if confounded := graph.ordered(hidden.intersection(each.node for each in part.changed.values())):
+            if confounded := graph.ordered(hidden.intersection(instance.node for instance in part.changed.values())):
                 return why_not_coupled(part, repeated, confounded[0])
-        pieces = part.pieces
-        if not isinstance(pieces, list):
-            return why_not(part, pieces)
-        used = set(tally).union(*(piece.identified.reduction.kernel for piece in pieces))
+        c_factors = part.c_factors
+        if not isinstance(c_factors, list):
+            return why_not(part, c_factors)
+        used = set(tally).union(*(factor.identified.reduction.kernel for factor in c_factors))
         nodes = [graph.nodes[name] for name in graph.ordered(used)]
-        if refused := self._selected(nodes) or untried(part, pieces) or (None if self.trusting else ruled_out(part)):
+        if refused := self._selected(nodes) or untried(part, c_factors) or (None if self.trusting else ruled_out(part)):
             return refused
 
         learned = [node for node in nodes if node.is_learned]
         judgements = [self.learned(learned)] if learned else []
-        for step in (worlds.steps[number] for number in (worlds.ancestors(part.bearing) if graph.params else ())):
+        for step in (worlds.steps[number] for number in (worlds.ancestors(part.relevant) if graph.params else ())):
             if isinstance(step, Known) and isinstance(step.term, t.Param):
                 param = self.param(step.term.name)
                 judgements.append(param if param.verdict == "refused" else replace(param, reasons=()))
         if judgements and part.changed and not repeated:
-            judgements.append(Judgement("identified", (why_identified(part, pieces, rows),)))
+            judgements.append(Judgement("identified", (why_identified(part, c_factors, rows),)))
         if not judgements and any(graph.nodes[name].is_learned for name in t.names_in(part.unfolded.measure, ())):
             judgements.append(Judgement("identified"))
         if repeated:
@@ -177,7 +178,7 @@ class Judge:
 
     def _independences(self, part: Factorisation) -> list[Judgement]:
         """That some inputs are independent, as drawn; or a refusal, if the data says otherwise."""
-        sets = [sorted(each) for each in part.identifier.input_sets or ()]
+        sets = [sorted(group) for group in part.identifier.input_sets or ()]
         pairs = [(a, b) for first, second in combinations(sets, 2) for a in first for b in second]
         if pairs and self.study.table is not None:
             from dcgl.stats.conditional import IndependenceTests

@@ -25,9 +25,9 @@ class Polytope:
 
     def __mul__(self, other: "Polytope") -> "Polytope":
         """What two independent districts imply together: any outcome of one is independent of any of the other."""
-        own, others = np.nonzero(self.stratum[:, None] == other.stratum)
-        matrix = self.matrix[own].multiply(other.matrix[others]).tocsr()
-        return Polytope(matrix, self.totals[own] * other.totals[others], self.stratum[own])
+        rows, others = np.nonzero(self.stratum[:, None] == other.stratum)
+        matrix = self.matrix[rows].multiply(other.matrix[others]).tocsr()
+        return Polytope(matrix, self.totals[rows] * other.totals[others], self.stratum[rows])
 
     def nearest(self, weights: Floats) -> "Polytope":
         """The polytope that is not empty and has the nearest totals, by their weighted absolute differences."""
@@ -54,9 +54,9 @@ class Polytope:
             top, bottom = (part[:, active] for part in fraction(ratio))
             q = _minimise(top - ratio[active] * bottom, self.matrix, self.totals[:, active])
             with np.errstate(invalid="ignore"):
-                found = (top * q).sum(axis=0) / (bottom * q).sum(axis=0)
-            better = found < ratio[active] - TOLERANCE
-            ratio[active[better]] = found[better]
+                reached = (top * q).sum(axis=0) / (bottom * q).sum(axis=0)
+            better = reached < ratio[active] - TOLERANCE
+            ratio[active[better]] = reached[better]
             active = active[better & (not is_linear)]
         return np.where(ratio < 2, ratio, np.nan)
 

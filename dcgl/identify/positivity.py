@@ -1,7 +1,7 @@
 """Combinations of parents that the model, or the design of an experiment, rules out."""
 
 from dcgl.diagnostics import listed
-from dcgl.identify.factorisation import Factorisation, Piece
+from dcgl.identify.factorisation import CFactor, Factorisation
 from dcgl.identify.verdict import Judgement, refusal
 from dcgl.identify.worlds import Known
 from dcgl.model import terms as t
@@ -14,13 +14,13 @@ def ruled_out(factorisation: Factorisation) -> Judgement | None:
     """Positivity fails where a conditioner reads both an assigned deterministic node and all that determines it."""
     graph, worlds = factorisation.study.graph, factorisation.unfolded.worlds
     learners = graph.ordered(
-        each.node for each in factorisation.changed.values() if not graph.nodes[each.node].is_written
+        instance.node for instance in factorisation.changed.values() if not graph.nodes[instance.node].is_written
     )
     for assignment, world, value in factorisation.unfolded.assignments:
         name = assignment.node
         if not graph.nodes[name].formula or worlds.pins.get(natural := worlds.natural(name, world), natural) == value:
             continue
-        if learner := next((each for each in learners if _sees_through(graph, each, name)), None):
+        if learner := next((node for node in learners if _sees_through(graph, node, name)), None):
             sources = listed(graph.ordered(graph.sources([name])))
             fact = f"is determined by {sources}, which {learner} also depends on" if sources else "never varies"
             reason = f"{name} {fact}, so no row can show {learner} under another value of it (positivity fails)"
@@ -29,12 +29,12 @@ def ruled_out(factorisation: Factorisation) -> Judgement | None:
     return None
 
 
-def untried(factorisation: Factorisation, pieces: list[Piece]) -> Judgement | None:
+def untried(factorisation: Factorisation, c_factors: list[CFactor]) -> Judgement | None:
     """Positivity fails where the answer must come from an experiment that never gave the node this level."""
     study, steps = factorisation.study, factorisation.unfolded.worlds.steps
-    for piece in pieces:
-        for name in sorted(piece.context.keys() & piece.identified.regime.held):
-            match steps[piece.context[name]]:
+    for factor in c_factors:
+        for name in sorted(factor.context.keys() & factor.identified.regime.held):
+            match steps[factor.context[name]]:
                 case Known(t.Const(level)) if study.table and study.domains[name].closed:
                     if encode(level) not in study.table.values[name][study.table.set_in[name]]:
                         reason = f"{name} is confounded, and no experiment sets it to {show_level(level)}"

@@ -38,7 +38,7 @@ class Admg:
         """The graph of an experiment: these nodes have no parents, hidden or not."""
         if not names:
             return self
-        parents = {name: frozenset() if name in names else own for name, own in self.parents.items()}
+        parents = {name: frozenset() if name in names else causes for name, causes in self.parents.items()}
         return Admg(parents, tuple(clique - names for clique in self.cliques))
 
     @cached_property
@@ -62,17 +62,17 @@ class Admg:
         return _joined(names, self._cliques_of, within)
 
     def districts(self, within: Collection[str]) -> list[Nodes]:
-        found: list[Nodes] = []
+        groups: list[Nodes] = []
         placed: set[str] = set()
         for name in self.ordered(within):
             if name not in placed:
-                found.append(self.district([name], within))
-                placed |= found[-1]
-        return found
+                groups.append(self.district([name], within))
+                placed |= groups[-1]
+        return groups
 
 
 def project(study: Study) -> Study:
-    """The study without the latents that have a learned node among their kin.
+    """The study without the latents that are linked to a learned node, through their children and confounders.
 
     Their observed children become confounded. What the model says of such a node's family and parameters holds given
     the latent, and not given what is observed, so its distribution is learned afresh.
@@ -83,8 +83,8 @@ def project(study: Study) -> Study:
     shared = [names for names in graph.confounders if names not in chains]
     groups = [{name, *graph.children[name]} for name in unseen] + [set(names) for names in shared]
     learned = [name for group in groups for name in group if graph.nodes[name].is_learned or name in graph.parametric]
-    kin = _joined(learned, _holding(map(frozenset, groups)))
-    hidden, confounded = unseen & kin, {name for names in shared for name in names}
+    linked = _joined(learned, _holding(map(frozenset, groups)))
+    hidden, confounded = unseen & linked, {name for names in shared for name in names}
     if not hidden and not confounded:
         return study
 
@@ -96,11 +96,11 @@ def project(study: Study) -> Study:
         if node.is_input or (name not in hidden | confounded and hidden.isdisjoint(node.parents)):
             nodes[name] = node
         elif name not in hidden:
-            parents = closure(node.parents, lambda each: graph.nodes[each].parents if each in hidden else ()) - hidden
+            upstream = closure(node.parents, lambda other: graph.nodes[other].parents if other in hidden else ())
             nodes[name] = Confounded(
                 name,
                 node.span,
-                graph.ordered(parents),
+                graph.ordered(upstream - hidden),
                 node.bare_family,
                 source=node.source,
                 settings=node.settings,
@@ -141,23 +141,23 @@ def _among(names: Nodes, within: Collection[str] | None) -> Iterable[str]:
 
 def _holding(groups: Iterable[Nodes]) -> dict[str, list[Nodes]]:
     """For each node, the groups that hold it."""
-    found = defaultdict(list)
+    holding = defaultdict(list)
     for group in groups:
         for name in group:
-            found[name].append(group)
-    return found
+            holding[name].append(group)
+    return holding
 
 
 def _joined(names: Iterable[str], holding: dict[str, list[Nodes]], within: Collection[str] | None = None) -> Nodes:
     """All that a chain of groups joins to the nodes. Each group is gone through once, however large it is."""
     passed: set[Nodes] = set()
 
-    def fellows(name: str) -> list[str]:
+    def neighbours(name: str) -> list[str]:
         groups = [group for group in holding.get(name, ()) if group not in passed]
         passed.update(groups)
-        return [each for group in groups for each in _among(group, within)]
+        return [member for group in groups for member in _among(group, within)]
 
-    return frozenset(closure(names, fellows))
+    return frozenset(closure(names, neighbours))
 
 
 def _chains(study: Study, unseen: set[str]) -> set[tuple[str, ...]]:

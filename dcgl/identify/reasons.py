@@ -3,7 +3,7 @@
 from dcgl.diagnostics import in_natural_order, listed
 from dcgl.identify.adjustment import BackDoors
 from dcgl.identify.events import RowNodes
-from dcgl.identify.factorisation import Clash, Factorisation, Piece
+from dcgl.identify.factorisation import CFactor, Factorisation, RecantingDistrict
 from dcgl.identify.formulas import Conditional, Formula, show_formula
 from dcgl.identify.tian import Hedge
 from dcgl.identify.verdict import Judgement, refusal
@@ -15,18 +15,19 @@ from dcgl.model.printer import show, show_name
 MAX_NODES_IN_FORMULA = 16
 
 
-def why_identified(factorisation: Factorisation, pieces: list[Piece], rows: RowNodes) -> str:
+def why_identified(factorisation: Factorisation, c_factors: list[CFactor], rows: RowNodes) -> str:
     """An adjustment set if one does the job, and otherwise the formula."""
-    experiments = sorted({name for piece in pieces for name in piece.identified.regime.held})
+    experiments = sorted({name for factor in c_factors for name in factor.identified.regime.held})
     if experiments:
-        return f"from the rows in which {listed(experiments)} is set by experiment: {_formula(factorisation, pieces)}"
+        formula = _formula(factorisation, c_factors)
+        return f"from the rows in which {listed(experiments)} is set by experiment: {formula}"
     chosen = _adjustment_set(factorisation, rows)
     if chosen is None:
-        return _formula(factorisation, pieces)
+        return _formula(factorisation, c_factors)
     return f"adjust for {abridged(chosen, factorisation.study.graph)}" if chosen else "no adjustment needed"
 
 
-def why_not(factorisation: Factorisation, obstacle: Hedge | Clash) -> Judgement:
+def why_not(factorisation: Factorisation, obstacle: Hedge | RecantingDistrict) -> Judgement:
     graph, admg = factorisation.study.graph, factorisation.admg
     nodes = obstacle.outer if isinstance(obstacle, Hedge) else obstacle.members
     if isinstance(obstacle, Hedge) and obstacle.inner == obstacle.outer:
@@ -40,13 +41,13 @@ def why_not(factorisation: Factorisation, obstacle: Hedge | Clash) -> Judgement:
 
     shared = [graph.ordered(clique & nodes) for clique in admg.cliques if len(clique & nodes) > 1]
     arcs = listed(dict.fromkeys(" <-> ".join(names) for names in shared), 6)
-    if isinstance(obstacle, Clash):
+    if isinstance(obstacle, RecantingDistrict):
         reason = (
             f"a hidden cause ties {listed(admg.ordered(nodes))} ({arcs}), and the query needs {obstacle.node} at two "
             "values among them, which no observation or experiment shows (a recanting district)"
         )
         return refusal(reason, _remedies(factorisation, shared, []), gap="identity", culprit=nodes | {obstacle.node})
-    causes = [each.node for each, _, _ in factorisation.unfolded.assignments if each.node in nodes - obstacle.inner]
+    causes = [name for name in factorisation.unfolded.assigned if name in nodes - obstacle.inner]
     causes = list(dict.fromkeys(causes)) or list(graph.ordered(nodes - obstacle.inner))
     reason = (
         f"the effect of {listed(causes)} on {listed(admg.ordered(obstacle.inner))} cannot be told from confounding: "
@@ -65,7 +66,8 @@ def why_not_coupled(factorisation: Factorisation, repeated: list[str], confounde
 
 
 def across_worlds(factorisation: Factorisation, repeated: list[str]) -> str:
-    nested = any(isinstance(each, t.In) for it, _, _ in factorisation.unfolded.assignments for each in t.walk(it.value))
+    values = (assignment.value for assignment, _, _ in factorisation.unfolded.assignments)
+    nested = any(isinstance(part, t.In) for value in values for part in t.walk(value))
     witness = f" ({repeated[0]} is a recanting witness)" if nested else ""
     return f"it reads {listed(repeated)} in more than one world{witness}"
 
@@ -77,8 +79,8 @@ def _remedies(factorisation: Factorisation, shared: list[tuple[str, ...]], cause
     effects = [name for name in _read(measure.args) if name in factorisation.admg.parents]
     if len(causes) == len(effects) == 1 and causes[0] in factorisation.admg.parents:
         (cause,), (effect,) = causes, effects
-        if found := BackDoors(factorisation.admg, frozenset(causes)).instruments(effect):
-            z = found[0][0]
+        if design := BackDoors(factorisation.admg, frozenset(causes)).instruments(effect):
+            z = design[0][0]
             use = f"{z} is an instrument: add `assuming linear({cause} -> {effect})`"
             if (
                 len(factorisation.study.domains[cause].levels) in (0, 2)
@@ -97,12 +99,12 @@ def _remedies(factorisation: Factorisation, shared: list[tuple[str, ...]], cause
 
 def _adjustment_set(factorisation: Factorisation, rows: RowNodes) -> tuple[str, ...] | None:
     graph, unfolded = factorisation.study.graph, factorisation.unfolded
-    read = [(each.node, part) for each, _, _ in unfolded.assignments for part in t.walk(each.value, (t.Measure,))]
+    read = [(given.node, part) for given, _, _ in unfolded.assignments for part in t.walk(given.value, (t.Measure,))]
     policies = {part.name for _, part in read if isinstance(part, t.Var) and part.name in graph.policies}
     others = [part for node, part in read if isinstance(part, t.Var) and part.name not in {node, *policies}]
     if others or any(isinstance(part, t.In) for _, part in read):
         return None
-    causes = frozenset(each.node for each, _, _ in unfolded.assignments)
+    causes = frozenset(unfolded.assigned)
     if causes & factorisation.assigned_formulas:
         return None
     given = set(_read(unfolded.measure.evidence)).union(*rows.values())
@@ -116,14 +118,14 @@ def _adjustment_set(factorisation: Factorisation, rows: RowNodes) -> tuple[str, 
     return adjusted if paths.adjustment_set(effects, ruled) == () else None
 
 
-def _formula(factorisation: Factorisation, pieces: list[Piece]) -> str:
+def _formula(factorisation: Factorisation, c_factors: list[CFactor]) -> str:
     graph, worlds, unfolded = factorisation.study.graph, factorisation.unfolded.worlds, factorisation.unfolded
-    nodes = graph.ordered(each.node for each in factorisation.instances.values())
-    if len(set(nodes).union(*(piece.identified.reduction.kernel for piece in pieces))) > MAX_NODES_IN_FORMULA:
-        return f"{'the product of the c-factors' if pieces else 'the g-formula'} over {listed(nodes)}"
+    nodes = graph.ordered(factorisation.nodes)
+    if len(set(nodes).union(*(factor.identified.reduction.kernel for factor in c_factors))) > MAX_NODES_IN_FORMULA:
+        return f"{'the product of the c-factors' if c_factors else 'the g-formula'} over {listed(nodes)}"
 
     # A value is shown where the name alone would stand for two: the node as it arises, and as it is set.
-    assignments = {(each.node, step): each.value for each, _, step in unfolded.assignments}
+    assignments = {(given.node, step): given.value for given, _, step in unfolded.assignments}
     several = any(t.names_in(value) or name in nodes for (name, _), value in assignments.items())
 
     def text(name: str, number: int) -> str:
@@ -132,18 +134,18 @@ def _formula(factorisation: Factorisation, pieces: list[Piece]) -> str:
         return f"{show_name(name)} = {show(value)}" if value and several else show_name(name)
 
     formulas: dict[int, str] = {}
-    for piece in pieces:
-        names = {name: text(name, step) for name, step in piece.context.items()}
-        names = {each.node: show_name(each.node) for each, _, _ in unfolded.assignments} | names
-        formulas[min(piece.members.values())] = show_formula(piece.identified.formula, names)
-    plain = {key: each for key, each in factorisation.instances.items() if not factorisation.is_tied(each.node)}
-    if inputs := graph.ordered(each.node for each in plain.values() if graph.nodes[each.node].is_input):
+    for factor in c_factors:
+        names = {name: text(name, step) for name, step in factor.context.items()}
+        names = {name: show_name(name) for name in unfolded.assigned} | names
+        formulas[min(factor.members.values())] = show_formula(factor.identified.formula, names)
+    plain = {key: draw for key, draw in factorisation.instances.items() if not factorisation.is_confounded(draw.node)}
+    if inputs := graph.ordered(instance.node for instance in plain.values() if graph.nodes[instance.node].is_input):
         formulas[-1] = show_formula(Formula((Conditional(inputs),)), {})
-    for number, each in plain.items():
-        parents = graph.ordered(graph.nodes[each.node].parents)
-        if each.node not in inputs:
-            names = {name: text(name, step) for name, step in zip(parents, each.parents, strict=False)}
-            formulas[number] = show_formula(Formula((Conditional((each.node,), parents),)), names)
+    for number, draw in plain.items():
+        parents = graph.ordered(graph.nodes[draw.node].parents)
+        if draw.node not in inputs:
+            names = {name: text(name, step) for name, step in zip(parents, draw.parents, strict=False)}
+            formulas[number] = show_formula(Formula((Conditional((draw.node,), parents),)), names)
 
     pinned = {factorisation.instances[number].node for number in worlds.pins if number in factorisation.instances}
     summed = [

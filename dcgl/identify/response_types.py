@@ -35,13 +35,13 @@ MAX_CELLS = 16_384
 def program_for(unfolded: Unfolded, study: Study) -> "LinearProgram | None":
     """The tightest program that is small enough, for an E or a P in a projected study. It reads only the schema."""
     graph, instances = study.graph, unfolded.worlds.instances(_steps(unfolded)).values()
-    involved = graph.ancestors(each.node for each in instances if each.fresh is None)
+    involved = graph.ancestors(instance.node for instance in instances if instance.fresh is None)
     nodes = graph.ordered(name for name in involved if not graph.nodes[name].formula)
-    draws = [each for each in instances if each.fresh is not None]
+    draws = [instance for instance in instances if instance.fresh is not None]
     if (
         any(graph.nodes[name].is_written or graph.nodes[name].latent for name in nodes)
         or not involved.isdisjoint(graph.parametric)
-        or not all(each.written and _domain(each, study).levels for each in draws)
+        or not all(draw.written and _domain(draw, study).levels for draw in draws)
         or not 0 < cells(study, nodes) <= MAX_CELLS
     ):
         return None
@@ -71,26 +71,26 @@ class LinearProgram:
         target, holds = np.broadcast_arrays(types.values[self.unfolded.targets[0]], self._evidence(types))
         if not (holds.any() and np.isfinite(target[holds]).all()):
             return np.tile([-inf, inf] if holds.any() else [np.nan, np.nan], (data.members, 1))
-        polytope = reduce(mul, [self._polytope(each, types, data)[0] for each in self.experiments])
+        polytope = reduce(mul, [self._polytope(experiment, types, data)[0] for experiment in self.experiments])
         size = data.probability({name: types.values[name] for name in self.strata})
         sizes, chances = np.broadcast_to(size, (len(types), data.members)), list(self._chances(types, data))
         low, span = target[holds].min(), np.ptp(target[holds]) or 1.0
         share = np.where(holds, (target - low) / span, 0.0)
         rising, falling = (
-            polytope.least_ratio(partial(_fraction, each, holds, chances, sizes), is_linear=bool(holds.all()))
-            for each in (share, holds - share)
+            polytope.least_ratio(partial(_fraction, side, holds, chances, sizes), is_linear=bool(holds.all()))
+            for side in (share, holds - share)
         )
         return low + span * np.sort(np.stack([rising, 1 - falling], axis=1))
 
     def violation(self, joint: Floats) -> Floats:
         """For each member, the share of its probability that must move for the confounded districts to allow it."""
         data, types = Contingency(self.study, self.nodes, joint), self._types(self._stand_ins)
-        distance = np.sum([self._polytope(each, types, data)[1] for each in self.experiments], axis=0)
+        distance = np.sum([self._polytope(experiment, types, data)[1] for experiment in self.experiments], axis=0)
         return np.where(distance > TOLERANCE, distance, 0.0)
 
     def is_small(self) -> bool:
-        draws = prod(len(_domain(each, self.study).levels) for each in self._drawn.values())
-        limit = min(MAX_TYPES, MAX_CELLS // max(draws, prod(each.arms + 1 for each in self.experiments)))
+        draws = prod(len(_domain(draw, self.study).levels) for draw in self._drawn.values())
+        limit = min(MAX_TYPES, MAX_CELLS // max(draws, prod(trial.arms + 1 for trial in self.experiments)))
         with suppress(TooManyTypes):
             return cells(self.study, self.strata) <= limit and len(self._types(self._stand_ins, limit)) <= limit
         return False
@@ -98,18 +98,18 @@ class LinearProgram:
     @cached_property
     def experiments(self) -> list[Experiment]:
         """One for each district that needs response types, after one without members that stands for the strata."""
-        graph, found = self.study.graph, [Experiment(self.study, self.strata, (), ())]
-        copies = Counter(each.node for each in self._instances.values() if each.fresh is None)
+        graph, trials = self.study.graph, [Experiment(self.study, self.strata, (), ())]
+        copies = Counter(instance.node for instance in self._instances.values() if instance.fresh is None)
         for district in self.districts:
             members = graph.ordered(district.difference(self.strata))
             count = sum(copies[name] for name in members)
             if count and max(count, len(members)) > 1 and any(graph.nodes[name].parents for name in members):
-                found.append(Experiment(self.study, self.strata, graph.ordered(district - set(members)), members))
-        return found
+                trials.append(Experiment(self.study, self.strata, graph.ordered(district - set(members)), members))
+        return trials
 
     @cached_property
     def typed(self) -> set[str]:
-        return {name for each in self.experiments for name in each.members}
+        return {name for experiment in self.experiments for name in experiment.members}
 
     @cached_property
     def _instances(self) -> dict[int, Instance]:
@@ -118,13 +118,13 @@ class LinearProgram:
     @cached_property
     def _drawn(self) -> dict[int, Instance]:
         placed = {*self.typed, *self.strata}
-        return {number: each for number, each in self._instances.items() if each.fresh or each.node not in placed}
+        return {number: step for number, step in self._instances.items() if step.fresh or step.node not in placed}
 
     @cached_property
     def _stand_ins(self) -> dict[int, float]:
         """Values for the `Known` steps that are good enough to count types by."""
         worlds = self.unfolded.worlds
-        levels = {step: self.study.domains[each.node].levels for each, _, step in worlds.assignments()}
+        levels = {step: self.study.domains[given.node].levels for given, _, step in worlds.assignments()}
         terms = {number: step.term for number, step in enumerate(worlds.steps) if isinstance(step, Known)}
         return {
             number: encode(term.value if isinstance(term, t.Const) else next(iter(levels.get(number, ())), np.nan))
@@ -157,10 +157,10 @@ class LinearProgram:
     def _evidence(self, types: Types) -> Flags:
         events, values = self.unfolded.evidence, types.values
         comparisons = [("near", step, value) for step, value in events.exact.items()]
-        comparisons += [(name, step, bound) for step, each in events.ranges.items() for name, bound in each]
+        comparisons += [(name, step, bound) for step, bounds in events.ranges.items() for name, bound in bounds]
         truths = [apply(np, name, [values[left], values[right]]) for name, left, right in comparisons]
         truths += [values[step] for step in events.filters]
-        return reduce(np.logical_and, [np.abs(each) > 0 for each in truths], np.array(True))
+        return reduce(np.logical_and, [np.abs(truth) > 0 for truth in truths], np.array(True))
 
     def _chances(self, types: Types, data: Contingency) -> Iterator[Floats]:
         """For each drawn instance, the probability of its value given all before it; NaN where the data lacks that."""
@@ -168,7 +168,7 @@ class LinearProgram:
         earlier = {name: values[name] for name in self.strata}
         for number, step in self._drawn.items():
             if step.fresh is None:
-                district = next(each for each in self.districts if step.node in each)
+                district = next(nodes for nodes in self.districts if step.node in nodes)
                 given = computed(graph, earlier, with_parents(graph, district.intersection(earlier)))
                 parents = zip(graph.ordered(graph.nodes[step.node].parents), step.parents, strict=True)
                 yield data.conditional(step.node, values[number], given | {name: values[arg] for name, arg in parents})
@@ -193,13 +193,13 @@ def _stratifications(whole: LinearProgram, admg: Admg) -> Iterator[tuple[str, ..
     Nothing is lost by stratifying on a parent of all the nodes that respond. A parent of only some is an instrument for
     the rest, and a stratum gives that up; so the parents of assigned nodes alone, the best instruments, go last.
     """
-    graph, assigned = whole.study.graph, {each.node for each, _, _ in whole.unfolded.worlds.assignments()}
+    graph, assigned = whole.study.graph, {given.node for given, _, _ in whole.unfolded.worlds.assignments()}
     covariates = set(whole.nodes) - graph.descendants(assigned)
     worth = {name: 1 if name in assigned else 2 for name in whole.typed - covariates}
-    reach = {each: sum(worth[name] for name in worth if each in admg.parents[name]) for each in covariates}
+    reach = {cause: sum(worth[name] for name in worth if cause in admg.parents[name]) for cause in covariates}
     for least in range(max(1, sum(worth.values())), -1, -1):
         lines = [admg.ancestors([name]) for name in covariates if reach[name] >= least]
-        yield graph.ordered(set().union(*(line for line in lines if not any(0 < reach[each] < least for each in line))))
+        yield graph.ordered(set().union(*(line for line in lines if not any(0 < reach[node] < least for node in line))))
 
 
 def _fraction(

@@ -94,23 +94,23 @@ class Identifier:
     """The deterministic nodes that are assigned, and so count as nodes without parents."""
     input_sets: tuple[Nodes, ...] | None = None
     """The sets of inputs that may depend on one another, if not all may."""
-    _found: dict[Nodes, Identified | Hedge] = field(default_factory=dict, init=False)
+    _cache: dict[Nodes, Identified | Hedge] = field(default_factory=dict, init=False)
 
     @cached_property
     def admg(self) -> Admg:
         return admg_of(self.study, self.roots, self.input_sets)
 
     @cached_property
-    def tied(self) -> Nodes:
+    def confounded(self) -> Nodes:
         """The nodes that share hidden causes, as more than inputs among inputs or parts of a joint unit."""
         graph = self.study.graph
         plain = frozenset(graph.inputs).union(*graph.joints)
         return self.admg.district(name for clique in self.admg.cliques for name in clique - plain)
 
     def identify(self, wanted: Nodes) -> Identified | Hedge:
-        if wanted not in self._found:
-            self._found[wanted] = self._search(wanted)
-        return self._found[wanted]
+        if wanted not in self._cache:
+            self._cache[wanted] = self._search(wanted)
+        return self._cache[wanted]
 
     def _search(self, wanted: Nodes) -> Identified | Hedge:
         admg, regimes = self.admg, self.study.regimes
@@ -122,17 +122,17 @@ class Identifier:
         for held in sorted(filter(wanted.isdisjoint, options), key=lambda nodes: (len(nodes), sorted(nodes))):
             cut = admg.setting(held)
             kernel = cut.district(wanted, cut.ancestors_among(wanted, district)) if held else district
-            regime, found = Regime(admg.ordered(held), admg.ordered(kernel & settable)), _reduce(wanted, kernel, cut)
-            if isinstance(found, Reduction) and any(map(regime.admits, regimes)):
-                return Identified(self.study.graph, cut, self.roots, regime, found)
-            hedge = found if isinstance(found, Hedge) and not held else hedge
+            regime, outcome = Regime(admg.ordered(held), admg.ordered(kernel & settable)), _reduce(wanted, kernel, cut)
+            if isinstance(outcome, Reduction) and any(map(regime.admits, regimes)):
+                return Identified(self.study.graph, cut, self.roots, regime, outcome)
+            hedge = outcome if isinstance(outcome, Hedge) and not held else hedge
         return hedge
 
 
 def pillow(graph: Graph, admg: Admg, name: str, within: Collection[str]) -> tuple[str, ...]:
-    """What a node is conditioned on: the earlier nodes of its district, their parents and its own."""
-    members = admg.district([name], {each for each in within if admg.order[each] <= admg.order[name]})
-    return graph.ordered((members - {name}).union(*(graph.nodes[each].parents for each in members)))
+    """The Markov pillow, which a node is conditioned on: the earlier nodes of its district, and all their parents."""
+    members = admg.district([name], {node for node in within if admg.order[node] <= admg.order[name]})
+    return graph.ordered((members - {name}).union(*(graph.nodes[member].parents for member in members)))
 
 
 def _reduce(wanted: Nodes, kernel: Nodes, admg: Admg) -> Reduction | Hedge:
@@ -144,8 +144,8 @@ def _reduce(wanted: Nodes, kernel: Nodes, admg: Admg) -> Reduction | Hedge:
     steps = []
     for part in parts:
         smaller = admg.district(part, ancestors)
-        found = Hedge(wanted, ancestors) if (part, smaller) == (wanted, ancestors) else _reduce(part, smaller, admg)
-        if isinstance(found, Hedge):
-            return found
-        steps.append(found)
+        outcome = Hedge(wanted, ancestors) if (part, smaller) == (wanted, ancestors) else _reduce(part, smaller, admg)
+        if isinstance(outcome, Hedge):
+            return outcome
+        steps.append(outcome)
     return Reduction(wanted, kernel, ancestors, tuple(steps))

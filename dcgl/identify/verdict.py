@@ -39,12 +39,12 @@ def refusal(reason: str, hint: str | None = None, gap: Gap = "", culprit: Iterab
 
 def weakest(judgements: Iterable[Judgement]) -> Judgement:
     every = list(judgements)
-    verdict = max((each.verdict for each in every), key=STRENGTHS.index, default=STRENGTHS[0])
-    worst = [each for each in every if each.verdict == verdict]
+    verdict = max((part.verdict for part in every), key=STRENGTHS.index, default=STRENGTHS[0])
+    worst = [part for part in every if part.verdict == verdict]
     if verdict == "refused":
-        return min(worst, key=lambda each: bool(each.gap))
-    reasons = dict.fromkeys(reason for each in (worst if verdict == "bounded" else every) for reason in each.reasons)
-    assumptions = dict.fromkeys(assumption for each in every for assumption in each.assumptions)
-    gap: Gap = next((each.gap for each in every if each.gap), "")
-    hint, culprit = next(((each.hint, each.culprit) for each in worst), (None, ()))
+        return min(worst, key=lambda part: bool(part.gap))
+    reasons = dict.fromkeys(reason for part in (worst if verdict == "bounded" else every) for reason in part.reasons)
+    assumptions = dict.fromkeys(assumption for part in every for assumption in part.assumptions)
+    gap: Gap = next((part.gap for part in every if part.gap), "")
+    hint, culprit = next(((part.hint, part.culprit) for part in worst), (None, ()))
     return Judgement(verdict, tuple(reasons), tuple(assumptions), hint, gap, culprit)

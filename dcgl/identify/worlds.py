@@ -74,6 +74,8 @@ class _Reading:
 
 @dataclass
 class Worlds:
+    """The steps that have been made so far. A step is referred to by its place in the list."""
+
     graph: Graph
     steps: list[Step] = field(default_factory=list)
     fixed: set[int] = field(default_factory=set)
@@ -135,8 +137,9 @@ class Worlds:
 
     def assignments(self) -> list[tuple[t.Assignment, t.World, int]]:
         """Every assignment that has been read so far, with its world and its value."""
-        read = [(each, it) for it in self._readings.values() for each in it.world if each.node in it.steps]
-        return [(each, it.world, self._value(it, each.node)) for each, it in read]
+        every = [(given, reading) for reading in self._readings.values() for given in reading.world]
+        read = [(given, reading) for given, reading in every if given.node in reading.steps]
+        return [(given, reading.world, self._value(reading, given.node)) for given, reading in read]
 
     def ancestors(self, steps: Iterable[int]) -> set[int]:
         return closure(steps, lambda step: self.steps[step].args)
@@ -159,7 +162,7 @@ class Worlds:
 
     def _reading(self, world: t.World) -> _Reading:
         if (reading := self._readings.get(world)) is None:
-            assigned = {each.node: each.value for each in world}
+            assigned = {assignment.node: assignment.value for assignment in world}
             reading = self._readings[world] = _Reading(world, assigned, self.graph.descendants(assigned))
         return reading
 
@@ -174,7 +177,7 @@ class Worlds:
             needs = self.graph.nodes[name].parents
             if name in assigned:
                 reads = t.names_in(assigned[name], (t.Measure, t.In))
-                needs = (*(each for each in reads if each != name), *needs * (name in reads))
+                needs = (*(other for other in reads if other != name), *needs * (name in reads))
             if name in steps:
                 pending.pop()
             elif lacking := [need for need in needs if need not in steps]:

@@ -23,6 +23,8 @@ ON_DATES = ("lt", "le", "gt", "ge", "add", "sub", "min", "max", *PARTS)
 RULE = "policy "
 """Followed by a policy's name, the operator that applies its rule. It has no value until the rule is learned."""
 
+LEAST_CODE = 2**52
+"""The code of a text is at least this, and under twice this."""
 _TEXTS: dict[float, str] = {}
 """The inverse of the hash, for the texts that have been encoded."""
 
@@ -34,7 +36,7 @@ def encode(level: t.Level) -> float:
 
 @cache
 def _code_of(text: str) -> float:
-    code = float(2**52 + int.from_bytes(blake2b(text.encode(), digest_size=8).digest()) % 2**52)
+    code = float(LEAST_CODE + int.from_bytes(blake2b(text.encode(), digest_size=8).digest()) % LEAST_CODE)
     _TEXTS[code] = text
     return code
 
@@ -46,7 +48,7 @@ def decode(values: Array, dates: bool = False) -> list[t.Level]:
         return [*spell(numbers)]
     if not _TEXTS.keys().isdisjoint(numbers):
         return [_TEXTS.get(number, number) for number in numbers]
-    whole = all(number.is_integer() and abs(number) < 2**52 for number in numbers)
+    whole = all(number.is_integer() and abs(number) < LEAST_CODE for number in numbers)
     return [int(number) for number in numbers] if whole else list(numbers)
 
 
@@ -101,25 +103,25 @@ def apply(xp: Any, name: str, args: Sequence[Array]) -> Array:
 def look_up(xp: Any, keys: t.Keys, args: Sequence[Array], values: Sequence[Array]) -> Array:
     """The value in the row whose keys match, or NaN. The checker has seen to it that every combination has a row."""
     columns = np.array([[encode(key.value) for key in row] for row in keys.rows]).T
-    position, found, place = array(xp, 0), array(xp, 1) > 0, np.zeros(len(keys.rows))
+    position, has_row, place = array(xp, 0), array(xp, 1) > 0, np.zeros(len(keys.rows))
     for column, arg in zip(columns, args, strict=True):
         levels, digits = np.unique(column, return_inverse=True)
         place = place * len(levels) + digits
         position = position * len(levels) + sum((arg == level) * digit for digit, level in enumerate(levels.tolist()))
-        found = found & reduce(xp.logical_or, [arg == level for level in levels.tolist()])
+        has_row = has_row & reduce(xp.logical_or, [arg == level for level in levels.tolist()])
     ordered = [values[row] for row in np.argsort(place)]
     if all(value.ndim == 0 for value in ordered):
         chosen = xp.stack(ordered)[xp.asarray(position, dtype=xp.int64)]
     else:
         chosen = sum(xp.where(position == row, value, 0.0) for row, value in enumerate(ordered))
-    return xp.where(found, chosen, np.nan)
+    return xp.where(has_row, chosen, np.nan)
 
 
 def evaluate(xp: Any, term: t.Term, leaf: Callable[[t.Term], Array]) -> Array:
     """The value of a term, given the values of whatever in it is not arithmetic."""
 
     def every(terms: Sequence[t.Term]) -> list[Array]:
-        return [evaluate(xp, each, leaf) for each in terms]
+        return [evaluate(xp, arg, leaf) for arg in terms]
 
     with np.errstate(all="ignore"):
         match term:

@@ -30,10 +30,10 @@ def attribution(call: Syntax, scope: Scope, reader: Expressions) -> t.Attributio
     (name, *given), span = call.children, scope.at(call)
     parameters, hint = _PARAMETERS[name.text], f"write, for example, {_EXAMPLES[name.text]}"
     passed = scope.match(name.text, parameters, given, span)
-    if absent := [each for each in parameters if each not in passed]:
+    if absent := [parameter for parameter in parameters if parameter not in passed]:
         raise error("arguments", span, f"{name.text} needs a value for {absent[0]}", hint)
-    node, target, *events = (reader.scalar(passed[each], scope, "measure") for each in parameters)
-    parts = [part for each in (node, target, *events) for part in t.walk(each)]
+    node, target, *events = (reader.scalar(passed[parameter], scope, "measure") for parameter in parameters)
+    parts = [part for root in (node, target, *events) for part in t.walk(root)]
     if any(isinstance(part, t.Invalid) for part in parts):
         raise DcglError
     if isinstance(node, t.Var):
@@ -46,7 +46,7 @@ def attribution(call: Syntax, scope: Scope, reader: Expressions) -> t.Attributio
         raise error("misplaced", since.span, f"{name.text} takes expressions over one row's nodes", hint)
     if name.text == "anomaly_due_to" and not (isinstance(events[0], t.Swept) and events[0].is_row):
         raise error("type", events[0].span, f"`{events[0].span.text}` is not a row", hint)
-    for each in [target] if name.text == "anomaly_due_to" else [target, *events]:
-        if not t.names_in(each):
-            raise error("type", each.span, f"`{each.span.text}` reads no node", hint)
+    for term in [target] if name.text == "anomaly_due_to" else [target, *events]:
+        if not t.names_in(term):
+            raise error("type", term.span, f"`{term.span.text}` reads no node", hint)
     return t.Attribution(name.text.removesuffix("_due_to"), node, target, tuple(events), span=span)

@@ -36,7 +36,7 @@ class Program:
     @property
     def every_query(self) -> tuple[Query, ...]:
         """Its own queries, and those that its assertions hold."""
-        return (*self.queries, *(query for each in self.assertions for query in each.queries))
+        return (*self.queries, *(query for assertion in self.assertions for query in assertion.queries))
 
     def ask(self, name: str, text: str, log: Log) -> Query:
         """A further query, given as text."""
@@ -98,7 +98,7 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
     graph = with_edges(_with_hidden_causes(_with_threshold_rules(graph), log), statements, scope, log)
     check_over_time(graph, log)
     check_policies(graph, log)
-    queries = [questions.declared_query(it.name, scope) for it in scope.declared.values() if it.kind == "query"]
+    queries = [questions.declared_query(item.name, scope) for item in scope.declared.values() if item.kind == "query"]
     assertions = []
     for statement in each("assert"):
         with log.catching():
@@ -138,7 +138,7 @@ def _confounded(statement: Syntax, nodes: dict[str, Node], scope: Scope, log: Lo
 def _with_threshold_rules(graph: Graph) -> Graph:
     """Under `continuous(x)`, a node that is computed `from` the column of x alone is a formula of x."""
     nodes, confounded = dict(graph.nodes), {name for names in graph.confounders for name in names}
-    for score in (graph.nodes[it.cause] for it in graph.assumptions if it.kind == "continuous"):
+    for score in (graph.nodes[claim.cause] for claim in graph.assumptions if claim.kind == "continuous"):
         if score.source or score.formula or score.latent:
             continue
         for node in graph.nodes.values():
@@ -167,7 +167,7 @@ def _with_hidden_causes(graph: Graph, log: Log) -> Graph:
 
 
 def _params(nodes: dict[str, Node], scope: Scope, log: Log) -> dict[str, Span]:
-    params = {name: it.name.span for name, it in scope.declared.items() if it.kind == "parameter"}
+    params = {name: entry.name.span for name, entry in scope.declared.items() if entry.kind == "parameter"}
     used = {param for node in nodes.values() for param in node.params}
     for name in sorted(params.keys() - used) if not log.failed else ():
         hint = "use it in a node's family, as in Normal(loc = slope * x)"

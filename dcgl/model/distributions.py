@@ -16,9 +16,9 @@ from dcgl.syntax.tree import Syntax
 
 def distribution(syntax: Syntax, scope: Scope, expressions: Expressions, place: Place) -> t.Distribution:
     read = _DistributionReader(expressions, place).family(syntax, scope)
-    for each in families_in(read) if not (spiked := _spiked(read)) else ():
-        if each.family == "Empirical" and each is not read:
-            raise error("arguments", each.span, f"Empirical cannot stand inside {read.family}", "write Flow")
+    for part in families_in(read) if not (spiked := _spiked(read)) else ():
+        if part.family == "Empirical" and part is not read:
+            raise error("arguments", part.span, f"Empirical cannot stand inside {read.family}", "write Flow")
     return spiked or read
 
 
@@ -47,18 +47,18 @@ class _DistributionReader:
         self.count += 1
 
         family = FAMILIES[name]
-        inner = [each for each in given if name == "Mixture" and each.kind != "named"]
-        passed = scope.match(name, list(family.parameters), [each for each in given if each not in inner], span)
+        inner = [arg for arg in given if name == "Mixture" and arg.kind != "named"]
+        passed = scope.match(name, list(family.parameters), [arg for arg in given if arg not in inner], span)
         inner += [passed["family"]] if "family" in passed else []
         if family.support == "parts" and len(inner) < (2 if name == "Mixture" else 1):
             needs = "two or more families" if name == "Mixture" else "a family"
             raise error("arguments", span, f"{name} needs {needs}", f"write, for example, {_EXAMPLES[name]}")
-        own = self._own(family, passed, scope, span)
-        read = with_parts(own, [self._part(each, scope, name) for each in inner])
+        outer = self._without_parts(family, passed, scope, span)
+        read = with_parts(outer, [self._part(arg, scope, name) for arg in inner])
         _check_whole(read)
         return read
 
-    def _own(self, family: Family, passed: dict[str, Syntax], scope: Scope, span: Span) -> t.Distribution:
+    def _without_parts(self, family: Family, passed: dict[str, Syntax], scope: Scope, span: Span) -> t.Distribution:
         expressions = self.expressions
         levels = _levels(passed["levels"], scope, expressions) if "levels" in passed else ()
         written, settings = {}, {}
@@ -123,7 +123,8 @@ def _spiked(read: t.Distribution) -> t.Distribution | None:
     if read.family != "Mixture" or read.written or len(read.parts) != 2 or len(points) != 1:
         return None
     (rest,) = (part for part in read.parts if part.family != "Point")
-    if any(each.massive for each in support_of(rest)) or any(x.family == "Empirical" for x in [*families_in(rest)][1:]):
+    holds_empirical = any(part.family == "Empirical" for part in [*families_in(rest)][1:])
+    if holds_empirical or any(piece.massive for piece in support_of(rest)):
         return None
     return replace(rest, spike=fixed(points[0])["value"], span=read.span)
 
@@ -154,7 +155,7 @@ def _levels(syntax: Syntax, scope: Scope, expressions: Expressions) -> tuple[t.L
 def _check_constants(what: str, term: t.Term, constraint: Constraint) -> None:
     """Check the values that are in plain sight. The engine checks those that depend on other nodes."""
     for case in _cases(as_list(term) if constraint == "simplex" else (term,)):
-        numbers = [each.value for each in case if isinstance(each, t.Const) and isinstance(each.value, float)]
+        numbers = [item.value for item in case if isinstance(item, t.Const) and isinstance(item.value, float)]
         if len(numbers) < len(case):
             continue
         valid = {

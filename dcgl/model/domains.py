@@ -77,11 +77,11 @@ def of_distribution(distribution: t.Distribution | None) -> Domain:
         case "levels" | "any":
             return UNKNOWN
     support = support_of(distribution)
-    if support and all(each.low == each.high for each in support):
-        return of_levels(tuple(sorted({each.low for each in support})))
-    if all(each.massive for each in support):
-        return Domain("discrete" if all(each.whole or each.low == each.high for each in support) else "mixed")
-    return Domain("mixed", spike=distribution.spike) if any(each.massive for each in support) else CONTINUOUS
+    if support and all(piece.low == piece.high for piece in support):
+        return of_levels(tuple(sorted({piece.low for piece in support})))
+    if all(piece.massive for piece in support):
+        return Domain("discrete" if all(piece.whole or piece.low == piece.high for piece in support) else "mixed")
+    return Domain("mixed", spike=distribution.spike) if any(piece.massive for piece in support) else CONTINUOUS
 
 
 def union(domains: list[Domain]) -> Domain:

@@ -20,7 +20,7 @@ def with_edges(graph: Graph, statements: list[Syntax], scope: Scope, log: Log) -
             message = f"the arrow {cause} -> {effect} is ruled out on line {span.line}"
             log.error("forbidden", graph.nodes[effect].span, message)
     arrows, edges = set(graph.arrows), set[Arrow]()
-    for statement in (each for each in statements if each.kind == "edge"):
+    for statement in (line for line in statements if line.kind == "edge"):
         for left, right in pairwise(statement.children):
             for a, b in product(node_names([left], scope, log), node_names([right], scope, log)):
                 with log.catching():
@@ -43,8 +43,8 @@ def with_edges(graph: Graph, statements: list[Syntax], scope: Scope, log: Log) -
 
 def _forbidden(statements: list[Syntax], scope: Scope, log: Log) -> dict[Arrow, Span]:
     forbidden: dict[Arrow, Span] = {}
-    for statement in (each for each in statements if each.kind in ("forbid", "tiers")):
-        sets = [node_names(each.children, scope, log) for each in statement.children]
+    for statement in (line for line in statements if line.kind in ("forbid", "tiers")):
+        sets = [node_names(group.children, scope, log) for group in statement.children]
         if statement.kind == "forbid":
             forbidden |= dict.fromkeys(product(sets[0], sets[1]), statement.span)
             continue

@@ -53,7 +53,7 @@ class Expressions:
             if outermost:
                 check_depth(t.depth_of(term), span)
         except DcglError as failure:
-            over = any(each.code == "limit" for each in failure.diagnostics)
+            over = any(fault.code == "limit" for fault in failure.diagnostics)
             if isinstance(failure, Halt) or (over and not outermost):
                 raise
             self.log.add(*failure.diagnostics)
@@ -118,7 +118,7 @@ class Expressions:
                 return operation("in", span, subject, *as_list(self.term(choices, scope, place)))
             case "if", (condition, *branches):
                 test = self.scalar(condition, scope, place)
-                return _choice(test, [self.term(each, scope, place) for each in branches], span)
+                return _choice(test, [self.term(branch, scope, place) for branch in branches], span)
             case "function", (name, *args):
                 return self._function(name.text, args, scope, place, span)
             case "call", (name, *args) if name.text == "lookup":
@@ -157,10 +157,10 @@ class Expressions:
     def items(self, items: Iterable[Syntax], scope: Scope, place: Place) -> tuple[t.Term, ...]:
         """The terms of a list, with its groups and ranges written out."""
         terms: list[t.Term] = []
-        for item, own in scope.spread(items):
-            syntax, inner = own.follow(item)
+        for item, item_scope in scope.spread(items):
+            syntax, inner = item_scope.follow(item)
             if syntax.kind != "range":
-                terms.append(self.term(item, own, place))
+                terms.append(self.term(item, item_scope, place))
                 continue
             first, last = (self.whole(end, inner, -(10**15), 10**15) for end in syntax.children)
             if first > last:
@@ -256,7 +256,7 @@ def as_list(term: t.Term) -> tuple[t.Term, ...]:
 def as_constant(term: t.Term) -> t.Const:
     if isinstance(term, t.Const):
         return term
-    if any(isinstance(each, t.Invalid) for each in t.walk(term)):
+    if any(isinstance(part, t.Invalid) for part in t.walk(term)):
         raise DcglError
     raise error("type", term.span, "a fixed number or level is needed here")
 
@@ -285,12 +285,13 @@ def _choice(condition: t.Term, branches: list[t.Term], span: Span) -> t.Term:
 
 def _columns(alternatives: list[t.Term]) -> list[tuple[t.Term, ...]] | None:
     """Alternatives that are lists, entry by entry: a choice among lists is a list of choices."""
-    if not any(isinstance(each, t.Vector) for each in alternatives):
+    if not any(isinstance(term, t.Vector) for term in alternatives):
         return None
-    lists = [as_list(each) for each in alternatives]
-    for each, items in zip(alternatives, lists, strict=True):
+    lists = [as_list(term) for term in alternatives]
+    for alternative, items in zip(alternatives, lists, strict=True):
         if len(items) != len(lists[0]):
-            raise error("type", each.span, f"this list has {len(items)} entries, and the first has {len(lists[0])}")
+            message = f"this list has {len(items)} entries, and the first has {len(lists[0])}"
+            raise error("type", alternative.span, message)
     return list(zip(*lists, strict=True))
 
 

@@ -64,7 +64,7 @@ def statements_of(source: Source, log: Log) -> list[Syntax]:
                 path = path_beside(statement.children[0])
                 real = realpath(path) if isfile(path) else ""
                 if real in importers:
-                    cycle = " -> ".join(Path(each).name for each in (*importers[importers.index(real) :], real))
+                    cycle = " -> ".join(Path(file).name for file in (*importers[importers.index(real) :], real))
                     raise error("cycle", statement.span, f"{path.name} imports itself, through this line: {cycle}")
                 if len(importers) > MAX_IMPORT_DEPTH:
                     raise error("limit", statement.span, f"imports are nested more than {MAX_IMPORT_DEPTH} deep")

@@ -293,8 +293,8 @@ def closure(start: Iterable[T], neighbours: Callable[[T], Iterable[Any]]) -> set
     reached = set(start)
     pending = list(reached)
     while pending:
-        for each in neighbours(pending.pop()):
-            if each not in reached:
-                reached.add(each)
-                pending.append(each)
+        for neighbour in neighbours(pending.pop()):
+            if neighbour not in reached:
+                reached.add(neighbour)
+                pending.append(neighbour)
     return reached

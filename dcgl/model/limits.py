@@ -61,25 +61,25 @@ def check_size(statements: list[Syntax]) -> None:
         if names > MAX_NAMES:
             raise error("limit", statement.span, f"a model may declare at most {MAX_NAMES:,} names")
 
-    groups = {each.children[0].text: each.children[1] for each in statements if each.kind == "group"}
+    groups = {line.children[0].text: line.children[1] for line in statements if line.kind == "group"}
     sizes: dict[str, int] = {}
 
     def size(syntax: Syntax, depth: int = 0) -> int:
         if syntax.kind == "name" and syntax.text in groups and depth <= MAX_DEPTH:
             if syntax.text not in sizes:
                 sizes[syntax.text] = 1  # a group that holds itself is reported elsewhere
-                sizes[syntax.text] = min(names, sum(size(each, depth + 1) for each in groups[syntax.text].children))
+                sizes[syntax.text] = min(names, sum(size(member, depth + 1) for member in groups[syntax.text].children))
             return sizes[syntax.text]
         if syntax.kind == "range" or not syntax.children:
             return _length(syntax)
         return sum([size(child, depth) for child in syntax.children])
 
     words = 0
-    for statement in (each for each in statements if each.children):
+    for statement in (line for line in statements if line.children):
         before = 0  # what follows a list of names holds for each of them
         for part in statement.children:
-            words += (own := size(part)) * max(1, before)
-            before += own * (part.kind in ("names", "joint"))
+            words += (length := size(part)) * max(1, before)
+            before += length * (part.kind in ("names", "joint"))
         if words > MAX_WORDS:
             message = f"with its ranges and groups written out, the model has over {MAX_WORDS:,} words by this line"
             raise error("limit", statement.span, message)

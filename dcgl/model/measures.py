@@ -19,13 +19,13 @@ def bracket(syntax: Syntax, scope: Scope, reader: Expressions, place: Place) -> 
         raise error("type", span, "a node in a world has no one value", f"ask for a measure: E({span.text})")
     inner, world = reader.scalar(body, scope, "measure"), read_world(assignments, scope, reader)
     if isinstance(inner, t.In):
-        merged = tuple({(each.node, each.time): each for each in inner.world + world}.values())
+        merged = tuple({(given.node, given.time): given for given in inner.world + world}.values())
         hint = f"a bracket names a world in full: write {show(t.In(merged, inner.body, span=span))}"
         raise error("two-brackets", span, "of two brackets in a row, the second would change nothing", hint)
-    if place == "measure with do" and any(each.world for each in _brackets(t.In(world, inner, span=span))):
+    if place == "measure with do" and any(bracket.world for bracket in _brackets(t.In(world, inner, span=span))):
         hint = "a bracket names a world in full: drop the do(...), and put every assignment in each bracket"
         raise error("bracket-with-do", span, "this bracket would ignore the measure's do(...)", hint)
-    if not t.names_in(inner) and not any(isinstance(each, t.Invalid) for each in t.walk(inner)):
+    if not t.names_in(inner) and not any(isinstance(part, t.Invalid) for part in t.walk(inner)):
         raise error("type", span, f"`{show(inner)}` reads no node, so it is the same in every world")
     return t.In(world, inner, span=span)
 
@@ -34,16 +34,16 @@ def measure(syntax: Syntax, scope: Scope, reader: Expressions) -> t.Term:
     (head, *parts), span = syntax.children, scope.at(syntax)
     kind = head.text
     given = parts.pop().children if parts[-1].kind == "given" else ()
-    dos = [each for each in given if each.kind == "do"]
+    dos = [item for item in given if item.kind == "do"]
     if len(dos) > 1:
         raise error("two-dos", scope.at(dos[1]), "a measure takes one do(...)", "join them: do(a = 1, b = 2)")
     place: Place = "measure with do" if dos else "measure"
     world = read_world(dos[0].children[0], scope, reader) if dos else ()
     args = reader.items(parts, scope, place)
-    evidence = tuple(reader.scalar(each, scope, place) for each in given if each.kind != "do")
+    evidence = tuple(reader.scalar(item, scope, place) for item in given if item.kind != "do")
     _check_arity(kind, args, span)
     _check_evidence(kind, args, evidence, world, span)
-    labels = tuple(_label(part, own, arg) for (part, own), arg in zip(scope.spread(parts), args, strict=False))
+    labels = tuple(_label(part, inner, arg) for (part, inner), arg in zip(scope.spread(parts), args, strict=False))
 
     def placed(term: t.Term) -> t.Term:
         return t.In(world, term, span=term.span) if world and t.names_in(term) else term
@@ -65,7 +65,7 @@ def read_world(assignments: Syntax, outer: Scope, reader: Expressions) -> t.Worl
             value: t.Term = _written_out(distribution(right.children[0], scope, reader, "measure"))
         else:
             value = reader.scalar(right, scope, "measure")
-        if value in (own := t.Var(node, span=span), time and t.At(own, time, span=span)):
+        if value in (natural := t.Var(node, span=span), time and t.At(natural, time, span=span)):
             name = show_name(node)
             hint = f"for its actual value write {name} = {name}[]; or name a world: {name} = {name}[t = 0]"
             raise error("idle-assignment", span, f"`{name} = {name}` changes nothing", hint)
@@ -92,7 +92,7 @@ def _for_each_member(assignments: Syntax, scope: Scope) -> Iterator[tuple[Syntax
 
 
 def _brackets(term: t.Term) -> list[t.In]:
-    return [each for each in t.walk(term, (t.Measure, t.Assignment)) if isinstance(each, t.In)]
+    return [part for part in t.walk(term, (t.Measure, t.Assignment)) if isinstance(part, t.In)]
 
 
 def _label(syntax: Syntax, scope: Scope, term: t.Term) -> str:
@@ -119,10 +119,10 @@ def _check_arity(kind: str, args: tuple[t.Term, ...], span: Span) -> None:
 
 
 def _check_evidence(kind: str, args: tuple[t.Term, ...], evidence: tuple[t.Term, ...], do: t.World, span: Span) -> None:
-    always = {each.node for each in do if each.time is None}
+    always = {given.node for given in do if given.time is None}
     for event in evidence:
         timed = [part for part in t.walk(event, (t.Measure, t.In)) if isinstance(part, t.At)]
-        then = {each.node for each in do for part in timed if part.time == each.time and each.node in t.names_in(part)}
+        then = {item.node for item in do for part in timed if part.time == item.time and item.node in t.names_in(part)}
         if clash := then | always.intersection(t.names_in(event, (t.Measure, t.In))):
             meant = t.Measure(kind, tuple(_moved(arg, do) for arg in args), evidence, span=span)
             message = f"{min(clash)} is set by do({show_world(do)}), so evidence on it says nothing of what it was"

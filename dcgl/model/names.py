@@ -46,5 +46,5 @@ def node_names(items: Iterable[Syntax], scope: Scope, log: Log) -> tuple[str, ..
     names = []
     for item in items:
         with log.catching():
-            names += [own.node(each) for each, own in scope.spread([item])]
+            names += [inner.node(name) for name, inner in scope.spread([item])]
     return tuple(names)

@@ -85,7 +85,7 @@ def _mechanism(statement: Syntax, scope: Scope, reader: Expressions) -> Node:
 
 def over_columns(syntax: Syntax, scope: Scope, reader: Expressions) -> t.Term:
     term = reader.scalar(syntax, scope, "columns")
-    if not any(isinstance(each, t.Var | t.Invalid) for each in t.walk(term)):
+    if not any(isinstance(part, t.Var | t.Invalid) for part in t.walk(term)):
         raise error("no-column", syntax.span, "this reads no column", "a column's name goes bare or in `backticks`")
     return term
 
@@ -95,7 +95,7 @@ def _with_parents(node: Node, arrow: Syntax, scope: Scope, reader: Expressions) 
     listed = tuple(name for item in arrow.children[0].children for name in _parent_names(item, scope, reader))
     if node.family == "Input":
         log.error("input", arrow.span, "an input has no parents", "remove `~ Input` or the arrow")
-    elif node.distribution and node.is_written and (idle := [each for each in listed if each not in node.parents]):
+    elif node.distribution and node.is_written and (idle := [name for name in listed if name not in node.parents]):
         message = f"{idle[0]} has no effect here: every parameter is written out, and none reads it"
         log.warn("idle-parent", arrow.span, message, "use it in a parameter, or leave a parameter to be learned")
     return replace(node, parents=tuple(dict.fromkeys(listed + node.parents)))

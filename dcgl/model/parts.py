@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 def within(named: Mapping[str, T], place: int) -> dict[str, T]:
     """The entries of one part, counted from 1, under their own names."""
-    return {name.partition(".")[2]: each for name, each in named.items() if name.startswith(f"{place}.")}
+    return {name.partition(".")[2]: value for name, value in named.items() if name.startswith(f"{place}.")}
 
 
 def parts_of(distribution: t.Distribution) -> list[t.Distribution]:
@@ -44,40 +44,40 @@ def families_in(distribution: t.Distribution) -> Iterator[t.Distribution]:
 def is_written(distribution: t.Distribution) -> bool:
     """Whether nothing is left to learn."""
     return distribution.spike is None and all(
-        not FAMILIES[each.family].learned_shape
-        and set(FAMILIES[each.family].numbers) <= {name for name, _ in (*each.written, *each.settings)}
-        for each in families_in(distribution)
+        not FAMILIES[part.family].learned_shape
+        and set(FAMILIES[part.family].numbers) <= {name for name, _ in (*part.written, *part.settings)}
+        for part in families_in(distribution)
     )
 
 
 def constraint_of(distribution: t.Distribution, name: str) -> Constraint:
     """What a written parameter must be."""
-    owner, own = _owner(distribution, name)
-    constraint = FAMILIES[owner.family].parameters[own]
-    return constraint if constraint != "bound" else "lower" if own == "low" else "upper"
+    owner, local = _owner(distribution, name)
+    constraint = FAMILIES[owner.family].parameters[local]
+    return constraint if constraint != "bound" else "lower" if local == "low" else "upper"
 
 
 def bound_beside(distribution: t.Distribution, name: str, written: Mapping[str, T]) -> T | float:
     """The bound at the other end from a written one."""
-    owner, own = _owner(distribution, name)
-    other, absent = ("high", inf) if own == "low" else ("low", -inf)
-    return written.get(name.removesuffix(own) + other, dict(owner.settings).get(other, absent))
+    owner, local = _owner(distribution, name)
+    other, absent = ("high", inf) if local == "low" else ("low", -inf)
+    return written.get(name.removesuffix(local) + other, dict(owner.settings).get(other, absent))
 
 
 def fixed(distribution: t.Distribution) -> dict[str, float]:
     """Its own settings, and its own parameters that are written as plain numbers."""
     numbers = {name: term.value for name, term in distribution.written if isinstance(term, t.Const)}
-    return {name: each for name, each in numbers.items() if isinstance(each, float)} | dict(distribution.settings)
+    return {name: value for name, value in numbers.items() if isinstance(value, float)} | dict(distribution.settings)
 
 
 def spoken(name: str) -> str:
     """A written parameter's name, as a message gives it."""
-    *places, own = name.split(".")
-    return f"{own} of part {'.'.join(places)}" if places else own
+    *places, local = name.split(".")
+    return f"{local} of part {'.'.join(places)}" if places else local
 
 
 def _owner(distribution: t.Distribution, name: str) -> tuple[t.Distribution, str]:
-    *places, own = name.split(".")
+    *places, local = name.split(".")
     for place in places:
         distribution = distribution.parts[int(place) - 1]
-    return distribution, own
+    return distribution, local

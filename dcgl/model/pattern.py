@@ -48,7 +48,7 @@ class Pattern:
     @cached_property
     def orientation(self) -> frozenset[Arrow] | None:
         """An admissible direction for every edge, if there is one. Takes off one sink at a time (Dor and Tarsi)."""
-        left, found = set(self.parents), set(self.decided)
+        left, arrows = set(self.parents), set(self.decided)
 
         def can_be_last(node: str) -> bool:
             tails = (self.neighbours[node] & left) | {a for a in self.parents[node] if (a, node) in self.decided}
@@ -61,10 +61,10 @@ class Pattern:
             for node in sorted(left, reverse=True):
                 if can_be_last(node):
                     left.remove(node)
-                    found |= {(other, node) for other in self.neighbours[node] & left}
+                    arrows |= {(other, node) for other in self.neighbours[node] & left}
             if len(left) == before:
                 return None
-        return frozenset(found)
+        return frozenset(arrows)
 
     def _grouped(self, pairs: Iterable[Arrow]) -> dict[str, set[str]]:
         groups: dict[str, set[str]] = {name: set() for pair in self.arrows | self.edges | self.decided for name in pair}

@@ -6,6 +6,7 @@ from decimal import ROUND_FLOOR, Decimal
 from dcgl.diagnostics import nearest
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
+from dcgl.model.arithmetic import COMPARISONS
 from dcgl.model.dates import Date
 from dcgl.model.parts import parts_of
 
@@ -34,7 +35,7 @@ def roundest(low: float, high: float) -> float:
 
 def nearest_level(level: t.Level, levels: Iterable[t.Level]) -> str | None:
     """A hint for a misspelt text. One number is no likelier to be meant than another."""
-    return nearest(str(level), (each for each in levels if isinstance(each, str)), show_level)
+    return nearest(str(level), (text for text in levels if isinstance(text, str)), show_level)
 
 
 class Verbatim(str):
@@ -55,8 +56,8 @@ def show(term: t.Term, tightness: int = 0) -> str:
     """The term's text, in brackets if it binds less tightly than its place asks."""
     if isinstance(term, t.Lookup) and isinstance(term.keys, t.Recoding):
         return show(term.args[0], tightness)
-    text, own = _operation(term) if isinstance(term, t.Op) else (_atom(term), _ATOM)
-    return f"({text})" if own < tightness else text
+    text, precedence = _operation(term) if isinstance(term, t.Op) else (_atom(term), _ATOM)
+    return f"({text})" if precedence < tightness else text
 
 
 def _operation(term: t.Op) -> tuple[str, int]:
@@ -70,8 +71,9 @@ def _operation(term: t.Op) -> tuple[str, int]:
         case "in", (operand, *items):
             return f"{show(operand, 5)} in [{', '.join(map(show, items))}]", 4
         case name, (left, right) if name in OPERATORS:
-            symbol, own = OPERATORS[name]
-            return f"{show(left, own + (own in (4, 8)))} {symbol} {show(right, own + 1)}", own
+            symbol, precedence = OPERATORS[name]
+            on_left = precedence + (name == "pow" or name in COMPARISONS)  # These do not associate to the left.
+            return f"{show(left, on_left)} {symbol} {show(right, precedence + 1)}", precedence
     return f"{term.name}({', '.join(map(show, term.args))})", _ATOM
 
 

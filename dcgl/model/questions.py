@@ -69,15 +69,15 @@ class Questions(Expressions):
         self, query: Query, settings: Settings, assumptions: tuple[Assumption, ...], named: list[Query]
     ) -> Query:
         """A query that names others takes on their assumptions and their fit, so that each keeps its own value."""
-        fits = {tuple(sorted(fit_settings(each.settings).items())): each for each in named}
+        fits = {tuple(sorted(fit_settings(query.settings).items())): query for query in named}
         if len(fits) > 1:
-            message = f"{listed(each.name for each in fits.values())} come from fits with different options"
+            message = f"{listed(query.name for query in fits.values())} come from fits with different options"
             self.log.error("option", query.span, message, "set the options for the whole model, with `set`")
-        designs = {frozenset(it for it in each.assumptions if it.kind in BEFORE_AND_AFTER): each for each in named}
+        designs = {frozenset(a for a in query.assumptions if a.kind in BEFORE_AND_AFTER): query for query in named}
         if len(designs) > 1:
-            message = f"{listed(each.name for each in designs.values())} rest on different designs"
+            message = f"{listed(query.name for query in designs.values())} rest on different designs"
             self.log.error("assumptions", query.span, message, "compare their answers, or assume the same of both")
-        inherited = (assumption for each in named for assumption in each.assumptions)
+        inherited = (assumption for query in named for assumption in query.assumptions)
         return replace(
             query,
             settings=dict(next(iter(fits), ())) | settings,
@@ -85,7 +85,7 @@ class Questions(Expressions):
         )
 
     def assumptions(self, syntaxes: Iterable[Syntax], scope: Scope) -> tuple[Assumption, ...]:
-        found = []
+        claims = []
         for syntax in syntaxes:
             kind, *ends = syntax.children
             with self.log.catching():
@@ -95,8 +95,8 @@ class Questions(Expressions):
                 nodes = [scope.node(end) for end in ends]
                 if not len(nodes) == len(set(nodes)) == {"model": 0, "continuous": 1}.get(kind.text, 2):
                     raise error("arguments", syntax.span, f"write {ASSUMPTIONS[kind.text]}")
-                found.append(Assumption(kind.text, *nodes))
-        return tuple(found)
+                claims.append(Assumption(kind.text, *nodes))
+        return tuple(claims)
 
     def assertion(self, statement: Syntax, scope: Scope) -> Assertion:
         self._lifted = []
@@ -189,6 +189,6 @@ class Questions(Expressions):
 
 
 def _check_samples(term: t.Term) -> None:
-    for each in t.walk(term):
-        if isinstance(each, t.Measure) and each.kind == "sample" and each is not term:
-            raise error("type", each.span, "a table of draws must be the whole of its query")
+    for part in t.walk(term):
+        if isinstance(part, t.Measure) and part.kind == "sample" and part is not term:
+            raise error("type", part.span, "a table of draws must be the whole of its query")

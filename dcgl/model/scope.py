@@ -51,7 +51,7 @@ class Definition:
 
 def parameters_of(definition: Syntax) -> list[tuple[Syntax, ...]]:
     """Each parameter's name, with its default if it has one."""
-    return [each.children for signature in definition.parts("signature") for each in signature.children]
+    return [parameter.children for signature in definition.parts("signature") for parameter in signature.children]
 
 
 @dataclass(frozen=True)

@@ -52,25 +52,25 @@ def support_of(distribution: t.Distribution) -> list[Stretch]:
     numbers, family = fixed(distribution), FAMILIES[distribution.family]
     if family.name == "Point":
         return [Stretch(numbers.get("value", -inf), numbers.get("value", inf), massive=True)]
-    found = [each for part in parts_of(distribution) for each in support_of(part)]
-    found = found or [_STRETCHES.get(family.support, Stretch())]
+    pieces = [piece for part in parts_of(distribution) for piece in support_of(part)]
+    pieces = pieces or [_STRETCHES.get(family.support, Stretch())]
     if family.name in ("Truncated", "Flow", "Uniform"):
         low, high = numbers.get("low", -inf), numbers.get("high", inf)
-        cut = [replace(each, low=max(each.low, low), high=min(each.high, high)) for each in found]
+        cut = [replace(piece, low=max(piece.low, low), high=min(piece.high, high)) for piece in pieces]
         cut = [
             replace(new, open=old.open and (new.low == old.low or new.high == old.high < inf))
-            for old, new in zip(found, cut, strict=True)
+            for old, new in zip(pieces, cut, strict=True)
         ]
-        found = [each for each in cut if each.low < each.high or (each.low == each.high and each.massive)]
+        pieces = [piece for piece in cut if piece.low < piece.high or (piece.low == piece.high and piece.massive)]
     spike = distribution.spike
-    return found if spike is None else [Stretch(spike, spike, massive=True), *found]
+    return pieces if spike is None else [Stretch(spike, spike, massive=True), *pieces]
 
 
 def off_the_bounds(values: Floats, support: list[Stretch]) -> Floats:
     """A value on a bound was rounded to it, if the family has no density there. It is moved a little way inside."""
     seen = values[~np.isnan(values)]
-    for each in support if len(seen) else ():
-        for bound, side in ((each.low, 1), (each.high, -1)) if each.open else ():
+    for piece in support if len(seen) else ():
+        for bound, side in ((piece.low, 1), (piece.high, -1)) if piece.open else ():
             here = np.array([bound])
             if not any(other.holds(here)[0] for other in support if not other.open) and (seen == bound).any():
                 gaps = side * (seen - bound)

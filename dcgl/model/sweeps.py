@@ -24,16 +24,16 @@ def sweep_values(syntax: Syntax, scope: Scope, reader: Expressions) -> t.Values:
             ends = reader.number(first, scope), reader.number(last, scope)
             reader.tally.count(length := reader.whole(size, scope, 2, MAX_TERMS // 2), span, reader.log)
             values = np.linspace(*ends, length)
-            return t.Vector(tuple(t.Const(float(f"{each:.15g}"), span=span) for each in values), span=span)
+            return t.Vector(tuple(t.Const(float(f"{value:.15g}"), span=span) for value in values), span=span)
         case "rows", _:
             file = scope.follow(args[0])[0] if args else None
             path = path_beside(file) if file and file.kind == "string" else None
-            nodes = [own.node(item) for item, own in scope.spread(args[bool(path) :])]
+            nodes = [inner.node(item) for item, inner in scope.spread(args[bool(path) :])]
             return t.RowsOf(path, tuple(dict.fromkeys(nodes)), span=span)
         case "ancestors", _:
             if not args:
                 raise error("arguments", span, "write ancestors(node)")
-            return t.AncestorsOf(tuple(own.node(item) for item, own in scope.spread(args)), span=span)
+            return t.AncestorsOf(tuple(inner.node(item) for item, inner in scope.spread(args)), span=span)
         case ("levels" | "grid" | "linspace") as kind, _:
             usage = {"levels": "levels(node)", "grid": "grid(node, n)", "linspace": "linspace(from, to, n)"}
             raise error("arguments", span, f"write {usage[kind]}")

@@ -260,22 +260,22 @@ def walk(term: Term, stop: tuple[type[Term], ...] = ()) -> Iterator[Term]:
     """The term and all that is in it, without entering terms of the `stop` types."""
     pending = [term]
     while pending:
-        each = pending.pop()
-        yield each
-        if not isinstance(each, stop):
-            pending.extend(reversed(children(each)))
+        part = pending.pop()
+        yield part
+        if not isinstance(part, stop):
+            pending.extend(reversed(children(part)))
 
 
 def depth_of(term: Term) -> int:
     depth, layer = 0, [term]
     while layer:
-        depth, layer = depth + 1, [child for each in layer for child in children(each)]
+        depth, layer = depth + 1, [child for part in layer for child in children(part)]
     return depth
 
 
 def names_in(term: Term, stop: tuple[type[Term], ...] = (Measure, Attribution)) -> tuple[str, ...]:
     """The nodes that a term reads, in order of first mention."""
-    return tuple(dict.fromkeys(each.name for each in walk(term, stop) if isinstance(each, Var)))
+    return tuple(dict.fromkeys(part.name for part in walk(term, stop) if isinstance(part, Var)))
 
 
 def assignments_in(term: Term) -> list[Assignment]:
@@ -289,4 +289,4 @@ def times_in(term: Term) -> tuple[Term, ...]:
 
 
 def params_in(term: Term) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(each.name for each in walk(term) if isinstance(each, Param)))
+    return tuple(dict.fromkeys(part.name for part in walk(term) if isinstance(part, Param)))

@@ -102,7 +102,7 @@ class Checker:
                     hint = f"for a value, write {show(term)}.NODE"
                     raise error("type", term.span, "a row is an event, not a value", hint)
                 values = self.swept.get(name, NUMBER)
-                return values if isinstance(values, Domain) else union([self._domain(each) for each in values])
+                return values if isinstance(values, Domain) else union([self._domain(value) for value in values])
             case t.Answered(name):
                 return self.answers.get(name, UNKNOWN)
             case t.Op():
@@ -142,7 +142,7 @@ class Checker:
         match values:
             case t.Vector(items):
                 constants = tuple(item for item in items if isinstance(item, t.Const))
-                if len({isinstance(each.value, str) for each in constants}) > 1:
+                if len({isinstance(item.value, str) for item in constants}) > 1:
                     raise error("type", values.span, "a sweep's values must be all text or all numbers")
                 return constants
             case t.LevelsOf(node) if self.domains[node].kind != "unknown":
@@ -245,19 +245,20 @@ class Checker:
     def _within(self, world: t.World, span: Span) -> "Checker":
         """The checker for what stands in a world, where an assigned node takes the values that it is given."""
         domains = dict(self.domains)
-        for each in world:
+        for assignment in world:
             with self.log.catching():
-                own = self.domains[each.node]
-                given = self._admits(each.node, own, each.value)
-                if own.closed and given.kind == "continuous":
-                    raise error("type", each.span, f"{each.node} takes only {listed(map(show_level, own.levels))}")
-                domains[each.node] = own if own.closed else given
+                declared = self.domains[assignment.node]
+                given = self._admits(assignment.node, declared, assignment.value)
+                if declared.closed and given.kind == "continuous":
+                    message = f"{assignment.node} takes only {listed(map(show_level, declared.levels))}"
+                    raise error("type", assignment.span, message)
+                domains[assignment.node] = declared if declared.closed else given
         self.check_acyclic(world, span)
         return replace(self, domains=domains)
 
     def check_acyclic(self, world: t.World, span: Span) -> None:
         """An assigned node follows the nodes that it reads, and its own parents if it reads its natural value."""
-        reads = {each.node: t.names_in(each.value, (t.Measure, t.In, t.At)) for each in world}
+        reads = {given.node: t.names_in(given.value, (t.Measure, t.In, t.At)) for given in world}
         if all(set(names) <= {node} for node, names in reads.items()):
             return
         parents = {name: node.parents for name, node in self.graph.nodes.items()}
@@ -270,12 +271,12 @@ class Checker:
     def _lookup(self, term: t.Lookup) -> Domain:
         rows: set[tuple[t.Level, ...]] = set()
         for row in term.keys.rows:
-            if (key := tuple(each.value for each in row)) in rows:
+            if (key := tuple(cell.value for cell in row)) in rows:
                 raise error("lookup", row[0].span, f"the row for {listed(map(show_level, key))} is repeated")
             rows.add(key)
         levels = []
         for arg, column in zip(term.args, zip(*term.keys.rows, strict=True), strict=True):
-            domain, used = self.domain(arg), tuple(dict.fromkeys(each.value for each in column))
+            domain, used = self.domain(arg), tuple(dict.fromkeys(cell.value for cell in column))
             if isinstance(arg, t.Const):
                 self._admits("this comparison", of_levels(used), arg)
             elif domain.kind in ("continuous", "mixed"):
@@ -310,15 +311,15 @@ class Checker:
                     raise error("type", q.span, "a quantile's probability must be between 0 and 1, as in 0.9")
 
     def _attribution(self, term: t.Attribution) -> None:
-        names = [each.value for each in self._constants(term.node)]
+        names = [item.value for item in self._constants(term.node)]
         if not names or not all(name in self.graph.nodes for name in names):
             message = f"a node is needed here, and {show(term.node)} does not run over nodes"
             raise error("not-a-node", term.node.span, message, f"write: for {show(term.node)} in ancestors(NODE)")
         self._number(term.target)
         for event in term.events:
             self.event(event)
-        for each in (term.target, *term.events):
-            self._has_mass(each, exact=False)
+        for part in (term.target, *term.events):
+            self._has_mass(part, exact=False)
 
     def _has_mass(self, term: t.Term, exact: bool) -> None:
         """Only evidence and densities (`exact`) may give a continuous node one value: that has probability 0."""

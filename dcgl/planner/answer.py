@@ -54,35 +54,35 @@ class AnswerData:
 
     @property
     def value(self) -> Any:
-        return self._each("value")
+        return self._column("value")
 
     @property
     def interval(self) -> Any:
-        return self._each("interval")
+        return self._column("interval")
 
     @property
     def p_value(self) -> Any:
-        return self._each("p_value")
+        return self._column("p_value")
 
     @property
     def band(self) -> Any:
-        return self._each("band")
+        return self._column("band")
 
     @property
     def candidates(self) -> Any:
-        return self._each("candidates")
+        return self._column("candidates")
 
     @property
     def bounds(self) -> Any:
-        return self._each("bounds")
+        return self._column("bounds")
 
     @property
     def mc_error(self) -> Any:
-        return self._each("mc_error")
+        return self._column("mc_error")
 
     @property
     def samples(self) -> Any:
-        return self._each("samples")
+        return self._column("samples")
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -93,19 +93,19 @@ class AnswerData:
         """A row for each point of the sweep, or for each draw of a sample. Sweep variables come first."""
         results, repeats = self.results, 1
         if results and (first := results[0].samples) is not None:
-            own = {label: [draw for table in results.column("samples") for draw in table[label]] for label in first}
+            outputs = {label: [draw for table in results.column("samples") for draw in table[label]] for label in first}
             repeats = len(next(iter(first.values())))
         else:
-            own = {"value": results.column("value")}
+            outputs = {"value": results.column("value")}
             for name, labels in _ENDS.items():
                 for side, label in enumerate(labels):
-                    own[label] = [pair and pair[side] for pair in results.column(name)]
-            own |= {"mc_error": results.column("mc_error"), "flags": [*map(" ".join, results.column("flags"))]}
+                    outputs[label] = [pair and pair[side] for pair in results.column(name)]
+            outputs |= {"mc_error": results.column("mc_error"), "flags": [*map(" ".join, results.column("flags"))]}
         swept = {
-            f"for {name}" if name in own else name: [value for value in values for _ in range(repeats)]
+            f"for {name}" if name in outputs else name: [value for value in values for _ in range(repeats)]
             for name, values in results.at.items()
         }
-        return swept | own
+        return swept | outputs
 
     def to_frame(self) -> "pandas.DataFrame":
         """Its `columns` as a pandas frame."""
@@ -113,6 +113,6 @@ class AnswerData:
 
         return pandas.DataFrame(self.columns())
 
-    def _each(self, name: str) -> Any:
+    def _column(self, name: str) -> Any:
         values = self.results.column(name)
         return None if not values else values if self.results.at else values[0]

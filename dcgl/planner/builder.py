@@ -40,12 +40,12 @@ class Builder:
     """The factors whose unit has turned out to have finitely many levels."""
     unfolded: Unfolded
     weights: Weights = field(default_factory=Weights)
-    _own: dict[Step, int] = field(default_factory=dict)
+    _numbers: dict[Step, int] = field(default_factory=dict)
     _steps: dict[int, Step] = field(default_factory=dict)
     _defined: set[int] = field(default_factory=set)
 
     def add(self, step: Step) -> int:
-        number = self._own.setdefault(step, -1 - len(self._own))
+        number = self._numbers.setdefault(step, -1 - len(self._numbers))
         self._steps[number] = step
         return number
 
@@ -108,7 +108,7 @@ class Builder:
         for name in layout.from_rows:
             self._steps[inputs[name]] = InputCell(name)
         for name, others in layout.fitted.items():
-            values = [worlds.pins.get(inputs[each], inputs[each]) for each in others]
+            values = [worlds.pins.get(inputs[other], inputs[other]) for other in others]
             self._steps[inputs[name]] = Draw(
                 self.conditional(FactorKey(name, others, rough=rough), values),
                 worlds.instances([inputs[name]])[inputs[name]].noise,
@@ -121,7 +121,7 @@ class Builder:
     def plan(self, outputs: list[int], events: list[Events], close: bool = False, branch: bool = True) -> Plan:
         """`close` allows closed forms, which keep the outputs' means alone. `branch` allows enumeration."""
         imposed, filters = self._impose(events)
-        slopes = [*(slope for each in events for slope in each.slopes), *self.weights.divisors]
+        slopes = [*(slope for group in events for slope in group.slopes), *self.weights.divisors]
 
         def step(number: int) -> Step:
             return imposed.get(number) or self.step(number)
@@ -164,7 +164,7 @@ class Builder:
     def _impose(self, events: list[Events]) -> tuple[dict[int, Step], list[int]]:
         """The draws that the events fix or confine, and the conditions that remain to be checked."""
         imposed: dict[int, Step] = {}
-        filters = [each for group in events for each in group.filters]
+        filters = [condition for group in events for condition in group.filters]
         for number, value in (pair for group in events for pair in group.exact.items()):
             if isinstance(draw := self.step(number), Draw):
                 imposed[number] = replace(draw, how="observe", value=value)

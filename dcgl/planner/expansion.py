@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count, product
 
-from dcgl.identify.factorisation import Factorisation, Piece
+from dcgl.identify.factorisation import CFactor, Factorisation
 from dcgl.identify.formulas import Conditional, Formula, Regime, Sum
 from dcgl.planner.builder import Builder, Weights
 from dcgl.planner.plan import Divisor, Draw, FactorKey
@@ -33,12 +33,12 @@ class FormulaExpansion:
     _from_rows: set[str] = field(default_factory=set)
     """The districts of the inputs that come from the rows. A plan has one row, so each can do so once."""
 
-    def expand(self, pieces: list[Piece]) -> None:
+    def expand(self, c_factors: list[CFactor]) -> None:
         """Adds the steps of each district's formula to the builder, those of the inputs first."""
         inputs = self.builder.study.graph.inputs
-        for piece in sorted(pieces, key=lambda piece: piece.members.keys().isdisjoint(inputs)):
-            self._undrawn.update(piece.members.values())
-            self._formula(piece.identified.formula, _Scope(piece.context, piece.members, self.builder.weights))
+        for factor in sorted(c_factors, key=lambda factor: factor.members.keys().isdisjoint(inputs)):
+            self._undrawn.update(factor.members.values())
+            self._formula(factor.identified.formula, _Scope(factor.context, factor.members, self.builder.weights))
 
     def _formula(self, formula: Formula, scope: _Scope) -> None:
         worlds = self.builder.unfolded.worlds

@@ -42,12 +42,12 @@ def combination_guard(builder: Builder, plan: Plan, evidence: Events) -> list[Gu
     study, checks = builder.study, _Checks(builder)
     for name, mechanism, value in builder.weights.crossings:
         checks.add("strained", name, Closed("strained", (mechanism, value)))
-    own = set(plan.steps.values())
+    outer = set(plan.steps.values())
     for step in dict.fromkeys(step for _, step in plan.every_step if isinstance(step, Mechanism)):
-        inner = step not in own and plan.elimination is None
+        inner = step not in outer and plan.elimination is None
         if not step.factor or not step.predictors or inner or study.graph.nodes[step.node].is_input:
             continue
-        if all(study.domains[each].levels for each in step.factor.predictors):
+        if all(study.domains[name].levels for name in step.factor.predictors):
             checks.add("unseen", step.node, Closed("unseen", (builder.add(step),)))
         if most_incomplete(study, step.factor):
             checks.add("unrecorded", step.node, Closed("unrecorded", (builder.add(step),)))
@@ -114,7 +114,7 @@ def _check_assignment(checks: _Checks, name: str, world: t.World, value: int, af
         checks.add("clusters", "", Apply("in", (value, *map(worlds.constant, rare))))
     # An experiment gives every unit a chance of each value that it tries.
     untried = Beyond(name, (value,), when_set=True) if any(name in regime for regime in study.regimes) else None
-    if held or any(all(each in regime for regime in study.regimes) for each in study.graph.ancestors([name])):
+    if held or any(all(node in regime for regime in study.regimes) for node in study.graph.ancestors([name])):
         if untried:
             checks.add("unusual", name, untried)
         return
@@ -122,7 +122,7 @@ def _check_assignment(checks: _Checks, name: str, world: t.World, value: int, af
     if node.formula or node.is_input or not isinstance(instance, Instance):
         others = tuple(sorted(_companions(builder, name, affected)))
         mechanism = builder.conditional(
-            FactorKey(name, others, rough=True), [worlds.value(each, world) for each in others]
+            FactorKey(name, others, rough=True), [worlds.value(other, world) for other in others]
         )
     else:
         mechanism = builder.mechanism(instance, world)
@@ -151,5 +151,5 @@ def _companions(builder: Builder, name: str, affected: set[str]) -> set[str]:
     if graph.nodes[name].is_input:
         others = graph.ancestors(affected).intersection(graph.inputs)
     else:
-        others = {parent for each in affected for parent in graph.nodes[each].parents}
+        others = {parent for child in affected for parent in graph.nodes[child].parents}
     return (others - graph.descendants([name])) & table.values.keys()

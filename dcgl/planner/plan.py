@@ -172,7 +172,7 @@ class Plan:
         """Its own steps, and those of the plans inside it."""
         inner = [step.plan for step in self.steps.values() if isinstance(step, Divisor)]
         inner += self.elimination.tables if self.elimination else ()
-        return [*(each for plan in inner for each in plan.every_step), *self.steps.items()]
+        return [*(pair for plan in inner for pair in plan.every_step), *self.steps.items()]
 
     @cached_property
     def cells(self) -> tuple[str, ...]:

@@ -53,7 +53,7 @@ class Planner:
             district = admg.district([name])
             given = pillow(study.graph, admg, name, district) if len(district) > 1 else predictors_of(node, study.graph)
             if study.table and not self.fits_latents:
-                given = tuple(each for each in given if each in study.table.values)
+                given = tuple(other for other in given if other in study.table.values)
             regime = Regime(free=admg.ordered(district & settable - {name}))
             if any(regime.admits(row) and name not in row for row in study.regimes):
                 keys[name] = FactorKey(name, given, regime)
@@ -88,11 +88,11 @@ class Planner:
         else:
             built = self._summed(parts, synthetic)
             plans, alone = tuple(plan for plan, _, _ in built), built[0][1]
-            guards, evidence = [guard for _, _, found in built for guard in found], _bearing_evidence(parts)
+            guards, evidence = [guard for _, _, of_plan in built for guard in of_plan], _relevant_evidence(parts)
         if factors := [key for plan in plans for key in plan.factors]:
             guards += value_guard(Builder(study, self.keys, self.finite, unfolded), factors, evidence)
         if measure.kind != "sample":
-            assigned = study.graph.ordered({assignment.node for assignment, _, _ in unfolded.assignments})
+            assigned = study.graph.ordered(unfolded.assigned)
             plans = tuple(replace(plan, assigned=assigned) for plan in plans)
             alone = alone and replace(alone, assigned=assigned)
         return Strategy(plans, alone, tuple(guards))
@@ -119,17 +119,17 @@ class Planner:
         builder, worlds = Builder(part.study, self.keys, (), part.unfolded), part.unfolded.worlds
         is_experiment = part.study.regimes != [frozenset()]
         if part.changed or is_experiment:
-            assert isinstance(part.pieces, list)
-            FormulaExpansion(builder, part, True).expand(part.pieces)
-        evidence, bearing = part.unfolded.evidence, _bearing_evidence([part])
-        dropped = worlds.instances(worlds.ancestors(set(evidence.steps) - set(bearing.steps)))
+            assert isinstance(part.c_factors, list)
+            FormulaExpansion(builder, part, True).expand(part.c_factors)
+        evidence, relevant = part.unfolded.evidence, _relevant_evidence([part])
+        dropped = worlds.instances(worlds.ancestors(set(evidence.steps) - set(relevant.steps)))
         is_actual = all(number == worlds.unpinned(instance.node) for number, instance in dropped.items())
-        keeps_all = is_actual and not (is_experiment or (part.changed and part.pieces))
-        return influence_of(builder, part, evidence if keeps_all else bearing, options)
+        keeps_all = is_actual and not (is_experiment or (part.changed and part.c_factors))
+        return influence_of(builder, part, evidence if keeps_all else relevant, options)
 
     def _summed(self, parts: tuple[Factorisation, ...], synthetic: bool) -> list[_Built]:
         """One plan for all the summands, unless each takes a formula of its own, or is exact only on its own."""
-        if len(parts) > 1 and any(part.pieces for part in parts):
+        if len(parts) > 1 and any(part.c_factors for part in parts):
             return [self._planned([part], False, synthetic) for part in parts]
         whole = self._planned(list(parts), True, synthetic)
         if len(parts) > 1 and whole[0].is_random and all(draw.levels for draw in whole[0].draws if draw.uniforms):
@@ -140,7 +140,7 @@ class Planner:
     def _planned(self, parts: list[Factorisation], whole: bool, synthetic: bool) -> _Built:
         unfolded, builder = parts[0].unfolded, self._builder(parts[0], normalised=True)
         kind, targets = unfolded.measure.kind, unfolded.targets if whole else [*parts[0].roots]
-        evidence = builder.place_inputs(targets, _bearing_evidence(parts), unfolded.point, synthetic)
+        evidence = builder.place_inputs(targets, _relevant_evidence(parts), unfolded.point, synthetic)
         plan = builder.plan(targets, [evidence, unfolded.point], close=kind in ("E", "P"), branch=kind != "sample")
         alone = builder.plan([], [evidence]) if kind.endswith("density") else None
         return plan, alone, combination_guard(builder, plan, evidence)
@@ -153,23 +153,23 @@ class Planner:
 
     def _builder(self, part: Factorisation, normalised: bool) -> Builder:
         builder = Builder(part.study, self.keys, self.finite, part.unfolded)
-        assert isinstance(part.pieces, list)
-        FormulaExpansion(builder, part, normalised).expand(part.pieces)
+        assert isinstance(part.c_factors, list)
+        FormulaExpansion(builder, part, normalised).expand(part.c_factors)
         return builder
 
 
-def _bearing_evidence(parts: Collection[Factorisation]) -> Events:
+def _relevant_evidence(parts: Collection[Factorisation]) -> Events:
     """The evidence that bears on the targets, and any other that the model could show to be impossible."""
-    first, bearing = next(iter(parts)), set().union(*(part.bearing for part in parts))
+    first, relevant = next(iter(parts)), set().union(*(part.relevant for part in parts))
     worlds, evidence, nodes = first.unfolded.worlds, first.unfolded.evidence, first.study.graph.nodes
-    has_formulas = any(part.pieces for part in parts)
+    has_formulas = any(part.c_factors for part in parts)
 
     def is_kept(number: int, fallible: bool = False) -> bool:
-        if number in bearing:
+        if number in relevant:
             return True
         value = evidence.exact.get(number, number)
-        upstream = [nodes[each.node] for each in worlds.instances(worlds.ancestors([number, value])).values()]
-        entangled = any(first.is_tied(node.name) or (node.is_input and has_formulas) for node in upstream)
+        upstream = [nodes[instance.node] for instance in worlds.instances(worlds.ancestors([number, value])).values()]
+        entangled = any(first.is_confounded(node.name) or (node.is_input and has_formulas) for node in upstream)
         unshown = any(all(node.name in regime for regime in first.study.regimes) for node in upstream)
         return not (entangled or unshown) and (fallible or any(node.is_written for node in upstream))
 
@@ -177,5 +177,5 @@ def _bearing_evidence(parts: Collection[Factorisation]) -> Events:
         {number: value for number, value in evidence.exact.items() if is_kept(number)},
         {number: bounds for number, bounds in evidence.ranges.items() if is_kept(number)},
         [number for number in evidence.filters if is_kept(number, fallible=True)],
-        [number for number in evidence.slopes if number in bearing or number in worlds.fixed],
+        [number for number in evidence.slopes if number in relevant or number in worlds.fixed],
     )

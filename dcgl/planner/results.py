@@ -31,7 +31,7 @@ class Result:
     """Two-sided, against no effect: 0 for a difference and 1 for a ratio. It is small if the interval excludes that."""
 
 
-_DEFAULTS = {each.name: each.default for each in fields(Result)[1:]}
+_DEFAULTS = {slot.name: slot.default for slot in fields(Result)[1:]}
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Packed:
 
     def __iter__(self) -> Iterator[float | Interval | None]:
         if self.second is None:
-            return (None if isnan(each) else each for each in self.first)
-        return (None if isnan(each[0]) else each for each in zip(self.first, self.second, strict=True))
+            return (None if isnan(value) else value for value in self.first)
+        return (None if isnan(pair[0]) else pair for pair in zip(self.first, self.second, strict=True))
 
 
 Column = list[Any] | Packed
@@ -65,8 +65,8 @@ class Results(Sequence[Result]):
     @classmethod
     def of(cls, results: Iterable[Result]) -> "Results":
         held = list(results)
-        at = {name: [each.at[name] for each in held] for name in (held[0].at if held else ())}
-        return cls(len(held), at, {name: [getattr(each, name) for each in held] for name in _DEFAULTS})
+        at = {name: [result.at[name] for result in held] for name in (held[0].at if held else ())}
+        return cls(len(held), at, {name: [getattr(result, name) for result in held] for name in _DEFAULTS})
 
     def column(self, name: str) -> list[Any]:
         return list(self.columns.get(name, repeat(_DEFAULTS[name], self.size)))
@@ -87,10 +87,10 @@ class Results(Sequence[Result]):
 
     def __getitem__(self, index: int | slice) -> Result | list[Result]:
         if isinstance(places := range(self.size)[index], range):
-            return [self[each] for each in places]
-        at = {name: each[places] for name, each in self.at.items()}
-        own: dict[str, Any] = {name: each[places] for name, each in self.columns.items()}
-        return Result(at, **own)
+            return [self[place] for place in places]
+        at = {name: column[places] for name, column in self.at.items()}
+        cells: dict[str, Any] = {name: column[places] for name, column in self.columns.items()}
+        return Result(at, **cells)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)

@@ -17,21 +17,21 @@ AnyAnswer = TypeVar("AnyAnswer", bound=AnswerData)
 
 def spanning(estimand: Estimand, answers: list[AnyAnswer]) -> AnyAnswer:
     """Orientations that should agree, but whose values the data sets apart, give bounds as well."""
-    cases = [f"if {arrows_in_words(each.directions)}" for each in estimand.orientations]
+    cases = [f"if {arrows_in_words(oriented.directions)}" for oriented in estimand.orientations]
     for case, answer in zip(cases, answers, strict=True):
         if answer.verdict == "refused":
             return replace(answer, reason=f"{case}, as the model allows, then {answer.reason}")
     judgement = estimand.judgement
     points = list(zip(*(answer.results for answer in answers), strict=True))
     verdict, reason = (
-        max((judgement.verdict, *(each.verdict for each in answers)), key=STRENGTHS.index),
+        max((judgement.verdict, *(answer.verdict for answer in answers)), key=STRENGTHS.index),
         judgement.reason,
     )
     if verdict != "bounded" and any(map(_clash, points)):
         verdict, reason = "bounded", "the orientations make different claims about the data, and give different values"
     if verdict == "bounded" and len(points) == 1 and len(answers) <= MOST_NAMED:
-        reason += ": " + ", ".join(f"{_shown(each)} {case}" for case, each in zip(cases, points[0], strict=True))
-    assumptions = [*judgement.assumptions, *(each for answer in answers for each in answer.assumptions)]
+        reason += ": " + ", ".join(f"{_shown(result)} {case}" for case, result in zip(cases, points[0], strict=True))
+    assumptions = [*judgement.assumptions, *(claim for answer in answers for claim in answer.assumptions)]
     estimators = {name for answer in answers if answer.estimator for name in answer.estimator.split(", ")}
     return replace(
         answers[0],
@@ -42,7 +42,7 @@ def spanning(estimand: Estimand, answers: list[AnyAnswer]) -> AnyAnswer:
         hint=judgement.hint,
         culprit=judgement.culprit,
         results=Results.of(_merged(results, verdict == "bounded") for results in points),
-        diagnostics=tuple({each.code: each for answer in answers for each in answer.diagnostics}.values()),
+        diagnostics=tuple({note.code: note for answer in answers for note in answer.diagnostics}.values()),
     )
 
 
@@ -56,26 +56,26 @@ def _hull(intervals: list[Interval]) -> Interval:
 
 def _clash(results: tuple[Result, ...]) -> bool:
     """Whether some value lies outside the interval of another."""
-    least, greatest = _hull([_ends(each) for each in results])
-    return any(least < each.interval[0] or each.interval[1] < greatest for each in results if each.interval)
+    least, greatest = _hull([_ends(result) for result in results])
+    return any(least < result.interval[0] or result.interval[1] < greatest for result in results if result.interval)
 
 
 def _merged(results: tuple[Result, ...], bounded: bool) -> Result:
-    around = _hull([each.interval or _ends(each) for each in results])
+    around = _hull([result.interval or _ends(result) for result in results])
     p_values = [result.p_value for result in results]
     has_band = any(result.band for result in results)
     merged = replace(
         results[0],
-        interval=around if any(each.interval for each in results) else None,
+        interval=around if any(result.interval for result in results) else None,
         band=_hull([result.band or _ends(result) for result in results]) if has_band else None,
         candidates=tuple(sorted({level for result in results for level in result.candidates or ()})) or None,
         p_value=None if bounded or None in p_values else max(p_value or 0.0 for p_value in p_values),
-        mc_error=max(each.mc_error or 0.0 for each in results),
-        flags=tuple(dict.fromkeys(flag for each in results for flag in each.flags)),
+        mc_error=max(result.mc_error or 0.0 for result in results),
+        flags=tuple(dict.fromkeys(flag for result in results for flag in result.flags)),
     )
     if bounded:
-        return replace(merged, value=None, bounds=_hull([_ends(each) for each in results]))
-    known = [each.bounds for each in results if each.bounds]
+        return replace(merged, value=None, bounds=_hull([_ends(result) for result in results]))
+    known = [result.bounds for result in results if result.bounds]
     return replace(merged, bounds=_hull(known) if len(known) == len(results) else None)
 
 

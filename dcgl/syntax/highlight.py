@@ -56,7 +56,10 @@ class DcgLexer(RegexLexer):
 
     tokens: ClassVar[dict[str, list[Any]]] = {
         "root": [
-            *((f"({it.before})({it.pattern})({it.after})", bygroups(Whitespace, it.token, Whitespace)) for it in RULES),
+            *(
+                (f"({rule.before})({rule.pattern})({rule.after})", bygroups(Whitespace, rule.token, Whitespace))
+                for rule in RULES
+            ),
             (r"\n|[^\S\n]+", Whitespace),
         ]
     }

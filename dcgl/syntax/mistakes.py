@@ -38,7 +38,7 @@ _NEAR = 500
 _NOUNS = {"NAME": "a name", "NUMBER": "a number", "STRING": "text in quotes", "COMPARISON": "", "QUOTED": ""}
 _OPERATORS = {"`+`", "`-`", "`*`", "`/`", "`^`", "`[`", "`and`", "`or`", "`in`", "`.`", "`..`", "`(`", "`@`"}
 _BRACKETS = re.compile(rf"{QUOTES}|([(\[])|([)\]])")
-_FOUND = re.compile(rf"{QUOTES}|\w+|<->?|->|\S")
+_TOKEN = re.compile(rf"{QUOTES}|\w+|<->?|->|\S")
 
 
 def describe(mistake: UnexpectedInput, span: Span, text: str, grammar: Lark) -> DcglError:
@@ -47,8 +47,8 @@ def describe(mistake: UnexpectedInput, span: Span, text: str, grammar: Lark) -> 
 
     ended = isinstance(mistake, UnexpectedToken) and mistake.token.type == "$END"
     position = len(text.rstrip()) if ended else mistake.pos_in_stream or 0
-    found = _FOUND.match(text, position)
-    word = found[0] if found else ""
+    token = _TOKEN.match(text, position)
+    word = token[0] if token else ""
     unquoted = _BRACKETS.sub(lambda match: match[0] if match.lastindex else " " * len(match[0]), text)
     near = unquoted[max(0, position - _NEAR) : position + _NEAR]
 
@@ -66,13 +66,13 @@ def describe(mistake: UnexpectedInput, span: Span, text: str, grammar: Lark) -> 
         hint = _habit(near) or nearest(word, KEYWORDS) or f"statements start with {listed(KEYWORDS)}"
         return error("syntax", where, f"a statement cannot start with `{word}`", hint)
     message = f"expected {' or '.join(expected) or 'nothing more'}, found {f'`{word}`' if word else 'the end'}"
-    keywords = [each.strip("`") for each in expected if each.strip("`").isalpha()]
+    keywords = [word.strip("`") for word in expected if word.strip("`").isalpha()]
     return error("syntax", where, message, _habit(near) or nearest(word, keywords) or _spelling(text, position))
 
 
 def stray_symbol(word: Span) -> DcglError:
     """For a word that is no identifier."""
-    index, symbol = next((i, each) for i, each in enumerate(word.text) if not ("_" * bool(i) + each).isidentifier())
+    index, symbol = next((i, char) for i, char in enumerate(word.text) if not ("_" * bool(i) + char).isidentifier())
     shown = f"`{symbol}`" if symbol.isprintable() else f"the invisible character U+{ord(symbol):04X}"
     hint = _habit(word.text) or "a name with spaces or symbols goes in `backticks`"
     where = Span(word.source, word.start + index, word.start + index + 1)

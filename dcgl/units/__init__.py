@@ -48,7 +48,7 @@ def register(support: Support, /, **parameters: Constraint) -> Callable[[U], U]:
             raise TypeError(f"{name} must be a subclass of Continuous or Discrete")
         if unit.__abstractmethods__:
             raise TypeError(f"{name} must define {', '.join(sorted(unit.__abstractmethods__))}")
-        if not is_dataclass(unit) or {each.name for each in fields(unit)} != parameters.keys():
+        if not is_dataclass(unit) or {field.name for field in fields(unit)} != parameters.keys():
             raise TypeError(f"{name} must be a dataclass with a field for each parameter, and no other")
         if name in BUILT_IN:
             raise ValueError(f"{name} is a family already; give the class another name")

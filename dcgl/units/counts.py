@@ -24,7 +24,7 @@ class Counts(Discrete):
 
     def scores(self, value: Tensor) -> tuple[Tensor, Tensor]:
         counts = value.ceil() - 1, value.floor()
-        low, high = (torch.where(each < 0, -torch.inf, self._up_to(each.clamp(min=0))) for each in counts)
+        low, high = (torch.where(count < 0, -torch.inf, self._up_to(count.clamp(min=0))) for count in counts)
         return low, high
 
     @torch.no_grad()

@@ -12,7 +12,7 @@ from dcgl.units.tensors import pick, piece_of
 
 @dataclass(frozen=True)
 class Empirical(Continuous):
-    """`loc + scale * shape(noise)`, where `shape` joins its knots with straight lines.
+    """`loc + scale * shape(noise)`, where `shape` is a quantile function that is linear between its knots.
 
     Past the outer knots it grows exponentially, so that a residual larger than any seen is unlikely and not absurd.
     """
@@ -20,17 +20,17 @@ class Empirical(Continuous):
     loc: Tensor
     scale: Tensor
     knots: Tensor
-    """Rising scores."""
-    heights: Tensor
-    """The shape at each knot, along the last axis: rising."""
+    """Normal scores, increasing."""
+    quantiles: Tensor
+    """The standardised residuals' quantile at each knot, increasing along the last axis."""
     expectation: Tensor | None = None
-    """The mean, if the heights are not `centred`."""
+    """The mean, if the quantiles are not `centred`."""
 
     def sample(self, noise: Tensor) -> Tensor:
         inside = noise.clamp(self.knots[0], self.knots[-1])
         noise = inside + (noise - inside).sign() * (noise - inside).abs().expm1()
         piece = torch.searchsorted(self.knots[1:-1], noise.contiguous())
-        shape = pick(self.heights, piece) + pick(self._slopes, piece) * (noise - self.knots[piece])
+        shape = pick(self.quantiles, piece) + pick(self._slopes, piece) * (noise - self.knots[piece])
         return self.loc + self.scale * shape
 
     def score(self, value: Tensor) -> Tensor:
@@ -46,24 +46,24 @@ class Empirical(Continuous):
 
     @property
     def _slopes(self) -> Tensor:
-        return self.heights.diff() / self.knots.diff()
+        return self.quantiles.diff() / self.knots.diff()
 
     def _invert(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        height = (value - self.loc) / self.scale
-        piece = piece_of(self.heights, height)
+        residual = (value - self.loc) / self.scale
+        piece = piece_of(self.quantiles, residual)
         slope = pick(self._slopes, piece)
-        straight = self.knots[piece] + (height - pick(self.heights, piece)) / slope
+        straight = self.knots[piece] + (residual - pick(self.quantiles, piece)) / slope
         inside = straight.clamp(self.knots[0], self.knots[-1])
         past = straight - inside
         return inside + past.sign() * past.abs().log1p(), slope * (1 + past.abs())
 
 
-def centred(knots: Tensor, heights: Tensor) -> Tensor:
-    """The heights, moved so that the shape has mean 0. The knots run from under 0 to over it."""
-    slopes = heights.diff() / knots.diff()
+def centred(knots: Tensor, quantiles: Tensor) -> Tensor:
+    """The quantiles, moved so that the shape has mean 0. The knots run from under 0 to over it."""
+    slopes = quantiles.diff() / knots.diff()
     mass, moment = below(knots).diff(), -log_density(knots).exp().diff()
-    inner = ((heights[..., :-1] - slopes * knots[:-1]) * mass + slopes * moment).sum(-1)
+    inner = ((quantiles[..., :-1] - slopes * knots[:-1]) * mass + slopes * moment).sum(-1)
     reach = knots[[0, -1]].abs()
     growth = ((0.5 - reach).exp() * below(1 - reach) - below(-reach)) * knots.new_tensor([-1, 1])
-    tails = heights[..., [0, -1]] @ below(-reach) + slopes[..., [0, -1]] @ growth
-    return heights - (inner + tails)[..., None]
+    tails = quantiles[..., [0, -1]] @ below(-reach) + slopes[..., [0, -1]] @ growth
+    return quantiles - (inner + tails)[..., None]

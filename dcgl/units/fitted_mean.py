@@ -13,7 +13,7 @@ from dcgl.units.base import Ranked
 
 @dataclass(frozen=True)
 class WithFittedMean(Ranked):
-    """The best likelihood need not give the best mean, so a unit that was fitted for the one is told the other.
+    """A unit that was fitted by maximum likelihood, with the mean of a regression, which a wrong family cannot bias.
 
     Its values are those of `unit` times `factor`, plus `shift`.
     """
@@ -42,8 +42,8 @@ class WithFittedMean(Ranked):
         return self.unit.scores((value - self.shift) / self.factor)
 
     def loglk(self, value: Tensor) -> Tensor:
-        stretch = torch.as_tensor(self.factor, device=value.device).log()
-        return self.unit.loglk((value - self.shift) / self.factor) - stretch
+        log_jacobian = torch.as_tensor(self.factor, device=value.device).log()
+        return self.unit.loglk((value - self.shift) / self.factor) - log_jacobian
 
     @property
     def mean(self) -> Tensor:

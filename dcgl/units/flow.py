@@ -19,7 +19,7 @@ LIMIT = 5.0
 
 
 class Step(Protocol):
-    """A rising map, from the side of the value to that of the noise."""
+    """One increasing transformation of a flow. `forward` goes from the value toward the noise."""
 
     def forward(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """The image, and the logarithm of the slope."""
@@ -68,7 +68,7 @@ class Spline:
         edges = pad(sizes.view(2, bins, -1), (0, 0, 1, 0)).cumsum_(1)
         xs, ys = (edges * (2 * REACH / edges[:, -1:])).sub_(REACH)
         knots = xs, ys, pad(slopes, (0, 0, 1, 1), value=1.0)
-        return cls(*(each.T.view(*raw.shape[:-1], bins + 1) for each in knots))
+        return cls(*(row.T.view(*raw.shape[:-1], bins + 1) for row in knots))
 
     @classmethod
     def through(cls, xs: Tensor, ys: Tensor) -> Self:
@@ -101,8 +101,8 @@ class Spline:
         """Both ends of the bin that each point is in or beyond: their xs, their ys and their slopes."""
         index = piece_of(edges, at)
         ends = torch.stack([index, index + 1])
-        tables = (each.expand(*index.shape, -1).movedim(-1, 0) for each in (self.xs, self.ys, self.slopes))
-        return [each.gather(0, ends).unbind() for each in tables]
+        tables = (table.expand(*index.shape, -1).movedim(-1, 0) for table in (self.xs, self.ys, self.slopes))
+        return [table.gather(0, ends).unbind() for table in tables]
 
 
 @dataclass(frozen=True)
@@ -118,20 +118,20 @@ class Flow(Continuous):
         return self._forward(value)[0]
 
     def loglk(self, value: Tensor) -> Tensor:
-        score, stretch = self._forward(value)
-        return log_density(score) + stretch
+        score, log_jacobian = self._forward(value)
+        return log_density(score) + log_jacobian
 
     def loglk_and_scores(self, value: Tensor, others: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """In one pass, which on a small batch costs hardly more than either."""
         every = torch.stack(torch.broadcast_tensors(value, *others))
         axes = max(step.shift.ndim for step in self.steps if isinstance(step, Affine))
-        scores, stretch = self._forward(every[(slice(None), *[None] * (1 + axes - every.ndim))])
-        own, *rest = scores.unbind()
-        return log_density(own) + stretch.expand_as(scores)[0], rest
+        scores, log_jacobian = self._forward(every[(slice(None), *[None] * (1 + axes - every.ndim))])
+        score, *rest = scores.unbind()
+        return log_density(score) + log_jacobian.expand_as(scores)[0], rest
 
     def _forward(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        stretch = value.new_zeros(())
+        log_jacobian = value.new_zeros(())
         for step in self.steps:
-            value, slope = step.forward(value)
-            stretch = stretch + slope
-        return value, stretch
+            value, log_slope = step.forward(value)
+            log_jacobian = log_jacobian + log_slope
+        return value, log_jacobian

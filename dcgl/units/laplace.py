@@ -20,17 +20,17 @@ class Laplace(Continuous):
     asymmetry: Tensor = field(default_factory=lambda: torch.ones((), dtype=torch.float64, device="cpu"))
 
     def sample(self, noise: Tensor) -> Tensor:
-        under, over = self._sides
+        under, over = self._log_tails
         left, right = (log_below(noise) - under) * self.asymmetry, (over - log_below(-noise)) / self.asymmetry
         return self.loc + self.scale * torch.where(left < 0, left, right)
 
     def score(self, value: Tensor) -> Tensor:
-        tail = torch.where(value < self.loc, *self._sides) - self._fall(value)
+        tail = torch.where(value < self.loc, *self._log_tails) - self._exponent(value)
         score = score_of_logs(tail, torch.log(-torch.expm1(tail)))
         return torch.where(value < self.loc, score, -score)
 
     def loglk(self, value: Tensor) -> Tensor:
-        return -self._fall(value) - (self.scale * (self.asymmetry + 1 / self.asymmetry)).log()
+        return -self._exponent(value) - (self.scale * (self.asymmetry + 1 / self.asymmetry)).log()
 
     @property
     def mean(self) -> Tensor:
@@ -51,13 +51,13 @@ class Laplace(Continuous):
         return cls(written["loc"] if mean is None else mean - scale * (1 / skew - skew), scale, skew)
 
     @property
-    def _sides(self) -> tuple[Tensor, Tensor]:
+    def _log_tails(self) -> tuple[Tensor, Tensor]:
         """The log-probabilities under and over `loc`."""
         return -(self.asymmetry**-2).log1p(), -(self.asymmetry**2).log1p()
 
-    def _fall(self, value: Tensor) -> Tensor:
-        height = (value - self.loc) / self.scale
-        return torch.where(height < 0, -height / self.asymmetry, height * self.asymmetry)
+    def _exponent(self, value: Tensor) -> Tensor:
+        z = (value - self.loc) / self.scale
+        return torch.where(z < 0, -z / self.asymmetry, z * self.asymmetry)
 
 
 class AsymmetricLaplace(Laplace):

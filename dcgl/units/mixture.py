@@ -9,26 +9,26 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.units.base import Ranked
-from dcgl.units.scores import below, log_below, log_density, score_of, score_of_logs
+from dcgl.units.scores import MAX_NOISE, below, log_below, log_density, score_of, score_of_logs
 from dcgl.units.tensors import LIST, mapped, pick, piece_of, taken, with_gradient_of
 
 MAX_STEPS = 120
-MAX_NOISE = 37.0
-"""Beyond it, probabilities underflow."""
 CLOSE = 1e-5
 """A gap in the score from which one more Newton step leaves only rounding."""
 
 
 @dataclass(frozen=True)
 class Mixed(Ranked):
+    """A finite mixture, with the parts' `weights` along the last axis. Subclasses say how the parts are held."""
+
     weights: Tensor = field(metadata=LIST)
 
     @abstractmethod
-    def _each(self, of: Callable[[Ranked, Tensor], Tensor], value: Tensor) -> Tensor:
+    def _by_part(self, of: Callable[[Ranked, Tensor], Tensor], value: Tensor) -> Tensor:
         """A function of a part and the value, with the parts along the last axis."""
 
     @abstractmethod
-    def _from(self, part: Tensor, noise: Tensor) -> Tensor:
+    def _draw_from(self, part: Tensor, noise: Tensor) -> Tensor:
         """A draw from the part with this index."""
 
     def draw(self, noise: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ class Mixed(Ranked):
         part = piece_of(ends, rank)
         under, over = rank - pick(ends, part), below(-noise) - pick(ends[..., -1:] - ends, part + 1)
         weight = pick(self.weights, part)
-        return self._from(part, score_of(under.clamp(min=1e-17) / weight, over.clamp(min=1e-17) / weight))
+        return self._draw_from(part, score_of(under.clamp(min=1e-17) / weight, over.clamp(min=1e-17) / weight))
 
     def sample(self, noise: Tensor) -> Tensor:
         """The quantile. If the mixture has a density, its gradient follows from the implicit function theorem
@@ -56,14 +56,14 @@ class Mixed(Ranked):
     def _quantile(self, noise: Tensor) -> Tensor:
         """Newton's method on the score, from a `draw`. Where a step cannot be trusted, a bracket is halved instead."""
         noise = noise.clamp(-MAX_NOISE, MAX_NOISE)
-        found = self.draw(noise)
-        done = ~found.isfinite()
+        result = self.draw(noise)
+        done = ~result.isfinite()
         for atom in self.atoms:
-            found, done = self._caught(atom, noise, found, done)
-        shape, found = found.shape, found.flatten().clone()
+            result, done = self._at_atom(atom, noise, result, done)
+        shape, result = result.shape, result.flatten().clone()
         places = (~done).flatten().nonzero()[:, 0]
-        unit, value, noise = taken(self, shape, places), found[places], noise.expand(shape).flatten()[places]
-        low, high, last = (torch.full_like(value, each) for each in (-torch.inf, torch.inf, torch.inf))
+        unit, value, noise = taken(self, shape, places), result[places], noise.expand(shape).flatten()[places]
+        low, high, last = (torch.full_like(value, fill) for fill in (-torch.inf, torch.inf, torch.inf))
         for _ in range(MAX_STEPS):
             gap, step = unit._newton(value, noise)
             low, high = torch.where(gap < 0, value, low), torch.where(gap < 0, high, value)
@@ -75,57 +75,59 @@ class Mixed(Ranked):
             done = torch.where(trusted, gap.abs() < CLOSE, ~((middle > low) & (middle < high)))
             value, last = torch.where(trusted, step, middle), torch.where(trusted, gap.abs(), torch.inf)
             if self.has_counts:
-                value, done = unit._caught(value.round(), noise, value, done)
-            found[places] = value
+                value, done = unit._at_atom(value.round(), noise, value, done)
+            result[places] = value
             if not len(rest := (~done).nonzero()[:, 0]):
                 break
             unit = taken(unit, done.shape, rest)
-            places, value, last, noise, low, high = (each[rest] for each in (places, value, last, noise, low, high))
-        return found.view(shape) + 0.0
+            places, value, last, noise, low, high = (tensor[rest] for tensor in (places, value, last, noise, low, high))
+        return result.view(shape) + 0.0
 
     def scores(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        high = self._total(self._each(lambda part, at: part.scores(at)[1], value))
-        return self._total(self._each(lambda part, at: part.scores(at)[0], value)) if self.has_mass else high, high
+        high = self._total(self._by_part(lambda part, at: part.scores(at)[1], value))
+        return self._total(self._by_part(lambda part, at: part.scores(at)[0], value)) if self.has_mass else high, high
 
     def loglk(self, value: Tensor) -> Tensor:
         """A mass outweighs any density."""
-        anything = self._weighed(self._each(lambda part, at: part.loglk(at), value))
+        anything = self._log_average(self._by_part(lambda part, at: part.loglk(at), value))
         if self.is_discrete or not self.has_mass:
             return anything
         return torch.where((mass := self.logmass(value)) > -torch.inf, mass, anything)
 
     def logmass(self, value: Tensor) -> Tensor:
-        return self._weighed(self._each(lambda part, at: part.logmass(at), value))
+        return self._log_average(self._by_part(lambda part, at: part.logmass(at), value))
 
     @property
     def mean(self) -> Tensor:
-        means = self._each(lambda part, zero: part.mean + zero, self.weights.new_zeros(()))
+        means = self._by_part(lambda part, zero: part.mean + zero, self.weights.new_zeros(()))
         return (self.weights * means.where(self.weights > 0, 0)).sum(-1)
 
     def _bracket(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The value lies among those that the parts give for this noise. They can cost more than all the steps."""
-        own, weights = torch.broadcast_tensors(self._each(lambda part, at: part.sample(at), noise), self.weights)
-        return own.where(weights > 0, torch.inf).amin(-1), own.where(weights > 0, -torch.inf).amax(-1)
+        quantiles, weights = torch.broadcast_tensors(
+            self._by_part(lambda part, at: part.sample(at), noise), self.weights
+        )
+        return quantiles.where(weights > 0, torch.inf).amin(-1), quantiles.where(weights > 0, -torch.inf).amax(-1)
 
     def _newton(self, value: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """By how much the value's score is over the noise, and the value that would close that gap."""
         side = torch.where(noise > 0, -1.0, 1.0)
-        tails = self._each(lambda part, at: below(side.view(at.shape) * part.scores(at)[1]), value)
+        tails = self._by_part(lambda part, at: below(side.view(at.shape) * part.scores(at)[1]), value)
         score = side * torch.special.ndtri((self.weights * tails).sum(-1).clamp(max=1))
         if self.is_discrete:
             return score - noise, value + torch.inf
-        density = (self.weights * self._each(lambda part, at: part.loglk(at).exp(), value)).sum(-1)
+        density = (self.weights * self._by_part(lambda part, at: part.loglk(at).exp(), value)).sum(-1)
         return score - noise, value - (score - noise) * log_density(score).exp() / density
 
-    def _caught(self, atom: Tensor, noise: Tensor, value: Tensor, done: Tensor) -> tuple[Tensor, Tensor]:
+    def _at_atom(self, atom: Tensor, noise: Tensor, value: Tensor, done: Tensor) -> tuple[Tensor, Tensor]:
         low, high = self.scores(atom)
-        caught = (low < noise) & (noise <= high)
-        return torch.where(caught, atom, value), done | caught
+        is_atom = (low < noise) & (noise <= high)
+        return torch.where(is_atom, atom, value), done | is_atom
 
     def _total(self, scores: Tensor) -> Tensor:
-        return score_of_logs(self._weighed(log_below(scores)), self._weighed(log_below(-scores)))
+        return score_of_logs(self._log_average(log_below(scores)), self._log_average(log_below(-scores)))
 
-    def _weighed(self, logs: Tensor) -> Tensor:
+    def _log_average(self, logs: Tensor) -> Tensor:
         """What is impossible in every part has no gradient, in place of NaN."""
         if self.weights.all():
             logs = logs + self.weights.log()
@@ -139,13 +141,15 @@ class Mixed(Ranked):
 
 @dataclass(frozen=True)
 class Mixture(Mixed):
+    """Of any families."""
+
     parts: tuple[Ranked, ...]
 
-    def _each(self, of: Callable[[Ranked, Tensor], Tensor], value: Tensor) -> Tensor:
+    def _by_part(self, of: Callable[[Ranked, Tensor], Tensor], value: Tensor) -> Tensor:
         return torch.stack(torch.broadcast_tensors(*(of(part, value) for part in self.parts)), -1)
 
-    def _from(self, part: Tensor, noise: Tensor) -> Tensor:
-        return pick(self._each(lambda each, at: each.draw(at), noise), part)
+    def _draw_from(self, part: Tensor, noise: Tensor) -> Tensor:
+        return pick(self._by_part(lambda unit, at: unit.draw(at), noise), part)
 
     @property
     def is_discrete(self) -> bool:
@@ -166,12 +170,12 @@ class Compound(Mixed):
 
     family: Ranked = field(metadata=LIST)
 
-    def _each(self, of: Callable[[Ranked, Tensor], Tensor], value: Tensor) -> Tensor:
+    def _by_part(self, of: Callable[[Ranked, Tensor], Tensor], value: Tensor) -> Tensor:
         return of(self.family, value[..., None])
 
-    def _from(self, part: Tensor, noise: Tensor) -> Tensor:
-        def chosen(each: Tensor, _: int) -> Tensor:
-            return pick(each.expand(*each.shape[:-1], self.weights.shape[-1]), part)
+    def _draw_from(self, part: Tensor, noise: Tensor) -> Tensor:
+        def chosen(tensor: Tensor, _: int) -> Tensor:
+            return pick(tensor.expand(*tensor.shape[:-1], self.weights.shape[-1]), part)
 
         return mapped(self.family, chosen).sample(noise)
 

@@ -25,12 +25,12 @@ class Ordinal(Discrete):
         return self.levels[piece_of(self._cuts, noise)]
 
     def scores(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        place, found = self._place(value)
-        return pick(self._cuts, place), pick(self._cuts, place + found)
+        place, is_level = self._place(value)
+        return pick(self._cuts, place), pick(self._cuts, place + is_level)
 
     def loglk(self, value: Tensor) -> Tensor:
-        place, found = self._place(value)
-        return torch.where(found, pick(self.probs, place * found).log(), -torch.inf)
+        place, is_level = self._place(value)
+        return torch.where(is_level, pick(self.probs, place * is_level).log(), -torch.inf)
 
     def chance(self, comparison: str, value: Tensor) -> Tensor:
         return (self.probs * apply(torch_on(value.device), comparison, (self.levels, value[..., None]))).sum(-1)
@@ -58,5 +58,5 @@ class Ordinal(Discrete):
         ascending, order = self.levels.sort()
         under = torch.searchsorted(ascending, value.contiguous())
         nearest = under.clamp(max=len(order) - 1)
-        found = ascending[nearest] == value
-        return torch.where(found, order[nearest], under), found
+        is_level = ascending[nearest] == value
+        return torch.where(is_level, order[nearest], under), is_level

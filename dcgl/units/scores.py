@@ -11,6 +11,8 @@ from dcgl.units.special import either, special
 LOG_ROOT_TWO_PI = 0.5 * log(2 * pi)
 MAX_SCORE = 38.0
 """The normal score past which probabilities underflow. A value outside its node's support is given this rank."""
+MAX_NOISE = MAX_SCORE - 1
+"""The most that a draw of noise may be, so that its tail probability is still precise."""
 _TINY = 1e-300
 
 

@@ -41,7 +41,7 @@ def either(lower: Tensor, under: Callable[..., Any], over: Callable[..., Any], *
     lower, *whole = torch.broadcast_tensors(lower, *args)
     value = torch.empty_like(whole[0])
     for function, rows in ((under, lower), (over, ~lower)):
-        value[rows] = special(function, *(each[rows] for each in whole))
+        value[rows] = special(function, *(arg[rows] for arg in whole))
     return value
 
 

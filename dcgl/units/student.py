@@ -28,14 +28,14 @@ class StudentT(Continuous):
         return self.loc + self.scale * noise.sign() * size
 
     def score(self, value: Tensor) -> Tensor:
-        height = (value - self.loc) / self.scale
-        tail = special(scipy.special.stdtr, self.df, -height.abs())
-        return -height.sign() * score_of(tail, 1 - tail)
+        z = (value - self.loc) / self.scale
+        tail = special(scipy.special.stdtr, self.df, -z.abs())
+        return -z.sign() * score_of(tail, 1 - tail)
 
     def loglk(self, value: Tensor) -> Tensor:
-        df, height = self.df, (value - self.loc) / self.scale
-        peak = torch.lgamma((df + 1) / 2) - torch.lgamma(df / 2) - (pi * df).log() / 2
-        return peak - self.scale.log() - (df + 1) / 2 * (height**2 / df).log1p()
+        df, z = self.df, (value - self.loc) / self.scale
+        log_constant = torch.lgamma((df + 1) / 2) - torch.lgamma(df / 2) - (pi * df).log() / 2
+        return log_constant - self.scale.log() - (df + 1) / 2 * (z**2 / df).log1p()
 
     @property
     def mean(self) -> Tensor:

@@ -55,7 +55,7 @@ def mapped(whole: T, change: Callable[[Tensor, int], Tensor], axes: int = 0) -> 
     if isinstance(item, Tensor):
         item = change(item, axes)
     elif isinstance(item, tuple):
-        item = tuple(mapped(each, change, axes) for each in item)
+        item = tuple(mapped(part, change, axes) for part in item)
     elif is_dataclass(item) and not isinstance(item, type):
         inner = {x.name: mapped(getattr(item, x.name), change, axes + x.metadata.get("axes", 0)) for x in fields(item)}
         item = replace(item, **inner)
@@ -77,10 +77,10 @@ def device_within(unit: object) -> torch.device:
 def taken(unit: T, shape: torch.Size, places: Tensor) -> T:
     """The unit at some places of its flattened shape."""
 
-    def take(each: Tensor, axes: int) -> Tensor:
-        own = each.shape[max(0, each.ndim - axes) :]
-        if each.numel() == own.numel():
-            return each.reshape(own)
-        return each.expand(*shape, *own).reshape(-1, *own).index_select(0, places)
+    def take(tensor: Tensor, axes: int) -> Tensor:
+        trailing = tensor.shape[max(0, tensor.ndim - axes) :]
+        if tensor.numel() == trailing.numel():
+            return tensor.reshape(trailing)
+        return tensor.expand(*shape, *trailing).reshape(-1, *trailing).index_select(0, places)
 
     return mapped(unit, take)

@@ -45,7 +45,7 @@ class Truncated(Ranked):
     def loglk(self, value: Tensor) -> Tensor:
         if not (isinstance(self.family, Flow) and torch.is_grad_enabled()):
             return self._confined(self.family.loglk(value) - self._mass, value)
-        logs, ends = self.family.loglk_and_scores(value, [each for each in (self.low, self.high) if each is not None])
+        logs, ends = self.family.loglk_and_scores(value, [end for end in (self.low, self.high) if end is not None])
         return self._confined(logs - self._mass_within(ends[0], ends[-1]), value)
 
     def logmass(self, value: Tensor) -> Tensor:
