@@ -1,5 +1,6 @@
 """Learned policies: their rules, their honest values, and who responds."""
 
+import re
 from itertools import product
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 import torch
 
 import dcgl
+from dcgl.diagnose.diagnosis import Diagnosis
+from dcgl.diagnose.findings import Heterogeneity, Modifier, Subgroup
 from dcgl.diagnose.heterogeneity import Covariate, ModifierSearch
 from dcgl.engine.debiasing.fold_dependence import with_fold_dependence
 from dcgl.engine.row_scores import row_scores
@@ -280,6 +283,27 @@ def test_the_test_of_heterogeneity_keeps_its_level_and_sees_a_pure_interaction(f
 
     assert np.mean([run(1.0)[0] < 0.05 for _ in range(200)]) < 0.08
     assert run(2 * (x * w).sign())[1][0].nodes == ("x", "w")
+
+
+@pytest.mark.parametrize(
+    ("values", "labels"),
+    [
+        ([9000, 17600, 17900, 28431, 29075, 50000], ["x <= 17600", "17600 < x <= 29000", "x > 29000"]),
+        ([40.7101, 40.7112, 40.7123, 40.7134, 40.7145, 41], ["x <= 40.712", "40.712 < x <= 40.714", "x > 40.714"]),
+    ],
+)
+def test_a_subgroups_label_is_short_and_selects_exactly_its_rows(values, labels):
+    values = torch.tensor(values, dtype=torch.float64)
+    groups, shown = Covariate("x", CONTINUOUS, values, torch.ones_like(values)).groups
+    assert (groups.tolist(), shown) == ([0, 0, 1, 1, 2, 2], labels)
+
+
+def test_diagnose_says_which_subgroups_it_leaves_out():
+    subgroups = tuple(Subgroup(f"g = {effect}", effect, (-9, 9)) for effect in (3, 1, 5, 2, 4))
+    result = Heterogeneity("t", "y", 0.01, True, ("g",), (Modifier(("g",), 0.01, subgroups),))
+    text = repr(Diagnosis(0.05, heterogeneity=[result]))
+    assert re.findall(r"g = (\d)", text) == ["1", "2", "4", "5"]
+    assert "of 5 subgroups of g" in text
 
 
 def test_what_a_rule_gives_to_no_one_is_not_an_extrapolation(rng):

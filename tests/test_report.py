@@ -216,6 +216,11 @@ def test_a_policy_shows_its_assumptions_and_the_page_gives_each_leaf_a_line():
     assert 'if `else` < 2 then\n    if x = " then if " then 1\n    else 0\nelse if x < 3 then 0\nelse 2' in shown
 
 
+def test_a_samples_quantiles_are_the_least_draws_that_reach_them():
+    results = Results.of([dcgl.Result({}, None, samples={"y": [5.0, 35.0, 5.0]})])
+    assert str(dcgl.Answer("q", "specified", "why", results=results)).split()[-3:] == ["5", "5", "35"]
+
+
 def test_file_names_differ_on_every_file_system():
     names = ["Effect", "effect", "effect-2", "a/b", "a\\b", "..", "nul", "-rf", "é" * 300]
     assert [*file_names(names)] == ["Effect", "effect-2", "effect-2-2", "a_b", "a_b-2", "_", "nul_", "rf", "é" * 50]

@@ -191,15 +191,18 @@ class Diagnosis:
         summary = (
             f"the effect of {result.cause} on {result.outcome} {finding} (p = {show_exact_p_value(result.p_value)})"
         )
-        lines = []
+        lines, notes = [], []
         for modifier in result.modifiers:
-            ranked = sorted(modifier.subgroups, key=lambda subgroup: subgroup.effect)
-            shown = modifier.subgroups if len(ranked) <= MAX_SUBGROUPS else [*ranked[:2], *ranked[-2:]]
-            heads = [" × ".join(modifier.nodes), show_exact_p_value(modifier.p_value)]
+            shown, along = modifier.subgroups, " × ".join(modifier.nodes)
+            if len(shown) > MAX_SUBGROUPS:
+                notes.append(f"the 2 lowest and 2 highest of {len(shown)} subgroups of {along}; --json gives them all")
+                ranked = sorted(shown, key=lambda subgroup: subgroup.effect)
+                shown = (*ranked[:2], *ranked[-2:])
+            heads = [along, show_exact_p_value(modifier.p_value)]
             for subgroup in shown:
                 lines.append([*heads, subgroup.label, *_figures(subgroup.effect, subgroup.interval)])
                 heads = ["", ""]
-        return "Who responds", summary, True, TextTable.of(["along", "p", "where", "effect", "interval"], lines)
+        return "Who responds", summary, True, TextTable.of(["along", "p", "where", "effect", "interval"], lines, notes)
 
 
 def _verdict(names: Iterable[str], trouble: str, otherwise: str) -> str:

@@ -29,7 +29,7 @@ from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode, encode
 from dcgl.model.domains import Domain
 from dcgl.model.graph import closure
-from dcgl.model.printer import show_level, show_name
+from dcgl.model.printer import roundest, show_level, show_name
 from dcgl.planner.policies import ACTION, scored_measure
 from dcgl.planner.sweeps import Points
 
@@ -128,9 +128,14 @@ class Covariate:
             labels = [f"{name} = {show_level(level)}" for level in decode(distinct[order[:kept]], self.domain.date)]
             return order.argsort()[which].clamp(max=kept), [*labels, f"any other {name}"]
         cuts = quantiles(self.values, self.weight, self.values.new_tensor([1 / 3, 2 / 3])).unique()
-        ends = [show_level(cut) if isinstance(cut, str) else f"{cut:.4g}" for cut in decode(cuts, self.domain.date)]
+        ends = [*map(show_level, decode(cuts, True) if self.domain.date else map(self._rounded_up, cuts.tolist()))]
         between = [f"{ends[0]} < {name} <= {ends[-1]}"] if len(ends) > 1 else []
         return torch.bucketize(self.values, cuts), [f"{name} <= {ends[0]}", *between, f"{name} > {ends[-1]}"]
+
+    def _rounded_up(self, cut: float) -> float:
+        """The number with the fewest digits that has the same values at or below it."""
+        greater = self.values[self.values > cut]
+        return -roundest(-float(greater.min()), -cut) + 0.0 if len(greater) else cut
 
     @property
     def _has_names(self) -> bool:

@@ -23,7 +23,7 @@ def gain_curve(expected: list[Tensor], rewards: Tensor, weight: Tensor, dataset:
     `rewards` is [records, actions]: each action's score less the control's. `expected` has the same as each fold's rule
     predicts it. A record is treated in the order of its best predicted gain, with that action, and ties in part.
     """
-    shares, population = torch.linspace(0, 1, POINTS).to(weight), weight / weight.sum()
+    shares, population = _shares(weight), weight / weight.sum()
     rankings = torch.stack([_ranking(gains.nan_to_num(), rewards, population) for gains in expected])
 
     def estimate(offset: int) -> tuple[Tensor, Tensor]:
@@ -37,6 +37,10 @@ def gain_curve(expected: list[Tensor], rewards: Tensor, weight: Tensor, dataset:
     return gains, with_fold_dependence(moves, estimate(1)[1], len(expected))
 
 
+def _shares(like: Tensor) -> Tensor:
+    return torch.linspace(0, 1, POINTS, dtype=like.dtype, device=like.device)
+
+
 def _ranking(expected: Tensor, rewards: Tensor, population: Tensor) -> Tensor:
     """[records, 3]: the share that is ranked ahead of each record, the share that is tied with it, and its reward."""
     priority, action = expected.max(1)
@@ -48,7 +52,7 @@ def _ranking(expected: Tensor, rewards: Tensor, population: Tensor) -> Tensor:
 
 def curve_summary(name: str, policy: Policy, learned: LearnedPolicy, level: float, units: int) -> DesignSummary:
     """The curve with its simultaneous band, beside treating at random; and the area between the two."""
-    gains, shares = learned.gains, torch.linspace(0, 1, POINTS, dtype=torch.float64, device=learned.gains.device)
+    gains, shares = learned.gains, _shares(learned.gains)
     ends = interval(Estimate(gains, torch.zeros_like(gains), gains + learned.moves), level, units)
     sups = t_statistics(learned.moves, gains).abs().amax(1)
     low, high = band(gains[:, None], ends, sups, level, units).T.tolist()

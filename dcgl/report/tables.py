@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
-from math import floor, hypot, inf, isfinite, log10
+from math import ceil, floor, hypot, inf, isfinite, log10
 from statistics import fmean, median
 
 from dcgl.diagnostics import listed
@@ -256,7 +256,7 @@ def _summary(draws: list[Level]) -> list[str]:
     if not numbers:
         shares = (f"{text} {count / len(draws):.0%}" for text, count in Counter(draws).most_common())
         return ["", "", "", "", "", listed(shares, 4)]
-    quantiles = [numbers[int(share * (len(numbers) - 1))] for share in (0.05, 0.5, 0.95)]
+    quantiles = [numbers[ceil(share * len(numbers)) - 1] for share in (0.05, 0.5, 0.95)]
     mean = fmean(numbers)
     statistics = [mean, hypot(*(number - mean for number in numbers)) / len(numbers) ** 0.5, *quantiles]
     return [*(f"{statistic:.4g}" if abs(statistic) < 1e4 else f"{statistic:,.0f}" for statistic in statistics), ""]
