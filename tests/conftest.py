@@ -13,6 +13,9 @@ from dcgl.diagnostics import Log, Source
 from dcgl.model.build import build
 
 ROOT = Path(__file__).parent.parent
+KIDNEY = ROOT / "examples" / "kidney.dcg"
+CAUSED = {"A": (357 * 81 / 87 + 343 * 192 / 263) / 700, "B": (357 * 234 / 270 + 343 * 55 / 80) / 700}
+"""The chance of recovery under each treatment of the kidney stones, adjusted for their size."""
 
 
 @pytest.fixture
@@ -60,7 +63,7 @@ def cli(in_a_folder):
     """Runs the command in an empty folder. With --json, the result also has `json`."""
 
     def invoke(*arguments):
-        result = CliRunner().invoke(main, [str(each) for each in arguments], catch_exceptions=False)
+        result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
         if "--json" in arguments and result.exit_code != 2:
             result.json = json.loads(result.stdout)
         return result

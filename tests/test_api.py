@@ -1,21 +1,18 @@
 """The Python interface."""
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
 import torch
+from conftest import CAUSED, KIDNEY
 
 import dcgl
 from dcgl.estimation.families.selection import FamilySelection
 
-KIDNEY = Path(__file__).parent.parent / "examples" / "kidney.dcg"
 COUNTS = pd.read_csv(KIDNEY.with_suffix(".csv")).to_dict("list")
 EFFECT = "ate(treatment, recovered, treated = 'A', control = 'B')"
-CAUSED = [(357 * 81 / 87 + 343 * 192 / 263) / 700, (357 * 234 / 270 + 343 * 55 / 80) / 700]
 
 
 @pytest.fixture(scope="module")
@@ -25,20 +22,20 @@ def fit():
 
 def test_an_answer(fit):
     answer = fit.query(EFFECT)
-    assert (answer.verdict, answer.value) == ("identified", pytest.approx(CAUSED[0] - CAUSED[1], abs=0.002))
+    assert (answer.verdict, answer.value) == ("identified", pytest.approx(CAUSED["A"] - CAUSED["B"], abs=0.002))
     assert answer.interval[0] < 0 < answer.value < answer.interval[1]
 
 
 def test_a_swept_answer_as_a_frame(fit):
     frame = fit.run()["caused"].to_frame()
     assert frame["t"].tolist() == ["A", "B"]
-    assert frame["value"].tolist() == pytest.approx(CAUSED, abs=0.002)
+    assert frame["value"].tolist() == pytest.approx([*CAUSED.values()], abs=0.002)
 
 
 def test_sample(fit):
     rows = fit.sample(4000, do="treatment = 'A'")
     assert (list(rows), set(rows["treatment"])) == (["size", "treatment", "recovered"], {"A"})
-    assert rows["recovered"].mean() == pytest.approx(CAUSED[0], abs=0.03)
+    assert rows["recovered"].mean() == pytest.approx(CAUSED["A"], abs=0.03)
 
 
 def test_the_module_is_torch(fit):

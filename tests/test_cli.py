@@ -7,9 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-
-KIDNEY = Path(__file__).parent.parent / "examples" / "kidney.dcg"
-CAUSED = {"A": (357 * 81 / 87 + 343 * 192 / 263) / 700, "B": (357 * 234 / 270 + 343 * 55 / 80) / 700}
+from conftest import CAUSED, KIDNEY
 
 COINS = """
 node t ~ Bernoulli(0.5)
@@ -38,7 +36,7 @@ def test_the_keys_of_json(cli):
     _, caused, effect = document["queries"]
     assert (caused["verdict"], caused["reason"], caused["assumptions"]) == ("identified", "adjust for size", [])
     assert caused["method"] == "enumeration"
-    assert {each["at"]["t"]: each["value"] for each in caused["results"]} == pytest.approx(CAUSED, abs=0.002)
+    assert {result["at"]["t"]: result["value"] for result in caused["results"]} == pytest.approx(CAUSED, abs=0.002)
     (point,) = effect["results"]
     assert (point["at"], point["bounds"], point["mc_error"], point["flags"]) == ({}, None, 0, [])
     assert point["interval"][0] < CAUSED["A"] - CAUSED["B"] < point["interval"][1]
@@ -79,7 +77,7 @@ def test_data_replaces_the_table_and_its_errors_point_at_both(cli):
 def test_asked_queries_replace_those_of_the_file(cli):
     result = cli("run", model(COINS + "assert effect < 0"), "-q", "P(y)", "-q", "2 * effect", "--json")
     assert result.exit_code == 0
-    values = {each["name"]: each["results"][0]["value"] for each in result.json["queries"]}
+    values = {query["name"]: query["results"][0]["value"] for query in result.json["queries"]}
     assert values == pytest.approx({"q1": 0.45, "q2": 1})
 
 
@@ -87,14 +85,14 @@ def test_the_last_for_runs_fastest(cli):
     (query,) = cli("run", model(COINS), "-q", "a * P(y[t = b]) for a in 1..2 for b in levels(t)", "--json").json[
         "queries"
     ]
-    assert [each["at"] for each in query["results"]] == [{"a": a, "b": b} for a in (1, 2) for b in (0, 1)]
-    assert [each["value"] for each in query["results"]] == pytest.approx([0.2, 0.7, 0.4, 1.4])
+    assert [result["at"] for result in query["results"]] == [{"a": a, "b": b} for a in (1, 2) for b in (0, 1)]
+    assert [result["value"] for result in query["results"]] == pytest.approx([0.2, 0.7, 0.4, 1.4])
 
 
 def test_rows_are_counted_from_zero(cli):
     Path("new.csv").write_text("t\n1\n0\n")
     (query,) = cli("run", model(COINS), "-q", "P(y | r) for r in rows('new.csv')", "--json").json["queries"]
-    assert {each["at"]["r"]: each["value"] for each in query["results"]} == pytest.approx({0: 0.7, 1: 0.2})
+    assert {result["at"]["r"]: result["value"] for result in query["results"]} == pytest.approx({0: 0.7, 1: 0.2})
 
 
 def test_samples_are_keyed_as_written(cli):
@@ -119,13 +117,13 @@ def test_set_replaces_the_options_of_the_file(cli):
 def test_an_assertion_must_hold_at_every_point(cli, condition, status):
     result = cli("run", model(f"{COINS}query curve = P(y[t = v]) for v in [0, 1]\nassert {condition}"), "--json")
     assert result.exit_code == status
-    assert all(each["results"] for each in result.json["queries"])
+    assert all(query["results"] for query in result.json["queries"])
 
 
 def test_check_gives_verdicts_without_data_and_no_results(cli):
     result = cli("check", model(BOW), "--json")
     assert result.exit_code == 3
-    assert [(each["verdict"], each["results"]) for each in result.json["queries"]] == [
+    assert [(query["verdict"], query["results"]) for query in result.json["queries"]] == [
         ("refused", []),
         ("identified", []),
     ]
@@ -140,7 +138,7 @@ def test_check_goes_through_every_model(cli):
 
 def test_a_learned_model_cannot_run_without_data(cli):
     result = cli("run", model("node t\nnode y <- t\nquery q = E(y)"), "--json")
-    assert (result.exit_code, [each["code"] for each in result.json["diagnostics"]]) == (1, ["no-data"])
+    assert (result.exit_code, [diagnostic["code"] for diagnostic in result.json["diagnostics"]]) == (1, ["no-data"])
 
 
 def test_explain_shows_the_routine(cli):

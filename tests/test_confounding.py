@@ -284,8 +284,8 @@ def test_a_weak_instrument_is_flagged_and_its_interval_holds(rng):
     answers = [
         fit(INSTRUMENT, **instrumented(rng, 0.01, 40)).query("shift(t, y) assuming linear(t -> y)") for _ in range(20)
     ]
-    assert sum(each.interval[0] <= 2 <= each.interval[1] for each in answers) >= 16
-    assert sum("weak-instrument" in each.flags for each in answers) >= 18
+    assert sum(answer.interval[0] <= 2 <= answer.interval[1] for answer in answers) >= 16
+    assert sum("weak-instrument" in answer.flags for answer in answers) >= 18
 
 
 def test_instruments_that_disagree_are_refused(rng):

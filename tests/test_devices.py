@@ -6,12 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT
+from conftest import KIDNEY
 from torch.overrides import TorchFunctionMode
 
 import dcgl
 
-KIDNEY = ROOT / "examples/kidney.dcg"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
@@ -83,7 +82,6 @@ CASES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::dcgl.DcglWarning")
 @pytest.mark.parametrize(("model", "queries"), CASES.values(), ids=CASES)
 def test_no_tensor_is_made_on_the_default_device(model, queries, tmp_path):
     """With meta as the default, a tensor that does not take its device from the data is made there."""
@@ -99,7 +97,7 @@ def test_no_tensor_is_made_on_the_default_device(model, queries, tmp_path):
 
 @needs_gpu
 def test_a_table_of_counts_on_a_gpu(cli):
-    answers = {each["name"]: each for each in cli("run", KIDNEY, "--device", "cuda", "--json").json["queries"]}
+    answers = {query["name"]: query for query in cli("run", KIDNEY, "--device", "cuda", "--json").json["queries"]}
     assert answers["caused"]["results"][0]["value"] == pytest.approx(357 / 700 * 81 / 87 + 343 / 700 * 192 / 263)
 
 
@@ -111,7 +109,7 @@ def test_a_fit_made_on_a_gpu_answers_there_and_on_the_cpu(tmp_path):
     frame = pd.DataFrame({"x": x, "t": t, "y": x**2 + t * (1 + x) + 0.5 * rng.normal(size=2000)})
     model = dcgl.parse("node x\nnode t <- x\nnode y <- t, x")
     fit = model.fit(frame, device="cuda")
-    assert all(each.is_cuda for each in fit.module.parameters())
+    assert all(parameter.is_cuda for parameter in fit.module.parameters())
     assert (value := fit.query("ate(t, y)").value) == pytest.approx(1, abs=0.15)
     fit.save(tmp_path / "model.fit")
     assert model.load_fit(tmp_path / "model.fit", frame).query("ate(t, y)").value == pytest.approx(value, abs=1e-3)

@@ -33,7 +33,7 @@ def test_a_removed_arrow_is_suggested_once_and_the_right_way_round():
     columns = {"a": a, "b": b, "c": c, "d": d, "y": d + 0.4 * c**2 + e[4]}
     model = "node a\nnode b <- a\nnode c <- b\nnode d <- a\nnode y <- d"
     tests, suggestions = checked(model + ", c", **columns)
-    assert (len(tests), suggestions, any(each.rejected for each in tests)) == (5, [], False)
+    assert (len(tests), suggestions, any(test.rejected for test in tests)) == (5, [], False)
     assert [str(each) for each in checked(model, **columns)[1]] == ["c -> y"]
 
 
@@ -64,14 +64,17 @@ def test_a_line_through_a_curve_fails_calibration_and_its_placebo():
     x, e, u = noise(3, 1500)
     treated = np.random.default_rng(1).random(1500) < expit(2 * x)
     table = pd.DataFrame({"x": x, "t": treated * 1, "y": x**3 + e, "fine": x + u})
-    found = dcgl.parse(LINEAR + "node x\nnode t <- x\nnode y ~ Normal <- t, x\nnode fine <- x\nquery q = ate(t, y)")
-    found = found.fit(table).diagnose()
-    assert [each.node for each in found.calibration if each.rejected] == ["y"]
-    fine = next(each for each in found.calibration if each.node == "fine")
+    model = dcgl.parse(LINEAR + "node x\nnode t <- x\nnode y ~ Normal <- t, x\nnode fine <- x\nquery q = ate(t, y)")
+    diagnosis = model.fit(table).diagnose()
+    assert [check.node for check in diagnosis.calibration if check.rejected] == ["y"]
+    fine = next(check for check in diagnosis.calibration if check.node == "fine")
     assert (fine.coverage_50, fine.coverage_90) == pytest.approx((0.5, 0.9), abs=0.07)
-    assert [(each.kind, each.failed) for each in found.placebos] == [("treatment", True), ("outcome", False)]
-    assert found.overlap[0].unsupported == pytest.approx((expit(2 * x) < 0.01).mean(), abs=0.012)
-    assert {each.code for each in found.diagnostics} == {"poor-fit", "placebo"}
+    assert [(placebo.kind, placebo.failed) for placebo in diagnosis.placebos] == [
+        ("treatment", True),
+        ("outcome", False),
+    ]
+    assert diagnosis.overlap[0].unsupported == pytest.approx((expit(2 * x) < 0.01).mean(), abs=0.012)
+    assert {diagnostic.code for diagnostic in diagnosis.diagnostics} == {"poor-fit", "placebo"}
 
 
 def test_the_command_names_exact_columns_and_the_missing_arrow(cli):
@@ -83,8 +86,10 @@ def test_the_command_names_exact_columns_and_the_missing_arrow(cli):
     result = cli("diagnose", "model.dcg", "--data", "table.csv", "--json")
     assert result.exit_code == 0
     assert result.json["relations"] == [{"node": "total", "formula": "a + b"}, {"node": "twice", "formula": "2 * a"}]
-    rejected = [(each["a"], each["b"], each["given"]) for each in result.json["independences"] if each["rejected"]]
+    rejected = [(test["a"], test["b"], test["given"]) for test in result.json["independences"] if test["rejected"]]
     assert rejected == [("a", "y", ["m"]), ("twice", "y", ["m"])]
-    assert "write: node y <- m, a" in [each.get("hint", "").split(";")[0] for each in result.json["diagnostics"]]
+    assert "write: node y <- m, a" in [
+        diagnostic.get("hint", "").split(";")[0] for diagnostic in result.json["diagnostics"]
+    ]
     assert "a -> y" in cli("diagnose", "model.dcg", "--data", "table.csv").stdout
     assert cli("diagnose", "model.dcg", "--json").json["diagnostics"][0]["code"] == "no-data"

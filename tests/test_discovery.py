@@ -228,7 +228,7 @@ def test_bad_columns_are_named():
     frame = collider(200)
     extra = {"one": 1, "copy": frame.d, "total": frame.a + frame.b, "visit": range(200), "scaled": np.exp(frame.e)}
     proposal = dcgl.discover(frame.assign(**extra, who=[f"p{n // 2}" for n in range(400)][::2]), bootstrap=0)
-    messages = " | ".join(each.message for each in proposal.diagnostics)
+    messages = " | ".join(diagnostic.message for diagnostic in proposal.diagnostics)
     for words in ("one is left out", "is a duplicate of copy", "total is collinear", "visit is left out: it is an id"):
         assert words in messages
     assert "scaled is left out: it is a duplicate of e" in messages

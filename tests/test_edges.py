@@ -121,7 +121,7 @@ def test_too_many_orientations_are_refused_and_a_long_chain_is_not() -> None:
 def test_mistakes(text: str, code: str) -> None:
     with pytest.raises(DcglError) as caught:
         dcgl.parse(text)
-    assert [each.code for each in caught.value.diagnostics] == [code]
+    assert [diagnostic.code for diagnostic in caught.value.diagnostics] == [code]
 
 
 def test_a_draw_names_the_orientation_that_it_takes() -> None:
@@ -129,4 +129,4 @@ def test_a_draw_names_the_orientation_that_it_takes() -> None:
     frame = pd.DataFrame({"t": t, "y": t + e, "w": t + e + f})
     answer = dcgl.parse("node t, w\nnode y <- t\nedge y -- w\nset conditioner = linear").fit(frame).simulate(5)
     assert answer.verdict == "assumed"
-    assert any(each.startswith("orientation") for each in answer.assumptions)
+    assert any(assumption.startswith("orientation") for assumption in answer.assumptions)

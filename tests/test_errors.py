@@ -182,7 +182,7 @@ TOO_LARGE = {
 def test_limits(kind):
     with pytest.raises(dcgl.DcglError) as caught:
         dcgl.parse(TOO_LARGE[kind])
-    assert {each.code for each in caught.value.diagnostics} == {"limit"}
+    assert {diagnostic.code for diagnostic in caught.value.diagnostics} == {"limit"}
 
 
 SEED_MODEL = """\
@@ -230,7 +230,9 @@ def test_no_mutant_of_a_model_ends_in_a_traceback(cli):
     for text in [SEED_MODEL, *(mutant(generator) for _ in range(150))]:
         Path("m.dcg").write_text(text)
         result = cli("explain", "m.dcg", "--json")
-        assert (result.exit_code == 1) == any(each["severity"] == "error" for each in result.json["diagnostics"]), text
+        assert (result.exit_code == 1) == any(
+            diagnostic["severity"] == "error" for diagnostic in result.json["diagnostics"]
+        ), text
         statuses.append(result.exit_code)
     assert statuses[0] != 1
     assert 1 in statuses
@@ -239,4 +241,4 @@ def test_no_mutant_of_a_model_ends_in_a_traceback(cli):
 def test_a_level_that_is_like_none_gets_no_suggestion():
     with pytest.raises(dcgl.DcglError) as failure:
         dcgl.parse('node sex ~ Categorical(["f", "m"])\nquery q = P(sex = "x")')
-    assert [(each.code, each.hint) for each in failure.value.diagnostics] == [("unknown-level", None)]
+    assert [(diagnostic.code, diagnostic.hint) for diagnostic in failure.value.diagnostics] == [("unknown-level", None)]

@@ -16,7 +16,7 @@ LINEAR = "set conditioner = linear\n"
 
 
 def summary(fitted, name="y"):
-    return next(each for each in fitted.nodes if each.name == name)
+    return next(node for node in fitted.nodes if node.name == name)
 
 
 def assert_covers(answer, truth, widest):

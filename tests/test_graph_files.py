@@ -154,7 +154,7 @@ def test_dagittys_older_format_has_the_roles_of_its_newer():
 
 def test_a_graph_with_no_edge_gets_a_warning():
     log = Log()
-    assert (read("a\nb", log).nodes, [each.code for each in log]) == (("a", "b"), ["no-edges"])
+    assert (read("a\nb", log).nodes, [diagnostic.code for diagnostic in log]) == (("a", "b"), ["no-edges"])
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_a_graph_with_no_edge_gets_a_warning():
 )
 def test_latents(text, warnings):
     log = Log()
-    assert (read(text, log).latent, [each.code for each in log]) == ({"u"}, warnings)
+    assert (read(text, log).latent, [diagnostic.code for diagnostic in log]) == ({"u"}, warnings)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def dose():
 
 def assert_flags(answer, *flags):
     assert answer.results[0].flags == flags
-    assert {each.code for each in answer.diagnostics if each.hint} == set(flags)
+    assert {diagnostic.code for diagnostic in answer.diagnostics if diagnostic.hint} == set(flags)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import dcgl
 
 
 def node(fitted, name):
-    return next(each for each in fitted.nodes if each.name == name)
+    return next(node for node in fitted.nodes if node.name == name)
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def test_a_mean_over_rows_counts_them_and_shares_their_error(kidney):
 def test_the_best_level_is_named_and_a_close_call_is_said(kidney):
     answer = kidney.query("argmax(E(recovered | do(treatment = t)) for t in levels(treatment)) with level = 0.99")
     assert answer.value == "A"
-    assert [each.code for each in answer.diagnostics] == ["close-call"]
+    assert [diagnostic.code for diagnostic in answer.diagnostics] == ["close-call"]
 
 
 def test_berkeley_admissions():
@@ -289,7 +289,7 @@ def test_rows_pushed_past_the_data_are_flagged_and_samples_stay_binary(rng):
     fitted = fit("node x\nnode e <- x", x=x, e=rng.random(300) < x - 1)
     answer = fitted.query("sample(e[x = 1.1 * x] | r) for r in rows() with draws = 5")
     assert {draw for each in answer.samples for draw in each["e[x = 1.1 * x]"]} == {0, 1}
-    assert ["extrapolation" in each.flags for each in answer.results] == (1.1 * x > x.max()).tolist()
+    assert ["extrapolation" in result.flags for result in answer.results] == (1.1 * x > x.max()).tolist()
 
 
 @pytest.mark.parametrize(

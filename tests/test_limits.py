@@ -43,7 +43,7 @@ TOO_LARGE = {
 @pytest.mark.parametrize("kind", TOO_LARGE)
 def test_past_a_limit(kind):
     text, said = TOO_LARGE[kind]
-    assert any(each.code == "limit" and said in each.message for each in errors_of(text))
+    assert any(diagnostic.code == "limit" and said in diagnostic.message for diagnostic in errors_of(text))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_past_a_limit(kind):
 def test_expressions_count_towards_the_limits_of_their_model(limit, text, monkeypatch):
     monkeypatch.setattr(f"dcgl.model.limits.{limit}", 1000)
     dcgl.parse("\n".join(text.splitlines()[:-2]))
-    assert [each.code for each in errors_of(text)] == ["limit"]
+    assert [diagnostic.code for diagnostic in errors_of(text)] == ["limit"]
 
 
 @pytest.mark.parametrize(
@@ -72,13 +72,13 @@ def test_the_rows_of_a_table_count_as_points(cli):
     Path("t.csv").write_text("x\n" + lines("{0}", 3000))
     Path("m.dcg").write_text("node x\nquery q = a.x - b.x for a in rows() for b in rows()")
     assert cli("check", "m.dcg").exit_code == 0
-    assert [each["code"] for each in cli("check", "m.dcg", "--data", "t.csv", "--json").json["diagnostics"]] == [
-        "limit"
-    ]
+    assert [
+        diagnostic["code"] for diagnostic in cli("check", "m.dcg", "--data", "t.csv", "--json").json["diagnostics"]
+    ] == ["limit"]
 
 
 def test_rows_need_data_where_nothing_else_would_ask_for_it():
-    assert [each.code for each in errors_of(COIN + "query q = E(x | r) for r in rows()")] == ["no-data"]
+    assert [diagnostic.code for diagnostic in errors_of(COIN + "query q = E(x | r) for r in rows()")] == ["no-data"]
 
 
 def test_imports_have_a_depth_and_a_size_in_all(tmp_path, in_a_folder, monkeypatch):
@@ -87,7 +87,7 @@ def test_imports_have_a_depth_and_a_size_in_all(tmp_path, in_a_folder, monkeypat
     assert "50 deep" in errors_of('import "0.dcg"')[0].message
     dcgl.parse('import "20.dcg"')
     monkeypatch.setattr("dcgl.model.files.MAX_MODEL_BYTES", 100)
-    assert [each.code for each in errors_of('import "20.dcg"')] == ["limit"]
+    assert [diagnostic.code for diagnostic in errors_of('import "20.dcg"')] == ["limit"]
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
@@ -102,7 +102,7 @@ def test_odd_files_are_errors_and_keep_no_one_waiting(tmp_path, in_a_folder):
 
 def test_a_mistake_at_the_end_of_a_long_statement_is_found():
     text = f"node {', '.join(f'x{index}' for index in range(5000))} <- a b"
-    assert [each.span.start for each in errors_of(text)] == [len(text) - 1]
+    assert [diagnostic.span.start for diagnostic in errors_of(text)] == [len(text) - 1]
 
 
 @pytest.mark.parametrize(

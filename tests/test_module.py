@@ -245,7 +245,7 @@ def test_a_shared_trunk_is_tied_also_in_a_saved_fit(tmp_path):
     fit.save(tmp_path / "model.fit")
     with pytest.warns(dcgl.DcglWarning, match="not at hand"):
         module = pickle.loads(pickle.dumps(model.load_fit(tmp_path / "model.fit").module))
-    first, second = ({id(each): each for each in module.factor(name).parameters()} for name in "cd")
+    first, second = ({id(parameter): parameter for parameter in module.factor(name).parameters()} for name in "cd")
     common = sum(first[key].numel() for key in first.keys() & second.keys())
     assert common > 0.8 * sum(weights.numel() for weights in first.values())
     torch.testing.assert_close(module.loglk(rows), fit.module.loglk(rows))

@@ -32,7 +32,7 @@ def around(value, **more):
 
 
 def texts(figure):
-    return [each.text for each in ElementTree.fromstring(image(figure, "svg")).iterfind(".//{*}text")]
+    return [element.text for element in ElementTree.fromstring(image(figure, "svg")).iterfind(".//{*}text")]
 
 
 def lines(axes, **style):
@@ -67,7 +67,9 @@ def test_a_long_curve_is_drawn_with_few_points_and_keeps_its_spikes_and_flags():
 
 def test_two_sweeps_make_a_heat_map_with_the_first_across():
     figure = answer({"a": [3, 2, 1, 0], "b": [0, 1, 2]}, lambda a, b: around(10 * a + b)).plot()
-    values, widths = (each for axes in figure.axes[:2] for each in axes.collections if isinstance(each, QuadMesh))
+    values, widths = (
+        collection for axes in figure.axes[:2] for collection in axes.collections if isinstance(collection, QuadMesh)
+    )
     assert values.get_array().tolist() == [[10 * a + b for a in range(4)] for b in range(3)]
     assert set(widths.get_array().flat) == {3}
 
@@ -89,22 +91,22 @@ def test_an_endless_interval_ends_in_an_arrow():
 
 def test_a_long_sweep_over_rows_is_ranked_small_and_keeps_its_extremes_and_flags():
     values = np.random.default_rng(0).normal(size=30_000)
-    found = answer({"r": range(30_000)}, lambda r: around(values[r], flags=("x",) * (r == 7)), kinds={"r": "row"})
-    figure = found.plot()
+    answered = answer({"r": range(30_000)}, lambda r: around(values[r], flags=("x",) * (r == 7)), kinds={"r": "row"})
+    figure = answered.plot()
     curve = np.array(lines(figure.axes[0], linewidth=1.6)[0])
     assert curve[[0, -1]].tolist() == [[1, values.min()], [30_000, values.max()]]
     assert lines(figure.axes[0], marker="x") == [[[(values <= values[7]).sum(), values[7]]]]
     assert len(image(figure, "svg")) < 100_000
-    shown = str(found).splitlines()
+    shown = str(answered).splitlines()
     assert len(shown) < 25
     assert f"at r = {values.argmax()}" in shown[-2] and shown[-1].strip() == "flagged: 1 x"
 
 
 def test_an_attribution_is_ranked_bars_from_zero():
     parts = {"a": 1, "b": 5, "c": -2}
-    found = answer({"n": parts}, lambda n: around(parts[n]), kinds={"n": "share"}, no_effect=0.0)
-    axes = found.plot().axes[0]
-    assert [each.get_text() for each in axes.get_yticklabels()] == ["b", "a", "c"]
+    answered = answer({"n": parts}, lambda n: around(parts[n]), kinds={"n": "share"}, no_effect=0.0)
+    axes = answered.plot().axes[0]
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["b", "a", "c"]
     assert [(bar.get_x(), bar.get_width()) for bar in axes.patches] == [(0, 5), (0, 1), (0, -2)]
 
 
@@ -140,7 +142,7 @@ def test_levels_stay_text(sweeps, fields):
 def test_awkward_numbers_are_drawn(sweeps, fields, panels):
     figure = answer(sweeps, fields).plot()
     assert len(figure.axes) == panels
-    assert any(each.startswith("q: identified") for each in texts(figure))
+    assert any(text.startswith("q: identified") for text in texts(figure))
 
 
 def test_a_refusal_shows_its_reason():
@@ -166,21 +168,21 @@ def fit():
 
 def test_a_density_stands_over_the_weighted_histogram(fit):
     (axes,) = fit.query("density(y = v) for v in linspace(-3, 23, 20)").plot().axes
-    ((heights, edges, _),) = (each.get_data() for each in axes.patches if isinstance(each, StepPatch))
+    ((heights, edges, _),) = (patch.get_data() for patch in axes.patches if isinstance(patch, StepPatch))
     mass = heights * np.diff(edges)
     assert (mass[edges[1:] < 10].sum(), mass.sum()) == pytest.approx((0.75, 1), abs=0.005)
     assert (axes.get_xlabel(), axes.get_ylabel()) == ("y (v)", "density(y = v)")
 
 
 def test_draws_of_levels_stand_over_the_datas_shares(fit):
-    found = fit.query("sample(g | y > 10) with draws = 50")
-    assert [bar.get_height() for bar in found.plot().axes[0].patches] == pytest.approx([0.75, 0.25, 0, 1])
+    answer = fit.query("sample(g | y > 10) with draws = 50")
+    assert [bar.get_height() for bar in answer.plot().axes[0].patches] == pytest.approx([0.75, 0.25, 0, 1])
 
 
 def test_ordered_levels_keep_their_order():
     frame = pd.DataFrame({"g": ["mid", "low", "high", "mid"] * 10})
-    found = dcgl.parse('node g ~ Ordinal(["low", "mid", "high"])').fit(frame).query("sample(g) with draws = 20")
-    assert [each.get_text() for each in found.plot().axes[0].get_xticklabels()] == ["low", "mid", "high"]
+    answer = dcgl.parse('node g ~ Ordinal(["low", "mid", "high"])').fit(frame).query("sample(g) with draws = 20")
+    assert [label.get_text() for label in answer.plot().axes[0].get_xticklabels()] == ["low", "mid", "high"]
 
 
 def test_an_effect_shows_the_line_of_no_effect(fit):

@@ -37,8 +37,8 @@ def drawn(cli, text, *options):
     Path("m.dcg").write_text(text, "utf-8")
     assert cli("graph", "m.dcg", "-o", "g.svg", *options).exit_code == 0
     root = ElementTree.parse("g.svg").getroot()
-    parts = [each for each in root.iterfind(".//{*}g") if each.get("class") in ("node", "edge")]
-    return {each[0].text: each for each in parts}, [each.text for each in root.iterfind(".//{*}text")]
+    parts = [element for element in root.iterfind(".//{*}g") if element.get("class") in ("node", "edge")]
+    return {part[0].text: part for part in parts}, [element.text for element in root.iterfind(".//{*}text")]
 
 
 def having(parts, attribute, value=None):
@@ -153,7 +153,7 @@ def test_the_page_stands_alone_and_says_each_verdict(cli):
     asked = ["ate(offered, survived)", "ate(took, survived)", "quantile(survived[took = 1], 0.1)"]
     asked.append("a * b * E(survived) for a in 1..4 for b in 1..4")
     result = cli("run", model, "--report", "r.html", "--json", *(f"--query={each}" for each in asked))
-    assert [each["verdict"] for each in result.json["queries"]] == ["identified", "bounded", "refused", "identified"]
+    assert [query["verdict"] for query in result.json["queries"]] == ["identified", "bounded", "refused", "identified"]
     html = Path("r.html").read_text("utf-8")
     page = Page(html)
     ids = [value for name, value in page.attributes if name == "id"]
@@ -192,7 +192,7 @@ def test_a_long_sweep_is_written_as_json_a_piece_at_a_time():
     ]
     written = list(pieces(Report(answers=answers)))
     long, none = json.loads("".join(written))["queries"]
-    assert [each["value"] for each in long["results"]] == [*values[:-1], None]
+    assert [result["value"] for result in long["results"]] == [*values[:-1], None]
     assert (none["name"], none["results"]) == ("none", [])
     assert max(piece.count('"at"') for piece in written) == BATCH
 

@@ -151,7 +151,7 @@ def test_one_cause_gives_one_warning():
     frame = pd.DataFrame(rng.normal(size=(200, 6)), columns=names).assign(y=rng.normal(size=200))
     fit = dcgl.parse("node x1..x6\nnode y ~ Normal <- x1..x6 with conditioner = linear").fit(frame)
     answer = fit.query(f"E(y | do({', '.join(f'{name} = v' for name in names)})) for v in 11..59")
-    (warning,) = (it for it in answer.diagnostics if it.code == "extrapolation")
+    (warning,) = (diagnostic for diagnostic in answer.diagnostics if diagnostic.code == "extrapolation")
     assert "at 49 of 49 points" in warning.message
     assert all(name in warning.message for name in names)
 

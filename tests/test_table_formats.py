@@ -44,7 +44,7 @@ def read(source, nodes=NODES, clauses=""):
 def fault(*arguments, **options):
     with pytest.raises(DcglError) as caught:
         read(*arguments, **options)
-    return next(each for each in caught.value.diagnostics if each.severity == "error")
+    return next(diagnostic for diagnostic in caught.value.diagnostics if diagnostic.severity == "error")
 
 
 def book(change=lambda first: None, **sheets):
@@ -245,7 +245,7 @@ def test_a_whole_table_says_what_it_leaves_out():
         ["Größe (m)", "Smoker", "Dose"],
         ["Patient ID", "Site", "Remark", "column 1"],
     )
-    assert sorted(each.code for each in log) == ["column-left-out"] * 4 + ["missing-marks"]
+    assert sorted(diagnostic.code for diagnostic in log) == ["column-left-out"] * 4 + ["missing-marks"]
     assert whole.table.values["Größe (m)"][:3].tolist() == [1.5, 1.51, 1.54]
     assert np.isnan(whole.table.values["Dose"]).sum() == 9
 

@@ -51,7 +51,7 @@ def columns(*arguments, **options):
 def errors(*arguments, **options):
     with pytest.raises(dcgl.DcglError) as caught:
         read(*arguments, **options)
-    return [each for each in caught.value.diagnostics if each.severity == "error"]
+    return [diagnostic for diagnostic in caught.value.diagnostics if diagnostic.severity == "error"]
 
 
 def each_line(change):
@@ -358,7 +358,9 @@ def test_a_short_table_is_one_error():
 
 
 def test_an_empty_column_is_one_error():
-    assert [each.code for each in errors("a,b\n" + ",1\n,2\n" * 3, "node a\nnode b <- a")] == ["too-few-rows"]
+    assert [diagnostic.code for diagnostic in errors("a,b\n" + ",1\n,2\n" * 3, "node a\nnode b <- a")] == [
+        "too-few-rows"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -163,8 +163,8 @@ def test_matches_its_closed_form(model, query, expected):
 def test_the_monte_carlo_error_is_the_size_of_the_actual_error():
     answers = [fitted(LINEAR).query(f"E(z | x + z > 1) with seed = {seed}, draws = 2000") for seed in range(30)]
     truth = 2 / sqrt(5) * norm.pdf(1 / sqrt(5)) / norm.sf(1 / sqrt(5))
-    actual = np.sqrt(np.mean([(each.value - truth) ** 2 for each in answers]))
-    assert 0.5 < np.mean([each.mc_error for each in answers]) / actual < 2
+    actual = np.sqrt(np.mean([(answer.value - truth) ** 2 for answer in answers]))
+    assert 0.5 < np.mean([answer.mc_error for answer in answers]) / actual < 2
 
 
 def test_a_rare_event_is_not_taken_for_an_impossible_one():
@@ -233,4 +233,4 @@ def test_a_query_with_no_answer_is_an_error(model, query, code, words):
 def test_a_value_that_is_not_finite_is_not_given():
     answer = fitted(LINEAR).query("E(log(x))")
     assert answer.value is None
-    assert [each.code for each in answer.diagnostics] == ["not-finite"]
+    assert [diagnostic.code for diagnostic in answer.diagnostics] == ["not-finite"]
