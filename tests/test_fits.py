@@ -10,6 +10,7 @@ import pytest
 import safetensors.numpy
 import torch
 from safetensors import safe_open
+from scipy.stats import norm
 
 import dcgl
 from dcgl.nn.losses import LOSSES, SquaredLoss
@@ -123,6 +124,17 @@ def test_the_file_is_safetensors_and_holds_no_row(made):
     cells = table()[["x", "y"]].to_numpy()
     found = np.isin(cells, numbers) | np.vectorize(lambda cell: repr(float(cell))[:12] in metadata["dcgl"])(cells)
     assert (found.sum(), found.all(1).sum()) == (4, 0), "only the two ends of each column's grid"
+
+
+def test_the_file_of_a_model_with_params_holds_nothing_for_each_row(tmp_path):
+    rows, model = table(), dcgl.parse("param slope\nnode x\nnode y ~ Normal(slope * x, 1)")
+    model.fit(rows).save(tmp_path / "m.fit")
+    assert not [array.shape for array in unpack((tmp_path / "m.fit").read_bytes())[1].values() if ROWS in array.shape]
+
+    # Held out, the slope fits a little worse than it does in the rows that it came from.
+    fitted = norm.logpdf(rows.y, rows.x * (rows.x @ rows.y) / (rows.x @ rows.x)).mean()
+    (summary,) = (node for node in model.load_fit(tmp_path / "m.fit", rows).nodes if node.name == "y")
+    assert fitted - 0.05 < summary.heldout_loglik < fitted
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,9 @@ from dcgl.model.domains import Domain
 from dcgl.model.graph import Data, Graph, Node
 
 FEW_LEVELS = 12
+"""A numeric column with at most so many values has levels. Set by judgement."""
 FEW_WHOLE_LEVELS = 32
+"""The same for whole numbers."""
 MAX_ONE_HOT_LEVELS = 64
 """A name with more levels gets sparse effects in place of a column for each. A judgement, with room for the weeks of a
 year and the American states."""

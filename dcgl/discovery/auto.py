@@ -24,11 +24,13 @@ RESTARTS = 20
 NEAR_MISS = 3.0
 """In nats, by how much a parent may fall short under the quick score and still get a flexible fit."""
 RUNNERS_UP = 2
+"""How many non-parents of each node get a flexible fit."""
 MIN_NONLINEAR_GAIN = 8.0
 """In nats, what one node must gain over a straight line for the table to count as more than linear and Normal."""
 WEAK_ARROW_NATS = 0.05
 """An arrow that gains less than this a row may only make up for a mechanism's lack of fit."""
 CONFIRMING_LEVEL = 0.02
+"""Of the independence test that such an arrow must pass."""
 
 
 @dataclass(frozen=True)

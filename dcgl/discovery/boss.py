@@ -45,6 +45,8 @@ def _perturbed(parents: list[Parents], rng: np.random.Generator) -> list[int]:
 
 
 class _OrderSearch:
+    """A causal order, with each node's best parents among the nodes before it."""
+
     def __init__(self, score: Score, knowledge: Knowledge, order: list[int], parents: Sequence[Parents]) -> None:
         self.score, self.order, self.max_parents = score, list(order), knowledge.max_parents
         self.allowed = [members(column) for column in knowledge.allowed.T]

@@ -14,14 +14,17 @@ from dcgl.stats.bases import FEW_VALUES
 
 MAX_CELLS = 1_000_000
 ROW_LIMITS = 10_000, 100_000
+"""A search reads as many rows as make `MAX_CELLS`, but within these limits."""
 MIN_ROWS = 15
 """A mechanism that fewer rows show is not scored."""
 
 
 @dataclass(frozen=True)
 class SearchData:
+    """The rows and columns of a search. A node is the index of its name in `names`."""
+
     table: Table
-    """The same rows, with their gaps. Its counts say how often a resample holds each."""
+    """The same rows, with their missing cells. Its counts say how often a resample holds each."""
     names: tuple[str, ...]
     columns: tuple[EncodedColumn, ...]
     imperfect: bool

@@ -14,6 +14,7 @@ from dcgl.discovery.mechanisms import MechanismFit, Rows
 from dcgl.discovery.scores import Score
 
 MIN_RESAMPLES = 50
+"""How many give the standard error of a difference in score."""
 
 
 class FlexibleScore(Score):

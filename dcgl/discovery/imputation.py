@@ -10,6 +10,7 @@ from dcgl.discovery.columns import EncodedColumn
 
 ROUNDS = 6
 DONORS = 5
+"""How many of the nearest rows a donor is drawn from."""
 
 
 def imputed(columns: Sequence[Floats], discrete: Sequence[bool], rng: np.random.Generator) -> list[Floats]:

@@ -11,6 +11,7 @@ from dcgl.stats.conditional import IndependenceTests
 from dcgl.stats.multiplicity import sidak
 
 MIN_ROWS = 30
+"""The fewest rows in which an experiment that shows no effect counts as evidence of none."""
 _REGIME = "`regime`"
 """No column can have this name."""
 

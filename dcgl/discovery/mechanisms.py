@@ -18,7 +18,9 @@ from dcgl.discovery.scores import bdeu, bic_penalty, log_shares, tabulated
 from dcgl.stats.cells import cells_of
 
 MAX_INTERACTING = 5
+"""With more parents, only plain products are tried as interactions; with over twice as many, none."""
 BINS = 512
+"""Of the kernel density estimate."""
 RIDGE = 3e-5
 MIN_NOISE = 1e-4
 

@@ -22,6 +22,7 @@ STEPS = 60
 """In a round."""
 FREE_ROUNDS = 4
 GROWTH = 2.0
+"""The acyclicity penalty is 0 for the `FREE_ROUNDS`, and then grows by this factor in each round."""
 ARROW_PENALTY = 0.01
 """In nats a row."""
 

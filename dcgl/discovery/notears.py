@@ -10,9 +10,11 @@ from dcgl.discovery.graphs import Adjacency, Knowledge, descendants, members, pa
 from dcgl.discovery.scores import Score
 
 SPARSITY = 0.03
+"""The lasso's penalty."""
 MIN_COEFFICIENT = 0.05
 TOLERANCE = 1e-6
 MAX_PENALTY = 1e10
+"""It stops when the acyclicity constraint is violated by less than the tolerance, or its penalty reaches this."""
 
 
 def notears(score: GaussianScore, knowledge: Knowledge) -> Adjacency:

@@ -19,7 +19,9 @@ from dcgl.store.files import replacing
 
 Pair = tuple[str, str]
 UNSTABLE = 0.5
+"""An edge that a smaller share of the resamples have gets a warning."""
 MANY_COLUMNS = 25
+"""With more, the default number of resamples is cut to save time."""
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,12 @@ from dcgl.stats.cells import cells_of
 
 Criterion = Literal["likelihood", "bic", "bayes"]
 EQUIVALENT_SAMPLE_SIZE = 4.0
+"""The weight of BDeu's Dirichlet prior, in rows."""
 
 
 class Score(ABC):
+    """A decomposable score. A subclass gives `_local`, and may narrow the additions and removals to try."""
+
     breadth: int | None = None
     """How many of the `additions` are worth trying, if they come best first."""
 
@@ -67,7 +70,7 @@ class DiscreteScore(Score):
                 total += bdeu(counts, size, levels)
             else:
                 total += float((counts * log_shares(counts)).sum())
-                total -= (self.criterion == "bic") * size * (levels - 1) * np.log(max(counts.sum(), 2)) / 2
+                total -= (self.criterion == "bic") * size * (levels - 1) * bic_penalty(counts.sum())
         return total
 
 

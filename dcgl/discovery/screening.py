@@ -18,7 +18,7 @@ MIN_ROWS = 20
 ROWS_PER_COLUMN = 10
 MAX_COLUMNS = 200
 MAX_CORRELATION = 0.999
-"""A correlation."""
+"""Two columns that are more correlated get a warning."""
 MAX_TEXTS = 100
 """The search pools all but the commonest levels, which would leave too little of a name with more. A judgement."""
 

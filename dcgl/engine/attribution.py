@@ -59,15 +59,17 @@ def attributed(term: t.Attribution, points: Points, runner: Runner, effort: Effo
             t.Swept(name, span=term.span): t.Const(decode(column)[index], span=term.span)
             for name, column in settings.values.items()
         }
-        play = _Play(replace(game, term=rewritten(term, constants.get)), runner, effort, draws)  # type: ignore[arg-type]
+        simulation = _Simulation(replace(game, term=rewritten(term, constants.get)), runner, effort, draws)  # type: ignore[arg-type]
         here = np.flatnonzero(setting_of == index)
         for rows, indices in cases.take(here).by_pattern(list(cases.rows)):
             given = [(row, name) for row, names in rows.items() for name in names if name in game.players]
-            for at in np.array_split(here[indices], min(len(indices), ceil(len(indices) * draws / play.room))):
+            for at in np.array_split(
+                here[indices], min(len(indices), ceil(len(indices) * draws / simulation.chunk_size))
+            ):
                 cells = {name: values.new_tensor(cases.take(at).cells(row, name)) for row, name in given}
-                values[:, at, :-1], spread[at], effective_size[at] = play.run(cells, len(at))
+                values[:, at, :-1], spread[at], effective_size[at] = simulation.run(cells, len(at))
                 if guards:
-                    place(checks, play.checks(cells), at, cases.size)
+                    place(checks, simulation.checks(cells), at, cases.size)
 
     places = {encode(name): index for index, name in enumerate(game.players)}
     codes = points.values[term.node.name] if isinstance(term.node, t.Swept) else [encode(term.node.value)] * points.size  # type: ignore[attr-defined]
@@ -103,8 +105,8 @@ class _State:
 
 
 @dataclass
-class _Play:
-    """The draws of one game."""
+class _Simulation:
+    """The Monte Carlo draws of one game: its two states, and the order in which the players join."""
 
     game: Game
     runner: Runner
@@ -121,10 +123,10 @@ class _Play:
         self.start, self.end = (self._fresh(names, uniforms[:, side], self.periods[side]) for side in (0, 1))
         if game.term.kind == "change":
             self.end.noise = self.start.noise
-        self.turns = uniform((len(game.players), self.draws), self.rng, uniforms.float())
+        self.join_order = uniform((len(game.players), self.draws), self.rng, uniforms.float())
 
     @cached_property
-    def room(self) -> int:
+    def chunk_size(self) -> int:
         """How many draws to hold at once."""
         players = len(self.game.players)
         width = max(32, players, *self._gumbels.values())
@@ -133,14 +135,14 @@ class _Play:
     def run(self, cells: Values, rows: int) -> tuple[Tensor, Tensor, Tensor]:
         """Shapley values as [members or 1, rows, players]; and for each row, the spread and the effective draws."""
         steps, log_weights = [], []
-        for index in torch.arange(rows * self.draws, device=self.turns.device).split(self.room):
+        for index in torch.arange(rows * self.draws, device=self.join_order.device).split(self.chunk_size):
             draws = index % self.draws
             start, end = self.start.at(draws), self.end.at(draws)
             log_weight = index.new_zeros(1, 1, len(index), dtype=torch.float64)
             if self.game.term.kind == "anomaly":
                 row = {name: column[index // self.draws].view(1, 1, -1) for name, column in cells.items()}
                 end, log_weight = self._abducted(row, end, log_weight)
-            steps.append(shapley(lambda inside: self._payoff(inside, start, end), self.turns[:, draws]))  # noqa: B023
+            steps.append(shapley(lambda inside: self._payoff(inside, start, end), self.join_order[:, draws]))  # noqa: B023
             log_weights.append(log_weight)
         step, log_weight = (torch.cat(parts, 2).unflatten(2, (rows, -1)) for parts in (steps, log_weights))
         if self.game.term.kind == "variance":
@@ -160,7 +162,7 @@ class _Play:
         for period, other in zip(self.periods, self.periods[::-1], strict=True):
             for name, (key, factor) in period.factors.items():
                 if factor.quality.misfit:
-                    checks["misfit", name] = self.turns.new_ones(())
+                    checks["misfit", name] = self.join_order.new_ones(())
                 for parent in (period.dataset.values.keys() - self.game.period_nodes) & set(key.predictors):
                     column, weight = period.dataset.values[parent], other.dataset.weight
                     seen = column[(period.dataset.weight > 0) & ~column.isnan()]
@@ -200,7 +202,7 @@ class _Play:
     def _abducted(self, row: Values, fresh: _State, log_weight: Tensor) -> tuple[_State, Tensor]:
         """The row's noise. Cells that it lacks are drawn, and weighed by the likelihood of those downstream."""
         game, period = self.game, self.periods[0]
-        state, unsure = _State(dict(row)), game.graph.descendants(set(game.players) - set(row))
+        state, after_missing = _State(dict(row)), game.graph.descendants(set(game.players) - set(row))
         values = dict(row)
         for name in game.players:
             if name in game.roots:
@@ -213,7 +215,7 @@ class _Play:
             if name in row:
                 ranks = (-(-noise).exp()).exp() if name in self._gumbels else torch.special.ndtr(noise)
                 noise = unit.abduct(row[name], ranks).nan_to_num(0, MAX_SCORE, -MAX_SCORE)
-                if name in unsure:
+                if name in after_missing:
                     log_weight = (log_weight + unit.loglk(row[name])).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
             else:
                 values[name] = unit.sample(noise)

@@ -12,15 +12,15 @@ from torch import Tensor
 from dcgl.units.scores import MAX_NOISE
 
 MAX_COMPONENTS = 8
-DRAWS_PER_NUMBER = 24
+DRAWS_PER_DIMENSION = 24
 """How many draws each component needs for each dimension."""
-ROUNDS = 8
+EM_STEPS = 8
 LEAST_GAIN = 0.4
 """The nats a draw by which a mixture must beat one Normal, which is cheaper and keeps Sobol draws even."""
 WIDTHS, SHARES = (1.15, 3.0), (0.75, 0.17)
 """Each component is drawn at two widths, and the rest of the draws are plain. So no weight can be far too large."""
-PLAIN = 1 - sum(SHARES)
-UNTOUCHED = (0.45, 2.0)
+DEFENSIVE_SHARE = 1 - sum(SHARES)
+NEAR_UNIT_VARIANCE = (0.45, 2.0)
 """A variance in this range is taken to be the noise's own, which many dimensions would otherwise add up to lose."""
 
 
@@ -38,30 +38,32 @@ class ImportanceProposal:
     def around(cls, dimensions: Tensor, scores: Tensor, components: int | None = None) -> "ImportanceProposal":
         """Fitted to draws, as [points, draws, dimensions], by EM from slices along their longest axis."""
         _, draws, width = scores.shape
-        count = components or max(1, min(MAX_COMPONENTS, draws // (DRAWS_PER_NUMBER * (width + 1))))
+        count = components or max(1, min(MAX_COMPONENTS, draws // (DRAWS_PER_DIMENSION * (width + 1))))
         single = cls._fitted(dimensions, scores, scores.new_ones(len(scores), 1, draws))
         if count == 1:
             return single
         along = single.standardised(scores, 0)[..., -1].argsort(1).argsort(1)
-        belonging = (along[:, None] * count // draws == torch.arange(count, device=along.device)[:, None]).double()
-        for _ in range(ROUNDS):
-            mixture = cls._fitted(dimensions, scores, belonging)
+        responsibilities = (
+            along[:, None] * count // draws == torch.arange(count, device=along.device)[:, None]
+        ).double()
+        for _ in range(EM_STEPS):
+            mixture = cls._fitted(dimensions, scores, responsibilities)
             parts = torch.stack([mixture.log_part(scores, index) for index in range(count)], 1)
-            belonging = parts.softmax(1)
+            responsibilities = parts.softmax(1)
         gains = (parts.logsumexp(1) - single.log_part(scores, 0)).mean(1)
         return mixture if gains.max() > LEAST_GAIN else single
 
     @classmethod
-    def _fitted(cls, dimensions: Tensor, scores: Tensor, belonging: Tensor) -> "ImportanceProposal":
+    def _fitted(cls, dimensions: Tensor, scores: Tensor, responsibilities: Tensor) -> "ImportanceProposal":
         """A component with few draws of its own borrows the spread within the others."""
-        sizes, width = belonging.sum(2) + 1e-9, scores.shape[2]
-        means = belonging @ scores / sizes[..., None]
-        apart = scores[:, None] - means[:, :, None]
-        squares = apart.mT @ (belonging[..., None] * apart)
+        sizes, width = responsibilities.sum(2) + 1e-9, scores.shape[2]
+        means = responsibilities @ scores / sizes[..., None]
+        deviations = scores[:, None] - means[:, :, None]
+        squares = deviations.mT @ (responsibilities[..., None] * deviations)
         within = squares.sum(1, keepdim=True) / scores.shape[1]
         variances, axes = torch.linalg.eigh((squares + 2 * within) / (sizes + 2)[..., None, None])
-        untouched = (variances > UNTOUCHED[0]) & (variances < UNTOUCHED[1]) & (width > 4)
-        spreads = torch.where(untouched, 1 / WIDTHS[0], variances.clamp(min=1e-18).sqrt())
+        is_standard = (variances > NEAR_UNIT_VARIANCE[0]) & (variances < NEAR_UNIT_VARIANCE[1]) & (width > 4)
+        spreads = torch.where(is_standard, 1 / WIDTHS[0], variances.clamp(min=1e-18).sqrt())
         return cls(dimensions, (sizes + 8) / (sizes + 8).sum(1, keepdim=True), means, axes, spreads)
 
     @property
@@ -92,8 +94,8 @@ class ImportanceProposal:
             log(share) - size * log(width) - square / (2 * width**2)
             for width, share in zip(widths, shares, strict=True)
         ]
-        log_height = self.shares[:, component].log() - self.spreads[:, component].log().sum(-1)
-        return log_height[:, None] + torch.stack(parts).logsumexp(0)
+        log_constant = self.shares[:, component].log() - self.spreads[:, component].log().sum(-1)
+        return log_constant[:, None] + torch.stack(parts).logsumexp(0)
 
     def sample(self, scores: Tensor, choice: Tensor) -> tuple[Tensor, Tensor]:
         """Turns plain scores, [members or 1, points or 1, particles, dimensions], into draws with log-weights.
@@ -102,14 +104,14 @@ class ImportanceProposal:
         """
         scores = scores.expand(-1, len(self.shares), -1, -1).clone()
         plain, components = scores[..., self.dimensions], range(self.shares.shape[1])
-        moved, start = plain, self.shares.new_full((len(self.shares), 1), PLAIN)
+        moved, start = plain, self.shares.new_full((len(self.shares), 1), DEFENSIVE_SHARE)
         for component in components:
             middle = start + SHARES[0] * self.shares[:, component, None]
             width = torch.where(choice < middle, plain.new_tensor(WIDTHS[0]), WIDTHS[1])
             moved = torch.where((choice >= start)[..., None], self.placed(width[..., None] * plain, component), moved)
             start = middle + SHARES[1] * self.shares[:, component, None]
         prior = -0.5 * moved.square().sum(-1)
-        density = prior + log(PLAIN)
+        density = prior + log(DEFENSIVE_SHARE)
         for component in components:
             density = density.logaddexp(self.log_part(moved, component, WIDTHS, SHARES))
         scores[..., self.dimensions] = moved.clamp(-MAX_NOISE, MAX_NOISE)

@@ -24,11 +24,11 @@ from dcgl.nn.seeds import normal, permutation, uniform
 from dcgl.planner.plan import Draw, Plan
 from dcgl.units.scores import MAX_NOISE
 
-KEPT = 0.4
+ESS_SHARE = 0.4
 """The effective sample size that each step leaves, as a share of the draws."""
 MOVES = 4
 MAX_STEPS = 60
-FULL = 1e12
+FULL_STRENGTH = 1e12
 """The strength at which the conditions count as imposed. Likelihoods are in full from a strength of 1."""
 
 
@@ -60,6 +60,8 @@ class _Draws:
 
 @dataclass(frozen=True)
 class TemperedSMC:
+    """The search at some points of a sweep. Its `strength` is the inverse temperature."""
+
     plan: Plan
     store: FactorStore
     population: Population
@@ -73,14 +75,14 @@ class TemperedSMC:
     """Whether the output, a probability, is sought along with the evidence."""
 
     def proposal(self) -> ImportanceProposal:
-        draws = self._tried(self._normal(), *self._strata())
+        draws = self._evaluated(self._normal(), *self._strata())
         strength, idle = draws.loglk.new_zeros(self.shape[0], 1), 0
         for _ in range(MAX_STEPS):
             stronger = _next_strength(draws, strength)
             draws, strength = self._resampled(draws, _increments(draws, strength, stronger)), stronger
             for _ in range(MOVES):
                 draws = self._metropolis_step(draws, strength)
-            idle += bool((strength >= FULL).all())
+            idle += bool((strength >= FULL_STRENGTH).all())
             if idle > (3 if draws.shortfall.any() else 1):
                 break
         return ImportanceProposal.around(self.dimensions, draws.scores)
@@ -134,7 +136,7 @@ class TemperedSMC:
         scores = torch.where(along[..., None], draws.scores + length * (first - second), fit.placed(there, 0))
         fresh = self._uniform() < 0.25
         strata = (torch.where(fresh, *pair) for pair in zip(self._strata(), (draws.row, draws.branch), strict=True))
-        tried = self._tried(scores, *strata)
+        tried = self._evaluated(scores, *strata)
         gain = tried.log_target(strength) - draws.log_target(strength) + (draws.scores**2 - scores**2).sum(-1) / 2
         taken = self._uniform().log() < gain + ~along * (there**2 - here**2).sum(-1) / 2
         pairs = zip(vars(tried).values(), vars(draws).values(), strict=True)
@@ -144,7 +146,7 @@ class TemperedSMC:
     def _unfiltered(self) -> Plan:
         return replace(self.plan, filters=())
 
-    def _tried(self, scores: Tensor, row: Tensor, branch: Tensor) -> _Draws:
+    def _evaluated(self, scores: Tensor, row: Tensor, branch: Tensor) -> _Draws:
         plan, every = self._unfiltered, scores.new_zeros(1, *self.shape, sum(draw.uniforms for draw in self.plan.draws))
         every[..., self.dimensions] = scores.clamp(-MAX_NOISE, MAX_NOISE)
         cells = {name: values[row][None] for name, values in self.population.values.items()}
@@ -173,13 +175,13 @@ def _increments(draws: _Draws, strength: Tensor, stronger: Tensor) -> Tensor:
 
 
 def _next_strength(draws: _Draws, strength: Tensor) -> Tensor:
-    """The strength that leaves `KEPT` of the effective size of the possible draws, by bisection in logarithms."""
-    wanted = KEPT * ((draws.loglk > -1e100) & (draws.shortfall < 1e100)).sum(1, keepdim=True)
+    """The strength that leaves `ESS_SHARE` of the effective size of the possible draws, by bisection in logarithms."""
+    wanted = ESS_SHARE * ((draws.loglk > -1e100) & (draws.shortfall < 1e100)).sum(1, keepdim=True)
     power = torch.full_like(strength, -15.0)
     for halvings in range(10):
         weights = _increments(draws, strength, strength + 10 ** (further := power + 16 / 2**halvings)).softmax(1)
         power = torch.where(1 / weights.square().sum(1, keepdim=True) >= wanted, further, power)
-    return (strength + 10**power).clamp(max=FULL)
+    return (strength + 10**power).clamp(max=FULL_STRENGTH)
 
 
 def _factors(plan: Plan, number: int) -> Iterator[int]:

@@ -34,11 +34,13 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Descent:
+    """The result of training."""
+
     best: Tensor
     """[members, size]: the weights at each member's lowest held-out loss."""
     curves: Tensor
     """[members, checks]: the held-out loss, from before the first step."""
-    came_to_rest: bool
+    converged: bool
     """Whether every member stopped before the checks ran out."""
 
 
@@ -48,18 +50,18 @@ def descend(
     """Trains from `weights` [members, size]. `held_out` gives each member's validation loss."""
     active = torch.arange(len(weights), device=weights.device)
     best, average = weights.clone(), weights.clone()
-    first, second = torch.zeros_like(weights), torch.zeros_like(weights)
+    momentum, mean_square = torch.zeros_like(weights), torch.zeros_like(weights)
     lowest = held_out(weights, active)
     curves = [lowest.clone()]
     rate = weights.new_full((len(weights),), schedule.rate)
-    waited = torch.zeros_like(active)
+    idle_checks = torch.zeros_like(active)
     for check in range(schedule.checks):
         for step in range(check * schedule.steps + 1, (check + 1) * schedule.steps + 1):
             gradients = gradient(weights, active)
-            first.lerp_(gradients, 0.1)
-            second.lerp_(gradients**2, 0.01)
-            scale = (second / (1 - 0.99**step)).sqrt() + 1e-8
-            weights = weights - rate[active, None] * first / scale / (1 - 0.9**step)
+            momentum.lerp_(gradients, 0.1)
+            mean_square.lerp_(gradients**2, 0.01)
+            scale = (mean_square / (1 - 0.99**step)).sqrt() + 1e-8
+            weights = weights - rate[active, None] * momentum / scale / (1 - 0.9**step)
             average.lerp_(
                 weights, max(schedule.averaging, 4 / (step + 3)) if schedule.averaging else 1 / schedule.steps
             )
@@ -70,10 +72,12 @@ def descend(
         best[active[improved]] = average[improved]
         lowest[active[improved]] = loss[improved]
         progressed = before - loss > schedule.least_gain + schedule.least_share * before.abs()
-        waited[active] = idle = torch.where(progressed, 0, waited[active] + 1)
+        idle_checks[active] = idle = torch.where(progressed, 0, idle_checks[active] + 1)
         rate[active] *= torch.where((idle > 0) & (idle % schedule.slow_every == 0), schedule.slowing, 1.0)
-        if not (going := idle < schedule.patience).all():
-            active, weights, first, second, average = (x[going] for x in (active, weights, first, second, average))
+        if not (is_active := idle < schedule.patience).all():
+            active, weights, momentum, mean_square, average = (
+                x[is_active] for x in (active, weights, momentum, mean_square, average)
+            )
         progress(max(1 - len(active) / len(best), check / schedule.checks))
         if not len(active):
             break

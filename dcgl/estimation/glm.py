@@ -15,6 +15,7 @@ from dcgl.nn.losses import Loss
 from dcgl.nn.seeds import normal, uniform
 
 MAX_STEPS = 40
+"""Of IRLS. This and the other limits here are set by judgement."""
 TOLERANCE = 5e-4
 """The gain, as a share of a row's mean loss, at which a fit stops: that of a move of about 0.02 standard errors."""
 MAX_COUPLED = 600

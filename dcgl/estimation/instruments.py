@@ -17,7 +17,7 @@ from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.learners.mixed_model import absorbed
 from dcgl.estimation.learners.regression import Task
 from dcgl.estimation.learners.selection import regress
-from dcgl.estimation.weighted import whitening
+from dcgl.estimation.weighted import multiplier_bootstrap, whitening
 from dcgl.identify.verdict import REJECTION_LEVEL
 from dcgl.model.arithmetic import encode
 from dcgl.model.options import Options
@@ -86,7 +86,7 @@ def estimate_slope(slope: Slope, study: Study, dataset: Dataset, options: Option
     solver = torch.linalg.pinv(moments[1:] / (lengths + 1e-300)) / lengths.T
     estimates = moments[0] @ solver
     influence = (scores[:, 0] - estimates @ scores[:, 1:]) @ solver[:, 0]
-    replicates = estimates[0] + dataset.multipliers.double() @ influence
+    replicates = estimates[0] + multiplier_bootstrap(dataset.multipliers, influence)
     members = torch.cat([estimates[0].expand(dataset.members.folds), replicates])
 
     angles = torch.linspace(-pi / 2 + 1e-6, pi / 2 - 1e-6, _GRID, dtype=weight.dtype, device=weight.device)

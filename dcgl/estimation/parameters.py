@@ -31,6 +31,7 @@ STARTS = (1.0, 0.5, 0.1, 0.0, -1.0, 10.0, 0.001)
 """Each is tried for all the parameters at once. A heuristic: between them they suit scales, chances and slopes."""
 RANDOM_STARTS = 40
 STARTS_FOLLOWED = 4
+"""From so many of the likeliest starts, Newton's method is run. The counts are set by judgement."""
 MAX_STEPS = 300
 NUISANCE_RIDGE = 0.05
 """A weak prior on the constants that stand in for what a node leaves to a conditioner."""
@@ -40,16 +41,18 @@ SMOOTH = ("Normal", "LogNormal", "Exponential", "Poisson", "Bernoulli", "Categor
 """The families whose fit finds its way from small numbers, whatever the size of the data."""
 KINKED = ("Laplace", "AsymmetricLaplace")
 """The families whose log-likelihood has no Hessian to go by."""
-WITHOUT_SCALE = ("Exponential", "Poisson", "Bernoulli", "Categorical")
+FIXED_DISPERSION = ("Exponential", "Poisson", "Bernoulli", "Categorical")
 """The families whose variance follows from their mean."""
 
 
 @dataclass(frozen=True)
 class ParamEstimates:
+    """The maximum-likelihood estimates of the `param`s."""
+
     members: Tensor
     """[members, parameters]: the estimate for each fold, and then its bootstrap replicates."""
     held_out: Tensor
-    """[records, parameters]: one Newton step toward the estimate without each record's fold."""
+    """[folds, parameters]: one Newton step toward the estimate without each fold."""
 
 
 @dataclass(frozen=True)
@@ -90,12 +93,12 @@ class ParamLikelihood:
             message = f"the fit of {listed(names)} did not converge in {MAX_STEPS} steps"
             raise error("parameter", span, message, "centre and rescale the formula's terms, or use fewer parameters")
 
-        roots, rng = self._roots(estimator), generator(dataset.seed, "replicates", names)
-        replicates = small_sample_replicates(estimator, roots, dataset, has_known_scale(self.users), rng)
-        if replicates is None:
-            replicates = estimator.replicates(dataset.multipliers)
+        roots = self._information_roots(point) if len(dataset) <= FEW_RECORDS else None
+        replicates = param_replicates(
+            estimator, self.users, dataset, generator(dataset.seed, "replicates", names), roots
+        )
         by_fold = group_sums(estimator.influence, dataset.fold, folds)
-        held_out = point - by_fold[dataset.fold] * folds / (folds - 1)
+        held_out = point - by_fold * folds / (folds - 1)
         members = torch.cat([point.expand(folds, -1), replicates])
         return ParamEstimates(members[:, : len(names)], held_out[:, : len(names)])
 
@@ -194,25 +197,32 @@ class ParamLikelihood:
         scores = self._scores(point)
         return scores.T @ (scores / self.dataset.weight[:, None])
 
-    def _roots(self, estimator: MEstimator) -> Tensor:
+    def _information_roots(self, point: Tensor) -> Tensor:
         """[records, draws, size]: roots of each record's Fisher information, from its scores on a grid of noise."""
         weight = self.dataset.weight
-        if len(weight) > FEW_RECORDS:
-            return (estimator.scores / weight.sqrt()[:, None])[:, None]
         noise = torch.linspace(-4.5, 4.5, 48, dtype=weight.dtype, device=weight.device)[:, None]
-        points = estimator.solution.repeat(len(noise), len(weight), 1).requires_grad_()
+        points = point.repeat(len(noise), len(weight), 1).requires_grad_()
         logliks = [self._node_loglik(index, points, noise) for index in range(len(self.users))]
         scores = torch.stack([torch.autograd.grad(loglik, points)[0] for loglik in logliks]).nan_to_num(0, 0, 0)
         roots = scores * ((-(noise**2) / 2).softmax(0) / weight).sqrt()[..., None]
         return torch.linalg.qr(roots.flatten(0, 1).transpose(0, 1), mode="r").R
 
 
-def has_known_scale(nodes: Iterable[Node]) -> bool:
-    """Whether the model fixes these nodes' variances, given their means."""
-    return all(
-        node.family in WITHOUT_SCALE or ("scale" in node.written and not params_in(node.written["scale"]))
+def param_replicates(
+    estimator: MEstimator, nodes: Iterable[Node], dataset: Dataset, rng: torch.Generator, roots: Tensor | None = None
+) -> Tensor:
+    """[replicates, size]: the one-step bootstrap of these nodes' likelihood, corrected for any rows with leverage.
+
+    `roots` are as in `small_sample_replicates`. Without them the records' own scores stand in.
+    """
+    if roots is None:
+        roots = (estimator.scores / dataset.weight.sqrt()[:, None])[:, None]
+    known_scale = all(
+        node.family in FIXED_DISPERSION or ("scale" in node.written and not params_in(node.written["scale"]))
         for node in nodes
     )
+    replicates = small_sample_replicates(estimator, roots, dataset, known_scale, rng)
+    return estimator.replicates(dataset.multipliers) if replicates is None else replicates
 
 
 def impossible(span: Span, message: str) -> DcglError:

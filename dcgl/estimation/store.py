@@ -119,7 +119,7 @@ class FactorStore:
 
     @property
     def held_out_params(self) -> dict[str, Tensor]:
-        """Each `param`'s estimate without a record's fold, as [records]. A saved fit has none."""
+        """Each `param`'s estimate without each fold, as [folds]. A saved fit has none."""
         return self.learned.unsaved.get(_HELD_OUT_PARAMS, {})
 
     @property

@@ -39,7 +39,8 @@ def _written_loglik(store: FactorStore, node: Node) -> float | None:
 
     def score() -> float:
         dataset = store.dataset
-        written = written_of(node, graph, dataset.values, store.held_out_params)
+        params = {name: by_fold[dataset.fold] for name, by_fold in store.held_out_params.items()}
+        written = written_of(node, graph, dataset.values, params)
         rows = dataset.showing([node.name]) & dataset.measured([node.name, *dataset.values.keys() & node.parents])
         unit = as_recorded(written_unit(distribution, written), dataset.values.get(indicator_of(node.name)))
         loglk = unit.loglk(dataset.values[node.name].nan_to_num())

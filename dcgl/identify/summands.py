@@ -5,6 +5,7 @@ from itertools import product
 from dcgl.identify.worlds import Apply, Worlds
 
 MAX_SUMMANDS = 256
+"""A product that would have more is left whole."""
 
 
 def summands(worlds: Worlds, root: int) -> list[int]:

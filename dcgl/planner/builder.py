@@ -21,7 +21,7 @@ from dcgl.planner.sweeps import row_events
 
 @dataclass
 class Weights:
-    """What a formula adds to a plan: draws that are observed, and divisors."""
+    """The factors by which a formula weights a plan: the likelihoods of `observed` draws, and `divisors`."""
 
     observed: list[int] = field(default_factory=list)
     divisors: list[int] = field(default_factory=list)

@@ -152,6 +152,7 @@ class Elimination:
 
 
 ROWS = 2**62
+"""In an elimination, the variable that is the row of the inputs. No step has this number."""
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,10 @@ from dcgl.planner.plan import Draw, Plan, Step
 FEW_BRANCHES = 1024
 """Up to so many, plain enumeration is as quick as elimination."""
 MAX_EXACT_BRANCHES = 2**18
+"""The most rows times branches in an enumeration that leaves nothing to sample."""
 MAX_BRANCHES_WITH_SAMPLING = 32
 MAX_ROWS_WITH_BRANCHES = 4096
+"""The most branches, and rows times branches, in a plan that must sample anyway."""
 
 _COUNTABLE = ("text", "discrete")
 _USE_A_RANGE = "give a range in place of one exact value, as in 2.9 < y < 3.1"

@@ -11,6 +11,7 @@ from dcgl.planner.orientations import arrows_in_words
 from dcgl.planner.results import Interval, Result, Results
 
 MOST_NAMED = 4
+"""With more orientations, the reason does not list the value under each."""
 
 AnyAnswer = TypeVar("AnyAnswer", bound=AnswerData)
 

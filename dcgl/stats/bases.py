@@ -16,7 +16,9 @@ from dcgl.stats.cells import cells_of
 from dcgl.stats.design import Design, products, whitener
 
 FEW_VALUES = 8
+"""A number with at most so many values is treated as discrete."""
 GROUPS = 12
+"""Into how many groups a name's levels are pooled, where it is tested or modifies an effect."""
 MAX_FEATURES = 160
 MAX_INDICATORS = 200
 MAX_SWEEPS, SWEEP_TOLERANCE = 100, 1e-7

@@ -9,9 +9,11 @@ from dcgl.stats.bases import GROUPS, Variable
 from dcgl.stats.design import Design
 
 LEVEL = 0.01
+"""Of the test by which a column is taken to predict missingness."""
 MIN_CHANCE = 0.02
 """The chances are truncated here, so that no row weighs more than 50 others."""
 STEPS = 25
+"""The most steps of IRLS. `dcgl.estimation.glm` cannot serve here, since it needs torch."""
 
 
 def complete_case_weights(present: np.ndarray, complete: Sequence[Variable], design: Design) -> Floats:

@@ -21,8 +21,10 @@ from dcgl.stats.multiplicity import sidak
 
 MAX_ROWS = 50_000
 MAX_PRODUCTS = 48
+"""The most degrees of freedom in the test of an association that varies."""
 SCREEN_FEATURES = 9
 _EXACT = 1e-10
+"""A residual variance under this is rounding error."""
 
 _cached_regression = lru_cache(maxsize=1)(series_regression)
 """Tests in a row often have the same columns given."""

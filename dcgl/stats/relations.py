@@ -15,6 +15,7 @@ from dcgl.model.domains import Domain
 TOLERANCE = 1e-3
 """The share of a column's spread that may be left over, for cells that were rounded."""
 SPARE_ROWS = 5
+"""How many more rows than columns it takes for an exact fit to mean something."""
 
 _NOWHERE = Span(Source("<table>", ""))
 

@@ -27,6 +27,7 @@ COARSE = 50
 COMMON = 0.05
 """The share of the rows off a point mass that another value must have, to be a point mass too."""
 MAX_POINTS = 3
+"""The most point masses beside the first."""
 MAX_SORTED = 2**14
 
 

@@ -18,8 +18,10 @@ from dcgl.units.scores import below
 
 MAX_ROWS = 4096
 ROWS_PER_COLUMN = 40
+"""With fewer rows for each feature, a rough fit reads the pilot mean alone."""
 RANDOM_COLUMNS = 24
 SIGNIFICANCE = 0.003
+"""The level of the score tests. It is low because each factor takes many."""
 NON_NORMAL_Z = 2.5
 BIAS_Z = 3.0
 STRONG_MISFIT = 0.05
@@ -28,6 +30,7 @@ EM_STEPS = 20
 SEPARATION = 3.0
 """How many of their standard deviations two modes must be apart."""
 LEAST_DISTANCE = 0.04
+"""The Kolmogorov distance under which a misfit is not reported, however many rows show it."""
 CRITICAL_DISTANCE = 1.95
 """The 0.1% point of Kolmogorov's distribution."""
 

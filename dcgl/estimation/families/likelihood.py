@@ -31,16 +31,19 @@ LEAST_NATS = 2.0
 """On a short table, a gain of less than this over all the rows is chance."""
 GROUP_LASSO = 0.2
 """Divided by the root of the number of rows. A group is all the weights of one input."""
-MAX_SCORE = 100.0
+MAX_GRADIENT = 100.0
+"""Where a row's gradient in a raw parameter is clipped."""
 MAX_VALIDATION_ROWS = 4096
 MAX_INFORMATION_ROWS = 8192
 MAX_SLOPES = 512
+"""The most direct slopes in all, from inputs to raw parameters."""
 TRAINED_RIDGE = 100.0
 """In rows' worth: what holds a slope near the value that Adam gave it, when the last layer is fitted on all rows."""
 FIRM_RIDGE, LOOSE_RIDGE = 3.0, 0.3
 """The same for replicates, times the root of the number of rows: for the bottleneck, and for the rest. Many directions
 of a flexible family hardly change it, and only to first order; a replicate must not go far along those."""
 CONSTANT_RIDGE = 0.5
+"""On a shape parameter that is the same in all rows."""
 
 _CHUNK = 8192
 
@@ -189,7 +192,7 @@ class ShapeFit:
         raw = raw.detach().requires_grad_()
         loglk = self.loglk(raw, rows, members[:, None])
         (scores,) = torch.autograd.grad(loglk.sum(), raw)
-        return loglk.detach(), scores.nan_to_num(0, 0, 0).clamp(-MAX_SCORE, MAX_SCORE)
+        return loglk.detach(), scores.nan_to_num(0, 0, 0).clamp(-MAX_GRADIENT, MAX_GRADIENT)
 
     @torch.enable_grad()
     def _gradient(self, weights: Tensor, rows: Tensor, row_weights: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from dcgl.units.scores import below
 KNOT_COUNTS = (5, 9, 17, 33)
 ROWS_PER_KNOT = 20
 ROWS_IN_TAIL = 4
+"""How many rows lie beyond the outermost evenly spaced knot."""
 LEAST_SLOPE = 0.01
 """As a share of the average slope. It keeps tied residuals from making the density infinite."""
 
@@ -26,6 +27,12 @@ def dequantised(values: Tensor, steps: Tensor | float, rng: torch.Generator) -> 
     copies = min(64, max(1, 4096 // len(values)))
     offsets = torch.arange(copies, device=values.device)[:, None] + uniform(values.shape, rng, values)
     return values + steps * (offsets / copies - 0.5)
+
+
+def strictly_increasing(values: Tensor, least_rise: Tensor | float) -> Tensor:
+    """Rows of quantiles, with ties pushed apart. The middle one of each row stays where it is."""
+    rising, middle = pad(values.diff().clamp(min=least_rise).cumsum(1), (1, 0)), [values.shape[1] // 2]
+    return rising - rising[:, middle] + values[:, middle]
 
 
 @dataclass(frozen=True)
@@ -77,8 +84,6 @@ class ResidualQuantiles:
     def _quantiles(self, weights: Tensor, knots: Tensor) -> Tensor:
         """Under each row of weights on `ascending`, made strictly increasing."""
         raw = quantiles(self.ascending, weights, below(knots))
-        rises = raw.diff()
-        typical = rises.median(1, keepdim=True).values if self.has_outliers else rises.mean(1, keepdim=True)
-        rising = pad(rises.maximum(LEAST_SLOPE * typical + 1e-9).cumsum(1), (1, 0))
-        middle = [len(knots) // 2]
-        return rising - rising[:, middle] + raw[:, middle] if self.has_outliers else centred(knots, rising)
+        typical = raw.diff().median(1, keepdim=True).values if self.has_outliers else raw.diff().mean(1, keepdim=True)
+        rising = strictly_increasing(raw, LEAST_SLOPE * typical + 1e-9)
+        return rising if self.has_outliers else centred(knots, rising)

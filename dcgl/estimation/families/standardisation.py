@@ -5,8 +5,8 @@ from statistics import NormalDist
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from dcgl.estimation.families.residuals import strictly_increasing
 from dcgl.estimation.families.subsample import Subsample
 from dcgl.estimation.weighted import quantiles
 from dcgl.nn.shape import Standardisation
@@ -34,9 +34,7 @@ def fit_standardisation(sample: Subsample, centre: Tensor | None, anchored: bool
     scores = torch.linspace(-reach, reach, count, device=residual.device).double()
     squashed = Squash().forward((residual - standardisation.loc) / standardisation.scale)[0]
     knots = quantiles(squashed, sample.training(), below(scores))
-    rising = pad(knots.diff().clamp(min=0.02 * float(scores[1] - scores[0])).cumsum(1), (1, 0))
-    middle = [count // 2]
-    return replace(standardisation, knots=(rising - rising[:, middle] + knots[:, middle], scores))
+    return replace(standardisation, knots=(strictly_increasing(knots, 0.02 * float(scores[1] - scores[0])), scores))
 
 
 def _location_and_scale(values: Tensor, weight: Tensor) -> tuple[float, float]:

@@ -73,7 +73,7 @@ def trained(
     descent = descend(
         stack, gradient, lambda x, members: -held_out(x, members), replace(SCHEDULE, least_gain=worthwhile), progress
     )
-    return unpacked(descent.best), descent.came_to_rest
+    return unpacked(descent.best), descent.converged
 
 
 def _batches(likelihood: MarginalLikelihood, rng: torch.Generator) -> Iterator[Placement]:

@@ -8,9 +8,8 @@ from torch import Tensor
 from dcgl.estimation.latent.information import ObservedInformation
 from dcgl.estimation.latent.likelihood import MarginalLikelihood
 from dcgl.estimation.latent.quadrature import MAX_POINTS
-from dcgl.estimation.leverage_correction import small_sample_replicates
 from dcgl.estimation.mestimator import MEstimator, Optimum, Quadratic, maximise, with_ridge
-from dcgl.estimation.parameters import has_known_scale
+from dcgl.estimation.parameters import param_replicates
 from dcgl.nn.seeds import generator
 
 MAX_STEPS = 100
@@ -67,14 +66,11 @@ def with_replicates(likelihood: MarginalLikelihood) -> MarginalLikelihood:
     fits = len(coefficients)
     information = ObservedInformation.of(likelihood, likelihood.all_rows, dataset.weight.expand(fits, -1))
     penalised = with_ridge(information.observed, likelihood.ridge[None])
-    replicates = None
     if district.params and fits == 1:
         estimator = MEstimator(coefficients[0], information.scores[0], penalised[0])
-        roots = (estimator.scores / dataset.weight.sqrt()[:, None])[:, None]
-        known_scale = has_known_scale(district.graph.nodes[name] for name in district.nodes)
-        rng = generator(dataset.seed, "replicates", district.nodes)
-        replicates = small_sample_replicates(estimator, roots, dataset, known_scale, rng)
-    if replicates is None:
+        nodes = [district.graph.nodes[name] for name in district.nodes]
+        replicates = param_replicates(estimator, nodes, dataset, generator(dataset.seed, "replicates", district.nodes))
+    else:
         multipliers = dataset.multipliers.unflatten(0, (-1, fits)).transpose(0, 1)
         by_fit = MEstimator(coefficients, information.scores, penalised).replicates(multipliers)
         replicates = by_fit.transpose(0, 1).flatten(0, 1)

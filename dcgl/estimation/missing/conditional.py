@@ -19,12 +19,14 @@ RIDGE = 0.1
 TOLERANCE = 0.02
 """In nats over all the rows."""
 KNOTS = (-1.3, -0.5, 0.0, 0.5, 1.3)
+"""Of the hinges, on a standardised feature: near the 10%, 30%, 50%, 70% and 90% points of a Normal."""
 REACH = 4.0
 """A product of features reads each only up to this size, so that it cannot run away from the data."""
 MAX_DEGREE = 4
 PARTNERS = 8
 """So many of the strongest terms are tried in products, each with three times as many of the strongest features."""
 PICKS = 4
+"""The most terms that one round of forward selection adds to an output."""
 SHAPE_TRIES = 4
 """A term of the shape must stand out as if so many times as many had been tried."""
 MAX_ROUNDS = 6
@@ -38,7 +40,7 @@ Hinge = tuple[str, int, float]
 """A node, a column of its features, and a knot past which that is read; or minus infinity, to read it as it is."""
 Product = tuple[Hinge, ...]
 Features = Mapping[str, Tensor]
-STRAIGHT = -torch.inf
+NO_KNOT = -torch.inf
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Observations:
 
 @dataclass(frozen=True, eq=False)
 class ImputationModel:
+    """A node's distribution, whose raw outputs are linear in some products of hinge functions, as in MARS."""
+
     distribution: Distribution
     terms: tuple[Product, ...]
     """The first is the constant."""
@@ -83,7 +87,7 @@ class ImputationModel:
     def raw(self, sample: Observations) -> Tensor:
         return sample.design(self.terms) @ self.coefficients
 
-    def part(self, features: Features, indices: list[int]) -> Tensor:
+    def contribution(self, features: Features, indices: list[int]) -> Tensor:
         """What some terms add to the outputs. The features need only broadcast together."""
         columns = torch.broadcast_tensors(*(_product(self.terms[index], features) for index in indices))
         return torch.stack(columns, -1) @ self.coefficients[indices]
@@ -124,7 +128,7 @@ class ImputationModel:
         )
         return self.at(optimum.point[0])
 
-    def grown(
+    def with_more_terms(
         self, sample: Observations, hinges: list[Hinge], curved: Collection[Hinge] | None, outputs: range
     ) -> "ImputationModel":
         """With the terms that these outputs call for: hinges, and unless `curved` is None, bends and products."""
@@ -141,7 +145,7 @@ class ImputationModel:
             best = ImputationModel(best.distribution, terms, free, coefficients).maximised(sample, 8)
         return best
 
-    def mixed(self, sample: Observations) -> "ImputationModel":
+    def with_more_components(self, sample: Observations) -> "ImputationModel":
         """With as many components as the residuals call for."""
         best = self
         if (
@@ -211,9 +215,9 @@ class ImputationModel:
 def _product(term: Product, features: Features) -> Tensor:
     columns = [features[name][..., column] for name, column, _ in term]
     if len(term) == 1:
-        return columns[0] if term[0][2] == STRAIGHT else (columns[0] - term[0][2]).relu()
+        return columns[0] if term[0][2] == NO_KNOT else (columns[0] - term[0][2]).relu()
     parts = [(column.clamp(-REACH, REACH), hinge[2]) for column, hinge in zip(columns, term, strict=True)]
-    return reduce(torch.mul, (column if knot == STRAIGHT else (column - knot).relu() for column, knot in parts))
+    return reduce(torch.mul, (column if knot == NO_KNOT else (column - knot).relu() for column, knot in parts))
 
 
 def _jarque_bera(distribution: NormalMixture, raw: Tensor, sample: Observations) -> float:

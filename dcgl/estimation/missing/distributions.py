@@ -1,5 +1,7 @@
 """The distributions from which cells are filled in: smooth in their outputs, so that Newton's method fits them.
 
+They are not the `dcgl.units`, which are fitted by regressions of moments. These give scores, information and proposals.
+
 A distribution describes a **state**, which gives a value. `raw` has its outputs along the last axis. The first
 `main` outputs follow the predictors from the start, and the first `varying` may come to.
 """
@@ -83,7 +85,7 @@ class Multinomial:
         return total - centres.T @ (weight[:, None] * centres)
 
     def sample(self, raw: Tensor, rng: torch.Generator) -> Tensor:
-        return pick(raw @ self.basis, rng)
+        return categorical_draw(raw @ self.basis, rng)
 
     def proposals(self, raw: Tensor, state: Tensor, rng: torch.Generator) -> Iterator[Proposed]:
         """Every level if they are few, and otherwise fresh draws."""
@@ -97,7 +99,7 @@ class Multinomial:
 
 @dataclass(frozen=True)
 class NormalMixture:
-    """A location and a scale on a mixture of Normals, of the transformed value, beside a point mass if any.
+    """A location and a scale on a mixture of Normals, of the transformed value, beside a point mass (`spike`) if any.
 
     The outputs are the location, the spike's logit, the log of the scale, and for each of several components a logit, a
     mean and the log of a width. The state of the spike is infinite.
@@ -171,7 +173,7 @@ class NormalMixture:
         residual = normal(raw.shape[:-1], rng, raw)
         if self.components > 1:
             shares, means, widths = self._mixture(raw)
-            chosen = pick(shares, rng)[..., None]
+            chosen = categorical_draw(shares, rng)[..., None]
             residual = (means + widths.exp() * residual[..., None]).gather(-1, chosen)[..., 0]
         state = raw[..., 0] + self._log_scale(raw).exp() * residual
         if self.spike is None:
@@ -224,7 +226,7 @@ def distributions_for(node: Node, domain: Domain, values: Tensor) -> list[Distri
     return [NormalMixture(transform, whole, limits, spike) for transform in transforms_for(rest)]
 
 
-def pick(log_weights: Tensor, rng: torch.Generator) -> Tensor:
+def categorical_draw(log_weights: Tensor, rng: torch.Generator) -> Tensor:
     """An index along the last axis, drawn by these weights; the first, if none has any."""
     cumulative = log_weights.nan_to_num(-inf, -inf, -inf).softmax(-1).cumsum(-1)
     return (cumulative[..., :-1] < uniform((*cumulative.shape[:-1], 1), rng, cumulative)).sum(-1)

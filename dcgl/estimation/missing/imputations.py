@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.missing.conditional import ImputationModel, Observations
-from dcgl.estimation.missing.distributions import Distribution, Multinomial, pick
+from dcgl.estimation.missing.distributions import Distribution, Multinomial, categorical_draw
 from dcgl.estimation.missing.graph import ImputationGraph
 from dcgl.estimation.weighted import group_sums
 from dcgl.model import terms as t
@@ -24,6 +24,7 @@ CHAINS = (2, 4, 10)
 CHAINS_IN_ALL = (2000, 40_000)
 """A few rows get more chains, up to the first number in all; many get fewer, down to the second."""
 MAX_SWEEPS = 20
+"""Of the Gibbs sampler, in one burn-in."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Imputations:
                 turn[rows] //= len(distribution.levels)
             self._put(name, rows, self.states[name][rows])
 
-    def sample(self, name: str, rows: Tensor | slice = slice(None)) -> Observations:
+    def observations(self, name: str, rows: Tensor | slice = slice(None)) -> Observations:
         """What the node's imputation model is fitted to, in these imputations."""
         features = _Rows(self.features, rows)
         return Observations(
@@ -118,9 +119,11 @@ class Imputations:
     def start(self, fits: Mapping[str, ImputationModel]) -> None:
         """Draws each missing cell given what comes before it."""
         for name, rows in self.rows.items():
-            self._put(name, rows, self.distributions[name].sample(fits[name].raw(self.sample(name, rows)), self.rng))
+            self._put(
+                name, rows, self.distributions[name].sample(fits[name].raw(self.observations(name, rows)), self.rng)
+            )
 
-    def mix(self, fits: Mapping[str, ImputationModel]) -> None:
+    def burn_in(self, fits: Mapping[str, ImputationModel]) -> None:
         """Sweeps until the chains have caught up with these fits, and so their likelihood has stopped rising."""
         loglik = self.sweep(fits)
         for _ in range(MAX_SWEEPS if self.layout.chains.any() else 0):
@@ -130,7 +133,7 @@ class Imputations:
 
     def sweep(self, fits: Mapping[str, ImputationModel]) -> float:
         """Moves every chain once in each missing cell, and weighs the other imputations. Returns the log-likelihood."""
-        raws, layout = {name: fit.raw(self.sample(name)) for name, fit in fits.items()}, self.layout
+        raws, layout = {name: fit.raw(self.observations(name)) for name, fit in fits.items()}, self.layout
         for name, rows in self.rows.items():
             if len(rows):
                 self._move(name, rows, fits, raws)
@@ -153,20 +156,22 @@ class Imputations:
             for child, fit in fits.items()
             if (indices := sorted({index for node in changing for index in fit.reading.get(node, ())}))
         }
-        rests = {child: raws[child][rows, None] - fits[child].part(here, terms) for child, terms in touched.items()}
+        rests = {
+            child: raws[child][rows, None] - fits[child].contribution(here, terms) for child, terms in touched.items()
+        }
         state, line = self.states[name][rows], torch.arange(len(rows), device=rows.device)
         for proposed, log_weight in distribution.proposals(raws[name][rows], state, self.rng):
             values = self._with_formulas(name, rows[:, None], distribution.value(proposed))
             tried = ChainMap(
                 {node: self.encodings[node](values[node]) for node in values if node in self.encodings}, here
             )
-            moved = {child: rests[child] + fits[child].part(tried, terms) for child, terms in touched.items()}
+            moved = {child: rests[child] + fits[child].contribution(tried, terms) for child, terms in touched.items()}
             for child, raw in moved.items():
                 loglk = fits[child].distribution.loglk(raw, self.states[child][rows, None])
                 log_weight = log_weight + torch.where(self.informative[child][rows, None], loglk, 0)
             for node in values.keys() & self.encodings.keys():
                 log_weight = torch.where(values[node].isfinite(), log_weight, -torch.inf)
-            chosen = pick(log_weight, self.rng)
+            chosen = categorical_draw(log_weight, self.rng)
             # The next proposal is made from this state.
             state.copy_(proposed[line, chosen])
         for child, raw in moved.items():

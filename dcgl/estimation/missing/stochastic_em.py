@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dcgl.data.study import Study
 from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.missing.conditional import RIDGE, STRAIGHT, Hinge, ImputationModel, Observations
+from dcgl.estimation.missing.conditional import NO_KNOT, RIDGE, Hinge, ImputationModel, Observations
 from dcgl.estimation.missing.distributions import Distribution, NormalMixture, distributions_for
 from dcgl.estimation.missing.graph import ImputationGraph, with_indicators
 from dcgl.estimation.missing.identities import solved
@@ -28,14 +28,14 @@ ROUNDS = 4
 """The rounds of drawing and fitting between two accelerated steps."""
 MAX_ACCELERATIONS = (3, 8)
 """Before terms are chosen again, and at the end."""
-MAX_GROWTHS = 3
+MAX_SELECTIONS = 3
+"""How often terms are selected for the means, and again for the shapes."""
 ROWS_PER_TERM = 10
 FEW_TERMS = 12
 """An input with more predictors than this reads only those that it needs, as does a node with too few rows for all."""
-CHOOSING_ROWS = 6000
-MOST_LOST = (0.85, 0.98)
-"""The greatest share of the information in any direction that counts as lost, for acceleration and for the replicates.
-Noise can put the estimate over 1."""
+MAX_SELECTION_ROWS = 6000
+MAX_MISSING_FRACTION = (0.85, 0.98)
+"""Of the information in any direction: for acceleration, and for the replicates. Noise can put its estimate over 1."""
 
 
 def imputed(graph: ImputationGraph, study: Study, dataset: Dataset, options: Options, progress: Progress) -> Dataset:
@@ -48,6 +48,8 @@ def imputed(graph: ImputationGraph, study: Study, dataset: Dataset, options: Opt
 
 
 class _StochasticEM:
+    """One run. It holds the `imputations`, and in `fits` each node's imputation model."""
+
     def __init__(self, graph: ImputationGraph, study: Study, dataset: Dataset) -> None:
         self.graph, self.nodes, self.dataset = graph, study.graph.nodes, dataset
         self.rng = generator(dataset.seed, "gaps")
@@ -80,13 +82,13 @@ class _StochasticEM:
         """Terms are chosen on completed rows, since rows that were kept by their outcome show bends that are not there.
         Means come first, or a mixture would take the rows that a poor mean has completed for outliers."""
         imputations, steps = self.imputations, count()
-        self.fits = {name: self._first(name) for name in self.graph.predictors}
+        self.fits = {name: self._initial_fit(name) for name in self.graph.predictors}
         imputations.start(self.fits)
         converged = self._converge(MAX_ACCELERATIONS[0])
         for shapes in (False, True):
-            for _ in range(MAX_GROWTHS):
-                progress("filling missing cells", next(steps) / (2 * MAX_GROWTHS))
-                grown = {name: self._grown(name, fit, shapes) for name, fit in self.fits.items()}
+            for _ in range(MAX_SELECTIONS):
+                progress("filling missing cells", next(steps) / (2 * MAX_SELECTIONS))
+                grown = {name: self._with_more_terms(name, fit, shapes) for name, fit in self.fits.items()}
                 if all(grown[name] is fit for name, fit in self.fits.items()):
                     break
                 self.fits = grown
@@ -97,19 +99,19 @@ class _StochasticEM:
         values = {name: imputations.values[name] for name in (*self.graph.filled, *self.graph.formulas)}
         return self.dataset.copied(imputations.layout.source, imputations.share, values, multipliers)
 
-    def _hinges(self, name: str) -> list[Hinge]:
+    def _linear_terms(self, name: str) -> list[Hinge]:
         """The linear terms of a node's model: its predictors' features, and indicators of the experiments."""
         widths = {node: len(encoding.centre) for node, encoding in self.encodings.items()}
         widths |= {node: features.shape[1] for node, features in self.level_features.items()}
         predictors = self.graph.predictors[name]
-        columns = [(node, column, STRAIGHT) for node in predictors for column in range(widths.get(node, 0))]
-        return columns + [(f"{node} set", 0, STRAIGHT) for node in self.graph.beside[name]]
+        columns = [(node, column, NO_KNOT) for node in predictors for column in range(widths.get(node, 0))]
+        return columns + [(f"{node} set", 0, NO_KNOT) for node in self.graph.beside[name]]
 
     def _likeliest(self, name: str, distributions: list[Distribution]) -> Distribution:
         """The transform under which a line fits best."""
         if len(distributions) == 1:
             return distributions[0]
-        dataset, hinges = self.dataset, [hinge for hinge in self._hinges(name) if hinge[0] in self.encodings]
+        dataset, hinges = self.dataset, [hinge for hinge in self._linear_terms(name) if hinge[0] in self.encodings]
         rows = dataset.showing([], [name])
         features = {node: self.encodings[node](dataset.values[node][rows]).nan_to_num() for node, _, _ in hinges}
 
@@ -127,10 +129,10 @@ class _StochasticEM:
 
         return max(distributions, key=loglik)
 
-    def _first(self, name: str) -> ImputationModel:
+    def _initial_fit(self, name: str) -> ImputationModel:
         """A first linear fit, from the complete cases if there are enough."""
-        imputations, hinges = self.imputations, self._hinges(name)
-        weight = imputations.sample(name).weight * ~imputations.missing[name]
+        imputations, hinges = self.imputations, self._linear_terms(name)
+        weight = imputations.observations(name).weight * ~imputations.missing[name]
         read = [imputations.missing[node] for node in self.graph.predictors[name] if node in imputations.missing]
         whole = weight * ~torch.stack([imputations.missing[name], *read]).any(0)
         enough = whole.sum() >= (weight.sum() / 2).clamp(max=ROWS_PER_TERM * (1 + len(hinges)))
@@ -142,24 +144,24 @@ class _StochasticEM:
         return (
             ImputationModel.linear(distribution, [], weight.device)
             .maximised(sample, 25)
-            .grown(sample, hinges, None, range(distribution.main))
+            .with_more_terms(sample, hinges, None, range(distribution.main))
         )
 
     def _subsample(self, name: str, weight: Tensor) -> Observations:
         """Imputations enough to choose terms by. Those of one record stay together."""
         rows, source = (weight > 0).nonzero()[:, 0], self.imputations.layout.source
-        if len(rows) > CHOOSING_ROWS:
-            kept = uniform([len(self.dataset)], self.rng, weight) < CHOOSING_ROWS / len(rows)
+        if len(rows) > MAX_SELECTION_ROWS:
+            kept = uniform([len(self.dataset)], self.rng, weight) < MAX_SELECTION_ROWS / len(rows)
             rows = rows[kept[source[rows]]]
-        return replace(self.imputations.sample(name, rows), weight=weight[rows])
+        return replace(self.imputations.observations(name, rows), weight=weight[rows])
 
-    def _grown(self, name: str, fit: ImputationModel, shapes: bool) -> ImputationModel:
+    def _with_more_terms(self, name: str, fit: ImputationModel, shapes: bool) -> ImputationModel:
         """The fit with more terms for its mean, or for its shape; the same object if the rows call for none."""
-        hinges, sample = self._hinges(name), self._subsample(name, self.imputations.sample(name).weight)
+        hinges, sample = self._linear_terms(name), self._subsample(name, self.imputations.observations(name).weight)
         curved = {hinge for hinge in hinges if _is_curved(self.encodings.get(hinge[0]))}
         outputs = range(fit.distribution.main, fit.distribution.varying) if shapes else range(fit.distribution.main)
-        fit = fit.grown(sample, hinges, curved, outputs)
-        return fit.mixed(sample) if shapes else fit
+        fit = fit.with_more_terms(sample, hinges, curved, outputs)
+        return fit.with_more_components(sample) if shapes else fit
 
     def _converge(self, most: int) -> bool:
         """Runs EM until the coefficients move no more than Monte Carlo noise moves them. Returns whether they did.
@@ -171,37 +173,39 @@ class _StochasticEM:
         for _ in range(most):
             path = [self._coefficients]
             for turn in range(ROUNDS):
-                (imputations.sweep if turn else imputations.mix)(self.fits)
-                self.fits = {name: fit.maximised(imputations.sample(name), 1) for name, fit in self.fits.items()}
+                (imputations.sweep if turn else imputations.burn_in)(self.fits)
+                self.fits = {name: fit.maximised(imputations.observations(name), 1) for name, fit in self.fits.items()}
                 path.append(self._coefficients)
             complete, move = self._information(), path[-1] - path[0]
             if move @ complete @ move < 1e-4 + 2 * noise * (len(move) + 4):
-                self._place(torch.stack(path[1:]).mean(0) if noise else path[-1])
+                self._set_coefficients(torch.stack(path[1:]).mean(0) if noise else path[-1])
                 return True
-            whiten, shares, axes = _lost_shares(complete, self._scores()[2])
-            left = shares.clamp(0, MOST_LOST[0]) ** ROUNDS
-            self._place(path[-1] + whiten.T @ (axes * left / (1 - left)) @ axes.T @ whiten @ complete @ move)
+            fractions, axes = _missing_fractions(complete, self._scores()[2])
+            left = fractions.clamp(0, MAX_MISSING_FRACTION[0]) ** ROUNDS
+            self._set_coefficients(path[-1] + (axes * left / (1 - left)) @ axes.T @ complete @ move)
         return False
 
     @property
     def _coefficients(self) -> Tensor:
         return torch.cat([fit.coefficients[fit.free] for fit in self.fits.values()])
 
-    def _place(self, coefficients: Tensor) -> None:
+    def _set_coefficients(self, coefficients: Tensor) -> None:
         parts = coefficients.split([int(fit.free.sum()) for fit in self.fits.values()])
         for (name, fit), part in zip(self.fits.items(), parts, strict=True):
             self.fits[name] = fit.at(part)
 
     def _information(self) -> Tensor:
         """The complete-data information."""
-        return torch.block_diag(*(fit.information(self.imputations.sample(name)) for name, fit in self.fits.items()))
+        return torch.block_diag(
+            *(fit.information(self.imputations.observations(name)) for name, fit in self.fits.items())
+        )
 
     def _scores(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each record's score; the deviations from it of its imputations' scores, if it has several; and the missing
         information, which is the variance of the score within the records (Louis, 1982)."""
         imputations, layout, multiple = self.imputations, self.imputations.layout, self.imputations.layout.multiple
         parts = (
-            fit.scores(imputations.sample(name)) * imputations.informative[name][:, None]
+            fit.scores(imputations.observations(name)) * imputations.informative[name][:, None]
             for name, fit in self.fits.items()
         )
         scores = torch.cat([part.float() for part in parts], 1)
@@ -224,8 +228,8 @@ class _StochasticEM:
             scores, deviations, variance = self._scores()
             mean_scores = mean_scores + scores / sweeps
             lost = lost + variance / sweeps
-        whiten, shares, axes = _lost_shares(self._information(), lost)
-        inverse = whiten.T @ (axes / (1 - shares.clamp(0, MOST_LOST[1]))) @ axes.T @ whiten
+        fractions, axes = _missing_fractions(self._information(), lost)
+        inverse = axes / (1 - fractions.clamp(0, MAX_MISSING_FRACTION[1])) @ axes.T
         prior = RIDGE**0.5 * normal((len(dataset.multipliers), len(inverse)), self.rng, mean_scores)
         moves = ((dataset.multipliers @ mean_scores + prior).double() @ inverse).float()
 
@@ -239,11 +243,14 @@ class _StochasticEM:
         return multipliers
 
 
-def _lost_shares(complete: Tensor, lost: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The whitening of the complete information, and there the fractions of missing information and their axes."""
+def _missing_fractions(complete: Tensor, lost: Tensor) -> tuple[Tensor, Tensor]:
+    """The fractions of missing information: the generalised eigenvalues of `lost` against the `complete` information.
+
+    Also returns their eigenvectors as columns, scaled so that `axes @ axes.T` is the inverse of `complete`.
+    """
     whiten = torch.linalg.cholesky(complete).inverse()
-    shares, axes = torch.linalg.eigh(whiten @ lost @ whiten.T)
-    return whiten, shares, axes
+    fractions, axes = torch.linalg.eigh(whiten @ lost @ whiten.T)
+    return fractions, whiten.T @ axes
 
 
 def _is_curved(encoding: Encoding | None) -> bool:
