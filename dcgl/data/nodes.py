@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from dcgl.arrays import Flags, Floats, Indices
-from dcgl.data.cells import Cells, Column, most_levels
+from dcgl.data.cells import Cells
 from dcgl.data.censoring import check_censoring, check_statuses, with_follow_up
+from dcgl.data.column_text import Column
+from dcgl.data.level_cells import most_levels
 from dcgl.data.periods import check_pairs, period_numbers, read_times
 from dcgl.data.piles import piles
 from dcgl.data.roles import period_nodes, unit_nodes

@@ -3,7 +3,8 @@
 import numpy as np
 
 from dcgl.arrays import Floats, Indices
-from dcgl.data.cells import Cells, Column
+from dcgl.data.cells import Cells
+from dcgl.data.column_text import Column
 from dcgl.data.table import ranks
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode

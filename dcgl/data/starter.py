@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dcgl.data.cells import ANSWERS
+from dcgl.data.column_text import ANSWERS
 from dcgl.data.design_hints import LongTable, censoring_hints, series_hints, threshold_hints
 from dcgl.data.table import Table
 from dcgl.data.whole import Whole, data_statement

@@ -42,11 +42,15 @@ def node_domains(graph: Graph, columns: dict[str, Domain], log: Log) -> dict[str
 
 @dataclass
 class Checker:
+    """Infers each term's domain from those of its parts. An error is logged, and the term's domain is then unknown."""
+
     graph: Graph
     domains: dict[str, Domain]
     log: Log
     swept: dict[str, tuple[t.Const, ...] | Domain] = field(default_factory=dict)
+    """The values of each sweep variable in scope, or their domain where they cannot be listed."""
     answers: dict[str, Domain] = field(default_factory=dict)
+    """The domain of each query so far, for the assertions that name it."""
 
     def add_node(self, node: Node, columns: dict[str, Domain]) -> None:
         """Record the domain of a node whose parents have theirs. `columns` has those of the table's values."""
@@ -64,7 +68,7 @@ class Checker:
     def policy(self, policy: Policy) -> None:
         """Only a budget needs the default control to be one of the treatment's levels."""
         self._number(policy.value)
-        self._has_mass(policy.value, exact=False)
+        self._check_mass(policy.value, exact=False)
         treatment = self.domains[policy.treatment]
         if policy.control:
             self._admits(policy.treatment, treatment, policy.control)
@@ -295,10 +299,10 @@ class Checker:
         for event in measure.evidence:
             with self.log.catching():
                 self.event(event)
-                self._has_mass(event, exact=True)
+                self._check_mass(event, exact=True)
         for arg in measure.args:
             with self.log.catching():
-                self._has_mass(arg, exact=measure.kind.endswith("density"))
+                self._check_mass(arg, exact=measure.kind.endswith("density"))
                 if measure.kind in ("P", "density", "logdensity"):
                     self.event(arg)
                 elif measure.kind == "sample":
@@ -319,18 +323,18 @@ class Checker:
         for event in term.events:
             self.event(event)
         for part in (term.target, *term.events):
-            self._has_mass(part, exact=False)
+            self._check_mass(part, exact=False)
 
-    def _has_mass(self, term: t.Term, exact: bool) -> None:
+    def _check_mass(self, term: t.Term, exact: bool) -> None:
         """Only evidence and densities (`exact`) may give a continuous node one value: that has probability 0."""
         match term:
             case t.In(world, body):
-                self._within(world, term.span)._has_mass(body, exact)
+                self._within(world, term.span)._check_mass(body, exact)
             case t.At(body):
-                self._has_mass(body, exact)
+                self._check_mass(body, exact)
             case t.Op("and", args):
                 for arg in args:
-                    self._has_mass(arg, exact)
+                    self._check_mass(arg, exact)
             case t.Op(name, args):
                 varying = [arg for arg in args if t.names_in(arg)]
                 pointed = name in ("eq", "ne", "in") and len(varying) == 1 and not (exact and name == "eq")
@@ -340,7 +344,7 @@ class Checker:
                     message = f"{subject} is continuous, so any one value of it has probability 0"
                     raise error("continuous-event", term.span, message, hint)
                 for arg in args:
-                    self._has_mass(arg, exact=False)
+                    self._check_mass(arg, exact=False)
 
 
 def _type_name(domain: Domain) -> str:
