@@ -77,6 +77,25 @@ def test_a_line_through_a_curve_fails_calibration_and_its_placebo():
     assert {diagnostic.code for diagnostic in diagnosis.diagnostics} == {"poor-fit", "placebo"}
 
 
+@pytest.mark.parametrize(
+    ("hidden", "query", "poor"),
+    [
+        ("confounder t <-> y", "late(z, t, y) assuming monotone(z -> t)", False),
+        ("confounder t <-> y", "ate(t, y) assuming linear(t -> y)", False),
+        ("confounder t <-> y", "ate(t, y)", False),
+        ("node m <- t\nconfounder t <-> y", "ate(t, y)", True),
+    ],
+    ids=["compliers", "slope", "bounds", "front door"],
+)
+def test_overlap_is_not_asked_of_a_treatment_that_an_instrument_or_bounds_stand_in_for(rng, hidden, query, poor):
+    """No one is treated without an offer."""
+    z, complies = rng.integers(2, size=(2, 600))
+    m = rng.binomial(1, 0.3 + 0.4 * z * complies)
+    table = pd.DataFrame({"z": z, "t": z * complies, "m": m, "y": rng.binomial(1, 0.3 + 0.3 * m)})
+    model = f"node z\nnode t <- z\nnode y <- {'m, z' if poor else 't'}\n{hidden}\nquery q = {query}"
+    assert any(overlap.poor for overlap in dcgl.parse(model).fit(table).diagnose().overlap) == poor
+
+
 def test_the_command_names_exact_columns_and_the_missing_arrow(cli):
     a, b, e, f = noise(4, 300).round(4)
     table = {"a": a, "b": b, "total": a + b, "twice": 2 * a, "m": a + e, "y": 2 * a + e + f}

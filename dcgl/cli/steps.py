@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from dcgl.parallel import Progress
     from dcgl.store.cache import Cache
 
-_TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".dta")
+_TABLES = (".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".dta", ".sav", ".zsav", ".sas7bdat", ".xpt")
 
 
 def require_device(device: str) -> None:

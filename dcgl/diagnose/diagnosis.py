@@ -180,8 +180,8 @@ class Diagnosis:
                 yield "Estimates", name + test, None, tables.estimates_table(comparison)
 
     def _sensitivity(self, result: Sensitivity) -> _Section:
-        asked = f" ({', '.join(filter(None, [result.query, show_point(result.at)]))})" if result.query else ""
-        summary = f"{result.cause} on {result.outcome}{asked}: {' '.join(_figures(result.effect, result.interval))}"
+        asked = ", ".join(filter(None, [result.query, show_point(result.at)])) or "the total effect; no query's answer"
+        summary = f"{result.cause} on {result.outcome} ({asked}): {' '.join(_figures(result.effect, result.interval))}"
         fragile = not result.robustness_of_interval or any(row.times and row.times <= 1 for row in result.benchmarks)
         summary += f"\n{_folded(tables.sensitivity_line(result))}"
         return "Sensitivity", summary, not fragile, tables.benchmarks_table(result)

@@ -63,7 +63,7 @@ def examine(
     with skipped.catching():
         diagnosis.calibration = calibrations(store, diagnosis.level)
     with skipped.catching():
-        diagnosis.overlap = overlaps(store, effects, queries)
+        diagnosis.overlap = overlaps(store, effects, queries, estimands)
     diagnosis.placebos = placebos(store, adjusted[:MAX_PLACEBO_FITS], level, skipped)
     with skipped.catching():
         diagnosis.heterogeneity = heterogeneities(store, list(effects), diagnosis.level)

@@ -1,6 +1,6 @@
 """Overlap (positivity): the share of rows for which a value of the cause is very unlikely given their covariates."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from dcgl.model.dates import Date
 from dcgl.model.domains import Domain
 from dcgl.model.graph import Node, Query
 from dcgl.model.printer import show
+from dcgl.planner.estimand import Estimand
 from dcgl.planner.plan import FactorKey
 
 UNLIKELY = 0.01
@@ -24,13 +25,21 @@ POOR_ABOVE = 0.05
 MAX_VALUES = 6
 
 
-def overlaps(store: FactorStore, effects: Iterable[Effect], queries: Iterable[Query]) -> list[Overlap]:
-    """Of the causes that the queries set. With none, of each node with few levels that has parents and children."""
+def overlaps(
+    store: FactorStore, effects: Collection[Effect], queries: Sequence[Query], estimands: Mapping[str, Estimand]
+) -> list[Overlap]:
+    """Of the causes that the queries set. With none, of each node with few levels that has parents and children.
+
+    Bounds and instruments need no overlap of the treatment, and their estimands do not set it.
+    """
     graph, table, domains = store.study.graph, store.study.table, store.study.domains
     assert table is not None
     inner = [name for name, node in graph.nodes.items() if graph.children[name] and not node.formula]
-    causes = [(effect.cause, effect.given) for effect in effects]
-    causes = causes or [(name, None) for name in inner if domains[name].closed]
+    terms = (estimands[query.name].term if query.name in estimands else query.term for query in queries)
+    estimated = {assignment.node for term in terms if term for assignment in t.assignments_in(term)}
+    causes = [(effect.cause, effect.given) for effect in effects if effect.given or effect.cause in estimated]
+    if not effects:
+        causes = [(name, None) for name in inner if domains[name].closed]
     assignments = [assignment for query in queries for assignment in _assignments(query)]
     results: dict[FactorKey, list[Overlap]] = {}
     for name, given in causes:
