@@ -94,6 +94,10 @@ def assert_near(answer, truth, widest):
     assert abs(answer.value - truth) <= high - low <= widest, answer
 
 
+def node_of(fitted, name):
+    return next(node for node in fitted.nodes if node.name == name)
+
+
 def errors_of(model, table=None):
     """The diagnostics with which the model of this text fails its check."""
     with pytest.raises(dcgl.DcglError) as caught:

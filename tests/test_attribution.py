@@ -39,14 +39,14 @@ def test_variance_is_shared_by_each_noise_s_total_slope():
 
 
 def test_sampled_orders_agree_with_all_orders(tmp_path):
-    """A product of seven coins that all came up 1. A coalition is worth the product of the other coins' chances."""
+    """A product of seven coins that all came up 1. A coalition's value is the product of the other coins' chances."""
     chances = dict(zip("abcdefg", [0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95], strict=True))
     exact = dict.fromkeys(chances, 0.0)
     for order in permutations(chances):
-        worth = np.prod([*chances.values()])
+        value = np.prod([*chances.values()])
         for name in order:
-            exact[name] += (worth / chances[name] - worth) / 5040
-            worth /= chances[name]
+            exact[name] += (value / chances[name] - value) / 5040
+            value /= chances[name]
     nodes = "".join(f"node {name} ~ Bernoulli({chance})\n" for name, chance in chances.items())
     fit = dcgl.parse(f"set draws = 65536\n{nodes}node y = {' * '.join(chances)}").fit()
     answer = blame(fit, tmp_path, "y", **dict.fromkeys(chances, 1))

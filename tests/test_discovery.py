@@ -35,7 +35,7 @@ def collider(rows=1000):
     return pd.DataFrame({"a": a, "b": b, "c": c, "d": 0.8 * c + noise[1], "e": e, "f": e + noise[2]})
 
 
-def found(frame, knowledge=None, **options):
+def edges_of(frame, knowledge=None, **options):
     proposal = dcgl.discover(frame, knowledge, **{"bootstrap": 0} | options)
     dcgl.parse(proposal.text)
     return set(proposal.directed), {tuple(sorted(pair)) for pair in proposal.undirected}
@@ -105,17 +105,17 @@ def test_fci_writes_a_confounder():
     + [{"method": "ges", "score": each} for each in ("bayes", "additive", "flexible")],
 )
 def test_a_linear_model_gives_its_class_and_no_more(options):
-    assert found(collider(), **options) == (COLLIDER, {("e", "f")})
+    assert edges_of(collider(), **options) == (COLLIDER, {("e", "f")})
 
 
 def test_notears_finds_a_chain():
     a, *noise = normal(3)
     frame = pd.DataFrame({"a": a, "b": a + noise[0], "c": a + noise[0] + noise[1]})
-    assert found(frame, method="notears") == (set(), {("a", "b"), ("b", "c")})
+    assert edges_of(frame, method="notears") == (set(), {("a", "b"), ("b", "c")})
 
 
 def test_the_likelihood_takes_every_arrow_that_it_may():
-    directed, undirected = found(collider()[["a", "b", "e"]], method="hill", score="likelihood")
+    directed, undirected = edges_of(collider()[["a", "b", "e"]], method="hill", score="likelihood")
     assert (len(directed), len(undirected)) == (0, 3)
 
 
@@ -137,15 +137,15 @@ def test_noise_shows_directions(mechanism):
     z, w, e = rng.uniform(-2, 2, (3, 1500)) if mechanism == "uniform" else rng.normal(size=(3, 1500))
     effects = {"curve": z**2 + e, "uniform": z + e, "uneven": z + np.exp(z / 2) * e, "product": z * w + e / 2}
     expected = {("z", "y"), ("w", "y")} if mechanism == "product" else {("z", "y")}
-    assert found(pd.DataFrame({"z": z, "w": w, "y": effects[mechanism]})) == (expected, set())
+    assert edges_of(pd.DataFrame({"z": z, "w": w, "y": effects[mechanism]})) == (expected, set())
 
 
 def test_one_skewed_cause_hides_no_collider():
-    assert found(collider(400).assign(b=lambda it: np.exp(it.b))) == (COLLIDER, {("e", "f")})
+    assert edges_of(collider(400).assign(b=lambda it: np.exp(it.b))) == (COLLIDER, {("e", "f")})
 
 
 def test_a_skewed_scale_shows_no_direction():
-    assert found(np.exp(collider()[["c", "d", "e", "f"]] / 2)) == (set(), {("c", "d"), ("e", "f")})
+    assert edges_of(np.exp(collider()[["c", "d", "e", "f"]] / 2)) == (set(), {("c", "d"), ("e", "f")})
 
 
 @pytest.mark.parametrize("method", ["auto", "pc", "ges"])
@@ -157,7 +157,7 @@ def test_discrete_and_mixed_columns(method, cut):
     c = (c > 1) * 1.0 if "c" in cut else c
     d = 1.5 * c + rng.normal(size=3000)
     frame = pd.DataFrame({"a": np.array(["x", "y", "z"])[a], "b": b, "c": c, "d": (d > 1) * 1 if "d" in cut else d})
-    assert found(frame, method=method) == (COLLIDER, set())
+    assert edges_of(frame, method=method) == (COLLIDER, set())
 
 
 def test_units_and_order_change_nothing():
@@ -174,7 +174,7 @@ def test_counts_are_repeated_rows():
 def test_missing_cells_add_no_arrow():
     frame = collider(2000)
     frame = frame.mask(np.random.default_rng(3).random(frame.shape) < 0.15)
-    assert found(frame) == (COLLIDER, {("e", "f")})
+    assert edges_of(frame) == (COLLIDER, {("e", "f")})
 
 
 def experiment(imperfect):
@@ -192,13 +192,13 @@ def test_experiments_show_directions(method, imperfect):
     expected = {("z", "y"), ("y", "x")}, set()
     if method == "pc" and imperfect:
         expected = {("y", "x")}, {("y", "z")}  # that z does not move is no proof that y cannot move it
-    assert found(experiment(imperfect), method=method, regime="set", imperfect=imperfect) == expected
+    assert edges_of(experiment(imperfect), method=method, regime="set", imperfect=imperfect) == expected
 
 
 @pytest.mark.parametrize("method", [*QUICK, "fci", "anm"])
 def test_every_method_obeys_knowledge_against_the_data(method):
     knowledge = "node a <- f\nforbid c -> d\nforbid d -> c\ntiers c then b\ntiers f then e\nedge d -- e"
-    directed, undirected = found(collider(), knowledge, method=method)
+    directed, undirected = edges_of(collider(), knowledge, method=method)
     either = directed | undirected | {pair[::-1] for pair in undirected}
     assert {("f", "a"), ("f", "e")} <= directed
     assert either & {("d", "e"), ("e", "d")}
@@ -210,18 +210,21 @@ def test_networks_find_a_curve_and_obey_knowledge(method, monkeypatch):
     monkeypatch.setattr(networks, "STEPS", 12)
     z, w, e = normal(3, 600)
     frame = pd.DataFrame({"z": z, "w": w, "y": z**2 + e / 2})
-    assert found(frame, "node w <- y", method=method) == ({("z", "y"), ("y", "w")}, set())
+    assert edges_of(frame, "node w <- y", method=method) == ({("z", "y"), ("y", "w")}, set())
 
 
 def test_the_held_out_score():
-    assert found(collider(200)[["e", "f"]], "tiers e then f", method="hill", score="heldout") == ({("e", "f")}, set())
+    assert edges_of(collider(200)[["e", "f"]], "tiers e then f", method="hill", score="heldout") == (
+        {("e", "f")},
+        set(),
+    )
 
 
 def test_the_unfaithful_example_comes_out_as_a_collider():
     x, e, f = normal(3, 5000)
     frame = pd.DataFrame({"x": x, "y": x + e, "z": x - (x + e) + f})
-    assert found(frame) == found(frame, method="pc") == ({("x", "y"), ("z", "y")}, set())
-    assert found(frame, "tiers x then y then z") == ({("x", "y"), ("x", "z"), ("y", "z")}, set())
+    assert edges_of(frame) == edges_of(frame, method="pc") == ({("x", "y"), ("z", "y")}, set())
+    assert edges_of(frame, "tiers x then y then z") == ({("x", "y"), ("x", "z"), ("y", "z")}, set())
 
 
 def test_bad_columns_are_named():
@@ -234,7 +237,7 @@ def test_bad_columns_are_named():
     assert "scaled is left out: it is a duplicate of e" in messages
     assert "who is left out" in messages
     assert "node total = a + b" in proposal.text
-    directed, _ = found(frame.assign(total=frame.a + frame.b), "tiers total then a, b, c, d, e, f")
+    directed, _ = edges_of(frame.assign(total=frame.a + frame.b), "tiers total then a, b, c, d, e, f")
     assert "total" not in {effect for _, effect in directed}
     with pytest.raises(dcgl.DcglError, match="too few rows"):
         dcgl.discover(frame[:8])

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import ROOT, fit
+from conftest import ROOT, fit, node_of
 from scipy import stats
 from scipy.special import expit
 
@@ -13,10 +13,6 @@ import dcgl
 from dcgl import families, units
 
 LINEAR = "set conditioner = linear\n"
-
-
-def summary(fitted, name="y"):
-    return next(node for node in fitted.nodes if node.name == name)
 
 
 def assert_covers(answer, truth, widest):
@@ -89,7 +85,7 @@ def test_a_value_on_a_bound_is_data_and_one_beyond_is_an_error(family, rng):
     t, y = np.arange(200) % 2, np.r_[0, 1, rng.beta(3, 3, 198)]
     model = f"{LINEAR}node t\nnode y ~ {family} <- t"
     fitted = fit(model, t=t, y=y)
-    assert summary(fitted).heldout_loglik > 0
+    assert node_of(fitted, "y").heldout_loglik > 0
     assert fitted.query("E(y)").value == pytest.approx(y.mean(), abs=0.005)
     assert 0 <= fitted.query("P(t = 1 | y = 0)").value <= 1
     with pytest.raises(dcgl.DcglError, match="between 0 and 1") as caught:
@@ -117,7 +113,7 @@ def test_a_learned_family_comes_near_the_truth(family, rng):
     y = truth.rvs(random_state=rng)
     fitted = fit(f"{LINEAR}node x\nnode y ~ {family} <- x", x=x, y=y)
     best = (truth.logpmf if family == "NegativeBinomial" else truth.logpdf)(y).mean()
-    assert summary(fitted).heldout_loglik == pytest.approx(best, abs=0.05 if "Uniform" in family else 0.015)
+    assert node_of(fitted, "y").heldout_loglik == pytest.approx(best, abs=0.05 if "Uniform" in family else 0.015)
     there = TRUTHS[family](1)
     assert_covers(fitted.query(f"P(y > {there.ppf(0.7)} | x = 1)"), there.sf(there.ppf(0.7)), widest=0.12)
 
@@ -125,7 +121,10 @@ def test_a_learned_family_comes_near_the_truth(family, rng):
 @pytest.mark.parametrize("family", ["StudentT", "AsymmetricLaplace", "Gamma", "Beta", "NegativeBinomial"])
 def test_a_simple_family_is_chosen_unasked(family, rng):
     x = rng.normal(size=1500)
-    assert summary(fit(f"{LINEAR}node x\nnode y <- x", x=x, y=TRUTHS[family](x).rvs(random_state=rng))).family == family
+    assert (
+        node_of(fit(f"{LINEAR}node x\nnode y <- x", x=x, y=TRUTHS[family](x).rvs(random_state=rng)), "y").family
+        == family
+    )
 
 
 @pytest.mark.parametrize("family", ["StudentT", "Laplace", "Flow", "Mixture(Normal, Normal)"])
@@ -148,7 +147,7 @@ def test_modes_whose_weights_follow_the_parents(rng):
     x = rng.normal(size=1500)
     y = np.where(rng.random(1500) < expit(2 * x), 2, -2) + 0.5 * rng.normal(size=1500)
     fitted = fit("node x\nnode y <- x", x=x, y=y)
-    assert summary(fitted).family == "Mixture(Normal, Normal)"
+    assert node_of(fitted, "y").family == "Mixture(Normal, Normal)"
     assert_covers(fitted.query("P(y > 0 | do(x = 0.5))"), expit(1), widest=0.12)
     assert fitted.query("P(y < 0.5) - P(y < -0.5)").value < 0.01
 
@@ -162,7 +161,7 @@ def test_a_capped_value_and_a_zero_both_keep_their_mass(rng):
     assert fitted.query("P(0 <= y <= 2)").value == pytest.approx(1)
     same_rank = np.quantile(y[t == 1], np.mean(y[t == 0] <= 0.5))
     assert_covers(fitted.query("E(y[t = 1] | t = 0, y = 0.5)"), same_rank, widest=0.7)
-    dcgl.parse(f"node t\nnode y ~ {summary(fitted).family} <- t")
+    dcgl.parse(f"node t\nnode y ~ {node_of(fitted, 'y').family} <- t")
 
 
 def test_declared_points_with_learned_weights(rng):

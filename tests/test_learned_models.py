@@ -4,15 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, assert_near, fit
+from conftest import ROOT, assert_near, fit, node_of
 from scipy import stats
 from scipy.special import expit
 
 import dcgl
-
-
-def node(fitted, name):
-    return next(node for node in fitted.nodes if node.name == name)
 
 
 @pytest.fixture(scope="module")
@@ -149,14 +145,14 @@ def test_each_node_reads_its_parents_alone(rng):
 def test_the_family_is_found_and_can_be_pasted(family, draw, rng):
     x = rng.normal(size=1500)
     y = draw(x, rng)
-    chosen, pasted = (node(fit(f"node x\nnode y {text} <- x", x=x, y=y), "y") for text in ("", f"~ {family}"))
+    chosen, pasted = (node_of(fit(f"node x\nnode y {text} <- x", x=x, y=y), "y") for text in ("", f"~ {family}"))
     assert chosen.family == pasted.family == family
     assert chosen.heldout_loglik == pytest.approx(pasted.heldout_loglik, abs=0.01)
 
 
 def test_the_held_out_likelihood_is_in_the_columns_own_units(rng):
     x = rng.normal(size=3000)
-    found = node(fit("node x\nnode y <- x", x=x, y=500 * x + rng.normal(0, 100, 3000)), "y")
+    found = node_of(fit("node x\nnode y <- x", x=x, y=500 * x + rng.normal(0, 100, 3000)), "y")
     assert found.heldout_loglik == pytest.approx(-stats.norm(0, 100).entropy(), abs=0.05)
     assert found.conditioner == "linear"
 
@@ -193,7 +189,7 @@ def test_adjustment_survives_an_awkward_covariate(recorded, rng):
     assert_near(fitted.query("ate(t, y)"), 1, widest=0.3)
 
 
-def test_one_wild_outcome_moves_the_mean_and_not_the_median(rng):
+def test_one_outlying_outcome_moves_the_mean_and_not_the_median(rng):
     t = rng.integers(2, size=1500)
     y = np.r_[9999, (t + rng.normal(size=1500))[1:]]
     fitted = fit("node t\nnode y <- t", t=t, y=y)
@@ -356,4 +352,4 @@ def test_a_log_link_mean_with_zeros_gets_its_interval(rng):
 def test_counts_with_a_wide_range_of_rates_are_found_to_be_poisson():
     """The table was drawn from examples/pricing_truth.dcg."""
     model = "node season\nnode price <- season\nnode units <- price, season"
-    assert node(dcgl.parse(model).fit(ROOT / "examples/pricing.csv"), "units").family == "Poisson"
+    assert node_of(dcgl.parse(model).fit(ROOT / "examples/pricing.csv"), "units").family == "Poisson"

@@ -146,9 +146,9 @@ def test_distinct_rows_are_those_of_numpy(rng):
     assert (first.tolist(), kind.tolist()) == tuple(each.ravel().tolist() for each in expected)
 
 
-@pytest.mark.parametrize("stretch", [7, 1000])
-def test_a_sweep_is_the_same_in_any_stretches(rng, monkeypatch, stretch):
-    monkeypatch.setattr("dcgl.engine.chunks.CHUNK_POINTS", stretch)
+@pytest.mark.parametrize("chunk", [7, 1000])
+def test_a_sweep_is_the_same_in_chunks_of_any_size(rng, monkeypatch, chunk):
+    monkeypatch.setattr("dcgl.engine.chunks.CHUNK_POINTS", chunk)
     x, noise = rng.normal(size=(2, 100))
     fitted = fit("node x\nnode y ~ Normal <- x with conditioner = linear", x=x, y=(y := 2 * x + noise))
     (slope, _), error = np.polyfit(x, y, 1), noise.std() / x.std() / 10

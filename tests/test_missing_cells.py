@@ -1,4 +1,4 @@
-"""Missing cells are integrated out: the effect is right where dropping the rows is not, and the interval is honest."""
+"""Missing cells are imputed: the effect is right where dropping the rows is not, and the interval is honest."""
 
 import numpy as np
 import pandas as pd
@@ -34,7 +34,7 @@ def ask(model, frame, query):
     return dcgl.parse(model).fit(frame).query(query)
 
 
-def likeliest_effect(frame):
+def maximum_likelihood_effect(frame):
     """By the exact likelihood of `confounded`, with x integrated by quadrature. Also its standard error."""
     (x, t, y), gap = frame.to_numpy().T, frame["x"].isna().to_numpy()
     nodes, weights = np.polynomial.hermite_e.hermegauss(24)
@@ -49,14 +49,14 @@ def likeliest_effect(frame):
         return -seen.sum() - logsumexp(unseen, 1).sum()
 
     best, steps = minimize(cost, [0, 0, 0, 1, 0, 2, 1, 0]).x, 1e-3 * np.eye(8)
-    curvature = [[cost(best + a + b) - cost(best + a) - cost(best + b) + cost(best) for a in steps] for b in steps]
-    return best[5], 1e-3 * np.linalg.inv(curvature)[5, 5] ** 0.5
+    hessian = [[cost(best + a + b) - cost(best + a) - cost(best + b) + cost(best) for a in steps] for b in steps]
+    return best[5], 1e-3 * np.linalg.inv(hessian)[5, 5] ** 0.5
 
 
 def test_a_confounder_that_is_missing_by_the_outcome(rng):
     frame = hidden(rng, confounded(rng, 3000), "x")
     answer, dropped = (ask(LINEAR + CONFOUNDED, each, "ate(t, y)") for each in (frame, frame.dropna()))
-    effect, error = likeliest_effect(frame)
+    effect, error = maximum_likelihood_effect(frame)
     assert_near(answer, 2, widest=0.3)
     assert answer.value == pytest.approx(effect, abs=error)
     assert (answer.interval[1] - answer.interval[0]) / 3.92 == pytest.approx(error, rel=0.2)
@@ -77,7 +77,7 @@ def test_an_exact_twin_gives_the_missing_cells_back(rng, twins):
 def test_twins_that_are_both_missing_are_filled_in_together(rng):
     frame = hidden(rng, confounded(rng, 2000).eval("w = 32 + 1.8 * x"), "xw")
     answer = ask(LINEAR + CONFOUNDED.replace("node x", "node x, w"), frame, "ate(t, y)")
-    effect, error = likeliest_effect(frame.fillna({"x": (frame["w"] - 32) / 1.8})[["x", "t", "y"]])
+    effect, error = maximum_likelihood_effect(frame.fillna({"x": (frame["w"] - 32) / 1.8})[["x", "t", "y"]])
     assert answer.value == pytest.approx(effect, abs=error)
     assert (answer.interval[1] - answer.interval[0]) / 3.92 == pytest.approx(error, rel=0.2)
 
@@ -125,7 +125,7 @@ def test_a_bend_is_kept_in_the_cells_that_are_filled_in(rng):
     assert_near(ask(LINEAR + "node x\nnode y <- x", frame, "var(x)"), 1, widest=0.3)
 
 
-def test_one_wild_cell_does_not_spoil_those_that_are_filled_in(rng):
+def test_one_outlier_does_not_spoil_the_imputations(rng):
     frame = hidden(rng, confounded(rng, 800), "x")
     frame.loc[frame["x"].idxmax(), "x"] = 1e9
     assert_near(ask("node x\nnode t <- x\nnode y ~ Normal <- t, x", frame, "ate(t, y)"), 2, widest=0.7)
@@ -205,7 +205,7 @@ def test_a_query_that_reads_no_gap_stays_identified(rng):
     assert [answer.verdict for answer in model.check(frame).values()] == ["identified", "assumed"]
 
 
-def test_an_outcome_alone_or_no_gap_needs_no_copies(rng):
+def test_an_outcome_alone_or_no_gap_needs_no_imputations(rng):
     frame = confounded(rng, 100)
     for each in (frame, hidden(rng, frame, "y", by="x")):
         assert len(dcgl.parse(LINEAR + CONFOUNDED).fit(each).store.dataset) == 100

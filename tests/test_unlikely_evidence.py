@@ -5,8 +5,6 @@ import pytest
 from conftest import assert_near, fit
 from scipy import integrate, stats
 
-import dcgl
-
 CHAIN = "node a ~ Normal(0, 1)\nnode b ~ Normal(a, 1)\nnode c ~ Normal(b, 1)\nnode d ~ Normal(c, 1)\n"
 SHARP = "latent u\nnode v ~ Normal(0, 2)\nnode y ~ Normal(u + v, 0.0001)\nnode z ~ Normal(u, 1)\n"
 LONG = "node x0 ~ Normal(0, 1)\n" + "".join(f"node x{i} ~ Normal(x{i - 1}, 1)\n" for i in range(1, 25))
@@ -20,7 +18,7 @@ def tail_mean(cut):
 
 
 def ask(model, query):
-    return dcgl.parse(model).fit().query(query)
+    return fit(model).query(query)
 
 
 def coins():
@@ -56,7 +54,7 @@ def test_closed_forms(model, query, expected):
     assert abs(answer.value - expected) <= 6 * answer.results[0].mc_error + 1e-4 * abs(expected)
 
 
-def test_noise_is_steered_beside_branches_that_are_summed():
+def test_importance_sampling_works_beside_branches_that_are_summed():
     """The draws are not fixed, since each of the 4,096 branches takes an equal part and a dozen carry the weight."""
     answer = ask(COINS, f"P(c0 = 1 | {HEADS} + u > 14)")
     assert answer.results[0].flags == ()
@@ -74,7 +72,7 @@ def test_both_modes_keep_their_weight():
     assert ask(model, "P(x > 0 | y = 9)").value == pytest.approx(mass(3) / (mass(3) + mass(-3)), abs=0.002)
 
 
-def test_a_sweep_is_steered_at_the_points_that_need_it():
+def test_a_sweep_gets_importance_sampling_at_the_points_that_need_it():
     answer = ask(CHAIN, "E(a | d = v) for v in [0, 30, 2, -20] with draws = 32768")
     assert [result.value for result in answer.results] == pytest.approx([0, 7.5, 0.5, -5], abs=0.02)
     assert not any(result.flags for result in answer.results)
