@@ -213,7 +213,8 @@ def test_a_policy_shows_its_assumptions_and_the_page_gives_each_leaf_a_line():
     assert text.getvalue().splitlines()[1:3] == ["  assumes missing at random: x", f"  {rule}"]
     shown = Page(report_page(report, program_of("node x"))).text
     assert "missing at random: x" in shown
-    assert 'if `else` < 2 then\n    if x = " then if " then 1\n    else 0\nelse if x < 3 then 0\nelse 2' in shown
+    lines = ["if `else` < 2 then", '    if x = " then if " then 1', "    else 0", "else if x < 3 then 0", "else 2"]
+    assert "\n  ".join(lines) in shown
 
 
 def test_a_samples_quantiles_are_the_least_draws_that_reach_them():

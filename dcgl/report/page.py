@@ -121,13 +121,13 @@ def _code(text: str) -> Markup:
 
 
 def _tree_lines(rule: str) -> str:
-    """A policy's nested `if`, with a line for each leaf."""
-    text, depth = "", 0
+    """A policy's nested `if`, with a line for each leaf. All are indented, so that they continue one statement."""
+    text, depth = "  ", 0
     for token, word in DcgLexer(ensurenl=False).get_tokens(rule):
         if token is Keyword:
             depth += {"then": 1, "else": -1}.get(word, 0)
             if word == "else" or (word == "if" and text.endswith(" then ")):
-                text = f"{text.rstrip()}\n{'    ' * depth}"
+                text = f"{text.rstrip()}\n  {'    ' * depth}"
         text += word
     return text
 
