@@ -89,9 +89,7 @@ def other_table(graph: Graph, domains: dict[str, Domain], path: Path, sweep: t.R
 
 def _needed(graph: Graph, columns: set[str]) -> set[str]:
     """The nodes that must have a column: those that are learned, and those that a learned one is computed from."""
-    needed = {
-        name for name, node in graph.nodes.items() if (node.is_learned or name in graph.parametric) and not node.formula
-    }
+    needed = {name for name in graph.learned if not graph.nodes[name].formula}
     needed |= graph.sources(lag.node for lag in graph.lags.values())
     for name, policy in graph.policies.items():
         needed.update(other for other in graph.sources([name, policy.treatment]) if not graph.nodes[other].latent)
@@ -126,7 +124,7 @@ def _with_formulas(table: Table, graph: Graph, log: Log) -> Table:
 
 
 def _learns(node: Node, graph: Graph) -> bool:
-    return not (node.formula or node.latent) and (node.is_learned or node.name in graph.parametric)
+    return not (node.formula or node.latent) and node.name in graph.learned
 
 
 def _check_size(graph: Graph, table: Table) -> None:

@@ -70,7 +70,7 @@ class _DotReader:
         defaults, members = dict(inherited), []
         for statement in (child for child in tree.children if child.data == "chain"):
             lists = [part for part in statement.children if getattr(part, "data", None) == "attributes"]
-            pairs = [entry.children for group in lists for entry in group.children]
+            pairs = [entry.children for part in lists for entry in part.children]
             attributes = {_text(key).lower(): _text(value[0]) if value else "true" for key, *value in pairs}
             parts = statement.children[: len(statement.children) - len(lists)]
             first = parts[0].children[0]

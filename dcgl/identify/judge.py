@@ -51,10 +51,7 @@ class Judge:
     def measure(self, measure: t.Measure, rows: RowNodes) -> Derivation:
         if self.observed is not self.study:
             parts = self._parts(unfold(measure, rows, self.study), self.study)
-            nodes = {name for part in parts for name in part.nodes}
-            if not any(
-                self.study.graph.nodes[name].is_learned or name in self.study.graph.parametric for name in nodes
-            ):
+            if all(self.study.graph.learned.isdisjoint(part.nodes) for part in parts):
                 return Derivation(weakest(self._part(part, rows) for part in parts), parts)
             named = [*t.names_in(measure, ()), *(assignment.node for assignment in t.assignments_in(measure))]
             if hidden := [name for name in named if name not in self.observed.graph.nodes]:

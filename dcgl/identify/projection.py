@@ -82,7 +82,7 @@ def project(study: Study) -> Study:
     chains = _chains(study, unseen)
     shared = [names for names in graph.confounders if names not in chains]
     groups = [{name, *graph.children[name]} for name in unseen] + [set(names) for names in shared]
-    learned = [name for group in groups for name in group if graph.nodes[name].is_learned or name in graph.parametric]
+    learned = [name for group in groups for name in group if name in graph.learned]
     linked = _joined(learned, _holding(map(frozenset, groups)))
     hidden, confounded = unseen & linked, {name for names in shared for name in names}
     if not hidden and not confounded:

@@ -211,8 +211,8 @@ class Worlds:
         return self.compute(value, read)
 
     def _written(self, family: t.Distribution, read: Callable[[str], int]) -> tuple[tuple[str, tuple[int, ...]], ...]:
-        items = [(name, term.items if isinstance(term, t.Vector) else (term,)) for name, term in family.written]
-        return tuple((name, tuple(self.compute(term, read) for term in terms)) for name, terms in items)
+        compute = partial(self.compute, read=read)
+        return tuple((name, tuple(map(compute, t.entries(term)))) for name, term in family.written)
 
     def _named(self, step: int, name: str, reading: _Reading) -> int:
         self.origins.setdefault(step, (name, reading.world if name in reading.reached else ACTUAL))

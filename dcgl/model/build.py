@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 from dcgl.diagnostics import Log, Source, Span, error
 from dcgl.model import terms as t
@@ -66,33 +67,33 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
     scope = Scope(declare(statements, log), define(statements, standard_library(), log))
     questions = Questions(log, ordinal_levels(statements, scope))
 
-    def each(*kinds: str) -> list[Syntax]:
+    def of_kind(*kinds: str) -> list[Syntax]:
         return [statement for statement in statements if statement.kind in kinds]
 
     nodes: dict[str, Node] = {}
-    for statement in each("node", "latent", "deterministic"):
+    for statement in of_kind("node", "latent", "deterministic"):
         nodes |= {node.name: node for node in nodes_of(statement, scope, questions)}
-    for statement in each("policy"):
+    for statement in of_kind("policy"):
         if scope.declared[statement.children[0].text].statement is statement:
             nodes[statement.children[0].text] = policy_node(statement, scope, questions)
     nodes |= lag_nodes(questions.lags.values(), nodes, log)
     groups = {
         statement.children[0].text: frozenset(node_names(statement.children[1].children, scope, log))
-        for statement in each("group")
+        for statement in of_kind("group")
     }
 
-    settings = read_settings((statement.children[0] for statement in each("set")), log)
+    settings = read_settings((statement.children[0] for statement in of_kind("set")), log)
     for text in overrides:
         with log.catching():
             settings |= read_settings([parse(Source("<set>", text).span, "option")], log)
     graph = Graph(
         source,
         _sorted(nodes, log),
-        (*(_confounded(statement, nodes, scope, log) for statement in each("confounder")), *_joints(nodes)),
+        (*(_confounded(statement, nodes, scope, log) for statement in of_kind("confounder")), *_joints(nodes)),
         _params(nodes, scope, log),
-        _data(each("data"), scope, questions),
+        _data(of_kind("data"), scope, questions),
         Options().updated(settings),
-        questions.assumptions([statement.children[0] for statement in each("assume")], scope),
+        questions.assumptions([statement.children[0] for statement in of_kind("assume")], scope),
         groups=groups,
     )
     graph = with_edges(_with_hidden_causes(_with_threshold_rules(graph), log), statements, scope, log)
@@ -100,7 +101,7 @@ def build(source: Source, log: Log, overrides: Sequence[str] = ()) -> Program:
     check_policies(graph, log)
     queries = [questions.declared_query(item.name, scope) for item in scope.declared.values() if item.kind == "query"]
     assertions = []
-    for statement in each("assert"):
+    for statement in of_kind("assert"):
         with log.catching():
             assertions.append(questions.assertion(statement, scope))
     asked = [*queries, *(query for assertion in assertions for query in assertion.queries)]
@@ -181,33 +182,20 @@ def _data(statements: list[Syntax], scope: Scope, questions: Questions) -> Data 
     log, (path, *clauses) = questions.log, statements[0].children
     for other in statements[1:]:
         log.error("duplicate", other.span, "a model has one data statement")
-    data = Data(path.span, path_beside(path))
+    fields: dict[str, Any] = {}
     for index, clause in enumerate(clauses):
         value = clause.children[0]
-        column = t.Var(value.text, span=value.span)
         with log.catching():
             if any(earlier.kind == clause.kind for earlier in clauses[:index]):
                 raise error("duplicate", clause.span, f"`{clause.kind}` is given twice")
             match clause.kind:
                 case "where":
-                    data = replace(data, where=over_columns(value, scope, questions))
+                    fields["where"] = over_columns(value, scope, questions)
                 case "missing":
                     marks = questions.constants(value, scope) if value.children else ()
-                    data = replace(data, missing=tuple(mark.value for mark in marks))
-                case "encoding":
-                    data = replace(data, encoding=value.text)
-                case "weight":
-                    data = replace(data, weight=column)
-                case "survey":
-                    data = replace(data, survey=column)
-                case "cluster":
-                    data = replace(data, cluster=column)
-                case "panel":
-                    data = replace(data, panel=column)
-                case "time":
-                    data = replace(data, time=column)
-                case "regime":
-                    data = replace(data, regime=column)
-                case "sheet":
-                    data = replace(data, sheet=value.text)
-    return data
+                    fields["missing"] = tuple(mark.value for mark in marks)
+                case "encoding" | "sheet":
+                    fields[clause.kind] = value.text
+                case _:
+                    fields[clause.kind] = t.Var(value.text, span=value.span)
+    return Data(path.span, path_beside(path), **fields)

@@ -124,7 +124,7 @@ def _spiked(read: t.Distribution) -> t.Distribution | None:
         return None
     (rest,) = (part for part in read.parts if part.family != "Point")
     holds_empirical = any(part.family == "Empirical" for part in [*families_in(rest)][1:])
-    if holds_empirical or any(piece.massive for piece in support_of(rest)):
+    if holds_empirical or any(piece.has_mass for piece in support_of(rest)):
         return None
     return replace(rest, spike=fixed(points[0])["value"], span=read.span)
 

@@ -12,6 +12,7 @@ from dcgl.model.dates import CYCLES, PARTS, Date
 from dcgl.model.supports import support_of
 
 MAX_DERIVED_LEVELS = 64
+"""The levels of an operation are listed if its arguments' have at most so many combinations."""
 
 Kind = Literal["text", "discrete", "continuous", "mixed", "unknown"]
 
@@ -79,9 +80,9 @@ def of_distribution(distribution: t.Distribution | None) -> Domain:
     support = support_of(distribution)
     if support and all(piece.low == piece.high for piece in support):
         return of_levels(tuple(sorted({piece.low for piece in support})))
-    if all(piece.massive for piece in support):
+    if all(piece.has_mass for piece in support):
         return Domain("discrete" if all(piece.whole or piece.low == piece.high for piece in support) else "mixed")
-    return Domain("mixed", spike=distribution.spike) if any(piece.massive for piece in support) else CONTINUOUS
+    return Domain("mixed", spike=distribution.spike) if any(piece.has_mass for piece in support) else CONTINUOUS
 
 
 def union(domains: list[Domain]) -> Domain:

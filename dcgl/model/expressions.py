@@ -16,6 +16,7 @@ from dcgl.model.scope import Argument, Scope
 from dcgl.syntax.tree import Syntax
 
 SHORT_CHAIN = 8
+"""A longer run of one operator is made a balanced tree."""
 
 FUNCTIONS = ("exp", "log", "sqrt", "abs", "round", "floor", "sigmoid", "logit", "tanh", "sin", "cos")
 SWEEPS = ("linspace", "levels", "grid", "rows", "ancestors")

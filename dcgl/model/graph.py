@@ -231,6 +231,11 @@ class Graph:
         return closure(direct, lambda name: self.children[name] if self.nodes[name].formula else ())
 
     @cached_property
+    def learned(self) -> set[str]:
+        """The nodes whose mechanism has anything to learn from data, if only a parameter that it reads."""
+        return self.parametric | {name for name, node in self.nodes.items() if node.is_learned}
+
+    @cached_property
     def policies(self) -> dict[str, Policy]:
         return {name: node.policy for name, node in self.nodes.items() if node.policy}
 

@@ -22,7 +22,7 @@ def bracket(syntax: Syntax, scope: Scope, reader: Expressions, place: Place) -> 
         merged = tuple({(given.node, given.time): given for given in inner.world + world}.values())
         hint = f"a bracket names a world in full: write {show(t.In(merged, inner.body, span=span))}"
         raise error("two-brackets", span, "of two brackets in a row, the second would change nothing", hint)
-    if place == "measure with do" and any(bracket.world for bracket in _brackets(t.In(world, inner, span=span))):
+    if place == "measure with do" and any(part.world for part in _brackets(t.In(world, inner, span=span))):
         hint = "a bracket names a world in full: drop the do(...), and put every assignment in each bracket"
         raise error("bracket-with-do", span, "this bracket would ignore the measure's do(...)", hint)
     if not t.names_in(inner) and not any(isinstance(part, t.Invalid) for part in t.walk(inner)):

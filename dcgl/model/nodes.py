@@ -105,8 +105,7 @@ def _parent_names(item: Syntax, scope: Scope, reader: Expressions) -> tuple[str,
     """The nodes, or the lags of nodes, that one item after an arrow lists."""
     if scope.follow(item)[0].kind != "call":
         return node_names([item], scope, reader.log)
-    term = reader.term(item, scope, "mechanism")
-    parts = term.items if isinstance(term, t.Vector) else (term,)
+    parts = t.entries(reader.term(item, scope, "mechanism"))
     if not all(isinstance(part, t.Lag | t.Invalid) for part in parts):
         message = f"a parent is a node or its lag, and `{item.span.text}` is neither"
         reader.log.error("not-a-node", item.span, message, f"make it a node: node z = {item.span.text}")

@@ -10,8 +10,11 @@ Arrow = tuple[str, str]
 
 @dataclass(frozen=True)
 class Pattern:
-    """An orientation is admissible if it has no cycle, and no two edges meet head to head unless their other ends are
-    joined. For an equivalence class, with or without background knowledge, those are exactly its members."""
+    """A partially directed graph, such as a CPDAG.
+
+    An orientation is admissible if it has no cycle, and no two edges meet head to head unless their other ends are
+    joined. For an equivalence class, with or without background knowledge, those are exactly its members.
+    """
 
     arrows: frozenset[Arrow]
     edges: frozenset[Arrow]
@@ -47,7 +50,7 @@ class Pattern:
 
     @cached_property
     def orientation(self) -> frozenset[Arrow] | None:
-        """An admissible direction for every edge, if there is one. Takes off one sink at a time (Dor and Tarsi)."""
+        """An admissible direction for every edge, if there is one. Removes sinks in turn (Dor and Tarsi, 1992)."""
         left, arrows = set(self.parents), set(self.decided)
 
         def can_be_last(node: str) -> bool:

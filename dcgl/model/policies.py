@@ -68,7 +68,7 @@ def check_policies(graph: Graph, log: Log) -> None:
         with log.catching():
             _check_reads(graph.nodes[name], policy, graph)
         for child in (graph.nodes[other] for other in graph.ordered(graph.descendants([name]))):
-            if child.name != name and (child.is_learned or child.name in graph.parametric) and not child.formula:
+            if child.name != name and child.name in graph.learned and not child.formula:
                 message = f"{child.name} cannot be learned from the policy {name}, which the data has never followed"
                 hint = f"assign it in a query, as in do({show_name(policy.treatment)} = {show_name(name)})"
                 log.error("policy", child.span, message, hint)

@@ -69,15 +69,15 @@ class Questions(Expressions):
         self, query: Query, settings: Settings, assumptions: tuple[Assumption, ...], named: list[Query]
     ) -> Query:
         """A query that names others takes on their assumptions and their fit, so that each keeps its own value."""
-        fits = {tuple(sorted(fit_settings(query.settings).items())): query for query in named}
+        fits = {tuple(sorted(fit_settings(other.settings).items())): other for other in named}
         if len(fits) > 1:
-            message = f"{listed(query.name for query in fits.values())} come from fits with different options"
+            message = f"{listed(other.name for other in fits.values())} come from fits with different options"
             self.log.error("option", query.span, message, "set the options for the whole model, with `set`")
-        designs = {frozenset(a for a in query.assumptions if a.kind in BEFORE_AND_AFTER): query for query in named}
+        designs = {frozenset(a for a in other.assumptions if a.kind in BEFORE_AND_AFTER): other for other in named}
         if len(designs) > 1:
-            message = f"{listed(query.name for query in designs.values())} rest on different designs"
+            message = f"{listed(other.name for other in designs.values())} rest on different designs"
             self.log.error("assumptions", query.span, message, "compare their answers, or assume the same of both")
-        inherited = (assumption for query in named for assumption in query.assumptions)
+        inherited = (assumption for other in named for assumption in other.assumptions)
         return replace(
             query,
             settings=dict(next(iter(fits), ())) | settings,

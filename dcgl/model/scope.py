@@ -16,6 +16,7 @@ from dcgl.syntax.tree import Syntax
 
 MAX_NAMES = 100_000
 MAX_STEPS = 2_000
+"""How often definitions may pass one argument on."""
 
 Kind = Literal["node", "group", "parameter", "query", "broken"]
 
@@ -65,6 +66,8 @@ class Argument:
 
 @dataclass(frozen=True)
 class Scope:
+    """The names that can be seen at one place: the model's, and inside a definition its arguments."""
+
     declared: dict[str, Declaration]
     definitions: dict[str, Definition]
     bound: dict[str, Argument | t.Swept] = field(default_factory=dict)

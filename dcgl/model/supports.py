@@ -13,13 +13,13 @@ NUDGE = 0.02
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """The numbers between two bounds, which are included."""
+class Segment:
+    """A part of a support: the numbers between two bounds, which are included."""
 
     low: float = -inf
     high: float = inf
     whole: bool = False
-    massive: bool = False
+    has_mass: bool = False
     """Whether single values in it have mass."""
     open: bool = False
     """Whether the density on a bound can be 0 or infinite."""
@@ -38,22 +38,22 @@ class Stretch:
         return "a whole number, " * self.whole + span
 
 
-_STRETCHES = {
-    "positive": Stretch(0, open=True),
-    "nonnegative": Stretch(0),
-    "probability": Stretch(0, 1, open=True),
-    "count": Stretch(0, whole=True, massive=True),
-    "binary": Stretch(0, 1, whole=True, massive=True),
+_SEGMENTS = {
+    "positive": Segment(0, open=True),
+    "nonnegative": Segment(0),
+    "probability": Segment(0, 1, open=True),
+    "count": Segment(0, whole=True, has_mass=True),
+    "binary": Segment(0, 1, whole=True, has_mass=True),
 }
 
 
-def support_of(distribution: t.Distribution) -> list[Stretch]:
+def support_of(distribution: t.Distribution) -> list[Segment]:
     """A bound that depends on a node is left out."""
     numbers, family = fixed(distribution), FAMILIES[distribution.family]
     if family.name == "Point":
-        return [Stretch(numbers.get("value", -inf), numbers.get("value", inf), massive=True)]
+        return [Segment(numbers.get("value", -inf), numbers.get("value", inf), has_mass=True)]
     pieces = [piece for part in parts_of(distribution) for piece in support_of(part)]
-    pieces = pieces or [_STRETCHES.get(family.support, Stretch())]
+    pieces = pieces or [_SEGMENTS.get(family.support, Segment())]
     if family.name in ("Truncated", "Flow", "Uniform"):
         low, high = numbers.get("low", -inf), numbers.get("high", inf)
         cut = [replace(piece, low=max(piece.low, low), high=min(piece.high, high)) for piece in pieces]
@@ -61,12 +61,12 @@ def support_of(distribution: t.Distribution) -> list[Stretch]:
             replace(new, open=old.open and (new.low == old.low or new.high == old.high < inf))
             for old, new in zip(pieces, cut, strict=True)
         ]
-        pieces = [piece for piece in cut if piece.low < piece.high or (piece.low == piece.high and piece.massive)]
+        pieces = [piece for piece in cut if piece.low < piece.high or (piece.low == piece.high and piece.has_mass)]
     spike = distribution.spike
-    return pieces if spike is None else [Stretch(spike, spike, massive=True), *pieces]
+    return pieces if spike is None else [Segment(spike, spike, has_mass=True), *pieces]
 
 
-def off_the_bounds(values: Floats, support: list[Stretch]) -> Floats:
+def off_the_bounds(values: Floats, support: list[Segment]) -> Floats:
     """A value on a bound was rounded to it, if the family has no density there. It is moved a little way inside."""
     seen = values[~np.isnan(values)]
     for piece in support if len(seen) else ():

@@ -266,6 +266,11 @@ def walk(term: Term, stop: tuple[type[Term], ...] = ()) -> Iterator[Term]:
             pending.extend(reversed(children(part)))
 
 
+def entries(term: Term) -> tuple[Term, ...]:
+    """The items of a list, or any other term alone."""
+    return term.items if isinstance(term, Vector) else (term,)
+
+
 def depth_of(term: Term) -> int:
     depth, layer = 0, [term]
     while layer:

@@ -115,7 +115,7 @@ class Checker:
                 return self._lookup(term)
             case t.Distribution(_, written):
                 for _, parameter in written:
-                    for item in parameter.items if isinstance(parameter, t.Vector) else (parameter,):
+                    for item in t.entries(parameter):
                         self._number(item)
                 return of_distribution(term)
             case t.In(world, body):

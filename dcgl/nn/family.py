@@ -111,7 +111,7 @@ class FamilySpec:
     @property
     def has_mass(self) -> bool:
         """Whether single values of its family have mass, before any rounding or spike."""
-        return any(piece.massive for piece in support_of(replace(self.distribution, spike=None)))
+        return any(piece.has_mass for piece in support_of(replace(self.distribution, spike=None)))
 
     @property
     def limits(self) -> tuple[float, float]:

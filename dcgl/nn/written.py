@@ -29,8 +29,7 @@ def written_of(
 ) -> dict[str, Tensor]:
     """The written parameters of a node, given its parents' values. Pass `device` if there may be no values."""
     value_of = evaluator(graph, values, params, device or device_of(values, params))
-    items = {name: term.items if isinstance(term, t.Vector) else (term,) for name, term in node.written.items()}
-    return gathered({name: [*map(value_of, terms)] for name, terms in items.items()})
+    return gathered({name: [*map(value_of, t.entries(term))] for name, term in node.written.items()})
 
 
 def evaluator(

@@ -38,8 +38,7 @@ class Game:
 
     @cached_property
     def is_learned(self) -> bool:
-        graph = self.declared.graph
-        return any(graph.nodes[name].is_learned or name in graph.parametric for name in self.upstream)
+        return not self.declared.graph.learned.isdisjoint(self.upstream)
 
     @property
     def study(self) -> Study:

@@ -158,7 +158,7 @@ class _Relevance:
     def first_step(self, pattern: Pattern) -> Arrow | None:
         """An open edge that starts a path along which a node that is set may act on one that is read.
 
-        If there is none, all members of an equivalence class give one distribution under the intervention (Perković).
+        If there is none, all members of an equivalence class give one interventional distribution (Perković, 2020).
         """
         for assigned, read in self.worlds:
             for source in sorted(assigned & pattern.parents.keys()):

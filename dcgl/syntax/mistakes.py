@@ -66,7 +66,7 @@ def describe(mistake: UnexpectedInput, span: Span, text: str, grammar: Lark) -> 
         hint = _habit(near) or nearest(word, KEYWORDS) or f"statements start with {listed(KEYWORDS)}"
         return error("syntax", where, f"a statement cannot start with `{word}`", hint)
     message = f"expected {' or '.join(expected) or 'nothing more'}, found {f'`{word}`' if word else 'the end'}"
-    keywords = [word.strip("`") for word in expected if word.strip("`").isalpha()]
+    keywords = [term.strip("`") for term in expected if term.strip("`").isalpha()]
     return error("syntax", where, message, _habit(near) or nearest(word, keywords) or _spelling(text, position))
 
 

@@ -71,8 +71,8 @@ def _recover(span: Span, log: Log) -> Syntax:
     """The first part of a statement that ran on into the next, by an open bracket or by indentation."""
     try:
         statement = parse(span, "statement")
-    except DcglError as own:
-        return _broken(span, own, log)
+    except DcglError as failure:
+        return _broken(span, failure, log)
     first = _VISIBLE.search(span.source.text, span.end)
     assert first is not None
     where = Span(span.source, first.start(), first.end())

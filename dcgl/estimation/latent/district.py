@@ -137,7 +137,7 @@ def _check(district: District) -> None:
 
 def _check_family(node: Node, family: Distribution, is_hidden: bool, domain: Domain) -> None:
     """A latent is summed over its levels or integrated over its density, and what is learned with it must be simple."""
-    if is_hidden and not domain.levels and any(piece.massive for piece in support_of(family)):
+    if is_hidden and not domain.levels and any(piece.has_mass for piece in support_of(family)):
         message = f"{node.name} has no column, so it needs a density or a few levels, and {show(family)} has neither"
         raise error("latent", node.span, message, "use a continuous family, or Categorical with its levels listed")
     inner = family.parts[0] if family.family == "Truncated" else family
