@@ -21,7 +21,7 @@ from torch import Tensor
 
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.glm import GlmProblem, GlmSolution
-from dcgl.estimation.mestimator import MEstimator
+from dcgl.estimation.mestimator import MEstimator, scaled_eigh
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.losses import MultinomialLoss
 from dcgl.nn.seeds import normal
@@ -61,8 +61,8 @@ def small_sample_replicates(
     `roots` is [records, any, size], with `roots.mT @ roots` about each record's share of the information.
     `known_scale` says that the model fixes the variances, as a Poisson does, and does not estimate them.
     """
-    variances, directions = torch.linalg.eigh(_standardised(estimator.inverse_information))
-    whiten = estimator.inverse_information.diagonal().sqrt()[:, None] * directions * variances.clamp(min=0).sqrt()
+    variances, directions, unit = scaled_eigh(estimator.inverse_information, estimator.inverse_information.diagonal())
+    whiten = directions / unit[:, None] * variances.clamp(min=0).sqrt()
     leverage = _Leverage(roots @ whiten, dataset)
     if not len(leverage.hats):
         return None
@@ -169,11 +169,6 @@ class _Leverage:
         """From [records, ...] to [units, ...]: the total of a cluster, or the part of one of a record's equal rows."""
         totals = group_sums(parts, self.unit, len(self.copies))
         return totals / self.copies.view(-1, *[1] * (parts.ndim - 1))
-
-
-def _standardised(covariance: Tensor) -> Tensor:
-    deviations = covariance.diagonal().sqrt()
-    return covariance / deviations / deviations[:, None]
 
 
 def _inverse_root(matrices: Tensor) -> Tensor:

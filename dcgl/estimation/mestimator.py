@@ -187,8 +187,16 @@ def absolute_inverse(information: Tensor, scale: Tensor, damping: Tensor | None 
 
     The absolute value is that of the eigenvalues, in the units in which `scale` [..., size] is 1.
     """
-    unit = torch.where(scale > 0, scale.rsqrt(), 1)
-    units = unit[..., :, None] * unit[..., None, :]
-    values, vectors = torch.linalg.eigh((information * units).nan_to_num(0, 0, 0))
+    values, vectors, unit = scaled_eigh(information, scale)
     values = values.abs() + 1e-10 + (0 if damping is None else damping[..., None])
-    return vectors / values[..., None, :] @ vectors.mT * units
+    return vectors / values[..., None, :] @ vectors.mT * (unit[..., :, None] * unit[..., None, :])
+
+
+def scaled_eigh(matrix: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The eigenvalues and eigenvectors of U matrix U, and the diagonal of U, which is 1 / sqrt(`scale`).
+
+    With the matrix's own diagonal as `scale`, no column's unit of measurement decides which eigenvalues are small.
+    """
+    unit = torch.where(scale > 0, scale.rsqrt(), 1)
+    values, vectors = torch.linalg.eigh((matrix * (unit[..., :, None] * unit[..., None, :])).nan_to_num(0, 0, 0))
+    return values, vectors, unit

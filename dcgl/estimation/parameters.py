@@ -13,7 +13,7 @@ from torch import Tensor
 from dcgl.diagnostics import DcglError, Span, error, listed
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.leverage_correction import small_sample_replicates
-from dcgl.estimation.mestimator import MEstimator, Quadratic, maximise
+from dcgl.estimation.mestimator import MEstimator, Quadratic, maximise, scaled_eigh
 from dcgl.estimation.weighted import group_sums
 from dcgl.model.censoring import censored_in
 from dcgl.model.graph import Graph, Node
@@ -240,6 +240,5 @@ def require_determined(graph: Graph, names: Sequence[str], flat_shares: Tensor, 
 
 def _flat_shares(information: Tensor) -> Tensor:
     """[size]: each coordinate's squared loadings on the null space of the information, scaled to a unit diagonal."""
-    scale = torch.where(information.diagonal() == 0, 1, information.diagonal().abs().rsqrt())
-    values, vectors = torch.linalg.eigh(information * scale * scale[:, None])
+    values, vectors, _ = scaled_eigh(information, information.diagonal().abs())
     return vectors[:, values.abs() < 1e-8].square().sum(1)

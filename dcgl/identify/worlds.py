@@ -177,7 +177,7 @@ class Worlds:
             needs = self.graph.nodes[name].parents
             if name in assigned:
                 reads = t.names_in(assigned[name], (t.Measure, t.In))
-                needs = (*(other for other in reads if other != name), *needs * (name in reads))
+                needs = (*(other for other in reads if other != name), *(needs if name in reads else ()))
             if name in steps:
                 pending.pop()
             elif lacking := [need for need in needs if need not in steps]:
