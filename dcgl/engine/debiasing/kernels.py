@@ -4,7 +4,7 @@ Kernels are laid on the Normal scores of the ranks, so that one bandwidth suits 
 mean 1 over the rows.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import NormalDist
 
@@ -41,6 +41,7 @@ class Marginal:
     counts: Tensor
     is_smooth: bool
     """Whether rows with near values may speak for each other. Those of neighbouring store numbers may not."""
+    _moments: dict[object, list[Tensor]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, domain: Domain, dataset: Dataset, rows: Tensor, is_smooth: bool) -> "Marginal":
@@ -80,17 +81,18 @@ class Marginal:
 
         `values` is [points or 1, rows, draws], `targets` is [points, 1, 1], and `widths` is [bandwidths, 1, 1, 1].
         """
-        indicator = self.indicator(values, targets)
         if (is_exact := self.is_exact(targets)).all():
-            return indicator[None]
-        centres = self.scores(targets)
-        masses = self.shares * _epanechnikov((self._scores - centres) / widths)
-        total, first, second = ((masses * (self.values - targets) ** power).sum(-1, keepdim=True) for power in range(3))
+            return self.indicator(values, targets)[None]
+        if torch.equal(values, values[:1].expand_as(values)):
+            values = values[:1]  # The rows' own cells are the same at every point.
+        total, first, second = self._window_moments(targets, widths)
         determinant = total * second - first**2
         is_sloped = (determinant > 1e-6 * total * second) & linear
-        line = torch.where(is_sloped, (second - first * (values - targets)) / determinant, 1 / total)
-        weights = _epanechnikov((self.scores(values) - centres) / widths) * line
-        return torch.where(is_exact, indicator, weights.nan_to_num(0, 0, 0))
+        level = torch.where(is_sloped, second / determinant, 1 / total)
+        weights = _epanechnikov((self.scores(values) - self.scores(targets)) / widths)
+        weights *= level.addcmul(torch.where(is_sloped, first / determinant, 0), targets - values)
+        weights.nan_to_num_(0, 0, 0)
+        return torch.where(is_exact, self.indicator(values, targets), weights) if is_exact.any() else weights
 
     def moving_kernel(self, values: Tensor, targets: Tensor) -> Tensor:
         """The weights of a local constant fit at targets that differ from row to row, as those of a shift do."""
@@ -132,6 +134,17 @@ class Marginal:
         places = places / _BINS_PER_SCORE
         return places, _epanechnikov((places[:, None] - places) / self._width) @ which.bincount(self.shares)
 
+    def _window_moments(self, targets: Tensor, widths: Tensor) -> list[Tensor]:
+        """Each kernel's mean over all the rows, times the powers 0, 1 and 2 of their distance from its target.
+
+        They are kept, since every chunk of rows asks for the same.
+        """
+        key = tuple(targets.flatten().tolist()), tuple(widths.flatten().tolist())
+        if key not in self._moments:
+            masses = self.shares * _epanechnikov((self._scores - self.scores(targets)) / widths)
+            self._moments[key] = [(masses * (self.values - targets) ** power).sum(-1, True) for power in range(3)]
+        return self._moments[key]
+
     def _at(self, column: Tensor, targets: Tensor) -> Tensor:
         place = torch.searchsorted(self.values, targets.contiguous()).clamp(max=len(self.values) - 1)
         return column[place] * (self.values[place] == targets)
@@ -150,4 +163,4 @@ def local_slopes(offsets: Tensor, values: Tensor, weights: Tensor) -> Tensor:
 
 
 def _epanechnikov(distances: Tensor) -> Tensor:
-    return (1 - distances**2).clamp(min=0).nan_to_num(0)
+    return distances.square().neg_().add_(1).clamp_(min=0).nan_to_num_(0)

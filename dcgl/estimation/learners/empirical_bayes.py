@@ -156,4 +156,4 @@ def _shrinkage(estimate: Tensor, variance: Tensor, membership: Tensor, mixtures:
 
 def times(matrices: Tensor, vectors: Tensor) -> Tensor:
     """One matrix, or a matrix for each fit, times each fit's vector."""
-    return vectors @ matrices.T if matrices.ndim == 2 else (matrices @ vectors[..., None])[..., 0]
+    return vectors @ matrices.T if matrices.ndim == 2 else (vectors[:, None] @ matrices.mT)[:, 0]
