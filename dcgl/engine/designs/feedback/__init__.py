@@ -15,7 +15,7 @@ degenerate as periods are added (Kallus and Uehara 2020), any rule or dose is tr
 the periods.
 
 `cohort` has the units that histories start from, `dynamics` the mechanisms, and `simulation` draws from them. `targets`
-reads the measures off the draws, `sieve` has the scores over a `parent_basis`, and `correction` puts these together.
-`estimator` and `tables` are the entry points, for numbers and for draws. `overlap` checks the assignments against the
-data, and `curves` traces an answer over time.
+reads the measures off the draws, `sieve` has the scores, which are `components` times a `parent_basis`, and
+`correction` puts these together. `estimator` and `tables` are the entry points, for numbers and for draws. `overlap`
+checks the assignments against the data, and `curves` traces an answer over time.
 """

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dcgl.engine.checks import Checks, merge
 from dcgl.engine.debiasing.small_samples import PSEUDO_EVENTS
+from dcgl.engine.designs.feedback.components import Components
 from dcgl.engine.designs.feedback.dynamics import Dynamics
 from dcgl.engine.designs.feedback.overlap import OverlapOverTime
 from dcgl.engine.designs.feedback.sieve import Sieve
@@ -77,7 +78,7 @@ class Correction:
             row_influence, loadings = sieve.correction(self._by_measure(gradient / mass[:, None]))
             value += row_influence.sum(1)
             moves += self._noise(loadings.shape[1], str(key)) @ loadings.T
-            influence.index_add_(1, sieve.mechanism.records[sieve.rows], row_influence)
+            influence.index_add_(1, sieve.mechanism.records[sieve.mechanism.rows], row_influence)
         for name, slope in self._slopes.items():
             replicates = store.params[name][store.options.folds :] - store.params[name][0]
             moves += replicates[:, None] * self._by_measure(slope / mass)
@@ -155,7 +156,8 @@ class Correction:
         assert source is not None
         if source.key not in self.sieves:
             mechanism, params = self.dynamics.mechanism(source), {name: at[0] for name, at in store.params.items()}
-            self.sieves[source.key] = Sieve(mechanism, store.options.updated(mechanism.node.settings), params)
+            options = store.options.updated(mechanism.node.settings)
+            self.sieves[source.key] = Sieve(mechanism, options, Components(mechanism, params))
         return self.sieves[source.key]
 
     @cached_property

@@ -54,6 +54,15 @@ class FittedMechanism:
     records: Tensor
     """For each record of `dataset`, that of the whole table."""
 
+    @cached_property
+    def rows(self) -> Tensor:
+        """The records of `dataset` that show the mechanism."""
+        return self.dataset.showing([self.key.target], self.key.predictors).nonzero()[:, 0]
+
+    def cells(self, name: str) -> Tensor:
+        """[rows]"""
+        return self.dataset.values[name][self.rows]
+
 
 @dataclass(frozen=True)
 class Dynamics:

@@ -2,23 +2,19 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import pi, sqrt
 
 import torch
 from torch import Tensor
 
 from dcgl.data.roles import panel_nodes
+from dcgl.engine.designs.feedback.components import Components
 from dcgl.engine.designs.feedback.dynamics import FittedMechanism
-from dcgl.engine.designs.feedback.parent_basis import FEW_LEVELS, MAX_INDICATORS, BasisColumn, ParentBasis
+from dcgl.engine.designs.feedback.parent_basis import BasisColumn, ParentBasis
 from dcgl.estimation.weighted import group_sums, quantiles
 from dcgl.families import FINITE_FAMILIES
-from dcgl.model.arithmetic import encode
 from dcgl.model.options import Options
-from dcgl.nn.members import Members
-from dcgl.nn.seeds import generator, uniform
-from dcgl.nn.written import written_of
+from dcgl.nn.seeds import generator
 from dcgl.units import Unit
-from dcgl.units.scores import below
 
 # These sizes and priors are local heuristics, set by judgement and checked by benchmarks/feedback.py.
 MAX_FEATURES, MAX_SCORES = 192, 768
@@ -31,44 +27,35 @@ SCALES = tuple(0.005 * 2 ** (step / 2) for step in range(17))
 """What that may be along any other kind of feature, up to about 1."""
 TAIL = 0.001
 """The share of the rows at each end of a number that is too small to show how a mechanism behaves there."""
-_DRAWS = 8
-"""How many stratified draws of a number give the variance of its scores in a row."""
-_CHUNK = 2**14
 
 
 @dataclass(frozen=True)
 class Sieve:
-    """A mechanism's scores, and what the rows say of them. Under the fit, each has mean 0 given the parents.
+    """A mechanism's scores, and what the rows say of them.
 
-    A score is a *component*, which is a function of the value, times one of the first so many features. For a node with
-    few levels the components are its indicators, less their probabilities. For a number they are its residual, with all
-    the features; a cosine of its rank that tells of spread, with the main effects; and three that tell of shape.
+    A score is one of the `Components` of the value, times one of the first so many features of the parents. A level's
+    indicator and a number's residual have all the features, its spread the main effects, and its shape the constant.
     What the model fixes is not corrected: a linear conditioner has only main effects, and a declared family no shape.
     """
 
     mechanism: FittedMechanism
     options: Options
-    params: dict[str, Tensor]
-
-    @cached_property
-    def rows(self) -> Tensor:
-        """The records that show the mechanism."""
-        key = self.mechanism.key
-        return self.mechanism.dataset.showing([key.target], key.predictors).nonzero()[:, 0]
+    components: Components
 
     @cached_property
     def features(self) -> ParentBasis:
         graph, domains, names = self.mechanism.study.graph, self.mechanism.study.domains, self._names
         parents = self.mechanism.node.parents
         columns = [
-            BasisColumn.of(self._cells(name), domains[name].nominal, name == graph.time_node, name in parents)
+            BasisColumn.of(self.mechanism.cells(name), domains[name].nominal, name == graph.time_node, name in parents)
             for name in names
         ]
-        cells, counts = self._cells(self.mechanism.key.target), self.mechanism.dataset.count[self.rows]
-        rows = counts.sum()
-        if self._levels is not None:
+        cells = self.mechanism.cells(self.mechanism.key.target)
+        counts = self.mechanism.dataset.count[self.mechanism.rows]
+        rows, levels = counts.sum(), self.components.levels
+        if levels is not None:
             rows -= cells.unique(return_inverse=True)[1].bincount(counts).max()  # The commonest level is no event.
-        components = 1 if self._levels is None else max(1, len(self._levels) - 1)
+        components = 1 if levels is None else max(1, len(levels) - 1)
         affordable = min(MAX_FEATURES, max(MIN_FEATURES, int(rows) // ROWS_PER_FEATURE)) // components
         size = 0 if self.options.is_linear else affordable
         time = names.index(graph.time_node) if graph.time_node in names else None
@@ -77,9 +64,9 @@ class Sieve:
     @cached_property
     def widths(self) -> list[int]:
         """For each component, with how many features it makes a score."""
-        node, features = self.mechanism.node, self.features
-        if self._levels is not None:
-            return [min(len(features), MAX_SCORES // len(self._levels))] * (len(self._levels) - 1)
+        node, features, levels = self.mechanism.node, self.features, self.components.levels
+        if levels is not None:
+            return [min(len(features), MAX_SCORES // len(levels))] * (len(levels) - 1)
         has_mean = "mean" in self.mechanism.fit.whole.predictors
         spread = 0 if "scale" in node.written else 1 if self.options.is_linear else features.main
         shape = int(node.family in (None, *FINITE_FAMILIES, "Flow", "Empirical", "Mixture"))
@@ -104,23 +91,20 @@ class Sieve:
     def information(self) -> Tensor:
         """[scores, scores]: the covariance of the scores under the fit, summed over the rows."""
         total = self.mechanism.dataset.weight.new_zeros(sum(self.widths), sum(self.widths))
-        for (places, _, covariance), weight in zip(self._held_out, self._weights, strict=True):
-            features = self._features_in(places)
+        for chunk in self.components.held_out if self.widths else ():
+            features, covariance = self._features_in(chunk.places), chunk.weight * chunk.covariance
             blocks = [
-                [
-                    (features[:first] * (weight * covariance[i, j])) @ features[:second].T
-                    for j, second in enumerate(self.widths)
-                ]
+                [(features[:first] * covariance[i, j]) @ features[:second].T for j, second in enumerate(self.widths)]
                 for i, first in enumerate(self.widths)
             ]
-            total += torch.cat([torch.cat(row, 1) for row in blocks]) if blocks else 0
+            total += torch.cat([torch.cat(row, 1) for row in blocks])
         return (total + total.T) / 2
 
     def gradient(
         self, unit: Unit, values: Tensor, predictors: dict[str, Tensor], kept: Tensor, influence: Tensor
     ) -> Tensor:
         """[targets, scores]: the scores of the `kept` simulated values, summed with the weights `influence`."""
-        components = self._components(unit, values, generator(self.mechanism.dataset.seed, "ranks"))[:, kept]
+        components = self.components.of(unit, values, generator(self.mechanism.dataset.seed, "ranks"))[:, kept]
         features = self._features({name: column[kept] for name, column in predictors.items()}, len(kept))
         parts = [(influence * part) @ features[:width].T for part, width in zip(components, self.widths, strict=True)]
         return torch.cat([influence[:, :0], *parts], 1).double()
@@ -137,17 +121,17 @@ class Sieve:
         penalised = (directions * variances) @ directions.T + self.precision.diag()
         coefficients = torch.linalg.solve(penalised, gradient.T).T
         influence, spread = self._influence(coefficients), coefficients @ directions * variances.sqrt()
-        observed = (influence.square() / self.mechanism.dataset.count[self.rows]).sum(1)
+        observed = (influence.square() / self.mechanism.dataset.count[self.mechanism.rows]).sum(1)
         shortfall = (1 - observed / spread.square().sum(1)).nan_to_num(0).clamp(min=0).sqrt()
         return influence, torch.cat([coefficients * self.precision.sqrt(), spread * shortfall[:, None]], 1)
 
     def _influence(self, coefficients: Tensor) -> Tensor:
         """From [targets, scores] to [targets, rows]: each row's scores times these, with its weight."""
-        total = coefficients.new_zeros(len(coefficients), len(self.rows))
-        for (places, components, _), weight in zip(self._held_out, self._weights, strict=True):
-            features = self._features_in(places)
-            for component, part in zip(components, coefficients.float().split(self.widths, 1), strict=True):
-                total[:, places] += (part @ features[: part.shape[1]]) * (weight * component)
+        total = coefficients.new_zeros(len(coefficients), len(self.mechanism.rows))
+        for chunk in self.components.held_out:
+            features = self._features_in(chunk.places)
+            for component, part in zip(chunk.components, coefficients.float().split(self.widths, 1), strict=True):
+                total[:, chunk.places] += (part @ features[: part.shape[1]]) * (chunk.weight * component)
         return total
 
     def outside(self, predictors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -161,26 +145,19 @@ class Sieve:
 
     @cached_property
     def _tails(self) -> dict[str, Tensor]:
-        weight, columns = self.mechanism.dataset.weight[self.rows], zip(self._names, self.features.columns, strict=True)
+        weight = self.mechanism.dataset.weight[self.mechanism.rows]
         levels = weight.new_tensor([TAIL, 1 - TAIL])
-        return {name: quantiles(self._cells(name), weight, levels) for name, column in columns if column.is_number}
+        numbers = [name for name, column in zip(self._names, self.features.columns, strict=True) if column.is_number]
+        return {name: quantiles(self.mechanism.cells(name), weight, levels) for name in numbers}
 
     @cached_property
     def _score_at_zero(self) -> Tensor:
         """[scores]: their total if the fit were a constant, to first order. So it shows all that the node owes to each
         feature, and not only what the fit has missed."""
         total = self.information.new_zeros(len(self.information))
-        centre = self._cells(self.mechanism.key.target).mean()
-        for (places, components, covariance), (_, unit), weight in zip(
-            self._held_out, self._distributions, self._weights, strict=True
-        ):
-            natural = torch.zeros_like(components)
-            if self._levels is None:
-                natural[0] = (unit.mean.flatten() - centre) / self._residual_scale
-            else:
-                chances = self._chances(unit, len(places))
-                natural = (chances.clamp(min=1e-7) / (1 - chances.sum(0)).clamp(min=1e-7)).log()
-            working, features = weight * (components + (covariance * natural).sum(1)), self._features_in(places)
+        for chunk in self.components.held_out:
+            working = chunk.weight * (chunk.components + (chunk.covariance * chunk.natural).sum(1))
+            features = self._features_in(chunk.places)
             total += torch.cat([features[:width] @ part for part, width in zip(working, self.widths, strict=True)])
         return total
 
@@ -198,8 +175,8 @@ class Sieve:
     def _unit_means(self) -> tuple[Tensor, Tensor]:
         """The labels in ascending order, and the means of the features but the first, as [features - 1, labels]."""
         assert self._fixed_effect is not None
-        labels, which = self._cells(self._fixed_effect).unique(return_inverse=True)
-        features = self.features([self._cells(name) for name in self._names], len(which))
+        labels, which = self.mechanism.cells(self._fixed_effect).unique(return_inverse=True)
+        features = self.features([self.mechanism.cells(name) for name in self._names], len(which))
         return labels, group_sums(features[1:], which, len(labels), -1) / which.bincount()
 
     def _features(self, predictors: dict[str, Tensor], size: int) -> Tensor:
@@ -211,73 +188,8 @@ class Sieve:
         return features
 
     def _features_in(self, places: Tensor) -> Tensor:
-        values, rows = self.mechanism.dataset.values, self.rows[places]
+        values, rows = self.mechanism.dataset.values, self.mechanism.rows[places]
         return self._features({name: values[name][rows] for name in self.mechanism.key.predictors}, len(rows))
-
-    def _cells(self, name: str) -> Tensor:
-        return self.mechanism.dataset.values[name][self.rows]
-
-    @cached_property
-    def _levels(self) -> Tensor | None:
-        """Those of a node that is taken by its levels."""
-        domain = self.mechanism.study.domains[self.mechanism.key.target]
-        if not (domain.closed and (domain.nominal or len(domain.levels) <= FEW_LEVELS)):
-            return None
-        return self.mechanism.dataset.weight.new_tensor([*map(encode, domain.levels[:MAX_INDICATORS])])
-
-    @cached_property
-    def _distributions(self) -> list[tuple[Tensor, Unit]]:
-        """Chunks of the rows, by their places among them, each with its distribution under the fit without its fold."""
-        mechanism, dataset, units = self.mechanism, self.mechanism.dataset, []
-        for fold in range(dataset.members.folds):
-            for places in filter(len, (dataset.fold[self.rows] == fold).nonzero()[:, 0].split(_CHUNK)):
-                values = {name: column[self.rows[places]][None, None] for name, column in dataset.values.items()}
-                written = written_of(mechanism.node, mechanism.study.graph, values, self.params)
-                predictors = [values[name] for name in mechanism.key.predictors]
-                units.append((places, mechanism.fit.without(fold)(predictors, written, Members())))
-        return units
-
-    @cached_property
-    def _weights(self) -> list[Tensor]:
-        return [self.mechanism.dataset.weight[self.rows[places]].float() for places, _ in self._distributions]
-
-    @cached_property
-    def _residual_scale(self) -> float:
-        cells = self._cells(self.mechanism.key.target)
-        residuals = torch.cat([cells[places] - unit.mean.flatten() for places, unit in self._distributions])
-        return max(float(residuals.square().mean().sqrt()), 1e-9 * float(cells.abs().max()), 1e-300)
-
-    @cached_property
-    def _held_out(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """For each chunk: its places, the components of its cells, and their covariance under the fit."""
-        cells, rng = self._cells(self.mechanism.key.target), generator(self.mechanism.dataset.seed, "scores")
-        chunks = []
-        for places, unit in self._distributions:
-            if self._levels is None:
-                shifts = uniform((1, 1, len(places)), rng, cells).clamp(1e-9, 1 - 1e-9)
-                noise = [torch.special.ndtri((stratum + shifts) / _DRAWS) for stratum in range(_DRAWS)]
-                draws = torch.stack([self._components(unit, unit.ranked.draw(z).flatten(), rng) for z in noise])
-                covariance = (draws[:, :, None] * draws[:, None]).mean(0)
-            else:
-                chances = self._chances(unit, len(places))
-                covariance = torch.diag_embed(chances.T).movedim(0, -1) - chances[:, None] * chances
-            chunks.append((places, self._components(unit, cells[places], rng), covariance))
-        return chunks
-
-    def _chances(self, unit: Unit, size: int) -> Tensor:
-        """[levels - 1, size]: the probability of each level but the first."""
-        assert self._levels is not None
-        chances = [unit.loglk(level.view(1, 1, 1)).exp().flatten().expand(size) for level in self._levels]
-        return torch.stack(chances)[1:].float()
-
-    def _components(self, unit: Unit, values: Tensor, rng: torch.Generator) -> Tensor:
-        """[components, values]. The rank of a value that has mass is drawn within its range."""
-        if self._levels is not None:
-            return (values == self._levels[1:, None]).float() - self._chances(unit, len(values))
-        low, high = (below(score).flatten() for score in unit.ranked.scores(values.view(1, 1, -1)))
-        rank = (low + (high - low) * uniform(values.shape, rng, values)).nan_to_num(0.5).float()
-        residual = ((values - unit.mean.flatten()) / self._residual_scale).float()
-        return torch.stack([residual, *(sqrt(2) * torch.cos(frequency * pi * rank) for frequency in (2, 1, 3, 4))])
 
 
 def _prior_variance(information: Tensor, score: Tensor, precision: Tensor, chosen: Tensor) -> Tensor:
