@@ -49,7 +49,7 @@ class Study:
     The strengths, curves, noise, drift, censoring, a competing event and a hidden lasting cause are drawn at random.
     """
 
-    def __init__(self, seed, periods=12):
+    def __init__(self, seed, periods=12, confounded=0.15):
         rng = np.random.default_rng(seed)
         self.seed, self.periods, self.units = seed, periods, int(rng.choice([300, 1000, 3000]))
         self.outcome = rng.choice(["event", "event", "competing", "number"])
@@ -58,7 +58,7 @@ class Study:
         self.selection, self.habit = rng.uniform(0.4, 1.3), rng.uniform(0, 2.5)
         self.effect, self.harm, self.base = rng.uniform(-0.8, 0.3), rng.uniform(0.2, 0.7), rng.uniform(-4, -2.8)
         self.curve, self.interaction, self.drift, self.dropout = rng.uniform(0.2, 0.5, 4) * (rng.random(4) < 0.5)
-        self.hidden = rng.uniform(0.3, 0.7) * (rng.random() < 0.15)
+        self.hidden = rng.uniform(0.3, 0.7) * (rng.random() < confounded)
 
     @property
     def model(self):
@@ -111,8 +111,8 @@ node drug <- marker, lag(drug), age
         return (totals[-1] if self.outcome == "number" else sum(totals)) / units
 
 
-def answers(seed):
-    study = Study(seed)
+def answers(seed, confounded):
+    study = Study(seed, confounded=confounded)
     fit = dcgl.parse(study.model).fit(study.table())
     truths = {f"E(y@11 | do({strategy}))": study.truth(strategy) for strategy in STRATEGIES}
     always, never, *_ = truths
@@ -138,11 +138,11 @@ def figures(results):
     return pd.Series({"questions": len(results), **shares, "seconds": results.seconds.mean()})
 
 
-def coverage(first, studies, log):
+def coverage(first, studies, confounded, log):
     log.parent.mkdir(exist_ok=True)
     done = set(pd.read_json(log, lines=True).seed) if log.exists() else set()
     for seed in sorted(set(range(first, first + studies)) - done):
-        lines = "".join(f"{json.dumps(answer)}\n" for answer in answers(seed))
+        lines = "".join(f"{json.dumps(answer)}\n" for answer in answers(seed, confounded))
         with log.open("a") as file:
             file.write(lines)
     results = pd.read_json(log, lines=True)
@@ -183,6 +183,7 @@ def main():
     parser.add_argument("--peers", help="a Python that has pygformula")
     parser.add_argument("--studies", type=int, default=100)
     parser.add_argument("--first", type=int, default=1000, help="the seed of the first study")
+    parser.add_argument("--confounded", type=float, default=0.15, help="the share of studies with a hidden cause")
     parser.add_argument("--log", type=Path, default=Path("build/feedback.jsonl"))
     options = parser.parse_args()
     warnings.simplefilter("ignore", dcgl.DcglWarning)
@@ -190,7 +191,7 @@ def main():
     if options.part == "tables":
         public_tables(options.tables, options.peers)
     elif options.part == "coverage":
-        coverage(options.first, options.studies, options.log)
+        coverage(options.first, options.studies, options.confounded, options.log)
     else:
         scaling()
 

@@ -355,3 +355,15 @@ def test_a_covariate_may_be_recorded_once_and_given_an_exact_value(rng):
     model = f"{CLAUSES}node x, t\nnode y <- t, x with conditioner = linear\nassume parallel(t -> y)"
     answer = fit(model, **table).query("cate(t, y, t = 1 and x = v) for v in [-1, 0.5, 3]")
     assert answer.value == [pytest.approx(0, abs=1e-3), pytest.approx(1.5, abs=1e-3), None]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "words"),
+    [("node y <- t, before\nassume parallel(t -> y)", "follows the treatment"), ("node y <- t, before, id", "Nickell")],
+)
+def test_a_column_that_holds_the_outcomes_lag_is_recognised(rng, nodes, words):
+    table = panel(rng, [3] * 10 + [NEVER] * 10)
+    table = table.assign(before=table.groupby("id").y.shift()).dropna().sample(frac=1, random_state=0)
+    model = dcgl.parse(f"{CLAUSES}node id, t, before\n{nodes}\nquery q = att(t, y)")
+    assert words in model.check(table)["q"].reason
+    assert model.check(table.assign(before=rng.normal(size=len(table))))["q"].verdict != "refused"

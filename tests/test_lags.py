@@ -267,6 +267,21 @@ def test_errors_name_their_cause(model, change, words):
     assert words in error_of(model, change(table) if change else table).message
 
 
+def test_an_event_whose_other_cells_are_empty_is_an_error():
+    table = cohort(100)
+    assert "no cell of it is 0" in error_of(EVENTS, table.assign(died=table.died.where(table.died == 1))).message
+
+
+def test_units_with_times_of_their_own_are_an_error(rng):
+    table = linear_panel(100)
+    visits = table.assign(t=30 * table.t + rng.integers(3, size=len(table)))
+    assert "times of their own" in error_of(LINEAR, visits).message
+
+
+def test_a_risk_ratio_is_never_below_0():
+    assert dcgl.parse(EVENTS).fit(cohort(25)).query("risk_ratio(drug, other@1)").interval[0] == 0
+
+
 def test_the_new_words_are_not_reserved():
     model = "def Event = Bernoulli(0.25)\ndef lag(x) = 2 * x\nnode time ~ Event\nnode y = lag(time)"
     assert dcgl.parse(model).fit().query("E(y)").value == pytest.approx(0.5)

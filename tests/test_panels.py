@@ -1,9 +1,10 @@
 """The `panel` and `time` clauses."""
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
-from conftest import fit, half_width
+from conftest import assert_near, fit, half_width
 from scipy import signal
 
 import dcgl
@@ -109,3 +110,12 @@ def test_a_drifting_input_widens_a_mean_and_not_an_effect(rng):
 def test_independent_rows_keep_their_interval(rng):
     answer = fit('data "d.csv" time when\nnode y', when=np.arange(2500), y=rng.normal(size=2500)).query("E(y)")
     assert half_width(answer) == pytest.approx(1.96 / 50, rel=0.15)
+
+
+def test_a_switchback_may_be_adjusted_for_its_dates(rng):
+    """Alternate weeks are treated, so the date determines the treatment. The error is that of least squares."""
+    days = pd.date_range("2020-01-06", periods=420)
+    t = np.arange(420) // 7 % 2
+    y = t + np.arange(420) / 200 + (days.weekday > 4) + rng.normal(size=420)
+    answer = fit('data "d.csv" time day\nnode t, day\nnode y <- t, day', day=days, t=t, y=y).query("ate(t, y)")
+    assert_near(answer, 1, widest=3 * 3.92 * np.sqrt(4 / 420))

@@ -1,12 +1,13 @@
 """A long table as each unit's history: its lags as columns, and its rows up to the first event."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 
 from dcgl.arrays import Flags, Floats, Indices, np
 from dcgl.data.roles import panel_nodes
-from dcgl.data.table import MIN_ROWS, Table
+from dcgl.data.table import MIN_ROWS, Table, ranks
 from dcgl.diagnostics import Log, Span, error
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import evaluate_on
@@ -94,6 +95,22 @@ def with_history(graph: Graph, table: Table, log: Log) -> tuple[Graph, Table]:
     return replace(graph, timeline=timeline), table
 
 
+def lag_in_column(name: str, among: Iterable[str], table: Table | None) -> str | None:
+    """Which of these nodes a column holds the last period's value of, as when a lag has been added to the table."""
+    if table is None or table.panel is None or table.periods is None or name not in table.values:
+        return None
+    keys = ranks(table.panel) * (table.periods.max() + 2) + table.periods
+    order = np.argsort(keys, kind="stable")
+    steps = np.flatnonzero(np.diff(keys[order]) == 1)
+    later, earlier, column = order[steps + 1], order[steps], table.values[name]
+    for other in (other for other in among if other != name and other in table.values):
+        is_known = ~np.isnan(column[later] + table.values[other][earlier])
+        copies, sources = column[later[is_known]], table.values[other][earlier[is_known]]
+        if (copies != table.values[other][later[is_known]]).sum() >= MIN_ROWS and np.allclose(copies, sources, 1e-6, 0):
+            return other
+    return None
+
+
 def starts_apart(name: str, graph: Graph, timeline: Timeline) -> bool:
     """Whether a node's first period has a mechanism of its own, even if it reads no lag. A baseline often differs:
     nobody is treated yet, or nobody has died. What is written holds throughout, and a fixed effect needs every row."""
@@ -141,7 +158,7 @@ def _show_time(table: Table, time: float) -> str:
 
 
 def _check_layout(histories: Histories, span: Span) -> None:
-    """Each unit has at most one row in a period, and a panel has some in every period."""
+    """Each unit has at most one row in a period, a panel has some in every period, and rows mostly follow on."""
     table, (units, periods) = histories.table, histories.shape
     assert table.times is not None
     if units * periods > MAX_CELLS:
@@ -160,12 +177,21 @@ def _check_layout(histories: Histories, span: Span) -> None:
         message = f"there is a gap in time: no unit has a row between {ends}, which are further apart than other times"
         hint = "if a lag is the visit before, however long ago, number the visits 0, 1, 2 … and make that the `time`"
         raise error("gap", span, message, hint)
+    unit, period = (histories.row >= 0).nonzero()
+    steps = np.diff(period)[np.diff(unit) == 0]
+    if len(steps) and (usual := np.bincount(steps).argmax()) > 1:
+        message = f"the units have times of their own: a unit's next row is mostly {usual} of the table's times later"
+        raise error("gap", span, message, "round the times to periods, or number each unit's visits 0, 1, 2 …")
 
 
 def _until_events(graph: Graph, histories: Histories, log: Log) -> Table:
     """The table without the rows that follow a unit's first event. In those, the event must not be 0 again."""
     table, is_late = histories.table, np.zeros(len(histories.unit), dtype=bool)
     for name in (name for name in graph.events if name in table.values):
+        if not (table.values[name] == 0).any() and (is_empty := np.isnan(table.values[name])).any():
+            message = f"{name} is an Event, and no cell of it is 0, so no row shows that it did not happen"
+            hint = "an empty cell is unknown; if it means that nothing happened, put 0 there"
+            raise error("event", graph.nodes[name].span, message, hint, table.cell(int(is_empty.argmax()), name))
         has_happened = histories.wide(table.values[name]) == 1
         is_after = (has_happened.cumsum(1) > has_happened)[histories.unit, histories.period]
         if (returns := is_after & (table.values[name] == 0)).any():

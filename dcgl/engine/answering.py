@@ -292,9 +292,9 @@ def _limits(term: t.Term, checker: Checker) -> tuple[float, float]:
             return 0.0, 1.0
         case t.Measure("density" | "var" | "sd"):
             return 0.0, inf
-        case t.Measure("E" | "quantile", (t.Var() | t.In(_, t.Var()) as arg, *_)) if (
-            domain := checker.domain(arg)
-        ).closed:
+        case t.Measure("E" | "quantile", (t.In(_, body) | t.At(body), *rest)):
+            return _limits(replace(term, args=(body, *rest)), checker)
+        case t.Measure("E" | "quantile", (t.Var() as node, *_)) if (domain := checker.domain(node)).closed:
             return float(min(domain.levels)), float(max(domain.levels))
         case t.Reduce("min" | "max" | "mean", body):
             return _limits(body, checker)

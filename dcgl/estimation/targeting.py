@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from dcgl.data.roles import is_series, time_nodes
 from dcgl.estimation.dataset import LONG, Dataset
 from dcgl.estimation.factors import rows_of
 from dcgl.estimation.glm import Bootstrap, GlmProblem
@@ -99,9 +100,13 @@ def _strata(position: int, encoding: Encoding, values: Tensor, weight: Tensor) -
 
 
 def _propensity(name: str, key: FactorKey, store: FactorStore) -> Propensity | None:
-    """The treatment's own mean if the factor reads all that it does, and else its mean given what the factor reads."""
-    moved = store.study.graph.descendants([name])
-    covariates = {other for other in key.predictors if other not in moved}
+    """The treatment's own mean if the factor reads all that it does, and else its mean given what the factor reads.
+
+    It leaves out the time of one series. That foretells any treatment that comes in runs, so only the outcome's own
+    trend can allow for it.
+    """
+    graph = store.study.graph
+    covariates = set(key.predictors) - graph.descendants([name]) - (time_nodes(graph) if is_series(graph) else set())
     given = store.own_keys.get(name)
     if not (given and covariates.issuperset(given.predictors)):
         given = FactorKey(name, tuple(sorted(covariates)), rough=True, pooled=name in store.dataset.set_in)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from dcgl.data.history import lag_in_column
 from dcgl.data.roles import group_nodes, panel_nodes, time_nodes
 from dcgl.data.study import Study
 from dcgl.diagnostics import DcglError, error, listed
@@ -175,6 +176,12 @@ class _MeasureUnderDesign:
         if chosen := affected & say.study.selected:
             reason = f"`where` selects rows by {min(chosen)}, which follows the treatment, so they need not obey {name}"
             return refusal(reason, "keep all the rows", culprit=chosen)
+        for covariate in _covariates(graph, cause, effect) if name.kind == "parallel" else ():
+            if source := lag_in_column(covariate, graph.ordered(affected), say.study.table):
+                reason = (
+                    f"{covariate} is the last period's {source}, which follows the treatment, so it is no covariate"
+                )
+                return refusal(reason, f"leave {covariate} out of the parents of {effect}", culprit=[covariate])
         if not _is_linear(self._target, affected, bool(say.two_levels(effect)), arms(self._treated, say)[1]):
             reason = f"{name} settles the mean of the untreated {effect}, and `{show(self._target)}` needs more"
             advice = f"make a node of the expression, as in `node high from {effect} > 0`, and assume it of that"

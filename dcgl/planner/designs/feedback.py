@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
 
-from dcgl.data.history import earlier_events_of, starts_apart
+from dcgl.data.history import earlier_events_of, lag_in_column, starts_apart
 from dcgl.data.roles import panel_nodes
+from dcgl.data.study import Study
 from dcgl.diagnostics import Log, listed
 from dcgl.identify.factorisation import Factorisation
 from dcgl.identify.judge import Judge
@@ -35,6 +36,7 @@ from dcgl.planner.sweeps import axis_of, row_events, variables_in
 
 PERIODS_BEFORE = 3
 """Without a table, so many periods are supposed before the first time that a measure names."""
+_NICKELL = "has a fixed effect and depends on its own past, which biases the fit (Nickell's bias)"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def estimand(question: Question) -> Estimand | None:
     """The g-formula for any measure in a model with lags or events, or the reason why it does not give that."""
     model, measure = question.judge.observed, question.measure
     if not model.graph.is_dynamic:
-        return None
+        return Estimand(refused) if (refused := _refusal_for_lag_in_column(measure, model)) else None
     cases = _at_each_time(measure, question)
     timeline = model.graph.timeline or _supposed_timeline(model.graph, cases)
     if is_long_table(measure, timeline):
@@ -238,12 +240,24 @@ def _refusal_for_fixed_effect(instances: set[str], unrolled: Unrolled) -> Judgem
             continue
         hint = f"leave {labels[0]} out; for lasting differences between units, give {node} a `latent` parent"
         if graph.nodes[node].is_event or node in closure(causes(node), causes):
-            reason = f"{node} has a fixed effect and depends on its own past, which biases the fit (Nickell's bias)"
-            return refusal(reason, hint, culprit=[node, *labels])
+            return refusal(f"{node} {_NICKELL}", hint, culprit=[node, *labels])
         for name in (name for name in instances if unrolled.places[name].node == node):
             if not unrolled.is_shared(name) and name not in unrolled.timeline.constant:
                 reason = f"{name} has a mechanism of its own, and one row for each unit cannot show a fixed effect"
                 return refusal(reason, "ask about a later time, or " + hint, culprit=[node, *labels])
+    return None
+
+
+def _refusal_for_lag_in_column(measure: t.Measure, model: Study) -> Judgement | None:
+    """The same bias in the effects of a model without lags, whose table has a node's earlier value as a column."""
+    graph, labels = model.graph, panel_nodes(model.graph)
+    changed = graph.descendants(graph.nodes.keys() & {assignment.node for assignment in t.assignments_in(measure)})
+    for name in graph.ordered(graph.ancestors(graph.nodes.keys() & t.names_in(measure)) & changed):
+        parents = graph.nodes[name].parents
+        for parent in parents if labels.intersection(parents) else ():
+            if lag_in_column(parent, [name], model.table):
+                hint = f"write lag({show_name(name)}) for {parent}, and a `latent` parent for the fixed effect"
+                return refusal(f"{parent} is the last period's {name}, so {name} {_NICKELL}", hint, "", [name, parent])
     return None
 
 
