@@ -116,6 +116,6 @@ def test_a_switchback_may_be_adjusted_for_its_dates(rng):
     """Alternate weeks are treated, so the date determines the treatment. The error is that of least squares."""
     days = pd.date_range("2020-01-06", periods=420)
     t = np.arange(420) // 7 % 2
-    y = t + np.arange(420) / 200 + (days.weekday > 4) + rng.normal(size=420)
+    y = t + np.arange(420) / 200 + (days.day_of_week > 4) + rng.normal(size=420)
     answer = fit('data "d.csv" time day\nnode t, day\nnode y <- t, day', day=days, t=t, y=y).query("ate(t, y)")
     assert_near(answer, 1, widest=3 * 3.92 * np.sqrt(4 / 420))

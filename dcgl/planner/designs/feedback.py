@@ -252,7 +252,7 @@ def _refusal_for_lag_in_column(measure: t.Measure, model: Study) -> Judgement | 
     """The same bias in the effects of a model without lags, whose table has a node's earlier value as a column."""
     graph, labels = model.graph, panel_nodes(model.graph)
     changed = graph.descendants(graph.nodes.keys() & {assignment.node for assignment in t.assignments_in(measure)})
-    for name in graph.ordered(graph.ancestors(graph.nodes.keys() & t.names_in(measure)) & changed):
+    for name in graph.ordered(graph.ancestors(graph.nodes.keys() & t.names_in(measure, ())) & changed):
         parents = graph.nodes[name].parents
         for parent in parents if labels.intersection(parents) else ():
             if lag_in_column(parent, [name], model.table):
@@ -295,7 +295,7 @@ def _judgement(term: GFormula, is_causal: bool, judge: Judge, unrolled: Unrolled
     reason = "each period's distribution given the past gives it"
     if is_causal:
         reason = "at each time, all that confounds the assigned nodes is seen, so the g-formula gives it"
-    read = closure([*t.names_in(term.measure), *term.needed], partial(_parents, graph=graph))
+    read = closure([*t.names_in(term.measure, ()), *term.needed], partial(_parents, graph=graph))
     rules = [part for part in t.assignments_in(term.measure) if part.time is None]
     zeros = {part.name for rule in rules for part in t.walk(rule) if isinstance(part, t.Lag)}
     zeros.update(lag for name in read & graph.nodes.keys() for lag in _lags_of_formula(name, graph))
