@@ -307,6 +307,7 @@ def test_a_simulated_panel_gives_its_model_the_same_effects(rng, model):
     simulated = fit(model, **table).sample(80)
     assert list(simulated.columns) == ["id", "year", "t", "y"]
     assert (simulated.id.nunique(), simulated.y.isin(table.y).any()) == (80, False)
+    assert simulated.groupby("id").t.max().sum() == 40
     path = fit(model, **simulated).query("event_study(t, y, k) for k in -1..2")
     assert path.value == pytest.approx([0, 1, 2, 3], abs=0.2)
 

@@ -123,8 +123,9 @@ class PanelDraws:
         sizes = np.bincount(unit)
         shuffled = np.lexsort([self.rng.random(len(sizes)), *treated, np.bincount(unit, periods) * (sizes == 1)])
         count = min(self.draws, len(sizes)) if self._keeps_names else self.draws
-        chosen = shuffled[np.linspace(0, len(sizes), count + 2)[1:-1].astype(np.intp) if count < len(sizes) else ...]
-        chosen = np.resize(chosen, count)
+        copies, further = divmod(count, len(sizes))
+        spread = np.linspace(0, len(sizes), 2 * further + 1)[1::2].astype(np.intp)
+        chosen = np.r_[np.tile(shuffled, copies), shuffled[spread]]
         new_unit = np.arange(count).repeat(sizes[chosen])
         place = np.arange(len(new_unit)) - (sizes[chosen].cumsum() - sizes[chosen])[new_unit]
         return np.lexsort((periods, unit))[(sizes.cumsum() - sizes)[chosen][new_unit] + place], new_unit
