@@ -229,6 +229,12 @@ def test_two_way_effects_under_staggered_adoption_are_flagged(rng, change):
     assert (answer.verdict, "staggered-adoption" in answer.flags) == ("assumed", True)
 
 
+def test_fixed_effects_are_calibrated_on_other_rows_of_the_same_units(rng):
+    table = panel(rng, [NEVER] * 40, periods=15).assign(y=lambda rows: rows.y + 5 * (rows.id % 7))
+    (calibration,) = fit(f"{CLAUSES}node id, year\nnode y ~ Normal <- id, year", **table).diagnose().calibration
+    assert not calibration.rejected and calibration.gap < 0.2
+
+
 def test_init_suggests_the_clauses(cli):
     text = cli("init", ROOT / "examples/counties.csv", "--treatment", "post", "--outcome", "employment").stdout
     assert "panel county time year" in text and "assume parallel(post -> employment)" in text

@@ -35,7 +35,7 @@ def calibrations(store: FactorStore, level: float) -> list[Calibration]:
     assert study.table is not None
     held = study.table
     if any(node.is_learned and not node.is_input for node in study.graph.nodes.values()):
-        kept, held = _split(study.table, store.options.seed)
+        kept, held = _split(study.table, store.options.seed, bool(store.dataset.cluster_nodes))
         study, inflation = replace(study, table=kept), HELD_OUT / (1 - HELD_OUT)
         store = FactorStore(Planner(study), store.options, store.progress)
     keys, results = Planner(study).keys, []
@@ -49,10 +49,11 @@ def calibrations(store: FactorStore, level: float) -> list[Calibration]:
     return [replace(result, rejected=is_poor) for result, is_poor in zip(results, rejected, strict=True)]
 
 
-def _split(table: Table, seed: int) -> tuple[Table, Table]:
-    """By cluster, and in a way that depends neither on the rows' order nor on how equal ones are counted."""
+def _split(table: Table, seed: int, has_cluster_effects: bool) -> tuple[Table, Table]:
+    """By cluster, unless each has an effect of its own to be learned; and in a way that depends neither on the rows'
+    order nor on how equal ones are counted."""
     rng = np.random.default_rng([seed, 2])
-    if table.clusters is None:
+    if table.clusters is None or has_cluster_effects:
         experiments = [table.set_in[name].astype(float) for name in sorted(table.set_in)]
         columns = [table.values[name] for name in sorted(table.values)]
         first, kind = distinct_rows([*columns, table.survey, *experiments])
