@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from dcgl.engine.checks import Checks, merge
+from dcgl.engine.cost import cost_of
 from dcgl.engine.dependence import is_determined
 from dcgl.engine.moments import weighted_moments
-from dcgl.engine.plug_in import Effort, cost_of
+from dcgl.engine.plug_in import Effort
 from dcgl.engine.runner import Runner, knowns
 from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t

@@ -3,7 +3,7 @@
 The budgets and the first numbers of draws are heuristics, which trade time for precision.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil, log2
@@ -13,23 +13,21 @@ from torch import Tensor
 
 from dcgl.engine.checks import Checks, impossible, merge
 from dcgl.engine.chunks import parallel_map
-from dcgl.engine.execution import INNER_DRAWS, Outcome
+from dcgl.engine.cost import cost_of
+from dcgl.engine.execution import Outcome
 from dcgl.engine.importance_sampling import LEAST_PARTICLES, Efficiency, adapt
 from dcgl.engine.moments import quantile, weighted_moments
 from dcgl.engine.proposals import ImportanceProposal
 from dcgl.engine.row_subsets import DRAWS_PER_ROW, SCRAMBLES
 from dcgl.engine.runner import Knowns, Runner, at, knowns
 from dcgl.model import terms as t
-from dcgl.nn.factor import Factor
 from dcgl.nn.members import Members
-from dcgl.planner.plan import Divisor, FactorKey, Mechanism, Plan
+from dcgl.planner.plan import Plan
 from dcgl.planner.sweeps import Points
 
 MAX_WORK = 2**24
 """The most draws of nodes for one measure in one scramble, counted over members and points."""
 MAX_PARTICLES = 2**20
-LEARNED_COST = 8
-"""How many written mechanisms take as long as a learned one."""
 FEW_DRAWS, FEW_ROWS = 100, 10
 """Under these effective sample sizes, a result is flagged."""
 MIN_PARALLEL_WORK = 2**25
@@ -223,19 +221,6 @@ def middle(values: Tensor, jumps: bool) -> Tensor:
     mean, median = values.nanmean(0), values.nanmedian(0).values
     agree = (values == median).sum(0)
     return torch.where(agree > (1 if jumps else len(values) - 1), median, mean)
-
-
-def cost_of(plan: Plan, factors: Mapping[FactorKey, Factor]) -> int:
-    """What the mechanisms of one particle cost, in draws of written nodes."""
-    divisors = [step.plan for step in plan.steps.values() if isinstance(step, Divisor)]
-    nested = sum(cost_of(it, factors) * it.branches * (INNER_DRAWS if it.is_random else 1) for it in divisors)
-    inverted = {draw.mechanism for draw in plan.draws if (draw.shared or draw.bounds) and draw.how != "observe"}
-    mechanisms = sum(
-        LEARNED_COST * factors[step.factor].cost(number in inverted) if step.factor else 1
-        for number, step in plan.steps.items()
-        if isinstance(step, Mechanism)
-    )
-    return max(1, mechanisms + nested)
 
 
 def _power_of_two(number: float) -> int:

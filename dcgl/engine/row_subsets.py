@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dcgl.engine.cost import LEARNED_COST, cost_of
 from dcgl.engine.particles import Population
 from dcgl.estimation.dataset import LONG, Dataset, distinct_rows
 from dcgl.estimation.store import FactorStore
@@ -22,7 +23,7 @@ SCRAMBLES = 8
 REPLICATE_ROWS = 2**10
 """How many rows in each scramble show how far the replicates are from the fit."""
 FEW_NODES, LEAST_ROWS = 8, 64
-"""A plan that draws more nodes than this reads fewer rows in proportion, but no fewer than that."""
+"""A plan that costs more than so many simple nodes reads fewer rows in proportion, but no fewer than that."""
 DRAWS_PER_ROW = 4
 """Replicates reweigh the rows, and would take the noise of a row's only draw for a difference between rows."""
 WITH_EVIDENCE = 4
@@ -53,8 +54,9 @@ class Populations:
     def subset(self, plan: Plan, members: Members, scramble: int, level: int) -> RowSubset | None:
         """Past `LONG` rows one draw for each is precise enough. Each `level` doubles the replicates' subset."""
         rows = self._size(plan.cells)
-        enough = max(LEAST_ROWS, REPLICATE_ROWS * FEW_NODES // max(FEW_NODES, len(plan.draws)))
-        enough *= (WITH_EVIDENCE if plan.is_weighted else 1) << level
+        nodes = max(FEW_NODES, len(plan.draws), cost_of(plan, self.store.factors_of(plan)) // LEARNED_COST)
+        wanted = REPLICATE_ROWS * (WITH_EVIDENCE if plan.is_weighted else 1)
+        enough = max(LEAST_ROWS, wanted * FEW_NODES // nodes) << level
         if rows <= (min(enough, LONG) if members.rounds else LONG):
             return None
         return RowSubset(scramble, min(1 / SCRAMBLES, enough / rows) if members.rounds else 1 / SCRAMBLES)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from dcgl.engine.checks import Checks, impossible, merge, place
+from dcgl.engine.cost import cost_of
 from dcgl.engine.evaluation import Evaluation
 from dcgl.engine.execution import Execution
 from dcgl.engine.importance_sampling import LEAST_PARTICLES, Efficiency, adapt
 from dcgl.engine.particles import independent, inverse_cdf
-from dcgl.engine.plug_in import FEW_DRAWS, cost_of
+from dcgl.engine.plug_in import FEW_DRAWS
 from dcgl.engine.proposals import ImportanceProposal
 from dcgl.engine.runner import Knowns, Runner, at, knowns
 from dcgl.model import terms as t

@@ -17,6 +17,8 @@ from dcgl.units import BUILT_IN, UNITS
 POINTS = 16
 """How many values a Compound takes of each latent, if it has one; two or more share twice as many."""
 FREE_FORM_COST = 3
+SEARCH_STEPS = 4
+"""About how many times the search for a mixture's quantile evaluates its distribution function."""
 UNBOUNDED = (-inf, inf)
 NOWHERE = Span(Source("<family>", ""))
 _SPECIAL = ("Beta", "Gamma", "StudentT", "Poisson", "NegativeBinomial")
@@ -128,7 +130,7 @@ class FamilySpec:
     def cost(self, inverted: bool) -> int:
         """How many draws of a simple family take as long as one of its own; or if `inverted`, as one by its rank."""
         searched = inverted and self.body is self
-        cost = FREE_FORM_COST * (1 + searched * self._special_parts) if self.is_free_form else 1
+        cost = FREE_FORM_COST * (1 + searched * SEARCH_STEPS * self._special_parts) if self.is_free_form else 1
         return cost * FREE_FORM_COST if inverted and self.grids[1:] else cost
 
     @property
