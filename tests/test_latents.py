@@ -11,6 +11,7 @@ from scipy.special import expit
 import dcgl
 from dcgl.diagnostics import DcglError
 from dcgl.estimation.dataset import dataset_of
+from dcgl.estimation.latent import fitting
 from dcgl.estimation.latent.fitting import fit_latents
 from dcgl.estimation.latent.quadrature import QuadratureRule
 from dcgl.identify.explicit import explicit
@@ -80,8 +81,9 @@ def test_quadrature_of_sharp_and_of_two_peaked_integrands(order, power, value):
     assert float((integrand(noise) + weights).logsumexp(-1)) == pytest.approx(np.log(exact), abs=1e-3)
 
 
-@pytest.mark.parametrize("noise", [0.7, 0.1])
-def test_linear_factor_model(rng, noise):
+@pytest.mark.parametrize(("noise", "searched"), [(0.7, 1500), (0.1, 1500), (0.7, 300)])
+def test_linear_factor_model(rng, noise, searched, monkeypatch):
+    monkeypatch.setattr(fitting, "LONG", searched)
     data = rng.normal(size=(1500, 1)) * [-1.0, 0.8, -1.5] + noise * rng.normal(size=(1500, 3)) + [1, 2, 3]
     fitted = Fitted(LINEAR + "latent u\nnode a, b, c ~ Normal <- u", **dict(zip("abc", data.T, strict=True)))
     covariance = np.cov(data.T, bias=True)
@@ -233,7 +235,8 @@ def test_a_set_input_whose_actual_value_cannot_be_summed_is_an_error(rng, parent
         Fitted(EXPERIMENT + f"node x, z\nnode y <- {parents}\nconfounder x <-> y", x=x, y=y, z=z, how=["x", ""] * 50)
 
 
-def test_nonlinear_front_door(rng):
+def nonlinear_front_door(rng):
+    """The fit, and the effect of x on y under each of its members."""
     u = rng.normal(size=3000)
     x = u + 0.7 * rng.normal(size=3000)
     m = np.tanh(x) + 0.5 * rng.normal(size=3000)
@@ -243,9 +246,23 @@ def test_nonlinear_front_door(rng):
     points, weights = np.polynomial.hermite_e.hermegauss(15)
     latent, noise = (each.flatten() for each in np.meshgrid(points, points))
     shares = np.outer(weights, weights).flatten() / weights.sum() ** 2
-    low, high = (fitted.unit("y", latent, np.tanh(t) + 0.5 * noise).mean.mean((0, 1)).numpy() @ shares for t in (0, 1))
-    assert high - low == pytest.approx(np.tanh(1) + 0.8 * np.tanh(1) ** 2, rel=0.05)
+    units = (fitted.unit("y", latent, np.tanh(t) + 0.5 * noise, members=fitted.records.members) for t in (0, 1))
+    low, high = (unit.mean[:, 0].numpy() @ shares for unit in units)
+    return fitted, high - low
+
+
+def test_nonlinear_front_door(rng):
+    fitted, effects = nonlinear_front_door(rng)
+    assert effects[:3].mean() == pytest.approx(np.tanh(1) + 0.8 * np.tanh(1) ** 2, rel=0.05)
     assert (fitted.district.converged, fitted.district.falls_short) == (True, False)
+
+
+def test_on_a_long_table_one_network_serves_all_the_folds_and_replicates(rng, monkeypatch):
+    monkeypatch.setattr(fitting, "LONG", 1500)
+    fitted, effects = nonlinear_front_door(rng)
+    assert effects[1:3] == pytest.approx([effects[0]] * 2)
+    assert abs(effects[0] - np.tanh(1) - 0.8 * np.tanh(1) ** 2) < 3 * effects[3:].std() < 0.25
+    assert not fitted.district.falls_short
 
 
 def test_a_fit_that_is_too_simple_falls_short(rng):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dcgl.data.study import Study
 from dcgl.diagnostics import listed
-from dcgl.estimation.dataset import Dataset
+from dcgl.estimation.dataset import LONG, Dataset
 from dcgl.estimation.latent.baseline import Baseline
 from dcgl.estimation.latent.district import District, latent_districts
 from dcgl.estimation.latent.information import ObservedInformation
@@ -76,7 +76,7 @@ class _Stage:
 
     by_fold: MarginalLikelihood
     held_out: Tensor
-    """[records]: the log-likelihood under the member that left each one out."""
+    """[records]: the log-likelihood under the member that left each one out; 0 in those that are not searched."""
     converged: bool
     """Whether any networks stopped improving."""
 
@@ -96,6 +96,9 @@ class _DistrictFitter:
         self.baseline = Baseline.of(district, dataset, options, progress)
         self.progress = partial(progress, f"fitting {listed(district.hidden, 3)}")
         self.sample = dataset.sample(dataset.showing([]), SAMPLE)
+        self.rows = dataset.sample(dataset.showing([]), LONG).sort().values
+        """The records on which the candidates are compared. Only the chosen one is fitted to all of a long table."""
+        self.is_searched = torch.zeros_like(dataset.weight).index_fill_(0, self.rows, 1)
 
     def add_to(self, fit: LatentFit) -> None:
         district, dataset, graph = self.district, self.dataset, self.district.graph
@@ -107,7 +110,7 @@ class _DistrictFitter:
         }
         start, encodings = linear_start(district, dataset, self.baseline.families | families)
         self.progress(0.0)
-        whole, converged = self._on_all_rows(self._best_start(start))
+        whole, converged = self._on_rows(self._best_start(start), self.rows)
         whole = oriented(whole)
         determined = self._is_determined(whole)
         # The folds start from one fit, so that they agree on what each latent means.
@@ -117,12 +120,19 @@ class _DistrictFitter:
         if stage is not varying:
             # The misfit of linear means can hide how a spread varies.
             stage = self._with_spreads(stage, encodings)
+        is_long = len(self.rows) < len(dataset)
         if stage is not linear:
-            rich = stage.by_fold
-            whole, converged = self._on_all_rows(rich if rich.is_deep else rich.at(rich.coefficients[:1]))
+            # On a long table, the first fold's networks serve all the folds.
+            whole = (
+                stage.by_fold if stage.by_fold.is_deep and not is_long else stage.by_fold.only(self.rows.new_zeros(1))
+            )
+        if stage is not linear or is_long:
+            whole, converged = self._on_rows(whole, whole.all_rows)
         members = with_replicates(whole)
+        # A long table's own rows flatter a fit by next to nothing, and all of them may show a misfit that some do not.
+        loglk = _finite(whole.loglk(whole.all_rows)[0]) if is_long else stage.held_out
 
-        quality = Quality(float(dataset.weight @ stage.held_out / dataset.weight.sum()), 0.0)
+        quality = Quality(float(dataset.weight @ loglk / dataset.weight.sum()), 0.0)
         for name in district.nodes:
             regressions = members.regressions.items()
             if predictors := {role: fitted.predictor() for (node, role), fitted in regressions if node == name}:
@@ -133,8 +143,8 @@ class _DistrictFitter:
         if district.params:
             fit.params.update(zip(district.params, members.regressions[PARAMS].coefficients[..., 0].T, strict=True))
         share = self.baseline.weight / self.baseline.weight.sum()
-        held_out, factorised = float(share @ stage.held_out), float(share @ self.baseline.loglk)
-        short = self._shortfall(stage) > SHORTFALL
+        held_out, factorised = float(share @ loglk), float(share @ self.baseline.loglk)
+        short = dataset.z_statistic(self.baseline.loglk - loglk, self.baseline.weight) > SHORTFALL
         converged = converged and stage.converged
         fit.districts.append(DistrictFit(district.nodes, held_out, factorised, short, converged, determined))
 
@@ -153,19 +163,19 @@ class _DistrictFitter:
             raise impossible(self.district.graph.nodes[names[0]].span, message)
         return optimum
 
-    def _on_all_rows(self, start: MarginalLikelihood) -> tuple[MarginalLikelihood, bool]:
+    def _on_rows(self, start: MarginalLikelihood, rows: Tensor) -> tuple[MarginalLikelihood, bool]:
         """The fit, made again each time that it turns out to need a finer quadrature rule; and whether it converged."""
         while True:
-            optimum = self._maximum(start, start.all_rows, ROUGH if start.is_deep else FINE)
+            optimum = self._maximum(start, rows, ROUGH if start.is_deep else FINE)
             fitted, is_exact = with_accurate_quadrature(start.at(optimum.point), self.sample)
             if fitted.rule == start.rule:
                 return fitted, is_exact and bool(optimum.converged.all())
             start = fitted
 
     def _on_folds(self, start: MarginalLikelihood) -> _Stage:
-        tolerance = max(ROUGH, ROUGH_PER_RECORD * len(self.dataset))
+        tolerance = max(ROUGH, ROUGH_PER_RECORD * len(self.rows))
         weights = self.dataset.training(self.dataset.weight)
-        return self._stage(start.at(maximum_of(start, start.all_rows, weights, tolerance).point))
+        return self._stage(start.at(maximum_of(start, self.rows, weights, tolerance).point))
 
     def _with_networks(self, stage: _Stage) -> _Stage:
         """The stage with networks, if they are asked for or better. Newton's method finishes any that fall short."""
@@ -205,19 +215,19 @@ class _DistrictFitter:
 
     def _stage(self, by_fold: MarginalLikelihood, converged: bool = True) -> _Stage:
         by_fold, _ = with_accurate_quadrature(by_fold, self.sample)
-        held_out = self.dataset.held_out(by_fold.loglk(by_fold.all_rows))
-        return _Stage(by_fold, held_out.nan_to_num(-1e6, neginf=-1e6), converged)
+        held_out, folds = torch.zeros_like(self.dataset.weight), self.dataset.fold[self.rows]
+        for fold in folds.unique():
+            rows = self.rows[folds == fold]
+            held_out[rows] = _finite(by_fold.only(fold[None]).loglk(rows)[0])
+        return _Stage(by_fold, held_out, converged)
 
     def _better(self, simple: _Stage, rich: _Stage) -> _Stage:
-        return (
-            rich
-            if self.dataset.z_statistic(rich.held_out - simple.held_out, self.dataset.weight) > EVIDENCE
-            else simple
-        )
+        gain = self.dataset.z_statistic(rich.held_out - simple.held_out, self.dataset.weight * self.is_searched)
+        return rich if gain > EVIDENCE else simple
 
     def _shortfall(self, stage: _Stage) -> float:
         """By how many standard errors the baseline is better."""
-        return self.dataset.z_statistic(self.baseline.loglk - stage.held_out, self.baseline.weight)
+        return self.dataset.z_statistic(self.baseline.loglk - stage.held_out, self.baseline.weight * self.is_searched)
 
     def _is_determined(self, whole: MarginalLikelihood) -> bool:
         """Whether the latents leave no direction flat. A flat `param` is an error, since a query can read it."""
@@ -228,3 +238,8 @@ class _DistrictFitter:
             hint = "fix one to a number, or give the latent more children"
             require_determined(self.district.graph, self.district.params, shares, hint)
         return not unseen.numel()
+
+
+def _finite(loglk: Tensor) -> Tensor:
+    """A row that is impossible counts as very unlikely, so that totals can still be compared."""
+    return loglk.nan_to_num(-1e6, neginf=-1e6)

@@ -65,7 +65,9 @@ class LatentRegression:
         slopes, weights = self.coefficients.tensor_split([self._linear], -1)
         folds = len(self.layers[0]) if self.layers else 0
         networks = [
-            BasisTerm(Network([layer[fold, None] for layer in self.layers]), weights[fold::folds], fold)
+            BasisTerm(
+                Network([layer[fold, None] for layer in self.layers]), weights[fold::folds], fold if folds > 1 else None
+            )
             for fold in range(folds)
         ]
         return Predictor(conditioner, list(self.encodings.values()), self.output, slopes, networks)
