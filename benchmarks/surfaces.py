@@ -84,7 +84,7 @@ def _boxes(rng, x):
 
 
 def _terms(rng, x):
-    """In the manner of the 2016 Atlantic Causal Inference Conference challenge (Dorie et al., 2019).
+    """In the manner of the 2016 Atlantic Causal Inference Conference challenge (Dorie et al. 2019).
 
     Polynomials, steps and kinks of single covariates are added up, with products of two and three of them, and perhaps
     the exponential of a further sum. The treatment multiplies some of the terms, and some rows may never be treated.

@@ -30,7 +30,7 @@ class Claim:
 
 
 def implied(admg: Admg, a: str, b: str) -> Claim | None:
-    """The independence of two nodes under the ordered local Markov property (Richardson, 2003), if there is one."""
+    """The independence of two nodes under the ordered local Markov property (Richardson 2003), if there is one."""
     if b in admg.ancestors([a]):
         a, b = b, a
     district = admg.district([b], admg.ancestors([a, b]))

@@ -1,4 +1,4 @@
-"""Effects that must be 0: of a placebo treatment, and on negative control outcomes (Lipsitch and others, 2010)."""
+"""Effects that must be 0: of a placebo treatment, and on negative control outcomes (Lipsitch et al. 2010)."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,6 +1,6 @@
 """Orients edges within an equivalence class, by additive and location-scale noise models.
 
-With nonlinear effects (Hoyer and others, 2009) or noise that is not Normal (Shimizu and others, 2006), such a model
+With nonlinear effects (Hoyer et al. 2009) or noise that is not Normal (Shimizu et al. 2006), such a model
 fits in only one direction. The thresholds are local heuristics, which prefer an open edge to a wrong arrow.
 """
 

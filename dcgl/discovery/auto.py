@@ -1,7 +1,7 @@
 """The default search: BOSS under quick Gaussian scores, then hill climbing under flexible mechanisms where needed.
 
 The combination and its thresholds are local heuristics. A flexible fit costs too much to try on every pair, so the
-quick scores choose the candidates, as in the sparse candidate algorithm (Friedman and others, 1999).
+quick scores choose the candidates, as in the sparse candidate algorithm (Friedman et al. 1999).
 """
 
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""BOSS, best order score search (Andrews and others, 2023): each node in turn moves to its best place in the order."""
+"""BOSS, best order score search (Andrews et al. 2023): each node in turn moves to its best place in the order."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""Fast causal inference (Spirtes, Glymour and Scheines, 2000), which allows for hidden common causes.
+"""Fast causal inference (Spirtes, Glymour and Scheines 2000), which allows for hidden common causes.
 
 The orientation rules are numbered as by Zhang (2008). Rules 5 to 7 are for selection bias, and are left out.
 """

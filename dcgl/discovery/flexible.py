@@ -19,7 +19,7 @@ MIN_RESAMPLES = 50
 
 class FlexibleScore(Score):
     """Each mechanism is fitted once, to all the rows. A bootstrap resample only reweights their log-likelihoods, as in
-    RELL (Kishino and others, 1990)."""
+    RELL (Kishino et al. 1990)."""
 
     def __init__(
         self, sample: SearchData, candidates: Adjacency, resamples: int = 0, heteroscedastic: bool = True

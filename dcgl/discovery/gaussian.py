@@ -34,7 +34,7 @@ class GaussianScore(Score):
     """A Normal node around a sum of its parents' effects. A discrete column stands as its dummy variables.
 
     With linear effects, equivalent graphs score alike. If they may be `nonlinear`, each takes as many basis functions
-    as BIC selects, which is a causal additive model (Bühlmann and others, 2014). A `sparse` score has a prior against
+    as BIC selects, which is a causal additive model (Bühlmann et al. 2014). A `sparse` score has a prior against
     edges.
     """
 
@@ -188,7 +188,7 @@ class GaussianScore(Score):
 
 
 def _bge(moments: _Moments, index: Indices) -> float:
-    """The BGe marginal likelihood (Geiger and Heckerman, 2002), under a Normal-Wishart prior worth about one row."""
+    """The BGe marginal likelihood (Geiger and Heckerman 2002), under a Normal-Wishart prior worth about one row."""
     size, rows, scale = len(index), moments.rows, 0.5
     if not size:
         return 0.0

@@ -62,7 +62,7 @@ def _neighbours(score: Score, knowledge: Knowledge, dag: Adjacency) -> Iterator[
 
 
 def ges(score: Score, knowledge: Knowledge) -> Adjacency:
-    """Greedy equivalence search (Chickering, 2002): its forward and backward phases, until neither gains. Returns a
+    """Greedy equivalence search (Chickering 2002): its forward and backward phases, until neither gains. Returns a
     DAG.
 
     Hill climbing follows each round, because under a nonlinear score equivalent graphs do not score alike.

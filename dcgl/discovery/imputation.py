@@ -1,4 +1,4 @@
-"""Imputation by chained equations (van Buuren, 2007) with predictive mean matching (Little, 1988)."""
+"""Imputation by chained equations (van Buuren 2007) with predictive mean matching (Little 1988)."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Each edge of a learned graph, with its bootstrap stability (Friedman, Goldszmidt and Wyner, 1999)."""
+"""Each edge of a learned graph, with its bootstrap stability (Friedman, Goldszmidt and Wyner 1999)."""
 
 from dataclasses import dataclass
 

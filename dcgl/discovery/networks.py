@@ -1,4 +1,4 @@
-"""GraN-DAG (Lachapelle and others, 2020) and DCDI (Brouillard and others, 2020), on the masked conditioner.
+"""GraN-DAG (Lachapelle et al. 2020) and DCDI (Brouillard et al. 2020), on the masked conditioner.
 
 Each mechanism of each node is one network of a batch. Both methods maximise the likelihood under a growing acyclicity
 penalty. GraN-DAG reads an arrow's strength from the paths through the weights; DCDI learns the chance of each mask.

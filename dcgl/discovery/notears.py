@@ -1,4 +1,4 @@
-"""NOTEARS (Zheng and others, 2018): the lasso under a smooth acyclicity constraint, by augmented Lagrangian."""
+"""NOTEARS (Zheng et al. 2018): the lasso under a smooth acyclicity constraint, by augmented Lagrangian."""
 
 import numpy as np
 from scipy.linalg import expm
@@ -18,7 +18,7 @@ MAX_PENALTY = 1e10
 
 
 def notears(score: GaussianScore, knowledge: Knowledge) -> Adjacency:
-    """The DAG. Columns are standardised, lest their variances give the order away (Reisach and others, 2021)."""
+    """The DAG. Columns are standardised, lest their variances give the order away (Reisach et al. 2021)."""
     owners, (covariances, which) = score.owners, score.covariances()
     size, blocks = len(owners), np.eye(knowledge.size)[owners]
     free = (knowledge.allowed & ~knowledge.required.T)[np.ix_(owners, owners)]

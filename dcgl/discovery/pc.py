@@ -1,4 +1,4 @@
-"""The PC algorithm (Spirtes and Glymour, 1991), in the order-independent form of Colombo and Maathuis (2014)."""
+"""The PC algorithm (Spirtes and Glymour 1991), in the order-independent form of Colombo and Maathuis (2014)."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field

@@ -53,7 +53,7 @@ class Score(ABC):
 
 
 class DiscreteScore(Score):
-    """For discrete columns, from their contingency tables: the multinomial likelihood, BIC (Schwarz, 1978) or BDeu."""
+    """For discrete columns, from their contingency tables: the multinomial likelihood, BIC (Schwarz 1978) or BDeu."""
 
     def __init__(self, sample: SearchData, criterion: Criterion, sparse: bool = False) -> None:
         super().__init__(sample)
@@ -91,7 +91,7 @@ def log_shares(counts: Floats) -> Floats:
 
 
 def bdeu(counts: Floats, size: float, levels: int) -> float:
-    """The BDeu marginal likelihood (Heckerman and others, 1995) of a table that could have `size` cells."""
+    """The BDeu marginal likelihood (Heckerman et al. 1995) of a table that could have `size` cells."""
 
     def evidence(seen: Floats, prior: float) -> float:
         return float((gammaln(seen[seen > 0] + prior) - gammaln(prior)).sum())

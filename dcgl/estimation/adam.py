@@ -1,4 +1,4 @@
-"""Adam (Kingma and Ba, 2015) for a batch of members, each with its own learning rate and early stopping."""
+"""Adam (Kingma and Ba 2015) for a batch of members, each with its own learning rate and early stopping."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

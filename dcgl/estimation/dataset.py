@@ -84,7 +84,7 @@ class Dataset:
 
     @cached_property
     def multipliers(self) -> Tensor:
-        """[replicates, records], float32: the weights of the Bayesian bootstrap (Rubin, 1981), less 1.
+        """[replicates, records], float32: the weights of the Bayesian bootstrap (Rubin 1981), less 1.
 
         Each row, or each cluster, gets an Exponential(1) weight. All fits share these, so their errors go together.
         """

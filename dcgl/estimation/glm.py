@@ -1,4 +1,4 @@
-"""Generalised linear models with a ridge, fitted by IRLS (Nelder and Wedderburn, 1972), and their one-step bootstrap.
+"""Generalised linear models with a ridge, fitted by IRLS (Nelder and Wedderburn 1972), and their one-step bootstrap.
 
 The design is read a chunk of rows at a time, so memory does not grow with the table.
 """
@@ -137,7 +137,7 @@ class GlmProblem:
         """One fit to n rows, in which any row whose information is under 1 / n² gets 1 / n: that of one event in all.
 
         Where an outcome never varies, the Hessian vanishes although the rows rule out any but a tiny chance of another
-        value (Hauck and Donner, 1977). Replicates would then take it from 0 to 1. This is a local heuristic. It spares
+        value (Hauck and Donner 1977). Replicates would then take it from 0 to 1. This is a local heuristic. It spares
         a fit that is less extreme, whose replicates must still reach a risk of a few in n.
         """
         if self.loss.is_quadratic or self.target.shape[1] > 1:

@@ -51,7 +51,7 @@ class SlopeEstimate:
 
     @property
     def is_rejected(self) -> bool:
-        """Whether the J test of overidentifying restrictions (Hansen, 1982) rejects: no slope suits all instruments."""
+        """Whether the J test of overidentifying restrictions (Hansen 1982) rejects: no slope suits all instruments."""
         return self.instruments > 1 and float(self.statistics.min()) > chdtri(self.instruments - 1, REJECTION_LEVEL)
 
     def interval(self, level: float) -> tuple[float, float]:
@@ -109,7 +109,7 @@ def _partialled_out(
     """[records, columns]: the residuals of the outcome, the treatments and the instruments' features on the covariates.
 
     They are those of least squares, or cross-fitted ones where a flexible learner predicts better, as in double
-    machine learning (Chernozhukov and others, 2018). A name of many levels is absorbed as fixed effects.
+    machine learning (Chernozhukov et al. 2018). A name of many levels is absorbed as fixed effects.
     """
     treatments = (slope.cause, *slope.others)
     encodings = {

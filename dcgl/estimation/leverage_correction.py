@@ -5,8 +5,8 @@ cluster) with leverage, and too few to show a variance. The corrections work in 
 identity, so that the model's own variance is 1 along every axis:
 
 1. Scores are scaled up by their leverage (HC2 and CR2), and the variance along each axis gets Satterthwaite's degrees
-   of freedom (Bell and McCaffrey, 2002).
-2. Unless the rows are clustered, that variance is moderated toward the model's (Smyth, 2004), times any overdispersion.
+   of freedom (Bell and McCaffrey 2002).
+2. Unless the rows are clustered, that variance is moderated toward the model's (Smyth 2004), times any overdispersion.
 3. Each axis is stretched, so that a 95% t interval with `units - 1` degrees of freedom is as wide as its own would be.
 
 The choice of axes, and the tests that drop the model's variance, are local heuristics, checked by simulation.

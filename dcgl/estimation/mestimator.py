@@ -60,7 +60,7 @@ def maximise(
     With g and I the penalised gradient and information, a step solves (I + damping * D) step = g. One that does not
     raise the objective is tried again with more damping. For a concave f, D is I and the damping runs 0, 1, 3, 7 ...,
     which is step halving (Nocedal and Wright, Numerical Optimization, 2006, chapter 3). If the expansion has a `scale`,
-    D is that diagonal (Marquardt, 1963), and I is replaced by its absolute value, so that steps lead away from saddles.
+    D is that diagonal (Marquardt 1963), and I is replaced by its absolute value, so that steps lead away from saddles.
 
     `expand(points, members)` expands f at the points of those members (indices) that are still moving. `at_start` is
     that for `start`, if the caller has it. `objective(points, members)` gives f alone, if that is much cheaper.
@@ -134,7 +134,7 @@ def _updated(old: Quadratic, members: Tensor, new: Quadratic, rows: Tensor | sli
 
 @dataclass(frozen=True)
 class MEstimator:
-    """An estimate at which the rows' scores sum to 0, and its first-order behaviour (Stefanski and Boos, 2002).
+    """An estimate at which the rows' scores sum to 0, and its first-order behaviour (Stefanski and Boos 2002).
 
     Leading axes, written `...`, run over separate estimates.
     """
@@ -157,7 +157,7 @@ class MEstimator:
         return self.scores @ self.inverse_information
 
     def replicates(self, multipliers: Tensor) -> Tensor:
-        """The one-step bootstrap (Davidson and MacKinnon, 1999): a Newton step from the solution under new weights.
+        """The one-step bootstrap (Davidson and MacKinnon 1999): a Newton step from the solution under new weights.
 
         `multipliers` [..., replicates, rows] are the bootstrap weights less 1. Returns [..., replicates, size].
         """
@@ -183,7 +183,7 @@ def solve(information: Tensor, gradients: Tensor) -> Tensor:
 
 
 def absolute_inverse(information: Tensor, scale: Tensor, damping: Tensor | None = None) -> Tensor:
-    """The inverse of |information| + damping * diag(scale), as in saddle-free Newton (Dauphin et al., 2014).
+    """The inverse of |information| + damping * diag(scale), as in saddle-free Newton (Dauphin et al. 2014).
 
     The absolute value is that of the eigenvalues, in the units in which `scale` [..., size] is 1.
     """

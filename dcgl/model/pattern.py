@@ -50,7 +50,7 @@ class Pattern:
 
     @cached_property
     def orientation(self) -> frozenset[Arrow] | None:
-        """An admissible direction for every edge, if there is one. Removes sinks in turn (Dor and Tarsi, 1992)."""
+        """An admissible direction for every edge, if there is one. Removes sinks in turn (Dor and Tarsi 1992)."""
         left, arrows = set(self.parents), set(self.decided)
 
         def can_be_last(node: str) -> bool:

@@ -1,4 +1,4 @@
-"""A fitted regression: the part of the Graphical Conditioner that gives one node one of its parameters."""
+"""A fitted regression, which gives one parameter of a node's distribution, such as its mean, from its parents."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

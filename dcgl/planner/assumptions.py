@@ -173,7 +173,7 @@ def _cancelled(term: t.Term, say: Phrasing) -> t.Term:
 
 
 def _complier_effect(measure: t.Measure, assumption: Assumption, say: Phrasing) -> Restated | None:
-    """The local average treatment effect, with no defiers, as the Wald ratio (Imbens and Angrist, 1994)."""
+    """The local average treatment effect, with no defiers, as the Wald ratio (Imbens and Angrist 1994)."""
     z, treatment, graph = assumption.cause, assumption.effect, say.study.graph
     arms, rest = {}, []
     for event in conjuncts(measure.evidence):
@@ -209,7 +209,7 @@ def _complier_effect(measure: t.Measure, assumption: Assumption, say: Phrasing) 
 
 def _monotone_response(measure: t.Measure, assumption: Assumption, say: Phrasing) -> Restated | None:
     """Under monotonicity y[t = low] implies y[t = high], so any function of the two is linear in them, and splits into
-    single worlds (Tian and Pearl, 2000)."""
+    single worlds (Tian and Pearl 2000)."""
     cause, effect = assumption.cause, assumption.effect
     levels = say.two_levels(cause) + say.two_levels(effect)
     if not say.two_levels(cause) or any(isinstance(level, str) for level in levels):

@@ -24,7 +24,7 @@ MAX_EXACT = 5
 class Game:
     """The cooperative game of an attribution, whose players are the noises or mechanisms upstream of the target.
 
-    For an anomaly it follows Budhathoki and others (2022), and for a change, Budhathoki and others (2021).
+    For an anomaly it follows Budhathoki et al. (2022), and for a change, Budhathoki et al. (2021).
     """
 
     term: t.Attribution

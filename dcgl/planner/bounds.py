@@ -1,4 +1,4 @@
-"""Partial identification: bounds from a linear program (Balke and Pearl, 1997), or else from other measures."""
+"""Partial identification: bounds from a linear program (Balke and Pearl 1997), or else from other measures."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -99,7 +99,7 @@ def by_complement(measure: t.Measure, say: Phrasing) -> t.Term | None:
 
 
 def _frechet(measure: t.Measure, say: Phrasing, stratified: bool) -> Range | None:
-    """Fréchet bounds on a joint probability over several worlds, from each world's own (Tian and Pearl, 2000).
+    """Fréchet bounds on a joint probability over several worlds, from each world's own (Tian and Pearl 2000).
 
     `stratified` applies them within each actual level of the assigned node, which is what makes them sharp.
     """

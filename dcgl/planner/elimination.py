@@ -1,4 +1,4 @@
-"""Plans variable elimination (Zhang and Poole, 1994) for the part of a plan that is finite."""
+"""Plans variable elimination (Zhang and Poole 1994) for the part of a plan that is finite."""
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable

@@ -1,6 +1,6 @@
 """A query on a graph with undirected edges: which orientations it can tell apart, and its verdict over those.
 
-As in IDA (Maathuis, Kalisch and Bühlmann, 2009), the answer is the set of the values under each.
+As in IDA (Maathuis, Kalisch and Bühlmann 2009), the answer is the set of the values under each.
 """
 
 from collections.abc import Callable, Iterator
@@ -99,7 +99,7 @@ def _at_most(leaves: Iterator[Pattern]) -> list[Pattern]:
 
 
 def _split(pattern: Pattern, choice: Choice) -> Iterator[Pattern]:
-    """Classes of orientations, within each of which no edge is left that matters (after Guo and Perković, 2021)."""
+    """Classes of orientations, within each of which no edge is left that matters (after Guo and Perković 2021)."""
     pending = [pattern]
     while pending:
         branch = pending.pop()
@@ -158,7 +158,7 @@ class _Relevance:
     def first_step(self, pattern: Pattern) -> Arrow | None:
         """An open edge that starts a path along which a node that is set may act on one that is read.
 
-        If there is none, all members of an equivalence class give one interventional distribution (Perković, 2020).
+        If there is none, all members of an equivalence class give one interventional distribution (Perković 2020).
         """
         for assigned, read in self.worlds:
             for source in sorted(assigned & pattern.parents.keys()):

@@ -122,7 +122,7 @@ def _interactions(
 class Projection:
     """Weighted least squares on features, with an intercept for each cell, after any `earlier` projection.
 
-    Each of the `crossed` groupings has intercepts too, which alternating projections take out (Gaure, 2013).
+    Each of the `crossed` groupings has intercepts too, which alternating projections take out (Gaure 2013).
     """
 
     def __init__(

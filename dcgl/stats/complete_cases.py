@@ -1,4 +1,4 @@
-"""Inverse probability weights, under which the complete cases stand for all the rows (Robins and others, 1994)."""
+"""Inverse probability weights, under which the complete cases stand for all the rows (Robins et al. 1994)."""
 
 from collections.abc import Sequence
 

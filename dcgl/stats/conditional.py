@@ -1,4 +1,4 @@
-"""Conditional independence tests: the generalised covariance measure (Shah and Peters, 2020), over several features.
+"""Conditional independence tests: the generalised covariance measure (Shah and Peters 2020), over several features.
 
 Features of both columns are regressed on a basis of those given, and score tests ask whether the two sets of residuals
 are correlated. The bias is the product of the two regressions' errors, and the variance is estimated from the rows.

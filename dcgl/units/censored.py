@@ -1,4 +1,4 @@
-"""A unit whose values are clamped between a floor and a cap, as in the Tobit model (Tobin, 1958)."""
+"""A unit whose values are clamped between a floor and a cap, as in the Tobit model (Tobin 1958)."""
 
 from dataclasses import dataclass
 from math import isfinite

@@ -1,4 +1,4 @@
-"""Normalising flows of rational-quadratic splines (Durkan, Bekasov, Murray and Papamakarios, 2019)."""
+"""Normalising flows of rational-quadratic splines (Durkan, Bekasov, Murray and Papamakarios 2019)."""
 
 from dataclasses import dataclass, field
 from math import log

@@ -4,8 +4,8 @@ Each fold is valued with a rule that the other folds chose. So a pair of rows co
 validation row, and the part of the variance that comes from the rule's own variation is up to twice what the influence
 values show. That part is added again. It vanishes if the folds agree on the rule.
 
-It is a local method, checked by simulation. Luedtke and van der Laan (2016) validate sequentially instead, which
-values rules that were learned from far fewer rows.
+It is a local method, checked by simulation. Luedtke and van der Laan (2016a, on optimal rules that are not unique)
+validate sequentially instead, which values rules that were learned from far fewer rows.
 """
 
 from math import sqrt

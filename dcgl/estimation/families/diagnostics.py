@@ -158,7 +158,7 @@ class ResidualDiagnostics:
     @cached_property
     def _blocks(self) -> list[Tensor]:
         """The alternatives of the tests, each [rows, columns]: cosines of the centre's rank, the features, their
-        squares, and random Fourier features (Rahimi and Recht, 2007)."""
+        squares, and random Fourier features (Rahimi and Recht 2007)."""
         if not self.features.shape[1]:
             return []
         ranks = torch.searchsorted(self.centre.sort().values, self.centre.contiguous()) / len(self.centre)

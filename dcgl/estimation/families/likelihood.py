@@ -62,7 +62,7 @@ class Architecture:
 class ShapeFit:
     """A shape model in training. Adam fits all its weights, and Newton's method its last layer and direct slopes.
 
-    The information is estimated by the outer product of the rows' scores (Berndt, Hall, Hall and Hausman, 1974).
+    The information is estimated by the outer product of the rows' scores (Berndt, Hall, Hall and Hausman 1974).
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""A district fitted with no latent: each node given the earlier ones and what they read (Tian and Pearl, 2002).
+"""A district fitted with no latent: each node given the earlier ones and what they read (Tian and Pearl 2002).
 
 Nothing in it is hard to train, so it shows what likelihood a fit of the latents should reach.
 It holds in the rows where no experiment touches the district.

@@ -1,4 +1,4 @@
-"""Adaptive Gauss-Hermite quadrature over standard Normal noise (Naylor and Smith, 1982).
+"""Adaptive Gauss-Hermite quadrature over standard Normal noise (Naylor and Smith 1982).
 
 A product rule is moved and scaled to where each integrand has its mass. The limits on its moves are local heuristics.
 """

@@ -91,7 +91,7 @@ def _noise(fit: RegressionFit, rows: Tensor) -> float:
 
 
 def _prognostic_distance(fit: RegressionFit, slopes: Tensor, arm: Arm, population: Tensor, noise: float) -> float:
-    """The mean squared distance from the arm's mean prognostic score (Hansen, 2008): the population's over the arm's.
+    """The mean squared distance from the arm's mean prognostic score (Hansen 2008): the population's over the arm's.
 
     The score is the fit less the linear effect, by `slopes` [features], of the arm's predictor. `population` has the
     indices of some records. It is 0 if their distance is small beside the variance of the `noise`.
@@ -115,7 +115,7 @@ def _lack_of_fit(fit: RegressionFit, rows: Tensor) -> float:
     """The greater of two z statistics on these records' held-out residuals.
 
     One is for a slope in the fit itself, which tests its calibration. The other is for random slopes in all the
-    features: a score test of a variance component (Goeman, van de Geer and van Houwelingen, 2006).
+    features: a score test of a variance component (Goeman, van de Geer and van Houwelingen 2006).
     """
     regression = fit.regression
     weight, count = regression.weight[rows], regression.dataset.count[rows]

@@ -7,7 +7,7 @@ most of an effect is then extrapolation. So the arm's mean is averaged over five
 - the pooled fit at the reference level, plus an effect that is constant, or a line that is shrunk apart from it;
 - the plain mean of the arm's rows, or a separate fit to them.
 
-The weights are pseudo-Bayesian model averaging (Geisser and Eddy, 1979; Yao et al., 2018): a prior times the held-out
+The weights are pseudo-Bayesian model averaging (Geisser and Eddy 1979; Yao et al. 2018): a prior times the held-out
 likelihood. Each replicate is that of one candidate, so that an interval holds all that the rows leave open.
 """
 
@@ -39,7 +39,7 @@ PRIOR_ODDS = (1, 8, 1, 4, 4)
 half is on pooling, and where the rows reject a constant effect, the arms' slopes are likelier unrelated than near."""
 WINDOW = 1 / 20
 REJECTED = 1.645
-"""A candidate is plausible if it has `WINDOW` times the best likelihood, as in Occam's window (Madigan and Raftery,
+"""A candidate is plausible if it has `WINDOW` times the best likelihood, as in Occam's window (Madigan and Raftery
 1994); or if its deviance is higher by under so many standard errors, as when a few rows make all the difference."""
 LEAST_REPLICATES = 1 / 8
 """About the least share of the replicates that a candidate gets: enough for a 95% interval to reach it."""

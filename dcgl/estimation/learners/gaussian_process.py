@@ -1,6 +1,6 @@
 """Gaussian process regression, with a sum of Gaussian kernels that each have a length scale for each feature.
 
-That is automatic relevance determination (Rasmussen and Williams, 2006, chapter 5). With several kernels, a baseline
+That is automatic relevance determination (Rasmussen and Williams 2006, chapter 5). With several kernels, a baseline
 and an effect can depend on different features. The length scales maximise the marginal likelihood of random subsets of
 the rows, by Adam. A loss other than squares is taken as its working problem at the linear fit until the last layer.
 """

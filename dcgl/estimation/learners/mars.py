@@ -1,4 +1,4 @@
-"""Multivariate adaptive regression splines (MARS; Friedman, 1991), with smooth and sharp steps beside the hinges."""
+"""Multivariate adaptive regression splines (MARS; Friedman 1991), with smooth and sharp steps beside the hinges."""
 
 from torch import Tensor
 

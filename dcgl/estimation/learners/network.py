@@ -144,7 +144,7 @@ def _is_additive_model_adequate(task: LearningTask) -> bool:
 
 
 class MultiHeaded(Perceptron):
-    """With an output layer for each level of the likeliest parent, as in TARNet (Shalit et al., 2017)."""
+    """With an output layer for each level of the likeliest parent, as in TARNet (Shalit et al. 2017)."""
 
     def is_promising(self, task: LearningTask) -> bool:
         return False

@@ -1,4 +1,4 @@
-"""Projection pursuit regression (Friedman and Stuetzle, 1981): smooth functions of one or two indices.
+"""Projection pursuit regression (Friedman and Stuetzle 1981): smooth functions of one or two indices.
 
 An index is a weighted sum of the features. Each arm has its own function of it, but the arms share the weights, so a
 small arm learns from a large one which parents matter, and how much. It is fitted by Gauss-Newton steps.
@@ -151,7 +151,7 @@ class _IndexModel:
         return fit
 
     def hessian_direction(self, fit: RidgeFit) -> Tensor | None:
-        """[fits, features read]: the residuals' principal Hessian direction (Li, 1992), if it is more than chance."""
+        """[fits, features read]: the residuals' principal Hessian direction (Li 1992), if it is more than chance."""
         weights, residuals = self.sample.working(self.raw(fit.coefficients))
         whiten = whitening(self.covariance, 0.1)
         white, scores = (self.features @ whiten).clamp(-4, 4), weights * residuals

@@ -1,7 +1,7 @@
 """Random effects for the levels of a name, a date or a number that repeats, such as a store's.
 
 Effects that were shrunk toward 0 would leave part of their confounding to the other predictors. So each is shrunk
-toward a regression on its own rows' means of those predictors (Mundlak, 1978), whose slopes then come from comparisons
+toward a regression on its own rows' means of those predictors (Mundlak 1978), whose slopes then come from comparisons
 within one value, as with fixed effects. The means read no target, so that all the folds' rows may go into them.
 A value's own slope in another predictor, such as a store's effect of a treatment, is shrunk in the same way.
 Under a linear conditioner the effects are fixed: they are not shrunk.

@@ -1,4 +1,4 @@
-"""Stacking (Wolpert, 1992; Breiman, 1996): a convex combination of candidates, chosen on held-out rows."""
+"""Stacking (Wolpert 1992; Breiman 1996): a convex combination of candidates, chosen on held-out rows."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

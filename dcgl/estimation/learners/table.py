@@ -85,7 +85,7 @@ class _Tabulation:
 
 @dataclass(frozen=True)
 class TableFit(RegressionFit):
-    """Its replicates are exact Bayesian-bootstrap means (Rubin, 1981), with a prior for cells that have few rows."""
+    """Its replicates are exact Bayesian-bootstrap means (Rubin 1981), with a prior for cells that have few rows."""
 
     linear_fit: LinearFit
     tabulation: _Tabulation

@@ -125,7 +125,7 @@ class _TermSearch:
         return self._expansion(fit.coefficients[0], fit.ridge[0], torch.zeros_like(fit.ridge[0]))
 
     def averaged(self) -> Expansion:
-        """An approximate posterior mean, by perturb-and-MAP (Papandreou and Yuille, 2011): costs get Gumbel noise.
+        """An approximate posterior mean, by perturb-and-MAP (Papandreou and Yuille 2011): costs get Gumbel noise.
 
         A term's prior is a Normal with its mean square as the variance, and a centre that makes its mean the optimum.
         """

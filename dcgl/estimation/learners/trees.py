@@ -1,4 +1,4 @@
-"""A sum of rules, each like a leaf of a regression tree: a rule ensemble (Friedman and Popescu, 2008).
+"""A sum of rules, each like a leaf of a regression tree: a rule ensemble (Friedman and Popescu 2008).
 
 It is fitted as totally corrective boosting is: after each round of new rules, all the coefficients are refitted. The
 search is that of MARS with steps alone, and ends by averaging over many good sets of rules.

@@ -183,7 +183,7 @@ class NormalMixture:
     def proposals(self, raw: Tensor, state: Tensor, rng: torch.Generator) -> Iterator[Proposed]:
         """Fresh draws, which cross between modes; then states nearby, which suit children that leave little room.
 
-        The nearby ones are laid around a point near the state, so that none of them stands out (Tjelmeland, 2004).
+        The nearby ones are laid around a point near the state, so that none of them stands out (Tjelmeland 2004).
         """
         fresh = torch.cat([state[:, None], self.sample(raw[:, None].expand(-1, TRIES, -1), rng)], 1)
         yield fresh, torch.zeros_like(fresh)

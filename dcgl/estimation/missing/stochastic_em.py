@@ -1,6 +1,6 @@
-"""Stochastic EM (Celeux and Diebolt, 1985): fits the imputation models and draws the missing cells in turn.
+"""Stochastic EM (Celeux and Diebolt 1985): fits the imputation models and draws the missing cells in turn.
 
-Aitken's acceleration (Louis, 1982) speeds it up, and the bootstrap weights pass on what is left uncertain. The numbers
+Aitken's acceleration (Louis 1982) speeds it up, and the bootstrap weights pass on what is left uncertain. The numbers
 of rounds and the limits are local heuristics.
 """
 
@@ -202,7 +202,7 @@ class _StochasticEM:
 
     def _scores(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each record's score; the deviations from it of its imputations' scores, if it has several; and the missing
-        information, which is the variance of the score within the records (Louis, 1982)."""
+        information, which is the variance of the score within the records (Louis 1982)."""
         imputations, layout, multiple = self.imputations, self.imputations.layout, self.imputations.layout.multiple
         parts = (
             fit.scores(imputations.observations(name)) * imputations.informative[name][:, None]

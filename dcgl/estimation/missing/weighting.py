@@ -2,7 +2,7 @@
 
 An imputed level would have to carry that level's own effects, of which a few rows say little. Any other leaves its row
 confounded. So the rows that have the name stand for those that lack it. Their weights are calibrated (Deville and
-Särndal, 1992), so that every other column keeps the mean that it has in all the rows.
+Särndal 1992), so that every other column keeps the mean that it has in all the rows.
 """
 
 from dataclasses import replace

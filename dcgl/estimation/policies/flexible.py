@@ -71,7 +71,8 @@ class ScoreRegression:
 
 
 def budget_threshold(gains: Tensor, weight: Tensor, share: float) -> float:
-    """The least threshold, from 0 up, that at most this share of the weight is over (Luedtke and van der Laan 2016).
+    """The least threshold, from 0 up, that at most this share of the weight is over (Luedtke and van der Laan 2016b,
+    on treatment under limited resources).
 
     It lies midway between two of the gains, and parts none that are tied.
     """

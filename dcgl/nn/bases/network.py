@@ -1,4 +1,4 @@
-"""Multilayer perceptrons: the Graphical Conditioner of Parafita and Vitrià, which reads a node's parents alone."""
+"""Multilayer perceptrons. One that all nodes share is the Graphical Conditioner (Parafita and Vitrià 2022)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A varying-coefficient basis (Hastie and Tibshirani, 1993): features times smooth functions of a dose."""
+"""A varying-coefficient basis (Hastie and Tibshirani 1993): features times smooth functions of a dose."""
 
 from math import pi
 
@@ -45,7 +45,7 @@ class VaryingCoefficients(Basis):
 def waves(place: Tensor, count: int, length: float) -> Tensor:
     """[rows, count]: sines on twice the range that `place` [rows] has from 0 to 1, with a variance of about 1 in all.
 
-    Their amplitudes follow the spectrum of a Matérn 5/2 kernel of this length scale (Solin and Särkkä, 2020).
+    Their amplitudes follow the spectrum of a Matérn 5/2 kernel of this length scale (Solin and Särkkä 2020).
     """
     frequencies = torch.arange(1, count + 1, dtype=place.dtype, device=place.device)[:, None] * (pi / 2)
     amplitudes = (1 + (frequencies * length) ** 2 / 5) ** -1.5

@@ -3,7 +3,7 @@
 A plan draws instances of nodes from fitted factors. To first order, its error is a sum over those instances: how much
 the measure changes if the instance takes a row's own value in place of a draw, weighted by how much likelier the plan
 is than the data to reach that row's parents (the von Mises expansion; Kennedy 2022). The weight is the Riesz
-representer (Chernozhukov et al. 2022). Instances with the same weight are taken together, as one stage:
+representer (Chernozhukov, Newey and Singh 2022). Instances with the same weight are taken together, as one stage:
 
     value = mean over rows of   plan(first stage at the row)
                                 + Σ over later stages   weight · (plan(stage at the row) − plan(stage drawn))

@@ -9,10 +9,10 @@ is too. A mechanism is tilted along many directions, a sieve, whose scores are s
     value        = plug-in + Σ over the mechanisms Σ over the rows g' I⁻¹ s(row)
 
 The gradient is the likelihood-ratio estimator (Glynn 1990), and g' I⁻¹ s is the influence function projected on the
-sieve, as in automatic debiasing (Chernozhukov et al. 2022). It weighs a row by how much likelier its parents are under
-the assignment than in the data, and not by a product of propensities over its whole history. So the weights do not
-degenerate as periods are added (Kallus and Uehara 2020), any rule or dose is treated alike, and the work is linear in
-the periods.
+sieve, as in automatic debiasing (Chernozhukov, Newey and Singh 2022). It weighs a row by how much likelier its parents
+are under the assignment than in the data, and not by a product of propensities over its whole history. So the weights
+do not degenerate as periods are added (Kallus and Uehara 2020), any rule or dose is treated alike, and the work is
+linear in the periods.
 
 `cohort` has the units that histories start from, `dynamics` the mechanisms, and `simulation` draws from them. `targets`
 reads the measures off the draws, `sieve` has the scores, which are `components` times a `parent_basis`, and
