@@ -1,7 +1,7 @@
 """Plans that check whether the data has what an answer needs."""
 
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import lru_cache, reduce
 
 from dcgl.arrays import np
 from dcgl.data.study import Study
@@ -110,7 +110,8 @@ def _check_assignment(checks: _Checks, name: str, world: t.World, value: int, af
     if value in (natural, seen):
         return
     checks.add("beyond", name, Beyond(name, (value,)))
-    if study.domains[name].levels and (rare := _levels_in_few_clusters(study, name)):
+    has_clusters = study.table is not None and study.table.clusters is not None
+    if has_clusters and study.domains[name].levels and (rare := _levels_in_few_clusters(study, name)):
         checks.add("clusters", "", Apply("in", (value, *map(worlds.constant, rare))))
     # An experiment gives every unit a chance of each value that it tries.
     untried = Beyond(name, (value,), when_set=True) if any(name in regime for regime in study.regimes) else None
@@ -135,13 +136,13 @@ def _check_assignment(checks: _Checks, name: str, world: t.World, value: int, af
         checks.add("impossible", name, Closed("impossible", (mechanism, value)), *differs)
 
 
-def _levels_in_few_clusters(study: Study, name: str) -> list[float]:
+@lru_cache(maxsize=1)
+def _levels_in_few_clusters(study: Study, name: str) -> tuple[float, ...]:
     table = study.table
-    if table is None or table.clusters is None:
-        return []
+    assert table is not None and table.clusters is not None
     pairs = np.unique(np.column_stack([table.values[name], table.clusters])[~np.isnan(table.values[name])], axis=0)
     levels, clusters = np.unique(pairs[:, 0], return_counts=True)
-    return levels[clusters < LEAST_CLUSTERS].tolist()
+    return tuple(levels[clusters < LEAST_CLUSTERS].tolist())
 
 
 def _companions(builder: Builder, name: str, affected: set[str]) -> set[str]:

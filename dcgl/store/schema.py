@@ -156,7 +156,7 @@ SCHEMA = (
     Record("latent_fit", DistrictFit, "nodes heldout_loglik factorised_loglik falls_short converged determined"),
 
     # Debiased answers and targeted factors
-    Record("one_step", Debiased, "value replicate_errors=moves checks smoothed"),
+    Record("one_step", Debiased, "value replicate_errors=moves checks smoothed traits"),
     Record("targeted_predictor", TargetedPredictor, "initial strata propensities coefficients=moves",
            moves=lambda predictor: predictor.moves.mT),
     Record("strata", Strata, "position low step count"),

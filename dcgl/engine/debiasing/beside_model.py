@@ -8,15 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.engine.checks import ESTIMATOR, Checks, merge
-from dcgl.engine.debiasing.functionals import (
-    HAS_LEVELS,
-    IS_LOCAL,
-    IS_PARTIAL,
-    IS_RATIO,
-    IS_UNCOVERED,
-    UNSUPPORTED,
-    Debiased,
-)
+from dcgl.engine.debiasing.functionals import UNSUPPORTED, Debiased
 from dcgl.estimation.dataset import Dataset
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator, normal
@@ -46,18 +38,14 @@ class BesideModel:
 
     def combined(self, estimate: Debiased) -> tuple[Tensor, Checks]:
         """The measure as [members, points], and checks that include which estimator gave each point."""
-        is_local, is_unsupported, lacks_rows = (estimate.checks[key] > 0 for key in (IS_LOCAL, UNSUPPORTED, LACKS_ROWS))
+        is_local, is_unsupported = estimate.has("local"), estimate.checks[UNSUPPORTED] > 0
+        lacks_rows = estimate.checks[LACKS_ROWS] > 0
         is_debiased = ~(is_unsupported | lacks_rows)
-        checks = {
-            key: share * (is_debiased | (key[0] not in _OF_DEBIASED))
-            for key, share in estimate.checks.items()
-            if key not in (HAS_LEVELS, IS_LOCAL, IS_RATIO, IS_PARTIAL, IS_UNCOVERED)
-        }
+        checks = {key: share * (is_debiased | (key[0] not in _OF_DEBIASED)) for key, share in estimate.checks.items()}
         values = self._with_local_errors(estimate, is_debiased)
         if is_unsupported.any():
             values[:, is_unsupported] = self._model(is_unsupported, checks, targeted=True)
-        is_uncovered = estimate.checks.get(IS_UNCOVERED, torch.zeros_like(is_local)) > 0
-        if self.kind in ("E", "P") and (where := is_uncovered & is_unsupported & ~is_local).any():
+        if self.kind in ("E", "P") and (where := estimate.has("uncovered") & is_unsupported & ~is_local).any():
             # Poorer overlap must not make an answer surer, so the interval keeps the error of the rows' own estimate.
             moves = self._of_members(estimate.moves[:, where])
             values[:, where] += _residualised(moves, values[:, where] - values[0, where])
@@ -79,10 +67,9 @@ class BesideModel:
         centre, moves = estimate.value, self._of_members(estimate.moves)
         if self.kind.endswith("density"):
             centre, moves = centre.log(), (moves / centre).nan_to_num(0, 0, 0)
-        values, is_local = centre + moves, estimate.checks[IS_LOCAL] > 0
-        is_ratio = estimate.checks.get(IS_RATIO, torch.zeros_like(is_local)) > 0
-        is_partial = estimate.checks.get(IS_PARTIAL, torch.zeros_like(is_local)) > 0
-        is_assisted = is_ratio | ((is_local | is_partial) & (self.estimator == ONE_STEP))
+        values, is_ratio = centre + moves, estimate.has("ratio")
+        leaves_error = estimate.has("local") | estimate.has("partial") | estimate.has("levels")
+        is_assisted = is_ratio | (leaves_error & (self.estimator == ONE_STEP))
         if (where := is_debiased & (is_assisted | estimate.smoothed.isfinite())).any():
             fitted = self._model(where, {})
             fitted = fitted.log() if self.kind == "density" else fitted
@@ -90,10 +77,10 @@ class BesideModel:
             values[:, where] += torch.where(is_ratio[where], fitted[0], 0)
             values[:, where] += _residualised(fitted - fitted[0], moves[:, where]) * is_assisted[where]
             values[:, where] += (estimate.smoothed[where] - fitted[0]).nan_to_num(0, 0, 0) * allowance
-            if self.kind in ("E", "P") and HAS_LEVELS in estimate.checks:
+            if self.kind in ("E", "P"):
                 # The rows of a level are in one another's fits, so influence values miss most of the correction's
                 # noise. Its square stands for its variance: a local heuristic, which errs on the wide side.
-                is_grouped = (estimate.checks[HAS_LEVELS] > 0) & is_assisted
+                is_grouped = estimate.has("levels") & is_assisted
                 correction = ((centre[where] - fitted[0]) * is_grouped[where]).nan_to_num(0, 0, 0)
                 values[:, where] += 1.96 * correction * allowance
         return values.exp() if self.kind == "density" else values

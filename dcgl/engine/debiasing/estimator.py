@@ -3,8 +3,10 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from hashlib import blake2b
+from itertools import chain
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -36,6 +38,9 @@ DIFFERENCE_STEP = 1.5
 FEW_VALUES = 12
 """Up to so many distinct replicates of such a value, the measure is found at each."""
 
+Key = TypeVar("Key")
+_Join = Callable[[list[Tensor]], Tensor]
+
 
 def estimate(
     measure: t.Measure,
@@ -63,13 +68,12 @@ def estimate(
     if distinct.shape[1] > MAX_POINTS:
         values, checks = plug_in(points)
         return values, checks | ({} if points.rows else {("long", ""): torch.ones_like(values[0])})
-    debiased = estimator.at(distinct)
-    checks = {key: share[which].float() for key, share in debiased.checks.items()}
-    moves = debiased.moves[: members.replicates, which].double()
+    debiased = _joined([estimator.at(distinct)], lambda tensors: tensors[0][..., which])
+    moves = debiased.moves[: members.replicates].double()
     for index, values in enumerate(known, 1):
         if members.rounds and len(values) > 1 and (values != values[0]).any():
             moves = moves + estimator.moves_with(at_fit, index, values[members.folds :])
-    at_points = Debiased(debiased.value[which], moves, checks, debiased.smoothed[which])
+    at_points = replace(debiased, moves=moves, checks={key: share.float() for key, share in debiased.checks.items()})
     return BesideModel(measure.kind, estimator.name, points, plug_in, store.dataset, members).combined(at_points)
 
 
@@ -123,15 +127,9 @@ class _Estimator:
         for chunk in known.split(points_at_once, 1):
             summands = [self._summand(summand, nuisances, chunk) for summand in self.summands]
             parts.append(reduce(_sum, summands))
-        never = [torch.zeros_like(part.value, dtype=torch.bool) for part in parts]
-        keys = dict.fromkeys(key for part in parts for key in part.checks)
-        checks = {
-            key: torch.cat([part.checks.get(key, none) for part, none in zip(parts, never, strict=True)])
-            for key in keys
-        }
-        checks[LACKS_ROWS] = torch.cat(never) | (not self.store.has_rows)
-        value, moves = torch.cat([part.value for part in parts]), torch.cat([part.moves for part in parts], 1)
-        return Debiased(value, moves, checks, torch.cat([part.smoothed for part in parts]))
+        estimate = _joined(parts, partial(torch.cat, dim=-1))
+        estimate.checks[LACKS_ROWS] = torch.full_like(estimate.value, not self.store.has_rows, dtype=torch.bool)
+        return estimate
 
     def _summand(self, influence: Influence, nuisances: Nuisances, known: Tensor) -> Debiased:
         """Where bias is left, the fits behind it are made again with more capacity.
@@ -146,13 +144,10 @@ class _Estimator:
         first_value = leaner.estimate().value if leaner else estimate.value
         if remedy := with_richer_fits(summand, estimate):
             richer, is_biased = remedy
-            estimate = _either(is_biased, self._estimate(richer), estimate)
+            estimate = _joined([self._estimate(richer), estimate], lambda pair: torch.where(is_biased, *pair))
         if leaner or remedy:
             change = (estimate.value - first_value).nan_to_num(0, 0, 0)
             estimate = replace(estimate, moves=estimate.moves + change * bias_allowance(nuisances.dataset))
-        if self.store.study.graph.policies_in(self.measure) and not self.uses_fold_rules:
-            # What a rule gives to no row is no tail of a distribution.
-            estimate.checks.pop(("eventless", ""), None)
         if influence.residuals and self.store.has_rows:
             estimate.checks["disagrees", influence.irrelevant] = summand.has_biased_residuals(influence.residuals)
         return estimate
@@ -229,18 +224,26 @@ def _dataset(summands: Sequence[Influence], store: FactorStore) -> Dataset:
 
 
 def _sum(first: Debiased, second: Debiased) -> Debiased:
-    both = {key: first.checks[key].maximum(second.checks[key]) for key in first.checks.keys() & second.checks.keys()}
-    checks = first.checks | second.checks | both
+    total = _joined([first, second], lambda pair: torch.add(*pair), lambda pair: torch.maximum(*pair))
     # Summands that are the same but for rounding cancel, or an interval of no width would exclude 0.
-    total = first.value + second.value
-    value = torch.where(total.abs() < 1e-12 * first.value.abs(), 0, total)
-    return Debiased(value, first.moves + second.moves, checks, first.smoothed + second.smoothed)
+    return replace(total, value=torch.where(total.value.abs() < 1e-12 * first.value.abs(), 0, total.value))
 
 
-def _either(where: Tensor, then: Debiased, otherwise: Debiased) -> Debiased:
-    checks = {key: torch.where(where, then.checks.get(key, False), share) for key, share in otherwise.checks.items()}
-    value, moves = torch.where(where, then.value, otherwise.value), torch.where(where, then.moves, otherwise.moves)
-    return Debiased(value, moves, checks, otherwise.smoothed)
+def _joined(parts: Sequence[Debiased], join: _Join, join_masks: _Join | None = None) -> Debiased:
+    """Each tensor joined with its like. A part that lacks a check or a trait has it at no point."""
+    nowhere = [torch.zeros_like(part.value, dtype=torch.bool) for part in parts]
+
+    def masks(every: list[dict[Key, Tensor]]) -> dict[Key, Tensor]:
+        keys, pairs = dict.fromkeys(chain(*every)), list(zip(every, nowhere, strict=True))
+        return {key: (join_masks or join)([own.get(key, none) for own, none in pairs]) for key in keys}
+
+    return Debiased(
+        join([part.value for part in parts]),
+        join([part.moves for part in parts]),
+        masks([part.checks for part in parts]),
+        join([part.smoothed for part in parts]),
+        masks([part.traits for part in parts]),
+    )
 
 
 def _text(term: t.Term) -> str:

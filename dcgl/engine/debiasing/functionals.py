@@ -1,9 +1,10 @@
 """One summand of a measure by its one-step estimator: a mean, a variance, a quantile or a density."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from math import prod
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -38,15 +39,16 @@ LEPSKI = 2.5
 
 UNSUPPORTED = ("unsupported", "")
 """The check that leaves a point to the model."""
-IS_LOCAL, IS_RATIO = ("local", ""), ("ratio", "")
-"""Where a kernel was used, and where the value is a density's ratio to the model's. Neither is a failure."""
-HAS_LEVELS = ("levels", "")
-"""Where a corrected fit has an effect for each of many levels. It is no failure."""
-IS_UNCOVERED = ("uncovered", "")
-"""Where rows are not few, but too much of the population has none like it. `UNSUPPORTED` then fails."""
-IS_PARTIAL = ("partial", "")
-"""Where the correction leaves a part of the model's error: in the rows that its weights fall short of, or in the
-effects of many levels, each of which all the rows of a level share."""
+
+Trait = Literal["local", "ratio", "levels", "uncovered", "partial"]
+"""How an estimate was made at a point, which decides what the fitted model adds to it.
+
+- local: a kernel was used.
+- ratio: the value is a density's ratio to the model's.
+- levels: a corrected fit has an effect for each of many levels, whose error all the rows of a level share.
+- uncovered: rows are not few, but too much of the population has none like it. `UNSUPPORTED` then fails.
+- partial: the weights fall a little short of the population, so the correction leaves a part of the model's error.
+"""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,11 @@ class Debiased:
     checks: Checks
     smoothed: Tensor
     """[points]: its first stage alone, where a kernel stands in for exact evidence there; and NaN elsewhere."""
+    traits: dict[Trait, Tensor] = field(default_factory=dict)
+    """For some traits, the mask of the points that have it."""
+
+    def has(self, trait: Trait) -> Tensor:
+        return self.traits.get(trait, torch.zeros_like(self.value, dtype=torch.bool))
 
 
 @dataclass(frozen=True)
@@ -112,9 +119,9 @@ class Summand:
             estimate.checks[UNSUPPORTED] |= events < 2 * LEAST_ROWS
             return estimate
         domains = self.nuisances.store.study.domains
-        has_tail = self.kind == "P" and not all(domains[name].levels for name in stage.nodes[-1:])
+        has_tail = self.kind == "P" and not all(domains[name].levels for name in stage.measured)
         checks = estimate.checks | {("eventless", ""): (events == 0) & has_tail}
-        return Debiased(value, moves, checks, estimate.smoothed)
+        return replace(estimate, value=value, moves=moves, checks=checks)
 
     def _censoring_weights(self, one_step: OneStep) -> Tensor | float:
         """[points, records]: what makes up for the records that are censored before the expression is settled."""
@@ -172,7 +179,9 @@ class Summand:
         last = one_step.stages[-1]
         rows = effective_rows((last.given_evidence[0] * last.values).abs(), self.nuisances.dataset)
         is_unsupported = estimate.checks[UNSUPPORTED] | ~(rows >= 2 * LEAST_ROWS) | ~(estimate.value > 0)
-        return replace(estimate, checks=estimate.checks | {UNSUPPORTED: is_unsupported, IS_RATIO: ~self._has_mass})
+        estimate.checks[UNSUPPORTED] = is_unsupported
+        estimate.traits["ratio"] = ~self._has_mass
+        return estimate
 
     def _quantile(self) -> Debiased:
         """Solves the debiased distribution function (Firpo 2007), and inverts its replicates (Woodruff 1952)."""
@@ -208,7 +217,7 @@ class Summand:
         )
         is_far = ~(rows * level.minimum(1 - level) >= LEAST_ROWS / 2)
         checks = estimate.checks | {UNSUPPORTED: estimate.checks[UNSUPPORTED] | is_far}
-        return Debiased(value, inverse(level - moves) - value, checks, estimate.smoothed)
+        return replace(estimate, value=value, moves=inverse(level - moves) - value, checks=checks)
 
     def _one_step(self, features: Features, blocks: list[list[Block]] | None = None) -> OneStep:
         dataset, shape = self.nuisances.dataset, (len(self._widths), self.points)
@@ -235,14 +244,14 @@ class Summand:
             value = values[wider] + ((1 - evidence**-2).clamp(min=0) * difference).nan_to_num(0)
             narrower = moves[:, wider] + (evidence.clamp(max=1) * noise).nan_to_num(0)
             is_usable = rows[wider] >= LEAST_LOCAL_ROWS
-        checks = self._checks(one_step, gradient, narrower.std(0))
+        checks, traits = self._examined(one_step, gradient, narrower.std(0))
         checks[UNSUPPORTED] |= ~(rows[0] >= LEAST_ROWS)
-        return Debiased(value, narrower, checks, torch.full_like(value, torch.nan))
+        return Debiased(value, narrower, checks, torch.full_like(value, torch.nan), traits)
 
-    def _checks(self, one_step: OneStep, gradient: Tensor, error: Tensor) -> Checks:
+    def _examined(self, one_step: OneStep, gradient: Tensor, error: Tensor) -> tuple[Checks, dict[Trait, Tensor]]:
         dataset, population = self.nuisances.dataset, one_step.stages[0].mass[0] / one_step.masses[0][0, :, None]
-        keys = UNSUPPORTED, IS_UNCOVERED, IS_PARTIAL, HAS_LEVELS
-        checks = {key: torch.zeros_like(error, dtype=torch.bool) for key in keys}
+        checks = {UNSUPPORTED: torch.zeros_like(error, dtype=torch.bool)}
+        traits: dict[Trait, Tensor] = {trait: torch.zeros_like(error, dtype=torch.bool) for trait in get_args(Trait)}
         for stage, sums, leverage in zip(self.influence.stages, one_step.stages, one_step.leverages, strict=True):
             shares = sums.mass[0] / one_step.masses[0][0, :, None]
             covered = shares.sum(-1)
@@ -251,7 +260,7 @@ class Summand:
             sides = 1 + self._any_smoothed((equality.node, False) for equality in stage.baseline.equalities)
             is_uncovered = ~(covered >= (1 - 3 * spread).clamp(max=LEAST_COVERED) / sides)
             checks[UNSUPPORTED] |= is_uncovered
-            checks[IS_UNCOVERED] |= is_uncovered & (leverage.rows[0] >= LEAST_ROWS)
+            traits["uncovered"] |= is_uncovered & (leverage.rows[0] >= LEAST_ROWS)
             if (is_few := leverage.has_few_clusters[0]).any():
                 # A question about one named cluster is a question about its rows.
                 is_named = one_step.leverages[0].has_few_clusters[0] & self._names_clusters
@@ -260,9 +269,8 @@ class Summand:
                 # The fit without that fold lacks what all the others have, and its residuals would add it again.
                 by_fold = group_sums(shares, dataset.fold, dataset.members.folds, -1)
                 checks[UNSUPPORTED] |= by_fold.amax(1) > IN_ONE_FOLD * covered
-                is_short = covered < (1 - spread / 2).clamp(max=NEARLY_COVERED) / sides
-                checks[HAS_LEVELS] |= self.nuisances.has_level_effects(stage)
-                checks[IS_PARTIAL] |= is_short | checks[HAS_LEVELS]
+                traits["partial"] |= covered < (1 - spread / 2).clamp(max=NEARLY_COVERED) / sides
+                traits["levels"] |= self.nuisances.has_level_effects(stage)
             if stage.period is not None and self.nuisances.store.has_rows:
                 follow_up = self.nuisances.follow_up(stage.followed[-1])
                 checks |= follow_up.checks(stage.nodes[0], sums.horizons, sums.mass[0], leverage.rows[0])
@@ -274,8 +282,8 @@ class Summand:
                 checks["remainder", stage.nodes[-1]] = is_biased(
                     stage, self.nuisances, excess, residuals, sums.residuals[-1], error
                 )
-        checks[IS_LOCAL] = self._any_smoothed(self._is_smoothed)
-        return checks
+        traits["local"] = self._any_smoothed(self._is_smoothed)
+        return checks, traits
 
     @cached_property
     def _names_clusters(self) -> bool:

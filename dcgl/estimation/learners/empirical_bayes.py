@@ -15,9 +15,9 @@ EM_STEPS = 4
 PRIOR_VARIANCES = [10 ** (power / 2) for power in range(-12, 3)]
 """Those of the mixture's components: from nothing to far more than a standardised coefficient has."""
 _TINY = 1e-14
-LEAST_DISPERSION = 0.05
-"""Of a standardised target, where the columns could pass through every row, so that residuals cannot show the noise.
-Set by judgement."""
+SATURATED_DISPERSION = 0.05
+"""The least for a standardised target where the columns could pass through every row, so that residuals cannot show
+the noise. Set by judgement."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class TrainingSample:
         membership = one_hot(groups).double()
         mixtures = gram.new_ones(len(gram), membership.shape[1], len(PRIOR_VARIANCES))
         least = 1e-9 * gram.diagonal(dim1=1, dim2=2) + self.loss.ridge * (not self.loss.is_quadratic) + _TINY
-        least_dispersion = LEAST_DISPERSION * (self.rows <= len(groups) + 1).double()
+        least_dispersion = SATURATED_DISPERSION * (self.rows <= len(groups) + 1).double()
         proposal = fit.ridge
         for _ in range(rounds):
             ridge = torch.where(groups > 0, proposal.maximum(least), least)

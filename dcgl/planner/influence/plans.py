@@ -9,7 +9,7 @@ from dcgl.data.study import Study
 from dcgl.identify.formulas import Regime
 from dcgl.identify.worlds import Apply, Known
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import encode
+from dcgl.model.arithmetic import RULE, encode
 from dcgl.model.graph import closure
 from dcgl.planner.builder import Builder
 from dcgl.planner.closed_form import RaoBlackwelliser
@@ -101,6 +101,17 @@ class Stage:
     def is_observed(self) -> bool:
         """Whether the row's cells give the expression, with nothing drawn or integrated out."""
         return not any(isinstance(step, Draw | Closed) for step in self._expression)
+
+    @property
+    def measured(self) -> set[str]:
+        """The nodes whose cells the expression reads, other than through the rule of a policy."""
+
+        def arguments(number: int) -> tuple[int, ...]:
+            step = self.plan.steps[number]
+            return () if isinstance(step, Apply) and step.name.startswith(RULE) else step.args
+
+        steps = map(self.plan.steps.get, closure([self.observed.value], arguments))
+        return {step.node for step in steps if isinstance(step, InputCell)}
 
     @property
     def _expression(self) -> list[Step]:
