@@ -47,6 +47,16 @@ def test_flags_and_verdicts(dose, query, verdict, flags):
     assert_flags(answer, *flags)
 
 
+@pytest.mark.parametrize(
+    ("assigned", "is_flagged"), [("t + 0.1", False), ("t + 1", True), ("if t > 9.9 then 20 else t", True)]
+)
+def test_a_few_values_just_past_the_data_are_no_extrapolation(assigned, is_flagged):
+    """They take 1%, 10% and 1% of the rows past the greatest dose, and 0.5 / √n is 2%."""
+    t, noise = np.linspace(0, 10, 600), np.random.default_rng(0).normal(size=600)
+    fit = dcgl.parse(LINEAR + "node t\nnode y ~ Normal <- t").fit(pd.DataFrame({"t": t, "y": t + noise}))
+    assert ("extrapolation" in fit.query(f"E(y | do(t = {assigned}))").flags) == is_flagged
+
+
 @pytest.mark.parametrize(("family", "flags"), [("~ Normal", ["poor-fit"]), ("", [])])
 def test_a_wrong_shape_is_flagged_where_the_answer_rests_on_it(family, flags):
     rng = np.random.default_rng(0)

@@ -106,8 +106,8 @@ class Execution:
                     values[number] = self._draw(step)
                 case Closed(kind, (mechanism, *others)):
                     values[number] = self._closed(kind, mechanism, *(values[arg] for arg in others)).double()
-                case Beyond(node, (value,), when_set):
-                    values[number] = self._beyond(node, values[value], when_set).double()
+                case Beyond(node, (value,), when_set, margin):
+                    values[number] = self._beyond(node, values[value], when_set, margin).double()
             if isinstance(step, Draw | Closed) and last_reader[step.args[0]] == number:
                 self.units.pop(step.args[0], None)
             if number in filters:
@@ -229,9 +229,9 @@ class Execution:
             return torch.where(torch.isin(value, levels), unit.loglk(value).exp() < RARITIES[kind], outside)
         return outside
 
-    def _beyond(self, node: str, value: Tensor, when_set: bool) -> Tensor:
+    def _beyond(self, node: str, value: Tensor, when_set: bool, margin: float) -> Tensor:
         seen = self.store.extent(node, when_set)
         if self.store.study.domains[node].closed:
             return ~torch.isin(value, seen)
-        slack = 1e-9 * (seen[1] - seen[0])
+        slack = margin * (seen[1] - seen[0])
         return (value < seen[0] - slack) | (value > seen[1] + slack)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from dcgl.engine.check_table import CHECKS
 from dcgl.engine.checks import Checks, merge
 from dcgl.engine.cost import cost_of
 from dcgl.engine.dependence import is_determined
@@ -33,7 +34,17 @@ def guard_checks(
             mechanism = plan.steps[step.args[0]] if isinstance(step, Closed) and step.kind == "doubtful" else None
             if isinstance(mechanism, Mechanism) and not (mechanism.factor and is_determined(mechanism.factor, store)):
                 checks.pop(("determined", mechanism.node), None)
-    return checks | _scarce(checks, store)
+    return _without_slight_extrapolation(checks, store) | _scarce(checks, store)
+
+
+def _without_slight_extrapolation(checks: Checks, store: FactorStore) -> Checks:
+    """A new row lies beyond n others with a chance of 2 / n. So values that vary, as those of a shift or a mediator
+    do, fail only if they go far beyond the data, or do so for a share that could move a mean by its standard error."""
+    kept = {key: share for key, share in checks.items() if key[0] != "far"}
+    for _, node in checks.keys() - kept.keys():
+        share, is_far = checks["beyond", node], checks["far", node] > CHECKS["beyond"].threshold
+        kept["beyond", node] = share * (is_far | (share > 0.5 / store.dataset.count.sum().sqrt()))
+    return kept
 
 
 def _scarce(checks: Checks, store: FactorStore) -> Checks:

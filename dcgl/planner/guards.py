@@ -18,6 +18,8 @@ LEAST_MISSING = 0.01
 """A node that misses a smaller share of its cells is not checked for where it misses them."""
 MAX_INCOMPLETE = 3
 """Of many nodes with missing cells, all are seldom present at once even where each often is."""
+FAR = 0.25
+"""A judgement: a value that lies beyond the data by this share of its range is far beyond it."""
 _ENDS = {"gt": "nanmax", "ge": "nanmax", "lt": "nanmin", "le": "nanmin"}
 """For each comparison, the end of the data past which its bound leaves no row."""
 
@@ -110,6 +112,8 @@ def _check_assignment(checks: _Checks, name: str, world: t.World, value: int, af
     if value in (natural, seen):
         return
     checks.add("beyond", name, Beyond(name, (value,)))
+    if not (study.domains[name].closed or value in worlds.fixed):
+        checks.add("far", name, Beyond(name, (value,), margin=FAR))
     has_clusters = study.table is not None and study.table.clusters is not None
     if has_clusters and study.domains[name].levels and (rare := _levels_in_few_clusters(study, name)):
         checks.add("clusters", "", Apply("in", (value, *map(worlds.constant, rare))))

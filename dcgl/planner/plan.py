@@ -109,6 +109,8 @@ class Beyond:
     args: tuple[int]
     when_set: bool = False
     """Whether only the rows in which an experiment sets it count."""
+    margin: float = 1e-9
+    """By what share of the data's range a number must lie beyond it."""
 
 
 @dataclass(frozen=True)
