@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from harness import DCGL, measured
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 import dcgl
 
@@ -20,6 +20,8 @@ FIRST_SEED = 1000
 DESIGNS = {
     "200 levels of 5 rows, strong confounding": {"levels": [200], "rows": 1000, "confounding": 2},
     "300 of 6 rows, effects that vary widely": {"levels": [300], "rows": 1800, "variation": 2, "log_odds": -1},
+    "4,000 of 5 rows, a risk difference": {"levels": [4000], "rows": 20_000, "confounding": 1.5, "outcome": "risk"},
+    "4,000 of 5 rows, an odds ratio": {"levels": [4000], "rows": 20_000, "confounding": 1.5, "outcome": "odds"},
     "three crossed names, 3,000 rows": {"levels": [500, 100, 70], "rows": 3000},
 }
 PEER = """
@@ -30,17 +32,27 @@ print(fit.coef()["t"].round(3), fit.confint().loc["t"].round(3).tolist())
 """
 
 
-def simulated(seed, levels, rows, confounding=1, variation=0, log_odds=0):
-    """A table, its model and its average effect. The levels' effects confound, and may change the treatment's too."""
+def simulated(seed, levels, rows, confounding=1, variation=0, log_odds=0, outcome="number"):
+    """A table, its model and its average effect. The levels' effects confound, and may change the treatment's too.
+
+    A 0/1 outcome has the same effect in every level, on its `risk` or on its `odds`.
+    """
     rng = np.random.default_rng(seed)
     indices = [rng.permutation(rows) % count for count in levels]
     effect = sum(rng.normal(size=count)[index] for count, index in zip(levels, indices, strict=True))
     x, gain = rng.normal(size=rows), 1 + variation * effect
     t = rng.random(rows) < expit(log_odds + confounding * effect + 0.5 * x)
     names = {f"name{place}": np.char.add("s", index.astype(str)) for place, index in enumerate(indices)}
-    table = pd.DataFrame({"t": t * 1, "x": x, "y": gain * t + 2 * effect + x + rng.normal(size=rows), **names})
+    untreated, treated = {
+        "number": (2 * effect + x, 2 * effect + x + gain),
+        "risk": (0.05 + 0.4 * ndtr(effect), 0.55 + 0.4 * ndtr(effect)),
+        "odds": (expit(2 * effect + x / 2 - 0.5), expit(2 * effect + x / 2 + 0.5)),
+    }[outcome]
+    mean = np.where(t, treated, untreated)
+    y = mean + rng.normal(size=rows) if outcome == "number" else 1 * (rng.random(rows) < mean)
+    table = pd.DataFrame({"t": t * 1, "x": x, "y": y, **names})
     inputs = ", ".join(["x", *names])
-    return table, f"node {inputs}\nnode t <- {inputs}\nnode y <- t, {inputs}\n", gain.mean()
+    return table, f"node {inputs}\nnode t <- {inputs}\nnode y <- t, {inputs}\n", np.mean(treated - untreated)
 
 
 def whole_process(name, command):

@@ -4,7 +4,7 @@ from copy import deepcopy
 
 import numpy as np
 import pytest
-from conftest import assert_near, fit
+from conftest import assert_near, fit, half_width
 from scipy import stats
 from scipy.special import expit
 
@@ -406,3 +406,14 @@ def test_a_quantile_that_no_row_bears_on_is_left_to_the_model(rng):
     arm = rng.integers(3, size=600)
     fitted = fit("node a, b\nnode y <- a, b", a=arm == 1, b=arm == 2, y=arm + rng.normal(size=600))
     assert fitted.query("median(y | do(a = 1, b = 1))").verdict == "assumed"
+
+
+def test_one_outlier_with_a_great_weight_does_not_decide_an_effect(rng):
+    """The row has a propensity of 0.002. At its truncated weight it would add over 0.6 to an effect of 1."""
+    x, noise = rng.normal(size=(2, 2000))
+    x[0], noise[0] = -4, 15
+    t = rng.random(2000) < expit(1.5 * x)
+    t[0] = True
+    answer = fit(ADJUSTED, x=x, t=t * 1, y=t + x + noise).query("ate(t, y)")
+    assert answer.value == pytest.approx(1, abs=0.3)
+    assert half_width(answer) > 1

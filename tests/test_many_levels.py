@@ -6,7 +6,7 @@ import pytest
 import torch
 from conftest import fit as fitted
 from conftest import half_width
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 import dcgl
 from dcgl.data.table import MAX_ONE_HOT_LEVELS
@@ -101,6 +101,29 @@ def test_effects_that_follow_the_log_odds_of_treatment_are_followed_to_untreated
     y = t * log_odds + 0.3 * rng.normal(size=16_000)
     fit = fitted(f"set folds = 2\n{MODEL}", store=named(store), t=t * 1, y=y)
     assert fit.query("ate(t, y)").value == pytest.approx(log_odds.mean(), abs=0.08)
+
+
+def small_stores(rng, stores, size):
+    """Each row's store, the store's effect, and a treatment that follows it."""
+    store = np.arange(stores * size) % stores
+    effect = rng.normal(size=stores)[store]
+    return named(store), effect, 1 * (rng.random(len(store)) < expit(1.5 * effect))
+
+
+def test_stores_that_lack_an_arm_are_not_left_to_the_logit_scale(rng):
+    """The risk difference is 0.5 in every store. One odds ratio would make it 0.44 in the 30% that lack an arm."""
+    store, effect, t = small_stores(rng, 16_000, 5)
+    y = rng.random(len(t)) < 0.05 + 0.4 * ndtr(effect) + 0.5 * t
+    answer = fitted("node store\nnode t <- store\nnode y <- t, store", store=store, t=t, y=y * 1).query("ate(t, y)")
+    assert abs(answer.value - 0.5) < half_width(answer) < 0.04
+
+
+def test_an_error_that_the_rows_of_a_store_share_cancels(rng):
+    """The effect is additive, and the link is the logarithm. Comparisons within stores have an error of 0.016."""
+    store, effect, t = small_stores(rng, 3000, 4)
+    y = np.exp(0.7 * effect + 0.4 * rng.normal(size=len(t))) + t
+    answer = fitted(MODEL.replace("Normal", "Gamma"), store=store, t=t, y=y).query("ate(t, y)")
+    assert (answer.value, answer.flags) == (pytest.approx(1, abs=0.04), ())
 
 
 @pytest.mark.parametrize("spelt", [named, np.asarray])

@@ -159,18 +159,17 @@ class Predictor(nn.Module):
         return [term for term in self.terms if isinstance(term, BasisTerm)]
 
     @property
-    def has_level_effects(self) -> bool:
-        return any(isinstance(term.basis, LevelEffects) for term in self.basis_terms)
-
-    @property
     def adjusted_by(self) -> list[Adjustment]:
         return [adjustment for adjustment in self.adjustments if isinstance(adjustment, Adjustment)]
 
     def is_smooth_in(self, index: int) -> bool:
         """Whether near values of that predictor have near effects: not so with level effects or a period."""
-        first = sum(encoding.width for encoding in self.encodings[:index])
-        features = [term.basis.feature for term in self.basis_terms if isinstance(term.basis, LevelEffects | Harmonics)]
-        return not any(first <= feature < first + self.encodings[index].width for feature in features)
+        return index not in self.read_by(LevelEffects) | self.read_by(Harmonics)
+
+    def read_by(self, kind: type[LevelEffects | Harmonics]) -> set[int]:
+        """The indices of the predictors that have a basis of this kind."""
+        owners = [index for index, encoding in enumerate(self.encodings) for _ in range(encoding.width)]
+        return {owners[term.basis.feature] for term in self.basis_terms if isinstance(term.basis, kind)}
 
     def differs_among(self, folds: int) -> bool:
         """Whether the folds' own fits differ, as they do if each has learned its own basis."""

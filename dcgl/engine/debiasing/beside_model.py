@@ -9,9 +9,9 @@ from torch.nn.functional import pad
 
 from dcgl.engine.checks import ESTIMATOR, Checks, merge
 from dcgl.engine.debiasing.functionals import UNSUPPORTED, Debiased
+from dcgl.engine.debiasing.one_step import bias_allowance
 from dcgl.estimation.dataset import Dataset
 from dcgl.nn.members import Members
-from dcgl.nn.seeds import generator, normal
 from dcgl.planner.influence.derivation import LOCAL, ONE_STEP, PLUG_IN
 from dcgl.planner.sweeps import Points
 
@@ -79,10 +79,11 @@ class BesideModel:
             values[:, where] += (estimate.smoothed[where] - fitted[0]).nan_to_num(0, 0, 0) * allowance
             if self.kind in ("E", "P"):
                 # The rows of a level are in one another's fits, so influence values miss most of the correction's
-                # noise. Its square stands for its variance: a local heuristic, which errs on the wide side.
+                # noise. Its square stands for its variance, up to theirs: a local heuristic.
                 is_grouped = estimate.has("levels") & is_assisted
                 correction = ((centre[where] - fitted[0]) * is_grouped[where]).nan_to_num(0, 0, 0)
-                values[:, where] += 1.96 * correction * allowance
+                error = moves[:, where].square().mean(0).sqrt()
+                values[:, where] += 1.96 * correction.clamp(-error, error) * allowance
         return values.exp() if self.kind == "density" else values
 
     def _model(self, where: Tensor, checks: Checks, targeted: bool = False) -> Tensor:
@@ -94,14 +95,6 @@ class BesideModel:
     def _of_members(self, moves: Tensor) -> Tensor:
         """From [replicates, points] to [members, points]. The members of the fit itself do not move."""
         return pad(moves[: self.members.size - self.members.folds], (0, 0, self.members.folds, 0))
-
-
-def bias_allowance(dataset: Dataset) -> Tensor:
-    """[replicates, 1]: what a possible bias is multiplied by, for a 95% interval to span it.
-
-    All measures share these draws, so that in a contrast the allowances cancel as the biases do.
-    """
-    return normal((len(dataset.multipliers), 1), generator(dataset.seed, "bias"), dataset.weight) / 1.96
 
 
 def _residualised(moves: Tensor, others: Tensor) -> Tensor:

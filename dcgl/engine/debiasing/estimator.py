@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from dcgl.engine.checks import Checks
-from dcgl.engine.debiasing.beside_model import LACKS_ROWS, BesideModel, PlugIn, bias_allowance
+from dcgl.engine.debiasing.beside_model import LACKS_ROWS, BesideModel, PlugIn
 from dcgl.engine.debiasing.fold_dependence import with_fold_dependence
 from dcgl.engine.debiasing.functionals import Debiased, Summand
 from dcgl.engine.debiasing.nuisances import Nuisances
+from dcgl.engine.debiasing.one_step import bias_allowance
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.store import FactorStore
 from dcgl.identify.events import RowNodes
@@ -125,20 +126,20 @@ class _Estimator:
         points_at_once = 1 if self.measure.kind == "quantile" else max(1, MAX_HELD // len(nuisances.dataset))
         parts = []
         for chunk in known.split(points_at_once, 1):
-            summands = [self._summand(summand, nuisances, chunk) for summand in self.summands]
+            summands = [self._summand(summand, nuisances, chunk, known.shape[1]) for summand in self.summands]
             parts.append(reduce(_sum, summands))
         estimate = _joined(parts, partial(torch.cat, dim=-1))
         estimate.checks[LACKS_ROWS] = torch.full_like(estimate.value, not self.store.has_rows, dtype=torch.bool)
         return estimate
 
-    def _summand(self, influence: Influence, nuisances: Nuisances, known: Tensor) -> Debiased:
+    def _summand(self, influence: Influence, nuisances: Nuisances, known: Tensor, sweep_size: int) -> Debiased:
         """Where bias is left, the fits behind it are made again with more capacity.
 
         No test sees all of a bias, so the interval allows for as much again as added capacity has taken out, whether
         the test has asked for it or the learners have. That is a heuristic, in the spirit of Richardson extrapolation.
         """
         terms: Mapping[t.Term, Tensor] = dict(zip(self.terms, known[1:], strict=True))
-        summand = Summand(self.measure.kind, influence, nuisances, terms, known.shape[1])
+        summand = Summand(self.measure.kind, influence, nuisances, terms, known.shape[1], sweep_size)
         estimate = self._estimate(summand)
         leaner = _with_lean_fits(summand)
         first_value = leaner.estimate().value if leaner else estimate.value

@@ -15,6 +15,7 @@ from dcgl.engine.debiasing.kernels import bandwidth
 from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.engine.debiasing.one_step import Features, OneStep, StageSums
 from dcgl.engine.debiasing.remainder import is_biased
+from dcgl.engine.debiasing.small_levels import small_levels_correction
 from dcgl.engine.debiasing.small_samples import effective_rows, mid_ranks, with_rare_events
 from dcgl.estimation.weighted import group_sums
 from dcgl.model import terms as t
@@ -78,6 +79,8 @@ class Summand:
     known: Mapping[t.Term, Tensor]
     """The value of each known term, as [points]."""
     points: int
+    sweep_size: int = 1
+    """How many points are estimated in all, here and in other chunks."""
 
     def estimate(self) -> Debiased:
         if self.kind.endswith("density"):
@@ -141,15 +144,14 @@ class Summand:
         """A mean, with the correction at a dose multiplied by 1 - 1/z², or by 0 if its z statistic is under 1.
 
         A window's residuals are far noisier than a fitted curve that is right. This is the non-negative garrote
-        (Breiman 1995), which leaves a clear correction nearly whole. The replicates keep the variance of all of it.
+        (Breiman 1995), which leaves a clear correction nearly whole. Elsewhere only an outlying term is trimmed. The
+        replicates keep the variance of all of it.
         """
         treatments = (treatment for stage in self.influence.stages for treatment in stage.treatments)
         is_dose = self._any_smoothed((treatment.node, False) for treatment in treatments if treatment.is_fixed)
-        if not is_dose.any():
-            return value
         correction = value - one_step.plug_in[0, 0]
-        variance = one_step.correction_variance(torch.ones_like(one_step.means))[0]
-        return value - correction * (variance / correction**2).nan_to_num(0).clamp(max=1) * is_dose
+        noise = correction * (one_step.correction_variance() / correction**2).nan_to_num(0).clamp(max=1)
+        return value - torch.where(is_dose, noise, one_step.outlying_term())
 
     def _variance(self) -> Debiased:
         # Squares about a value that occurs lose no precision, however far from 0 the values lie.
@@ -222,7 +224,15 @@ class Summand:
     def _one_step(self, features: Features, blocks: list[list[Block]] | None = None) -> OneStep:
         dataset, shape = self.nuisances.dataset, (len(self._widths), self.points)
         every: Sequence[Iterable[Block]] = blocks or [run.blocks() for run in self._runs]
-        return OneStep([StageSums.of(stage, features, shape, dataset.weight) for stage in every], dataset)
+        stages = [StageSums.of(stage, features, shape, dataset.weight) for stage in every]
+        return OneStep(stages, dataset, self._small_levels(stages, features))
+
+    def _small_levels(self, stages: list[StageSums], features: Features) -> Tensor | None:
+        """The correction for them in the last stage whose fit compares arms within many levels, if any does."""
+        index = max((index for index, run in enumerate(self._runs) if self.nuisances.strata(run.stage)), default=None)
+        if index is None:
+            return None
+        return small_levels_correction(self._runs[index], stages[0], stages[index], features)
 
     def _feature_mean(self, one_step: OneStep) -> Debiased:
         """The mean of a single feature."""
@@ -270,7 +280,7 @@ class Summand:
                 by_fold = group_sums(shares, dataset.fold, dataset.members.folds, -1)
                 checks[UNSUPPORTED] |= by_fold.amax(1) > IN_ONE_FOLD * covered
                 traits["partial"] |= covered < (1 - spread / 2).clamp(max=NEARLY_COVERED) / sides
-                traits["levels"] |= self.nuisances.has_level_effects(stage)
+                traits["levels"] |= bool(self.nuisances.with_level_effects(stage))
             if stage.period is not None and self.nuisances.store.has_rows:
                 follow_up = self.nuisances.follow_up(stage.followed[-1])
                 checks |= follow_up.checks(stage.nodes[0], sums.horizons, sums.mass[0], leverage.rows[0])
@@ -280,7 +290,7 @@ class Summand:
                 residuals = torch.stack([OneStep.centred(kind, gradient[:, 0], one_step.means[:, 0]) for kind in kinds])
                 excess = shares / covered[:, None] - population
                 checks["remainder", stage.nodes[-1]] = is_biased(
-                    stage, self.nuisances, excess, residuals, sums.residuals[-1], error
+                    stage, self.nuisances, excess, residuals, sums.residuals[-1], error, self.sweep_size
                 )
         traits["local"] = self._any_smoothed(self._is_smoothed)
         return checks, traits

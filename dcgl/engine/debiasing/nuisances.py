@@ -1,6 +1,6 @@
 """The fitted functions that a one-step estimator rests on, each from the model that has not seen the row."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 from typing import Any
@@ -11,13 +11,16 @@ from torch.nn.functional import pad
 
 from dcgl.engine.debiasing.censoring import RARELY_FOLLOWED, FollowUp, InPeriods
 from dcgl.engine.debiasing.kernels import Marginal
-from dcgl.estimation.dataset import Dataset
+from dcgl.estimation.dataset import Dataset, distinct_rows
 from dcgl.estimation.factors import rows_of
 from dcgl.estimation.hazards import HazardProblem
+from dcgl.estimation.learners.level_screening import MIN_ROWS_PER_VALUE, has_effects
 from dcgl.estimation.missing.missingness import regress_presence
 from dcgl.estimation.store import FactorStore
+from dcgl.estimation.weighted import centred_scores
 from dcgl.identify.formulas import Regime
 from dcgl.model.censoring import censored_in, hiding
+from dcgl.nn.bases.levels import LevelEffects
 from dcgl.nn.chunks import chunks
 from dcgl.nn.factor import Factor
 from dcgl.nn.members import Members
@@ -149,10 +152,35 @@ class Nuisances:
         ranks = replace(self, among=wanted)._held_out(key, self.factor, rank)[records]
         return torch.where(censored_in(self.dataset.values, [key.target])[records], (ranks + 1) / 2, ranks)
 
-    def has_level_effects(self, stage: Stage) -> bool:
-        """Whether the mean of any of a stage's factors has an effect for each of many levels."""
-        factors = self.store.factors_for(map(self._fitted, stage.factors)).values()
-        return any(factor.predictor("mean").has_level_effects for factor in factors if "mean" in factor.predictors)
+    def with_level_effects(self, stage: Stage) -> set[str]:
+        """The predictors for each of whose many levels the mean of one of a stage's factors has an effect."""
+        factors = self.store.factors_for(map(self._fitted, stage.factors))
+        means = ((key, factor.predictor("mean")) for key, factor in factors.items() if "mean" in factor.predictors)
+        return {key.predictors[index] for key, mean in means for index in mean.read_by(LevelEffects)}
+
+    def strata(self, stage: Stage) -> list[str]:
+        """Those of them that confound the stage's arms, and whose levels have the rows to compare those within."""
+        treatments = tuple(treatment.node for treatment in stage.treatments)
+        if not (treatments and all(self.store.study.domains[name].levels for name in treatments)):
+            return []
+        dataset = self.dataset
+
+        def is_stratum(name: str) -> bool:
+            level, scores = (
+                self.groups([name]),
+                centred_scores(self.groups(treatments)[:, None].double(), dataset.weight),
+            )
+            repeats = dataset.count.sum() >= MIN_ROWS_PER_VALUE * (level.max() + 1)
+            return bool(repeats) and has_effects(level, scores, torch.arange(len(level), device=level.device), dataset)
+
+        names = sorted(self.with_level_effects(stage).difference(treatments))
+        return [name for name in names if self.once(("stratum", name, treatments), partial(is_stratum, name))]
+
+    def groups(self, names: Iterable[str]) -> Tensor:
+        """[records]: which combination of these nodes' values each has, numbered from 0."""
+        columns = {name: self.dataset.values[name].cpu().numpy() for name in names}
+        numbers = self.once(("groups", *columns), lambda: distinct_rows([*columns.values()])[1])
+        return torch.as_tensor(numbers, device=self.dataset.device)
 
     def once(self, key: Any, compute: Callable[[], Any]) -> Any:
         if key not in self._memo:

@@ -17,6 +17,9 @@ from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.weighted import multiplier_bootstrap
 from dcgl.nn.seeds import generator, normal
 
+HEAVY = 10
+"""A judgement: a row with so many times the mean weight of its arm stands for too many others to decide alone."""
+
 Features = Callable[[Tensor], list[Tensor]]
 """From the values of a measure's expression to the functions of them whose means are wanted."""
 
@@ -70,6 +73,8 @@ class StageSums:
 class OneStep:
     stages: Sequence[StageSums]
     dataset: Dataset
+    small_levels: Tensor | None = None
+    """[2, 1 + features, points]: what is added for small levels that lack an arm, and its standard error."""
 
     @cached_property
     def masses(self) -> list[Tensor]:
@@ -93,13 +98,25 @@ class OneStep:
         weights = [*(stage.mass for stage in self.stages[:-1]), self.stages[-1].given_evidence]
         return [Leverage.of(weight, self.dataset) for weight in weights]
 
-    def correction_variance(self, gradient: Tensor) -> Tensor:
-        """[bandwidths, points]: that of what later stages add to a function of the `means`, for independent rows."""
-        variance = torch.zeros_like(self.masses[0])
-        for stage, mass in zip(self.stages[1:], self.masses[1:], strict=True):
-            scores = self.centred(stage.totals, gradient, self.means) / (mass * self._totals[0])[..., None]
-            variance += (scores.square() / self.dataset.count).sum(-1)
-        return variance
+    def correction_variance(self) -> Tensor:
+        """[points]: that of what later stages add to the mean of a single feature, for independent rows."""
+        return torch.stack([(terms.square() / self.dataset.count).sum(-1) for terms in self._corrections]).sum(0)
+
+    def outlying_term(self) -> Tensor:
+        """[points]: what is to be trimmed from that mean, where one row outweighs all the others through its weight.
+
+        Its term is cut to their standard error, but its weight to no less than `HEAVY` times its arm's mean.
+        """
+        count, weight, variance = self.dataset.count, self.dataset.weight, self.correction_variance()
+        trimmed = torch.zeros_like(variance)
+        for stage, terms in zip(self.stages[1:], self._corrections, strict=True):
+            mass = stage.mass[0]
+            size, record = (terms / count).abs().max(-1, keepdim=True)
+            heavy = HEAVY * weight[record] * (mass.sum(-1) / ((mass != 0).double() @ weight))[:, None]
+            others = (variance[:, None] - size**2).clamp(min=0).sqrt()
+            kept = others.maximum(size * heavy / mass.gather(1, record).abs())
+            trimmed += (terms.gather(1, record).sign() * (size - kept).clamp(min=0)).nan_to_num(0, 0, 0)[:, 0]
+        return trimmed
 
     def moves(self, gradient: Tensor) -> Tensor:
         """[replicates, bandwidths, points]: how far each bootstrap replicate moves a function of the `means`.
@@ -119,6 +136,9 @@ class OneStep:
             multipliers = self.dataset.multipliers
             noise = normal(multipliers.shape, generator(self.dataset.seed, "rows"), multipliers)
             moves += multiplier_bootstrap(noise, of_rows / self.dataset.count.sqrt())
+        if self.small_levels is not None:
+            error = self.centred(self.small_levels[1, :, None, :, None], gradient, self.means)[..., 0] / self._totals[0]
+            moves += 1.96 * error.nan_to_num(0, 0, 0) * bias_allowance(self.dataset, "small levels")[..., None]
         return moves
 
     @staticmethod
@@ -127,9 +147,26 @@ class OneStep:
         return (gradient[..., None] * (totals[1:] - means[..., None] * totals[0])).sum(0)
 
     @cached_property
+    def _corrections(self) -> list[Tensor]:
+        """For each later stage, what each record adds to the mean of a single feature, as [points, records]."""
+        means, total = self.means[:, 0], self._totals[0, 0]
+        return [
+            self.centred(stage.totals[:, 0], torch.ones_like(means), means) / (mass[0] * total)[:, None]
+            for stage, mass in zip(self.stages[1:], self.masses[1:], strict=True)
+        ]
+
+    @cached_property
     def _totals(self) -> Tensor:
         parts = [stage.totals.sum(-1) / mass for stage, mass in zip(self.stages, self.masses, strict=True)]
-        return torch.stack(parts).sum(0)
+        return torch.stack(parts).sum(0) + (0 if self.small_levels is None else self.small_levels[0, :, None])
+
+
+def bias_allowance(dataset: Dataset, cause: str = "bias") -> Tensor:
+    """[replicates, 1]: what a possible bias is multiplied by, for a 95% interval to span it.
+
+    All measures share the draws for one cause, so that in a contrast the allowances cancel as the biases do.
+    """
+    return normal((len(dataset.multipliers), 1), generator(dataset.seed, cause), dataset.weight) / 1.96
 
 
 def _weighted(values: Tensor, weights: Tensor) -> Tensor:

@@ -34,25 +34,30 @@ MATERIAL = 0.25
 
 
 def is_biased(
-    stage: Stage, nuisances: Nuisances, excess: Tensor, residuals: Tensor, weights: Tensor, error: Tensor
+    stage: Stage, nuisances: Nuisances, excess: Tensor, residuals: Tensor, weights: Tensor, error: Tensor, tests: int
 ) -> Tensor:
     """[points]: whether the remainder is both significant and material beside the standard `error`.
 
     `excess` is the stage's representer less the population's own weight, both adding up to 1, as [points, records].
-    `residuals` are [kinds, points, records], and already times their `weights`. A bias in any kind counts.
+    `residuals` are [kinds, points, records], and already times their `weights`. A bias in any kind counts. The
+    chance of a false alarm is shared among so many `tests`, one at each point of a sweep.
     """
     is_found = torch.zeros_like(error, dtype=torch.bool)
-    covariates = tuple(name for name in stage.history if name not in {each.node for each in stage.treatments})
+    treatments = {treatment.node for treatment in stage.treatments}
+    covariates = tuple(name for name in stage.history if name not in treatments)
     if not (stage.treatments and covariates):
         return is_found
     dataset = nuisances.dataset
-    partitions = nuisances.once(("ties", covariates), lambda: _ties(covariates, dataset))
+    # What the rows of a stratum share is taken out by `small_levels`.
+    strata = nuisances.strata(stage)
+    unbalanced = tuple(name for name in covariates if name not in strata)
+    partitions = nuisances.once(("ties", unbalanced), lambda: _ties(unbalanced, dataset))
     estimates = [_among_ties(groups, dataset, excess, residuals, weights) for groups in partitions]
     # Rows that were merged because they are equal would be each other's nearest neighbours.
     if len(dataset) >= 0.9 * float(dataset.count.sum()):
         rows, neighbours = nuisances.once(("neighbours", covariates), lambda: _neighbours(covariates, nuisances))
         estimates.append(_among_neighbours(rows, neighbours, dataset, excess, residuals, weights))
-    level = LEVEL_AFTER_REFIT if nuisances.rich else LEVEL
+    level = LEVEL_AFTER_REFIT if nuisances.rich else LEVEL / tests
     critical = -NormalDist().inv_cdf(level / 2 / max(1, len(estimates) * len(residuals)))
     for bias, variance in estimates:
         is_found |= ((bias.abs() > critical * variance.sqrt()) & (bias.abs() > MATERIAL * error)).any(0)
