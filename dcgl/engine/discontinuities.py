@@ -13,7 +13,7 @@ from dcgl.engine.reductions import Grid
 from dcgl.estimation.instruments import WEAK_BELOW
 from dcgl.model import terms as t
 from dcgl.model.printer import show
-from dcgl.planner.designs.threshold import Limit
+from dcgl.planner.designs.limits import Limit
 from dcgl.planner.estimand import rewritten
 from dcgl.planner.sweeps import Points
 

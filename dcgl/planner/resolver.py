@@ -17,9 +17,9 @@ from dcgl.planner.assumptions import restated
 from dcgl.planner.attribution import judge_attribution
 from dcgl.planner.bounds import Bounding, by_complement, by_summands
 from dcgl.planner.designs.censoring import within_follow_up
+from dcgl.planner.designs.limits import with_shared_bandwidths
 from dcgl.planner.designs.question import Question
 from dcgl.planner.designs.registry import DESIGNS
-from dcgl.planner.designs.threshold import with_shared_bandwidths
 from dcgl.planner.estimand import Estimand, Range, Slope, TestableImplication, rewritten
 from dcgl.planner.orientations import over_orientations
 from dcgl.planner.phrasing import Phrasing, signed_parts

@@ -16,7 +16,7 @@ from dcgl.model.name_lists import as_ranges
 from dcgl.model.printer import show, show_name
 from dcgl.planner.answer import AnswerData
 from dcgl.planner.designs.feedback import GFormula
-from dcgl.planner.designs.threshold import Limit
+from dcgl.planner.designs.limits import Limit
 from dcgl.planner.estimand import Estimand, Slope
 from dcgl.planner.influence.derivation import LOCAL, ONE_STEP, PLUG_IN, SAMPLE
 from dcgl.planner.plan import FactorKey

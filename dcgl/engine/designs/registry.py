@@ -11,7 +11,7 @@ from dcgl.engine.designs.feedback import estimator as feedback
 from dcgl.engine.designs.task import DesignTask
 from dcgl.model import terms as t
 from dcgl.planner.designs.feedback import GFormula
-from dcgl.planner.designs.threshold import Limit
+from dcgl.planner.designs.limits import Limit
 from dcgl.planner.designs.treated_means import ParallelTrends, SyntheticControl, TreatedMean
 
 ESTIMATORS: dict[type[t.DesignTerm], Callable[[Any, DesignTask], tuple[Tensor, Checks]]] = {

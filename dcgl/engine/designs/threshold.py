@@ -18,8 +18,8 @@ from dcgl.identify.verdict import REJECTION_LEVEL
 from dcgl.model.dates import Date
 from dcgl.model.printer import show
 from dcgl.nn.seeds import generator, normal
+from dcgl.planner.designs.limits import Discontinuity, Limit, SideName
 from dcgl.planner.designs.summary import Curve, DesignSummary, DesignTest, Fact, Picture
-from dcgl.planner.designs.threshold import Discontinuity, Limit, SideName
 from dcgl.stats.bunching import bunching_test
 from dcgl.stats.discontinuity import Limits, jump_test, limits
 from dcgl.stats.local_polynomial import MIN_ROWS, LocalFit, Side

@@ -16,7 +16,7 @@ from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import decode, evaluate_on
 from dcgl.model.printer import show, show_level
-from dcgl.planner.designs.threshold import SIDES, Discontinuity, SideName
+from dcgl.planner.designs.limits import SIDES, Discontinuity, SideName
 from dcgl.stats.bunching import Heaps
 from dcgl.stats.local_polynomial import MIN_ROWS, MIN_VALUES, Side
 

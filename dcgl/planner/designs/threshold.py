@@ -2,78 +2,25 @@
 with its world (Hahn, Todd and van der Klaauw 2001)."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
-from typing import Literal
 
 from dcgl.diagnostics import listed
 from dcgl.identify.verdict import Judgement, refusal, weakest
 from dcgl.model import terms as t
 from dcgl.model.dates import Date
 from dcgl.model.graph import Assumption, closure
-from dcgl.model.printer import show, show_level, show_name
+from dcgl.model.printer import show_level, show_name
+from dcgl.planner.designs.limits import SIDES, Discontinuity, Limit
 from dcgl.planner.designs.question import Question
-from dcgl.planner.designs.threshold_rules import Rules, Threshold, nudge
+from dcgl.planner.designs.threshold_rules import ScoreRules, Threshold, nudge
 from dcgl.planner.estimand import Estimand, rewritten
 from dcgl.planner.phrasing import Phrasing, conjuncts
 from dcgl.planner.ranges import point
 from dcgl.planner.sweeps import axis_of, row_events, variables_in
 
-SideName = Literal["above", "below"]
-SIDES: tuple[SideName, ...] = ("above", "below")
 MAX_CASES = 256
 """How many combinations of swept thresholds and assignments are resolved one by one."""
-
-
-@dataclass(frozen=True)
-class Discontinuity(t.DesignTerm):
-    """The rows around a threshold, and the outcomes that are fitted there with one bandwidth. It stands only in
-    a `Limit`, and is a term so that sweep variables reach it."""
-
-    score: str
-    cutoff: float
-    given: tuple[t.Term, ...]
-    """The events that pick a subgroup."""
-    outcomes: tuple[t.Term, ...]
-    above: tuple[t.Term, ...]
-    below: tuple[t.Term, ...]
-    """With `above`, the events that hold on each side, as far as the next threshold."""
-    unaffected: tuple[str, ...]
-    """The other nodes that do not jump there."""
-
-    @property
-    def is_comparable(self) -> bool:
-        """Whether the subgroup is one of like units on both sides. Only then are there covariates, and tests."""
-        return all(name in self.unaffected for event in self.given for name in t.names_in(event))
-
-    @property
-    def place(self) -> str:
-        return ", ".join([f"{show_name(self.score)} = {show_level(self.cutoff)}", *map(show, self.given)])
-
-
-@dataclass(frozen=True)
-class Limit(t.DesignTerm):
-    """The limit of an outcome's mean at a threshold, from one side."""
-
-    outcome: t.Term
-    side: SideName
-    at: Discontinuity
-    is_corrected: bool = False
-    """Whether its estimated bias is taken off."""
-
-    method = "regression discontinuity"
-    estimator = "local linear"
-
-    def steps(self) -> list[str]:
-        return [
-            f"take the rows {self.side} {self.at.place}, as far as any other threshold",
-            "adjust for the covariates that lower the noise",
-            f"fit a line to {show(self.outcome)}, with a triangular kernel at the bandwidth of least squared error",
-            "for the interval, take off the bias that a parabola shows, and add that correction's variance",
-        ]
-
-    def __str__(self) -> str:
-        return f"limit({show(self.outcome)} | {self.at.place}, from {self.side})"
 
 
 def estimand(question: Question) -> Estimand | None:
@@ -111,7 +58,7 @@ def hint(question: Question) -> str | None:
     for treatment in graph.ordered(assigned):
         for rule in (name for name in (treatment, *graph.nodes[treatment].parents) if graph.nodes[name].formula):
             for score in assumed or graph.ordered(graph.ancestors([rule]) - {rule}):
-                rules, domain = Rules(study, score), study.domains[score]
+                rules, domain = ScoreRules(study, score), study.domains[score]
                 steps = [] if domain.closed or graph.nodes[score].latent else rules.steps(rules.mechanisms([rule]))
                 if cutoffs := [cutoff for step in steps for cutoff in rules.jumps(step)]:
                     cutoff = min(cutoffs, key=abs)
@@ -123,34 +70,13 @@ def hint(question: Question) -> str | None:
     return None
 
 
-def with_shared_bandwidths(resolved: Estimand) -> Estimand:
-    """All of a query's limits at one threshold are fitted together, so that a ratio's noise cancels."""
-    limits = [term for term in resolved.designs if isinstance(term, Limit)]
-    if not limits:
-        return resolved
-
-    def change(part: t.Term) -> t.Term | None:
-        if not isinstance(part, Limit):
-            return None
-        alike = [limit.at for limit in limits if limit.at.place == part.at.place]
-        outcomes, above, below = (
-            tuple(dict.fromkeys(term for at in alike for term in getattr(at, name))) for name in ("outcomes", *SIDES)
-        )
-        return replace(part, at=replace(part.at, outcomes=outcomes, above=above, below=below))
-
-    term = resolved.term and rewritten(resolved.term, change)
-    tests = tuple(replace(test, term=rewritten(test.term, change)) for test in resolved.implications)
-    ends = point(term) if term and resolved.range and resolved.range.is_point else resolved.range
-    return replace(resolved, term=term, range=ends, implications=tests)
-
-
 def _assigned(measure: t.Measure) -> set[str]:
     return {part.node for part in t.assignments_in(measure)}
 
 
 def _is_about_rule(question: Question, running: str) -> bool:
     """Whether a measure sets what the score may decide; or asks at a value of a score that has no rule written."""
-    rules = Rules.of(question.judge.study, running)
+    rules = ScoreRules.of(question.judge.study, running)
     if _assigned(question.measure) & rules.downstream:
         return True
     is_at_value = any(rules.solved(rules.expanded(event)) is not None for event in conjuncts(question.measure.evidence))
@@ -209,7 +135,7 @@ def _restated(question: Question, running: str) -> Estimand | Judgement | None:
     """The measure as arithmetic on limits, or why it is not that. None if, away from any threshold, it only sets what
     the rules give anyway."""
     study, measure, say = question.judge.study, question.measure, question.say
-    graph, rules, claim = study.graph, Rules.of(study, running), str(Assumption("continuous", running))
+    graph, rules, claim = study.graph, ScoreRules.of(study, running), str(Assumption("continuous", running))
 
     def refused(reason: str, advice: str | None = None) -> Judgement:
         usual = f"give as evidence a value of {running} at which a rule jumps, and whatever else that rule reads"
@@ -255,7 +181,7 @@ def _restated(question: Question, running: str) -> Estimand | Judgement | None:
     return Estimand(weakest([assumed, question.judge.at_random(read)]), term, point(term))
 
 
-def _threshold(rules: Rules, value: float, events: list[t.Term], assigned: set[str]) -> Threshold:
+def _threshold(rules: ScoreRules, value: float, events: list[t.Term], assigned: set[str]) -> Threshold:
     """The rules around the value. Over whole numbers, a rule that changes just before it is one at the value."""
     graph, table = rules.study.graph, rules.study.table
     threshold = Threshold(rules, value, value - nudge(value), value + nudge(value))

@@ -47,14 +47,14 @@ def _inputs(node: Node) -> list[t.Term]:
 
 
 @dataclass(frozen=True)
-class Rules:
+class ScoreRules:
     """The formulas of a study, written out in terms of the node `score` and of the other random nodes."""
 
     study: Study
     score: str
 
     @classmethod
-    def of(cls, study: Study, running: str) -> "Rules":
+    def of(cls, study: Study, running: str) -> "ScoreRules":
         """A running variable that only rescales another node shares its rules, so they are read in that one."""
         sources = study.graph.sources([running])
         if len(sources) == 1 and running not in sources:
@@ -143,7 +143,7 @@ class Rules:
 class Threshold:
     """The rules near one value of the score, among the units of whom something is `known`."""
 
-    rules: Rules
+    rules: ScoreRules
     value: float
     below: float
     above: float
