@@ -19,6 +19,8 @@ as far as the weights are wrong."""
 STEEP, LEAST_LOST, MAX_LEVELS = 0.36, 10, 32
 """So it does for the rows at one level of a parent, if they have less chance than this to be followed through it, and
 so many of them are lost in it. Otherwise none might be left to show who outlasts it. These are judgements too."""
+MAX_HEAPS = 6
+"""So it does at the commonest times of censoring, at which the follow-up of some group may end."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,12 @@ def periods_of(study: Study, name: str) -> Periods:
     falls = replace(events, events=-np.diff(events.survival, prepend=1.0))
     groups = falls.group_ends(EVENT_GROUPS) if len(events.times) > EVENT_GROUPS else slice(None)
     staying = KaplanMeier.of(values, is_censored, weights, ties_at_risk=False)
-    # A period for the least value that there could be shows how much an event would matter, even if none is seen.
-    ends = np.unique([min(0, values.min()), *events.times[groups], *_losses(staying), values.max()])
+    times, tally = np.unique(values[is_censored], return_inverse=True)
+    tally = np.bincount(tally, table.counts[present][is_censored])
+    heaps = [times[place] for place in np.argsort(-tally, kind="stable")[:MAX_HEAPS] if tally[place] >= LEAST_LOST]
+    # A period for an event at once shows how much one would matter, even if none is seen. Its logarithm is finite.
+    at_once = min(values.min(), values.min() / 1000)
+    ends = np.unique([at_once, *events.times[groups], *_losses(staying), *heaps, values.max()])
     for among in _levels_of_parents(study, name):
         rows = np.flatnonzero(among[present])
         lost = np.bincount(ends.searchsorted(values[rows]), (table.counts[present] * is_censored)[rows], len(ends))
