@@ -1,5 +1,6 @@
 """Score tests on a fit's residuals: which predictors' values need random effects or slopes, and which are labels."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,6 +43,15 @@ def find_effects(number: DiscreteNumber, scores: Tensor, rows: Tensor, regressio
     if len(levels) < 2:
         return None
     return LevelEffects(number.feature, levels, 1 / number.scale if number.is_whole else float(gaps.min()))
+
+
+def one_for_each_grouping(numbers: dict[LevelEffects, DiscreteNumber]) -> dict[LevelEffects, DiscreteNumber]:
+    """The first of the numbers that divide the rows alike, as all the measurements of a household do."""
+    kept: dict[bytes, LevelEffects] = {}
+    for basis, number in numbers.items():
+        _, first, level = np.unique(number.values.cpu().numpy(), return_index=True, return_inverse=True)
+        kept.setdefault(first[level].tobytes(), basis)
+    return {basis: numbers[basis] for basis in kept.values()}
 
 
 def find_slopes(

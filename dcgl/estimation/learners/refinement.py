@@ -10,7 +10,13 @@ from torch import Tensor
 from dcgl.estimation.learners.base import LearningTask
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
 from dcgl.estimation.learners.fits import RegressionFit
-from dcgl.estimation.learners.level_screening import find_effects, find_slopes, has_effects, is_label
+from dcgl.estimation.learners.level_screening import (
+    find_effects,
+    find_slopes,
+    has_effects,
+    is_label,
+    one_for_each_grouping,
+)
 from dcgl.estimation.learners.periodogram import find_period
 from dcgl.estimation.learners.random_effects import RandomEffects
 from dcgl.estimation.learners.regression import DiscreteNumber, Regression
@@ -94,6 +100,7 @@ def _with_mean_effects(
         return best
     scores = _scores(best, rows)
     of_numbers = {basis: number for number in numbers if (basis := find_effects(number, scores, rows, regression))}
+    of_numbers = one_for_each_grouping(of_numbers)
     if of_numbers:
         grouped_by |= of_numbers
         wider = _best_with_effects(fit, task, list(grouped_by))
