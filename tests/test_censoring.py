@@ -9,6 +9,7 @@ import torch
 from scipy.stats import norm
 
 import dcgl
+from dcgl.nn.bases.levels import LevelEffects
 from dcgl.units.hazard import PiecewiseHazard
 
 TRIAL = "node t\nnode y censored died = 0 <- t\nnode cause <- y, t"
@@ -218,6 +219,41 @@ def test_a_long_table_is_sampled_without_bias(monkeypatch, study):
     rows, _, survival = study
     answer = dcgl.parse(STUDY).fit(rows).query("P(y > 0.3 | do(t = 1)) assuming model")
     assert answer.value == pytest.approx(survival(0.3, 1), abs=0.04)
+
+
+def test_the_fitted_hazard_keeps_a_small_effect_among_idle_covariates(rng):
+    """Each row has a near twin in the other arm, with the same luck, so the effect has little sampling error."""
+    x, luck = np.tile(rng.normal(size=(600, 12)), (2, 1)), np.tile(rng.exponential(size=600), 2)
+    rows = pd.DataFrame(x + rng.normal(0, 0.01, x.shape)).add_prefix("x").assign(t=np.arange(1200) // 600)
+    mean = np.exp(rows.x0 / 2)
+    true = luck * mean * 1.1**rows.t
+    rows = rows.assign(y=true.clip(upper=1), lost=true > 1)
+    covariates = ", ".join(rows.columns[:13])
+    model = dcgl.parse(f"node {covariates}\nnode y censored lost <- {covariates}")
+    effect = (np.exp(-1 / mean / 1.1) - np.exp(-1 / mean)).mean()
+    assert model.fit(rows).query("ate(t, y > 1) assuming model").value == pytest.approx(effect, abs=0.01)
+
+
+def test_the_covariates_that_a_pair_of_rows_shares_get_one_frailty_among_them(rng):
+    rows = pd.DataFrame(np.tile(rng.normal(size=(100, 2)), (2, 1)), columns=[*"ab"])
+    true = np.tile(rng.exponential(size=100), 2) * rng.uniform(0.9, 1.1, 200)
+    model = dcgl.parse("node a, b\nnode y censored lost <- a, b")
+    module = model.fit(rows.assign(y=true.clip(max=0.3), lost=true > 0.3)).module
+    assert len({basis.feature for basis in module.modules() if isinstance(basis, LevelEffects)}) == 1
+
+
+def test_a_heap_of_censorings_that_no_one_parent_marks_ends_a_period(rng):
+    t, z, true = *rng.integers(2, size=(2, 2000)), rng.exponential(1, 2000)
+    end = np.where(t * z, 0.73, 3)
+    rows = pd.DataFrame({"t": t, "z": z, "y": np.minimum(true, end), "lost": true > end})
+    answer = dcgl.parse("node t, z\nnode y censored lost <- t, z").fit(rows).query("P(y > 0.72 | t = 1, z = 1)")
+    assert answer.value == pytest.approx((true[t * z == 1] > 0.72).mean(), abs=1e-9)
+
+
+def test_the_logarithm_of_a_positive_time_has_its_mean(study):
+    rows = study[0].assign(died=lambda rows: rows.y < 0.5, y=lambda rows: rows.y.clip(upper=0.5))
+    answer = dcgl.parse("node y censored not died").fit(rows).query("E(log(min(y, 0.5)))")
+    assert answer.value == pytest.approx(np.log(rows.y).mean(), abs=1e-9)
 
 
 def test_confounded_and_informatively_censored_rows_give_the_true_curve(study):

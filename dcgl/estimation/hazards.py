@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dcgl.arrays import Flags, Floats, Indices
+from dcgl.arrays import Flags, Floats
 from dcgl.data.study import Study
+from dcgl.estimation.baseline_hazard import BaselineHazard
 from dcgl.estimation.crossfit import CrossFit
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.learners.regression import Task
@@ -40,12 +41,6 @@ from dcgl.units.hazard import as_recorded
 from dcgl.units.scores import below
 
 # These sizes are local heuristics, set by judgement.
-PERIODS = (2, 12)
-"""The least and the most."""
-EVENTS_PER_PERIOD = 25
-MAX_KNOTS, EVENTS_PER_KNOT = 64, 3
-TIED_EVENTS = 5
-"""So many events at one value give it a mass of its own."""
 MAX_PERSON_PERIODS, MAX_WITHOUT_SEARCH = 2**16, 2**19
 """More are sampled down to at most about so many; or to the second, for a table or a line, which take no search."""
 JITTER = 0.01
@@ -55,13 +50,10 @@ LEAST_CENSORED = 20
 """With fewer censored rows, the chance of being censored is taken to be the same for all."""
 MAX_SCORED = 4096
 """On how many records the held-out likelihood is measured."""
-CERTAIN = 40.0
-"""A cumulative hazard that nothing outlasts."""
-FAINT = 1e-9
-"""The cumulative hazard that is spread over the whole range, so that no value between two events is impossible."""
 
-PERIOD, TREND = "`period`", "`trend`"
-"""The columns of the period's index, as a name and as a number. No node's name holds a backtick."""
+PERIOD, TREND, EVENT = "`period`", "`trend`", "`event`"
+"""The columns of a person-period: its index as a name and as a number, and whether the event is in it. No node's name
+holds a backtick."""
 
 
 @dataclass(frozen=True)
@@ -77,8 +69,7 @@ class HazardProblem:
 
     def factor(self) -> CrossFit[Factor]:
         """The node's distribution. Within strata it is not crossed, so that answers stay exactly Kaplan-Meier's."""
-        domain = self.study.domains[self.key.target]
-        fit = self._fit(~self._is_censored, False, domain.kind != "continuous")
+        fit = self._fit(of_censoring=False)
         sample = self.dataset.sample(self.weight > 0, MAX_SCORED)
         loglk, indicator = torch.zeros_like(self.weight), self.dataset.values.get(indicator_of(self.key.target))
         for fold in range(self.dataset.members.folds):
@@ -95,7 +86,7 @@ class HazardProblem:
         values = self.dataset.values[self.key.target].nan_to_num()
         times = torch.column_stack([ends.expand(len(values), -1), values])
         chances = torch.ones_like(times)
-        is_lost = self._is_censored & (self._values < self._values.max())
+        is_lost = self._is_lost
         if self.is_stratified:
             strata = np.zeros_like(self._values) if self._strata is None else self._strata
             for stratum in np.unique(strata):
@@ -105,13 +96,17 @@ class HazardProblem:
                 chances[rows] = times.new_tensor(curve.at_least(times[rows].cpu().numpy()))
             return chances
         # Splines alone, as for the chance that a cell is missing: the other learners take several times as long.
-        fit = replace(self, options=self.options.updated({"conditioner": "splines"}))._fit(is_lost, True, True)
+        fit = replace(self, options=self.options.updated({"conditioner": "splines"}))._fit(of_censoring=True)
         for fold in range(self.dataset.members.folds):
             in_fold = self._rows[self.dataset.fold[self._rows] == fold]
             for rows in (in_fold[chunk] for chunk in chunks(len(in_fold), times.shape[1])):
                 unit = fit.without(fold)(self._predictors(rows), {}, Members()).ranked
                 chances[rows] = below(-unit.scores(times[None, rows])[0])[0]
         return chances
+
+    def person_periods(self) -> Dataset:
+        """The records to which the node's hazard is fitted."""
+        return self._person_periods(self._baseline(of_censoring=False), of_censoring=False)
 
     def past_follow_up(self, times: Tensor) -> Tensor:
         """[records, times]: whether a record has a level of some predictor whose rows are never followed so long.
@@ -128,8 +123,7 @@ class HazardProblem:
     @cached_property
     def is_stratified(self) -> bool:
         """Whether the chance of being censored needs no regression."""
-        is_lost = self._is_censored & (self._values < self._values.max())
-        return self._strata is not None or bool(self._counts @ is_lost < LEAST_CENSORED)
+        return self._strata is not None or bool(self._counts @ self._is_lost < LEAST_CENSORED)
 
     @cached_property
     def _rows(self) -> Tensor:
@@ -152,6 +146,16 @@ class HazardProblem:
         return self._in_rows(censored_in(self.dataset.values, [self.key.target]))
 
     @cached_property
+    def _is_lost(self) -> Flags:
+        """Censored before the end of all follow-up."""
+        return self._is_censored & (self._values < self._values.max())
+
+    @property
+    def _is_searched(self) -> bool:
+        """Whether the learners search for the regression's terms."""
+        return self._strata is None and not (self.options.is_linear or self.options.is_table)
+
+    @cached_property
     def _strata(self) -> np.ndarray | None:
         """Each row's combination of the predictors' levels, if each has the rows for a curve of its own."""
         cells = prod(len(self.study.domains[name].levels) for name in self.key.predictors)
@@ -166,61 +170,71 @@ class HazardProblem:
     def _predictors(self, rows: Tensor) -> list[Tensor]:
         return [self.dataset.values[name][None, rows, None] for name in self.key.predictors]
 
-    def _fit(self, is_event: Flags, of_censoring: bool, has_ties: bool) -> CrossFit[Factor]:
-        """The hazard of these events. If they are the censorings, no replicates are needed."""
-        values, like = self._values, self.weight
-        curve = KaplanMeier.of(values, is_event, self._weights, ties_at_risk=not of_censoring)
-        counts = KaplanMeier.of(values, is_event, self._counts).events
-        ends = _period_ends(curve, counts)
-        is_whole = self.study.domains[self.key.target].kind == "discrete"
-        is_tied = has_ties & ((counts >= TIED_EVENTS) | (counts.mean() >= TIED_EVENTS))
-        cumulative = _cumulative_hazard(curve, is_tied[-1])
-        edges = np.append(0.0, cumulative[ends])
+    def _is_event(self, of_censoring: bool) -> Flags:
+        return self._is_lost if of_censoring else ~self._is_censored
 
-        seen_to = np.append(0.0, cumulative)[np.searchsorted(curve.times, values, "left" if of_censoring else "right")]
-        exposure = ((seen_to[:, None] - edges[:-1]) / np.diff(edges)).clip(0, 1)
-        has_event = is_event[:, None] & (np.searchsorted(curve.times[ends], values)[:, None] == np.arange(len(ends)))
-        hazard = self._regression(like.new_tensor(exposure), torch.as_tensor(has_event).to(like.device), of_censoring)
+    def _name(self, of_censoring: bool) -> str:
+        return f"{self.key} {'censoring' if of_censoring else 'hazard'}"
 
-        points = _baseline_points(curve.times, cumulative, _knots(curve, counts, ends, is_tied), is_tied, is_whole)
-        line = _continued(points, values.max() + 0.5 * is_whole, edges[-2])
-        whole = HazardFactor(hazard.whole, like.new_tensor(line), like.new_tensor(edges), is_whole, Quality(nan, 0.0))
+    def _baseline(self, of_censoring: bool) -> BaselineHazard:
+        is_event, kind = self._is_event(of_censoring), self.study.domains[self.key.target].kind
+        curve = KaplanMeier.of(self._values, is_event, self._weights, ties_at_risk=not of_censoring)
+        counts = KaplanMeier.of(self._values, is_event, self._counts).events
+        return BaselineHazard(curve, counts, may_tie=of_censoring or kind != "continuous", is_whole=kind == "discrete")
+
+    def _fit(self, of_censoring: bool) -> CrossFit[Factor]:
+        """The hazard of the node's event, or else that of being censored."""
+        baseline = self._baseline(of_censoring)
+        hazard = self._regression(self._person_periods(baseline, of_censoring), len(baseline.ends), of_censoring)
+        line, edges = map(self.weight.new_tensor, (baseline.line(self._values.max()), baseline.edges))
+        whole = HazardFactor(hazard.whole, line, edges, baseline.is_whole, Quality(nan, 0.0))
         return CrossFit(whole, tuple(whole.with_predictors({"hazard": fold}) for fold in hazard.folds))
 
-    def _regression(self, exposure: Tensor, has_event: Tensor, of_censoring: bool) -> CrossFit[Predictor]:
-        """Both are [rows, periods]: the part of each period that a row is seen, and whether its event is in it.
-
-        The periods of a row share its fold and its bootstrap weights.
-        """
-        dataset, key, periods = self.dataset, self.key, exposure.shape[1]
-        name = f"{key} {'censoring' if of_censoring else 'hazard'}"
-        rng = generator(dataset.seed, name)
+    def _person_periods(self, baseline: BaselineHazard, of_censoring: bool) -> Dataset:
+        """A record for each period that a row reaches, with the row's fold and bootstrap weights. The hazard of being
+        censored needs no replicates."""
+        dataset, rng = self.dataset, generator(self.dataset.seed, self._name(of_censoring))
+        exposure = self.weight.new_tensor(baseline.exposure(self._values, ties_at_risk=not of_censoring))
+        event_period = np.where(self._is_event(of_censoring), baseline.period_of(self._values), -1)
+        has_event = self._rows.new_tensor(event_period)[:, None] == self._rows.new_tensor(range(len(baseline.ends)))
         row, period = (has_event | (exposure > 0)).nonzero().T
-        is_searched = self._strata is None and not (self.options.is_linear or self.options.is_table)
-        most = MAX_PERSON_PERIODS if is_searched else MAX_WITHOUT_SEARCH
+        most = MAX_PERSON_PERIODS if self._is_searched else MAX_WITHOUT_SEARCH
         sampling_weight = _case_control_weights(period, has_event[row, period], most, rng)
         row, period, sampling_weight = (column[sampling_weight > 0] for column in (row, period, sampling_weight))
+
         source, event = self._rows[row], has_event[row, period]
         weight = self.weight[source] * torch.where(event, 1, exposure[row, period]) * sampling_weight
+        trend = period + JITTER * (uniform(weight.shape, rng, weight) - 0.5)
+        copies = dataset.copied(source, weight.new_ones(()), {}, weight.new_empty(0, len(source)))
+        return replace(
+            copies,
+            values=copies.values | {PERIOD: period.double(), TREND: trend, EVENT: event.double()},
+            weight=weight,
+            members=Members(dataset.members.folds, 1) if of_censoring else dataset.members,
+            imputed_multipliers=None if of_censoring else dataset.multipliers[:, source],
+        )
 
-        multipliers = None if of_censoring else dataset.multipliers[:, source]
-        pooled = dataset.copied(source, weight.new_ones(()), {}, weight.new_empty(0, len(source)))
-        pooled = replace(pooled, imputed_multipliers=multipliers)
-        columns = {PERIOD: period.double(), TREND: period + JITTER * (uniform(weight.shape, rng, weight) - 0.5)}
-        members = Members(dataset.members.folds, 1) if of_censoring else dataset.members
-        pooled = replace(pooled, values=pooled.values | columns, weight=weight, members=members)
+    def _regression(self, person_periods: Dataset, periods: int, of_censoring: bool) -> CrossFit[Predictor]:
+        key, weight = self.key, person_periods.weight
         domains = {parent: self.study.domains[parent] for parent in key.predictors}
         if periods > 1:
             domains[PERIOD] = of_levels(tuple(map(float, range(periods))), nominal=True)
-        if periods > 2 and is_searched:
+        if periods > 2 and self._is_searched:
             domains[TREND] = CONTINUOUS
         encodings = {
-            column: Encoding.of(domain, pooled.values[column], weight, ranked=column != TREND)
+            column: Encoding.of(domain, person_periods.values[column], weight, ranked=column != TREND)
             for column, domain in domains.items()
         }
-        classes = Moments("class", torch.stack([~event, event], 1).double())
-        task = Task(name, tuple(domains), classes, weight, self.options, rich=key.rich, lean=key.lean)
-        return regress([task], encodings, pooled, lambda _, share: self.progress("fitting hazards", share))[0].cross_fit
+        name, target = self._name(of_censoring), events_in(person_periods)
+        task = Task(name, tuple(domains), target, weight, self.options, rich=key.rich, lean=key.lean)
+        (fit,) = regress([task], encodings, person_periods, lambda _, share: self.progress("fitting hazards", share))
+        return fit.cross_fit
+
+
+def events_in(person_periods: Dataset) -> Moments:
+    """The target of a hazard regression."""
+    event = person_periods.values[EVENT]
+    return Moments("class", torch.stack([1 - event, event], 1))
 
 
 def _case_control_weights(period: Tensor, has_event: Tensor, most: int, rng: torch.Generator) -> Tensor:
@@ -238,60 +252,3 @@ def _case_control_weights(period: Tensor, has_event: Tensor, most: int, rng: tor
     design_effect = ((squared_residuals * weights).sum() / squared_residuals.sum()).nan_to_num(1)
     weight = weights.flatten()[stratum]
     return weight * (uniform(weight.shape, rng, weight) * weight < 1) / design_effect
-
-
-def _period_ends(curve: KaplanMeier, counts: Floats) -> Indices:
-    """The indices of the times that end the periods. `counts` has the number of events at each time.
-
-    A time with enough events for a period has one to itself, since they may be those of one group, as at a study's end.
-    """
-    periods = int(np.clip(counts.sum() // EVENTS_PER_PERIOD, *PERIODS))
-    is_heap = counts >= max(EVENTS_PER_PERIOD, counts.sum() / periods)
-    ends = np.union1d(curve.group_ends(periods), np.flatnonzero(is_heap[1:]))
-    # Nobody outlasts a period that takes the curve to 0, so it is left to the relative risk of the one before.
-    return ends[:-1] if curve.survival[-1] == 0 and len(ends) > 1 else ends
-
-
-def _cumulative_hazard(curve: KaplanMeier, ends_in_ties: bool) -> Floats:
-    """Minus the logarithm of the curve. A single last event that would take it to 0 only halves it."""
-    hazards = -np.log(curve.survival.clip(1e-300))
-    if curve.survival[-1] == 0:
-        hazards[-1] = np.append(0.0, hazards)[-2] + (CERTAIN if ends_in_ties else np.log(2))
-    return hazards
-
-
-def _knots(curve: KaplanMeier, counts: Floats, ends: Indices, is_tied: Flags) -> Indices:
-    """The indices of the times at which the baseline hazard follows the curve. They include the periods' `ends`."""
-    if is_tied.all() and len(counts) <= MAX_KNOTS:
-        return np.arange(len(counts))
-    groups = int(np.clip(counts.sum() // EVENTS_PER_KNOT, 1, MAX_KNOTS))
-    return np.unique([0, *ends, *curve.group_ends(groups)])
-
-
-def _baseline_points(times: Floats, cumulative: Floats, knots: Indices, is_tied: Flags, is_whole: bool) -> Floats:
-    """[points, 2]: values in ascending order, and the `cumulative` hazard there, from 0 to the last event.
-
-    It jumps at a tied time. A whole number reaches half a step to each side.
-    """
-    half, tied = 0.5 * is_whole, knots[is_tied[knots]]
-    before_ties = np.column_stack([times[tied] - half, np.append(0.0, cumulative)[tied]])
-    after = np.column_stack([times[knots] + half, cumulative[knots]])
-    span = np.ptp(times) or abs(times[0]) or 1.0
-    gap = FAINT * span if is_tied[0] else times[1] - times[0] if len(times) > 1 else span
-    # It starts one gap before the first event, but not under 0 unless that is.
-    first = max(times[0] - gap, -FAINT * span) if times[0] >= 0 else times[0] - gap
-    first = np.floor(first) + half if is_whole else first
-    return np.unique(np.vstack([[first, 0.0], before_ties, after]), axis=0)
-
-
-def _continued(points: Floats, last: float, last_period_start: float) -> Floats:
-    """[2, knots]: the broken line through the points of a cumulative hazard, and on past them.
-
-    It is level as far as the `last` value that is seen. Then it rises at the mean hazard of the last period, which
-    begins where the cumulative hazard is `last_period_start`.
-    """
-    total, span = points[-1, 1], last - points[0, 0]
-    width = (last - points[points[:, 1] <= last_period_start][-1, 0]) or span
-    onward = [[last, total], [last + width, 2 * total - last_period_start]]
-    values, hazards = np.unique(np.vstack([points, onward]), axis=0).T
-    return np.stack([values, hazards + FAINT * (values - values[0]) / span])

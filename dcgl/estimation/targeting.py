@@ -17,17 +17,20 @@ from dcgl.data.roles import is_series, time_nodes
 from dcgl.estimation.dataset import LONG, Dataset
 from dcgl.estimation.factors import rows_of
 from dcgl.estimation.glm import Bootstrap, GlmProblem
+from dcgl.estimation.hazards import PERIOD, TREND, HazardProblem, events_in
 from dcgl.estimation.store import FactorStore
 from dcgl.estimation.weighted import quantiles
 from dcgl.nn.chunks import RowIndex, chunks, matrix
 from dcgl.nn.encoding import Encoding
 from dcgl.nn.factor import Factor
 from dcgl.nn.fluctuation import Propensity, Strata, TargetedPredictor
+from dcgl.nn.hazard import HazardFactor
 from dcgl.nn.losses import LOSSES, GammaLoss
 from dcgl.nn.members import Members
 from dcgl.nn.predictor import ResidualSummary
 from dcgl.nn.seeds import generator, normal
 from dcgl.planner.plan import FactorKey, Plan
+from dcgl.units import Moments
 
 MISSED_VARIANCE = 3.0
 """The prior variance of all the missed interactions together, over the sampling variance of a stratum's mean. It is a
@@ -56,16 +59,13 @@ def _targeted_factor(key: FactorKey, names: tuple[str, ...], assigned: tuple[str
 
     The fluctuation has strata of the predictors `names`, and the propensities of those that are `assigned`.
     """
-    factor, dataset = store.get(key), store.dataset
-    is_shown = rows_of(key, store.study, dataset)
-    predictors = [dataset.values[name].nan_to_num()[None, None] for name in key.predictors]
-    written = store.study.graph.nodes[key.target].written
+    factor = store.get(key)
+    dataset, predictors, regressions = _regressions(key, factor, store)
     targeted = {}
-    for role, (moments, is_used) in factor.regressions(dataset.values[key.target], written).items():
+    for role, (moments, weight) in regressions.items():
         initial = factor.predictor(role)
         if not (initial.residuals and initial.encodings):
             continue
-        weight = dataset.weight * is_shown * is_used
         rows = dataset.sample(weight > 0, LONG)
         sampled = [values[..., rows] for values in predictors]
         positions = map(key.predictors.index, names)
@@ -88,6 +88,25 @@ def _targeted_factor(key: FactorKey, names: tuple[str, ...], assigned: tuple[str
         interactions *= variances.sqrt()
         targeted[role] = TargetedPredictor(initial, strata, propensities, torch.cat([main, interactions], 2))
     return factor.with_predictors(targeted) if targeted else factor
+
+
+def _regressions(
+    key: FactorKey, factor: Factor, store: FactorStore
+) -> tuple[Dataset, list[Tensor], dict[str, tuple[Moments, Tensor]]]:
+    """The records that a factor's means are fitted to, its predictors there, and each mean's target and weights."""
+    dataset = store.dataset
+    weight = dataset.weight * rows_of(key, store.study, dataset)
+    if isinstance(factor, HazardFactor):
+        dataset = HazardProblem(key, store.study, dataset, weight, store.options, store.progress).person_periods()
+        # Rows that stand in for the data may have more periods than it had.
+        periods = [dataset.values[name].clamp(max=len(factor.edges) - 2) for name in (PERIOD, TREND)]
+        columns = [*(dataset.values[name] for name in key.predictors), *periods]
+        regressions = {"hazard": (events_in(dataset), dataset.weight)}
+    else:
+        columns = [dataset.values[name] for name in key.predictors]
+        means = factor.regressions(dataset.values[key.target], store.study.graph.nodes[key.target].written)
+        regressions = {role: (moments, weight * is_used) for role, (moments, is_used) in means.items()}
+    return dataset, [column.nan_to_num()[None, None] for column in columns], regressions
 
 
 def _strata(position: int, encoding: Encoding, values: Tensor, weight: Tensor) -> Strata:

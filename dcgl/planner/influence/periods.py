@@ -37,25 +37,19 @@ def periods_of(study: Study, name: str) -> Periods:
     assert table is not None
     present = ~np.isnan(table.values[name])
     values, is_censored = table.values[name][present], censored_in(table.values, [name])[present]
-    weights = table.weights[present]
+    weights, losses = table.weights[present], table.counts[present] * is_censored
     events = KaplanMeier.of(values, ~is_censored, weights)
     falls = replace(events, events=-np.diff(events.survival, prepend=1.0))
     groups = falls.group_ends(EVENT_GROUPS) if len(events.times) > EVENT_GROUPS else slice(None)
-    staying = KaplanMeier.of(values, is_censored, weights, ties_at_risk=False)
-    times, tally = np.unique(values[is_censored], return_inverse=True)
-    tally = np.bincount(tally, table.counts[present][is_censored])
-    heaps = [times[place] for place in np.argsort(-tally, kind="stable")[:MAX_HEAPS] if tally[place] >= LEAST_LOST]
     # A period for an event at once shows how much one would matter, even if none is seen. Its logarithm is finite.
     at_once = min(values.min(), values.min() / 1000)
-    ends = np.unique([at_once, *events.times[groups], *_losses(staying), *heaps, values.max()])
-    for among in _levels_of_parents(study, name):
-        rows = np.flatnonzero(among[present])
-        lost = np.bincount(ends.searchsorted(values[rows]), (table.counts[present] * is_censored)[rows], len(ends))
+    ends = np.unique([at_once, *events.times[groups], *_heaps(values, losses), values.max()])
+    ends = np.union1d(ends, _steps(KaplanMeier.of(values, is_censored, weights, ties_at_risk=False)))
+    for rows in (among[present] for among in _levels_of_parents(study, name)):
         staying = KaplanMeier.of(values[rows], is_censored[rows], weights[rows], ties_at_risk=False)
-        is_steep = (staying.at_least(ends) < STEEP * staying.above(np.append(-np.inf, ends[:-1]))) & (
-            lost >= LEAST_LOST
-        )
-        ends = np.union1d(ends, [loss for loss in _losses(staying) if is_steep[ends.searchsorted(loss)]])
+        is_steep = staying.at_least(ends) < STEEP * staying.above(np.append(-np.inf, ends[:-1]))
+        is_steep &= np.bincount(ends.searchsorted(values[rows]), losses[rows], len(ends)) >= LEAST_LOST
+        ends = np.union1d(ends, [step for step in _steps(staying) if is_steep[ends.searchsorted(step)]])
 
     reached = np.append(0.0, events.events.cumsum())
     before, after = (reached[np.searchsorted(events.times, at, "right")] for at in ([-np.inf, *ends[:-1]], ends))
@@ -64,7 +58,15 @@ def periods_of(study: Study, name: str) -> Periods:
     return Periods(tuple(ends.tolist()), (*typical.tolist(), past(study.domains[name], float(ends[-1]))))
 
 
-def _losses(staying: KaplanMeier) -> Floats:
+def _heaps(values: Floats, losses: Floats) -> Floats:
+    """The commonest values at which rows are censored. `losses` has how many are at each of the `values`."""
+    distinct, place = np.unique(values, return_inverse=True)
+    tally = np.bincount(place, losses)
+    commonest = np.argsort(-tally, kind="stable")[:MAX_HEAPS]
+    return distinct[commonest[tally[commonest] >= LEAST_LOST]]
+
+
+def _steps(staying: KaplanMeier) -> Floats:
     """The values at which the chance of not yet being censored falls under each of `STAYING`."""
     places = np.searchsorted(-staying.survival, -np.array(STAYING))
     return staying.times[places[places < len(staying.times)]]
