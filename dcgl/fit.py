@@ -207,7 +207,7 @@ class Fit:
         return diagnosis
 
     def examined(self) -> "Diagnosis":
-        """The same, with no warning raised."""
+        """The diagnosis, which keeps its warnings and raises none."""
         from dcgl.diagnose.evidence.gathering import is_effect
         from dcgl.diagnose.examination import examine, require_data
 
@@ -296,12 +296,14 @@ class Fit:
             return error
 
     def _ask(self, query: Query, log: Log, synthetic: bool = False) -> Answer:
+        """Type-checks the query, identifies it (`resolve`) and answers it."""
         planner = self.checked.planner
         query = checked_query(query, Checker(planner.study.graph, planner.study.domains, log))
         log.stop_if_failed()
         return self._answer(query, resolve(query, planner, log), synthetic)
 
     def _answer(self, query: Query, estimand: Estimand, synthetic: bool = False) -> Answer:
+        """A refusal, or the engine's answer. If edges are open, it spans the answers under each of their directions."""
         from dcgl.store.detached import answer_without_rows
 
         if estimand.judgement.verdict == "refused":
@@ -322,7 +324,7 @@ class Fit:
         return answer(query, estimand, self._store_for(query, estimand, synthetic), synthetic)
 
     def _store_for(self, query: Query, estimand: Estimand, synthetic: bool = False) -> "FactorStore":
-        """With the policies that the query reads, which are learned from the rows alone: without latents or draws."""
+        """The store that fits what the query needs. Its policies are learned from the rows, without the latents."""
         from dcgl.engine.policy_learning import learn_policy
 
         store = self._variants.store(self.checked.planner_for(estimand), query.settings, synthetic)

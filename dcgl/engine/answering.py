@@ -29,7 +29,7 @@ from dcgl.engine.monte_carlo import MonteCarlo
 from dcgl.engine.plug_in import Effort
 from dcgl.engine.reductions import Axis
 from dcgl.engine.runner import Runner
-from dcgl.engine.sampling import sample
+from dcgl.engine.sample_tables import sample
 from dcgl.estimation.store import FactorStore
 from dcgl.identify.worlds import Known
 from dcgl.model import terms as t
@@ -59,7 +59,7 @@ Fields = dict[str, Column]
 
 @torch.no_grad()
 def answer(query: Query, estimand: Estimand, store: FactorStore, synthetic: bool = False) -> Answer:
-    """`synthetic` draws the inputs of a sample from their fitted density, and not from the rows."""
+    """The query's answer. With `synthetic`, a sample's inputs come from their fitted density, and not the rows."""
     runner = replace(Runner.of(store), uses_fold_rules=bool(validated_policies(query.term, store.study.graph)))
     return Answering(query, estimand, runner, synthetic).answer()
 
@@ -119,7 +119,7 @@ class Answering:
 
     @cached_property
     def is_learned(self) -> bool:
-        """Whether the data has any part in the answer."""
+        """Whether the data has any part in the answer. If not, it has no sampling error, and gets no interval."""
         study, terms = self.runner.store.declared, self.estimand.terms
         cases = measures(terms, rows_in(self.query, study, Log()))
         plans = [plan for case in cases for plan in self.runner.strategy(*case, self.synthetic).plans]
@@ -171,6 +171,7 @@ class Answering:
                 ]
 
     def _samples(self) -> Fields:
+        """The tables of draws that a `sample` query asks for, one for each point."""
         measure, draws = self.estimand.term, self.options.draws or DEFAULT_DRAWS
         if isinstance(measure, GFormula):
             task = DesignTask(self.points, self.runner.store, Members(), self.summaries, False)
@@ -193,6 +194,7 @@ class Answering:
         return {"samples": [{label: it[start : start + draws] for label, it in columns.items()} for start in starts]}
 
     def _estimates(self) -> Fields:
+        """The value, interval and band at every point of the sweep, from its chunks."""
         domain = self._checker.query(self.query)
         is_text = bool(self.estimand.term) and (domain.kind == "text" or domain.date)
         pieces = chunks(self.points.size)
@@ -224,7 +226,10 @@ class Answering:
         return inferred(self.estimand, points, replace(monte_carlo, progress=progress), self.points.size, is_text)
 
     def _band(self, columns: dict[str, Tensor], sups: list[Tensor]) -> Tensor:
-        """Every chunk has the same first replicates, so the greatest over the chunks is that over the sweep."""
+        """The sup-t band of the whole sweep. `sups` has each replicate's greatest t statistic in each chunk.
+
+        Every chunk has the same first replicates, so the greatest over the chunks is that over the sweep.
+        """
         if not sups:
             return columns["interval"]
         count = min(map(len, sups))
@@ -233,6 +238,7 @@ class Answering:
         return band(centre, columns["interval"], overall, self.options.level, self.runner.store.dataset.units)
 
     def _numbers(self, columns: dict[str, Tensor], limits: tuple[float, float]) -> Fields:
+        """The results within the `limits` of the term, with p-values. NaN where undefined or past the follow-up."""
         known, fields = torch.ones_like(columns["mc_error"], dtype=torch.bool), Fields()
         is_followed = ~reduce(torch.logical_or, past_follow_up(self.checks).values(), ~known)
         if "value" in columns:
@@ -246,10 +252,8 @@ class Answering:
             fields[name] = _packed(
                 ends, (ends[:, 0] <= ends[:, 1]) & (is_followed if name == "bounds" else known & is_followed)
             )
-        null, is_share = (
-            no_effect(self.query.term),
-            any(isinstance(it, t.Attribution) for it in t.walk(self.query.term)),
-        )
+        null = no_effect(self.query.term)
+        is_share = any(isinstance(part, t.Attribution) for part in t.walk(self.query.term))
         if null is not None and not is_share and columns.keys() >= {"value", "interval"}:
             fields["p_value"] = _packed(self._p_values(columns["value"], columns["interval"], null), known)
         return fields

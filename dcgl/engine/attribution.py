@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dcgl.engine.attribution_periods import Period, Values
 from dcgl.engine.checks import Checks, place
 from dcgl.engine.cost import LEARNED_COST
 from dcgl.engine.particles import sobol
-from dcgl.engine.periods import Period, Values
 from dcgl.engine.plug_in import FEW_DRAWS, MAX_WORK, Effort, Evaluated, Trace
 from dcgl.engine.row_subsets import SCRAMBLES
 from dcgl.engine.runner import Runner

@@ -54,8 +54,9 @@ class Evaluation:
     """Whether to check that the data supports each measure."""
     cache: TermCache = field(default_factory=TermCache)
     traces: list[Trace] = field(default_factory=list)
-    """Those of every plan so far that has drawn random numbers."""
+    """The Monte Carlo summary of each plan so far that has drawn random numbers."""
     work: int = 0
+    """The draws of nodes so far, which count against the budget."""
 
     def value(self, term: t.Term, points: Points, checks: Checks) -> Tensor:
         """The term as [members or 1, points or 1]. Adds to `checks` what its measures find."""
@@ -100,7 +101,7 @@ class Evaluation:
         return self._plug_in(measure, self.runner.strategy(measure, {}), points, targeted=False)[0]
 
     def guarded(self, strategy: Strategy, points: Points) -> Checks:
-        """What the data lacks for a measure."""
+        """The checks of overlap and of the data's range that a measure fails, if this pass is to run them."""
         if not self.guards:
             return {}
         inner = Evaluation(self.runner, self.effort.without_replicates(4 if points.size <= 32 else 0))
@@ -113,7 +114,10 @@ class Evaluation:
         return dict.fromkeys(keys, torch.ones(points.size, device=store.device))
 
     def _cached(self, term: t.Term, points: Points) -> Evaluated:
-        """An exact term serves every pass with the same members, and a constant every chunk of a long sweep."""
+        """The term, evaluated once for all that can share it.
+
+        One that takes no random numbers serves every pass, and one that reads no sweep variable serves every chunk.
+        """
         sharers = 1 if points.values else self.effort.chunks
         effort = replace(self.effort, chunks=self.effort.chunks // sharers)
         entries = self.cache.swept if points.values else self.cache.constant

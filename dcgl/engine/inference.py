@@ -20,6 +20,8 @@ from dcgl.planner.sweeps import Points
 
 @dataclass
 class Inferred:
+    """The results at one chunk of a sweep, which `answering` joins."""
+
     columns: dict[str, Tensor] = field(default_factory=dict)
     """By the fields of a result: [points], or [points, 2] for the ends of a range."""
     checks: Checks = field(default_factory=dict)
@@ -31,7 +33,10 @@ class Inferred:
 
 
 def inferred(estimand: Estimand, points: Points, monte_carlo: MonteCarlo, sweep_size: int, is_text: bool) -> Inferred:
-    """`is_text` says that the value is a level, which has candidates and no interval."""
+    """The values, bounds and intervals at these points. If it `is_text`, the value is a level, and gets candidates.
+
+    Most intervals come straight from the replicates. Those at a threshold or from a weak instrument are widened.
+    """
     term, result = estimand.term, Inferred(summaries=monte_carlo.runner.summaries)
     columns, checks = result.columns, result.checks
 
@@ -43,7 +48,7 @@ def inferred(estimand: Estimand, points: Points, monte_carlo: MonteCarlo, sweep_
     if estimand.bounds and not is_text:
         sides = estimand.bounds.low, estimand.bounds.high
         low, high = (
-            _beside(end, points, monte_carlo, checks) if term else monte_carlo.estimate(end, points, checks)
+            _without_interval(end, points, monte_carlo, checks) if term else monte_carlo.estimate(end, points, checks)
             for end in sides
         )
         columns["bounds"] = _outward(low.value, high.value).sort(1).values
@@ -56,7 +61,7 @@ def inferred(estimand: Estimand, points: Points, monte_carlo: MonteCarlo, sweep_
     estimate = Selection(monte_carlo, sweep_size).estimate(term, points, checks)
     columns |= {"value": estimate.value, "mc_error": estimate.mc_error}
     implications = () if is_text else estimand.implications
-    endless = [_tested(implication, points, monte_carlo, checks) for implication in implications]
+    zero_divisors = [_tested(implication, points, monte_carlo, checks) for implication in implications]
     if not monte_carlo.is_learned:
         return result
     if isinstance(term, t.Reduce) and term.kind.startswith("arg") and selects(term):
@@ -73,7 +78,7 @@ def inferred(estimand: Estimand, points: Points, monte_carlo: MonteCarlo, sweep_
         else:
             ends = banded_interval(estimate)
         columns["interval"] = _with_weak_instruments(term, ends, points, monte_carlo, checks)
-        for may_be_zero in endless:
+        for may_be_zero in zero_divisors:
             columns["interval"][may_be_zero] = estimate.value.new_tensor([-inf, inf])
     return result
 
@@ -82,8 +87,8 @@ def _interval(estimate: Estimate, monte_carlo: MonteCarlo) -> Tensor:
     return interval(estimate, monte_carlo.options.level, monte_carlo.runner.store.dataset.units)
 
 
-def _beside(term: t.Term, points: Points, monte_carlo: MonteCarlo, checks: Checks) -> Estimate:
-    """A term that stands beside the answer needs no replicates, and raises no flag."""
+def _without_interval(term: t.Term, points: Points, monte_carlo: MonteCarlo, checks: Checks) -> Estimate:
+    """A term that is not the answer itself, such as a bound shown with it. It gets no replicates or flags."""
     own_checks = Checks()
     estimate = monte_carlo.estimate(term, points, own_checks, replicated=False)
     merge(checks, {key: share for key, share in own_checks.items() if key[0] == "rejected"})
@@ -101,14 +106,14 @@ def _often_chosen(estimate: Estimate, share: float) -> list[frozenset[float]]:
 def _with_weak_instruments(
     term: t.Term, ends: Tensor, points: Points, monte_carlo: MonteCarlo, checks: Checks
 ) -> Tensor:
-    """Widens the interval to hold the term at the ends of each slope's own, which is valid for a weak instrument."""
+    """Widens the interval to hold the term at both ends of each instrumented slope's Anderson-Rubin interval."""
     for slope in dict.fromkeys(part for part in t.walk(term) if isinstance(part, Slope)):
         for end in monte_carlo.runner.store.slope(slope).interval(monte_carlo.options.level):
             fixed: dict[t.Term, t.Term] = {slope: t.Const(end, span=slope.span)}
-            there = ends.new_tensor([[-inf, inf]])
+            at_end = ends.new_tensor([[-inf, inf]])
             if isfinite(end):
-                there = _beside(rewritten(term, fixed.get), points, monte_carlo, checks).value[:, None]
-            ends = torch.stack([ends[:, 0].minimum(there.amin(1)), ends[:, 1].maximum(there.amax(1))], 1)
+                at_end = _without_interval(rewritten(term, fixed.get), points, monte_carlo, checks).value[:, None]
+            ends = torch.stack([ends[:, 0].minimum(at_end.amin(1)), ends[:, 1].maximum(at_end.amax(1))], 1)
     return ends
 
 

@@ -1,4 +1,8 @@
-"""Intervals and simultaneous bands from Bayesian-bootstrap replicates (Rubin 1981)."""
+"""Intervals, p-values and simultaneous bands from Bayesian-bootstrap replicates (Rubin 1981).
+
+No model is trained again for a replicate. Most are the value plus the rows' influence values, each times a random
+weight, or a plug-in value under fits that were moved in that way. Their variance then estimates the sandwich variance.
+"""
 
 from dataclasses import dataclass
 from math import sqrt
@@ -22,7 +26,7 @@ class Estimate:
     replicates: Tensor
     """[replicates, points]. There are none if nothing is learned."""
     variants: Tensor | None = None
-    """[variants, replicates or 1, points]: the replicates in each case that a selection leaves open."""
+    """[variants, replicates or 1, points]: under a `max` or `min`, the replicates in each case of which is best."""
     band: Tensor | None = None
     """[2, points], if it is no multiple of the interval."""
 
@@ -39,7 +43,7 @@ class Estimate:
 
 
 def interval(estimate: Estimate, level: float, units: int) -> Tensor:
-    """[points, 2]. `units` is the number of independent observations."""
+    """The confidence interval, [points, 2]. `units` is the number of independent rows or clusters."""
     if estimate.variants is None:
         return _interval(estimate.value, estimate.replicates, estimate.mc_error, level, units)
     low, high = (_interval(estimate.centre(side), side, estimate.mc_error, level, units) for side in estimate.sides)

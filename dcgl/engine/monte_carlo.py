@@ -26,12 +26,12 @@ from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator
 from dcgl.planner.sweeps import Points
 
-BESIDE_INTERVAL = 0.05
+VALUE_TOLERANCE = 0.05
 """The Monte Carlo error to reach, as a share of the standard error."""
-BESIDE_SPREAD = 2e-4
-"""The same where nothing is learned, as a share of the spread of what is averaged."""
-IN_REPLICATES = 0.3
-"""The same for how far each replicate is from the fit. It widens an interval by at most 5%."""
+WRITTEN_TOLERANCE = 2e-4
+"""The Monte Carlo error to reach where nothing is learned, as a share of the spread of what is averaged."""
+REPLICATE_TOLERANCE = 0.3
+"""The error of a replicate's move, as a share of the standard error. It adds at most 5% to an interval."""
 REPLICATE_WORK = 2**25
 """The draws of nodes that all the replicates together may take, unless that leaves too few of them."""
 UNSEEN_EVENT_DRAWS = 2**18
@@ -77,7 +77,11 @@ class MonteCarlo:
         return Evaluation(self.runner, Effort(members, 0)).axis(sweep)
 
     def estimate(self, term: t.Term, points: Points, checks: Checks, replicated: bool = True) -> Estimate:
-        """Adds to `checks` what its measures find. Unless `replicated`, it gets the draws of a written term."""
+        """The term's value, Monte Carlo error and bootstrap replicates. Adds to `checks` what its measures find.
+
+        A first round runs the fit alone, and a second its replicates too. The first then gets more draws, until its
+        error is small beside the standard error. Unless `replicated` there is no second, and `WRITTEN_TOLERANCE` holds.
+        """
         store, learned = self.runner.store, self.is_learned
         folds, is_long = store.options.folds, learned and len(store.dataset) > LONG
         kinds = {part.kind for part in t.walk(term) if isinstance(part, t.Reduce | t.Measure)}
@@ -109,7 +113,10 @@ class MonteCarlo:
     def _run(
         self, term: t.Term, points: Points, may_split: bool, members: Members, level: int, guards: bool = False
     ) -> _Round:
-        """With `may_split`, the scrambles read other rows of a long table, and the members get their own draws."""
+        """The term under each scramble, or under one if it takes no random numbers. Each `level` doubles the draws.
+
+        With `may_split`, each scramble reads its own subset of a long table, and each member gets its own draws.
+        """
         passes, values, checks = [], [], Checks()
         for scramble in range(SCRAMBLES):
             runner = replace(self.runner, turn=(scramble, level) if may_split else None)
@@ -158,18 +165,18 @@ def _excess(error: Tensor, tolerance: Tensor) -> float:
 
 def _noise_in_replicates(current: _Round) -> float:
     moves = current.values[:, current.members.folds :] - current.values[:, :1]
-    tolerance = IN_REPLICATES * standard_deviation(moves.nanmean(0)) + current.rounding
+    tolerance = REPLICATE_TOLERANCE * standard_deviation(moves.nanmean(0)) + current.rounding
     return _excess(_mc_error(moves).square().mean(0).sqrt(), tolerance)
 
 
 def _noise_in_value(current: _Round, standard_error: Tensor) -> float:
     error, certain = _mc_error(current.values[:, 0]), standard_error <= current.rounding
-    ratios = [_excess(torch.where(certain, 0, error), BESIDE_INTERVAL * standard_error)]
+    ratios = [_excess(torch.where(certain, 0, error), VALUE_TOLERANCE * standard_error)]
     if certain.all() or (certain & (error > current.rounding)).any():
         for traces in current.traces:
             values = torch.stack([trace.value for trace in traces])
             spread = torch.stack([trace.spread for trace in traces]).nanmean(0)
-            ratios.append(_excess(_mc_error(values), BESIDE_SPREAD * spread + ROUNDING * values.nanmean(0).abs()))
+            ratios.append(_excess(_mc_error(values), WRITTEN_TOLERANCE * spread + ROUNDING * values.nanmean(0).abs()))
     return max(ratios)
 
 

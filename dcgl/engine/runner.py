@@ -60,24 +60,29 @@ class Runner:
         return cls(store, Populations(store))
 
     def strategy(self, measure: t.Measure, rows: RowNodes, synthetic: bool = False) -> Strategy:
+        """The plans whose sum is the measure's plug-in value. Making them may fit factors."""
         key = measure, (*rows.items(), synthetic)
         if key not in self.strategies:
             # Which draws can be enumerated is known only once the factors that a first plan asks for are fitted.
             planner = self.store.planner_for(())
             first = planner.strategy(measure, rows, synthetic)
-            wiser = self.store.planner_for(first.plans)
-            self.strategies[key] = first if wiser.finite == planner.finite else wiser.strategy(measure, rows, synthetic)
+            informed = self.store.planner_for(first.plans)
+            self.strategies[key] = (
+                first if informed.finite == planner.finite else informed.strategy(measure, rows, synthetic)
+            )
         return self.strategies[key]
 
     def factors_of(self, plan: Plan) -> dict[FactorKey, Factor]:
         return targeted_factors(plan, self.store) if self.is_targeted else self.store.factors_of(plan)
 
     def population(self, plan: Plan, members: Members) -> Population:
+        """The rows from which the plan's inputs are resampled, with each member's weights."""
         if not plan.cells:
             return Population.blank(self.store.device)
         return self.populations.of(plan.cells, members, self.subset(plan, members))
 
     def subset(self, plan: Plan, members: Members) -> RowSubset | None:
+        """The part of a long table that this scramble reads. None for all of it."""
         if not (self.turn and plan.cells and plan.is_random):
             return None
         return self.populations.subset(plan, members, *self.turn)

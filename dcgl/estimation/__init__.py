@@ -8,7 +8,11 @@
     missing, latent         imputation; marginal likelihood
     parameters, instruments `param`s; two-stage least squares
     targeting               the fluctuation of a fit, for answers that have no influence function
+    hazards, panel          regressions of censored times; difference in differences and synthetic control
+    policies                learners of treatment rules
+    variants, outline       a store for each set of options; the summary of the table that a saved fit keeps
 
-A *record* stands for the equal rows of one fold. A *member* is one fold's fit or one bootstrap replicate of it. A *raw*
-output is on the scale of the link. Intervals are made from the replicates in `dcgl.engine`.
+A *factor* is a fitted conditional distribution. A *record* stands for the equal rows of one fold. A *member* is one fit
+of the ensemble over the folds, or one bootstrap replicate of it (`dcgl.nn.members`). A *raw* output is on the scale of
+the link. The one-step estimator and the intervals are in `dcgl.engine`.
 """

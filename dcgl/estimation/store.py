@@ -48,22 +48,25 @@ class Learned:
     members: Members | None = None
     """The leading axis of every estimate. It is settled when the table is first read."""
 
-    own: dict[FactorKey, Factor] = field(default_factory=dict)
-    """The nodes' own factors that have been fitted so far. A saved fit has them all."""
+    node_factors: dict[FactorKey, Factor] = field(default_factory=dict)
+    """Each node's distribution given its parents, which is called its own factor, if it has been fitted yet."""
     params: dict[str, Tensor] = field(default_factory=dict)
     """Each `param`, as [members]."""
     districts: list[DistrictFit] = field(default_factory=list)
+    """How well each district with latents is fitted."""
 
-    # All else, as `FactorStore.once` has been asked for it.
-    further: dict[Hashable, Any] = field(default_factory=dict)
+    query_fits: dict[Hashable, Any] = field(default_factory=dict)
+    """All else that queries have needed: other conditional distributions, out-of-fold models, debiased estimates."""
     unsaved: dict[Hashable, Any] = field(default_factory=dict)
+    """The same, for what a saved fit must not hold. `FactorStore.once` fills both."""
 
 
 class FactorStore:
     """Fits a model's nodes, and whatever else its queries need, when they first need it.
 
     Each estimate is fitted alone and depends on its key alone, so no answer depends on which other queries were asked.
-    Only nodes that share a latent, a `param` or a trunk are fitted together, at the start.
+    Only nodes that share a latent, a `param` or a network's hidden layers (its trunk) are fitted together, at the
+    start. `get` gives a factor fitted to all the rows, and `cross_fit` its out-of-fold models too.
     """
 
     def __init__(
@@ -102,7 +105,7 @@ class FactorStore:
     @cached_property
     def own_keys(self) -> dict[str, FactorKey]:
         """The key of each learned node's own factor, in causal order."""
-        return self._planner.keys | {key.target: key for key in self.learned.own}
+        return self._planner.keys | {key.target: key for key in self.learned.node_factors}
 
     def own_factors(self) -> dict[FactorKey, Factor]:
         """Each learned node's own factor. This fits those that no query has needed yet."""
@@ -129,7 +132,7 @@ class FactorStore:
     @property
     def fitted_keys(self) -> list[FactorKey]:
         """The keys of all the factors that have been fitted so far."""
-        return [*self.learned.own, *(key for key in self.learned.further if isinstance(key, FactorKey))]
+        return [*self.learned.node_factors, *(key for key in self.learned.query_fits if isinstance(key, FactorKey))]
 
     @property
     def fits_latents(self) -> bool:
@@ -146,7 +149,7 @@ class FactorStore:
 
         The cache keeps it, and so does a saved fit if it is `saved`. Both need its classes in `dcgl.store.schema`.
         """
-        estimates = self.learned.further if saved else self.learned.unsaved
+        estimates = self.learned.query_fits if saved else self.learned.unsaved
         if key not in estimates:
             with torch.no_grad():
                 estimates[key] = fit()
@@ -288,7 +291,7 @@ class FactorStore:
         if self._planner.fits_latents:
             latents = fit_latents(self.study, dataset, self.options, self.progress)
             learned.districts = latents.districts
-            learned.own |= latents.factors
+            learned.node_factors |= latents.factors
             learned.params |= latents.params
         done = self._beside_latents
         keys = {name: key for name, key in self._planner.keys.items() if name in self._joint_nodes - done}
@@ -315,8 +318,8 @@ class FactorStore:
         # A node's recorded cells are typical only given its own predictors. Any other use imputes the rest.
         unimputed = self.imputation_graph.left
         is_own = self.is_own(replace(key, rich=False, lean=False, mean_only=False))
-        is_biased = set(unimputed.get(key.target, ())) - {*key.predictors} or unimputed.keys() & key.predictors
-        dataset = self.full_dataset if is_biased and not is_own else self.dataset
+        needs_imputed = set(unimputed.get(key.target, ())) - {*key.predictors} or unimputed.keys() & key.predictors
+        dataset = self.full_dataset if needs_imputed and not is_own else self.dataset
         fitter = self._fitter([key], dataset)
         fitter.written = {key: self._written(key, dataset)} if is_own else {}
         whole_key = replace(key, mean_only=False)
@@ -330,11 +333,11 @@ class FactorStore:
         for key, fit in fits.items():
             self._dict_for(key).setdefault(key, fit.whole)
             if self.has_rows and not self.synthetic:
-                self.learned.further[self._fold_models_key(key)] = fit.folds
+                self.learned.query_fits[self._fold_models_key(key)] = fit.folds
 
     def _dict_for(self, key: FactorKey) -> dict[Any, Any]:
-        """Where a factor is kept: among the nodes' own, or among the further estimates."""
-        return self.learned.own if self.is_own(key) else self.learned.further
+        """Where a factor is kept: among the nodes' own, or among those that queries have needed."""
+        return self.learned.node_factors if self.is_own(key) else self.learned.query_fits
 
     def _serving_key(self, key: FactorKey) -> FactorKey | None:
         """The key of the fitted factor that serves for this one. A mean has none of its own if its family is simple."""

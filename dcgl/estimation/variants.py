@@ -24,6 +24,8 @@ class Variant:
 
 @dataclass
 class Variants:
+    """Makes the `FactorStore` of each variant on first use."""
+
     progress: Local
     device: torch.device
     learned: dict[Variant, Learned]
@@ -34,13 +36,13 @@ class Variants:
         """The store for a query with these settings."""
         graph = planner.study.graph
         options = graph.options.updated(fit_settings(settings or {}))
-        trained = replace(options, level=Options.level, draws=None)
-        variant = Variant(trained, planner.fits_latents, frozenset(graph.arrows), synthetic)
+        fit_options = replace(options, level=Options.level, draws=None)
+        variant = Variant(fit_options, planner.fits_latents, frozenset(graph.arrows), synthetic)
         if variant not in self.stores:
             learned = self.learned.get(variant)
             if synthetic and learned is None:
                 ordinary = self.store(planner, settings)
-                learned = replace(ordinary.learned, own=ordinary.own_factors(), further={})
+                learned = replace(ordinary.learned, node_factors=ordinary.own_factors(), query_fits={})
             self.stores[variant] = FactorStore(planner, options, self.progress, learned, self.device, synthetic)
             self.learned[variant] = self.stores[variant].learned
         return self.stores[variant]

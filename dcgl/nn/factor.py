@@ -66,7 +66,7 @@ class Factor(nn.Module):
 
     @property
     def conditioner(self) -> str:
-        """That of its mean, or if the mean is written out, of what is learned."""
+        """The name of the learner of its mean; or if the model writes the mean out, of its spread or shape."""
         for role in ("mean", "spread"):
             if role in self.predictors:
                 return self.predictor(role).conditioner.replace("constant", "linear")
@@ -82,7 +82,7 @@ class Factor(nn.Module):
         """How many numbers it holds for each draw, at most."""
         widths = [self.predictor(name).outputs for name in self.predictors]
         shape_width = 4 * self.shape_model.width if self.shape_model else 1
-        return max(*widths, shape_width, 200 * self.family.holds("Compound"))
+        return max(*widths, shape_width, 200 if self.family.holds("Compound") else 0)
 
     @property
     def is_grown(self) -> bool:
@@ -101,15 +101,14 @@ class Factor(nn.Module):
         """The unit, from a tensor for each input, [members or 1, points or 1, draws or 1], and the parameters that
         the model writes out. Its parameters have those axes, broadcast."""
         family, shape_model = self.family, self.shape_model
-        standardisation = shape_model and shape_model.standardisation
-        roles = [role for role in self.predictors if role in ("spike", "heaps") or not standardisation]
+        roles = [role for role in self.predictors if role in ("spike", "heaps") or not self._is_standardised]
         given = {role: self.predictors[role](inputs, members) for role in roles}
         written = written if self.levels is None else {**written, "levels": self.levels}
         raw, frame = self._raw(shape_model, inputs, members) if shape_model else (None, None)
         unit = shape_of(family, written, given, raw, frame)
         if self.knots is not None and self.heights is not None:
             unit = shaped(unit, self.knots.double(), self.heights[: members.size, None, None].double(), given["mean"])
-        elif standardisation and "mean" in self.predictors:
+        elif self._is_standardised and "mean" in self.predictors:
             unit = with_mean(family, unit.ranked, lambda: self.predictors["mean"](inputs, members))
         elif family.base == "Uniform":
             unit = WithFittedMean(unit.ranked, lambda: simple_unit(family, written, given).mean)
@@ -118,10 +117,9 @@ class Factor(nn.Module):
     def mean(self, inputs: Sequence[Tensor], members: Members) -> Tensor | None:
         """The unit's mean, [members, points, draws], without assembling it. None if the predictors do not give it."""
         family = self.family
-        is_standardised = self.shape_model and self.shape_model.standardisation
         if "mean" not in self.predictors:
             return None
-        if family.mean_limits or is_standardised:
+        if family.mean_limits or self._is_standardised:
             mean = self.predictor("mean")(inputs, members).clamp(*family.limits)
         elif family.is_flexible or family.is_finite or FAMILIES[family.base].support == "probability":
             return None
@@ -175,8 +173,16 @@ class Factor(nn.Module):
             return self.predictor("mean").lacks_rows(inputs)
         return next(self.parameters()).new_zeros(1, 1, 1, dtype=torch.bool)
 
+    @property
+    def _is_standardised(self) -> bool:
+        """Whether the shape model gives the location and scale too, as for a flow or a mixture."""
+        return self.shape_model is not None and self.shape_model.is_standardised
+
     def _raw(self, shape_model: ShapeModel, inputs: Sequence[Tensor], members: Members) -> tuple[Tensor, Frame | None]:
-        """The shape model's raw parameters and frame. The shape model's replicates stand for the centre's too."""
+        """The shape model's unconstrained parameters, and the location and scale that they are relative to.
+
+        The centre gets no replicates, since the shape model's stand for them.
+        """
         folded = by_fold(inputs, members)
         standardisation, centre = shape_model.standardisation, None
         role = "centre" if "centre" in self.predictors else "mean"

@@ -1,4 +1,4 @@
-"""The conditioner of the parameters that are learned by maximum likelihood: shapes, flows and mixtures."""
+"""Gives the parameters that no regression does, which are learned by maximum likelihood: shapes, flows, mixtures."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -102,7 +102,12 @@ class ShapeModel(nn.Module):
         self.layers, self.last, self.slopes = nn.ParameterList(layers), nn.Parameter(last), nn.Parameter(slopes)
 
     @property
+    def is_standardised(self) -> bool:
+        return self._standardisation is not None
+
+    @property
     def standardisation(self) -> Standardisation | None:
+        """Made anew from the buffers, since moving the module or loading its state changes them."""
         if self._standardisation is None or self.knots is None or self.scores is None:
             return self._standardisation
         return replace(self._standardisation, knots=(self.knots.double(), self.scores.double()))

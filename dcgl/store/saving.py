@@ -120,7 +120,10 @@ class CacheEntry:
                 self._cache.write(self._name, _dumped(self.learned, _CACHE_SCHEMA))
 
     def _size(self) -> int:
-        return sum(len(learned.own) + len(learned.further) + len(learned.unsaved) for learned in self.learned.values())
+        return sum(
+            len(learned.node_factors) + len(learned.query_fits) + len(learned.unsaved)
+            for learned in self.learned.values()
+        )
 
 
 @torch.no_grad()

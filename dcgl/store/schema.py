@@ -95,7 +95,7 @@ SCHEMA = (
     Record("model_digest", Origin, "nodes structure options"),
     Record("variant", Variant, "options fits_latents arrows synthetic"),
     Record("options", Options, "seed folds conditioner width depth heads"),
-    Record("estimates", Learned, "members factors=own params latent_fits=districts further"),
+    Record("estimates", Learned, "members factors=node_factors params latent_fits=districts further=query_fits"),
     Record("members", Members, "folds rounds"),
 
     # The table

@@ -35,7 +35,7 @@ def survival_summaries(term: t.Term, store: FactorStore) -> list[DesignSummary]:
         groups = [node for node in (*assigned, *given) if node in upstream and study.domains[node].closed]
         group = next((node for node in groups if len(study.domains[node].levels) <= MAX_CURVES), "")
         key = "survival", name, group, group in assigned
-        if store.has_rows or key in store.learned.further:
+        if store.has_rows or key in store.learned.query_fits:
             summaries.append(store.once(key, partial(_summary, name, group, group in assigned, store)))
     return summaries
 

@@ -1,4 +1,4 @@
-"""Tables of independent draws. Under evidence they come by sampling-importance-resampling (Rubin 1988)."""
+"""The draws of a `sample` query. Under evidence they come by sampling-importance-resampling (Rubin 1988)."""
 
 from dataclasses import dataclass
 from math import ceil
