@@ -94,7 +94,8 @@ class Fit:
         from dcgl.store.saving import fitted_study, read_fit
 
         log.stop_if_failed()
-        saved, clause = read_fit(path, program.graph, _device(device)), program.graph.data
+        saved = read_fit(path, program.graph, _device(device))
+        clause = program.graph.data
         if saved.table and data is None and not (clause and clause.path and clause.path.exists()):
             variants = Variants(Local(progress), _device(device), saved.learned)
             checked = Checked.of(program, stand_in(program, saved.table, variants, path, log), None, log)
@@ -138,7 +139,9 @@ class Fit:
 
     def report(self) -> Report:
         """The answers, the outcome of each assertion and every diagnostic. An error in one query stops no other."""
-        checked, log, answers = self.checked, Log(), {}
+        checked = self.checked
+        log = Log()
+        answers = {}
         report = replace(checked.report(), nodes=self._summaries(checked.factors_asked_about()))
         for index, summary in enumerate(report.policies):
             with log.catching():
@@ -178,7 +181,8 @@ class Fit:
             Diagnostic("extrapolation", query.span, f"values past {end}, are extrapolated", severity="warning")
             for end in tails
         ]
-        graph, has_table = self.checked.program.graph, self.store.study.table and self.store.has_rows
+        graph = self.checked.program.graph
+        has_table = self.store.study.table and self.store.has_rows
         if graph.data and (column := graph.data.time or graph.data.panel) and not (graph.is_dynamic or has_table):
             message = "without the data, each row is drawn on its own, and the rows do not follow units over time"
             notes.append(Diagnostic("independent-rows", column.span, message, "pass --data", severity="warning"))
@@ -212,7 +216,10 @@ class Fit:
         from dcgl.diagnose.examination import examine, require_data
 
         require_data(self.store.study)
-        queries, estimands, skipped, answers = self.checked.program.every_query, self.checked.estimands, Log(), {}
+        queries = self.checked.program.every_query
+        estimands = self.checked.estimands
+        skipped = Log()
+        answers = {}
         for query in (query for query in queries if is_effect(query) or estimands[query.name].designs):
             with skipped.catching():
                 answers[query.name] = self._answer(query, estimands[query.name])
@@ -242,9 +249,11 @@ class Fit:
         """A query whose evidence fails keeps its answer, and gets a warning."""
         from dcgl.diagnose.evidence.gathering import evidence_for
 
-        evidence, failures = {}, Log()
+        evidence = {}
+        failures = Log()
         for query in self.checked.program.every_query:
-            answer, estimand = answers.get(query.name), self.checked.estimands[query.name]
+            answer = answers.get(query.name)
+            estimand = self.checked.estimands[query.name]
             if answer and (answer.results or answer.design):
                 with failures.catching():
                     evidence[query.name] = evidence_for(query, estimand, answer, self._store_for(query, estimand))
@@ -279,7 +288,8 @@ class Fit:
 
     def _outcomes(self) -> list[Answer | DcglError]:
         """A sweep over rows is left to spread its own points. Any other query goes to one worker."""
-        program, long = self.checked.program, []
+        program = self.checked.program
+        long = []
         with workers(1) if names_own_code(program) else nullcontext():
             if worker_count() > 1:
                 self._prepare()

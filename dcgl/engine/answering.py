@@ -172,7 +172,8 @@ class Answering:
 
     def _samples(self) -> Fields:
         """The tables of draws that a `sample` query asks for, one for each point."""
-        measure, draws = self.estimand.term, self.options.draws or DEFAULT_DRAWS
+        measure = self.estimand.term
+        draws = self.options.draws or DEFAULT_DRAWS
         if isinstance(measure, GFormula):
             task = DesignTask(self.points, self.runner.store, Members(), self.summaries, False)
             return {"samples": sample_histories(measure, task, draws, self.options.seed)}
@@ -239,7 +240,8 @@ class Answering:
 
     def _numbers(self, columns: dict[str, Tensor], limits: tuple[float, float]) -> Fields:
         """The results within the `limits` of the term, with p-values. NaN where undefined or past the follow-up."""
-        known, fields = torch.ones_like(columns["mc_error"], dtype=torch.bool), Fields()
+        known = torch.ones_like(columns["mc_error"], dtype=torch.bool)
+        fields = Fields()
         is_followed = ~reduce(torch.logical_or, past_follow_up(self.checks).values(), ~known)
         if "value" in columns:
             self._note_unless_finite(columns["value"])

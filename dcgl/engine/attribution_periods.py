@@ -92,7 +92,8 @@ class Period:
         """
         if not self.game.roots:
             return {}
-        population, draws = self._population, dict[str, Tensor]()
+        population = self._population
+        draws = dict[str, Tensor]()
         shares = population.log_shares.exp()
         rows = population.row_at(uniforms[0])
         for name, levels in zip(self.game.roots, uniforms, strict=True):

@@ -138,7 +138,8 @@ class Evaluation:
             case t.Attribution():
                 return attributed(term, points, self.runner, self.effort, self.guards)
             case t.Reduce():
-                grid, body = Grid.of(term, points, self.axis), partial(self._chunk, term.body)
+                grid = Grid.of(term, points, self.axis)
+                body = partial(self._chunk, term.body)
                 value, checks = reduced(grid, body, self.runner.store, self.effort.members)
             case t.Measure():
                 value, checks = self._where_known(term, points, partial(self._measure, term))
@@ -162,7 +163,8 @@ class Evaluation:
         """A measure has no value where it reads a cell that is missing."""
         if len(known := np.flatnonzero(points.have(measure))) == points.size:
             return find(points)
-        value, checks = self._empty(points).fill_(torch.nan), Checks()
+        value = self._empty(points).fill_(torch.nan)
+        checks = Checks()
         if len(known):
             value[:, known], own_checks = find(points.take(known))
             place(checks, own_checks, known, points.size)
@@ -181,7 +183,8 @@ class Evaluation:
 
     def _measure(self, measure: t.Measure, points: Points) -> tuple[Tensor, Checks]:
         """Rows that lack different cells give different evidence, so each pattern of them has a strategy of its own."""
-        value, checks = self._empty(points), Checks()
+        value = self._empty(points)
+        checks = Checks()
         for rows, indices in points.by_pattern(row_events(measure)):
             columns = indices if len(indices) < points.size else slice(None)
             value[:, columns], own_checks = self._estimate(measure, rows, points.take(indices))
@@ -191,8 +194,10 @@ class Evaluation:
 
     def _estimate(self, measure: t.Measure, rows: RowNodes, points: Points) -> tuple[Tensor, Checks]:
         """A measure as [members, points]: debiased if that can be done, and otherwise the plug-in value."""
-        strategy, checks = self.runner.strategy(measure, rows), Checks()
-        plugged_in, known = partial(self._plug_in, measure, strategy), partial(self.value, points=points, checks=checks)
+        strategy = self.runner.strategy(measure, rows)
+        checks = Checks()
+        plugged_in = partial(self._plug_in, measure, strategy)
+        known = partial(self.value, points=points, checks=checks)
         store, members, uses_fold_rules = self.runner.store, self.effort.members, self.runner.uses_fold_rules
         debiased = debiasing.estimate(measure, rows, points, store, members, known, plugged_in, uses_fold_rules)
         value, own_checks = debiased or plugged_in(points)
@@ -213,7 +218,8 @@ class Evaluation:
         self, measure: t.Measure, strategy: Strategy, points: Points, targeted: bool = True
     ) -> tuple[Tensor, Checks]:
         """The measure under the fitted model, with the checks on the fits that it rests on."""
-        runner, summands = replace(self.runner, is_targeted=targeted), []
+        runner = replace(self.runner, is_targeted=targeted)
+        summands = []
         checks = self.fit_checks(strategy, points)
         if any(plan.factors or plan.cells for plan in strategy.plans):
             checks[ESTIMATOR, PLUG_IN] = torch.ones(points.size, device=runner.store.device)

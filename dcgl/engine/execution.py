@@ -70,7 +70,9 @@ class Execution:
         self.earlier: dict[Hashable, list[tuple[int, Tensor]]] = defaultdict(list)
 
     def run(self) -> Outcome:
-        values, filters, xp = self.values, set(self.plan.filters), torch_on(self.store.device)
+        values = self.values
+        filters = set(self.plan.filters)
+        xp = torch_on(self.store.device)
         # A weight that cancels in every mean matters only if it is 0, and the fit itself has been asked that.
         unweighed = self.plan.even if self.members.rounds and self.plan.outputs else ()
         readers = ((number, step) for number, step in self.plan.steps.items() if isinstance(step, Draw | Closed))
@@ -146,7 +148,8 @@ class Execution:
         """The total weight of an inner plan, for which each particle of this one is a point."""
         _, *shape = np.broadcast_shapes((1, 1, 1), *(value.shape for value in given.values()))
         known = {key: value.expand(-1, *shape).flatten(1)[..., None] for key, value in given.items()}
-        chunk, repeats = max(1, INNER_CHUNK // (self.members.size * prod(shape))), INNER_DRAWS if plan.is_random else 1
+        chunk = max(1, INNER_CHUNK // (self.members.size * prod(shape)))
+        repeats = INNER_DRAWS if plan.is_random else 1
         total = self.log_weight.new_tensor(-torch.inf)
         for particles in systematic(plan, Population.blank(total.device), repeats, self.particles.seed + 1, chunk):
             inner = Execution(plan, self.factors, self.store, self.members, known, particles, self.rule_fold).run()
@@ -188,7 +191,8 @@ class Execution:
         return self.members if self.factors[step.factor].differs_among(self.members.folds) else Members()
 
     def _draw(self, draw: Draw) -> Tensor:
-        unit, noise = self._unit(draw.mechanism), self.noises[draw.noise]
+        unit = self._unit(draw.mechanism)
+        noise = self.noises[draw.noise]
         if draw.how in ("observe", "enumerate"):
             value = self._branch(draw.levels) if draw.value is None else self.values[draw.value]
             self._weigh(noise.observe(draw, unit, value))
@@ -208,7 +212,8 @@ class Execution:
         step = self.plan.steps[mechanism]
         assert isinstance(step, Mechanism)
         if step.factor and value is None:
-            factor, predictors = self.factors[step.factor], [self.values[arg] for arg in step.predictors]
+            factor = self.factors[step.factor]
+            predictors = [self.values[arg] for arg in step.predictors]
             if kind == "unseen":
                 return factor.lacks_rows(predictors)
             if kind == "unrecorded":
@@ -222,7 +227,8 @@ class Execution:
             return unit.loglk(value) == -torch.inf
         if kind not in RARITIES:
             return unit.chance(kind, value)
-        (low, high), reach = unit.scores(value), NormalDist().inv_cdf(1 - RARITIES[kind] / 2)
+        low, high = unit.scores(value)
+        reach = NormalDist().inv_cdf(1 - RARITIES[kind] / 2)
         outside = (high < -reach) | (low > reach)
         if isinstance(unit, Bernoulli | Ordinal):
             levels = unit.levels if isinstance(unit, Ordinal) else value.new_tensor([0, 1])

@@ -37,7 +37,8 @@ def inferred(estimand: Estimand, points: Points, monte_carlo: MonteCarlo, sweep_
 
     Most intervals come straight from the replicates. Those at a threshold or from a weak instrument are widened.
     """
-    term, result = estimand.term, Inferred(summaries=monte_carlo.runner.summaries)
+    term = estimand.term
+    result = Inferred(summaries=monte_carlo.runner.summaries)
     columns, checks = result.columns, result.checks
 
     def banded_interval(estimate: Estimate) -> Tensor:
@@ -97,7 +98,8 @@ def _without_interval(term: t.Term, points: Points, monte_carlo: MonteCarlo, che
 
 def _often_chosen(estimate: Estimate, share: float) -> list[frozenset[float]]:
     """At each point, the value and every level that over this share of the replicates give."""
-    sides, chosen = torch.stack(estimate.sides), [estimate.value]
+    sides = torch.stack(estimate.sides)
+    chosen = [estimate.value]
     for level in sides[~sides.isnan()].unique():
         chosen.append(torch.where((sides == level).double().mean(1).amax(0) > share, level, estimate.value))
     return [*map(frozenset, torch.stack(chosen, 1).tolist())]

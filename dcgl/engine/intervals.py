@@ -57,7 +57,8 @@ def _interval(value: Tensor, replicates: Tensor, mc_error: Tensor, level: float,
     Percentiles are read as far out as the replicates reach, and stretched from there. If the replicates lie off the
     value, the interval also holds that of the replicates moved onto it, so that the value is never at its end.
     """
-    moves, count = replicates - value, len(replicates)
+    moves = replicates - value
+    count = len(replicates)
     critical = t_critical(level, count, units)
     deviation = standard_deviation(moves)
     half = critical * deviation.hypot(mc_error)
@@ -116,7 +117,8 @@ def sup_t_critical(sups: Tensor, level: float, tests: int | Tensor, sides: int, 
     standard error further out (a heuristic, checked by simulation). If the replicates do not reach the level, the tail
     probability where they end is scaled down to it. The result lies between the value for one test and Bonferroni's.
     """
-    count, alpha = len(sups), 1 - level
+    count = len(sups)
+    alpha = 1 - level
     reach = min(level, (count - 1) / (count + 1))
     rank = min(count, reach * (count + 1) + sqrt(count * reach * (1 - reach)) / 2)
     quantile = sups.quantile((rank - 1) / (count - 1), 0).cpu().numpy()

@@ -55,18 +55,22 @@ def quantile(outcomes: list[Outcome]) -> Tensor:
 
 def _moments(outcome: Outcome) -> WeightedMoments:
     if outcome.log_weight.shape[2] == 1:
-        log_weight, means = outcome.log_weight[..., 0], [output[..., 0] for output in outcome.outputs]
-        alive, variance = log_weight.new_ones(()), log_weight.new_zeros(())
+        log_weight = outcome.log_weight[..., 0]
+        means = [output[..., 0] for output in outcome.outputs]
+        alive = log_weight.new_ones(())
+        variance = log_weight.new_zeros(())
         if not log_weight.amin() > -torch.inf:
             alive = (log_weight > -torch.inf).double()
-            means, variance = [mean / alive for mean in means], variance / alive
+            means = [mean / alive for mean in means]
+            variance = variance / alive
         variance, alive, rows = (it.expand_as(log_weight) for it in (variance, alive, alive * outcome.rows[0]))
         return WeightedMoments(log_weight, means, [variance] * len(means), alive, rows)
     peak = outcome.log_weight.amax(-1, keepdim=True).nan_to_num(neginf=0)
     weights = (outcome.log_weight - peak).exp_()
     total = weights.sum(-1, keepdim=True)
     weights /= total
-    squares, first = (weights**2).sum(-1), weights[:1]
+    squares = (weights**2).sum(-1)
+    first = weights[:1]
     row = torch.arange(first.shape[-1], device=first.device) if outcome.row is None else outcome.row - outcome.row[0]
     row_weights = first.new_zeros(*first.shape[:2], int(row[-1]) + 1).index_add_(2, row, first)
     row_squares = (first * row_weights[..., row] / outcome.rows).sum(-1).expand_as(squares)

@@ -83,7 +83,8 @@ class MonteCarlo:
         error is small beside the standard error. Unless `replicated` there is no second, and `WRITTEN_TOLERANCE` holds.
         """
         store, learned = self.runner.store, self.is_learned
-        folds, is_long = store.options.folds, learned and len(store.dataset) > LONG
+        folds = store.options.folds
+        is_long = learned and len(store.dataset) > LONG
         kinds = {part.kind for part in t.walk(term) if isinstance(part, t.Reduce | t.Measure)}
         jumps = not kinds.isdisjoint(("quantile", "argmin", "argmax"))
         # A search for unlikely evidence serves one chunk alone.
@@ -107,7 +108,8 @@ class MonteCarlo:
         merge(checks, {key: share for key, share in first.checks.items() if key[0] not in ("draws", "rows")})
         merge(checks, current.checks)
         drop_repeated_warning(checks)
-        value, error = middle(current.values[:, 0], jumps), _mc_error(current.values[:, 0])
+        value = middle(current.values[:, 0], jumps)
+        error = _mc_error(current.values[:, 0])
         return Estimate(value, error * (error > current.rounding), value + moves)
 
     def _run(
@@ -117,7 +119,9 @@ class MonteCarlo:
 
         With `may_split`, each scramble reads its own subset of a long table, and each member gets its own draws.
         """
-        passes, values, checks = [], [], Checks()
+        passes = []
+        values = []
+        checks = Checks()
         for scramble in range(SCRAMBLES):
             runner = replace(self.runner, turn=(scramble, level) if may_split else None)
             seed = generator(self.options.seed, scramble).initial_seed()
@@ -170,7 +174,8 @@ def _noise_in_replicates(current: _Round) -> float:
 
 
 def _noise_in_value(current: _Round, standard_error: Tensor) -> float:
-    error, certain = _mc_error(current.values[:, 0]), standard_error <= current.rounding
+    error = _mc_error(current.values[:, 0])
+    certain = standard_error <= current.rounding
     ratios = [_excess(torch.where(certain, 0, error), VALUE_TOLERANCE * standard_error)]
     if certain.all() or (certain & (error > current.rounding)).any():
         for traces in current.traces:

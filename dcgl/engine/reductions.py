@@ -29,7 +29,8 @@ class Grid:
 
     @classmethod
     def of(cls, term: t.Reduce, outer: Points, axis_of: Callable[[t.Sweep], Axis]) -> "Grid":
-        points, axes = outer, [*map(axis_of, term.sweeps)]
+        points = outer
+        axes = [*map(axis_of, term.sweeps)]
         for sweep, axis in zip(term.sweeps, axes, strict=True):
             points = points.crossed(sweep, axis)
         return cls(term, axes, points, points.size // outer.size)
@@ -65,11 +66,15 @@ def reduced(
     grid: Grid, body: Callable[[Points, Checks, int], Tensor], store: FactorStore, members: Members
 ) -> tuple[Tensor, Checks]:
     """The reduction as [members, outer points], and its checks. `body` evaluates one of so many chunks."""
-    kind, outer, checks = grid.term.kind, np.arange(grid.points.size // grid.length), Checks()
+    kind = grid.term.kind
+    outer = np.arange(grid.points.size // grid.length)
+    checks = Checks()
     extreme = torch.min if kind.endswith("min") else torch.max
-    parts, pieces = list[tuple[Tensor, Tensor]](), chunks(grid.length, len(outer))
+    parts = list[tuple[Tensor, Tensor]]()
+    pieces = chunks(grid.length, len(outer))
     for places in pieces:
-        indices, own_checks = grid.indices(outer, places), Checks()
+        indices = grid.indices(outer, places)
+        own_checks = Checks()
         values = body(grid.points.take(indices), own_checks, len(pieces))
         values = values.expand(-1, len(indices)).unflatten(1, (len(outer), -1))
         place(checks, own_checks, indices, grid.points.size)

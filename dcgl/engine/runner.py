@@ -118,8 +118,10 @@ class Runner:
         proposal: ImportanceProposal | None = None,
     ) -> Iterator[tuple[slice, Iterator[Outcome]]]:
         """For each chunk of the `size` points, the outcome of each chunk of particles."""
-        population, factors = self.population(plan, members), self.factors_of(plan)
-        room, total = max(1, self.chunk(plan) // members.size), self.strata(plan, members) * repeats
+        population = self.population(plan, members)
+        factors = self.factors_of(plan)
+        room = max(1, self.chunk(plan) // members.size)
+        total = self.strata(plan, members) * repeats
         held = members.size * max(total, plan.elimination.size if plan.elimination else 1)
         width = max(1, min(size, room // min(64, total), MAX_KEPT // held))
 
@@ -148,7 +150,8 @@ class Runner:
         named = {}
         for step in (plan.steps[number] for number in plan.filters):
             for cell, value in permutations(step.args) if isinstance(step, Apply) and step.name == "eq" else ():
-                read, is_known = plan.steps[cell], isinstance(plan.steps[value], Known)
+                read = plan.steps[cell]
+                is_known = isinstance(plan.steps[value], Known)
                 if isinstance(read, InputCell) and is_known:
                     named[read.node] = value
         domains = self.store.study.domains

@@ -30,11 +30,15 @@ def sample(
     measure: t.Measure, points: Points, evaluation: Evaluation, draws: int, synthetic: bool
 ) -> tuple[Tensor, Checks]:
     """[expressions, points, draws]. The members of the fit take equal parts."""
-    runner, members, checks = evaluation.runner, evaluation.effort.members, Checks()
+    runner = evaluation.runner
+    members = evaluation.effort.members
+    checks = Checks()
     table = torch.empty(len(measure.args), points.size, draws, dtype=torch.float64, device=runner.store.device)
-    rng, width = generator(evaluation.effort.seed, "sample"), max(1, 2**14 // max(draws, FEW_DRAWS))
+    rng = generator(evaluation.effort.seed, "sample")
+    width = max(1, 2**14 // max(draws, FEW_DRAWS))
     for rows, indices in points.by_pattern(row_events(measure)):
-        strategy, here = runner.strategy(measure, rows, synthetic), points.take(indices)
+        strategy = runner.strategy(measure, rows, synthetic)
+        here = points.take(indices)
         own_checks = evaluation.guarded(strategy, here) | evaluation.fit_checks(strategy, here)
         effective_size = table.new_empty(here.size)
         known = knowns(strategy.plans[0], lambda term: evaluation.value(term, here, own_checks))  # noqa: B023
@@ -73,7 +77,8 @@ def _draw(
     plan: Plan, runner: Runner, members: Members, known: Knowns, size: int, draws: int, rng: torch.Generator
 ) -> tuple[Tensor, Tensor, int]:
     """The draws at `size` points, and the effective and the actual size of their pool, which grows until it will do."""
-    per_member, wanted = max(2, ceil(draws / members.size)), POOL * max(draws, FEW_DRAWS)
+    per_member = max(2, ceil(draws / members.size))
+    wanted = POOL * max(draws, FEW_DRAWS)
     most = max(per_member, MAX_POOL // (members.size * size))
     adapted = None
 
@@ -81,7 +86,8 @@ def _draw(
         return _pool(plan, runner, members, at(known, points), (len(points), per_member), rng, proposal)
 
     while True:
-        pool, tried = pool_at(torch.arange(size, device=runner.store.device)), per_member * members.size
+        pool = pool_at(torch.arange(size, device=runner.store.device))
+        tried = per_member * members.size
         if not pool.is_weighted and pool.effective_size.all():
             order = uniform(pool.weights.shape, rng, pool.weights.float()).argsort(1)
             return pool.picked(order[:, :draws]), pool.effective_size * torch.inf, tried
@@ -108,9 +114,13 @@ def _pool(
     proposal: ImportanceProposal | None,
 ) -> _WeightedDraws:
     """`size` is the points, and the draws at each for each member."""
-    (points, per_member), factors = size, runner.store.factors_of(plan)
-    population, chunk = runner.population(plan, members), max(2, runner.chunk(plan) // (members.size * points))
-    values, log_weights, is_weighted = [], [], False
+    points, per_member = size
+    factors = runner.store.factors_of(plan)
+    population = runner.population(plan, members)
+    chunk = max(2, runner.chunk(plan) // (members.size * points))
+    values = []
+    log_weights = []
+    is_weighted = False
     for start in range(0, per_member, chunk):
         shape = members.size, points, min(chunk, per_member - start)
         particles = independent(plan, population, shape, rng, proposal)

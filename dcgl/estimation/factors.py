@@ -119,9 +119,12 @@ class FactorFitter:
         return node.censored is not None and node.family in (None, "Empirical")
 
     def _selection(self, key: FactorKey) -> FamilySelection:
-        dataset, weight, declared = self.dataset, self.weights[key], self.study.graph.nodes[key.target].distribution
+        dataset = self.dataset
+        weight = self.weights[key]
+        declared = self.study.graph.nodes[key.target].distribution
         declared = None if declared is None or declared.family == "Input" else declared
-        value, rows = dataset.values[key.target], dataset.sample(weight > 0, MAX_SAMPLE)
+        value = dataset.values[key.target]
+        rows = dataset.sample(weight > 0, MAX_SAMPLE)
         if declared and declared.spike is not None:
             self._require_rows(key, (weight > 0) & (value != declared.spike))
         sample = Subsample(dataset, rows, weight[rows], value[rows])
@@ -131,7 +134,8 @@ class FactorFitter:
         problem = FactorProblem(key, self.options[key], encodings, weight, sample, written, is_coarse)
         if self.study.graph.nodes[key.target].censored:
             problem = replace(problem, is_censored=censored_in(dataset.values, [key.target]))
-        domain, simple_only = self.study.domains[key.target], self.simple_only or key.rough
+        domain = self.study.domains[key.target]
+        simple_only = self.simple_only or key.rough
         return FamilySelection(problem, declared, domain, self.regressions, simple_only)
 
     def _require_rows(self, key: FactorKey, rows: Tensor) -> None:

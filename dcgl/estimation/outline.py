@@ -45,7 +45,8 @@ class SupportSummary:
         if domain.levels or low == high:
             return cls(tuple(np.unique(values).tolist()), (low, high))
         # An end that is near 0 is rounded on its own scale, so that it keeps its sign.
-        sizes, least = (min(high - low, abs(end) or 1) for end in (low, high)), float(domain.kind == "discrete")
+        sizes = (min(high - low, abs(end) or 1) for end in (low, high))
+        least = float(domain.kind == "discrete")
         low_step, high_step = (max(least, 10.0 ** (floor(log10(size)) - 2)) for size in sizes)
         return cls((), (min(low, floor(low / low_step) * low_step), max(high, ceil(high / high_step) * high_step)))
 
@@ -135,7 +136,8 @@ class Outline:
 
         A column that is not `drawn` only shows which values occur.
         """
-        size, rng = self.size, np.random.default_rng(0)
+        size = self.size
+        rng = np.random.default_rng(0)
         know_levels(self.domains)
         complete, present = {}, {}
         for node, column in self.columns.items():
@@ -149,7 +151,8 @@ class Outline:
                 set_in.setdefault(node, np.zeros(size, dtype=bool))[rows] = True
                 complete[node][rows] = rng.permutation(support.filler(len(rows)))
         values = {node: np.where(present[node], column, np.nan) for node, column in complete.items()}
-        places, counts = np.arange(size), np.full(size, self.rows / size)
+        places = np.arange(size)
+        counts = np.full(size, self.rows / size)
         table = StandIn(name, values, self.domains, places, places, counts, np.ones(size), set_in=set_in)
         table = replace(table, complete=complete, units=self.units)
         return Study(self._with_formulas(graph), self.domains, table)
@@ -178,7 +181,8 @@ def know_levels(domains: dict[str, Domain]) -> None:
 
 def _column(study: Study, name: str) -> ColumnSummary | None:
     """A stand-in is not censored, so the cells that censoring hides do not count as missing."""
-    table, domain = study.table, study.domains[name]
+    table = study.table
+    domain = study.domains[name]
     assert table is not None
     present = ~np.isnan(table.values[name])
     if not present.any():

@@ -267,7 +267,8 @@ class FactorStore:
     @cached_property
     def raw_dataset(self) -> Dataset:
         """The table in folds, with no cell imputed, and as many replicates as all that was fitted to it before."""
-        table, share = self.study.table, 1.0
+        table = self.study.table
+        share = 1.0
         assert table is not None
         if isinstance(table, StandIn):
             # Each row counts for a fraction of one, so that the replicates vary as much as those of the data.

@@ -137,4 +137,4 @@ def _show_part(part: Part, names: Mapping[str, str], enclosed: bool) -> str:
     sides = map(in_natural_order, (part.targets, part.given))
     targets, given = ([names.get(name, show_name(name)) for name in side] for side in sides)
     experiment = f"_do({', '.join(map(show_name, part.regime.held))})" if part.regime.held else ""
-    return f"P{experiment}({', '.join(targets)}{' | ' * bool(given)}{', '.join(given)})"
+    return f"P{experiment}({', '.join(targets)}{' | ' if given else ''}{', '.join(given)})"

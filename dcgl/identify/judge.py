@@ -105,7 +105,8 @@ class Judge:
         graph, missing = self.observed.graph, self.observed.missing_cells
         incomplete = graph.ordered(graph.sources(graph.nodes.keys() & names) & missing.keys()) if missing else ()
         claims = tuple(
-            f"missing at random: {name} ({missing[name]:,} cell{'s' * (missing[name] > 1)})" for name in incomplete
+            f"missing at random: {name} ({missing[name]:,} {'cells' if missing[name] > 1 else 'cell'})"
+            for name in incomplete
         )
         return Judgement("assumed" if claims else "identified", (), claims)
 

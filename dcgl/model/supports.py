@@ -35,7 +35,7 @@ class Segment:
             span = f"{low} or more"
         else:
             span = f"{high} or less" if self.low == -inf else f"between {low} and {high}"
-        return "a whole number, " * self.whole + span
+        return f"a whole number, {span}" if self.whole else span
 
 
 _SEGMENTS = {

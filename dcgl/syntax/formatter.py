@@ -57,7 +57,7 @@ def format_source(source: Source) -> str:
         end = statement.span.end
     _add_gap(lines, _comments(source.text[end:]), 0, keep_blank=True)
     text = "\n".join(_with_comments(_with_queries_aligned(lines))).strip("\n")
-    text += "\n" * bool(text)
+    text += "\n" if text else ""
     for before, after in zip(statements, _statements(Source(source.name, text)), strict=True):
         if before.span.text != after.span.text and before.shape != after.shape:
             raise error("format", before.span, "the standard layout would change what this means")
@@ -114,7 +114,7 @@ def _add_statement(lines: list[_Line], words: list[_Word]) -> None:
                 opened.append(indent)
             elif word.text in _CLOSING:
                 opened.pop()
-        rest = "".join(" " * word.spaced + word.text for word in words[start + 1 : end])
+        rest = "".join(f" {word.text}" if word.spaced else word.text for word in words[start + 1 : end])
         lines.append(_Line(" " * indent + first.text + rest))
         start = end
 

@@ -72,7 +72,7 @@ def describe(mistake: UnexpectedInput, span: Span, text: str, grammar: Lark) -> 
 
 def stray_symbol(word: Span) -> DcglError:
     """For a word that is no identifier."""
-    index, symbol = next((i, char) for i, char in enumerate(word.text) if not ("_" * bool(i) + char).isidentifier())
+    index, symbol = next((i, char) for i, char in enumerate(word.text) if not word.text[: i + 1].isidentifier())
     shown = f"`{symbol}`" if symbol.isprintable() else f"the invisible character U+{ord(symbol):04X}"
     hint = _habit(word.text) or "a name with spaces or symbols goes in `backticks`"
     where = Span(word.source, word.start + index, word.start + index + 1)
