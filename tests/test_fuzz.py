@@ -145,15 +145,15 @@ def test_the_formatter_keeps_the_tree_and_the_comments_and_then_changes_nothing(
 
 
 def test_the_language_server_has_a_reply_at_any_place(folder):
-    rng, ground, offered = random.Random(3), None, 0
+    rng, joined, offered = random.Random(3), None, 0
     for _ in range(60 * SCALE):
         line = " ".join(statement(rng))
         source = Source(str(folder / "m.dcg"), f'data "t.csv"\n{GRAPH}{rng.choice([line, garbled(line, rng)])}')
-        *_, analysis = analyse(source, ground)
-        symbols, ground = Symbols([source]), analysis.ground
+        *_, analysis = analyse(source, joined)
+        symbols, joined = Symbols([source]), analysis.joined
         for offset in (len(source.text) - rng.randrange(len(line)) for _ in range(4)):
             hover(symbols, analysis, offset)
-            offered += bool(complete(symbols, ground, offset)[1])
+            offered += bool(complete(symbols, joined, offset)[1])
             if mention := symbols.at(offset):
                 with suppress(Refusal):
                     assert mention[0] in rename(mention[1], "fresh", symbols, None)

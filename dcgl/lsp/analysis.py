@@ -27,13 +27,13 @@ _QUESTION = re.compile(r"(query|assert)\b")
 
 
 @dataclass(frozen=True)
-class Ground:
+class JoinedGraph:
     """The graph joined with its table, and the verdicts reached on it. It is kept while only the questions change."""
 
     key: tuple[object, ...]
-    statements: list[Span]
+    declarations: list[Span]
     planner: Planner
-    found: list[Diagnostic]
+    diagnostics: list[Diagnostic]
     file: TableFile | None
     verdicts: dict[object, Judgement] = field(default_factory=dict)
 
@@ -47,58 +47,62 @@ class Analysis:
     source: Source
     diagnostics: list[Diagnostic]
     verdicts: dict[str, Judgement] = field(default_factory=dict)
-    ground: Ground | None = None
+    joined: JoinedGraph | None = None
     is_complete: bool = True
     is_large: bool = False
 
 
-def analyse(source: Source, ground: Ground | None) -> Iterator[Analysis]:
-    """Ever fuller analyses, so that the work can be dropped after any. `ground` is that of the last."""
+def analyse(source: Source, joined: JoinedGraph | None) -> Iterator[Analysis]:
+    """Ever fuller analyses, so that the work can be dropped after any. `joined` is that of the last analysis."""
     log, verdicts = Log(), dict[str, Judgement]()
     try:
         program = build(source, log)
-        statements = [each.span for file in with_imports(source, read_import) for each in statements_in(file)]
+        statements = [statement.span for file in with_imports(source, read_import) for statement in statements_in(file)]
         questions = [span for span in statements if _QUESTION.match(span.text)]
-        basis = [span for span in statements if not _QUESTION.match(span.text)]
-        mistakes = [each for each in _errors(log) if not any(_holds(span, each.span) for span in questions)]
+        declarations = [span for span in statements if not _QUESTION.match(span.text)]
+        mistakes = [fault for fault in _errors(log) if not any(_holds(span, fault.span) for span in questions)]
         stamps = [stamp(path) for path in _tables(program)]
-        if endless := next((each.path for each in stamps if each.is_stream), None):
+        if endless := next((table.path for table in stamps if table.is_stream), None):
             raise error("file", Span(source), f"{endless} is a pipe or a device, which the editor does not read")
-        key = (*(span.text for span in basis), len(mistakes), *stamps)
-        large = len(program.graph.nodes) > MANY_NODES or any(each.size > MANY_BYTES for each in stamps)
-        if not (ground and ground.key == key):
-            yield Analysis(source, list(log), {}, ground, False, large)
-            ground = _joined(program.graph, key, basis, mistakes, ground)
+        key = (*(span.text for span in declarations), len(mistakes), *stamps)
+        large = len(program.graph.nodes) > MANY_NODES or any(table.size > MANY_BYTES for table in stamps)
+        if not (joined and joined.key == key):
+            yield Analysis(source, list(log), {}, joined, False, large)
+            joined = _join(program.graph, key, declarations, mistakes, joined)
 
-        found = Log()
-        found.add(*ground.found)
-        program = check_types(program, Checker(ground.planner.study.graph, ground.planner.study.domains, found))
-        errors = [*_errors(log), *_errors(found)]
-        faulty = [span for span in questions if any(_holds(span, each.span) for each in errors)]
-        for query in program.every_query if not _errors(ground.found) else ():
+        joined_log = Log()
+        joined_log.add(*joined.diagnostics)
+        program = check_types(program, Checker(joined.planner.study.graph, joined.planner.study.domains, joined_log))
+        errors = [*_errors(log), *_errors(joined_log)]
+        faulty = [span for span in questions if any(_holds(span, fault.span) for fault in errors)]
+        for query in program.every_query if not _errors(joined.diagnostics) else ():
             asked = query.term, query.sweeps, repr(query.settings), query.assumptions
             if _is_sound(query, faulty):
-                if asked not in ground.verdicts:
-                    yield Analysis(source, _placed(log, found, ground, basis), {}, ground, False, large)
-                    with found.catching():
-                        ground.verdicts[asked] = resolve(query, ground.planner, found).judgement
-                verdicts |= {query.name: ground.verdicts[asked]} if asked in ground.verdicts else {}
-        yield Analysis(source, _placed(log, found, ground, basis), verdicts, ground, True, large)
+                if asked not in joined.verdicts:
+                    yield Analysis(source, _placed(log, joined_log, joined, declarations), {}, joined, False, large)
+                    with joined_log.catching():
+                        joined.verdicts[asked] = resolve(query, joined.planner, joined_log).judgement
+                verdicts |= {query.name: joined.verdicts[asked]} if asked in joined.verdicts else {}
+        yield Analysis(source, _placed(log, joined_log, joined, declarations), verdicts, joined, True, large)
     except DcglError as failure:
-        yield Analysis(source, failure.diagnostics, {}, ground)
+        yield Analysis(source, failure.diagnostics, {}, joined)
 
 
-def _joined(
-    graph: Graph, key: tuple[object, ...], basis: list[Span], mistakes: list[Diagnostic], last: Ground | None
-) -> Ground:
+def _join(
+    graph: Graph,
+    key: tuple[object, ...],
+    declarations: list[Span],
+    mistakes: list[Diagnostic],
+    last: JoinedGraph | None,
+) -> JoinedGraph:
     log, file = Log(), TableFile.of(graph, last.file if last else None)
     log.add(*mistakes, *(file.warnings if file else ()))
     study = join(graph, file.sheet if file else None, log)
-    return Ground(key, basis, Planner(study), list(log), file)
+    return JoinedGraph(key, declarations, Planner(study), list(log), file)
 
 
 def _errors(diagnostics: Log | Sequence[Diagnostic]) -> list[Diagnostic]:
-    return [each for each in diagnostics if each.severity == "error"]
+    return [diagnostic for diagnostic in diagnostics if diagnostic.severity == "error"]
 
 
 def _holds(outer: Span, inner: Span) -> bool:
@@ -109,16 +113,18 @@ def _holds(outer: Span, inner: Span) -> bool:
 def _is_sound(query: Query, faulty: list[Span]) -> bool:
     """Whether there is no error in the query, or in one that it names."""
     terms = query.parts
-    spans = {query.span, *(each.span for each in terms)} if faulty else ()
-    return not any(isinstance(each, t.Invalid) for each in terms) and not any(
+    spans = {query.span, *(term.span for term in terms)} if faulty else ()
+    return not any(isinstance(term, t.Invalid) for term in terms) and not any(
         _holds(statement, span) for statement in faulty for span in spans
     )
 
 
-def _placed(log: Log, found: Log, ground: Ground, basis: list[Span]) -> list[Diagnostic]:
-    """Those of the present text, with those that were found on the ground of an earlier one."""
+def _placed(log: Log, joined_log: Log, joined: JoinedGraph, declarations: list[Span]) -> list[Diagnostic]:
+    """Those of the present text, with those that were found in the joined graph of an earlier one."""
     both = Log()
-    both.add(*log, *(replace(each, span=_moved(each.span, ground.statements, basis)) for each in found))
+    both.add(*log)
+    for diagnostic in joined_log:
+        both.add(replace(diagnostic, span=_moved(diagnostic.span, joined.declarations, declarations)))
     return list(both)
 
 
@@ -131,6 +137,7 @@ def _moved(span: Span, before: list[Span], after: list[Span]) -> Span:
 
 
 def _tables(program: Program) -> list[Path]:
-    terms = (each for query in program.every_query for each in query.parts)
-    paths = [program.graph.data and program.graph.data.path, *(it.path for it in terms if isinstance(it, t.RowsOf))]
+    terms = (term for query in program.every_query for term in query.parts)
+    paths = [term.path for term in terms if isinstance(term, t.RowsOf)]
+    paths.append(program.graph.data and program.graph.data.path)
     return sorted({path for path in paths if path})

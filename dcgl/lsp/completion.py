@@ -10,7 +10,7 @@ from lark import Token, UnexpectedInput
 
 from dcgl.diagnostics import Span
 from dcgl.families import EVENT, FAMILIES
-from dcgl.lsp.analysis import Ground
+from dcgl.lsp.analysis import JoinedGraph
 from dcgl.lsp.symbols import Symbols, statements_in
 from dcgl.model.dates import PARTS
 from dcgl.model.expressions import BUILT_IN
@@ -38,14 +38,14 @@ class Offer:
     detail: str = ""
 
 
-def complete(symbols: Symbols, ground: Ground | None, offset: int) -> tuple[Span, list[Offer]]:
+def complete(symbols: Symbols, joined: JoinedGraph | None, offset: int) -> tuple[Span, list[Offer]]:
     """The text to replace, and what could replace it."""
     source = symbols.sources[0]
     line = source.text[source.text.rfind("\n", 0, offset) + 1 : offset]
     unclosed = _CLOSED.sub("", line, count=1)
     typed = unclosed or re.split(r"\W", line)[-1]
     start, quote = offset - len(typed), unclosed[:1]
-    context = _Context.at(symbols, ground, start) if quote != "#" else None
+    context = _Context.at(symbols, joined, start) if quote != "#" else None
     if context is None:
         return Span(source, offset, offset), []
     if quote in ("'", '"'):
@@ -61,14 +61,14 @@ def complete(symbols: Symbols, ground: Ground | None, offset: int) -> tuple[Span
 @dataclass(frozen=True)
 class _Context:
     symbols: Symbols
-    ground: Ground | None
+    joined: JoinedGraph | None
     tokens: list[Token]
     """Those of the statement, up to the cursor."""
     accepts: set[str]
     statement: str
 
     @classmethod
-    def at(cls, symbols: Symbols, ground: Ground | None, start: int) -> "_Context | None":
+    def at(cls, symbols: Symbols, joined: JoinedGraph | None, start: int) -> "_Context | None":
         source, text = symbols.sources[0], ""
         if statement := symbols.statement_at(start - 1):
             text, margin = blank_comments(source.text[statement.span.start : start]), statements_in(source)[0].span
@@ -78,7 +78,7 @@ class _Context:
             tokens = parser.exhaust_lexer()
         except UnexpectedInput:
             return None
-        return cls(symbols, ground, tokens, parser.accepts(), statement.span.text if statement else "")
+        return cls(symbols, joined, tokens, parser.accepts(), statement.span.text if statement else "")
 
     def offers(self) -> Iterator[Offer]:
         if "NAME" in self.accepts:
@@ -90,33 +90,33 @@ class _Context:
         if self.tokens in (["data"], ["import"]) or self.tokens[-2:] == ["rows", "("]:
             written = Syntax("string", (), Span(self.symbols.sources[0]), folder)
             with suppress(OSError, ValueError), scandir(path_beside(written)) as entries:
-                for entry in sorted(entries, key=lambda each: each.name):
+                for entry in sorted(entries, key=lambda declaration: declaration.name):
                     suits = entry.name.endswith(".dcg") == (self.tokens == ["import"])
                     if (entry.is_dir() or suits) and not entry.name.startswith("."):
                         yield Offer(entry.name + "/" * entry.is_dir(), "file")
 
     def levels(self) -> Iterable[Level]:
         subject = self._subject()
-        if not (subject and self.ground):
+        if not (subject and self.joined):
             return ()
         if self._reads_columns():
-            return self.ground.file.texts(subject) if self.ground.file else ()
-        domain = self.ground.planner.study.domains.get(subject)
+            return self.joined.file.texts(subject) if self.joined.file else ()
+        domain = self.joined.planner.study.domains.get(subject)
         return domain.levels if domain else ()
 
     def _names(self) -> Iterator[Offer]:
         head, last, clause, bare = self.tokens[0], self.tokens[-1], self._clause(), not self._opened()
-        columns, declared = self.ground.columns if self.ground else [], self.symbols.declared
+        columns, declared = self.joined.columns if self.joined else [], self.symbols.declared
         if last == "~":
             yield from self._families()
             yield from self._definitions()
         elif last.type in ("_SET", "_WITH") or (last == "," and bare and clause == "with"):
-            names = ("share", *NODE_OPTIONS) if head == "policy" else (each.name for each in fields(Options))
+            names = ("share", *NODE_OPTIONS) if head == "policy" else (option.name for option in fields(Options))
             yield from (Offer(name, "option") for name in names)
         elif head == "policy" and last == "=" and len(self.tokens) == 3:
             yield Offer("best", "function", "t, value, control = 0")
         elif self.tokens[-2:] == ["conditioner", "="]:
-            yield from (Offer(each, "level") for each in CONDITIONERS)
+            yield from (Offer(learner, "level") for learner in CONDITIONERS)
         elif last.type in ("_ASSUME", "_ASSUMING") or (last == "," and bare and clause == "assuming"):
             yield from (Offer(name, "keyword", usage) for name, usage in ASSUMPTIONS.items())
         elif self._reads_columns():
@@ -127,10 +127,10 @@ class _Context:
         else:
             in_expression = "NUMBER" in self.accepts
             yield from self._variables()
-            for name, each in declared.items():
-                is_own = each.statement.span.text == self.statement
-                if not is_own and (in_expression or each.kind in ("node", "group", "broken")):
-                    yield Offer(show_name(name), "node" if each.kind == "broken" else each.kind)
+            for name, declaration in declared.items():
+                is_own = declaration.statement.span.text == self.statement
+                if not is_own and (in_expression or declaration.kind in ("node", "group", "broken")):
+                    yield Offer(show_name(name), "node" if declaration.kind == "broken" else declaration.kind)
             is_timed = any(statement.part("time") for statement in self.symbols.statements)
             if is_timed and (in_expression or clause == "<-") and "lag" not in self.symbols.definitions:
                 yield Offer("lag", "function", "node, periods = 1")
@@ -146,8 +146,8 @@ class _Context:
         yield Offer(EVENT, "family", "0 until it happens, and then the unit's rows end")
 
     def _definitions(self) -> Iterator[Offer]:
-        for name, each in self.symbols.definitions.items():
-            yield Offer(show_name(name), "definition", ", ".join(each.parameters))
+        for name, definition in self.symbols.definitions.items():
+            yield Offer(show_name(name), "definition", ", ".join(definition.parameters))
 
     def _variables(self) -> Iterator[Offer]:
         """The sweeps' variables, the parameters of the definition that this is, and those of the one being called."""
@@ -215,10 +215,12 @@ class _Context:
         return name
 
     def _passed(self, parameter: str | None, definition: Definition, opening: int) -> str | None:
-        arguments = [each for each in self._arguments(opening) if each]
-        named = {_word(each[0]): each[2:] for each in arguments if each[0].type == "LABEL"}
+        arguments = [argument for argument in self._arguments(opening) if argument]
+        named = {_word(argument[0]): argument[2:] for argument in arguments if argument[0].type == "LABEL"}
         free = [name for name in definition.parameters if name not in named]
-        passed = named | dict(zip(free, (each for each in arguments if each[0].type != "LABEL"), strict=False))
+        passed = named | dict(
+            zip(free, (argument for argument in arguments if argument[0].type != "LABEL"), strict=False)
+        )
         return _word(passed[parameter][0]) if parameter and passed.get(parameter) else None
 
 

@@ -44,9 +44,9 @@ class Documents(LanguageServer):
     def models_with(self, source: Source) -> Iterator[Symbols]:
         """The models that import a file: those that are open, beside it or in the workspace."""
         folders = {to_fs_path(folder.uri) for folder in self.workspace.folders.values()} | {self.workspace.root_path}
-        found = [path for folder in folders if folder for path in _models_under(folder)]
-        found += map(str, Path(source.name).parent.glob("*.dcg"))
-        for name in sorted({*self._open(), *map(os.path.realpath, found)} - {source.name}):
+        paths = [path for folder in folders if folder for path in _models_under(folder)]
+        paths += map(str, Path(source.name).parent.glob("*.dcg"))
+        for name in sorted({*self._open(), *map(os.path.realpath, paths)} - {source.name}):
             with suppress(DcglError):
                 if "import" in (other := self.read(Path(name))).text and source in with_imports(other, self.read):
                     yield Symbols(with_imports(other, self.read))
@@ -66,23 +66,23 @@ class Documents(LanguageServer):
         """Show a large model's quick errors now, if the analysis of an earlier text would keep them waiting."""
         last = self._analyses.get(uri)
         if last and last.is_large and self._turn.locked():
-            found = await asyncio.to_thread(next, analyse(self.source(uri), last.ground))
-            if self._analyses.get(uri, found).source != found.source:
-                self._show(uri, found)
+            analysis = await asyncio.to_thread(next, analyse(self.source(uri), last.joined))
+            if self._analyses.get(uri, analysis).source != analysis.source:
+                self._show(uri, analysis)
 
     async def _analyse(self, uri: str, last: Analysis | None) -> None:
-        steps, shown = analyse(self.source(uri), last.ground if last else None), None
-        while (found := await asyncio.to_thread(next, steps, None)) and self._is_open(uri):
-            self._analyses[uri] = found
-            if (found.is_complete or found.is_large) and found.diagnostics != shown:
-                self._show(uri, found)
-                shown = found.diagnostics
-            if found.source != self.source(uri):
+        steps, shown = analyse(self.source(uri), last.joined if last else None), None
+        while (analysis := await asyncio.to_thread(next, steps, None)) and self._is_open(uri):
+            self._analyses[uri] = analysis
+            if (analysis.is_complete or analysis.is_large) and analysis.diagnostics != shown:
+                self._show(uri, analysis)
+                shown = analysis.diagnostics
+            if analysis.source != self.source(uri):
                 return
 
-    def _show(self, uri: str, found: Analysis) -> None:
-        if self._is_open(uri) and found.source == self.source(uri):
-            diagnostics = [self._diagnostic(each, found.source) for each in found.diagnostics]
+    def _show(self, uri: str, analysis: Analysis) -> None:
+        if self._is_open(uri) and analysis.source == self.source(uri):
+            diagnostics = [self._diagnostic(diagnostic, analysis.source) for diagnostic in analysis.diagnostics]
             version = self.workspace.get_text_document(uri).version
             self.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, diagnostics, version))
 
@@ -90,7 +90,7 @@ class Documents(LanguageServer):
         pending = asyncio.ensure_future(self.analysis(uri))
         await asyncio.wait([pending], timeout=PATIENCE)
         last = self._analyses.get(uri)
-        return last if last and last.ground else await pending
+        return last if last and last.joined else await pending
 
     def forget(self, uri: str) -> None:
         self._analyses.pop(uri, None)
@@ -120,20 +120,20 @@ class Documents(LanguageServer):
         return self.workspace.get_text_document(uri).version is not None
 
     def _open(self) -> dict[str, str]:
-        return {_name(each.uri): each.uri for each in self.workspace.text_documents.values()}
+        return {_name(document.uri): document.uri for document in self.workspace.text_documents.values()}
 
-    def _diagnostic(self, found: Diagnostic, source: Source) -> types.Diagnostic:
+    def _diagnostic(self, diagnostic: Diagnostic, source: Source) -> types.Diagnostic:
         """One in an imported file is shown at the import."""
-        span, message, related = found.span, "\n".join([found.message, *found.notes]), None
+        span, message, related = diagnostic.span, "\n".join([diagnostic.message, *diagnostic.notes]), None
         if span.source.name != source.name:
             message = f"{Path(span.source.name).name}:{span.line}: {message}"
-            related = [types.DiagnosticRelatedInformation(self.location(span), found.message)]
-            imports = [each.span for each in statements_in(source) if each.kind == "import"]
-            named = [each for each in imports if Path(span.source.name).name in each.text]
+            related = [types.DiagnosticRelatedInformation(self.location(span), diagnostic.message)]
+            imports = [statement.span for statement in statements_in(source) if statement.kind == "import"]
+            named = [line for line in imports if Path(span.source.name).name in line.text]
             span = next(iter(named + imports), Span(source))
-        severity = _SEVERITIES[found.severity]
+        severity = _SEVERITIES[diagnostic.severity]
         return types.Diagnostic(
-            self.range(span), message, severity, found.code, source="dcgl", related_information=related
+            self.range(span), message, severity, diagnostic.code, source="dcgl", related_information=related
         )
 
 
@@ -150,5 +150,5 @@ def _line_starts(source: Source) -> list[int]:
 
 def _models_under(root: str) -> Iterator[str]:
     for folder, folders, files in os.walk(root):
-        folders[:] = [each for each in folders if not each.startswith(".") and each != "node_modules"]
-        yield from (os.path.join(folder, each) for each in files if each.endswith(".dcg"))
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "node_modules"]
+        yield from (os.path.join(folder, name) for name in files if name.endswith(".dcg"))

@@ -29,7 +29,7 @@ def hover(symbols: Symbols, analysis: Analysis, offset: int) -> str:
 
 def verdict(judgement: Judgement) -> str:
     lines = [f"**{judgement.verdict}**: {_plain(judgement.reason)}"]
-    lines += [f"- assumes {_plain(each)}" for each in judgement.assumptions]
+    lines += [f"- assumes {_plain(assumption)}" for assumption in judgement.assumptions]
     return "\n\n".join([*lines, f"Hint: {_plain(judgement.hint)}"] if judgement.hint else lines)
 
 
@@ -53,7 +53,7 @@ def _described(symbol: Symbol, symbols: Symbols, analysis: Analysis) -> list[str
     span = symbols.definitions[symbol.name].span if symbol.kind == "definition" else None
     span = span or symbols.declared[symbol.name].statement.span
     parts = [_code(shorten(span.text[: 2 * _LONGEST], _LONGEST, placeholder=" …")), _plain(comment_on(span))]
-    domain = analysis.ground.planner.study.domains.get(symbol.name) if analysis.ground else None
+    domain = analysis.joined.planner.study.domains.get(symbol.name) if analysis.joined else None
     if symbol.kind == "node" and domain and domain.kind != "unknown":
         parts.append(_plain(f"Levels: {listed(map(show_level, domain.levels))}" if domain.levels else domain.kind))
     return parts

@@ -8,7 +8,7 @@ from unicodedata import normalize
 
 from dcgl.diagnostics import Source, Span
 from dcgl.formats.model_text import written
-from dcgl.lsp.analysis import Ground
+from dcgl.lsp.analysis import JoinedGraph
 from dcgl.lsp.symbols import Symbol, Symbols
 from dcgl.model.expressions import BUILT_IN
 from dcgl.model.files import standard_library
@@ -24,15 +24,15 @@ class Refusal(Exception):
 def check_renamable(symbol: Symbol, symbols: Symbols) -> None:
     if symbol.home is None:
         raise Refusal(f"{symbol.name} is a {symbol.kind}, which the model does not declare")
-    if any(symbol.home.source == each.span.source for each in standard_library().values()):
+    if any(symbol.home.source == definition.span.source for definition in standard_library().values()):
         raise Refusal(f"{symbol.name} belongs to the standard library")
-    if broken := next((each.span for each in symbols.statements if each.kind == "broken"), None):
+    if broken := next((statement.span for statement in symbols.statements if statement.kind == "broken"), None):
         raise Refusal(f"first mend the statement at {_place(broken)}, which may use {symbol.name}")
     if symbol.kind not in ("definition", "variable") and (span := symbols.range_with(symbol.name)):
         raise Refusal(f"{symbol.name} is part of {span.text} at {_place(span)}; write that range out first")
 
 
-def rename(symbol: Symbol, new: str, symbols: Symbols, ground: Ground | None) -> Edits:
+def rename(symbol: Symbol, new: str, symbols: Symbols, joined: JoinedGraph | None) -> Edits:
     """The edits to one model's files."""
     check_renamable(symbol, symbols)
     new = normalize("NFC", new.strip().removeprefix("`").removesuffix("`"))
@@ -44,19 +44,19 @@ def rename(symbol: Symbol, new: str, symbols: Symbols, ground: Ground | None) ->
     if new in taken:
         raise Refusal(f"the name {new} is taken")
     spelt = written(new)
-    edits = {span: spelt for span, each in symbols.mentions if each == symbol}
+    edits = {span: spelt for span, named in symbols.mentions if named == symbol}
     if _links(Symbols([_edited(source, edits) for source in symbols.sources])) != _links(symbols):
         raise Refusal(f"{new} already means something else where {symbol.name} is used")
-    return _keeping_column(symbol, spelt, edits, symbols, ground) if ground and symbol.kind == "node" else edits
+    return _keeping_column(symbol, spelt, edits, symbols, joined) if joined and symbol.kind == "node" else edits
 
 
-def _keeping_column(symbol: Symbol, spelt: str, edits: Edits, symbols: Symbols, ground: Ground) -> Edits:
+def _keeping_column(symbol: Symbol, spelt: str, edits: Edits, symbols: Symbols, joined: JoinedGraph) -> Edits:
     """A node reads the column of its name, so under another it needs a `from`, and a statement of its own."""
-    declaration, table = symbols.declared[symbol.name], ground.planner.study.table
+    declaration, table = symbols.declared[symbol.name], joined.planner.study.table
     statement, name = declaration.statement, declaration.name
     if table and symbol.name in table.set_in:
         raise Refusal(f"the table's regime column names {symbol.name}")
-    has_column = symbol.name.casefold() in map(str.casefold, ground.columns) or (table and symbol.name in table.values)
+    has_column = symbol.name.casefold() in map(str.casefold, joined.columns) or (table and symbol.name in table.values)
     if statement.kind != "node" or statement.part("source") or not has_column:
         return edits
     head, declared = statement.children[0], f"{spelt} from {written(symbol.name)}"

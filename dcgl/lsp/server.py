@@ -97,7 +97,7 @@ async def completion(params: types.CompletionParams) -> types.CompletionList:
     is_space = params.context is not None and params.context.trigger_character == " "
     if is_space and not symbols.sources[0].text.endswith(("~ ", "<- "), 0, offset):
         return types.CompletionList(False, [])  # a space opens the menu only where a family or a parent must follow
-    span, offers = complete(symbols, (await server.recent_analysis(params.text_document.uri)).ground, offset)
+    span, offers = complete(symbols, (await server.recent_analysis(params.text_document.uri)).joined, offset)
     replaced, items = server.range(span), []
     for index, offer in enumerate(offers):
         # The editor matches what is typed, backtick and all, with the filter text.
@@ -123,7 +123,7 @@ def references(params: types.ReferenceParams) -> list[types.Location]:
     if not (mention := symbols.at(offset)):
         return []
     symbol = mention[1]
-    spans = (span for model in _sharing(symbol, symbols) for span, each in model.mentions if each == symbol)
+    spans = (span for model in _sharing(symbol, symbols) for span, named in model.mentions if named == symbol)
     wanted = [span for span in dict.fromkeys(spans) if params.context.include_declaration or span != symbol.home]
     return [server.location(span) for span in wanted]
 
@@ -143,11 +143,11 @@ async def rename(params: types.RenameParams) -> types.WorkspaceEdit | None:
     symbols, offset = _at(params)
     if not (mention := symbols.at(offset)):
         return None
-    ground = (await server.analysis(params.text_document.uri)).ground
+    joined = (await server.analysis(params.text_document.uri)).joined
     edits: renaming.Edits = {}
     with _refusing():
         for model in _sharing(mention[1], symbols):
-            edits |= renaming.rename(mention[1], params.new_name, model, ground)
+            edits |= renaming.rename(mention[1], params.new_name, model, joined)
     changes = defaultdict(list)
     for span, text in edits.items():
         changes[server.uri(span.source)].append(types.TextEdit(server.range(span), text))
@@ -168,8 +168,16 @@ def formatting(params: types.DocumentFormattingParams) -> list[types.TextEdit] |
 @server.feature(types.TEXT_DOCUMENT_DOCUMENT_SYMBOL)
 def outline(params: types.DocumentSymbolParams) -> list[types.DocumentSymbol]:
     symbols = Symbols([server.source(params.text_document.uri)])
-    entries = [(_OUTLINE[it.kind], it.name, it.statement) for it in symbols.declared.values() if it.kind in _OUTLINE]
-    entries += [(_Outline.Function, each.children[0], each) for each in symbols.statements if each.kind == "def"]
+    entries = [
+        (_OUTLINE[declared.kind], declared.name, declared.statement)
+        for declared in symbols.declared.values()
+        if declared.kind in _OUTLINE
+    ]
+    entries += [
+        (_Outline.Function, statement.children[0], statement)
+        for statement in symbols.statements
+        if statement.kind == "def"
+    ]
     return [
         types.DocumentSymbol(name.text, kind, server.range(statement.span), server.range(name.span))
         for kind, name, statement in entries
@@ -184,7 +192,7 @@ def _at(params: _Placed) -> tuple[Symbols, int]:
 def _sharing(symbol: Symbol, symbols: Symbols) -> list[Symbols]:
     """This model, and the others that import the symbol's file."""
     others = server.models_with(symbol.home.source) if symbol.home else ()
-    return [symbols, *(each for each in others if each.sources[0] != symbols.sources[0])]
+    return [symbols, *(other for other in others if other.sources[0] != symbols.sources[0])]
 
 
 def _markdown(text: str) -> types.MarkupContent:

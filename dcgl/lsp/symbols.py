@@ -50,7 +50,7 @@ def with_imports(source: Source, read: Reader) -> list[Source]:
             if statement.kind == "import":
                 with suppress(DcglError, ValueError):
                     imported = read(Path(realpath(path_beside(statement.children[0]))))
-                    sources += [imported] if all(each.name != imported.name for each in sources) else []
+                    sources += [imported] if all(earlier.name != imported.name for earlier in sources) else []
     return sources
 
 
@@ -71,7 +71,10 @@ class Symbols:
 
     def statement_at(self, offset: int) -> Syntax | None:
         """The last statement of the first file that starts at or before the offset."""
-        return next((each for each in reversed(statements_in(self.sources[0])) if each.span.start <= offset), None)
+        return next(
+            (statement for statement in reversed(statements_in(self.sources[0])) if statement.span.start <= offset),
+            None,
+        )
 
     def at(self, offset: int) -> tuple[Span, Symbol] | None:
         statement = self.statement_at(offset)
@@ -86,7 +89,7 @@ class Symbols:
             pending += syntax.children
             if syntax.kind == "range" and all(end.kind == "name" for end in syntax.children):
                 with suppress(DcglError):
-                    if any(each.text == name for each in names_in_range(syntax)):
+                    if any(member.text == name for member in names_in_range(syntax)):
                         return syntax.span
         return None
 

@@ -50,7 +50,7 @@ class TableFile:
         if last and last.key == key and last.sheet.columns:
             unread = set(map(plain, wanted - last.sheet.columns.keys()))
             if unread.isdisjoint(map(plain, last.columns)):
-                return cls(data, key, last.sheet, [replace(each, span=data.span) for each in last.warnings])
+                return cls(data, key, last.sheet, [replace(warning, span=data.span) for warning in last.warnings])
         with suppress(DcglError):
             return cls(data, key, read_sheet(data.path, wanted, data, log), list(log))
         return None
@@ -66,5 +66,5 @@ class TableFile:
                 self.sheet if column in self.sheet.columns else read_sheet(self.data.path, [column], self.data, Log())
             )
             texts = sheet.columns[column].texts(np.arange(len(sheet.rows)))[0] if column in sheet.columns else []
-            return sorted({each.strip() for each in texts if each and _LETTER.search(each)})[:MOST_TEXTS]
+            return sorted({text.strip() for text in texts if text and _LETTER.search(text)})[:MOST_TEXTS]
         return []

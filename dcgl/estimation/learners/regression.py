@@ -49,6 +49,11 @@ def has_many_levels(levels: int, rows: int) -> bool:
     return levels > MAX_ONE_HOT_LEVELS or (levels >= MIN_LABELS and rows <= MAX_ROWS_PER_LEVEL * levels)
 
 
+def is_coarse(encoding: Encoding) -> bool:
+    """Whether it is of a name, or of a number with too few values for a curve."""
+    return encoding.nominal or 0 < len(encoding.levels) <= MAX_COARSE_LEVELS
+
+
 @dataclass(frozen=True)
 class Task:
     """A request for the conditional mean of `moments.target` given some nodes."""
@@ -165,7 +170,7 @@ class Regression:
         numbers = []
         distinct_rows = len(self.dataset.distinct_of_record[rows[:TIE_ROWS]].unique())
         for place, (encoding, span) in enumerate(zip(self.encodings, self.spans, strict=True)):
-            if encoding.nominal or 0 < len(encoding.levels) <= MAX_COARSE_LEVELS or place in self.fixed_by_levels:
+            if is_coarse(encoding) or place in self.fixed_by_levels:
                 continue
             cells = self.dataset.values[self.task.predictors[place]]
             first = cells[rows[:TIE_ROWS]]
@@ -292,8 +297,7 @@ class Regression:
 
     @property
     def _has_rows_for_cells(self) -> bool:
-        coarse = all(encoding.nominal or len(encoding.levels) <= MAX_COARSE_LEVELS for encoding in self.encodings)
-        return coarse and has_enough_rows(self.rows, self.cells)
+        return all(map(is_coarse, self.encodings)) and has_enough_rows(self.rows, self.cells)
 
     def _recoded(self, encoding: Encoding) -> Encoding:
         """The encoding that suits the task: one-hot for a user's learner, and indexed for many levels of few rows."""

@@ -17,7 +17,7 @@ from torch.nn.functional import one_hot, pad
 from dcgl.estimation.learners.base import LearnerResult, LearningTask, SingleTaskLearner
 from dcgl.estimation.learners.empirical_bayes import RidgeFit, TrainingSample, times
 from dcgl.estimation.learners.expansion import Expansion
-from dcgl.estimation.learners.regression import MAX_COARSE_LEVELS
+from dcgl.estimation.learners.regression import is_coarse
 from dcgl.estimation.weighted import quantiles
 from dcgl.nn.bases.network import squash
 from dcgl.nn.bases.varying import CURVE_WAVES, SLOPE_WAVES, VaryingCoefficients
@@ -99,7 +99,7 @@ def _possible_doses(task: LearningTask) -> list[int]:
     lasts = [
         span[-1]
         for encoding, span in zip(regression.encodings, regression.spans, strict=True)
-        if not (encoding.nominal or 0 < len(encoding.levels) <= MAX_COARSE_LEVELS)
+        if not is_coarse(encoding)
     ]
     return [feature for feature in lasts if feature not in task.labels]
 
