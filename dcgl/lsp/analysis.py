@@ -139,5 +139,6 @@ def _moved(span: Span, before: list[Span], after: list[Span]) -> Span:
 def _tables(program: Program) -> list[Path]:
     terms = (term for query in program.every_query for term in query.parts)
     paths = [term.path for term in terms if isinstance(term, t.RowsOf)]
-    paths.append(program.graph.data and program.graph.data.path)
+    if program.graph.data:
+        paths.append(program.graph.data.path)
     return sorted({path for path in paths if path})
