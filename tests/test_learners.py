@@ -233,7 +233,7 @@ def test_a_rich_fit_follows_a_rough_surface_more_closely(rng):
         y=np.sin(2 * x * z) + 0.1 * rng.normal(size=500),
     ).store
     (key,), (x, z) = store.own_factors(), rng.uniform(-2, 2, size=(2, 500))
-    ordinary, rich = (store.get(replace(key, rich=rich)) for rich in (False, True))
+    ordinary, rich = (store.get(replace(key, high_capacity=more)) for more in (False, True))
     errors = [root_mean_square(mean_at(factor, x, z) - np.sin(2 * x * z)) for factor in (ordinary, rich)]
     assert errors[1] < 0.2 < errors[0]
 

@@ -76,14 +76,14 @@ def row_scores(
     nuisances = nuisances_for(measure, summands, store, bool(validated_policies(measure, store.study.graph)))
     chunks = torch.arange(points.size).split(max(1, MAX_HELD // len(nuisances.dataset)))
 
-    may_be_rich = as_answered and any(key.rich for key in store.fitted_keys)
+    has_refits = as_answered and any(key.high_capacity for key in store.fitted_keys)
 
     def scored(influence: Influence) -> RowScores:
         parts, used = [], nuisances
         for chunk in chunks:
             summand = Summand("E", influence, nuisances, {term: at[chunk] for term, at in known.items()}, len(chunk))
             columns = torch.stack(_columns(summand))
-            if may_be_rich and (remedy := with_richer_fits(summand, summand.estimate())):
+            if has_refits and (remedy := with_richer_fits(summand, summand.estimate())):
                 richer, is_biased = remedy
                 columns = torch.where(is_biased[:, None], torch.stack(_columns(richer)), columns)
                 used = richer.nuisances

@@ -40,7 +40,7 @@ def rows_of(key: FactorKey, study: Study, dataset: Dataset) -> Tensor:
 
 @dataclass
 class FactorFitter:
-    """Fits one factor, or several that must be fitted together. Their keys agree in `rich` and `lean`.
+    """Fits one factor, or several that must be fitted together. Their keys must ask for the same capacity.
 
     Call `fit_means`, set `written` if it depends on the means, and then call `finish` or `cross_fits`.
     """
@@ -54,7 +54,7 @@ class FactorFitter:
     simple_only: bool = False
     """Whether to choose no flow or mixture unasked."""
     regressions: dict[str, RegressionFit] = field(default_factory=dict)
-    """Those fitted so far, by their tasks' names. A rich task has the name of its ordinary one, and so its seed."""
+    """Those fitted so far, by their tasks' names. A high-capacity task keeps its name, and so its seed."""
     _selections: dict[FactorKey, FamilySelection] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

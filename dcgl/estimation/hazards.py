@@ -226,7 +226,15 @@ class HazardProblem:
             for column, domain in domains.items()
         }
         name, target = self._name(of_censoring), events_in(person_periods)
-        task = Task(name, tuple(domains), target, weight, self.options, rich=key.rich, lean=key.lean)
+        task = Task(
+            name,
+            tuple(domains),
+            target,
+            weight,
+            self.options,
+            high_capacity=key.high_capacity,
+            fixed_capacity=key.fixed_capacity,
+        )
         (fit,) = regress([task], encodings, person_periods, lambda _, share: self.progress("fitting hazards", share))
         return fit.cross_fit
 

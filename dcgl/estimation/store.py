@@ -318,7 +318,7 @@ class FactorStore:
             raise _needs_data(self._node(key).span, f"a further distribution of {key.target}")
         # A node's recorded cells are typical only given its own predictors. Any other use imputes the rest.
         unimputed = self.imputation_graph.left
-        is_own = self.is_own(replace(key, rich=False, lean=False, mean_only=False))
+        is_own = self.is_own(replace(key, high_capacity=False, fixed_capacity=False, mean_only=False))
         needs_imputed = set(unimputed.get(key.target, ())) - {*key.predictors} or unimputed.keys() & key.predictors
         dataset = self.full_dataset if needs_imputed and not is_own else self.dataset
         fitter = self._fitter([key], dataset)

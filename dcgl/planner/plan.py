@@ -21,9 +21,9 @@ class FactorKey:
     """Which rows show it, apart from leaving out those in which the target itself is set."""
     rough: bool = False
     """Whether it only serves as a propensity or for a guard, so that it is worth no flow or mixture."""
-    rich: bool = field(default=False, repr=False)
+    high_capacity: bool = field(default=False, repr=False)
     """Whether it is fitted with more capacity, because an ordinary fit has left bias in an answer."""
-    lean: bool = field(default=False, repr=False)
+    fixed_capacity: bool = field(default=False, repr=False)
     """Whether its capacity is kept from growing with the rows, to see how much bias the growth takes out."""
     pooled: bool = field(default=False, repr=False)
     """Whether the rows in which an experiment sets the target count too, as they do for its propensity."""

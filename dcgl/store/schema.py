@@ -112,7 +112,8 @@ SCHEMA = (
     Record("operation", t.Op, "name arguments=args"),
 
     # Factors
-    Record("factor_key", FactorKey, "target given=predictors regime rough rich lean pooled mean_only"),
+    Record("factor_key", FactorKey, "target given=predictors regime rough rich=high_capacity lean=fixed_capacity "
+           "pooled mean_only"),
     Record("regime", Regime, "set=held not_set=free"),
     Record("factor", Factor, "family predictors levels residual_quantiles quality "
            "shape_model", residual_quantiles=lambda factor: factor.arguments[3]),

@@ -108,7 +108,7 @@ class AnswerComparisons:
     @property
     def refitted(self) -> set[str]:
         """The nodes whose fits were made again with more capacity."""
-        return {key.target for _, summand in self._summands for key in summand.nuisances.rich}
+        return {key.target for _, summand in self._summands for key in summand.nuisances.high_capacity}
 
     @cached_property
     def _leaves(self) -> list[t.Term]:

@@ -167,7 +167,7 @@ class Methods:
             is_repeated = len(key.predictors) > 2 and {key.target, *key.predictors} == earlier
             given = "the same covariates" if is_repeated else _names(key.predictors)
             learner, *additions = (_LEARNERS.get(part, part) for part in store.get(key).conditioner.split(" + "))
-            additions += ["added capacity"] if key.rich else []
+            additions += ["added capacity"] if key.high_capacity else []
             hazard = "the hazard of " if store.study.graph.nodes[key.target].censored else ""
             text = f"{hazard}{show_name(key.target)} given {given} by {learner}"
             text += f" with {' and '.join(additions)}" if additions else ""
@@ -228,7 +228,9 @@ class Methods:
                 means = nuisances_for(measure, summands, store, False).means
                 for stage in (stage for summand in summands for stage in summand.stages[1:]):
                     read = (*stage.factors, *stage.propensities, *stage.ratios)
-                    keys += [replace(key, mean_only=key in means, rich=key.target in self.refitted) for key in read]
+                    keys += [
+                        replace(key, mean_only=key in means, high_capacity=key.target in self.refitted) for key in read
+                    ]
             else:
                 plans = Runner.of(store).strategy(measure, rows).plans
                 keys += [replace(key, mean_only=key not in plan.shaped) for plan in plans for key in plan.factors]

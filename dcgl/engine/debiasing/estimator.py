@@ -170,7 +170,7 @@ def with_richer_fits(summand: Summand, estimate: Debiased) -> tuple[Summand, Ten
         return None
     stages = [stage for stage in summand.influence.stages if stage.expected and stage.nodes[-1] in biased]
     keys = {key for stage in stages for key in (*stage.factors, *stage.propensities)}
-    richer = summand.nuisances.once(frozenset(keys), lambda: replace(summand.nuisances, rich=keys))
+    richer = summand.nuisances.once(frozenset(keys), lambda: replace(summand.nuisances, high_capacity=keys))
     return replace(summand, nuisances=richer), reduce(torch.logical_or, biased.values())
 
 
@@ -182,7 +182,7 @@ def _with_lean_fits(summand: Summand) -> Summand | None:
         outcomes = [key for key in stage.factors if propensities and nuisances.is_grown(key)]
         if outcomes:
             keys.update(outcomes, propensities)
-    return replace(summand, nuisances=replace(nuisances, lean=keys)) if keys else None
+    return replace(summand, nuisances=replace(nuisances, fixed_capacity=keys)) if keys else None
 
 
 def known_terms(summands: Sequence[Influence]) -> list[t.Term]:

@@ -59,9 +59,9 @@ class Nuisances:
     """The nodes that the measure names."""
     means: Collection[FactorKey] = ()
     """The factors of which only the mean is read."""
-    rich: Collection[FactorKey] = ()
+    high_capacity: Collection[FactorKey] = ()
     """The factors for which a fit with more capacity serves."""
-    lean: Collection[FactorKey] = ()
+    fixed_capacity: Collection[FactorKey] = ()
     """Those for which one serves that has not added any."""
     among: Tensor | bool = True
     """The records to work on."""
@@ -188,7 +188,12 @@ class Nuisances:
         return self._memo[key]
 
     def _fitted(self, key: FactorKey) -> FactorKey:
-        return replace(key, rich=key in self.rich, lean=key in self.lean, mean_only=key in self.means)
+        return replace(
+            key,
+            high_capacity=key in self.high_capacity,
+            fixed_capacity=key in self.fixed_capacity,
+            mean_only=key in self.means,
+        )
 
     def _is_smooth(self, name: str) -> bool:
         """Whether every fit behind the measure is smooth in the node. A date has its weekday, whatever they found."""

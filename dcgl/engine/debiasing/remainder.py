@@ -57,7 +57,7 @@ def is_biased(
     if len(dataset) >= 0.9 * float(dataset.count.sum()):
         rows, neighbours = nuisances.once(("neighbours", covariates), lambda: _neighbours(covariates, nuisances))
         estimates.append(_among_neighbours(rows, neighbours, dataset, excess, residuals, weights))
-    level = LEVEL_AFTER_REFIT if nuisances.rich else LEVEL / tests
+    level = LEVEL_AFTER_REFIT if nuisances.high_capacity else LEVEL / tests
     critical = -NormalDist().inv_cdf(level / 2 / max(1, len(estimates) * len(residuals)))
     for bias, variance in estimates:
         is_found |= ((bias.abs() > critical * variance.sqrt()) & (bias.abs() > MATERIAL * error)).any(0)

@@ -351,7 +351,13 @@ class FamilySelection:
         key, weight = self.problem.key, self.problem.weight
         weight = weight if point_mass is None else weight * (self.value != point_mass)
         return Task(
-            f"{key} {name}", key.predictors, moments, weight, self.problem.options, rich=key.rich, lean=key.lean
+            f"{key} {name}",
+            key.predictors,
+            moments,
+            weight,
+            self.problem.options,
+            high_capacity=key.high_capacity,
+            fixed_capacity=key.fixed_capacity,
         )
 
     def _levels(self, candidate: FamilySpec) -> dict[str, Tensor]:

@@ -210,7 +210,7 @@ class _ArmProblem:
         whole, position = self.pooled.regression.task, self.arm.position
         others = whole.predictors[:position] + whole.predictors[position + 1 :]
         name = f"{whole.name} {name} {position} {self.arm.level}"
-        task = replace(whole, name=name, predictors=others, moments=moments, weight=weight, rich=False)
+        task = replace(whole, name=name, predictors=others, moments=moments, weight=weight, high_capacity=False)
         encodings = [self.encodings[other] for other in others]
         mask = torch.arange(sum(encoding.width for encoding in encodings), device=weight.device)
         regression = Regression(task, encodings, mask, self._dataset)

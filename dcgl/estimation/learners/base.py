@@ -49,7 +49,7 @@ class LearningTask:
     labels: list[int] = field(default_factory=list)
     """Features in which no knot is to be put, since each value will get an effect of its own."""
     candidates: list[BasisFit] = field(default_factory=list)
-    rich: bool = False
+    high_capacity: bool = False
     """Whether this is the second round, in which learners are to use more capacity."""
 
     @property
@@ -153,7 +153,7 @@ class LearningTask:
         self, name: str, expansions: list[Expansion], optimism: float = 0.0, arms: Arms = NO_ARMS
     ) -> BasisFit:
         """A candidate for this task. `expansions` has one for each fold, or one that has not seen the first fold."""
-        return BasisFit(name, self.regression, self.validation, expansions, optimism, arms, self.rich)
+        return BasisFit(name, self.regression, self.validation, expansions, optimism, arms, self.high_capacity)
 
     @cached_property
     def _is_long(self) -> bool:
@@ -171,8 +171,8 @@ class Learner(ABC):
     """False if its form is fixed, so that to ask for it is to assume that form, for spreads too."""
     is_multiclass = True
     """Whether it can fit three or more classes."""
-    has_rich_form = False
-    """Whether it does more for a task that is `rich`."""
+    can_add_capacity = False
+    """Whether it does more for a task that asks for `high_capacity`."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -182,7 +182,7 @@ class Learner(ABC):
         return False
 
     def needs_more_rows(self, task: LearningTask) -> bool:
-        """Whether its rich form is to run unasked, once all the learners have had their turn."""
+        """Whether its high-capacity form is to run unasked, once all the learners have had their turn."""
         return False
 
     @abstractmethod

@@ -110,7 +110,7 @@ def _slope_trends(values: Tensor, columns: Tensor, scores: Tensor) -> Tensor:
 
 
 def _variance_component(values: Tensor, scores: Tensor, rows: Tensor, dataset: Dataset) -> tuple[Tensor, Tensor]:
-    """The score test of a variance component (Lin, 1997), with a standard error that allows for uneven noise.
+    """The score test of a variance component (Lin 1997), with a standard error that allows for uneven noise.
 
     Returns, for each output, the sum of the products of two independent scores with the same value, or 0 if chance
     explains it; and each value's z statistic [values, outputs].

@@ -17,7 +17,7 @@ class Mars(SingleTaskLearner):
     """The learner of `conditioner = splines`."""
 
     is_multiclass = False
-    has_rich_form = True
+    can_add_capacity = True
     only_steps = False
 
     def is_promising(self, task: LearningTask) -> bool:
@@ -40,9 +40,11 @@ class Mars(SingleTaskLearner):
 
     def _job(self, task: LearningTask, fit: int) -> SearchJob:
         sample, line = task.sample, task.shrunk
-        if task.rich:
+        if task.high_capacity:
             sample = task.sample_of(min(MAX_ROWS, max(MAX_SAMPLE, MAX_CELLS // sample.features.shape[1])))
-        return SearchJob(sample, fit, line.coefficients[fit], line.ridge[fit], task.labels, self.only_steps, task.rich)
+        return SearchJob(
+            sample, fit, line.coefficients[fit], line.ridge[fit], task.labels, self.only_steps, task.high_capacity
+        )
 
 
 def spline_bases(task: LearningTask, fit: int = 0) -> list[Splines]:

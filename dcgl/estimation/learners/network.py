@@ -40,14 +40,14 @@ MIN_LATE_GAIN = 0.01
 class Perceptron(Learner):
     """A network for each task, with an output layer for each arm if arms are named, or under `auto` seem to differ."""
 
-    has_rich_form = True
+    can_add_capacity = True
     shares_trunk = False
 
     def is_promising(self, task: LearningTask) -> bool:
         if not task.is_flexible_mean:
             return False
         regression = task.regression
-        if task.rich or regression.outputs > 1:
+        if task.high_capacity or regression.outputs > 1:
             return True
         linear_fit, *others = task.candidates
         gains = (regression.gain(fit.validation_raw, linear_fit.validation_raw, fit.validation) for fit in others)
@@ -55,7 +55,7 @@ class Perceptron(Learner):
 
     def fit(self, tasks: Sequence[LearningTask], data: Dataset, progress: Progress) -> Iterator[BasisFit]:
         """On a long table, a network that seems too small is trained again at a size that grows with the rows."""
-        fits = self._fit(tasks, data, progress, [task.rich for task in tasks])
+        fits = self._fit(tasks, data, progress, [task.high_capacity for task in tasks])
         places = [place for place, task in enumerate(tasks) if self._is_too_small(task, *fits[place])]
         larger = self._fit([tasks[place] for place in places], data, progress, [True] * len(places))
         for place, (candidate, trained) in zip(places, larger, strict=True):
@@ -81,7 +81,7 @@ class Perceptron(Learner):
         """Whether it learned slowly, and yet leads the other candidates."""
         regression, options = task.regression, task.regression.task.options
         is_default = (options.width, options.depth) == (Options.width, Options.depth) and not self.shares_trunk
-        may_grow = is_default and not (regression.task.rich or regression.task.lean)
+        may_grow = is_default and not (regression.task.high_capacity or regression.task.fixed_capacity)
         if not may_grow or len(regression.dataset) <= MAX_NETWORK_ROWS_BY_FOLD:
             return False
         leads = all(candidate.validation_deviance < other.validation_deviance for other in task.candidates)
@@ -160,7 +160,7 @@ class MultiHeaded(Perceptron):
 class SharedTrunk(Perceptron):
     """The Graphical Conditioner of Deep Causal Graphs: one set of hidden layers for all nodes, with masked inputs."""
 
-    has_rich_form = False
+    can_add_capacity = False
     shares_trunk = True
 
     def is_promising(self, task: LearningTask) -> bool:

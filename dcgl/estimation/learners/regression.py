@@ -66,9 +66,9 @@ class Task:
     """[records], and 0 in those to leave out."""
     options: Options
     is_spread: bool = False
-    rich: bool = False
+    high_capacity: bool = False
     """Whether to try candidates of more capacity beside the ordinary ones."""
-    lean: bool = False
+    fixed_capacity: bool = False
     """Whether no learner may add capacity unasked."""
 
     @property

@@ -32,9 +32,13 @@ def regress(
 def _run_learners(ordinary: list[LearningTask], dataset: Dataset, progress: Progress) -> None:
     """Gives each task its candidates, and perhaps a better baseline."""
     # A task's copy for the second round shares its list of candidates.
-    rich = [replace(task, rich=True) for task in ordinary if task.allows_flexible and not task.regression.task.lean]
+    second_round = [
+        replace(task, high_capacity=True)
+        for task in ordinary
+        if task.allows_flexible and not task.regression.task.fixed_capacity
+    ]
     rounds = [(learner, ordinary) for learner in LEARNERS.values()]
-    rounds += [(learner, rich) for learner in LEARNERS.values() if learner.has_rich_form]
+    rounds += [(learner, second_round) for learner in LEARNERS.values() if learner.can_add_capacity]
     for done, (learner, offered) in enumerate(rounds):
         if not (batch := [task for task in offered if _suits(learner, task)]):
             continue
@@ -95,7 +99,7 @@ def _requested(regression: Regression) -> Learner | None:
 
 def _suits(learner: Learner, task: LearningTask) -> bool:
     """Whether the learner is to run on this task, in this round."""
-    if task.rich and not (task.regression.task.rich or learner.needs_more_rows(task)):
+    if task.high_capacity and not (task.regression.task.high_capacity or learner.needs_more_rows(task)):
         return False
     if not task.is_automatic:
         return learner is _requested(task.regression)

@@ -39,8 +39,8 @@ MIN_ROUND_GAIN, MIN_ROUND_SHARE = 6.0, 1e-3
 TERMS_PER_ROOT = 1.5
 """There may be so many terms times the root of the number of records, or `MIN_TERM_LIMIT`."""
 MIN_TERM_LIMIT = 96
-RICH_FACTOR = 2
-"""A rich task that has no further rows to go on to has so many times the rounds."""
+HIGH_CAPACITY_FACTOR = 2
+"""A high-capacity task that has no further rows to go on to has so many times the rounds."""
 SHORTLIST = 96
 """How many of a round's proposals enter its pool, besides one for each present term."""
 SHRINK_EVERY = 3
@@ -69,14 +69,14 @@ class SearchJob:
     labels: list[int]
     """The features that get no terms."""
     only_steps: bool
-    rich: bool
+    high_capacity: bool
 
 
 def search(job: SearchJob) -> Expansion:
     """Forward and backward stepwise selection of terms. Returns them with shrunk or, for trees, averaged slopes."""
     records = int(job.sample.weights[job.fit].count_nonzero())
     sizes = sorted({min(size, records) for size in STAGES}) if records > MAX_ROWS_BY_FOLD else [records]
-    first_rounds = MAX_ROUNDS * (RICH_FACTOR if job.rich and records <= MAX_SAMPLE else 1)
+    first_rounds = MAX_ROUNDS * (HIGH_CAPACITY_FACTOR if job.high_capacity and records <= MAX_SAMPLE else 1)
     state = _TermSearch(job)
     for size in sizes if state.pieces.coarse else ():
         gain = state.run(job.sample.only(job.fit, size), first_rounds if size == sizes[0] else MAX_LATER_ROUNDS)
