@@ -289,7 +289,7 @@ def test_the_evidence_comes_from_the_richer_fits_where_the_answer_does(monkeypat
     from dcgl.engine.debiasing import functionals
     from dcgl.engine.row_scores import row_scores
 
-    monkeypatch.setattr(functionals, "is_biased", lambda *arguments: torch.ones_like(arguments[-1], dtype=torch.bool))
+    monkeypatch.setattr(functionals, "is_biased", lambda *_: torch.tensor([True]))
     x, noise, draw = np.random.default_rng(0).normal(size=(3, 150))
     table = pd.DataFrame({"x": x, "t": (x + draw > 0) * 1, "y": np.sin(3 * x) + 0.3 * noise})
     fit = dcgl.parse(GRAPH + "query q = E(y[t = 1])").fit(table)

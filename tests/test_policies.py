@@ -309,7 +309,7 @@ def test_diagnose_says_which_subgroups_it_leaves_out():
 def test_what_a_rule_gives_to_no_one_is_not_an_extrapolation(rng):
     model = f"{GRAPH}set conditioner = linear\npolicy offer = best(t, y - 50 * t) <- x with depth = 1"
     fitted = dcgl.parse(model).fit(confounded(rng, 300))
-    answer = fitted.query("P(offer = 1, x > 0)")
+    answer = fitted.query("P(offer = 1 | x > 0)")
     assert (answer.value, list(answer.flags)) == (0, [])
     with pytest.raises(dcgl.DcglError, match="no column for offer") as raised:
         fitted.query("E(r.offer = 1) for r in rows()")

@@ -145,7 +145,7 @@ class _Estimator:
         first_value = leaner.estimate().value if leaner else estimate.value
         if remedy := with_richer_fits(summand, estimate):
             richer, is_biased = remedy
-            estimate = _joined([self._estimate(richer), estimate], lambda pair: torch.where(is_biased, *pair))
+            estimate = _joined([self._estimate(richer), estimate], lambda pair: pair[0].where(is_biased, pair[1]))
         if leaner or remedy:
             change = (estimate.value - first_value).nan_to_num(0, 0, 0)
             estimate = replace(estimate, moves=estimate.moves + change * bias_allowance(nuisances.dataset))
