@@ -59,3 +59,13 @@ def test_a_treatment_that_its_parents_determine_is_named(rng):
     assert answer.verdict == "assumed"
     assert any("determine" in assumption for assumption in answer.assumptions)
     assert fitted.query("E(y[t = 1] | x > 70)").verdict == "identified"
+
+
+def test_a_trial_that_treats_exactly_half_of_each_block_is_identified(rng):
+    block, t = np.arange(200) // 40, np.arange(200) % 2
+    order = rng.permutation(200)
+    fitted = fit(
+        "node block\nnode t <- block\nnode y <- t, block", block=block[order], t=t[order], y=rng.normal(size=200)
+    )
+    answer = fitted.query("ate(t, y)")
+    assert (answer.verdict, answer.flags) == ("identified", ())

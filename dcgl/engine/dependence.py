@@ -22,6 +22,8 @@ from dcgl.stats.serial import is_serially_dependent
 FEW_MISPREDICTED = 0.04
 """A treatment counts as determined if it is mispredicted in fewer rows than this share of those outside its largest
 arm. It is a heuristic: a sharp threshold leaves about 1%, and a logistic slope of 5 standard deviations 25%."""
+LIKELIEST = 0.5 + 1e-6
+"""A level is predicted if its propensity is over this. An even chance, as in a balanced trial, predicts nothing."""
 SELDOM = 0.25
 """A judgement: a treatment is adopted for good if it ends no more than this share as often as it begins."""
 MAX_SERIES = 2**15
@@ -34,7 +36,7 @@ def is_determined(key: FactorKey, store: FactorStore) -> bool:
     def test() -> bool:
         dataset, nuisances = store.dataset, Nuisances(store, store.dataset)
         counts = dataset.count * dataset.showing([key.target], key.predictors)
-        mispredicted = counts @ (nuisances.loglk(key).exp() < 0.5).double()
+        mispredicted = counts @ (nuisances.loglk(key).exp() < LIKELIEST).double()
         arms = dataset.values[key.target].nan_to_num().unique(return_inverse=True)[1].bincount(counts)
         return bool(mispredicted + 1 < FEW_MISPREDICTED * (arms.sum() - arms.max()))
 
