@@ -232,6 +232,7 @@ def test_users_text_stays_text_in_every_format(cli, rng):
         ("≥ 65", r"$\geq$ 65"),
         ("TNF-α", r"TNF-{}$\alpha$"),
         ("λ Δ", r"$\lambda$ $\Delta$"),
+        ("Βο ς ~ `", r"Bo $\varsigma$ $\sim$ \textasciigrave{}"),
         ("e\u0301\u200bs\u202f%", r"és \%"),
     ],
 )

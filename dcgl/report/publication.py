@@ -18,15 +18,16 @@ _GREEK = {
 _IN_MATH_MODE = (
     {letter: name.lower() for letter, name in _GREEK.items()}
     | {letter: _GREEK[letter.lower()].title() for letter in "ΓΔΘΛΞΠΣΥΦΨΩ"}
-    | {"≤": "leq", "≥": "geq", "≠": "neq", "≈": "approx", "∞": "infty"}
+    | {"ς": "varsigma", "~": "sim", "≤": "leq", "≥": "geq", "≠": "neq", "≈": "approx", "∞": "infty"}
 )
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}", "`": r"\texttt{\char18}"}
+    | {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}", "`": r"\textasciigrave{}"}
     # After the end of a line, a bracket or a star would be read as its option.
     | {"[": "{[}", "]": "{]}", "*": "{*}", "-": "-{}"}
     | {character: f"$\\{name}$" for character, name in _IN_MATH_MODE.items()}
+    | dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True))  # TeX has no commands for Greek that looks Latin.
     | {"−": "$-$"}
 )
 _FIGURES = re.compile(r"[-\[\d<][-\[\]\d.,<e+ ]*")
