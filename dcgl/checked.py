@@ -46,6 +46,7 @@ class Checked:
         return cls(program, planner, estimands, list(log))
 
     def report(self, planned: bool = False) -> Report:
+        """The verdicts, with no numbers. If `planned`, each answer also names the method that would compute it."""
         study = self.planner.study
         answers: list[AnswerData] = []
         for query in self.program.queries:
@@ -91,6 +92,7 @@ class Checked:
         ]
 
     def plans(self) -> list[list[str]]:
+        """For each query, the lines that `dcgl explain` prints."""
         pairs = [(query, self.estimands[query.name]) for query in self.program.queries]
         return [explain(query, estimand, self.planner_for(estimand)) for query, estimand in pairs]
 

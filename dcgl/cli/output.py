@@ -22,6 +22,7 @@ def say(text: str, err: bool = False, bold: bool = False) -> None:
 
 
 def finish(report: Report, as_json: bool, plans: list[list[str]] | None = None) -> NoReturn:
+    """Prints the report, with the `plans` of `explain` if there are any, and exits with its status."""
     if as_json:
         sys.stdout.writelines(pieces(report, plans))
         print(flush=True)

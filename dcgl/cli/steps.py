@@ -35,6 +35,7 @@ def require_device(device: str) -> None:
 
 @contextmanager
 def working(jobs: int, scheduler: str | None) -> Iterator[None]:
+    """A block that has these workers. Their failure becomes a diagnostic at the option."""
     if jobs > 1 and scheduler is not None:
         raise click.UsageError("give --jobs or --scheduler, not both")
     try:
@@ -46,6 +47,7 @@ def working(jobs: int, scheduler: str | None) -> Iterator[None]:
 
 
 def read_program(model: Path, asked: Sequence[str] | None, settings: Sequence[str], log: Log) -> "Program":
+    """The model in a file, with the options of `--set`, and with the `asked` queries, if any, in place of its own."""
     from dcgl.checked import asking
     from dcgl.model.build import build
     from dcgl.model.files import read_source
@@ -93,6 +95,7 @@ def files_of(program: "Program") -> list[Path]:
 
 @contextmanager
 def reporting(as_json: bool) -> Iterator[None]:
+    """A block in which an error ends the command, with its diagnostics printed."""
     try:
         yield
     except DcglError as failure:

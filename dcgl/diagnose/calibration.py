@@ -30,7 +30,7 @@ MIN_GAP = 0.05
 
 
 def calibrations(store: FactorStore, level: float) -> list[Calibration]:
-    """The model is fitted again without a third of the rows, so that no choice of the fit has seen them."""
+    """Each node's calibration in a third of the rows. The model is fitted again without them, selection included."""
     study, inflation = store.study, 0.0
     assert study.table is not None
     held = study.table
@@ -50,8 +50,10 @@ def calibrations(store: FactorStore, level: float) -> list[Calibration]:
 
 
 def _split(table: Table, seed: int, has_cluster_effects: bool) -> tuple[Table, Table]:
-    """By cluster, unless each has an effect of its own to be learned; and in a way that depends neither on the rows'
-    order nor on how equal ones are counted."""
+    """The training rows and the held-out rows. Clusters stay whole, unless each has an effect of its own to be learned.
+
+    The split depends neither on the rows' order nor on how equal ones are counted.
+    """
     rng = np.random.default_rng([seed, 2])
     if table.clusters is None or has_cluster_effects:
         experiments = [table.set_in[name].astype(float) for name in sorted(table.set_in)]

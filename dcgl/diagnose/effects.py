@@ -23,6 +23,8 @@ MAX_CONTRASTS = 3
 
 @dataclass(frozen=True)
 class Effect:
+    """The total effect of one node on one outcome, adjusted for the nodes that are `given`."""
+
     cause: str
     levels: tuple[t.Level, ...]
     """The treated level and the control; or no levels, if the effect is a slope."""

@@ -45,8 +45,11 @@ def examine(
     evidence: list[QueryEvidence],
     skipped: Log,
 ) -> Diagnosis:
-    """A query that rests on a design gets that design's tests. Overlap, placebos and sensitivity are about the effects
-    that the others ask for. `skipped` gathers what could not be checked."""
+    """Runs every check. `skipped` gathers what could not be checked.
+
+    A query that rests on a design gets that design's tests. Overlap, placebos and sensitivity are about the effects
+    that the other queries ask for.
+    """
     study, level = store.study, store.options.level
     uncensored = with_censored_imputed(store)
     diagnosis = Diagnosis(round(1 - level, 12), relations=_relations(uncensored), evidence=evidence)
@@ -91,7 +94,8 @@ def examine(
 
 
 def _relations(study: Study) -> list[Relation]:
-    """Those that the model declares are no news. One that was found in reading the data has its column's span."""
+    """The exact relations among columns that the model does not declare. One that was found in reading the data has
+    become a formula, which has its node's span."""
     assert study.table is not None
     nodes = study.graph.nodes
     inferred = {name: node.formula for name, node in nodes.items() if node.formula and node.formula.span == node.span}

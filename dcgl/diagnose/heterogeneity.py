@@ -35,12 +35,12 @@ from dcgl.planner.sweeps import Points
 
 # These are set by judgement.
 MAX_NAMES = 20
-"""Of a node's named levels, the commonest are told apart."""
+"""So many of a categorical node's levels, the commonest, are told apart."""
 MIN_GROUP_ROWS = 20
 MAX_PAIRED = 16
 """With more nodes than this, pairs are not tested."""
 SHARE_FOR_PAIRS = 0.2
-"""Of the level."""
+"""The share of the significance level that is spent on the pairs."""
 MAX_MODIFIERS = 5
 
 
@@ -88,6 +88,8 @@ def _contrast(effect: Effect, study: Study) -> tuple[Floats, Floats]:
 
 @dataclass(frozen=True)
 class Covariate:
+    """A candidate effect modifier, with its value and weight in each record."""
+
     name: str
     domain: Domain
     values: Tensor
@@ -144,8 +146,10 @@ class Covariate:
 
 @dataclass(frozen=True)
 class ModifierSearch:
+    """Forward selection of effect modifiers, by score tests."""
+
     scores: Tensor
-    """[records]: of the effect."""
+    """[records]: the doubly robust scores of the effect."""
     weight: Tensor
     covariates: list[Covariate]
     dataset: Dataset

@@ -14,14 +14,16 @@ from dcgl.stats.conditional import Dependence, IndependenceTests
 from dcgl.stats.multiplicity import holm
 
 MAX_SUGGESTIONS = 8
-TRIED_PAIRS = 4
-WATCHED_PAIRS = 40
+TRIED_PAIRS, WATCHED_PAIRS = 4, 40
+"""To save time, so many of the most dependent pairs are tried as a missing arrow, and so many are tested again."""
 
 Pair = tuple[str, str]
 
 
 @dataclass(frozen=True)
 class Claim:
+    """A conditional independence that the graph implies."""
+
     a: str
     b: str
     given: tuple[str, ...]
@@ -40,6 +42,8 @@ def implied(admg: Admg, a: str, b: str) -> Claim | None:
 
 @dataclass
 class Independences:
+    """Tests the independences of one study, each at most once."""
+
     study: Study
     """Without its latents."""
     level: float

@@ -19,16 +19,15 @@ from dcgl.model.printer import show
 from dcgl.planner.estimand import Estimand
 from dcgl.planner.plan import FactorKey
 
-UNLIKELY = 0.01
-"""This and the next are local thresholds."""
-POOR_ABOVE = 0.05
+UNLIKELY, POOR_ABOVE = 0.01, 0.05
+"""By judgement, overlap is poor if a value has a propensity under the first for a share of the rows over the second."""
 MAX_VALUES = 6
 
 
 def overlaps(
     store: FactorStore, effects: Collection[Effect], queries: Sequence[Query], estimands: Mapping[str, Estimand]
 ) -> list[Overlap]:
-    """Of the causes that the queries set. With none, of each node with few levels that has parents and children.
+    """The overlap of each cause that the queries set; or with none, of each discrete node with parents and children.
 
     Bounds and instruments need no overlap of the treatment, and their estimands do not set it.
     """

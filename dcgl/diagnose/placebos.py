@@ -31,7 +31,7 @@ MAX_OUTCOMES = 3
 
 
 def placebos(store: FactorStore, effects: Sequence[Effect], level: float, log: Log) -> list[Placebo]:
-    """The intervals have a Bonferroni correction, so that all of them together hold at the level."""
+    """The placebo tests of these effects. With Bonferroni's correction, all the intervals hold at `level` at once."""
     study, results = store.study, list[Placebo]()
     controls = dict.fromkeys(control for effect in effects for control in _control_outcomes(effect, study))
     level = 1 - (1 - level) / max(1, len(effects) + len(controls))

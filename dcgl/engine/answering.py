@@ -89,6 +89,7 @@ class Answering:
     summaries: list[DesignSummary] = field(default_factory=list)
 
     def answer(self) -> Answer:
+        """Computes the results, and then lowers the verdict, flags them and warns as the failed checks require."""
         query, level = self.query, self.options.level
         fields = self._samples() if query.is_sample else self._estimates()
         if self.is_learned and not query.is_sample:

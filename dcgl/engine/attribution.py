@@ -159,6 +159,7 @@ class _Simulation:
         )
 
     def checks(self, cells: Values) -> Checks:
+        """Poor fits; a row's cells beyond the data; and parents' values in one period that the other never shows."""
         checks: Checks = {}
         for period, other in zip(self.periods, self.periods[::-1], strict=True):
             for name, (key, factor) in period.factors.items():

@@ -1,4 +1,8 @@
-"""Everything that an answer is checked for, with the warning, the flag and the verdict that follow from a failure."""
+"""Everything that an answer is checked for, with the warning, the flag and the verdict that follow from a failure.
+
+The keys of `CHECKS` are internal labels, which saved fits hold too. Search for one to find where its check is made.
+Users see only each check's `code`, which several checks may share.
+"""
 
 from dataclasses import dataclass
 
@@ -128,7 +132,7 @@ CHECKS = {
         "optimistic",
         0,
         "the policy {node} is valued by the fitted model, which has seen the rows that chose its rule",
-        "that flatters it; ask about a population in one world, with the fit's data, and held-out rows will value it",
+        "that overstates it; ask about a population in one world, with the fit's data, and held-out rows will value it",
         assumption="no overfitting: the rule of {node} does as well as the fitted model says",
     ),
     "eventless": Check(

@@ -29,7 +29,7 @@ ESTIMATOR = "estimator"
 
 
 def merge(checks: Checks, others: Checks) -> None:
-    """Keeps the worse of each."""
+    """Adds `others` to `checks`, keeping the greater failing share where both have a check."""
     for key, share in others.items():
         checks[key] = checks[key].maximum(share.float()) if key in checks else share.float()
 
@@ -54,6 +54,7 @@ def over_sweeps(shares: Tensor, axes: list[list[t.Level] | Rows]) -> Tensor:
 
 
 def flags_of(checks: Checks, size: int) -> list[tuple[str, ...]]:
+    """The flags of each of the `size` points, in alphabetical order."""
     raised: dict[str, Tensor] = {}
     for (kind, _), share in checks.items():
         if (check := CHECKS.get(kind)) and check.is_flag:

@@ -117,6 +117,7 @@ def _is_adopted_in_turn(table: Table, name: str, untreated: float) -> bool:
 
 
 def _has_serial_noise(name: str, treatments: tuple[str, ...], store: FactorStore) -> bool:
+    """Tests the node's held-out residuals, in the order of the table's rows, for autocorrelation."""
     table, dataset = store.study.table, store.dataset
     assert table is not None
     if not store.study.graph.nodes[name].is_learned:

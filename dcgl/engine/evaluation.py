@@ -201,7 +201,7 @@ class Evaluation:
         store, members, uses_fold_rules = self.runner.store, self.effort.members, self.runner.uses_fold_rules
         debiased = debiasing.estimate(measure, rows, points, store, members, known, plugged_in, uses_fold_rules)
         value, own_checks = debiased or plugged_in(points)
-        if not (debiased or rows) and any(plan.slopes and plan.factors for plan in strategy.plans):
+        if not (debiased or rows) and any(plan.weight_factors and plan.factors for plan in strategy.plans):
             checks["solved", ""] = torch.ones_like(value[0])
         for name in () if debiased or rows else censored_with_exact_values(strategy, self.runner.store):
             checks["exact", name] = torch.ones_like(value[0])

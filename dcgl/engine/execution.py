@@ -32,7 +32,9 @@ from dcgl.units.tensors import torch_on
 INNER_DRAWS = 64
 INNER_CHUNK = 2**17
 RARITIES = {"unusual": 0.01, "strained": 0.001, "doubtful": 0.9}
-"""A value lacks support if it has less probability than this, or lies outside all but this much of a distribution."""
+"""For each check of positivity: a level fails if it has less probability than this, and a number if it lies in the
+tails that hold this much. `unusual` is for assigned values, `strained` for those that a formula or the evidence needs,
+and `doubtful` for levels that are not nearly certain, which matter if the treatment is determined by its parents."""
 
 
 @dataclass(frozen=True)
@@ -70,11 +72,12 @@ class Execution:
         self.earlier: dict[Hashable, list[tuple[int, Tensor]]] = defaultdict(list)
 
     def run(self) -> Outcome:
+        """Runs the steps in order, and returns each particle's outputs and log-weight."""
         values = self.values
         filters = set(self.plan.filters)
         xp = torch_on(self.store.device)
         # A weight that cancels in every mean matters only if it is 0, and the fit itself has been asked that.
-        unweighed = self.plan.even if self.members.rounds and self.plan.outputs else ()
+        unweighed = self.plan.constant_weight_draws if self.members.rounds and self.plan.outputs else ()
         readers = ((number, step) for number, step in self.plan.steps.items() if isinstance(step, Draw | Closed))
         last_reader = {step.args[0]: number for number, step in readers}
         for number, step in self.plan.steps.items():
@@ -115,8 +118,8 @@ class Execution:
             if number in filters:
                 self._weigh((values[number].abs() > 0).double().log())
                 self._thin(values[number])
-        for slope in self.plan.slopes:
-            self._weigh(values[slope].abs().log())
+        for number in self.plan.weight_factors:
+            self._weigh(values[number].abs().log())
 
         outputs = [values[output] for output in self.plan.outputs]
         shape = np.broadcast_shapes(
@@ -167,6 +170,7 @@ class Execution:
         return self.units[number]
 
     def _assemble(self, step: Mechanism) -> Unit:
+        """The node's distribution at each particle, from its fitted factor and the parameters that are written out."""
         written = gathered({name: [self.values[arg] for arg in entries] for name, entries in step.written})
         if step.distribution and written:
             # A proposal's particles come after plain ones, so where they alone find a fault, it is too remote to count.
@@ -191,6 +195,7 @@ class Execution:
         return self.members if self.factors[step.factor].differs_among(self.members.folds) else Members()
 
     def _draw(self, draw: Draw) -> Tensor:
+        """The node's value at each particle. One that is observed, enumerated or truncated also weights them."""
         unit = self._unit(draw.mechanism)
         noise = self.noises[draw.noise]
         if draw.how in ("observe", "enumerate"):
@@ -209,6 +214,7 @@ class Execution:
         return value
 
     def _closed(self, kind: str, mechanism: int, value: Tensor | None = None) -> Tensor:
+        """The result of a `Closed` step: a mean, a probability, or whether a check fails."""
         step = self.plan.steps[mechanism]
         assert isinstance(step, Mechanism)
         if step.factor and value is None:

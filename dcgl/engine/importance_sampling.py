@@ -20,9 +20,9 @@ from dcgl.planner.plan import Plan
 INEFFICIENT = 0.02
 """Under this effective sample size, as a share of the draws, a proposal is sought."""
 RARE = 0.002
-"""The same for those in which an event occurs."""
+"""A proposal is also sought if the event that is asked about occurs in under this share of the draws."""
 LEAST_PARTICLES = 100
-"""Fewer cannot show either."""
+"""Fewer draws than this cannot show whether a proposal is needed."""
 SEARCH_DRAWS = (128, 1024)
 SEARCH_WORK = 2**23
 """The most draws of nodes for one move of the search, counted over members and points."""

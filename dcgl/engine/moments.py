@@ -13,13 +13,14 @@ from dcgl.engine.particles import inverse_cdf
 @dataclass(frozen=True)
 class WeightedMoments:
     log_total: Tensor
+    """The logarithm of the total weight, which estimates the probability or density of the evidence."""
     means: list[Tensor]
     """One for each output of the plan."""
     variances: list[Tensor]
     effective_size: Tensor
     """The effective sample size of the particles (Kish 1965)."""
     effective_rows: Tensor
-    """The same, of the rows of the data that they come from."""
+    """The effective sample size of the rows of the data that the particles come from."""
 
 
 def weighted_moments(outcomes: Iterable[Outcome]) -> WeightedMoments:
@@ -54,6 +55,7 @@ def quantile(outcomes: list[Outcome]) -> Tensor:
 
 
 def _moments(outcome: Outcome) -> WeightedMoments:
+    """The moments of one chunk of particles. A single particle, as an exact plan has, takes a quicker way."""
     if outcome.log_weight.shape[2] == 1:
         log_weight = outcome.log_weight[..., 0]
         means = [output[..., 0] for output in outcome.outputs]

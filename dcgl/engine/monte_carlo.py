@@ -15,7 +15,7 @@ from torch import Tensor
 from dcgl.engine.checks import Checks, drop_repeated_warning, impossible, merge
 from dcgl.engine.evaluation import Evaluation, TermCache
 from dcgl.engine.intervals import ROUNDING, Estimate, standard_deviation
-from dcgl.engine.plug_in import FEW_DRAWS, MAX_WORK, Effort, Trace, middle
+from dcgl.engine.plug_in import FEW_DRAWS, MAX_WORK, Effort, Trace, central_value
 from dcgl.engine.reductions import Axis
 from dcgl.engine.row_subsets import SCRAMBLES
 from dcgl.engine.runner import Runner
@@ -101,14 +101,14 @@ class MonteCarlo:
             affordable = REPLICATE_WORK // (folds * max(1, current.work) * self.chunks)
             members = Members(folds, min(store.dataset.members.rounds, max(ceil(MIN_REPLICATES / folds), affordable)))
             bootstrap = _refined(run, run(members, current.level), _noise_in_replicates)
-            moves = middle(bootstrap.values, jumps)[folds:] - middle(bootstrap.values[:, 0], jumps)
+            moves = central_value(bootstrap.values, jumps)[folds:] - central_value(bootstrap.values[:, 0], jumps)
             standard_error = standard_deviation(moves)
         current = _refined(run, current, partial(_noise_in_value, standard_error=standard_error))
 
         merge(checks, {key: share for key, share in first.checks.items() if key[0] not in ("draws", "rows")})
         merge(checks, current.checks)
         drop_repeated_warning(checks)
-        value = middle(current.values[:, 0], jumps)
+        value = central_value(current.values[:, 0], jumps)
         error = _mc_error(current.values[:, 0])
         return Estimate(value, error * (error > current.rounding), value + moves)
 

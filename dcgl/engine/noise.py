@@ -56,6 +56,7 @@ class Noise:
         return torch.where(low == high, inside.double().log(), log_mass(*self.interval) - log_mass(low, high))
 
     def sample(self, draw: Draw, unit: Unit) -> Tensor:
+        """A value of the unit, from noise that agrees with what is known already. Later worlds keep that noise."""
         if draw.gumbel:
             uniforms = self.particles.random(draw.uniforms)
             self.gumbels = gumbel(uniforms) if self.gumbels is None else self.gumbels

@@ -58,7 +58,7 @@ class Effort:
             return ceil(self.draws / SCRAMBLES / strata), True
         points *= self.chunks
         # Replicates share their draws with the fit, so that most of the noise cancels in how far they are from it.
-        start = 8192 if self.members.folds == 1 else 32 if self.members.rounds and not plan.is_uneven else 128
+        start = 8192 if self.members.folds == 1 else 32 if self.members.rounds and not plan.has_varying_weights else 128
         least = 32 if any(draw.bounds for draw in plan.draws) or plan.filters else 2
         first = _power_of_two(max(least, min(start, 128 * start / points)) / strata)
         most = _power_of_two(min(MAX_PARTICLES, MAX_WORK / (points * cost)) / strata)
@@ -105,7 +105,7 @@ class _Statistics:
 
     value: Tensor
     spread: Tensor
-    """That of what is averaged."""
+    """The standard deviation of what is averaged."""
     log_total: Tensor
     effective_size: Tensor
     effective_rows: Tensor
@@ -132,7 +132,7 @@ def plug_in(
         value, spread = (value, torch.ones_like(value)) if measure.kind == "logdensity" else (value.exp(),) * 2
 
     members, folds, last = effort.members, effort.members.folds, evidence or plan
-    centre, checks, traces = middle(value[:folds], jumps=measure.kind == "quantile"), Checks(), []
+    centre, checks, traces = central_value(value[:folds], jumps=measure.kind == "quantile"), Checks(), []
     if not last.is_random and (empty := (given.log_total[:folds] == -torch.inf).all(0)).any():
         raise impossible(measure, points, int(empty.int().argmax()), bool(last.cells))
     if plan.is_random or last.is_random:
@@ -214,8 +214,8 @@ def _alike(first: Knowns, second: Knowns) -> bool:
     return all(torch.isclose(first[key][0], second[key][0], rtol=0.01, equal_nan=True).all() for key in first)
 
 
-def middle(values: Tensor, jumps: bool) -> Tensor:
-    """The mean over the first axis. If the values move in jumps, as a quantile of counts does, one of them instead."""
+def central_value(values: Tensor, jumps: bool) -> Tensor:
+    """The mean over the first axis; or the median, if the values move in jumps, as a quantile of counts does."""
     if len(values) == 1:
         return values[0]
     mean, median = values.nanmean(0), values.nanmedian(0).values

@@ -50,11 +50,14 @@ def learn_policy(name: str, store: FactorStore) -> LearnedPolicy:
 
 @dataclass(frozen=True)
 class PolicyLearner:
+    """Learns one policy: by a tree search if it has a `depth`, and otherwise by a DR-learner (Kennedy 2023)."""
+
     node: Node
     policy: Policy
     store: FactorStore
 
     def learn(self) -> LearnedPolicy:
+        """The rule from all the rows and without each fold, with its shares and its Qini curve."""
         dataset = self._dataset
         weight = dataset.weight * dataset.showing([], self.node.parents)
         weights = [weight, *dataset.training(weight)]

@@ -39,7 +39,7 @@ class RowSubset:
 
 @dataclass
 class Populations:
-    """Those of one query, which all its passes share."""
+    """Makes and keeps the populations of input rows that one query's passes read."""
 
     store: FactorStore
     made: dict[Hashable, Population] = field(default_factory=dict)

@@ -41,7 +41,7 @@ class Runner:
     populations: Populations
     strategies: dict[tuple[t.Measure, tuple[object, ...]], Strategy] = field(default_factory=dict)
     solutions: dict[Hashable, np.ndarray] = field(default_factory=dict)
-    """Those of linear programs, each of which gives both bounds."""
+    """The solved linear programs, each of which gives both bounds."""
     proposals: dict[tuple[int, int], list[tuple[Knowns, Tensor, ImportanceProposal]]] = field(default_factory=dict)
     """By a plan's identity and number of points: for what was known there, which points have a proposal, and that."""
     turn: tuple[int, int] | None = None
@@ -159,9 +159,11 @@ class Runner:
 
 
 def knowns(plan: Plan, value: Callable[[t.Term], Tensor]) -> Knowns:
+    """The value of each of the plan's known steps. `value` evaluates a term."""
     terms = {number: step.term for number, step in plan.every_step if isinstance(step, Known)}
     return {number: torch.atleast_2d(value(term))[..., None] for number, term in terms.items()}
 
 
 def at(known: Knowns, points: slice | Tensor) -> Knowns:
+    """The known values at some of the points."""
     return {number: value if value.shape[1] == 1 else value[:, points] for number, value in known.items()}

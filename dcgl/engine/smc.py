@@ -37,7 +37,7 @@ def relevant_dimensions(plan: Plan, event: bool) -> list[int]:
     steps = plan.steps
     draws = {number: step for number, step in steps.items() if isinstance(step, Draw)}
     weighed = [number for number, draw in draws.items() if draw.how == "observe" or draw.bounds]
-    roots = [*weighed, *plan.filters, *plan.slopes, *plan.outputs[:event]]
+    roots = [*weighed, *plan.filters, *plan.weight_factors, *plan.outputs[:event]]
     noises = {draws[number].noise for number in closure(roots, lambda number: steps[number].args) if number in draws}
     matters = [draw.noise in noises for draw in plan.draws for _ in range(draw.uniforms)]
     return [dimension for dimension, is_relevant in enumerate(matters) if is_relevant]
@@ -75,6 +75,7 @@ class TemperedSMC:
     """Whether the output, a probability, is sought along with the evidence."""
 
     def proposal(self) -> ImportanceProposal:
+        """Tempers, resamples and moves the draws until they meet the evidence, and fits a proposal to them."""
         draws = self._evaluated(self._normal(), *self._strata())
         strength, idle = draws.loglk.new_zeros(self.shape[0], 1), 0
         for _ in range(MAX_STEPS):

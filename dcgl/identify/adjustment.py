@@ -15,7 +15,7 @@ MAX_LONE_INSTRUMENTS = 8
 
 @dataclass(frozen=True)
 class BackDoors:
-    """The graph without the arrows out of some causes."""
+    """The back-door criterion (Pearl 1995): d-separation in the graph without the arrows out of some causes."""
 
     admg: Admg
     causes: frozenset[str]

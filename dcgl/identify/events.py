@@ -31,13 +31,13 @@ class Events:
     """Instances, each with its comparisons to fixed steps."""
     filters: list[int] = field(default_factory=list)
     """Any other steps that must be true."""
-    slopes: list[int] = field(default_factory=list)
+    jacobians: list[int] = field(default_factory=list)
     """Derivatives whose size multiplies the density, where an exact value was found by solving an equation."""
 
     @property
     def steps(self) -> list[int]:
         bounds = [bound for comparisons in self.ranges.values() for _, bound in comparisons]
-        return [*self.exact, *self.exact.values(), *self.ranges, *bounds, *self.filters, *self.slopes]
+        return [*self.exact, *self.exact.values(), *self.ranges, *bounds, *self.filters, *self.jacobians]
 
 
 @dataclass
@@ -50,6 +50,7 @@ class Unfolded:
     targets: list[int]
     """The measure's expressions. None for a density, which has `point` in their place."""
     point: Events
+    """The values whose density is asked for."""
     assignments: list[tuple[t.Assignment, t.World, int]]
     """Those that the measure reads, each with its world and its value."""
 
@@ -60,7 +61,10 @@ class Unfolded:
 
 
 def unfold(measure: t.Measure, rows: RowNodes, study: Study, jointly: bool = False) -> Unfolded:
-    """`jointly` lets the events of a P or a density merge worlds as evidence does, and makes them its `point`."""
+    """The measure's parallel-worlds graph, with its targets and its evidence as steps of that graph.
+
+    `jointly` lets the events of a P or a density merge worlds as evidence does, and makes them its `point`.
+    """
     graph = study.graph
     reader = _EventReader(study, Worlds(graph))
     evidence, point = Events(), Events()
@@ -143,6 +147,7 @@ class _EventReader:
     """Instances that some event has given a value, and that value."""
 
     def read(self, atom: t.In, events: Events, pin: bool) -> None:
+        """Adds one event to `events`. With `pin`, later events read a node that it fixes as that fixed value."""
         worlds = self.worlds
         number = worlds.step(atom)
         name, subject, bound = self._relation(number)
@@ -196,8 +201,8 @@ class _EventReader:
             continuous = instance.fresh is None and self.study.domains[instance.node].kind == "continuous"
             if continuous and pivot not in self.valued and (path := self._path(subject, pivot)):
                 for step, side in path:
-                    value, slope = self._undo(step, side, value)
-                    events.slopes.append(slope)
+                    value, derivative = self._undo(step, side, value)
+                    events.jacobians.append(derivative)
                 events.exact[pivot] = self.valued[pivot] = value
                 return
         hint = "give a narrow range in its place, as in 2.9 < y < 3.1"

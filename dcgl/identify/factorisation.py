@@ -82,7 +82,7 @@ class Factorisation:
 
     @cached_property
     def instances(self) -> dict[int, Instance]:
-        """Those that bear on the roots, without the draws of random interventions."""
+        """The instances that bear on the roots, without the draws of random interventions."""
         return self._natural_instances(self.relevant)
 
     @property
@@ -92,13 +92,16 @@ class Factorisation:
 
     @cached_property
     def changed(self) -> dict[int, Instance]:
-        """Those that differ from the actual world's."""
+        """The instances that differ from the actual world's."""
         actual = self.unfolded.worlds.unpinned
         return {number: step for number, step in self.instances.items() if number != actual(step.node)}
 
     @cached_property
     def c_factors(self) -> Attempt:
-        """With none, each instance follows its own node's conditional, and the inputs come from the rows."""
+        """The c-factors of the confounded districts, or the obstacle to identifying one.
+
+        Every other instance follows its own node's conditional, and the inputs come from the rows.
+        """
         by_node: dict[str, list[int]] = {}
         for number, instance in self.instances.items():
             by_node.setdefault(instance.node, []).append(number)
@@ -174,7 +177,8 @@ def _gathered(outcomes: Iterable[Attempt]) -> Attempt:
 
 
 def factorise(unfolded: Unfolded, roots: Iterable[int], identifier: Identifier) -> Factorisation:
-    """Lets all the inputs depend on one another if that succeeds, and else takes as few as will do as independent."""
+    """The factorisation in which all the inputs may be dependent; or if that is not identified, one that takes as few
+    of them to be independent as it can."""
     dependent, study = Factorisation(unfolded, frozenset(roots), identifier), identifier.study
     if isinstance(dependent.c_factors, list) or study.selected:
         return dependent

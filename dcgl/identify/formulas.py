@@ -52,6 +52,8 @@ Part = Conditional | Sum
 
 @dataclass(frozen=True, eq=False)
 class Formula:
+    """The product of the parts `above`, over the product of those `below`."""
+
     above: tuple[Part, ...] = ()
     below: tuple[Part, ...] = ()
 

@@ -15,7 +15,7 @@ from dcgl.identify.projection import Nodes
 from dcgl.identify.reasons import across_worlds, why_identified, why_not, why_not_coupled
 from dcgl.identify.summands import summands
 from dcgl.identify.tian import Identifier
-from dcgl.identify.verdict import MODEL_HINT, REJECTION_LEVEL, STRENGTHS, Judgement, refusal, weakest
+from dcgl.identify.verdict import MODEL_HINT, REJECTION_LEVEL, STRONGEST_FIRST, Judgement, refusal, weakest
 from dcgl.identify.worlds import Known
 from dcgl.model import terms as t
 from dcgl.model.censoring import censored_above
@@ -49,6 +49,7 @@ class Judge:
     """Those made so far. The judges of one planner share them."""
 
     def measure(self, measure: t.Measure, rows: RowNodes) -> Derivation:
+        """Identifies the measure in the latent projection, unless all that it reads is written out."""
         if self.observed is not self.study:
             parts = self._parts(unfold(measure, rows, self.study), self.study)
             if all(self.study.graph.learned.isdisjoint(part.nodes) for part in parts):
@@ -63,12 +64,15 @@ class Judge:
         if not plain.judgement.gap or measure.kind not in ("P", "density", "logdensity"):
             return plain
         joint = self._jointly(measure, rows)
-        if joint.judgement.gap or STRENGTHS.index(joint.judgement.verdict) > STRENGTHS.index(plain.judgement.verdict):
+        if joint.judgement.gap or STRONGEST_FIRST.index(joint.judgement.verdict) > STRONGEST_FIRST.index(
+            plain.judgement.verdict
+        ):
             return plain
         # Where kept noise gives a number, it is the same number, and its plan is simpler.
         return joint if plain.judgement.verdict == "refused" else replace(plain, judgement=joint.judgement)
 
     def param(self, name: str) -> Judgement:
+        """A `param` is identified unless a node whose mechanism reads it has a hidden cause, or is selected on."""
         graph = self.study.graph
         direct = [user for user, node in graph.nodes.items() if name in node.params]
         reached = closure(direct, lambda user: graph.children[user] if graph.nodes[user].formula else ())
@@ -84,7 +88,7 @@ class Judge:
         return self._selected(users) or weakest([Judgement("identified", (reason,)), self.learned(users)])
 
     def learned(self, nodes: Sequence[Node]) -> Judgement:
-        """What the value rests on where it uses these learned nodes."""
+        """The assumptions of a value that uses these learned nodes: their declared forms, censoring and missingness."""
         fixed = []
         for node in nodes:
             if node.distribution and not node.is_input and (node.written or node.family not in FINITE_FAMILIES):
@@ -101,7 +105,7 @@ class Judge:
         return weakest([judgement, self.at_random(read)])
 
     def at_random(self, names: Iterable[str]) -> Judgement:
-        """What it takes to read these nodes from the table."""
+        """The assumption that these nodes' missing cells, if they have any, are missing at random."""
         graph, missing = self.observed.graph, self.observed.missing_cells
         incomplete = graph.ordered(graph.sources(graph.nodes.keys() & names) & missing.keys()) if missing else ()
         claims = tuple(
@@ -129,6 +133,7 @@ class Judge:
         return Derivation(weakest(self._part(part, rows) for part in parts), (parts[0],), parts[1])
 
     def _part(self, part: Factorisation, rows: RowNodes) -> Judgement:
+        """The verdict on one summand. If it reads a node in several worlds, it assumes that their noise is the same."""
         graph, worlds = part.study.graph, part.unfolded.worlds
         tally = Counter(part.nodes)
         repeated = [name for name in graph.ordered(tally) if tally[name] > 1]

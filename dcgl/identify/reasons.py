@@ -28,6 +28,7 @@ def why_identified(factorisation: Factorisation, c_factors: list[CFactor], rows:
 
 
 def why_not(factorisation: Factorisation, obstacle: Hedge | RecantingDistrict) -> Judgement:
+    """The refusal for an obstacle to identification, with what would remove it."""
     graph, admg = factorisation.study.graph, factorisation.admg
     nodes = obstacle.outer if isinstance(obstacle, Hedge) else obstacle.members
     if isinstance(obstacle, Hedge) and obstacle.inner == obstacle.outer:
@@ -57,6 +58,7 @@ def why_not(factorisation: Factorisation, obstacle: Hedge | RecantingDistrict) -
 
 
 def why_not_coupled(factorisation: Factorisation, repeated: list[str], confounded: str) -> Judgement:
+    """The refusal of a counterfactual that changes a confounded node, whose noise the data does not determine."""
     reason = (
         f"{across_worlds(factorisation, repeated)}; keeping each node's noise does not settle that, "
         f"because {confounded} has a hidden cause"
@@ -98,6 +100,7 @@ def _remedies(factorisation: Factorisation, shared: list[tuple[str, ...]], cause
 
 
 def _adjustment_set(factorisation: Factorisation, rows: RowNodes) -> tuple[str, ...] | None:
+    """A minimal back-door set for the measure's assignments, or None if no one adjustment describes it."""
     graph, unfolded = factorisation.study.graph, factorisation.unfolded
     read = [(given.node, part) for given, _, _ in unfolded.assignments for part in t.walk(given.value, (t.Measure,))]
     policies = {part.name for _, part in read if isinstance(part, t.Var) and part.name in graph.policies}
@@ -119,6 +122,7 @@ def _adjustment_set(factorisation: Factorisation, rows: RowNodes) -> tuple[str, 
 
 
 def _formula(factorisation: Factorisation, c_factors: list[CFactor]) -> str:
+    """The identifying formula as text, or only its name if it is long."""
     graph, worlds, unfolded = factorisation.study.graph, factorisation.unfolded.worlds, factorisation.unfolded
     nodes = graph.ordered(factorisation.nodes)
     if len(set(nodes).union(*(factor.identified.reduction.kernel for factor in c_factors))) > MAX_NODES_IN_FORMULA:

@@ -15,7 +15,7 @@ from operator import mul
 
 from dcgl.arrays import Flags, Floats, np
 from dcgl.data.study import Study
-from dcgl.identify.arms import Experiment, cells, with_parents
+from dcgl.identify.constraints import Experiment, cells, with_parents
 from dcgl.identify.contingency import Contingency, codes, combinations, computed
 from dcgl.identify.events import Unfolded
 from dcgl.identify.polytope import TOLERANCE, Polytope
@@ -55,6 +55,8 @@ def program_for(unfolded: Unfolded, study: Study) -> "LinearProgram | None":
 
 @dataclass(frozen=True)
 class LinearProgram:
+    """The least and the greatest value of a measure, over the distributions of response types that fit the data."""
+
     unfolded: Unfolded
     study: Study
     nodes: tuple[str, ...]

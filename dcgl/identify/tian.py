@@ -35,9 +35,11 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Identified:
+    """A c-factor that is identified from the rows of one `regime`. Its formula is worked out on first use."""
+
     graph: Graph
     admg: Admg
-    """That of the rows that are used."""
+    """The mixed graph of the rows that are used."""
     roots: Collection[str]
     regime: Regime
     reduction: Reduction

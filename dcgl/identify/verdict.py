@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 Verdict = Literal["specified", "identified", "assumed", "bounded", "refused"]
-STRENGTHS: tuple[Verdict, ...] = get_args(Verdict)
+STRONGEST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
 
 Gap = Literal["", "coupling", "identity", "latent"]
 """What the data leaves open that an assumption could settle: how a node's noise carries across worlds, a
@@ -18,6 +18,8 @@ MODEL_HINT = "to take the fitted mechanisms and latents as true, add `assuming m
 
 @dataclass(frozen=True)
 class Judgement:
+    """A verdict, with its reasons and assumptions."""
+
     verdict: Verdict
     reasons: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()
@@ -39,8 +41,9 @@ def refusal(reason: str, hint: str | None = None, gap: Gap = "", culprit: Iterab
 
 
 def weakest(judgements: Iterable[Judgement]) -> Judgement:
+    """The judgement of something that needs all of these: the weakest verdict, with everyone's assumptions."""
     every = list(judgements)
-    verdict = max((part.verdict for part in every), key=STRENGTHS.index, default=STRENGTHS[0])
+    verdict = max((part.verdict for part in every), key=STRONGEST_FIRST.index, default=STRONGEST_FIRST[0])
     worst = [part for part in every if part.verdict == verdict]
     if verdict == "refused":
         return min(worst, key=lambda part: bool(part.gap))

@@ -27,6 +27,8 @@ class Known:
 
 @dataclass(frozen=True)
 class Apply:
+    """An operator or a function, of earlier steps."""
+
     name: str
     args: tuple[int, ...]
     keys: t.Keys | None = None
@@ -96,6 +98,7 @@ class Worlds:
         return number
 
     def apply(self, name: str, *args: int) -> int:
+        """The step for an operation, with constants folded."""
         terms = [step.term for arg in args if isinstance(step := self.steps[arg], Known)]
         if name == "and" and any(isinstance(term, t.Const) and not term.value for term in terms):
             return self.constant(0.0)

@@ -12,20 +12,34 @@ from dcgl.identify.response_types import program_for
 from dcgl.identify.verdict import Judgement, weakest
 from dcgl.model import terms as t
 from dcgl.model.censoring import censored_above
-from dcgl.planner.estimand import Estimand, Extreme, Range, rewritten
-from dcgl.planner.phrasing import Phrasing, at_nodes, avoids, conjuncts, equation, signed_parts, worlds_in
+from dcgl.planner.estimand import Estimand, Extreme, Range
+from dcgl.planner.phrasing import (
+    Phrasing,
+    at_nodes,
+    avoids,
+    conjuncts,
+    equation,
+    in_actual_world,
+    signed_parts,
+    worlds_in,
+)
 from dcgl.planner.ranges import combined, point
 
 
 @dataclass(frozen=True)
 class Bounding:
+    """Finds bounds on a mean or a probability that is not identified."""
+
     judge: Judge
     resolve: Callable[[t.Term, bool], Estimand]
     """Resolves a term that a bound is made of, given whether its own bounds may split worlds."""
     splits_worlds: bool
 
     def best(self, measure: t.Measure, confounded: bool) -> Estimand | None:
-        """With how they were found as the judgement's reason. Unless `confounded`, only the coupling is unknown."""
+        """The tightest bounds that can be had, or None. The judgement's reason says how they were found.
+
+        Unless `confounded`, each world's own distribution is identified, and only their joint distribution is not.
+        """
         study, span, ranges = self.judge.observed, measure.span, {}
         for name in _unclosed_outcomes(measure, Phrasing(study, span)) if confounded else ():
             domain = study.domains[name]
@@ -48,6 +62,7 @@ class Bounding:
     def _by_measures(
         self, measure: t.Measure, say: Phrasing, confounded: bool, assumptions: list[str]
     ) -> Estimand | None:
+        """The intersection of the Tian-Pearl and the natural bounds, whose ends are measures that are identified."""
         stratifications = (True, False) if self.splits_worlds else ()
         attempts = [("Tian-Pearl", _frechet(measure, say, stratified)) for stratified in stratifications]
         if confounded:
@@ -94,7 +109,7 @@ def by_complement(measure: t.Measure, say: Phrasing) -> t.Term | None:
     if len(rest) == len(evidence) or not avoids(rest, say.downstream([node])):
         return None
     had_it = say.op("eq", say.var(node), level)
-    theirs = say.mean(say.op("mul", had_it, _in_actual_world(target)), rest)
+    theirs = say.mean(say.op("mul", had_it, in_actual_world(target)), rest)
     return say.op("div", say.op("sub", say.mean(target, rest), theirs), say.chance([say.op("not", had_it)], rest))
 
 
@@ -151,6 +166,7 @@ def _unclosed_outcomes(measure: t.Measure, say: Phrasing) -> tuple[str, ...]:
 
 
 def _extremes(term: t.Term, say: Phrasing) -> Range | None:
+    """For each unit, the least and the greatest that the term can be, given only what the unit actually shows."""
     if not worlds_in(term):
         return point(term)
     if isinstance(term, t.In) or (len(worlds_in(term)) == 1 and _is_all_in_world(term) and say.domain(term).closed):
@@ -161,7 +177,7 @@ def _extremes(term: t.Term, say: Phrasing) -> Range | None:
         if others or not simple or not domain.levels or domain.kind == "text":
             return None
         had = say.all_of(say.op("eq", say.var(fixed.node), fixed.value) for fixed in world)
-        low, high = (say.op("if", had, _in_actual_world(term), end) for end in (min(domain.levels), max(domain.levels)))
+        low, high = (say.op("if", had, in_actual_world(term), end) for end in (min(domain.levels), max(domain.levels)))
         return Range(low, high)
     args = [_extremes(arg, say) for arg in term.args] if isinstance(term, t.Op) else [None]
     known = [ends for ends in args if ends]
@@ -170,12 +186,3 @@ def _extremes(term: t.Term, say: Phrasing) -> Range | None:
 
 def _is_all_in_world(term: t.Term) -> bool:
     return not t.names_in(at_nodes(term), (t.Measure, t.In))
-
-
-def _in_actual_world(term: t.Term) -> t.Term:
-    def change(part: t.Term) -> t.Term | None:
-        if isinstance(part, t.In):
-            return _in_actual_world(part.body)
-        return part if isinstance(part, t.Measure) else None
-
-    return rewritten(term, change)

@@ -121,23 +121,23 @@ class Builder:
     def plan(self, outputs: list[int], events: list[Events], close: bool = False, branch: bool = True) -> Plan:
         """`close` allows closed forms, which keep the outputs' means alone. `branch` allows enumeration."""
         imposed, filters = self._impose(events)
-        slopes = [*(slope for group in events for slope in group.slopes), *self.weights.divisors]
+        weight_factors = [*(step for group in events for step in group.jacobians), *self.weights.divisors]
 
         def step(number: int) -> Step:
             return imposed.get(number) or self.step(number)
 
-        weighed = [*imposed, *self.weights.observed, *filters, *slopes]
+        weighed = [*imposed, *self.weights.observed, *filters, *weight_factors]
         if close:
             closed_forms = RaoBlackwelliser(step, self.add, self.unfolded.worlds.constant(1.0))
             outputs = [closed_forms.close(output, closed_forms.noises(*weighed)) for output in outputs]
         steps = {number: step(number) for number in closure(weighed + outputs, lambda number: step(number).args)}
-        plan = Plan(steps, tuple(outputs), tuple(filters), tuple(slopes), names=self.unfolded.worlds.origins)
-        return self._scheduler().settle(plan, weighed + outputs, branch)
+        plan = Plan(steps, tuple(outputs), tuple(filters), tuple(weight_factors), names=self.unfolded.worlds.origins)
+        return self._scheduler().schedule(plan, weighed + outputs, branch)
 
     def plan_for_rows(self, roots: list[int]) -> Plan:
         """The plan that computes these steps for each row on its own, so that no rows are summed out."""
         steps = {number: self.step(number) for number in self.upstream(roots)}
-        return self._scheduler().settle(Plan(steps, names=self.unfolded.worlds.origins), roots, True, eliminate=False)
+        return self._scheduler().schedule(Plan(steps, names=self.unfolded.worlds.origins), roots, True, eliminate=False)
 
     def integral(self, weights: Weights, outer: Collection[int]) -> Plan:
         """The plan whose total weight is that of these weights, given the `outer` steps."""
@@ -147,7 +147,9 @@ class Builder:
 
         roots = weights.observed + weights.divisors
         steps = {number: step(number) for number in closure(roots, lambda number: step(number).args)}
-        return self._scheduler().settle(Plan(steps, slopes=tuple(weights.divisors)), roots, True, eliminate=False)
+        return self._scheduler().schedule(
+            Plan(steps, weight_factors=tuple(weights.divisors)), roots, True, eliminate=False
+        )
 
     def _inputs(self, roots: list[int]) -> dict[str, int]:
         """The instances of inputs that these steps need, but for those that a formula draws."""

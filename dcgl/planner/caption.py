@@ -33,6 +33,8 @@ class Histogram:
 
 @dataclass(frozen=True)
 class Caption:
+    """The labels, histograms and reference line of an answer's plot."""
+
     quantity: str
     """The query's expression, as it was written."""
     sweeps: str = ""

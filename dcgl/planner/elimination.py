@@ -28,11 +28,13 @@ def eliminated(plan: Plan, rows: int) -> Plan | None:
     part = partial(_part, plan, inside, {number: place for place, number in enumerate(plan.steps)})
     tables = [part(group, ()) for group in groups.values()]
     tables += [replace(part((), [step]), filters=(step,)) for step in plan.filters if step not in outside]
-    tables += [replace(part((), [step]), slopes=(step,)) for step in plan.slopes if step not in outside]
+    tables += [replace(part((), [step]), weight_factors=(step,)) for step in plan.weight_factors if step not in outside]
 
-    filters, slopes = (tuple(step for step in steps if step in outside) for steps in (plan.filters, plan.slopes))
+    filters, weight_factors = (
+        tuple(step for step in steps if step in outside) for steps in (plan.filters, plan.weight_factors)
+    )
     rest = part((), [*plan.outputs, *outside])
-    rest = replace(rest, outputs=plan.outputs, filters=filters, slopes=slopes)
+    rest = replace(rest, outputs=plan.outputs, filters=filters, weight_factors=weight_factors)
     sizes = {ROWS: rows} | {number: size for table in tables for number, size in table.variables.items()}
     scopes = [_scope(table) for table in tables] + ([{ROWS}] if plan.cells else [])
     order, largest = _min_fill_order(scopes, _scope(rest), sizes)

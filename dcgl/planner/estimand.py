@@ -46,6 +46,8 @@ class Extreme(t.Term):
 
 @dataclass(frozen=True)
 class Range:
+    """Terms for a lower and an upper bound."""
+
     low: t.Term
     high: t.Term
 
@@ -77,9 +79,9 @@ class Estimand:
     orientations: tuple["Estimand", ...] = ()
     """Where open edges bear on the query, it has no terms of its own, and an estimand for each way they may point."""
     planner: Planner | None = field(default=None, compare=False, repr=False)
-    """For one of those, the planner of its graph."""
+    """For the estimand of one orientation, the planner of its graph."""
     directions: tuple[Arrow, ...] = ()
-    """And the directions that set it apart from the others."""
+    """For the estimand of one orientation, the directions that set it apart from the others."""
 
     @property
     def bounds(self) -> Range | None:

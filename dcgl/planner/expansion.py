@@ -24,6 +24,8 @@ class _Scope:
 
 @dataclass
 class FormulaExpansion:
+    """Adds the draws and the weights of a factorisation's formulas to a builder."""
+
     builder: Builder
     factorisation: Factorisation
     normalised: bool
@@ -62,6 +64,7 @@ class FormulaExpansion:
         scope.weights.divisors.append(self.builder.add(Divisor(self.builder.integral(inner.weights, outer))))
 
     def _conditional(self, part: Conditional, scope: _Scope) -> None:
+        """Draws each target that is not drawn yet, and weights by the likelihood of the others."""
         builder, slots = self.builder, [scope.slots.get(name) for name in part.targets]
         outermost_inputs = builder.study.graph.nodes[part.targets[0]].is_input and scope.weights is builder.weights
         is_fresh = self._undrawn.issuperset(slots) and self._from_rows.isdisjoint(part.targets)

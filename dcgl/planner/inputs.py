@@ -8,7 +8,7 @@ from dcgl.data.table import FEW_LEVELS, MAX_ONE_HOT_LEVELS
 
 ROWS_PER_CELL = 20
 FEW_CELLS = 8
-"""So many combinations of levels are matched exactly, however short the table. All four are set by judgement."""
+"""So many combinations of levels are matched exactly, however short the table."""
 FEW_FREE_INPUTS = 3
 """Up to so many inputs are drawn from a density given a continuous one, and not reweighted from the rows."""
 FEW_INCOMPLETE_INPUTS = 6

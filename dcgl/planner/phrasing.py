@@ -114,6 +114,17 @@ def at_nodes(term: t.Term, world: t.World = ()) -> t.Term:
     return rewritten(term, change)
 
 
+def in_actual_world(term: t.Term) -> t.Term:
+    """The term without its brackets. A measure inside it keeps its own."""
+
+    def change(part: t.Term) -> t.Term | None:
+        if isinstance(part, t.In):
+            return in_actual_world(part.body)
+        return part if isinstance(part, t.Measure) else None
+
+    return rewritten(term, change)
+
+
 def equation(event: t.Term) -> tuple[t.Term, t.Term] | None:
     """An event that gives one node a fixed value, as that node, in its world, and the value."""
     match at_nodes(event):

@@ -87,9 +87,9 @@ class Draw:
 class Closed:
     """A property of a mechanism in closed form.
 
-    `kind` is `mean`, a comparison (the chance that a draw compares so with the value), `doubtful`, `unusual` or
-    `strained` (whether the value lacks support), `impossible`, or `unseen` (whether a table has no row for these
-    predictors).
+    `kind` is `mean`, or a comparison such as `lt`: the chance that a draw compares so with the value. The other kinds
+    are checks: `doubtful`, `unusual` or `strained` (the value is unlikely), `impossible`, `unseen` (a table has no row
+    for these predictors) and `unrecorded` (the node is nearly always missing at them).
     """
 
     kind: str
@@ -159,12 +159,16 @@ ROWS = 2**62
 
 @dataclass(frozen=True)
 class Plan:
+    """A simulation, which gives each particle some outputs and a weight. Steps refer to one another by number."""
+
     steps: dict[int, Step]
     """In the order in which they run."""
     outputs: tuple[int, ...] = ()
+    """The steps whose weighted mean, or other statistic, is wanted."""
     filters: tuple[int, ...] = ()
-    slopes: tuple[int, ...] = ()
-    """Steps whose size multiplies the weight."""
+    """Conditions. A particle that fails one gets the weight 0."""
+    weight_factors: tuple[int, ...] = ()
+    """Steps whose absolute value multiplies the weight: Jacobians, and the divisors of a formula."""
     elimination: Elimination | None = None
     names: dict[int, Origin] = field(default_factory=dict, compare=False)
     assigned: tuple[str, ...] = ()
@@ -179,6 +183,7 @@ class Plan:
 
     @cached_property
     def cells(self) -> tuple[str, ...]:
+        """The inputs that it reads from the rows."""
         return tuple(sorted({step.node for _, step in self.every_step if isinstance(step, InputCell)}))
 
     @cached_property
@@ -219,9 +224,9 @@ class Plan:
         return any(isinstance(step, Draw) and step.uniforms for _, step in self.every_step)
 
     @cached_property
-    def even(self) -> set[int]:
+    def constant_weight_draws(self) -> set[int]:
         """The observed draws that weigh all the particles alike, since all that they read is known."""
-        fixed, even, noises = set[int](), set(), set()
+        fixed, constant, noises = set[int](), set(), set()
         for number, step in self.steps.items():
             if isinstance(step, Known | Apply | Mechanism) and fixed.issuperset(step.args):
                 fixed.add(number)
@@ -229,20 +234,23 @@ class Plan:
                 if step.how == "observe" and step.value in fixed:
                     fixed.add(number)
                     if step.mechanism in fixed and step.noise not in noises and not step.gumbel:
-                        even.add(number)
+                        constant.add(number)
                 noises.add(step.noise)
-        return even
+        return constant
 
     @cached_property
     def is_weighted(self) -> bool:
-        return bool(self.filters or self.slopes) or any(draw.how == "observe" or draw.bounds for draw in self.draws)
+        return bool(self.filters or self.weight_factors) or any(
+            draw.how == "observe" or draw.bounds for draw in self.draws
+        )
 
     @cached_property
-    def is_uneven(self) -> bool:
+    def has_varying_weights(self) -> bool:
         """Whether its weights can differ from one particle to the next."""
         draws = ((number, step) for number, step in self.steps.items() if isinstance(step, Draw))
-        weighs = any(step.bounds or (step.how == "observe" and number not in self.even) for number, step in draws)
-        return weighs or bool(self.filters or self.slopes)
+        constant = self.constant_weight_draws
+        weighs = any(step.bounds or (step.how == "observe" and number not in constant) for number, step in draws)
+        return weighs or bool(self.filters or self.weight_factors)
 
     @property
     def method(self) -> str:

@@ -1,4 +1,4 @@
-"""A strategy for each measure."""
+"""Turns each identified measure into the plans for its plug-in value, and the influence functions that debias it."""
 
 from collections.abc import Collection
 from copy import copy
@@ -64,6 +64,7 @@ class Planner:
         return Judge(self.study, self.observed, options, self.fits_latents, self._identifiers)
 
     def knowing(self, finite: Collection[FactorKey]) -> "Planner":
+        """A copy that may enumerate the draws of these factors, which were found to have finitely many levels."""
         known = copy(self)
         known.finite = finite
         return known
@@ -76,7 +77,7 @@ class Planner:
         return Planner(replace(study, graph=replace(study.graph, data=data)), fits_latents=True)
 
     def strategy(self, measure: t.Measure, rows: RowNodes, synthetic: bool = False) -> Strategy:
-        """For a measure that is not refused. `synthetic` draws the inputs from their fitted density, not the rows."""
+        """The plans and guards of a measure that is not refused. `synthetic` draws inputs from their fitted density."""
         derivation = self.judge().measure(measure, rows)
         parts, guards = derivation.parts, []
         study, unfolded = parts[0].study, parts[0].unfolded
@@ -108,14 +109,17 @@ class Planner:
         return self._influences[measure, options]
 
     def row_influences(self, measure: t.Measure, options: Options | None = None) -> list[Influence]:
-        """Those of all the summands, or none. With no `options`, a linear conditioner or a family is no obstacle."""
+        """The influence function of every summand, or none if one lacks it.
+
+        With `options`, one that is to be answered by a linear conditioner or a declared family lacks it too.
+        """
         derivation = self.judge().measure(measure, {})
         parts = () if derivation.divisor or derivation.judgement.verdict == "refused" else derivation.parts
         summands = [influence for part in parts if (influence := self._influence(part, options))]
         return summands if len(summands) == len(parts) else []
 
     def _influence(self, part: Factorisation, options: Options | None) -> Influence | None:
-        """Evidence on the actual world picks its rows, even if the graph calls it irrelevant."""
+        """One summand's influence function. Evidence on the actual world picks its rows, even if it is irrelevant."""
         builder, worlds = Builder(part.study, self.keys, (), part.unfolded), part.unfolded.worlds
         is_experiment = part.study.regimes != [frozenset()]
         if part.changed or is_experiment:
@@ -177,5 +181,5 @@ def _relevant_evidence(parts: Collection[Factorisation]) -> Events:
         {number: value for number, value in evidence.exact.items() if is_kept(number)},
         {number: bounds for number, bounds in evidence.ranges.items() if is_kept(number)},
         [number for number in evidence.filters if is_kept(number, fallible=True)],
-        [number for number in evidence.slopes if number in relevant or number in worlds.fixed],
+        [number for number in evidence.jacobians if number in relevant or number in worlds.fixed],
     )

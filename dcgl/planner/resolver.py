@@ -138,6 +138,7 @@ class Resolver:
     """Whether the terms are known not to read a censored node past its last follow-up."""
 
     def term(self, term: t.Term) -> Estimand:
+        """The estimand of any term. A measure goes on through `_measure`, `_by_design` and `_flat_measure`."""
         match term:
             case t.Measure():
                 return self._measure(term)
@@ -163,6 +164,7 @@ class Resolver:
         return _exactly(term, _SPECIFIED)
 
     def _composite(self, term: t.Op | t.Lookup | t.Reduce) -> Estimand:
+        """Arithmetic or a reduction has the weakest verdict of its parts, and its bounds by interval arithmetic."""
         parts = {part: self.term(part) for part in t.children(term)}
         judgement = weakest(estimand.judgement for estimand in parts.values())
         swept = [sweep.values for sweep in term.sweeps] if isinstance(term, t.Reduce) else []
@@ -189,6 +191,7 @@ class Resolver:
         return Estimand(judgement, value, bounds, implications)
 
     def _measure(self, measure: t.Measure) -> Estimand:
+        """Resolves the measures inside this one, each of which must have a value, and then the measure itself."""
         nested = (node for part in t.children(measure) for node in t.walk(part, (t.Measure, t.Reduce)))
         inner = {
             part: self.term(part) for part in nested if isinstance(part, t.Measure | t.Reduce | Slope | t.DesignTerm)

@@ -57,6 +57,8 @@ Column = list[Any] | Packed
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Results(Sequence[Result]):
+    """A `Result` for each point of a sweep, made on demand from columns."""
+
     size: int = 0
     at: dict[str, list[Level]] = field(default_factory=dict)
     columns: dict[str, Column] = field(default_factory=dict)

@@ -34,7 +34,7 @@ class Scheduler:
     domain: Callable[[Draw], Domain]
     levels: Callable[[Draw], tuple[float, ...]]
 
-    def settle(self, plan: Plan, roots: list[int], branch: bool, eliminate: bool = True) -> Plan:
+    def schedule(self, plan: Plan, roots: list[int], branch: bool, eliminate: bool = True) -> Plan:
         """The plan in running order. If it may `branch`, finite draws are enumerated or eliminated within a budget."""
         plan = replace(plan, steps=self._described(self._ordered(plan.steps, roots)))
         if not branch:

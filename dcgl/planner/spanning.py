@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import inf
 from typing import TypeVar
 
-from dcgl.identify.verdict import STRENGTHS
+from dcgl.identify.verdict import STRONGEST_FIRST
 from dcgl.planner.answer import AnswerData
 from dcgl.planner.estimand import Estimand
 from dcgl.planner.orientations import arrows_in_words
@@ -25,7 +25,7 @@ def spanning(estimand: Estimand, answers: list[AnyAnswer]) -> AnyAnswer:
     judgement = estimand.judgement
     points = list(zip(*(answer.results for answer in answers), strict=True))
     verdict, reason = (
-        max((judgement.verdict, *(answer.verdict for answer in answers)), key=STRENGTHS.index),
+        max((judgement.verdict, *(answer.verdict for answer in answers)), key=STRONGEST_FIRST.index),
         judgement.reason,
     )
     if verdict != "bounded" and any(map(_clash, points)):
@@ -62,6 +62,7 @@ def _clash(results: tuple[Result, ...]) -> bool:
 
 
 def _merged(results: tuple[Result, ...], bounded: bool) -> Result:
+    """One point's result over all the orientations. Its interval, band and bounds cover each of theirs."""
     around = _hull([result.interval or _ends(result) for result in results])
     p_values = [result.p_value for result in results]
     has_band = any(result.band for result in results)

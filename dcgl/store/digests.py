@@ -41,7 +41,7 @@ def can_be_reread(path: Path) -> bool:
 
 
 def of_file(path: Path) -> str | None:
-    """None for what cannot be read twice, such as a pipe, or cannot be read at all."""
+    """A digest of the file's content. None if it cannot be read, or not twice, as a pipe cannot."""
     if not can_be_reread(path):
         return None if os.path.exists(path) else ABSENT
     with suppress(OSError), path.open("rb") as file:
@@ -51,7 +51,7 @@ def of_file(path: Path) -> str | None:
 
 @cache
 def of_code() -> str:
-    """That of dcgl's source, grammar and library, and of the versions of Python and of every installed package."""
+    """A digest of dcgl's source, grammar and library, and of the versions of Python and of every installed package."""
     digest = hashlib.sha256(sys.version.encode())
     for package in ("dcgl", "dcgl.grammar", "dcgl.stdlib"):
         for folder, inner, names in os.walk(import_module(package).__path__[0]):

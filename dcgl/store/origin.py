@@ -38,7 +38,7 @@ digests, so a tag and the order of its attributes never change. Rename an attrib
 
 @dataclass(frozen=True)
 class Origin:
-    """Queries, assumptions, comments and the order of statements are no part of it."""
+    """Digests of the model that was fitted. Queries, assumptions, comments and the order of statements are left out."""
 
     nodes: dict[str, str]
     """A digest of each node's declaration."""
@@ -93,7 +93,7 @@ def _declared(part: Any) -> list[Any]:
 
 
 def exact_digest(table: Table) -> str:
-    """That of every array of the table, but for those that only say where a row stood."""
+    """A digest of every array of the table, but for those that only say where a row stood."""
     digest = hashlib.sha256()
     names = [field.name for field in fields(table) if field.name not in ("positions", "numbers")]
     for name, column in _columns(table, names):
@@ -102,7 +102,7 @@ def exact_digest(table: Table) -> str:
 
 
 def loose_digest(table: Table) -> str:
-    """The same for rows in any order, and for fractions that two readers of one file round differently."""
+    """A digest of the table that ignores the order of its rows, and the last bits, which two readers may differ in."""
     rows = np.zeros(len(table.counts), dtype=np.uint64)
     columns = list(_columns(table, _COLUMNS))
     for _, column in columns:

@@ -21,6 +21,7 @@ class Moments:
     """A regression that a conditioner must fit: the mean of `target`, under one of `dcgl.nn.losses`."""
 
     loss: str
+    """`squared`; `count` for Poisson deviance; `relative` for Gamma deviance; or `class` for cross-entropy."""
     target: Tensor
 
 

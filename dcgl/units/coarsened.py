@@ -16,7 +16,7 @@ from dcgl.units.scores import below, log_mass, score_of
 from dcgl.units.tensors import LIST, piece_of
 
 LEAST_WEIGHT = 1e-4
-"""Of a grid, so that no value in the data is impossible."""
+"""The least probability of a grid, so that no value in the data is impossible."""
 _STRIPES = 1009
 """Into how many stripes the ranks are cut. A rank's place in its stripe is all but independent of the value."""
 

@@ -141,7 +141,7 @@ class Mixed(Ranked):
 
 @dataclass(frozen=True)
 class Mixture(Mixed):
-    """Of any families."""
+    """A mixture whose parts may be of any families."""
 
     parts: tuple[Ranked, ...]
 

@@ -34,7 +34,7 @@ def score_of(under: Tensor, over: Tensor) -> Tensor:
 
 
 def score_of_logs(under: Tensor, over: Tensor) -> Tensor:
-    """The same from their logarithms, which reach past where the probabilities underflow."""
+    """The score with these log-probabilities under and over it. It reaches past where probabilities underflow."""
     lower = under < over
     least = torch.where(lower, under, over).clamp(max=-0.5)
     if ((least < log(_TINY)) & least.isfinite()).any():
@@ -45,14 +45,14 @@ def score_of_logs(under: Tensor, over: Tensor) -> Tensor:
 
 
 def gamma_score(shape: Tensor, size: Tensor) -> Tensor:
-    """That of a value under a Gamma with rate 1, from the tail on its own side of the mean."""
+    """The score of a value under a Gamma with rate 1, from the tail on its own side of the mean."""
     lower = size < shape
     tail = either(lower, scipy.special.gammainc, scipy.special.gammaincc, shape, size)
     return torch.where(lower, 1, -1) * score_of(tail, 1 - tail)
 
 
 def beta_score(a: Tensor, b: Tensor, value: Tensor, rest: Tensor) -> Tensor:
-    """The same under a Beta. `rest` is `1 - value`, which the caller may know more precisely."""
+    """The score of a value under a Beta. `rest` is `1 - value`, which the caller may know more precisely."""
     lower = value * b < rest * a
     tail = special(scipy.special.betainc, a.where(lower, b), b.where(lower, a), value.where(lower, rest))
     return torch.where(lower, 1, -1) * score_of(tail, 1 - tail)

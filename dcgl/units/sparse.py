@@ -57,7 +57,7 @@ class SparseOrdinal(Discrete):
 
 @dataclass(frozen=True)
 class SparseCategorical(Unit):
-    """The same levels in no order. Only a counterfactual, which keeps a Gumbel draw for each, makes the row dense."""
+    """Sparse levels in no order. Only a counterfactual, which keeps a Gumbel draw for each, makes the row dense."""
 
     sparse: SparseOrdinal
 

@@ -11,7 +11,7 @@ _STEP = 1e-5
 
 
 def special(function: Callable[..., Any], *args: Tensor) -> Tensor:
-    """Its gradient is a central difference, in steps that are small beside each argument."""
+    """A SciPy function of tensors. Its gradient is a central difference, in steps that are small beside each."""
     return _Special.apply(function, *torch.broadcast_tensors(*args))
 
 
@@ -46,5 +46,5 @@ def either(lower: Tensor, under: Callable[..., Any], over: Callable[..., Any], *
 
 
 def quantile(under: Callable[..., Any], over: Callable[..., Any], noise: Tensor, *parameters: Tensor) -> Tensor:
-    """From the inverse of whichever tail the noise is in, since the other has no precision left there."""
+    """The quantile at a Normal score, by the inverse of whichever tail that is in; the other has no precision there."""
     return either(noise < 0, under, over, *parameters, torch.special.log_ndtr(-noise.abs()).exp())

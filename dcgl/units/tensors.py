@@ -50,7 +50,7 @@ def with_gradient_of(surrogate: Tensor, value: Tensor) -> Tensor:
 
 
 def mapped(whole: T, change: Callable[[Tensor, int], Tensor], axes: int = 0) -> T:
-    """`change` is given each tensor, and how many of its last axes are its own."""
+    """A unit with each of its tensors changed. `change` also gets how many of the last axes are the tensor's own."""
     item: Any = whole
     if isinstance(item, Tensor):
         item = change(item, axes)

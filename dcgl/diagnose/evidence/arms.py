@@ -41,7 +41,7 @@ class WeightedRows:
 
     @property
     def stage(self) -> Stage:
-        """That of the rows which show the outcome."""
+        """The stage of the influence function whose rows show the outcome."""
         return self.summand.influence.stages[self.summand.influence.outcome]
 
     @property
@@ -118,7 +118,7 @@ class WeightedRows:
 
 
 def arms_among(summands: Sequence[WeightedRows]) -> list[WeightedRows]:
-    """Those that differ in their weights and are about an outcome, not about a constant or a cost."""
+    """The summands that differ in their weights, and are about an outcome rather than a constant or a cost."""
     graph = summands[0].summand.nuisances.store.study.graph
     affected = graph.descendants(treatments_of(summands))
     arms: list[WeightedRows] = []

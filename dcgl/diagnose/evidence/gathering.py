@@ -23,8 +23,9 @@ from dcgl.model.graph import Query
 from dcgl.model.printer import show
 from dcgl.planner.answer import AnswerData
 from dcgl.planner.captioning import no_effect
-from dcgl.planner.estimand import Estimand, rewritten
+from dcgl.planner.estimand import Estimand
 from dcgl.planner.influence.derivation import ONE_STEP, PLUG_IN
+from dcgl.planner.phrasing import in_actual_world
 from dcgl.planner.resolver import resolve
 from dcgl.planner.results import Result
 from dcgl.planner.sweeps import Points
@@ -64,7 +65,7 @@ def evidence_for(query: Query, estimand: Estimand, answered: AnswerData, store: 
 
 
 def sensitivity_of(effect: Effect, store: FactorStore, log: Log) -> Sensitivity | None:
-    """That of an effect which no query asks for as a contrast, such as one between two points of a sweep."""
+    """The sensitivity analysis of an effect that no query asks for, such as one between two points of a sweep."""
     query = Query(effect.cause_label, effect.outcome.span, effect.contrast(store.study))
     with log.catching():
         estimand = resolve(query, store.planner_for(()), Log())
@@ -91,6 +92,7 @@ class AnswerComparisons:
         return tuple(filter(None, comparisons))
 
     def notes(self, comparisons: Sequence[Comparison]) -> tuple[str, ...]:
+        """What the comparisons leave out, and why."""
         if self.estimand.designs or not is_effect(self.query):
             return ()
         if not comparisons:
@@ -137,7 +139,7 @@ class AnswerComparisons:
 
     @cached_property
     def _summands(self) -> list[tuple[t.Measure, RowScores]]:
-        """Those of all the measures, or none. A quantile or a variance has the arms and the weights of the mean."""
+        """The scores of every measure's summands, or none. A quantile or a variance has the weights of the mean."""
         if not (self.answer.results and self.answer.estimator and is_effect(self.query)) or self.store.fits_latents:
             return []
         summands = []
@@ -186,14 +188,10 @@ class AnswerComparisons:
         effects = [effect for effect in effects_in([self.query], self.store.study) if effect.cause in causes]
         outcomes = [effect.outcome_label for effect in effects] or [arms[0].stage.nodes[-1]]
         if arms[0].measure.kind == "P":
-            outcomes = [listed(show(_in_no_world(event)) for event in arms[0].measure.args)]
+            outcomes = [listed(show(in_actual_world(event)) for event in arms[0].measure.args)]
         cause, codes = listed(causes), [arm.level(causes[0]) for arm in arms]
         levels = tuple(dict.fromkeys(arms[0].decoded(causes[0], code) for code in codes if code is not None))
         if len(causes) == 1 and len(levels) == 2 and None not in codes:
             cause = Effect(cause, levels, self.query.term, None).cause_label
         sensitivity = bound.sensitivity(cause, outcomes[0], result.value, result.interval, self._null)
         return replace(sensitivity, query=self.query.name, at=result.at)
-
-
-def _in_no_world(term: t.Term) -> t.Term:
-    return rewritten(term, lambda part: _in_no_world(part.body) if isinstance(part, t.In) else None)

@@ -59,6 +59,8 @@ _AT_THRESHOLD = (
 
 @dataclass(frozen=True)
 class Methods:
+    """Writes the methods paragraph of one answer. Each of its parts yields sentences."""
+
     query: Query
     estimand: Estimand
     answer: AnswerData
@@ -115,7 +117,7 @@ class Methods:
         if missing := [f"{show_name(name)} ({count:,})" for name, count in study.missing_cells.items() if name in read]:
             yield f"Values were missing for {listed(missing, MAX_NAMES)}"
             if imputed := self.store.dataset.imputed.keys() & read:
-                yield f"We used multiple imputation for {_names(study.graph.ordered(imputed))}"
+                yield f"We used fractional imputation (Kim 2011) for {_names(study.graph.ordered(imputed))}"
         if weighted := self.store.imputation_graph.weighted:
             yield f"The rows that have {_names(weighted)} were weighted to stand for all, by calibrated propensities"
 

@@ -223,8 +223,8 @@ def _unidentified(
     if judgement.verdict == "refused":
         hint = "the g-formula needs every cause of the treatment that also bears on the outcome, at each time"
         return refusal(judgement.reason, hint if culprit and unrolled.study.graph.confounders else None, "", culprit)
-    if any(part.unfolded.evidence.slopes or part.identifier.input_sets for part in parts):
-        is_solved = any(part.unfolded.evidence.slopes for part in parts)
+    if any(part.unfolded.evidence.jacobians or part.identifier.input_sets for part in parts):
+        is_solved = any(part.unfolded.evidence.jacobians for part in parts)
         reason = "its evidence is an exact value of an expression" if is_solved else "it needs independent inputs"
         return refusal(f"{reason}, which the g-formula cannot impose", "give a range" if is_solved else None)
     return None

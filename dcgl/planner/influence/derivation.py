@@ -67,7 +67,7 @@ def influence_of(builder: Builder, part: Factorisation, evidence: Events, option
     unfolded, kind = part.unfolded, part.unfolded.measure.kind
     one = unfolded.worlds.constant(1.0)
     # The slope of solved evidence cancels if it is the same for every unit.
-    if not builder.fixed.issuperset(evidence.slopes) or unfolded.point.slopes:
+    if not builder.fixed.issuperset(evidence.jacobians) or unfolded.point.jacobians:
         return None
     value = one if kind.endswith("density") else min(part.roots) if kind == "E" else unfolded.targets[0]
     roots = [value, *evidence.steps, *unfolded.point.steps, *builder.weights.observed, *builder.weights.divisors]
@@ -178,7 +178,7 @@ def _derivative(builder: Builder, integrand: Integrand, divisor: int, observed: 
     assert isinstance(step, Divisor)
     pairs = [_drawn(builder, number) for number in observed]
     names = [Instances(builder, (number,)).nodes[number] for number, _ in pairs]
-    if step.plan.slopes or not all(builder.study.domains[name].closed for name in names):
+    if step.plan.weight_factors or not all(builder.study.domains[name].closed for name in names):
         return None
     inner = [builder.add(Apply("neg", (divisor,))), *(builder.add(Apply("eq", pair)) for pair in pairs)]
     return replace(integrand, weights=(*integrand.weights, *inner))

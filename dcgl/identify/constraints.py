@@ -20,7 +20,7 @@ from dcgl.model.graph import Graph
 
 @dataclass(frozen=True)
 class Experiment:
-    """One that could be run in thought, with an arm for each setting of the district's other parents."""
+    """A thought experiment on one district, with an arm for each setting of the district's other parents."""
 
     study: Study
     strata: tuple[str, ...]
@@ -31,25 +31,25 @@ class Experiment:
     """The rest of the district, in causal order."""
 
     @cached_property
-    def setters(self) -> tuple[str, ...]:
-        """The random parents that the experiment sets, such as instruments."""
+    def instruments(self) -> tuple[str, ...]:
+        """The district's other random parents, which the experiment sets."""
         graph = self.study.graph
         parents = graph.sources(parent for name in self.members for parent in graph.nodes[name].parents)
         return graph.ordered(parents - {*self.members, *self.strata})
 
     @property
     def arms(self) -> int:
-        return cells(self.study, self.setters)
+        return cells(self.study, self.instruments)
 
     @property
     def is_testable(self) -> bool:
         """Whether some data would be at odds with the district."""
-        return len(self.members) > 1 and bool(self.setters)
+        return len(self.members) > 1 and bool(self.instruments)
 
     def run(self, types: Types) -> None:
         """Store each member's value, as [arms, types]."""
         graph = self.study.graph
-        arms = {name: column[:, None] for name, column in combinations(self.study, self.setters).items()}
+        arms = {name: column[:, None] for name, column in combinations(self.study, self.instruments).items()}
         for index, name in enumerate(self.members):
             earlier = {node: types.values[node] for node in self.strata}
             earlier |= {node: types.values[self.members, node] for node in self.members[:index]}
@@ -66,7 +66,7 @@ class Experiment:
 
         study, strata = self.study, cells(self.study, self.strata)
         size = data.probability(combinations(study, self.strata)).reshape(strata, 1, -1)
-        weights = (size * data.probability(combinations(study, self.setters))).reshape(strata * self.arms, -1)
+        weights = (size * data.probability(combinations(study, self.instruments))).reshape(strata * self.arms, -1)
         factors = self._factors(data)
         matrices = [sparse.eye_array(strata, format="csr")[:, types.stratum]]
         totals, groups = [np.ones((strata, data.members))], [np.arange(strata) * self.arms]
@@ -89,7 +89,7 @@ class Experiment:
         graph = self.study.graph
         factors = [np.ones((cells(self.study, self.strata) * self.arms, 1))]
         for index, name in enumerate(self.members):
-            grid = combinations(self.study, self.strata + self.setters + self.members[: index + 1])
+            grid = combinations(self.study, self.strata + self.instruments + self.members[: index + 1])
             given = with_parents(graph, self.held + self.members[: index + 1]) - {name}
             chance = data.conditional(name, grid[name], computed(graph, grid, given))
             before = factors[-1].repeat(len(self.study.domains[name].levels), axis=0)
