@@ -27,12 +27,10 @@ from dcgl.stats.design import Design
 
 LEANING_NATS = 1.0
 """The lead in score at which an open edge is said to lean one way."""
-CLEAR_NATS = 5.0
-STANDARD_ERRORS = 2.5
+CLEAR_NATS, STANDARD_ERRORS = 5.0, 2.5
 """A lead is clear if it is over both of these."""
-MISFIT_LEVEL = 0.001
-MISFIT_STRENGTH = 0.05
-"""The noise model misfits if a test rejects it at that level, with a canonical correlation over this."""
+MISFIT_LEVEL, MISFIT_STRENGTH = 0.001, 0.05
+"""The noise model misfits if a test rejects it at this level, with a canonical correlation over this strength."""
 
 
 @dataclass

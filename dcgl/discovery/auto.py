@@ -30,7 +30,7 @@ MIN_NONLINEAR_GAIN = 8.0
 WEAK_ARROW_NATS = 0.05
 """An arrow that gains less than this a row may only make up for a mechanism's lack of fit."""
 CONFIRMING_LEVEL = 0.02
-"""Of the independence test that such an arrow must pass."""
+"""The level of the independence test that a weak arrow must pass."""
 
 
 @dataclass(frozen=True)

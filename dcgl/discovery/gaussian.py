@@ -111,7 +111,7 @@ class GaussianScore(Score):
         return gains
 
     def covariances(self) -> tuple[list[Floats], Indices]:
-        """Those of the rows in which a node is not set, and which is each node's; -1 if it has no such rows."""
+        """The covariance matrices of the rows in which a node is not set, and each node's index among them, or -1."""
         first = [mechanisms[0] if mechanisms else None for mechanisms in self._moments]
         distinct = list(dict.fromkeys(moments for moments in first if moments))
         which = np.array([distinct.index(moments) if moments else -1 for moments in first])

@@ -32,10 +32,12 @@ LIKELIHOOD_PARENTS = 3
 
 @dataclass(frozen=True)
 class SearchProblem:
+    """The columns to search and the partial model, with the columns that are `formulas` or were `skipped`."""
+
     program: Program
     """The knowledge, with a declaration for every other column."""
     statements: list[Syntax]
-    """The knowledge's own."""
+    """The statements of the knowledge."""
     data: Data
     sample: SearchData
     rows: int

@@ -26,6 +26,8 @@ MANY_COLUMNS = 25
 
 @dataclass(frozen=True)
 class Proposal:
+    """What `dcgl.discover` returns: the graph that was found, and its model as `text`."""
+
     links: tuple[Link, ...]
     """Every arrow, open edge and confounder of the search, with its stability."""
     options: SearchOptions

@@ -1,1 +1,1 @@
-"""Models from the formats of other tools."""
+"""Models from the formats of other tools, and their graphs in those formats."""

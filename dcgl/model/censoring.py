@@ -42,6 +42,6 @@ def past(domain: Domain, value: float) -> float:
 
 
 def last_follow_up(name: str, domain: Domain) -> str:
-    """Its name in messages."""
+    """A node's last follow-up, as messages name it."""
     assert domain.follow_up is not None
     return f"the last follow-up of {name}, at {show_level(float(f'{domain.follow_up:.6g}'))}"

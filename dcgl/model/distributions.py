@@ -118,7 +118,10 @@ def _check_whole(read: t.Distribution) -> None:
 
 
 def _spiked(read: t.Distribution) -> t.Distribution | None:
-    """A point among the values of a density that is all learned. Each is fitted to its own rows."""
+    """`Mixture(Point(v), family)` as that family with a point mass, if it is a learned density; otherwise None.
+
+    The mass and the density can then each be fitted to their own rows, as in a hurdle model.
+    """
     points = [part for part in parts_of(read) if part.family == "Point"]
     if read.family != "Mixture" or read.written or len(read.parts) != 2 or len(points) != 1:
         return None

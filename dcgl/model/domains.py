@@ -19,6 +19,8 @@ Kind = Literal["text", "discrete", "continuous", "mixed", "unknown"]
 
 @dataclass(frozen=True)
 class Domain:
+    """The type of a node or a term: the kind of its values, and what is known of which they are."""
+
     kind: Kind = "unknown"
     """A mixed domain is continuous but for single values that have mass. Without data, a learned node's is unknown."""
     levels: tuple[t.Level, ...] = ()
@@ -67,7 +69,7 @@ def of_levels(levels: tuple[t.Level, ...], nominal: bool = False) -> Domain:
 
 
 def of_distribution(distribution: t.Distribution | None) -> Domain:
-    """What the family alone says."""
+    """The domain that the family alone gives."""
     if distribution is None:
         return UNKNOWN
     match FAMILIES[distribution.family].support:
@@ -86,7 +88,7 @@ def of_distribution(distribution: t.Distribution | None) -> Domain:
 
 
 def union(domains: list[Domain]) -> Domain:
-    """That of a choice among values of these domains."""
+    """The domain of a choice among values of these domains."""
     kinds = {domain.kind for domain in domains}
     if "unknown" in kinds:
         return UNKNOWN
@@ -98,7 +100,7 @@ def union(domains: list[Domain]) -> Domain:
 
 
 def of_operation(name: str, args: tuple[t.Term, ...], domains: list[Domain]) -> Domain:
-    """That of arithmetic on arguments of these domains."""
+    """The domain of arithmetic on arguments of these domains."""
     kinds = {domain.kind for domain in domains}
     if "unknown" in kinds:
         return UNKNOWN

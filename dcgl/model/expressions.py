@@ -41,9 +41,10 @@ class Expressions:
     """The levels of each Ordinal node, which `<` compares by their place."""
     tally: Tally = field(default_factory=Tally)
     lags: dict[str, t.Lag] = field(default_factory=dict)
-    """Those that have been read so far, by name."""
+    """The lags that have been read so far, by name."""
 
     def term(self, syntax: Syntax, scope: Scope, place: Place) -> t.Term:
+        """The term for an expression, within the limits of size. `place` says what may stand there."""
         span, tally, outermost = scope.at(syntax), self.tally, self.tally.depth == 0
         if outermost:
             tally.size = tally.expanded = 0
@@ -91,6 +92,7 @@ class Expressions:
         return tuple(map(as_constant, as_list(self.term(syntax, scope, "mechanism"))))
 
     def resolve(self, syntax: Syntax, scope: Scope, place: Place) -> t.Term:
+        """The term for one kind of syntax, once brackets and definitions have been seen through."""
         span = scope.at(syntax)
         match syntax.kind, syntax.children:
             case "number", _:

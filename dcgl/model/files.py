@@ -18,7 +18,7 @@ from dcgl.syntax.statements import blank_comments, statement_end
 from dcgl.syntax.tree import Syntax
 
 MAX_MODEL_BYTES = 20_000_000
-"""Of a file, and of a model with all that it imports."""
+"""The limit on a file, and on a model with all that it imports."""
 MAX_IMPORT_DEPTH = 50
 
 
@@ -38,7 +38,7 @@ def read_source(path: Path, blame: Span | None = None, stream: BinaryIO | None =
 
 
 def read_import(path: Path, blame: Span | None = None) -> Source:
-    """A pipe or a device could keep the reader waiting."""
+    """The text of an import. It must be a plain file, since a pipe or a device could keep the reader waiting."""
     if exists(path) and not isfile(path):
         raise error("file", blame or Span(Source(str(path), "")), f"cannot import {path}: it is not a file")
     return read_source(path, blame)

@@ -31,11 +31,13 @@ class Policy:
     share: float | None = None
     """The most that may get another level than the control."""
     depth: int | None = None
-    """That of its tree, if it is one."""
+    """The greatest depth of its rule, if that is a tree."""
 
 
 @dataclass(frozen=True)
 class Node:
+    """A variable of the graph, with all that the model declares of it."""
+
     name: str
     span: Span
     parents: tuple[str, ...] = ()
@@ -63,6 +65,7 @@ class Node:
 
     @property
     def written(self) -> dict[str, t.Term]:
+        """The parameters of its family that the model writes out."""
         return dict(self.distribution.written) if self.distribution else {}
 
     @property
@@ -151,6 +154,8 @@ class Assertion:
 
 @dataclass(frozen=True)
 class Graph:
+    """The causal graph, with the model's data clause, options and assumptions."""
+
     source: Source
     nodes: dict[str, Node]
     """Inputs first, and every other node after its parents."""
@@ -170,7 +175,7 @@ class Graph:
 
     @cached_property
     def arrows(self) -> tuple[Arrow, ...]:
-        """Those whose direction is known, as cause and effect."""
+        """The edges whose direction is known, as cause and effect."""
         undirected = set(map(frozenset, self.undirected))
         pairs = ((parent, name) for name, node in self.nodes.items() for parent in node.parents)
         return tuple(pair for pair in pairs if frozenset(pair) not in undirected)

@@ -14,7 +14,7 @@ MAX_EXPANDED = 30_000
 """Limits on one expression: its terms, and those of them that come out of definitions."""
 MAX_ALL_TERMS = 3_000_000
 MAX_ALL_EXPANDED = 300_000
-"""The same, on all the expressions of a model together."""
+"""Limits on all the expressions of a model together."""
 
 _DECLARING = ("node", "latent", "param", "broken")
 

@@ -14,6 +14,7 @@ from dcgl.syntax.tree import Syntax
 
 
 def bracket(syntax: Syntax, scope: Scope, reader: Expressions, place: Place) -> t.Term:
+    """Reads `y[t = 1]`."""
     (body, assignments), span = syntax.children, scope.at(syntax)
     if place in ("query", "assertion"):
         raise error("type", span, "a node in a world has no one value", f"ask for a measure: E({span.text})")
@@ -31,6 +32,7 @@ def bracket(syntax: Syntax, scope: Scope, reader: Expressions, place: Place) -> 
 
 
 def measure(syntax: Syntax, scope: Scope, reader: Expressions) -> t.Term:
+    """Reads `E(y | do(t = 1), x > 0)` and its like. The `do` moves onto each term that reads a node."""
     (head, *parts), span = syntax.children, scope.at(syntax)
     kind = head.text
     given = parts.pop().children if parts[-1].kind == "given" else ()

@@ -21,7 +21,7 @@ def within(named: Mapping[str, T], place: int) -> dict[str, T]:
 
 
 def parts_of(distribution: t.Distribution) -> list[t.Distribution]:
-    """Each with what is written of it."""
+    """The families directly inside it, each with its own written parameters."""
     written = dict(distribution.written)
     return [
         replace(part, written=tuple(within(written, place).items())) for place, part in enumerate(distribution.parts, 1)

@@ -37,7 +37,7 @@ def policy_node(statement: Syntax, scope: Scope, reader: Expressions) -> Node:
 
 
 def _arguments(syntax: Syntax, scope: Scope, reader: Expressions) -> tuple[str, t.Term, t.Const | None]:
-    """Those of `best`. Only here is that word special, so a model may have a node or a definition of the name."""
+    """The arguments of `best`. Only here is that word special, so a model may have a node or definition of the name."""
 
     def is_best(call: Syntax) -> bool:
         return call.kind == "call" and call.children[0].text == "best"

@@ -28,6 +28,8 @@ ASSUMPTIONS = {
 
 @dataclass
 class Questions(Expressions):
+    """Reads what only queries and assertions may hold as well: measures, worlds, reductions and other queries."""
+
     queries: dict[str, Query | None] = field(default_factory=dict)
     """The model's queries by name, read on first use. None marks one that is being read."""
     _unique: Iterator[int] = field(default_factory=count)

@@ -48,7 +48,7 @@ _SEGMENTS = {
 
 
 def support_of(distribution: t.Distribution) -> list[Segment]:
-    """A bound that depends on a node is left out."""
+    """The segments that make up the family's support. A bound that depends on a node is left out."""
     numbers, family = fixed(distribution), FAMILIES[distribution.family]
     if family.name == "Point":
         return [Segment(numbers.get("value", -inf), numbers.get("value", inf), has_mass=True)]

@@ -23,6 +23,8 @@ class Invalid(Term):
 
 @dataclass(frozen=True)
 class Const(Term):
+    """A number, a date or a text level."""
+
     value: Level
     default_of: str = field(default="", compare=False)
     """The parameter of a definition that took this value because the call left it out."""
@@ -53,6 +55,8 @@ class At(Term):
 
 @dataclass(frozen=True)
 class Param(Term):
+    """A `param`: a number that is learned by maximum likelihood."""
+
     name: str
 
 
@@ -66,6 +70,8 @@ class Swept(Term):
 
 @dataclass(frozen=True)
 class Field(Term):
+    """`row.node`: a cell of the row that a sweep variable stands for."""
+
     row: str
     node: str
 
@@ -79,6 +85,8 @@ class Answered(Term):
 
 @dataclass(frozen=True)
 class Op(Term):
+    """An operator or a function, by its name in `arithmetic.apply`."""
+
     name: str
     args: tuple[Term, ...]
 
@@ -96,11 +104,13 @@ class Keys:
 
 
 class Recoding(Keys):
-    """Those of a lookup that nobody wrote, between a column's labels and its codes. It is not shown."""
+    """The keys of a lookup that nobody wrote, between a column's labels and its codes. It is not shown."""
 
 
 @dataclass(frozen=True)
 class Lookup(Term):
+    """The one of the `values` whose row of `keys` equals the `args`."""
+
     args: tuple[Term, ...]
     keys: Keys
     values: tuple[Term, ...]
@@ -124,6 +134,8 @@ class Distribution(Term):
 
 @dataclass(frozen=True)
 class Assignment(Term):
+    """An intervention on one node: `node = value`, or `node ~ value` if that is a distribution."""
+
     node: str
     value: Term
     time: Term | None = None
@@ -136,12 +148,16 @@ World = tuple[Assignment, ...]
 
 @dataclass(frozen=True)
 class In(Term):
+    """`body[world]`: a potential outcome. A measure's `do(...)` becomes one of these around each of its terms."""
+
     world: World
     body: Term
 
 
 @dataclass(frozen=True)
 class Measure(Term):
+    """`kind(args | evidence)`, such as an `E`, a `P` or a `quantile`. `labels` head the columns of a `sample`."""
+
     kind: str
     args: tuple[Term, ...]
     evidence: tuple[Term, ...] = ()
@@ -198,7 +214,7 @@ Values = Vector | LevelsOf | GridOf | RowsOf | AncestorsOf
 
 @dataclass(frozen=True)
 class Sweep(Term):
-    """`name` is unique within its query; what follows a # in it is not shown."""
+    """`for name in values`. The name is unique within its query; what follows a # in it is not shown."""
 
     name: str
     values: Values
@@ -206,6 +222,8 @@ class Sweep(Term):
 
 @dataclass(frozen=True)
 class Reduce(Term):
+    """`kind(body for …)`: the `sum`, `mean`, `min`, `max`, `argmin` or `argmax` over some sweeps."""
+
     kind: str
     body: Term
     sweeps: tuple[Sweep, ...]

@@ -24,7 +24,7 @@ class Answer(AnswerData):
         return Answers({self.name: self}).to_markdown()
 
     def to_latex(self) -> str:
-        """The same as a `tabular`."""
+        """Its results as a LaTeX `tabular`."""
         return Answers({self.name: self}).to_latex()
 
     def __str__(self) -> str:
@@ -50,7 +50,7 @@ class Answers(dict[str, Answer]):
         return markdown(results_table(self.values()))
 
     def to_latex(self) -> str:
-        """The same as a `tabular`."""
+        """All their results as one LaTeX `tabular`."""
         from dcgl.report.publication import latex, results_table
 
         return latex(results_table(self.values()))

@@ -17,6 +17,7 @@ from dcgl.planner.resolver import measures, rows_in
 
 
 def explain(query: Query, estimand: Estimand, planner: Planner) -> list[str]:
+    """The lines of `dcgl explain`: the estimand, and each measure's estimator and steps."""
     if estimand.orientations:
         return [line for oriented in estimand.orientations for line in _oriented(query, oriented)]
     lines = [f"estimand: {' '.join(map(show, (estimand.term or query.term, *query.sweeps)))}"]

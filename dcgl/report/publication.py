@@ -8,7 +8,7 @@ from dcgl.planner.answer import AnswerData
 from dcgl.report.tables import TextTable, answer_table, estimate_cells, numbers_of, printable, show_p_value, show_point
 
 MAX_POINTS = 1000
-"""Of one answer. No paper holds more, and the CSV file has them all."""
+"""The most lines for one answer. No paper holds more, and the CSV file has them all."""
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&$~#!^@]")
 # pdfLaTeX stops at these, and the default font of the other engines leaves them out.

@@ -36,7 +36,7 @@ class TextTable:
 
     @classmethod
     def of(cls, headers: list[str], lines: list[list[str]], notes: Sequence[str] = ()) -> "TextTable":
-        """Without the columns that are empty."""
+        """The table without its empty columns."""
         kept = [index for index in range(len(headers)) if any(line[index] for line in lines)]
         return cls([headers[index] for index in kept], [[line[index] for index in kept] for line in lines], notes)
 
@@ -101,7 +101,7 @@ def nodes_table(nodes: Sequence[NodeSummary]) -> TextTable:
 
 
 def answer_table(answer: AnswerData, with_p_values: bool = False) -> TextTable:
-    """For an answer that has results."""
+    """The table of an answer that has results. A long one is abridged, with notes on what that hides."""
     shown: Sequence[Result] = answer.results
     notes = []
     if (count := len(shown)) > MAX_LINES:

@@ -36,10 +36,12 @@ _JARGON = {
 
 
 def jargon(reason: str) -> str:
+    """What a technical term in a verdict's reason means, if it has one."""
     return next((words for term, words in _JARGON.items() if term in reason), "")
 
 
 def gloss(assumption: str) -> str:
+    """What an assumption means, or nothing."""
     return next((words for start, words in _ASSUMPTIONS.items() if assumption.startswith(start)), "")
 
 

@@ -67,7 +67,7 @@ class Design:
         return self.whitened(shifted - self.share @ shifted)
 
     def whitened(self, centred: Floats, floor: float = 0.0) -> Floats:
-        """The same for features that have mean 0 already, without the directions whose variance is under `floor`."""
+        """Uncorrelated features of variance 1 from centred ones, without the directions of variance under `floor`."""
         return centred @ whitener((centred.T * self.share) @ centred, floor)
 
     def _empirical_covariance(self, a: Floats, b: Floats) -> Floats:

@@ -71,7 +71,7 @@ class Side:
         return int(self.distance.searchsorted(bandwidth))
 
     def least_bandwidth(self, values: int) -> float:
-        """The one that gives weight to so many values and to `min_rows` rows, or to all that there are."""
+        """The least bandwidth that gives weight to so many values and to `min_rows` rows, or to all that there are."""
         enough_rows = self.distance[min(int(self._rows.searchsorted(self.min_rows)), len(self.count) - 1)]
         values = max(values, int(self.values.searchsorted(enough_rows)) + 1)
         if values < len(self.values):
@@ -124,7 +124,7 @@ class LocalFit:
         return self._solver[power] / self.bandwidth**power
 
     def coefficient(self, power: int) -> Floats:
-        """[k]: that of this power of the distance, in the fit to each column."""
+        """[k]: the coefficient of this power of the distance, in the fit to each column."""
         return self.weights(power) @ self.side.columns[: self._powers.shape[1]]
 
     def bias_constant(self, power: int) -> float:
@@ -137,7 +137,7 @@ class LocalFit:
         return np.maximum(sandwich, self.least_variance(self.weights(power)))
 
     def least_variance(self, weights: Floats) -> Floats:
-        """[k]: that of a weighted sum of the window's records, for a column of rare events; and 0 for any other.
+        """[k]: a floor on the variance of a weighted sum of the window's records, for rare events; and otherwise 0.
 
         An event is a value other than the usual one. Whether a few happen to lie near the threshold decides both the
         estimate and its sandwich variance. So the noise is pooled over the window, with one more event of the side's
@@ -180,9 +180,9 @@ class LocalFit:
 @dataclass(frozen=True)
 class Bandwidths:
     main: float
-    """That of the line."""
+    """The bandwidth of the local line."""
     bias: float
-    """That of the parabola that measures the line's bias. It is no less."""
+    """The bandwidth of the parabola that measures the line's bias. It is at least `main`."""
     is_coarse: bool = False
     """Whether the values of the score are too far apart for a bandwidth as small as the curvature asks."""
 
@@ -199,7 +199,7 @@ def pilot_bandwidth(sides: Sequence[Side]) -> float:
 
 
 def bandwidths(sides: Sequence[Side]) -> Bandwidths:
-    """Those that minimise the mean squared error of the jump between two sides, or of the limit from one.
+    """The bandwidths that minimise the mean squared error of the jump between two sides, or of the limit from one.
 
     Each order's bias is measured by a fit of the next order, at the bandwidth that was found for that, from a quartic
     over the whole side down to the line. The columns share the least of their bandwidths (Imbens and Lemieux 2008).

@@ -59,7 +59,7 @@ def _sums(columns: dict[str, Floats]) -> list[tuple[str, t.Term]]:
         used = {other: slope for other, slope in zip(free, slopes, strict=True) if abs(slope) > 3 * TOLERANCE}
         free.append(column)
         involved, weights = [*used, column], np.array([*used.values(), -1.0])
-        # A wild cell can make most of a column's spread, so the residuals are also set against its typical size.
+        # An outlier can make most of a column's spread, so the residuals are also set against its typical size.
         if gram[column, column] - slopes @ gram[free[:-1], column] > TOLERANCE**2 or len(rows) < len(free) + SPARE_ROWS:
             continue
         typical = np.median(np.abs(standard[:, column] - np.median(standard[:, column]))) or 1.0

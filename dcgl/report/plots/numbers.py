@@ -100,7 +100,7 @@ def strands(axes: Axes, points: PlotPoints, whole: PlotPoints, names: list[str],
     rows = [part.sorted_by(along) for part in points.split([row])]
     x, shown = np.array(rows[0].at(along), dtype=float), [rows[index] for index in spaced(len(rows), MAX_STRANDS)]
     lines = axes.plot(x, np.array([part.value for part in shown]).T, color=BLUE, linewidth=0.5, alpha=0.3)
-    legend.add("part row" if len(shown) == len(rows) else f"{len(shown)} of the {len(rows):,} rows", lines[0])
+    legend.add("each row" if len(shown) == len(rows) else f"{len(shown)} of the {len(rows):,} rows", lines[0])
     mean = np.ma.masked_invalid([part.value for part in rows]).mean(0)
     legend.add("mean of the rows", axes.plot(x, mean, color=INK, linewidth=2, zorder=6)[0])
     drawn = PlotPoints(points.answer, [result for part in shown for result in part.results])

@@ -61,7 +61,7 @@ def styled() -> Iterator[None]:
 
 
 def image(figure: Figure, kind: str) -> bytes:
-    """The same figure always gives the same bytes."""
+    """The figure as a file of this kind, such as `svg`. The same figure always gives the same bytes."""
     file = BytesIO()
     with styled():
         figure.savefig(file, format=kind, dpi=200, metadata={"Date": None} if kind == "svg" else None)
