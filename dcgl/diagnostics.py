@@ -77,7 +77,8 @@ class Diagnostic:
 
     def __str__(self) -> str:
         span = self.span
-        line, start = span.source.text.split("\n")[span.line - 1].replace("\t", " "), span.column - 1
+        line = span.source.text.split("\n")[span.line - 1].replace("\t", " ")
+        start = span.column - 1
         cut = max(0, start - 80)
         line, start = line[cut : start + 120], start - cut
         gutter = " " * len(str(span.line))

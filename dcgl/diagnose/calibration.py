@@ -36,7 +36,8 @@ def calibrations(store: FactorStore, level: float) -> list[Calibration]:
     held = study.table
     if any(node.is_learned and not node.is_input for node in study.graph.nodes.values()):
         kept, held = _split(study.table, store.options.seed, bool(store.dataset.cluster_nodes))
-        study, inflation = replace(study, table=kept), HELD_OUT / (1 - HELD_OUT)
+        study = replace(study, table=kept)
+        inflation = HELD_OUT / (1 - HELD_OUT)
         store = FactorStore(Planner(study), store.options, store.progress)
     keys, results = Planner(study).keys, []
     for name, node in study.graph.nodes.items():
@@ -80,7 +81,9 @@ def _calibration(
     if not variables or design.units < MIN_ROWS:
         return None
     table = table.take(tests.rows[showing(table, key.target, key.predictors)[tests.rows]])
-    unit, size, target = unit_given(store, key, table), len(table.counts), variables[0]
+    unit = unit_given(store, key, table)
+    size = len(table.counts)
+    target = variables[0]
     low, high = cdf_limits(store, unit, table.values[key.target], size)
     # The rank of a censored value is anywhere above that of the recorded one.
     is_censored = censored_in(table.values, [key.target])

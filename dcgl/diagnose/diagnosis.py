@@ -101,7 +101,8 @@ class Diagnosis:
                 yield "Methods", f"{entry.query}\n{_folded(entry.methods)}", None, None
 
     def _independences(self) -> _Section:
-        count, rejected = len(self.independences), sum(test.rejected for test in self.independences)
+        count = len(self.independences)
+        rejected = sum(test.rejected for test in self.independences)
         if not count:
             summary = "the graph implies none that can be tested, so the data cannot reject it"
             return "Independences", summary, False, None
@@ -169,7 +170,8 @@ class Diagnosis:
             summary = f"{name}: {overview}" if comparison is evidence.comparisons[0] else name
             yield "Evidence", summary, None, tables.arms_table(comparison)
             if comparison.balance:
-                line, table = tables.balance_line(comparison), tables.balance_table(comparison)
+                line = tables.balance_line(comparison)
+                table = tables.balance_table(comparison)
                 yield "Balance", f"{name}: {line}", tables.is_balanced(comparison), table
             if comparison.estimates:
                 test = (

@@ -138,7 +138,9 @@ def _warnings(diagnosis: Diagnosis, graph: Graph) -> Iterator[Diagnostic]:
 
 
 def _remedy(change: Suggestion, graph: Graph) -> str:
-    a, b, node = show_name(change.a), show_name(change.b), graph.nodes[change.b]
+    a = show_name(change.a)
+    b = show_name(change.b)
+    node = graph.nodes[change.b]
     if change.kind == "confounder":
         remedy = f"write: confounder {a} <-> {b}"
     elif node.is_written:

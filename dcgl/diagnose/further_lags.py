@@ -13,7 +13,10 @@ def with_further_lags(study: Study) -> Study:
     """The study with one more lag of each random node that changes, as an input that nothing reads."""
     graph, table = study.graph, study.table
     assert graph.timeline is not None and table is not None
-    histories, nodes, values, domains = Histories(table), dict(graph.nodes), dict(table.values), dict(study.domains)
+    histories = Histories(table)
+    nodes = dict(graph.nodes)
+    values = dict(table.values)
+    domains = dict(study.domains)
     unchanging = graph.timeline.constant | time_nodes(graph)
     for name, node in graph.nodes.items():
         periods = 1 + max((lag.periods for lag in graph.lags.values() if lag.node == name), default=0)

@@ -158,7 +158,9 @@ class ModifierSearch:
 
     def run(self, level: float) -> tuple[float, tuple[Modifier, ...]]:
         """The p-value against a constant effect, and the modifiers that are significant. Both are Bonferroni's."""
-        held, modifiers, p_values = torch.ones_like(self.scores)[:, None], list[Modifier](), []
+        held = torch.ones_like(self.scores)[:, None]
+        modifiers = list[Modifier]()
+        p_values = []
         while len(modifiers) < MAX_MODIFIERS:
             basis = held @ whitening(held.T * self.weight @ held / self.weight.sum())
             residuals = self._residuals(self.scores[:, None], basis)
@@ -204,7 +206,8 @@ class ModifierSearch:
         """The effect in each group of the nodes that has enough rows."""
         group, labels = covariates[0].groups
         for other, names in (covariate.groups for covariate in covariates[1:]):
-            group, labels = group * len(names) + other, [f"{label}, {name}" for label in labels for name in names]
+            group = group * len(names) + other
+            labels = [f"{label}, {name}" for label in labels for name in names]
         subgroups = []
         for index, label in enumerate(labels):
             if (weight := self.weight * (group == index)).sum() >= MIN_GROUP_ROWS:

@@ -32,10 +32,12 @@ def slope_of(variables: Sequence[Variable], design: Design) -> PartialSlope | No
     """The variables are the cause, the outcome and the covariates. None if either of the first two has no residual."""
     if not variables:
         return None
-    projection, rows = series_regression(variables[2:], design), design.counts.sum()
+    projection = series_regression(variables[2:], design)
+    rows = design.counts.sum()
     columns = np.column_stack([variable.distinct[variable.index] for variable in variables[:2]])
     cause, outcome = projection.residuals(columns).T
-    residual, total = design.share @ np.square([cause, outcome]).T, columns.var(axis=0)
+    residual = design.share @ np.square([cause, outcome]).T
+    total = columns.var(axis=0)
     if min(rows - projection.rank, design.units) < 3 or (residual <= _NO_RESIDUAL * total).any() or not total.all():
         return None
     value = design.share @ (cause * outcome) / residual[0]

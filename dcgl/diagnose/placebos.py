@@ -55,7 +55,8 @@ def _control_outcomes(effect: Effect, study: Study) -> list[Effect]:
     """Negative controls: nodes that the same covariates separate from the cause, those nearest to the outcome first."""
     assert study.table is not None
     graph, given = study.graph, frozenset(effect.given or ())
-    doors, near = BackDoors(admg_of(study), frozenset([effect.cause])), graph.ancestors(t.names_in(effect.outcome))
+    doors = BackDoors(admg_of(study), frozenset([effect.cause]))
+    near = graph.ancestors(t.names_in(effect.outcome))
     names = [
         name
         for name in reversed(doors.admg.parents)
@@ -87,7 +88,8 @@ def _placebo_effect(effect: Effect, store: FactorStore, level: float, turn: int)
         effect, levels=(1.0, 0.0) if effect.levels else (), outcome=t.Var(outcome, span=effect.outcome.span)
     )
     term = coded.contrast(study)
-    query, planner = Query("placebo", term.span, term, settings={"level": level}), Planner(study)
+    query = Query("placebo", term.span, term, settings={"level": level})
+    planner = Planner(study)
     estimand = resolve(query, planner, Log())
     if estimand.term is None:
         return None

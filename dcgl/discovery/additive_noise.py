@@ -44,7 +44,9 @@ class NoiseOrienter:
 
     def oriented(self, dag: Adjacency, score: FlexibleScore) -> LearnedGraph:
         """The DAG's equivalence class, with each edge directed whose likelihood ratio decides it."""
-        marks, order, total = cpdag(dag, self.knowledge), topological_order(dag), score.total(dag)
+        marks = cpdag(dag, self.knowledge)
+        order = topological_order(dag)
+        total = score.total(dag)
         discrete = np.array([column.discrete for column in score.sample.columns])
         settled, leaning = np.zeros_like(dag), np.zeros_like(dag)
         for a, b in pairs(dag & marks.T & ~discrete & ~discrete[:, None]):

@@ -48,7 +48,8 @@ def quick_search(
     sample: SearchData, knowledge: Knowledge, resamples: int, heteroscedastic: bool, progress: Progress
 ) -> QuickSearch:
     """BOSS under a linear score, and if that misfits, under additive scores on the raw and the transformed columns."""
-    gaussian, report = GaussianScore(sample, sparse=True), partial(progress, "searching over orders")
+    gaussian = GaussianScore(sample, sparse=True)
+    report = partial(progress, "searching over orders")
     report(0)
     graphs, quick_scores = [linear := boss(gaussian, knowledge)], [gaussian]
     score = FlexibleScore(sample, linear | linear.T, resamples, heteroscedastic)
@@ -79,7 +80,8 @@ def parametric_score(sample: SearchData) -> Score:
 def refined(initial: QuickSearch, knowledge: Knowledge, progress: Progress) -> Adjacency:
     """Hill climbing under the flexible score. A weak arrow that no independence test confirms is then ruled out."""
     dag, score, sample = initial.dag, initial.score, initial.score.sample
-    tests, weak_below = RegimeTests(sample), min(WEAK_ARROW_NATS * sample.weight.sum(), 150)
+    tests = RegimeTests(sample)
+    weak_below = min(WEAK_ARROW_NATS * sample.weight.sum(), 150)
     progress("fitting mechanisms", 0)
     dag = hill_climb(score, knowledge, dag, patience=4)
     while True:
@@ -136,7 +138,8 @@ def _heteroscedastic(score: FlexibleScore, dag: Adjacency) -> Adjacency:
     sample, dependent = score.sample, np.zeros_like(dag)
     features = [column.bounded[:, :3] for column in sample.columns]
     widths = np.array([block.shape[1] for block in features])
-    stacked, limits = np.hstack(features), chdtri(widths, 0.01 / sample.size**2)
+    stacked = np.hstack(features)
+    limits = chdtri(widths, 0.01 / sample.size**2)
     for node in range(sample.size):
         sizes = np.abs(score.noise(node, members(dag[:, node])))
         if (known := ~np.isnan(sizes)).sum() > 20 and np.ptp(sizes[known]):

@@ -93,7 +93,8 @@ class EncodedColumn:
 
         ends = (points[[0, -1]] - middle) / spread
         starts = np.array([[0, 0], [ends[0] - 0.05, -3], [ends[1] + 0.05, -3]])
-        start, options = min(starts, key=loss), {"xatol": 1e-2, "fatol": 1e-4}
+        start = min(starts, key=loss)
+        options = {"xatol": 1e-2, "fatol": 1e-4}
         bounds = [(ends[0] - 10, ends[1] + 10), (-6, 3)]
         simplex = {"initial_simplex": start + np.array([[0, 0], [0.1, 0], [0, 0.5]])}
         best = minimize(loss, start, method="Nelder-Mead", bounds=bounds, options=options | simplex)
@@ -115,7 +116,8 @@ class EncodedColumn:
 
 def orthonormal(features: Floats) -> Floats:
     """Gram-Schmidt on [rows, features], after a constant. A feature that the earlier ones span is dropped."""
-    basis, size = np.ones((features.shape[1] + 1, len(features))), 1
+    basis = np.ones((features.shape[1] + 1, len(features)))
+    size = 1
     for feature in np.ascontiguousarray(features.T):
         residual = feature - (basis[:size] @ feature / len(feature)) @ basis[:size]
         if (length := np.linalg.norm(residual)) > 1e-6 * np.linalg.norm(feature):

@@ -34,10 +34,12 @@ class SearchData:
     @classmethod
     def of(cls, table: Table, names: Sequence[str], imperfect: bool = False, seed: int = 0) -> "SearchData":
         """The named columns. Rows are sorted, so that their order cannot matter, and subsampled if they are many."""
-        names, rng = tuple(sorted(names)), np.random.default_rng([seed, 0])
+        names = tuple(sorted(names))
+        rng = np.random.default_rng([seed, 0])
         keys = [*(table.values[name] for name in names), table.survey, *(table.set_in[n] for n in sorted(table.set_in))]
         rows = np.lexsort(np.array(keys, dtype=float))
-        ends, max_rows = table.counts[rows].cumsum(), int(np.clip(MAX_CELLS // len(names), *ROW_LIMITS))
+        ends = table.counts[rows].cumsum()
+        max_rows = int(np.clip(MAX_CELLS // len(names), *ROW_LIMITS))
         is_small = table.size <= max_rows
         kept = np.arange(table.size) if is_small else np.sort(rng.choice(table.size, max_rows, replace=False))
         rows = rows[np.searchsorted(ends, kept, side="right")]

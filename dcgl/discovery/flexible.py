@@ -54,9 +54,11 @@ class FlexibleScore(Score):
 
     def gain_over_linear(self, node: int, parents: Parents) -> float:
         """In nats, by how much a continuous node's mechanism beats a linear one with Normal noise."""
-        sample, total = self.sample, self.local(node, parents) + self._edge_penalty(node, parents)
+        sample = self.sample
+        total = self.local(node, parents) + self._edge_penalty(node, parents)
         for rows in map(sample.rows, sample.mechanisms(node)):
-            columns, weight = [sample.columns[parent] for parent in sorted(parents)], sample.weight[rows]
+            columns = [sample.columns[parent] for parent in sorted(parents)]
+            weight = sample.weight[rows]
             target = sample.columns[node].jittered[rows]
             total -= mechanisms.linear_gaussian(target, columns, rows, weight).score(weight)
         return total
@@ -74,7 +76,8 @@ class FlexibleScore(Score):
         return self._fits[node, parents]
 
     def _fit(self, node: int, parents: Parents) -> None:
-        loglik, penalty = np.zeros(len(self.sample.weight)), self._edge_penalty(node, parents)
+        loglik = np.zeros(len(self.sample.weight))
+        penalty = self._edge_penalty(node, parents)
         noise = np.full(len(loglik), np.nan)
         for rows, fit in self._parts(node, parents):
             loglik[rows] += fit.loglik
@@ -97,7 +100,8 @@ class FlexibleScore(Score):
                 continue
             fits = [mechanisms.continuous(column.jittered[rows], columns, rows, weight, self.heteroscedastic)]
             if any(other.transformed is not other for other in (column, *columns)):
-                target, others = column.transformed, [other.transformed for other in columns]
+                target = column.transformed
+                others = [other.transformed for other in columns]
                 fit = mechanisms.continuous(target.jittered[rows], others, rows, weight, self.heteroscedastic)
                 log_jacobian = np.broadcast_to(target.log_jacobian, target.jittered.shape)[rows]
                 penalty = fit.penalty + (0.0 if target is column else NONLINEAR_COST)

@@ -124,7 +124,9 @@ class GaussianScore(Score):
 
     def _fit(self, node: int, parents: list[int], moments: _Moments) -> tuple[float, Indices]:
         """The score, and the features kept: each parent's basis in turn is cut off where the penalised fit is best."""
-        target, kept, penalty = self._targets[node], [self._places[parent] for parent in parents], 0.0
+        target = self._targets[node]
+        kept = [self._places[parent] for parent in parents]
+        penalty = 0.0
         for place, parent in enumerate(parents):
             if (width := len(kept[place])) > 1 and not self.sample.columns[parent].discrete:
                 root = moments.root(np.concatenate([*kept[:place], *kept[place + 1 :], kept[place], target]))

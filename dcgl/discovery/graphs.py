@@ -85,7 +85,9 @@ def descendants(marks: Adjacency, start: int) -> set[int]:
 
 def topological_order(dag: Adjacency, preferred: Sequence[int] | None = None) -> list[int]:
     """A topological order that takes at each step the first node of `preferred` that is ready (Kahn's algorithm)."""
-    remaining, order, waiting = list(range(len(dag)) if preferred is None else preferred), [], dag.sum(0)
+    remaining = list(range(len(dag)) if preferred is None else preferred)
+    order = []
+    waiting = dag.sum(0)
     while remaining:
         order.append(next(node for node in remaining if not waiting[node]))
         remaining.remove(order[-1])

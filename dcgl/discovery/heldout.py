@@ -25,7 +25,8 @@ class HeldOutScore(Score):
     def __init__(self, sample: SearchData, candidates: Adjacency) -> None:
         super().__init__(sample, candidates)
         self.options = Options(seed=sample.seed)
-        columns, span = dict(zip(sample.names, sample.columns, strict=True)), Span(Source(sample.table.name, ""))
+        columns = dict(zip(sample.names, sample.columns, strict=True))
+        span = Span(Source(sample.table.name, ""))
         domains = {
             name: of_levels(tuple(np.unique(column.values).tolist()), nominal=True) if column.discrete else CONTINUOUS
             for name, column in columns.items()

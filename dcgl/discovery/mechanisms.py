@@ -54,7 +54,8 @@ def continuous(
 
     The mean is fitted again by weighted least squares once the scale is known, with Student's weights for heavy tails.
     """
-    linear, extras = _linear_terms(parents, rows, weight), _nonlinear_terms(parents, rows)
+    linear = _linear_terms(parents, rows, weight)
+    extras = _nonlinear_terms(parents, rows)
     price = bic_penalty(weight.sum())
     scaling = parents if heteroscedastic else ()
     scale_terms = [part for parent in scaling for part in _parts(parent.bounded[rows], parent.discrete, (1, 2))]
@@ -99,12 +100,14 @@ def discrete(codes: Indices, parents: Sequence[EncodedColumn], rows: Rows, weigh
 def _logistic(codes: Indices, parents: Sequence[EncodedColumn], rows: Rows, weight: Floats) -> MechanismFit:
     """Multinomial logistic regression. Further terms are selected on its working residuals, as in a score test."""
     one_hot = (codes[:, None] == np.arange(codes.max() + 1)).astype(float)
-    shares, price = (weight @ one_hot + 0.5) / weight.sum(), bic_penalty(weight.sum())
+    shares = (weight @ one_hot + 0.5) / weight.sum()
+    price = bic_penalty(weight.sum())
     linear = _linear_terms(parents, rows, weight)
 
     def fit(design: Floats, penalty: float) -> tuple[MechanismFit, Floats]:
         root = np.linalg.cholesky((design.T * weight) @ design + np.eye(design.shape[1]))
-        features, step = np.linalg.solve(root, design.T), 1 / np.sqrt(shares[:, None])
+        features = np.linalg.solve(root, design.T)
+        step = 1 / np.sqrt(shares[:, None])
 
         def log_softmax(coefficients: Floats) -> Floats:
             logits = (step * coefficients.reshape(len(shares), -1)) @ features + np.log(shares[:, None])
@@ -150,7 +153,8 @@ class _ForwardSelection:
         widths = np.array([group.shape[1] for group in extras], dtype=np.intp)
         starts, costs = base.shape[1] + widths.cumsum() - widths, price * size * widths + NONLINEAR_COST
         kept, self.penalty = [base], price * size * (base.shape[1] - 1)
-        partial, untried = _swept(gram, slice(base.shape[1])), np.ones(len(extras), dtype=bool)
+        partial = _swept(gram, slice(base.shape[1]))
+        untried = np.ones(len(extras), dtype=bool)
         while untried.any():
             # The features' own gains add up to about their group's, which picks the one to try.
             variances = partial.diagonal().clip(1e-10)
@@ -195,7 +199,8 @@ def _nonlinear_terms(parents: Sequence[EncodedColumn], rows: Rows) -> list[Float
 
 def _interactions(parents: Sequence[EncodedColumn], rows: Rows, degrees: int) -> list[Floats]:
     """For each pair of parents their product, and then the products of their bases, in a group for each degree."""
-    extras, bounded = [], {id(parent): parent.bounded.T[:, rows].astype(np.float32) for parent in parents if degrees}
+    extras = []
+    bounded = {id(parent): parent.bounded.T[:, rows].astype(np.float32) for parent in parents if degrees}
     for a, b in combinations(parents if len(parents) <= 2 * MAX_INTERACTING else (), 2):
         extras.append(a.features[rows, :1] * b.features[rows, :1])
         if degrees and len(parents) <= MAX_INTERACTING:
@@ -215,7 +220,8 @@ def _chebyshev(values: Floats) -> Floats:
 def _scale(residuals: Floats, groups: Sequence[Floats], weight: Floats, price: float) -> tuple[Floats, float]:
     """The noise's scale in each row, up to a factor, and its penalty: a Gamma regression of the absolute residuals with
     a log link, by a few steps of Fisher scoring."""
-    sizes, ones = np.abs(residuals) + MIN_NOISE, np.ones((len(weight), 1))
+    sizes = np.abs(residuals) + MIN_NOISE
+    ones = np.ones((len(weight), 1))
     selection = _ForwardSelection(ones, groups, np.log(sizes + 0.3 * np.median(sizes))[:, None], weight, price)
     if not selection.penalty:
         return ones[:, 0], 0.0

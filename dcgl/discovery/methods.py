@@ -96,7 +96,8 @@ def _run(sample: SearchData, knowledge: Knowledge, options: SearchOptions, progr
     report = partial(progress or (lambda what, share: None), f"running {options.method}")
     report(0)
     if options.method in ("pc", "fci"):
-        tests, limited = RegimeTests(sample), replace(knowledge, max_parents=options.max_parents or MAX_CONDITIONING)
+        tests = RegimeTests(sample)
+        limited = replace(knowledge, max_parents=options.max_parents or MAX_CONDITIONING)
         skeleton = Skeleton(limited, tests.quick, options.level, tests.careful)
         known = tests.by_experiment(skeleton.joined, options.level)
         return fci(skeleton, known) if options.method == "fci" else LearnedGraph(pc(skeleton, known))

@@ -65,7 +65,8 @@ class _MaskedNetworks:
             if number == FREE_ROUNDS:
                 weight = 0.01
             for _ in range(STEPS):
-                rows, arrows = torch.multinomial(self.chances, BATCH, True, generator=self.rng), self._arrows()
+                rows = torch.multinomial(self.chances, BATCH, True, generator=self.rng)
+                arrows = self._arrows()
                 cycles = torch.linalg.matrix_exp(arrows.double().clamp(max=1)).trace().log() - np.log(len(arrows))
                 loss = self._negative_loglik(rows, self._inputs(rows)) + ARROW_PENALTY * arrows.sum()
                 loss = loss + weight * len(arrows) * cycles

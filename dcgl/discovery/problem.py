@@ -87,7 +87,8 @@ def problem_of(
     given = {clause.kind: clause.children[0].text for clause in clauses} | options.clauses
     reading = Log()
     whole = read_whole(source, reading, None, given.get("weight"), given.get("sheet"), given.get("encoding"))
-    span, all_columns = whole.data.span, [*whole.table.values, *whole.skipped]
+    span = whole.data.span
+    all_columns = [*whole.table.values, *whole.skipped]
     if unknown := [name for name in ignored if name not in all_columns]:
         hint = nearest(unknown[0], all_columns) or f"its columns are {listed(all_columns)}"
         raise error("unknown-column", span, f"{whole.table.name} has no column called {unknown[0]}", hint)
@@ -100,7 +101,8 @@ def problem_of(
     text = known.text + "".join(f"\nnode {written(name)}" for name in columns)
     program = build(Source(known.name, text), log)
     log.stop_if_failed()
-    graph, data = program.graph, _data(whole, program.graph.data, options.regime)
+    graph = program.graph
+    data = _data(whole, program.graph.data, options.regime)
     if inner := next((node for node in graph.nodes.values() if node.latent and node.parents), None):
         message = f"a search cannot place {inner.name}, which is a latent with parents"
         raise error("knowledge", inner.span, message, "add it to the model afterwards")

@@ -60,7 +60,8 @@ class DiscreteScore(Score):
         self.criterion, self._costs = criterion, sample.edge_costs * sparse
 
     def _local(self, node: int, parents: Parents) -> float:
-        sample, total = self.sample, -float(self._costs[node, sorted(parents)].sum())
+        sample = self.sample
+        total = -float(self._costs[node, sorted(parents)].sum())
         cells = cells_of((sample.columns[parent].codes for parent in parents), len(sample.weight))
         size = prod(float(sample.columns[parent].levels) for parent in parents)
         for rows in map(sample.rows, sample.mechanisms(node)):

@@ -34,7 +34,8 @@ def screened(
     names = sorted(names, key=lambda name: (name not in declared, name))
     reasons = {name: reason for name in names if (reason := _objection(table, name, name in declared))}
     if faulty := [name for name in reasons if name in declared]:
-        message, hint = f"nothing can be found about {faulty[0]}: {reasons[faulty[0]]}", "take it out of the knowledge"
+        message = f"nothing can be found about {faulty[0]}: {reasons[faulty[0]]}"
+        hint = "take it out of the knowledge"
         raise error("column-left-out", span, message, hint, Cell(table.name, column=faulty[0]))
 
     formulas: dict[str, t.Term] = {}
@@ -77,7 +78,8 @@ def _check_size(table: Table, columns: int, span: Span) -> None:
 def _objection(table: Table, name: str, is_declared: bool) -> str | None:
     """Why the column cannot be searched, or None if it can."""
     present = ~np.isnan(table.values[name])
-    distinct, rows = np.unique(table.values[name][present]), int(table.counts[present].sum())
+    distinct = np.unique(table.values[name][present])
+    rows = int(table.counts[present].sum())
     if rows < MIN_ROWS:
         return f"it has values in too few rows ({rows})"
     if len(distinct) == 1:

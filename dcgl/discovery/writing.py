@@ -64,7 +64,8 @@ def _data(problem: SearchProblem, path: Path | None) -> list[str]:
     """A frame has no path, so it gets a statement only if that has clauses."""
     clauses = next((statement.children[1:] for statement in problem.statements if statement.kind == "data"), ())
     more = [_text(clause) for clause in clauses if clause.kind in ("where", "survey", "cluster", "panel", "time")]
-    line, bare = " ".join([data_statement(problem.data, path), *more]), problem.data.path is None
+    line = " ".join([data_statement(problem.data, path), *more])
+    bare = problem.data.path is None
     return [] if bare and line.endswith('.csv"') else [line]
 
 

@@ -75,7 +75,8 @@ def attributed(term: t.Attribution, points: Points, runner: Runner, effort: Effo
     places = {encode(name): index for index, name in enumerate(game.players)}
     codes = points.values[term.node.name] if isinstance(term.node, t.Swept) else [encode(term.node.value)] * points.size  # type: ignore[attr-defined]
     value, folds = values[:, case_of, [places.get(code, -1) for code in codes]], effort.members.folds
-    centre, measure = value[:folds].mean(0), t.Measure("var", (term.target,), term.events, span=term.span)
+    centre = value[:folds].mean(0)
+    measure = t.Measure("var", (term.target,), term.events, span=term.span)
     trace = Trace(measure, points, centre, spread[case_of], effective_size[case_of], draws, is_capped)
     checks["draws", ""] = (effective_size * SCRAMBLES < FEW_DRAWS).float()
     value = torch.cat([centre.expand(folds, -1), value[folds:]])
@@ -151,7 +152,8 @@ class _Simulation:
         weight = log_weight.softmax(3).nan_to_num()
         effective_size = (1 / weight[: self.effort.members.folds, 0].square().sum(2)).nan_to_num(posinf=0).mean(0)
         step = torch.where(weight > 0, step, 0)
-        means, spread = (step * weight).sum(3).mT, (step[0].square().sum(0) * weight[0, 0]).sum(1).sqrt()
+        means = (step * weight).sum(3).mT
+        spread = (step[0].square().sum(0) * weight[0, 0]).sum(1).sqrt()
         return (
             torch.where(means.abs() < _ROUNDING * spread[:, None], 0, means),
             spread,
@@ -204,7 +206,8 @@ class _Simulation:
     def _abducted(self, row: Values, fresh: _State, log_weight: Tensor) -> tuple[_State, Tensor]:
         """The row's noise. Cells that it lacks are drawn, and weighed by the likelihood of those downstream."""
         game, period = self.game, self.periods[0]
-        state, after_missing = _State(dict(row)), game.graph.descendants(set(game.players) - set(row))
+        state = _State(dict(row))
+        after_missing = game.graph.descendants(set(game.players) - set(row))
         values = dict(row)
         for name in game.players:
             if name in game.roots:
@@ -213,7 +216,8 @@ class _Simulation:
                     unit = period.conditional(key, period.store.get(key), values, {})
                     state.values[name] = values[name] = unit.ranked.sample(fresh.noise[name])
                 continue
-            unit, noise = self._coupled(name, period.unit(name, values)), fresh.noise[name]
+            unit = self._coupled(name, period.unit(name, values))
+            noise = fresh.noise[name]
             if name in row:
                 ranks = (-(-noise).exp()).exp() if name in self._gumbels else torch.special.ndtr(noise)
                 noise = unit.abduct(row[name], ranks).nan_to_num(0, MAX_SCORE, -MAX_SCORE)

@@ -84,7 +84,8 @@ def warnings_of(query: Query, checks: Checks, overall: dict[tuple[str, str], flo
     warnings = []
     for kind, nodes in failures.items():
         check, (node, *others) = CHECKS[kind], sorted(nodes, key=lambda name: -overall[kind, name])
-        failing, worst = torch.stack([*nodes.values()]).any(0), overall[kind, node]
+        failing = torch.stack([*nodes.values()]).any(0)
+        worst = overall[kind, node]
         where = f", at {int(failing.sum()):,} of {len(failing):,} points" if len(failing) > 1 else ""
         amount = "under 1%" if worst < 0.01 else f"up to {worst:.0%}" if where else f"{worst:.0%}"
         also = f"; likewise for {listed(others)}" if others else ""

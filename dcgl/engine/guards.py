@@ -42,7 +42,8 @@ def _without_slight_extrapolation(checks: Checks, store: FactorStore) -> Checks:
     do, fail only if they go far beyond the data, or do so for a share that could move a mean by its standard error."""
     kept = {key: share for key, share in checks.items() if key[0] != "far"}
     for _, node in checks.keys() - kept.keys():
-        share, is_far = checks["beyond", node], checks["far", node] > CHECKS["beyond"].threshold
+        share = checks["beyond", node]
+        is_far = checks["far", node] > CHECKS["beyond"].threshold
         kept["beyond", node] = share * (is_far | (share > 0.5 / store.dataset.count.sum().sqrt()))
     return kept
 

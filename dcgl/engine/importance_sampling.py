@@ -71,7 +71,8 @@ def adapt(
     room = min(SEARCH_WORK // (cost * members.size), MAX_HELD // max(held, 8 * len(dimensions)))
     points = needy[plain.share[needy].argsort(stable=True)][: max(1, room // SEARCH_DRAWS[0])].sort().values
     shape = len(points), max(SEARCH_DRAWS[0], min(SEARCH_DRAWS[1], room // len(points)))
-    population, rng = runner.population(plan, members), generator(runner.store.options.seed, "search")
+    population = runner.population(plan, members)
+    rng = generator(runner.store.options.seed, "search")
     search = TemperedSMC(
         plan, runner.store, population, members, at(known, points), points.new_tensor(dimensions), shape, rng
     )

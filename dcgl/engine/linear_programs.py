@@ -39,7 +39,8 @@ def sharp_bound(
     ends = np.stack([solved(tuple(float(column[at]) for column in known.values())) for at in range(points.size)], 1)
     if (empty := np.isnan(ends[0, :, 0])).any():
         raise impossible(term.measure, points, int(empty.argmax()), in_rows=True)
-    side, checks = torch.as_tensor(ends[..., term.side], device=runner.store.device), Checks()
+    side = torch.as_tensor(ends[..., term.side], device=runner.store.device)
+    checks = Checks()
     if term.side == 0 and not members.rounds and program.violation(joint)[0] > 0:
         distances = program.violation(
             _joint(program, runner, Members(members.folds, -(-MIN_REPLICATES // members.folds)))
@@ -52,7 +53,8 @@ def sharp_bound(
 def _joint(program: LinearProgram, runner: Runner, members: Members) -> np.ndarray:
     """The weight of each combination of levels: in the data, and then in each replicate."""
     dataset, domains = runner.store.full_dataset, runner.store.study.domains
-    sizes, cell = [len(domains[name].levels) for name in program.nodes], torch.zeros_like(dataset.fold)
+    sizes = [len(domains[name].levels) for name in program.nodes]
+    cell = torch.zeros_like(dataset.fold)
     for name, size in zip(program.nodes, sizes, strict=True):
         levels = dataset.weight.new_tensor(codes(domains[name]))
         cell = cell * size + (dataset.values[name][:, None] == levels).int().argmax(1)

@@ -79,5 +79,6 @@ def _moments(outcome: Outcome) -> WeightedMoments:
     means = [(weights * output).sum(-1) for output in outcome.outputs]
     pairs = zip(outcome.outputs, means, strict=True)
     variances = [(weights * (output - mean[..., None]) ** 2).sum(-1) for output, mean in pairs]
-    effective_size, effective_rows = (1 / squares).nan_to_num(0), (1 / row_squares).nan_to_num(0)
+    effective_size = (1 / squares).nan_to_num(0)
+    effective_rows = (1 / row_squares).nan_to_num(0)
     return WeightedMoments((peak + total.log())[..., 0], means, variances, effective_size, effective_rows)

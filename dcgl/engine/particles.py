@@ -122,9 +122,11 @@ def systematic(
     `log_weights` is [members, points, rows and branches], and takes the place of the rows' own shares. With `copies`,
     so many members each get numbers of their own, by a digital shift, which leaves them as evenly spread.
     """
-    device, rng = population.counts.device, generator(seed, "members")
+    device = population.counts.device
+    rng = generator(seed, "members")
     population = population if plan.reads_rows else Population.blank(device)
-    branches, dimensions = plan.branches, sum(draw.uniforms for draw in plan.draws) + bool(proposal)
+    branches = plan.branches
+    dimensions = sum(draw.uniforms for draw in plan.draws) + bool(proposal)
     shifts = torch.randint(_DIGITS, (copies, 1, dimensions), generator=rng, device=rng.device).to(device)
     total = len(population) * branches * repeats
     for start, uniforms in zip(range(0, total, chunk), sobol(total, dimensions, seed, chunk, device), strict=True):
@@ -155,7 +157,8 @@ def independent(
     """Particles that are independent across members and points as well, as a table of draws needs."""
     dimensions = sum(draw.uniforms for draw in plan.draws) + bool(proposal)
     uniforms = uniform((*shape, dimensions + 1), rng, population.log_shares).clamp(min=2.0**-53)
-    row, scores = population.row_at(uniforms[..., 0]), torch.special.ndtri(uniforms[..., 1:])
+    row = population.row_at(uniforms[..., 0])
+    scores = torch.special.ndtri(uniforms[..., 1:])
     cells = {name: values[row] for name, values in population.values.items()}
     log_weight, branch = scores.new_zeros(1, 1, 1), row.new_zeros(1, 1, 1)
     return Particles(cells, log_weight, scores, rng.initial_seed(), branch, scores.new_ones(1)).drawn_from(proposal)

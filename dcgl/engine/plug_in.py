@@ -131,15 +131,20 @@ def plug_in(
         value, work = joint.log_total - given.log_total, work + given.work
         value, spread = (value, torch.ones_like(value)) if measure.kind == "logdensity" else (value.exp(),) * 2
 
-    members, folds, last = effort.members, effort.members.folds, evidence or plan
-    centre, checks, traces = central_value(value[:folds], jumps=measure.kind == "quantile"), Checks(), []
+    members = effort.members
+    folds = effort.members.folds
+    last = evidence or plan
+    centre = central_value(value[:folds], jumps=measure.kind == "quantile")
+    checks = Checks()
+    traces = []
     if not last.is_random and (empty := (given.log_total[:folds] == -torch.inf).all(0)).any():
         raise impossible(measure, points, int(empty.int().argmax()), bool(last.cells))
     if plan.is_random or last.is_random:
         # A density of 0 takes no draws to establish; it is the evidence that must be seen.
         size = torch.where(joint.effective_size > 0, joint.effective_size, given.effective_size)[:folds].mean(0)
         size = torch.where((size < joint.particles / 2) & (plan.is_weighted | (size == 0)), size, torch.inf)
-        is_capped, spread = joint.is_capped and given.is_capped, spread[:folds].mean(0)
+        is_capped = joint.is_capped and given.is_capped
+        spread = spread[:folds].mean(0)
         layout = bool(runner.subset(plan, members) or runner.subset(last, members)), runner.copies(plan, members)
         traces.append(Trace(measure, points, centre, spread, size, joint.particles, is_capped, *layout))
         merge(checks, {("draws", ""): size * SCRAMBLES < FEW_DRAWS})
@@ -151,7 +156,8 @@ def plug_in(
 def _run(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, effort: Effort) -> _Statistics:
     """Draws plainly, and from an adapted proposal at the points where plain draws do badly."""
     members, folds = effort.members, effort.members.folds
-    strata, every_point = runner.strata(plan, members), torch.arange(points, device=runner.store.device)
+    strata = runner.strata(plan, members)
+    every_point = torch.arange(points, device=runner.store.device)
     # A proposal is adapted once, and serves every scramble and every level of effort.
     searches = runner.proposals.setdefault((id(plan), points), [])
     adapted = next((search[1:] for search in searches if _alike(search[0], known)), None)

@@ -33,7 +33,8 @@ _Fitted = tuple[Rule, Tensor]
 
 def learn_policy(name: str, store: FactorStore) -> LearnedPolicy:
     """The policy of this name, which must not be refused. The store keeps it."""
-    node, has_rows = store.study.graph.nodes[name], store.study.table is not None and store.has_rows
+    node = store.study.graph.nodes[name]
+    has_rows = store.study.table is not None and store.has_rows
 
     def learn() -> LearnedPolicy:
         assert node.policy is not None

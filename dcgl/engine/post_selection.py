@@ -96,12 +96,14 @@ class Selection:
             place(pair_checks, own_checks, indices, pairs.size)
         merge(checks, {key: share[: points.size] for key, share in pair_checks.items()})
         every = _joined(parts, partial(torch.cat, dim=-1))
-        winners, index = _mapped(every, lambda tensor: tensor[..., : points.size]), point.expand_as(every.replicates)
+        winners = _mapped(every, lambda tensor: tensor[..., : points.size])
+        index = point.expand_as(every.replicates)
         sides = [winners.replicates.scatter_reduce(1, index, every.replicates, end) for end in ("amin", "amax")]
         return replace(winners, variants=torch.stack(sides))
 
     def _reduced(self, term: t.Reduce, points: Points) -> tuple[Estimate, Checks]:
-        grid, checks = Grid.of(term, points, self.monte_carlo.axis), Checks()
+        grid = Grid.of(term, points, self.monte_carlo.axis)
+        checks = Checks()
         groups = chunks.chunks(points.size, grid.length)
         pieces = chunks.chunks(grid.length, len(groups[0]))
         inner = replace(self, monte_carlo=self.monte_carlo.among(len(groups) * len(pieces)))
@@ -150,7 +152,8 @@ class Selection:
     def _extreme(self, kind: str, options: Estimate, labels: Tensor | None = None) -> Estimate:
         """`options` has a last axis of options, which `labels`, [points, options], names for `argmin` and `argmax`."""
         sign = options.value.new_tensor(1 if kind.endswith("max") else -1)
-        options, level = _scaled(options, sign, sign), self.monte_carlo.options.level
+        options = _scaled(options, sign, sign)
+        level = self.monte_carlo.options.level
         units = self.monte_carlo.runner.store.dataset.units
         levels = level, 1 - (1 - level) / self.sweep_size
         winner, (candidates, simultaneous) = _candidates(options, levels, units)
@@ -168,7 +171,8 @@ def _candidates(options: Estimate, levels: Sequence[float], units: int) -> tuple
     best, winner = options.value.max(1, keepdim=True)
     moves = options.replicates - options.value
     moves = moves - _taken(moves, winner)
-    sups, error = t_statistics(moves, best).amax(2), _root_mean_square(moves).nan_to_num(0)
+    sups = t_statistics(moves, best).amax(2)
+    error = _root_mean_square(moves).nan_to_num(0)
     gaps = (best - options.value - ROUNDING * best.abs()).scatter_(1, winner, 0)
     criticals = (sup_t_critical(sups, level, gaps.shape[1] - 1, 1, units) for level in levels)
     return winner, [gaps <= critical[:, None] * error for critical in criticals]
@@ -206,7 +210,8 @@ def _greatest(options: Estimate, winner: Tensor, candidates: Tensor, level: floa
     value = value.fmax((precision * options.value).nansum(1) / precision.sum(1))
     value = torch.where(options.value.isnan().any(1), torch.nan, value)
     correction = (value[:, None] - _taken(options.value + drift, winner)).nan_to_num(0)
-    replicates, mc_error = _taken(options.replicates, winner) + correction, _taken(options.mc_error, winner)
+    replicates = _taken(options.replicates, winner) + correction
+    mc_error = _taken(options.mc_error, winner)
     variants = torch.stack([tied, among_candidates(high - drift).amax(2)])
     return Estimate(value, mc_error[:, 0], replicates[..., 0], variants)
 

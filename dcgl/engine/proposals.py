@@ -89,7 +89,8 @@ class ImportanceProposal:
         self, scores: Tensor, component: int, widths: tuple[float, ...] = (1,), shares: tuple[float, ...] = (1,)
     ) -> Tensor:
         """What a component adds to the density, less the Normal's constant."""
-        square, size = self.standardised(scores, component).square().sum(-1), len(self.dimensions)
+        square = self.standardised(scores, component).square().sum(-1)
+        size = len(self.dimensions)
         parts = [
             log(share) - size * log(width) - square / (2 * width**2)
             for width, share in zip(widths, shares, strict=True)
@@ -103,8 +104,10 @@ class ImportanceProposal:
         `choice` is uniform, and picks the component.
         """
         scores = scores.expand(-1, len(self.shares), -1, -1).clone()
-        plain, components = scores[..., self.dimensions], range(self.shares.shape[1])
-        moved, start = plain, self.shares.new_full((len(self.shares), 1), DEFENSIVE_SHARE)
+        plain = scores[..., self.dimensions]
+        components = range(self.shares.shape[1])
+        moved = plain
+        start = self.shares.new_full((len(self.shares), 1), DEFENSIVE_SHARE)
         for component in components:
             middle = start + SHARES[0] * self.shares[:, component, None]
             width = torch.where(choice < middle, plain.new_tensor(WIDTHS[0]), WIDTHS[1])

@@ -95,7 +95,8 @@ def row_scores(
 
 def _columns(summand: Summand) -> tuple[Tensor, ...]:
     """The tensors of `RowScores`, at the widest bandwidth. Each stage's weights are scaled as in the estimator."""
-    one_step, weight = summand.of_mean(), summand.nuisances.dataset.weight
+    one_step = summand.of_mean()
+    weight = summand.nuisances.dataset.weight
     scales = [(weight.sum() / weight / mass[0, :, None]).nan_to_num(0, 0, 0) for mass in one_step.masses]
     terms = [stage.totals[:, 0] * scale for stage, scale in zip(one_step.stages, scales, strict=True)]
     evidence, scores = torch.stack(terms).sum(0)

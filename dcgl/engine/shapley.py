@@ -24,7 +24,8 @@ def shapley(payoff: Payoff, turns: Tensor) -> Tensor:
     Many players join one by one in the order of `turns`, [players, draws], and again in the opposite order (antithetic
     permutation sampling). That is unbiased, and exact wherever no more than two of them interact.
     """
-    players, indices = len(turns), partial(torch.arange, device=turns.device)
+    players = len(turns)
+    indices = partial(torch.arange, device=turns.device)
     if players <= MAX_EXACT:
         inside = (indices(2**players) >> indices(players)[:, None]) % 2 == 1
         chance = turns.double().new_tensor([1 / (players * comb(players - 1, size)) for size in range(players)])

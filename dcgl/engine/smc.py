@@ -80,7 +80,8 @@ class TemperedSMC:
         strength, idle = draws.loglk.new_zeros(self.shape[0], 1), 0
         for _ in range(MAX_STEPS):
             stronger = _next_strength(draws, strength)
-            draws, strength = self._resampled(draws, _increments(draws, strength, stronger)), stronger
+            draws = self._resampled(draws, _increments(draws, strength, stronger))
+            strength = stronger
             for _ in range(MOVES):
                 draws = self._metropolis_step(draws, strength)
             idle += bool((strength >= FULL_STRENGTH).all())
@@ -105,7 +106,8 @@ class TemperedSMC:
     @cached_property
     def _eliminated(self) -> Tensor:
         """The log-weight of each row and branch, of which the row's share is in how often it is drawn already."""
-        factors, chunk = self.store.factors_of(self.plan), 4 * self.shape[1]
+        factors = self.store.factors_of(self.plan)
+        chunk = 4 * self.shape[1]
 
         def run(part: Plan, *, log_weights: Tensor | None) -> Iterator[Outcome]:
             for particles in systematic(part, self.population, 1, 0, chunk, log_weights):
@@ -126,10 +128,8 @@ class TemperedSMC:
         The proposal is Crank-Nicolson's about the draws' Normal fit (Cotter et al. 2013), or that of differential
         evolution (ter Braak 2006), which follows a bend or jumps between modes.
         """
-        fit, length = (
-            ImportanceProposal.around(self.dimensions, draws.scores, 1),
-            30 ** -self._uniform()[..., None].square(),
-        )
+        fit = ImportanceProposal.around(self.dimensions, draws.scores, 1)
+        length = 30 ** -self._uniform()[..., None].square()
         here = fit.standardised(draws.scores, 0)
         there = (1 - length**2).sqrt() * here + length * self._normal()
         first, second = (draws.scores[:, permutation(self.shape[1], self.rng, self.store.device)] for _ in range(2))
@@ -148,7 +148,8 @@ class TemperedSMC:
         return replace(self.plan, filters=())
 
     def _evaluated(self, scores: Tensor, row: Tensor, branch: Tensor) -> _Draws:
-        plan, every = self._unfiltered, scores.new_zeros(1, *self.shape, sum(draw.uniforms for draw in self.plan.draws))
+        plan = self._unfiltered
+        every = scores.new_zeros(1, *self.shape, sum(draw.uniforms for draw in self.plan.draws))
         every[..., self.dimensions] = scores.clamp(-MAX_NOISE, MAX_NOISE)
         cells = {name: values[row][None] for name, values in self.population.values.items()}
         particles = Particles(

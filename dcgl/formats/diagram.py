@@ -50,7 +50,8 @@ class Diagram:
 
     def with_lagged_arrows(self) -> "Diagram":
         """The diagram for a picture, with an arrow from a node wherever there is one from its lag."""
-        lags, periods = {lag.name: lag for lag in self.lags}, defaultdict(list)
+        lags = {lag.name: lag for lag in self.lags}
+        periods = defaultdict(list)
         for cause, effect in self.arrows:
             if cause in lags:
                 periods[lags[cause].node, effect].append(lags[cause].periods)

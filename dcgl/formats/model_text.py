@@ -63,7 +63,8 @@ def _effect(exposures: list[str], outcome: str, domains: Mapping[str, Domain], t
         return f"ate({written(exposures[0])}, {y}{values})"
     settings, sweeps = [], []
     for name in exposures:
-        domain, value = domains.get(name, UNKNOWN), written(fresh(f"{name}_set", taken))
+        domain = domains.get(name, UNKNOWN)
+        value = written(fresh(f"{name}_set", taken))
         many = f"grid({written(name)}, {10 if len(exposures) == 1 else 3})"
         values = "[0, 1]" if domain.kind == "unknown" else f"levels({written(name)})" if domain.levels else many
         settings.append(f"{written(name)} = {value}")

@@ -33,10 +33,8 @@ class BackDoors:
         if given & self.downstream:
             return None
         ancestors = self.admg.ancestors(self.causes | effects | given)
-        usable, met = (
-            ancestors - self.downstream - given,
-            partial(self._met, self._upstream(self.causes | effects | given)),
-        )
+        usable = ancestors - self.downstream - given
+        met = partial(self._met, self._upstream(self.causes | effects | given))
         nearest = usable.intersection(parent for cause in self.causes for parent in self.admg.parents[cause])
         for chosen in (nearest - effects, usable - effects):
             if (reached := met(self.causes, chosen | given)).isdisjoint(effects - given):
@@ -68,7 +66,8 @@ class BackDoors:
 
     def _met(self, upstream: Set[str], start: Set[str], given: Set[str]) -> set[str]:
         """All that paths from `start` reach in the moral graph of an ancestral set. They end at a given node."""
-        met, pending = set(start), [name for name in start if name not in given]
+        met = set(start)
+        pending = [name for name in start if name not in given]
         while pending:
             for child, family in self._families[pending.pop()]:
                 if child in upstream and (new := family - met):

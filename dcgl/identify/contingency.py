@@ -26,7 +26,8 @@ class Contingency:
 
     def probability(self, at: Columns) -> Floats:
         """The probability that the nodes, random or deterministic, have these values."""
-        shape, size = np.broadcast_shapes(*(column.shape for column in at.values())), len(self._weights)
+        shape = np.broadcast_shapes(*(column.shape for column in at.values()))
+        size = len(self._weights)
         cells = computed(self._graph, self._cells, at)
         both = [np.append(np.broadcast_to(cells[name], size), np.broadcast_to(at[name], shape)) for name in at]
         labels = label(both, size + int(np.prod(shape)))

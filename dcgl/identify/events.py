@@ -230,7 +230,9 @@ class _EventReader:
 
     def _undo(self, step: Apply, side: int, value: int) -> tuple[int, int]:
         """The argument that gives the step this value, and its derivative with respect to that value."""
-        apply, one, other = self.worlds.apply, self.worlds.constant(1.0), step.args[-1 - side]
+        apply = self.worlds.apply
+        one = self.worlds.constant(1.0)
+        other = step.args[-1 - side]
         match step.name, side:
             case "add", _:
                 return apply("sub", value, other), one

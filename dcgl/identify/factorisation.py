@@ -179,7 +179,8 @@ def _gathered(outcomes: Iterable[Attempt]) -> Attempt:
 def factorise(unfolded: Unfolded, roots: Iterable[int], identifier: Identifier) -> Factorisation:
     """The factorisation in which all the inputs may be dependent; or if that is not identified, one that takes as few
     of them to be independent as it can."""
-    dependent, study = Factorisation(unfolded, frozenset(roots), identifier), identifier.study
+    dependent = Factorisation(unfolded, frozenset(roots), identifier)
+    study = identifier.study
     if isinstance(dependent.c_factors, list) or study.selected:
         return dependent
     relevant = study.graph.ancestors(dependent.nodes)

@@ -90,11 +90,13 @@ class Formula:
             others = [other for other in above + below if other is not part]
             hides = isinstance(part, Sum) and any(part.over & names for names in (bound, *(o.free for o in others)))
             if isinstance(part, Sum) and part.free & bound and not hides:
-                above, below = [other for other in above if other is not part], below + list(part.body.below)
+                above = [other for other in above if other is not part]
+                below = below + list(part.body.below)
                 above, bound = above + list(part.body.above), bound | part.over
         above = _without_ones(above, below, bound)
 
-        result, sides = Formula(), [(part, True) for part in above] + [(part, False) for part in below]
+        result = Formula()
+        sides = [(part, True) for part in above] + [(part, False) for part in below]
         while sides:
             names = bound & sides[0][0].free
             while (wider := bound & names.union(*(part.free for part, _ in sides if part.free & names))) != names:

@@ -54,7 +54,8 @@ class Admg:
 
     def ancestors_among(self, names: Nodes, some: Nodes) -> Nodes:
         """Those of some nodes that are ancestors of these, by any path. The search goes no further back than they."""
-        first, order = min(map(self.order.__getitem__, some), default=len(self.order)), self.order
+        first = min(map(self.order.__getitem__, some), default=len(self.order))
+        order = self.order
         return some & closure(names, lambda name: self.parents[name] if order[name] > first else ())
 
     def district(self, names: Iterable[str], within: Collection[str] | None = None) -> Nodes:
@@ -84,7 +85,8 @@ def project(study: Study) -> Study:
     groups = [{name, *graph.children[name]} for name in unseen] + [set(names) for names in shared]
     learned = [name for group in groups for name in group if name in graph.learned]
     linked = _joined(learned, _holding(map(frozenset, groups)))
-    hidden, confounded = unseen & linked, {name for names in shared for name in names}
+    hidden = unseen & linked
+    confounded = {name for names in shared for name in names}
     if not hidden and not confounded:
         return study
 

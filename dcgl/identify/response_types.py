@@ -34,7 +34,8 @@ MAX_CELLS = 16_384
 
 def program_for(unfolded: Unfolded, study: Study) -> "LinearProgram | None":
     """The tightest program that is small enough, for an E or a P in a projected study. It reads only the schema."""
-    graph, instances = study.graph, unfolded.worlds.instances(_steps(unfolded)).values()
+    graph = study.graph
+    instances = unfolded.worlds.instances(_steps(unfolded)).values()
     involved = graph.ancestors(instance.node for instance in instances if instance.fresh is None)
     nodes = graph.ordered(name for name in involved if not graph.nodes[name].formula)
     draws = [instance for instance in instances if instance.fresh is not None]
@@ -69,13 +70,15 @@ class LinearProgram:
 
         `joint` is [members, *levels of each node] of weights, and `known` has the value of each `Known` step.
         """
-        data, types = Contingency(self.study, self.nodes, joint), self._types(known)
+        data = Contingency(self.study, self.nodes, joint)
+        types = self._types(known)
         target, holds = np.broadcast_arrays(types.values[self.unfolded.targets[0]], self._evidence(types))
         if not (holds.any() and np.isfinite(target[holds]).all()):
             return np.tile([-inf, inf] if holds.any() else [np.nan, np.nan], (data.members, 1))
         polytope = reduce(mul, [self._polytope(experiment, types, data)[0] for experiment in self.experiments])
         size = data.probability({name: types.values[name] for name in self.strata})
-        sizes, chances = np.broadcast_to(size, (len(types), data.members)), list(self._chances(types, data))
+        sizes = np.broadcast_to(size, (len(types), data.members))
+        chances = list(self._chances(types, data))
         low, span = target[holds].min(), np.ptp(target[holds]) or 1.0
         share = np.where(holds, (target - low) / span, 0.0)
         rising, falling = (
@@ -86,7 +89,8 @@ class LinearProgram:
 
     def violation(self, joint: Floats) -> Floats:
         """For each member, the share of its probability that must move for the confounded districts to allow it."""
-        data, types = Contingency(self.study, self.nodes, joint), self._types(self._stand_ins)
+        data = Contingency(self.study, self.nodes, joint)
+        types = self._types(self._stand_ins)
         distance = np.sum([self._polytope(experiment, types, data)[1] for experiment in self.experiments], axis=0)
         return np.where(distance > TOLERANCE, distance, 0.0)
 
@@ -100,7 +104,8 @@ class LinearProgram:
     @cached_property
     def experiments(self) -> list[Experiment]:
         """One for each district that needs response types, after one without members that stands for the strata."""
-        graph, trials = self.study.graph, [Experiment(self.study, self.strata, (), ())]
+        graph = self.study.graph
+        trials = [Experiment(self.study, self.strata, (), ())]
         copies = Counter(instance.node for instance in self._instances.values() if instance.fresh is None)
         for district in self.districts:
             members = graph.ordered(district.difference(self.strata))
@@ -148,7 +153,8 @@ class LinearProgram:
             elif isinstance(step, Apply):
                 value = _applied(step, args)
             elif number in self._drawn:
-                value, axes = codes(_domain(step, self.study)).reshape(-1, *[1] * axes), axes + 1
+                value = codes(_domain(step, self.study)).reshape(-1, *[1] * axes)
+                axes = axes + 1
             elif step.node in self.strata:
                 value = types.values[step.node]
             else:
@@ -176,7 +182,8 @@ class LinearProgram:
                 yield data.conditional(step.node, values[number], given | {name: values[arg] for name, arg in parents})
                 earlier[step.node] = values[number]
             else:
-                levels, probs = codes(_domain(step, self.study)), [values[arg] for arg in step.args]
+                levels = codes(_domain(step, self.study))
+                probs = [values[arg] for arg in step.args]
                 probs = probs if len(probs) == len(levels) else [1 - probs[0], probs[0]]
                 chance = sum(p * (values[number] == level) for p, level in zip(probs, levels, strict=True))
                 yield np.asarray(chance)[..., None]
@@ -195,7 +202,8 @@ def _stratifications(whole: LinearProgram, admg: Admg) -> Iterator[tuple[str, ..
     Nothing is lost by stratifying on a parent of all the nodes that respond. A parent of only some is an instrument for
     the rest, and a stratum gives that up; so the parents of assigned nodes alone, the best instruments, go last.
     """
-    graph, assigned = whole.study.graph, {given.node for given, _, _ in whole.unfolded.worlds.assignments()}
+    graph = whole.study.graph
+    assigned = {given.node for given, _, _ in whole.unfolded.worlds.assignments()}
     covariates = set(whole.nodes) - graph.descendants(assigned)
     worth = {name: 1 if name in assigned else 2 for name in whole.typed - covariates}
     reach = {cause: sum(worth[name] for name in worth if cause in admg.parents[name]) for cause in covariates}
@@ -217,7 +225,8 @@ def _fraction(
             gain = top - ratio * bottom + np.zeros(chance.shape)
             chosen = np.equal.outer(np.arange(len(chance)), gain.argmin(axis=0))
             chance = np.where(np.isnan(chance), chosen, chance)
-        top, bottom = (chance * top).sum(axis=0), (chance * bottom).sum(axis=0)
+        top = (chance * top).sum(axis=0)
+        bottom = (chance * bottom).sum(axis=0)
     return sizes * top, sizes * bottom
 
 

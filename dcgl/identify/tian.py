@@ -69,7 +69,8 @@ class Identified:
         result, later = Formula(), formula
         for name in reversed(self.admg.ordered(whole)):
             earlier = later.summed([name])
-            result, later = later / earlier * result if name in part else result, earlier
+            result = later / earlier * result if name in part else result
+            later = earlier
         return result
 
     def _forgetting(self, formula: Formula, reduction: Reduction) -> Formula:
@@ -116,15 +117,18 @@ class Identifier:
 
     def _search(self, wanted: Nodes) -> Identified | Hedge:
         admg, regimes = self.admg, self.study.regimes
-        settable, whole = frozenset[str]().union(*regimes), admg.district(wanted)
+        settable = frozenset[str]().union(*regimes)
+        whole = admg.district(wanted)
         relevant = admg.ancestors_among(wanted, whole.union(filter(admg.parents.__contains__, settable)))
-        district, hedge = admg.district(wanted, relevant), Hedge(wanted, wanted)
+        district = admg.district(wanted, relevant)
+        hedge = Hedge(wanted, wanted)
         # The fewer nodes that must be set, the more rows can be pooled.
         options = {frozenset(), *(row & scope for row in regimes for scope in (district, relevant))}
         for held in sorted(filter(wanted.isdisjoint, options), key=lambda nodes: (len(nodes), sorted(nodes))):
             cut = admg.setting(held)
             kernel = cut.district(wanted, cut.ancestors_among(wanted, district)) if held else district
-            regime, outcome = Regime(admg.ordered(held), admg.ordered(kernel & settable)), _reduce(wanted, kernel, cut)
+            regime = Regime(admg.ordered(held), admg.ordered(kernel & settable))
+            outcome = _reduce(wanted, kernel, cut)
             if isinstance(outcome, Reduction) and any(map(regime.admits, regimes)):
                 return Identified(self.study.graph, cut, self.roots, regime, outcome)
             hedge = outcome if isinstance(outcome, Hedge) and not held else hedge

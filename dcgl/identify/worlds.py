@@ -190,7 +190,8 @@ class Worlds:
         return steps[node]
 
     def _natural(self, reading: _Reading, name: str) -> int:
-        node, read = self.graph.nodes[name], partial(self._value, reading)
+        node = self.graph.nodes[name]
+        read = partial(self._value, reading)
         if node.formula:
             return self._named(self.compute(node.formula, read), name, reading)
         parents = () if node.is_written else tuple(map(read, self.graph.ordered(node.parents)))

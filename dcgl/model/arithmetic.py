@@ -103,7 +103,9 @@ def apply(xp: Any, name: str, args: Sequence[Array]) -> Array:
 def look_up(xp: Any, keys: t.Keys, args: Sequence[Array], values: Sequence[Array]) -> Array:
     """The value in the row whose keys match, or NaN. The checker has seen to it that every combination has a row."""
     columns = np.array([[encode(key.value) for key in row] for row in keys.rows]).T
-    position, has_row, place = array(xp, 0), array(xp, 1) > 0, np.zeros(len(keys.rows))
+    position = array(xp, 0)
+    has_row = array(xp, 1) > 0
+    place = np.zeros(len(keys.rows))
     for column, arg in zip(columns, args, strict=True):
         levels, digits = np.unique(column, return_inverse=True)
         place = place * len(levels) + digits

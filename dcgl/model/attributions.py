@@ -28,7 +28,8 @@ def contributors(graph: Graph, names: Iterable[str]) -> tuple[str, ...]:
 
 def attribution(call: Syntax, scope: Scope, reader: Expressions) -> t.Attribution:
     (name, *given), span = call.children, scope.at(call)
-    parameters, hint = _PARAMETERS[name.text], f"write, for example, {_EXAMPLES[name.text]}"
+    parameters = _PARAMETERS[name.text]
+    hint = f"write, for example, {_EXAMPLES[name.text]}"
     passed = scope.match(name.text, parameters, given, span)
     if absent := [parameter for parameter in parameters if parameter not in passed]:
         raise error("arguments", span, f"{name.text} needs a value for {absent[0]}", hint)

@@ -138,7 +138,8 @@ def _confounded(statement: Syntax, nodes: dict[str, Node], scope: Scope, log: Lo
 
 def _with_threshold_rules(graph: Graph) -> Graph:
     """Under `continuous(x)`, a node that is computed `from` the column of x alone is a formula of x."""
-    nodes, confounded = dict(graph.nodes), {name for names in graph.confounders for name in names}
+    nodes = dict(graph.nodes)
+    confounded = {name for names in graph.confounders for name in names}
     for score in (graph.nodes[claim.cause] for claim in graph.assumptions if claim.kind == "continuous"):
         if score.source or score.formula or score.latent:
             continue

@@ -139,7 +139,8 @@ def likeliest_orders(dates: list[dict[str, float]]) -> list[str]:
     orders = [order for order in tally if tally[order] == max(tally.values())]
     days = {order: {date[order] for date in dates if order in date} for order in orders}
     years = {order: (max(days[order]) - min(days[order])) / 365 for order in orders}
-    year_first, year_last = years.pop("ymd", inf), min(years.values(), default=inf)
+    year_first = years.pop("ymd", inf)
+    year_last = min(years.values(), default=inf)
     if year_last < year_first + 1:
         orders = list(years)
     elif year_last > 20 and year_first > 1 / 12:
@@ -173,9 +174,11 @@ def _period(text: str) -> tuple[str, range] | None:
         last = 3 * int(match[2] or match[3])
         return match[1] or match[4], range(last - 2, last + 1)
     if match := _MONTH.fullmatch(text):
-        year, month = match[1] or match[5], int(match[2] or match[3] or match[4])
+        year = match[1] or match[5]
+        month = int(match[2] or match[3] or match[4])
     elif (match := _NAMED_MONTH.fullmatch(text)) and (name := match[1] or match[5]) in _MONTH_NUMBERS:
-        year, month = match[2] or match[3] or match[4], _MONTH_NUMBERS[name]
+        year = match[2] or match[3] or match[4]
+        month = _MONTH_NUMBERS[name]
         if len(year) == 2 and name != _MONTHS[month - 1][:3]:  # Set-01 and Gen-02 are more likely codes
             return None
     else:
@@ -236,7 +239,8 @@ def date_part(xp: Any, name: str, days: Any) -> Any:
         return xp.floor((days - whole) * 24 + 1e-8)  # a full hour may have been rounded down
     if name == "weekday":
         return (whole + 3) % 7 + 1
-    era, day_of_era = xp.floor((whole + 719_468) / 146_097), (whole + 719_468) % 146_097
+    era = xp.floor((whole + 719_468) / 146_097)
+    day_of_era = (whole + 719_468) % 146_097
     leap_days = xp.floor(day_of_era / 1460) - xp.floor(day_of_era / 36_524) + xp.floor(day_of_era / 146_096)
     year_of_era = xp.floor((day_of_era - leap_days) / 365)
     day_of_year = day_of_era - 365 * year_of_era - xp.floor(year_of_era / 4) + xp.floor(year_of_era / 100)

@@ -52,7 +52,8 @@ def check_over_time(graph: Graph, log: Log) -> None:
     node = next((node for node in graph.nodes.values() if node.lag or node.is_event), None)
     if node is None:
         return
-    data, what = graph.data, node.name if node.lag else f"the event {node.name}"
+    data = graph.data
+    what = node.name if node.lag else f"the event {node.name}"
     if data is None or data.time is None:
         hint = 'name the columns of the unit and the time: data "table.csv" panel id time month'
         log.error("no-time", node.span, f"{what} needs to know which rows follow one another", hint)

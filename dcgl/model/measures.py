@@ -18,7 +18,8 @@ def bracket(syntax: Syntax, scope: Scope, reader: Expressions, place: Place) -> 
     (body, assignments), span = syntax.children, scope.at(syntax)
     if place in ("query", "assertion"):
         raise error("type", span, "a node in a world has no one value", f"ask for a measure: E({span.text})")
-    inner, world = reader.scalar(body, scope, "measure"), read_world(assignments, scope, reader)
+    inner = reader.scalar(body, scope, "measure")
+    world = read_world(assignments, scope, reader)
     if isinstance(inner, t.In):
         merged = tuple({(given.node, given.time): given for given in inner.world + world}.values())
         hint = f"a bracket names a world in full: write {show(t.In(merged, inner.body, span=span))}"

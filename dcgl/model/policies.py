@@ -76,7 +76,8 @@ def check_policies(graph: Graph, log: Log) -> None:
 
 
 def _check_reads(node: Node, policy: Policy, graph: Graph) -> None:
-    treatment, affected = policy.treatment, graph.descendants([policy.treatment])
+    treatment = policy.treatment
+    affected = graph.descendants([policy.treatment])
     valued = t.names_in(policy.value)
     if others := graph.ordered(graph.ancestors([treatment, *valued, *node.parents]) & graph.policies.keys()):
         message = f"{node.name} rests on the policy {others[0]}, which the data has never followed"

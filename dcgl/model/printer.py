@@ -27,7 +27,8 @@ def show_level(level: t.Level) -> str:
 
 def roundest(low: float, high: float) -> float:
     """The number with the fewest digits that is over `low` and at most `high`, to serve as a cut between them."""
-    exact, first = Decimal(str(high)), Decimal(max(-low, high)).adjusted() + 1
+    exact = Decimal(str(high))
+    first = Decimal(max(-low, high)).adjusted() + 1
     powers = range(first, first - 18, -1)  # A float has at most 17 digits.
     floors = (float(exact.scaleb(-power).to_integral_value(ROUND_FLOOR).scaleb(power)) for power in powers)
     return next((number for number in floors if number > low), high) + 0.0

@@ -179,7 +179,8 @@ class Questions(Expressions):
     def _sweeps(self, syntaxes: list[Syntax], scope: Scope, shown: bool) -> tuple[tuple[t.Sweep, ...], Scope]:
         sweeps = []
         for syntax in syntaxes:
-            name, span = syntax.children[0].text, scope.at(syntax.children[0])
+            name = syntax.children[0].text
+            span = scope.at(syntax.children[0])
             kind = scope.declared[name].kind if name in scope.declared else "sweep variable"
             if not scope.call and (name in scope.declared or name in scope.bound) and kind != "broken":
                 raise error("duplicate", span, f"the sweep variable {name} would hide a {kind}", "choose another name")

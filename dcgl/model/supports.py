@@ -49,7 +49,8 @@ _SEGMENTS = {
 
 def support_of(distribution: t.Distribution) -> list[Segment]:
     """The segments that make up the family's support. A bound that depends on a node is left out."""
-    numbers, family = fixed(distribution), FAMILIES[distribution.family]
+    numbers = fixed(distribution)
+    family = FAMILIES[distribution.family]
     if family.name == "Point":
         return [Segment(numbers.get("value", -inf), numbers.get("value", inf), has_mass=True)]
     pieces = [piece for part in parts_of(distribution) for piece in support_of(part)]

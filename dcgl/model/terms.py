@@ -292,7 +292,8 @@ def entries(term: Term) -> tuple[Term, ...]:
 def depth_of(term: Term) -> int:
     depth, layer = 0, [term]
     while layer:
-        depth, layer = depth + 1, [child for part in layer for child in children(part)]
+        depth = depth + 1
+        layer = [child for part in layer for child in children(part)]
     return depth
 
 

@@ -280,7 +280,8 @@ class Checker:
             rows.add(key)
         levels = []
         for arg, column in zip(term.args, zip(*term.keys.rows, strict=True), strict=True):
-            domain, used = self.domain(arg), tuple(dict.fromkeys(cell.value for cell in column))
+            domain = self.domain(arg)
+            used = tuple(dict.fromkeys(cell.value for cell in column))
             if isinstance(arg, t.Const):
                 self._admits("this comparison", of_levels(used), arg)
             elif domain.kind in ("continuous", "mixed"):

@@ -50,7 +50,9 @@ class AnswerData:
     ) -> Self:
         """The answer to a query, with the verdict and the reasons of this judgement."""
         verdict, reason, assumptions = judgement.verdict, judgement.reason, judgement.assumptions
-        hint, culprit, results = judgement.hint, judgement.culprit, results or Results()
+        hint = judgement.hint
+        culprit = judgement.culprit
+        results = results or Results()
         return cls(query.name, verdict, reason, assumptions, method, level, results, hint, diagnostics, culprit)
 
     @property

@@ -236,7 +236,8 @@ def _monotone_response(measure: t.Measure, assumption: Assumption, say: Phrasing
         if_always = say.op("mul", say.op("sub", always, helped), under_low)
         return say.mean(say.op("add", never, say.op("add", if_helped, if_always)), rest)
 
-    top, bottom = linear(say.op("mul", at_nodes(say.target(measure)), held)), linear(held) if t.names_in(held) else held
+    top = linear(say.op("mul", at_nodes(say.target(measure)), held))
+    bottom = linear(held) if t.names_in(held) else held
     if top is None or bottom is None or not avoids(rest, affected):
         return None
     gain = say.mean(say.op("sub", outcomes[1], outcomes[0]), rest)

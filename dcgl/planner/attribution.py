@@ -73,7 +73,8 @@ class Game:
         return {node.name: FactorKey(node.name, self.graph.ordered(node.parents)) for node in learned}
 
     def in_words(self) -> str:
-        target, how = show(self.term.target), "exact" if len(self.players) <= MAX_EXACT else "sampled"
+        target = show(self.term.target)
+        how = "exact" if len(self.players) <= MAX_EXACT else "sampled"
         whole = {
             "anomaly": f"the row's {target} less its mean",
             "change": f"the change in the mean of {target}",

@@ -98,7 +98,8 @@ def by_summands(measure: t.Measure, say: Phrasing) -> t.Term | None:
 
 def by_complement(measure: t.Measure, say: Phrasing) -> t.Term | None:
     """With two levels, the mean among those who had one level is the overall mean less the others' part of it."""
-    target, evidence = say.target(measure), list(conjuncts(measure.evidence))
+    target = say.target(measure)
+    evidence = list(conjuncts(measure.evidence))
     match worlds_in(target):
         case [(t.Assignment(node, t.Const(level)),)] if level in say.two_levels(node) and _is_all_in_world(target):
             pass
@@ -139,7 +140,8 @@ def _frechet(measure: t.Measure, say: Phrasing, stratified: bool) -> Range | Non
     low = high = say.term(0.0)
     for stratum in strata:
         # Each is a joint probability with the stratum, which may well be empty.
-        chances, size = [say.chance(stratum + group, given) for group in groups.values()], say.chance(stratum, given)
+        chances = [say.chance(stratum + group, given) for group in groups.values()]
+        size = say.chance(stratum, given)
         total = reduce(partial(say.op, "add"), chances)
         excess = say.op("sub", total, say.op("mul", len(groups) - 1.0, size))
         low, high = say.op("add", low, say.op("max", excess, 0.0)), say.op("add", high, say.op("min", *chances))

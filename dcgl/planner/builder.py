@@ -94,7 +94,8 @@ class Builder:
         self, outputs: list[int], evidence: Events, point: Events, synthetic: bool = False, rough: bool = False
     ) -> Events:
         """Settle where the inputs come from, by `rough` fits for a guard. Returns the evidence still to be imposed."""
-        worlds, exact = self.unfolded.worlds, evidence.exact | point.exact
+        worlds = self.unfolded.worlds
+        exact = evidence.exact | point.exact
         roots = [*outputs, *point.steps, *evidence.steps, *self.weights.observed, *self.weights.divisors]
         inputs = self._inputs(roots)
         roles: dict[str, list[str]] = defaultdict(list)

@@ -65,7 +65,8 @@ class FormulaExpansion:
 
     def _conditional(self, part: Conditional, scope: _Scope) -> None:
         """Draws each target that is not drawn yet, and weights by the likelihood of the others."""
-        builder, slots = self.builder, [scope.slots.get(name) for name in part.targets]
+        builder = self.builder
+        slots = [scope.slots.get(name) for name in part.targets]
         outermost_inputs = builder.study.graph.nodes[part.targets[0]].is_input and scope.weights is builder.weights
         is_fresh = self._undrawn.issuperset(slots) and self._from_rows.isdisjoint(part.targets)
         if outermost_inputs and not part.given and is_fresh:

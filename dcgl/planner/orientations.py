@@ -31,7 +31,8 @@ Choice = Callable[[Pattern], Arrow | None]
 def over_orientations(query: Query, planner: Planner, resolve: Callable[[Planner], Estimand]) -> Estimand:
     """The estimand under each orientation that can change the answer. `resolve` gives it for one DAG's planner."""
     study, graph = planner.study, planner.study.graph
-    relevance, whole = _Relevance(query, study), Pattern.of(graph.arrows, graph.undirected)
+    relevance = _Relevance(query, study)
+    whole = Pattern.of(graph.arrows, graph.undirected)
     provisional = resolve(planner)
     if exact := [pair for pair in graph.undirected if any(graph.nodes[name].formula for name in pair)]:
         return _refused(f"an end of {_edges(exact)} is an exact function of other nodes", exact)

@@ -84,12 +84,15 @@ class Planner:
         plans: tuple[Plan, ...]
         alone: Plan | None
         if derivation.divisor:
-            plans, alone = (self._total(parts[0]),), self._total(derivation.divisor)
+            plans = (self._total(parts[0]),)
+            alone = self._total(derivation.divisor)
             unfolded, evidence = unfold(measure, rows, study), Events()
         else:
             built = self._summed(parts, synthetic)
-            plans, alone = tuple(plan for plan, _, _ in built), built[0][1]
-            guards, evidence = [guard for _, _, of_plan in built for guard in of_plan], _relevant_evidence(parts)
+            plans = tuple(plan for plan, _, _ in built)
+            alone = built[0][1]
+            guards = [guard for _, _, of_plan in built for guard in of_plan]
+            evidence = _relevant_evidence(parts)
         if factors := [key for plan in plans for key in plan.factors]:
             guards += value_guard(Builder(study, self.keys, self.finite, unfolded), factors, evidence)
         if measure.kind != "sample":
@@ -120,12 +123,14 @@ class Planner:
 
     def _influence(self, part: Factorisation, options: Options | None) -> Influence | None:
         """One summand's influence function. Evidence on the actual world picks its rows, even if it is irrelevant."""
-        builder, worlds = Builder(part.study, self.keys, (), part.unfolded), part.unfolded.worlds
+        builder = Builder(part.study, self.keys, (), part.unfolded)
+        worlds = part.unfolded.worlds
         is_experiment = part.study.regimes != [frozenset()]
         if part.changed or is_experiment:
             assert isinstance(part.c_factors, list)
             FormulaExpansion(builder, part, True).expand(part.c_factors)
-        evidence, relevant = part.unfolded.evidence, _relevant_evidence([part])
+        evidence = part.unfolded.evidence
+        relevant = _relevant_evidence([part])
         dropped = worlds.instances(worlds.ancestors(set(evidence.steps) - set(relevant.steps)))
         is_actual = all(number == worlds.unpinned(instance.node) for number, instance in dropped.items())
         keeps_all = is_actual and not (is_experiment or (part.changed and part.c_factors))
@@ -142,8 +147,10 @@ class Planner:
         return [whole]
 
     def _planned(self, parts: list[Factorisation], whole: bool, synthetic: bool) -> _Built:
-        unfolded, builder = parts[0].unfolded, self._builder(parts[0], normalised=True)
-        kind, targets = unfolded.measure.kind, unfolded.targets if whole else [*parts[0].roots]
+        unfolded = parts[0].unfolded
+        builder = self._builder(parts[0], normalised=True)
+        kind = unfolded.measure.kind
+        targets = unfolded.targets if whole else [*parts[0].roots]
         evidence = builder.place_inputs(targets, _relevant_evidence(parts), unfolded.point, synthetic)
         plan = builder.plan(targets, [evidence, unfolded.point], close=kind in ("E", "P"), branch=kind != "sample")
         alone = builder.plan([], [evidence]) if kind.endswith("density") else None
@@ -164,7 +171,8 @@ class Planner:
 
 def _relevant_evidence(parts: Collection[Factorisation]) -> Events:
     """The evidence that bears on the targets, and any other that the model could show to be impossible."""
-    first, relevant = next(iter(parts)), set().union(*(part.relevant for part in parts))
+    first = next(iter(parts))
+    relevant = set().union(*(part.relevant for part in parts))
     worlds, evidence, nodes = first.unfolded.worlds, first.unfolded.evidence, first.study.graph.nodes
     has_formulas = any(part.c_factors for part in parts)
 

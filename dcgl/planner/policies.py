@@ -39,7 +39,8 @@ def _mean_under(treatment: str, action: t.Term, value: t.Term) -> t.Measure:
 def policy_judgement(name: str, planner: Planner, resolve: Callable[[t.Term], Estimand]) -> Judgement:
     """A rule can be learned if the graph identifies the value of every rule over its nodes."""
     study, graph = planner.study, planner.study.graph
-    policy, cannot = graph.policies[name], f"the policy {name} cannot be learned"
+    policy = graph.policies[name]
+    cannot = f"the policy {name} cannot be learned"
     if graph.undirected:
         return refusal(f"{cannot} while an edge is open", "give each edge its direction")
     if name not in planner.observed.graph.nodes:
@@ -74,7 +75,8 @@ def validated_policies(term: t.Term, graph: Graph) -> list[str]:
 
 def policy_steps(name: str, graph: Graph, is_validated: bool) -> list[str]:
     """How a policy is learned and used, in words."""
-    policy, read = graph.policies[name], listed(map(show_name, graph.nodes[name].parents))
+    policy = graph.policies[name]
+    read = listed(map(show_name, graph.nodes[name].parents))
     learner = f"search for a tree of depth {policy.depth} over" if policy.depth else "regress the scores on"
     budget = "" if policy.share is None else f", keeping all but a share of {policy.share:g} at the control"
     use = "the rule that was learned without its fold" if is_validated else "the rule that was learned from all rows"

@@ -233,7 +233,8 @@ class Resolver:
         judgement = weakest(self.judge.measure(measure, case).judgement for case in cases(measure, self.rows))
         if judgement.gap in ("", "latent"):
             return _exactly(measure, judgement)
-        say, plain = Phrasing(self.judge.observed, measure.span), replace(self, assumptions=())
+        say = Phrasing(self.judge.observed, measure.span)
+        plain = replace(self, assumptions=())
         averages = measure.kind in ("E", "P") and not row_events(measure)
         named = set(t.names_in(measure, ())) <= say.study.graph.nodes.keys()
         named &= not self.judge.study.graph.policies_in(measure)  # Bounds and assumptions need formulas in full.

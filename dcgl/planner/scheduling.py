@@ -102,7 +102,8 @@ class Scheduler:
 
         def described(draw: Draw) -> Draw:
             how = "abduct" if draw.how == "sample" and draw.noise in settled else draw.how
-            levels, shared = draw.levels or self.levels(draw), uses[draw.noise] > 1
+            levels = draw.levels or self.levels(draw)
+            shared = uses[draw.noise] > 1
             gumbel = shared and len(levels) > 2 and self.domain(draw).nominal
             return replace(draw, how=how, levels=levels, shared=shared, gumbel=gumbel)
 

@@ -55,7 +55,8 @@ def _awaits_data(study: Study) -> bool:
 
 def _check_draws(query: Query, points: int, draws: int) -> None:
     assert isinstance(query.term, t.Measure)
-    hint, values = "ask for fewer: with draws = 10", draws * points * len(query.term.args)
+    hint = "ask for fewer: with draws = 10"
+    values = draws * points * len(query.term.args)
     if draws * points > MAX_DRAWS:
         message = f"{draws:,} draws at each of {points:,} points is over the limit of {MAX_DRAWS:,} in all"
         raise error("limit", query.term.span, message, hint)

@@ -24,10 +24,8 @@ def spanning(estimand: Estimand, answers: list[AnyAnswer]) -> AnyAnswer:
             return replace(answer, reason=f"{case}, as the model allows, then {answer.reason}")
     judgement = estimand.judgement
     points = list(zip(*(answer.results for answer in answers), strict=True))
-    verdict, reason = (
-        max((judgement.verdict, *(answer.verdict for answer in answers)), key=STRONGEST_FIRST.index),
-        judgement.reason,
-    )
+    verdict = max((judgement.verdict, *(answer.verdict for answer in answers)), key=STRONGEST_FIRST.index)
+    reason = judgement.reason
     if verdict != "bounded" and any(map(_clash, points)):
         verdict, reason = "bounded", "the orientations make different claims about the data, and give different values"
     if verdict == "bounded" and len(points) == 1 and len(answers) <= MOST_NAMED:

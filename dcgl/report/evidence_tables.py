@@ -51,7 +51,8 @@ def shown_balance(comparison: Comparison) -> list[Balance]:
 
 
 def balance_table(comparison: Comparison) -> TextTable:
-    shown, count = shown_balance(comparison), len(comparison.balance)
+    shown = shown_balance(comparison)
+    count = len(comparison.balance)
     lines = [
         [
             row.covariate,

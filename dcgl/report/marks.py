@@ -13,7 +13,8 @@ def histograms(arms: Sequence[ArmSummary]) -> list[Markup]:
     """Each arm's propensities, or nothing. Heights are square roots, so that the few rows which overlap can be seen."""
     pictures = []
     for shares in (arm.propensities.histogram for arm in arms if arm.propensities):
-        width, heights = 100 / len(shares), [100 * (share / max(shares)) ** 0.5 for share in shares]
+        width = 100 / len(shares)
+        heights = [100 * (share / max(shares)) ** 0.5 for share in shares]
         bars = (
             f'<rect class="solid" stroke-width="0" x="{index * width:.1f}%" width="{0.85 * width:.1f}%" '
             f'y="{100 - height:.0f}%" height="{height:.0f}%"/>'
@@ -49,7 +50,8 @@ def intervals(estimates: Sequence[EffectEstimate], no_effect: float | None) -> l
 
 def _scale(values: Sequence[float]) -> Callable[[float], float]:
     """From a value to its place, in percent."""
-    low, high = min(filter(isfinite, values)), max(filter(isfinite, values))
+    low = min(filter(isfinite, values))
+    high = max(filter(isfinite, values))
     return lambda value: round(3 + 94 * (min(max(value, low), high) - low) / (high - low or 1), 1)
 
 

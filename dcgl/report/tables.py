@@ -106,9 +106,11 @@ def answer_table(answer: AnswerData, with_p_values: bool = False) -> TextTable:
     notes = []
     if (count := len(shown)) > MAX_LINES:
         if answer.caption and answer.caption.share:
-            shown, which = tuple(nlargest(FEW_LINES, shown, _magnitude)), f"the greatest {FEW_LINES}"
+            shown = tuple(nlargest(FEW_LINES, shown, _magnitude))
+            which = f"the greatest {FEW_LINES}"
         else:
-            shown, which = tuple(shown[index] for index in spaced(count, FEW_LINES)), str(FEW_LINES)
+            shown = tuple(shown[index] for index in spaced(count, FEW_LINES))
+            which = str(FEW_LINES)
         notes = [f"{which} of {count:,} points; --json or --out DIR gives them all"]
         notes += _overview(answer.results, numbers_of(shown))
     columns, lines = _samples(shown) if shown[0].samples else _values(shown, answer.level, with_p_values)

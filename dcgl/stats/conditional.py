@@ -76,7 +76,8 @@ class IndependenceTests:
         gram, places = self._gram
         index = np.concatenate([places[name] for name in (*given, a, b)])
         first, second = len(places[a]), len(places[b])
-        block, start = gram[np.ix_(index, index)], len(index) - first - second
+        block = gram[np.ix_(index, index)]
+        start = len(index) - first - second
         coefficients = np.linalg.solve(block[:start, :start] + 1e-11 * np.eye(start), block[:start, start:])
         partial = block[start:, start:] - block[start:, :start] @ coefficients
         if not (first and second) or min(partial[0, 0], partial[first, first]) < 10 * _EXACT:

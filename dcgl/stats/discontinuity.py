@@ -61,7 +61,8 @@ def limits(sides: Sequence[Side], features: Features, heaped: Flags, units: int)
         value, corrected = value + estimate.value @ shares, corrected + estimate.corrected @ shares
         influence.append(estimate.influence @ shares * estimate.widening(units) * overfit)
         least_variance.append(LocalFit(side, 2, chosen.bias).least_variance(estimate.weights))
-    value, corrected = value.reshape(-1, size), corrected.reshape(-1, size)
+    value = value.reshape(-1, size)
+    corrected = corrected.reshape(-1, size)
     return Limits(value, corrected, influence, np.array(least_variance), chosen, names)
 
 
@@ -75,11 +76,14 @@ def _covariate_slopes(sides: Sequence[Side], features: Features, heaped: Flags) 
     Returns their names; their slopes, [covariates + 1, k], with that of being heaped last; and the factor by which
     fitting them has shrunk the residuals.
     """
-    pilot, size, names = pilot_bandwidth(sides), sides[0].columns.shape[1], list(features)
+    pilot = pilot_bandwidth(sides)
+    size = sides[0].columns.shape[1]
+    names = list(features)
     gram, rows = np.zeros((len(names) + 1 + size,) * 2), 0.0
     for side in (side.where(side.distance < pilot) for side in sides):
         columns = np.column_stack([_matrix(features, names, side), heaped[side.records], side.columns])
-        residuals, kernel = LocalFit(side.with_columns(columns), 2, pilot).residuals, side.kernel(pilot)
+        residuals = LocalFit(side.with_columns(columns), 2, pilot).residuals
+        kernel = side.kernel(pilot)
         # A column that is a parabola in the score leaves only rounding error.
         residuals[:, abs(residuals).max(0) <= 1e-9 * np.ptp(columns, axis=0)] = 0
         gram += residuals.T @ (residuals * kernel[:, None])

@@ -211,7 +211,8 @@ def bandwidths(sides: Sequence[Side]) -> Bandwidths:
     if min(len(side.values) for side in sides) <= _QUARTIC:
         return Bandwidths(least(MIN_VALUES), least(MIN_VALUES), is_coarse=True)
     whole = [side.extent for side in sides]
-    pilot, columns = pilot_bandwidth(sides), range(sides[0].columns.shape[1])
+    pilot = pilot_bandwidth(sides)
+    columns = range(sides[0].columns.shape[1])
     pilots = {order: [LocalFit(side, order, pilot) for side in sides] for order in (1, 2, 3)}
     quartics = [LocalFit(side, _QUARTIC, reach) for side, reach in zip(sides, whole, strict=True)]
     cubic = _optimal(pilots[3], quartics, 3, regularised=False).clip(max=max(whole)).clip(min=least(5))

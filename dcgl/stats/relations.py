@@ -47,7 +47,8 @@ def _sums(columns: dict[str, Floats]) -> list[tuple[str, t.Term]]:
     """Regresses each column on the earlier independent ones, and gives a formula wherever no residual is left."""
     if len(columns) < 2:
         return []
-    names, rows = list(columns), np.column_stack(list(columns.values()))
+    names = list(columns)
+    rows = np.column_stack(list(columns.values()))
     rows = rows[~np.isnan(rows).any(axis=1)]
     if not len(rows):
         return []
@@ -70,7 +71,8 @@ def _sums(columns: dict[str, Floats]) -> list[tuple[str, t.Term]]:
             reversed(range(len(involved))),
             key=lambda place: ((weights * weights[place] > 0).sum(), -float(f"{spreads[involved[place]]:.6g}")),
         )
-        target, others = involved[subject], involved[:subject] + involved[subject + 1 :]
+        target = involved[subject]
+        others = involved[:subject] + involved[subject + 1 :]
         formula = _formula(rows[:, target], rows[:, others], [names[other] for other in others])
         relations.append((names[target], formula))
         free.remove(target)

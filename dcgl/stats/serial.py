@@ -49,7 +49,8 @@ def _share_of_descents(column: Floats) -> float:
 
 def _is_sorted_within(values: Floats, sorted_by: Sequence[Floats]) -> bool:
     """Whether the values go one way except where another column steps on, or with few ties, nearly always."""
-    steps, is_new_group = np.diff(values), np.zeros(len(values) - 1, dtype=bool)
+    steps = np.diff(values)
+    is_new_group = np.zeros(len(values) - 1, dtype=bool)
     for changes in (np.diff(column) != 0 for column in sorted_by):
         is_new_group |= changes if changes.mean() < 0.5 else False
     if min(np.sum(steps[~is_new_group] < 0), np.sum(steps[~is_new_group] > 0)) == 0:

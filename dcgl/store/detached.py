@@ -72,7 +72,9 @@ def answer_without_rows(query: Query, answer: Callable[[], Answer], synthetic: b
 @torch.no_grad()
 def _spread_evenly(query: Query, store: FactorStore, size: int) -> dict[str, Floats]:
     """The members of the fit take turns over one Sobol sequence. Nothing, if the draws would need weights."""
-    measure, runner, members = query.term, Runner.of(store), Members(store.options.folds)
+    measure = query.term
+    runner = Runner.of(store)
+    members = Members(store.options.folds)
     assert isinstance(measure, t.Measure)
     (plan,) = runner.strategy(measure, {}, synthetic=True).plans
     if plan.is_weighted:

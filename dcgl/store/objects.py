@@ -150,7 +150,8 @@ class Reader:
 
     def _value(self, tree: Json, annotation: Any) -> Any:
         """The value that a tree stands for. Raises TypeError if it is not of the annotated type."""
-        kind, parts = get_origin(annotation) or annotation, get_args(annotation)
+        kind = get_origin(annotation) or annotation
+        parts = get_args(annotation)
         if kind in (Union, UnionType):
             for part in parts[:-1]:
                 try:

@@ -129,7 +129,8 @@ class CacheEntry:
 @torch.no_grad()
 def prepare(query: Query, estimand: Estimand, store: FactorStore) -> None:
     """Fits what a query needs, and keeps its debiased estimates."""
-    cases, planner = list(measures(estimand.terms, rows_in(query, store.declared, Log()))), store.planner_for(())
+    cases = list(measures(estimand.terms, rows_in(query, store.declared, Log())))
+    planner = store.planner_for(())
     modelled = [case for case in cases if not planner.influences(*case, store.options)]
     if len(modelled) < len(cases) or estimand.designs:
         answer(query, estimand, store)

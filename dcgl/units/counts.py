@@ -31,8 +31,11 @@ class Counts(Discrete):
     def sample(self, noise: Tensor) -> Tensor:
         """The search strides away from the guess until it has passed the answer, and then halves what is left."""
         guess = self._guess(noise)
-        shape, noise, probe = guess.shape, noise.expand_as(guess).flatten(), guess.round().clamp(min=0).flatten()
-        short, enough = torch.full_like(probe, -1), torch.where(probe.isfinite(), torch.inf, probe)
+        shape = guess.shape
+        noise = noise.expand_as(guess).flatten()
+        probe = guess.round().clamp(min=0).flatten()
+        short = torch.full_like(probe, -1)
+        enough = torch.where(probe.isfinite(), torch.inf, probe)
         unsure = probe.isfinite().nonzero()[:, 0]
         unit, probe = taken(self, shape, unsure), probe[unsure]
         for turn in range(MAX_PROBES):

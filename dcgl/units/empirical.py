@@ -61,7 +61,8 @@ class Empirical(Continuous):
 def centred(knots: Tensor, quantiles: Tensor) -> Tensor:
     """The quantiles, moved so that the shape has mean 0. The knots run from under 0 to over it."""
     slopes = quantiles.diff() / knots.diff()
-    mass, moment = below(knots).diff(), -log_density(knots).exp().diff()
+    mass = below(knots).diff()
+    moment = -log_density(knots).exp().diff()
     inner = ((quantiles[..., :-1] - slopes * knots[:-1]) * mass + slopes * moment).sum(-1)
     reach = knots[[0, -1]].abs()
     growth = ((0.5 - reach).exp() * below(1 - reach) - below(-reach)) * knots.new_tensor([-1, 1])

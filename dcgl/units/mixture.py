@@ -33,7 +33,8 @@ class Mixed(Ranked):
 
     def draw(self, noise: Tensor) -> Tensor:
         """The rank picks a part, and what is left of it serves as that part's noise."""
-        rank, ends = below(noise), pad(self.weights.cumsum(-1), (1, 0))
+        rank = below(noise)
+        ends = pad(self.weights.cumsum(-1), (1, 0))
         part = piece_of(ends, rank)
         under, over = rank - pick(ends, part), below(-noise) - pick(ends[..., -1:] - ends, part + 1)
         weight = pick(self.weights, part)
@@ -62,7 +63,9 @@ class Mixed(Ranked):
             result, done = self._at_atom(atom, noise, result, done)
         shape, result = result.shape, result.flatten().clone()
         places = (~done).flatten().nonzero()[:, 0]
-        unit, value, noise = taken(self, shape, places), result[places], noise.expand(shape).flatten()[places]
+        unit = taken(self, shape, places)
+        value = result[places]
+        noise = noise.expand(shape).flatten()[places]
         low, high, last = (torch.full_like(value, fill) for fill in (-torch.inf, torch.inf, torch.inf))
         for _ in range(MAX_STEPS):
             gap, step = unit._newton(value, noise)

@@ -22,7 +22,9 @@ class NegativeBinomial(Counts):
     shapes: ClassVar[Mapping[str, tuple[float, float]]] = {"dispersion": (0.0, 0.1)}
 
     def loglk(self, value: Tensor) -> Tensor:
-        count, size, odds = value.clamp(min=0), 1 / self.dispersion, self.rate * self.dispersion
+        count = value.clamp(min=0)
+        size = 1 / self.dispersion
+        odds = self.rate * self.dispersion
         ways = torch.lgamma(count + size) - torch.lgamma(size) - torch.lgamma(count + 1)
         mass = ways + torch.xlogy(count, odds) - (count + size) * odds.log1p()
         return torch.where((value >= 0) & (value == value.round()), mass, -torch.inf)

@@ -65,7 +65,8 @@ class Truncated(Ranked):
             return Mixture((family.weights.log() + masses).softmax(-1), parts).mean
         if family.has_counts:
             ends = self.sample(start.new_tensor(-8.0)), self.sample(start.new_tensor(8.0))
-            first, width = ends[0].ceil(), float((ends[1] - ends[0]).nan_to_num().max())
+            first = ends[0].ceil()
+            width = float((ends[1] - ends[0]).nan_to_num().max())
             if width <= MAX_SUMMED:
                 return sum(((first + k) * self.loglk(first + k).exp() for k in range(int(width) + 1)), 0 * first)
         # A tail that is left whole has no mean if the family has none.

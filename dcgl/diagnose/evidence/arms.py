@@ -92,7 +92,8 @@ class WeightedRows:
     @cached_property
     def strata(self) -> Tensor:
         """A number for each combination of the treatments' values. A dose is cut at quantiles."""
-        weight, strata = self.dataset.weight * self.is_member, torch.zeros_like(self.dataset.fold)
+        weight = self.dataset.weight * self.is_member
+        strata = torch.zeros_like(self.dataset.fold)
         bins = int((self.dataset.count @ self.is_member.double() / ROWS_PER_DOSE_BIN).clamp(2, MAX_DOSE_BINS))
         for name in self.treatments:
             values = self.dataset.values[name].nan_to_num(0)

@@ -34,9 +34,11 @@ def balance(arms: Sequence[WeightedRows]) -> tuple[Balance, ...]:
 
 def _columns(arms: Sequence[WeightedRows]) -> Iterator[tuple[str, Tensor]]:
     """Each number, and an indicator of each named level. What the evidence fixes is left out."""
-    first, is_compared = arms[0], torch.stack([arm.is_member for arm in arms]).any(0)
+    first = arms[0]
+    is_compared = torch.stack([arm.is_member for arm in arms]).any(0)
     for name in covariates_of(arms):
-        values, domain = first.dataset.values[name].nan_to_num(0), first.domain(name)
+        values = first.dataset.values[name].nan_to_num(0)
+        domain = first.domain(name)
         if values[is_compared].min() == values[is_compared].max():
             continue
         if domain.is_categorical:

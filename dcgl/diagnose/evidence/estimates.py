@@ -60,7 +60,8 @@ class Estimators:
 
     def slopes(self) -> dict[t.Measure, float]:
         """The term's derivative with respect to each measure, at the debiased estimates."""
-        values, slopes = {measure: estimate[:1] for measure, estimate in self._debiased.items()}, {}
+        values = {measure: estimate[:1] for measure, estimate in self._debiased.items()}
+        slopes = {}
         for measure, value in values.items():
             step = STEP * (float(value.abs()) or 1.0)
             high, low = self._combined(values | {measure: value + value.new_tensor([step, -step])}).expand(2)

@@ -189,7 +189,8 @@ class AnswerComparisons:
         outcomes = [effect.outcome_label for effect in effects] or [arms[0].stage.nodes[-1]]
         if arms[0].measure.kind == "P":
             outcomes = [listed(show(in_actual_world(event)) for event in arms[0].measure.args)]
-        cause, codes = listed(causes), [arm.level(causes[0]) for arm in arms]
+        cause = listed(causes)
+        codes = [arm.level(causes[0]) for arm in arms]
         levels = tuple(dict.fromkeys(arms[0].decoded(causes[0], code) for code in codes if code is not None))
         if len(causes) == 1 and len(levels) == 2 and None not in codes:
             cause = Effect(cause, levels, self.query.term, None).cause_label

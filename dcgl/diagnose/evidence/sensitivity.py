@@ -189,7 +189,8 @@ class _UniqueParts:
         pairs = list(combinations([name for name in self.names if not self.variables[name].nominal], 2))
         if len(pairs) <= min(MAX_PRODUCTS, room):
             blocks |= {(a, b): blocks[a,][:, :1] * blocks[b,][:, :1] for a, b in pairs}
-        shares, design = weight / weight.sum(), torch.cat([*blocks.values()], 1)
+        shares = weight / weight.sum()
+        design = torch.cat([*blocks.values()], 1)
         design -= shares @ design
         gram = design.T * shares @ design
         inverse = torch.linalg.inv(gram + _RIDGE * torch.eye(len(gram), dtype=gram.dtype, device=gram.device))

@@ -52,7 +52,8 @@ def plot(answer: AnswerData, axes: Axes | None = None, titled: bool = True) -> F
         for cell in cells[len(layout.panels) :]:
             cell.remove()
 
-        handles, labels = list(legend.entries.values()), [text(label, 60, 2) for label in legend.entries]
+        handles = list(legend.entries.values())
+        labels = [text(label, 60, 2) for label in legend.entries]
         if labels and axes:
             cells[0].legend(handles, labels)
         elif labels:
@@ -71,7 +72,8 @@ def _cells(axes: Axes | None, rows: int, columns: int, height: float) -> tuple[F
     if axes is None:
         figure = Plot(figsize=(WIDTH, rows * height), layout="constrained")
         return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
-    root, spec = axes.get_figure(root=True), axes.get_subplotspec()
+    root = axes.get_figure(root=True)
+    spec = axes.get_subplotspec()
     assert root is not None
     if rows * columns == 1:
         return root, [axes]

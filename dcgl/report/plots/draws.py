@@ -31,7 +31,8 @@ def draws(axes: Axes, points: PlotPoints, label: str, legend: Legend) -> None:
     whole = f"draws, pooled over {len(points):,} points" if names else "draws"
     titles = [part.place(names) + (" ×" if part.flagged.any() else "") for part in parts] if len(parts) > 1 else [whole]
 
-    histogram, counts = points.caption.histograms.get(label), _tally(series)
+    histogram = points.caption.histograms.get(label)
+    counts = _tally(series)
     binned = histogram if histogram and histogram.width else None
     if counts is not None or len(series) <= 2:
         for title, colour in zip(titles, shades, strict=True):
@@ -73,7 +74,8 @@ def _bars(
     seen = dict(zip(histogram.at, histogram.heights, strict=True)) if histogram else {}
     levels = [*dict.fromkeys([*(level for level, _ in counts.most_common()), *seen])][:MAX_BARS]
     levels = [level for level in seen if level in levels] if seen.keys() >= set(levels) else sorted(levels)
-    x, width = np.arange(len(levels), dtype=float), 0.64 / len(series)
+    x = np.arange(len(levels), dtype=float)
+    width = 0.64 / len(series)
     if seen:
         data_bars(axes, Histogram(tuple(levels), tuple(seen.get(level, 0.0) for level in levels)), legend, x)
     for index, (column, colour) in enumerate(zip(series, shades, strict=True)):

@@ -66,7 +66,8 @@ def curve(
     axes: Axes, x: Floats, points: PlotPoints, limits: tuple[float, float], legend: Legend, colour: Any = None
 ) -> None:
     """The values as a line, with their interval, band and bounds. `colour` sets one series apart from others."""
-    interval, bounds = points.interval.clip(*limits), points.bounds.clip(*limits)
+    interval = points.interval.clip(*limits)
+    bounds = points.bounds.clip(*limits)
     dense = len(points) > 2000
     if not np.isnan(bounds).all():
         outline = {"edgecolor": colour, "facecolor": "none"} if colour else {}
@@ -90,7 +91,8 @@ def curve(
 
 def value_axis(axes: Axes, points: PlotPoints, limits: tuple[float, float], upright: bool = True) -> None:
     """Sets up the axis that the values are read on, with a line at no effect."""
-    axis, null = axes.yaxis if upright else axes.xaxis, points.caption.no_effect
+    axis = axes.yaxis if upright else axes.xaxis
+    null = points.caption.no_effect
     (axes.set_ylim if upright else axes.set_xlim)(*limits)
     axis.set_label_text(text(points.caption.quantity, 42 if upright else 70, 3))
     axis.grid(True)

@@ -34,9 +34,11 @@ MAX_CURVE_BINS = 400
 
 def forest(axes: Axes, points: PlotPoints, whole: PlotPoints, names: list[str], legend: Legend) -> None:
     """A line for each result, with its numbers at the right. `whole` is all that shares the scale."""
-    limits, y = extent(whole, points.caption.no_effect), np.arange(len(points), dtype=float)
+    limits = extent(whole, points.caption.no_effect)
+    y = np.arange(len(points), dtype=float)
     bounded = points.answer.verdict == "bounded"
-    interval, bounds = points.interval.clip(*limits), points.bounds.clip(*limits)
+    interval = points.interval.clip(*limits)
+    bounds = points.bounds.clip(*limits)
     if not np.isnan(bounds).all():
         axes.barh(y, bounds[1] - bounds[0], 0.5, bounds[0], **BOUNDS, zorder=2.2 if bounded else 1)
         note_bounds(points, legend)
@@ -59,7 +61,8 @@ def forest(axes: Axes, points: PlotPoints, whole: PlotPoints, names: list[str], 
     axes.set_yticks(y, [text(", ".join(show_cell(result.at[name]) for name in names), 28) for result in points.results])
     label = text(", ".join(points.axis(name).label for name in names), 14, 3)
     axes.set_ylabel(label, rotation=0, ha="right", va="center", labelpad=8)
-    beside, number = axes.secondary_yaxis("right"), numbers_of(whole.results)
+    beside = axes.secondary_yaxis("right")
+    number = numbers_of(whole.results)
     beside.set_ticks(y, [text(in_figures(result, number), 44) for result in points.results])
     for labelled, edge in ((axes, "left"), (beside, "right")):
         labelled.tick_params(axis="y", length=0, pad=6)
@@ -79,7 +82,8 @@ def shares(axes: Axes, points: PlotPoints, whole: PlotPoints, names: list[str], 
 def curves(axes: Axes, points: PlotPoints, whole: PlotPoints, names: list[str], legend: Legend) -> None:
     """Along the first variable, a curve for each value of the second. A density stands over the data's histogram."""
     along, *others = names
-    histogram, limits = points.caption.histograms.get(along), extent(whole)
+    histogram = points.caption.histograms.get(along)
+    limits = extent(whole)
     if histogram:
         data_bars(axes, histogram, legend)
         limits = 0.0, max(limits[1], 1.05 * max(histogram.heights))
@@ -98,7 +102,8 @@ def strands(axes: Axes, points: PlotPoints, whole: PlotPoints, names: list[str],
     """Along the first variable, a thin curve for each row of the second, and their mean."""
     along, row = names
     rows = [part.sorted_by(along) for part in points.split([row])]
-    x, shown = np.array(rows[0].at(along), dtype=float), [rows[index] for index in spaced(len(rows), MAX_STRANDS)]
+    x = np.array(rows[0].at(along), dtype=float)
+    shown = [rows[index] for index in spaced(len(rows), MAX_STRANDS)]
     lines = axes.plot(x, np.array([part.value for part in shown]).T, color=BLUE, linewidth=0.5, alpha=0.3)
     legend.add("each row" if len(shown) == len(rows) else f"{len(shown)} of the {len(rows):,} rows", lines[0])
     mean = np.ma.masked_invalid([part.value for part in rows]).mean(0)
@@ -135,12 +140,15 @@ def heat_map(
     low, high = (scale.min(), scale.max()) if len(scale) else (0.0, 1.0)
     null = points.caption.no_effect
     if layer == "width":
-        label, shades, norm = f"width of the {interval_label(points)}", "Greys", Normalize(0, 1.25 * high)
+        label = f"width of the {interval_label(points)}"
+        shades = "Greys"
+        norm = Normalize(0, 1.25 * high)
     else:
         label = points.caption.quantity if layer == "value" else f"{points.caption.quantity}: {layer}"
         shades, norm = "viridis", Normalize(low, high)
         if null is not None and low < null < high:
-            shades, norm = "PuOr_r", CenteredNorm(null, max(high - null, null - low))
+            shades = "PuOr_r"
+            norm = CenteredNorm(null, max(high - null, null - low))
     mesh = axes.pcolormesh(x, y, cells, shading="nearest", cmap=shades, norm=norm, rasterized=True)
     bar = axes.figure.colorbar(mesh, ax=axes, location="top", label=text(label, 40, 3), aspect=28)
     bar.outline.set_visible(False)
