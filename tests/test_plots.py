@@ -89,6 +89,13 @@ def test_an_endless_interval_ends_in_an_arrow():
     assert lines(axes, marker="<") == []
 
 
+def test_a_sweep_over_many_rows_has_a_curve_for_each_and_their_mean():
+    figure = answer({"t": range(5), "r": range(20)}, lambda t, r: around(t + r), kinds={"r": "row"}).plot()
+    assert len(lines(figure.axes[0], linewidth=0.5)) == 20
+    assert lines(figure.axes[0], linewidth=2) == [[[t, t + 9.5] for t in range(5)]]
+    assert {"each row", "mean of the rows"} <= set(texts(figure))
+
+
 def test_a_long_sweep_over_rows_is_ranked_small_and_keeps_its_extremes_and_flags():
     values = np.random.default_rng(0).normal(size=30_000)
     answered = answer({"r": range(30_000)}, lambda r: around(values[r], flags=("x",) * (r == 7)), kinds={"r": "row"})
