@@ -23,7 +23,7 @@ class Diagram:
     lags: tuple[t.Lag, ...] = ()
     """The nodes that are another's earlier value. They keep the diagram acyclic, as other tools need."""
     lagged: tuple[tuple[str, str, str], ...] = ()
-    """In a picture, arrows take their place: each is a cause, its effect, and a label such as `lag 1, 2`."""
+    """The arrows that stand for `lags` in a picture: each is a cause, its effect, and a label such as `lag 1, 2`."""
 
     @classmethod
     def of(cls, graph: Graph, order: Iterable[str] = (), queries: Iterable[Query] = ()) -> "Diagram":

@@ -19,7 +19,7 @@ _ROLES = {
     "latent": "latent", "unobserved": "latent", "exposure": "exposure", "treatment": "exposure", "outcome": "outcome",
     "adjusted": "adjusted", "selected": "selected",
 }  # fmt: skip
-"""By the attribute that gives each."""
+"""The role that each attribute of a node gives it."""
 _NO = ("no", "false", "0")
 _KINDS = {(False, True): "->", (True, False): "<-", (True, True): "<->", (False, False): "--"}
 
@@ -31,6 +31,8 @@ def edge_kind(tail: str, head: str) -> str:
 
 @dataclass
 class Drawing:
+    """The nodes and edges of a graph file, each with its place in the text. `diagram` checks them."""
+
     source: Source
     log: Log
     nodes: dict[str, Span] = field(default_factory=dict)
@@ -116,7 +118,8 @@ class Drawing:
             raise error("cycle", span, f"the arrows form a cycle: {' -> '.join(cycle)}", hint)
 
     def _warn_of_adjustments(self) -> None:
-        """dcgl chooses what to adjust for, so these marks do no harm here. They did wherever they were followed."""
+        """Warns of a node marked `adjusted` that the exposure affects. dcgl ignores the mark, but an analysis that
+        followed it was biased."""
         exposures, outcomes = self.having("exposure"), self.having("outcome")
         affected = closure(exposures, self._neighbours(upstream=False).__getitem__).difference(exposures, outcomes)
         causes = closure(outcomes, self._neighbours(upstream=True).__getitem__)

@@ -27,7 +27,7 @@ def _grammar(name: str, addition: str) -> Lark:
 
 
 def parse(source: Source, language: str, title: str | None = None, addition: str = "") -> Tree:
-    """By the grammar of this name. A dialect has its own title, and adds rules."""
+    """Parses by the grammar file of `language`. A dialect has its own `title` in errors, and an `addition` of rules."""
     grammar = _grammar(language, addition)
     try:
         return grammar.parse(source.text)
