@@ -1,4 +1,4 @@
-"""Stored columns as numbers, dates or levels. This decides which, and `*_cells` read each kind."""
+"""Stored columns as numbers, dates or levels. This decides which, and the `*_cells` modules read each kind."""
 
 from dataclasses import dataclass, field, replace
 

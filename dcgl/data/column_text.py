@@ -26,7 +26,7 @@ class Column:
     values: Floats
     """Numbers, days, or the hashes of levels. NaN is a missing cell."""
     domain: Domain = NUMBER
-    """That of its levels if it is text. Otherwise only `NUMBER` or `DATE`."""
+    """For text, the domain of its levels. Otherwise only `NUMBER` or `DATE`."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class ColumnText:
     name: str
     span: Span
     rows: Indices
-    """Of the sheet: the chosen rows, or some of them."""
+    """Indices into the sheet: the chosen rows, or some of them."""
     marks: set[t.Level]
     """What stands for a missing cell."""
     missing: tuple[t.Level, ...] | None

@@ -111,7 +111,7 @@ class CellGrid:
 
     @staticmethod
     def _empty_rows(rows: Indices, columns: list[Stored]) -> Indices:
-        """Those of the rows that have nothing in these columns."""
+        """The `rows` that have nothing in these columns."""
         for column in columns:
             rows = rows[~(as_floats(pc.binary_length(pc.utf8_trim_whitespace(column.take(rows).array))) > 0)]
         return rows

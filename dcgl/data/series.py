@@ -105,7 +105,7 @@ def _columns(table: Table, name: str) -> Floats:
 
 
 def _residuals(table: Table, name: str, graph: Graph) -> Floats:
-    """Those of least squares on the node's parents and their squares. What that misses only lengthens the blocks."""
+    """Residuals of a regression on the parents and their squares. What it misses only lengthens the blocks."""
     parents = [_columns(table, parent) for parent in graph.nodes[name].parents if parent in table.values]
     present = ~np.isnan(table.values[name])
     design = np.column_stack([np.ones(len(present)), *parents, *(columns[:, :1] ** 2 for columns in parents)])

@@ -12,7 +12,7 @@ from dcgl.diagnostics import Cell, Span, error
 
 MAX_BYTES = 4 * 10**9
 MAX_CELLS = 200 * 10**6
-"""Of the columns that are read."""
+"""Only the cells of the columns that are read count."""
 
 Wanted = Collection[str] | None
 """The names of the columns to read. None stands for all."""
@@ -23,7 +23,7 @@ class Sheet:
     name: str
     header: list[str]
     columns: Mapping[str, Stored]
-    """Those of the wanted columns that were found."""
+    """The wanted columns that were found."""
     rows: Indices
     """Each row's number, for messages: its line in a file, its position in a frame."""
     delimiter: str = ","

@@ -13,7 +13,7 @@ from dcgl.model.graph import Data, Graph, Node
 FEW_LEVELS = 12
 """A numeric column with at most so many values has levels. Set by judgement."""
 FEW_WHOLE_LEVELS = 32
-"""The same for whole numbers."""
+"""A column of whole numbers has levels if it has at most so many values."""
 MAX_ONE_HOT_LEVELS = 64
 """A name with more levels gets sparse effects in place of a column for each. A judgement, with room for the weeks of a
 year and the American states."""
@@ -51,7 +51,7 @@ class Table:
     times: Floats | None = None
     """Each row's time: a number, or if `times_are_dates`, days since 1970."""
     periods: Indices | None = None
-    """The same as whole numbers from 0, which differ by 1 between consecutive periods."""
+    """Each row's period, as whole numbers from 0 which differ by 1 between consecutive periods."""
     times_are_dates: bool = False
     excluded: int = 0
     """How many of the sheet's rows `where` has dropped."""

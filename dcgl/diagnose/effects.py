@@ -18,7 +18,7 @@ from dcgl.planner.phrasing import Phrasing
 from dcgl.stats.conditional import IndependenceTests
 
 MAX_CONTRASTS = 3
-"""Of a cause with many named levels, how many are set against the first."""
+"""How many of a cause's named levels are compared with its first."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from scipy.special import ndtri
 from dcgl.arrays import Flags, Floats, Indices
 
 MAX_LEVELS = 24
-"""Of a discrete column. The last stands for all the rarest."""
+"""The most levels that a discrete column keeps. The last stands for all the rarest."""
 MIN_TRANSFORM_GAIN = 0.02
 """In nats a row, how much nearer to Normal a transformation must bring a column."""
 

@@ -20,7 +20,7 @@ from dcgl.stats.cells import cells_of
 MAX_INTERACTING = 5
 """With more parents, only plain products are tried as interactions; with over twice as many, none."""
 BINS = 512
-"""Of the kernel density estimate."""
+"""How many bins the kernel density estimate has."""
 RIDGE = 3e-5
 MIN_NOISE = 1e-4
 

@@ -43,7 +43,7 @@ class SearchOptions:
 
     @property
     def clauses(self) -> dict[str, str]:
-        """Those of the `data` statement. They replace the knowledge's."""
+        """The clauses of the `data` statement that were given as options. They replace those of the knowledge file."""
         given = {"regime": self.regime, "weight": self.weight, "sheet": self.sheet, "encoding": self.encoding}
         return {name: value for name, value in given.items() if value}
 

@@ -98,7 +98,7 @@ class _State:
     """One end of the move. Tensors are [members or 1, 1, draws], with a last axis for Gumbel noise."""
 
     values: dict[str, Tensor]
-    """Of the roots, and of whatever else a row gives."""
+    """The values of the roots, and of whatever else a row gives."""
     noise: dict[str, Tensor] = field(default_factory=dict)
     """Ranks as Normal scores; or for a node with Gumbel noise, that."""
 

@@ -136,7 +136,7 @@ class Selection:
         return _scaled(summed, 1 / total[0], 1 / total[folds:])
 
     def _picked(self, grid: Grid, pieces: list[Indices], body: Callable[[Indices], Estimate]) -> Estimate:
-        """Of more options than a chunk holds, only a chunk of the best is kept."""
+        """The estimate for the best option. Options are tried a chunk at a time, and the best so far are kept."""
         kind, options = grid.term.kind, body(pieces[0])
         every_label = options.value.new_tensor(grid.labels).expand(len(options.value), -1)
         labels = every_label[:, pieces[0]]

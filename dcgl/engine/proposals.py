@@ -68,7 +68,7 @@ class ImportanceProposal:
 
     @property
     def cost(self) -> int:
-        """That of drawing one particle, in draws of written nodes."""
+        """The cost of drawing one particle, in draws of written nodes."""
         return self.shares.shape[1] * (4 + len(self.dimensions))
 
     def at(self, points: Tensor | slice) -> "ImportanceProposal":

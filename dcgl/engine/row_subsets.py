@@ -34,7 +34,7 @@ WITH_EVIDENCE = 4
 class RowSubset:
     scramble: int
     share: float
-    """Of all the rows. At one over `SCRAMBLES`, the scrambles have every row once between them."""
+    """Its share of all the rows. At one over `SCRAMBLES`, the scrambles have every row once between them."""
 
 
 @dataclass

@@ -26,7 +26,7 @@ class Experiment:
     strata: tuple[str, ...]
     """The covariates that are held fixed, of any district. They come before all other nodes."""
     held: tuple[str, ...]
-    """Those of them that are in this district."""
+    """The fixed covariates that are in this district."""
     members: tuple[str, ...]
     """The rest of the district, in causal order."""
 

@@ -10,7 +10,7 @@ BATCH_COLUMNS = 2048
 """Small programs are solved side by side as one, up to this size, since a call costs more than its solving."""
 TOLERANCE = 1e-9
 LEAST_WEIGHT = 1e-6
-"""Of a constraint, so that one with no data behind it still costs something to break."""
+"""The least weight of a constraint, so that one with no data behind it still costs something to break."""
 
 
 @dataclass(frozen=True)

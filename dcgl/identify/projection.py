@@ -53,7 +53,7 @@ class Admg:
         return frozenset(closure(names, lambda name: _among(self.parents[name], within)))
 
     def ancestors_among(self, names: Nodes, some: Nodes) -> Nodes:
-        """Those of some nodes that are ancestors of these, by any path. The search goes no further back than they."""
+        """The nodes in `some` that are ancestors of `names`. The search stops at the earliest of `some`."""
         first = min(map(self.order.__getitem__, some), default=len(self.order))
         order = self.order
         return some & closure(names, lambda name: self.parents[name] if order[name] > first else ())

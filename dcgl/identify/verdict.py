@@ -12,7 +12,7 @@ Gap = Literal["", "coupling", "identity", "latent"]
 distribution under an intervention, or a latent itself."""
 
 REJECTION_LEVEL = 0.001
-"""Of the tests of what an assumption implies. It is low, by judgement, so that chance seldom overrules one."""
+"""The level at which an assumption's implications are tested. It is low, so that chance seldom overrules one."""
 MODEL_HINT = "to take the fitted mechanisms and latents as true, add `assuming model`"
 
 

@@ -120,7 +120,7 @@ def _is_sound(query: Query, faulty: list[Span]) -> bool:
 
 
 def _placed(log: Log, joined_log: Log, joined: JoinedGraph, declarations: list[Span]) -> list[Diagnostic]:
-    """Those of the present text, with those that were found in the joined graph of an earlier one."""
+    """The present text's diagnostics, and those of a graph joined from an earlier text, moved to their new places."""
     both = Log()
     both.add(*log)
     for diagnostic in joined_log:

@@ -63,7 +63,7 @@ class _Context:
     symbols: Symbols
     joined: JoinedGraph | None
     tokens: list[Token]
-    """Those of the statement, up to the cursor."""
+    """The statement's tokens, up to the cursor."""
     accepts: set[str]
     statement: str
 
@@ -90,7 +90,7 @@ class _Context:
         if self.tokens in (["data"], ["import"]) or self.tokens[-2:] == ["rows", "("]:
             written = Syntax("string", (), Span(self.symbols.sources[0]), folder)
             with suppress(OSError, ValueError), scandir(path_beside(written)) as entries:
-                for entry in sorted(entries, key=lambda declaration: declaration.name):
+                for entry in sorted(entries, key=lambda entry: entry.name):
                     suits = entry.name.endswith(".dcg") == (self.tokens == ["import"])
                     if (entry.is_dir() or suits) and not entry.name.startswith("."):
                         yield Offer(entry.name + "/" * entry.is_dir(), "file")

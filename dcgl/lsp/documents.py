@@ -52,7 +52,7 @@ class Documents(LanguageServer):
                     yield Symbols(with_imports(other, self.read))
 
     async def analysis(self, uri: str, again: bool = False) -> Analysis:
-        """That of the present text. One runs at a time, and starts over if the text changes."""
+        """The analysis of the present text. One runs at a time, and starts over if the text changes."""
         async with self._turn:
             while self._is_open(uri):
                 last = self._analyses.get(uri)

@@ -218,7 +218,7 @@ class Graph:
 
     @cached_property
     def joints(self) -> set[tuple[str, ...]]:
-        """Those of the `confounders` that are joint units."""
+        """The groups in `confounders` that are joint units."""
         return {(*node.earlier, name) for name, node in self.nodes.items() if node.earlier} & set(self.confounders)
 
     @cached_property

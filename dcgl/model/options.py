@@ -76,7 +76,7 @@ class Options:
 
 
 def fit_settings(settings: Settings) -> Settings:
-    """Those of a query's settings that call for a fit of its own."""
+    """The settings of a query that call for a fit of its own."""
     return {name: value for name, value in settings.items() if name not in ("seed", "level", "draws")}
 
 

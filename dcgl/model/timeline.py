@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class Timeline:
     times: tuple[float, ...]
-    """That of each period."""
+    """The time of each period."""
     constant: frozenset[str]
     """The nodes that never change within a unit."""
     are_dates: bool = False

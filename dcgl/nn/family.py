@@ -53,7 +53,7 @@ class FamilySpec:
 
     @classmethod
     def of(cls, declared: t.Distribution, values: Tensor | None = None) -> Self:
-        """That of a declared distribution. A Uniform part has no gradient in its bounds: it takes the data's range."""
+        """The family of a declared distribution. A Uniform part takes the data's range: its bounds have no gradient."""
         parts = []
         for part in parts_of(declared):
             if part.family == "Uniform" and values is not None:
@@ -117,7 +117,7 @@ class FamilySpec:
 
     @property
     def limits(self) -> tuple[float, float]:
-        """Of its mean, off any spike."""
+        """The least and greatest values that its mean can have, leaving any spike aside."""
         support = support_of(replace(self.distribution, spike=None))
         return self.mean_limits or (min(piece.low for piece in support), max(piece.high for piece in support))
 

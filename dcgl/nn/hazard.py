@@ -17,7 +17,7 @@ from dcgl.units.hazard import PiecewiseHazard
 from dcgl.units.rounded import Rounded
 
 LEAST_CHANCE = 1e-12
-"""Of an event in a period, and of none. It keeps hazards positive and finite."""
+"""The least probability of an event in a period, and of none. It keeps hazards positive and finite."""
 
 
 class HazardFactor(Factor):

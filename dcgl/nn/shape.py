@@ -33,7 +33,7 @@ class Standardisation:
     centre_scale: float = 1.0
     """With `centre_loc`, what standardises the fitted centre as an input."""
     knots: tuple[Tensor, Tensor] | None = None
-    """Of a flow's fixed first spline: standardised values, [folds, knots], and their normal scores, [knots]."""
+    """The knots of a flow's fixed first spline: standardised values, [folds, knots], and normal scores, [knots]."""
 
     def frame(self, centre: Tensor | None, fold: Tensor) -> Frame:
         """The frame at each fitted centre, for the members whose folds are given."""

@@ -112,7 +112,7 @@ def _measured(term: t.Term) -> tuple[set[str], set[str]]:
 
 
 def _histogram(node: str, study: Study) -> Histogram | None:
-    """Of the rows in which the node was not set. An outlier or a point mass counts in the total, but gets no bin."""
+    """The node's histogram, in the rows where it was not set. An outlier or a point mass is counted, but has no bin."""
     if study.table is None or node not in study.table.values:
         return None
     table, domain = study.table, study.domains[node]

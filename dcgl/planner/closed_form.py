@@ -9,7 +9,7 @@ from dcgl.model.graph import closure
 from dcgl.planner.plan import Closed, Draw, Step
 
 MAX_DEPTH = 100
-"""Of the terms that are rewritten. It keeps within Python's limit on recursion."""
+"""The greatest depth of a term that is rewritten. It keeps within Python's limit on recursion."""
 OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 
 

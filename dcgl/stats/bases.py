@@ -22,7 +22,7 @@ GROUPS = 12
 MAX_FEATURES = 160
 MAX_INDICATORS = 200
 MAX_SWEEPS, SWEEP_TOLERANCE = 100, 1e-7
-"""Of alternating projections. The tolerance is a share of each column's size."""
+"""When alternating projections stop. The tolerance is a share of each column's size."""
 
 
 class Variable:

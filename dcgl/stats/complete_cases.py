@@ -9,7 +9,7 @@ from dcgl.stats.bases import GROUPS, Variable
 from dcgl.stats.design import Design
 
 LEVEL = 0.01
-"""Of the test by which a column is taken to predict missingness."""
+"""The level of the test by which a column is taken to predict missingness."""
 MIN_CHANCE = 0.02
 """The chances are truncated here, so that no row weighs more than 50 others."""
 STEPS = 25

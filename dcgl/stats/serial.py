@@ -42,7 +42,7 @@ def is_serially_dependent(residuals: Floats, values: Floats, contrast: Floats, o
 
 
 def _share_of_descents(column: Floats) -> float:
-    """That of the steps which go the less common way."""
+    """The share of the steps from row to row that go the less common way, up or down."""
     steps = np.diff(column)
     return float(min(np.mean(steps < 0), np.mean(steps > 0)))
 

@@ -15,7 +15,7 @@ from dcgl.units.tensors import LIST, limited, piece_of
 REACH = 4.0
 """A learned spline is the identity beyond this."""
 LIMIT = 5.0
-"""Of the raw numbers of a spline, so that no bin closes and no slope vanishes."""
+"""The bound on a spline's unconstrained parameters, so that no bin closes and no slope vanishes."""
 
 
 class Step(Protocol):

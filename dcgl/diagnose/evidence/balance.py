@@ -10,7 +10,7 @@ from dcgl.estimation.weighted import commonest
 from dcgl.report.evidence import Balance
 
 MAX_LEVELS = 12
-"""Of a covariate's named levels, the commonest get a line each. Set by judgement."""
+"""So many of a covariate's commonest named levels get a line each. Set by judgement."""
 
 
 def balance(arms: Sequence[WeightedRows]) -> tuple[Balance, ...]:

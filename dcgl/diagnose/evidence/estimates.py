@@ -35,7 +35,7 @@ MODEL_REPLICATES = 100
 MODEL_ROWS = 2000
 """They read a sample with about so many rows of the population asked about. Both are set by judgement."""
 STEP = 1e-6
-"""Of a central difference, as a share of the value."""
+"""The step of a central difference, as a share of the value."""
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from dcgl.stats.bases import FEW_VALUES, Variable
 
 # These are set by judgement.
 MAX_RECORDS = 5000
-"""Of a larger arm, a sample gives the benchmarks."""
+"""If an arm has more records, a sample of them gives the benchmarks."""
 MAX_DEGREE = 5
 MAX_PRODUCTS = 66
 ROWS_PER_FEATURE = 10

@@ -34,7 +34,7 @@ class Layout:
     panels: Sequence[tuple[str, Callable[..., None]]]
     """Each panel's title, and what draws it, given `axes` and `legend`."""
     height: float = 3.0
-    """Of one panel, in inches."""
+    """The height of one panel, in inches."""
     columns: int = 2
     note: str = ""
 

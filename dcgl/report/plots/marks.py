@@ -52,7 +52,7 @@ def flags_label(points: PlotPoints) -> str:
 def mark_flagged(
     axes: Axes, x: Floats, y: Floats, points: PlotPoints, legend: Legend, across: int = 40, **style: Any
 ) -> None:
-    """Of marks that would lie on one another, one is drawn: at most so many `across` each axis."""
+    """Marks the flagged points. Where marks would overlap only one is drawn, so each axis has at most `across`."""
     if points.flagged.any():
         places = np.column_stack([x, y])
         known = np.nan_to_num(places)
