@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from harness import DCGL, timed
+from harness import DCGL, measured
 from scipy import signal
 from scipy.special import expit
 
@@ -18,6 +18,7 @@ import dcgl
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 PEER = Path(__file__).with_name("panels_peers.py")
+PEERS = ("csdid", "csdid, without its bootstrap", "pyfixest")
 PANEL = 'data "table.csv" panel id time period\n'
 SERIES = 'data "table.csv" time period\n'
 
@@ -189,9 +190,12 @@ def speed(peers):
         path, model = Path(folder, "table.csv"), Path(folder, "model.dcg")
         table[["id", "period", "first", "t", "y"]].to_csv(path, index=False)
         model.write_text(f"{PANEL}node t\nnode y <- t\nassume parallel(t -> y)\nquery effect = att(t, y)\n")
-        timed("dcgl", [*DCGL, "run", model], repeats=1)
-        for peer in ("csdid", "csdid, without its bootstrap", "pyfixest") if peers else ():
-            timed(peer, [peers, PEER, peer, path], repeats=1)
+        commands = {"dcgl": [*DCGL, "run", model]}
+        commands |= {peer: [peers, PEER, peer, path] for peer in PEERS} if peers else {}
+        for label, command in commands.items():
+            runs = [measured(label, command, threads=1) for _ in range(1 if label == "pyfixest" else 3)]
+            seconds, megabytes = np.median([run.cpu_seconds for run in runs]), max(run.megabytes for run in runs)
+            print(f"{label:30}{seconds:6.1f} CPU seconds{megabytes:7.0f} MB", flush=True)
 
 
 if __name__ == "__main__":
