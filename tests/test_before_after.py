@@ -374,3 +374,48 @@ def test_a_column_that_holds_the_outcomes_lag_is_recognised(rng, nodes, words):
     model = dcgl.parse(f"{CLAUSES}node id, t, before\n{nodes}\nquery q = att(t, y)")
     assert words in model.check(table)["q"].reason
     assert model.check(table.assign(before=rng.normal(size=len(table))))["q"].verdict != "refused"
+
+
+def test_many_periods_do_not_hide_the_noise_of_few_donors(rng):
+    """The period weights can fit every donor's later mean exactly, and yet the donors' mix is noisy."""
+    treated, donors, later = 100, 12, 10
+    widths = []
+    for _ in range(8):
+        table = panel(rng, [90] * treated + [NEVER] * donors, 90 + later)
+        widths.append(half_width(fit(SYNTHETIC, **table).query("event_study(t, y, 0)")))
+    least = 1.96 * np.sqrt(1 / treated + 1 / donors)  # as if each unit's baseline were known
+    assert least < np.mean(widths) < 1.5 * least
+
+
+def test_units_with_times_of_their_own_are_no_donors(rng):
+    table = panel(rng, [4] * 3 + [NEVER] * 9)
+    with pytest.raises(dcgl.DcglError, match="round them to periods"):
+        fit(SYNTHETIC, **table.assign(year=20 * table.year + table.id)).query("att(t, y)")
+
+
+@pytest.mark.parametrize(
+    ("clauses", "nodes", "warnings"),
+    [
+        ("panel id", "node state, t\nnode y <- t, state", {"group-label"}),
+        ("", "node state, year, t\nnode y <- t, state, year", {"group-label"}),
+        ("", "node law, post\nnode t = law * post\nnode y <- t, law, post", {"group-label"}),
+        ("", "node coast, year\nnode t <- coast, year\nnode y <- t", set()),
+        ("", "node untreated, year\nnode t <- untreated, year\nnode y <- t", set()),
+    ],
+)
+def test_every_way_to_name_the_groups_compares_the_same_means(rng, clauses, nodes, warnings):
+    table = panel(rng, [2] * 50 + [NEVER] * 100, periods=3).query("year > 2000")
+    state = table.id // 10
+    table = table.assign(state=state.map("s{}".format), coast=state % 2, law=1 * (state < 5), post=table.year - 2001)
+    model = f'data "d.csv" {clauses} time year cluster state\n{nodes}\nassume parallel(t -> y)'
+    answer = fit(model, **table).query("att(t, y)")
+    assert answer.value == pytest.approx(table.groupby(["law", "post"]).y.mean() @ np.array([1, -1, -1, 1]))
+    assert (codes(answer), answer.flags) == (warnings, ())
+
+
+@pytest.mark.parametrize(("start", "rise", "is_flagged"), [(0.9, 0.4, True), (0.1, -0.4, True), (0.4, 0.4, False)])
+def test_a_trend_that_carries_a_share_past_its_limits_is_flagged(rng, start, rise, is_flagged):
+    table = panel(rng, [1] * 200 + [NEVER] * 200, periods=2)
+    chance = np.where(table.id < 200, start, 0.5 + rise * (table.year - 2000))
+    answer = fit(PLAIN, **table.assign(y=1 * (rng.random(800) < chance))).query("att(t, y)")
+    assert answer.flags == (("extrapolation",) if is_flagged else ())

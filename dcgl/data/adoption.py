@@ -56,6 +56,13 @@ class Adoption:
         least, greatest = np.fmin.reduceat(values, firsts), np.fmax.reduceat(values, firsts)
         return values if (least < greatest).any() else least[self.unit]
 
+    def is_decided_by(self, values: Floats) -> bool:
+        """Whether all the rows that share a value are of units with one start. Only units seen untreated count."""
+        rows = np.flatnonzero(np.isfinite(self.last_untreated)[self.unit] & ~np.isnan(values))
+        _, first, level = np.unique(values[rows], return_index=True, return_inverse=True)
+        start = self.start[self.unit[rows]]
+        return len(first) > 1 and bool((start == start[first][level]).all())
+
     def cells(self, rows: Indices) -> Indices:
         """For rows of units that are ever treated, a number from 0 for each pair of a cohort and a period."""
         pairs = self.start[self.unit[rows]] * (self.periods[-1] + 1) + self.period[rows]
@@ -111,11 +118,23 @@ class Adoption:
 def _units(table: Table, graph: Graph, treatment: str) -> Floats:
     """A code for each row's unit: from `panel`, else from the treatment's parents, else from `cluster`.
 
-    Where there is none of these, the table is one unit.
+    `cluster` goes before parents that only sway the treatment. Where there is none of these, the table is one unit.
     """
     if table.panel is not None:
         return table.panel
+    clusters = table.clusters if graph.data and graph.data.cluster else None
     if names := [name for name in group_nodes(graph, treatment) if name in table.values]:
         columns = np.nan_to_num(np.column_stack([table.values[name] for name in names]), nan=np.inf)
-        return np.unique(columns, axis=0, return_inverse=True)[1].ravel().astype(float)
-    return table.clusters if graph.data and graph.data.cluster and table.clusters is not None else 0 * table.counts
+        groups = np.unique(columns, axis=0, return_inverse=True)[1].ravel().astype(float)
+        if clusters is None or _are_treated_whole(groups, table, treatment):
+            return groups
+    return 0 * table.counts if clusters is None else clusters
+
+
+def _are_treated_whole(groups: Floats, table: Table, treatment: str) -> bool:
+    """Whether the groups recur over time, and the rows of a group and period all have one treatment."""
+    assert table.periods is not None
+    cells, values = groups * (table.periods.max() + 1) + table.periods, table.values[treatment]
+    cells, groups, values = (column[~np.isnan(values)] for column in (cells, groups, values))
+    _, first, cell = np.unique(cells, return_index=True, return_inverse=True)
+    return len(first) > len(np.unique(groups)) and bool((values == values[first][cell]).all())

@@ -238,6 +238,20 @@ CHECKS = {
         "for them the trend is extrapolated; leave out a parent that only tells treated units from the others",
         assumption="extrapolation: the untreated trend holds for covariates that only treated units have",
     ),
+    "group-label": Check(
+        "group-label",
+        0,
+        "{node} says when or whether a unit is treated, so its groups get a level of their own and no trend",
+        "that is what a difference in differences assumes; to silence this, leave {node} out of the outcome's parents",
+        is_flag=False,
+        assumption="common trend: the groups of {node} would change alike untreated",
+    ),
+    "impossible-mean": Check(
+        "extrapolation",
+        0,
+        "carried over from the other units, the untreated outcome has a mean that is under 0, or a share over 1",
+        "near such a limit, units cannot change by equal amounts; compare units at like levels, or assume it of a log",
+    ),
     "disagrees": Check(
         "graph-disagrees",
         0,

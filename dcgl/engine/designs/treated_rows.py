@@ -28,6 +28,7 @@ from dcgl.estimation.panel.two_way import TwoWayFit, with_autocorrelation
 from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode, evaluate, evaluate_on
+from dcgl.model.domains import Domain
 from dcgl.model.printer import show
 from dcgl.nn.seeds import generator, normal
 from dcgl.planner.designs.treated_means import ImputedMean, ParallelTrends, TreatedMean, is_since
@@ -56,6 +57,8 @@ class TreatedRows:
     """The values of the outcome for which `panel.outcome` is 0 and 1."""
     chance_recorded: Floats | None = None
     """[rows]: that of having the outcome and its parents, given the covariates."""
+    group_labels: tuple[str, ...] = ()
+    """The covariates that only name a cohort or a part of one. The units' effects stand for them."""
     _columns: dict[t.Term, Floats] = field(default_factory=dict)
 
     @classmethod
@@ -79,6 +82,8 @@ class TreatedRows:
         domain, outcome = study.domains[design.outcome], rows.column(design.outcome)
         low, high = map(encode, domain.levels) if len(domain.levels) == 2 else (0.0, 1.0)
         columns = {name: (rows.column(name), study.domains[name]) for name in design.covariates}
+        labels = tuple(name for name, column in columns.items() if rows._is_group_label(name, *column))
+        columns = {name: column for name, column in columns.items() if name not in labels}
         is_lacking = np.isnan([outcome, *(values for values, _ in columns.values())]).any(0)
         if design.outcome in table.set_in:
             is_lacking |= table.set_in[design.outcome][adoption.order]
@@ -94,11 +99,16 @@ class TreatedRows:
         # A fit is several times the size of the table, so beside the main one only the last is kept.
         main, early = fit(0), lru_cache(1)(fit)
         if isinstance(main, SyntheticFit) and not main.is_covered.any():
-            needs = f"2 periods before a treatment, and {LEAST_DONORS} untreated units that have no long gap"
-            raise error(
-                "no-untreated-rows", design.span, f"{design.assumption} needs {needs}", "with fewer, assume parallel"
-            )
-        return replace(rows, panel=panel, imputer=lambda lead: early(lead) if lead else main, levels=(low, high))
+            needs = f"2 periods before a treatment, and {LEAST_DONORS} untreated units that lack few periods"
+            hint = "with fewer, assume parallel; if each unit has times of its own, round them to periods"
+            raise error("no-untreated-rows", design.span, f"{design.assumption} needs {needs}", hint)
+        rows = replace(rows, panel=panel, levels=(low, high), group_labels=labels)
+        return replace(rows, imputer=lambda lead: early(lead) if lead else main)
+
+    def _is_group_label(self, name: str, values: Floats, domain: Domain) -> bool:
+        """A trend for each such group would leave no row anything to be compared with."""
+        is_label = domain.nominal or len(domain.levels) == 2 or name in self.dataset.cluster_nodes
+        return is_label and self.panel.adoption.is_decided_by(values)
 
     def column(self, name: str) -> Floats:
         """A node's values, in the panel's order. A covariate that no unit shows to change holds in all its rows."""
@@ -165,7 +175,15 @@ class TreatedRows:
         checks["placebo", ""] = float(are_few)
         checks["clusters", ""] = float(compared < FEW_CLUSTERS or (are_few and not panel.is_nested))
         checks["unlike", ""] = sum(float(shares[here] @ imputation.is_extrapolated) for here, imputation in imputations)
+        checks["impossible-mean", ""] = float(self._is_impossible(shares, imputations))
+        checks |= {("group-label", name): 1.0 for name in self.group_labels}
         return self._as_estimate(value, moves, checks)
+
+    def _is_impossible(self, shares: Floats, imputations: list[tuple[Flags, Imputation]]) -> bool:
+        """Whether the mean untreated outcome is under 0 although no outcome is, or over 1 although all are shares."""
+        mean = sum(shares[here] @ imputation.values for here, imputation in imputations)
+        least, greatest = np.nanmin(self.panel.outcome), np.nanmax(self.panel.outcome)
+        return bool(least >= 0 and (mean < -1e-6 * greatest or greatest <= 1 < mean - 1e-6))
 
     def _smoothed_rows_of(self, term: TreatedMean) -> WeightedRows | None:
         """Where the evidence gives continuous nodes exact values, the rows near them, if there are enough."""

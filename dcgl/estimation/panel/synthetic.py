@@ -18,10 +18,14 @@ from dcgl.stats.convex_weights import convex_weights
 
 LEAST_DONORS = 3
 """So that each placebo still has two donors to mix."""
+LEAST_SEEN = 0.5
+"""The share of the periods that a donor must have, since the others are interpolated. Set by judgement."""
 MAX_PLACEBOS = 100
 """With so many, the standard error is itself known to within 7%."""
 MAX_POOL = 1000
 """Placebos draw on so many donors, beyond which more hardly help."""
+FOLDS = 10
+"""Of the donors, for cross-fitting the weights of the periods. Set by judgement."""
 SLIGHT_RIDGE = 1e-4
 """As a share of the noise's variance. It only makes the weights unique."""
 CLOSER_RIDGE = 0.1
@@ -54,14 +58,26 @@ class Donors:
         return convex_weights(self.paths[:, : self.before].T, path[: self.before], ridge)
 
     @cached_property
-    def placebo_errors(self) -> Floats:
-        """[placebos, periods]: by how much the synthetic control from the other donors misses each of some donors."""
-        errors = []
+    def held_out_period_weights(self) -> Floats:
+        """[donors, periods]: those fitted without each donor's fold. Many periods fit few donors' noise exactly."""
+        fold = np.arange(len(self.paths)) % FOLDS
+        fits = [Donors(self.paths[fold != held_out], self.before).period_weights for held_out in np.unique(fold)]
+        return np.array(fits)[fold]
+
+    @cached_property
+    def placebo_gaps(self) -> Floats:
+        """[placebos, periods]: the mix of the other donors, less each of some donors."""
+        gaps = []
         for donor, path in enumerate(self.paths[:MAX_PLACEBOS]):
             others = Donors(np.delete(self.paths[:MAX_POOL], donor, 0), self.before)
-            gap = others.unit_weights(path, 1) @ others.paths - path
-            errors.append(gap - gap @ others.period_weights)
-        return np.array(errors)
+            gaps.append(others.unit_weights(path, 1) @ others.paths - path)
+        return np.array(gaps)
+
+    @cached_property
+    def placebo_errors(self) -> Floats:
+        """[placebos, periods]: by how much their synthetic controls miss them, which is a gap less its earlier mean."""
+        gaps = self.placebo_gaps
+        return gaps - (gaps * self.held_out_period_weights[: len(gaps)]).sum(1, keepdims=True)
 
 
 @dataclass(frozen=True)
@@ -93,7 +109,7 @@ class Cohort:
         donors, path = self.donors, self.shares @ self.paths
         early = donors.paths[:, : donors.before].T
         misfits = np.r_[
-            (early @ convex_weights(early, path, 0) - path).std(), donors.placebo_errors[:, : donors.before].std(1)
+            (early @ convex_weights(early, path, 0) - path).std(), donors.placebo_gaps[:, : donors.before].std(1)
         ]
         of_cohort, *placebos = np.log(misfits.clip(SLIGHT_RIDGE * sqrt(donors.noise)))
         statistic = (of_cohort - np.mean(placebos)) / (np.std(placebos, ddof=1) * sqrt(1 + 1 / len(placebos)) + 1e-12)
@@ -118,7 +134,8 @@ class SyntheticFit:
         is_seen = ~np.isnan(self.paths)
         columns = np.arange(self.periods)
         longest_gap = (columns - np.maximum.accumulate(np.where(is_seen, columns, -1), 1)).max(1, initial=0)
-        self.donor_units = np.flatnonzero(is_donor & is_seen.any(1) & (longest_gap <= max(2, self.periods // 5)))
+        is_dense = (is_seen.sum(1) >= max(1, LEAST_SEEN * self.periods)) & (longest_gap <= max(2, self.periods // 5))
+        self.donor_units = np.flatnonzero(is_donor & is_dense)
         self.before = np.searchsorted(adoption.periods, adoption.start - lead)
         """[units]: how many periods precede each one's treatment."""
         self.first = (~is_seen).cumprod(1).sum(1)
@@ -146,7 +163,7 @@ class SyntheticFit:
         return cohorts
 
     def impute(self, rows: Indices, coefficients: Floats, are_few: bool) -> Imputation:
-        """Placebos include the donors' noise. Otherwise its influence is that of the jackknife with fixed weights."""
+        """Placebos include the donors' noise. Otherwise its influence is that of their cross-fitted residuals."""
         panel, unit, values = self.panel, self.panel.adoption.unit[rows], np.zeros(len(rows))
         influence, loadings = np.zeros(len(self.donor_units)), np.zeros((len(self.donor_units), self.periods))
         parts, bias = [], 0.0
@@ -155,12 +172,12 @@ class SyntheticFit:
             column = panel.column[rows[here]] - cohort.first
             values[here] = cohort.synthetic[np.searchsorted(cohort.units, unit[here]), column]
             contrast = np.bincount(column, coefficients[here], donors.paths.shape[1])
+            held_out = contrast - contrast.sum() * donors.held_out_period_weights
+            influence += cohort.weights * ((donors.paths - cohort.weights @ donors.paths) * held_out).sum(1)
             contrast -= contrast.sum() * donors.period_weights
-            changes = donors.paths @ contrast
-            influence += cohort.weights * (changes - cohort.weights @ changes)
             loadings[:, cohort.first :] += np.outer(cohort.weights, contrast)
             closer = donors.unit_weights(cohort.shares @ cohort.paths, len(cohort.units), CLOSER_RIDGE)
-            bias += float((cohort.weights - closer) @ changes)
+            bias += float((cohort.weights - closer) @ donors.paths @ contrast)
             parts.append((here, column, donors))
 
         def errors(mask: Flags) -> Floats:
