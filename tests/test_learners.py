@@ -14,7 +14,7 @@ from scipy.special import expit
 
 import dcgl
 from dcgl.estimation.glm import GlmProblem
-from dcgl.estimation.learners.mixed_model import MixedModel
+from dcgl.estimation.learners.mixed_model import EffectsDesign, MixedModel
 from dcgl.estimation.learners.registry import LEARNERS
 from dcgl.model.arithmetic import encode
 from dcgl.model.options import CONDITIONERS, LEARNER_CLASSES
@@ -82,16 +82,16 @@ def test_crossed_random_effects_are_the_ridge_fit_on_their_indicators(rng):
     columns = torch.tensor(np.stack([rng.integers(12, size=200), rng.integers(12, 21, size=200)]))
     values = torch.stack([torch.ones(200).double(), design[:, 0]])  # The second set of effects are slopes.
     indicators = (torch.nn.functional.one_hot(columns, 21) * values[..., None]).sum(0)[:, :20]
-    weight, ridge, zeros = (
-        torch.tensor(rng.random(200)),
-        torch.tensor(0.5 + rng.random(23)),
-        torch.zeros(1, 23).double(),
-    )
-    dense = GlmProblem(torch.cat([design, indicators], 1), target, BINARY, ridge, zeros).solve(
-        weight[None], zeros[None]
-    )
-    mixed = MixedModel(GlmProblem(design, target, BINARY, ridge[:3], zeros[:, :3]), columns, 20, values)
-    assert torch.allclose(mixed.solve(weight, zeros, ridge), dense.coefficients[0], atol=1e-4)
+    weight, ridge = torch.tensor(rng.random(200)), torch.tensor(0.5 + rng.random(25))
+    means, zeros = torch.tensor(rng.normal(size=(20, 2))), torch.zeros(1, 25).double()
+    whole = GlmProblem(torch.cat([design, indicators @ means, indicators], 1), target, BINARY, ridge, zeros)
+    fixed = GlmProblem(design, target, BINARY, ridge[:3], zeros[:, :3])
+    mixed = MixedModel(fixed, EffectsDesign(columns, 20, values), means)
+    expected = whole.solve(weight[None], zeros[None]).coefficients[0]
+    assert torch.allclose(mixed.solve(weight, zeros, ridge), expected, atol=1e-4)
+    information = whole.design.T * weight @ whole.design + ridge.diag()
+    step = mixed.steps(weight[:, None], ridge, torch.ones(1, 1, 25).double())[0, 0]
+    assert information @ step == pytest.approx(1, abs=1e-4)
 
 
 @pytest.mark.parametrize("clause", ["", 'data "stores.csv" cluster store'])

@@ -3,12 +3,15 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from conftest import assert_near
 from scipy.optimize import minimize
 from scipy.special import expit, logsumexp
 
 import dcgl
 from dcgl.diagnostics import DcglError
+from dcgl.estimation.learners.level_screening import has_effects
+from dcgl.estimation.missing.stochastic_em import PILOT_RECORDS
 
 LINEAR = "set conditioner = linear\n"
 CONFOUNDED = "node x\nnode t <- x\nnode y <- t, x\n"
@@ -53,8 +56,9 @@ def maximum_likelihood_effect(frame):
     return best[5], 1e-3 * np.linalg.inv(hessian)[5, 5] ** 0.5
 
 
-def test_a_confounder_that_is_missing_by_the_outcome(rng):
-    frame = hidden(rng, confounded(rng, 3000), "x")
+@pytest.mark.parametrize("rows", [3000, 2 * PILOT_RECORDS + 100])
+def test_a_confounder_that_is_missing_by_the_outcome(rng, rows):
+    frame = hidden(rng, confounded(rng, rows), "x")
     answer, dropped = (ask(LINEAR + CONFOUNDED, each, "ate(t, y)") for each in (frame, frame.dropna()))
     effect, error = maximum_likelihood_effect(frame)
     assert_near(answer, 2, widest=0.3)
@@ -63,6 +67,16 @@ def test_a_confounder_that_is_missing_by_the_outcome(rng):
     assert dropped.interval[1] < 2
     assert answer.verdict == "assumed"
     assert f"missing at random: x ({frame['x'].isna().sum():,} cells)" in answer.assumptions
+
+
+def test_the_imputations_of_a_row_are_no_evidence_that_its_store_has_an_effect(rng):
+    frame = hidden(rng, confounded(rng, 1000).assign(store=rng.integers(200, size=1000)), "x")
+    dataset = dcgl.parse(f"{LINEAR}node x, store\nnode t <- x\nnode y <- t, x, store").fit(frame).store.dataset
+    noise = torch.tensor(rng.normal(size=(1000, 1)))[dataset.distinct_of_record]
+    effects = torch.tensor(rng.normal(size=(200, 1)))[dataset.values["store"].long()]
+    for residuals, expected in (noise, False), (noise + effects, True):
+        scores, rows = dataset.weight[:, None] * residuals, torch.arange(len(dataset))
+        assert has_effects(dataset.values["store"], scores, rows, dataset) == expected
 
 
 @pytest.mark.parametrize("twins", ["node x, w", "node x\nnode w <- x", "node w\nnode x <- w"])

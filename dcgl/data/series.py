@@ -94,7 +94,7 @@ def _columns(table: Table, name: str) -> Floats:
     present = ~np.isnan(values)
     columns = values[:, None]
     if domain and domain.date:
-        columns = np.column_stack([values, calendar_columns(np, np.nan_to_num(values))])
+        columns = np.column_stack([values, *calendar_columns(np, np.nan_to_num(values))])
     elif domain and domain.nominal:
         columns = 1.0 * (columns == commonest(values[present])[:MAX_INDICATORS])
     weight = (table.weights * present)[:, None] + 1e-300

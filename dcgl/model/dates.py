@@ -7,10 +7,10 @@ zone after it is ignored. A time with no date is on day 0.
 import re
 from calendar import monthrange
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from math import copysign, inf, tau
 from typing import Any
 
@@ -218,15 +218,22 @@ def _fields(text: str) -> dict[str, tuple[str, str, str]]:
     return dict.fromkeys(("dmy", "mdy", "ymd"), (year, month, day))
 
 
-def calendar_columns(xp: Any, days: Any) -> Any:
-    """Along a new last axis: indicators of the weekday, month and hour, and Fourier terms of the year and the day.
+def calendar_columns(xp: Any, days: Any, places: Iterable[int] | None = None) -> list[Any]:
+    """Indicators of the weekday, month and hour, and Fourier terms of the year and the day; or those at `places`.
 
     Saved fits refer to these columns by their places, so a new one goes last.
     """
-    parts = {name: date_part(xp, name, days) for name in CYCLES}
-    indicators = [xp.ones_like(days) * (parts[name] == value) for name, values in CYCLES.items() for value in values]
-    angles = [tau * (days / period % 1) for period in _FOURIER_PERIODS]
-    return xp.stack([*indicators, *map(xp.sin, angles), *map(xp.cos, angles)], -1)
+    part = cache(lambda name: date_part(xp, name, days))
+
+    def indicator(name: str, value: int) -> Any:
+        return xp.ones_like(days) * (part(name) == value)
+
+    def harmonic(wave: Callable[[Any], Any], period: float) -> Any:
+        return wave(tau * (days / period % 1))
+
+    columns = [partial(indicator, name, value) for name, values in CYCLES.items() for value in values]
+    columns += [partial(harmonic, wave, period) for wave in (xp.sin, xp.cos) for period in _FOURIER_PERIODS]
+    return [columns[place]() for place in (range(len(columns)) if places is None else places)]
 
 
 def date_part(xp: Any, name: str, days: Any) -> Any:

@@ -147,24 +147,21 @@ class Encoding(nn.Module):
         )
 
     def forward(self, values: Tensor) -> Tensor:
-        """The columns of float64 values, along a new last axis."""
-        columns = values[..., None]
-        if self.is_indexed:
-            columns = INDEX_STEP * self.index(columns).double()
-        elif self.nominal:
-            columns = (columns == self.levels[int(len(self.levels) == 2) :]).double()
-        elif ranks := self.ranks:
-            columns = torch.stack([values, piecewise_linear(*ranks, values)], -1)
-        if self.calendar is not None:
-            indicators = columns if self.nominal else columns[..., :0]
-            columns = torch.cat(
-                [indicators, calendar_columns(torch, values)[..., self.calendar], values[..., None]], -1
-            )
+        """The columns of float64 values, along a new last axis. Each column is contiguous."""
+        columns: list[Tensor] = []
         if level_means := self.level_means:
             keys, means = level_means
-            looked_up = [piecewise_linear(keys, heights, values)[..., None] for heights in means.T]
-            columns = torch.cat([*looked_up, columns], -1)
-        return (columns - self.centre).div_(self.scale)
+            columns += [piecewise_linear(keys, heights, values) for heights in means.T]
+        if self.is_indexed:
+            columns.append(INDEX_STEP * self.index(values).double())
+        elif self.nominal:
+            levels = self.levels[int(len(self.levels) == 2) :]
+            columns += (values == levels.view(-1, *[1] * values.ndim)).double()
+        if self.calendar is not None:
+            columns += [*calendar_columns(torch, values, self.calendar.tolist()), values]
+        elif not self.nominal:
+            columns += [values, piecewise_linear(*ranks, values)] if (ranks := self.ranks) else [values]
+        return torch.stack(columns).movedim(0, -1).sub_(self.centre).div_(self.scale)
 
     def index(self, values: Tensor) -> Tensor:
         """Which level each value is, or -1 if it is none."""
@@ -192,10 +189,15 @@ def features(
 
     Each column is contiguous, since work along a short last axis is slow. Pass `device` if there may be no values.
     """
-    shape = np.broadcast_shapes(shape, *(tensor.shape for tensor in values))
-    columns = [encoding(tensor).expand(*shape, -1) for encoding, tensor in zip(encodings, values, strict=True)]
-    none = torch.zeros(0, *shape, dtype=torch.float64, device=values[0].device if values else device)
-    return torch.cat([none, *(block.movedim(-1, 0) for block in columns)]).movedim(0, -1)
+    blocks = [encoding(tensor) for encoding, tensor in zip(encodings, values, strict=True)]
+    return side_by_side(blocks, shape, device)
+
+
+def side_by_side(blocks: Sequence[Tensor], shape: tuple[int, ...], device: torch.device | None = None) -> Tensor:
+    """The same for values that are encoded already."""
+    shape = np.broadcast_shapes(shape, *(block.shape[:-1] for block in blocks))
+    none = torch.zeros(0, *shape, dtype=torch.float64, device=blocks[0].device if blocks else device)
+    return torch.cat([none, *(block.expand(*shape, -1).movedim(-1, 0) for block in blocks)]).movedim(0, -1)
 
 
 def with_derived(columns: Tensor, derived: Tensor | None) -> Tensor:
@@ -208,7 +210,7 @@ def with_derived(columns: Tensor, derived: Tensor | None) -> Tensor:
 
 def _varying_calendar(distinct: Tensor) -> Tensor:
     """The indices of the calendar's columns that differ among these dates. Two dates need none beside their levels."""
-    columns = calendar_columns(torch, distinct)
+    columns = torch.stack(calendar_columns(torch, distinct), 1)
     return ((columns != columns[:1]).any(0) & (len(distinct) > 2)).nonzero()[:, 0]
 
 

@@ -13,7 +13,7 @@ from dcgl.nn.bases.basis import Basis
 from dcgl.nn.bases.levels import LevelEffects
 from dcgl.nn.bases.periodic import Harmonics
 from dcgl.nn.chunks import chunks
-from dcgl.nn.encoding import Encoding, features, with_derived
+from dcgl.nn.encoding import Encoding, side_by_side, with_derived
 from dcgl.nn.interpolation import interpolated
 from dcgl.nn.losses import BinomialLoss, GammaLoss, Loss, MultinomialLoss
 from dcgl.nn.members import Members
@@ -259,13 +259,13 @@ class Predictor(nn.Module):
         _, *axes = np.broadcast_shapes((1, 1, 1), *(values.shape for values in predictors))
         shape = members.size, self.outputs, *axes
         linear = self.coefficients[: members.size].double()
+        columns = [encoding(values) for encoding, values in zip(self.encodings, predictors, strict=True)]
         if self.terms:
             nonlinear = linear.new_zeros(shape, dtype=self.basis_terms[0].coefficients.dtype)
-            self._add_nonlinear(nonlinear, predictors, members)
+            self._add_nonlinear(nonlinear, columns, members)
             total = nonlinear.double()
         else:
             total = linear.new_zeros(shape)
-        columns = [encoding(values) for encoding, values in zip(self.encodings, predictors, strict=True)]
         add_products(total, columns, linear)
         raw = total.movedim(1, -1)
         if self.table is not None:
@@ -273,10 +273,9 @@ class Predictor(nn.Module):
             raw = raw + sum(share[..., None] * self.table[member, cell] for cell, share in self._corners(predictors))
         return raw
 
-    def _add_nonlinear(self, total: Tensor, predictors: Sequence[Tensor], members: Members) -> None:
-        """Adds the terms that are not linear to `total`, in its precision."""
-        inputs = features(self.encodings, predictors, (1, 1, 1), total.device)
-        inputs = with_derived(inputs, self.derived).to(total.dtype)
+    def _add_nonlinear(self, total: Tensor, columns: Sequence[Tensor], members: Members) -> None:
+        """Adds the terms that are not linear to `total`, in its precision. `columns` are the encoded predictors."""
+        inputs = with_derived(side_by_side(columns, (1, 1, 1), total.device), self.derived).to(total.dtype)
         for term in self.basis_terms:
             if (term.fold or 0) < members.folds:
                 term.add_to(total, inputs, members.folds)

@@ -53,7 +53,9 @@ class Variable:
     @property
     def calendar(self) -> Floats:
         """The weekday, season and hour of a date, which no smooth function of it follows. Nothing for a number."""
-        columns = calendar_columns(np, self.distinct) if self.date else np.empty((len(self.distinct), 0))
+        if not self.date:
+            return np.empty((len(self.index), 0))
+        columns = np.column_stack(calendar_columns(np, self.distinct))
         return columns[:, np.ptp(columns, axis=0) > 0][self.index]
 
     def polynomials(self, count: int) -> Floats:

@@ -17,7 +17,6 @@ from dcgl.estimation.glm import MAX_STEPS, TOLERANCE, GlmProblem
 from dcgl.estimation.mestimator import Quadratic, maximise, solve
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.chunks import chunks
-from dcgl.nn.losses import LOSSES
 
 FIXED_RIDGE = 1e-6
 """Of fixed effects in least squares. It only keeps them apart from the intercept, and from one another."""
@@ -27,40 +26,98 @@ MAX_ITERATIONS = 2000
 
 
 @dataclass(frozen=True)
-class MixedModel:
-    """A GLM whose dense columns are followed by indicators. Coefficients are [outputs, dense + effects]."""
+class EffectsDesign:
+    """The sparse design matrix Z, as [records, effects]. A record has at most one effect of each basis."""
 
-    fixed: GlmProblem
     columns: Tensor
     """[bases, records]: which effect of each basis a record has; or `effects`, for none."""
     effects: int
     values: Tensor
     """[bases, records]: what multiplies that effect: 1, or a feature for a random slope."""
 
-    @property
-    def dense(self) -> int:
-        return len(self.fixed.ridge)
-
-    def raw(self, coefficients: Tensor) -> Tensor:
-        """[records, outputs]"""
-        effects = pad(coefficients[:, self.dense :], (0, 1)).T
-        return self.fixed.raw(coefficients[:, : self.dense]) + (effects[self.columns] * self.values[..., None]).sum(0)
+    def times(self, coefficients: Tensor) -> Tensor:
+        """Z times `coefficients` [effects, any]."""
+        return (pad(coefficients, (0, 0, 0, 1))[self.columns] * self.values[..., None]).sum(0)
 
     def totals(self, parts: Tensor, power: int = 1) -> Tensor:
-        """The transpose of the effects' design, with its entries raised to `power`, times `parts` [records, any]."""
+        """The transpose of Z, with its entries raised to `power`, times `parts` [records, any]."""
         pairs = zip(self.columns, self.values[..., None] ** power, strict=True)
         return torch.stack([group_sums(parts * value, column, self.effects + 1) for column, value in pairs]).sum(0)[:-1]
 
+    def gram(self, weight: Tensor) -> sparse.sparray:
+        """Z'WZ, where W has the records' weights on its diagonal."""
+        if len(self.columns) == 1:
+            return _diagonal(self.totals(weight[:, None], power=2)[:, 0])
+        return self._matrix.T @ _diagonal(weight) @ self._matrix
+
+    def solve(self, gram: sparse.sparray, ridge: Tensor, right: Tensor) -> Tensor:
+        """The inverse of `gram` with `ridge` on its diagonal, times `right` [effects, count].
+
+        One basis makes it diagonal. Crossed ones would make its Cholesky factor dense, so conjugate gradients solve
+        for all the columns at once, in the units in which the diagonal is 1 (Jacobi's preconditioner).
+        """
+        diagonal = (ridge + ridge.new_tensor(gram.diagonal()))[:, None]
+        if len(self.columns) == 1:
+            return right / diagonal
+        unit = diagonal.rsqrt()
+        block = (_diagonal(unit[:, 0]) @ (gram + _diagonal(ridge)) @ _diagonal(unit[:, 0])).tocsr()
+        norms = (unit * right).norm(dim=0).clamp(min=1e-300)
+        stacked = sparse.linalg.LinearOperator(
+            (right.numel(),) * 2, lambda flat: (block @ flat.reshape(right.shape)).ravel(), dtype=float
+        )
+        scaled = (unit * right / norms).cpu().numpy().ravel()
+        solution, _ = sparse.linalg.cg(stacked, scaled, rtol=RESIDUAL_TOLERANCE, maxiter=MAX_ITERATIONS)
+        return right.new_tensor(solution).view(right.shape) * unit * norms
+
+    @cached_property
+    def _matrix(self) -> sparse.csr_array:
+        columns = self.columns.cpu().numpy()
+        rows = np.broadcast_to(np.arange(columns.shape[1]), columns.shape)
+        shape = columns.shape[1], self.effects + 1
+        return sparse.csr_array((self.values.cpu().numpy().ravel(), (rows.ravel(), columns.ravel())), shape)[:, :-1]
+
+
+@dataclass(frozen=True)
+class MixedModel:
+    """A GLM whose linear predictor is X b + Z (M g + u), so that M g is the prior mean of the effects.
+
+    Coefficients are [outputs, columns]: b, then g, then u. The first two are the `dense` ones.
+    """
+
+    fixed: GlmProblem
+    """Its design is X."""
+    random: EffectsDesign
+    means: Tensor
+    """M, as [effects, covariates]."""
+
+    @property
+    def dense(self) -> int:
+        return len(self.fixed.ridge) + self.means.shape[1]
+
+    def merged(self, coefficients: Tensor) -> Tensor:
+        """b, followed by the effects with their prior means added."""
+        fixed, slopes, effects = coefficients.split([len(self.fixed.ridge), *self.means.T.shape], -1)
+        return torch.cat([fixed, effects + slopes @ self.means.T], -1)
+
+    def raw(self, coefficients: Tensor) -> Tensor:
+        """[records, outputs]"""
+        fixed, effects = self.merged(coefficients).split([len(self.fixed.ridge), self.random.effects], 1)
+        return self.fixed.raw(fixed) + self.random.times(effects.T)
+
+    def gradient(self, of_fixed: Tensor, of_effects: Tensor) -> Tensor:
+        """A gradient in all the coefficients, from those in b and in u."""
+        return torch.cat([of_fixed, of_effects @ self.means, of_effects], -1)
+
     def solve(self, weight: Tensor, start: Tensor, ridge: Tensor, max_steps: int = MAX_STEPS) -> Tensor:
         """The penalised maximum under the records' weights, by Newton's method."""
-        loss, target = self.fixed.loss, self.fixed.target
+        loss, target, design = self.fixed.loss, self.fixed.target, self.fixed.design
 
         def expand(point: Tensor, _: Tensor) -> Quadratic:
             """In place of the information it gives each record's Hessian, from which `steps` builds that."""
             raw = self.raw(point.view_as(start))
-            gradient, hessian = (weight[:, None] * part for part in loss.derivatives(raw, target))
-            by_chunk = [gradient[rows].T @ self.fixed.design[rows] for rows in chunks(len(weight), self.dense)]
-            gradient = torch.cat([torch.stack(by_chunk).sum(0), self.totals(gradient).T], 1)
+            residuals, hessian = (weight[:, None] * part for part in loss.derivatives(raw, target))
+            by_chunk = [residuals[rows].T @ design[rows] for rows in chunks(len(weight), len(self.fixed.ridge))]
+            gradient = self.gradient(torch.stack(by_chunk).sum(0), self.random.totals(residuals).T)
             return Quadratic(-(weight @ loss.deviance(raw, target))[None], -gradient.view(1, -1), hessian[None])
 
         def step(hessian: Tensor, _: Tensor, gradient: Tensor) -> Tensor:
@@ -73,7 +130,7 @@ class MixedModel:
             tolerance=torch.inf if loss.is_quadratic else 1e-12,
             relative_tolerance=TOLERANCE / weight.sum(),
             ridge=ridge.repeat(len(start)),
-            prior=pad(self.fixed.prior, (0, self.effects)).flatten(),
+            prior=pad(self.fixed.prior, (0, len(ridge) - len(self.fixed.ridge))).flatten(),
             solver=step,
         ).point.view_as(start)
 
@@ -84,47 +141,32 @@ class MixedModel:
         """
         steps, dense = torch.empty_like(gradients), self.dense
         for output, weight in enumerate(hessian.T):
-            gram, cross = torch.diag(ridge[:dense]), ridge.new_zeros(self.effects + 1, dense)
-            for rows in chunks(len(weight), dense):
-                design = self.fixed.design[rows]
-                weighted = (weight[rows, None] * design).contiguous()
-                gram += weighted.T @ design
-                for column, value in zip(self.columns, self.values, strict=True):
-                    cross.index_add_(0, column[rows], weighted * value[rows, None])
-            cross, gradient = cross[:-1], gradients[:, output]
+            gram, cross, of_effects = self.information(weight)
+            gradient = gradients[:, output]
             right = torch.cat([cross, gradient[:, dense:].T], 1)
-            loadings, alone = self.eliminated(weight, ridge[dense:], right).split([dense, len(gradient)], 1)
-            fixed = solve((gram - cross.T @ loadings)[None], (gradient[:, :dense] - alone.T @ cross)[None])[0]
+            loadings, alone = self.random.solve(of_effects, ridge[dense:], right).split([dense, len(gradient)], 1)
+            complement = gram + torch.diag(ridge[:dense]) - cross.T @ loadings
+            fixed = solve(complement[None], (gradient[:, :dense] - alone.T @ cross)[None])[0]
             steps[:, output] = torch.cat([fixed, alone.T - fixed @ loadings.T], 1)
         return steps
 
-    def eliminated(self, weight: Tensor, ridge: Tensor, right: Tensor) -> Tensor:
-        """The inverse of the effects' own block of the Hessian, times `right` [effects, count].
+    def information(self, weight: Tensor) -> tuple[Tensor, Tensor, sparse.sparray]:
+        """One output's information in blocks: [dense, dense], [effects, dense] and [effects, effects].
 
-        One basis makes the block diagonal. Crossed ones would make its Cholesky factor dense, so conjugate gradients
-        solve for all the columns at once, in the units in which the diagonal is 1 (Jacobi's preconditioner).
+        The entries of g follow from those of u, so that only X takes a pass over the records.
         """
-        diagonal = self.totals(weight[:, None], power=2) + ridge[:, None]
-        if len(self.columns) == 1:
-            return right / diagonal
-        unit = diagonal.rsqrt()
-        scaling = sparse.diags_array(unit[:, 0].cpu().numpy())
-        block = self._indicators.T @ sparse.diags_array(weight.cpu().numpy()) @ self._indicators
-        block = (scaling @ (block + sparse.diags_array(ridge.cpu().numpy())) @ scaling).tocsr()
-        norms = (unit * right).norm(dim=0).clamp(min=1e-300)
-        stacked = sparse.linalg.LinearOperator(
-            (right.numel(),) * 2, lambda flat: (block @ flat.reshape(right.shape)).ravel(), dtype=float
-        )
-        scaled = (unit * right / norms).cpu().numpy().ravel()
-        solution, _ = sparse.linalg.cg(stacked, scaled, rtol=RESIDUAL_TOLERANCE, maxiter=MAX_ITERATIONS)
-        return right.new_tensor(solution).view(right.shape) * unit * norms
-
-    @cached_property
-    def _indicators(self) -> sparse.csr_array:
-        columns = self.columns.cpu().numpy()
-        rows = np.broadcast_to(np.arange(columns.shape[1]), columns.shape)
-        shape = columns.shape[1], self.effects + 1
-        return sparse.csr_array((self.values.cpu().numpy().ravel(), (rows.ravel(), columns.ravel())), shape)[:, :-1]
+        width = len(self.fixed.ridge)
+        gram, cross = weight.new_zeros(width, width), weight.new_zeros(self.random.effects + 1, width)
+        for rows in chunks(len(weight), width):
+            design = self.fixed.design[rows]
+            weighted = (weight[rows, None] * design).contiguous()
+            gram += weighted.T @ design
+            for column, value in zip(self.random.columns, self.random.values, strict=True):
+                cross.index_add_(0, column[rows], weighted * value[rows, None])
+        of_effects = self.random.gram(weight)
+        cross = torch.cat([cross[:-1], weight.new_tensor(of_effects @ self.means.cpu().numpy())], 1)
+        of_means = self.means.T @ cross
+        return torch.cat([torch.cat([gram, of_means[:, :width].T], 1), of_means]), cross, of_effects
 
 
 def absorbed(columns: Tensor, groupings: Sequence[Tensor], weight: Tensor) -> Tensor:
@@ -138,7 +180,10 @@ def absorbed(columns: Tensor, groupings: Sequence[Tensor], weight: Tensor) -> Te
         indices.append(effects + level)
         effects += len(levels)
     index = torch.stack(indices)
-    nothing = GlmProblem(columns[:, :0], columns, LOSSES["squared"], weight[:0], columns[:0].T)
-    model = MixedModel(nothing, index, effects, torch.ones_like(index, dtype=weight.dtype))
+    design = EffectsDesign(index, effects, torch.ones_like(index, dtype=weight.dtype))
     ridge = weight.new_full((effects,), FIXED_RIDGE**2)
-    return columns - model.eliminated(weight, ridge, model.totals(weight[:, None] * columns))[index].sum(0)
+    return columns - design.times(design.solve(design.gram(weight), ridge, design.totals(weight[:, None] * columns)))
+
+
+def _diagonal(entries: Tensor) -> sparse.dia_array:
+    return sparse.diags_array(entries.cpu().numpy())

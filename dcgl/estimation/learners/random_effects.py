@@ -9,19 +9,19 @@ Under a linear conditioner the effects are fixed: they are not shrunk.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dcgl.estimation.glm import Bootstrap, GlmProblem
+from dcgl.estimation.glm import Bootstrap
 from dcgl.estimation.learners.expansion import Expansion, weakened
-from dcgl.estimation.learners.mixed_model import FIXED_RIDGE, MixedModel
+from dcgl.estimation.learners.mixed_model import FIXED_RIDGE, EffectsDesign, MixedModel
 from dcgl.estimation.learners.regression import Regression
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.bases.levels import SPARE, LevelEffects
-from dcgl.nn.chunks import chunks, matrix
+from dcgl.nn.chunks import chunks
 from dcgl.nn.losses import MultinomialLoss
 from dcgl.nn.seeds import generator, normal
 
@@ -81,12 +81,12 @@ class RandomEffects:
         A value that was never seen has no Mundlak covariates either, so its variance includes their part.
         """
         weight, loss, widths = regression.weight, regression.loss, list(self.bases.values())
-        mixed = self.added_to(expansion)
-        model, coefficients, ridge = mixed.model(regression)
+        model, coefficients, ridge = self.added_to(expansion).model(regression)
         for _ in range(VARIANCE_UPDATES):
             coefficients = model.solve(weight, coefficients, ridge, STEPS_PER_UPDATE)
             raw = model.raw(coefficients)
-            information = model.totals(weight[:, None] * loss.derivatives(raw, regression.target)[1], power=2)
+            hessian = weight[:, None] * loss.derivatives(raw, regression.target)[1]
+            information = model.random.totals(hessian, power=2)
             freedom = (information / (information + ridge[model.dense :, None])).sum(1)
             dispersion = loss.dispersion(raw, regression.target, weight)
             if not isinstance(loss, MultinomialLoss):
@@ -95,7 +95,7 @@ class RandomEffects:
             blocks = (part.split(widths) for part in (ridge[model.dense :], freedom, squares))
             for block, block_freedom, block_squares in zip(*blocks, strict=True):
                 block.fill_((dispersion * block_freedom.sum() / (block_squares.sum() + 1e-300)).clamp(1e-6, 1e9))
-        predicted = mixed.merged(coefficients)[:, -sum(widths) :] - coefficients[:, model.dense :]
+        predicted = model.merged(coefficients)[:, -sum(widths) :] - coefficients[:, model.dense :]
         for block, block_predicted in zip(ridge[model.dense :].split(widths), predicted.split(widths, 1), strict=True):
             block[-SPARE:] = 1 / (1 / block[0] + block_predicted[:, :-SPARE].square().mean() / dispersion)
         return replace(self, ridge=ridge[model.dense :])
@@ -108,25 +108,14 @@ class MixedExpansion(Expansion):
     effects: RandomEffects
 
     def model(self, regression: Regression) -> tuple[MixedModel, Tensor, Tensor]:
-        """The last layer's model, with a start and a ridge. The levels' means are its last dense columns."""
-        fixed, columns = self._fixed.problem(regression), self.effects.columns
-        means, covariates = pad(self.effects.means, (0, 0, 0, 1)), self.effects.means.shape[1]
-        ridge = pad(fixed.ridge, (0, covariates), value=MEANS_RIDGE * regression.ridge_scale)
-        values = torch.stack([basis.multiplier(regression.features) for basis in self.effects.bases])
-        design = matrix(
-            lambda rows: torch.cat([fixed.design[rows], (means[columns[:, rows]] * values[:, rows, None]).sum(0)], 1),
-            len(fixed.target),
-            len(ridge),
-        )
-        problem = GlmProblem(design, fixed.target, fixed.loss, ridge, pad(fixed.prior, (0, covariates)))
+        """The last layer's model, with a start and a ridge."""
+        effects, covariates = self.effects, self.effects.means.shape[1]
+        values = torch.stack([basis.multiplier(regression.features) for basis in effects.bases])
+        random = EffectsDesign(effects.columns, len(effects.ridge), values)
         start = torch.cat([pad(self._fixed.coefficients, (0, covariates)), self._effect_coefficients], 1)
-        model = MixedModel(problem, columns, len(self.effects.ridge), values)
-        return model, start, torch.cat([ridge, self.effects.ridge])
-
-    def merged(self, coefficients: Tensor) -> Tensor:
-        """From the coefficients of `model` to its own, in which each effect includes its prior mean."""
-        fixed, slopes, effects = coefficients.split([len(self._fixed.ridge), *self.effects.means.T.shape], -1)
-        return torch.cat([fixed, effects + slopes @ self.effects.means.T], -1)
+        ridge = pad(self._fixed.ridge, (0, covariates), value=MEANS_RIDGE * regression.ridge_scale)
+        model = MixedModel(self._fixed.problem(regression), random, effects.means)
+        return model, start, torch.cat([ridge, effects.ridge])
 
     def raw(self, features: Tensor) -> Tensor:
         return self._fixed.raw(features) + self.level_effects(features)
@@ -141,32 +130,28 @@ class MixedExpansion(Expansion):
 
     def solved(self, regression: Regression, weight: Tensor) -> "MixedExpansion":
         model, start, ridge = self.model(regression)
-        return replace(self, coefficients=self.merged(model.solve(weight, start, ridge)))
+        return replace(self, coefficients=model.merged(model.solve(weight, start, ridge)))
 
     def without_folds(self, regression: Regression) -> list[Expansion]:
         model, start, ridge = self.model(regression)
         weights = regression.dataset.training(regression.weight)
-        return [replace(self, coefficients=self.merged(model.solve(weight, start, ridge))) for weight in weights]
+        return [replace(self, coefficients=model.merged(model.solve(weight, start, ridge))) for weight in weights]
 
     def members(self, regression: Regression, held_out: Tensor, fold: int | None) -> Tensor:
         model, start, ridge = self.model(regression)
         whole = model.solve(regression.weight, start, ridge)
         hessian = regression.weight[:, None] * regression.loss.derivatives(model.raw(whole), regression.target)[1]
         bootstrap = _bootstrap(model, model.raw(whole), held_out, hessian, regression, fold)
-        dense = information = ridge.new_zeros(())
-        for rows in chunks(len(hessian), max(len(bootstrap.multipliers) * regression.outputs, model.dense)):
-            design = model.fixed.design[rows]
-            dense = dense + bootstrap.gradient(rows, design)
-            information = information + hessian[rows].mean(1) @ design.square()
-        effects = torch.stack(
-            [model.totals(multipliers[:, None] * bootstrap.gradients).T for multipliers in bootstrap.multipliers]
-        )
-        ridge[: model.dense] = weakened(model.fixed.ridge, information, regression)
-        gradients = torch.cat([dense, effects], 2)
+        row_chunks = chunks(len(hessian), max(len(bootstrap.multipliers) * regression.outputs, len(model.fixed.ridge)))
+        of_fixed = reduce(torch.add, (bootstrap.gradient(rows, model.fixed.design[rows]) for rows in row_chunks))
+        of_effects = [model.random.totals(row[:, None] * bootstrap.gradients).T for row in bootstrap.multipliers]
+        gradients = model.gradient(of_fixed, torch.stack(of_effects))
+        information = model.information(hessian.mean(1))[0].diagonal()
+        ridge[: model.dense] = weakened(ridge[: model.dense], information, regression)
         rng = generator(regression.dataset.seed, regression.task.name, fold)
         gradients += normal(gradients.shape, rng, ridge) * (bootstrap.dispersion * ridge).sqrt()
         moves = pad(model.steps(hessian, ridge, gradients), (0, 0, 0, 0, regression.folds if fold is None else 1, 0))
-        return self.merged(whole - moves)
+        return model.merged(whole - moves)
 
     @cached_property
     def _fixed(self) -> Expansion:
@@ -233,8 +218,8 @@ def _inflation(model: MixedModel, hessian: Tensor, regression: Regression) -> Te
     `hessian` [records, outputs] is weighted. Effects that lie within the clusters take nothing from their totals.
     """
     dataset, leverage = regression.dataset, torch.zeros_like(hessian)
-    information = pad(model.totals(hessian), (0, 0, 0, 1), value=torch.inf)
-    for column in model.columns:
+    information = pad(model.random.totals(hessian), (0, 0, 0, 1), value=torch.inf)
+    for column in model.random.columns:
         if dataset.cluster is None or len((column * dataset.units + dataset.cluster).unique()) > len(column.unique()):
             leverage += (hessian / dataset.count[:, None] / information[column]).nan_to_num(0)
     return (1 - leverage.clamp(max=MAX_LEVERAGE)).rsqrt()

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from dcgl.estimation.mestimator import Quadratic, maximise
 from dcgl.estimation.missing.distributions import Distribution, NormalMixture
+from dcgl.nn.chunks import chunks
 
 RIDGE = 0.1
 TOLERANCE = 0.02
@@ -93,15 +94,14 @@ class ImputationModel:
         return torch.stack(columns, -1) @ self.coefficients[indices]
 
     def scores(self, sample: Observations) -> Tensor:
-        """[rows, free coefficients]: the gradient of each row's log-likelihood."""
+        """[rows, free coefficients], float32: the gradient of each row's log-likelihood."""
         design, (terms, outputs) = sample.design(self.terms), self.free.nonzero().T
-        return design[:, terms] * self.distribution.score(design @ self.coefficients, sample.state)[:, outputs]
+        score = self.distribution.score(design @ self.coefficients, sample.state)
+        return (design.T.float()[terms] * score.T.float()[outputs]).T
 
     def information(self, sample: Observations) -> Tensor:
-        """In the free coefficients, with the ridge."""
-        information = self._expand(sample.design(self.terms), sample).information[0]
-        information.diagonal().mul_(1 + 1e-10).add_(RIDGE)
-        return information
+        """In the free coefficients, without the ridge."""
+        return self._expand(sample.design(self.terms), sample).information[0]
 
     def loglik(self, sample: Observations) -> float:
         """Weighted, and with the ridge's penalty."""
@@ -111,15 +111,15 @@ class ImputationModel:
     def at(self, free_coefficients: Tensor) -> "ImputationModel":
         return replace(self, coefficients=self.coefficients.masked_scatter(self.free, free_coefficients))
 
-    def maximised(self, sample: Observations, steps: int) -> "ImputationModel":
-        """After at most so many steps of Fisher scoring."""
+    def maximised(self, sample: Observations, steps: int, information: Tensor | None = None) -> "ImputationModel":
+        """After at most so many steps of Fisher scoring. Any `information` that is given is used in each."""
         design = sample.design(self.terms)
 
         def objective(points: Tensor, _: Tensor) -> Tensor:
             return self.distribution.loglk(design @ self.at(points[0]).coefficients, sample.state)[None] @ sample.weight
 
         optimum = maximise(
-            lambda points, _: self.at(points[0])._expand(design, sample),
+            lambda points, _: self.at(points[0])._expand(design, sample, information),
             self.coefficients[self.free][None],
             max_steps=steps,
             tolerance=TOLERANCE,
@@ -164,12 +164,17 @@ class ImputationModel:
             best = richer
         return best
 
-    def _expand(self, design: Tensor, sample: Observations) -> Quadratic:
+    def _expand(self, design: Tensor, sample: Observations, information: Tensor | None = None) -> Quadratic:
         raw = design @ self.coefficients
         score = self.distribution.score(raw, sample.state)
         loglik = sample.weight @ self.distribution.loglk(raw, sample.state)
         gradient = (design.T @ (sample.weight[:, None] * score))[self.free]
-        information = self.distribution.information(raw, score, design, sample.weight, self.free)
+        if information is None:
+            by_chunk = (
+                self.distribution.information(raw[rows], score[rows], design[rows], sample.weight[rows], self.free)
+                for rows in chunks(len(raw), len(gradient), least=2**12)
+            )
+            information = reduce(torch.add, by_chunk, gradient.new_zeros(len(gradient), len(gradient)))
         return Quadratic(loglik[None], gradient[None], information[None])
 
     def _candidates(self, hinges: list[Hinge], curved: Collection[Hinge]) -> list[Product]:

@@ -61,6 +61,11 @@ class ImputationLayout:
         """The imputations that are not their record's only one."""
         return (self.source.bincount() > 1)[self.source].nonzero()[:, 0]
 
+    @cached_property
+    def single(self) -> Tensor:
+        """The others."""
+        return (self.source.bincount() == 1)[self.source].nonzero()[:, 0]
+
     def totals(self, parts: Tensor) -> Tensor:
         """For each record, the sum over its imputations."""
         return group_sums(parts, self.source, int(self.source[-1]) + 1)

@@ -19,7 +19,9 @@ from dcgl.estimation.missing.identities import solved
 from dcgl.estimation.missing.imputations import Imputations
 from dcgl.estimation.missing.level_features import leave_one_out_means
 from dcgl.estimation.missing.weighting import reweighted
+from dcgl.estimation.weighted import group_sums
 from dcgl.model.options import Options
+from dcgl.nn.chunks import chunks
 from dcgl.nn.encoding import Encoding
 from dcgl.nn.seeds import generator, normal, uniform
 from dcgl.parallel import Progress
@@ -34,6 +36,8 @@ ROWS_PER_TERM = 10
 FEW_TERMS = 12
 """An input with more predictors than this reads only those that it needs, as does a node with too few rows for all."""
 MAX_SELECTION_ROWS = 6000
+PILOT_RECORDS = 2**13
+"""On a table with over twice as many records, the models are chosen on so many, and only then fitted to all."""
 MAX_MISSING_FRACTION = (0.85, 0.98)
 """Of the information in any direction: for acceleration, and for the replicates. Noise can put its estimate over 1."""
 
@@ -48,10 +52,10 @@ def imputed(graph: ImputationGraph, study: Study, dataset: Dataset, options: Opt
 
 
 class _StochasticEM:
-    """One run. It holds the `imputations`, and in `fits` each node's imputation model."""
+    """One run. It holds the `imputations` of the records in `dataset`, and in `fits` each node's imputation model."""
 
     def __init__(self, graph: ImputationGraph, study: Study, dataset: Dataset) -> None:
-        self.graph, self.nodes, self.dataset = graph, study.graph.nodes, dataset
+        self.graph, self.nodes, self.whole = graph, study.graph.nodes, dataset
         self.rng = generator(dataset.seed, "gaps")
         read, moving = set().union(*graph.predictors.values()), {*graph.predictors, *graph.formulas}
         for name in moving:
@@ -67,23 +71,45 @@ class _StochasticEM:
         self.level_features = {name: leave_one_out_means(name, dense, dataset) for name in indexed}
         """The features of the names of many levels, as [records, columns]."""
         self.encodings = {name: encodings[name].one_hot for name in read & encodings.keys() - {*indexed}}
-        distributions = {}
+        self.distributions = {}
         for name in graph.predictors:
             values = dataset.values[name][dataset.showing([], [name])]
-            distributions[name] = self._likeliest(
-                name, distributions_for(self.nodes[name], study.domains[name], values)
-            )
-        self.imputations = Imputations(graph, dataset, distributions, self.encodings, self.rng)
-        source = self.imputations.layout.source
-        self.imputations.features |= {name: features[source] for name, features in self.level_features.items()}
+            candidates = distributions_for(self.nodes[name], study.domains[name], values)
+            self.distributions[name] = self._likeliest(name, candidates)
         self.fits: dict[str, ImputationModel] = {}
 
     def run(self, progress: Progress) -> Dataset:
-        """Terms are chosen on completed rows, since rows that were kept by their outcome show bends that are not there.
-        Means come first, or a mixture would take the rows that a poor mean has completed for outliers."""
-        imputations, steps = self.imputations, count()
+        """The table with its imputations."""
+        is_long = len(self.whole) > 2 * PILOT_RECORDS
+        self._take(self.whole.sample(self.whole.showing([]), PILOT_RECORDS) if is_long else None)
+        converged = self._select_models(progress)
+        if is_long:
+            self._take(None)
+            self.imputations.start(self.fits)
+        if is_long or not converged:
+            self._converge(MAX_ACCELERATIONS[1])
+        imputations, multipliers = self.imputations, self._multipliers()
+        values = {name: imputations.values[name] for name in (*self.graph.filled, *self.graph.formulas)}
+        return self.dataset.copied(imputations.layout.source, imputations.share, values, multipliers)
+
+    def _take(self, records: Tensor | None) -> None:
+        """Lays out the imputations of these records, or of all."""
+        whole = self.whole
+        self.dataset = whole if records is None else whole.subset(records, whole.multipliers[:, records])
+        self.imputations = Imputations(self.graph, self.dataset, self.distributions, self.encodings, self.rng)
+        source = self.imputations.layout.source
+        source = source if records is None else records[source]
+        self.imputations.features |= {name: columns.T[:, source].T for name, columns in self.level_features.items()}
+
+    def _select_models(self, progress: Progress) -> bool:
+        """Returns whether EM has converged with the terms that it chose last.
+
+        Terms are chosen on completed rows, since rows that were kept by their outcome show bends that are not there.
+        Means come first, or a mixture would take the rows that a poor mean has completed for outliers.
+        """
+        steps = count()
         self.fits = {name: self._initial_fit(name) for name in self.graph.predictors}
-        imputations.start(self.fits)
+        self.imputations.start(self.fits)
         converged = self._converge(MAX_ACCELERATIONS[0])
         for shapes in (False, True):
             for _ in range(MAX_SELECTIONS):
@@ -93,11 +119,7 @@ class _StochasticEM:
                     break
                 self.fits = grown
                 converged = self._converge(MAX_ACCELERATIONS[0])
-        if not converged:
-            self._converge(MAX_ACCELERATIONS[1])
-        multipliers = self._multipliers()
-        values = {name: imputations.values[name] for name in (*self.graph.filled, *self.graph.formulas)}
-        return self.dataset.copied(imputations.layout.source, imputations.share, values, multipliers)
+        return converged
 
     def _linear_terms(self, name: str) -> list[Hinge]:
         """The linear terms of a node's model: its predictors' features, and indicators of the experiments."""
@@ -111,8 +133,8 @@ class _StochasticEM:
         """The transform under which a line fits best."""
         if len(distributions) == 1:
             return distributions[0]
-        dataset, hinges = self.dataset, [hinge for hinge in self._linear_terms(name) if hinge[0] in self.encodings]
-        rows = dataset.showing([], [name])
+        dataset, hinges = self.whole, [hinge for hinge in self._linear_terms(name) if hinge[0] in self.encodings]
+        rows = dataset.sample(dataset.showing([], [name]), 2 * PILOT_RECORDS).sort().values
         features = {node: self.encodings[node](dataset.values[node][rows]).nan_to_num() for node, _, _ in hinges}
 
         def loglik(distribution: Distribution) -> float:
@@ -167,20 +189,27 @@ class _StochasticEM:
         """Runs EM until the coefficients move no more than Monte Carlo noise moves them. Returns whether they did.
 
         Where much is lost, each round goes only a small part of the way, so an accelerated step takes the rest of it.
+        The rounds between two such steps share one information, which costs more than all else in a round.
         """
         imputations, chains = self.imputations, self.imputations.layout.chains
         noise = float((imputations.weight * imputations.share / chains)[chains > 0].sum() / self.dataset.weight.sum())
+        informations = self._informations()
         for _ in range(most):
             path = [self._coefficients]
             for turn in range(ROUNDS):
                 (imputations.sweep if turn else imputations.burn_in)(self.fits)
-                self.fits = {name: fit.maximised(imputations.observations(name), 1) for name, fit in self.fits.items()}
+                self.fits = {
+                    name: fit.maximised(imputations.observations(name), 1, informations[name])
+                    for name, fit in self.fits.items()
+                }
                 path.append(self._coefficients)
-            complete, move = self._information(), path[-1] - path[0]
+            informations = self._informations()
+            complete, move = _joint(informations), path[-1] - path[0]
             if move @ complete @ move < 1e-4 + 2 * noise * (len(move) + 4):
                 self._set_coefficients(torch.stack(path[1:]).mean(0) if noise else path[-1])
                 return True
-            fractions, axes = _missing_fractions(complete, self._scores()[2])
+            lost, _ = self._missing_information(self._scores(imputations.layout.multiple))
+            fractions, axes = _missing_fractions(complete, lost)
             left = fractions.clamp(0, MAX_MISSING_FRACTION[0]) ** ROUNDS
             self._set_coefficients(path[-1] + (axes * left / (1 - left)) @ axes.T @ complete @ move)
         return False
@@ -194,46 +223,55 @@ class _StochasticEM:
         for (name, fit), part in zip(self.fits.items(), parts, strict=True):
             self.fits[name] = fit.at(part)
 
-    def _information(self) -> Tensor:
-        """The complete-data information."""
-        return torch.block_diag(
-            *(fit.information(self.imputations.observations(name)) for name, fit in self.fits.items())
-        )
+    def _informations(self) -> dict[str, Tensor]:
+        """Each model's complete-data information."""
+        return {name: fit.information(self.imputations.observations(name)) for name, fit in self.fits.items()}
 
-    def _scores(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Each record's score; the deviations from it of its imputations' scores, if it has several; and the missing
-        information, which is the variance of the score within the records (Louis 1982)."""
-        imputations, layout, multiple = self.imputations, self.imputations.layout, self.imputations.layout.multiple
+    def _scores(self, rows: Tensor) -> Tensor:
+        """[rows, free coefficients], float32: the scores of these imputations."""
+        imputations = self.imputations
         parts = (
-            fit.scores(imputations.observations(name)) * imputations.informative[name][:, None]
+            fit.scores(imputations.observations(name, rows)) * imputations.informative[name][rows, None]
             for name, fit in self.fits.items()
         )
-        scores = torch.cat([part.float() for part in parts], 1)
-        means = layout.totals(imputations.share.float()[:, None] * scores)
-        deviations = scores[multiple] - means[layout.source[multiple]]
+        return torch.cat(list(parts), 1)
+
+    def _missing_information(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """The variance of the score within the records (Louis 1982), and each score's deviation from its record's.
+
+        `scores` are those of the imputations that are not their record's only one.
+        """
+        imputations, layout, multiple = self.imputations, self.imputations.layout, self.imputations.layout.multiple
+        records, record = layout.source[multiple].unique_consecutive(return_inverse=True)
+        share, chains = imputations.share[multiple, None].float(), layout.chains[multiple, None]
+        deviations = scores - group_sums(share * scores, record, len(records))[record]
         # Chains are centred on their own mean, which hides a part of their spread.
-        stretched = (
-            deviations * torch.where(layout.chains > 0, layout.chains / (layout.chains - 1), 1)[multiple, None].float()
-        )
-        lost = deviations.T @ ((imputations.weight * imputations.share).float()[multiple, None] * stretched)
-        return self.dataset.weight.float()[:, None] * means, stretched, lost.double()
+        stretched = deviations * torch.where(chains > 0, chains / (chains - 1), 1).float()
+        return (deviations.T @ (imputations.weight[multiple, None].float() * share * stretched)).double(), stretched
 
     def _multipliers(self) -> Tensor:
         """The bootstrap weights less 1. A replicate moves the coefficients, and so the imputations' shares."""
         imputations, layout, dataset = self.imputations, self.imputations.layout, self.dataset
-        sweeps = ROUNDS if layout.chains.any() else 1
-        mean_scores = lost = dataset.multipliers.new_zeros(())
+        multipliers = dataset.multipliers[:, layout.source]
+
+        def bootstrapped(rows: Tensor, scores: Tensor) -> Tensor:
+            return multipliers[:, rows] * (imputations.weight[rows] * imputations.share[rows]).float() @ scores
+
+        size = len(self._coefficients)
+        gradients = RIDGE**0.5 * normal((len(multipliers), size), self.rng, multipliers)
+        for chunk in chunks(len(layout.single), size, least=2**13):
+            gradients += bootstrapped(layout.single[chunk], self._scores(layout.single[chunk]))
+        sweeps, lost = ROUNDS if layout.chains.any() else 1, dataset.weight.new_zeros(size, size)
         for _ in range(sweeps):
             imputations.sweep(self.fits)
-            scores, deviations, variance = self._scores()
-            mean_scores = mean_scores + scores / sweeps
-            lost = lost + variance / sweeps
-        fractions, axes = _missing_fractions(self._information(), lost)
+            scores = self._scores(layout.multiple)
+            variance, deviations = self._missing_information(scores)
+            gradients += bootstrapped(layout.multiple, scores) / sweeps
+            lost += variance / sweeps
+        fractions, axes = _missing_fractions(_joint(self._informations()), lost)
         inverse = axes / (1 - fractions.clamp(0, MAX_MISSING_FRACTION[1])) @ axes.T
-        prior = RIDGE**0.5 * normal((len(dataset.multipliers), len(inverse)), self.rng, mean_scores)
-        moves = ((dataset.multipliers @ mean_scores + prior).double() @ inverse).float()
+        moves = (gradients.double() @ inverse).float()
 
-        multipliers = dataset.multipliers[:, layout.source]
         multipliers.index_add_(1, layout.multiple, moves @ deviations.T)
         # Where one chain stands for many rows, resampling those rows does not show its Monte Carlo error.
         unshown = (1 - layout.chains / dataset.count[layout.source]).clamp(min=0).sqrt().float() * (layout.chains > 0)
@@ -241,6 +279,13 @@ class _StochasticEM:
             noise = unshown[:, None] * normal((len(unshown), len(multipliers)), self.rng, unshown)
             multipliers += (noise - layout.totals(imputations.share.float()[:, None] * noise)[layout.source]).T
         return multipliers
+
+
+def _joint(informations: dict[str, Tensor]) -> Tensor:
+    """The information in all the models' coefficients, with the ridge."""
+    joint = torch.block_diag(*informations.values())
+    joint.diagonal().mul_(1 + 1e-10).add_(RIDGE)
+    return joint
 
 
 def _missing_fractions(complete: Tensor, lost: Tensor) -> tuple[Tensor, Tensor]:
