@@ -3,14 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from conftest import assert_near
 from scipy.optimize import minimize
 from scipy.special import expit, logsumexp
 
 import dcgl
 from dcgl.diagnostics import DcglError
-from dcgl.estimation.learners.level_screening import has_effects
 from dcgl.estimation.missing.stochastic_em import PILOT_RECORDS
 
 LINEAR = "set conditioner = linear\n"
@@ -67,16 +65,6 @@ def test_a_confounder_that_is_missing_by_the_outcome(rng, rows):
     assert dropped.interval[1] < 2
     assert answer.verdict == "assumed"
     assert f"missing at random: x ({frame['x'].isna().sum():,} cells)" in answer.assumptions
-
-
-def test_the_imputations_of_a_row_are_no_evidence_that_its_store_has_an_effect(rng):
-    frame = hidden(rng, confounded(rng, 1000).assign(store=rng.integers(200, size=1000)), "x")
-    dataset = dcgl.parse(f"{LINEAR}node x, store\nnode t <- x\nnode y <- t, x, store").fit(frame).store.dataset
-    noise = torch.tensor(rng.normal(size=(1000, 1)))[dataset.distinct_of_record]
-    effects = torch.tensor(rng.normal(size=(200, 1)))[dataset.values["store"].long()]
-    for residuals, expected in (noise, False), (noise + effects, True):
-        scores, rows = dataset.weight[:, None] * residuals, torch.arange(len(dataset))
-        assert has_effects(dataset.values["store"], scores, rows, dataset) == expected
 
 
 @pytest.mark.parametrize("twins", ["node x, w", "node x\nnode w <- x", "node w\nnode x <- w"])

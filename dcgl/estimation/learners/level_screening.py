@@ -117,13 +117,9 @@ def _variance_component(values: Tensor, scores: Tensor, rows: Tensor, dataset: D
     """
     levels, level = values.unique(return_inverse=True)
     count = dataset.count[rows, None]
-    cluster = None if dataset.cluster_nodes else dataset.cluster
-    if cluster is not None or dataset.imputed:
-        # The scores of one cluster go together, and so do those of one row's imputations.
-        unit = (dataset.distinct_of_record if cluster is None else cluster)[rows]
-        pairs, pair = (unit * len(levels) + level).unique(return_inverse=True)
-        scores, level = group_sums(scores, pair, len(pairs)), pairs % len(levels)
-        count = group_sums(count, pair, len(pairs)).clamp(min=1) if cluster is None else count.new_ones(())
+    if dataset.cluster is not None and not dataset.cluster_nodes:
+        pairs, pair = (level * dataset.units + dataset.cluster[rows]).unique(return_inverse=True)
+        scores, level, count = group_sums(scores, pair, len(pairs)), pairs // dataset.units, count.new_ones(())
     sums, squares = group_sums(scores, level, len(levels)), group_sums(scores**2 / count, level, len(levels))
     products = (sums**2 - squares).sum(0)
     variance = 2 * ((1 + 1e-9) * squares.square().sum(0) - (scores**4 / count**3).sum(0))
