@@ -175,7 +175,7 @@ def numbers_of(results: Sequence[Result]) -> NumberFormat:
 
     def number(value: Level | None) -> str:
         if value is None:
-            return "not finite"
+            return "no value"
         if isinstance(value, str) or digits is None:
             return show_cell(value)
         return f"{round(value, digits) + 0.0:.{digits}f}"

@@ -116,6 +116,9 @@ class Methods:
         read = study.graph.ancestors(study.graph.nodes.keys() & t.names_in(self.query.term, ()))
         if missing := [f"{show_name(name)} ({count:,})" for name, count in study.missing_cells.items() if name in read]:
             yield f"Values were missing for {listed(missing, MAX_NAMES)}"
+            if self._is_at_threshold:
+                yield "A missing covariate got its mean and an indicator, and complete rows were weighted for the rest"
+                return
             if imputed := self.store.dataset.imputed.keys() & read:
                 yield f"We used fractional imputation (Kim 2011) for {_names(study.graph.ordered(imputed))}"
         if weighted := self.store.imputation_graph.weighted:
