@@ -332,12 +332,37 @@ def test_top_coded_amounts_are_fitted_by_their_censored_likelihood(rng):
     [
         ({"died": 0}, "censored in every row"),
         ({"died": lambda rows: rows.died.mask(rows.index == 3)}, "not known whether y is censored"),
+        ({"y": lambda rows: rows.y.where(rows.died == 1)}, "empty in every censored row"),
         ({"y": lambda rows: rows.y.map("day {}".format)}, "must be a number"),
     ],
 )
 def test_a_table_that_cannot_be_censored_is_an_error_that_says_why(trial, change, words):
     with pytest.raises(dcgl.DcglError, match=words):
         dcgl.parse(TRIAL).check(trial[0].assign(**change))
+
+
+def test_init_finds_a_status_that_is_written_in_words(trial, cli, tmp_path):
+    trial[0][["t", "y", "cause"]].rename(columns={"y": "months"}).to_csv(tmp_path / "trial.csv", index=False)
+    assert 'node months censored cause = "alive"' in cli("init", tmp_path / "trial.csv").stdout
+
+
+def test_a_table_that_is_sorted_by_how_follow_up_ended_is_not_serially_dependent(rng):
+    true, end = rng.exponential(size=(2, 3000))
+    cause = (true <= end) * np.digitize(true * rng.exponential(size=3000), [0, 0.2, 0.6])
+    rows = pd.DataFrame({"y": np.minimum(true, end), "cause": cause}).sort_values("cause")
+    assert not dcgl.parse("node y censored cause = 0").fit(rows).query("P(y > 1)").flags
+
+
+def test_centres_that_close_at_their_own_times_leave_a_narrow_interval(rng):
+    """Their closing has nothing to do with their size, on which a search could fit each centre's."""
+    centre = np.arange(2000) // 50
+    size, closing = rng.normal(size=40)[centre], rng.uniform(0.3, 2, 40)[centre]
+    true, end = rng.exponential(size=2000), closing * rng.uniform(0.8, 1, 2000)
+    rows = pd.DataFrame({"centre": centre, "size": size, "y": np.minimum(true, end), "died": (true <= end) * 1})
+    model = 'data "t.csv" cluster centre\nnode size\nnode y censored died = 0 <- size'
+    answer = dcgl.parse(model).fit(rows).query("P(y > 1)")
+    assert answer.interval[1] - answer.interval[0] < 0.08
+    assert answer.value == pytest.approx(np.exp(-1), abs=0.04)
 
 
 def test_a_negative_duration_is_an_error_and_a_negative_amount_is_not(trial):

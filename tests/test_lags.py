@@ -195,6 +195,27 @@ def test_gaps_late_entry_and_missing_cells_are_listed(rng):
     assert kinds == {"censoring", "late entry", "gaps in time", "missing at random"}
 
 
+@pytest.mark.parametrize(
+    ("chance", "flags"),
+    [
+        (lambda rows: 0.5 * (rows.died == 1), ["informative-missingness"]),
+        (lambda rows: 0.5 * rows.drug, ["informative-missingness"]),
+        (lambda rows: 0.7 * rows.groupby("id").drug.shift(fill_value=0), []),
+    ],
+)
+def test_cells_whose_being_missing_depends_on_more_than_the_past_are_flagged(rng, chance, flags):
+    table = cohort(8000)
+    table["sick"] = table.sick.mask(rng.random(len(table)) < chance(table))
+    assert list(dcgl.parse(EVENTS).fit(table).query("P(died@2 = 1 | do(drug = 1))").flags) == flags
+
+
+def test_a_cause_that_is_empty_wherever_its_event_happens_is_an_error():
+    table = cohort(100)
+    assert (
+        "sick is empty wherever died" in error_of(EVENTS, table.assign(sick=table.sick.mask(table.died == 1))).message
+    )
+
+
 def test_formulas_and_params_read_lags():
     written = "param r, b\nnode total = lag(total) + a\nnode x ~ Normal(r * lag(x) + b * lag(a) + w / 2)"
     fit = dcgl.parse(LINEAR.replace("node x <- lag(x), lag(a), w", written)).fit(linear_panel())

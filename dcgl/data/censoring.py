@@ -37,6 +37,10 @@ def check_censoring(cells: Cells, node: Node, values: Floats, domain: Domain, in
         message = f"`{show(node.censored)}` reads a missing cell, so it is not known whether {node.name} is censored"
         hint = "fill in the cell, or leave such rows out with `where`"
         raise cells.fault("censored", node.censored.span, int(undecided.argmax()), None, message, hint)
+    if (indicator == 1).any() and np.isnan(values[indicator == 1]).all():
+        message = f"{node.name} is empty in every censored row, so it is not known how long those were followed"
+        hint = "give each such row the value at which it was last seen, such as the time to the end of the study"
+        raise cells.fault("censored", node.span, int((indicator == 1).argmax()), None, message, hint)
     if not (indicator == 1).any():
         message = f"`{show(node.censored)}` holds in no row, so every value of {node.name} is taken as true"
         hint = "check how the column is coded, and that `where` keeps the rows with no event"

@@ -12,7 +12,9 @@ from dcgl.data.table import MIN_ROWS, Table
 from dcgl.data.whole import Whole
 from dcgl.formats.model_text import comment, written
 from dcgl.model.dates import Date
+from dcgl.model.domains import Domain
 from dcgl.model.printer import roundest, show_level
+from dcgl.model.terms import Level
 
 _TIME = re.compile(r"(?i)(.*[\W_])?(year|quarter|month|week|day|hour|date|time|period|wave|visit|t0)")
 LEAST_FILLED = 0.25
@@ -22,6 +24,7 @@ MIN_VALUES = 10
 DURATIONS = re.compile("time|duration|tenure|surv|follow|days|weeks?$|months|years$", re.IGNORECASE)
 EVENTS = re.compile("event|status|die|death|dead|fail|censor|observed|recur|relapse|churn|arrest", re.IGNORECASE)
 """What is usual in the name of a time to an event, and in that of the column which says whether it was seen."""
+NO_EVENT = ("alive", "living", "censored")
 
 
 @dataclass(frozen=True)
@@ -162,18 +165,25 @@ def threshold_hints(table: Table, treatment: str, outcome: str) -> list[str]:
 
 def censoring_hints(table: Table, outcome: str | None) -> list[str]:
     """A comment, if by their names and values two columns look like a duration and whether its event was seen."""
-    names = [name for name, domain in table.domains.items() if domain.kind != "text" and not domain.date]
-    flags = [name for name in names if table.domains[name].levels in ((0, 1), (1, 2)) and EVENTS.search(name)]
+    levels = {name: _censored_level(name, domain) for name, domain in table.domains.items()}
+    statuses = {name: level for name, level in levels.items() if level is not None}
+    numbers = (name for name, domain in table.domains.items() if domain.kind != "text" and not domain.date)
     durations = [
         name
-        for name in names
+        for name in numbers
         if DURATIONS.search(name) and len(table.domains[name].levels) != 2 and np.nanmin(table.values[name]) >= 0
     ]
-    if not (flags and durations):
+    if not (statuses and durations):
         return []
-    flag, duration = (outcome if outcome in columns else columns[0] for columns in (flags, durations))
-    level = table.domains[flag].levels["censor" in flag.casefold()]
+    status, duration = (outcome if outcome in columns else columns[0] for columns in ([*statuses], durations))
     return [
-        comment(f"If {duration} ends early in rows that had no event, leave out {flag} and write:"),
-        comment(f"  node {written(duration)} censored {written(flag)} = {show_level(level)} <- ..."),
+        comment(f"If {duration} ends early in rows that had no event, leave out {status} and write:"),
+        comment(f"  node {written(duration)} censored {written(status)} = {show_level(statuses[status])} <- ..."),
     ]
+
+
+def _censored_level(name: str, domain: Domain) -> Level | None:
+    """The level that stands for no event, if the column looks like a status."""
+    if domain.levels in ((0, 1), (1, 2)) and EVENTS.search(name):
+        return domain.levels["censor" in name.casefold()]
+    return next((level for level in domain.levels if str(level).casefold() in NO_EVENT), None)

@@ -76,6 +76,7 @@ def with_history(graph: Graph, table: Table, log: Log) -> tuple[Graph, Table]:
     constant = _constant(graph, histories, values)
     for name in constant & values.keys():
         values[name] = np.fmax.reduce(histories.wide(values[name]), axis=1)[histories.unit]
+    _check_causes_of_events(graph, replace(table, values=values))
     random = [name for name in values if not graph.nodes[name].formula]
     is_recorded = {name: np.bincount(histories.period, ~np.isnan(values[name])) > 0 for name in random}
     is_due = {name: at_risk[name] & is_recorded[name][histories.period] for name in random}
@@ -203,6 +204,17 @@ def _until_events(graph: Graph, histories: Histories, log: Log) -> Table:
         message = f"an event ends a unit's rows, so {is_late.sum():,} later rows are left out"
         log.warn("after-event", graph.nodes[graph.events[0]].span, message, cell=table.cell(int(is_late.argmax())))
     return table.take(np.flatnonzero(~is_late))
+
+
+def _check_causes_of_events(graph: Graph, table: Table) -> None:
+    """An event's parent is not empty wherever the event happens, or no complete row would show it happen."""
+    for name in (name for name in graph.events if name in table.values):
+        happens = table.values[name] == 1
+        for parent in (parent for parent in graph.nodes[name].parents if parent in table.values):
+            if happens.any() and np.isnan(table.values[parent][happens]).all():
+                message = f"{parent} is empty wherever {name} is 1, so no row shows how it bears on {name}"
+                hint = f"if {name} comes first in a period, make it a parent of {parent}, and give it lag({parent})"
+                raise error("event", graph.nodes[name].span, message, hint, table.cell(int(happens.argmax()), parent))
 
 
 def _constant(graph: Graph, histories: Histories, values: dict[str, Floats]) -> frozenset[str]:

@@ -164,6 +164,13 @@ CHECKS = {
         "if they are in the order of time, add `time COLUMN` to the data statement, with `panel COLUMN` for units",
         assumption="independent rows: the noise of {node} is not serially dependent, although a test says it is",
     ),
+    "missingness": Check(
+        "informative-missingness",
+        0,
+        "whether {node} is missing depends on what follows it in the period, so the rows that have it bias the answer",
+        "fill it in, as by carrying its last value forward; or if an event can come before it is measured, "
+        "make the event a parent of {node}, and lag({node}) a parent of the event",
+    ),
     "clusters": Check(
         "few-clusters",
         0,

@@ -16,8 +16,9 @@ from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode
+from dcgl.model.censoring import censored_in
 from dcgl.planner.plan import FactorKey
-from dcgl.stats.serial import is_serially_dependent
+from dcgl.stats.serial import is_grouped, is_serially_dependent
 
 FEW_MISPREDICTED = 0.04
 """A treatment counts as determined if it is mispredicted in fewer rows than this share of those outside its largest
@@ -120,7 +121,8 @@ def _has_serial_noise(name: str, treatments: tuple[str, ...], store: FactorStore
     """Tests the node's held-out residuals, in the order of the table's rows, for autocorrelation."""
     table, dataset = store.study.table, store.dataset
     assert table is not None
-    if not store.study.graph.nodes[name].is_learned:
+    # Rows that are grouped by how their follow-up ended are in the order of their outcome, and not of time.
+    if not store.study.graph.nodes[name].is_learned or is_grouped(censored_in(table.values, [name])):
         return False
     needed = (name, *treatments, *store.imputation_graph.weighted)
     is_whole = ~np.isnan([table.values[node] for node in needed]).any(0)

@@ -204,6 +204,8 @@ class HazardProblem:
 
         source, event = self._rows[row], has_event[row, period]
         weight = self.weight[source] * torch.where(event, 1, exposure[row, period]) * sampling_weight
+        if of_censoring and dataset.cluster is not None and not dataset.cluster_nodes:
+            weight = weight / _design_effect(event, weight, period, dataset.cluster[source])
         trend = period + JITTER * (uniform(weight.shape, rng, weight) - 0.5)
         copies = dataset.copied(source, weight.new_ones(()), {}, weight.new_empty(0, len(source)))
         return replace(
@@ -243,6 +245,17 @@ def events_in(person_periods: Dataset) -> Moments:
     """The target of a hazard regression."""
     event = person_periods.values[EVENT]
     return Moments("class", torch.stack([1 - event, event], 1))
+
+
+def _design_effect(event: Tensor, weight: Tensor, period: Tensor, cluster: Tensor) -> Tensor:
+    """How many times as much the person-periods' residuals vary by cluster as they would if they were independent.
+
+    The rows of a centre that closes are censored together. Were they to count singly, the learners would fit each
+    closing to the centre's covariates, and give a held-out centre like it next to no chance of staying.
+    """
+    hazard = period.bincount(weight * event) / period.bincount(weight)
+    residuals = weight * (event.double() - hazard[period])
+    return (cluster.bincount(residuals).square().sum() / residuals.square().sum()).nan_to_num(1).clamp(min=1)
 
 
 def _case_control_weights(period: Tensor, has_event: Tensor, most: int, rng: torch.Generator) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from scipy.special import chdtrc, ndtri
 
-from dcgl.arrays import Floats
+from dcgl.arrays import Flags, Floats
 
 BATCH_SIZES = (4, 16, 64, 256, 1024)
 LEAST_BATCHES = 12
@@ -15,6 +15,8 @@ MATERIAL = 1.5
 MOSTLY = 0.9
 """A column counts as sorted if this share of its steps go one way or nowhere."""
 ROWS_PER_GROUP = 5
+FEW_RUNS = 0.25
+"""A judgement: a share of the runs that chance would give. The sign of an AR(1) series at 0.9 still has 0.29."""
 
 
 def is_serially_dependent(residuals: Floats, values: Floats, contrast: Floats, others: Iterable[Floats]) -> bool:
@@ -39,6 +41,11 @@ def is_serially_dependent(residuals: Floats, values: Floats, contrast: Floats, o
             if inflation > MATERIAL and chdtrc(freedom, inflation * freedom) < LEVEL:
                 return True
     return False
+
+
+def is_grouped(flags: Flags) -> bool:
+    """Whether the rows in which something holds come in far fewer runs than they would in a random order."""
+    return bool(np.count_nonzero(np.diff(flags)) < FEW_RUNS * 2 * len(flags) * flags.var())
 
 
 def _share_of_descents(column: Floats) -> float:

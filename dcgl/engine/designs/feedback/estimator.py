@@ -11,6 +11,7 @@ from dcgl.engine.debiasing.functionals import Debiased
 from dcgl.engine.designs.feedback.correction import Correction
 from dcgl.engine.designs.feedback.curves import Curves
 from dcgl.engine.designs.feedback.dynamics import Dynamics
+from dcgl.engine.designs.feedback.missingness import informatively_missing
 from dcgl.engine.designs.feedback.sieve import Sieve
 from dcgl.engine.designs.feedback.targets import targets_by_worlds
 from dcgl.engine.designs.task import DesignTask
@@ -51,6 +52,9 @@ def _estimated(term: GFormula, measures: list[t.Measure], task: DesignTask) -> t
     places = {measure: place for place, measure in enumerate(distinct)}
     asked, on_curves = ([places[measure] for measure in some] for some in (measures, curves.measures))
     checks = {key: share[asked] for key, share in checks.items()}
+    checks |= {
+        ("missingness", name): torch.ones_like(value[asked]) for name in informatively_missing(term.needed, store)
+    }
     debiased = Debiased(value[asked], moves[:, asked].float(), checks, torch.full_like(value[asked], torch.nan))
     return debiased, curves.summary(value[on_curves], moves.std(0)[on_curves], len(dynamics.cohort.histories.row))
 
