@@ -14,6 +14,7 @@ from dcgl.diagnostics import DcglError, Diagnostic, Log
 from dcgl.estimation.outline import know_levels
 from dcgl.model import terms as t
 from dcgl.model.build import Program
+from dcgl.model.censoring import last_follow_up
 from dcgl.model.coercion import checked_query
 from dcgl.model.graph import Query
 from dcgl.model.options import MAX_DRAWS
@@ -176,12 +177,13 @@ class Fit:
         self._update_cache()
         chosen = [f"the rows are drawn under one {text}" for text in answer.assumptions if text.startswith(CHOSEN)]
         notes = [Diagnostic("open-edges", query.span, message, severity="warning") for message in chosen]
-        tails = [text.removeprefix(EXTRAPOLATION) for text in answer.assumptions if text.startswith(EXTRAPOLATION)]
-        notes += [
-            Diagnostic("extrapolation", query.span, f"values past {end}, are extrapolated", severity="warning")
-            for end in tails
-        ]
-        graph = self.checked.program.graph
+        graph, domains = self.checked.program.graph, self.store.study.domains
+        for name in (
+            name for name, node in graph.nodes.items() if node.censored and domains[name].follow_up is not None
+        ):
+            if EXTRAPOLATION + (end := last_follow_up(name, domains[name])) in answer.assumptions:
+                message = f"values past {end}, are extrapolated"
+                notes.append(Diagnostic("extrapolation", graph.nodes[name].span, message, severity="warning"))
         has_table = self.store.study.table and self.store.has_rows
         if graph.data and (column := graph.data.time or graph.data.panel) and not (graph.is_dynamic or has_table):
             message = "without the data, each row is drawn on its own, and the rows do not follow units over time"

@@ -297,6 +297,7 @@ def test_a_diagnosis_does_not_blame_the_graph_for_the_censoring(study):
     diagnosis = study[1].diagnose()
     assert not any(test.rejected for test in (*diagnosis.independences, *diagnosis.calibration))
     assert "y" in [test.node for test in diagnosis.calibration]
+    assert not diagnosis.heterogeneity, "the effect on y itself lies partly past the last follow-up"
 
 
 def test_the_evidence_of_an_early_time_has_the_true_chance_by_both_estimators(study):
@@ -356,13 +357,14 @@ def test_a_table_that_is_sorted_by_how_follow_up_ended_is_not_serially_dependent
 def test_centres_that_close_at_their_own_times_leave_a_narrow_interval(rng):
     """Their closing has nothing to do with their size, on which a search could fit each centre's."""
     centre = np.arange(2000) // 50
-    size, closing = rng.normal(size=40)[centre], rng.uniform(0.3, 2, 40)[centre]
-    true, end = rng.exponential(size=2000), closing * rng.uniform(0.8, 1, 2000)
-    rows = pd.DataFrame({"centre": centre, "size": size, "y": np.minimum(true, end), "died": (true <= end) * 1})
-    model = 'data "t.csv" cluster centre\nnode size\nnode y censored died = 0 <- size'
-    answer = dcgl.parse(model).fit(rows).query("P(y > 1)")
-    assert answer.interval[1] - answer.interval[0] < 0.08
-    assert answer.value == pytest.approx(np.exp(-1), abs=0.04)
+    model = dcgl.parse('data "t.csv" cluster centre\nnode size\nnode y censored died = 0 <- size')
+    for _ in range(4):
+        size, closing = rng.normal(size=40)[centre], rng.uniform(0.3, 2, 40)[centre]
+        true, end = rng.exponential(size=2000), closing * rng.uniform(0.8, 1, 2000)
+        rows = pd.DataFrame({"centre": centre, "size": size, "y": np.minimum(true, end), "died": (true <= end) * 1})
+        answer = model.fit(rows).query("P(y > 1)")
+        assert answer.interval[1] - answer.interval[0] < 0.08
+        assert answer.value == pytest.approx(np.exp(-1), abs=0.04)
 
 
 def test_a_negative_duration_is_an_error_and_a_negative_amount_is_not(trial):

@@ -165,11 +165,16 @@ class Diagnosis:
         overview = "\n  ".join([tables.rows_line(evidence), *evidence.notes, *design])
         if not evidence.comparisons and (evidence.rows or design):
             yield "Evidence", f"{evidence.query}: {overview}", None, None
+        last_arms = None
         for comparison in evidence.comparisons:
             name = f"{evidence.query} at {show_point(comparison.at)}" if comparison.at else evidence.query
             summary = f"{name}: {overview}" if comparison is evidence.comparisons[0] else name
-            yield "Evidence", summary, None, tables.arms_table(comparison)
-            if comparison.balance:
+            # The times of a survival curve all have the same arms.
+            arms = tables.arms_table(comparison)
+            is_new, last_arms = arms != last_arms, arms
+            if is_new:
+                yield "Evidence", summary, None, arms
+            if is_new and comparison.balance:
                 line = tables.balance_line(comparison)
                 table = tables.balance_table(comparison)
                 yield "Balance", f"{name}: {line}", tables.is_balanced(comparison), table

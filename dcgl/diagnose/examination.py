@@ -62,14 +62,15 @@ def examine(
     queries += [gain_query(name, study.graph) for name in study.graph.policies]
     effects = effects_in(queries, study)
     hidden = {effect for effect in effects if censored_above(study.graph, t.names_in(effect.outcome))}
-    adjusted = [effect for effect in effects if effect.given is not None and effect not in hidden]
+    uncensored_effects = [effect for effect in effects if effect not in hidden]
+    adjusted = [effect for effect in uncensored_effects if effect.given is not None]
     with skipped.catching():
         diagnosis.calibration = calibrations(store, diagnosis.level)
     with skipped.catching():
         diagnosis.overlap = overlaps(store, effects, queries, estimands)
     diagnosis.placebos = placebos(store, adjusted[:MAX_PLACEBO_FITS], level, skipped)
     with skipped.catching():
-        diagnosis.heterogeneity = heterogeneities(store, list(effects), diagnosis.level)
+        diagnosis.heterogeneity = heterogeneities(store, uncensored_effects, diagnosis.level)
     comparisons = (comparison for entry in evidence for comparison in entry.comparisons)
     diagnosis.sensitivity = [comparison.sensitivity for comparison in comparisons if comparison.sensitivity]
     done = {result.query for result in diagnosis.sensitivity}
@@ -78,7 +79,7 @@ def examine(
         if effect in covered or replace(effect, levels=effect.levels[::-1]) in covered:
             continue
         if effect in hidden:
-            what = f"the placebos and the sensitivity of the effect of {effect.cause} on {effect.outcome_label}"
+            what = f"the placebos, sensitivity and modifiers of the effect of {effect.cause} on {effect.outcome_label}"
             skipped.warn("", span, f"{what}: they do not allow for censoring")
         elif effect.given is not None and (result := sensitivity_of(effect, store, skipped)):
             diagnosis.sensitivity.append(result)

@@ -42,7 +42,7 @@ from dcgl.units.scores import below
 
 # These sizes are local heuristics, set by judgement.
 MAX_PERSON_PERIODS, MAX_WITHOUT_SEARCH = 2**16, 2**19
-"""More are sampled down to at most about so many; or to the second, for a table or a line, which take no search."""
+"""About how many person-periods are sampled for a regression: with a search for terms, and for a table or a line."""
 JITTER = 0.01
 """What is added to the period as a number, at most. Were it whole, the learners would search it for effects of its own,
 which the period as a name has already."""

@@ -58,11 +58,11 @@ class InPeriods(Factor):
         return Ordinal(self.values, chances.unflatten(0, (len(some), -1))[kind].view(1, size, draws, -1))
 
     def mean(self, inputs: Sequence[Tensor], members: Members) -> None:
-        """Not the factor's own, since its values have moved."""
+        """There is no shortcut: the factor's fitted mean is that of values which have not been moved."""
 
 
 class AtRows(InPeriods):
-    """The same where the inputs are the rows' own cells, for which `chances` [rows, periods + 1] are known."""
+    """`InPeriods` at the rows' own predictors, for which the `chances` [rows, periods + 1] are known already."""
 
     def __init__(self, periods: InPeriods, chances: Tensor) -> None:
         super().__init__(periods.factor, periods.ends, periods.values, periods.points)

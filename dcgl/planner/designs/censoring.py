@@ -188,7 +188,7 @@ class Tail:
         return list(dict.fromkeys(instance for leaf in leaves for instance in self._upstream(leaf)))
 
     def _upstream(self, leaf: t.Term) -> Iterator[t.Term]:
-        """Those that one node in one world depends on. An assignment cuts the node that it sets from its parents."""
+        """The censored instances that one node in one world depends on. An assigned node is cut from its parents."""
         study, (name, world) = self.say.study, _place(leaf)
         assigned = {assignment.node: assignment.value for assignment in world}
         pending, reached = [name], set()

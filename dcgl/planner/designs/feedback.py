@@ -249,7 +249,7 @@ def _refusal_for_fixed_effect(instances: set[str], unrolled: Unrolled) -> Judgem
 
 
 def _refusal_for_lag_in_column(measure: t.Measure, model: Study) -> Judgement | None:
-    """The same bias in the effects of a model without lags, whose table has a node's earlier value as a column."""
+    """A refusal for Nickell's bias in a model without lags, whose table has a node's earlier value as a column."""
     graph, labels = model.graph, panel_nodes(model.graph)
     changed = graph.descendants(graph.nodes.keys() & {assignment.node for assignment in t.assignments_in(measure)})
     for name in graph.ordered(graph.ancestors(graph.nodes.keys() & t.names_in(measure, ())) & changed):
@@ -310,7 +310,7 @@ def _judgement(term: GFormula, is_causal: bool, judge: Judge, unrolled: Unrolled
 
 
 def _parents(name: str, graph: Graph) -> tuple[str, ...]:
-    """Those of a node, where a lag's is the node that it is the lag of."""
+    """A node's parents over time: that of a lag is the node that it is the lag of."""
     if name not in graph.nodes:
         return ()
     return (graph.lags[name].node,) if name in graph.lags else graph.nodes[name].parents

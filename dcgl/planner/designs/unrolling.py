@@ -174,7 +174,7 @@ class Unrolled:
         return range(1 if assignment.node in self.timeline.constant else self.last + 1)
 
     def _earlier_inputs(self, name: str) -> tuple[str, ...]:
-        """Those that an input is drawn given: the constants, and the others of its own period and the one before."""
+        """The inputs that one is drawn given: the constants, and the others of its own period and the one before."""
         graph, period, names = self.model.graph, self.places[name].period, [*self.places]
         return tuple(
             other

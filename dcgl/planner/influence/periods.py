@@ -17,10 +17,10 @@ STAYING = tuple(0.6**step for step in range(1, 10))
 judgements. Longer periods add variance, since a row that is censored within one says nothing of it. They add bias only
 as far as the weights are wrong."""
 STEEP, LEAST_LOST, MAX_LEVELS = 0.36, 10, 32
-"""So it does for the rows at one level of a parent, if they have less chance than this to be followed through it, and
-so many of them are lost in it. Otherwise none might be left to show who outlasts it. These are judgements too."""
+"""A period is split where the rows at one level of a parent have less chance than `STEEP` to be followed through it,
+and `LEAST_LOST` are lost in it. Otherwise none might be left to show who outlasts it. These are judgements."""
 MAX_HEAPS = 6
-"""So it does at the commonest times of censoring, at which the follow-up of some group may end."""
+"""Periods end at so many of the commonest times of censoring, at which the follow-up of some group may end."""
 
 
 @dataclass(frozen=True)

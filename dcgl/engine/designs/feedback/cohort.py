@@ -33,7 +33,7 @@ class BaselineCohort:
 
     @cached_property
     def units(self) -> Indices:
-        """Their numbers in `histories`."""
+        """The number in `histories` of each unit of the cohort."""
         if self.unrolled.timeline.is_series:
             return np.zeros(SERIES_COPIES, dtype=np.intp)
         return np.flatnonzero(self.histories.row[:, 0] >= 0)

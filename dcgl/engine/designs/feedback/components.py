@@ -29,7 +29,7 @@ class HeldOutRows:
     """Their places among the mechanism's rows."""
     weight: Tensor
     components: Tensor
-    """[components, rows]: those of their cells."""
+    """[components, rows]: the components of the observed values."""
     covariance: Tensor
     """[components, components, rows]"""
     natural: Tensor
@@ -55,7 +55,7 @@ class Components:
 
     @cached_property
     def levels(self) -> Tensor | None:
-        """Those of a node that is taken by its levels."""
+        """The levels that get an indicator; None if the node is treated as a number."""
         domain = self.mechanism.study.domains[self.mechanism.key.target]
         if not (domain.closed and (domain.nominal or len(domain.levels) <= FEW_LEVELS)):
             return None

@@ -151,7 +151,7 @@ class Correction:
         return normal((len(dataset.multipliers), size), generator(dataset.seed, name), dataset.weight)
 
     def _sieve(self, number: int) -> Sieve:
-        """That of a learned instance's mechanism."""
+        """The sieve of a learned instance's mechanism, which is built on first use."""
         source, store = self.dynamics.source_of(number), self.dynamics.store
         assert source is not None
         if source.key not in self.sieves:

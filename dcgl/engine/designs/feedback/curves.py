@@ -21,7 +21,7 @@ MAX_TIMES = 64
 
 @dataclass(frozen=True)
 class Curves:
-    """Those of some measures whose times are constants. A difference between two worlds has a curve for each."""
+    """The curves through some measures whose times are constants. A difference of two worlds has one for each."""
 
     asked: list[t.Measure]
     unrolled: Unrolled

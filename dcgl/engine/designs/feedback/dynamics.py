@@ -150,12 +150,12 @@ class Dynamics:
         return numbers
 
     def source_of(self, number: int) -> NodeSource | None:
-        """That of a step which is an instance of a learned node."""
+        """How a step is drawn, if it is an instance of a learned node."""
         step = self.worlds.steps[number]
         return self.sources.get(step.node) if isinstance(step, Instance) and step.fresh is None else None
 
     def mechanism(self, source: NodeSource) -> FittedMechanism:
-        """It is fitted on first use."""
+        """The source's mechanism, which is fitted on first use."""
         if source.key not in self._mechanisms:
             self._mechanisms[source.key] = self._shared(source) if source.is_shared else self._of_one_period(source)
         return self._mechanisms[source.key]

@@ -16,7 +16,7 @@ MAX_INDICATORS = 64
 FEW_LEVELS = 5
 """A number with at most so many values gets an indicator for each."""
 LOW_DEGREE, DEGREE = 3, 6
-"""Of the polynomials in a number. Those above the lower degree come after the products."""
+"""The degrees of a number's polynomials. Those above the lower degree come after the products."""
 _KNOTS = 33
 
 
@@ -25,7 +25,7 @@ class BasisColumn:
     """A predictor as it is in the rows of a mechanism."""
 
     levels: Tensor
-    """Those that get an indicator, with the commonest first. That one is the reference."""
+    """The levels that get an indicator, after the commonest, which is the reference."""
     knots: Tensor
     """Evenly spaced quantiles of a number; empty for a name or a node of two values."""
     centre: float

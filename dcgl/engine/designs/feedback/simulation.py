@@ -50,7 +50,7 @@ class EvidenceSteps:
         return cls(tuple(conditions), tuple(exact))
 
     def steps(self, dynamics: Dynamics) -> list[int]:
-        """Those whose values it reads."""
+        """The steps whose values the evidence reads."""
         given = (arg for step, value in self.exact for arg in (*dynamics.worlds.steps[step].args, value))
         return [*self.conditions, *given]
 
@@ -158,7 +158,7 @@ class Simulation:
         return self.unit(number).ranked.draw(torch.special.ndtri(ranks).view(1, 1, -1))
 
     def _likelihood(self, number: int, value: Tensor) -> Tensor:
-        """That of an exact value. For an input it picks the units that have it, or if they are few, those near it."""
+        """The likelihood of an exact value. For an input it picks the units that have it, or if few, those near it."""
         name = self._instance(number).node
         if not self.dynamics.study.graph.nodes[name].is_input:
             return self.unit(number).loglk(value.view(1, 1, -1)).exp().flatten().nan_to_num(0)
@@ -182,7 +182,7 @@ def simulations(dynamics: Dynamics, repeats: int) -> Iterator[tuple[Simulation, 
 
 
 def with_param(simulation: Simulation, name: str, value: Tensor) -> Simulation:
-    """The same noise, with another value of a `param`."""
+    """The simulation with the same noise, and another value of a `param`."""
     return replace(simulation, params={**simulation.params, name: value}, values={}, _units={})
 
 

@@ -23,7 +23,7 @@ class Target:
 
     measure: t.Measure
     place: int
-    """That of the measure, among all that are estimated."""
+    """The measure's index among all that are estimated."""
     step: int
     evidence: EvidenceSteps
     assignments: frozenset[tuple[int, int]]
