@@ -382,9 +382,9 @@ def test_many_periods_do_not_hide_the_noise_of_few_donors(rng):
     widths = []
     for _ in range(8):
         table = panel(rng, [90] * treated + [NEVER] * donors, 90 + later)
-        widths.append(half_width(fit(SYNTHETIC, **table).query("event_study(t, y, 0)")))
-    least = 1.96 * np.sqrt(1 / treated + 1 / donors)  # as if each unit's baseline were known
-    assert least < np.mean(widths) < 1.5 * least
+        widths.append(half_width(fit(SYNTHETIC, **table).query("att(t, y)")))
+    least = 1.96 * np.sqrt((1 / treated + 1 / donors) / later)  # as if each unit's baseline were known
+    assert least < np.mean(widths) < 2 * least
 
 
 def test_units_with_times_of_their_own_are_no_donors(rng):

@@ -235,3 +235,33 @@ def test_rows_that_lack_the_score_are_stood_for_by_those_like_them(rows, rng):
 def test_a_rule_with_a_threshold_for_each_group_counts_as_written(rows):
     model = sharp("score >= (if g = 1 then 60 else 70)", covariate="g")
     assert "no formula jumps where it is asked" in ask(model, rows, "cate(offered, y, score = 60 and g = 0)").reason
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng: 20 * (1 + rng.pareto(1.2, 10_000)),
+        lambda rng: 60 * rng.lognormal(0, 2, 10_000),
+        lambda rng: rng.normal(60, 15, 10_000).round(-1),
+        lambda rng: rng.choice(np.r_[20:60, 61:100], 10_000),
+    ],
+    ids=["pareto", "lognormal", "tens", "doughnut"],
+)
+def test_a_smooth_density_is_not_taken_for_bunching(rng, draw):
+    assert "bunching" not in ask(sharp(), table(rng, draw(rng))).flags
+
+
+def test_bunching_is_found_in_a_skewed_score(rng):
+    score = 60 * rng.lognormal(0, 1, 10_000)
+    score[(score > 54) & (score < 60) & (rng.random(len(score)) < 0.4)] += 6
+    assert "bunching" in ask(sharp(), table(rng, score)).flags
+
+
+@pytest.mark.parametrize(
+    ("rule", "rounding", "share"),
+    [("score > 60", np.floor, 1), ("score >= 60", np.round, 0.5), ("score >= 60", np.floor, 0)],
+)
+def test_rows_at_the_threshold_that_belong_to_the_other_side_are_flagged(rows, rule, rounding, share):
+    answer = ask(sharp(rule), rows.assign(score=rounding(rows.score)))
+    assert answer.flags == (("misplaced-ties",) if share else ())
+    assert answer.design.tests[-1].estimate == pytest.approx(share, abs=0.2)

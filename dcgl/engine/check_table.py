@@ -320,6 +320,12 @@ CHECKS = {
         "the rows bunch on one side of the threshold of {node}, so units may have sorted themselves across it",
         "then those on the two sides are not alike; `dcgl diagnose` tests whether their covariates differ",
     ),
+    "ties": Check(
+        "misplaced-ties",
+        0,
+        "the rows whose {node} is exactly at the threshold look like those on the other side, in whole or in part",
+        "check whether the rule has > or >=; if the score was rounded after the rule, leave them out with `where`",
+    ),
     "draws": Check(
         "few-effective-draws",
         0,

@@ -21,6 +21,7 @@ _ASSUMPTIONS = {
     "synthetic(": "Untreated, a treated unit would have gone on following the mix of others that it followed before.",
     "no overfitting": "A rule looks better on the rows that chose it, and here no other rows have checked it.",
     "like noise": "So few treated units cannot show their own noise, so the interval takes that of the untreated.",
+    "common trend": "These groups may differ in level. Had they differed in trend too, nothing could show the effect.",
     "model:": "Other hidden causes could fit the data as well as the fitted ones, and give another answer.",
     "extrapolation": "The data has few cases like those asked about, so the fitted shape is carried beyond it.",
     "range:": "No case would have had a value that no row has. If one could, the bounds are too narrow.",

@@ -19,8 +19,6 @@ from dcgl.stats.local_polynomial import (
 
 HEAP_LEVEL = 1e-6
 """How unlikely a value's count must be for it to be a heap. It is strict, since every value is looked at."""
-MAX_BINS = 2000
-"""On each side, in the histogram of the test for bunching."""
 _NORMAL_MAD = 0.6745
 """The median absolute value of a standard Normal."""
 
@@ -30,10 +28,10 @@ class Heaps:
     """Which scores are far commoner than their neighbours, as rounding makes them. Each array is [records]."""
 
     p_value: Floats
-    """The Poisson chance of so many rows, at twice the median count of the ten nearest values. A local heuristic,
-    which a smooth density over whole numbers passes."""
+    """The Poisson chance of so many rows, at twice the usual count: the median of the ten nearest values, or the mean
+    of the two adjacent ones if that is more. A local heuristic, which a smooth density over a coarse grid passes."""
     usual_share: Floats
-    """That median over the score's own count."""
+    """That usual count over the score's own count."""
 
     @classmethod
     def of(cls, score: Floats, count: Floats) -> "Heaps":
@@ -41,7 +39,8 @@ class Heaps:
         tally = np.bincount(which, np.where(np.isnan(score), 0, count))
         p_value, usual_share = np.ones((2, len(tally)))
         common = np.flatnonzero(tally >= MIN_ROWS)
-        usual = np.median(tally[(common[:, None] + np.r_[-5:0, 1:6]).clip(0, len(tally) - 1)], axis=1).clip(min=1)
+        nearest = tally[(common[:, None] + np.r_[-5:0, 1:6]).clip(0, len(tally) - 1)]
+        usual = np.maximum(np.median(nearest, axis=1), nearest[:, 4:6].mean(1)).clip(min=1)
         p_value[common], usual_share[common] = pdtrc(tally[common] - 1, 2 * usual), usual / tally[common]
         return cls(p_value[which], usual_share[which])
 
@@ -57,25 +56,31 @@ class Heaps:
 
 def bunching_test(sides: Sequence[Side]) -> tuple[float, float] | None:
     """The ratio of the score's density above to that below, and the p-value of its being 1. None if bins are too few,
-    or the rows around the threshold have been cut out.
+    or a wide hole has been cut around the threshold.
 
-    As in McCrary (2008), a fine histogram is smoothed on each side; here with the robust bias correction. Each bin
-    holds equally many values of a discrete score. The variance is that of sampling, or more if the bins
-    are overdispersed, as under uneven rounding.
+    As in McCrary (2008), a fine histogram is smoothed on each side; here with the robust bias correction. It reaches
+    only as far as the shorter side, since a skewed score's long tail would hide the curvature. Each bin holds equally
+    many values of a discrete score. The variance is that of sampling, or more if the bins are overdispersed, as under
+    uneven rounding.
     """
+    reach = min(side.extent for side in sides)
+    sides = [side.where(side.distance < reach) for side in sides]
+    if min(len(side.values) for side in sides) <= MIN_VALUES:
+        return None
     step = float(np.median(np.concatenate([np.diff(side.values) for side in sides])))
     rows = sum(side.count.sum() for side in sides)
-    spread = np.median(np.concatenate([side.distance for side in sides])) / _NORMAL_MAD
-    width = step * max(1, round(2 * spread / np.sqrt(rows) / step))
-    if min(side.distance[0] for side in sides) > 2 * width:
+    width = step * max(1, round(reach / 2 / np.sqrt(rows) / step))
+    nearest = min(sides, key=lambda side: side.distance[0])
+    hole = nearest.distance[0] - step / 2  # negative if the nearest value's bin lies across the threshold
+    if hole > 2 * width:
         return None
-    edge = sides[0].distance[0] - step / 2
     histograms, bins = [], []
-    for side, shift in zip(sides, (-edge, edge), strict=True):
-        bins.append(((side.distance + shift) / width).clip(0, MAX_BINS).astype(np.intp))
+    for side in sides:
+        bins.append(((side.distance - (hole if side is nearest else abs(hole))) / width).astype(np.intp))
         heights = np.bincount(bins[-1], side.weight)[:-1].astype(float)  # the last bin is not full
         places, ones = np.arange(len(heights)), np.ones(len(heights))
-        histograms.append(Side(places, ones.cumsum() - 0.5, ones, ones, None, heights[:, None], min_rows=1))
+        centres = max(hole, 0) / width + places + 0.5
+        histograms.append(Side(places, centres, ones, ones, None, heights[:, None], min_rows=1))
     if min(len(histogram.records) for histogram in histograms) <= MIN_VALUES:
         return None
     chosen, variance = bandwidths(histograms), 0.0

@@ -1,4 +1,4 @@
-"""The limits of some outcomes at a threshold, adjusted for covariates; and the test for a jump."""
+"""The limits of some outcomes at a threshold, adjusted for covariates; and tests for a jump and for misplaced ties."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +17,9 @@ from dcgl.stats.local_polynomial import (
     boundary_estimate,
     pilot_bandwidth,
 )
+
+LEAST_DEPARTURE = 0.2
+"""Ties that depart by less of the jump are let pass. A judgement: rounding moves them by half, a wrong rule by all."""
 
 Features = Mapping[str, Floats]
 """Complete numeric columns over all of a dataset's records, by name."""
@@ -125,6 +128,27 @@ def jump_test(sides: Sequence[Side]) -> tuple[float, float]:
         variance += max(float(sandwich), float(LocalFit(side, 2, chosen.bias).least_variance(estimate.weights)[0]))
     jump, corrected = (above.value - below.value)[0], (above.corrected - below.corrected)[0]
     return float(jump), normal_p_value(float(corrected), variance)
+
+
+def tie_test(side: Side, opposite: Floats) -> tuple[float, float] | None:
+    """Whether the rows at a side's nearest score lie on the curve of its other rows, or toward the `opposite` limits.
+
+    Returns the share of the jump by which they depart, and the p-value, for the column that departs most clearly.
+    None if they are too few, or the other rows cannot show a curve.
+    """
+    is_tied = side.distance == side.distance[0]
+    tied, rest = side.where(is_tied), side.where(~is_tied)
+    if tied.count.sum() < MIN_ROWS or not rest.is_enough or (chosen := bandwidths([rest])).is_coarse:
+        return None
+    limit, shares = boundary_estimate(rest, chosen), tied.weight / tied.weight.sum()
+    mean = shares @ tied.columns
+    sandwich = np.square(tied.totals(shares[:, None] * (tied.columns - mean))).sum(0)
+    pooled = np.square(LocalFit(rest, 2, chosen.bias).residuals).mean(0) * (shares**2 / tied.count).sum()
+    variance = np.maximum(sandwich, pooled) + np.square(rest.totals(limit.influence * limit.widening())).sum(0)
+    departure, jump = mean - limit.corrected, opposite - limit.corrected
+    share = np.divide(departure, jump, out=np.zeros_like(jump), where=jump != 0)
+    p_values = np.where(share > LEAST_DEPARTURE, [*map(normal_p_value, departure, variance)], 1)
+    return float(share[p_values.argmin()]), min(1.0, float(p_values.min()) * len(p_values))
 
 
 def normal_p_value(estimate: float, variance: float) -> float:

@@ -21,7 +21,7 @@ from dcgl.nn.seeds import generator, normal
 from dcgl.planner.designs.limits import Discontinuity, Limit, SideName
 from dcgl.planner.designs.summary import Curve, DesignSummary, DesignTest, Fact, Picture
 from dcgl.stats.bunching import bunching_test
-from dcgl.stats.discontinuity import Limits, jump_test, limits
+from dcgl.stats.discontinuity import Limits, jump_test, limits, tie_test
 from dcgl.stats.local_polynomial import MIN_ROWS, LocalFit, Side
 from dcgl.stats.multiplicity import holm
 
@@ -102,11 +102,13 @@ def _fit(at: Discontinuity, store: FactorStore) -> ThresholdFit:
     tests = _bunching_tests(rows) if at.is_comparable else ()
     failed += ["coarse"] if fitted.bandwidths.is_coarse else []
     failed += ["bunching"] if any(test.rejected for test in tests) else []
+    ties = _tie_tests(rows, sides, fitted)
+    failed += ["ties"] if any(test.rejected for test in ties) else []
     facts |= {"covariates": ", ".join(fitted.covariates)} if fitted.covariates else {}
     pictures = tuple(_picture(at, column, sides, fitted) for column in range(len(at.outcomes)))
     where: dict[str, Fact] = {"at": at.place}
     row = where | dict.fromkeys(("bandwidth", "rows_above", "rows_below", "covariates")) | facts
-    summary = DesignSummary(Limit.method, where | facts, {"thresholds": (row,)}, tests, pictures)
+    summary = DesignSummary(Limit.method, where | facts, {"thresholds": (row,)}, tests + ties, pictures)
     value, corrected = (torch.as_tensor(array, device=dataset.device) for array in (fitted.value, fitted.corrected))
     errors = _replicate_errors(fitted.influence, [*sides.values()], dataset).unflatten(1, value.shape)
     lacking = (errors.new_tensor(fitted.least_variance) - errors.var(0)).clamp(min=0)
@@ -149,6 +151,18 @@ def _bunching_tests(rows: ThresholdRows) -> tuple[DesignTest, ...]:
     if rows.heaps.mask[nearest].any():
         tests.append((f"no heap at {at.place}", None, float(rows.heaps.p_value[nearest].min())))
     return tuple(DesignTest(name, p_value, p_value < REJECTION_LEVEL, ratio) for name, ratio, p_value in tests)
+
+
+def _tie_tests(rows: ThresholdRows, sides: dict[SideName, Side], fitted: Limits) -> tuple[DesignTest, ...]:
+    """Rows at the threshold itself are misplaced if the rule has the wrong comparison, or the score was rounded."""
+    tests = []
+    for side, opposite in zip(sides.values(), fitted.corrected[::-1], strict=True) if len(sides) == 2 else ():
+        is_tested = side.distance[0] <= rows.tolerance and not rows.heaps.mask[side.records[0]]
+        if is_tested and (result := tie_test(side, opposite)):
+            share, p_value = result
+            name = f"rows at {rows.at.place} are like the rest of their side"
+            tests.append(DesignTest(name, p_value, p_value < REJECTION_LEVEL, share))
+    return tuple(tests)
 
 
 def _diagnosed(at: Discontinuity, fit: ThresholdFit, store: FactorStore) -> DesignSummary:

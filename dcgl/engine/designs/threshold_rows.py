@@ -38,6 +38,11 @@ class ThresholdRows:
     def dataset(self) -> Dataset:
         return self.store.raw_dataset
 
+    @property
+    def tolerance(self) -> float:
+        """A score within this of the threshold is at it, but for rounding error."""
+        return 1e-12 * max(1, abs(self.at.cutoff))
+
     @cached_property
     def upstream(self) -> set[str]:
         """The nodes that the outcomes read, and their ancestors."""
@@ -57,7 +62,7 @@ class ThresholdRows:
         is_member = self._holds(at.given) & ~np.isnan(offset)
         for name in (self.upstream | {at.score}) & dataset.set_in.keys():
             is_member &= ~dataset.set_in[name].cpu().numpy()
-        is_near = abs(offset) <= 1e-12 * max(1, abs(at.cutoff))
+        is_near = abs(offset) <= self.tolerance
         weight, count = dataset.weight.cpu().numpy(), dataset.count.cpu().numpy()
         sides = {}
         for name, events, distance in zip(SIDES, (at.above, at.below), (offset, -offset), strict=True):
