@@ -6,6 +6,7 @@ import pytest
 from conftest import ROOT, fit, half_width
 from scipy.optimize import minimize
 from scipy.special import expit
+from scipy.stats import norm
 
 import dcgl
 from dcgl.stats.convex_weights import convex_weights
@@ -419,3 +420,25 @@ def test_a_trend_that_carries_a_share_past_its_limits_is_flagged(rng, start, ris
     chance = np.where(table.id < 200, start, 0.5 + rise * (table.year - 2000))
     answer = fit(PLAIN, **table.assign(y=1 * (rng.random(800) < chance))).query("att(t, y)")
     assert answer.flags == (("extrapolation",) if is_flagged else ())
+
+
+@pytest.mark.parametrize("clauses", ["panel id time year cluster state", "time year cluster state"])
+def test_a_small_treated_cluster_is_noisier_than_the_large_untreated_ones(rng, clauses):
+    table = panel(rng, [1] * 4 + [NEVER] * 3000, periods=2)
+    table = table.assign(state=(table.id + 96) // 100, y=rng.normal(size=len(table)))
+    answer = fit(PLAIN.replace("panel id time year", clauses).replace("id, t", "t"), **table).query("att(t, y)")
+    assert half_width(answer) == pytest.approx(2.05 * np.sqrt(2 / 4 + 2 / 3000), rel=0.15)
+
+
+def test_three_untreated_units_that_happen_to_agree_do_not_reject_the_trends(rng):
+    """Their common slope is 0.8 from that of the treated, whose slopes have a standard deviation of 1."""
+    slopes = np.r_[rng.normal(size=60), 0.79, 0.8, 0.81]
+    table = panel(rng, [2] * 60 + [NEVER] * 3, periods=3, noise=0, trend=slopes)
+    (test,) = fit(PLAIN, **table).query("att(t, y)").design.tests
+    statistic = (0.8 - slopes[:60].mean()) / (slopes[:60].std() * np.sqrt(1 / 3 + 1 / 60))
+    assert test.p_value == pytest.approx(1 - (1 - 2 * norm.sf(statistic)) ** 2, abs=0.03)
+
+
+def test_a_simulated_outcome_has_the_decimals_of_the_tables(rng):
+    drawn = fit(PLAIN, **panel(rng, [3] * 10 + [NEVER] * 10).round(1)).sample(5).y
+    assert (drawn == drawn.round(1)).all() and (drawn != drawn.round()).any()

@@ -10,12 +10,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dcgl.arrays import Floats, Indices
 from dcgl.data.roles import unit_nodes
 from dcgl.data.table import Table, columns_of, ranks
 from dcgl.engine.designs.treated_rows import TreatedRows
+from dcgl.estimation.families.coarsening import decimals_of
 from dcgl.estimation.panel.bootstrap import OutcomeModel
 from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
@@ -140,7 +142,8 @@ class PanelDraws:
             return np.where(self.rng.random(len(rows)) < model.mean[places], high, low) + 0 * model.mean[places]
         values, seen = model.draw(places, unit, self.rng), self._table.values[design.outcome]
         values = values.clip(min=0) if np.nanmin(seen) == 0 else values
-        return values.round() if domain.kind == "discrete" else values
+        decimals = decimals_of(torch.as_tensor(seen[~np.isnan(seen)]))
+        return values if decimals is None else values.round(decimals)
 
     def _filled(self, values: Floats) -> Floats:
         """A missing cell stays missing, and its children are drawn from the value of another row."""

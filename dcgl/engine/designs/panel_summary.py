@@ -19,6 +19,7 @@ from dcgl.planner.designs.summary import Curve, DesignSummary, DesignTest, Fact,
 from dcgl.planner.designs.treated_means import ImputedMean
 from dcgl.planner.designs.treatment import arms
 from dcgl.planner.phrasing import Phrasing, at_nodes
+from dcgl.stats.multiplicity import sidak
 
 # How much is shown, by judgement.
 LEADS, LAGS = 5, 30
@@ -99,7 +100,7 @@ def _synthetic(design: ImputedMean, rows: TreatedRows, fit: SyntheticFit, facts:
         for donor in np.argsort(-cohort.weights)[: (cohort.weights >= LEAST_WEIGHT).sum()]:
             weights.append({"first_treated": start, "donor": names[donor], "weight": float(cohort.weights[donor])})
     p_values = [cohort.misfit_p_value() for cohort in cohorts]
-    p_value = min(1.0, min(p_values) * len(p_values)) if cohorts else None
+    p_value = sidak(p_values) if cohorts else None
     tests = _tests("a mix follows the treated before treatment", p_value)
     facts |= {"donors": len(fit.donor_units), "misfit_p_value": p_value}
     pictures = tuple(_paths(design, rows, cohort, times) for cohort in cohorts[:MAX_COHORT_PICTURES])

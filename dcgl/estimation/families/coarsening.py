@@ -48,7 +48,7 @@ class Coarsening:
         bounds = UNBOUNDED
         if may_pile and max(counts[values == low].sum(), counts[values == high].sum()) >= MIN_PILE:
             bounds = piles(*_tallied(values, counts))
-        if (decimals := _decimals(values)) is None:
+        if (decimals := decimals_of(values)) is None:
             return cls(bounds)
         scaled = (values * 10**decimals).round().long()
         stride = 1 + len(values) // MAX_SCREENED
@@ -71,7 +71,7 @@ def _tallied(values: Tensor, counts: Tensor) -> tuple[np.ndarray, Floats]:
     return distinct.cpu().numpy(), torch.bincount(index, counts).cpu().numpy()
 
 
-def _decimals(values: Tensor) -> int | None:
+def decimals_of(values: Tensor) -> int | None:
     """The fewest decimals that write every value exactly. A step must be well above the floats' own precision."""
 
     def is_enough(some: Tensor, decimals: int) -> bool:

@@ -2,8 +2,8 @@
 
 It compares their slopes, and in each of the last few periods their departures from their own earlier means, cohort by
 cohort and pooled. Each comparison is Welch's t test between clusters, and the least p-value is corrected by
-Bonferroni's rule. A cohort's variance is never taken for less than the others' would give it, so one of a single
-unit is judged as a new observation of theirs.
+Šidák's rule. A cohort's variance is never taken for less than the others' would give it, so one of a single unit is
+judged as a new observation of theirs. If the others are fewer, the same holds of their variance.
 """
 
 from dataclasses import dataclass
@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr, ndtri, stdtr
 
-from dcgl.arrays import Flags, Floats, Indices
+from dcgl.arrays import Floats, Indices
 from dcgl.estimation.panel.two_way import TwoWayFit
+from dcgl.stats.multiplicity import sidak
 
 LEAST_OTHERS = 3
 """The fewest clusters that a cohort is compared with. Set by judgement."""
@@ -46,7 +47,8 @@ def pre_trend_p_value(fit: TwoWayFit) -> float | None:
         for start in cohorts[(period <= cohorts) & (cohorts <= period + LEADS)]:
             totals, information = earlier.slopes() if start == period else earlier.departures(weight, weighted_noise)
             is_informative = is_usable & (information > 0)
-            cohort, others = is_informative & (adoption.start == start), is_informative & (adoption.start > start)
+            cohort = np.flatnonzero(is_informative & (adoption.start == start))
+            others = np.flatnonzero(is_informative & (adoption.start > start))
             if score := compare.score(totals, information, cohort, others):
                 scores.setdefault(int(start - period), []).append(score)
         earlier.add(period, weight, weighted_noise)
@@ -54,7 +56,7 @@ def pre_trend_p_value(fit: TwoWayFit) -> float | None:
     z_values = [z for kind in scores.values() for z, _ in kind]
     for z, precision in (np.array(kind).T for kind in scores.values() if len(kind) > 1):
         z_values.append(z @ np.sqrt(precision / precision.sum()))
-    return min(1.0, float(2 * ndtr(-np.abs(z_values).max()) * len(z_values))) if z_values else None
+    return sidak((2 * ndtr(-np.abs(z_values))).tolist()) if z_values else None
 
 
 @dataclass
@@ -124,7 +126,9 @@ class _Comparison:
     change_variances: Floats
     is_nested: bool
 
-    def score(self, totals: Floats, information: Floats, cohort: Flags, others: Flags) -> tuple[float, float] | None:
+    def score(
+        self, totals: Floats, information: Floats, cohort: Indices, others: Indices
+    ) -> tuple[float, float] | None:
         """The Normal score and the precision of the gap in `totals` over `information`, which are [units]."""
         own, rest = self._by_cluster(totals, information, cohort), self._by_cluster(totals, information, others)
         if not len(own.means) or len(rest.means) < LEAST_OTHERS:
@@ -137,6 +141,8 @@ class _Comparison:
         like_others *= self._variance_ratio(cohort, others) ** (1 / own.count)
         excess = max(0.0, float(own.shares**2 @ own_squares) - like_others)
         from_others = like_others + float(rest.shares**2 @ rest_squares)
+        if own.count > rest.count:
+            excess += max(0.0, float(own.shares @ own_squares - rest.shares @ rest_squares)) / rest.count
         if not (variance := excess + from_others) > 0:
             return None
 
@@ -145,14 +151,15 @@ class _Comparison:
         tail = stdtr(min(satterthwaite, FREEDOM_PER_CLUSTER * own.count), -abs(gap) / np.sqrt(variance))
         return float(-np.sign(gap) * ndtri(max(tail, 1e-300))), 1 / variance
 
-    def _variance_ratio(self, cohort: Flags, others: Flags) -> float:
+    def _variance_ratio(self, cohort: Indices, others: Indices) -> float:
         """How much more the cohort's changes vary than the others', and at least 1."""
-        is_known = ~np.isnan(self.change_variances)
-        own, rest = self.change_variances[cohort & is_known], self.change_variances[others & is_known]
+        own, rest = self.change_variances[cohort], self.change_variances[others]
+        own, rest = own[~np.isnan(own)], rest[~np.isnan(rest)]
         return max(1.0, float(own.mean() / rest.mean())) if len(own) and rest.any() else 1.0
 
-    def _by_cluster(self, totals: Floats, information: Floats, units: Flags) -> _ClusterEstimates:
+    def _by_cluster(self, totals: Floats, information: Floats, units: Indices) -> _ClusterEstimates:
         """In cross-sections a group is the cluster."""
-        cluster = self.cluster[units] if self.is_nested else np.flatnonzero(units)
+        cluster = self.cluster[units] if self.is_nested else units
         sums, sizes = np.bincount(cluster, totals[units]), np.bincount(cluster, information[units])
-        return _ClusterEstimates(sums[sizes > 0] / sizes[sizes > 0], sizes[sizes > 0] / sizes.sum())
+        present = np.flatnonzero(sizes)
+        return _ClusterEstimates(sums[present] / sizes[present], sizes[present] / sizes.sum())

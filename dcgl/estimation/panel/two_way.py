@@ -149,12 +149,18 @@ class TwoWayFit:
         def errors(mask: Flags) -> Floats:
             periods = len(panel.adoption.periods)
             in_cluster = coefficients * mask
-            contrast = np.bincount(panel.column[self.rows], baseline(in_cluster), periods)
+            in_baseline = baseline(in_cluster)
+            contrast = np.bincount(panel.column[self.rows], in_baseline, periods)
             contrast -= np.bincount(panel.column[rows], in_cluster, periods)
             covariance, root = self._noise_covariance
             # The root has lost the negative eigenvalues that gaps bring, so it only shapes the errors.
             shape = contrast @ root
-            return shape * np.sqrt(np.clip(contrast @ covariance @ contrast / (shape @ shape or 1.0), LEAST_KEPT, 1))
+            size = shape @ shape or 1.0
+            kept = np.clip(contrast @ covariance @ contrast / size, LEAST_KEPT, 1)
+            # A mean of fewer rows than the other clusters have is noisier than theirs (Ferman and Pinto 2019).
+            row_variance, inverse_size = self._noise_within_clusters
+            scarcity = in_cluster @ in_cluster + in_baseline @ in_baseline - contrast @ contrast * inverse_size
+            return shape * np.sqrt(kept + row_variance * max(0.0, scarcity) / size)
 
         earlier = baseline(coefficients)
         weights = self._within(self.whitened @ self.solver.solve(design.T @ coefficients - self.design.T @ earlier))
@@ -206,6 +212,19 @@ class TwoWayFit:
         means = np.bincount(column, self.weight) / np.bincount(column).clip(1)
         leverage = self._leverage(self.rows) * self.weight / means[column]
         return 1 / np.sqrt(1 - leverage.clip(0, 0.75))
+
+    @cached_property
+    def _noise_within_clusters(self) -> tuple[float, float]:
+        """The variance of a row's noise about the mean of its cluster and period, which is 0 where each has one row;
+        and the mean share of that variance which such a mean has."""
+        panel, noise = self.panel, self.remainder - self.level[self.unit]
+        cluster = panel.cluster[self.rows]
+        cell = np.unique(cluster * len(panel.adoption.periods) + panel.column[self.rows], return_inverse=True)[1]
+        weights = np.bincount(cell, self.weight).clip(1e-300)
+        deviations = noise - (np.bincount(cell, self.weight * noise) / weights)[cell]
+        freedom = len(cell) - len(weights) - max(0, len(np.unique(self.unit)) - len(np.unique(cluster)))
+        inverse_size = float(np.mean(np.bincount(cell, (self.weight / weights[cell]) ** 2)))
+        return float(deviations @ deviations / freedom) if freedom > 0 else 0.0, inverse_size
 
     @cached_property
     def _noise_covariance(self) -> tuple[Floats, Floats]:
