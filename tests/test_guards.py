@@ -57,6 +57,23 @@ def test_a_few_values_just_past_the_data_are_no_extrapolation(assigned, is_flagg
     assert ("extrapolation" in fit.query(f"E(y | do(t = {assigned}))").flags) == is_flagged
 
 
+def test_a_gap_in_the_doses_is_beyond_the_data():
+    """Doses lie from 0 to 2 and from 8 to 10."""
+    t, noise = np.r_[np.linspace(0, 2, 300), np.linspace(8, 10, 300)], np.random.default_rng(0).normal(size=600)
+    fit = dcgl.parse(LINEAR + "node t\nnode y ~ Normal <- t").fit(pd.DataFrame({"t": t, "y": t**0.5 + noise}))
+    flagged = {"1": False, "2": False, "8": False, "10 - t": False, "2.5": True, "5": True, "min(t + 3, 10)": True}
+    assert {dose: "extrapolation" in fit.query(f"E(y | do(t = {dose}))").flags for dose in flagged} == flagged
+
+
+def test_a_profile_that_no_rows_are_like_is_model_based(rng):
+    a, b, c, d, noise = rng.normal(size=(5, 600))
+    frame = pd.DataFrame({"a": a, "b": b, "c": c, "d": d, "y": a + b + c + d + noise})
+    fitted, profile = dcgl.parse("node a, b, c, d\nnode y <- a, b, c, d").fit(frame), "a = 0, b = 0, c = 0"
+    assert_flags(fitted.query(f"E(y | {profile})"))
+    assert_flags(fitted.query(f"E(y | {profile}, d = 0)"), "model-based")
+    assert_flags(fitted.query(f"E(y | {profile}, d = 0) with conditioner = linear"))
+
+
 @pytest.mark.parametrize(("family", "flags"), [("~ Normal", ["poor-fit"]), ("", [])])
 def test_a_wrong_shape_is_flagged_where_the_answer_rests_on_it(family, flags):
     rng = np.random.default_rng(0)

@@ -87,7 +87,7 @@ CHECKS = {
     "beyond": Check(
         "extrapolation",
         0.001,
-        "{node} is taken beyond the values that it has in the data, for {share} of the population asked about",
+        "{node} is taken beyond its values in the data or into a gap, for {share} of the population asked about",
         _EXTRAPOLATES,
     ),
     "odd": Check("extrapolation", 0.5, "this value of {node} hardly occurs with those of its parents", _EXTRAPOLATES),

@@ -203,6 +203,8 @@ class Evaluation:
         value, own_checks = debiased or plugged_in(points)
         if not (debiased or rows) and any(plan.weight_factors and plan.factors for plan in strategy.plans):
             checks["solved", ""] = torch.ones_like(value[0])
+        if store.planner_for(()).is_about_one_unit(measure, rows, store.options):
+            checks["unsupported", ""] = torch.ones_like(value[0])
         for name in () if debiased or rows else censored_with_exact_values(strategy, self.runner.store):
             checks["exact", name] = torch.ones_like(value[0])
         for name in validated_policies(measure, store.study.graph) if (ESTIMATOR, PLUG_IN) in own_checks else ():

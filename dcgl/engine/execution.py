@@ -245,5 +245,7 @@ class Execution:
         seen = self.store.extent(node, when_set)
         if self.store.study.domains[node].closed:
             return ~torch.isin(value, seen)
-        slack = margin * (seen[1] - seen[0])
-        return (value < seen[0] - slack) | (value > seen[1] + slack)
+        starts, ends = seen
+        slack = margin * (ends[-1] - starts[0])
+        begun = torch.bucketize(value.contiguous(), starts - slack, right=True)
+        return begun == torch.bucketize(value.contiguous(), ends + slack)

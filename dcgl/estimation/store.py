@@ -23,6 +23,7 @@ from dcgl.estimation.missing.stochastic_em import imputed
 from dcgl.estimation.outline import StandIn
 from dcgl.estimation.parameters import ParamLikelihood
 from dcgl.estimation.policies.learned import LearnedPolicy
+from dcgl.estimation.weighted import support
 from dcgl.model.graph import Node
 from dcgl.model.options import Options
 from dcgl.nn.factor import Factor
@@ -245,11 +246,11 @@ class FactorStore:
         return self._imputed(ImputationGraph.of(self.study, everything=True))
 
     def extent(self, node: str, when_set: bool) -> Tensor:
-        """The levels that the data shows of a node, or else its least and greatest value."""
+        """The levels that the data shows of a node, or else the `support` of its values."""
         if (node, when_set) not in self._extents:
             seen = self.dataset.values[node][self.dataset.measured([node], [node] if when_set else [])]
             closed = self.study.domains[node].closed
-            self._extents[node, when_set] = seen.unique() if closed else torch.stack(seen.aminmax())
+            self._extents[node, when_set] = seen.unique() if closed else support(seen)
         return self._extents[node, when_set]
 
     @cached_property

@@ -1,7 +1,10 @@
-"""Quantiles, whitening, group sums, scores and the multiplier bootstrap of weighted rows."""
+"""Quantiles, support, whitening, group sums, scores and the multiplier bootstrap of weighted rows."""
 
 import torch
 from torch import Tensor
+
+GAP_NEIGHBOURS = 20
+"""Under a smooth density, one spacing exceeds the sum of so many others with a chance of about 2 to the minus that."""
 
 
 def quantiles(values: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
@@ -12,6 +15,20 @@ def quantiles(values: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
     ascending, order = values.sort()
     cumulative = weights[..., order].cumsum(-1)
     return ascending[torch.searchsorted(cumulative, levels * cumulative[..., -1:]).clamp(max=len(order) - 1)]
+
+
+def support(values: Tensor) -> Tensor:
+    """[2, stretches]: where each stretch of the values starts and ends, in ascending order.
+
+    A gap parts two stretches if it is wider than the span of the `GAP_NEIGHBOURS` distinct values on either side of it.
+    """
+    distinct = values.unique()
+    places, last = torch.arange(len(distinct) - 1, device=values.device), len(distinct) - 1
+    below = distinct[:-1] - distinct[(places - GAP_NEIGHBOURS).clamp(min=0)]
+    above = distinct[(places + 1 + GAP_NEIGHBOURS).clamp(max=last)] - distinct[1:]
+    is_gap = (distinct.diff() > below.maximum(above)) & (last > GAP_NEIGHBOURS)
+    starts, ends = torch.cat([distinct[:1], distinct[1:][is_gap]]), torch.cat([distinct[:-1][is_gap], distinct[-1:]])
+    return torch.stack([starts, ends])
 
 
 def commonest(values: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -103,7 +103,7 @@ _OF_THE_MEAN = ("mean", "unseen", "unrecorded")
 
 @dataclass(frozen=True)
 class Beyond:
-    """Whether a value lies beyond those that the node takes in the data."""
+    """Whether a value lies beyond those that the node takes in the data, or in a wide gap between them."""
 
     node: str
     args: tuple[int]

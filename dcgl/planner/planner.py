@@ -103,6 +103,13 @@ class Planner:
 
     def influences(self, measure: t.Measure, rows: RowNodes, options: Options) -> list[Influence]:
         """The influence function of each summand of a measure that is not refused; none if the model must answer."""
+        return [] if self.is_about_one_unit(measure, rows, options) else self._derived(measure, rows, options)
+
+    def is_about_one_unit(self, measure: t.Measure, rows: RowNodes, options: Options) -> bool:
+        """Whether the model must answer only because the evidence is too exact for any rows to be like it."""
+        return any(summand.is_one_unit for summand in self._derived(measure, rows, options))
+
+    def _derived(self, measure: t.Measure, rows: RowNodes, options: Options) -> list[Influence]:
         if rows or self.fits_latents or measure.kind == "sample" or self.study.table is None:
             return []
         if (measure, options) not in self._influences:

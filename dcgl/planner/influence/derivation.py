@@ -35,6 +35,8 @@ class Influence:
     """Whether its expression is the same for every unit."""
     reads_rows: bool
     """Whether the rows say more of it than the model does."""
+    is_one_unit: bool
+    """Whether its evidence is too exact for any rows to be like it."""
     irrelevant: str = ""
     """A node of the evidence that the graph calls irrelevant to the measured node, given its parents."""
     residuals: Stage | None = None
@@ -61,8 +63,8 @@ def estimator_of(summands: Collection[Influence]) -> str:
 def influence_of(builder: Builder, part: Factorisation, evidence: Events, options: Options | None) -> Influence | None:
     """None where the model must answer. `builder` has the part's formula, and `evidence` is what is to be imposed.
 
-    That is so if the measure reads one node in two worlds, describes a single unit, or rests on a form that the user
-    has fixed. With no `options`, only written parameters count as such a form.
+    That is so if the measure reads one node in two worlds, or rests on a form that the user has fixed.
+    With no `options`, only written parameters count as such a form.
     """
     unfolded, kind = part.unfolded, part.unfolded.measure.kind
     one = unfolded.worlds.constant(1.0)
@@ -85,7 +87,7 @@ def influence_of(builder: Builder, part: Factorisation, evidence: Events, option
 
     continuous = [equality for equality in integrand.equalities if not _has_levels(builder, [equality])]
     matchings = stages_of(instances, _learned(instances), _set_apart(instances, continuous))
-    if matchings is None or sum(equality.is_evidence for equality in continuous) > MAX_KERNELS:
+    if matchings is None:
         return None
     first, *later = matchings
     if options and any(_is_linear(instances, number, options) for matching in later for number in matching.members):
@@ -122,7 +124,9 @@ def influence_of(builder: Builder, part: Factorisation, evidence: Events, option
         return None
     is_drawn = any(isinstance(builder.step(number), Draw) for number in instances.steps)
     reads_rows = any(map(instances.factor, instances.nodes)) or (bool(first.members) and not is_drawn)
-    influence = Influence(tuple(stages), level.term if kind == "quantile" else None, value in builder.fixed, reads_rows)
+    is_one_unit = sum(equality.is_evidence for equality in continuous) > MAX_KERNELS
+    probability = level.term if kind == "quantile" else None
+    influence = Influence(tuple(stages), probability, value in builder.fixed, reads_rows, is_one_unit)
     irrelevant = _irrelevant_evidence(instances, integrand, baseline) if close and not inner else None
     last = Matching.of(instances, matchings[-1].members[-1:]) if irrelevant else None
     if irrelevant and last and instances.factor(last.members[0]) and last.members[0] in builder.upstream([value]):
