@@ -417,3 +417,13 @@ def test_one_outlier_with_a_great_weight_does_not_decide_an_effect(rng):
     answer = fit(ADJUSTED, x=x, t=t * 1, y=t + x + noise).query("ate(t, y)")
     assert answer.value == pytest.approx(1, abs=0.3)
     assert half_width(answer) > 1
+
+
+def test_a_far_outlier_in_a_covariate_is_flagged_where_it_decides_the_answer(rng):
+    """One customer is 2,000 times the usual size, so the least error in a slope moves the mean."""
+    x, noise = rng.normal(size=(2, 600))
+    x, t = np.exp(x / 2), rng.random(600) < 0.5
+    x[0] = 2000
+    fitted = fit(ADJUSTED, x=x, t=t * 1, y=x + t + noise)
+    assert fitted.query("ate(t, y)").flags == ("extrapolation",)
+    assert fitted.query("cate(t, y, x < 100)").flags == fitted.query("qte(t, y, 0.5)").flags == ()

@@ -126,6 +126,15 @@ def test_an_error_that_the_rows_of_a_store_share_cancels(rng):
     assert (answer.value, answer.flags) == (pytest.approx(1, abs=0.04), ())
 
 
+def test_a_median_is_where_the_chance_that_is_corrected_for_small_stores_is_a_half(rng):
+    store, effect, t = small_stores(rng, 800, 3)
+    y = np.exp(0.6 * effect + 0.3 * t + 0.5 * rng.normal(size=len(t)))
+    fit = fitted("node store\nnode t <- store\nnode y <- t, store", store=store, t=t, y=y)
+    median = fit.query("median(y | do(t = 1))")
+    assert abs(median.value - np.exp(0.3)) < half_width(median) < 0.2
+    assert fit.query(f"P(y <= {median.value} | do(t = 1))").value == pytest.approx(0.5, abs=0.005)
+
+
 @pytest.mark.parametrize("spelt", [named, np.asarray])
 def test_a_discount_from_a_list_price_keeps_its_effect(spelt, rng):
     """The price varies 500 times as much between stores as within them. The standard error is 0.01."""

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import assert_near
+from conftest import assert_near, half_width
 from scipy.optimize import minimize
 from scipy.special import expit, logsumexp
 
@@ -131,6 +131,24 @@ def test_one_outlier_does_not_spoil_the_imputations(rng):
     frame = hidden(rng, confounded(rng, 800), "x")
     frame.loc[frame["x"].idxmax(), "x"] = 1e9
     assert_near(ask("node x\nnode t <- x\nnode y ~ Normal <- t, x", frame, "ate(t, y)"), 2, widest=0.7)
+
+
+def test_an_unlikely_imputation_is_not_trimmed_as_an_outlying_row(rng):
+    """The wrong treatment leaves a row a great residual and a great weight, and next to no share."""
+    x, noise = rng.normal(size=(2, 1500))
+    t = coins(rng, expit(1.8 * x))
+    frame = pd.DataFrame({"x": x, "t": np.where(rng.random(1500) < 0.3, np.nan, t), "y": x + 4 * t + noise})
+    assert ask(CONFOUNDED, frame, "ate(t, y)").value == pytest.approx(4, abs=0.2)
+
+
+def test_a_treatment_that_only_some_respond_to_is_imputed_by_the_shape_of_each_arm(rng):
+    """Three in ten gain 2 on average. One shape for both arms would give the greatest gains to the controls."""
+    x, noise = rng.normal(size=(2, 3000))
+    t = coins(rng, expit(0.8 * x))
+    y = x + t * (rng.random(3000) < 0.3) * rng.exponential(2, 3000) + noise / 2
+    frame = pd.DataFrame({"x": x, "t": np.where(rng.random(3000) < expit(y - 2), np.nan, t), "y": y})
+    answer = ask(CONFOUNDED, frame, "ate(t, y)")
+    assert abs(answer.value - 0.6) < half_width(answer) < 0.4
 
 
 def test_a_parameter(rng):

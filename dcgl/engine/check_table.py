@@ -113,7 +113,7 @@ CHECKS = {
     "solved": Check(
         "model-based",
         0,
-        "no row has this exact value of an expression, so the answer rests on the shape of the fitted model",
+        "the rows cannot correct for this exact value of an expression, or this formula, so the fitted model answers",
         "the interval leaves out that the shape may be wrong; give exact evidence on single nodes, or ranges",
     ),
     "exact": Check(
@@ -140,6 +140,12 @@ CHECKS = {
         0,
         "no row that counts has this event, so its probability is given as 0",
         "the interval says how large it may be; to follow a tail beyond the data, declare the node's family",
+    ),
+    "outlier": Check(
+        "extrapolation",
+        0,
+        "one row lies so far from the others that its fitted value decides the answer",
+        "look for an error in the table; or ask about the population without its extremes, a quantile or a logarithm",
     ),
     "remainder": Check(
         "residual-bias",

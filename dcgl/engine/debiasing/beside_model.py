@@ -16,7 +16,7 @@ from dcgl.planner.influence.derivation import LOCAL, ONE_STEP, PLUG_IN
 from dcgl.planner.sweeps import Points
 
 LACKS_ROWS = ("stand-in", "")
-_OF_DEBIASED = ("eventless", "remainder", "disagrees", "outlasting")
+_OF_DEBIASED = ("eventless", "outlier", "remainder", "disagrees", "outlasting")
 """The checks that say nothing of a point which the model answers."""
 
 

@@ -109,6 +109,7 @@ class Summand:
         if len(one_step.stages) > 1:
             smoothed = self._where_evidence_is_smoothed(one_step.plug_in[0, 0])
             estimate = replace(estimate, value=self._shrunk(estimate.value, one_step), smoothed=smoothed)
+            estimate.checks["outlier", ""] = one_step.has_decisive_outlier()
         sums, stage = one_step.stages[self.influence.outcome], self.influence.stages[self.influence.outcome]
         if self.influence.is_constant or not (stage.is_observed or stage.is_drawn):
             return estimate
@@ -210,6 +211,8 @@ class Summand:
         value = inverse(level)
         one_step = self._one_step(lambda values: [(values <= value).double()], blocks)
         estimate = self._feature_mean(one_step)
+        # The histogram lacks the correction for small levels, which is taken to be the same at nearby values.
+        aim = level - (one_step.means - replace(one_step, small_levels=None).means)[0, 0].nan_to_num(0)
         # At a value with mass the distribution function may jump far past the level, and has another variance there.
         reached = estimate.value.clamp(1e-9, 1 - 1e-9)
         rows = one_step.leverages[-1].rows[0]
@@ -219,7 +222,7 @@ class Summand:
         )
         is_far = ~(rows * level.minimum(1 - level) >= LEAST_ROWS / 2)
         checks = estimate.checks | {UNSUPPORTED: estimate.checks[UNSUPPORTED] | is_far}
-        return replace(estimate, value=value, moves=inverse(level - moves) - value, checks=checks)
+        return replace(estimate, value=inverse(aim), moves=inverse(aim - moves) - inverse(aim), checks=checks)
 
     def _one_step(self, features: Features, blocks: list[list[Block]] | None = None) -> OneStep:
         dataset, shape = self.nuisances.dataset, (len(self._widths), self.points)

@@ -100,23 +100,31 @@ class OneStep:
 
     def correction_variance(self) -> Tensor:
         """[points]: that of what later stages add to the mean of a single feature, for independent rows."""
-        return torch.stack([(terms.square() / self.dataset.count).sum(-1) for terms in self._corrections]).sum(0)
+        return torch.stack([(terms.square() / self.dataset.count).sum(-1) for terms in self._terms[1:]]).sum(0)
 
     def outlying_term(self) -> Tensor:
         """[points]: what is to be trimmed from that mean, where one row outweighs all the others through its weight.
 
         Its term is cut to their standard error, but its weight to no less than `HEAVY` times its arm's mean.
         """
-        count, weight, variance = self.dataset.count, self.dataset.weight, self.correction_variance()
+        weight, variance = self.dataset.weight, self.correction_variance()[:, None]
         trimmed = torch.zeros_like(variance)
-        for stage, terms in zip(self.stages[1:], self._corrections, strict=True):
+        for stage, terms in zip(self.stages[1:], self._terms[1:], strict=True):
+            size, record = (terms / self._rows_in_record).abs().max(-1, keepdim=True)
             mass = stage.mass[0]
-            size, record = (terms / count).abs().max(-1, keepdim=True)
-            heavy = HEAVY * weight[record] * (mass.sum(-1) / ((mass != 0).double() @ weight))[:, None]
-            others = (variance[:, None] - size**2).clamp(min=0).sqrt()
-            kept = others.maximum(size * heavy / mass.gather(1, record).abs())
-            trimmed += (terms.gather(1, record).sign() * (size - kept).clamp(min=0)).nan_to_num(0, 0, 0)[:, 0]
-        return trimmed
+            arm_mean = mass.sum(-1, keepdim=True) / ((mass != 0) * weight).sum(-1, keepdim=True)
+            relative_weight = (mass.gather(1, record) / weight[record] / arm_mean).abs()
+            error_of_others = (variance - size**2).clamp(min=0).sqrt()
+            kept = error_of_others.maximum(size * HEAVY / relative_weight)
+            trimmed += (terms.gather(1, record).sign() * (size - kept).clamp(min=0)).nan_to_num(0, 0, 0)
+        return trimmed[:, 0]
+
+    def has_decisive_outlier(self) -> Tensor:
+        """[points]: whether the row with the most extreme fitted value has most of that mean's variance."""
+        fitted, influence = self._terms[0], torch.stack(self._terms).sum(0)
+        outlier = (fitted / self._rows_in_record).abs().argmax(-1, keepdim=True)
+        of_one_row = influence / self._rows_in_record
+        return of_one_row.gather(1, outlier)[:, 0].square() > (of_one_row * influence).sum(-1) / 2
 
     def moves(self, gradient: Tensor) -> Tensor:
         """[replicates, bandwidths, points]: how far each bootstrap replicate moves a function of the `means`.
@@ -146,13 +154,18 @@ class OneStep:
         """The features' totals less their means, combined by the gradient."""
         return (gradient[..., None] * (totals[1:] - means[..., None] * totals[0])).sum(0)
 
+    @property
+    def _rows_in_record(self) -> Tensor:
+        """What a record's term is divided by for that of one row. An imputation is a part of a row, and stays one."""
+        return self.dataset.count.clamp(min=1)
+
     @cached_property
-    def _corrections(self) -> list[Tensor]:
-        """For each later stage, what each record adds to the mean of a single feature, as [points, records]."""
+    def _terms(self) -> list[Tensor]:
+        """For each stage, what each record adds to the mean of a single feature, as [points, records]."""
         means, total = self.means[:, 0], self._totals[0, 0]
         return [
             self.centred(stage.totals[:, 0], torch.ones_like(means), means) / (mass[0] * total)[:, None]
-            for stage, mass in zip(self.stages[1:], self.masses[1:], strict=True)
+            for stage, mass in zip(self.stages, self.masses, strict=True)
         ]
 
     @cached_property

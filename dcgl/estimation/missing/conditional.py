@@ -154,7 +154,7 @@ class ImputationModel:
         ):
             return self
         while isinstance(best.distribution, NormalMixture) and best.distribution.components < MAX_COMPONENTS:
-            kept = best.distribution.varying
+            kept = best.distribution.shared
             distribution, shape = best.distribution.split(best.coefficients[0, kept:])
             free, coefficients = (pad(old[:, :kept], (0, len(shape))) for old in (best.free, best.coefficients))
             free[0], coefficients[0, kept:] = True, shape

@@ -116,12 +116,17 @@ class NormalMixture:
         return 1 + (self.spike is not None)
 
     @property
-    def varying(self) -> int:
+    def shared(self) -> int:
+        """How many outputs all the components share."""
         return self.main + 1
 
     @property
     def outputs(self) -> int:
-        return self.varying + (3 * self.components if self.components > 1 else 0)
+        return self.shared + (3 * self.components if self.components > 1 else 0)
+
+    @property
+    def varying(self) -> int:
+        return self.outputs
 
     def state(self, value: Tensor, rng: torch.Generator) -> Tensor:
         state = self.transform(value + self.whole * (uniform(value.shape, rng, value) - 0.5))
@@ -206,7 +211,7 @@ class NormalMixture:
         return raw[..., self.main].clamp(-9, 4)
 
     def _mixture(self, raw: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits, means, widths = raw[..., self.varying :].tensor_split(3, -1)
+        logits, means, widths = raw[..., self.shared :].tensor_split(3, -1)
         return logits - _logsumexp(logits)[..., None], means, widths.clamp(min=NARROWEST)
 
 
