@@ -160,7 +160,7 @@ class TwoWayFit:
             # A mean of fewer rows than the other clusters have is noisier than theirs (Ferman and Pinto 2019).
             row_variance, inverse_size = self._noise_within_clusters
             scarcity = in_cluster @ in_cluster + in_baseline @ in_baseline - contrast @ contrast * inverse_size
-            return shape * np.sqrt(kept + row_variance * max(0.0, scarcity) / size)
+            return shape * np.sqrt(kept + row_variance * max(0.0, float(scarcity)) / size)
 
         earlier = baseline(coefficients)
         weights = self._within(self.whitened @ self.solver.solve(design.T @ coefficients - self.design.T @ earlier))
