@@ -265,3 +265,13 @@ def test_rows_at_the_threshold_that_belong_to_the_other_side_are_flagged(rows, r
     answer = ask(sharp(rule), rows.assign(score=rounding(rows.score)))
     assert answer.flags == (("misplaced-ties",) if share else ())
     assert answer.design.tests[-1].estimate == pytest.approx(share, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("shared", "clause", "is_flagged"), [(0.2, "", True), (0, "", False), (0.2, "cluster school", False)]
+)
+def test_a_score_that_belongs_to_a_group_needs_its_clusters(rng, shared, clause, is_flagged):
+    school = np.arange(200).repeat(20)
+    rows = table(rng, rng.uniform(20, 100, 200)[school]).assign(school=school)
+    rows["y"] += shared * rng.normal(size=200)[school]
+    assert ("shared-scores" in ask(sharp(more=f'data "t.csv" {clause}'), rows).flags) == is_flagged

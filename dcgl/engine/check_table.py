@@ -326,6 +326,12 @@ CHECKS = {
         "the rows bunch on one side of the threshold of {node}, so units may have sorted themselves across it",
         "then those on the two sides are not alike; `dcgl diagnose` tests whether their covariates differ",
     ),
+    "shared-scores": Check(
+        "shared-scores",
+        0,
+        "rows with the same {node} are more alike than the curve explains, so the interval is too narrow",
+        "if {node} belongs to a group, such as a school or a day, name that in the data statement: cluster COLUMN",
+    ),
     "ties": Check(
         "misplaced-ties",
         0,

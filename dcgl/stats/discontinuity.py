@@ -1,15 +1,16 @@
-"""The limits of some outcomes at a threshold, adjusted for covariates; and tests for a jump and for misplaced ties."""
+"""The limits of some outcomes at a threshold, adjusted for covariates; and tests of what they rest on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import log
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import fdtrc, ndtr
 
 from dcgl.arrays import Flags, Floats
 from dcgl.stats.local_polynomial import (
     MIN_ROWS,
+    MIN_VALUES,
     Bandwidths,
     LocalFit,
     Side,
@@ -20,6 +21,8 @@ from dcgl.stats.local_polynomial import (
 
 LEAST_DEPARTURE = 0.2
 """Ties that depart by less of the jump are let pass. A judgement: rounding moves them by half, a wrong rule by all."""
+LEAST_TIED, LEAST_F = 5, 2
+"""Judgements: how many rows a score needs to count as a group, and what design effect of such groups matters."""
 
 Features = Mapping[str, Floats]
 """Complete numeric columns over all of a dataset's records, by name."""
@@ -149,6 +152,33 @@ def tie_test(side: Side, opposite: Floats) -> tuple[float, float] | None:
     share = np.divide(departure, jump, out=np.zeros_like(jump), where=jump != 0)
     p_values = np.where(share > LEAST_DEPARTURE, [*map(normal_p_value, departure, variance)], 1)
     return float(share[p_values.argmin()]), min(1.0, float(p_values.min()) * len(p_values))
+
+
+def lack_of_fit_test(sides: Sequence[Side], bandwidth: float) -> tuple[float, float] | None:
+    """Whether rows that share a score share an error too (Lee and Card 2008), by an F test of the local parabolas.
+
+    Returns the greatest F statistic of any column, and its p-value. None if few scores are shared.
+    """
+    between, within = np.zeros((2, sides[0].columns.shape[1]))
+    between_freedom = within_freedom = 0.0
+    for side in sides:
+        value = side.values.searchsorted(side.distance)
+        side = side.where(np.bincount(value, side.count)[value] >= LEAST_TIED)
+        if (values := side.values.searchsorted(bandwidth)) <= MIN_VALUES:
+            continue
+        residuals = LocalFit(replace(side, weight=side.count), 2, bandwidth).residuals
+        value, count = side.values.searchsorted(side.distance[: len(residuals)]), side.count[: len(residuals)]
+        means = np.column_stack([np.bincount(value, count * column) for column in residuals.T])
+        means = (means / np.bincount(value, count)[:, None])[value]
+        between += count @ means**2
+        within += count @ (residuals - means) ** 2 + 1e-12 * count.sum() * side.columns.var(0)
+        between_freedom += values - MIN_VALUES
+        within_freedom += count.sum() - values
+    if not (between_freedom and within.any()):
+        return None
+    statistic = float((between[within > 0] / within[within > 0]).max()) * within_freedom / between_freedom
+    p_value = min(1.0, float(fdtrc(between_freedom, within_freedom, statistic)) * len(within))
+    return statistic, p_value if statistic > LEAST_F else 1.0
 
 
 def normal_p_value(estimate: float, variance: float) -> float:

@@ -21,7 +21,7 @@ from dcgl.nn.seeds import generator, normal
 from dcgl.planner.designs.limits import Discontinuity, Limit, SideName
 from dcgl.planner.designs.summary import Curve, DesignSummary, DesignTest, Fact, Picture
 from dcgl.stats.bunching import bunching_test
-from dcgl.stats.discontinuity import Limits, jump_test, limits, tie_test
+from dcgl.stats.discontinuity import Limits, jump_test, lack_of_fit_test, limits, tie_test
 from dcgl.stats.local_polynomial import MIN_ROWS, LocalFit, Side
 from dcgl.stats.multiplicity import holm
 
@@ -99,16 +99,19 @@ def _fit(at: Discontinuity, store: FactorStore) -> ThresholdFit:
             "clusters": near.cluster is not None and len(np.unique(near.cluster)) < 3,
         }
         failed += [kind for kind, does_fail in fails.items() if does_fail]
-    tests = _bunching_tests(rows) if at.is_comparable else ()
     failed += ["coarse"] if fitted.bandwidths.is_coarse else []
-    failed += ["bunching"] if any(test.rejected for test in tests) else []
-    ties = _tie_tests(rows, sides, fitted)
-    failed += ["ties"] if any(test.rejected for test in ties) else []
+    by_check = {
+        "bunching": _bunching_tests(rows) if at.is_comparable else (),
+        "ties": _tie_tests(rows, sides, fitted),
+        "shared-scores": _lack_of_fit_tests(rows, sides, fitted),
+    }
+    failed += [kind for kind, tests in by_check.items() if any(test.rejected for test in tests)]
+    tests = sum(by_check.values(), ())
     facts |= {"covariates": ", ".join(fitted.covariates)} if fitted.covariates else {}
     pictures = tuple(_picture(at, column, sides, fitted) for column in range(len(at.outcomes)))
     where: dict[str, Fact] = {"at": at.place}
     row = where | dict.fromkeys(("bandwidth", "rows_above", "rows_below", "covariates")) | facts
-    summary = DesignSummary(Limit.method, where | facts, {"thresholds": (row,)}, tests + ties, pictures)
+    summary = DesignSummary(Limit.method, where | facts, {"thresholds": (row,)}, tests, pictures)
     value, corrected = (torch.as_tensor(array, device=dataset.device) for array in (fitted.value, fitted.corrected))
     errors = _replicate_errors(fitted.influence, [*sides.values()], dataset).unflatten(1, value.shape)
     lacking = (errors.new_tensor(fitted.least_variance) - errors.var(0)).clamp(min=0)
@@ -163,6 +166,18 @@ def _tie_tests(rows: ThresholdRows, sides: dict[SideName, Side], fitted: Limits)
             name = f"rows at {rows.at.place} are like the rest of their side"
             tests.append(DesignTest(name, p_value, p_value < REJECTION_LEVEL, share))
     return tuple(tests)
+
+
+def _lack_of_fit_tests(rows: ThresholdRows, sides: dict[SideName, Side], fitted: Limits) -> tuple[DesignTest, ...]:
+    """A score that belongs to a group, such as a school, makes its rows dependent. Only a rejection is listed."""
+    if rows.dataset.cluster is not None:
+        return ()
+    ordinary = [
+        side.where(~rows.heaps.mask[side.records] & (side.distance > rows.tolerance)) for side in sides.values()
+    ]
+    statistic, p_value = lack_of_fit_test(ordinary, fitted.bandwidths.bias) or (1.0, 1.0)
+    name = f"rows that share a score near {rows.at.place} are independent"
+    return (DesignTest(name, p_value, True, statistic),) if p_value < REJECTION_LEVEL else ()
 
 
 def _diagnosed(at: Discontinuity, fit: ThresholdFit, store: FactorStore) -> DesignSummary:
