@@ -67,6 +67,23 @@ def test_a_confounder_that_is_missing_by_the_outcome(rng, rows):
     assert f"missing at random: x ({frame['x'].isna().sum():,} cells)" in answer.assumptions
 
 
+def test_a_long_table_gets_imputations_that_follow_a_step(rng):
+
+    x = rng.normal(size=30_000)
+    t = coins(rng, np.where(x > 0.3, 0.9, 0.1))
+    frame = pd.DataFrame({"x": x, "t": t, "y": rng.normal(size=len(x))})
+    gaps = frame.assign(x=frame["x"].mask(rng.random(len(x)) < 0.5))
+    query = "P(t = 1 | x > 0.1, x < 0.2)"
+    assert ask(LINEAR + CONFOUNDED, gaps, query).value == pytest.approx(0.1, abs=0.04)
+
+
+def test_no_imputation_lies_far_beyond_a_sharp_end(rng):
+    x = rng.exponential(size=2000) - 1
+    t = coins(rng, expit(x))
+    frame = hidden(rng, pd.DataFrame({"x": x, "t": t, "y": t - x + rng.normal(size=2000)}), "x")
+    assert ask(LINEAR + CONFOUNDED, frame, "P(x < -1.1)").value == 0
+
+
 @pytest.mark.parametrize("twins", ["node x, w", "node x\nnode w <- x", "node w\nnode x <- w"])
 def test_an_exact_twin_gives_the_missing_cells_back(rng, twins):
     whole = confounded(rng, 1000).eval("w = 32 + 1.8 * x")

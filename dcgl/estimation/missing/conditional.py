@@ -1,12 +1,11 @@
-"""The imputation model of one node: a generalised linear model on a few terms that score tests choose.
+"""The imputation model of one node: a generalised linear model on a few terms.
 
-It is cheap enough to be fitted again at every round of EM. The limits on the search are local heuristics.
+It is cheap enough to be fitted again at every round of EM. `forward_selection` chooses the terms.
 """
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from math import log
 
 import torch
 from torch import Tensor
@@ -19,18 +18,8 @@ from dcgl.nn.chunks import chunks
 RIDGE = 0.1
 TOLERANCE = 0.02
 """In nats over all the rows."""
-KNOTS = (-1.3, -0.5, 0.0, 0.5, 1.3)
-"""Of the hinges, on a standardised feature: near the 10%, 30%, 50%, 70% and 90% points of a Normal."""
 REACH = 4.0
 """A product of features reads each only up to this size, so that it cannot run away from the data."""
-MAX_DEGREE = 4
-PARTNERS = 8
-"""So many of the strongest terms are tried in products, each with three times as many of the strongest features."""
-PICKS = 4
-"""The most terms that one round of forward selection adds to an output."""
-SHAPE_TRIES = 4
-"""A term of the shape must stand out as if so many times as many had been tried."""
-MAX_ROUNDS = 6
 MAX_COMPONENTS = 3
 COMPONENT_GAIN = 8.0
 """The nats that one more component must gain."""
@@ -128,23 +117,6 @@ class ImputationModel:
         )
         return self.at(optimum.point[0])
 
-    def with_more_terms(
-        self, sample: Observations, hinges: list[Hinge], curved: Collection[Hinge] | None, outputs: range
-    ) -> "ImputationModel":
-        """With the terms that these outputs call for: hinges, and unless `curved` is None, bends and products."""
-        best = self
-        for _ in range(MAX_ROUNDS):
-            candidates: list[Product] = [(hinge,) for hinge in hinges]
-            candidates += [] if curved is None else best._candidates(hinges, curved)
-            if not (picks := best._select(sample, candidates, outputs)):
-                break
-            terms = tuple(dict.fromkeys([*best.terms, *(term for term, _ in picks)]))
-            free, coefficients = (pad(old, (0, 0, 0, len(terms) - len(old))) for old in (best.free, best.coefficients))
-            for term, output in picks:
-                free[terms.index(term), output] = True
-            best = ImputationModel(best.distribution, terms, free, coefficients).maximised(sample, 8)
-        return best
-
     def with_more_components(self, sample: Observations) -> "ImputationModel":
         """With as many components as the residuals call for."""
         best = self
@@ -176,45 +148,6 @@ class ImputationModel:
             )
             information = reduce(torch.add, by_chunk, gradient.new_zeros(len(gradient), len(gradient)))
         return Quadratic(loglik[None], gradient[None], information[None])
-
-    def _candidates(self, hinges: list[Hinge], curved: Collection[Hinge]) -> list[Product]:
-        """Hinges at each knot, and products of the strongest terms with the strongest features."""
-        order = self.coefficients[1:].abs().amax(1).argsort(descending=True, stable=True).tolist()
-        strong = [self.terms[1 + index] for index in order]
-        partners = list(dict.fromkeys([*(term[0] for term in strong if term[0] in hinges), *hinges]))[: 3 * PARTNERS]
-        bends = [((*hinge[:2], knot),) for hinge in hinges if hinge in curved for knot in KNOTS]
-        bases = [*strong[:PARTNERS], *((hinge,) for hinge in partners[:PARTNERS])]
-        products = [tuple(sorted((*term, hinge))) for term in bases if len(term) < MAX_DEGREE for hinge in partners]
-        return list(dict.fromkeys([*bends, *products]))
-
-    def _select(self, sample: Observations, candidates: list[Product], outputs: range) -> list[tuple[Product, int]]:
-        """Forward selection by score tests. One must beat chance under the model's variance, and under the data's."""
-        if not candidates:
-            return []
-        design, tried, picks = sample.design(self.terms), sample.design(candidates).float(), []
-        raw, share = design @ self.coefficients, sample.weight.float()
-        scores = self.distribution.score(raw, sample.state)
-        informations = self.distribution.diagonal_information(raw, scores).clamp(min=0).float()
-        for output in outputs:
-            score, weight = scores[:, output].float(), share * informations[:, output]
-            basis, sizes = design[:, self.free[:, output]], weight @ tried**2
-            gram = basis.T @ (weight[:, None] * basis)
-            gram.diagonal().mul_(1 + 1e-7).add_(1e-9)
-            residual = tried.addmm(
-                basis.float(), torch.linalg.solve(gram, (weight[:, None] * basis).T).float() @ tried, alpha=-1
-            )
-            for _ in range(PICKS):
-                expected, seen = torch.stack([weight, share * score**2]) @ residual**2
-                is_new = expected > 1e-4 * sizes
-                statistics = is_new * ((share * score) @ residual) ** 2 / (expected.maximum(seen) + RIDGE)
-                best = int(statistics.nan_to_num().argmax())
-                tries = max(1, int(is_new.sum())) * len(outputs) * (SHAPE_TRIES if outputs.start else 1)
-                if not statistics[best] > 2 + 2 * log(tries):
-                    break
-                picks.append((candidates[best], output))
-                chosen = residual[:, best].clone()
-                residual.addr_(chosen, (weight * chosen) @ residual / expected[best], alpha=-1)
-        return picks
 
 
 def _product(term: Product, features: Features) -> Tensor:

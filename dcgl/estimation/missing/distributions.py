@@ -25,6 +25,9 @@ TRIES = 4
 """How many proposals a number gets at each move."""
 NARROWEST = -2.5
 """The logarithm of the least width of a component, as a share of the scale. Tied values would take it to 0."""
+TAIL_ROWS, TAIL_REACH = 10, 3.0
+"""An imputation may pass the highest value by so many times the range of the ten highest: about 2.5 standard deviations
+in a Normal tail, and next to nothing at a sharp end."""
 
 Proposed = tuple[Tensor, Tensor]
 """States as [rows, tries], and their log-weights before the likelihood of the node's children is added."""
@@ -226,9 +229,21 @@ def distributions_for(node: Node, domain: Domain, values: Tensor) -> list[Distri
     rest = values if domain.spike is None or len(levels) < 4 else values[values != domain.spike]
     low, high, whole = float(rest.min()), float(rest.max()), bool((values == values.round()).all())
     open_ended = node.family in (None, "Input", "Normal")
-    limits = -inf if open_ended and low < 0 else low, inf if open_ended and not 0 <= low <= high <= 1 else high
+    limits = (
+        -_upper_end(-rest) if open_ended and low < 0 else low,
+        _upper_end(rest) if open_ended and not 0 <= low <= high <= 1 else high,
+    )
     spike = None if rest is values else domain.spike
     return [NormalMixture(transform, whole, limits, spike) for transform in transforms_for(rest)]
+
+
+def _upper_end(values: Tensor) -> float:
+    """How far the values may go on, by the spacing of the highest (Robson and Whitlock 1964).
+
+    Nothing tells a model what happens beyond the cells that are present, so EM could put any odd row there.
+    """
+    highest = values.topk(min(TAIL_ROWS, len(values))).values
+    return float(highest[0] + TAIL_REACH * (highest[0] - highest[-1]))
 
 
 def categorical_draw(log_weights: Tensor, rng: torch.Generator) -> Tensor:

@@ -14,6 +14,7 @@ from dcgl.data.study import Study
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.missing.conditional import NO_KNOT, RIDGE, Hinge, ImputationModel, Observations
 from dcgl.estimation.missing.distributions import Distribution, NormalMixture, distributions_for
+from dcgl.estimation.missing.forward_selection import bends_in, with_more_terms
 from dcgl.estimation.missing.graph import ImputationGraph, with_indicators
 from dcgl.estimation.missing.identities import solved
 from dcgl.estimation.missing.imputations import Imputations
@@ -22,7 +23,6 @@ from dcgl.estimation.missing.weighting import reweighted
 from dcgl.estimation.weighted import group_sums
 from dcgl.model.options import Options
 from dcgl.nn.chunks import chunks
-from dcgl.nn.encoding import Encoding
 from dcgl.nn.seeds import generator, normal, uniform
 from dcgl.parallel import Progress
 
@@ -35,9 +35,9 @@ MAX_SELECTIONS = 3
 ROWS_PER_TERM = 10
 FEW_TERMS = 12
 """An input with more predictors than this reads only those that it needs, as does a node with too few rows for all."""
-MAX_SELECTION_ROWS = 6000
+MAX_SELECTION_ROWS = 2**17
 PILOT_RECORDS = 2**13
-"""On a table with over twice as many records, the models are chosen on so many, and only then fitted to all."""
+"""On a table with over twice as many records, the models are first chosen and fitted on so many."""
 MAX_MISSING_FRACTION = (0.85, 0.98)
 """Of the information in any direction: for acceleration, and for the replicates. Noise can put its estimate over 1."""
 
@@ -55,7 +55,8 @@ class _StochasticEM:
     """One run. It holds the `imputations` of the records in `dataset`, and in `fits` each node's imputation model."""
 
     def __init__(self, graph: ImputationGraph, study: Study, dataset: Dataset) -> None:
-        self.graph, self.nodes, self.whole = graph, study.graph.nodes, dataset
+        self.graph, self.nodes = graph, study.graph.nodes
+        self.whole = self.dataset = dataset
         self.rng = generator(dataset.seed, "gaps")
         read, moving = set().union(*graph.predictors.values()), {*graph.predictors, *graph.formulas}
         for name in moving:
@@ -82,11 +83,14 @@ class _StochasticEM:
         """The table with its imputations."""
         is_long = len(self.whole) > 2 * PILOT_RECORDS
         self._take(self.whole.sample(self.whole.showing([]), PILOT_RECORDS) if is_long else None)
-        converged = self._select_models(progress)
+        self.fits = {name: self._initial_fit(name) for name in self.graph.predictors}
+        self.imputations.start(self.fits)
+        converged = self._select_terms(MAX_ACCELERATIONS[0], progress)
         if is_long:
             self._take(None)
             self.imputations.start(self.fits)
-        if is_long or not converged:
+            converged = self._select_terms(1, progress)
+        if not converged:
             self._converge(MAX_ACCELERATIONS[1])
         imputations, multipliers = self.imputations, self._multipliers()
         values = {name: imputations.values[name] for name in (*self.graph.filled, *self.graph.formulas)}
@@ -100,17 +104,24 @@ class _StochasticEM:
         source = self.imputations.layout.source
         source = source if records is None else records[source]
         self.imputations.features |= {name: columns.T[:, source].T for name, columns in self.level_features.items()}
+        self.bends = {
+            name: bends_in(name, encoding(self.dataset.values[name][self._present(name, MAX_SELECTION_ROWS)]))
+            for name, encoding in self.encodings.items()
+            if not encoding.nominal and len(encoding.levels) != 2
+        }
 
-    def _select_models(self, progress: Progress) -> bool:
-        """Returns whether EM has converged with the terms that it chose last.
+    def _present(self, name: str, most: int) -> Tensor:
+        """So many of the records that have this node's cell."""
+        return self.dataset.sample(self.dataset.showing([], [name]), most).sort().values
+
+    def _select_terms(self, accelerations: int, progress: Progress) -> bool:
+        """Adds terms, with so many accelerated steps of EM at most between two selections. Returns if it converged.
 
         Terms are chosen on completed rows, since rows that were kept by their outcome show bends that are not there.
         Means come first, or a mixture would take the rows that a poor mean has completed for outliers.
         """
         steps = count()
-        self.fits = {name: self._initial_fit(name) for name in self.graph.predictors}
-        self.imputations.start(self.fits)
-        converged = self._converge(MAX_ACCELERATIONS[0])
+        converged = self._converge(accelerations)
         for shapes in (False, True):
             for _ in range(MAX_SELECTIONS):
                 progress("filling missing cells", next(steps) / (2 * MAX_SELECTIONS))
@@ -118,7 +129,7 @@ class _StochasticEM:
                 if all(grown[name] is fit for name, fit in self.fits.items()):
                     break
                 self.fits = grown
-                converged = self._converge(MAX_ACCELERATIONS[0])
+                converged = self._converge(accelerations)
         return converged
 
     def _linear_terms(self, name: str) -> list[Hinge]:
@@ -133,8 +144,9 @@ class _StochasticEM:
         """The transform under which a line fits best."""
         if len(distributions) == 1:
             return distributions[0]
-        dataset, hinges = self.whole, [hinge for hinge in self._linear_terms(name) if hinge[0] in self.encodings]
-        rows = dataset.sample(dataset.showing([], [name]), 2 * PILOT_RECORDS).sort().values
+        dataset = self.dataset
+        hinges = [hinge for hinge in self._linear_terms(name) if hinge[0] in self.encodings]
+        rows = self._present(name, 2 * PILOT_RECORDS)
         features = {node: self.encodings[node](dataset.values[node][rows]).nan_to_num() for node, _, _ in hinges}
 
         def loglik(distribution: Distribution) -> float:
@@ -163,11 +175,8 @@ class _StochasticEM:
         room = float(sample.weight.sum()) / ROWS_PER_TERM
         if len(hinges) * distribution.main <= (min(room, FEW_TERMS) if self.nodes[name].is_input else room):
             return ImputationModel.linear(distribution, hinges, weight.device).maximised(sample, 25)
-        return (
-            ImputationModel.linear(distribution, [], weight.device)
-            .maximised(sample, 25)
-            .with_more_terms(sample, hinges, None, range(distribution.main))
-        )
+        constant = ImputationModel.linear(distribution, [], weight.device).maximised(sample, 25)
+        return with_more_terms(constant, sample, hinges, None, range(distribution.main))
 
     def _subsample(self, name: str, weight: Tensor) -> Observations:
         """Imputations enough to choose terms by. Those of one record stay together."""
@@ -180,9 +189,9 @@ class _StochasticEM:
     def _with_more_terms(self, name: str, fit: ImputationModel, shapes: bool) -> ImputationModel:
         """The fit with more terms for its mean, or for its shape; the same object if the rows call for none."""
         hinges, sample = self._linear_terms(name), self._subsample(name, self.imputations.observations(name).weight)
-        curved = {hinge for hinge in hinges if _is_curved(self.encodings.get(hinge[0]))}
+        bends = [bend for node in self.graph.predictors[name] for bend in self.bends.get(node, ())]
         outputs = range(fit.distribution.main, fit.distribution.varying) if shapes else range(fit.distribution.main)
-        fit = fit.with_more_terms(sample, hinges, curved, outputs)
+        fit = with_more_terms(fit, sample, hinges, bends, outputs)
         return fit.with_more_components(sample) if shapes else fit
 
     def _converge(self, most: int) -> bool:
@@ -296,7 +305,3 @@ def _missing_fractions(complete: Tensor, lost: Tensor) -> tuple[Tensor, Tensor]:
     whiten = torch.linalg.cholesky(complete).inverse()
     fractions, axes = torch.linalg.eigh(whiten @ lost @ whiten.T)
     return fractions, whiten.T @ axes
-
-
-def _is_curved(encoding: Encoding | None) -> bool:
-    return encoding is not None and not encoding.nominal and len(encoding.levels) != 2
