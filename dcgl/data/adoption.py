@@ -26,7 +26,7 @@ class Adoption:
     start: Floats
     """[units]: the period of the first treated row, or infinity."""
     last_untreated: Floats
-    """[units]: that of the last untreated row, or minus infinity."""
+    """[units]: the period of the last untreated row, or minus infinity."""
 
     @classmethod
     def of(cls, table: Table, graph: Graph, treated: t.Term, span: Span) -> "Adoption":
@@ -70,7 +70,7 @@ class Adoption:
 
     @cached_property
     def periods(self) -> Indices:
-        """Those that any row has, ascending."""
+        """The periods that any row has, ascending."""
         return np.flatnonzero(np.bincount(self.period))
 
     @cached_property

@@ -31,7 +31,7 @@ class Heaps:
     """The Poisson chance of so many rows, at twice the usual count: the median of the ten nearest values, or the mean
     of the two adjacent ones if that is more. A local heuristic, which a smooth density over a coarse grid passes."""
     usual_share: Floats
-    """That usual count over the score's own count."""
+    """The usual count over the score's own count."""
 
     @classmethod
     def of(cls, score: Floats, count: Floats) -> "Heaps":

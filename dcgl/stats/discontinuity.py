@@ -42,7 +42,7 @@ class Limits:
     """[sides, k]: where events are rare, that of `corrected` is no less, whatever those shares say."""
     bandwidths: Bandwidths
     covariates: list[str]
-    """Those that were adjusted for."""
+    """The names of the covariates that were adjusted for."""
 
 
 def limits(sides: Sequence[Side], features: Features, heaped: Flags, units: int) -> Limits:
@@ -168,8 +168,8 @@ def lack_of_fit_test(sides: Sequence[Side], bandwidth: float) -> tuple[float, fl
             continue
         residuals = LocalFit(replace(side, weight=side.count), 2, bandwidth).residuals
         value, count = side.values.searchsorted(side.distance[: len(residuals)]), side.count[: len(residuals)]
-        means = np.column_stack([np.bincount(value, count * column) for column in residuals.T])
-        means = (means / np.bincount(value, count)[:, None])[value]
+        totals = np.column_stack([np.bincount(value, count * column) for column in residuals.T])
+        means = (totals / np.bincount(value, count)[:, None])[value]
         between += count @ means**2
         within += count @ (residuals - means) ** 2 + 1e-12 * count.sum() * side.columns.var(0)
         between_freedom += values - MIN_VALUES

@@ -81,7 +81,7 @@ class PanelDraws:
 
     @cached_property
     def _designs(self) -> list[ImputedMean]:
-        """Those whose outcome no assignment reaches."""
+        """The model's designs whose outcome no assignment reaches."""
         designs = stated_designs(self.store.study) if self._table.periods is not None else []
         return [design for design in designs if design.outcome not in self._changed]
 

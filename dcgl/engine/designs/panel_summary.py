@@ -99,7 +99,7 @@ def _synthetic(design: ImputedMean, rows: TreatedRows, fit: SyntheticFit, facts:
         start = _label(decode(times[[cohort.first + cohort.donors.before]], _are_dates(rows))[0])
         for donor in np.argsort(-cohort.weights)[: (cohort.weights >= LEAST_WEIGHT).sum()]:
             weights.append({"first_treated": start, "donor": names[donor], "weight": float(cohort.weights[donor])})
-    p_values = [cohort.misfit_p_value() for cohort in cohorts]
+    p_values = [cohort.misfit_p_value(len(cohorts)) for cohort in cohorts]
     p_value = sidak(p_values) if cohorts else None
     tests = _tests("a mix follows the treated before treatment", p_value)
     facts |= {"donors": len(fit.donor_units), "misfit_p_value": p_value}

@@ -1,4 +1,4 @@
-"""Regression discontinuity: the limits at a threshold with their replicates, checks, tests and picture."""
+"""Regression discontinuity: the limits at a threshold with their replicates, checks and picture."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,24 +12,22 @@ from dcgl.diagnostics import error
 from dcgl.engine.checks import Checks, place
 from dcgl.engine.designs.task import DesignTask
 from dcgl.engine.designs.threshold_rows import ThresholdRows
+from dcgl.engine.designs.threshold_tests import tests_by_check, with_placebo_tests
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.store import FactorStore
-from dcgl.identify.verdict import REJECTION_LEVEL
 from dcgl.model.dates import Date
 from dcgl.model.printer import show
 from dcgl.nn.seeds import generator, normal
 from dcgl.planner.designs.limits import Discontinuity, Limit, SideName
-from dcgl.planner.designs.summary import Curve, DesignSummary, DesignTest, Fact, Picture
-from dcgl.stats.bunching import bunching_test
-from dcgl.stats.discontinuity import Limits, jump_test, lack_of_fit_test, limits, tie_test
+from dcgl.planner.designs.summary import Curve, DesignSummary, Fact, Picture
+from dcgl.stats.discontinuity import Limits, limits
 from dcgl.stats.local_polynomial import MIN_ROWS, LocalFit, Side
-from dcgl.stats.multiplicity import holm
 
 # These are judgements.
 FEW_ROWS = 20
 """With fewer rows in the bandwidth on a side, an answer is flagged."""
 WIDE_GAP = 0.3
-"""So it is if this share of the bandwidth lies between the threshold and the nearest row."""
+"""An answer is flagged if this share of the bandwidth lies between the threshold and the nearest row."""
 MAX_GAP = 0.6
 """Past this share there is no answer."""
 BINS = 20
@@ -43,7 +41,7 @@ class ThresholdFit:
     """The limits of k outcomes at one threshold."""
 
     sides: tuple[str, ...]
-    """Those that have rows enough."""
+    """The names of the sides that have rows enough."""
     value: Tensor
     """[sides, k]"""
     corrected: Tensor
@@ -100,11 +98,7 @@ def _fit(at: Discontinuity, store: FactorStore) -> ThresholdFit:
         }
         failed += [kind for kind, does_fail in fails.items() if does_fail]
     failed += ["coarse"] if fitted.bandwidths.is_coarse else []
-    by_check = {
-        "bunching": _bunching_tests(rows) if at.is_comparable else (),
-        "ties": _tie_tests(rows, sides, fitted),
-        "shared-scores": _lack_of_fit_tests(rows, sides, fitted),
-    }
+    by_check = tests_by_check(rows, sides, fitted)
     failed += [kind for kind, tests in by_check.items() if any(test.rejected for test in tests)]
     tests = sum(by_check.values(), ())
     facts |= {"covariates": ", ".join(fitted.covariates)} if fitted.covariates else {}
@@ -138,64 +132,17 @@ def _replicate_errors(influence: list[Floats], sides: list[Side], dataset: Datas
 
 
 def _matrix_power(matrix: Tensor, exponent: float) -> Tensor:
-    """Of a symmetric matrix, leaving out the directions in which it is 0 but for rounding."""
+    """A power of a symmetric matrix, leaving out the directions in which it is 0 but for rounding."""
     values, vectors = torch.linalg.eigh(matrix)
     return vectors * torch.where(values > 1e-10 * values.max(), values**exponent, 0) @ vectors.T
 
 
-def _bunching_tests(rows: ThresholdRows) -> tuple[DesignTest, ...]:
-    """The density is tested without the heaps, which would hide a jump in it or pass for one."""
-    at = rows.at
-    tests: list[tuple[str, float | None, float]] = []
-    sides = [rows.heaps.levelled(side) for side in rows.sides.values()]
-    if all(side.is_enough for side in sides) and (result := bunching_test(sides)):
-        tests.append((f"no bunching at {at.place}", *result))
-    nearest = [side.records[0] for side in rows.sides.values() if len(side.records)]
-    if rows.heaps.mask[nearest].any():
-        tests.append((f"no heap at {at.place}", None, float(rows.heaps.p_value[nearest].min())))
-    return tuple(DesignTest(name, p_value, p_value < REJECTION_LEVEL, ratio) for name, ratio, p_value in tests)
-
-
-def _tie_tests(rows: ThresholdRows, sides: dict[SideName, Side], fitted: Limits) -> tuple[DesignTest, ...]:
-    """Rows at the threshold itself are misplaced if the rule has the wrong comparison, or the score was rounded."""
-    tests = []
-    for side, opposite in zip(sides.values(), fitted.corrected[::-1], strict=True) if len(sides) == 2 else ():
-        is_tested = side.distance[0] <= rows.tolerance and not rows.heaps.mask[side.records[0]]
-        if is_tested and (result := tie_test(side, opposite)):
-            share, p_value = result
-            name = f"rows at {rows.at.place} are like the rest of their side"
-            tests.append(DesignTest(name, p_value, p_value < REJECTION_LEVEL, share))
-    return tuple(tests)
-
-
-def _lack_of_fit_tests(rows: ThresholdRows, sides: dict[SideName, Side], fitted: Limits) -> tuple[DesignTest, ...]:
-    """A score that belongs to a group, such as a school, makes its rows dependent. Only a rejection is listed."""
-    if rows.dataset.cluster is not None:
-        return ()
-    ordinary = [
-        side.where(~rows.heaps.mask[side.records] & (side.distance > rows.tolerance)) for side in sides.values()
-    ]
-    statistic, p_value = lack_of_fit_test(ordinary, fitted.bandwidths.bias) or (1.0, 1.0)
-    name = f"rows that share a score near {rows.at.place} are independent"
-    return (DesignTest(name, p_value, True, statistic),) if p_value < REJECTION_LEVEL else ()
-
-
 def _diagnosed(at: Discontinuity, fit: ThresholdFit, store: FactorStore) -> DesignSummary:
-    """The summary with a test for a jump in each covariate, and in which rows have their outcomes."""
+    """The summary with the further tests that `diagnose` makes."""
 
     def diagnose() -> DesignSummary:
-        rows, tests = ThresholdRows(at, store), list(fit.summary.tests)
-        columns = rows.features(at.unaffected, filled=False)
-        columns[f"whether {', '.join(map(show, at.outcomes))} is missing"] = np.asarray(np.isnan(rows.outcomes).any(1))
-        for name, column in columns.items():
-            sides = [side.with_columns(column[side.records, None].astype(float)) for side in rows.sides.values()]
-            sides = [side.where(~np.isnan(side.columns[:, 0])) for side in sides]
-            if all(side.is_enough for side in sides) and np.ptp(np.concatenate([side.columns for side in sides])):
-                jump, p_value = jump_test(sides)
-                tests.append(DesignTest(f"no jump in {name} at {at.place}", p_value, False, jump))
-        adjusted = zip(tests, holm([test.p_value for test in tests]), strict=True)
-        decided = (replace(test, rejected=p_value < 1 - store.options.level) for test, p_value in adjusted)
-        return replace(fit.summary, tests=tuple(decided))
+        tests = with_placebo_tests(fit.summary.tests, ThresholdRows(at, store), store.options.level)
+        return replace(fit.summary, tests=tests)
 
     return store.once(("threshold tests", repr(at), store.options.level), diagnose, saved=False)
 

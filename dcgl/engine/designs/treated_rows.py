@@ -56,7 +56,7 @@ class TreatedRows:
     levels: tuple[float, float] = (0.0, 1.0)
     """The values of the outcome for which `panel.outcome` is 0 and 1."""
     chance_recorded: Floats | None = None
-    """[rows]: that of having the outcome and its parents, given the covariates."""
+    """[rows]: the chance of having the outcome and its parents, given the covariates."""
     group_labels: tuple[str, ...] = ()
     """The covariates that only name a cohort or a part of one. The units' effects stand for them."""
     _columns: dict[t.Term, Floats] = field(default_factory=dict)
@@ -106,7 +106,7 @@ class TreatedRows:
         return replace(rows, imputer=lambda lead: early(lead) if lead else main)
 
     def _is_group_label(self, name: str, values: Floats, domain: Domain) -> bool:
-        """A trend for each such group would leave no row anything to be compared with."""
+        """Whether each level of a covariate lies within one cohort, so that its own trend would hide the effect."""
         is_label = domain.nominal or len(domain.levels) == 2 or name in self.dataset.cluster_nodes
         return is_label and self.panel.adoption.is_decided_by(values)
 

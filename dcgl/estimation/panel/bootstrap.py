@@ -40,7 +40,7 @@ class OutcomeModel:
         return cls(np.where(has_outcome, mean, np.nan), adoption.period, float(scale), fit.correlation)
 
     def draw(self, rows: Indices, unit: Indices, rng: np.random.Generator) -> Floats:
-        """For copies of these rows, in order of their new `unit` and of time."""
+        """[rows]: new outcomes for copies of these rows, which come in order of their new `unit` and of time."""
         noise, period = rng.normal(size=len(rows)), self.period[rows]
         continuing = np.flatnonzero(np.diff(unit) == 0) + 1
         for now in np.unique(period[continuing]):

@@ -30,7 +30,7 @@ LEAST_UNITS = 20
 """With fewer units that are ever treated, or never, no propensity is fitted."""
 MAX_PROPENSITY = 0.98
 MIN_CHANCE = 0.05
-"""Of being recorded, so that no row stands for more than 20."""
+"""The least chance of being recorded, so that no row stands for more than 20."""
 MAX_TRAINED = 2**15
 """The learners see about so many rows, in whole clusters. The slopes are fitted to all."""
 
@@ -128,7 +128,7 @@ class Covariates:
         return totals - totals[is_first][is_first.cumsum() - 1]
 
     def _odds(self, rows: Indices) -> Floats:
-        """For the first row of each unit: 1 if it is ever treated, and else its odds of that, scaled to a mean of 1."""
+        """[units], from their first rows: 1 if ever treated, and else the odds of treatment, scaled to a mean of 1."""
         adoption = self.panel.adoption
         is_treated = np.isfinite(adoption.start)[adoption.unit[rows]]
         is_compared = ~adoption.is_always_treated[adoption.unit[rows]]

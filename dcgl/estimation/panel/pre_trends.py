@@ -25,7 +25,7 @@ at most so many degrees of freedom for each of its clusters. A local heuristic, 
 
 
 def pre_trend_p_value(fit: TwoWayFit) -> float | None:
-    """None if no cohort has two periods before its treatment."""
+    """The p-value of parallel trends before treatment. None if no cohort has two periods before its treatment."""
     panel, adoption = fit.panel, fit.panel.adoption
     units, column = len(adoption.start), panel.column[fit.rows]
     cluster = np.zeros(units, dtype=np.intp)
@@ -83,7 +83,7 @@ class _UnitSums:
         return self.time_by_noise - mean_time * self.noise, information * (information > 1e-9 * self.time_squared)
 
     def departures(self, weight: Floats, weighted_noise: Floats) -> tuple[Floats, Floats]:
-        """The same for the noise of one more period, less the earlier mean."""
+        """The totals and the information for the noise of one more period, less the earlier mean."""
         information = weight * self.weight / (weight + self.weight).clip(1e-300)
         gap = weighted_noise / weight.clip(1e-300) - self.noise / self.weight.clip(1e-300)
         return information * gap, information
@@ -158,7 +158,7 @@ class _Comparison:
         return max(1.0, float(own.mean() / rest.mean())) if len(own) and rest.any() else 1.0
 
     def _by_cluster(self, totals: Floats, information: Floats, units: Indices) -> _ClusterEstimates:
-        """In cross-sections a group is the cluster."""
+        """These units' estimates, pooled by cluster. In cross-sections a group is the cluster."""
         cluster = self.cluster[units] if self.is_nested else units
         sums, sizes = np.bincount(cluster, totals[units]), np.bincount(cluster, information[units])
         present = np.flatnonzero(sizes)

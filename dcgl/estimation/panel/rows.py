@@ -73,4 +73,4 @@ class Imputer(Protocol):
         """Which of these rows have an earlier row of their own, and others to be compared with."""
 
     def impute(self, rows: Indices, coefficients: Floats, are_few: bool) -> Imputation:
-        """For rows that it covers. `are_few` says that `errors` will be used."""
+        """The untreated outcomes of rows that it covers. `are_few` says that `errors` will be used."""

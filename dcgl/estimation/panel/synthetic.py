@@ -5,7 +5,7 @@ those periods make them resemble the later ones, and give that constant. Each do
 and the errors of those placebos show how far off few treated units may be.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import sqrt
 
@@ -17,15 +17,17 @@ from dcgl.estimation.panel.rows import Imputation, PanelRows
 from dcgl.stats.convex_weights import convex_weights
 
 LEAST_DONORS = 3
-"""So that each placebo still has two donors to mix."""
+"""The fewest donors that leave each placebo two to mix."""
 LEAST_SEEN = 0.5
 """The share of the periods that a donor must have, since the others are interpolated. Set by judgement."""
 MAX_PLACEBOS = 100
-"""With so many, the standard error is itself known to within 7%."""
+"""With so many placebos, the standard error is itself known to within 7%."""
+TEST_PLACEBOS, LEAST_PLACEBOS = 500, 15
+"""The placebos that the tests of all cohorts share, and the fewest for one. Set by judgement, to bound the time."""
 MAX_POOL = 1000
 """Placebos draw on so many donors, beyond which more hardly help."""
 FOLDS = 10
-"""Of the donors, for cross-fitting the weights of the periods. Set by judgement."""
+"""The folds of donors over which the period weights are cross-fitted. Set by judgement."""
 SLIGHT_RIDGE = 1e-4
 """As a share of the noise's variance. It only makes the weights unique."""
 CLOSER_RIDGE = 0.1
@@ -39,6 +41,7 @@ class Donors:
 
     paths: Floats
     before: int
+    _gaps: list[Floats] = field(default_factory=list)
 
     @cached_property
     def noise(self) -> float:
@@ -59,24 +62,22 @@ class Donors:
 
     @cached_property
     def held_out_period_weights(self) -> Floats:
-        """[donors, periods]: those fitted without each donor's fold. Many periods fit few donors' noise exactly."""
+        """[donors, periods], each fitted without that donor's fold. Many periods fit few donors' noise exactly."""
         fold = np.arange(len(self.paths)) % FOLDS
         fits = [Donors(self.paths[fold != held_out], self.before).period_weights for held_out in np.unique(fold)]
         return np.array(fits)[fold]
 
-    @cached_property
-    def placebo_gaps(self) -> Floats:
-        """[placebos, periods]: the mix of the other donors, less each of some donors."""
-        gaps = []
-        for donor, path in enumerate(self.paths[:MAX_PLACEBOS]):
-            others = Donors(np.delete(self.paths[:MAX_POOL], donor, 0), self.before)
-            gaps.append(others.unit_weights(path, 1) @ others.paths - path)
-        return np.array(gaps)
+    def placebo_gaps(self, placebos: int) -> Floats:
+        """[placebos, periods]: the mix of the other donors, less each of the first so many."""
+        for donor in range(len(self._gaps), min(placebos, len(self.paths))):
+            others, path = Donors(np.delete(self.paths[:MAX_POOL], donor, 0), self.before), self.paths[donor]
+            self._gaps.append(others.unit_weights(path, 1) @ others.paths - path)
+        return np.array(self._gaps[:placebos])
 
     @cached_property
     def placebo_errors(self) -> Floats:
         """[placebos, periods]: by how much their synthetic controls miss them, which is a gap less its earlier mean."""
-        gaps = self.placebo_gaps
+        gaps = self.placebo_gaps(MAX_PLACEBOS)
         return gaps - (gaps * self.held_out_period_weights[: len(gaps)]).sum(1, keepdims=True)
 
 
@@ -100,17 +101,17 @@ class Cohort:
         mix, before = self.weights @ self.donors.paths, self.donors.before
         return mix + ((self.paths - mix[:before]) @ self.donors.period_weights[:before])[:, None]
 
-    def misfit_p_value(self) -> float:
+    def misfit_p_value(self, cohorts: int) -> float:
         """The chance that a placebo misses by as much, before the treatment, as the closest mix misses the cohort.
 
         A rank among the donors could never reach a level of 0.001. So it is a t test on the logarithms of the root mean
         squares, and no misfit counts that some placebo's exceeds. This is a local heuristic, checked by simulation.
+        The more `cohorts` are tested, the fewer placebos each gets.
         """
         donors, path = self.donors, self.shares @ self.paths
         early = donors.paths[:, : donors.before].T
-        misfits = np.r_[
-            (early @ convex_weights(early, path, 0) - path).std(), donors.placebo_gaps[:, : donors.before].std(1)
-        ]
+        gaps = donors.placebo_gaps(int(np.clip(TEST_PLACEBOS // cohorts, LEAST_PLACEBOS, MAX_PLACEBOS)))
+        misfits = np.r_[(early @ convex_weights(early, path, 0) - path).std(), gaps[:, : donors.before].std(1)]
         of_cohort, *placebos = np.log(misfits.clip(SLIGHT_RIDGE * sqrt(donors.noise)))
         statistic = (of_cohort - np.mean(placebos)) / (np.std(placebos, ddof=1) * sqrt(1 + 1 / len(placebos)) + 1e-12)
         return max(float(np.mean(placebos >= of_cohort)), float(stdtr(len(placebos) - 1, -statistic)))
@@ -148,7 +149,7 @@ class SyntheticFit:
         return is_covered & ~np.isnan(self.panel.outcome[rows])
 
     def cohorts(self, rows: Indices) -> list[Cohort]:
-        """Those of the units that these rows are in, each fitted to these units alone."""
+        """The cohorts of the units that these rows are in, each fitted to these units alone."""
         unit = self.panel.adoption.unit[rows]
         units, weight = np.unique(unit), np.bincount(unit, self.panel.weight[rows]) / np.bincount(unit).clip(1)
         cohorts = []

@@ -23,7 +23,7 @@ PERIOD_RIDGE, SLOPE_RIDGE = 1e-10, 1e-5
 MAX_PLACEBOS = 2000
 """So many clusters show the covariance of the noise well enough."""
 LEAST_KEPT = 0.3
-"""A floor, set by judgement, since a covariance from pairs of periods can give a contrast next to no variance."""
+"""The least share of a contrast's variance that negative eigenvalues may leave. Set by judgement."""
 _CHUNK = 4096
 
 
@@ -58,7 +58,7 @@ def with_autocorrelation(panel: PanelRows, adjustment: CovariateTerms) -> Callab
 
 
 def _autocorrelation(panel: PanelRows, values: Floats) -> float:
-    """That of AR(1) noise whose consecutive changes, less each period's mean, correlate as these untreated rows' do."""
+    """The AR(1) coefficient of the untreated rows, from the correlation of their successive changes in `values`."""
     rows, adoption = np.flatnonzero(panel.is_known()), panel.adoption
     is_same = np.diff(adoption.unit[rows]) == 0
     gaps = np.diff(adoption.period[rows])

@@ -52,7 +52,7 @@ def estimand(question: Question) -> Estimand | None:
 
 
 def hint(question: Question) -> str | None:
-    """For a two-level treatment in a model whose rows have times."""
+    """The hint that names these designs, for a two-level treatment in a model whose rows have times."""
     graph, measure = question.say.study.graph, question.measure
     causes = {part.node for part in t.assignments_in(measure)}
     if not (graph.data and graph.data.time and len(causes) == 1 and causes <= graph.nodes.keys()):

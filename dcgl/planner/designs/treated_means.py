@@ -39,7 +39,7 @@ class TreatedMean(t.DesignTerm):
 
 @dataclass(frozen=True)
 class ImputedMean(TreatedMean):
-    """The same, where a bracket in `target` stands only on the `outcome`, and assigns only the treatment."""
+    """A treated mean whose `target` has brackets only on the `outcome`, which assign only the treatment."""
 
     kind: ClassVar[str]
     test: ClassVar[str]
