@@ -367,6 +367,14 @@ def test_centres_that_close_at_their_own_times_leave_a_narrow_interval(rng):
         assert answer.value == pytest.approx(np.exp(-1), abs=0.04)
 
 
+def test_a_censored_time_may_follow_another(rng):
+    """They are independent here, and the same follow-up ends both."""
+    first, second, end = rng.exponential(size=1500), rng.exponential(size=1500), rng.uniform(0.3, 3, 1500)
+    rows = pd.DataFrame({"y": np.minimum(first, end), "w": np.minimum(second, end), "end": end})
+    fit = dcgl.parse("node y censored y >= end\nnode w censored w >= end <- y").fit(rows)
+    assert fit.query("P(y <= 1, w > 1)").value == pytest.approx(np.exp(-1) - np.exp(-2), abs=0.035)
+
+
 def test_a_negative_duration_is_an_error_and_a_negative_amount_is_not(trial):
     rows = trial[0].assign(y=lambda rows: rows.y.mask(rows.index == 3, -2))
     with pytest.raises(dcgl.DcglError, match="y is negative in 1 of 600 rows"):

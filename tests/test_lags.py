@@ -209,6 +209,18 @@ def test_cells_whose_being_missing_depends_on_more_than_the_past_are_flagged(rng
     assert list(dcgl.parse(EVENTS).fit(table).query("P(died@2 = 1 | do(drug = 1))").flags) == flags
 
 
+@pytest.mark.parametrize(("rise", "parents", "is_flagged"), [(0.03, "", True), (0.03, "<- t", False), (0, "", False)])
+def test_a_hazard_that_rises_with_time_is_flagged_unless_the_time_is_a_parent(rng, rise, parents, is_flagged):
+    happens = rng.random((1000, 8)) < 0.04 + rise * np.arange(8)
+    unit, period = (happens.cumsum(1) <= happens).nonzero()
+    table = pd.DataFrame({"id": unit, "t": period, "died": 1 * happens[unit, period]})
+    model = f'data "t.csv" panel id time t\n{"node t" if parents else ""}\nnode died ~ Event {parents}'
+    answer = dcgl.parse(model).fit(table).query("P(died@2 = 1)")
+    assert ("changes-over-time" in answer.flags) == is_flagged
+    if not is_flagged:
+        assert_near(answer, 1 - np.prod(0.96 - rise * np.arange(3)), 0.06)
+
+
 def test_a_cause_that_is_empty_wherever_its_event_happens_is_an_error():
     table = cohort(100)
     assert (

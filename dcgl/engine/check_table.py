@@ -177,6 +177,13 @@ CHECKS = {
         "fill it in, as by carrying its last value forward; or if an event can come before it is measured, "
         "make the event a parent of {node}, and lag({node}) a parent of the event",
     ),
+    "stationarity": Check(
+        "changes-over-time",
+        0,
+        "given its parents, {node} differs from one time to another, and the model has one mechanism for them all",
+        "declare the time as a node, and make it a parent of {node}",
+        assumption="stationarity: {node} follows one mechanism at all times, although a test says it does not",
+    ),
     "clusters": Check(
         "few-clusters",
         0,

@@ -10,6 +10,7 @@ from dcgl.identify.formulas import Regime
 from dcgl.identify.worlds import Apply, Known
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import RULE, encode
+from dcgl.model.censoring import hiding
 from dcgl.model.graph import closure
 from dcgl.planner.builder import Builder
 from dcgl.planner.closed_form import RaoBlackwelliser
@@ -173,7 +174,7 @@ def stage_of(matching: Matching, integrand: Integrand, baseline: Integrand, is_f
     baseline = finished(baseline, at_row)
     roots += [*observed.steps, *baseline.steps, *(expected.steps if expected else ())]
     return Stage(
-        _summed_over_periods(builder.plan_for_rows(roots), builder.study),
+        _summed_over_periods(builder.plan_for_rows(roots), builder.study, period),
         observed,
         expected,
         baseline,
@@ -189,12 +190,18 @@ def stage_of(matching: Matching, integrand: Integrand, baseline: Integrand, is_f
     )
 
 
-def _summed_over_periods(plan: Plan, study: Study) -> Plan:
-    """The plan with each draw of a censored node enumerated, at the values that stand for its periods."""
+def _summed_over_periods(plan: Plan, study: Study, corrected: int | None) -> Plan:
+    """The plan with each draw of a censored node enumerated, at the values that stand for its periods.
+
+    One that follows another is sampled, unless it is the draw that is `corrected`, or their periods would multiply.
+    """
     steps = dict(plan.steps)
     for number, draw in plan.steps.items():
         mechanism = plan.steps[draw.mechanism] if isinstance(draw, Draw) else None
-        if isinstance(draw, Draw) and isinstance(mechanism, Mechanism) and study.graph.nodes[mechanism.node].censored:
+        if not (isinstance(draw, Draw) and isinstance(mechanism, Mechanism)):
+            continue
+        is_sampled = number != corrected and hiding(study.graph, [mechanism.node])
+        if study.graph.nodes[mechanism.node].censored and not is_sampled:
             steps[number] = replace(draw, how="enumerate", levels=periods_of(study, mechanism.node).values)
     return replace(plan, steps=steps)
 

@@ -17,5 +17,6 @@ linear in the periods.
 `cohort` has the units that histories start from, `dynamics` the mechanisms, and `simulation` draws from them. `targets`
 reads the measures off the draws, `sieve` has the scores, which are `components` times a `parent_basis`, and
 `correction` puts these together. `estimator` and `tables` are the entry points, for numbers and for draws. `overlap`
-checks the assignments against the data, `missingness` the missing cells, and `curves` traces an answer over time.
+checks the assignments against the data, `missingness` and `stationarity` test two assumptions, and `curves` traces an
+answer over time.
 """

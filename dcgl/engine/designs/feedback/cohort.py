@@ -41,7 +41,7 @@ class BaselineCohort:
     @cached_property
     def records(self) -> Tensor:
         """[units]: the record of each one's first row."""
-        return self._records(self.histories.row[self.units, 0])
+        return self.records_of(self.histories.row[self.units, 0])
 
     @cached_property
     def weight(self) -> Tensor:
@@ -67,12 +67,17 @@ class BaselineCohort:
             return self._tensor(self._inputs[name][self.units])
         return self._tensor(self._column(node, period)[self.units])
 
+    def records_of(self, rows: Indices | slice) -> Tensor:
+        """The record of each of these rows of the table."""
+        dataset = self.store.dataset
+        return torch.searchsorted(dataset.distinct_of_record.contiguous(), dataset.distinct_of_row[rows])
+
     def in_period(self, names: tuple[str, ...], period: int) -> tuple[Dataset, Tensor]:
         """The rows of a period that show all these unrolled nodes, as a dataset; and their records in the table's."""
         columns = {name: self._column(*self.unrolled.places[name]) for name in names}
         shown = (self.histories.row[:, period] >= 0) & ~np.isnan([*columns.values()]).any(0)
         table, rows, whole = self.histories.table, self.histories.row[shown, period], self.store.dataset
-        records, places = self._records(rows), torch.arange(len(rows), device=whole.device)
+        records, places = self.records_of(rows), torch.arange(len(rows), device=whole.device)
         weight = table.weights[rows]
         dataset = replace(
             whole,
@@ -119,11 +124,6 @@ class BaselineCohort:
         row = self.histories.row
         rows = row.max(1) if node in self.unrolled.timeline.constant else row[:, period]
         return np.where(rows >= 0, self.histories.table.values[node][rows], np.nan)
-
-    def _records(self, rows: Indices) -> Tensor:
-        dataset = self.store.dataset
-        distinct = dataset.distinct_of_row[torch.as_tensor(rows, device=dataset.device)]
-        return torch.searchsorted(dataset.distinct_of_record.contiguous(), distinct)
 
     def _tensor(self, values: Floats) -> Tensor:
         return torch.as_tensor(values, device=self.store.device)

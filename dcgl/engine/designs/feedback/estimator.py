@@ -13,6 +13,7 @@ from dcgl.engine.designs.feedback.curves import Curves
 from dcgl.engine.designs.feedback.dynamics import Dynamics
 from dcgl.engine.designs.feedback.missingness import informatively_missing
 from dcgl.engine.designs.feedback.sieve import Sieve
+from dcgl.engine.designs.feedback.stationarity import changes_over_time
 from dcgl.engine.designs.feedback.targets import targets_by_worlds
 from dcgl.engine.designs.task import DesignTask
 from dcgl.model import terms as t
@@ -68,4 +69,7 @@ def _one_step(measures: list[t.Measure], dynamics: Dynamics) -> tuple[Tensor, Te
         part_value, part_moves = correction.estimate()
         value, moves = value + part_value, moves + part_moves
         merge(checks, correction.checks)
+    for key, sieve in sieves.items():
+        if changes_over_time(sieve.components, dynamics.cohort):
+            checks["stationarity", key.target] = torch.ones_like(value)
     return value, moves, checks
