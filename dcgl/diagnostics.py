@@ -181,10 +181,11 @@ def in_natural_order(words: Iterable[str]) -> list[str]:
             stretches[-1].append(word)
         else:
             stretches.append([word])
-    return [word for stretch in stretches for word in sorted(stretch, key=_with_padded_numbers)]
+    return [word for stretch in stretches for word in sorted(stretch, key=natural_key)]
 
 
-def _with_padded_numbers(word: str) -> str:
+def natural_key(word: str) -> str:
+    """Sorts x2 before x10."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), word)
 
 

@@ -10,6 +10,7 @@ from scipy.special import expit, logsumexp
 import dcgl
 from dcgl.diagnostics import DcglError
 from dcgl.estimation.missing.stochastic_em import PILOT_RECORDS
+from dcgl.report.wording import stated
 
 LINEAR = "set conditioner = linear\n"
 CONFOUNDED = "node x\nnode t <- x\nnode y <- t, x\n"
@@ -82,6 +83,13 @@ def test_no_imputation_lies_far_beyond_a_sharp_end(rng):
     t = coins(rng, expit(x))
     frame = hidden(rng, pd.DataFrame({"x": x, "t": t, "y": t - x + rng.normal(size=2000)}), "x")
     assert ask(LINEAR + CONFOUNDED, frame, "P(x < -1.1)").value == 0
+
+
+def test_many_nodes_with_missing_cells_share_a_line():
+    lines = [f"missing at random: x{number} (7 cells)" for number in sorted(range(1, 12), key=str)]
+    merged = "missing at random: x1 (7 cells), x2 (7 cells), x3 (7 cells), x4 (7 cells) and 7 more"
+    assert stated([*lines, "kept noise"]) == ["kept noise", merged]
+    assert stated(lines[:4]) == lines[:4]
 
 
 @pytest.mark.parametrize("twins", ["node x, w", "node x\nnode w <- x", "node w\nnode x <- w"])

@@ -21,6 +21,7 @@ from dcgl.report.tables import (
     policy_shares,
     printable,
 )
+from dcgl.report.wording import stated
 
 _COLOURS = {"specified": "green", "identified": "green", "assumed": "yellow", "bounded": "yellow", "refused": "red"}
 _POINTERS = re.compile(r"^\w+\[[\w-]+\]|(?<= )\^+(?=\n)")
@@ -77,7 +78,7 @@ def print_policy(policy: PolicySummary, file: TextIO) -> None:
 def _print_verdict(name: str, judged: AnswerData | PolicySummary, file: TextIO) -> None:
     verdict = styled(judged.verdict, _COLOURS[judged.verdict])
     print_line(f"{styled(name, bold=True)}  {verdict}: {styled(judged.reason)}", file)
-    for assumption in judged.assumptions:
+    for assumption in stated(judged.assumptions):
         print_line(styled(f"  assumes {assumption}"), file)
     if judged.hint:
         print_line(styled(f"  hint: {judged.hint}"), file)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from dcgl.planner.answer import AnswerData
 from dcgl.report.tables import TextTable, answer_table, estimate_cells, numbers_of, printable, show_p_value, show_point
+from dcgl.report.wording import stated
 
 MAX_POINTS = 1000
 """The most lines for one answer. No paper holds more, and the CSV file has them all."""
@@ -51,7 +52,7 @@ def results_table(answers: Iterable[AnswerData]) -> TextTable:
     for answer in numeric:
         assuming.setdefault(answer.assumptions, []).append(answer.name)
     notes += [
-        f"{', '.join(names)} {'assumes' if len(names) == 1 else 'assume'} {'; '.join(assumptions)}."
+        f"{', '.join(names)} {'assumes' if len(names) == 1 else 'assume'} {'; '.join(stated(assumptions))}."
         for assumptions, names in assuming.items()
         if assumptions
     ]

@@ -1,7 +1,13 @@
 """Verdicts, assumptions and results in plain words, for a reader who has not read the manual."""
 
+from collections.abc import Sequence
+
+from dcgl.diagnostics import listed, natural_key
 from dcgl.planner.answer import AnswerData
 from dcgl.report.tables import has_only_bounds, in_figures, numbers_of, show_cell
+
+MAX_INCOMPLETE = 4
+"""How many nodes with missing cells are named beside an answer. The JSON has them all."""
 
 VERDICTS = {
     "specified": "The model gives this answer by itself. Nothing was learned from data, so it is as true as the model.",
@@ -44,6 +50,16 @@ def jargon(reason: str) -> str:
 def gloss(assumption: str) -> str:
     """What an assumption means, or nothing."""
     return next((words for start, words in _ASSUMPTIONS.items() if assumption.startswith(start)), "")
+
+
+def stated(assumptions: Sequence[str]) -> list[str]:
+    """The assumptions for a reader. If many nodes have missing cells, they share a line."""
+    start = "missing at random: "
+    nodes = [assumption.removeprefix(start) for assumption in assumptions if assumption.startswith(start)]
+    if len(nodes) <= MAX_INCOMPLETE:
+        return list(assumptions)
+    others = [assumption for assumption in assumptions if not assumption.startswith(start)]
+    return [*others, start + listed(sorted(nodes, key=natural_key), MAX_INCOMPLETE, as_given=True)]
 
 
 def gist(answer: AnswerData) -> str:

@@ -23,7 +23,7 @@ from dcgl.planner.plan import FactorKey
 from dcgl.planner.policies import policy_steps, validated_policies
 from dcgl.planner.resolver import measures, rows_in
 from dcgl.report.tables import design_line
-from dcgl.report.wording import gloss
+from dcgl.report.wording import gloss, stated
 
 MAX_NAMES, MAX_FITS = 40, 6
 """How many nodes and regressions a paragraph spells out. Set by judgement."""
@@ -75,7 +75,7 @@ class Methods:
             sentences = [*self._data(), *self._identification(), *self._estimation(), *self._inference()]
         if self.answer.assumptions:
             sentences.append(
-                f"Beyond the graph, the answer assumes: {'; '.join(map(_spelt_out, self.answer.assumptions))}"
+                f"Beyond the graph, the answer assumes: {'; '.join(map(_spelt_out, stated(self.answer.assumptions)))}"
             )
         prefix = f"{self.query.name}: "
         if flagged := [warning.message.removeprefix(prefix) for warning in self.answer.diagnostics]:

@@ -3,9 +3,9 @@
 It is cheap enough to be fitted again at every round of EM. `forward_selection` chooses the terms.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -41,10 +41,11 @@ class Observations:
     state: Tensor
     weight: Tensor
 
-    def design(self, terms: Collection[Product]) -> Tensor:
+    def design(self, terms: Sequence[Product], dtype: torch.dtype = torch.float64) -> Tensor:
         """[rows, terms]"""
-        constant = self.weight.new_ones(len(self.state))
-        return torch.stack([_product(term, self.features) if term else constant for term in terms]).T
+        constant = self.weight.new_ones(len(self.state), dtype=dtype)
+        columns = _columns(filter(None, terms), self.features, dtype)
+        return torch.stack([next(columns) if term else constant for term in terms]).T
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +80,7 @@ class ImputationModel:
 
     def contribution(self, features: Features, indices: list[int]) -> Tensor:
         """What some terms add to the outputs. The features need only broadcast together."""
-        columns = torch.broadcast_tensors(*(_product(self.terms[index], features) for index in indices))
+        columns = torch.broadcast_tensors(*_columns((self.terms[index] for index in indices), features, torch.float64))
         return torch.stack(columns, -1) @ self.coefficients[indices]
 
     def scores(self, sample: Observations) -> Tensor:
@@ -150,12 +151,17 @@ class ImputationModel:
         return Quadratic(loglik[None], gradient[None], information[None])
 
 
-def _product(term: Product, features: Features) -> Tensor:
-    columns = [features[name][..., column] for name, column, _ in term]
-    if len(term) == 1:
-        return columns[0] if term[0][2] == NO_KNOT else (columns[0] - term[0][2]).relu()
-    parts = [(column.clamp(-REACH, REACH), hinge[2]) for column, hinge in zip(columns, term, strict=True)]
-    return reduce(torch.mul, (column if knot == NO_KNOT else (column - knot).relu() for column, knot in parts))
+def _columns(terms: Iterable[Product], features: Features, dtype: torch.dtype) -> Iterator[Tensor]:
+    """The values of these terms, of which none is the constant."""
+
+    @cache
+    def factor(hinge: Hinge, is_in_product: bool) -> Tensor:
+        name, index, knot = hinge
+        column = features[name][..., index].to(dtype)
+        column = column.clamp(-REACH, REACH) if is_in_product else column
+        return column if knot == NO_KNOT else (column - knot).relu_()
+
+    return (reduce(torch.mul, (factor(hinge, len(term) > 1) for hinge in term)) for term in terms)
 
 
 def _jarque_bera(distribution: NormalMixture, raw: Tensor, sample: Observations) -> float:

@@ -1,7 +1,7 @@
 """Forward selection of an imputation model's terms by score tests. The limits on the search are local heuristics."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from math import isqrt, log
 
 import torch
@@ -79,19 +79,18 @@ def _picks(
         output: _ScoreTest(design[:, model.free[:, output]], scores[:, output].float(), informations[:, output], share)
         for output in outputs
     }
-    tries = len(candidates) * len(outputs) * (SHAPE_TRIES if outputs.start else 1)
+    threshold = 2 + 2 * log(len(candidates) * len(outputs) * (SHAPE_TRIES if outputs.start else 1))
     held = max(4 * PICKS, MAX_CELLS // max(1, len(share)))
-    shortlists = dict.fromkeys(outputs, candidates)
+    tried = partial(sample.design, dtype=torch.float32)
     if len(candidates) > held:
-        blocks = (sample.design(candidates[first : first + held]).float() for first in range(0, len(candidates), held))
-        statistics = torch.cat([torch.stack([test.screen(block) for test in tests.values()]) for block in blocks], 1)
-        best = statistics.topk(held).indices.tolist()
-        shortlists = {output: [candidates[place] for place in best[row]] for row, output in enumerate(outputs)}
-    return [
-        (shortlist[place], output)
-        for output, shortlist in shortlists.items()
-        for place in tests[output].select(sample.design(shortlist).float(), 2 + 2 * log(tries))
-    ]
+        blocks = (tried(candidates[first : first + held]) for first in range(0, len(candidates), held))
+        screens = (torch.stack([test.screen(block) for test in tests.values()]).amax(0) for block in blocks)
+        statistics, best = torch.cat(list(screens)).topk(held)
+        candidates = [candidates[place] for place in best[statistics > threshold].tolist()]
+    if not candidates:
+        return []
+    columns = tried(candidates)
+    return [(candidates[place], output) for output, test in tests.items() for place in test.select(columns, threshold)]
 
 
 @dataclass(frozen=True)
