@@ -332,3 +332,12 @@ async def test_formatting_and_the_outline(editor):
     assert [each.name for each in await editor.ask("document_symbol", types.DocumentSymbolParams)] == ["a", "b", "f"]
     await editor.type("node  a,,")
     assert await editor.ask("formatting", types.DocumentFormattingParams, options=options) is None
+
+
+async def test_completion_knows_censoring_lags_and_events(editor):
+    assert "censored" in await editor.offers('data "t.csv"\nnode months ‸')
+    assert "recovered" in await editor.offers('data "t.csv"\nnode months censored ‸')
+    assert "rmst" in await editor.offers(MODEL + "query gain = ‸")
+    assert "Event" in await editor.offers(MODEL + "node died ~ ‸")
+    assert "lag" in await editor.offers('data "t.csv" panel size time treatment\nnode recovered <- ‸')
+    assert "lag" not in await editor.offers('data "t.csv"\nnode recovered <- ‸')

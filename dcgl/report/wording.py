@@ -20,6 +20,8 @@ VERDICTS = {
 _ASSUMPTIONS = {
     "kept noise": "A case that is high for its circumstances would have been as high in others. No data can test this.",
     "missing at random": "Whether a cell is missing depends on what was recorded, and not on the missing value itself.",
+    "independent censoring": "Among like cases, those whose follow-up ended early would have fared as the others did.",
+    "censoring: whether": "Among units with like histories, those that dropped out would have fared as the others did.",
     "linear(": "One more unit of the cause adds the same amount to the effect, for everyone and at every level.",
     "monotone(": "Raising the first never lowers the second, for anyone.",
     "continuous(": "Nothing but the treatment jumps at the threshold. Units cannot choose their side of it.",
