@@ -5,6 +5,7 @@ import re
 import warnings
 from html import unescape
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,8 @@ from dcgl.diagnostics import listed
 from dcgl.engine.intervals import p_values
 from dcgl.planner.results import Results
 from dcgl.report.answer import Answers
+from dcgl.report.evidence import Balance
+from dcgl.report.evidence_tables import shown_balance
 
 # Charig's kidney stones, with rows for `where` to drop.
 STONES = pd.DataFrame(
@@ -304,3 +307,10 @@ def test_a_design_shows_its_own_checks_in_the_report(cli):
     cli("run", ROOT / "examples/scholarship.dcg", "--report", "r.html")
     page = Path("r.html").read_text()
     assert all(words in page for words in ("bandwidth", "no bunching", "no jump in parents", "robust bias-corrected"))
+
+
+def test_a_long_balance_table_shows_the_worst_covariate_before_weighting_and_the_worst_after():
+    idle = [Balance(f"x{number}", 0.02, 0.01, (), ()) for number in range(40)]
+    rows = [*idle, Balance("confounder", 0.8, 0.0, (), ()), Balance("left", 0.0, 0.2, (), ())]
+    shown = shown_balance(SimpleNamespace(balance=rows))
+    assert (len(shown), shown[-2:]) == (20, rows[-2:])

@@ -45,8 +45,10 @@ def balance_line(comparison: Comparison) -> str:
 
 
 def shown_balance(comparison: Comparison) -> list[Balance]:
-    """All, or the least balanced after weighting, in their own order."""
-    worst = sorted(comparison.balance, key=lambda row: -abs(row.after))[:MAX_COVARIATES]
+    """All, or the least balanced, in their own order: half by the difference after weighting, and half before it."""
+    after = sorted(comparison.balance, key=lambda row: -abs(row.after))
+    before = sorted(after[MAX_COVARIATES // 2 :], key=lambda row: -abs(row.before))
+    worst = [*after[: MAX_COVARIATES // 2], *before[: MAX_COVARIATES // 2]]
     return [row for row in comparison.balance if row in worst]
 
 
