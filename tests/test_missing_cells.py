@@ -176,6 +176,20 @@ def test_a_treatment_that_only_some_respond_to_is_imputed_by_the_shape_of_each_a
     assert abs(answer.value - 0.6) < half_width(answer) < 0.4
 
 
+def test_a_treatment_that_the_outcome_gives_away_is_debiased(rng):
+    """The wrong treatment is 60 standard deviations away, where a likelihood rounds to 0."""
+    frame = confounded(rng, 600).eval("y = y + 58 * t")
+    answer = ask(CONFOUNDED, frame.assign(t=frame.t.mask(rng.random(600) < 0.3)), "ate(t, y)")
+    assert (answer.value, answer.estimator, answer.flags) == (pytest.approx(60, abs=0.3), "one-step", ())
+
+
+def test_the_imputations_of_one_row_show_no_bias_by_agreeing(rng):
+    """A row's two treatments have opposite excess weights and opposite residuals, at the very same covariate."""
+    frame = confounded(rng, 4000).eval("y = y - t")
+    answer = ask(CONFOUNDED, frame.assign(t=frame.t.mask(rng.random(4000) < 0.5)), "ate(t, y)")
+    assert (answer.value, answer.flags) == (pytest.approx(1, abs=0.15), ())
+
+
 def test_a_parameter(rng):
     price = rng.uniform(1, 3, 1000)
     frame = pd.DataFrame({"price": price, "sales": 10 - 2 * price + rng.normal(size=1000)})

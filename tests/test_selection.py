@@ -164,3 +164,10 @@ def test_the_output_names_a_log_link(cli, family, link):
         model.write(f'data "d.csv"\nnode x\nnode y ~ {family} <- x with conditioner = linear')
     assert [node["link"] for node in cli("run", "m.dcg", "--json").json["nodes"]] == [None, link]
     assert ("linear, log link" in cli("run", "m.dcg").stdout) == (link == "log")
+
+
+@pytest.mark.parametrize("summand", ["{} < 0", "abs({} - 0.1)", "({} - 0.1)^2"])
+def test_a_mean_of_many_nonlinear_summands_allows_for_their_biases(summand):
+    """Every arm's mean is 0.1, which is one standard error, so a sixth of the estimates are negative."""
+    answer = arms([0.1] * 120).query(f"mean({summand.format(ARM)} {ARMS})")
+    assert holds(answer.interval, 0) and answer.interval[1] < 0.8

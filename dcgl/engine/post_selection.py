@@ -4,6 +4,9 @@ The greatest estimate is biased upward, and its bootstrap replicates more so. So
 and those that a one-sided sup-t test cannot put below the winner are the candidates (subset selection; Gupta 1965).
 The interval's lower end allows for the candidates being tied (Chernozhukov, Lee and Rosen 2013), and its upper end for
 any of them being the best. With one candidate, the value and the interval are that option's own.
+
+A sum of nonlinear functions of many estimates has a like bias: the mean of `abs(effect)` is positive if no effect is.
+The summands' noise averages out and their biases do not, so the interval allows for those.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,11 +30,14 @@ from dcgl.planner.sweeps import Points, variables_in
 from dcgl.units.tensors import torch_on
 
 _ESTIMATED = (t.Measure, t.Attribution, t.Param, Slope, t.DesignTerm)
+BIAS_FACTOR = 1 / (2**0.5 - 1)
+"""The multiple of a summand's bootstrap bias that is allowed for. That bias is right for a square, but at the corner
+of `abs` it is only √2 - 1 of the true one, and at the jump of a comparison its sign says nothing."""
 
 
 def selects(term: t.Term) -> bool:
-    """Whether the term picks among estimates, or has a measure that reads such a pick."""
-    return any(_is_extreme(part) or _choice_in(part) for part in t.walk(term, _ESTIMATED))
+    """Whether the term picks among estimates, has a measure that reads such a pick, or adds up biases."""
+    return any(_is_extreme(part) or _choice_in(part) or _adds_biases(part) for part in t.walk(term, _ESTIMATED))
 
 
 def _choice_in(term: t.Term) -> t.Reduce | None:
@@ -44,12 +50,30 @@ def _choice_in(term: t.Term) -> t.Reduce | None:
 
 
 def _is_extreme(term: t.Term) -> bool:
-    def is_estimated(part: t.Term) -> bool:
-        return any(isinstance(leaf, _ESTIMATED) for leaf in t.walk(part))
-
     if isinstance(term, t.Reduce):
-        return term.kind not in ("sum", "mean") and is_estimated(term.body)
-    return isinstance(term, t.Op) and term.name in ("min", "max") and sum(map(is_estimated, term.args)) > 1
+        return term.kind not in ("sum", "mean") and _is_estimated(term.body)
+    return isinstance(term, t.Op) and term.name in ("min", "max") and sum(map(_is_estimated, term.args)) > 1
+
+
+def _adds_biases(term: t.Term) -> bool:
+    """Whether it sums a nonlinear function of estimates. Those for single rows share one fit, and so their noise."""
+    if not (isinstance(term, t.Reduce) and term.kind in ("sum", "mean")):
+        return False
+    is_by_row = any(isinstance(sweep.values, t.RowsOf) for sweep in term.sweeps)
+    return not is_by_row and any(map(_is_nonlinear, t.walk(term.body, _ESTIMATED)))
+
+
+def _is_nonlinear(term: t.Term) -> bool:
+    """Whether it is an operation that is not linear in any one of its estimates. An extreme has its own correction."""
+    if not isinstance(term, t.Op) or term.name in ("add", "sub", "neg") or _is_extreme(term):
+        return False
+    if term.name == "mul":
+        return _is_estimated(term) and term.args[0] == term.args[1]
+    return any(map(_is_estimated, term.args[1:] if term.name == "div" else term.args))
+
+
+def _is_estimated(term: t.Term) -> bool:
+    return any(isinstance(leaf, _ESTIMATED) for leaf in t.walk(term))
 
 
 @dataclass(frozen=True)
@@ -124,7 +148,7 @@ class Selection:
         store = self.monte_carlo.runner.store
         folds, sums, totals = store.options.folds, [], []
         for places in pieces:
-            part = body(places)
+            part = _allowing_for_bias(body(places)) if _adds_biases(grid.term) else body(places)
             members = Members(folds, len(part.replicates) // folds)
             weights = grid.weights(places, store, members).expand(members.size, -1)[:, None]
             sums.append(_mapped(_scaled(part, weights[0], weights[folds:]), partial(torch.sum, dim=-1)))
@@ -268,6 +292,12 @@ def _taken(tensor: Tensor, indices: Tensor) -> Tensor:
 
 def _two_sided(estimate: Estimate) -> Estimate:
     return replace(estimate, variants=torch.stack(estimate.sides), band=None)
+
+
+def _allowing_for_bias(estimate: Estimate) -> Estimate:
+    bias = BIAS_FACTOR * (estimate.replicates.nanmean(0) - estimate.value).abs().nan_to_num(0, 0, 0)
+    low, high = estimate.sides
+    return replace(estimate, variants=torch.stack([low - bias, high + bias]))
 
 
 def _scaled(estimate: Estimate, by: Tensor, replicates_by: Tensor) -> Estimate:

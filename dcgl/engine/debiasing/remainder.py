@@ -3,7 +3,8 @@
 If both fits miss the same pattern in the covariates, a row's excess weight goes with the residuals of the rows near
 it. Their mean product estimates the second-order remainder (Liu, Mukherjee and Robins 2020), here with nearest
 neighbours and rows of equal value in place of a basis. Neighbours come from the row's own fold, so that neither fit has
-seen either row. Rows of equal value come from any fold, since there may be very few.
+seen either row. Rows of equal value come from any fold, since there may be very few. The imputations of
+one row are no evidence for each other.
 """
 
 from statistics import NormalDist
@@ -68,7 +69,10 @@ def _among_neighbours(
     rows: Tensor, neighbours: Tensor, dataset: Dataset, excess: Tensor, residuals: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The remainder and its variance, [kinds, points], from the residuals of each row's nearest neighbours."""
-    nearby = (residuals[..., neighbours].sum(-1) / weights[:, neighbours].abs().sum(-1)).nan_to_num(0, 0, 0)
+    source = _sources(dataset)
+    is_other = source[neighbours] != source[rows, None]
+    totals, sizes = ((values[..., neighbours] * is_other).sum(-1) for values in (residuals, weights.abs()))
+    nearby = (totals / sizes).nan_to_num(0, 0, 0)
     parts = excess[:, rows] * nearby * len(dataset) / len(rows)
     variance = dataset.covariance(parts.flatten(0, 1).T, dataset.weight[rows], rows).diagonal()
     return parts.sum(-1), variance.view(len(parts), -1)
@@ -83,11 +87,25 @@ def _among_ties(
         return group_sums(values, groups, int(groups.max()) + 1, -1)
 
     def of_others(values: Tensor) -> Tensor:
-        return totals(values)[..., groups] - values / dataset.count
+        return totals(values)[..., groups] - _of_own_row(values, groups, dataset)
 
     others = of_others(weights.abs())
     parts = totals(excess * torch.where(others > 1e-9 * weights.abs(), of_others(residuals) / others, 0))
     return parts.sum(-1), parts.square().sum(-1)
+
+
+def _of_own_row(values: Tensor, groups: Tensor, dataset: Dataset) -> Tensor:
+    """What one row of each record adds to its group's total of `values`, through all that row's imputations."""
+    if not dataset.imputed:
+        return values / dataset.count
+    source = _sources(dataset)
+    pairs, pair = (source * len(dataset) + groups).unique(return_inverse=True)
+    return group_sums(values, pair, len(pairs), -1)[..., pair] / source.bincount(dataset.count)[source]
+
+
+def _sources(dataset: Dataset) -> Tensor:
+    """[records]: a number that only the imputations of one record share."""
+    return dataset.distinct_of_record * dataset.members.folds + dataset.fold
 
 
 def _ties(names: tuple[str, ...], dataset: Dataset) -> list[Tensor]:

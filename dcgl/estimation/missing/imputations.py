@@ -23,6 +23,8 @@ CHAINS = (2, 4, 10)
 """The least, the usual and the greatest number of chains for a row."""
 CHAINS_IN_ALL = (2000, 40_000)
 """A few rows get more chains, up to the first number in all; many get fewer, down to the second."""
+LEAST_ODDS = 1e-12
+"""Of an imputation against its row's likeliest. A record with a count of 0 would make variances undefined."""
 MAX_SWEEPS = 20
 """Of the Gibbs sampler, in one burn-in."""
 
@@ -148,7 +150,7 @@ class Imputations:
         total = torch.stack([*logs]).sum(0)
         enumerated = total * (layout.chains == 0)
         peak = layout.totals(enumerated).scatter_reduce_(0, layout.source, enumerated, "amax", include_self=False)
-        odds = (enumerated - peak[layout.source]).exp()
+        odds = (enumerated - peak[layout.source]).exp().clamp(min=LEAST_ODDS)
         self.share = odds / layout.totals(odds)[layout.source]
         return float((self.weight * self.share) @ total)
 
