@@ -26,6 +26,8 @@ _ENDS = {"gt": "nanmax", "ge": "nanmax", "lt": "nanmin", "le": "nanmin"}
 
 @dataclass
 class _Checks:
+    """The steps that say whether a unit fails each check, by the check's kind and node."""
+
     builder: Builder
     steps: dict[tuple[str, str], list[int]] = field(default_factory=dict)
 

@@ -28,7 +28,7 @@ class PlugIn(Protocol):
 @dataclass(frozen=True)
 class BesideModel:
     kind: str
-    """That of the measure."""
+    """The kind of the measure, such as "E" or "quantile"."""
     estimator: str
     """The name of its estimator where no kernel is needed."""
     points: Points

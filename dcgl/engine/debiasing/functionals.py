@@ -25,7 +25,7 @@ from dcgl.planner.influence.plans import Stage
 LEAST_ROWS = 5
 """A judgement: with fewer effective rows than this, the model answers."""
 LEAST_ROWS_FOR_VARIANCE = 30
-"""With fewer, fourth moments are too uncertain to give an interval."""
+"""With fewer effective rows, fourth moments are too uncertain to give an interval."""
 LEAST_COVERED = 2 / 3
 """If the weights add up to clearly less than this, too much of the population has no row like it."""
 NEARLY_COVERED = 0.95
@@ -73,7 +73,7 @@ class Debiased:
 @dataclass(frozen=True)
 class Summand:
     kind: str
-    """That of the measure."""
+    """The kind of the measure, such as "E" or "quantile"."""
     influence: Influence
     nuisances: Nuisances
     known: Mapping[t.Term, Tensor]

@@ -100,7 +100,7 @@ class Nuisances:
         return InPeriods(self.factor(key, fold), like.new_tensor(periods.ends), like.new_tensor(periods.values), points)
 
     def follow_up(self, key: FactorKey) -> FollowUp:
-        """Of a censored node, given its factor."""
+        """How long the records of a censored node are followed, given its factor."""
         return self.once(("follow-up", key), partial(self._follow_up, key))
 
     def marginal(self, name: str, stage: Stage | None = None) -> Marginal:
@@ -159,7 +159,7 @@ class Nuisances:
         return {key.predictors[index] for key, mean in means for index in mean.read_by(LevelEffects)}
 
     def strata(self, stage: Stage) -> list[str]:
-        """Those of them that confound the stage's arms, and whose levels have the rows to compare those within."""
+        """The predictors `with_level_effects` that confound the stage's arms, and whose levels have several rows."""
         treatments = tuple(treatment.node for treatment in stage.treatments)
         if not (treatments and all(self.store.study.domains[name].levels for name in treatments)):
             return []

@@ -74,7 +74,7 @@ class OneStep:
     stages: Sequence[StageSums]
     dataset: Dataset
     small_levels: Tensor | None = None
-    """[2, 1 + features, points]: what is added for small levels that lack an arm, and its standard error."""
+    """[2, 1 + features, points]: what `small_levels_correction` adds to the totals, and its standard error."""
 
     @cached_property
     def masses(self) -> list[Tensor]:
@@ -88,7 +88,7 @@ class OneStep:
 
     @cached_property
     def plug_in(self) -> Tensor:
-        """The same from the first stage alone."""
+        """[features, bandwidths, points]: the mean of each feature from the first stage alone."""
         totals = self.stages[0].totals.sum(-1)
         return totals[1:] / totals[0]
 
@@ -99,11 +99,11 @@ class OneStep:
         return [Leverage.of(weight, self.dataset) for weight in weights]
 
     def correction_variance(self) -> Tensor:
-        """[points]: that of what later stages add to the mean of a single feature, for independent rows."""
+        """[points]: the variance of what later stages add to the mean of a single feature, for independent rows."""
         return torch.stack([(terms.square() / self.dataset.count).sum(-1) for terms in self._terms[1:]]).sum(0)
 
     def outlying_term(self) -> Tensor:
-        """[points]: what is to be trimmed from that mean, where one row outweighs all the others through its weight.
+        """[points]: what is to be trimmed from a single feature's mean, where one row's weight makes it decide.
 
         Its term is cut to their standard error, but its weight to no less than `HEAVY` times its arm's mean.
         """
@@ -120,7 +120,7 @@ class OneStep:
         return trimmed[:, 0]
 
     def has_decisive_outlier(self) -> Tensor:
-        """[points]: whether the row with the most extreme fitted value has most of that mean's variance."""
+        """[points]: whether the row with the most extreme fitted value has most of a single feature's variance."""
         fitted, influence = self._terms[0], torch.stack(self._terms).sum(0)
         outlier = (fitted / self._rows_in_record).abs().argmax(-1, keepdim=True)
         of_one_row = influence / self._rows_in_record

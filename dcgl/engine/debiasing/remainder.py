@@ -29,7 +29,7 @@ LEVEL, LEVEL_AFTER_REFIT = 0.0005, 0.05
 """The chance of a false alarm, which is shared among the estimates (Bonferroni). The second is for the richer fits that
 are made once a bias has been found, since it is then for them to show that it is gone."""
 LEAST_GROUPS = 13
-"""With fewer, no sum can be far enough from 0 beside the root of its squares."""
+"""With fewer groups, no sum can be far enough from 0 beside the root of its squares."""
 MATERIAL = 0.25
 """The least bias that matters, in the answer's standard errors. Neighbours show only a part of it."""
 
@@ -81,7 +81,7 @@ def _among_neighbours(
 def _among_ties(
     groups: Tensor, dataset: Dataset, excess: Tensor, residuals: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The same from the residuals of the other rows in each row's group. The groups are the independent units."""
+    """The remainder and its variance, from the residuals of the other rows in each group. Groups are independent."""
 
     def totals(values: Tensor) -> Tensor:
         return group_sums(values, groups, int(groups.max()) + 1, -1)

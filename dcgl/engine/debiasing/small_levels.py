@@ -30,19 +30,21 @@ def small_levels_correction(run: StageRun, first: StageSums, sums: StageSums, fe
     unassigned = StageSums.of(blocks, features, (len(sums.mass), run.points), dataset.weight).residuals
     population, representer = first.mass[0], sums.mass[0]
     shown = population * (unassigned[-1] != 0)
+    # The weights of a stage's drawn copy are negative, so adding it takes the fit at the record's own treatment away.
+    changes = (first.totals[:, 0] + unassigned[:-1] * shown / unassigned[-1]).nan_to_num(0, 0, 0)
     within = partial(
         SmallLevels,
-        # The weights of a stage's drawn copy are negative.
-        (first.totals[:, 0] + unassigned[:-1] * shown / unassigned[-1]).nan_to_num(0, 0, 0),
-        shown,
-        sums.residuals[:-1],
-        sums.residuals[-1],
-        representer / representer.sum(-1, keepdim=True) - population / population.sum(-1, keepdim=True),
-        representer != 0,
-        dataset.count,
-        nuisances.groups(treatment.node for treatment in run.stage.treatments),
+        changes=changes,
+        population=shown,
+        residuals=sums.residuals[:-1],
+        weights=sums.residuals[-1],
+        excess=representer / representer.sum(-1, keepdim=True) - population / population.sum(-1, keepdim=True),
+        is_assigned=representer != 0,
+        count=dataset.count,
+        arm=nuisances.groups(treatment.node for treatment in run.stage.treatments),
     )
-    return torch.stack([within(nuisances.groups([name])).correction() for name in nuisances.strata(run.stage)]).sum(0)
+    corrections = [within(level=nuisances.groups([name])).correction() for name in nuisances.strata(run.stage)]
+    return torch.stack(corrections).sum(0)
 
 
 @dataclass(frozen=True)
@@ -52,36 +54,38 @@ class SmallLevels:
     changes: Tensor
     """[features, ...]: what the fit says that the assignment does to each record, times its `population`."""
     population: Tensor
+    """Each record's weight in the population asked about; 0 if the stage does not show it."""
     residuals: Tensor
     """[features, ...]: at the record's own treatment, times its `weights`."""
     weights: Tensor
+    """The weight of the evidence that is settled before the treatment."""
     excess: Tensor
     """The stage's representer less the population's own weight, both adding up to 1."""
-    is_reached: Tensor
+    is_assigned: Tensor
     """Whether the record has the treatment that is assigned to it."""
     count: Tensor
     """[records]: how many rows each stands for."""
     arm: Tensor
     """[records]: its own treatment, numbered from 0."""
     level: Tensor
-    """[records]: its level, likewise."""
+    """[records]: its level, numbered from 0."""
 
     def correction(self) -> Tensor:
         """[2, features, points]: what to add to the mean of each feature, and the standard error that is left."""
-        score, precision = self._evidence()
-        shared = (self._totals(self.residuals) / self._totals(self.weights)).nan_to_num(0, 0, 0)
-        imbalance, gap = (self._totals(self.excess) * shared).sum(-1), self._gap()
-        return torch.stack([gap * score / (1 + precision) - imbalance, gap / (1 + precision).sqrt()]).nan_to_num(
-            0, 0, 0
-        )
+        mean_residuals = (self._totals(self.residuals) / self._totals(self.weights)).nan_to_num(0, 0, 0)
+        imbalance = (self._totals(self.excess) * mean_residuals).sum(-1)
+        score, precision = self._slope_score()
+        posterior_mean, posterior_sd = score / (1 + precision), (1 + precision).rsqrt()
+        extrapolated = self._extrapolated()
+        return torch.stack([extrapolated * posterior_mean - imbalance, extrapolated * posterior_sd]).nan_to_num(0, 0, 0)
 
-    def _gap(self) -> Tensor:
+    def _extrapolated(self) -> Tensor:
         """What the levels that lack an arm add to the mean, beyond what they would with the usual change."""
         arms = int(self.arm.max()) + 1
         is_mixed = (self.level * arms + self.arm).unique().div(arms, rounding_mode="floor").bincount() > 1
-        has_arm = (is_mixed & (self._totals(self.is_reached.double()) > 0))[:, self.level]
+        has_arm = (is_mixed & (self._totals(self.is_assigned.double()) > 0))[:, self.level]
         # Records are alike if they have the same treatment, and the assignment changes it in both or in neither.
-        kind = 2 * self.arm + self.is_reached
+        kind = 2 * self.arm + self.is_assigned
 
         def by_kind(values: Tensor) -> Tensor:
             return values.new_zeros(*values.shape[:-1], 2 * arms).scatter_add_(-1, kind.expand_as(values), values)
@@ -90,20 +94,20 @@ class SmallLevels:
         gaps = by_kind(self.changes * ~has_arm) - usual * by_kind(self.population * ~has_arm)
         return gaps.nan_to_num(0, 0, 0).sum(-1) / self.population.sum(-1)
 
-    def _evidence(self) -> tuple[Tensor, Tensor]:
+    def _slope_score(self) -> tuple[Tensor, Tensor]:
         """The estimate of β times its precision, and that precision.
 
         It is the slope of each level's contrast of residuals on its fitted change. That change has read the level's
-        outcomes, so it is instrumented by a parabola in the log-odds of being reached.
+        outcomes, so it is instrumented by a parabola in the log-odds of having the assigned treatment.
         """
 
         def means(values: Tensor, weights: Tensor, among: Tensor) -> Tensor:
             return self._totals(values * among) / self._totals(weights * among)
 
-        reached, others = self.is_reached, ~self.is_reached
+        assigned, others = self.is_assigned, ~self.is_assigned
         changes = means(self.changes, self.population, others)
-        contrasts = means(self.residuals, self.weights, reached) - means(self.residuals, self.weights, others)
-        sizes = [self._totals(among * self.count) for among in (reached, others)]
+        contrasts = means(self.residuals, self.weights, assigned) - means(self.residuals, self.weights, others)
+        sizes = [self._totals(among * self.count) for among in (assigned, others)]
         log_odds = ((sizes[0] + 0.5) / (sizes[1] + 0.5)).log()
         root = (1 / sizes[0] + 1 / sizes[1]).rsqrt() * (changes + contrasts).isfinite().all(0)
         design = torch.stack([root, root * log_odds, root * log_odds**2], -1)

@@ -50,7 +50,7 @@ _CHUNK = 8192
 
 @dataclass(frozen=True)
 class Architecture:
-    """Of a shape model's network."""
+    """The architecture of a shape model's network."""
 
     width: int = 0
     depth: int = 0

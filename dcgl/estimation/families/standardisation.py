@@ -16,7 +16,7 @@ from dcgl.units.scores import below
 ROWS_PER_KNOT = 60
 MAX_KNOTS = 32
 NORMAL_WIDTH = 1.683
-"""Of the central 60% of a standard Normal."""
+"""The width of the central 60% of a standard Normal."""
 
 
 def fit_standardisation(sample: Subsample, centre: Tensor | None, anchored: bool, warped: bool) -> Standardisation:

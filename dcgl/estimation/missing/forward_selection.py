@@ -58,7 +58,7 @@ def bends_in(node: str, features: Tensor) -> list[Hinge]:
 
 
 def _products(model: ImputationModel, hinges: list[Hinge]) -> list[Product]:
-    """Of the strongest terms with the strongest features."""
+    """The products of the strongest terms with the strongest features."""
     order = model.coefficients[1:].abs().amax(1).argsort(descending=True, stable=True).tolist()
     strong = [model.terms[1 + index] for index in order]
     partners = list(dict.fromkeys([*(term[0] for term in strong if term[0] in hinges), *hinges]))[: 3 * PARTNERS]

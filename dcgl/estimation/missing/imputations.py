@@ -24,9 +24,9 @@ CHAINS = (2, 4, 10)
 CHAINS_IN_ALL = (2000, 40_000)
 """A few rows get more chains, up to the first number in all; many get fewer, down to the second."""
 LEAST_ODDS = 1e-12
-"""Of an imputation against its row's likeliest. A record with a count of 0 would make variances undefined."""
+"""The least odds of an imputation against its row's likeliest. A count of 0 would make variances undefined."""
 MAX_SWEEPS = 20
-"""Of the Gibbs sampler, in one burn-in."""
+"""The most sweeps of the Gibbs sampler in one burn-in."""
 
 
 @dataclass(frozen=True)
