@@ -249,6 +249,7 @@ def test_a_linear_effect_from_an_instrument(rng):
     slope = np.cov(z, y)[0, 1] / np.cov(z, t)[0, 1]
     answer = fitted.query("shift(t, y, by = 3)")
     assert (answer.value, answer.flags) == (pytest.approx(3 * slope), ())
+    assert "two-stage least squares" in answer.estimator
     assert_near(answer, 6, widest=1)
     assert fitted.query("E(y[t = 1] | t = 0, y = 5)").value == pytest.approx(5 + slope)
     assert_near(fitted.query("E(y | do(t = 1))"), 2, widest=0.6)

@@ -73,11 +73,12 @@ class Evaluation:
                     return store.param(name, members)[:, None]
                 case Slope(cause):
                     slope = store.slope(part)
-                    fails = {
+                    found = {
                         ("weak", cause): slope.first_stage_f < WEAK_BELOW,
                         ("rejected", slope.claim): slope.is_rejected,
+                        (ESTIMATOR, Slope.estimator): True,
                     }
-                    merge(checks, {key: slope.members.new_full((points.size,), it) for key, it in fails.items()})
+                    merge(checks, {key: slope.members.new_full((points.size,), it) for key, it in found.items()})
                     return slope.members[: members.size, None]
             distinct, which = points.distinct(_variables_in(part))
             evaluated = self._cached(part, distinct)

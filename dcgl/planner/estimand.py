@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import ClassVar
 
 from dcgl.diagnostics import listed
 from dcgl.identify.response_types import LinearProgram
@@ -27,6 +28,7 @@ class Slope(t.Term):
     covariates: tuple[str, ...]
     others: tuple[str, ...] = ()
     """The other confounded treatments that the instruments move, whose slopes are estimated with this one."""
+    estimator: ClassVar[str] = "two-stage least squares"
 
     def __str__(self) -> str:
         return f"slope({self.cause} -> {self.effect}, by {listed(self.instruments)})"
