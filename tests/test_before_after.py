@@ -175,6 +175,15 @@ def test_convex_weights_are_those_of_a_general_solver(rng, monkeypatch, limit):
     assert convex_weights(columns, target, 0.1) == pytest.approx(expected, abs=1e-5)
 
 
+def test_many_weights_under_a_slight_ridge_meet_the_conditions_of_an_optimum(rng):
+    """The gradient is the same for each positive weight, and no less for any other (Karush, Kuhn and Tucker)."""
+    columns, target = rng.normal(size=(100, 200)), 0.2 * rng.normal(size=100)
+    weights = convex_weights(columns, target, 1e-4)
+    residuals = columns @ weights - target
+    gradient = (residuals - residuals.mean()) @ columns + 1e-4 * weights
+    assert gradient[weights > 0] == pytest.approx(gradient.min(), abs=1e-4)
+
+
 def test_the_public_studies(shared):
     model = 'data "d.csv" panel countyreal time year\nnode lpop\nnode t from 0 < first_treat <= year\n'
     counties = dcgl.parse(model + "node lemp <- t, lpop\nassume parallel(t -> lemp)").fit(

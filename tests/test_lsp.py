@@ -222,6 +222,8 @@ async def test_hover(editor, marked, said):
         ('node w from `Ward name` = "‸', ["east", "west"], []),
         ('query q = E(size | r) for r in rows("‸', ["t.csv"], []),
         ("node w = ‸", ["year", "month", "weekday"], []),
+        ("assume ‸", ["parallel", "synthetic", "continuous"], ["size"]),
+        ("query q = ‸", ["event_study", "since"], []),
         ("# a note ‸", [], ["node", "size"]),
     ],
 )

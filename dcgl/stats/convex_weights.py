@@ -1,6 +1,6 @@
 """Ridge regression with an intercept, and coefficients that are not negative and add up to 1."""
 
-from math import sqrt
+from math import ceil, log, sqrt
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from dcgl.arrays import Floats
 MAX_ACTIVE_SET = 150
 """The active-set method takes a step for each weight, so with more it is slower than Newton's."""
 _MAX_STEPS = 200
+_STAGE = 3
+"""The factor between the roots of successive ridges. Set by timing."""
 
 
 def convex_weights(columns: Floats, target: Floats, ridge: float) -> Floats:
@@ -31,15 +33,24 @@ def convex_weights(columns: Floats, target: Floats, ridge: float) -> Floats:
 def _by_duality(gaps: Floats) -> Floats:
     """The convex weights that minimise |gaps @ weights|² + |weights|², where `gaps` is [rows, weights].
 
-    It is Newton's method with a backtracking line search on the dual problem, which has a variable for each row alone.
+    The dual problem has a variable for each row alone. Under a slight ridge Newton's method crawls from a cold start,
+    so it follows a path of ever smaller ridges.
     """
+    stages = max(1, ceil(log(max(1.0, float(np.linalg.norm(gaps, axis=0).max())), _STAGE)))
+    residuals = np.zeros(len(gaps))
+    for stage in reversed(range(stages)):
+        residuals, weights = _newton(gaps / _STAGE**stage, residuals / _STAGE)
+    return weights
+
+
+def _newton(gaps: Floats, residuals: Floats) -> tuple[Floats, Floats]:
+    """The dual's optimum and its weights, by Newton's method with a backtracking line search from `residuals`."""
 
     def dual(residuals: Floats) -> tuple[float, Floats]:
         unprojected = -residuals @ gaps
         weights = _onto_simplex(unprojected)
         return float(residuals @ residuals + 2 * unprojected @ weights - weights @ weights), weights
 
-    residuals = np.zeros(len(gaps))
     value, weights = dual(residuals)
     for _ in range(_MAX_STEPS):
         active = gaps[:, weights > 0] - gaps[:, weights > 0].mean(1, keepdims=True)
@@ -53,7 +64,7 @@ def _by_duality(gaps: Floats) -> Floats:
         else:
             break
         residuals, (value, weights) = residuals - size * step, trial
-    return weights
+    return residuals, weights
 
 
 def _onto_simplex(point: Floats) -> Floats:
