@@ -19,10 +19,10 @@ from dcgl.estimation.weighted import group_sums
 from dcgl.nn.chunks import chunks
 
 FIXED_RIDGE = 1e-6
-"""Of fixed effects in least squares. It only keeps them apart from the intercept, and from one another."""
+"""The ridge on fixed effects in least squares. It only keeps them apart from the intercept, and from one another."""
 RESIDUAL_TOLERANCE = 1e-7
 MAX_ITERATIONS = 2000
-"""Of conjugate gradients. These are judgements: levels that are crossed at random take about 20."""
+"""When conjugate gradients stop. These are judgements: levels that are crossed at random take about 20 iterations."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class MixedModel:
 
     def merged(self, coefficients: Tensor) -> Tensor:
         """b, followed by the effects with their prior means added."""
-        fixed, slopes, effects = coefficients.split([len(self.fixed.ridge), *self.means.T.shape], -1)
+        fixed, slopes, effects = coefficients.split([len(self.fixed.ridge), self.means.shape[1], len(self.means)], -1)
         return torch.cat([fixed, effects + slopes @ self.means.T], -1)
 
     def raw(self, coefficients: Tensor) -> Tensor:

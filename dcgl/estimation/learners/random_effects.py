@@ -18,23 +18,20 @@ from torch.nn.functional import pad
 from dcgl.estimation.glm import Bootstrap
 from dcgl.estimation.learners.expansion import Expansion, weakened
 from dcgl.estimation.learners.mixed_model import FIXED_RIDGE, EffectsDesign, MixedModel
+from dcgl.estimation.learners.mundlak import mundlak_covariates
 from dcgl.estimation.learners.regression import Regression
-from dcgl.estimation.weighted import group_sums
 from dcgl.nn.bases.levels import SPARE, LevelEffects
 from dcgl.nn.chunks import chunks
 from dcgl.nn.losses import MultinomialLoss
 from dcgl.nn.seeds import generator, normal
 
 # These are local heuristics, set by judgement.
-MEAN_EVIDENCE = 2.0
-"""By how many standard errors a feature's F ratio between the levels must exceed 1, for its means to be used."""
-MIN_CORRELATION, CORRELATION_EVIDENCE = 0.05, 3.0
-"""For a feature to count as going with another: the least correlation, and by how many standard errors."""
-MIN_PRIOR_ROWS = 1.0
 MEANS_RIDGE = 0.1
 """The ridge on the slopes of the effects' prior mean."""
 VARIANCE_UPDATES, STEPS_PER_UPDATE = 4, 2
+"""How many of Schall's updates are made, and how many Newton steps come before each."""
 MAX_LEVERAGE = 0.9
+"""It caps the inflation of a residual, which would be infinite in a level of one row."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,7 @@ class RandomEffects:
             has_effect = basis.levels[level] == value
             columns.append(torch.where(has_effect, first + level, sum(widths.values())))
             covariates = regression.features[:, :0] if regression.task.is_linear_mean else regression.features
-            means.append(_mundlak_covariates(covariates, regression.weight * has_effect, regression.rows, level, width))
+            means.append(mundlak_covariates(covariates, regression.weight * has_effect, regression.rows, level, width))
             first += width
         effects = cls(widths, torch.stack(columns), torch.block_diag(*means), regression.weight.new_ones(first))
         if regression.task.is_linear_mean:
@@ -140,8 +137,9 @@ class MixedExpansion(Expansion):
     def members(self, regression: Regression, held_out: Tensor, fold: int | None) -> Tensor:
         model, start, ridge = self.model(regression)
         whole = model.solve(regression.weight, start, ridge)
-        hessian = regression.weight[:, None] * regression.loss.derivatives(model.raw(whole), regression.target)[1]
-        bootstrap = _bootstrap(model, model.raw(whole), held_out, hessian, regression, fold)
+        fitted = model.raw(whole)
+        hessian = regression.weight[:, None] * regression.loss.derivatives(fitted, regression.target)[1]
+        bootstrap = _bootstrap(model, fitted, held_out, hessian, regression, fold)
         row_chunks = chunks(len(hessian), max(len(bootstrap.multipliers) * regression.outputs, len(model.fixed.ridge)))
         of_fixed = reduce(torch.add, (bootstrap.gradient(rows, model.fixed.design[rows]) for rows in row_chunks))
         of_effects = [model.random.totals(row[:, None] * bootstrap.gradients).T for row in bootstrap.multipliers]
@@ -162,38 +160,6 @@ class MixedExpansion(Expansion):
     @property
     def _effect_coefficients(self) -> Tensor:
         return self.coefficients[:, len(self._fixed.ridge) :]
-
-
-def _mundlak_covariates(features: Tensor, weight: Tensor, rows: int, level: Tensor, levels: int) -> Tensor:
-    """[levels, covariates]: each level's centred means of the features that differ both between and within levels.
-
-    These are Mundlak's (1978) covariates. A mean of few rows says less of its level, so each comes a second time as
-    the posterior mean of the level's own effect on the feature. For a feature of two values that is a logit, which
-    goes on falling where a level has no row with the higher one. Features that go with these get a mean too: many
-    treated rows say less of a level whose rows had other reasons to be treated.
-    """
-    totals, squares = group_sums(weight, level, levels)[:, None], weight @ features.square()
-    sums = group_sums(features.T * weight, level, levels, dim=1).T
-    sums -= totals * (centre := sums.sum(0) / totals.sum())
-    means = sums / totals.clamp(min=1e-300)
-    between, seen = (sums * means).sum(0), max(2, int(totals.count_nonzero()))
-    within = squares - totals.sum() * centre**2 - between
-    ratio = (between / (seen - 1)) / (within / max(1, rows - seen))
-    varies = within > 1e-10 * squares
-    kept = varies & (ratio > 1 + MEAN_EVIDENCE * (2 / (seen - 1)) ** 0.5)
-    covariances = (features[:, kept].T * weight) @ features - totals.sum() * centre[kept, None] * centre
-    squared_correlations = covariances**2 / ((within + between)[kept, None] * (within + between))
-    is_related = varies & (squared_correlations > max(MIN_CORRELATION**2, CORRELATION_EVIDENCE**2 / rows)).any(0)
-
-    # One-way analysis of variance gives the prior's worth in rows.
-    prior_rows = (totals.sum() / seen / (ratio[kept] - 1)).clamp(min=MIN_PRIOR_ROWS)
-    posterior = sums[:, kept] / (totals + prior_rows)
-    low, high = (features[:, kept][weight > 0] - centre[kept]).aminmax(dim=0)
-    has_two_values = (within + between)[kept] / totals.sum() > -low * high * (1 - 1e-9)
-    share = (posterior - low) / (high - low)
-    logit = (share * (totals + prior_rows)).digamma() - ((1 - share) * (totals + prior_rows)).digamma()
-    logit = (logit - (totals * logit).sum(0) / totals.sum()) * (totals > 0)
-    return torch.cat([means[:, kept | is_related], torch.where(has_two_values, logit, posterior)], 1)
 
 
 def _bootstrap(

@@ -16,8 +16,9 @@ from dcgl.estimation.missing.distributions import Distribution, NormalMixture
 from dcgl.nn.chunks import chunks
 
 RIDGE = 0.1
+"""A weak Normal prior on the coefficients of standardised features. It keeps them finite under separation."""
 TOLERANCE = 0.02
-"""In nats over all the rows."""
+"""The gain in log-likelihood, in nats over all the rows, below which Fisher scoring stops."""
 REACH = 4.0
 """A product of features reads each only up to this size, so that it cannot run away from the data."""
 MAX_COMPONENTS = 3
@@ -42,7 +43,7 @@ class Observations:
     weight: Tensor
 
     def design(self, terms: Sequence[Product], dtype: torch.dtype = torch.float64) -> Tensor:
-        """[rows, terms]"""
+        """The design matrix, as [rows, terms]."""
         constant = self.weight.new_ones(len(self.state), dtype=dtype)
         columns = _columns(filter(None, terms), self.features, dtype)
         return torch.stack([next(columns) if term else constant for term in terms]).T
@@ -90,11 +91,11 @@ class ImputationModel:
         return (design.T.float()[terms] * score.T.float()[outputs]).T
 
     def information(self, sample: Observations) -> Tensor:
-        """In the free coefficients, without the ridge."""
+        """The information in the free coefficients, without the ridge."""
         return self._expand(sample.design(self.terms), sample).information[0]
 
     def loglik(self, sample: Observations) -> float:
-        """Weighted, and with the ridge's penalty."""
+        """The weighted log-likelihood, less the ridge's penalty."""
         loglk = self.distribution.loglk(self.raw(sample), sample.state)
         return float(sample.weight @ loglk - RIDGE / 2 * self.coefficients.square().sum())
 
@@ -119,7 +120,7 @@ class ImputationModel:
         return self.at(optimum.point[0])
 
     def with_more_components(self, sample: Observations) -> "ImputationModel":
-        """With as many components as the residuals call for."""
+        """The model with as many Normal components as its residuals call for."""
         best = self
         if (
             not isinstance(self.distribution, NormalMixture)

@@ -171,7 +171,7 @@ class NormalMixture:
         return variance
 
     def information(self, raw: Tensor, score: Tensor, design: Tensor, weight: Tensor, free: Tensor) -> Tensor:
-        """That of the `free` coefficients: Fisher's, or for a mixture, the outer product of the scores (BHHH)."""
+        """Fisher's information in the `free` coefficients; for a mixture, the outer product of the scores (BHHH)."""
         (terms, outputs), sizes = free.nonzero().T, self.diagonal_information(raw, score).sqrt()
         coupled = (outputs != (-1 if self.spike is None else 1)) & (self.components > 1)
         roots = design[:, terms] * torch.where(coupled, score[:, outputs], sizes[:, outputs])
@@ -253,5 +253,5 @@ def categorical_draw(log_weights: Tensor, rng: torch.Generator) -> Tensor:
 
 
 def _logsumexp(logs: Tensor) -> Tensor:
-    """Over the last axis. Where that is short, `logsumexp` is several times slower."""
+    """`logsumexp` over the last axis. Where that is short, torch's own is several times slower."""
     return reduce(torch.logaddexp, logs.unbind(-1)) if logs.shape[-1] <= 3 else logs.logsumexp(-1)

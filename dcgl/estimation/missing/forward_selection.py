@@ -11,14 +11,15 @@ from torch.nn.functional import pad
 from dcgl.estimation.missing.conditional import RIDGE, Hinge, ImputationModel, Observations, Product
 
 MIN_KNOTS = 5
-"""There are a tenth as many as the root of the rows, if that is more: a longer table shows a smaller bias."""
+"""A feature gets sqrt(rows) / 10 knots if that is more, since a longer table shows a smaller bias."""
 MAX_DEGREE = 4
+"""The most factors in a product."""
 PARTNERS = 8
 """So many of the strongest terms are tried in products, each with three times as many of the strongest features."""
 PICKS = 4
 """The most terms that one round adds to an output."""
 SHAPE_TRIES = 4
-"""A term of the shape must stand out as if so many times as many had been tried."""
+"""For a term of the scale or the shape, Bonferroni's correction counts each candidate so many times."""
 MAX_ROUNDS = 6
 MAX_CELLS = 2**22
 """How many rows times candidates are held at once. More candidates than that are screened first."""
@@ -27,15 +28,15 @@ COLLINEAR = 1e-4
 
 
 def with_more_terms(
-    model: ImputationModel, sample: Observations, hinges: list[Hinge], bends: list[Hinge] | None, outputs: range
+    model: ImputationModel, sample: Observations, linear: list[Hinge], hinges: list[Hinge] | None, outputs: range
 ) -> ImputationModel:
-    """With the terms that these outputs call for: `hinges`, and unless it is None, `bends` and products.
+    """The model with the terms that these outputs call for; the same object if they call for none.
 
-    It is the same object if they call for none.
+    The candidates are the `linear` terms and, unless `hinges` is None, those hinge functions and products.
     """
     for _ in range(MAX_ROUNDS):
-        candidates: list[Product] = [(hinge,) for hinge in (*hinges, *(bends or ()))]
-        candidates += [] if bends is None else _products(model, hinges)
+        candidates: list[Product] = [(hinge,) for hinge in (*linear, *(hinges or ()))]
+        candidates += [] if hinges is None else _products(model, linear)
         if not (picks := _picks(model, sample, candidates, outputs) if candidates and outputs else []):
             break
         terms = tuple(dict.fromkeys([*model.terms, *(term for term, _ in picks)]))
@@ -46,7 +47,7 @@ def with_more_terms(
     return model
 
 
-def bends_in(node: str, features: Tensor) -> list[Hinge]:
+def hinges_at_quantiles(node: str, features: Tensor) -> list[Hinge]:
     """Hinges at evenly spaced quantiles of each column of a node's `features` [rows, columns].
 
     Give only the rows that have the node. A knot beyond those would be fitted to the model's own imputations.
@@ -57,11 +58,11 @@ def bends_in(node: str, features: Tensor) -> list[Hinge]:
     return [(node, column, knot) for column, knots in enumerate(quantiles) for knot in dict.fromkeys(knots)]
 
 
-def _products(model: ImputationModel, hinges: list[Hinge]) -> list[Product]:
-    """The products of the strongest terms with the strongest features."""
+def _products(model: ImputationModel, linear: list[Hinge]) -> list[Product]:
+    """The products of the model's strongest terms with the strongest of the `linear` ones."""
     order = model.coefficients[1:].abs().amax(1).argsort(descending=True, stable=True).tolist()
     strong = [model.terms[1 + index] for index in order]
-    partners = list(dict.fromkeys([*(term[0] for term in strong if term[0] in hinges), *hinges]))[: 3 * PARTNERS]
+    partners = list(dict.fromkeys([*(term[0] for term in strong if term[0] in linear), *linear]))[: 3 * PARTNERS]
     bases = [*strong[:PARTNERS], *((hinge,) for hinge in partners[:PARTNERS])]
     products = (tuple(sorted((*term, hinge))) for term in bases if len(term) < MAX_DEGREE for hinge in partners)
     return list(dict.fromkeys(products))
@@ -79,6 +80,7 @@ def _picks(
         output: _ScoreTest(design[:, model.free[:, output]], scores[:, output].float(), informations[:, output], share)
         for output in outputs
     }
+    # The risk inflation criterion (Foster and George 1994), on top of Akaike's 2.
     threshold = 2 + 2 * log(len(candidates) * len(outputs) * (SHAPE_TRIES if outputs.start else 1))
     held = max(4 * PICKS, MAX_CELLS // max(1, len(share)))
     tried = partial(sample.design, dtype=torch.float32)

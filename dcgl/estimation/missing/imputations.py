@@ -65,12 +65,16 @@ class ImputationLayout:
 
     @cached_property
     def single(self) -> Tensor:
-        """The others."""
+        """The imputations that are their record's only one."""
         return (self.source.bincount() == 1)[self.source].nonzero()[:, 0]
+
+    @property
+    def records(self) -> int:
+        return int(self.source[-1]) + 1
 
     def totals(self, parts: Tensor) -> Tensor:
         """For each record, the sum over its imputations."""
-        return group_sums(parts, self.source, int(self.source[-1]) + 1)
+        return group_sums(parts, self.source, self.records)
 
 
 class Imputations:

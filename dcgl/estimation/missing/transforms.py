@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 HEAVY = 2.0
-"""Tails are heavy where the standard deviation is this many times the range between the quartiles."""
+"""Tails are heavy where the standard deviation is this many times the interquartile range."""
 
 _Curve = Callable[[Tensor], Tensor]
 _CURVES: dict[str, tuple[_Curve, _Curve]] = {

@@ -1,0 +1,127 @@
+"""What the nodes' imputation models are made of: each node's distribution, and the terms that it may come to read."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from dcgl.data.study import Study
+from dcgl.estimation.dataset import Dataset
+from dcgl.estimation.missing.conditional import NO_KNOT, Hinge, ImputationModel, Observations
+from dcgl.estimation.missing.distributions import Distribution, NormalMixture, distributions_for
+from dcgl.estimation.missing.forward_selection import hinges_at_quantiles, with_more_terms
+from dcgl.estimation.missing.graph import ImputationGraph
+from dcgl.estimation.missing.imputations import Imputations
+from dcgl.estimation.missing.level_features import leave_one_out_means
+from dcgl.nn.seeds import uniform
+
+ROWS_PER_TERM = 10
+"""The usual rule of thumb for the size of a regression."""
+FEW_TERMS = 12
+"""An input with more predictors than this reads only those that it needs, as does a node with too few rows for all."""
+MAX_TRANSFORM_RECORDS = 2**14
+MAX_SELECTION_ROWS = 2**17
+"""A node's transform, and its terms and their knots, are chosen on samples of at most these sizes, to save time."""
+
+
+class Specification:
+    """Chooses each node's distribution once, and its terms whenever it is asked."""
+
+    def __init__(self, graph: ImputationGraph, study: Study, dataset: Dataset, rng: torch.Generator) -> None:
+        self.graph = graph
+        self.nodes = study.graph.nodes
+        self.rng = rng
+        read = set().union(*graph.predictors.values())
+        modelled = {*graph.predictors, *graph.formulas}
+        for name in modelled:
+            hint = "give its empty cells a level of their own, or drop the incomplete rows with `where`"
+            study.require_few_levels(name, "a node that is imputed, or follows one that is,", hint)
+        encodings = {
+            name: dataset.encoding(name, study.domains[name])
+            for name in sorted(read | modelled)
+            if not dataset.values[name].isnan().all()
+        }
+        indexed = [name for name, encoding in encodings.items() if encoding.is_indexed and name not in modelled]
+        dense = {name: encoding for name, encoding in encodings.items() if not encoding.is_indexed}
+        self.level_features = {name: leave_one_out_means(name, dense, dataset) for name in indexed}
+        """The features of the names of many levels, as [records, columns]."""
+        self.encodings = {name: encodings[name].one_hot for name in read & encodings.keys() - {*indexed}}
+        """Of the other predictors."""
+        self.distributions: dict[str, Distribution] = {}
+        for name in graph.predictors:
+            values = dataset.values[name][dataset.showing([], [name])]
+            candidates = distributions_for(self.nodes[name], study.domains[name], values)
+            self.distributions[name] = self._likeliest(name, candidates, dataset)
+
+    def hinges(self, dataset: Dataset) -> dict[str, list[Hinge]]:
+        """The hinge functions of each numeric predictor, with knots among the cells that are present."""
+        return {
+            name: hinges_at_quantiles(name, encoding(dataset.values[name][_present(dataset, name, MAX_SELECTION_ROWS)]))
+            for name, encoding in self.encodings.items()
+            if not encoding.nominal and len(encoding.levels) != 2
+        }
+
+    def initial_fit(self, name: str, imputations: Imputations) -> ImputationModel:
+        """A first linear fit, from the complete cases if there are enough."""
+        linear = self._linear_terms(name)
+        weight = imputations.observations(name).weight * ~imputations.missing[name]
+        read = [imputations.missing[node] for node in self.graph.predictors[name] if node in imputations.missing]
+        complete = weight * ~torch.stack([imputations.missing[name], *read]).any(0)
+        enough = complete.sum() >= (weight.sum() / 2).clamp(max=ROWS_PER_TERM * (1 + len(linear)))
+        sample = self._subsample(name, imputations, complete if enough else weight)
+        distribution = self.distributions[name]
+        room = float(sample.weight.sum()) / ROWS_PER_TERM
+        if len(linear) * distribution.main <= (min(room, FEW_TERMS) if self.nodes[name].is_input else room):
+            return ImputationModel.linear(distribution, linear, weight.device).maximised(sample, 25)
+        constant = ImputationModel.linear(distribution, [], weight.device).maximised(sample, 25)
+        return with_more_terms(constant, sample, linear, None, range(distribution.main))
+
+    def grown(
+        self, name: str, fit: ImputationModel, imputations: Imputations, hinges: dict[str, list[Hinge]], shape: bool
+    ) -> ImputationModel:
+        """The fit with more terms for its mean, or for its `shape`; the same object if the rows call for none."""
+        sample = self._subsample(name, imputations, imputations.observations(name).weight)
+        nonlinear = [hinge for node in self.graph.predictors[name] for hinge in hinges.get(node, ())]
+        outputs = range(fit.distribution.main, fit.distribution.varying) if shape else range(fit.distribution.main)
+        fit = with_more_terms(fit, sample, self._linear_terms(name), nonlinear, outputs)
+        return fit.with_more_components(sample) if shape else fit
+
+    def _linear_terms(self, name: str) -> list[Hinge]:
+        """The linear terms of a node's model: its predictors' features, and indicators of the experiments."""
+        widths = {node: len(encoding.centre) for node, encoding in self.encodings.items()}
+        widths |= {node: features.shape[1] for node, features in self.level_features.items()}
+        predictors = self.graph.predictors[name]
+        columns = [(node, column, NO_KNOT) for node in predictors for column in range(widths.get(node, 0))]
+        return columns + [(f"{node} set", 0, NO_KNOT) for node in self.graph.beside[name]]
+
+    def _likeliest(self, name: str, distributions: list[Distribution], dataset: Dataset) -> Distribution:
+        """The distribution under whose transform a linear model has the highest likelihood, as in Box-Cox."""
+        if len(distributions) == 1:
+            return distributions[0]
+        linear = [term for term in self._linear_terms(name) if term[0] in self.encodings]
+        rows = _present(dataset, name, MAX_TRANSFORM_RECORDS)
+        features = {node: self.encodings[node](dataset.values[node][rows]).nan_to_num() for node, _, _ in linear}
+
+        def loglik(distribution: Distribution) -> float:
+            assert isinstance(distribution, NormalMixture)
+            state = distribution.state(dataset.values[name][rows], self.rng)
+            sample = Observations(features, state, dataset.weight[rows])
+            smooth = state.isfinite()
+            log_jacobian = distribution.transform.log_jacobian(state[smooth])
+            start = ImputationModel.linear(distribution, linear[: len(rows) // ROWS_PER_TERM], dataset.device)
+            return start.maximised(sample, 10).loglik(sample) - float(sample.weight[smooth] @ log_jacobian)
+
+        return max(distributions, key=loglik)
+
+    def _subsample(self, name: str, imputations: Imputations, weight: Tensor) -> Observations:
+        """Enough imputations to choose terms by. Those of one record stay together."""
+        rows = (weight > 0).nonzero()[:, 0]
+        if len(rows) > MAX_SELECTION_ROWS:
+            kept = uniform([imputations.layout.records], self.rng, weight) < MAX_SELECTION_ROWS / len(rows)
+            rows = rows[kept[imputations.layout.source[rows]]]
+        return replace(imputations.observations(name, rows), weight=weight[rows])
+
+
+def _present(dataset: Dataset, name: str, most: int) -> Tensor:
+    """The indices of at most so many of the records that have this node's cell."""
+    return dataset.sample(dataset.showing([], [name]), most).sort().values
