@@ -375,6 +375,11 @@ def test_a_censored_time_may_follow_another(rng):
     assert fit.query("P(y <= 1, w > 1)").value == pytest.approx(np.exp(-1) - np.exp(-2), abs=0.035)
 
 
+def test_the_risk_ratio_of_an_arm_with_no_event_is_not_below_0(trial):
+    rows = trial[0].assign(died=lambda rows: rows.died * (rows.t == 0))
+    assert dcgl.parse(TRIAL).fit(rows).query("risk_ratio(t, y <= 1)").interval[0] == 0
+
+
 def test_a_negative_duration_is_an_error_and_a_negative_amount_is_not(trial):
     rows = trial[0].assign(y=lambda rows: rows.y.mask(rows.index == 3, -2))
     with pytest.raises(dcgl.DcglError, match="y is negative in 1 of 600 rows"):

@@ -33,7 +33,7 @@ from dcgl.engine.sample_tables import sample
 from dcgl.estimation.store import FactorStore
 from dcgl.identify.worlds import Known
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import decode
+from dcgl.model.arithmetic import COMPARISONS, LOGICAL, decode
 from dcgl.model.graph import Query
 from dcgl.model.options import Options
 from dcgl.model.printer import show_level
@@ -303,6 +303,8 @@ def _limits(term: t.Term, checker: Checker) -> tuple[float, float]:
             return _limits(replace(term, args=(body, *rest)), checker)
         case t.Measure("E" | "quantile", (t.Var() as node, *_)) if (domain := checker.domain(node)).closed:
             return float(min(domain.levels)), float(max(domain.levels))
+        case t.Measure("E", (t.Op(name),)) if name in (*COMPARISONS, *LOGICAL):
+            return 0.0, 1.0
         case t.Reduce("min" | "max" | "mean", body):
             return _limits(body, checker)
         case t.Op("add" | "mul" | "div", args) if all(_limits(arg, checker)[0] >= 0 for arg in args):
