@@ -243,6 +243,8 @@ def test_one_series_has_an_impulse_response(rng):
     model = dcgl.parse('data "t.csv" time t\nnode a\nnode y <- lag(y), a')
     fit = model.fit(pd.DataFrame({"t": range(500), "a": a, "y": y}))
     assert_near(fit.query("ate(a@490, y@492)"), 0.36, 0.35)
+    a[480] = np.nan
+    assert "a@480 is an input" in model.fit(pd.DataFrame({"t": range(500), "a": a, "y": y})).query("E(y@492)").reason
     assert "only once" in fit.query("ate(a, y@0)").reason
 
 

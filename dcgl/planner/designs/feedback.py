@@ -285,6 +285,9 @@ def _refusal_for_unrecorded(instances: set[str], changed: set[str], unrolled: Un
             hint = f"keep {name} only in the row of the time at which it is measured, and ask for {name}@TIME"
             return refusal(reason, hint, culprit=[name, varying[0]])
         if not (node.is_written or unrolled.is_shared(name) or unrolled.is_recorded(name)):
+            if node.is_input:
+                hint = f"fill it in, or give it a mechanism: node {show_name(node.name)} <- lag({show_name(node.name)})"
+                return refusal(f"{name} is an input, and no row records it", hint, culprit=[node.name])
             return refusal(f"{name} has a mechanism of its own, and no row records it", culprit=[node.name])
     return None
 
