@@ -218,9 +218,9 @@ class Evaluation:
         return value, checks
 
     def _plug_in(
-        self, measure: t.Measure, strategy: Strategy, points: Points, targeted: bool = True
+        self, measure: t.Measure, strategy: Strategy, points: Points, targeted: bool = True, traced: bool = True
     ) -> tuple[Tensor, Checks]:
-        """The measure under the fitted model, with the checks on the fits that it rests on."""
+        """The measure under the fitted model, with the checks on the fits that it rests on. See `PlugIn`."""
         runner = replace(self.runner, is_targeted=targeted)
         summands = []
         checks = self.fit_checks(strategy, points)
@@ -231,7 +231,7 @@ class Evaluation:
             summand = plug_in(measure, plan, strategy.evidence, points, runner, self.effort, known)
             summands.append(summand.value)
             merge(checks, summand.checks)
-            self.traces += summand.traces
+            self.traces += summand.traces if traced else []
             self.work += summand.work
         return reduce(torch.add, summands), checks
 

@@ -21,8 +21,11 @@ _OF_DEBIASED = ("eventless", "outlier", "remainder", "disagrees", "outlasting")
 
 
 class PlugIn(Protocol):
-    def __call__(self, points: Points, /, targeted: bool = True) -> tuple[Tensor, Checks]:
-        """The measure under the fitted model, as [members, points]."""
+    def __call__(self, points: Points, /, targeted: bool = True, traced: bool = True) -> tuple[Tensor, Checks]:
+        """The measure under the fitted model, as [members, points].
+
+        Unless it is `traced`, its Monte Carlo error calls for no further scrambles or draws.
+        """
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ class BesideModel:
         leaves_error = estimate.has("local") | estimate.has("partial") | estimate.has("levels")
         is_assisted = is_ratio | (leaves_error & (self.estimator == ONE_STEP))
         if (where := is_debiased & (is_assisted | estimate.smoothed.isfinite())).any():
-            fitted = self._model(where, {})
+            # Where the model only moves the replicates, a pass without them is needed just to learn its cost.
+            fitted = self._model(where, {}, traced=bool(self.members.rounds or is_ratio[where].any()))
             fitted = fitted.log() if self.kind == "density" else fitted
             allowance = self._of_members(bias_allowance(self.dataset))
             values[:, where] += torch.where(is_ratio[where], fitted[0], 0)
@@ -86,9 +90,9 @@ class BesideModel:
                 values[:, where] += 1.96 * correction.clamp(-error, error) * allowance
         return values.exp() if self.kind == "density" else values
 
-    def _model(self, where: Tensor, checks: Checks, targeted: bool = False) -> Tensor:
+    def _model(self, where: Tensor, checks: Checks, targeted: bool = False, traced: bool = True) -> Tensor:
         """The plug-in value at the marked points, as [members, those points]. Its failures are added to `checks`."""
-        fitted, failures = self.plug_in(self.points.take(where.nonzero()[:, 0].cpu().numpy()), targeted)
+        fitted, failures = self.plug_in(self.points.take(where.nonzero()[:, 0].cpu().numpy()), targeted, traced)
         merge(checks, {key: (0.0 * where).masked_scatter(where, share.float()) for key, share in failures.items()})
         return fitted.expand(self.members.size, -1)
 
