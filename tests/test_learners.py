@@ -18,7 +18,7 @@ from dcgl.estimation.learners.mixed_model import EffectsDesign, MixedModel
 from dcgl.estimation.learners.registry import LEARNERS
 from dcgl.model.arithmetic import encode
 from dcgl.model.options import CONDITIONERS, LEARNER_CLASSES
-from dcgl.nn.losses import BINARY
+from dcgl.nn.losses import BINOMIAL_LOSS
 from dcgl.nn.members import Members
 
 
@@ -84,8 +84,8 @@ def test_crossed_random_effects_are_the_ridge_fit_on_their_indicators(rng):
     indicators = (torch.nn.functional.one_hot(columns, 21) * values[..., None]).sum(0)[:, :20]
     weight, ridge = torch.tensor(rng.random(200)), torch.tensor(0.5 + rng.random(25))
     means, zeros = torch.tensor(rng.normal(size=(20, 2))), torch.zeros(1, 25).double()
-    whole = GlmProblem(torch.cat([design, indicators @ means, indicators], 1), target, BINARY, ridge, zeros)
-    fixed = GlmProblem(design, target, BINARY, ridge[:3], zeros[:, :3])
+    whole = GlmProblem(torch.cat([design, indicators @ means, indicators], 1), target, BINOMIAL_LOSS, ridge, zeros)
+    fixed = GlmProblem(design, target, BINOMIAL_LOSS, ridge[:3], zeros[:, :3])
     mixed = MixedModel(fixed, EffectsDesign(columns, 20, values), means)
     expected = whole.solve(weight[None], zeros[None]).coefficients[0]
     assert torch.allclose(mixed.solve(weight, zeros, ridge), expected, atol=1e-4)

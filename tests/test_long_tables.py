@@ -16,7 +16,7 @@ from dcgl.estimation.learners.batched_networks import RELAXATION, NetworkBatch, 
 from dcgl.nn.chunks import Lazy
 from dcgl.nn.encoding import Encoding
 from dcgl.nn.interpolation import interpolated
-from dcgl.nn.losses import BINARY, LOSSES
+from dcgl.nn.losses import BINOMIAL_LOSS, LOSSES
 from dcgl.planner.results import Results
 
 PLAIN = Encoding(torch.zeros(0), False, torch.zeros(1).double(), torch.ones(1).double())
@@ -121,7 +121,7 @@ def test_the_module_has_gradients_in_its_inputs(rng, conditioner):
     assert torch.allclose(slopes, (mean(at + 1e-3) - mean(at - 1e-3)) / 2e-3, atol=0.02)
 
 
-@pytest.mark.parametrize(("loss", "outputs"), [(LOSSES["squared"], 1), (BINARY, 1), (LOSSES["class"], 3)])
+@pytest.mark.parametrize(("loss", "outputs"), [(LOSSES["squared"], 1), (BINOMIAL_LOSS, 1), (LOSSES["class"], 3)])
 @pytest.mark.parametrize("heads", [1, 3])
 def test_the_written_gradient_of_a_network_is_that_of_autograd(rng, loss, outputs, heads):
     records = fit("node x", x=rng.normal(size=60)).store.dataset

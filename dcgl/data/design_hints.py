@@ -20,7 +20,8 @@ _TIME = re.compile(r"(?i)(.*[\W_])?(year|quarter|month|week|day|hour|date|time|p
 LEAST_FILLED = 0.25
 """The share of all pairs of a unit and a time that a panel's rows must fill. Set by judgement."""
 MIN_VALUES = 10
-"""On each side of a threshold. A judgement: with fewer, a column may split the arms by chance, or only rename them."""
+"""How many distinct values a score must have on each side of a threshold. A judgement: with fewer, a column may split
+the arms by chance, or only rename them."""
 DURATIONS = re.compile("time|duration|tenure|surv|follow|days|weeks?$|months|years$", re.IGNORECASE)
 EVENTS = re.compile("event|status|die|death|dead|fail|censor|observed|recur|relapse|churn|arrest", re.IGNORECASE)
 """What is usual in the name of a time to an event, and in that of the column which says whether it was seen."""

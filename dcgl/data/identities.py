@@ -11,6 +11,7 @@ from dcgl.model.graph import Node
 from dcgl.model.printer import show, show_name
 
 _TOLERANCE = 1e-7
+"""The greatest residual, in standard deviations of the node, that counts as rounding."""
 
 
 def as_formula(node: Node, table: Table, domains: dict[str, Domain], log: Log) -> Node | None:
@@ -41,6 +42,7 @@ def as_formula(node: Node, table: Table, domains: dict[str, Domain], log: Log) -
 
 
 def _exact_slopes(design: Floats, target: Floats) -> list[float] | None:
+    """The least-squares coefficients, to nine digits, if they leave no residual."""
     scales = np.abs(design).max(axis=0) + 1e-300
     slopes = np.linalg.lstsq(design / scales, target)[0]
     slack = _TOLERANCE * target.std() + 1e-13 * np.abs(target).max()

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow
 
 from dcgl.arrays import Flags
-from dcgl.data.history import with_history
 from dcgl.data.identities import as_formula
+from dcgl.data.lagged import with_history
 from dcgl.data.nodes import read_table
 from dcgl.data.reading import read_sheet
 from dcgl.data.roles import is_series

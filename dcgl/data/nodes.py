@@ -8,12 +8,13 @@ from dcgl.arrays import Flags, Floats, Indices
 from dcgl.data.cells import Cells
 from dcgl.data.censoring import check_censoring, check_statuses, with_follow_up
 from dcgl.data.column_text import Column
-from dcgl.data.level_cells import most_levels
+from dcgl.data.inferred_domains import (
+    inferred_domain,
+)
 from dcgl.data.periods import check_pairs, period_numbers, read_times
-from dcgl.data.piles import piles
 from dcgl.data.roles import period_nodes, unit_nodes
 from dcgl.data.sheet import Sheet
-from dcgl.data.table import FEW_LEVELS, FEW_WHOLE_LEVELS, Table, columns_of
+from dcgl.data.table import Table, columns_of
 from dcgl.diagnostics import Cell, DcglError, Log, error, listed, nearest
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
@@ -21,17 +22,14 @@ from dcgl.model.arithmetic import COMPARISONS, decode, encode, evaluate_on
 from dcgl.model.censoring import censored_in, hiding, indicator_of
 from dcgl.model.coercion import Coercion
 from dcgl.model.dates import Date, as_date
-from dcgl.model.domains import BINARY, DATE, NUMBER, TEXT, UNKNOWN, Domain, Kind, of_distribution, of_levels
+from dcgl.model.domains import BINARY, DATE, NUMBER, TEXT, UNKNOWN, Domain, of_distribution, of_levels
 from dcgl.model.graph import Data, Graph, Node
 from dcgl.model.printer import nearest_level, show, show_level
 from dcgl.model.supports import off_the_bounds, support_of
 from dcgl.model.typecheck import Checker
 
 MAX_COUNT = 10**12
-MIN_ROWS_PER_DATE = 4
-"""On average, for dates to be levels. Set by judgement."""
-MAX_DAYS_AS_LEVELS = 366
-"""More days are fitted far quicker as random effects, and with less bias. Two months were fitted better as levels."""
+"""The greatest weight of a row. Sums of thousands of such counts are still exact in double precision."""
 
 
 def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Log, known: dict[str, Domain]) -> Table:
@@ -45,9 +43,9 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
         counts = _weights(cells, data.weight, whole=True) if data.weight else counts
     with log.catching():
         survey = _weights(cells, data.survey, whole=False) if data.survey else survey
-    weighty = counts * survey > 0
-    if not weighty.all():
-        cells, counts, survey = replace(cells, rows=cells.rows[weighty]), counts[weighty], survey[weighty]
+    has_weight = counts * survey > 0
+    if not has_weight.all():
+        cells, counts, survey = replace(cells, rows=cells.rows[has_weight]), counts[has_weight], survey[has_weight]
     if not len(cells.rows):
         filtered = data.where is not None and len(sheet.rows) > 0
         message = f"no row of {sheet.name} passes `where`" if filtered else f"{sheet.name} has no rows"
@@ -119,7 +117,7 @@ def _read_node(cells: Cells, graph: Graph, node: Node, expected: Domain, counts:
     column = _node_column(cells, graph, node, expected)
     _check_support(cells, node, column, expected)
     if expected.kind == "unknown" or (node.family and FAMILIES[node.family].support == "count"):
-        return column.values, _domain(node, column, counts, graph)
+        return column.values, inferred_domain(node, column, counts, graph)
     return off_the_bounds(column.values, support_of(node.distribution) if node.distribution else []), expected
 
 
@@ -179,6 +177,7 @@ def _expected_by(term: t.Term) -> dict[str, Domain]:
 
 
 def _plain(column: Column) -> Domain:
+    """The domain that a column has within an expression."""
     if column.domain.date and (column.values % 1 > 0).any():
         return replace(DATE, kind="continuous")
     binary = column.domain == NUMBER and np.isin(column.values[~np.isnan(column.values)], (0, 1)).all()
@@ -186,6 +185,7 @@ def _plain(column: Column) -> Domain:
 
 
 def _kept(cells: Cells, graph: Graph, where: t.Term) -> Indices:
+    """The sheet's rows in which `where` holds."""
     values, domain, _ = _computed(cells, graph, where)
     if not domain.may_be_event:
         raise error("type", where.span, "`where` needs a condition", f"compare it with something: {show(where)} > 0")
@@ -217,6 +217,7 @@ def _names(cells: Cells, column: t.Var, clause: str, noun: str) -> Floats:
 
 
 def _experiments(cells: Cells, graph: Graph, column: t.Var) -> dict[str, Flags]:
+    """For each node that the `regime` column names, the rows in which an experiment sets it."""
     typed = replace(cells, log=Log()).read(column.name, column.span, TEXT)
     settable = [name for name, node in graph.nodes.items() if not (node.latent or node.formula)]
     set_in: dict[str, Flags] = {}
@@ -249,59 +250,3 @@ def _check_support(cells: Cells, node: Node, column: Column, expected: Domain) -
         hint = hint or nearest_level(value, expected.levels)
         message = f"{node.name} must be {rule}, and here it is {show_level(value)}"
         raise cells.fault("outside-support", node.span, row, next(iter(columns_of(node)), None), message, hint)
-
-
-def _domain(node: Node, column: Column, counts: Floats, graph: Graph) -> Domain:
-    """What the values say of a node whose declaration leaves its domain open."""
-    if column.domain.levels:
-        if node.family == "Ordinal" and not column.domain.ordered:
-            hint = f"list them from lowest to highest: Ordinal([{listed(map(show_level, column.domain.levels))}])"
-            raise error("arguments", node.span, f"the order of the levels of {node.name} is not known", hint)
-        return column.domain
-    missing = np.isnan(column.values)
-    present = ~missing if missing.any() else slice(None)  # a mask copies, and a slice does not
-    distinct, tally = _tallied(column.values[present], counts[present])
-    if not len(distinct):
-        return UNKNOWN
-    if column.domain.date:
-        children = [child for child in graph.nodes.values() if node.name in child.parents]
-        is_automatic = all(graph.options.updated(child.settings).is_automatic for child in children)
-        return _of_dates(distinct, tally, is_automatic)
-    if node.family in ("Categorical", "Ordinal"):
-        return of_levels(tuple(distinct.tolist()), nominal=node.family == "Categorical")
-    if np.isin(distinct, (0, 1)).all() and FAMILIES[node.family or "Input"].support != "count":
-        return BINARY
-    whole = bool((distinct == np.round(distinct)).all())
-    few = len(distinct) <= min(FEW_WHOLE_LEVELS if whole else FEW_LEVELS, tally.sum() / 4)
-    spike = None if few and len(distinct) <= FEW_LEVELS else _spike(distinct, tally, whole)
-    is_censored = node.family in (None, "Input") and not whole and np.isfinite(piles(distinct, tally)).any()
-    kind: Kind = "discrete" if whole or few else "mixed" if is_censored or spike is not None else "continuous"
-    return Domain(kind, tuple(distinct.tolist()) if few else (), spike=spike)
-
-
-def _of_dates(distinct: Floats, tally: np.ndarray, is_automatic: bool) -> Domain:
-    """Dates that repeat are levels, each with an effect of its own. Others are whole numbers, or continuous times.
-
-    If the children's conditioners are automatic, whole numbers get random effects, which serve many days better.
-    """
-    whole = bool((distinct == np.round(distinct)).all())
-    repeats = len(distinct) <= most_levels(tally.sum(), MIN_ROWS_PER_DATE)
-    days = tuple(map(Date, distinct)) if whole or repeats else ()
-    if repeats and not (whole and is_automatic and len(days) > MAX_DAYS_AS_LEVELS):
-        return replace(of_levels(days, nominal=True), days=days)
-    return Domain("discrete" if whole else "continuous", date=True, days=days)
-
-
-def _tallied(values: Floats, counts: Floats) -> tuple[Floats, np.ndarray]:
-    if (counts == 1).all():  # sorting the values is several times quicker than sorting their places
-        return np.unique(values, return_counts=True)
-    distinct, index = np.unique(values, return_inverse=True)
-    return distinct, np.bincount(index, counts)
-
-
-def _spike(distinct: Floats, tally: np.ndarray, whole: bool) -> float | None:
-    """A common value that is far more common than the next few; or, among counts, a common zero."""
-    common = max(10, 0.05 * tally.sum())
-    if tally.max() >= max(common, 3 * np.sort(tally)[-5:][0]):
-        return float(distinct[tally.argmax()])
-    return 0.0 if whole and distinct[0] == 0 and tally[0] >= common else None

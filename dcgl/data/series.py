@@ -22,7 +22,7 @@ BLOCK_FACTOR = 0.785
 LEAST_BATCHES = 16
 """Periods are summed into longer batches while there are so many. Set by judgement."""
 LEAST_Z = 2.75
-"""In standard errors, for the autocorrelation of batches to count. Noise then passes at any size in about 1 series
+"""The z statistic from which the autocorrelation of batches counts. Noise then passes at any size in about 1 series
 in 50."""
 MAX_INDICATORS = 50
 """How many of a name's commonest levels get a column. Set by judgement."""

@@ -12,7 +12,7 @@ from dcgl.diagnostics import Cell, Span, error
 
 MAX_BYTES = 4 * 10**9
 MAX_CELLS = 200 * 10**6
-"""Only the cells of the columns that are read count."""
+"""The limits on a table's size. Only the cells of the columns that are read count."""
 
 Wanted = Collection[str] | None
 """The names of the columns to read. None stands for all."""

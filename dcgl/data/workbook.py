@@ -21,7 +21,7 @@ from dcgl.model.printer import show_level
 
 MAX_UNPACKED = 500 * 10**6
 MAX_ROWS = 1_048_576
-"""A sheet holds no more."""
+"""The most rows that the xlsx format allows in a sheet."""
 UNCOMPUTED = "=formula with no saved value"
 
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')

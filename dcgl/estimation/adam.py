@@ -17,7 +17,7 @@ class Schedule:
 
     rate: float = 0.02
     steps: int = 10
-    """Between one check of the held-out loss and the next."""
+    """How many steps lie between one check of the held-out loss and the next."""
     checks: int = 100
     patience: int = 8
     """After so many checks with no progress, a member stops."""

@@ -99,7 +99,7 @@ class Dataset:
 
     @cached_property
     def independent_multipliers(self) -> Tensor:
-        """The same as [replicates, clusters], or [replicates, records] if there are no clusters."""
+        """The bootstrap weights less 1, as [replicates, clusters], or [replicates, records] if there are none."""
         rng = np.random.default_rng([self.seed, 1])
         counts = self.count.cpu().numpy() if self.cluster is None else np.ones(self.units)
         draws = rng.standard_exponential((self.members.replicates, len(counts)), np.float32)

@@ -54,7 +54,7 @@ class FactorFitter:
     simple_only: bool = False
     """Whether to choose no flow or mixture unasked."""
     regressions: dict[str, RegressionFit] = field(default_factory=dict)
-    """Those fitted so far, by their tasks' names. A high-capacity task keeps its name, and so its seed."""
+    """The regressions so far, by their tasks' names. A high-capacity task keeps its name, and so its seed."""
     _selections: dict[FactorKey, FamilySelection] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -144,7 +144,7 @@ class FactorFitter:
             raise error("too-few-rows", span, f"there are too few rows to learn the distribution of {key.target}")
 
     def _regress(self, asked: Iterable[Task]) -> None:
-        """Fits those that are new. Candidates that ask for the same regression share it."""
+        """Fits the tasks that are new. Candidates that ask for the same regression share it."""
         tasks = {task.name: task for task in asked if task.name not in self.regressions}
         what = "fitting spreads" if all(task.is_spread for task in tasks.values()) else "fitting means"
         if tasks:

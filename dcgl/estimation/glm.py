@@ -15,7 +15,7 @@ from dcgl.nn.losses import Loss
 from dcgl.nn.seeds import normal, uniform
 
 MAX_STEPS = 40
-"""Of IRLS. This and the other limits here are set by judgement."""
+"""The most steps of IRLS. This and the other limits here are set by judgement."""
 TOLERANCE = 5e-4
 """The gain, as a share of a row's mean loss, at which a fit stops: that of a move of about 0.02 standard errors."""
 MAX_COUPLED = 600
@@ -56,7 +56,7 @@ class GlmSolution:
     coefficients: Tensor
     """[fits, outputs, columns]"""
     hessian: Tensor
-    """Of the loss without the ridge, as [fits, blocks, size, size]: one block, or one for each class."""
+    """[fits, blocks, size, size]: the Hessian of the loss without the ridge, in one block or one for each class."""
     bootstrap_gradient: Tensor | None = None
     """`Bootstrap.gradient` over all the rows, if `solve` was given a bootstrap."""
 

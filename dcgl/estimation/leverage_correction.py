@@ -32,7 +32,7 @@ LOW_LEVERAGE = 0.01
 PRIOR_FREEDOM = 10.0
 """The degrees of freedom that the model's variance is worth. With 10, a t quantile is within 14% of the Normal one."""
 TEST_LEVEL = 0.05
-"""Of the test by which the scores overrule the model's variance."""
+"""The level of the test by which the scores overrule the model's variance."""
 MAX_COLUMNS = 32
 """The work grows with the fourth power of a regression's columns. Beyond this, held-out residuals serve alone."""
 _ROUNDING = 1e-6
@@ -88,7 +88,7 @@ def small_sample_replicates(
 def glm_replicates(
     problem: GlmProblem, solution: GlmSolution, weight: Tensor, dataset: Dataset, rng: torch.Generator
 ) -> Tensor | None:
-    """The same for one fit of a GLM, as [replicates, 1, columns]. None too for several outputs or very many columns."""
+    """[replicates, 1, columns]: `small_sample_replicates` for a GLM; None if it has several outputs or many columns."""
     if problem.target.shape[1] > 1 or len(problem.ridge) > MAX_COLUMNS:
         return None
     coefficients, design, loss = solution.coefficients[0], problem.design[:], problem.loss

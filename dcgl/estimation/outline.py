@@ -19,6 +19,7 @@ from dcgl.model.timeline import Timeline
 
 MIN_STAND_IN = 2**12
 MAX_STAND_IN = 2**20
+"""The limits on the rows of a stand-in table. Set by judgement."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class SupportSummary:
     """Where some values lie."""
 
     levels: tuple[float, ...]
-    """Those that occur, if the node has few."""
+    """The values that occur, if the node has few."""
     ends: tuple[float, float]
     """Rounded outwards, so that they do not give away the outermost cells."""
 

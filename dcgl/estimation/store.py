@@ -59,7 +59,7 @@ class Learned:
     query_fits: dict[Hashable, Any] = field(default_factory=dict)
     """All else that queries have needed: other conditional distributions, out-of-fold models, debiased estimates."""
     unsaved: dict[Hashable, Any] = field(default_factory=dict)
-    """The same, for what a saved fit must not hold. `FactorStore.once` fills both."""
+    """What queries have needed and a saved fit must not hold. `FactorStore.once` fills this and `query_fits`."""
 
 
 class FactorStore:
@@ -88,7 +88,7 @@ class FactorStore:
         """Whether it only draws new rows. Those need no intervals, so further factors get one round of replicates."""
         self.learned = learned or Learned()
         self.policies: dict[str, LearnedPolicy] = {}
-        """Those that plans may apply. The engine learns them, from this store or from another of the same rows."""
+        """The policies that plans may apply. The engine learns them, from this store or another of the same rows."""
         self._planner = planner
         self._unfinished = LocalCache()
         """For a factor of which only the mean is fitted, the regressions so far, in case its shape is needed too."""

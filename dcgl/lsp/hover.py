@@ -12,6 +12,7 @@ from dcgl.lsp.symbols import Symbol, Symbols
 from dcgl.model.printer import show_level
 
 _LONGEST = 400
+"""How many characters of a declaration are shown."""
 
 
 def hover(symbols: Symbols, analysis: Analysis, offset: int) -> str:

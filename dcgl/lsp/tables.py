@@ -15,11 +15,14 @@ from dcgl.diagnostics import DcglError, Diagnostic, Log
 from dcgl.model.graph import Data, Graph
 
 MOST_TEXTS = 200
+"""How many of a column's levels are offered as completions."""
 
 _LETTER = re.compile(r"[^\W\d]")
 
 
 class Stamp(NamedTuple):
+    """What shows that a file has changed."""
+
     path: Path
     size: int = 0
     changed: int = 0

@@ -31,6 +31,7 @@ from dcgl.units.tensors import device_of, device_within, limited
 from dcgl.units.truncated import Truncated
 
 DEFAULTS = {"bins": 8, "layers": 1, "latents": 1}
+"""The sizes of a Flow and of a Compound, unless the model gives others."""
 RAW_LIMIT = 7.0
 """How far the logarithm of a positive parameter can move from its frame."""
 LOGIT_LIMIT = 25.0
@@ -150,24 +151,24 @@ class Assembly:
     """How a mixture's parts start: 1 side by side and rising, -1 falling, 0 one within another."""
     starts: list[float] = field(default_factory=list)
 
-    def unit(self, spec: FamilySpec, written: Written, lean: float = 0.0, spread: float = 0.0) -> Ranked:
-        """`lean` and `spread` are the starting values of the raw parameters of its mean and of its spread."""
+    def unit(self, spec: FamilySpec, written: Written, shift: float = 0.0, spread: float = 0.0) -> Ranked:
+        """`shift` and `spread` are the starting values of the raw parameters of its mean and of its spread."""
         sizes = DEFAULTS | dict(spec.settings)
         written = _with_settings(spec, written, self.frame.loc.device)
         match spec.base:
             case "Truncated":
-                return _bounded(self.unit(spec.parts[0], within(written, 1), lean, spread), written)
+                return _bounded(self.unit(spec.parts[0], within(written, 1), shift, spread), written)
             case "Flow":
-                return _bounded(self._flow(int(sizes["bins"]), int(sizes["layers"]), lean, spread), written)
+                return _bounded(self._flow(int(sizes["bins"]), int(sizes["layers"]), shift, spread), written)
             case "Compound":
                 return self._compound(spec.parts[0], within(written, 1), int(sizes["latents"]))
             case "Mixture" if spec.points and not spec.body.has_mass and "weights" not in written:
-                return self._spiked(spec, written, lean, spread)
+                return self._spiked(spec, written, shift, spread)
             case "Mixture":
-                return self._mixture(spec.parts, written, lean, spread)
+                return self._mixture(spec.parts, written, shift, spread)
         if spec.base in BUILT_IN:
-            return self._simple(spec.base, written, lean, spread)
-        starts = {name: {"loc": lean, "scale": spread}.get(name, 0.0) for name in FAMILIES[spec.base].numbers}
+            return self._simple(spec.base, written, shift, spread)
+        starts = {name: {"loc": shift, "scale": spread}.get(name, 0.0) for name in FAMILIES[spec.base].numbers}
         learned = {name: self._number(spec.base, name, start) for name, start in starts.items() if name not in written}
         return UNITS[spec.base].assemble(None, None, {**written, **learned}).ranked
 
@@ -179,22 +180,22 @@ class Assembly:
     def _one(self, start: float = 0.0) -> Tensor:
         return self._take([start])[..., 0].double()
 
-    def _spiked(self, spec: FamilySpec, written: Written, lean: float, spread: float) -> Ranked:
+    def _spiked(self, spec: FamilySpec, written: Written, shift: float, spread: float) -> Ranked:
         """Points beside one density need no search for a quantile."""
         chances = [limited(self._one(-1.0), LOGIT_LIMIT).sigmoid() for _ in spec.points]
-        unit = self.unit(spec.body, within(written, 1 + spec.parts.index(spec.body)), lean, spread)
+        unit = self.unit(spec.body, within(written, 1 + spec.parts.index(spec.body)), shift, spread)
         for point, chance in zip(spec.points, chances, strict=True):
             unit = Spiked(point, chance, unit)
         return unit
 
-    def _mixture(self, parts: Sequence[FamilySpec], written: Written, lean: float, spread: float) -> Ranked:
+    def _mixture(self, parts: Sequence[FamilySpec], written: Written, shift: float, spread: float) -> Ranked:
         weights = written.get("weights")
         if weights is None:
             weights = torch.nn.functional.pad(self._take([0.0] * (len(parts) - 1)).double(), (1, 0)).softmax(-1)
         units, movable = [], [place for place, part in enumerate(parts, 1) if part.base != "Point"]
         for place, part in enumerate(parts, 1):
             side = NormalDist().inv_cdf((movable.index(place) + 0.5) / len(movable)) if place in movable else 0.0
-            start = (lean + self.order * side, spread - 0.5) if self.order else (lean, spread + side)
+            start = (shift + self.order * side, spread - 0.5) if self.order else (shift, spread + side)
             units.append(self.unit(part, within(written, place), *start))
         return Mixture(weights, tuple(units))
 
@@ -211,25 +212,25 @@ class Assembly:
         family = Assembly(frame, raw).unit(part, {name: value[..., None] for name, value in written.items()})
         return Compound(curves[:, 0] / len(curves), family)
 
-    def _flow(self, bins: int, layers: int, lean: float, spread: float) -> Ranked:
+    def _flow(self, bins: int, layers: int, shift: float, spread: float) -> Ranked:
         """The parents can move and stretch the values both before and after the warp."""
         frame = self.frame
-        steps: list[Step] = [Affine(frame.loc, frame.loc.new_tensor(frame.scale).log()), self._affine(lean, spread)]
+        steps: list[Step] = [Affine(frame.loc, frame.loc.new_tensor(frame.scale).log()), self._affine(shift, spread)]
         steps += [Squash(), *([frame.warp] if frame.warp else [])]
         for _ in range(layers):
             steps += [self._affine(0.0, 0.0), Spline.of(self._take([0.0] * (3 * bins - 1)))]
         return Flow(tuple(steps))
 
-    def _affine(self, lean: float, spread: float) -> Affine:
-        return Affine(self._one(lean), limited(self._one(spread), RAW_LIMIT))
+    def _affine(self, shift: float, spread: float) -> Affine:
+        return Affine(self._one(shift), limited(self._one(spread), RAW_LIMIT))
 
-    def _simple(self, name: str, written: Written, lean: float, spread: float) -> Ranked:
+    def _simple(self, name: str, written: Written, shift: float, spread: float) -> Ranked:
         """Its mean and spread move away from those that it would have with the frame's centre and scale."""
         family, given = UNITS[name], {}
         centre, step = self._inside(name)
         usual = family.mean_of(centre, {})
         if (here := family.mean_of(centre, written)) and (further := family.mean_of(centre + step, written)):
-            given["mean"] = _moved(here, further.target, self._one(lean))
+            given["mean"] = _moved(here, further.target, self._one(shift))
         if usual and family.spread_of(centre, usual.target, written):
             typical = family.spread_of(centre + step, usual.target, {})
             assert typical is not None
@@ -307,6 +308,7 @@ def _bounded(unit: Ranked, written: Written) -> Ranked:
 
 
 def _grown(raw: Tensor) -> Tensor:
+    """The exponential of a raw parameter, which is held within `RAW_LIMIT`."""
     return limited(raw.double(), RAW_LIMIT).exp_()
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 CHUNK = 2**19
 """How many numbers a tensor holds, if it is to stay in the cache beside a few others."""
 MAX_HELD = 2**22
+"""The most cells in a design matrix that is held whole."""
 
 RowIndex = slice | Tensor
 

@@ -15,11 +15,14 @@ from dcgl.model.domains import Domain
 SKEWED_BELOW = 0.92
 """The correlation between a column and its normal scores under which the scores are added."""
 MAX_RANKED = 2**15
+"""On about how many rows the ranks are found."""
 INDEX_STEP = 2.0**-40
 """What an indexed name's column rises by from one level to the next. Single precision holds the index exactly, for a
 basis to look up, and to any smooth function the column is 0."""
 _KNOTS = 33
+"""How many knots the broken line from values to normal scores has."""
 _INDICATOR_SCALE = 0.5
+"""The standard deviation of a fair coin, by which every indicator is divided."""
 
 
 def level_buffer(levels: Tensor) -> Tensor:
@@ -120,7 +123,7 @@ class Encoding(nn.Module):
 
     @property
     def straight(self) -> "Encoding":
-        """Without the scores."""
+        """The encoding without its column of normal scores."""
         return Encoding(self.levels, False, self.centre[:1], self.scale[:1]) if self.ranks else self
 
     @property
@@ -194,7 +197,7 @@ def features(
 
 
 def side_by_side(blocks: Sequence[Tensor], shape: tuple[int, ...], device: torch.device | None = None) -> Tensor:
-    """The same for values that are encoded already."""
+    """Blocks of encoded columns, joined along the last axis. The other arguments are as in `features`."""
     shape = np.broadcast_shapes(shape, *(block.shape[:-1] for block in blocks))
     none = torch.zeros(0, *shape, dtype=torch.float64, device=blocks[0].device if blocks else device)
     return torch.cat([none, *(block.expand(*shape, -1).movedim(-1, 0) for block in blocks)]).movedim(0, -1)
@@ -234,6 +237,7 @@ def _between(knots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _ranks(values: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """Some of the values, ascending, and the normal scores of their mid-ranks. `share` [rows] sums to 1."""
     distinct, which = values.unique(return_inverse=True)
     masses = share.new_zeros(len(distinct)).index_add_(0, which, share)
     scores = torch.special.ndtri(masses.cumsum(0) - masses / 2)

@@ -17,6 +17,7 @@ from dcgl.units import BUILT_IN, UNITS
 POINTS = 16
 """How many values a Compound takes of each latent, if it has one; two or more share twice as many."""
 FREE_FORM_COST = 3
+"""About how many draws of a simple family take as long as one of a flow or a mixture."""
 SEARCH_STEPS = 4
 """About how many times the search for a mixture's quantile evaluates its distribution function."""
 UNBOUNDED = (-inf, inf)
@@ -103,7 +104,7 @@ class FamilySpec:
 
     @property
     def points(self) -> list[float]:
-        """The values of those points."""
+        """The values of the fixed points that are mixed with its `body`."""
         return [] if self.body is self else [part.settings[0][1] for part in self.parts if part is not self.body]
 
     @property

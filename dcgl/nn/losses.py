@@ -134,7 +134,7 @@ class BinomialLoss(MultinomialLoss):
         return super().link(mean).diff()
 
 
-BINARY = BinomialLoss()
+BINOMIAL_LOSS = BinomialLoss()
 LOSSES: dict[str, Loss] = {
     "squared": SquaredLoss(),
     "count": PoissonLoss(),

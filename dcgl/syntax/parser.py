@@ -14,6 +14,7 @@ from dcgl.syntax.statements import blank_comments, bracket_past, statement_end, 
 from dcgl.syntax.tree import Syntax
 
 MAX_DEPTH = 120
+"""How deep an expression may be nested, so that the passes over its tree stay within Python's limit on recursion."""
 MAX_SYNTAX_ERRORS = 50
 
 _VISIBLE = re.compile(r"\S")

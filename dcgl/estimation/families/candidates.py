@@ -13,7 +13,7 @@ from dcgl.model.domains import BINARY, Domain
 from dcgl.nn.family import UNBOUNDED, FamilySpec
 
 MAX_POISSON_MEAN = 100
-"""Above it, a Poisson is as good as a rounded Normal and is not worth a fit of its own."""
+"""With a greater mean, a Poisson is as good as a rounded Normal and is not worth a fit of its own."""
 MIN_ROWS_PER_LEVEL = 10
 MIN_ROWS_OFF_POINT = 10
 POINT_RATIO = 10
@@ -42,7 +42,7 @@ class MarginalSample:
     """Whether the candidates must give whole numbers."""
     bounds: tuple[float, float] = UNBOUNDED
     grids: tuple[float, ...] = ()
-    """Both as the candidates are to have them."""
+    """With `bounds`, as the candidates are to have them: see `FamilySpec`."""
 
     def without(self, point_mass: float | None) -> "MarginalSample":
         """The values off this point mass."""
@@ -50,7 +50,7 @@ class MarginalSample:
         return replace(self, values=self.values[off], counts=self.counts[off], point_mass=point_mass)
 
     def simple(self) -> list[FamilySpec]:
-        """Those that suit the support. The first is Normal, whose mean and residuals serve to screen the others."""
+        """The simple families that suit the support. The first is Normal, whose residuals serve to screen the rest."""
         low, high = float(self.values.min()), float(self.values.max())
         suits = {"Normal": True, "Exponential": low >= 0, "LogNormal": low > 0, "Gamma": low > 0}
         suits["Beta"] = low > 0 and high < 1

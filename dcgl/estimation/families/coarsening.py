@@ -25,7 +25,7 @@ ROUND_NUMBERS = sorted(
 """The grids that are tried, in steps: those of the decimal system, the clock and the calendar."""
 MAX_GRIDS = 4
 FINEST_HEAP = 1e-4
-"""As a share of the interquartile range. Finer ones come from how the numbers were printed, and are not worth a fit."""
+"""The finest grid of heaps, as a share of the interquartile range. Finer ones come from how numbers were printed."""
 LEAST_HEAP = 1.25
 """How many times the rows of their neighbours the values of a heap must have, in all."""
 LEAST_HEAPED = 0.02
@@ -94,7 +94,7 @@ def _heaps(distinct: np.ndarray, tally: Floats) -> list[int]:
     rows_on = {size: float(tally[distinct % size == 0].sum()) for size in (1, *sizes)}
 
     def loglk(grids: list[int]) -> float:
-        """Of each value's coarsest grid. Minus infinity unless the coarser has more rows to a value."""
+        """The log-likelihood of each value's coarsest grid. Minus infinity unless the coarser has the fuller values."""
         rows = -np.diff([rows_on[size] for size in grids], append=0)
         rows_per_value = rows / -np.diff(1 / np.array(grids), append=0)
         is_rising = rows_per_value[0] > 0 and (rows_per_value[1:] > LEAST_HEAP * rows_per_value[:-1]).all()

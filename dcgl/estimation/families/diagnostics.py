@@ -42,9 +42,9 @@ class Misfit:
     marginal: float = 0.0
     """About the nats a row that a better shape would gain."""
     conditional: float = 0.0
-    """The same, for a shape that varies with the parents."""
+    """About the nats a row that a shape would gain by varying with the parents."""
     distance: float = 0.0
-    """Kolmogorov's."""
+    """The Kolmogorov distance of the ranks from uniform."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ Loglk = Callable[[Tensor, Tensor, Tensor], Tensor]
 RANK = 8
 """How many columns the bottleneck has, beside its constant."""
 BATCH = 256
-"""Half as many serve on a short table."""
+"""The rows in a minibatch. Half as many serve on a short table."""
 SHORT_TABLE = 2000
 SCHEDULE = Schedule(
     steps=20, checks=60, patience=3, slow_every=1, slowing=0.7, least_share=0.0, least_gain=1.5e-3, averaging=0.1
@@ -30,7 +30,7 @@ RESUMED = 0.7
 LEAST_NATS = 2.0
 """On a short table, a gain of less than this over all the rows is chance."""
 GROUP_LASSO = 0.2
-"""Divided by the root of the number of rows. A group is all the weights of one input."""
+"""The penalty on the weights of each input, times the root of the number of rows."""
 MAX_GRADIENT = 100.0
 """Where a row's gradient in a raw parameter is clipped."""
 MAX_VALIDATION_ROWS = 4096
@@ -40,10 +40,10 @@ MAX_SLOPES = 512
 TRAINED_RIDGE = 100.0
 """In rows' worth: what holds a slope near the value that Adam gave it, when the last layer is fitted on all rows."""
 FIRM_RIDGE, LOOSE_RIDGE = 3.0, 0.3
-"""The same for replicates, times the root of the number of rows: for the bottleneck, and for the rest. Many directions
-of a flexible family hardly change it, and only to first order; a replicate must not go far along those."""
+"""The ridges of the replicates, over the root of the number of rows: for the bottleneck, and for the rest. Many
+directions of a flexible family hardly change it, and only to first order; a replicate must not go far along those."""
 CONSTANT_RIDGE = 0.5
-"""On a shape parameter that is the same in all rows."""
+"""The ridge on a shape parameter that is the same in all rows."""
 
 _CHUNK = 8192
 
@@ -196,7 +196,7 @@ class ShapeFit:
 
     @torch.enable_grad()
     def _gradient(self, weights: Tensor, rows: Tensor, row_weights: Tensor) -> Tensor:
-        """Of the loss on a batch, with a concave group lasso: the sum over inputs of log(1 + the weights' norm)."""
+        """The gradient of a batch's loss, with a concave group lasso: the sum over inputs of log(1 + weights' norm)."""
         layers = [layer.requires_grad_() for layer in self._unpack(weights.detach())]
         raw = _raw(layers, self.inputs[rows])
         shares = row_weights / row_weights.sum(1, keepdim=True).clamp(min=1e-30)

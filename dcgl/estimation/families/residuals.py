@@ -17,7 +17,7 @@ ROWS_PER_KNOT = 20
 ROWS_IN_TAIL = 4
 """How many rows lie beyond the outermost evenly spaced knot."""
 LEAST_SLOPE = 0.01
-"""As a share of the average slope. It keeps tied residuals from making the density infinite."""
+"""The quantile function's least slope, as a share of its average. Tied residuals would make the density infinite."""
 
 _CHUNK = 2**22
 

@@ -34,9 +34,9 @@ SAMPLE = 1000
 FINE = 0.01
 """The gain, in nats over all the rows, that is not worth another step."""
 ROUGH = 0.5
-"""The same for a network, and for a fit that is only compared with others."""
+"""What takes the place of `FINE` for a network, and for a fit that is only compared with others."""
 ROUGH_PER_RECORD = 3e-4
-"""On a large table, the same for the folds, whose held-out likelihoods need be no closer than this."""
+"""The tolerance of the folds' fits, in nats a record, where that is more. Their likelihoods need be no closer."""
 EVIDENCE = 2.0
 """By how many standard errors a richer model must win."""
 MATCH = 1.0
@@ -52,9 +52,10 @@ class DistrictFit:
     nodes: tuple[str, ...]
     """Its latents and observed nodes, in causal order."""
     heldout_loglik: float
-    """Of the observed nodes given their parents outside the district, in nats a row where none of them is set."""
+    """The held-out log-likelihood of the observed nodes given their parents outside the district, in nats a row where
+    none of them is set."""
     factorised_loglik: float
-    """The same for the baseline, which has no latent."""
+    """The held-out log-likelihood of the baseline, which has no latent, in the same rows."""
     falls_short: bool
     converged: bool
     """Whether the optimisers converged, and a finer quadrature rule changes nothing."""

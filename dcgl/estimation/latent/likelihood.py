@@ -44,7 +44,7 @@ class Placement:
     weights: Tensor
     """The logarithm of each point's weight."""
     terms: Tensor
-    """That of its part in the likelihood for which the rule was placed."""
+    """The logarithm of each point's part in the likelihood for which the rule was placed."""
 
     @classmethod
     def joined(cls, parts: list["Placement"]) -> "Placement":
@@ -67,7 +67,7 @@ class MarginalLikelihood:
 
     @property
     def coefficients(self) -> Tensor:
-        """Those of all the regressions, as [members, coefficients]."""
+        """[members, coefficients]: the coefficients of all the regressions, side by side."""
         return torch.cat([fit.coefficients.flatten(1) for fit in self.regressions.values()], 1)
 
     @property

@@ -14,7 +14,7 @@ from dcgl.nn.seeds import generator
 
 MAX_STEPS = 100
 QUADRATURE_TOLERANCE = 0.003
-"""In nats a row."""
+"""How far, in nats a row, a quadrature rule may be from the next finer one."""
 
 
 def maximum_of(likelihood: MarginalLikelihood, rows: Tensor, weights: Tensor, tolerance: float) -> Optimum:

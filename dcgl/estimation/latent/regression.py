@@ -43,12 +43,12 @@ class LatentRegression:
     def columns(self, name: str) -> slice:
         """Where a predictor is in the design."""
         names = list(self.encodings)
-        start = 1 + sum(len(self.encodings[earlier].centre) for earlier in names[: names.index(name)])
-        return slice(start, start + len(self.encodings[name].centre))
+        start = 1 + sum(self.encodings[earlier].width for earlier in names[: names.index(name)])
+        return slice(start, start + self.encodings[name].width)
 
     def reading(self, encodings: Mapping[str, Encoding], ridge: float) -> "LatentRegression":
         """A constant as a linear function of these predictors, so far with no slope."""
-        columns = sum(len(encoding.centre) for encoding in encodings.values())
+        columns = sum(encoding.width for encoding in encodings.values())
         return replace(self._widened(columns, ridge), encodings=encodings)
 
     def deepened(self, layers: list[Tensor], ridge: float) -> "LatentRegression":
@@ -75,7 +75,7 @@ class LatentRegression:
     @property
     def _linear(self) -> int:
         """How many columns come before the hidden units."""
-        return 1 + sum(len(encoding.centre) for encoding in self.encodings.values())
+        return 1 + sum(encoding.width for encoding in self.encodings.values())
 
     def _widened(self, columns: int, ridge: float) -> "LatentRegression":
         return replace(

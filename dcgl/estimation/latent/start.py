@@ -28,7 +28,7 @@ from dcgl.units import UNITS, Moments
 FIXED = 1e10
 """A ridge that holds a coefficient at 0."""
 LATENT_RIDGE = 0.1
-"""On a loading and on the logarithm of a spread. Of fits that are equally likely, it prefers the least confounded."""
+"""The ridge on a loading and on a log spread. Of fits that are equally likely, it prefers the least confounded."""
 LOADING = 0.5
 """The size of a loading at the start."""
 SPREAD_RANGE = 14.0

@@ -23,7 +23,7 @@ POOR_OVERLAP = 2.5
 MATERIAL = 0.25
 """That distance must also be so many times the variance of the noise, or there is little to extrapolate."""
 LACK_OF_FIT = 3.0
-"""In standard errors, for a pattern in an arm's residuals."""
+"""The z statistic from which an arm's residuals count as having a pattern."""
 MAX_POOR_OVERLAP, MAX_LACK_OF_FIT = 2, 1
 """How many arms are taken for each reason, worst first. They bound the time of a fit, and of each use of it."""
 

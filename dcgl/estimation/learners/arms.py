@@ -46,7 +46,8 @@ LEAST_REPLICATES = 1 / 8
 LEAST_INFORMATION = 1e-3
 """A row's information is taken to be at least this, which bounds its working residual. Set by judgement."""
 LEAST_DISPERSION = 0.1
-"""As a share of all the rows', or an arm with no events would reject every candidate but one. Set by judgement."""
+"""An arm's least dispersion, as a share of all the rows'. Without it, an arm with no events would reject every
+candidate but one. Set by judgement."""
 _GOLDEN = (5**0.5 - 1) / 2
 
 Search = Callable[[LearningTask], RegressionFit]

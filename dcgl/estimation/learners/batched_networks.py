@@ -20,7 +20,8 @@ LASSO = 0.25
 RELAXATION = 0.3
 """The norm of an input's weights above which that penalty grows only as a logarithm."""
 LARGE_RATE = 0.01
-"""With six times the steps between checks, it about halved the squared error on a rough surface of 80,000 rows."""
+"""The learning rate of a large network. With six times the steps between checks, it about halved the squared error on a
+rough surface of 80,000 rows."""
 BATCH = 512
 MAX_FULL_BATCH = 1024
 EARLY_CHECKS = 8
@@ -69,7 +70,7 @@ class TrainedNetworks:
 
 @dataclass(frozen=True)
 class _Minibatch:
-    """Each is [members, columns, rows]."""
+    """Some rows for each member. Every field is [members, columns, rows]."""
 
     features: Tensor
     squashed: Tensor
@@ -133,7 +134,7 @@ class NetworkBatch:
         return torch.cat([self._forward(weights[at], members[at], self._validation[members[at]])[0] for at in groups])
 
     def gradient(self, weights: Tensor, members: Tensor) -> Tensor:
-        """[members, size]: that of the penalised training loss, on a fresh minibatch."""
+        """[members, size]: the gradient of the penalised training loss, on a fresh minibatch."""
         if self._full is None:
             rows = torch.randint(len(self._records), (BATCH,), generator=self._rng, device=self._rng.device)
             batch = self._minibatch(members, rows.to(members.device), held_out=False)
@@ -196,7 +197,7 @@ class NetworkBatch:
         return deviance / self.start_deviance[members], raw, units
 
     def _gradient(self, weights: Tensor, members: Tensor, batch: _Minibatch) -> Tensor:
-        """Of the root of the deviance, as in the square-root lasso, so that the penalty follows the level of the noise.
+        """The gradient of the deviance's root, as in the square-root lasso, whose penalty follows the noise's level.
 
         Backpropagation is written out, since autograd would take as long again.
         """

@@ -13,11 +13,11 @@ from dcgl.nn.losses import BinomialLoss, Loss
 MAX_HALVINGS = 8
 EM_STEPS = 4
 PRIOR_VARIANCES = [10 ** (power / 2) for power in range(-12, 3)]
-"""Those of the mixture's components: from nothing to far more than a standardised coefficient has."""
+"""The variances of the prior's components: from nothing to far more than a standardised coefficient has."""
 _TINY = 1e-14
 SATURATED_DISPERSION = 0.05
-"""The least for a standardised target where the columns could pass through every row, so that residuals cannot show
-the noise. Set by judgement."""
+"""The least dispersion of a standardised target where the columns could pass through every row, so that residuals
+cannot show the noise. Set by judgement."""
 
 
 @dataclass(frozen=True)

@@ -135,14 +135,14 @@ class BasisFit:
 
     @cached_property
     def validation_raw(self) -> Tensor:
-        """The same for the validation rows alone, which is all that is needed of a candidate that loses."""
+        """The out-of-fold raw outputs of the validation rows, which is all that is needed of a candidate that loses."""
         if len(self.expansions) == 1:
             return self.expansions[0].raw(self.regression.features_of(self.validation))
         return self.raw[self.validation]
 
     @property
     def validation_deviance(self) -> float:
-        """The mean over the validation rows."""
+        """The mean deviance of the validation rows."""
         regression, weight = self.regression, self.regression.weight[self.validation]
         deviance = regression.loss.deviance(self.validation_raw, regression.target[self.validation])
         return float(weight @ deviance / weight.sum())

@@ -59,7 +59,7 @@ class RegressionFit(ABC):
 
     @cached_property
     def cross_fit(self) -> CrossFit[Predictor]:
-        """The same, beside the fit without each fold."""
+        """The finished fit to all the rows, beside the fit without each fold."""
         return CrossFit(self.finish(), tuple(self._without_folds()))
 
     @abstractmethod

@@ -35,7 +35,7 @@ LOG_RATE = 2.0
 SPARSITY, RELAXATION = 2.0, 0.2
 """A scale is penalised by the first times the logarithm of its size plus the second, in units of deviance."""
 MIN_NOISE = 1e-3
-"""As a share of the target's variance. It keeps a Cholesky factor possible in single precision."""
+"""The least noise, as a share of the target's variance. It keeps a Cholesky factor possible in single precision."""
 MIN_SIGNAL = 0.2
 """The least ratio of prior to sampling variance for an eigenfunction of the kernel to be kept."""
 MIN_INTERACTIONS = 3

@@ -11,19 +11,19 @@ from dcgl.nn.bases.levels import LevelEffects
 
 # These are local heuristics, set by judgement.
 EVIDENCE = 4.0
-"""In standard errors, for effects to be tried. With 200 values, effects too small to reach it have a variance of under
+"""The z statistic from which effects are tried. With 200 values, effects too small to reach it have a variance of under
 0.4 times the sampling variance of one value's mean."""
 HEAP_SIZE, HEAP_EVIDENCE = 50, 5.0
 """A value with so many times the average rows, such as an income of 0, counts only at so many standard errors."""
 MIN_ROWS_PER_VALUE = 1.5
 """With fewer on average, a value that occurs once gets no effect, so that a fit has no entry for each row."""
 TREND_EVIDENCE = 2.5
-"""In standard errors, for slopes to be tried because they go with the levels' means."""
+"""The z statistic from which slopes are tried because they go with the levels' means."""
 MAX_SLOPES = 3
 """In how many features the values of one predictor may have slopes of their own."""
 LAGS = (1, 2, 3)
 MAX_AUTOCORRELATION = 0.3
-"""Of the values' effects, at each of those lags, for a number to count as a label. A smooth function's is near 1."""
+"""A number is a label if its values' effects have less autocorrelation at each lag. A smooth function's is near 1."""
 
 
 def has_effects(values: Tensor, scores: Tensor, rows: Tensor, dataset: Dataset) -> bool:

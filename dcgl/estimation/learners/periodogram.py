@@ -21,7 +21,7 @@ OVERSAMPLING = 4
 MAX_WHOLE_PERIOD = 31
 """A period of up to so many steps gets all its harmonics, and so any shape."""
 HARMONICS = 3
-"""How many any other period gets."""
+"""How many harmonics a period gets if it is not whole, or is longer."""
 POWER_SLACK = 3.0
 """A whole period is taken if its power is within this of the peak's, which is a log-likelihood ratio."""
 

@@ -25,7 +25,7 @@ TRIAL_STEPS = 2
 """How many steps each choice of arms gets before the best goes on."""
 MAX_STEPS = 12
 FREEDOM_COST = 2.5
-"""In units of chi-square, for each effective parameter. Akaike's would be 2."""
+"""The cost of each effective parameter, in units of chi-square. Akaike's would be 2."""
 HOPELESS = 1.1
 """The search ends if the trial's deviance is over this many times that of the best earlier candidate."""
 TOLERANCE = 0.3

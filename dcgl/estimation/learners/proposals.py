@@ -21,7 +21,7 @@ MAX_PARTNERS = 32
 MAX_REVISED = 40
 """How many of the present terms are tried with other knots and kinds in a round."""
 CUT_QUANTILES = (0.15, 0.85)
-"""Those of the likelihood of a step's place at which it is tried, besides the mode."""
+"""A step is tried at these quantiles of the likelihood of its place, besides the mode."""
 
 
 class Proposals:

@@ -28,7 +28,7 @@ from dcgl.nn.losses import MultinomialLoss
 MAX_ROWS = 2**17
 """In how many records' residuals to look."""
 MAX_PERIODS = 8
-"""For one predictor."""
+"""The most periods that one predictor gets."""
 HARMONIC_RIDGE = 1.0
 """A prior worth about two rows, which keeps a harmonic that no row shows within the size of the noise."""
 

@@ -21,7 +21,16 @@ from dcgl.model.options import Options
 from dcgl.nn.bases.levels import LevelEffects
 from dcgl.nn.chunks import RowIndex, matrix
 from dcgl.nn.encoding import INDEX_STEP, Encoding, with_derived
-from dcgl.nn.losses import BINARY, LOSSES, BinomialLoss, GammaLoss, Loss, MultinomialLoss, PoissonLoss, SquaredLoss
+from dcgl.nn.losses import (
+    BINOMIAL_LOSS,
+    LOSSES,
+    BinomialLoss,
+    GammaLoss,
+    Loss,
+    MultinomialLoss,
+    PoissonLoss,
+    SquaredLoss,
+)
 from dcgl.nn.predictor import BasisTerm, Output, Predictor
 from dcgl.nn.seeds import generator
 from dcgl.planner.inputs import FEW_CELLS, has_enough_rows
@@ -33,7 +42,7 @@ SPREAD_RIDGE = 1.0
 SPREAD_MARGIN = 2.0
 """How far the logarithm of a spread may go beyond the range that it has in the data."""
 MEAN_MARGIN = 0.5
-"""The same for a flexible mean with a log link. A linear one may go half its range further."""
+"""How far the logarithm of a flexible mean may go above its range in the data. A linear one may go half that range."""
 MAX_COARSE_LEVELS = 5
 """A number with more levels than this may be better served by a smooth function than by a table."""
 MIN_LABELS = 30
@@ -106,7 +115,7 @@ class Regression:
         self.rows = int(dataset.count @ (self.weight > 0).double())
         target = torch.where(self.weight[:, None] > 0, task.moments.target.view(len(dataset), -1), 0)
         loss = LOSSES[task.moments.loss]
-        self.loss = BINARY if isinstance(loss, MultinomialLoss) and target.shape[1] == 2 else loss
+        self.loss = BINOMIAL_LOSS if isinstance(loss, MultinomialLoss) and target.shape[1] == 2 else loss
         self.output = standardising(self.loss, target, self.weight / self.weight.sum())
         self.target = self.output.standardised(target, self.weight)
         self.ridge_scale = 1.0

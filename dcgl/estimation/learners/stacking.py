@@ -15,7 +15,7 @@ from dcgl.nn.predictor import Predictor
 PARTS = 4
 """The weights are multiples of one over this. A local heuristic: finer ones would fit the held-out rows' noise."""
 CANDIDATE_COST = 1.0
-"""In nats, for each candidate after the first: Akaike's charge for one more parameter."""
+"""The cost in nats of each candidate after the first: Akaike's charge for one more parameter."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 MIN_GAIN = 0.5
-"""In units of chi-square, for a greedy move to be made. Set by hand."""
+"""The least gain of a greedy move, in units of chi-square. Set by hand."""
 
 
 @dataclass(frozen=True)

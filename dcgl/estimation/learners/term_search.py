@@ -29,13 +29,13 @@ MAX_ROWS = 2**17
 STAGES = (MAX_SAMPLE // 4, MAX_SAMPLE, 4 * MAX_SAMPLE, MAX_ROWS)
 """How many records of a long table are searched, in turn."""
 MIN_STAGE_GAIN = 0.01
-"""In units of chi-square for each row, for the search to go on from a stage of over `MAX_SAMPLE` records."""
+"""The chi-square a row that a stage of over `MAX_SAMPLE` records must gain, for the search to go on."""
 MAX_ROUNDS, MAX_LATER_ROUNDS = 12, 5
-"""In the first stage, and in each later one."""
+"""The most rounds in the first stage, and in each later one."""
 MAX_MOVES = 32
-"""In one round."""
+"""The most additions, drops and swaps in one round."""
 MIN_ROUND_GAIN, MIN_ROUND_SHARE = 6.0, 1e-3
-"""In units of chi-square, in all and for each row, for there to be another round."""
+"""The chi-square that a round must gain, in all and for each row, for there to be another."""
 TERMS_PER_ROOT = 1.5
 """There may be so many terms times the root of the number of records, or `MIN_TERM_LIMIT`."""
 MIN_TERM_LIMIT = 96

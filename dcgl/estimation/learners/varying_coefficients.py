@@ -33,9 +33,9 @@ MIN_BEND_FREEDOM = 0.5
 SCREENED_ROWS = 4096
 SCREEN_WAVES = 4
 EVIDENCE = 4.0
-"""In standard errors, for `auto` to try the learner."""
+"""The z statistic from which `auto` tries the learner."""
 FEW_ROWS = 2500
-"""With more, the other learners find most of a smooth surface, and the evidence must lie in what they leave."""
+"""With more rows, the other learners find most of a smooth surface, and the evidence must lie in what they leave."""
 UPDATES, IRLS_STEPS = 12, 4
 RIDGE_LIMITS = (1e-6, 1e6)
 
@@ -63,9 +63,9 @@ class _ScoreTests:
     """Squared score statistics for cosines of each number's rank, alone and times each feature."""
 
     bends: Tensor
-    """[numbers]: their sum for the cosines alone, less what chance gives."""
+    """[numbers]: the statistics' sum for the cosines alone, less what chance gives."""
     slopes: Tensor
-    """[numbers, features]: the same for the products."""
+    """[numbers, features]: the statistics' sum for the cosines times each feature, less what chance gives."""
 
     @classmethod
     def of(cls, task: LearningTask, numbers: list[int], raw: Tensor) -> "_ScoreTests":

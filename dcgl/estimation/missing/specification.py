@@ -46,7 +46,7 @@ class Specification:
         self.level_features = {name: leave_one_out_means(name, dense, dataset) for name in indexed}
         """The features of the names of many levels, as [records, columns]."""
         self.encodings = {name: encodings[name].one_hot for name in read & encodings.keys() - {*indexed}}
-        """Of the other predictors."""
+        """The encodings of all the predictors but those names."""
         self.distributions: dict[str, Distribution] = {}
         for name in graph.predictors:
             values = dataset.values[name][dataset.showing([], [name])]
@@ -88,7 +88,7 @@ class Specification:
 
     def _linear_terms(self, name: str) -> list[Hinge]:
         """The linear terms of a node's model: its predictors' features, and indicators of the experiments."""
-        widths = {node: len(encoding.centre) for node, encoding in self.encodings.items()}
+        widths = {node: encoding.width for node, encoding in self.encodings.items()}
         widths |= {node: features.shape[1] for node, features in self.level_features.items()}
         predictors = self.graph.predictors[name]
         columns = [(node, column, NO_KNOT) for node in predictors for column in range(widths.get(node, 0))]

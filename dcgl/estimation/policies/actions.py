@@ -17,7 +17,7 @@ from dcgl.model.sweeps import GRID_TAIL
 # These are set by judgement.
 MAX_DOSES = 32
 DEGREE = 4
-"""Of the polynomial that a row's scores are taken to follow along the doses."""
+"""The degree of the polynomial that a row's scores are taken to follow along the doses."""
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class ScoreRegression:
     name: str
     dataset: Dataset
     encodings: dict[str, Encoding]
-    """Those of the nodes that the rule reads."""
+    """The encodings of the nodes that the rule reads."""
     targets: Tensor
     """[records, regressions]: times `loadings`, [regressions, actions - 1], each action's score less the control's."""
     loadings: Tensor

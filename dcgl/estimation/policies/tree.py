@@ -29,8 +29,10 @@ MAX_COARSE_SPLITS, MIN_COARSE_SPLITS = 256, 64
 MAX_PAIR_WORK = 2**29
 """Between those limits, the rows times the square of the number of coarse splits."""
 LEAST_CUTS = 8
-"""For each node in the search two levels deep. If not all fit, it takes those along which the rewards vary most."""
+"""How many cuts each node gets in the search two levels deep. If not all the nodes fit, it takes those along which the
+rewards vary most."""
 BUDGET_STEPS = 100
+"""Into how many steps the dynamic programme divides a budget."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,7 @@ class TreeSearch:
     error: float
     """The standard error of the total reward."""
     least_weight: float
-    """That of a leaf."""
+    """The least weight of a leaf's rows."""
 
     def grow(self, rows: Indices, depth: int, budget: float) -> Tree:
         """The best tree that was found for these rows, among those that treat at most the weight `budget`."""
@@ -151,7 +153,7 @@ class TreeSearch:
         return tree if tree.reward > stump.reward else stump
 
     def _splits(self, node: BinnedNode, rows: Indices, columns: Floats, total: Floats) -> NodeSplits | None:
-        """Those that leave enough rows on each side, if there are any."""
+        """The splits by this node that leave enough rows on each side, if there are any."""
         totals = node.totals(rows, columns)
         subsets = node.subsets(totals)
         left = subsets @ totals if node.names else totals.cumsum(0)[:-1]

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
 
-from dcgl.data.history import earlier_events_of, lag_in_column, starts_apart
+from dcgl.data.events import earlier_events_of
+from dcgl.data.history import lag_in_column, starts_apart
 from dcgl.data.roles import panel_nodes
 from dcgl.data.study import Study
 from dcgl.diagnostics import Log, listed
