@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pandas as pd
-from harness import use_one_core_and_no_cache
+from harness import use_one_core
 from scipy.special import expit
 
 import dcgl
@@ -64,7 +64,7 @@ def hidden_confounding(tables):
 
 
 def main(tables=10):
-    use_one_core_and_no_cache()
+    use_one_core()
     hidden_confounding(tables)
 
 

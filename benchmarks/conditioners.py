@@ -3,13 +3,13 @@
 import time
 
 import numpy as np
-from harness import use_one_core_and_no_cache
+from harness import use_one_core
 from scale import many_nodes
 
 import dcgl
 
 if __name__ == "__main__":
-    use_one_core_and_no_cache()
+    use_one_core()
     print(f"{'nodes':>6}{'conditioner':>13}{'log-likelihood':>16}{'CPU seconds':>13}")
     for size in (6, 60):
         model, table = many_nodes(size, rows=1000)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from harness import run_peer, use_one_core_and_no_cache
+from harness import run_peer, use_one_core
 from scipy import stats
 
 import dcgl
@@ -36,7 +36,7 @@ MECHANISMS = {
         lambda x, t, m, e: x / 2 + m + (1.5 + np.tanh(t)) * np.tanh(4 * e) + 0.3 * e,
     ),
 }
-"""Those of m and y. Each rises with its noise, so the counterfactual is determined by kept ranks."""
+"""The mechanisms of m and of y. Each rises with its noise, so the counterfactual is determined by kept ranks."""
 
 
 def simulated(mediator, outcome, rng):
@@ -59,7 +59,7 @@ def errors(mechanisms, seed, peer, folder):
 
 
 if __name__ == "__main__":
-    use_one_core_and_no_cache()
+    use_one_core()
     peer, tables = (sys.argv[1:] or [""])[0], int((sys.argv[2:] or [3])[0])
     print(f"root mean squared error over {UNITS} units, {ROWS:,} rows, mean of {tables} tables")
     print(f"{'':18}{'no change':>10}{'dcgl':>10}{'dowhy.gcm':>10}")

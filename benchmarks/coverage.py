@@ -4,8 +4,6 @@ Each study's answers are added to the log as they come, so a run that was stoppe
 """
 
 import argparse
-import json
-import os
 import warnings
 from pathlib import Path
 from time import process_time
@@ -13,6 +11,7 @@ from time import process_time
 import numpy as np
 import pandas as pd
 from random_studies import Study
+from result_log import log_studies
 
 import dcgl
 
@@ -91,14 +90,8 @@ def main():
     parser.add_argument("--log", type=Path, default=Path("build/coverage.jsonl"))
     options = parser.parse_args()
     warnings.simplefilter("ignore", dcgl.DcglWarning)
-    os.environ["DCGL_CACHE_MB"] = "0"
-    options.log.parent.mkdir(exist_ok=True)
-    done = set(pd.read_json(options.log, lines=True).seed) if options.log.exists() else set()
-    for seed in range(options.first, options.first + options.studies):
-        if seed not in done and Study(seed).rows <= options.most_rows:
-            lines = "".join(f"{json.dumps(answer)}\n" for answer in answers(seed))
-            with options.log.open("a") as file:
-                file.write(lines)
+    seeds = range(options.first, options.first + options.studies)
+    log_studies(options.log, [seed for seed in seeds if Study(seed).rows <= options.most_rows], answers)
     summarise(options.log)
 
 

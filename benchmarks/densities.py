@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from harness import ROOT, SHARED, use_one_core_and_no_cache
+from harness import use_one_core
+from paths import DATA, ROOT
 from scipy import stats
 from scipy.special import expit
 
 import dcgl
 
-BIKE = SHARED / "data/bike"
+BIKE = DATA / "bike"
 ROWS = 5000
 
 SHAPES = {
@@ -135,6 +136,6 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=["shapes", "bike", "hours"])
     parser.add_argument("--tables", type=int, default=3)
     arguments = parser.parse_args()
-    use_one_core_and_no_cache()
+    use_one_core()
     for part in arguments.parts:
         {"shapes": shapes, "bike": bike, "hours": hours}[part](arguments.tables)

@@ -17,8 +17,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from harness import DCGL, ROOT, SHARED, measured
-from simulated import KINDS, cpdag, errors, random_dag, separated, simulate
+from discovery_tables import KINDS, cpdag, errors, random_dag, separated, simulate
+from harness import DCGL, measured
+from paths import DATA, ROOT, SHARED
 
 import dcgl
 from dcgl.discovery.graphs import Knowledge
@@ -44,7 +45,7 @@ def ours(frame, names=None, **options):
 
 
 def peer(method, table, discrete=False):
-    """The same of a peer, or None if it passes the time limit."""
+    """A peer's graph and its CPU seconds, or None if it passes the time limit."""
     key = hashlib.sha256(np.ascontiguousarray(table).tobytes() + f"{method} {ARGS.limit}".encode()).hexdigest()[:20]
     path = Path(ARGS.cache or SCRATCH.name) / f"{key}.json"
     if ARGS.peers and not path.exists():
@@ -114,11 +115,11 @@ def networks():
 
 
 def sachs():
-    truth = json.loads((SHARED / "data/sachs/consensus_graph.json").read_text())
+    truth = json.loads((DATA / "sachs/consensus_graph.json").read_text())
     names = truth["nodes"]
     dag = np.array([[[a, b] in truth["edges"] for b in names] for a in names])
     for label in ("observational", "interventional"):
-        frame = pd.read_csv(SHARED / f"data/sachs/{label}.csv")
+        frame = pd.read_csv(DATA / f"sachs/{label}.csv")
         runs = {"dcgl": ours(frame[names], **ARGS.options)}
         if "target" in frame:
             for title, imperfect in (("dcgl --regime", False), ("dcgl --regime --imperfect", True)):
@@ -139,7 +140,7 @@ def sachs():
 
 
 def pairs():
-    saved = dict(np.load(SHARED / "data/tuebingen/pairs.npz"))
+    saved = dict(np.load(DATA / "tuebingen/pairs.npz"))
     weights, swaps = saved["weight"] / saved["weight"].sum(), np.random.default_rng(0).random(99) < 0.5
     for method in ("anm", "lsnm", "auto"):
         outcomes = []

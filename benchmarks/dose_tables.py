@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from effect_tables import DATA
+from paths import DATA
 from scipy.special import expit
 
 KINDS = ("additive", "varying", "product", "moving peak", "threshold", "linear")

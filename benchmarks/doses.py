@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pandas as pd
 from dose_tables import tables
-from harness import run_peer, use_one_core_and_no_cache
+from harness import run_peer, use_one_core
 
 import dcgl
 
@@ -36,7 +36,7 @@ def main():
     parser.add_argument("--tables", type=int, default=24, help="at most so many of each")
     parser.add_argument("--seed", type=int, default=1000, help="the first of the random surfaces")
     options = parser.parse_args()
-    use_one_core_and_no_cache()
+    use_one_core()
     for name in options.names:
         arguments = name, options.tables, options.seed
         results = pd.DataFrame({"kind": table.kind, **scored(table)} for table in tables(*arguments))

@@ -10,8 +10,9 @@ from itertools import count
 from pathlib import Path
 from statistics import median
 
-from harness import DCGL, ROOT, timed
+from harness import DCGL, timed
 from lsprotocol import types
+from paths import ROOT
 from pygls.lsp.client import LanguageClient
 
 NODES, QUERIES, ROWS, REPEATS = 200, 10, 1000, 7

@@ -2,13 +2,12 @@
 
 import sys
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from paths import DATA
 from surfaces import KINDS, study
 
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 SIZES = {"ihdp": 100, "jobs": 10, "acic": 5, "smooth": 12, "boxes": 12, "terms": 4}
 FIRST_SEED = 1000
 """The random surfaces of lower seeds were looked at while the learners were written."""
@@ -39,7 +38,7 @@ def table(name, number):
 
 
 def numbers(name, most):
-    """Those of the tables to use: all by default. There is no end to the random ones."""
+    """The numbers of the tables to use: all by default. There is no end to the random ones."""
     return range((most or SIZES[name]) if name in KINDS else min(most or SIZES[name], SIZES[name]))
 
 

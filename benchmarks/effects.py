@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 from effect_tables import SIZES, numbers, scores, table
-from harness import run_peer, use_one_core_and_no_cache
+from harness import run_peer, use_one_core
 from result_log import ResultLog
 
 import dcgl
@@ -53,7 +53,7 @@ def main():
     parser.add_argument("--tables", type=int, default=0, help="how many of each")
     parser.add_argument("--log", type=Path, default=Path("build/effects.jsonl"))
     options = parser.parse_args()
-    use_one_core_and_no_cache()
+    use_one_core()
     log = ResultLog(options.log)
     for name in options.names:
         for number in log.missing(name, "dcgl", numbers(name, options.tables)):

@@ -9,7 +9,8 @@ import time
 
 import numpy as np
 import pandas as pd
-from harness import ROOT, SHARED, use_one_core_and_no_cache
+from harness import use_one_core
+from paths import DATA, ROOT
 from scipy.special import expit
 
 import dcgl
@@ -30,7 +31,7 @@ def cost():
     rng = np.random.default_rng(0)
     dcgl.parse(MODEL).fit(simulated(200, rng)).evidence()
     cases = {
-        "NHEFS, 3 queries": (dcgl.load(ROOT / "examples/nhefs.dcg"), SHARED / "data/nhefs/NHEFS.csv"),
+        "NHEFS, 3 queries": (dcgl.load(ROOT / "examples/nhefs.dcg"), DATA / "nhefs/NHEFS.csv"),
         "1,000 rows, ate": (dcgl.parse(MODEL), simulated(1000, rng)),
         "100,000 rows, ate, att and 3 subgroups": (dcgl.parse(MODEL + MORE), simulated(100_000, rng)),
     }
@@ -57,7 +58,7 @@ def size(tables):
 
 
 if __name__ == "__main__":
-    use_one_core_and_no_cache()
+    use_one_core()
     if sys.argv[1] == "cost":
         cost()
     else:

@@ -5,7 +5,6 @@ Each study's answers are added to the log as they come, so a run that was stoppe
 
 import argparse
 import json
-import os
 import subprocess
 import warnings
 from pathlib import Path
@@ -13,11 +12,13 @@ from time import process_time
 
 import numpy as np
 import pandas as pd
+from paths import DATA
+from result_log import log_studies
 from scipy.special import expit
 
 import dcgl
 
-TABLES = Path(__file__).parents[2] / "shared" / "data" / "gformula"
+TABLES = DATA / "gformula"
 GFORMULA = """
 data "{path}" panel id time t0
 node L3, t0
@@ -139,12 +140,7 @@ def figures(results):
 
 
 def coverage(first, studies, confounded, log):
-    log.parent.mkdir(exist_ok=True)
-    done = set(pd.read_json(log, lines=True).seed) if log.exists() else set()
-    for seed in sorted(set(range(first, first + studies)) - done):
-        lines = "".join(f"{json.dumps(answer)}\n" for answer in answers(seed, confounded))
-        with log.open("a") as file:
-            file.write(lines)
+    log_studies(log, range(first, first + studies), lambda seed: answers(seed, confounded))
     results = pd.read_json(log, lines=True)
     for by in ("query", "outcome", "units", "hidden"):
         print(results.groupby(by).apply(figures).round(3).to_string(), end="\n\n")
@@ -187,7 +183,6 @@ def main():
     parser.add_argument("--log", type=Path, default=Path("build/feedback.jsonl"))
     options = parser.parse_args()
     warnings.simplefilter("ignore", dcgl.DcglWarning)
-    os.environ["DCGL_CACHE_MB"] = "0"
     if options.part == "tables":
         public_tables(options.tables, options.peers)
     elif options.part == "coverage":

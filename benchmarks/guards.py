@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pandas as pd
-from harness import use_one_core_and_no_cache
+from harness import use_one_core
 from scipy.special import expit
 
 import dcgl
@@ -22,7 +22,7 @@ CASES = {
 
 
 def main(tables=20, rows=1000):
-    use_one_core_and_no_cache()
+    use_one_core()
     guarded, spent = Evaluation.guarded, []
 
     def timed(*arguments):

@@ -1,4 +1,4 @@
-"""What the benchmarks share: their paths, the timing of whole processes, and the running of other tools."""
+"""What the benchmarks share: the timing of whole processes, and the running of other tools."""
 
 import os
 import subprocess
@@ -12,8 +12,6 @@ import torch
 
 import dcgl
 
-ROOT = Path(__file__).resolve().parent.parent
-SHARED = ROOT.parent / "shared"
 DCGL = [sys.executable, "-m", "dcgl"]
 REPEATS = 3
 TIMER = """
@@ -55,10 +53,9 @@ def timed(label, command, threads=None, repeats=REPEATS, cache=None):
     return seconds
 
 
-def use_one_core_and_no_cache():
+def use_one_core():
     """So that CPU times are comparable. dcgl's warnings are silenced too."""
     warnings.simplefilter("ignore", dcgl.DcglWarning)
-    os.environ["DCGL_CACHE_MB"] = "0"
     torch.set_num_threads(1)
 
 

@@ -94,7 +94,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=24)
     options = parser.parse_args()
     warnings.simplefilter("ignore", dcgl.DcglWarning)
-    os.environ |= {"DCGL_CACHE_MB": "0", "OMP_NUM_THREADS": "1"}
+    os.environ["OMP_NUM_THREADS"] = "1"
     if "speed" in options.parts:
         compare([900], 20_000, options.peers, repeats=3)
     if "long" in options.parts:

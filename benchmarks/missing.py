@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pandas as pd
-from harness import use_one_core_and_no_cache
+from harness import use_one_core
 from scipy.special import expit
 
 import dcgl
@@ -56,7 +56,7 @@ def attempt(model, seed, rows):
 
 
 def main(tables=40, rows=1000):
-    use_one_core_and_no_cache()
+    use_one_core()
     print(f"{tables} tables of {rows:,} rows")
     print(f"{'model':12}{'gaps':12}{'covered':>9}{'bias':>9}{'rmse':>9}{'width / 3.92 rmse':>19}{'seconds':>9}")
     for model in (confounder, treatment, mediation, nonlinear):

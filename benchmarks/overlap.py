@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import pandas as pd
-from harness import run_peer, use_one_core_and_no_cache
+from harness import run_peer, use_one_core
 from overlap_tables import SIZES, scores, study
 from result_log import ResultLog
 
@@ -50,7 +50,7 @@ def main():
     parser.add_argument("--numbers", type=int, nargs="+", help="only these tables, counted from 0")
     parser.add_argument("--log", type=Path, default=Path("build/overlap.jsonl"))
     options = parser.parse_args()
-    use_one_core_and_no_cache()
+    use_one_core()
     log = ResultLog(options.log)
     for name in options.names:
         numbers = [number for number in options.numbers or range(options.tables) if number < SIZES[name]]

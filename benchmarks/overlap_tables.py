@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from effect_tables import DATA
+from paths import DATA
 from scipy.optimize import brentq
 from scipy.special import expit
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from harness import DCGL, measured
+from paths import DATA
 from scipy import signal
 from scipy.special import expit
 
 import dcgl
 
-DATA = Path(__file__).parents[2] / "shared" / "data"
 PEER = Path(__file__).with_name("panels_peers.py")
 PEERS = ("csdid", "csdid, without its bootstrap", "pyfixest")
 PANEL = 'data "table.csv" panel id time period\n'

@@ -28,6 +28,7 @@ def seconds(work):
 
 
 def layered(nodes, confounders=0):
+    """The lines of a model whose nodes have up to three recent parents, with so many confounders for each node."""
     rng, lines = np.random.default_rng(0), ["node v0"]
     for child in range(1, nodes):
         parents = sorted(set(rng.integers(max(0, child - 15), child, size=3)))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from harness import run_peer, use_one_core_and_no_cache
+from harness import run_peer, use_one_core
 from policy_tables import CUSTOMER, EMAILS, SHAPES, hillstrom_halves, qini, share_of_best_gain, simulated
 
 import dcgl
@@ -93,7 +93,7 @@ def main():
     parser.add_argument("--seeds", type=int, nargs=2, default=(0, 3))
     parser.add_argument("--peers", help="a Python with econml")
     options = parser.parse_args()
-    use_one_core_and_no_cache()
+    use_one_core()
     rows = [row for seed in range(*options.seeds) for row in parts[options.part](seed)]
     if options.peers:
         rows += json.loads(run_peer(options.peers, "policies_peers.py", options.part, *options.seeds))

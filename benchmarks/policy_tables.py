@@ -1,11 +1,10 @@
 """The tables of policies.py. This needs only NumPy and pandas, so that the other tools can read them too."""
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
+from paths import DATA
 
-HILLSTROM = Path(__file__).parent.parent.parent / "shared/data/hillstrom/hillstrom.csv.gz"
+HILLSTROM = DATA / "hillstrom/hillstrom.csv.gz"
 CUSTOMER = ["recency", "history", "mens", "womens", "zip_code", "newbie", "channel"]
 EMAILS = ["Mens E-Mail", "Womens E-Mail"]
 SHAPES = ("steps", "linear", "curved")

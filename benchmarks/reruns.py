@@ -8,7 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import DCGL, ROOT, timed
+from harness import DCGL, timed
+from paths import ROOT
 
 
 def main(model=ROOT / "examples/kidney.dcg", table=None):

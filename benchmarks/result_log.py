@@ -23,3 +23,14 @@ class ResultLog:
         self.path.parent.mkdir(exist_ok=True)
         with self.path.open("a") as file:
             file.write(json.dumps({"name": name, "number": number, "method": method} | figures) + "\n")
+
+
+def log_studies(path, seeds, answers):
+    """Adds the lines `answers(seed)` for each of the seeds that the log lacks, a whole study at a time."""
+    path.parent.mkdir(exist_ok=True)
+    done = {line["seed"] for line in ResultLog(path).read()}
+    for seed in seeds:
+        if seed not in done:
+            lines = "".join(f"{json.dumps(answer)}\n" for answer in answers(seed))
+            with path.open("a") as file:
+                file.write(lines)

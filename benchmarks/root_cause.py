@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from harness import DCGL, ROOT, measured
+from harness import DCGL, measured
+from paths import ROOT
 
 import dcgl
 

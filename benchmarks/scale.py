@@ -1,7 +1,6 @@
 """How time and memory grow with rows and nodes. Usage: scale.py [PART...] [--peers PYTHON]"""
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -124,7 +123,6 @@ def main():
     parser.add_argument("--peers", help="a Python with dowhy, doubleml and lightgbm")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    os.environ["DCGL_CACHE_MB"] = "0"
     with tempfile.TemporaryDirectory() as folder:
         for name in options.parts:
             parts[name](Path(folder), options.peers)

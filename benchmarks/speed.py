@@ -11,14 +11,15 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-import numpy as np
-from harness import DCGL, ROOT, SHARED, timed
+from harness import DCGL, timed
+from paths import DATA, ROOT, SHARED
+from planning import layered
 
 TURNS = 5
 
 
 def bike(peer):
-    days = SHARED / "data/bike/day.csv"
+    days = DATA / "bike/day.csv"
     if not days.exists():
         return print(f"skipping the bike model: there is no {days}")
     plain, confounded = (
@@ -55,15 +56,7 @@ def networks(scratch):
 
 
 def verdicts(scratch, nodes=200):
-    rng = np.random.default_rng(0)
-    lines = ["node v0"]
-    for child in range(1, nodes):
-        parents = {rng.integers(max(0, child - 15), child) for _ in range(3)}
-        lines.append(f"node v{child} <- {', '.join(f'v{parent}' for parent in sorted(parents))}")
-    starts = rng.integers(nodes - 10, size=nodes // 2)
-    lines += [f"confounder v{start} <-> v{start + rng.integers(1, 10)}" for start in starts]
-    lines += [f"query q{cause} = ate(v{cause}, v{nodes - 1})" for cause in range(20, nodes, 40)]
-    (scratch / "wide.dcg").write_text("\n".join(lines))
+    (scratch / "wide.dcg").write_text("\n".join(layered(nodes, confounders=0.5)))
     timed(f"check: {nodes} nodes, {nodes // 2} confounders, 5 queries", [*DCGL, "check", scratch / "wide.dcg"])
 
 

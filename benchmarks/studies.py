@@ -3,8 +3,8 @@
 import time
 
 import pandas as pd
-from effect_tables import DATA
-from harness import use_one_core_and_no_cache
+from harness import use_one_core
+from paths import DATA
 
 import dcgl
 
@@ -26,7 +26,7 @@ def studies():
 
 
 def main():
-    use_one_core_and_no_cache()
+    use_one_core()
     for name, model, table, queries in studies():
         start, fit = time.process_time(), dcgl.parse(model).fit(table)
         for query in queries:

@@ -13,11 +13,11 @@ from time import process_time
 import numpy as np
 import pandas as pd
 from harness import run_peer
+from paths import DATA
 from survival_studies import SurvivalStudy
 
 import dcgl
 
-DATA = Path(__file__).parents[2] / "shared" / "data"
 NHEFS = """
 node sex, race, age, smokeintensity, smokeyrs, wt71
 node education, exercise, active ~ Categorical
