@@ -94,6 +94,17 @@ def assert_near(answer, truth, widest):
     assert abs(answer.value - truth) <= high - low <= widest, answer
 
 
+def assert_covers(answer, truth, widest):
+    """As `assert_near`, but within three standard errors."""
+    low, high = answer.interval
+    assert abs(answer.value - truth) <= 0.75 * (high - low) < 0.75 * widest, answer
+
+
+def checked(model, query, table=None):
+    """What `check` says of one query to the model of this text: a verdict and its reason, with no numbers."""
+    return dcgl.parse(f"{model}\nquery asked = {query}").check(table)["asked"]
+
+
 def node_of(fitted, name):
     return next(node for node in fitted.nodes if node.name == name)
 
@@ -105,9 +116,9 @@ def errors_of(model, table=None):
     return caught.value.diagnostics
 
 
-def program_of(model):
+def program_of(model, path="m.dcg"):
     log = Log()
-    program = build(Source("m.dcg", model), log)
+    program = build(Source(path, model), log)
     log.stop_if_failed()
     return program
 

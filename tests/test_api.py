@@ -5,7 +5,6 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-import torch
 from conftest import CAUSED, KIDNEY
 
 import dcgl
@@ -20,7 +19,7 @@ def fit():
     return dcgl.load(KIDNEY).fit()
 
 
-def test_an_answer(fit):
+def test_an_answer_has_a_verdict_a_value_and_an_interval(fit):
     answer = fit.query(EFFECT)
     assert (answer.verdict, answer.value) == ("identified", pytest.approx(CAUSED["A"] - CAUSED["B"], abs=0.002))
     assert answer.interval[0] < 0 < answer.value < answer.interval[1]
@@ -32,14 +31,10 @@ def test_a_swept_answer_as_a_frame(fit):
     assert frame["value"].tolist() == pytest.approx([*CAUSED.values()], abs=0.002)
 
 
-def test_sample(fit):
+def test_a_sample_follows_its_intervention(fit):
     rows = fit.sample(4000, do="treatment = 'A'")
     assert (list(rows), set(rows["treatment"])) == (["size", "treatment", "recovered"], {"A"})
     assert rows["recovered"].mean() == pytest.approx(CAUSED["A"], abs=0.03)
-
-
-def test_the_module_is_torch(fit):
-    assert isinstance(fit.module, torch.nn.Module)
 
 
 FRAMES = {

@@ -35,7 +35,6 @@ def only_lines(monkeypatch):
     """The learners that `auto` tries, cut down to the line. So no pooled fit has an interaction."""
     learners = {"linear": selection.LEARNERS["linear"]}
     monkeypatch.setattr(selection, "LEARNERS", learners)
-    monkeypatch.setenv("DCGL_CACHE_MB", "0")
     return learners
 
 

@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import checked
 
 import dcgl
 
@@ -18,10 +19,6 @@ def graph_of(case):
     return "\n".join(lines + [f"confounder `{a}` <-> `{b}`" for a, b in case["bidirected"]])
 
 
-def verdict_of(case, query):
-    return dcgl.parse(f"{graph_of(case)}\nquery question = {query}").check()["question"]
-
-
 def events(items):
     worlds = [", ".join(f"`{name}` = {value}" for name, value in each["do"].items()) for each in items]
     return ", ".join(f"`{each['var']}`[{world}] = {each['value']}" for each, world in zip(items, worlds, strict=True))
@@ -30,7 +27,7 @@ def events(items):
 def test_interventional_verdicts(shared):
     for case in json.loads(shared("cases/identification.json").read_text())["interventional"]:
         outcome, do, given = (", ".join(f"`{name}` = 1" for name in case[key]) for key in ("outcome", "do", "given"))
-        answer = verdict_of(case, f"P({outcome} | do({do}){', ' * bool(given)}{given})")
+        answer = checked(graph_of(case), f"P({outcome} | do({do}){', ' * bool(given)}{given})")
         assert answer.verdict == ("identified" if case["identifiable"] else "refused"), case["id"]
 
 
@@ -43,7 +40,8 @@ def test_counterfactual_verdicts(shared):
             query = f"P({events(case['event'])}{' | ' * bool(case['given'])}{events(case['given'])})"
         # In these cases, kept noise settles the question exactly where the graph has no hidden cause.
         otherwise = ["bounded", "refused"] if case["bidirected"] else ["assumed"]
-        assert verdict_of(case, query).verdict in (["identified"] if case["identifiable"] else otherwise), case["id"]
+        expected = ["identified"] if case["identifiable"] else otherwise
+        assert checked(graph_of(case), query).verdict in expected, case["id"]
 
 
 def cladder_queries(case):

@@ -94,7 +94,7 @@ def test_counts_are_repeated_rows_and_units_do_not_matter():
     assert p_of(a=a, b=b, z=z, counts=counts) == pytest.approx(repeated, rel=1e-4)
 
 
-def test_holm():
+def test_holms_adjustment_is_the_one_worked_by_hand():
     assert holm([0.04, 0.01, 0.03, 0.5]) == pytest.approx([0.09, 0.04, 0.09, 0.5])
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from brute_force import RandomModel
-from conftest import ROOT, assert_near, fit
+from conftest import ROOT, assert_near, checked, fit
 from scipy.special import expit
 
 import dcgl
@@ -16,10 +16,6 @@ FRONT_DOOR = "node t\nnode m <- t\nnode y <- m\nconfounder t <-> y\n"
 NAPKIN = "node w\nnode z <- w\nnode t <- z\nnode y <- t\nconfounder w <-> t\nconfounder w <-> y\n"
 M_BIAS = "node t\nnode z <- a\nnode a\nnode y <- t\nconfounder t <-> z\nconfounder z <-> y\n"
 WITNESS = "node t\nnode l <- t\nnode m <- t, l\nnode y <- t, l, m\n"
-
-
-def check(model, query, frame=None):
-    return dcgl.parse(f"{model}\nquery asked = {query}").check(frame)["asked"]
 
 
 @pytest.mark.parametrize(
@@ -57,8 +53,8 @@ def check(model, query, frame=None):
         ("node t, x\nnode y <- t, x\nconfounder x <-> y", "ate(t, y)", "identified", "independent inputs: t and x"),
     ],
 )
-def test_verdicts(model, query, verdict, words):
-    answer = check(model, query)
+def test_each_graph_and_query_gets_its_verdict_and_reason(model, query, verdict, words):
+    answer = checked(model, query)
     assert answer.verdict == verdict
     assert words in " ".join([answer.reason, answer.hint or "", *answer.assumptions])
 
@@ -66,19 +62,19 @@ def test_verdicts(model, query, verdict, words):
 @pytest.mark.parametrize(
     ("where", "verdict"), [("y > 0", "refused"), ("m > 0", "refused"), ("t > 0", "identified"), ("x > 0", "identified")]
 )
-def test_selection(where, verdict, rng):
+def test_rows_selected_on_a_descendant_of_the_treatment_are_refused(where, verdict, rng):
     frame = pd.DataFrame(rng.normal(size=(100, 4)), columns=list("xtmy"))
     model = f'data "t.csv" where {where}\nnode x\nnode t <- x\nnode m <- t\nnode y <- m, x'
-    assert check(model, "ate(t, y)", frame).verdict == verdict
+    assert checked(model, "ate(t, y)", frame).verdict == verdict
 
 
 def test_independence_of_inputs_is_tested(rng):
     model, (t, x, y) = "node t, x\nnode y <- t, x\nconfounder x <-> y", rng.normal(size=(3, 500))
-    assert check(model, "ate(t, y)", pd.DataFrame({"t": t, "x": x, "y": y})).verdict == "identified"
-    assert check(model, "ate(t, y)", pd.DataFrame({"t": t, "x": x + t**2, "y": y})).verdict == "refused"
+    assert checked(model, "ate(t, y)", pd.DataFrame({"t": t, "x": x, "y": y})).verdict == "identified"
+    assert checked(model, "ate(t, y)", pd.DataFrame({"t": t, "x": x + t**2, "y": y})).verdict == "refused"
 
 
-def test_front_door(rng):
+def test_the_front_door_removes_the_confounding(rng):
     u = rng.exponential(size=10_000) - 1
     t = u + rng.normal(size=10_000)
     m = np.tanh(t) + 0.7 * rng.normal(size=10_000)
@@ -148,29 +144,29 @@ def test_bounds_do_not_take_the_greatest_count_in_the_data_for_the_greatest_ther
     t = rng.random(400) < 0.3
     frame = pd.DataFrame({"t": t, "y": rng.poisson(1 + t)})
     counts = "node t\nnode y ~ Poisson <- t\nconfounder t <-> y"
-    assert check(counts, "ate(t, y)", frame).verdict == "refused"
+    assert checked(counts, "ate(t, y)", frame).verdict == "refused"
     # No treated row has so many, and any of the others might have had.
     answer = dcgl.parse(counts).fit(frame).query("P(y[t = 1] > 20)")
     assert answer.bounds == pytest.approx((0, 1 - t.mean()), abs=0.005)
     seen = (f"range: y takes only the values that the data shows, from 0 to {frame.y.max()}",)
-    assert check(BOW, "ate(t, y)", frame).assumptions == seen
+    assert checked(BOW, "ate(t, y)", frame).assumptions == seen
     frame["x"] = rng.normal(size=400)
-    assert check("node x\nnode t <- x\nnode y <- t, x\nconfounder t <-> y", "ate(t, y)", frame).assumptions == seen
+    assert checked("node x\nnode t <- x\nnode y <- t, x\nconfounder t <-> y", "ate(t, y)", frame).assumptions == seen
 
 
 @pytest.mark.parametrize("query", ["att(t, y)", "E(y[t = 2] | t = 0)", "late(z, t, y) assuming monotone(z -> t)"])
 def test_a_value_that_a_node_of_two_values_never_takes_is_not_one_of_the_two(query, rng):
     frame = pd.DataFrame(rng.integers(2, size=(200, 3)) * [1, 5, 1], columns=["z", "t", "y"])
-    assert check(INSTRUMENT, query, frame).verdict == "bounded"
+    assert checked(INSTRUMENT, query, frame).verdict == "bounded"
 
 
 def test_a_formula_tells_a_node_as_it_arises_from_the_same_node_as_it_is_set():
-    assert "P(t) P(y | t, m) P(m | t = 1 - t)" in check(FRONT_DOOR, "E(y[t = 1 - t])").reason
-    assert "P(t = 1) P(y | t = 1, m) P(m | t = 0)" in check(FRONT_DOOR, "E(y[t = 0] | t = 1)").reason
+    assert "P(t) P(y | t, m) P(m | t = 1 - t)" in checked(FRONT_DOOR, "E(y[t = 1 - t])").reason
+    assert "P(t = 1) P(y | t = 1, m) P(m | t = 0)" in checked(FRONT_DOOR, "E(y[t = 0] | t = 1)").reason
 
 
 def test_a_measure_cannot_read_a_value_that_has_only_bounds():
-    answer = check(BINARY_BOW, "E(y * ate(t, y))")
+    answer = checked(BINARY_BOW, "E(y * ate(t, y))")
     assert (answer.verdict, "which has only bounds" in answer.reason) == ("refused", True)
 
 
@@ -296,7 +292,7 @@ def test_instruments_that_disagree_are_refused(rng):
     assert fit(model, **columns).query("shift(t, y) assuming linear(t -> y)").verdict == "refused"
 
 
-def test_card(shared):
+def test_cards_return_to_schooling_is_the_published_one(shared):
     answers = dcgl.load(ROOT / "examples/card.dcg").fit(shared("data/card/card.csv")).run()
     assert answers["return"].value == pytest.approx(0.1315, abs=1e-4)
     assert answers["return"].interval == pytest.approx((0.025, 0.28), abs=0.01)
@@ -332,9 +328,9 @@ def test_an_experiment_speaks_only_of_the_values_that_it_tried(rng):
 def test_a_value_that_was_set_is_not_taken_for_evidence_on_its_causes(rng):
     frame = pd.DataFrame(rng.normal(size=(20, 3)), columns=list("xty")).assign(how=["", "t"] * 10)
     model = 'data "t.csv" regime how\nnode x\nnode t <- x\nnode y <- t, x'
-    assert check(model, "E(y[t = 0] | r) for r in rows()", frame).verdict == "assumed"
+    assert checked(model, "E(y[t = 0] | r) for r in rows()", frame).verdict == "assumed"
     with pytest.raises(dcgl.DcglError, match="unless they give all of its causes"):
-        check(model, "E(y[t = 0] | r) for r in rows(t, y)", frame)
+        checked(model, "E(y[t = 0] | r) for r in rows(t, y)", frame)
 
 
 def test_a_regime_names_nodes():

@@ -6,16 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from brute_force import equivalence_class
+from conftest import checked
 
 import dcgl
 from dcgl.diagnostics import DcglError
 
 CHAIN = "node a, b, c\nedge a -- b -- c\n"
 TRIANGLE = "node z, t, y\nedge z -- t -- y -- z\n"
-
-
-def verdict(model: str, question: str) -> str:
-    return dcgl.parse(f"{model}\nquery q = {question}").check()["q"].verdict
 
 
 @pytest.mark.parametrize(
@@ -39,8 +36,8 @@ def verdict(model: str, question: str) -> str:
         ("node t, y\nnode m <- t\nnode w <- m\nedge t -- w", "E(w | do(t = 1))", "identified"),
     ],
 )
-def test_verdicts(model: str, question: str, expected: str) -> None:
-    assert verdict(model, question) == expected
+def test_open_edges_get_their_verdicts(model: str, question: str, expected: str) -> None:
+    assert checked(model, question).verdict == expected
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -98,9 +95,9 @@ def test_orientations_that_the_data_sets_apart_give_no_single_value() -> None:
 
 def test_too_many_orientations_are_refused_and_a_long_chain_is_not() -> None:
     clique = "".join(f"edge x{a} -- x{b}\n" for a, b in combinations(range(1, 11), 2))
-    assert verdict("node x1..x10\n" + clique, "E(x10 | do(x1 = 0))") == "refused"
+    assert checked("node x1..x10\n" + clique, "E(x10 | do(x1 = 0))").verdict == "refused"
     chain = "node x1..x60\nedge " + " -- ".join(f"x{number}" for number in range(1, 61))
-    assert verdict(chain, "E(x60 | do(x30 = 0))") == "bounded"
+    assert checked(chain, "E(x60 | do(x30 = 0))").verdict == "bounded"
 
 
 @pytest.mark.parametrize(
@@ -118,7 +115,7 @@ def test_too_many_orientations_are_refused_and_a_long_chain_is_not() -> None:
         ("node a\nnode b <- a\nnode c <- b\nedge a -- c\nforbid a -> c", "cycle"),
     ],
 )
-def test_mistakes(text: str, code: str) -> None:
+def test_a_faulty_edge_is_an_error(text: str, code: str) -> None:
     with pytest.raises(DcglError) as caught:
         dcgl.parse(text)
     assert [diagnostic.code for diagnostic in caught.value.diagnostics] == [code]

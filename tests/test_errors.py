@@ -179,7 +179,7 @@ TOO_LARGE = {
 
 
 @pytest.mark.parametrize("kind", TOO_LARGE)
-def test_limits(kind):
+def test_a_model_beyond_a_limit_is_an_error(kind):
     with pytest.raises(dcgl.DcglError) as caught:
         dcgl.parse(TOO_LARGE[kind])
     assert {diagnostic.code for diagnostic in caught.value.diagnostics} == {"limit"}

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import ROOT, fit, node_of
+from conftest import ROOT, assert_covers, fit, node_of
 from scipy import stats
 from scipy.special import expit
 
@@ -13,12 +13,6 @@ import dcgl
 from dcgl import families, units
 
 LINEAR = "set conditioner = linear\n"
-
-
-def assert_covers(answer, truth, widest):
-    """Within half again the interval's reach, which chance passes 3 times in 1,000."""
-    low, high = answer.interval
-    assert abs(answer.value - truth) <= 0.75 * (high - low) <= 0.75 * widest, answer
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """Intervals for `param`s and linear fits that few rows or clusters decide, against the textbook's."""
 
 import numpy as np
-import pandas as pd
 import pytest
+from conftest import fit, half_width
 from scipy import stats
 
 import dcgl
@@ -16,22 +16,21 @@ LINE = "param a, b\nnode t\nnode y ~ Normal(loc = a + b * t) with conditioner = 
 REGRESSION = "node t\nnode y ~ Normal <- t with conditioner = linear"
 
 
-def half_width(model, query="b", **columns):
-    low, high = dcgl.parse(model).fit(pd.DataFrame(columns)).query(query).interval
-    return (high - low) / 2
+def fitted_half_width(model, query="b", **columns):
+    return half_width(fit(model, **columns).query(query))
 
 
 def test_counts_that_fit_perfectly_are_still_as_unsure_as_poisson_counts():
     sales = USERS // 20
     error = np.sqrt(1 / sales[:3].sum() + 1 / sales[3:].sum())
-    assert 1 < half_width(COUNTS, site=SITE, t=ARM, users=USERS, sales=sales) / (1.96 * error) < 1.5
+    assert 1 < fitted_half_width(COUNTS, site=SITE, t=ARM, users=USERS, sales=sales) / (1.96 * error) < 1.5
 
 
 def test_overdispersed_counts_get_about_the_quasi_poisson_interval():
     sales = USERS // 20 + np.array([90, 40, -130, -90, -40, 130])
     dispersion = ((sales - USERS / 20) ** 2 / (USERS / 20)).sum() / 2
     error = np.sqrt(dispersion * (1 / sales[:3].sum() + 1 / sales[3:].sum()))
-    ratio = half_width(COUNTS, site=SITE, t=ARM, users=USERS, sales=sales) / (stats.t.ppf(0.975, 2) * error)
+    ratio = fitted_half_width(COUNTS, site=SITE, t=ARM, users=USERS, sales=sales) / (stats.t.ppf(0.975, 2) * error)
     assert 0.7 < ratio < 1.5
 
 
@@ -40,7 +39,7 @@ def test_overdispersed_counts_get_about_the_quasi_poisson_interval():
 def test_one_treated_row_is_as_unsure_as_a_new_row(model, query):
     y = np.random.default_rng(0).normal(size=30)
     exact = stats.t.ppf(0.975, 28) * y[1:].std(ddof=1) * np.sqrt(1 + 1 / 29)
-    assert half_width(model, query, t=(np.arange(30) == 0) * 1, y=y) == pytest.approx(exact, rel=0.2)
+    assert fitted_half_width(model, query, t=(np.arange(30) == 0) * 1, y=y) == pytest.approx(exact, rel=0.2)
 
 
 def test_the_mean_of_five_clusters_gets_the_t_interval_of_their_means():
@@ -48,7 +47,7 @@ def test_the_mean_of_five_clusters_gets_the_t_interval_of_their_means():
     y = rng.normal(size=5)[town] + rng.normal(size=100)
     exact = stats.t.ppf(0.975, 4) * stats.sem(y.reshape(20, 5).mean(0))
     model = 'data "t.csv" cluster town\nparam b\nnode y ~ Normal(b, 1)'
-    assert half_width(model, town=town, y=y) == pytest.approx(exact, rel=0.07)
+    assert fitted_half_width(model, town=town, y=y) == pytest.approx(exact, rel=0.07)
 
 
 def test_two_treated_rows_that_happen_to_agree_beside_a_latent():
@@ -56,10 +55,10 @@ def test_two_treated_rows_that_happen_to_agree_beside_a_latent():
     y[:2] = 0.9, 1.1
     model = "param a, b\nlatent u ~ Normal(0, 1)\nnode t\nnode y ~ Normal(a + b * t + u, 1)"
     exact = 1.96 * np.sqrt(2 * (1 / 2 + 1 / 28))
-    assert half_width(model, "b assuming model", t=t, y=y) == pytest.approx(exact, rel=0.25)
+    assert fitted_half_width(model, "b assuming model", t=t, y=y) == pytest.approx(exact, rel=0.25)
 
 
 def test_params_that_do_not_converge_are_an_error(monkeypatch):
     monkeypatch.setattr("dcgl.estimation.parameters.MAX_STEPS", 1)
     with pytest.raises(dcgl.DcglError, match="did not converge"):
-        half_width(COUNTS, site=SITE, t=ARM, users=USERS, sales=USERS // 20)
+        fitted_half_width(COUNTS, site=SITE, t=ARM, users=USERS, sales=USERS // 20)

@@ -170,7 +170,7 @@ def test_a_graph_with_no_edge_gets_a_warning():
         ('graph [ node [ id 0 label "u" graphics [ outlineStyle "dashed" ] ] ]', ["assumed-latent"]),
     ],
 )
-def test_latents(text, warnings):
+def test_each_way_to_mark_a_latent_is_read(text, warnings):
     log = Log()
     assert (read(text, log).latent, [diagnostic.code for diagnostic in log]) == ({"u"}, warnings)
 
@@ -216,7 +216,7 @@ def test_a_bad_graph_is_an_error_at_its_place(text, message, marked):
     ["{" * 5000 + "}" * 5000, " -> ".join("{" + " ".join(f"{x}{n}" for n in range(400)) + "}" for x in "ab")],
     ids=["deep", "dense"],
 )
-def test_limits(text):
+def test_a_graph_beyond_a_limit_is_an_error(text):
     with pytest.raises(DcglError) as caught:
         read(text)
     assert caught.value.diagnostics[0].code == "limit"

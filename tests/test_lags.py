@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import assert_covers, checked, errors_of
 from scipy.special import expit
 
 import dcgl
@@ -72,23 +73,6 @@ def risk(rule, period, other=OTHER):
     return total
 
 
-def assert_near(result, truth, widest):
-    """Within three standard errors, of an interval that is no wider than it need be."""
-    low, high = result.interval
-    assert high - low < widest
-    assert result.value == pytest.approx(truth, abs=3 * (high - low) / 3.92)
-
-
-def verdict(model, query, table=None):
-    return dcgl.parse(f"{model}\nquery q = {query}").check(table)["q"]
-
-
-def error_of(model, table=None):
-    with pytest.raises(dcgl.DcglError) as caught:
-        dcgl.parse(model).check(table)
-    return caught.value.diagnostics[0]
-
-
 @pytest.fixture(scope="module")
 def linear():
     return dcgl.parse(LINEAR).fit(linear_panel())
@@ -113,7 +97,7 @@ def events():
     ],
 )
 def test_measures_over_time_follow_the_recursion(linear, query, truth, widest):
-    assert_near(linear.query(query), truth, widest)
+    assert_covers(linear.query(query), truth, widest)
 
 
 def test_a_period_that_nothing_assigns_has_the_rows_own_mean(linear):
@@ -124,11 +108,11 @@ def test_a_period_that_nothing_assigns_has_the_rows_own_mean(linear):
 def test_risks_compete_and_allow_for_censoring(events):
     curve = events.query("P(died@m = 1 | do(drug = sick)) for m in 0..3")
     for period, result in enumerate(curve.results):
-        assert_near(result, risk(lambda sick: sick, period), 0.08)
+        assert_covers(result, risk(lambda sick: sick, period), 0.08)
     assert curve.verdict == "assumed"
     assert [claim.split(":")[0] for claim in curve.assumptions] == ["censoring"]
-    assert_near(events.query("P(died@3 = 1 | do(drug = 0, other = 0))"), risk(lambda _: 0, 3, other=0), 0.11)
-    assert_near(events.query("P(sick@2 | do(drug@1 = 1), died@1 = 0, other@1 = 0)"), 0.2, 0.08)
+    assert_covers(events.query("P(died@3 = 1 | do(drug = 0, other = 0))"), risk(lambda _: 0, 3, other=0), 0.11)
+    assert_covers(events.query("P(sick@2 | do(drug@1 = 1), died@1 = 0, other@1 = 0)"), 0.2, 0.08)
 
 
 def test_the_first_period_has_mechanisms_of_its_own():
@@ -137,7 +121,7 @@ def test_the_first_period_has_mechanisms_of_its_own():
     start, first = fit.query("P(died@m = 1 | do(drug = 0)) for m in [-1, 0]").results
     assert start.value == pytest.approx(0, abs=0.002)
     assert start.interval[1] > 3 / 2000  # the rule of three
-    assert_near(first, risk(lambda _: 0, 0), 0.06)
+    assert_covers(first, risk(lambda _: 0, 0), 0.06)
 
 
 def test_an_effect_shows_the_risk_curve_of_each_strategy(events):
@@ -153,17 +137,17 @@ def test_the_correction_mends_a_mechanism_that_is_fitted_badly(monkeypatch):
     fit = dcgl.parse(LINEAR).fit(linear_panel())
     assert fit.nodes
     monkeypatch.setattr(Predictor, "raw", lambda *arguments: 0.8 * raw(*arguments))
-    assert_near(fit.query("ate(a@3, y@3)"), 2, 0.4)
+    assert_covers(fit.query("ate(a@3, y@3)"), 2, 0.4)
 
 
 def test_a_confounder_acts_at_all_times():
     table = linear_panel(3000, 3, hidden=1.0)
     table["y"] = table.y.where(table.t == 2)
-    assert_near(dcgl.parse(LINEAR + "confounder x <-> y").fit(table).query("ate(a, y@2)"), always_less_never(2), 0.7)
+    assert_covers(dcgl.parse(LINEAR + "confounder x <-> y").fit(table).query("ate(a, y@2)"), always_less_never(2), 0.7)
 
 
 def test_a_confounded_event_stays_an_event():
-    assert verdict(EVENTS + "confounder sick <-> died", "P(died@3 | do(drug = 1))", cohort(200)).verdict == "assumed"
+    assert checked(EVENTS + "confounder sick <-> died", "P(died@3 | do(drug = 1))", cohort(200)).verdict == "assumed"
 
 
 def test_a_run_of_likely_steps_that_leads_past_the_rows_is_flagged(rng):
@@ -190,7 +174,7 @@ def test_gaps_late_entry_and_missing_cells_are_listed(rng):
     table = table.assign(x=table.x.where(rng.random(len(table)) > 0.05), t=[f"2024-0{t + 1}-01" for t in table.t])
     with pytest.warns(dcgl.DcglWarning, match="late-entry"):
         answer = dcgl.parse(LINEAR).fit(table).query('ate(a, y@"2024-04")')
-    assert_near(answer, always_less_never(3), 0.8)
+    assert_covers(answer, always_less_never(3), 0.8)
     kinds = {claim.split(":")[0] for claim in answer.assumptions}
     assert kinds == {"censoring", "late entry", "gaps in time", "missing at random"}
 
@@ -218,21 +202,20 @@ def test_a_hazard_that_rises_with_time_is_flagged_unless_the_time_is_a_parent(rn
     answer = dcgl.parse(model).fit(table).query("P(died@2 = 1)")
     assert ("changes-over-time" in answer.flags) == is_flagged
     if not is_flagged:
-        assert_near(answer, 1 - np.prod(0.96 - rise * np.arange(3)), 0.06)
+        assert_covers(answer, 1 - np.prod(0.96 - rise * np.arange(3)), 0.06)
 
 
 def test_a_cause_that_is_empty_wherever_its_event_happens_is_an_error():
     table = cohort(100)
-    assert (
-        "sick is empty wherever died" in error_of(EVENTS, table.assign(sick=table.sick.mask(table.died == 1))).message
-    )
+    emptied = table.assign(sick=table.sick.mask(table.died == 1))
+    assert "sick is empty wherever died" in errors_of(EVENTS, emptied)[0].message
 
 
 def test_formulas_and_params_read_lags():
     written = "param r, b\nnode total = lag(total) + a\nnode x ~ Normal(r * lag(x) + b * lag(a) + w / 2)"
     fit = dcgl.parse(LINEAR.replace("node x <- lag(x), lag(a), w", written)).fit(linear_panel())
-    assert_near(fit.query("r"), 0.5, 0.1)
-    assert_near(fit.query("E(x@2[a = 1] - x@2[a = 0])"), -1.5, 0.4)
+    assert_covers(fit.query("r"), 0.5, 0.1)
+    assert_covers(fit.query("E(x@2[a = 1] - x@2[a = 0])"), -1.5, 0.4)
     assert fit.query("E(total@3 | do(a = 1))").value == pytest.approx(4)
 
 
@@ -242,7 +225,7 @@ def test_one_series_has_an_impulse_response(rng):
         y[period] = 0.6 * y[period - 1] + a[period] + rng.normal()
     model = dcgl.parse('data "t.csv" time t\nnode a\nnode y <- lag(y), a')
     fit = model.fit(pd.DataFrame({"t": range(500), "a": a, "y": y}))
-    assert_near(fit.query("ate(a@490, y@492)"), 0.36, 0.35)
+    assert_covers(fit.query("ate(a@490, y@492)"), 0.36, 0.35)
     a[480] = np.nan
     assert "a@480 is an input" in model.fit(pd.DataFrame({"t": range(500), "a": a, "y": y})).query("E(y@492)").reason
     assert "only once" in fit.query("ate(a, y@0)").reason
@@ -254,7 +237,7 @@ def test_a_fixed_effect_beside_another_nodes_lag_is_absorbed(rng):
     table["a"] = 1 * (rng.random(1500) < expit(level))
     table["y"] = 2 * level + table.a + 0.5 * table.groupby("id").a.shift().fillna(0) + rng.normal(size=1500)
     model = dcgl.parse('data "t.csv" panel id time t\nnode id\nnode a <- id\nnode y <- a, lag(a), id')
-    assert_near(model.fit(table).query("ate(a, y@3)"), 1.5, 0.7)
+    assert_covers(model.fit(table).query("ate(a, y@3)"), 1.5, 0.7)
 
 
 def test_without_lags_a_time_picks_rows():
@@ -279,7 +262,7 @@ def test_without_lags_a_time_picks_rows():
     ],
 )
 def test_refusals_name_their_cause(model, query, words):
-    answer = verdict(model, query, cohort(100) if "Event" in model else linear_panel(50))
+    answer = checked(model, query, cohort(100) if "Event" in model else linear_panel(50))
     assert answer.verdict == "refused"
     assert words in answer.reason
 
@@ -299,18 +282,18 @@ def test_refusals_name_their_cause(model, query, words):
 )
 def test_errors_name_their_cause(model, change, words):
     table = linear_panel(50)
-    assert words in error_of(model, change(table) if change else table).message
+    assert words in errors_of(model, change(table) if change else table)[0].message
 
 
 def test_an_event_whose_other_cells_are_empty_is_an_error():
     table = cohort(100)
-    assert "no cell of it is 0" in error_of(EVENTS, table.assign(died=table.died.where(table.died == 1))).message
+    assert "no cell of it is 0" in errors_of(EVENTS, table.assign(died=table.died.where(table.died == 1)))[0].message
 
 
 def test_units_with_times_of_their_own_are_an_error(rng):
     table = linear_panel(100)
     visits = table.assign(t=30 * table.t + rng.integers(3, size=len(table)))
-    assert "times of their own" in error_of(LINEAR, visits).message
+    assert "times of their own" in errors_of(LINEAR, visits)[0].message
 
 
 def test_a_risk_ratio_is_never_below_0():
@@ -366,8 +349,8 @@ def test_init_suggests_lags_and_events_that_can_be_pasted(cli):
     lines = cli("init", "t.csv", "--treatment", "drug", "--outcome", "died").stdout.splitlines()
     suggested = "\n".join(line[2:] for line in lines if line.startswith(("# node", "# query")))
     assert "node drug <- month, sick, lag(sick), lag(drug)" in suggested and "node other ~ Event" in suggested
-    checked = dcgl.parse(f'data "t.csv" panel id time month\nnode month\n{suggested}').check(table)
-    assert "the g-formula gives it" in checked["effect"].reason
+    answers = dcgl.parse(f'data "t.csv" panel id time month\nnode month\n{suggested}').check(table)
+    assert "the g-formula gives it" in answers["effect"].reason
 
 
 def test_diagnose_finds_a_lag_that_is_left_out():

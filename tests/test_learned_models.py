@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, assert_near, fit, node_of
+from conftest import CAUSED, ROOT, assert_near, fit, node_of
 from scipy import stats
 from scipy.special import expit
 
@@ -27,11 +27,14 @@ def confounded():
 
 def test_kidney_stones(kidney):
     answers = kidney.run()
-    small = 357 / 700
-    caused = [small * 81 / 87 + (1 - small) * 192 / 263, small * 234 / 270 + (1 - small) * 55 / 80]
+    # The standard error of a difference that is stratified by size. The columns are treatments A and B.
+    recovered, patients = np.array([[81, 234], [192, 55]]), np.array([[87, 270], [263, 80]])
+    chance, share = recovered / patients, patients.sum(1) / 700
+    error = np.sqrt(share**2 @ (chance * (1 - chance) / patients).sum(1))
+    effect = CAUSED["A"] - CAUSED["B"]
     assert answers["seen"].value == pytest.approx([273 / 350, 289 / 350])
-    assert answers["caused"].value == pytest.approx(caused)
-    assert answers["effect"].interval == pytest.approx((-0.01, 0.12), abs=0.01)
+    assert answers["caused"].value == pytest.approx([*CAUSED.values()])
+    assert answers["effect"].interval == pytest.approx((effect - 1.96 * error, effect + 1.96 * error), abs=0.01)
     assert (answers["caused"].verdict, answers["caused"].reason) == ("identified", "adjust for size")
 
 
@@ -68,14 +71,14 @@ def test_berkeley_admissions():
     assert answers["direct"].reason.startswith("by the formula")
 
 
-def test_nhefs(shared):
+def test_quitting_smoking_adds_the_published_weight(shared):
     answer = dcgl.load(ROOT / "examples/nhefs.dcg").fit(shared("data/nhefs/NHEFS.csv")).query("effect")
     assert 3.1 <= answer.value <= 3.8
     assert answer.interval == pytest.approx((2.6, 4.5), abs=0.3)
     assert (answer.verdict, answer.assumptions) == ("assumed", ("missing at random: gain (63 cells)",))
 
 
-def test_bike(shared):
+def test_bike_hires_rise_with_the_temperature_and_fall_in_great_heat(shared):
     bike = dcgl.load(ROOT / "examples/bike.dcg").fit(shared("data/bike/day.csv"))
     cold, warm, hottest = bike.query("E(cnt | do(temp = t)) for t in [0.25, 0.65, 0.84]").value
     assert 2500 < warm - cold < 3500
@@ -293,7 +296,7 @@ def test_rows_pushed_past_the_data_are_flagged_and_samples_stay_binary(rng):
     [(1, "identified", ()), (3.2, "identified", ("poor-overlap",)), (12, "assumed", ("poor-overlap",))],
 )
 @pytest.mark.parametrize("declaration", ["node t <- x", "node t"])
-def test_overlap(strength, verdict, flags, declaration, rng):
+def test_overlap_decides_the_verdict_and_the_flags(strength, verdict, flags, declaration, rng):
     x = rng.normal(size=2000)
     t = rng.random(2000) < expit(strength * x)
     model = f"set conditioner = linear\nnode x\n{declaration}\nnode y <- t, x"

@@ -43,11 +43,11 @@ def shop_rows(size, seed=0, slope=1.5):
     return pd.DataFrame({"kind": kind, "raw": 10 * x, "t": t, "y": y, "w": rng.normal(0.7 * y), "grade": grade})
 
 
-def written(text):
+def written_module(text):
     return dcgl.parse(text).fit().module
 
 
-def fitted(text, **columns):
+def linear_module(text, **columns):
     return dcgl.parse("set conditioner = linear\n" + text).fit(pd.DataFrame(columns)).module
 
 
@@ -127,7 +127,7 @@ def test_a_counterfactual_keeps_each_rows_noise(module):
 
 def test_discrete_counterfactuals_have_the_exact_posterior():
     """With the rank kept, a count of 0 at rate 1 stays 0 at rate 2 with the chance exp(-2) / exp(-1)."""
-    module = written("node r ~ Uniform(0, 3)\nnode n ~ Poisson(r)")
+    module = written_module("node r ~ Uniform(0, 3)\nnode n ~ Poisson(r)")
     counts = module.counterfactual({"r": [1.0] * 20_000, "n": [0] * 20_000}, {"r": 2})["n"]
     assert (counts == 0).double().mean() == pytest.approx(np.exp(-1), abs=0.012)
 
@@ -152,7 +152,7 @@ FAMILIES = {
 
 @pytest.mark.parametrize(("family", "slope"), FAMILIES.items())
 def test_the_gradient_of_a_mean_reaches_the_intervention(family, slope):
-    module, x = written(f"node x ~ Uniform(1, 3)\nnode y ~ {family}"), leaf(2.0)
+    module, x = written_module(f"node x ~ Uniform(1, 3)\nnode y ~ {family}"), leaf(2.0)
     module.sample(8000, {"x": x})["y"].mean().backward()
     assert x.grad == pytest.approx(slope, rel=0.05)
 
@@ -260,7 +260,7 @@ def test_a_shared_trunk_is_tied_also_in_a_saved_fit(tmp_path):
 def front_door():
     u, e, f, g = np.random.default_rng(0).normal(size=(4, 3000))
     model = "node t ~ Normal\nnode m ~ Normal <- t\nnode y <- m\nconfounder t <-> y"
-    return fitted(model, t=u + e, m=u + e + f, y=2 * (u + e + f) + 3 * u + g)
+    return linear_module(model, t=u + e, m=u + e + f, y=2 * (u + e + f) + 3 * u + g)
 
 
 @torch.no_grad()
@@ -284,7 +284,7 @@ def test_an_intervention_takes_the_front_door(front_door):
 )
 def test_an_intervention_that_the_factors_do_not_determine_is_an_error(model, do, words):
     t, e = np.random.default_rng(0).normal(size=(2, 45))
-    module = fitted(model, t=t, y=t + e)
+    module = linear_module(model, t=t, y=t + e)
     rows = module.sample(3)
     with pytest.raises(ValueError, match=words):
         module.sample(3, do)
@@ -313,7 +313,7 @@ def test_interventions_on_random_confounded_models_are_right_or_refused():
 def test_setting_an_input_or_a_part_of_a_joint_unit_leaves_its_fellows_alone():
     x, e, f, g = np.random.default_rng(0).normal(size=(4, 1000))
     rows = {"x": x, "z": x + g, "a": x + e, "b": 2 * x + e + f}
-    module = fitted("node x, z ~ Normal\nnode (a, b) ~ Normal <- x", **rows)
+    module = linear_module("node x, z ~ Normal\nnode (a, b) ~ Normal <- x", **rows)
     plain = module.sample(4000, generator=seeded())
     assert np.corrcoef(plain["x"], plain["z"])[0, 1] == pytest.approx(np.sqrt(0.5), abs=0.05)
     assert torch.equal(module.sample(4000, {"x": 3}, seeded())["z"], plain["z"])
@@ -326,12 +326,12 @@ def test_a_value_that_an_experiment_sets_is_not_scored_and_stays_set():
     x, e, f = np.random.default_rng(0).normal(size=(3, 200))
     rows = pd.DataFrame({"x": x, "t": x + e, "y": x + e + f, "how": ["t", ""] * 100})
     model = 'data "d.csv" regime how\nnode x ~ Normal\nnode t ~ Normal <- x\nnode y ~ Normal <- t'
-    module, is_set = fitted(model, **rows), (rows.how == "t").to_numpy()
+    module, is_set = linear_module(model, **rows), (rows.how == "t").to_numpy()
     own = module.loglk(rows[["x", "t"]]) - module.loglk(rows[["x"]])
     expected = module.loglk(rows.drop(columns="how")) - own * torch.tensor(is_set)
     torch.testing.assert_close(module.loglk(rows), expected)
     assert ((module.counterfactual(rows, {"x": 5})["t"].numpy() == rows.t) == is_set).all()
-    always = fitted(model, **rows.assign(how="t"))
+    always = linear_module(model, **rows.assign(how="t"))
     assert always.sample(3, {"t": 1})["y"].isfinite().all()
     with pytest.raises(ValueError, match="every row of the data sets it"):
         always.sample(3)
@@ -358,7 +358,7 @@ def test_a_faulty_intervention_names_its_cause(shop, do, words):
 @torch.no_grad()
 def test_a_date_is_set_by_its_spelling_and_comes_back_as_days():
     days = pd.date_range("2024-01-01", periods=140)
-    module = fitted(
+    module = linear_module(
         "node day\nnode y ~ Normal <- day", day=days, y=5 * (days.day_of_week == 6) + np.cos(np.arange(140))
     )
     drawn = module.sample(500, {"day": ["2024-03-03", pd.Timestamp("2024-03-04")] * 250})

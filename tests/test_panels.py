@@ -4,21 +4,15 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from conftest import assert_near, fit, half_width
+from conftest import assert_near, fit, half_width, study_of
 from scipy import signal
 
 import dcgl
 from dcgl.data.periods import period_numbers
-from dcgl.data.study import join
-from dcgl.diagnostics import Log, Source
-from dcgl.model.build import build
 
 
 def table_of(columns, clauses="panel id time time", nodes="node y"):
-    log = Log()
-    study = join(build(Source("m.dcg", f'data "t.csv" {clauses}\n{nodes}'), log).graph, pa.table(columns), log)
-    log.stop_if_failed()
-    return study.table
+    return study_of(f'data "t.csv" {clauses}\n{nodes}', pa.table(columns))[0].table
 
 
 def long_columns(units=6, times=(1, 2)):

@@ -173,7 +173,7 @@ def test_violation_is_the_excess_in_the_instrumental_inequality():
         ("node t ~ Bernoulli\nnode y ~ Ordinal([1..40]) <- t\nconfounder t <-> y", "ate(t, y)"),
     ],
 )
-def test_no_program(text, question):
+def test_what_no_linear_program_bounds_gets_none(text, question):
     assert program(text, question) is None
 
 

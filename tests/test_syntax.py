@@ -4,10 +4,9 @@ import math
 from pathlib import Path
 
 import pytest
+from conftest import program_of
 
 import dcgl
-from dcgl.diagnostics import Log, Source
-from dcgl.model.build import build
 from dcgl.model.printer import show
 
 NODES = """
@@ -18,19 +17,12 @@ node y ~ Normal(x + m, 1)
 """
 
 
-def read(text, name="model.dcg"):
-    log = Log()
-    program = build(Source(name, text), log)
-    log.stop_if_failed()
-    return program
-
-
 def parents(text):
-    return {name: node.parents for name, node in read(text).graph.nodes.items()}
+    return {name: node.parents for name, node in program_of(text).graph.nodes.items()}
 
 
 def term(query, definitions=""):
-    return read(f"{NODES}{definitions}\nquery asked = {query}").queries[-1].term
+    return program_of(f"{NODES}{definitions}\nquery asked = {query}").queries[-1].term
 
 
 @pytest.mark.parametrize(
@@ -99,7 +91,7 @@ def test_inputs_are_parentless_with_no_parameter_written_out():
         latent g
         confounder a <-> f
     """
-    assert read(text).graph.inputs == ("a", "b", "c", "d")
+    assert program_of(text).graph.inputs == ("a", "b", "c", "d")
 
 
 @pytest.mark.parametrize(
@@ -199,7 +191,7 @@ def test_a_sweep_in_a_definition_does_not_capture_the_caller_s_variable():
     [("[3, 1]", [3, 1]), ("-1..2", [-1, 0, 1, 2]), ("linspace(0, 0.3, 4)", [0, 0.1, 0.2, 0.3]), ("['a']", ["a"])],
 )
 def test_sweep_values(values, expected):
-    (sweep,) = read(f"query q = v for v in {values}").queries[0].sweeps
+    (sweep,) = program_of(f"query q = v for v in {values}").queries[0].sweeps
     assert [item.value for item in sweep.values.items] == expected
 
 
@@ -208,7 +200,7 @@ def test_imports_are_relative_to_their_file_and_read_once(tmp_path):
     (tmp_path / "parts/base.dcg").write_text("node a\ndef double(v) = 2 * v")
     (tmp_path / "parts/more.dcg").write_text('import "base.dcg"\nnode b <- a')
     text = 'import "parts/more.dcg"\nimport "parts/base.dcg"\nnode c = double(b)'
-    assert list(read(text, str(tmp_path / "m.dcg")).graph.nodes) == ["a", "b", "c"]
+    assert list(program_of(text, str(tmp_path / "m.dcg")).graph.nodes) == ["a", "b", "c"]
 
 
 def chain(length):

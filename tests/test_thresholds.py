@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import ROOT
+from conftest import ROOT, checked, half_width
 
 import dcgl
 
@@ -37,10 +37,6 @@ def rows(rng):
 
 def ask(model, rows, query=JUMP):
     return dcgl.parse(model).fit(rows).query(query)
-
-
-def width(answer):
-    return answer.interval[1] - answer.interval[0]
 
 
 def test_the_senate_gives_the_published_figures(shared):
@@ -102,7 +98,7 @@ def test_a_rule_with_a_condition_is_settled_only_where_that_holds(rows):
     ],
 )
 def test_what_the_design_does_not_settle_is_refused_with_a_hint(model, query, hint):
-    answer = dcgl.parse(f"{model}\nquery q = {query}").check()["q"]
+    answer = checked(model, query)
     assert answer.verdict == "refused"
     assert hint in answer.hint
 
@@ -112,7 +108,7 @@ def test_the_noise_that_a_ratios_parts_share_cancels(rng, rows):
     rows.y += 50 * rows.took - (rows.score >= 60)
     answer = ask(FUZZY, rows, RATIO)
     assert answer.value == pytest.approx(50, abs=0.25)
-    assert width(answer) < 0.7
+    assert half_width(answer) < 0.35
 
 
 @pytest.mark.parametrize("query", [RATIO, f"1 + {RATIO}", f"mean(k * {RATIO} for k in [1, 2])"])
@@ -133,14 +129,14 @@ def test_the_interval_allows_for_the_bias_of_a_line(rng):
 def test_a_covariate_narrows_the_interval_and_leaves_the_level(rows):
     rows.y += 4 * rows.g
     fit = dcgl.parse(sharp(covariate="g")).fit(rows)
-    assert width(fit.query(JUMP)) < width(ask(sharp(), rows)) / 4
+    assert half_width(fit.query(JUMP)) < half_width(ask(sharp(), rows)) / 4
     assert fit.query("E(y | do(offered = 0), score = 60)").value == pytest.approx(3, abs=0.3)
 
 
 def test_copies_of_a_row_in_its_cluster_add_nothing(rng, rows):
     copies = pd.concat([rows[:500].assign(unit=range(500))] * 9)
     clustered = ask(sharp(more='data "t.csv" cluster unit'), copies)
-    assert width(clustered) == pytest.approx(width(ask(sharp(), rows[:500])), rel=0.25)
+    assert half_width(clustered) == pytest.approx(half_width(ask(sharp(), rows[:500])), rel=0.25)
 
 
 def test_survey_weights_and_missing_outcomes_change_who_counts(rng, rows):

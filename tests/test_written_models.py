@@ -180,7 +180,7 @@ def test_a_rare_event_is_not_taken_for_an_impossible_one():
         (LINEAR, "E(y[x = 0] | y = 5)", "abduction"),
     ],
 )
-def test_the_routine(model, query, method):
+def test_an_answer_names_its_method_and_only_enumeration_is_exact(model, query, method):
     answer = fitted(model).query(query)
     assert answer.method == method
     assert (answer.mc_error == 0) == (method == "enumeration")
