@@ -117,6 +117,20 @@ def test_bias_that_both_fits_leave_lowers_the_verdict(rng, monkeypatch):
     assert (answer.verdict, answer.flags) == ("assumed", ("residual-bias",))
 
 
+@pytest.mark.filterwarnings("ignore::dcgl.DcglWarning")
+def test_a_fine_patchwork_of_confounding_is_found_in_subgroups_too(rng, monkeypatch):
+    """Each of 225 blocks has 13 rows, under 3 to a fold, and its own level. The effect is 1, and the bias about 0.5."""
+    monkeypatch.setattr(Nuisances, "_fitted", lambda self, key: key)  # Richer fits would only take time.
+    x, v = rng.random((2, 3000))
+    level = 0.8 * rng.normal(size=(15, 15))[(15 * x).astype(int), (15 * v).astype(int)]
+    t = rng.random(3000) < expit(level)
+    model = "node x, v\nnode t <- x, v\nnode y ~ Normal <- t, x, v"
+    fitted = fit(model, x=x, v=v, t=t * 1, y=t + level + rng.normal(size=3000))
+    assert fitted.query("ate(t, y)").flags == ("residual-bias",)
+    flags = [fitted.query(f"cate(t, y, {k / 5} < x < {(k + 1) / 5})").flags for k in range(5)]
+    assert flags == [("residual-bias",)] * 5
+
+
 def test_richer_fits_remove_a_bias_and_allow_for_as_much_again(rng, monkeypatch):
     sighted, columns = Nuisances.factor, confounded(rng)
     blind(monkeypatch, "y", "t")

@@ -14,7 +14,7 @@ from dcgl.engine.debiasing.execution import Block, StageRun
 from dcgl.engine.debiasing.kernels import bandwidth
 from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.engine.debiasing.one_step import Features, OneStep, StageSums
-from dcgl.engine.debiasing.remainder import is_biased
+from dcgl.engine.debiasing.remainder import is_biased, remainder_p_values
 from dcgl.engine.debiasing.small_levels import small_levels_correction
 from dcgl.engine.debiasing.small_samples import effective_rows, mid_ranks, with_rare_events
 from dcgl.estimation.weighted import group_sums
@@ -265,7 +265,8 @@ class Summand:
         dataset, population = self.nuisances.dataset, one_step.stages[0].mass[0] / one_step.masses[0][0, :, None]
         checks = {UNSUPPORTED: torch.zeros_like(error, dtype=torch.bool)}
         traits: dict[Trait, Tensor] = {trait: torch.zeros_like(error, dtype=torch.bool) for trait in get_args(Trait)}
-        for stage, sums, leverage in zip(self.influence.stages, one_step.stages, one_step.leverages, strict=True):
+        for run, sums, leverage in zip(self._runs, one_step.stages, one_step.leverages, strict=True):
+            stage = run.stage
             shares = sums.mass[0] / one_step.masses[0][0, :, None]
             covered = shares.sum(-1)
             spread = ((shares - covered[:, None] * population) ** 2 / dataset.count).sum(-1).sqrt()
@@ -292,9 +293,8 @@ class Summand:
                 kinds = sums.totals[:, 0], sums.residuals[:-1]
                 residuals = torch.stack([OneStep.centred(kind, gradient[:, 0], one_step.means[:, 0]) for kind in kinds])
                 excess = shares / covered[:, None] - population
-                checks["remainder", stage.nodes[-1]] = is_biased(
-                    stage, self.nuisances, excess, residuals, sums.residuals[-1], error, self.sweep_size
-                )
+                p_values = remainder_p_values(stage, self.nuisances, excess, residuals, sums.residuals[-1], error)
+                checks["remainder", stage.nodes[-1]] = is_biased(run, p_values, error, self.sweep_size)
         traits["local"] = self._any_smoothed(self._is_smoothed)
         return checks, traits
 

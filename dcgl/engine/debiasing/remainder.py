@@ -2,18 +2,21 @@
 
 If both fits miss the same pattern in the covariates, a row's excess weight goes with the residuals of the rows near
 it. Their mean product estimates the second-order remainder (Liu, Mukherjee and Robins 2020), here with nearest
-neighbours and rows of equal value in place of a basis. Neighbours come from the row's own fold, so that neither fit has
-seen either row. Rows of equal value come from any fold, since there may be very few. The imputations of
-one row are no evidence for each other.
+neighbours and rows of equal value in place of a basis. They come from any fold, or they would be too sparse to show
+a fine pattern: their noise is independent of the weights all the same. The imputations of one row are no evidence for
+each other.
 """
 
-from statistics import NormalDist
+from dataclasses import replace
+from math import ceil
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dcgl.engine.debiasing.execution import Block, StageRun
 from dcgl.engine.debiasing.nuisances import Nuisances
+from dcgl.engine.debiasing.one_step import StageSums
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.neighbours import MAX_PAIRED, NEIGHBOURS, nearest_neighbours
 from dcgl.estimation.weighted import group_sums
@@ -23,31 +26,47 @@ from dcgl.stats.cells import cells_of
 
 FEW_COVARIATES = 6
 MAX_IN_TREE = 2**15
-"""How many rows of a fold are searched, if the covariates are few. With more, a k-d tree is no faster than trying
+"""How many rows are searched together, if the covariates are few. With more, a k-d tree is no faster than trying
 every pair, and `MAX_PAIRED` rows are. It bounds the time, and was set by judgement."""
-LEVEL, LEVEL_AFTER_REFIT = 0.0005, 0.05
-"""The chance of a false alarm, which is shared among the estimates (Bonferroni). The second is for the richer fits that
-are made once a bias has been found, since it is then for them to show that it is gone."""
+MAX_POOLS = 5
+LEVEL, LEVEL_IF_KNOWN = 0.0005, 0.05
+"""The chance of a false alarm, which is shared among the estimates (Bonferroni). The second serves once a bias has been
+found: it is then for the richer fits, or for a subgroup, to show that they are free of it."""
 LEAST_GROUPS = 13
 """With fewer groups, no sum can be far enough from 0 beside the root of its squares."""
 MATERIAL = 0.25
 """The least bias that matters, in the answer's standard errors. Neighbours show only a part of it."""
 
 
-def is_biased(
-    stage: Stage, nuisances: Nuisances, excess: Tensor, residuals: Tensor, weights: Tensor, error: Tensor, tests: int
+def is_biased(run: StageRun, p_values: Tensor, error: Tensor, tests: int) -> Tensor:
+    """[points]: whether a stage's `remainder_p_values` show a bias. So many `tests` share the chance of a false alarm.
+
+    A subgroup has too few rows to meet the strict level. So a bias that they only suggest counts, if the whole
+    population shows one in the same fits.
+    """
+    is_suspected, stage = p_values < LEVEL_IF_KNOWN, run.stage
+    if run.nuisances.high_capacity:
+        return is_suspected
+    is_found, baseline = p_values < LEVEL / tests, stage.baseline
+    is_subgroup = (baseline.weights or baseline.equalities) and len(baseline.steps) == len(stage.observed.steps)
+    if is_subgroup and (is_suspected & ~is_found).any():
+        is_found |= is_suspected & (_p_values_without_evidence(run, error) < LEVEL / tests)
+    return is_found
+
+
+def remainder_p_values(
+    stage: Stage, nuisances: Nuisances, excess: Tensor, residuals: Tensor, weights: Tensor, error: Tensor
 ) -> Tensor:
-    """[points]: whether the remainder is both significant and material beside the standard `error`.
+    """[points]: the p-value of the remainder, or 1 if it is not material beside the standard `error`.
 
     `excess` is the stage's representer less the population's own weight, both adding up to 1, as [points, records].
-    `residuals` are [kinds, points, records], and already times their `weights`. A bias in any kind counts. The
-    chance of a false alarm is shared among so many `tests`, one at each point of a sweep.
+    `residuals` are [kinds, points, records], and already times their `weights`. A bias in any kind counts.
     """
-    is_found = torch.zeros_like(error, dtype=torch.bool)
+    least = torch.ones_like(error)
     treatments = {treatment.node for treatment in stage.treatments}
     covariates = tuple(name for name in stage.history if name not in treatments)
     if not (stage.treatments and covariates):
-        return is_found
+        return least
     dataset = nuisances.dataset
     # What the rows of a stratum share is taken out by `small_levels`.
     strata = nuisances.strata(stage)
@@ -58,11 +77,25 @@ def is_biased(
     if len(dataset) >= 0.9 * float(dataset.count.sum()):
         rows, neighbours = nuisances.once(("neighbours", covariates), lambda: _neighbours(covariates, nuisances))
         estimates.append(_among_neighbours(rows, neighbours, dataset, excess, residuals, weights))
-    level = LEVEL_AFTER_REFIT if nuisances.high_capacity else LEVEL / tests
-    critical = -NormalDist().inv_cdf(level / 2 / max(1, len(estimates) * len(residuals)))
     for bias, variance in estimates:
-        is_found |= ((bias.abs() > critical * variance.sqrt()) & (bias.abs() > MATERIAL * error)).any(0)
-    return is_found
+        p_values = 2 * torch.special.ndtr(-bias.abs() / variance.sqrt()) * len(estimates) * len(residuals)
+        least = least.fmin(torch.where(bias.abs() > MATERIAL * error, p_values, 1).amin(0))
+    return least
+
+
+def _p_values_without_evidence(run: StageRun, error: Tensor) -> Tensor:
+    """The `remainder_p_values` of the expression's mean in the whole population."""
+
+    def without_evidence(block: Block) -> Block:
+        (observed, weights), (expected, _) = block.copies
+        one = weights.new_ones(1, 1, 1, 1)
+        return replace(block, baseline=one, copies=[(observed, one), (expected, -one)], horizons=None)
+
+    weight, blocks = run.nuisances.dataset.weight, replace(run, widths=run.widths[:1]).blocks()
+    sums = StageSums.of(map(without_evidence, blocks), lambda values: [values], (1, run.points), weight)
+    excess = sums.mass[0] / sums.mass[0].sum(-1, keepdim=True) - weight / weight.sum()
+    residuals = torch.stack([sums.totals[1, 0], sums.residuals[1]])
+    return remainder_p_values(run.stage, run.nuisances, excess, residuals, sums.residuals[-1], error)
 
 
 def _among_neighbours(
@@ -125,12 +158,13 @@ def _ties(names: tuple[str, ...], dataset: Dataset) -> list[Tensor]:
 
 
 def _neighbours(names: tuple[str, ...], nuisances: Nuisances) -> tuple[Tensor, Tensor]:
-    """Some records, and the nearest others of each one's fold, as [records, neighbours]."""
+    """Some records, and each one's nearest others, as [records, neighbours]. A long table is searched in pools."""
     dataset, rng = nuisances.dataset, generator(nuisances.dataset.seed, "neighbours")
     most = MAX_PAIRED if len(names) > FEW_COVARIATES else MAX_IN_TREE
     searched, neighbours = [dataset.fold[:0]], [dataset.fold.new_zeros(0, NEIGHBOURS)]
-    for fold in (fold for fold in nuisances.folds if len(fold) > NEIGHBOURS):
-        rows = fold[permutation(len(fold), rng, fold.device)[:most]]
+    records = torch.cat(nuisances.folds)
+    records = records[permutation(len(records), rng, records.device)[: MAX_POOLS * most]]
+    for rows in records.tensor_split(ceil(len(records) / most)) if len(records) > NEIGHBOURS else ():
         domains = nuisances.store.study.domains
         points = torch.stack([_coordinate(dataset.values[name][rows], domains[name].nominal) for name in names], 1)
         points += 1e-4 * normal(points.shape, rng, points)  # Ties must not be broken by the records' order.
