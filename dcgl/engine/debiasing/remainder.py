@@ -74,8 +74,8 @@ def remainder_p_values(
     partitions = nuisances.once(("ties", unbalanced), lambda: _ties(unbalanced, dataset))
     estimates = [_among_ties(groups, dataset, excess, residuals, weights) for groups in partitions]
     # Rows that were merged because they are equal would be each other's nearest neighbours.
-    if len(dataset) >= 0.9 * float(dataset.count.sum()):
-        rows, neighbours = nuisances.once(("neighbours", covariates), lambda: _neighbours(covariates, nuisances))
+    if unbalanced and len(dataset) >= 0.9 * float(dataset.count.sum()):
+        rows, neighbours = nuisances.once(("neighbours", unbalanced), lambda: _neighbours(unbalanced, nuisances))
         estimates.append(_among_neighbours(rows, neighbours, dataset, excess, residuals, weights))
     for bias, variance in estimates:
         p_values = 2 * torch.special.ndtr(-bias.abs() / variance.sqrt()) * len(estimates) * len(residuals)
