@@ -27,6 +27,7 @@ from dcgl.planner.designs.censoring import EXTRAPOLATION
 from dcgl.planner.estimand import Estimand
 from dcgl.planner.orientations import CHOSEN
 from dcgl.planner.plan import FactorKey
+from dcgl.planner.policies import gain_query, validated_policies
 from dcgl.planner.resolver import resolve
 from dcgl.planner.spanning import spanning
 from dcgl.report.answer import Answer, Answers
@@ -147,6 +148,7 @@ class Fit:
         for index, summary in enumerate(report.policies):
             with log.catching():
                 report.policies[index] = self._policy(summary)
+                log.add(*self._overlap_warnings(summary))
         for outcome in self._outcomes():
             log.add(*outcome.diagnostics)
             if isinstance(outcome, Answer):
@@ -277,6 +279,16 @@ class Fit:
         learned = learn_policy(summary.name, self.store)
         return replace(summary, rule=learned.text, shares=learned.shares)
 
+    def _overlap_warnings(self, policy: PolicySummary) -> list[Diagnostic]:
+        """Whether the rule gives rows a level that rows like them hardly get, unless a query of its effects says so."""
+        graph, queries = self.checked.planner.study.graph, self.checked.program.every_query
+        is_valued = any(policy.name in validated_policies(query.term, graph) for query in queries)
+        if is_valued or policy.verdict == "refused" or not self.store.has_rows:
+            return []
+        query = gain_query(policy.name, graph)
+        gain = self._answer(query, resolve(query, self.checked.planner, Log()))
+        return [warning for warning in gain.diagnostics if warning.code == "poor-overlap"]
+
     def _prepare(self) -> None:
         """Fit what the model's own queries need. A query that fails here fails again, aloud, when it is answered."""
         from dcgl.store.saving import prepare
@@ -326,7 +338,7 @@ class Fit:
         elif self.store.has_rows:
             answer = self._execute(query, estimand, synthetic)
         else:
-            answer = answer_without_rows(query, partial(self._execute, query, estimand, synthetic), synthetic)
+            answer = answer_without_rows(query, estimand, partial(self._execute, query, estimand, synthetic), synthetic)
         study = self.checked.planner.study
         return replace(answer, caption=caption_of(query, study if self.store.has_rows else replace(study, table=None)))
 

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 import torch
+from conftest import ROOT
 from safetensors import safe_open
 from scipy.stats import norm
 
@@ -273,3 +274,14 @@ def test_a_fit_that_holds_a_class_outside_the_schema_is_neither_saved_nor_cached
     result = cli("fit", "m.dcg", "-o", "new.fit")
     assert (result.exit_code, "it holds a Mine" in result.stderr, Path("new.fit").exists()) == (1, True, False)
     assert (cli("run", "m.dcg", "-q", "E(y)").exit_code, list(cache.glob("*.fit"))) == (0, [])
+
+
+@pytest.mark.parametrize(("example", "table"), [("counties", "counties.csv"), ("scholarship", "scholarship.csv")])
+def test_without_its_data_a_design_assumes_only_what_it_did_with_them(cli, example, table):
+    for name in (f"{example}.dcg", table):
+        shutil.copy(ROOT / "examples" / name, name)
+    fresh = cli("run", f"{example}.dcg", "--json").json["queries"]
+    cli("fit", f"{example}.dcg", "-o", "m.fit")
+    Path(table).unlink()
+    saved = cli("run", f"{example}.dcg", "--fit", "m.fit", "--json").json["queries"]
+    assert [query["assumptions"] for query in saved] == [query["assumptions"] for query in fresh]

@@ -159,6 +159,26 @@ def test_a_tree_of_depth_2_is_as_good_as_the_best_by_enumeration(share):
     assert tree.used <= (share or 1) * len(x)
 
 
+@pytest.mark.parametrize(("rows", "share"), [(1000, 0.01), (20_000, 0.002)])
+def test_a_tree_spends_a_small_budget_on_the_rows_that_gain_most(rng, rows, share):
+    x = rng.normal(size=rows)
+    table = pd.DataFrame({"x": x, "w": rng.integers(2, size=rows), "t": rng.integers(2, size=rows)})
+    model = f"{GRAPH}set conditioner = linear\npolicy offer = best(t, y) <- x with depth = 2, share = {share}"
+    policy = dcgl.parse(model).fit(table.assign(y=table.t * x**3 + rng.normal(size=rows))).policies["offer"]
+    assert 0.7 * share <= policy.shares[1] <= share
+    given = dcgl.parse(f"node x\nnode offer = {policy.rule}").fit(table).query("E(x | offer = 1)").value
+    assert given == pytest.approx(np.sort(x)[-round(share * rows) :].mean(), rel=0.1)
+
+
+def test_a_rule_that_gives_a_level_to_rows_that_never_get_it_is_warned_of_with_no_query(rng):
+    table = confounded(rng, 600)
+    model = "node x, w\nnode t <- x, w\nnode y <- t, x, w\npolicy offer = best(t, y) <- x with depth = 1"
+    untried = table.assign(t=table.t * (table.x < 0.5))
+    untried["y"] = untried.t * (2 + table.x) + rng.normal(size=600)
+    for rows, codes in ((table, []), (untried, ["poor-overlap"])):
+        assert [warning.code for warning in dcgl.parse(model).fit(rows).report().diagnostics] == codes
+
+
 def test_a_budget_parts_no_ties_and_treats_nobody_at_a_loss():
     gains, weight = torch.tensor([3.0, 2, 2, 1, -1]).double(), torch.tensor([1.0, 1, 1, 5, 2]).double()
     assert [budget_threshold(gains, weight, share) for share in (0.05, 0.2, 0.3, 0.9)] == [np.inf, 2.5, 1.5, 0]

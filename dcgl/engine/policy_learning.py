@@ -116,21 +116,20 @@ class PolicyLearner:
 
     def _trees(self, weights: list[Tensor], depth: int) -> list[_Fitted]:
         dataset, domains, names = self._dataset, self.store.study.domains, self.node.parents
+        span, share = self.node.span, self.policy.share
         nodes = [
-            BinnedNode.of(t.Var(name, span=self.node.span), dataset.values[name].cpu().numpy(), domains[name])
+            BinnedNode.of(t.Var(name, span=span), dataset.values[name].cpu().numpy(), domains[name], share)
             for name in names
         ]
         smoothed = (self._targets @ self._loadings).cpu().numpy()
         fitted: list[_Fitted] = []
         for weight in weights:
             self._progress("", len(fitted) / len(weights))
-            tree = policy_tree(nodes, weight.cpu().numpy(), smoothed, depth, self.policy.share)
+            tree = policy_tree(nodes, weight.cpu().numpy(), smoothed, depth, share)
             gains = np.empty_like(smoothed)
             for leaf, rows in tree.leaves(np.arange(len(dataset))):
                 gains[rows] = leaf.totals[1:] / leaf.totals[0]
-            fitted.append(
-                (TreeRule(names, tree.formula(self._actions.levels, self.node.span)), weight.new_tensor(gains))
-            )
+            fitted.append((TreeRule(names, tree.formula(self._actions.levels, span)), weight.new_tensor(gains)))
         return fitted
 
     def _flexible(self, weights: list[Tensor]) -> list[_Fitted]:

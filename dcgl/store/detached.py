@@ -19,7 +19,7 @@ from dcgl.model.build import Program
 from dcgl.model.graph import Query
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator
-from dcgl.planner.designs.feedback import GFormula
+from dcgl.planner.estimand import Estimand
 from dcgl.planner.planner import Planner
 from dcgl.planner.sweeps import Points
 from dcgl.report.answer import Answer
@@ -49,8 +49,8 @@ def stand_in(program: Program, table: TableSummary, variants: Variants, path: Pa
     return outline.study(graph, str(path), drawn)
 
 
-def answer_without_rows(query: Query, answer: Callable[[], Answer], synthetic: bool) -> Answer:
-    """What `answer` gives on the stand-in, with the assumption that this takes; or an error at the query."""
+def answer_without_rows(query: Query, estimand: Estimand, answer: Callable[[], Answer], synthetic: bool) -> Answer:
+    """What `answer` gives, with the assumption that it takes if it reads the stand-in; or an error at the query."""
     for part in query.parts:
         if isinstance(part, t.RowsOf) and not part.path:
             hint = 'pass --data, or name a file: rows("table.csv")'
@@ -64,7 +64,9 @@ def answer_without_rows(query: Query, answer: Callable[[], Answer], synthetic: b
             replace(fault, span=query.span) if fault.code == "no-data" else fault for fault in failure.diagnostics
         )
         raise DcglError(*faults) from None
-    if synthetic or result.verdict in ("specified", "refused") or result.method == GFormula.method:
+    parts = (part for term in estimand.terms for part in t.walk(term))
+    reads_stand_in = any(isinstance(part, t.Measure | t.Attribution) for part in parts)
+    if synthetic or result.verdict in ("specified", "refused") or not reads_stand_in:
         return result
     return replace(result, assumptions=(*result.assumptions, ASSUMPTION))
 

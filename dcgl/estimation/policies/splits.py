@@ -15,6 +15,8 @@ from dcgl.model.printer import roundest, show_level
 MAX_BINS = 255
 MAX_SORTED = 2**14
 """The quantiles that bound the bins are taken from about so many rows."""
+TAIL_CUTS = 12
+"""Under a budget, so many more cuts lie in each tail, evenly spaced up to the budget's share of the rows."""
 ALL_SUBSETS_UP_TO = 6
 """With more names than this, they are put in order of their rewards and cut, as in CART (Breiman et al. 1984)."""
 
@@ -30,8 +32,8 @@ class BinnedNode:
     """Otherwise, the least value of each bin after the first."""
 
     @classmethod
-    def of(cls, variable: t.Var, values: Floats, domain: Domain) -> "BinnedNode":
-        """A missing value gets any bin."""
+    def of(cls, variable: t.Var, values: Floats, domain: Domain, share: float | None = None) -> "BinnedNode":
+        """`share` is the policy's budget. A missing value gets any bin."""
         if not domain.date and (domain.nominal or (domain.closed and len(domain.levels) == 2)):
             codes = np.array([*map(encode, domain.levels)])
             order = codes.argsort()
@@ -40,7 +42,7 @@ class BinnedNode:
             )
         present = values[~np.isnan(values)]
         has_few = 0 < len(domain.levels) <= MAX_BINS
-        edges = np.sort(domain.levels) if has_few else _quantiles(present)
+        edges = np.sort(domain.levels) if has_few else _quantiles(present, share)
         lows = np.maximum(edges[:-1], edges[1:] - 1) if has_few else edges[:-1]  # A whole level is its own cut.
         cuts = [float(show_level(cut)) for cut in map(roundest, lows.tolist(), edges[1:].tolist())]  # As printed.
         if domain.date:
@@ -85,6 +87,11 @@ class BinnedNode:
         return t.Op(name, (self.variable, *(t.Const(level, span=span) for level in levels)), span=span)
 
 
-def _quantiles(values: Floats) -> Floats:
+def _quantiles(values: Floats, share: float | None) -> Floats:
+    """Evenly spaced ones, and finer ones in the tails if those are too coarse to spend a small budget."""
     some = np.sort(values[:: 1 + len(values) // MAX_SORTED])
-    return np.unique(some[np.linspace(0, len(some) - 1, MAX_BINS).astype(int)])
+    edges = some[np.linspace(0, len(some) - 1, MAX_BINS).astype(int)]
+    if share and share * MAX_BINS < TAIL_CUTS:
+        counts = np.linspace(0, share * len(values), TAIL_CUTS + 1).astype(int)[1:]
+        edges = np.concatenate([edges, np.sort(values)[[*counts, *-counts, *(counts - 1), *(-counts - 1)]]])
+    return np.unique(edges)

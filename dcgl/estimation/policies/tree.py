@@ -103,9 +103,10 @@ def policy_tree(nodes: list[BinnedNode], weight: Floats, rewards: Floats, depth:
     weighted = weight[:, None] * rewards
     variance = (weight[rows] @ (rewards[rows] - weighted.sum(0) / weight.sum()) ** 2).mean()
     total = weight.sum()
-    # A small budget leaves few rows for chance to act on.
-    error = sqrt(variance * min(1, 2 * (1 if share is None else share)))
-    least = min(max(MIN_LEAF_ROWS, MIN_LEAF_SHARE * total), total / 5)
+    affordable = 1 if share is None else share
+    # A small budget leaves few rows for chance to act on, and must still pay for a leaf.
+    error = sqrt(variance * min(1, 2 * affordable))
+    least = min(max(MIN_LEAF_ROWS, MIN_LEAF_SHARE * total), total / 5, affordable * total / 2 or inf)
     search = TreeSearch(nodes, np.vstack([weight, weighted.T]), error + 1e-9 * np.abs(weighted).sum(), least)
     return search.grow(rows, depth, inf if share is None else share * total * (1 + 1e-12))
 
