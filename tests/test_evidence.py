@@ -21,7 +21,7 @@ from dcgl.engine.intervals import p_values
 from dcgl.planner.results import Results
 from dcgl.report.answer import Answers
 from dcgl.report.evidence import Balance
-from dcgl.report.evidence_tables import shown_balance
+from dcgl.report.evidence_tables import balance_table, shown_balance
 
 # Charig's kidney stones, with rows for `where` to drop.
 STONES = pd.DataFrame(
@@ -93,16 +93,14 @@ def test_the_bias_bound_has_each_estimands_own_representer(stones):
     evidence, rows = stones
     t, e, residuals = rows.t, rows.e, rows.y - rows.g
     ate = t / e - (1 - t) / (1 - e)
-    means = [(weights * rows.y).mean() for weights in (t / e, (1 - t) / (1 - e))]
     representers = {
         "ate": ate,
         "att": (t - (1 - t) * e / (1 - e)) / t.mean(),
         "large": ate * rows.x / rows.x.mean(),
-        "ratio": t / e / means[0] - (1 - t) / (1 - e) / means[1],
+        "ratio": ate,
     }
     for name, alpha in representers.items():
         result, effect = evidence[name].comparisons[0].sensitivity, (alpha * rows.y).mean()
-        effect = np.log(means[0] / means[1]) if name == "ratio" else effect
         scale = np.sqrt((residuals[alpha != 0] ** 2).mean() * (alpha**2).mean())
         assert scale * result.robustness / np.sqrt(1 - result.robustness) == pytest.approx(effect, rel=0.03), name
     # Without x, the propensity is 1/2.
@@ -111,6 +109,21 @@ def test_the_bias_bound_has_each_estimands_own_representer(stones):
     assert benchmark.outcome_share == pytest.approx(
         1 - residuals.var() / (rows.y - rows.groupby("t").y.transform("mean")).var(), abs=0.005
     )
+
+
+def test_what_erases_a_difference_erases_it_on_every_scale():
+    """Half of each stratum is treated, so E[α²] = 4; and the risks are 0.5 and 0.05."""
+    cells = [(x, t, y) for x in (0, 1) for t, cases in ((1, 100), (0, 10)) for y in np.arange(200) < cases]
+    scales = [
+        *("ate(t, y)", "risk_ratio(t, y)", "risk_ratio(t, y, 0, 1)", "odds_ratio(t, y)"),
+        *("100 * (risk_ratio(t, y) - 1)", "log(risk_ratio(t, y))", "ate(t, y) / E(y)"),
+    ]
+    model = GRAPH + "".join(f"query q{number} = {query}\n" for number, query in enumerate(scales))
+    evidence = dcgl.parse(model).fit(pd.DataFrame(cells, columns=["x", "t", "y"]).astype(int)).evidence()
+    scale = np.sqrt(4 * (0.5 * 0.5 + 0.05 * 0.95) / 2)
+    for query, entry in zip(scales, evidence.values(), strict=True):
+        share = entry.comparisons[0].sensitivity.robustness
+        assert scale * share / np.sqrt(1 - share) == pytest.approx(0.45, rel=0.02), query
 
 
 def test_a_hidden_twin_of_a_covariate_is_bounded_by_it():
@@ -185,6 +198,30 @@ def test_methods_say_what_was_done(rng):
         assert words in debiased
     assert "plug-in" in linear and "linear conditioner" in linear
     assert not re.search("doubly|folds|stacked|inverse probability", linear)
+
+
+def test_methods_name_the_weights_of_each_estimand_and_a_dates_balance_is_in_dates(rng):
+    x, noise, error = rng.normal(size=(3, 300))
+    t = (rng.random(300) < expit(x)) * 1
+    day = pd.Timestamp("2024-03-01") + pd.to_timedelta(rng.integers(20, size=300) * 60, "D")
+    table = pd.DataFrame({"x": x, "day": day, "t": t, "m": t + error, "y": x + t + error + noise})
+    said = {
+        "ate(t, y)": "by the inverse probability of their value of t.",
+        "att(t, y)": "by the probability of the t of the population asked about, over the probability of their own.",
+        "shift(m, y, 0.2)": "by the ratio of the density of their m after the change to that before it.",
+        "nie(t, m, y)": "the ratio of the likelihood of their m under the query to that in the data",
+        "E(y[t = 1] - y[t = 0] | y > 0)": "rests on the causal graph and on the assumptions below",
+        "E(y[t = offer] - y)": "widened by a jackknife over the folds' rules",
+    }
+    model = "node x, day\nnode t <- x, day\nnode m <- t\nnode y <- t, m, x, day\n"
+    model += "policy offer = best(t, y) <- x with depth = 1\n"
+    model += "".join(f"query q{number} = {query}\n" for number, query in enumerate(said))
+    with warnings.catch_warnings(action="ignore"):
+        evidence = dcgl.parse(model).fit(table).evidence()
+    for words, entry in zip(said.values(), evidence.values(), strict=True):
+        assert words in entry.methods
+    means = " / ".join(f"{day[t == arm].mean():%Y-%m-%d}" for arm in (1, 0))
+    assert ("day", means) in [(line[0], line[3]) for line in balance_table(evidence["q0"].comparisons[0]).lines]
 
 
 def test_a_cached_report_has_the_evidence_and_a_fit_without_data_says_it_has_none(cli, trainings):

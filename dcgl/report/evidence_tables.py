@@ -1,5 +1,6 @@
 """The evidence for an answer in words and tables of text, for a terminal or a page."""
 
+from dcgl.model.dates import Date
 from dcgl.planner.results import Result
 from dcgl.report.evidence import Balance, Comparison, QueryEvidence, Sensitivity
 from dcgl.report.tables import TextTable, numbers_of, show_interval
@@ -59,7 +60,7 @@ def balance_table(comparison: Comparison) -> TextTable:
         [
             row.covariate,
             *(f"{round(difference, 2) + 0.0:.2f}" for difference in (row.before, row.after)),
-            *(" / ".join(map(show_number, means)) for means in (row.means_before, row.means_after)),
+            *(" / ".join(map(_mean, means)) for means in (row.means_before, row.means_after)),
         ]
         for row in shown
     ]
@@ -110,6 +111,11 @@ def benchmarks_table(result: Sensitivity) -> TextTable:
 
 def show_number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _mean(mean: float) -> str:
+    """A date is shown to the day, and a time with no date to the second."""
+    return str(mean).partition(" ")[0] if isinstance(mean, Date) else show_number(mean)
 
 
 def _share(share: float) -> str:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dcgl.diagnose.evidence.arms import WeightedRows, covariates_of, treatments_of
 from dcgl.estimation.weighted import commonest
+from dcgl.model.dates import Date
 from dcgl.report.evidence import Balance
 
 MAX_LEVELS = 12
@@ -29,7 +30,12 @@ def balance(arms: Sequence[WeightedRows]) -> tuple[Balance, ...]:
     before, after = differences.gather(0, differences.abs().argmax(0, keepdim=True))[0].tolist()
     means_before = (torch.stack([arm.unadjusted_shares for arm in arms]) @ values).T.tolist()
     means_after = (torch.stack([arm.shares for arm in arms]) @ values).T.tolist()
-    return tuple(map(Balance, columns, before, after, map(tuple, means_before), map(tuple, means_after)))
+    dates = {name for name in covariates_of(arms) if arms[0].domain(name).date}
+    means = (
+        [tuple(map(Date if name in dates else float, of_arms)) for name, of_arms in zip(columns, table, strict=True)]
+        for table in (means_before, means_after)
+    )
+    return tuple(map(Balance, columns, before, after, *means))
 
 
 def _columns(arms: Sequence[WeightedRows]) -> Iterator[tuple[str, Tensor]]:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import ceil, isfinite
+from itertools import product
+from math import ceil, isclose, isfinite
 
 import torch
 from torch import Tensor
@@ -58,9 +59,25 @@ class Estimators:
             yield self._estimate(WEIGHTING, self._by_measure(_weighted_mean))
         yield self._estimate(DEBIASED, self._debiased)
 
-    def slopes(self) -> dict[t.Measure, float]:
-        """The term's derivative with respect to each measure, at the debiased estimates."""
+    def slopes(self, null: float) -> dict[t.Measure, float]:
+        """The linear contrast of the measures that equals the term less `null`, at the estimates and under no effect.
+
+        A ratio is 1 just where the difference is 0, so its coefficients are in the difference's proportions, and the
+        same bias erases both. With no such contrast, these are the term's derivatives at the estimates.
+        """
         values = {measure: estimate[:1] for measure, estimate in self._debiased.items()}
+        others = [torch.zeros_like(next(iter(values.values()))), *values.values()]
+        for moved, other in product(values, others):
+            erased = values | {moved: other}
+            if isclose(float(self._combined(erased)), null):
+                slopes = self._derivatives(erased)
+                if change := slopes[moved] * float(values[moved] - other):
+                    secant = (float(self._combined(values)) - null) / change
+                    if isfinite(secant):
+                        return {measure: slope * secant for measure, slope in slopes.items()}
+        return self._derivatives(values)
+
+    def _derivatives(self, values: dict[t.Measure, Tensor]) -> dict[t.Measure, float]:
         slopes = {}
         for measure, value in values.items():
             step = STEP * (float(value.abs()) or 1.0)

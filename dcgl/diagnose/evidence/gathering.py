@@ -166,7 +166,7 @@ class AnswerComparisons:
             estimators = Estimators(self.estimand.term, summands, at, self.store, self.answer.level)
             all_four = (self._as_answered(estimate, result) for estimate in estimators.side_by_side())
             estimates = tuple(estimate for estimate in all_four if isfinite(estimate.value))
-            if self._null is not None and (bound := BiasBound.of(summands, estimators.slopes())):
+            if self._null is not None and (bound := BiasBound.of(summands, estimators.slopes(self._null))):
                 sensitivity = self._sensitivity(bound, arms, result)
         shown = described(arms), balance(arms), estimates, sensitivity
         return Comparison(result.at, result.value, result.interval, result.p_value, *shown)

@@ -19,6 +19,7 @@ from dcgl.planner.designs.feedback import GFormula
 from dcgl.planner.designs.limits import Limit
 from dcgl.planner.estimand import Estimand, Slope
 from dcgl.planner.influence.derivation import LOCAL, ONE_STEP, PLUG_IN, SAMPLE
+from dcgl.planner.influence.plans import Stage
 from dcgl.planner.plan import FactorKey
 from dcgl.planner.policies import policy_steps, validated_policies
 from dcgl.planner.resolver import measures, rows_in
@@ -131,7 +132,8 @@ class Methods:
         elif reason.startswith("adjust for ") and ";" not in reason:
             yield f"Given the causal graph, it is identified by adjusting for {reason.removeprefix('adjust for ')}"
         else:
-            yield f"Identification rests on the causal graph: {reason}"
+            more = " and on the assumptions below" if self.estimand.judgement.assumptions else ""
+            yield f"Identification rests on the causal graph{more}: {reason}"
         for group, members in self.store.study.graph.groups.items():
             if f"{show_name(group)} ({len(members):,} nodes)" in reason:
                 yield f"The group {show_name(group)} holds {_names(self.store.study.graph.ordered(members))}"
@@ -162,8 +164,8 @@ class Methods:
         yield from self._learners()
         if self._weights:
             yield (
-                f"Rows were weighted by the inverse probability of {' and of '.join(self._weights)}. Any extreme "
-                "weights were truncated (Gruber et al. 2022), and all were scaled to add up to 1 in each arm"
+                f"Rows were weighted by {', and by '.join(self._weights)}. Any extreme weights were truncated "
+                "(Gruber et al. 2022), and all were scaled to add up to 1 in each arm"
             )
 
     def _learners(self) -> Iterator[str]:
@@ -207,6 +209,8 @@ class Methods:
             how += ", and is widened to hold the Anderson-Rubin confidence set"
         elif any(assumption.startswith("like noise") for assumption in self.answer.assumptions):
             how += ", with the noise of the few treated units drawn from placebos among the untreated"
+        elif self._is_debiased and validated_policies(self.query.term, self.store.study.graph):
+            how += ", and is widened by a jackknife over the folds' rules, since each fold helps to choose the others'"
         yield f"The {level} interval {how}"
         if any(p_value is not None for p_value in results.column("p_value")):
             yield "The p-value is two-sided, and is derived from the interval"
@@ -246,15 +250,30 @@ class Methods:
         """What the rows of a one-step estimator are weighted by."""
         if not self._is_debiased:
             return []
-        planner, dataset = self.store.planner_for(()), self.store.dataset
-        summands = [summand for case in self._cases for summand in planner.influences(*case, self.store.options)]
-        events = []
-        for stage in (stage for summand in summands for stage in summand.stages):
-            events += [f"their value of {show_name(treatment.node)}" for treatment in stage.treatments]
-            missing = self.store.study.missing_cells.keys() - {*dataset.imputed, *self.store.imputation_graph.weighted}
-            events += [f"{show_name(name)} being recorded" for name in stage.nodes if name in missing]
-            events += [f"{show_name(key.target)} not yet being censored" for key in stage.followed]
-        return list(dict.fromkeys(events))
+        store, weights = self.store, []
+        missing = store.study.missing_cells.keys() - {*store.dataset.imputed, *store.imputation_graph.weighted}
+        for measure, rows in self._cases:
+            summands = store.planner_for(()).influences(measure, rows, store.options)
+            given = {name for event in measure.evidence for name in t.names_in(event, ())}
+            for stage in (stage for summand in summands for stage in summand.stages):
+                weights += [self._treatment_weight(treatment.node, stage, given) for treatment in stage.treatments]
+                weights += [
+                    f"the ratio of the likelihood of their {show_name(key.target)} under the query to that in the data"
+                    for key in stage.ratios
+                ]
+                events = [f"{show_name(name)} being recorded" for name in stage.nodes if name in missing]
+                events += [f"{show_name(key.target)} not yet being censored" for key in stage.followed]
+                weights += [f"the inverse probability of {event}" for event in events]
+        return list(dict.fromkeys(weights))
+
+    def _treatment_weight(self, node: str, stage: Stage, given: Collection[str]) -> str:
+        name = show_name(node)
+        chance = "probability" if self.store.study.domains[node].levels else "density"
+        if node in given:
+            return f"the probability of the {name} of the population asked about, over the {chance} of their own"
+        if stage.binned and stage.binned.target == node:
+            return f"the ratio of the {chance} of their {name} after the change to that before it"
+        return f"the inverse {chance} of their value of {name}"
 
 
 def _spelt_out(assumption: str) -> str:

@@ -36,14 +36,15 @@ class BiasBound:
     """The parts of the bound. Tensors are [records]."""
 
     arms: Mapping[WeightedRows, float]
-    """Each with the derivative of the estimand with respect to its mean outcome."""
+    """Each with the coefficient of its mean outcome in the contrast."""
     outcomes: Tensor
     residuals: Tensor
 
     @classmethod
     def of(cls, summands: Sequence[WeightedRows], slopes: Mapping[t.Measure, float]) -> "BiasBound | None":
-        """None unless one regression of one outcome corrects them all. For a ratio, the representer is that of its
-        first-order expansion."""
+        """None unless one regression of one outcome corrects them all. `slopes` are the measures' coefficients in
+        the contrast that is bounded."""
+        summands = [rows for rows in summands if slopes[rows.measure]]
         adjusted = [rows for rows in summands if rows.is_adjusted]
         stages = [len(rows.summand.influence.stages) for rows in adjusted]
         if set(stages) != {2} or any(rows.stage.ratios or not rows.shows_outcome for rows in adjusted):
@@ -74,7 +75,7 @@ class BiasBound:
         effect, low, high = (
             (log(number) if number > 0 else -inf) if is_ratio else number - null for number in (value, *interval)
         )
-        scale = self.scale / value if is_ratio else self.scale
+        scale = self.scale * effect / (value - 1) if is_ratio and effect else self.scale
         benchmarks = []
         for name, of_cause, of_outcome in self._covariate_shares():
             bias, times = _as_strong_as(of_cause, of_outcome, abs(effect) / scale)
