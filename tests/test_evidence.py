@@ -294,6 +294,14 @@ def test_the_node_that_defines_a_subgroup_is_not_in_its_balance(rng):
     assert [comparison.balance for comparison in fit.evidence()["q"].comparisons] == [()] * 6
 
 
+def test_the_node_that_an_effect_is_asked_at_is_no_benchmark(rng):
+    x, z, noise = rng.normal(size=(3, 600))
+    table = pd.DataFrame({"x": x, "z": z, "t": (rng.random(600) < expit(x)) * 1, "y": x + z + noise})
+    model = "node x, z\nnode t <- x\nnode y <- t, x, z\nquery q = cate(t, y, z = 1)"
+    (comparison,) = dcgl.parse(model).fit(table).evidence()["q"].comparisons
+    assert [benchmark.covariate for benchmark in comparison.sensitivity.benchmarks] == ["x"]
+
+
 def test_a_table_for_a_paper_has_each_answer():
     answers = (
         dcgl.parse(GRAPH + "query effect = ate(t, y)\nquery mean = E(y)")

@@ -1,6 +1,7 @@
 """Learned policies: their rules, their honest values, and who responds."""
 
 import re
+import warnings
 from itertools import product
 
 import numpy as np
@@ -212,6 +213,16 @@ def test_a_tree_is_printed_pasted_back_and_applied_to_new_rows_without_the_data(
     assert [result["value"] for result in who] == is_mens.head(40).tolist()
     assert gain[0]["value"] == pytest.approx(3 * (is_mens | is_womens).mean(), abs=0.25)
     assert gain[0]["flags"] == []
+
+
+def test_new_rows_without_a_column_of_the_rule_are_warned_of(tmp_path):
+    model = f"{GRAPH}set conditioner = linear\nnode big = x > 0\npolicy offer = best(t, y) <- big with depth = 1\n"
+    model += f'query who = sample(offer | r) for r in rows("{tmp_path / "new.csv"}") with draws = 1'
+    for header, warned in (("x", []), ("income", ["these rows have no column for big"])):
+        (tmp_path / "new.csv").write_text(f"w,{header}\n0,1\n0,-1\n")
+        with warnings.catch_warnings(action="ignore"):
+            report = dcgl.parse(model).fit(confounded(np.random.default_rng(0), 300)).report()
+        assert [warning.message.partition(",")[0] for warning in report.diagnostics] == warned
 
 
 def test_a_dose_is_chosen_for_each_row(rng):

@@ -1,8 +1,8 @@
 """What can be known of a policy before it is learned: its actions, the measure that scores them, and its verdict."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 
-from dcgl.diagnostics import listed
+from dcgl.diagnostics import Log, Span, listed
 from dcgl.identify.verdict import Judgement, refusal, weakest
 from dcgl.model import terms as t
 from dcgl.model.graph import Graph, Query
@@ -71,6 +71,13 @@ def validated_policies(term: t.Term, graph: Graph) -> list[str]:
     row must then be given the rule that was learned without it."""
     names = graph.nodes.keys() & t.names_in(term, ())
     return [name for name in graph.policies_in(term) if graph.policies[name].treatment in graph.ancestors(names)]
+
+
+def warn_of_absent_columns(name: str, columns: Set[str], graph: Graph, span: Span, log: Log) -> None:
+    """Rows that lack a whole column of the rule's would be given their levels by chance, as after a misspelt header."""
+    if absent := [node for node in graph.nodes[name].parents if not columns >= graph.sources({node} - columns)]:
+        message = f"these rows have no column for {listed(map(show_name, absent))}, which the policy {name} may read"
+        log.warn("policy", span, message, "add or rename it; until then, the answer averages over its values")
 
 
 def policy_steps(name: str, graph: Graph, is_validated: bool) -> list[str]:

@@ -24,7 +24,7 @@ from dcgl.planner.estimand import Estimand, Range, Slope, TestableImplication, r
 from dcgl.planner.orientations import over_orientations
 from dcgl.planner.phrasing import Phrasing, signed_parts
 from dcgl.planner.planner import Planner
-from dcgl.planner.policies import beside_policy, policy_judgement
+from dcgl.planner.policies import beside_policy, policy_judgement, warn_of_absent_columns
 from dcgl.planner.ranges import combined, point
 from dcgl.planner.sizes import check_sizes
 from dcgl.planner.sweeps import Rows, row_events, rows_of
@@ -79,6 +79,9 @@ def rows_in(query: Query, study: Study, log: Log) -> dict[str, Rows]:
             raise error("unknown-column", part.span, message, hint if part.node in study.graph.policies else None)
         if isinstance(part, t.Swept) and part.is_row:
             _check_experiments(rows[part.name], study, part.span)
+    for sweep, policy in product(sweeps, study.graph.policies_in(query.term)):
+        if isinstance(sweep.values, t.RowsOf) and not sweep.values.nodes and (table := rows[sweep.name].table):
+            warn_of_absent_columns(policy, table.values.keys(), study.graph, sweep.span, log)
     return rows
 
 

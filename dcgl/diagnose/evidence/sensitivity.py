@@ -148,10 +148,15 @@ class BiasBound:
 
         fitted = (self.outcomes - self.residuals)[records]
         gains = (unique_parts(fitted, fitted.isfinite()) ** 2 @ weight / weight.sum()).tolist()
+        # A kernel around the value that a node is given is no part of the propensity.
+        fixed = {equality.node for rows in self.arms for equality in rows.stage.observed.equalities}
         return [
             (name, max(0.0, 1 - mean_square / whole), gain / (gain + self._residual_variance))
             for name, mean_square, gain in zip(names, rest, gains, strict=False)
-            if len(parts.variables[name].distinct) > 1 and not parts.has_many_levels(name) and whole
+            if len(parts.variables[name].distinct) > 1
+            and not parts.has_many_levels(name)
+            and name not in fixed
+            and whole
         ]
 
 
