@@ -112,3 +112,13 @@ def test_the_lalonde_controls_match_the_treated_and_not_everyone(shared):
     assert (everyone.verdict, the_treated.verdict) == ("assumed", "identified")
     assert_flags(everyone, "poor-overlap")
     assert_flags(the_treated)
+
+
+@pytest.mark.parametrize(("slope", "flags"), [(1, ()), (2.2, ("poor-overlap",))])
+def test_a_few_rows_that_lack_an_arm_are_flagged_once_they_could_outweigh_the_interval(rng, slope, flags):
+    """With the steeper slope, 1.8% of the rows have under a 1% chance of each arm, and 2 / (4√n) is 0.9%."""
+    x = rng.normal(size=3000)
+    t = 1 * (rng.logistic(size=3000) < slope * x)
+    table = pd.DataFrame({"x": x, "t": t, "y": x + t + rng.normal(size=3000)})
+    answer = dcgl.parse("node x\nnode t <- x\nnode y <- t, x").fit(table).query("ate(t, y)")
+    assert (answer.verdict, answer.flags) == ("identified", flags)

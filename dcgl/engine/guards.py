@@ -16,6 +16,9 @@ from dcgl.estimation.store import FactorStore
 from dcgl.model import terms as t
 from dcgl.planner.plan import Closed, Mechanism, Plan, Strategy
 
+EXTRAPOLATION_ERROR = 4
+"""By how many standard deviations of the noise a fit may be off where it has no rows. Set by judgement."""
+
 
 def guard_checks(
     strategy: Strategy, points: int, runner: Runner, effort: Effort, value: Callable[[t.Term], Tensor]
@@ -49,12 +52,14 @@ def _without_slight_extrapolation(checks: Checks, store: FactorStore) -> Checks:
 
 
 def _scarce(checks: Checks, store: FactorStore) -> Checks:
-    """A share that hardly ever has the assigned level can bias a mean by that many standard deviations. In a long
+    """A share that hardly ever has the assigned level biases a mean by that share of the fit's error there. In a long
     table even a small share outweighs the standard error, which is about the number of levels over √n."""
-    domains, scarce = store.study.domains, Checks()
+    domains = store.study.domains
+    least = 1 / (EXTRAPOLATION_ERROR * store.dataset.count.sum().sqrt())
+    scarce = Checks()
     for (kind, node), share in checks.items():
         if kind == "unusual" and domains[node].closed:
-            scarce["scarce", node] = share * (share > len(domains[node].levels) / store.dataset.count.sum().sqrt())
+            scarce["scarce", node] = share * (share > len(domains[node].levels) * least)
     return scarce
 
 
