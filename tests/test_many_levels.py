@@ -126,6 +126,15 @@ def test_an_error_that_the_rows_of_a_store_share_cancels(rng):
     assert (answer.value, answer.flags) == (pytest.approx(1, abs=0.04), ())
 
 
+def test_a_store_that_has_two_names_is_corrected_for_once(rng):
+    store, effect, t = small_stores(rng, 1500, 4)
+    y = np.exp(0.7 * effect + 0.4 * rng.normal(size=len(t))) + t
+    model = "set folds = 2\nnode {0}\nnode t <- {0}\nnode y ~ Gamma <- t, {0}"
+    columns = {"store": store, "sign": np.char.add("the ", store), "t": t, "y": y}
+    one, both = (fitted(model.format(names), **columns).query("ate(t, y)") for names in ("store", "store, sign"))
+    assert both.value == pytest.approx(one.value, abs=0.1 * half_width(one))
+
+
 def test_a_median_is_where_the_chance_that_is_corrected_for_small_stores_is_a_half(rng):
     store, effect, t = small_stores(rng, 800, 3)
     y = np.exp(0.6 * effect + 0.3 * t + 0.5 * rng.normal(size=len(t)))

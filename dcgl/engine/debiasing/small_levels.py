@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from dcgl.engine.debiasing.execution import StageRun
+from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.engine.debiasing.one_step import Features, StageSums
 from dcgl.estimation.weighted import group_sums
 
@@ -43,8 +44,21 @@ def small_levels_correction(run: StageRun, first: StageSums, sums: StageSums, fe
         count=dataset.count,
         arm=nuisances.groups(treatment.node for treatment in run.stage.treatments),
     )
-    corrections = [within(level=nuisances.groups([name])).correction() for name in nuisances.strata(run.stage)]
-    return torch.stack(corrections).sum(0)
+    names = _finest(nuisances.strata(run.stage), nuisances)
+    return torch.stack([within(level=nuisances.groups([name])).correction() for name in names]).sum(0)
+
+
+def _finest(names: list[str], nuisances: Nuisances) -> list[str]:
+    """Without any name that another is nested in. Stores are compared within their districts already."""
+
+    def count(*crossed: str) -> int:
+        return int(nuisances.groups(crossed).max())
+
+    kept: list[str] = []
+    for name in sorted(names, key=count, reverse=True):
+        if all(count(finer, name) > count(finer) for finer in kept):
+            kept.append(name)
+    return kept
 
 
 @dataclass(frozen=True)
