@@ -303,3 +303,11 @@ def test_stores_whose_effects_go_with_their_share_treated_give_the_average_effec
         list(one.store.own_factors().values())[-1] for one in (fit, dcgl.parse(model).load_fit(tmp_path / "stores.fit"))
     )
     assert np.array_equal(mean_at(before, range(300), [1]), mean_at(after, range(300), [1]))
+
+
+def test_idle_covariates_cost_a_trial_of_three_arms_next_to_nothing(rng):
+    """Unshrunk, 60 slopes would lose 30 nats on 600 new rows."""
+    columns = {f"x{place}": rng.normal(size=600) for place in range(30)}
+    frame = pd.DataFrame(columns).assign(t=rng.choice(list("abc"), 600))
+    *_, arm = dcgl.parse("group x = x0..x29\nnode x0..x29\nnode t <- x").fit(frame).nodes
+    assert arm.heldout_loglik == pytest.approx(-np.log(3), abs=0.01)
