@@ -90,15 +90,15 @@ def blind(monkeypatch, *names):
         right = factor(nuisances, key, fold)
         if key.target not in names:
             return right
-        heads = {role: deepcopy(head) for role, head in right.predictors.items()}
-        for head in heads.values():
-            head.register_forward_pre_hook(
+        predictors = {role: deepcopy(predictor) for role, predictor in right.predictors.items()}
+        for predictor in predictors.values():
+            predictor.register_forward_pre_hook(
                 lambda _, args: (
                     [values * (name != "x") for name, values in zip(key.predictors, args[0], strict=True)],
                     args[1],
                 )
             )
-        return right.with_predictors(heads)
+        return right.with_predictors(predictors)
 
     monkeypatch.setattr(Nuisances, "factor", wrong)
 

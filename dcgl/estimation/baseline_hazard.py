@@ -10,7 +10,7 @@ from dcgl.stats.survival import KaplanMeier
 
 # These sizes are local heuristics, set by judgement.
 PERIODS = (2, 12)
-"""The least and the most."""
+"""The fewest and the most periods."""
 EVENTS_PER_PERIOD = 25
 MAX_KNOTS, EVENTS_PER_KNOT = 64, 3
 TIED_EVENTS = 5

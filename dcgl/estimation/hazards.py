@@ -68,7 +68,7 @@ class HazardProblem:
     progress: Progress
 
     def factor(self) -> CrossFit[Factor]:
-        """The node's distribution. Within strata it is not crossed, so that answers stay exactly Kaplan-Meier's."""
+        """The node's distribution. Within strata it is not cross-fitted, so that answers are exactly Kaplan-Meier's."""
         fit = self._fit(of_censoring=False)
         sample = self.dataset.sample(self.weight > 0, MAX_SCORED)
         loglk, indicator = torch.zeros_like(self.weight), self.dataset.values.get(indicator_of(self.key.target))

@@ -17,14 +17,14 @@ from dcgl.planner.sweeps import Points
 
 LACKS_ROWS = ("stand-in", "")
 _OF_DEBIASED = ("eventless", "outlier", "remainder", "disagrees", "outlasting")
-"""The checks that say nothing of a point which the model answers."""
+"""The checks of a debiased estimate, which are dropped at a point that the model answers."""
 
 
 class PlugIn(Protocol):
     def __call__(self, points: Points, /, targeted: bool = True, traced: bool = True) -> tuple[Tensor, Checks]:
         """The measure under the fitted model, as [members, points].
 
-        Unless it is `traced`, its Monte Carlo error calls for no further scrambles or draws.
+        If it is `traced`, its Monte Carlo error is measured, and may call for further draws.
         """
 
 
@@ -106,9 +106,8 @@ def _residualised(moves: Tensor, others: Tensor) -> Tensor:
 
     A kernel corrects the mean of the fitted curve over its window, and leaves the curve's shape within it. So the part
     of the model's error that the correction does not follow stays in the estimate. It is nearly all the error of a
-    contrast between near doses. So too with the effects of small levels, whose weights add up to more or less than
-    their rows: to nothing, in a store where no one was treated. And so with poor overlap, where an arm has
-    no rows.
+    contrast between near doses. A part also stays where a small level's weights do not add up to its rows, as in a
+    store where no one was treated, and where poor overlap leaves an arm with no rows.
     """
     slope = (moves * others).sum(0) / others.square().sum(0)
     return (moves - slope.nan_to_num(0, 0, 0) * others).nan_to_num(0, 0, 0)

@@ -87,7 +87,7 @@ class FollowUp:
     is_rare: Tensor
     """[records, periods + 1]: whether a record like it is hardly ever followed as far as each of the `values`."""
     least: float
-    """Such a chance is truncated at this."""
+    """Where the chances in `staying` are truncated."""
     chances: Tensor
     """[records, periods + 1]: the node's held-out chance of each of the `values`."""
 
@@ -128,7 +128,7 @@ class FollowUp:
 
     def checks(self, name: str, horizons: Tensor, mass: Tensor, rows: Tensor) -> Checks:
         """Whether the rows that count are followed as far as the measure reads. `horizons` and `mass` are [points,
-        records]. A share that is not is told of if it is over the standard error of a half among the effective `rows`.
+        records]. The share that is not followed is reported if it exceeds 0.5 / √`rows`, a proportion's greatest error.
         """
         counts, is_read = (mass != 0) & ~self.recorded.isnan(), horizons >= 0
         horizon = torch.where(counts & is_read, self.values[horizons], -torch.inf).amax(1)

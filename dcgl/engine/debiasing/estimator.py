@@ -37,7 +37,7 @@ MAX_HELD = 2**20
 DIFFERENCE_STEP = 1.5
 """In its standard errors, how far a value that is itself estimated is moved, to see how the measure follows it."""
 FEW_VALUES = 12
-"""Up to so many distinct replicates of such a value, the measure is found at each."""
+"""If an estimated value has at most so many distinct replicates, the measure is found at each."""
 
 Key = TypeVar("Key")
 _Join = Callable[[list[Tensor]], Tensor]
@@ -248,5 +248,5 @@ def _joined(parts: Sequence[Debiased], join: _Join, join_masks: _Join | None = N
 
 
 def _text(term: t.Term) -> str:
-    """Without the numbers that tell sweep variables of one name apart, which depend on the model's other queries."""
+    """The term's text, less the numbers that tell sweep variables apart, which depend on the model's other queries."""
     return re.sub(r"#\d+", "", show(term))

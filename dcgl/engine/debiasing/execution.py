@@ -22,10 +22,10 @@ from dcgl.planner.influence.plans import Integrand, Stage
 from dcgl.planner.plan import Divisor, FactorKey
 
 DRAWS = (4, 16)
-"""The least and the most for a row. Their noise is part of the influence values, and so of the interval; being
+"""The fewest and the most draws for a row. Their noise is part of the influence values, and so of the interval; being
 stratified, 8 add under a tenth to its variance."""
 NODE_DRAWS = 2**21
-"""Between those limits, a stage draws about so many nodes in all."""
+"""Within the limits of `DRAWS`, a stage draws about so many nodes in all."""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ IN_ONE_FOLD = 0.9
 NARROWINGS = (1, 3, 9)
 """By what the bandwidth is divided, in search of a feature that the fit has smoothed away."""
 LEAST_LOCAL_ROWS = 20
+"""A judgement: a narrower window with fewer effective rows is not compared with the wider one."""
 LEPSKI = 2.5
 """By how many standard errors a narrower window must differ from a wider one, before it has any say."""
 
@@ -231,7 +232,7 @@ class Summand:
         return OneStep(stages, dataset, self._small_levels(stages, features))
 
     def _small_levels(self, stages: list[StageSums], features: Features) -> Tensor | None:
-        """The correction for them in the last stage whose fit compares arms within many levels, if any does."""
+        """The correction for small levels, in the last stage whose fit compares arms within many, if any does."""
         index = max((index for index, run in enumerate(self._runs) if self.nuisances.strata(run.stage)), default=None)
         if index is None:
             return None
@@ -262,6 +263,7 @@ class Summand:
         return Debiased(value, narrower, checks, torch.full_like(value, torch.nan), traits)
 
     def _examined(self, one_step: OneStep, gradient: Tensor, error: Tensor) -> tuple[Checks, dict[Trait, Tensor]]:
+        """The checks and the traits of an estimate with this standard `error`, gathered over its stages."""
         dataset, population = self.nuisances.dataset, one_step.stages[0].mass[0] / one_step.masses[0][0, :, None]
         checks = {UNSUPPORTED: torch.zeros_like(error, dtype=torch.bool)}
         traits: dict[Trait, Tensor] = {trait: torch.zeros_like(error, dtype=torch.bool) for trait in get_args(Trait)}

@@ -22,7 +22,7 @@ LEAST_WIDTH = 0.25
 """Two steps of the grid on which a treatment is binned, so that a smoothed density does not show the bins."""
 ENOUGH_TIES = 20
 HEAP = 0.01
-"""A judgement: so many rows with the very value speak for it alone, if it is a whole number or has this share."""
+"""Judgements: no kernel is used for a value that `ENOUGH_TIES` rows have, if it is whole or has a share of `HEAP`."""
 _BINS_PER_SCORE = 64
 
 

@@ -60,9 +60,9 @@ class Nuisances:
     means: Collection[FactorKey] = ()
     """The factors of which only the mean is read."""
     high_capacity: Collection[FactorKey] = ()
-    """The factors for which a fit with more capacity serves."""
+    """The factors that are fitted with more capacity than usual."""
     fixed_capacity: Collection[FactorKey] = ()
-    """Those for which one serves that has not added any."""
+    """The factors that are fitted without the capacity that the learners would add on their own."""
     among: Tensor | bool = True
     """The records to work on."""
     rule_offset: int | None = None
@@ -83,7 +83,7 @@ class Nuisances:
         return None if self.rule_offset is None else (fold + self.rule_offset) % len(self.folds)
 
     def with_next_rules(self) -> "Nuisances":
-        """The same, but that each fold gets the next fold's rule."""
+        """These nuisances, with the next fold's policy rule for each fold."""
         rotated = replace(self, rule_offset=1)
         rotated._memo.update(self._memo)
         return rotated
@@ -293,6 +293,6 @@ class Nuisances:
 
 
 def truncation(rows: Tensor) -> Tensor:
-    """The least that a stabilised propensity is taken to be."""
+    """The least that a stabilised propensity is taken to be (Gruber et al. 2022)."""
     rows = rows.clamp(min=8)
     return 5 / (rows.sqrt() * rows.log())

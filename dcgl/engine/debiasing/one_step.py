@@ -105,7 +105,7 @@ class OneStep:
     def outlying_term(self) -> Tensor:
         """[points]: what is to be trimmed from a single feature's mean, where one row's weight makes it decide.
 
-        Its term is cut to their standard error, but its weight to no less than `HEAVY` times its arm's mean.
+        That row's term is cut to the other rows' standard error, but its weight no lower than `HEAVY` times the mean.
         """
         weight, variance = self.dataset.weight, self.correction_variance()[:, None]
         trimmed = torch.zeros_like(variance)

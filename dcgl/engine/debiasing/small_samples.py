@@ -9,13 +9,14 @@ from torch import Tensor
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.weighted import group_sums, multiplier_bootstrap
 from dcgl.nn.seeds import generator, normal
-from dcgl.stats.student import t_widening
+from dcgl.stats.student import MAX_LEVERAGE, t_widening
 
 FEW_CLUSTERS = 2.5
 """Two clusters of equal weight are too few, and three are not."""
 PSEUDO_EVENTS = 2.0
 """Where there is no event, the variance is that of so many, as in Agresti and Coull's interval (1998)."""
 JEFFREYS = 0.5
+"""The shape of Jeffreys's Gamma prior for a rate: half an event."""
 FEW_EVENTS = 100
 """Up to so many events, each replicate gets the half event of Jeffreys's prior. Beyond, that changes nothing."""
 
@@ -40,7 +41,7 @@ class Leverage:
             leverage = group_sums(shares, dataset.cluster, dataset.units, -1)[..., dataset.cluster]
         units = (1 / (shares * leverage).sum(-1)).nan_to_num(0)
         student = t_widening((units - 1).clamp(1, dataset.units - 1).cpu().numpy(), dataset.units - 1)
-        inflation = units.new_tensor(student)[..., None] / (1 - leverage.clamp(0, 0.75)).sqrt()
+        inflation = units.new_tensor(student)[..., None] / (1 - leverage.clamp(0, MAX_LEVERAGE)).sqrt()
         return cls(effective_rows(weights, dataset), inflation, (units < FEW_CLUSTERS) & (dataset.cluster is not None))
 
 

@@ -8,7 +8,7 @@ from dcgl.engine.debiasing.kernels import bandwidth
 UNDERSMOOTHING = 0.7
 """The share of the Normal-reference bandwidth used. A judgement that halves the bias, checked by simulation."""
 LEAST_CLUSTERS = 10
-"""A judgement: the fewest that the window may have."""
+"""A judgement: the fewest clusters that the window may have."""
 
 
 def local_linear_weights(offsets: Floats, weight: Floats, cluster: Indices) -> Floats | None:

@@ -29,11 +29,11 @@ FEW_ROWS = 20
 WIDE_GAP = 0.3
 """An answer is flagged if this share of the bandwidth lies between the threshold and the nearest row."""
 MAX_GAP = 0.6
-"""Past this share there is no answer."""
+"""There is no answer if this share of the bandwidth lies between the threshold and the nearest row."""
 BINS = 20
-"""The most that a picture has on each side."""
+"""The most bins that a picture has on each side."""
 SHOWN_BANDWIDTHS = 4
-"""How far a picture reaches."""
+"""How many bandwidths a picture reaches to each side."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class ThresholdFit:
     value: Tensor
     """[sides, k]"""
     corrected: Tensor
-    """[sides, k], less the estimated bias."""
+    """[sides, k]: the `value` less its estimated bias."""
     errors: Tensor
     """[replicates, sides, k]: how far each replicate is from `corrected`."""
     failed: tuple[tuple[str, str], ...]

@@ -29,7 +29,7 @@ MIN_CHANCE = 0.05
 
 @dataclass(frozen=True)
 class ThresholdRows:
-    """Its arrays are over all the records of the table as it was read, with no cell imputed."""
+    """The rows around one threshold. Arrays are over all the records as they were read, with no cell imputed."""
 
     at: Discontinuity
     store: FactorStore

@@ -34,7 +34,7 @@ from dcgl.nn.seeds import generator, normal
 from dcgl.planner.designs.treated_means import ImputedMean, ParallelTrends, TreatedMean, is_since
 from dcgl.planner.estimand import rewritten
 from dcgl.planner.phrasing import equation
-from dcgl.stats.student import t_widening
+from dcgl.stats.student import MAX_LEVERAGE, t_widening
 
 NO_ROWS = ("unmatched", "")
 LEAST_COMPARED = 10
@@ -238,7 +238,7 @@ class TreatedRows:
         return (-self.panel.adoption.elapsed[rows]).clip(0).astype(np.intp)
 
     def _covers(self, lead: int, rows: Indices) -> Flags:
-        """No fit is made for a lead that leaves these rows nothing earlier."""
+        """Which rows the fit for this lead can impute. It is not made if the lead leaves them nothing earlier."""
         assert self.imputer is not None
         is_known = self.panel.is_known(lead)
         has_earlier = np.bincount(self.panel.adoption.unit[is_known], minlength=len(self.panel.adoption.start)) > 0
@@ -318,9 +318,8 @@ class TreatedRows:
 
     def _small_sample_factors(self, shares: Floats) -> Floats:
         """[clusters]: HC2's factor for each, and Student's for their effective number (Bell and McCaffrey 2002)."""
-        return self._t_widening(self._effective_clusters(shares)) / np.sqrt(
-            1 - (shares / self._rows_per_cluster).clip(0, 0.75)
-        )
+        leverage = (shares / self._rows_per_cluster).clip(0, MAX_LEVERAGE)
+        return self._t_widening(self._effective_clusters(shares)) / np.sqrt(1 - leverage)
 
     @cached_property
     def _multipliers(self) -> Tensor:

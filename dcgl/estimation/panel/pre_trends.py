@@ -20,8 +20,8 @@ LEAST_OTHERS = 3
 LEADS = 4
 """In how many periods before a cohort's treatment its departure is tested. Set by judgement."""
 FREEDOM_PER_CLUSTER = 10
-"""The level is 0.001, where a few clusters' mean has heavier tails than the Normal if each has. So a cohort's test has
-at most so many degrees of freedom for each of its clusters. A local heuristic, checked by simulation."""
+"""The most degrees of freedom that a cohort's test has for each of its clusters. At a level of 0.001, the mean of a few
+heavy-tailed clusters is far from Normal. A local heuristic, checked by simulation."""
 
 
 def pre_trend_p_value(fit: TwoWayFit) -> float | None:

@@ -164,7 +164,8 @@ class SyntheticFit:
         return cohorts
 
     def impute(self, rows: Indices, coefficients: Floats, are_few: bool) -> Imputation:
-        """Placebos include the donors' noise. Otherwise its influence is that of their cross-fitted residuals."""
+        """The synthetic controls of these rows. If the treated `are_few`, the placebos' errors hold the donors' noise.
+        Otherwise the donors' influence values are their cross-fitted residuals."""
         panel, unit, values = self.panel, self.panel.adoption.unit[rows], np.zeros(len(rows))
         influence, loadings = np.zeros(len(self.donor_units)), np.zeros((len(self.donor_units), self.periods))
         parts, bias = [], 0.0

@@ -15,13 +15,14 @@ from scipy import sparse
 
 from dcgl.arrays import Flags, Floats, Indices
 from dcgl.estimation.panel.rows import Imputation, PanelRows
+from dcgl.stats.student import MAX_LEVERAGE
 
 MAX_AUTOCORRELATION = 0.98
 """At 1 the Prais-Winsten transform would be singular. Set by judgement."""
 PERIOD_RIDGE, SLOPE_RIDGE = 1e-10, 1e-5
 """As shares of a period's information. They only settle what the rows leave open, and set such a slope to 0."""
 MAX_PLACEBOS = 2000
-"""So many clusters show the covariance of the noise well enough."""
+"""The most clusters from which the covariance of the noise is estimated."""
 LEAST_KEPT = 0.3
 """The least share of a contrast's variance that negative eigenvalues may leave. Set by judgement."""
 _CHUNK = 4096
@@ -211,7 +212,7 @@ class TwoWayFit:
         column = self.panel.column[self.rows]
         means = np.bincount(column, self.weight) / np.bincount(column).clip(1)
         leverage = self._leverage(self.rows) * self.weight / means[column]
-        return 1 / np.sqrt(1 - leverage.clip(0, 0.75))
+        return 1 / np.sqrt(1 - leverage.clip(0, MAX_LEVERAGE))
 
     @cached_property
     def _noise_within_clusters(self) -> tuple[float, float]:

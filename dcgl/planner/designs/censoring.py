@@ -24,9 +24,9 @@ EXTRAPOLATION = "extrapolation: the fit holds past "
 PROBES = 4096
 """At how many combinations of the sweep variables and the other nodes the two ends are compared. A judgement."""
 LEAST_PROBES = 32
-"""Evidence that holds at fewer of them is disregarded, which can only lower a verdict."""
+"""Evidence that holds at fewer probes is disregarded, which can only lower a verdict."""
 POINTS_AT_ONCE = 256
-"""At how many points of a sweep they are compared at a time."""
+"""At how many points of a sweep the two ends are compared at a time."""
 
 
 def within_follow_up(
@@ -148,7 +148,7 @@ class Tail:
         return ends if len(instances) == 1 and not (t.names_in(ends.low) or t.names_in(ends.high)) else None
 
     def is_finite(self, term: t.Term) -> bool:
-        """Whether one of the ends from `range_of` is."""
+        """Whether an end from `range_of` is finite."""
         return not any(
             np.isinf(self._probed(term, instance)).any() for instance in self._instances(self._written_out(term))
         )

@@ -17,13 +17,13 @@ class Question:
     measure: t.Measure
     judge: Judge
     assumptions: tuple[Assumption, ...]
-    """The query's and the model's."""
+    """The query's assumptions, and then the model's."""
     resolve: Callable[[t.Term], Estimand]
     """The estimand of any other term, without those assumptions."""
     whole: t.Term
     """The term of the query that the measure stands in."""
     sweeps: tuple[t.Sweep, ...] = ()
-    """All those of the query."""
+    """All the sweeps of the query."""
 
     @property
     def say(self) -> Phrasing:

@@ -30,7 +30,7 @@ class Influence:
 
     stages: tuple[Stage, ...]
     probability: t.Term | None
-    """For a quantile, which."""
+    """The level of a quantile."""
     is_constant: bool
     """Whether its expression is the same for every unit."""
     reads_rows: bool
@@ -40,7 +40,7 @@ class Influence:
     irrelevant: str = ""
     """A node of the evidence that the graph calls irrelevant to the measured node, given its parents."""
     residuals: Stage | None = None
-    """If there is one, a stage whose residuals must have mean 0 for the graph to be right."""
+    """If a node is `irrelevant`, a stage whose residuals must have mean 0 for the graph to be right."""
 
     @property
     def outcome(self) -> int:
@@ -61,9 +61,9 @@ def estimator_of(summands: Collection[Influence]) -> str:
 
 
 def influence_of(builder: Builder, part: Factorisation, evidence: Events, options: Options | None) -> Influence | None:
-    """None where the model must answer. `builder` has the part's formula, and `evidence` is what is to be imposed.
+    """The influence function of a part. `builder` has its formula, and `evidence` is what is to be imposed.
 
-    That is so if the measure reads one node in two worlds, or rests on a form that the user has fixed.
+    There is none, and the model answers, if the measure reads one node in two worlds or rests on a form the user fixed.
     With no `options`, only written parameters count as such a form.
     """
     unfolded, kind = part.unfolded, part.unfolded.measure.kind

@@ -11,7 +11,7 @@ from dcgl.model.censoring import censored_in, past
 from dcgl.stats.survival import KaplanMeier
 
 EVENT_GROUPS = 14
-"""The Kaplan-Meier curve falls by about as much in each."""
+"""Into how many periods the events are cut. The Kaplan-Meier curve falls by about as much in each."""
 STAYING = tuple(0.6**step for step in range(1, 10))
 """A period also ends where the share of rows that are not yet censored falls under one of these. Both numbers are
 judgements. Longer periods add variance, since a row that is censored within one says nothing of it. They add bias only
@@ -28,7 +28,7 @@ class Periods:
     ends: tuple[float, ...]
     """Ascending. Each period holds its end, and the last ends at the greatest value that is recorded."""
     values: tuple[float, ...]
-    """For each, the value that stands for it: the median of its events. One more stands for all past the last."""
+    """The value that stands for each period: the median of its events. One more stands for all past the last."""
 
 
 @lru_cache(maxsize=1)

@@ -30,7 +30,7 @@ class Equality:
     value: int
     target: int
     is_evidence: bool = True
-    """If not, it is the point at which a density is asked for."""
+    """False for the point at which a density is asked for."""
 
 
 @dataclass(frozen=True)
@@ -68,16 +68,16 @@ class Stage:
     plan: Plan
     """Its cells are those of one row. Its weight is the likelihood that the plan gives to the nodes of `ratios`."""
     observed: Integrand
-    """With the stage's instances at the row's values."""
+    """The integrand with the stage's instances at the row's values."""
     expected: Integrand | None
-    """With them drawn from their factors. The first stage has none."""
+    """The integrand with the stage's instances drawn from their factors. The first stage has none."""
     baseline: Integrand
     """The evidence that is settled before any treatment. Its value is 1."""
     nodes: tuple[str, ...]
     history: tuple[str, ...]
     """The other nodes that are read from the row."""
     factors: tuple[FactorKey, ...]
-    """Those that the stage corrects."""
+    """The factors that the stage corrects."""
     treatments: tuple[Treatment, ...]
     ratios: tuple[FactorKey, ...]
     """The data's distribution of each node of the history that the plan draws otherwise."""
@@ -87,7 +87,7 @@ class Stage:
     followed: tuple[FactorKey, ...] = ()
     """The factors of the censored nodes that are read from the row. It counts only where they are not censored."""
     period: int | None = None
-    """If the last of those is the stage's own node, the step that sums over its periods."""
+    """If the last of the `followed` nodes is the stage's own, the step that sums over its periods."""
 
     @property
     def propensities(self) -> list[FactorKey]:
@@ -136,7 +136,7 @@ def grid_of(study: Study, name: str) -> tuple[float, ...]:
 
 
 def stage_of(matching: Matching, integrand: Integrand, baseline: Integrand, is_first: bool, close: bool) -> Stage:
-    """`close` allows closed forms, which keep the integrand's mean alone."""
+    """The stage for a matching. `close` allows closed forms, which keep only the integrand's mean."""
     instances, builder = matching.instances, matching.instances.builder
     history = {
         matching.matched[name]: builder.add(InputCell(name)) for name in matching.history if name in matching.matched

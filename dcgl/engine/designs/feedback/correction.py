@@ -25,7 +25,7 @@ from dcgl.planner.plan import FactorKey
 
 # These are local heuristics, set by judgement.
 HISTORIES = 2**14
-"""About how many are drawn, unless that leaves a unit fewer than `MIN_REPEATS`. Their noise is part of the interval."""
+"""About how many histories are drawn, but at least `MIN_REPEATS` for each unit. Their noise is part of the interval."""
 MIN_REPEATS = 8
 FEW_UNITS, FEW_HISTORIES = 10, 100
 """An answer is flagged if its evidence leaves a smaller effective number of either."""
@@ -38,7 +38,7 @@ _Block = tuple[Tensor, dict[EvidenceSteps, Tensor]]
 
 @dataclass
 class Correction:
-    """The plug-in values use every block of histories. The gradients use the first of each fold."""
+    """The targets' plug-in values, from every block of histories, and their gradients, from each fold's first."""
 
     dynamics: Dynamics
     targets: list[Target]
@@ -47,7 +47,7 @@ class Correction:
     name: str
     """It seeds the noise that is the targets' own."""
     sieves: dict[FactorKey, Sieve]
-    """Those made so far, to which it adds."""
+    """The sieves made so far, to which this adds its own."""
     checks: Checks = field(default_factory=dict)
     _gradients: dict[FactorKey, Tensor] = field(default_factory=dict)
     _slopes: dict[str, Tensor] = field(default_factory=dict)

@@ -59,7 +59,7 @@ class Curves:
 
     @cached_property
     def _curves(self) -> list[t.Measure]:
-        """One measure for each, at the last time. There are none unless all trace the same expression."""
+        """Each curve's measure at the last time. There are none unless all trace the same expression."""
         sides = [side for measure in self.asked for side in _sides(measure)]
         times = {time for side in sides for arg in side.args for _, time in timed_reads(arg)} - {None}
         is_curve = sides == self.asked and len(times) > 1  # the answer's own plot shows it

@@ -67,7 +67,7 @@ class OverlapOverTime:
         for predictor, argument in zip(source.key.predictors, source.arguments, strict=True):
             if argument in self._moved and predictor in in_tails and len(kept):
                 share = float(in_tails[predictor][kept].double().mean())
-                self._shares["drifts", places[argument][0], number].append(share * (share > least))
+                self._shares["drifts", places[argument].node, number].append(share * (share > least))
 
     @cached_property
     def _moved(self) -> set[str]:

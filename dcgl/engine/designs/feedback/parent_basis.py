@@ -33,7 +33,7 @@ class BasisColumn:
     low: float
     high: float
     is_parent: bool
-    """Else it is a part of a confounded node's history, and gets only a main effect."""
+    """A predictor that is no parent is a part of a confounded node's history, and gets only a main effect."""
 
     @classmethod
     def of(cls, values: Tensor, is_name: bool, is_time: bool, is_parent: bool) -> "BasisColumn":

@@ -24,7 +24,7 @@ there are always a few: over many periods, what each mechanism of one period can
 MAIN_SCALE = 2.0
 """The prior standard deviation of a tilt along a main effect, in log odds or in standard deviations of the node."""
 SCALES = tuple(0.005 * 2 ** (step / 2) for step in range(17))
-"""What that may be along any other kind of feature, up to about 1."""
+"""The grid of prior standard deviations for a tilt along any other kind of feature, up to about 1."""
 TAIL = 0.001
 """The share of the rows at each end of a number that is too small to show how a mechanism behaves there."""
 
@@ -152,8 +152,8 @@ class Sieve:
 
     @cached_property
     def _score_at_zero(self) -> Tensor:
-        """[scores]: their total if the fit were a constant, to first order. So it shows all that the node owes to each
-        feature, and not only what the fit has missed."""
+        """[scores]: each one's total if the fit were a constant, to first order. It shows all that the node owes to
+        each feature, and not only what the fit has missed."""
         total = self.information.new_zeros(len(self.information))
         for chunk in self.components.held_out:
             working = chunk.weight * (chunk.components + (chunk.covariance * chunk.natural).sum(1))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from dcgl.engine.debiasing.kernels import ENOUGH_TIES
 from dcgl.engine.designs.feedback.dynamics import Dynamics
 from dcgl.identify.events import Unfolded
 from dcgl.identify.worlds import Apply, Instance, Known
@@ -21,8 +22,6 @@ from dcgl.units.tensors import torch_on
 
 BLOCK = 2**13
 """How many histories are drawn at once, so that their values stay in the processor's cache. Set by judgement."""
-MIN_TIES = 20
-"""So many units must have an input's exact value for them alone to count, as in the other estimators."""
 
 
 @dataclass(frozen=True)
@@ -163,7 +162,7 @@ class Simulation:
         if not self.dynamics.study.graph.nodes[name].is_input:
             return self.unit(number).loglk(value.view(1, 1, -1)).exp().flatten().nan_to_num(0)
         cells = self.dynamics.cells[number]
-        if self.dynamics.study.domains[name].closed or (cells == value[0]).sum() >= MIN_TIES:
+        if self.dynamics.study.domains[name].closed or (cells == value[0]).sum() >= ENOUGH_TIES:
             return (self.value(number) == value).double()
         # Half of Silverman's bandwidth, since the mechanisms are read at the value itself.
         width = 0.5 * cells.std().clamp(min=1e-12) * len(cells) ** -0.2

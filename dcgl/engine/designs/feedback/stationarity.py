@@ -12,8 +12,9 @@ from dcgl.engine.designs.feedback.components import Components
 from dcgl.estimation.weighted import group_sums
 
 GROUPS = 4
-"""Of about equally many rows. A judgement: a few show a trend or a hump, and leave each of them some events."""
+"""How many groups of periods, with about equally many rows. A judgement: a few show a trend, and each has events."""
 LEVEL = 1e-4
+"""The chance of a false alarm in each test."""
 
 
 def changes_over_time(components: Components, cohort: BaselineCohort) -> bool:
