@@ -14,7 +14,7 @@ from dcgl.model.arithmetic import encode, evaluate_on
 from dcgl.model.domains import BINARY
 from dcgl.model.graph import Query
 from dcgl.model.printer import show, show_level
-from dcgl.planner.phrasing import Phrasing
+from dcgl.planner.term_builder import TermBuilder
 from dcgl.stats.conditional import IndependenceTests
 
 MAX_CONTRASTS = 3
@@ -45,7 +45,7 @@ class Effect:
     def contrast(self, study: Study) -> t.Term:
         """The average effect. For a dose it is that of a quarter of a standard deviation more, per unit."""
         assert study.table is not None
-        phrasing = Phrasing(study, self.outcome.span)
+        phrasing = TermBuilder(study, self.outcome.span)
         if self.levels:
             treated, control = (phrasing.setting(self.outcome, self.cause, level) for level in self.levels)
             return phrasing.mean(phrasing.op("sub", treated, control), ())

@@ -13,8 +13,9 @@ from dcgl.identify.verdict import Judgement, weakest
 from dcgl.model import terms as t
 from dcgl.model.censoring import censored_above
 from dcgl.planner.estimand import Estimand, Extreme, Range
-from dcgl.planner.phrasing import (
-    Phrasing,
+from dcgl.planner.ranges import combined, point
+from dcgl.planner.term_builder import (
+    TermBuilder,
     at_nodes,
     avoids,
     conjuncts,
@@ -23,7 +24,6 @@ from dcgl.planner.phrasing import (
     signed_parts,
     worlds_in,
 )
-from dcgl.planner.ranges import combined, point
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Bounding:
         Unless `confounded`, each world's own distribution is identified, and only their joint distribution is not.
         """
         study, span, ranges = self.judge.observed, measure.span, {}
-        for name in _unclosed_outcomes(measure, Phrasing(study, span)) if confounded else ():
+        for name in _unclosed_outcomes(measure, TermBuilder(study, span)) if confounded else ():
             domain = study.domains[name]
             if self.judge.study.graph.nodes[name].family:
                 # A family such as Poisson says outright that there are more values than the data shows.
@@ -57,17 +57,17 @@ class Bounding:
             return Estimand(Judgement("bounded", (reason,), assumptions), range=ends)
         averaged = study.graph.sources(t.names_in(measure.args[0])) if measure.kind == "E" else ()
         assumed = [ranges[name] for name in ranges if name in averaged]
-        return self._by_measures(measure, Phrasing(study, span), confounded, assumed)
+        return self._by_measures(measure, TermBuilder(study, span), confounded, assumed)
 
     def _by_measures(
-        self, measure: t.Measure, say: Phrasing, confounded: bool, assumptions: list[str]
+        self, measure: t.Measure, build: TermBuilder, confounded: bool, assumptions: list[str]
     ) -> Estimand | None:
         """The intersection of the Tian-Pearl and the natural bounds, whose ends are measures that are identified."""
         stratifications = (True, False) if self.splits_worlds else ()
-        attempts = [("Tian-Pearl", _frechet(measure, say, stratified)) for stratified in stratifications]
+        attempts = [("Tian-Pearl", _frechet(measure, build, stratified)) for stratified in stratifications]
         if confounded:
-            total = by_summands(measure, say)
-            attempts.append(("natural", point(total) if total else _natural(measure, say)))
+            total = by_summands(measure, build)
+            attempts.append(("natural", point(total) if total else _natural(measure, build)))
         bounds = []
         for name, tried in ((name, tried) for name, tried in attempts if tried):
             splits = self.splits_worlds and name == "natural"
@@ -78,50 +78,51 @@ class Bounding:
         if not bounds:
             return None
         names, lows, highs, judgements = zip(*bounds, strict=True)
-        ends = Range(say.op("max", *lows), say.op("min", *highs)) if len(bounds) > 1 else Range(*lows, *highs)
+        ends = Range(build.op("max", *lows), build.op("min", *highs)) if len(bounds) > 1 else Range(*lows, *highs)
         inherited = [text for text in weakest(judgements).assumptions if not text.startswith("kept noise")]
         assumptions = [*inherited, *assumptions]
         reason = f"the bounds are the {listed(dict.fromkeys(names))} ones"
         return Estimand(Judgement("bounded", (reason,), tuple(dict.fromkeys(assumptions))), range=ends)
 
 
-def by_summands(measure: t.Measure, say: Phrasing) -> t.Term | None:
+def by_summands(measure: t.Measure, build: TermBuilder) -> t.Term | None:
     """An expectation of a sum as a sum of expectations, some of which may be identified."""
     parts = list(signed_parts(measure.args[0])) if measure.kind == "E" else []
     if len(parts) < 2:
         return None
-    total = say.term(0.0)
+    total = build.term(0.0)
     for sign, part in parts:
-        total = say.op("add" if sign > 0 else "sub", total, say.mean(part, measure.evidence))
+        total = build.op("add" if sign > 0 else "sub", total, build.mean(part, measure.evidence))
     return total
 
 
-def by_complement(measure: t.Measure, say: Phrasing) -> t.Term | None:
+def by_complement(measure: t.Measure, build: TermBuilder) -> t.Term | None:
     """With two levels, the mean among those who had one level is the overall mean less the others' part of it."""
-    target = say.target(measure)
+    target = build.target(measure)
     evidence = list(conjuncts(measure.evidence))
     match worlds_in(target):
-        case [(t.Assignment(node, t.Const(level)),)] if level in say.two_levels(node) and _is_all_in_world(target):
+        case [(t.Assignment(node, t.Const(level)),)] if level in build.two_levels(node) and _is_all_in_world(target):
             pass
         case _:
             return None
-    (other,) = (other_level for other_level in say.two_levels(node) if other_level != level)
-    rest = [event for event in evidence if equation(event) != (say.var(node), say.term(other))]
-    if len(rest) == len(evidence) or not avoids(rest, say.downstream([node])):
+    (other,) = (other_level for other_level in build.two_levels(node) if other_level != level)
+    rest = [event for event in evidence if equation(event) != (build.var(node), build.term(other))]
+    if len(rest) == len(evidence) or not avoids(rest, build.downstream([node])):
         return None
-    had_it = say.op("eq", say.var(node), level)
-    theirs = say.mean(say.op("mul", had_it, in_actual_world(target)), rest)
-    return say.op("div", say.op("sub", say.mean(target, rest), theirs), say.chance([say.op("not", had_it)], rest))
+    had_it = build.op("eq", build.var(node), level)
+    theirs = build.mean(build.op("mul", had_it, in_actual_world(target)), rest)
+    others = build.op("sub", build.mean(target, rest), theirs)
+    return build.op("div", others, build.chance([build.op("not", had_it)], rest))
 
 
-def _frechet(measure: t.Measure, say: Phrasing, stratified: bool) -> Range | None:
+def _frechet(measure: t.Measure, build: TermBuilder, stratified: bool) -> Range | None:
     """Fréchet bounds on a joint probability over several worlds, from each world's own (Tian and Pearl 2000).
 
     `stratified` applies them within each actual level of the assigned node, which is what makes them sharp.
     """
     events, evidence = list(conjuncts(measure.args)), list(conjuncts(measure.evidence))
     assigned = {assignment.node for event in events + evidence for world in worlds_in(event) for assignment in world}
-    affected = say.downstream(assigned) - assigned
+    affected = build.downstream(assigned) - assigned
     given = [event for event in evidence if avoids([event], affected)]
     joined = [event for event in evidence if event not in given]
     groups: dict[tuple[t.World, ...], list[t.Term]] = defaultdict(list)
@@ -132,58 +133,59 @@ def _frechet(measure: t.Measure, say: Phrasing, stratified: bool) -> Range | Non
 
     strata: list[list[t.Term]] = [[]]
     if stratified:
-        levels = say.study.domains[min(assigned)].levels
+        levels = build.study.domains[min(assigned)].levels
         is_given = any(assigned.intersection(t.names_in(event)) for event in given)
         if len(assigned) > 1 or not 1 < len(levels) <= 4 or is_given:
             return None
-        strata = [[say.op("eq", say.var(min(assigned)), level)] for level in levels]
-    low = high = say.term(0.0)
+        strata = [[build.op("eq", build.var(min(assigned)), level)] for level in levels]
+    low = high = build.term(0.0)
     for stratum in strata:
         # Each is a joint probability with the stratum, which may well be empty.
-        chances = [say.chance(stratum + group, given) for group in groups.values()]
-        size = say.chance(stratum, given)
-        total = reduce(partial(say.op, "add"), chances)
-        excess = say.op("sub", total, say.op("mul", len(groups) - 1.0, size))
-        low, high = say.op("add", low, say.op("max", excess, 0.0)), say.op("add", high, say.op("min", *chances))
-    divisor = say.chance(joined, given)
-    return Range(say.op("div", low, divisor), say.op("min", say.op("div", high, divisor), 1.0))
+        chances = [build.chance(stratum + group, given) for group in groups.values()]
+        size = build.chance(stratum, given)
+        total = reduce(partial(build.op, "add"), chances)
+        excess = build.op("sub", total, build.op("mul", len(groups) - 1.0, size))
+        low, high = build.op("add", low, build.op("max", excess, 0.0)), build.op("add", high, build.op("min", *chances))
+    divisor = build.chance(joined, given)
+    return Range(build.op("div", low, divisor), build.op("min", build.op("div", high, divisor), 1.0))
 
 
-def _natural(measure: t.Measure, say: Phrasing) -> Range | None:
+def _natural(measure: t.Measure, build: TermBuilder) -> Range | None:
     """Those who had the assigned values show their outcome, and for the others it may be anything (Manski 1990)."""
-    ends = None if any(map(worlds_in, measure.evidence)) else _extremes(say.target(measure), say)
+    ends = None if any(map(worlds_in, measure.evidence)) else _extremes(build.target(measure), build)
     if ends is None or ends.is_point:
         return None
-    return Range(say.mean(ends.low, measure.evidence), say.mean(ends.high, measure.evidence))
+    return Range(build.mean(ends.low, measure.evidence), build.mean(ends.high, measure.evidence))
 
 
-def _unclosed_outcomes(measure: t.Measure, say: Phrasing) -> tuple[str, ...]:
+def _unclosed_outcomes(measure: t.Measure, build: TermBuilder) -> tuple[str, ...]:
     """The nodes that the assignments move, and whose few levels are only those that the data happens to show."""
-    graph, domains = say.study.graph, say.study.domains
-    worlds = worlds_in(say.all_of(measure.args + measure.evidence))
+    graph, domains = build.study.graph, build.study.domains
+    worlds = worlds_in(build.all_of(measure.args + measure.evidence))
     assigned = {assignment.node for world in worlds for assignment in world}
-    moved = say.downstream(assigned) & graph.ancestors(t.names_in(measure, ())) - assigned
+    moved = build.downstream(assigned) & graph.ancestors(t.names_in(measure, ())) - assigned
     random = graph.sources(moved) & moved
     return graph.ordered(name for name in random if domains[name].levels and not domains[name].closed)
 
 
-def _extremes(term: t.Term, say: Phrasing) -> Range | None:
+def _extremes(term: t.Term, build: TermBuilder) -> Range | None:
     """For each unit, the least and the greatest that the term can be, given only what the unit actually shows."""
     if not worlds_in(term):
         return point(term)
-    if isinstance(term, t.In) or (len(worlds_in(term)) == 1 and _is_all_in_world(term) and say.domain(term).closed):
+    if isinstance(term, t.In) or (len(worlds_in(term)) == 1 and _is_all_in_world(term) and build.domain(term).closed):
         world, *others = worlds_in(term)
-        domain = say.domain(term)
-        domains = say.study.domains
+        domain = build.domain(term)
+        domains = build.study.domains
         simple = all(domains[fixed.node].levels and not isinstance(fixed.value, t.Distribution) for fixed in world)
         if others or not simple or not domain.levels or domain.kind == "text":
             return None
-        had = say.all_of(say.op("eq", say.var(fixed.node), fixed.value) for fixed in world)
-        low, high = (say.op("if", had, in_actual_world(term), end) for end in (min(domain.levels), max(domain.levels)))
+        had = build.all_of(build.op("eq", build.var(fixed.node), fixed.value) for fixed in world)
+        ends = min(domain.levels), max(domain.levels)
+        low, high = (build.op("if", had, in_actual_world(term), end) for end in ends)
         return Range(low, high)
-    args = [_extremes(arg, say) for arg in term.args] if isinstance(term, t.Op) else [None]
+    args = [_extremes(arg, build) for arg in term.args] if isinstance(term, t.Op) else [None]
     known = [ends for ends in args if ends]
-    return combined(term.name, known, say.span) if isinstance(term, t.Op) and len(known) == len(args) else None
+    return combined(term.name, known, build.span) if isinstance(term, t.Op) and len(known) == len(args) else None
 
 
 def _is_all_in_world(term: t.Term) -> bool:

@@ -22,12 +22,12 @@ from dcgl.planner.designs.question import Question
 from dcgl.planner.designs.registry import DESIGNS
 from dcgl.planner.estimand import Estimand, Range, Slope, TestableImplication, rewritten
 from dcgl.planner.orientations import over_orientations
-from dcgl.planner.phrasing import Phrasing, signed_parts
 from dcgl.planner.planner import Planner
 from dcgl.planner.policies import beside_policy, policy_judgement, warn_of_absent_columns
 from dcgl.planner.ranges import combined, point
 from dcgl.planner.sizes import check_sizes
 from dcgl.planner.sweeps import Rows, row_events, rows_of
+from dcgl.planner.term_builder import TermBuilder, signed_parts
 
 _SPECIFIED = Judgement("specified")
 
@@ -236,19 +236,19 @@ class Resolver:
         judgement = weakest(self.judge.measure(measure, case).judgement for case in cases(measure, self.rows))
         if judgement.gap in ("", "latent"):
             return _exactly(measure, judgement)
-        say = Phrasing(self.judge.observed, measure.span)
+        build = TermBuilder(self.judge.observed, measure.span)
         plain = replace(self, assumptions=())
         averages = measure.kind in ("E", "P") and not row_events(measure)
-        named = set(t.names_in(measure, ())) <= say.study.graph.nodes.keys()
+        named = set(t.names_in(measure, ())) <= build.study.graph.nodes.keys()
         named &= not self.judge.study.graph.policies_in(measure)  # Bounds and assumptions need formulas in full.
-        if averages and named and (estimand := plain._by_two_levels(measure, say)):
+        if averages and named and (estimand := plain._by_two_levels(measure, build)):
             return estimand
 
         bounding = Bounding(self.judge, self._term_of_bounds, self.splits_worlds)
         bounded = bounding.best(measure, judgement.verdict == "refused") if averages and named else None
         ends = bounded.range if bounded else None
         for assumption in self.assumptions if named else ():
-            if assumption.kind != "model" and (estimand := self._assuming(measure, assumption, ends, say)):
+            if assumption.kind != "model" and (estimand := self._assuming(measure, assumption, ends, build)):
                 return estimand
         if judgement.verdict != "refused":
             return Estimand(judgement, measure, ends)
@@ -259,27 +259,27 @@ class Resolver:
         return replace(bounded, judgement=judgement)
 
     def _assuming(
-        self, measure: t.Measure, assumption: Assumption, ends: Range | None, say: Phrasing
+        self, measure: t.Measure, assumption: Assumption, ends: Range | None, build: TermBuilder
     ) -> Estimand | None:
         """The estimand under one written assumption, with what that implies as tests. None if it does not settle it."""
-        other = restated(measure, assumption, self.assumptions, say)
+        other = restated(measure, assumption, self.assumptions, build)
         plain = replace(self, assumptions=tuple(claim for claim in self.assumptions if claim.kind == "continuous"))
         if other is None or not _is_certain(estimand := plain.term(other.term)):
             return None
         tests = [replace(test, term=term) for test in other.implications if (term := plain.term(test.term).term)]
         # An assumption that takes the value outside its own bounds is at odds with the data.
         if ends and estimand.term:
-            margins = say.op("sub", estimand.term, ends.low), say.op("sub", ends.high, estimand.term)
+            margins = build.op("sub", estimand.term, ends.low), build.op("sub", ends.high, estimand.term)
             tests += [TestableImplication(margin, str(assumption)) for margin in margins]
         assumed = Judgement("assumed", (other.reason,), tuple(map(str, other.assumptions)))
         return Estimand(weakest([assumed, replace(estimand.judgement, reasons=())]), estimand.term, ends, tuple(tests))
 
-    def _by_two_levels(self, measure: t.Measure, say: Phrasing) -> Estimand | None:
+    def _by_two_levels(self, measure: t.Measure, build: TermBuilder) -> Estimand | None:
         """The measure, if it is identified because the node that it assigns has only two levels."""
-        parts = [say.mean(part, measure.evidence) for _, part in signed_parts(say.target(measure))]
-        if not any(isinstance(part, t.Measure) and by_complement(part, say) for part in parts):
+        parts = [build.mean(part, measure.evidence) for _, part in signed_parts(build.target(measure))]
+        if not any(isinstance(part, t.Measure) and by_complement(part, build) for part in parts):
             return None
-        other = by_summands(measure, say) or by_complement(measure, say)
+        other = by_summands(measure, build) or by_complement(measure, build)
         if other is None or not _is_certain(estimand := self.term(other)):
             return None
         reason = Judgement("identified", ("with two levels, the overall mean less one group's part gives the other's",))

@@ -25,10 +25,10 @@ from dcgl.planner.answer import AnswerData
 from dcgl.planner.captioning import no_effect
 from dcgl.planner.estimand import Estimand
 from dcgl.planner.influence.derivation import ONE_STEP, PLUG_IN
-from dcgl.planner.phrasing import in_actual_world
 from dcgl.planner.resolver import resolve
 from dcgl.planner.results import Result
 from dcgl.planner.sweeps import Points
+from dcgl.planner.term_builder import in_actual_world
 from dcgl.report.evidence import Comparison, EffectEstimate, QueryEvidence, Sensitivity
 from dcgl.report.tables import spaced
 

@@ -14,9 +14,9 @@ from dcgl.identify.verdict import Judgement, refusal
 from dcgl.model import terms as t
 from dcgl.model.censoring import censored_above
 from dcgl.planner.designs.censoring import POINTS_AT_ONCE, Tail, deciding_variables
-from dcgl.planner.phrasing import Phrasing
 from dcgl.planner.plan import Mechanism, Strategy
 from dcgl.planner.sweeps import Points
+from dcgl.planner.term_builder import TermBuilder
 
 
 def past_last_follow_up(measure: t.Measure, points: Points, store: FactorStore) -> Checks:
@@ -26,7 +26,7 @@ def past_last_follow_up(measure: t.Measure, points: Points, store: FactorStore) 
         return checks
     for chunk in np.array_split(np.arange(points.size), ceil(points.size / POINTS_AT_ONCE)):
         values = {name: column[chunk] for name, column in points.values.items() if name in names}
-        read = Tail(Phrasing(store.study, measure.span), points=values).read_at_points(measure)
+        read = Tail(TermBuilder(store.study, measure.span), points=values).read_at_points(measure)
         failing = {("outlasting", name): torch.as_tensor(at, device=store.device) for name, at in read.items()}
         place(checks, failing, chunk, points.size)
     return checks
@@ -40,7 +40,7 @@ def quantile_within_follow_up(
     Where the estimate itself does, the check `outlasting` fails. `known` evaluates a term at the points.
     """
     censored = censored_above(store.study.graph, t.names_in(measure.args[0], ()))
-    ends = censored and Tail(Phrasing(store.study, measure.span)).fixed_range(measure.args[0])
+    ends = censored and Tail(TermBuilder(store.study, measure.span)).fixed_range(measure.args[0])
     if not ends or store.fits_latents:
         return values
     low, high = known(ends.low), known(ends.high)

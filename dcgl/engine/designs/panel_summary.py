@@ -18,7 +18,7 @@ from dcgl.model.arithmetic import decode
 from dcgl.planner.designs.summary import Curve, DesignSummary, DesignTest, Fact, Picture
 from dcgl.planner.designs.treated_means import ImputedMean
 from dcgl.planner.designs.treatment import arms
-from dcgl.planner.phrasing import Phrasing, at_nodes
+from dcgl.planner.term_builder import TermBuilder, at_nodes
 from dcgl.stats.multiplicity import sidak
 
 # How much is shown, by judgement.
@@ -63,16 +63,16 @@ def _tests(name: str, p_value: float | None) -> tuple[DesignTest, ...]:
 def _event_study(
     design: ImputedMean, rows: TreatedRows, mean: Callable[[ImputedMean], Debiased]
 ) -> tuple[Picture, ...]:
-    say, (treatment,) = Phrasing(rows.study, design.span), t.names_in(design.treated)
-    outcome, since = say.var(design.outcome), rows.panel.adoption.since
+    build, (treatment,) = TermBuilder(rows.study, design.span), t.names_in(design.treated)
+    outcome, since = build.var(design.outcome), rows.panel.adoption.since
     domain = rows.study.domains[design.outcome]
-    untreated, _ = arms(design.treated, say)
+    untreated, _ = arms(design.treated, build)
     if domain.nominal:
-        outcome = say.op("eq", outcome, domain.levels[1])
-    target = say.op("sub", outcome, at_nodes(say.setting(outcome, treatment, untreated)))
+        outcome = build.op("eq", outcome, domain.levels[1])
+    target = build.op("sub", outcome, at_nodes(build.setting(outcome, treatment, untreated)))
     points = []
     for lag in range(max(-LEADS, int(np.nanmin(since)) + 1), min(LAGS, int(np.nanmax(since))) + 1):
-        event = say.op("eq", t.Op("since", (say.var(treatment),), span=say.span), lag)
+        event = build.op("eq", t.Op("since", (build.var(treatment),), span=build.span), lag)
         estimate = mean(replace(design, target=target, evidence=(event,)))
         critical = t_critical(rows.study.graph.options.level, len(estimate.moves), rows.dataset.units)
         value, half = float(estimate.value), critical * float(estimate.moves.std())

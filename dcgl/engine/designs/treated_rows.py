@@ -33,7 +33,7 @@ from dcgl.model.printer import show
 from dcgl.nn.seeds import generator, normal
 from dcgl.planner.designs.treated_means import ImputedMean, ParallelTrends, TreatedMean, is_since
 from dcgl.planner.estimand import rewritten
-from dcgl.planner.phrasing import equation
+from dcgl.planner.term_builder import equation
 from dcgl.stats.student import MAX_LEVERAGE, t_widening
 
 NO_ROWS = ("unmatched", "")

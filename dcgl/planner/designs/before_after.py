@@ -29,14 +29,14 @@ from dcgl.planner.designs.treated_means import (
 )
 from dcgl.planner.designs.treatment import arms, check_rows, treated_event
 from dcgl.planner.estimand import Estimand, rewritten
-from dcgl.planner.phrasing import Phrasing, at_nodes, conjuncts
 from dcgl.planner.ranges import point
 from dcgl.planner.sweeps import row_events
+from dcgl.planner.term_builder import TermBuilder, at_nodes, conjuncts
 
 
 def estimand(question: Question) -> Estimand | None:
     """A measure among treated rows shares the design's rows if any other in its query needs the design."""
-    measure, graph = question.measure, question.say.study.graph
+    measure, graph = question.measure, question.judge.observed.graph
     assumed = [assumption for assumption in question.assumptions if assumption.kind in BEFORE_AND_AFTER]
     assumed = [assumption for assumption in assumed if {assumption.cause, assumption.effect} <= graph.nodes.keys()]
     for assumption in assumed:
@@ -53,13 +53,13 @@ def estimand(question: Question) -> Estimand | None:
 
 def hint(question: Question) -> str | None:
     """The hint that names these designs, for a two-level treatment in a model whose rows have times."""
-    graph, measure = question.say.study.graph, question.measure
+    graph, measure = question.judge.observed.graph, question.measure
     causes = {part.node for part in t.assignments_in(measure)}
     if not (graph.data and graph.data.time and len(causes) == 1 and causes <= graph.nodes.keys()):
         return None
     affected = graph.descendants(causes) - causes
     effects = [name for arg in measure.args for name in t.names_in(arg) if name in affected]
-    if not (effects and question.say.study.domains[min(causes)].may_be_event):
+    if not (effects and question.judge.observed.domains[min(causes)].may_be_event):
         return None
     arrow = f"{show_name(min(causes))} -> {show_name(effects[0])}"
     return f"for the effect on the treated, from before and after, assume parallel({arrow}) or synthetic({arrow})"
@@ -69,23 +69,23 @@ def stated_designs(study: Study) -> list[ImputedMean]:
     """A term for each of the model's own assumptions that the table can be fitted under. It asks for nothing."""
     designs = []
     for assumption in (stated for stated in study.graph.assumptions if stated.kind in BEFORE_AND_AFTER):
-        say = Phrasing(study, study.graph.nodes[assumption.effect].span)
-        nothing = t.Const(0.0, span=say.span)
+        build = TermBuilder(study, study.graph.nodes[assumption.effect].span)
+        nothing = t.Const(0.0, span=build.span)
         with suppress(DcglError):
-            treated = treated_event(assumption.cause, say, nothing)
-            _check_model(assumption, say)
-            check_rows(treated, say, compares=True)
-            designs.append(_imputed_mean(assumption, treated, nothing, (), say))
+            treated = treated_event(assumption.cause, build, nothing)
+            _check_model(assumption, build)
+            check_rows(treated, build, compares=True)
+            designs.append(_imputed_mean(assumption, treated, nothing, (), build))
     return designs
 
 
 def _imputed_mean(
-    assumption: Assumption, treated: t.Term, target: t.Term, evidence: tuple[t.Term, ...], say: Phrasing
+    assumption: Assumption, treated: t.Term, target: t.Term, evidence: tuple[t.Term, ...], build: TermBuilder
 ) -> ImputedMean:
     if assumption.kind == "synthetic":
-        return SyntheticControl(treated, target, evidence, assumption.effect, span=say.span)
-    covariates = _covariates(say.study.graph, assumption.cause, assumption.effect)
-    return ParallelTrends(treated, target, evidence, assumption.effect, covariates, span=say.span)
+        return SyntheticControl(treated, target, evidence, assumption.effect, span=build.span)
+    covariates = _covariates(build.study.graph, assumption.cause, assumption.effect)
+    return ParallelTrends(treated, target, evidence, assumption.effect, covariates, span=build.span)
 
 
 def _covariates(graph: Graph, cause: str, effect: str) -> tuple[str, ...]:
@@ -116,17 +116,17 @@ def _needs(measure: t.Measure, assumption: Assumption, graph: Graph) -> bool:
 
 def _described(question: Question) -> Estimand:
     """A measure that has `since` and no design. Only the rows themselves can answer it."""
-    measure, say = question.measure, question.say
+    measure, build = question.measure, question.build
     treatment = t.names_in(next(_since_in(measure)))[0]
     if t.assignments_in(measure):
         reason = f"nothing says what a unit would have shown so long after {treatment} began, had it not been treated"
         return Estimand(refusal(reason, hint(question), culprit=[treatment]))
-    treated = treated_event(treatment, say, question.whole)
+    treated = treated_event(treatment, build, question.whole)
     evidence = tuple(map(at_nodes, conjuncts(measure.evidence)))
-    check_rows(treated, say, compares=False)
-    if fault := _fault_of_form(measure, treated, evidence, say):
+    check_rows(treated, build, compares=False)
+    if fault := _fault_of_form(measure, treated, evidence, build):
         return Estimand(fault)
-    term = TreatedMean(treated, at_nodes(say.target(measure)), evidence, span=measure.span)
+    term = TreatedMean(treated, at_nodes(build.target(measure)), evidence, span=measure.span)
     judgement = weakest([Judgement("identified"), question.judge.at_random(t.names_in(measure, ()))])
     return Estimand(judgement, term, point(term))
 
@@ -139,14 +139,14 @@ class _MeasureUnderDesign:
     assumption: Assumption
 
     def estimand(self) -> Estimand:
-        question, assumption, say = self.question, self.assumption, self.question.say
+        question, assumption, build = self.question, self.assumption, self.question.build
         treated = self._treated
         self._check_only_design()
-        _check_model(assumption, say)
-        check_rows(treated, say, compares=True)
+        _check_model(assumption, build)
+        check_rows(treated, build, compares=True)
         if fault := self.fault():
             return Estimand(fault)
-        term = _imputed_mean(assumption, treated, self._as_placebo(self._target), self._evidence, say)
+        term = _imputed_mean(assumption, treated, self._as_placebo(self._target), self._evidence, build)
         reason = f"untreated, {assumption.effect} is a weighted mix of the untreated units', plus its own earlier gap"
         if isinstance(term, ParallelTrends):
             alike = f" with the same {listed(term.covariates)}" if term.covariates else ""
@@ -157,11 +157,11 @@ class _MeasureUnderDesign:
 
     def fault(self) -> Judgement | None:
         """The refusal, if the assumption does not settle the measure."""
-        measure, say, cause, effect = self.question.measure, self.question.say, *self._ends
-        graph, name = say.study.graph, self.assumption
+        measure, build, cause, effect = self.question.measure, self.question.build, *self._ends
+        graph, name = build.study.graph, self.assumption
         if not set(t.names_in(measure, ())) <= graph.nodes.keys():
             return refusal(f"{name} says nothing of a latent")
-        if fault := _fault_of_form(measure, self._treated, self._evidence, say):
+        if fault := _fault_of_form(measure, self._treated, self._evidence, build):
             return replace(fault, reasons=(f"{cause} and {effect} may share hidden causes, and {fault.reason}",))
         brackets = [part for term in (self._target, *self._evidence) for part in t.walk(term) if isinstance(part, t.In)]
         for bracket in brackets:
@@ -173,16 +173,16 @@ class _MeasureUnderDesign:
         if chosen := affected.intersection(read for event in self._evidence for read in t.names_in(event)):
             reason = f"{min(chosen)} follows the treatment, so rows that are chosen by it need not obey {name}"
             return refusal(reason, "give evidence on what the treatment cannot affect", culprit=chosen)
-        if chosen := affected & say.study.selected:
+        if chosen := affected & build.study.selected:
             reason = f"`where` selects rows by {min(chosen)}, which follows the treatment, so they need not obey {name}"
             return refusal(reason, "keep all the rows", culprit=chosen)
         for covariate in _covariates(graph, cause, effect) if name.kind == "parallel" else ():
-            if source := lag_in_column(covariate, graph.ordered(affected), say.study.table):
+            if source := lag_in_column(covariate, graph.ordered(affected), build.study.table):
                 reason = (
                     f"{covariate} is the last period's {source}, which follows the treatment, so it is no covariate"
                 )
                 return refusal(reason, f"leave {covariate} out of the parents of {effect}", culprit=[covariate])
-        if not _is_linear(self._target, affected, bool(say.two_levels(effect)), arms(self._treated, say)[1]):
+        if not _is_linear(self._target, affected, bool(build.two_levels(effect)), arms(self._treated, build)[1]):
             reason = f"{name} settles the mean of the untreated {effect}, and `{show(self._target)}` needs more"
             advice = f"make a node of the expression, as in `node high from {effect} > 0`, and assume it of that"
             return refusal(reason, advice, culprit=[cause, effect])
@@ -190,7 +190,7 @@ class _MeasureUnderDesign:
 
     @cached_property
     def _treated(self) -> t.Term:
-        return treated_event(self.assumption.cause, self.question.say, self.question.whole)
+        return treated_event(self.assumption.cause, self.question.build, self.question.whole)
 
     @property
     def _ends(self) -> tuple[str, str]:
@@ -198,7 +198,7 @@ class _MeasureUnderDesign:
 
     @property
     def _target(self) -> t.Term:
-        return self._simplified(self.question.say.target(self.question.measure))
+        return self._simplified(self.question.build.target(self.question.measure))
 
     @property
     def _evidence(self) -> tuple[t.Term, ...]:
@@ -206,7 +206,7 @@ class _MeasureUnderDesign:
 
     def _simplified(self, term: t.Term) -> t.Term:
         """With brackets only on nodes that they can change, and the formulas of such nodes written out."""
-        graph = self.question.say.study.graph
+        graph = self.question.judge.observed.graph
         follows = graph.descendants(self._ends) - set(self._ends)
 
         def change(part: t.Term) -> t.Term | None:
@@ -225,7 +225,7 @@ class _MeasureUnderDesign:
 
     def _as_placebo(self, target: t.Term) -> t.Term:
         """At one value of `since`, the effect is the outcome less its untreated value, which before 0 is a placebo."""
-        say, cause = self.question.say, self.assumption.cause
+        build, cause = self.question.build, self.assumption.cause
         is_one_period = any(
             isinstance(event, t.Op) and event.name == "eq" and any(map(is_since, event.args))
             for event in self._evidence
@@ -233,29 +233,29 @@ class _MeasureUnderDesign:
         if not (is_one_period and isinstance(target, t.Op) and target.name == "sub"):
             return target
         actual = rewritten(target.args[0], lambda part: part.body if isinstance(part, t.In) else None)
-        untreated, treated = (self._simplified(say.setting(actual, cause, arm)) for arm in arms(self._treated, say))
-        return say.op("sub", actual, untreated) if target.args == (treated, untreated) else target
+        untreated, treated = (self._simplified(build.setting(actual, cause, arm)) for arm in arms(self._treated, build))
+        return build.op("sub", actual, untreated) if target.args == (treated, untreated) else target
 
     def _check_only_design(self) -> None:
-        say, name, graph = self.question.say, self.assumption, self.question.say.study.graph
+        build, name, graph = self.question.build, self.assumption, self.question.judge.observed.graph
         other = replace(name, kind=next(kind for kind in BEFORE_AND_AFTER if kind != name.kind))
         of_query = self.question.assumptions[: len(self.question.assumptions) - len(graph.assumptions)]
         if other in (of_query if name in of_query else graph.assumptions):
             hint = "state one for the model, and the other for a query, with `assuming`"
-            raise error("assumptions", say.span, f"{name} and {other} are two designs for one effect", hint)
+            raise error("assumptions", build.span, f"{name} and {other} are two designs for one effect", hint)
 
 
-def _check_model(name: Assumption, say: Phrasing) -> None:
+def _check_model(name: Assumption, build: TermBuilder) -> None:
     """Errors for a model that the assumption cannot hold of."""
-    graph, domain = say.study.graph, say.study.domains[name.effect]
+    graph, domain = build.study.graph, build.study.domains[name.effect]
     if name.effect not in graph.descendants([name.cause]):
         hint = f"draw the arrow: node {show_name(name.effect)} <- {show_name(name.cause)}"
-        raise error("assumptions", say.span, f"{name} is about an effect that the graph rules out", hint)
+        raise error("assumptions", build.span, f"{name} is about an effect that the graph rules out", hint)
     if (domain.nominal and len(domain.levels) != 2) or domain.date:
-        raise error("type", say.span, f"{name} needs an outcome that is a number, or has two levels")
+        raise error("type", build.span, f"{name} needs an outcome that is a number, or has two levels")
     if graph.is_dynamic:
         hint = "leave them out: the effect in each period already includes that of the treatment so far"
-        raise error("assumptions", say.span, f"{name} cannot be combined with lags or events", hint)
+        raise error("assumptions", build.span, f"{name} cannot be combined with lags or events", hint)
     data = graph.data
     if (
         data
@@ -263,7 +263,7 @@ def _check_model(name: Assumption, say: Phrasing) -> None:
         and not (data.panel or (name.kind == "parallel" and (data.cluster or group_nodes(graph, name.cause))))
     ):
         hint = "add `panel COLUMN`; or for one series, drop the assumption and make the control columns parents"
-        raise error("no-panel", say.span, f"{name} compares units, and the data statement names none", hint)
+        raise error("no-panel", build.span, f"{name} compares units, and the data statement names none", hint)
 
 
 def _is_fixed(value: t.Term) -> bool:
@@ -271,10 +271,10 @@ def _is_fixed(value: t.Term) -> bool:
 
 
 def _fault_of_form(
-    measure: t.Measure, treated: t.Term, evidence: tuple[t.Term, ...], say: Phrasing
+    measure: t.Measure, treated: t.Term, evidence: tuple[t.Term, ...], build: TermBuilder
 ) -> Judgement | None:
     (treatment,) = t.names_in(treated)
-    if not any(_selects_treated(event, treatment, arms(treated, say)[0]) for event in evidence):
+    if not any(_selects_treated(event, treatment, arms(treated, build)[0]) for event in evidence):
         reason = "before and after tells only of the units that are treated"
         hint = f"ask for att, or add the evidence {show(treated)} or since({show_name(treatment)}) = 0"
         return refusal(reason, hint, culprit=[treatment])

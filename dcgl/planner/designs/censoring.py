@@ -16,9 +16,9 @@ from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode, evaluate
 from dcgl.model.censoring import censored_above, last_follow_up, past
 from dcgl.planner.estimand import Estimand, Range, Slope, rewritten
-from dcgl.planner.phrasing import Phrasing, at_nodes, conjuncts
 from dcgl.planner.ranges import combined, point
 from dcgl.planner.sweeps import Rows, axis_of
+from dcgl.planner.term_builder import TermBuilder, at_nodes, conjuncts
 
 EXTRAPOLATION = "extrapolation: the fit holds past "
 PROBES = 4096
@@ -34,7 +34,7 @@ def within_follow_up(
 ) -> Estimand:
     """The estimand of a measure that depends on a censored node, given any term's as if follow-up had no end."""
     study, estimand = judge.observed, resolve(measure)
-    tail = Tail(Phrasing(study, measure.span), {sweep.name: sweep for sweep in sweeps})
+    tail = Tail(TermBuilder(study, measure.span), {sweep.name: sweep for sweep in sweeps})
     censored = censored_above(study.graph, t.names_in(measure, ()))
     if not estimand.terms:
         return estimand
@@ -81,11 +81,11 @@ def _bounded(
     measure: t.Measure, target: t.Term, tail: "Tail", resolve: Callable[[t.Term], Estimand], unknown: Judgement
 ) -> Estimand:
     """The means of the least and the greatest that the target can be. Refused if neither is finite."""
-    say, ends = tail.say, tail.range_of(target)
+    build, ends = tail.build, tail.range_of(target)
     limits, judgements = [], []
     for end, endless, side in ((ends.low, -inf, "low"), (ends.high, inf, "high")):
-        mean = resolve(say.mean(end, measure.evidence)) if tail.is_finite(end) else None
-        limits.append(getattr(mean.range, side) if mean and mean.range else say.term(endless))
+        mean = resolve(build.mean(end, measure.evidence)) if tail.is_finite(end) else None
+        limits.append(getattr(mean.range, side) if mean and mean.range else build.term(endless))
         judgements += [mean.judgement] if mean and mean.range else []
     if not judgements:
         return Estimand(unknown)
@@ -99,24 +99,24 @@ def _bounded(
 class Tail:
     """What expressions can be where a censored node is past its last follow-up."""
 
-    say: Phrasing
+    build: TermBuilder
     sweeps: Mapping[str, t.Sweep] = field(default_factory=dict)
     points: Mapping[str, Floats] = field(default_factory=dict)
     """The values of some sweep variables at some points. Any other variable may have any of its values."""
 
     def target(self, measure: t.Measure) -> t.Term:
-        return self.say.all_of(measure.args) if measure.kind in ("P", "density", "logdensity") else measure.args[0]
+        return self.build.all_of(measure.args) if measure.kind in ("P", "density", "logdensity") else measure.args[0]
 
     def conditions_and_outcomes(self, measure: t.Measure) -> list[t.Term]:
         """The measure's evidence, and then each of its targets where that holds."""
-        say, events = self.say, [event for event in measure.evidence if not isinstance(event, t.Swept)]
+        build, events = self.build, [event for event in measure.evidence if not isinstance(event, t.Swept)]
         hidden = [event for event in conjuncts(events) if self._instances(self._written_out(event))]
-        seen = say.all_of(event for event in conjuncts(events) if event not in hidden)
+        seen = build.all_of(event for event in conjuncts(events) if event not in hidden)
         # Evidence that the probes seldom meet, such as an exact value, would keep them from the targets.
         is_met = (replace(self, points={})._probed(self._written_out(seen)) == 1).sum() >= LEAST_PROBES
-        evidence = say.all_of([seen, *hidden] if is_met else hidden)
+        evidence = build.all_of([seen, *hidden] if is_met else hidden)
         targets = measure.args if measure.kind == "sample" else [self.target(measure)]
-        return [evidence, *(say.op("if", evidence, target, 0.0) for target in targets)]
+        return [evidence, *(build.op("if", evidence, target, 0.0) for target in targets)]
 
     def spares_some_points(self, measure: t.Measure) -> bool:
         """Whether some points of a sweep do not read past the last follow-up, as the early times of a curve do not."""
@@ -166,7 +166,7 @@ class Tail:
 
     def _written_out(self, term: t.Term) -> t.Term:
         """With each node in a bracket of its own, and the formulas of deterministic nodes that may be unknown."""
-        graph = self.say.study.graph
+        graph = self.build.study.graph
 
         def change(part: t.Term) -> t.Term | None:
             if not isinstance(part, t.Var | t.In):
@@ -189,7 +189,7 @@ class Tail:
 
     def _upstream(self, leaf: t.Term) -> Iterator[t.Term]:
         """The censored instances that one node in one world depends on. An assigned node is cut from its parents."""
-        study, (name, world) = self.say.study, _place(leaf)
+        study, (name, world) = self.build.study, _place(leaf)
         assigned = {assignment.node: assignment.value for assignment in world}
         pending, reached = [name], set()
         while pending:
@@ -199,41 +199,41 @@ class Tail:
             reads = t.names_in(assigned[name]) if name in assigned else (name,)
             pending += [*reads, *(study.graph.nodes[name].parents if name in reads else ())]
             if name in reads and study.domains[name].follow_up is not None and not study.graph.nodes[name].is_written:
-                yield at_nodes(self.say.var(name), tuple(part for part in world if part.node != name))
+                yield at_nodes(self.build.var(name), tuple(part for part in world if part.node != name))
 
     def _range(self, term: t.Term, instances: list[t.Term], given: bool) -> Range:
         """The term's range where these instances are past their follow-up: `given` that they are, or else if so."""
-        say = self.say
+        build = self.build
         if not (hidden := [instance for instance in self._instances(term) if instance in instances]):
             return point(term)
         if isinstance(term, t.Op):
             args = [self._range(arg, instances, given) for arg in term.args]
             is_known = all(self._is_ordered(arg) for arg in term.args)
-            if is_known and (ends := _combined(term.name, args, say)):
+            if is_known and (ends := _combined(term.name, args, build)):
                 return ends
-        domain = say.domain(term)
+        domain = build.domain(term)
         low, high = (min(domain.levels), max(domain.levels)) if domain.levels and not domain.nominal else (-inf, inf)
         is_event = isinstance(term, t.Op) and term.name in ("eq", "ne", "in")
         low, high = (0.0, 1.0) if is_event else (low, high)
         if isinstance(term, t.Var | t.In) and len(hidden) == 1 and _place(hidden[0])[0] == _place(term)[0]:
             low = past(domain, self._follow_up(hidden[0])) if self._is_natural(term) else low
         if given:
-            return Range(say.term(low), say.term(high))
+            return Range(build.term(low), build.term(high))
         is_past = reduce(
-            lambda first, second: say.op("or", first, second),
-            (say.op("gt", instance, self._follow_up(instance)) for instance in hidden),
+            lambda first, second: build.op("or", first, second),
+            (build.op("gt", instance, self._follow_up(instance)) for instance in hidden),
         )
-        return Range(say.op("if", is_past, low, term), say.op("if", is_past, high, term))
+        return Range(build.op("if", is_past, low, term), build.op("if", is_past, high, term))
 
     def _is_ordered(self, term: t.Term) -> bool:
-        return self.say.domain(term).kind != "text"
+        return self.build.domain(term).kind != "text"
 
     def _is_natural(self, leaf: t.Term) -> bool:
         name, world = _place(leaf)
         return all(assignment.node != name for assignment in world)
 
     def _follow_up(self, instance: t.Term) -> float:
-        end = self.say.study.domains[_place(instance)[0]].follow_up
+        end = self.build.study.domains[_place(instance)[0]].follow_up
         assert end is not None
         return end
 
@@ -243,7 +243,7 @@ class Tail:
 
         def leaf(part: t.Term) -> Floats:
             if outlasting and part == outlasting:
-                return np.array(past(self.say.domain(part), self._follow_up(part)))
+                return np.array(past(self.build.domain(part), self._follow_up(part)))
             if isinstance(part, t.Swept) and part.name in self.points:
                 return self.points[part.name][:, None]
             values = self._values_of(part)
@@ -256,7 +256,7 @@ class Tail:
         return evaluate(np, term, leaf) + np.zeros((1, PROBES))
 
     def _values_of(self, leaf: t.Term) -> Floats | None:
-        study = self.say.study
+        study = self.build.study
         if study.table is None:
             return None
         match leaf:
@@ -279,24 +279,25 @@ def _place(leaf: t.Term) -> tuple[str, t.World]:
     return body.name, world
 
 
-def _combined(name: str, args: list[Range], say: Phrasing) -> Range | None:
+def _combined(name: str, args: list[Range], build: TermBuilder) -> Range | None:
     """Interval arithmetic with endless ends: 0 times any of them is 0, and a condition may itself be in doubt."""
     if name == "in":
-        equalities = [combined("eq", [args[0], item], say.span) for item in args[1:]]
-        return combined("max", [*filter(None, equalities)], say.span)
+        equalities = [combined("eq", [args[0], item], build.span) for item in args[1:]]
+        return combined("max", [*filter(None, equalities)], build.span)
     if name == "if" and not args[0].is_point:
         condition, then, otherwise = args
 
         def end(worst: str, holds: t.Term, fails: t.Term) -> t.Term:
-            return say.op("if", condition.low, holds, say.op("if", condition.high, say.op(worst, holds, fails), fails))
+            in_doubt = build.op("if", condition.high, build.op(worst, holds, fails), fails)
+            return build.op("if", condition.low, holds, in_doubt)
 
         return Range(end("min", then.low, otherwise.low), end("max", then.high, otherwise.high))
     if name == "mul":
         factors = [dict.fromkeys((arg.low, arg.high)) for arg in args]
         corners = [
-            say.op("if", say.op("or", say.op("eq", x, 0.0), say.op("eq", y, 0.0)), 0.0, say.op("mul", x, y))
+            build.op("if", build.op("or", build.op("eq", x, 0.0), build.op("eq", y, 0.0)), 0.0, build.op("mul", x, y))
             for x in factors[0]
             for y in factors[1]
         ]
-        return Range(say.op("min", *corners), say.op("max", *corners))
-    return combined(name, args, say.span)
+        return Range(build.op("min", *corners), build.op("max", *corners))
+    return combined(name, args, build.span)

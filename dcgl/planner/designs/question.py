@@ -7,7 +7,7 @@ from dcgl.identify.judge import Judge
 from dcgl.model import terms as t
 from dcgl.model.graph import Assumption
 from dcgl.planner.estimand import Estimand
-from dcgl.planner.phrasing import Phrasing
+from dcgl.planner.term_builder import TermBuilder
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Question:
     """All the sweeps of the query."""
 
     @property
-    def say(self) -> Phrasing:
-        return Phrasing(self.judge.observed, self.measure.span)
+    def build(self) -> TermBuilder:
+        return TermBuilder(self.judge.observed, self.measure.span)
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from dcgl.planner.designs.limits import SIDES, Discontinuity, Limit
 from dcgl.planner.designs.question import Question
 from dcgl.planner.designs.threshold_rules import ScoreRules, Threshold, nudge
 from dcgl.planner.estimand import Estimand, rewritten
-from dcgl.planner.phrasing import Phrasing, conjuncts
 from dcgl.planner.ranges import point
 from dcgl.planner.sweeps import axis_of, row_events, variables_in
+from dcgl.planner.term_builder import TermBuilder, conjuncts
 
 MAX_CASES = 256
 """How many combinations of swept thresholds and assignments are resolved one by one."""
@@ -103,7 +103,7 @@ def _unless_identified(refused: Judgement, question: Question) -> Judgement | No
 
 def _over_sweeps(question: Question, running: str) -> Estimand | Judgement | None:
     """Where the threshold or an assignment is swept, each value is resolved apart, and the point looks its own up."""
-    measure, say = question.measure, question.say
+    measure, build = question.measure, question.build
     if isinstance(whole := _restated(question, running), Estimand):
         return whole
     deciding = [*measure.evidence, *t.assignments_in(measure)]
@@ -111,13 +111,13 @@ def _over_sweeps(question: Question, running: str) -> Estimand | Judgement | Non
     sweeps = [
         sweep for sweep in question.sweeps if sweep.name in names and isinstance(sweep.values, t.Vector | t.LevelsOf)
     ]
-    axes = [axis_of(sweep, say.study, lambda *_: 0.0) for sweep in sweeps]
+    axes = [axis_of(sweep, build.study, lambda *_: 0.0) for sweep in sweeps]
     cases = list(
-        product(*([t.Const(level, span=say.span) for level in axis] for axis in axes if isinstance(axis, list)))
+        product(*([t.Const(level, span=build.span) for level in axis] for axis in axes if isinstance(axis, list)))
     )
     if not sweeps or not 0 < len(cases) <= MAX_CASES:
         return whole
-    variables: tuple[t.Term, ...] = tuple(t.Swept(sweep.name, span=say.span) for sweep in sweeps)
+    variables: tuple[t.Term, ...] = tuple(t.Swept(sweep.name, span=build.span) for sweep in sweeps)
     judgements, terms = [], []
     for case in cases:
         fixed = rewritten(measure, dict(zip(variables, case, strict=True)).get)
@@ -127,14 +127,14 @@ def _over_sweeps(question: Question, running: str) -> Estimand | Judgement | Non
         assert restated.term is not None
         judgements.append(restated.judgement)
         terms.append(restated.term)
-    table = t.Lookup(variables, t.Keys(tuple(cases)), tuple(terms), span=say.span)
+    table = t.Lookup(variables, t.Keys(tuple(cases)), tuple(terms), span=build.span)
     return Estimand(weakest(judgements), table, point(table))
 
 
 def _restated(question: Question, running: str) -> Estimand | Judgement | None:
     """The measure as arithmetic on limits, or why it is not that. None if, away from any threshold, it only sets what
     the rules give anyway."""
-    study, measure, say = question.judge.study, question.measure, question.say
+    study, measure, build = question.judge.study, question.measure, question.build
     graph, rules, claim = study.graph, ScoreRules.of(study, running), str(Assumption("continuous", running))
 
     def refused(reason: str, advice: str | None = None) -> Judgement:
@@ -165,14 +165,14 @@ def _restated(question: Question, running: str) -> Estimand | Judgement | None:
         advice = "keep the rows on both sides, whatever became of them"
         return refused(f"`where` selects rows by {selected[0]}, which the threshold affects", advice)
 
-    if say.term(0.0) in (given := _at_threshold(events, threshold)):
+    if build.term(0.0) in (given := _at_threshold(events, threshold)):
         return refused(f"no unit at this value of {running} fits the evidence")
-    at = _discontinuity(threshold, running, [say.target(measure), *events], given, say)
-    if (term := _limits(say.target(measure), events, threshold, at)) is None:
+    at = _discontinuity(threshold, running, [build.target(measure), *events], given, build)
+    if (term := _limits(build.target(measure), events, threshold, at)) is None:
         return refused(*_why_no_side(threshold, measure, events))
     outcomes = [part.outcome for part in t.walk(term) if isinstance(part, Limit)]
     read = {running, *(name for part in (*outcomes, *at.given, *at.above) for name in t.names_in(part))}
-    if lacking := graph.ordered(read - (study.table.values if study.table else say.study.graph.nodes).keys()):
+    if lacking := graph.ordered(read - (study.table.values if study.table else build.study.graph.nodes).keys()):
         return refused(f"{lacking[0]} has no column, so its rows cannot be compared across the threshold")
     reason = (
         f"the units just above and just below the threshold of {running} differ only by {listed(_rules(threshold))}"
@@ -201,26 +201,26 @@ def _at_threshold(events: Iterable[t.Term], threshold: Threshold) -> list[t.Term
 
 
 def _discontinuity(
-    threshold: Threshold, running: str, read: list[t.Term], given: list[t.Term], say: Phrasing
+    threshold: Threshold, running: str, read: list[t.Term], given: list[t.Term], build: TermBuilder
 ) -> Discontinuity:
     """The rows around the threshold, with no outcome yet. A side ends at the next rule upstream of what is `read`."""
     rules, graph = threshold.rules, threshold.rules.study.graph
     upstream = graph.ancestors(name for term in read for name in t.names_in(term, (t.Assignment,)))
     random = [name for name in upstream if not graph.nodes[name].formula]
     steps = rules.steps(threshold.reduced(term, None) for term in rules.mechanisms(random))
-    scale = rules.expanded(say.var(running))
+    scale = rules.expanded(build.var(running))
     above, below = (
-        tuple(say.op("eq", step, float(rules.evaluated(step, near))) for step in steps)
+        tuple(build.op("eq", step, float(rules.evaluated(step, near))) for step in steps)
         for near in (threshold.above, threshold.below)
     )
     cutoff = float(rules.evaluated(scale, threshold.value))
     if rules.evaluated(scale, threshold.above) < cutoff:
         running, cutoff = rules.score, threshold.value
     scores = graph.sources([running])
-    smooth = say.study.graph.nodes.keys() - graph.descendants(threshold.jumping) - {running}
+    smooth = build.study.graph.nodes.keys() - graph.descendants(threshold.jumping) - {running}
     unaffected = graph.ordered(name for name in smooth if len(scores) > 1 or not graph.sources([name]) <= scores)
-    cutoff = Date(cutoff) if say.study.domains[running].date else cutoff
-    return Discontinuity(running, cutoff, tuple(given), (), above, below, unaffected, span=say.span)
+    cutoff = Date(cutoff) if build.study.domains[running].date else cutoff
+    return Discontinuity(running, cutoff, tuple(given), (), above, below, unaffected, span=build.span)
 
 
 def _limits(target: t.Term, events: list[t.Term], threshold: Threshold, at: Discontinuity) -> t.Term | None:

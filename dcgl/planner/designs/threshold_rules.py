@@ -10,7 +10,7 @@ from dcgl.model import terms as t
 from dcgl.model.arithmetic import COMPARISONS, MIRRORED, decode, encode, evaluate_on, fold
 from dcgl.model.graph import Node, closure
 from dcgl.planner.estimand import rewritten
-from dcgl.planner.phrasing import at_nodes
+from dcgl.planner.term_builder import at_nodes
 
 _STEP_OPERATORS = (*COMPARISONS, "in", "floor", "round")
 

@@ -14,7 +14,7 @@ from dcgl.planner.estimand import rewritten
 
 
 @dataclass(frozen=True)
-class Phrasing:
+class TermBuilder:
     """Builds terms about one study, each at the span of the measure that is being restated."""
 
     study: Study
