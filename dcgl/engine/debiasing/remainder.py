@@ -29,6 +29,7 @@ MAX_IN_TREE = 2**15
 """How many rows are searched together, if the covariates are few. With more, a k-d tree is no faster than trying
 every pair, and `MAX_PAIRED` rows are. It bounds the time, and was set by judgement."""
 MAX_POOLS = 5
+"""How many random pools of rows are searched in a long table. A judgement, to bound the time."""
 LEVEL, LEVEL_IF_KNOWN = 0.0005, 0.05
 """The chance of a false alarm, which is shared among the estimates (Bonferroni). The second serves once a bias has been
 found: it is then for the richer fits, or for a subgroup, to show that they are free of it."""

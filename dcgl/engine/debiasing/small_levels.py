@@ -49,7 +49,7 @@ def small_levels_correction(run: StageRun, first: StageSums, sums: StageSums, fe
 
 
 def _finest(names: list[str], nuisances: Nuisances) -> list[str]:
-    """Without any name that another is nested in. Stores are compared within their districts already."""
+    """The names in which no other is nested. A comparison within stores is one within their districts already."""
 
     def count(*crossed: str) -> int:
         return int(nuisances.groups(crossed).max())
