@@ -13,7 +13,7 @@ from dcgl.data.table import MAX_ONE_HOT_LEVELS
 from dcgl.data.whole import read_whole
 from dcgl.diagnostics import Log
 from dcgl.engine.execution import Execution
-from dcgl.estimation.learners.mixed_model import absorbed
+from dcgl.estimation.learners.mixed_model import MAX_ITERATIONS, absorbed
 from dcgl.nn.members import Members
 from dcgl.stats.conditional import IndependenceTests
 from dcgl.units.sparse import SparseCategorical, SparseOrdinal
@@ -71,6 +71,15 @@ def test_absorbing_gives_the_residuals_on_all_the_indicators(rng):
     expected = columns - design @ np.linalg.lstsq(design * root, columns * root)[0]
     tensors = [torch.tensor(grouping).double() for grouping in groupings]
     assert absorbed(torch.tensor(columns), tensors, torch.tensor(root[:, 0] ** 2)) == pytest.approx(expected, abs=1e-5)
+
+
+def test_levels_that_are_linked_only_in_a_long_chain_are_absorbed(rng):
+    """Each worker moves on to the next firm. Conjugate gradients would take a step for each link."""
+    worker = np.repeat(np.arange(2 * MAX_ITERATIONS), 2)
+    firm = worker + np.arange(len(worker)) % 2
+    wages = torch.tensor(np.sin(worker / 500) + rng.normal(size=len(worker))[firm])[:, None]
+    groupings = [torch.tensor(grouping).double() for grouping in (worker, firm)]
+    assert absorbed(wages, groupings, torch.ones(len(wages)).double()) == pytest.approx(0, abs=1e-4)
 
 
 def test_an_instrument_is_compared_within_a_store(rng):

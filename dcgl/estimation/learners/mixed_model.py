@@ -54,7 +54,8 @@ class EffectsDesign:
         """The inverse of `gram` with `ridge` on its diagonal, times `right` [effects, count].
 
         One basis makes it diagonal. Crossed ones would make its Cholesky factor dense, so conjugate gradients solve
-        for all the columns at once, in the units in which the diagonal is 1 (Jacobi's preconditioner).
+        for all the columns at once, in the units in which the diagonal is 1 (Jacobi's preconditioner). They stall
+        where few records link the levels, and just then the factor is sparse.
         """
         diagonal = (ridge + ridge.new_tensor(gram.diagonal()))[:, None]
         if len(self.columns) == 1:
@@ -66,7 +67,11 @@ class EffectsDesign:
             (right.numel(),) * 2, lambda flat: (block @ flat.reshape(right.shape)).ravel(), dtype=float
         )
         scaled = (unit * right / norms).cpu().numpy().ravel()
-        solution, _ = sparse.linalg.cg(stacked, scaled, rtol=RESIDUAL_TOLERANCE, maxiter=MAX_ITERATIONS)
+        solution, has_stalled = sparse.linalg.cg(stacked, scaled, rtol=RESIDUAL_TOLERANCE, maxiter=MAX_ITERATIONS)
+        if has_stalled:
+            block.setdiag(1 + 1e-13)  # Fixed effects are collinear, and rounding may have lost their ridge.
+            factor = sparse.linalg.splu(block.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0)
+            solution = factor.solve(scaled.reshape(right.shape)).ravel()
         return right.new_tensor(solution).view(right.shape) * unit * norms
 
     @cached_property
