@@ -441,3 +441,15 @@ def test_a_far_outlier_in_a_covariate_is_flagged_where_it_decides_the_answer(rng
     fitted = fit(ADJUSTED, x=x, t=t * 1, y=x + t + noise)
     assert fitted.query("ate(t, y)").flags == ("extrapolation",)
     assert fitted.query("cate(t, y, x < 100)").flags == fitted.query("qte(t, y, 0.5)").flags == ()
+
+
+def test_a_variance_that_one_fitted_value_decides_is_flagged_and_is_not_zero(rng):
+    """The fit overshoots at one far row. In its own arm, that row's residual outweighs the variance."""
+    x, t = np.exp(rng.normal(size=600) / 2), rng.random(600) < 0.5
+    y = x + t + rng.normal(size=600) / 2
+    x[0], t[0], y[0] = 200, True, 100
+    fitted = fit(ADJUSTED, x=x, t=t * 1, y=y)
+    treated, untreated = (fitted.query(f"sd(y | do(t = {arm}))") for arm in (1, 0))
+    assert treated.value > 0 and treated.flags and untreated.flags
+    rest, lognormal_variance = fitted.query("var(y | do(t = 1), x < 100)"), np.expm1(0.25) * np.exp(0.25)
+    assert rest.flags == () and rest.value == pytest.approx(lognormal_variance + 0.25, abs=0.2)

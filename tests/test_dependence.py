@@ -43,6 +43,12 @@ def test_sorting_is_not_serial_dependence(rng, by, coarse):
         assert not is_serially_dependent(table.e.to_numpy(), table.y.to_numpy(), contrast, others)
 
 
+def test_an_effect_that_differs_between_the_groups_of_a_sorted_table_is_not_serial_dependence(rng):
+    day, t = np.arange(6000) // 200, rng.integers(2, size=6000)
+    y = rng.normal(size=30)[day] * (t - 0.5) + rng.normal(size=6000)
+    assert not is_serially_dependent(y, y, t - 0.5, [1.0 * day, 1.0 * t])
+
+
 @pytest.mark.parametrize("setting", ["", "set conditioner = linear\n"])
 @pytest.mark.parametrize(("treated", "verdict"), [(1, "assumed"), (2, "assumed"), (10, "identified")])
 def test_an_arm_needs_more_than_two_clusters(rng, setting, treated, verdict):

@@ -29,8 +29,8 @@ def is_serially_dependent(residuals: Floats, values: Floats, contrast: Floats, o
     sorted_by = [column for column in others if _share_of_descents(column) <= 1 - MOSTLY]
     if len(values) < BATCH_SIZES[0] * LEAST_BATCHES or _is_sorted_within(values, sorted_by):
         return False
-    series = contrast * _detrended(_normal_scores(residuals), sorted_by)
-    series -= series.mean()
+    # The difference between the arms' residuals may have a trend or steps of its own.
+    series = _detrended(contrast * _detrended(_normal_scores(residuals), sorted_by), sorted_by)
     for size in BATCH_SIZES:
         if (batches := len(series) // size) >= LEAST_BATCHES:
             blocks = series[: batches * size].reshape(batches, size)

@@ -110,7 +110,7 @@ class Summand:
         if len(one_step.stages) > 1:
             smoothed = self._where_evidence_is_smoothed(one_step.plug_in[0, 0])
             estimate = replace(estimate, value=self._shrunk(estimate.value, one_step), smoothed=smoothed)
-            estimate.checks["outlier", ""] = one_step.has_decisive_outlier()
+            estimate.checks["outlier", ""] = one_step.has_decisive_outlier(torch.ones_like(one_step.means))
         sums, stage = one_step.stages[self.influence.outcome], self.influence.stages[self.influence.outcome]
         if self.influence.is_constant or not (stage.is_observed or stage.is_drawn):
             return estimate
@@ -160,8 +160,12 @@ class Summand:
         centre = next(self._runs[0].blocks()).copies[0][0].nanmedian()
         one_step = self._one_step(lambda values: [values - centre, (values - centre) ** 2])
         first, second = one_step.means
-        variance = (second - first**2).clamp(min=0)
-        estimate = self._delta_method(one_step, variance, torch.stack([-2 * first, torch.ones_like(first)]))
+        variance, gradient = second - first**2, torch.stack([-2 * first, torch.ones_like(first)])
+        estimate = self._delta_method(one_step, variance, gradient)
+        # A correction that makes a variance negative, by more than rounding, is too noisy to use.
+        estimate.checks[UNSUPPORTED] |= estimate.value < -1e-9 * first[0] ** 2
+        if len(one_step.stages) > 1:
+            estimate.checks["outlier", ""] = one_step.has_decisive_outlier(gradient)
         # On the scale of the logarithm a variance is nearer Normal, and stays positive.
         value, power = estimate.value.clamp(min=0), 1.0 if self.kind == "var" else 0.5
         factors = (power * estimate.moves / value).nan_to_num(0, 0, 0).clamp(-5, 5).expm1()

@@ -119,9 +119,10 @@ class OneStep:
             trimmed += (terms.gather(1, record).sign() * (size - kept).clamp(min=0)).nan_to_num(0, 0, 0)
         return trimmed[:, 0]
 
-    def has_decisive_outlier(self) -> Tensor:
-        """[points]: whether the row with the most extreme fitted value has most of a single feature's variance."""
-        fitted, influence = self._terms[0], torch.stack(self._terms).sum(0)
+    def has_decisive_outlier(self, gradient: Tensor) -> Tensor:
+        """[points]: whether the row with the most extreme fitted value has most of the estimate's variance."""
+        terms = self._terms_along(gradient)
+        fitted, influence = terms[0], torch.stack(terms).sum(0)
         outlier = (fitted / self._rows_in_record).abs().argmax(-1, keepdim=True)
         of_one_row = influence / self._rows_in_record
         return of_one_row.gather(1, outlier)[:, 0].square() > (of_one_row * influence).sum(-1) / 2
@@ -162,9 +163,13 @@ class OneStep:
     @cached_property
     def _terms(self) -> list[Tensor]:
         """For each stage, what each record adds to the mean of a single feature, as [points, records]."""
+        return self._terms_along(torch.ones_like(self.means))
+
+    def _terms_along(self, gradient: Tensor) -> list[Tensor]:
+        """For each stage, what each record adds to a function of the means with this gradient."""
         means, total = self.means[:, 0], self._totals[0, 0]
         return [
-            self.centred(stage.totals[:, 0], torch.ones_like(means), means) / (mass[0] * total)[:, None]
+            self.centred(stage.totals[:, 0], gradient[:, 0], means) / (mass[0] * total)[:, None]
             for stage, mass in zip(self.stages, self.masses, strict=True)
         ]
 
