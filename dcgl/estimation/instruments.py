@@ -21,7 +21,8 @@ from dcgl.estimation.weighted import multiplier_bootstrap, whitening
 from dcgl.identify.verdict import REJECTION_LEVEL
 from dcgl.model.arithmetic import encode
 from dcgl.model.options import Options
-from dcgl.nn.encoding import Encoding, features
+from dcgl.nn.chunks import chunks
+from dcgl.nn.encoding import Encoding, features, piecewise_linear
 from dcgl.parallel import Progress
 from dcgl.planner.estimand import Slope
 from dcgl.units import Moments
@@ -29,7 +30,9 @@ from dcgl.units import Moments
 WEAK_BELOW = 10.0
 """The first-stage F statistic under which instruments count as weak: the rule of thumb of Staiger and Stock (1997)."""
 _GRID = 20_001
-"""How many slopes are tested. Near the estimate they are then 0.0002 standard errors apart."""
+"""How many slopes get a statistic. Near the estimate they are then 0.0002 standard errors apart."""
+_STRIDE = 25
+"""One in so many is computed, since each takes a solve as wide as the instruments. The others are interpolated."""
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,11 @@ def estimate_slope(slope: Slope, study: Study, dataset: Dataset, options: Option
     candidates = estimates[0] + (members.std() + 1e-12) * angles.tan()
     identity = torch.eye(len(moments), dtype=weight.dtype, device=weight.device)
     # For each candidate: the outcome less that multiple of the cause, and beside it the other treatments.
-    contrasts = identity[1:].repeat(_GRID, 1, 1)
-    contrasts[:, 0] = identity[0] - candidates[:, None] * identity[1]
-    statistics = _rank_statistic(contrasts, moments, covariance)
+    contrasts = identity[1:].repeat(len(candidates[::_STRIDE]), 1, 1)
+    contrasts[:, 0] = identity[0] - candidates[::_STRIDE, None] * identity[1]
+    batches = chunks(len(contrasts), covariance.numel(), least=1)
+    computed = torch.cat([_rank_statistic(contrasts[batch], moments, covariance) for batch in batches])
+    statistics = piecewise_linear(angles[::_STRIDE].contiguous(), computed, angles)
     first_stage_f = float(_rank_statistic(identity[None, 1:], moments, covariance)) / freedom
     linearity = listed(f"linear({name} -> {slope.effect})" for name in treatments)
     claim = f"{linearity}, or else that {listed(slope.instruments)} are all instruments,"

@@ -24,14 +24,17 @@ class _Special(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        args = ctx.saved_tensors
+        # A caller often keeps few of the values, as at a cap, and each slope takes two more calls.
+        is_used = outer[0] != 0
+        args = [arg[is_used] for arg in ctx.saved_tensors]
 
         def slope(index: int) -> Tensor:
             step = _STEP * torch.where(args[index].isfinite() & (args[index] != 0), args[index].detach().abs(), 1)
             up, down = (
                 special(ctx.function, *args[:index], args[index] + side, *args[index + 1 :]) for side in (step, -step)
             )
-            return (outer[0] * ((up - down) / (2 * step)).nan_to_num(0, 0, 0)).nan_to_num(0, 0, 0)
+            gradient = (outer[0][is_used] * ((up - down) / (2 * step)).nan_to_num(0, 0, 0)).nan_to_num(0, 0, 0)
+            return torch.zeros_like(outer[0]).masked_scatter(is_used, gradient)
 
         return None, *(slope(index) if needed else None for index, needed in enumerate(ctx.needs_input_grad[1:]))
 
