@@ -14,7 +14,7 @@ from torch import Tensor
 from dcgl.engine.checks import Checks
 from dcgl.engine.debiasing.beside_model import LACKS_ROWS, BesideModel, PlugIn
 from dcgl.engine.debiasing.fold_dependence import with_fold_dependence
-from dcgl.engine.debiasing.functionals import Debiased, Summand
+from dcgl.engine.debiasing.functionals import UNSUPPORTED, Debiased, Summand
 from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.engine.debiasing.one_step import bias_allowance
 from dcgl.estimation.dataset import Dataset
@@ -164,8 +164,13 @@ class _Estimator:
 
 
 def with_richer_fits(summand: Summand, estimate: Debiased) -> tuple[Summand, Tensor] | None:
-    """The summand with more capacity in each stage that has left bias, and the mask of the points where any has."""
-    biased = {name: where for (kind, name), where in estimate.checks.items() if kind == "remainder" and where.any()}
+    """The summand with more capacity in each stage that has left bias, and the mask of the points where any has.
+
+    A point that the model is to answer needs no such fits.
+    """
+    is_debiased = estimate.checks[UNSUPPORTED] == 0
+    remainders = {name: where & is_debiased for (kind, name), where in estimate.checks.items() if kind == "remainder"}
+    biased = {name: where for name, where in remainders.items() if where.any()}
     if not biased:
         return None
     stages = [stage for stage in summand.influence.stages if stage.expected and stage.nodes[-1] in biased]
