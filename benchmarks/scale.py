@@ -111,9 +111,15 @@ def sweeps(folder, peers):
 
 
 def jobs(folder, peers):
-    command = run(folder, *many_nodes(40), "shift(v1, v39)")
-    one, two = (timed(f"40 nodes, {jobs} jobs of one thread", [*command, "--jobs", jobs], 1, 1) for jobs in (1, 2))
-    print(f"  {one / two:.2f} times as fast")
+    model, table = many_nodes(100, 5000)
+    table.iloc[:, :40].to_csv(columns := folder / "columns.csv", index=False)
+    commands = {
+        "an effect through 100 nodes": run(folder, model, table, "shift(v1, v99)"),
+        "discovery among 40 of them, 100 resamples": [*DCGL, "discover", columns, "--bootstrap", 100],
+    }
+    for label, command in commands.items():
+        one, two = (timed(f"{label}, {jobs} jobs", [*command, "--jobs", jobs], 1, 1) for jobs in (1, 2))
+        print(f"  {one / two:.2f} times as fast, with one thread for each job")
 
 
 def main():

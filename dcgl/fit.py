@@ -301,13 +301,14 @@ class Fit:
                         prepare(query, oriented, self._store_for(query, oriented))
 
     def _outcomes(self) -> list[Answer | DcglError]:
-        """A sweep over rows is left to spread its own points. Any other query goes to one worker."""
+        """A sweep over rows is left to spread its own points. Any other query goes to one worker, unless it is alone."""
         program = self.checked.program
         long = []
         with workers(1) if names_own_code(program) else nullcontext():
             if worker_count() > 1:
-                self._prepare()
                 long = [number for number, query in enumerate(program.every_query) if _sweeps_rows(query)]
+                if long or len(program.every_query) > 1:
+                    self._prepare()
             short = [number for number in range(len(program.every_query)) if number not in long]
             return [*spread(self._outcome, short), *map(self._outcome, long)]
 
