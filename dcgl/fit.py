@@ -301,7 +301,7 @@ class Fit:
                         prepare(query, oriented, self._store_for(query, oriented))
 
     def _outcomes(self) -> list[Answer | DcglError]:
-        """A sweep over rows is left to spread its own points. Any other query goes to one worker, unless it is alone."""
+        """A sweep over rows spreads its own points. Other queries, if there are several, go to a worker each."""
         program = self.checked.program
         long = []
         with workers(1) if names_own_code(program) else nullcontext():
