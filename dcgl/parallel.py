@@ -105,6 +105,19 @@ def spread(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         yield from map(pickle.loads, outcomes)
 
 
+def parallel_map(function: Callable[[T], R], items: Callable[[], Iterable[T]]) -> Iterator[R]:
+    """As `map`, with one task for each worker, since the function travels with every task. Items need not pickle."""
+    tasks = sum(1 for _ in islice(items(), worker_count())) if worker_count() > 1 else 1
+    if tasks == 1:
+        return map(function, items())
+    results = list(spread(partial(_every_nth, function, items, tasks), range(tasks)))
+    return (results[index % tasks][index // tasks] for index in range(sum(map(len, results))))
+
+
+def _every_nth(function: Callable[[T], R], items: Callable[[], Iterable[T]], step: int, start: int) -> list[R]:
+    return [*map(function, islice(items(), start, None, step))]
+
+
 @contextmanager
 def _using(pool: _Pool | None) -> Iterator[None]:
     token = _pool.set(pool)

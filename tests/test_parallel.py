@@ -61,7 +61,7 @@ def test_jobs_give_the_same_output(run, monkeypatch):
     local, shared = run(), []
     assert [len(query["results"]) for query in local.json["queries"]] == [3, 1, 800, 0]
     monkeypatch.setattr("dcgl.engine.plug_in.MIN_PARALLEL_WORK", 1)
-    monkeypatch.setattr("dcgl.engine.chunks.spread", lambda *work: shared.append(work) or spread(*work))
+    monkeypatch.setattr("dcgl.parallel.spread", lambda *work: shared.append(work) or spread(*work))
     assert run("--jobs", 2).stdout == local.stdout
     assert shared, "the points of the sweep over rows went to the workers"
 
@@ -69,7 +69,7 @@ def test_jobs_give_the_same_output(run, monkeypatch):
 def test_jobs_share_out_the_chunks_of_a_long_sweep(run, monkeypatch):
     monkeypatch.setattr("dcgl.engine.chunks.CHUNK_POINTS", 50)
     local, shared = run(), []
-    monkeypatch.setattr("dcgl.engine.chunks.spread", lambda *work: shared.append(work) or spread(*work))
+    monkeypatch.setattr("dcgl.parallel.spread", lambda *work: shared.append(work) or spread(*work))
     assert run("--jobs", 2).stdout == local.stdout
     assert shared
 

@@ -1,9 +1,8 @@
 """A proposed graph, with the stability of each edge."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
-from math import ceil
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from dcgl.discovery.options import SearchOptions
 from dcgl.discovery.problem import SearchProblem, problem_of
 from dcgl.discovery.writing import model_text
 from dcgl.model import terms as t
-from dcgl.parallel import Progress, spread, worker_count
+from dcgl.parallel import Progress, parallel_map
 from dcgl.store.files import replacing
 
 Pair = tuple[str, str]
@@ -86,11 +85,8 @@ def propose(
     knowledge = problem.knowledge(options)
     graph, bootstrap = search(problem.sample, knowledge, options, progress)
     replicates: list[LearnedGraph] = []
-    # Each task carries a copy of the search's state, so a worker gets all its resamples as one.
-    size = ceil(options.resamples / worker_count()) if worker_count() > 1 else 1
-    batches = [range(options.resamples)[first : first + size] for first in range(0, options.resamples, max(1, size))]
-    for batch in spread(partial(_each, bootstrap), batches):
-        replicates += batch
+    for replicate in parallel_map(bootstrap, partial(range, options.resamples)):
+        replicates.append(replicate)
         progress("bootstrap", len(replicates) / options.resamples)
     links = links_of(graph, replicates, knowledge.required, problem.sample.names)
     unstable = [link for link in links if link.stability is not None and link.stability < UNSTABLE]
@@ -98,7 +94,3 @@ def propose(
         hint = "settle them with what you know, or with more rows"
         log.warn("unstable", problem.data.span, f"under half of the resamples agree on {listed(weak, 8)}", hint)
     return Proposal(links, options, problem, tuple(log))
-
-
-def _each(bootstrap: Callable[[int], LearnedGraph], resamples: range) -> list[LearnedGraph]:
-    return [bootstrap(resample) for resample in resamples]

@@ -12,7 +12,7 @@ from torch import Tensor
 from dcgl.arrays import Indices
 from dcgl.diagnostics import Diagnostic, Log, listed
 from dcgl.engine.checks import ESTIMATOR, Checks, flags_of, lowered, over_sweeps, place, warnings_of
-from dcgl.engine.chunks import chunks, parallel_map
+from dcgl.engine.chunks import chunks
 from dcgl.engine.dependence import serially_dependent, staggered
 from dcgl.engine.designs.feedback.tables import sample_histories
 from dcgl.engine.designs.follow_up import past_follow_up, refused_past_follow_up
@@ -40,6 +40,7 @@ from dcgl.model.printer import show_level
 from dcgl.model.typecheck import Checker
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator
+from dcgl.parallel import parallel_map
 from dcgl.planner.attribution import rests_on_data
 from dcgl.planner.captioning import no_effect
 from dcgl.planner.designs.feedback import GFormula

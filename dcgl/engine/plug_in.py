@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from dcgl.engine.checks import Checks, impossible, merge
-from dcgl.engine.chunks import parallel_map
 from dcgl.engine.cost import cost_of
 from dcgl.engine.execution import Outcome
 from dcgl.engine.importance_sampling import LEAST_PARTICLES, Efficiency, adapt
@@ -22,6 +21,7 @@ from dcgl.engine.row_subsets import DRAWS_PER_ROW, SCRAMBLES
 from dcgl.engine.runner import Knowns, Runner, at, knowns
 from dcgl.model import terms as t
 from dcgl.nn.members import Members
+from dcgl.parallel import parallel_map
 from dcgl.planner.plan import Plan
 from dcgl.planner.sweeps import Points
 
