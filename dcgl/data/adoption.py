@@ -59,9 +59,7 @@ class Adoption:
     def is_decided_by(self, values: Floats) -> bool:
         """Whether all the rows that share a value are of units with one start. Only units seen untreated count."""
         rows = np.flatnonzero(np.isfinite(self.last_untreated)[self.unit] & ~np.isnan(values))
-        _, first, level = np.unique(values[rows], return_index=True, return_inverse=True)
-        start = self.start[self.unit[rows]]
-        return len(first) > 1 and bool((start == start[first][level]).all())
+        return len(np.unique(values[rows])) > 1 and _is_constant_within(values[rows], self.start[self.unit[rows]])
 
     def cells(self, rows: Indices) -> Indices:
         """For rows of units that are ever treated, a number from 0 for each pair of a cohort and a period."""
@@ -136,5 +134,9 @@ def _are_treated_whole(groups: Floats, table: Table, treatment: str) -> bool:
     assert table.periods is not None
     cells, values = groups * (table.periods.max() + 1) + table.periods, table.values[treatment]
     cells, groups, values = (column[~np.isnan(values)] for column in (cells, groups, values))
-    _, first, cell = np.unique(cells, return_index=True, return_inverse=True)
-    return len(first) > len(np.unique(groups)) and bool((values == values[first][cell]).all())
+    return len(np.unique(cells)) > len(np.unique(groups)) and _is_constant_within(cells, values)
+
+
+def _is_constant_within(groups: Floats, values: Floats) -> bool:
+    _, first, group = np.unique(groups, return_index=True, return_inverse=True)
+    return bool((values == values[first][group]).all())

@@ -189,11 +189,9 @@ class Dataset:
 
     def totals(self, group: Tensor, members: Members, rows: Tensor | None = None) -> Tensor:
         """[members, groups]: the weight in each group of records. Only those in the mask `rows` count."""
-        totals, first = self.weight.new_zeros(members.size, int(group.max()) + 1), 0
-        for weights in self.reweighed(self.weight if rows is None else self.weight * rows, members):
-            totals[first : first + len(weights)].index_add_(1, group, weights)
-            first += len(weights)
-        return totals[:first]
+        size = int(group.max()) + 1
+        chunks = self.reweighed(self.weight if rows is None else self.weight * rows, members)
+        return torch.cat([weights.new_zeros(len(weights), size).index_add_(1, group, weights) for weights in chunks])
 
     def of_rows(self, rows: Tensor, members: Members) -> Tensor:
         """[members, rows]: the bootstrap weights of these rows of the table."""

@@ -85,7 +85,6 @@ class _StochasticEM:
         source = source if records is None else records[source]
         for name, columns in specification.level_features.items():
             self.imputations.features[name] = columns.T[:, source].T  # Each column stays contiguous.
-        self.hinges = specification.hinges(self.dataset)
 
     def _select_terms(self, max_cycles: int, progress: Progress) -> bool:
         """Adds terms, with at most so many cycles of EM between two selections. Returns whether EM converged.
@@ -94,12 +93,13 @@ class _StochasticEM:
         Means come first, or a mixture would take the rows that a poor mean has completed for outliers.
         """
         steps = count()
+        hinges = self.specification.hinges(self.dataset)
         converged = self._converge(max_cycles)
         for shape in (False, True):
             for _ in range(MAX_SELECTIONS):
                 progress("filling missing cells", next(steps) / (2 * MAX_SELECTIONS))
                 grown = {
-                    name: self.specification.grown(name, fit, self.imputations, self.hinges, shape)
+                    name: self.specification.grown(name, fit, self.imputations, hinges, shape)
                     for name, fit in self.fits.items()
                 }
                 if all(grown[name] is fit for name, fit in self.fits.items()):
