@@ -45,14 +45,14 @@ class Effect:
     def contrast(self, study: Study) -> t.Term:
         """The average effect. For a dose it is that of a quarter of a standard deviation more, per unit."""
         assert study.table is not None
-        phrasing = TermBuilder(study, self.outcome.span)
+        build = TermBuilder(study, self.outcome.span)
         if self.levels:
-            treated, control = (phrasing.setting(self.outcome, self.cause, level) for level in self.levels)
-            return phrasing.mean(phrasing.op("sub", treated, control), ())
+            treated, control = (build.setting(self.outcome, self.cause, level) for level in self.levels)
+            return build.mean(build.op("sub", treated, control), ())
         step = float(np.nanstd(study.table.values[self.cause])) / 4 or 1.0
         step = max(1.0, round(step)) if study.domains[self.cause].kind == "discrete" else step
-        shifted = phrasing.setting(self.outcome, self.cause, phrasing.op("add", phrasing.var(self.cause), step))
-        return phrasing.op("div", phrasing.mean(phrasing.op("sub", shifted, self.outcome), ()), step)
+        shifted = build.setting(self.outcome, self.cause, build.op("add", build.var(self.cause), step))
+        return build.op("div", build.mean(build.op("sub", shifted, self.outcome), ()), step)
 
     def shown_by(self, study: Study) -> tuple[Study, np.ndarray]:
         """The study with the cause and the outcome as numbers, and the rows that show the effect by observation."""

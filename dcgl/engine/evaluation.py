@@ -73,12 +73,12 @@ class Evaluation:
                     return store.param(name, members)[:, None]
                 case Slope(cause):
                     slope = store.slope(part)
-                    found = {
+                    of_slope = {
                         ("weak", cause): slope.first_stage_f < WEAK_BELOW,
                         ("rejected", slope.claim): slope.is_rejected,
                         (ESTIMATOR, Slope.estimator): True,
                     }
-                    merge(checks, {key: slope.members.new_full((points.size,), it) for key, it in found.items()})
+                    merge(checks, {key: slope.members.new_full((points.size,), it) for key, it in of_slope.items()})
                     return slope.members[: members.size, None]
             distinct, which = points.distinct(_variables_in(part))
             evaluated = self._cached(part, distinct)
@@ -220,7 +220,10 @@ class Evaluation:
     def _plug_in(
         self, measure: t.Measure, strategy: Strategy, points: Points, targeted: bool = True, traced: bool = True
     ) -> tuple[Tensor, Checks]:
-        """The measure under the fitted model, with the checks on the fits that it rests on. See `PlugIn`."""
+        """The measure under the fitted model, with the checks on the fits that it rests on.
+
+        Only if it is `traced` is its Monte Carlo error measured, which may call for further draws.
+        """
         runner = replace(self.runner, is_targeted=targeted)
         summands = []
         checks = self.fit_checks(strategy, points)

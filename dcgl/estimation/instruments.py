@@ -32,7 +32,7 @@ WEAK_BELOW = 10.0
 _GRID = 20_001
 """How many slopes get a statistic. Near the estimate they are then 0.0002 standard errors apart."""
 _STRIDE = 25
-"""One in so many is computed, since each takes a solve as wide as the instruments. The others are interpolated."""
+"""The Anderson-Rubin statistic takes a solve, so it is computed at one slope in so many, and interpolated between."""
 
 
 @dataclass(frozen=True)

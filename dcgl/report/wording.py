@@ -6,7 +6,7 @@ from dcgl.diagnostics import listed, natural_key
 from dcgl.planner.answer import AnswerData
 from dcgl.report.tables import has_only_bounds, in_figures, numbers_of, show_cell
 
-MAX_INCOMPLETE = 4
+MAX_NAMED = 4
 """How many nodes with missing cells are named beside an answer. The JSON has them all."""
 
 VERDICTS = {
@@ -58,10 +58,10 @@ def stated(assumptions: Sequence[str]) -> list[str]:
     """The assumptions for a reader. If many nodes have missing cells, they share a line."""
     start = "missing at random: "
     nodes = [assumption.removeprefix(start) for assumption in assumptions if assumption.startswith(start)]
-    if len(nodes) <= MAX_INCOMPLETE:
+    if len(nodes) <= MAX_NAMED:
         return list(assumptions)
     others = [assumption for assumption in assumptions if not assumption.startswith(start)]
-    return [*others, start + listed(sorted(nodes, key=natural_key), MAX_INCOMPLETE, as_given=True)]
+    return [*others, start + listed(sorted(nodes, key=natural_key), MAX_NAMED, as_given=True)]
 
 
 def gist(answer: AnswerData) -> str:

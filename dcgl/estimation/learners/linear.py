@@ -12,6 +12,7 @@ from dcgl.estimation.learners.expansion import BasisFit, Expansion
 NEGLIGIBLE_SHARE = 0.005
 """With fewer coefficients than this share of the rows, a multinomial fit has too little noise to be worth shrinking."""
 RIDGE_UPDATES = 6
+"""How many of MacKay's updates set the multinomial ridge. Both numbers here are set by judgement."""
 
 
 class Linear(SingleTaskLearner):

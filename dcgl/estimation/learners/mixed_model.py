@@ -90,7 +90,7 @@ class MixedModel:
     """
 
     fixed: GlmProblem
-    """Its design is X."""
+    """The GLM of the fixed effects, whose design matrix is X."""
     random: EffectsDesign
     means: Tensor
     """M, as [effects, covariates]."""

@@ -238,7 +238,7 @@ def distributions_for(node: Node, domain: Domain, values: Tensor) -> list[Distri
 
 
 def _upper_end(values: Tensor) -> float:
-    """How far the values may go on, by the spacing of the highest (Robson and Whitlock 1964).
+    """An upper endpoint from the spacing of the highest values: a local heuristic, after Robson and Whitlock (1964).
 
     Nothing tells a model what happens beyond the cells that are present, so EM could put any odd row there.
     """
