@@ -7,7 +7,6 @@ share a node's noise give counterfactuals by abduction, action and prediction (P
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from functools import reduce
 from math import prod
 from statistics import NormalDist
 
@@ -46,6 +45,8 @@ class Outcome:
     rows: Tensor
     is_weighted: bool
     """Whether the weight can differ from one particle to the next."""
+    is_alive: bool
+    """Whether no particle has a weight of 0."""
     row: Tensor | None = None
 
 
@@ -126,12 +127,14 @@ class Execution:
             (1, 1, len(self.particles)), self.log_weight.shape, *(output.shape for output in outputs)
         )
         alive = self.log_weight > -torch.inf
-        outputs = [(output if alive.all() else torch.where(alive, output, 0)).expand(shape) for output in outputs]
+        is_alive = bool(alive.all())
+        outputs = [(output if is_alive else torch.where(alive, output, 0)).expand(shape) for output in outputs]
         return Outcome(
             outputs,
             self.log_weight.expand(shape),
             self.particles.rows,
             self.log_weight.shape[2] > 1,
+            is_alive,
             self.particles.row,
         )
 
@@ -208,8 +211,8 @@ class Execution:
             # Equal parents and equal noise give an equal value; rounding must not make `y[t = 1] > y` true.
             for mechanism, earlier in self.earlier[draw.noise]:
                 pairs = zip(self.plan.steps[mechanism].args, self.plan.steps[draw.mechanism].args, strict=True)
-                same = reduce(torch.logical_and, [self.values[a] == self.values[b] for a, b in pairs])
-                value = torch.where(same, earlier, value) if same.any() else value
+                if (same := _where_equal([(self.values[a], self.values[b]) for a, b in pairs])) is not None:
+                    value = torch.where(same, earlier, value)
         self.earlier[draw.noise].append((draw.mechanism, value))
         return value
 
@@ -249,3 +252,13 @@ class Execution:
         slack = margin * (ends[-1] - starts[0])
         begun = torch.bucketize(value.contiguous(), starts - slack, right=True)
         return begun == torch.bucketize(value.contiguous(), ends + slack)
+
+
+def _where_equal(pairs: list[tuple[Tensor, Tensor]]) -> Tensor | None:
+    """The mask of where every pair is equal, or None if that is nowhere. The smallest pairs often settle that."""
+    same = None
+    for first, second in sorted(pairs, key=lambda pair: max(map(Tensor.numel, pair))):
+        same = first == second if same is None else same & (first == second)
+        if not same.any():
+            return None
+    return same

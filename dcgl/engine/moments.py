@@ -61,7 +61,7 @@ def _moments(outcome: Outcome) -> WeightedMoments:
         means = [output[..., 0] for output in outcome.outputs]
         alive = log_weight.new_ones(())
         variance = log_weight.new_zeros(())
-        if not log_weight.amin() > -torch.inf:
+        if not outcome.is_alive:
             alive = (log_weight > -torch.inf).double()
             means = [mean / alive for mean in means]
             variance = variance / alive

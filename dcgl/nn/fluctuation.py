@@ -32,8 +32,8 @@ class Strata:
             places = encoding.between(values)[0] % self.count
         else:
             places = ((encoding(values)[..., -1] - self.low) / self.step).clamp(0, self.count - 1)
-        centres = torch.arange(self.count, device=values.device)[:, None]
-        return (1 - (places.float()[..., None, :] - centres).abs_()).clamp_(min=0).mT
+        centres = torch.arange(self.count, device=values.device).view(-1, *[1] * places.ndim)
+        return (1 - (places.float() - centres).abs_()).clamp_(min=0).movedim(0, -1)
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,8 @@ class TargetedPredictor(Predictor):
         """The features as they multiply the strata."""
         return features(self.encodings, predictors, (1, 1, 1)).float().clamp_(-REACH, REACH)
 
-    @property
-    def _is_nonlinear(self) -> bool:
-        return True
+    def raw(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
+        return self._economically(self._fluctuated, predictors[: len(self.encodings)], members)
 
     @property
     def _width(self) -> int:
@@ -95,8 +94,8 @@ class TargetedPredictor(Predictor):
     def differs_among(self, folds: int) -> bool:
         return self.initial.differs_among(folds)
 
-    def _exact(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
-        raw = self.initial._exact(predictors, members)
+    def _fluctuated(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
+        raw = self.initial._adjusted(self.initial._unadjusted, predictors, members)
         total = self.moves.new_zeros(members.size, self.outputs, *raw.shape[1:3])
         blocks, shares = self.main_effects(predictors), self.shares(predictors)
         inputs = self.interacting(predictors)
@@ -114,4 +113,4 @@ class TargetedPredictor(Predictor):
                 blocks.append(crossed(share, inputs))
                 coefficients.append(slopes)
         add_products(total, blocks, torch.cat(coefficients, 1))
-        return raw + total.movedim(1, -1)
+        return raw.add_(total.movedim(1, -1))

@@ -200,14 +200,8 @@ class Predictor(nn.Module):
 
     def raw(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
         """The linear predictor, [members, points, draws, outputs]."""
-        predictors = predictors[: len(self.encodings)]
-        exact = partial(self._in_chunks, members=members)
-        varying = sum(len(values) > 1 for values in predictors)
-        if members.rounds and varying and self._is_nonlinear:
-            passes = (2 + varying) * (members.folds if self.differs_among(members.folds) else 1)
-            if 1.5 * passes <= members.size:
-                return interpolated(exact, self.encodings, predictors)
-        return exact(predictors)
+        evaluate = self._economically if self.terms else self._in_chunks
+        return self._adjusted(partial(evaluate, self._unadjusted), predictors[: len(self.encodings)], members)
 
     def lacks_rows(self, predictors: Sequence[Tensor]) -> Tensor:
         """Whether a table is asked about a combination that the data does not have."""
@@ -225,32 +219,36 @@ class Predictor(nn.Module):
         self.output = replace(self.output, centre=centre, scale=scale, low=low, high=high)
 
     @property
-    def _is_nonlinear(self) -> bool:
-        """Whether it has terms that are not linear."""
-        return bool(self.terms or self.adjustments)
-
-    @property
     def _width(self) -> int:
         """How many columns it holds for each draw, at most. Those of level effects are never formed."""
         dense = [term for term in self.basis_terms if not isinstance(term.basis, LevelEffects)]
         return max([self.coefficients.shape[1], *(term.coefficients.shape[1] for term in dense)])
 
-    def _in_chunks(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
+    def _economically(self, raw_of: RawFunction, predictors: Sequence[Tensor], members: Members) -> Tensor:
+        """`raw_of`, interpolated among the replicates' own values of the predictors if that takes fewer passes."""
+        exact = partial(self._in_chunks, raw_of, members=members)
+        varying = sum(len(values) > 1 for values in predictors)
+        if members.rounds and varying:
+            passes = (2 + varying) * (members.folds if self.differs_among(members.folds) else 1)
+            if 1.5 * passes <= members.size:
+                return interpolated(exact, self.encodings, predictors)
+        return exact(predictors)
+
+    def _in_chunks(self, raw_of: RawFunction, predictors: Sequence[Tensor], members: Members) -> Tensor:
         shape = np.broadcast_shapes((1, 1, 1), *(values.shape for values in predictors))
         axis = 1 if shape[1] > shape[2] else 2
         # Most columns are single precision, and a call has a fixed cost.
         slices = chunks(shape[axis], prod(shape) // shape[axis] * self._width // 8, least=1)
         if len(slices) == 1:
-            return self._exact(predictors, members)
+            return raw_of(predictors, members)
 
         def part(values: Tensor, chunk: slice) -> Tensor:
             return values.narrow(axis, chunk.start, chunk.stop - chunk.start) if values.shape[axis] > 1 else values
 
         parts = ([part(values, chunk) for values in predictors] for chunk in slices)
-        return torch.cat([self._exact(chunk, members) for chunk in parts], axis)
+        return torch.cat([raw_of(chunk, members) for chunk in parts], axis)
 
-    def _exact(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
-        raw_of: RawFunction = self._unadjusted
+    def _adjusted(self, raw_of: RawFunction, predictors: Sequence[Tensor], members: Members) -> Tensor:
         for adjustment in self.adjusted_by:
             raw_of = partial(adjustment, raw_of, self.output)
         return raw_of(predictors, members)

@@ -6,6 +6,7 @@ It is a local heuristic. It moves only the bootstrap replicates, and so changes 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from dcgl.estimation.learners.expansion import BasisFit
@@ -29,9 +30,9 @@ def with_selection_uncertainty(fit: RegressionFit, candidates: Sequence[BasisFit
     parts = [part for part, _ in fit.weighted] if isinstance(fit, StackedFit) else []
     unused = [candidate for candidate in candidates if all(candidate is not part for part in parts)]
     plausible = [candidate for candidate in unused if _is_as_good(candidate, fit)]
-    if len(parts) > 1:
-        plausible += parts
-    return ShiftedFit(fit.conditioner, fit.regression, fit.raw, fit.output, fit, plausible) if plausible else fit
+    if not plausible and len(parts) < 2:
+        return fit
+    return ShiftedFit(fit.conditioner, fit.regression, fit.raw, fit.output, fit, plausible)
 
 
 def _is_as_good(candidate: BasisFit, fit: RegressionFit) -> bool:
@@ -48,15 +49,23 @@ class ShiftedFit(RegressionFit):
 
     chosen: RegressionFit
     plausible: list[BasisFit]
+    """Those that are no part of the chosen fit. A shift toward a part only changes a replicate's stacking weights."""
 
     def _whole(self) -> Predictor:
-        predictor = self.chosen._whole()
-        dataset = self.regression.dataset
-        rng = generator(dataset.seed, self.regression.task.name, "rivals")  # Another label would give other draws.
-        for candidate in self.plausible:
-            multiples = normal((dataset.members.size,), rng, self.raw) / NORMAL_QUANTILE
-            multiples[: dataset.members.folds] = 0
-            predictor.adjustments.append(CandidateShift(self._refitted(candidate), multiples))
+        chosen, members = self.chosen, self.regression.dataset.members
+        rng = generator(self.regression.dataset.seed, self.regression.task.name, "rivals")  # The label seeds the draws.
+
+        def multiples() -> Tensor:
+            draws = normal((members.size,), rng, self.raw) / NORMAL_QUANTILE
+            draws[: members.folds] = 0
+            return draws
+
+        shifts = [CandidateShift(self._refitted(candidate), multiples()) for candidate in self.plausible]
+        if isinstance(chosen, StackedFit) and len(chosen.weighted) > 1:
+            predictor = chosen.shifted(torch.stack([multiples() for _ in chosen.weighted]))
+        else:
+            predictor = chosen._whole()
+        predictor.adjustments.extend(shifts)
         return predictor
 
     def _without_folds(self) -> list[Predictor]:
@@ -66,17 +75,7 @@ class ShiftedFit(RegressionFit):
         """The candidate with its last layer fitted to all the rows. It has a member for each fold, and no replicate."""
         regression = self.regression
         expansions = candidate.expansions[:1] if candidate.shares_bases else candidate.expansions
-        if last_layers := self._in_stack(candidate):
-            layers = [members[0] for members in last_layers]
-        else:
-            layers = [expansion.solved(regression, regression.weight).coefficients for expansion in expansions]
+        layers = [expansion.solved(regression, regression.weight).coefficients for expansion in expansions]
         copies = regression.folds // len(layers)
         linear, terms = candidate.whole([layer.expand(copies, -1, -1) for layer in layers], 1.0)
         return regression.predictor(candidate.conditioner, self.output, linear, terms)
-
-    def _in_stack(self, candidate: BasisFit) -> list[Tensor]:
-        """Its last layers, if the chosen fit has fitted them already."""
-        if not isinstance(self.chosen, StackedFit):
-            return []
-        pairs = zip(self.chosen.weighted, self.chosen.refitted, strict=True)
-        return next((last_layers.members for (part, _), last_layers in pairs if part is candidate), [])

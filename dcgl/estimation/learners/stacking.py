@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import chain, combinations_with_replacement
 
 import torch
+from torch import Tensor
 
 from dcgl.estimation.learners.expansion import BasisFit, LastLayers, Layer
 from dcgl.estimation.learners.fits import RegressionFit
@@ -36,9 +37,17 @@ class StackedFit(RegressionFit):
         """For each candidate, its last layers fitted to all the rows."""
         return [candidate.refitted(self.raw) for candidate, _ in self.weighted]
 
+    def shifted(self, multiples: Tensor) -> Predictor:
+        """The fit to all the rows. Each member is moved by `multiples` [candidates, members] of the gaps to those."""
+        layers = []
+        for (candidate, share), refitted, own in zip(self.weighted, self.refitted, multiples, strict=True):
+            moves = (own / share - multiples.sum(0)).view(-1, len(refitted.members), 1, 1).unbind(1)
+            moved = [members + move * members[0] for members, move in zip(refitted.members, moves, strict=True)]
+            layers.append(candidate.whole(moved, share))
+        return self._sum(layers)
+
     def _whole(self) -> Predictor:
-        pairs = zip(self.weighted, self.refitted, strict=True)
-        return self._sum(candidate.whole(refitted.members, share) for (candidate, share), refitted in pairs)
+        return self.shifted(self.raw.new_zeros(len(self.weighted), self.regression.dataset.members.size))
 
     def _without_folds(self) -> list[Predictor]:
         pairs = zip(self.weighted, self.refitted, strict=True)
