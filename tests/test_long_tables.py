@@ -43,7 +43,8 @@ def test_a_design_that_is_never_held_gives_least_squares_and_its_bootstrap(rng):
 def test_the_pass_for_the_whole_fit_gives_least_squares_without_each_fold(rng):
     design, noise, excess = (torch.tensor(rng.normal(size=size)) for size in [(900, 4), 900, (3, 900)])
     target, fold, weight = design.sum(1) + noise, torch.tensor(rng.integers(3, size=900)), torch.ones(900).double()
-    problem = FoldedGlm(**vars(least_squares(design, target)), folds=[(fold == k).nonzero()[:, 0] for k in range(3)])
+    folds = [(fold == k).nonzero()[:, 0] for k in range(3)]
+    problem = FoldedGlm(**vars(least_squares(design, target)) | {"design": Lazy(design.__getitem__)}, folds=folds)
     bootstrap = Bootstrap.of(problem, weight, design.sum(1, keepdim=True), excess)
     whole = problem.solve(weight[None], problem.prior[None], bootstrap)
     assert np.allclose(whole.coefficients[0, 0], np.linalg.lstsq(design, target)[0])
@@ -135,7 +136,9 @@ def test_the_written_gradient_of_a_network_is_that_of_autograd(rng, loss, output
     stack = torch.tensor(0.3 * rng.normal(size=block.initial().shape)).float().requires_grad_()
     sizes = block.shape.unpack(stack)[0].norm(dim=2)
     penalty = block.lasso * RELAXATION * (sizes / RELAXATION).log1p().sum(1)
-    (block._forward(stack, members, block._full)[0].sqrt() + penalty).sum().backward()
+    (
+        block._forward(block.shape.unpack(stack), next(block._minibatches(members)))[0].flatten().sqrt() + penalty
+    ).sum().backward()
     assert torch.allclose(block.gradient(stack.detach(), members), stack.grad, atol=1e-5)
 
 

@@ -2,7 +2,9 @@
 
 import atexit
 import gc
+import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 from io import TextIOWrapper
 from pkgutil import iter_modules
@@ -16,11 +18,19 @@ from dcgl.cli import commands
 class _Commands(click.Group):
     """Imports a command only when it is called, so that none waits for what another needs."""
 
-    def main(self, *args: Any, **kwargs: Any) -> Any:
-        """Imports make many objects and little garbage. Searching them for it, often and at exit, slows a short run."""
-        gc.set_threshold(20_000)
-        atexit.register(gc.freeze)
-        return super().main(*args, **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """With no arguments it is the whole process. Imports make many objects and little garbage, so it then searches
+        them for that seldom, and ends without taking them apart, once all other exit handlers have run."""
+        if args or kwargs:
+            return self.main(*args, **kwargs)
+        gc.set_threshold(20_000, 50)
+        status = 1
+        atexit.register(lambda: _exit(status))
+        try:
+            return self.main()
+        except SystemExit as ending:
+            status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+            raise
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_modules())
@@ -37,6 +47,14 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)
             ctx.exit(130)
+
+
+def _exit(status: int) -> None:
+    """If the output cannot be flushed, Python's own exit follows, and reports that."""
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
 
 
 def _modules() -> dict[str, str]:

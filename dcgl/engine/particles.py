@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from dcgl.engine.proposals import ImportanceProposal
-from dcgl.estimation.dataset import Dataset, distinct_rows
+from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.weighted import group_sums, quantiles
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator, uniform
@@ -33,11 +33,10 @@ class Population:
     def of(cls, names: tuple[str, ...], dataset: Dataset, members: Members) -> "Population":
         """A value that an experiment has set is no draw of an input, so such rows are left out."""
         rows = dataset.showing(names)
-        distinct = distinct_rows([dataset.values[name][rows].cpu().numpy() for name in names])
-        first, kind = (torch.as_tensor(indices, device=rows.device) for indices in distinct)
+        first, kind = dataset.distinct_in(names, rows)
         totals = dataset.totals(kind.new_zeros(len(dataset)).masked_scatter(rows, kind), members, rows)
         counts = group_sums(dataset.count[rows], kind, len(first))
-        values = {name: dataset.values[name][rows][first] for name in names}
+        values = {name: dataset.values[name].index_select(0, first) for name in names}
         return cls(values, totals.div_(totals.sum(1, keepdim=True)).log_(), counts)
 
     @classmethod

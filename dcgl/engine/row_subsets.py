@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dcgl.engine.cost import LEARNED_COST, cost_of
 from dcgl.engine.particles import Population
-from dcgl.estimation.dataset import LONG, Dataset, distinct_rows
+from dcgl.estimation.dataset import LONG, Dataset
 from dcgl.estimation.store import FactorStore
 from dcgl.nn.members import Members
 from dcgl.planner.plan import Plan
@@ -65,8 +65,7 @@ class Populations:
         """How many rows of these inputs are both distinct and independent."""
         if cells not in self._sizes:
             dataset = self.store.dataset
-            rows = dataset.showing(cells)
-            first, _ = distinct_rows([dataset.values[name][rows].cpu().numpy() for name in cells])
+            first, _ = dataset.distinct_in(cells, dataset.showing(cells))
             self._sizes[cells] = min(dataset.units, len(first))
         return self._sizes[cells]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
+from math import sqrt
 
 import torch
 from torch import Tensor
@@ -56,12 +57,13 @@ def descend(
     rate = weights.new_full((len(weights),), schedule.rate)
     idle_checks = torch.zeros_like(active)
     for check in range(schedule.checks):
+        rates = rate[active, None]
         for step in range(check * schedule.steps + 1, (check + 1) * schedule.steps + 1):
             gradients = gradient(weights, active)
             momentum.lerp_(gradients, 0.1)
-            mean_square.lerp_(gradients**2, 0.01)
-            scale = (mean_square / (1 - 0.99**step)).sqrt() + 1e-8
-            weights = weights - rate[active, None] * momentum / scale / (1 - 0.9**step)
+            mean_square.lerp_(gradients * gradients, 0.01)
+            moves = mean_square.clamp(min=1e-16).rsqrt_().mul_(momentum)
+            weights = weights.addcmul(rates, moves, value=-sqrt(1 - 0.99**step) / (1 - 0.9**step))
             average.lerp_(
                 weights, max(schedule.averaging, 4 / (step + 3)) if schedule.averaging else 1 / schedule.steps
             )

@@ -7,6 +7,7 @@ out or counted. A *record* stands for the equal rows of one fold.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -135,6 +136,13 @@ class Dataset:
             if len(chosen) >= size:
                 break
         return chosen[:size]
+
+    def distinct_in(self, names: Iterable[str], among: Tensor) -> tuple[Tensor, Tensor]:
+        """`distinct_rows` of these nodes in the mask `among`: a record of each kind, and each one's kind."""
+        records = among.nonzero()[:, 0]
+        indices = distinct_rows(self.values[name].index_select(0, records).cpu().numpy() for name in names)
+        first, kind = (torch.as_tensor(part, device=self.device) for part in indices)
+        return records[first], kind
 
     def subset(self, records: Tensor, multipliers: Tensor) -> "Dataset":
         """A dataset of these records, each with its whole weight. `multipliers` is [replicates, len(records)]."""
@@ -276,22 +284,25 @@ def dataset_of(
     )
 
 
-def distinct_rows(columns: list[Floats]) -> tuple[Indices, Indices]:
+def distinct_rows(columns: Iterable[Floats]) -> tuple[Indices, Indices]:
     """The index of one row of each kind, in sorted order, and the kind of each row. Missing cells are alike."""
-    order = np.arange(len(columns[0]))
+    columns = iter(columns)
+    order = np.arange(len(leading := next(columns)))
     starts = order == 0
-    for column in columns:
+    for column in chain([leading], columns):
         # Only the rows that are still tied are sorted further.
         if not (tied := ~(starts & np.roll(starts, -1))).any():
             break
         rows = order[tied]
         key = np.nan_to_num(column[rows], nan=np.inf, posinf=np.inf, neginf=-np.inf)
-        rising = np.lexsort((key, starts.cumsum()[tied]))
+        rising = np.argsort(key)  # It need not be stable, which would take five times as long.
+        if column is not leading:
+            rising = rising[np.argsort(starts.cumsum()[tied][rising], kind="stable")]
         order[tied], key = rows[rising], key[rising]
         starts[tied] |= np.r_[True, key[1:] != key[:-1]]
     kind = np.empty(len(order), dtype=np.intp)
     kind[order] = starts.cumsum() - 1
-    return order[starts], kind
+    return np.minimum.reduceat(order, np.flatnonzero(starts)), kind
 
 
 def _cluster_nodes(table: Table, graph: Graph | None) -> frozenset[str]:

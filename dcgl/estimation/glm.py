@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dcgl.estimation.mestimator import Quadratic, maximise, solve, with_ridge
+from dcgl.estimation.weighted import multiplier_bootstrap
 from dcgl.nn.chunks import Lazy, RowIndex, chunks
 from dcgl.nn.losses import Loss
 from dcgl.nn.seeds import normal, uniform
@@ -22,6 +23,8 @@ MAX_COUPLED = 600
 """With more coefficients than this, the Hessian is taken as block-diagonal in the classes, to save time."""
 SUBSAMPLE = 2**14
 """How many rows of a long table serve for a regression that has no noise."""
+BAND = 24
+"""How many rows of a Hessian one matrix product gives. This was the quickest, from 40 to 160 columns."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Bootstrap:
 
     def gradient(self, rows: slice, design: Tensor) -> Tensor:
         """[replicates, outputs, columns]: what these rows add to the gradient of each replicate's loss."""
-        return (self.multipliers[:, None, rows].double() * self.gradients[rows].T) @ design
+        return multiplier_bootstrap(self.multipliers[:, rows], self.gradients[rows].T[:, None] * design.T)
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class GlmSolution:
     hessian: Tensor
     """[fits, blocks, size, size]: the Hessian of the loss without the ridge, in one block or one for each class."""
     bootstrap_gradient: Tensor | None = None
-    """`Bootstrap.gradient` over all the rows, if `solve` was given a bootstrap."""
+    """`Bootstrap.gradient` over all the rows, if `solve` has summed it."""
 
     @property
     def information(self) -> Tensor:
@@ -98,9 +101,11 @@ class GlmProblem:
     def solve(self, weights: Tensor, start: Tensor, bootstrap: Bootstrap | None = None) -> GlmSolution:
         """A fit for each row of `weights` [fits, rows], from `start` [fits or 1, outputs, columns].
 
-        The gradients of a `bootstrap` are summed during the first step, which saves a pass over the design.
+        If the design is not held, the gradients of a `bootstrap` are summed during the first step, to save a pass.
         """
-        at_start, bootstrap_gradient = self._expand(start, weights, bootstrap)
+        at_start, bootstrap_gradient = self._expand(
+            start, weights, bootstrap if isinstance(self.design, Lazy) else None
+        )
         shape = start.shape[1:]
         optimum = maximise(
             lambda points, fits: self.expand(points.unflatten(1, shape), weights[fits]),
@@ -129,7 +134,7 @@ class GlmProblem:
         if solution.bootstrap_gradient is not None:
             gradient += solution.bootstrap_gradient
         else:
-            for rows in chunks(len(self.target), max(shape[0] * shape[1], shape[2])):
+            for rows in chunks(len(self.target), shape[1] * shape[2]):
                 gradient += bootstrap.gradient(rows, self.design[rows])
         return self._steps(solution, gradient)
 
@@ -197,20 +202,21 @@ class GlmProblem:
         blocks = coefficients.new_zeros(fits, outputs, width, width)
         replicates = len(bootstrap.multipliers) if bootstrap else 0
         bootstrap_gradient = coefficients.new_zeros(replicates, outputs, width)
-        for rows in chunks(len(self.target), outputs * max(8, fits * width, replicates)):
+        for rows in chunks(len(self.target), outputs * max(8, fits * width)):
             design, target, weight = self.design[rows], self.target[rows], weights[:, rows, None]
             raw = self._raw(coefficients, design, rows)
             residual, variance = self.loss.derivatives(raw, target)
             loss = loss + (weight[..., 0] * self.loss.deviance(raw, target)).sum(1)
             gradient = gradient + (residual * weight).mT @ design
-            weighted = ((variance * weight).mT[:, :, None] * design.T).flatten(0, 2)
-            blocks += (weighted @ design).view(blocks.shape)
+            weighted = (variance * weight).mT[:, :, None] * design.T
+            add_lower_triangle(blocks, weighted, design)
             if bootstrap:
                 bootstrap_gradient += bootstrap.gradient(rows, design)
             if coupled:
                 # The Hessian of a softmax is diag(p) - p p'. This is the second part.
                 by_class = (variance[..., None] * design[:, None]).flatten(2)
-                overlap = overlap + weighted.unflatten(0, (fits, -1)) @ by_class
+                overlap = overlap + weighted.flatten(1, 2) @ by_class
+        blocks = blocks.tril() + blocks.tril(-1).mT
         if coupled:
             blocks = (torch.stack([torch.block_diag(*fit) for fit in blocks]) - overlap)[:, None]
         return Quadratic(-loss, -gradient.flatten(1), blocks), bootstrap_gradient if bootstrap else None
@@ -230,3 +236,11 @@ class GlmProblem:
 
     def _chunks(self) -> list[slice]:
         return chunks(len(self.target), max(8, len(self.ridge)))
+
+
+def add_lower_triangle(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds `left @ right` to `total` at least up to the diagonal, which is all that a symmetric product needs."""
+    for start in range(0, right.shape[1], BAND):
+        total[..., start : start + BAND, : start + BAND] += (
+            left[..., start : start + BAND, :] @ right[:, : start + BAND]
+        )

@@ -11,7 +11,9 @@ MAX_PAIRED = 2048
 def nearest_neighbours(points: Tensor) -> Tensor:
     """From [points, coordinates] to [points, NEIGHBOURS]: the indices of each point's nearest others."""
     if len(points) <= MAX_PAIRED:
-        return torch.cdist(points, points).fill_diagonal_(torch.inf).topk(NEIGHBOURS, largest=False).indices
+        # A squared distance, less the first point's own squared norm.
+        distances = points.square().sum(1).addmm(points, points.T, alpha=-2)
+        return distances.fill_diagonal_(torch.inf).topk(NEIGHBOURS, largest=False).indices
     from scipy.spatial import KDTree
 
     array = points.cpu().numpy()

@@ -1,8 +1,9 @@
 """Quantiles, support, whitening, group sums, scores and the multiplier bootstrap of weighted rows."""
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from dcgl.nn import sorting
 
 GAP_NEIGHBOURS = 20
 """Under a smooth density, one spacing exceeds the sum of so many others with a chance of about 2 to the minus that."""
@@ -23,7 +24,7 @@ def support(values: Tensor) -> Tensor:
 
     A gap parts two stretches if it is wider than the span of the `GAP_NEIGHBOURS` distinct values on either side of it.
     """
-    distinct = torch.as_tensor(np.unique(values.cpu().numpy()), device=values.device)  # far quicker than torch
+    distinct = sorting.ascending(values).unique_consecutive()
     places, last = torch.arange(len(distinct) - 1, device=values.device), len(distinct) - 1
     below = distinct[:-1] - distinct[(places - GAP_NEIGHBOURS).clamp(min=0)]
     above = distinct[(places + 1 + GAP_NEIGHBOURS).clamp(max=last)] - distinct[1:]

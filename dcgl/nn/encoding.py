@@ -11,6 +11,7 @@ from dcgl.data.table import MAX_ONE_HOT_LEVELS
 from dcgl.model.arithmetic import encode
 from dcgl.model.dates import calendar_columns
 from dcgl.model.domains import Domain
+from dcgl.nn.sorting import distinct_values
 
 SKEWED_BELOW = 0.92
 """The correlation between a column and its normal scores under which the scores are added."""
@@ -238,7 +239,7 @@ def _between(knots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 
 def _ranks(values: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
     """Some of the values, ascending, and the normal scores of their mid-ranks. `share` [rows] sums to 1."""
-    distinct, which = values.unique(return_inverse=True)
+    distinct, which = distinct_values(values)
     masses = share.new_zeros(len(distinct)).index_add_(0, which, share)
     scores = torch.special.ndtri(masses.cumsum(0) - masses / 2)
     wanted = torch.linspace(float(scores[0]), float(scores[-1]), _KNOTS, dtype=torch.float64, device=scores.device)

@@ -287,7 +287,7 @@ class Nuisances:
     def cells(self, name: str, rows: Tensor) -> Tensor:
         """A missing cell has no weight, and gets a value that does no harm."""
         column = self.dataset.values[name]
-        if not (cells := column[rows]).sum().isnan():
+        if not (cells := column.index_select(0, rows)).sum().isnan():
             return cells
         return cells.nan_to_num(self.once(("typical", name), lambda: float(column.nanmedian())))
 

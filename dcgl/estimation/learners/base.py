@@ -16,6 +16,7 @@ from dcgl.estimation.learners.fits import LinearFit, RegressionFit
 from dcgl.estimation.learners.regression import Regression
 from dcgl.model.options import MAX_HEADS
 from dcgl.nn.bases.arms import NO_ARMS, Arms
+from dcgl.nn.sorting import ascending
 from dcgl.parallel import Progress
 
 # These limits bound the time of a search. They were set by judgement.
@@ -147,7 +148,7 @@ class LearningTask:
         rows = regression.dataset.sample((regression.weight > 0) & (regression.dataset.fold != 0), MAX_RECORDS)
         if len(rows) >= 2 * MAX_SAMPLE and len(leader.expansions) == 1 and len(self.candidates) > 1:
             place = next(place for place, candidate in enumerate(self.candidates) if candidate is leader)
-            self.candidates[place] = leader.on_more_rows(rows.sort().values)
+            self.candidates[place] = leader.on_more_rows(ascending(rows))
 
     def candidate(
         self, name: str, expansions: list[Expansion], optimism: float = 0.0, arms: Arms = NO_ARMS

@@ -1,7 +1,10 @@
 """Networks of like shape as one batch, with a member for each task and fold, and their loss and its gradient."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product, repeat
 from math import ceil
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -68,9 +71,8 @@ class TrainedNetworks:
     """By what share of its least the held-out deviance still fell after the first `EARLY_CHECKS` checks."""
 
 
-@dataclass(frozen=True)
-class _Minibatch:
-    """Some rows for each member. Every field is [members, columns, rows]."""
+class _Minibatch(NamedTuple):
+    """Some rows for each member, as [members, columns, rows]; and then its own numbers, as [members, 1, 1]."""
 
     features: Tensor
     squashed: Tensor
@@ -78,13 +80,12 @@ class _Minibatch:
     target: Tensor
     start: Tensor
     share: Tensor
+    """Each row's share of the weight, over the deviance of the start."""
+    scale: Tensor
+    lasso: Tensor
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [getattr(self, field.name) for field in fields(self)]
-
-    def __getitem__(self, members: Tensor | slice) -> "_Minibatch":
-        return _Minibatch(*(tensor[members] for tensor in self.tensors))
+    def of(self, members: Tensor | slice) -> "_Minibatch":
+        return _Minibatch(*(tensor[members] for tensor in self))
 
 
 class NetworkBatch:
@@ -101,24 +102,25 @@ class NetworkBatch:
         if first.is_large:
             self.schedule = Schedule(rate=LARGE_RATE, steps=20 * length**2)
 
-        features = torch.stack([pad(task.features.T, (0, 0, 0, inputs - len(task.columns))) for task in tasks])
-        gates, target = torch.stack([task.gates.T for task in tasks]), torch.stack([task.target.T for task in tasks])
-        parts = [features, squash(features), gates, target, torch.stack([task.weight.float()[None] for task in tasks])]
         # A record's numbers lie side by side, so that a minibatch is one gather.
-        self._records = torch.cat([part.permute(2, 0, 1) for part in parts], 2)
-        self._widths = [part.shape[1] for part in parts]
+        self._widths = [inputs, inputs, first.gates.shape[1], first.target.shape[1], 1]
+        self._records = first.features.new_empty(size, len(tasks), sum(self._widths))
+        for (place, task), rows in product(enumerate(tasks), chunks(size, sum(self._widths))):
+            features = pad(task.features[rows].T, (0, 0, 0, inputs - len(task.columns)))
+            others = task.gates[rows].T, task.target[rows].T, task.weight[None, rows].float()
+            self._records[rows, place] = torch.cat([features, squash(features), *others]).T
         self._starts = torch.cat([task.start for task in tasks]).transpose(0, 1).contiguous()
         self._fold_of_record = dataset.fold
 
         members = torch.arange(len(tasks) * self.folds, device=dataset.device)
         self.task, self.fold = members // self.folds, members % self.folds
-        self.start_deviance, self.output_scale = features.new_tensor([_scales(task) for task in tasks])[self.task].T
-        rows = features.new_tensor([float(dataset.count[task.weight > 0].sum()) for task in tasks])
-        self.lasso = (LASSO / rows.sqrt())[self.task]
+        self.start_deviance, self.output_scale = self._records.new_tensor([*map(_scales, tasks)])[self.task].T
+        counts = self._records.new_tensor([float(dataset.count[task.weight > 0].sum()) for task in tasks])
+        self.lasso = (LASSO / counts.sqrt())[self.task]
         self._rng = generator(dataset.seed, "batches")
         self._validation = self._validation_batch()
-        every_row = torch.arange(size, device=dataset.device)
-        self._full = self._minibatch(members, every_row, held_out=False) if size <= MAX_FULL_BATCH else None
+        self._streams: dict[int, Iterator[_Minibatch]] = {}
+        """The minibatches to come, by the number of members. That only falls, so it tells which they are."""
 
     def initial(self) -> Tensor:
         """The first weights of all the members."""
@@ -130,18 +132,16 @@ class NetworkBatch:
 
     def held_out(self, weights: Tensor, members: Tensor) -> Tensor:
         """[members]: the deviance on each one's own fold, as a share of that of the start."""
-        groups = self._groups(len(members), self._validation)
-        return torch.cat([self._forward(weights[at], members[at], self._validation[members[at]])[0] for at in groups])
+        batch = self._validation if len(members) == len(self.fold) else self._validation.of(members)
+        groups = self._groups(weights, batch)
+        return torch.cat([self._forward(self.shape.unpack(stack), part)[0].flatten() for stack, part in groups])
 
     def gradient(self, weights: Tensor, members: Tensor) -> Tensor:
         """[members, size]: the gradient of the penalised training loss, on a fresh minibatch."""
-        if self._full is None:
-            rows = torch.randint(len(self._records), (BATCH,), generator=self._rng, device=self._rng.device)
-            batch = self._minibatch(members, rows.to(members.device), held_out=False)
-        else:
-            batch = self._full if len(members) == len(self.fold) else self._full[members]
-        groups = self._groups(len(members), batch)
-        return torch.cat([self._gradient(weights[at], members[at], batch[at]) for at in groups]).nan_to_num_(0, 0, 0)
+        if len(members) not in self._streams:
+            self._streams = {len(members): self._minibatches(members)}
+        groups = self._groups(weights, next(self._streams[len(members)]))
+        return torch.cat([self._gradient(*group) for group in groups]).nan_to_num_(0, 0, 0)
 
     def trained(self, weights: Tensor, curves: Tensor) -> list[TrainedNetworks]:
         """Each task's networks. `curves` [members, checks] has the results of `held_out` during training.
@@ -167,52 +167,65 @@ class NetworkBatch:
         elsewhere = self._fold_of_record[shuffled] != self.fold[: self.folds, None]
         length = min(MAX_VALIDATION, int((~elsewhere).sum(1).max()))
         by_fold = [
-            self._minibatch((self.fold == fold).nonzero()[:, 0], rows, held_out=True).tensors
+            self._minibatch((self.fold == fold).nonzero()[:, 0], rows[None], held_out=True)[0]
             for fold, rows in enumerate(shuffled[elsewhere.int().argsort(stable=True)[:, :length]])
         ]
         return _Minibatch(*(torch.stack(parts, 1).flatten(0, 1) for parts in zip(*by_fold, strict=True)))
 
-    def _minibatch(self, members: Tensor, rows: Tensor, held_out: bool) -> _Minibatch:
-        """These rows, with weight only in each member's own fold if `held_out`, and else only outside it."""
-        records = self._records.index_select(0, rows).permute(1, 2, 0).contiguous().index_select(0, self.task[members])
-        features, squashed, gates, target, weight = records.split(self._widths, 1)
-        weight = weight * ((self._fold_of_record[rows] == self.fold[members, None, None]) == held_out)
-        start = self._starts.index_select(0, rows).permute(1, 2, 0).index_select(0, members)
-        share = weight / weight.sum(2, keepdim=True).clamp(min=1e-30)
-        return _Minibatch(features, squashed, gates, target, start, share)
+    def _minibatches(self, members: Tensor) -> Iterator[_Minibatch]:
+        """An endless stream. Those of several steps are gathered at once, since most of the time goes on the calls."""
+        size = len(self._records)
+        if size <= MAX_FULL_BATCH:
+            yield from repeat(self._minibatch(members, torch.arange(size, device=members.device)[None])[0])
+        steps = chunks(self.schedule.steps, len(members) * sum(self._widths) * BATCH, least=1)[0].stop
+        while True:
+            rows = torch.randint(size, (steps, BATCH), generator=self._rng, device=self._rng.device)
+            yield from self._minibatch(members, rows.to(members.device))
 
-    def _groups(self, members: int, batch: _Minibatch) -> list[slice]:
+    def _minibatch(self, members: Tensor, rows: Tensor, held_out: bool = False) -> list[_Minibatch]:
+        """For each row of indices, those records. They have weight only outside each member's fold, or if `held_out`
+        only inside it."""
+        records = self._records.index_select(0, rows.flatten()).unflatten(0, rows.shape).permute(0, 2, 3, 1)
+        *columns, weight = records.contiguous().index_select(1, self.task[members]).split(self._widths, 2)
+        starts = self._starts[rows].permute(0, 2, 3, 1).contiguous().index_select(1, members)
+        weight = weight * ((self._fold_of_record[rows][:, None, None] == self.fold[members, None, None]) == held_out)
+        shares = weight / weight.sum(3, keepdim=True).clamp(min=1e-30) / self.start_deviance[members, None, None]
+        own = self.output_scale[members, None, None], self.lasso[members, None, None]
+        return [_Minibatch._make((*step, *own)) for step in zip(*columns, starts, shares, strict=True)]
+
+    def _groups(self, weights: Tensor, batch: _Minibatch) -> list[tuple[Tensor, _Minibatch]]:
         """So many members at once that their hidden layers stay in the cache."""
-        return chunks(members, batch.share.shape[2] * self.shape.width, least=1)
+        groups = chunks(len(weights), batch.share.shape[2] * self.shape.width, least=1)
+        return [(weights[at], batch.of(at)) for at in groups] if len(groups) > 1 else [(weights, batch)]
 
-    def _forward(self, weights: Tensor, members: Tensor, batch: _Minibatch) -> tuple[Tensor, Tensor, list[Tensor]]:
+    def _forward(self, parts: list[Tensor], batch: _Minibatch) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Each member's relative deviance; its raw output; and each hidden layer, before and after its activation."""
-        *layers, output, skip, bias = self.shape.unpack(weights)
+        *layers, output, skip, bias = parts
         units = activations(layers, batch.squashed)
-        change = (output.mT @ units[-1]).baddbmm_(skip.mT, batch.features).add_(bias.mT)
+        change = bias.mT.baddbmm(output.mT, units[-1]).baddbmm_(skip.mT, batch.features)
         if batch.gates.shape[1] > 1:
             change = (change.unflatten(1, (batch.gates.shape[1], -1)) * batch.gates[:, :, None]).sum(1)
-        raw = batch.start.addcmul(self.output_scale[members, None, None], change).mT
-        deviance = (self.loss.deviance(raw, batch.target.mT) * batch.share[:, 0]).sum(1)
-        return deviance / self.start_deviance[members], raw, units
+        raw = batch.start.addcmul(batch.scale, change).mT
+        return batch.share.bmm(self.loss.deviance(raw, batch.target.mT).unsqueeze(2)), raw, units
 
-    def _gradient(self, weights: Tensor, members: Tensor, batch: _Minibatch) -> Tensor:
+    def _gradient(self, weights: Tensor, batch: _Minibatch) -> Tensor:
         """The gradient of the deviance's root, as in the square-root lasso, whose penalty follows the noise's level.
 
         Backpropagation is written out, since autograd would take as long again.
         """
-        deviance, raw, units = self._forward(weights, members, batch)
-        *layers, output, _, _ = self.shape.unpack(weights)
-        rate = self.output_scale[members] / (2 * self.start_deviance[members] * deviance.clamp(min=1e-8).sqrt())
-        back = self.loss.derivatives(raw, batch.target.mT)[0].mT * (batch.share * rate[:, None, None])
-        back = (batch.gates[:, :, None] * back[:, None]).flatten(1, 2)
-        gradients, above = [units[-1] @ back.mT, batch.features @ back.mT, back.sum(2)], output
+        *layers, above, _, _ = parts = self.shape.unpack(weights)
+        deviance, raw, units = self._forward(parts, batch)
+        rate = deviance.clamp_(min=1e-8).rsqrt_().mul_(batch.scale).div_(2)
+        back = self.loss.derivatives(raw, batch.target.mT)[0].mT * (batch.share * rate)
+        if batch.gates.shape[1] > 1:
+            back = (batch.gates[:, :, None] * back[:, None]).flatten(1, 2)
+        gradients = [units[-1].bmm(back.mT), batch.features.bmm(back.mT), back.sum(2)]
         for layer in reversed(range(self.shape.depth)):
-            back = above * back if back.shape[1] == 1 else above @ back
-            back, above = torch.ops.aten.silu_backward(back, units[2 * layer + 1]), layers[2 * layer]
-            gradients = [units[2 * layer] @ back.mT, back.sum(2), *gradients]
-        norms = (layers[0].square().sum(2, keepdim=True) + 1e-8).sqrt()
-        gradients[0] += self.lasso[members, None, None] * layers[0] / (norms * (1 + norms / RELAXATION))
+            back = above * back if back.shape[1] == 1 else above.bmm(back)
+            back, above = torch.ops.aten.silu_backward.default(back, units[2 * layer + 1]), layers[2 * layer]
+            gradients = [units[2 * layer].bmm(back.mT), back.sum(2), *gradients]
+        norms = torch.linalg.vector_norm(layers[0], dim=2, keepdim=True).clamp_(min=1e-4)
+        gradients[0].addcdiv_(batch.lasso * layers[0], norms.addcmul(norms, norms, value=1 / RELAXATION))
         return torch.cat([gradient.flatten(1) for gradient in gradients], 1)
 
 

@@ -18,6 +18,7 @@ from dcgl.estimation.neighbours import morans_z
 from dcgl.model.options import Options
 from dcgl.nn.bases.arms import NO_ARMS, Arms
 from dcgl.nn.bases.network import Network
+from dcgl.nn.sorting import ascending
 from dcgl.parallel import Progress
 
 # These are local heuristics, set by judgement.
@@ -73,8 +74,10 @@ class Perceptron(Learner):
             return []
         rows: Tensor | slice = slice(None)
         if len(data) > (most := MAX_LARGE_RECORDS if any(large) else MAX_RECORDS):
-            rows = data.sample(reduce(torch.logical_or, (task.regression.weight > 0 for task in tasks)), most)
-            data = data.subset(rows, data.count[:0, None])
+            rows = ascending(
+                data.sample(reduce(torch.logical_or, (task.regression.weight > 0 for task in tasks)), most)
+            )
+            data = replace(data, values={}).subset(rows, data.count[:0, None])
         arms = [self._arms(task) for task in tasks]
         trained = train(list(map(partial(self._network_task, rows), tasks, arms, large)), data, progress)
         return list(zip(map(self._candidate, tasks, arms, trained), trained, strict=True))

@@ -8,6 +8,7 @@ from math import inf
 import torch
 from torch import Tensor, nn
 
+from dcgl.nn import sorting
 from dcgl.nn.bases.splines import Splines
 
 SplinePiece = tuple[int, int, int]
@@ -55,7 +56,7 @@ class Pieces:
     """The pieces that the features [rows, features] of some rows allow."""
 
     def __init__(self, features: Tensor, only_steps: bool = False) -> None:
-        ascending = features.float().T.contiguous().sort(1).values
+        ascending = sorting.ascending(features.float().T.contiguous())
         margin = MARGIN * (ascending[:, -1] - ascending[:, 0])
         self.ranges = torch.stack([ascending[:, 0] - margin, ascending[:, -1] + margin], 1)
         cuts = list(map(_cuts, ascending))

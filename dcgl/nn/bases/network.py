@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod, sqrt
 
 import torch
@@ -31,7 +32,7 @@ class LayerSizes:
     depth: int
     outputs: int
 
-    @property
+    @cached_property
     def parts(self) -> list[tuple[int, int]]:
         """The hidden layers' weights and biases in turn; then the output's weights, linear skip and bias."""
         sizes = [self.inputs] + [self.width] * (self.depth - 1)
@@ -40,8 +41,8 @@ class LayerSizes:
 
     def unpack(self, stack: Tensor) -> list[Tensor]:
         """Views of the stack, [members, *part] for each of the `parts`."""
-        pieces = stack.split([prod(part) for part in self.parts], 1)
-        return [piece.unflatten(1, part) for piece, part in zip(pieces, self.parts, strict=True)]
+        pieces = stack.split_with_sizes([rows * columns for rows, columns in self.parts], 1)
+        return [piece.view(stack.shape[0], *part) for piece, part in zip(pieces, self.parts, strict=True)]
 
     def initial(self, members: int, used: int, rng: torch.Generator, device: torch.device | None = None) -> Tensor:
         """A stack with LeCun-Normal hidden weights on the first `used` inputs, and an output layer of zeros."""
@@ -63,7 +64,7 @@ def activations(layers: Sequence[Tensor], inputs: Tensor, keep: bool = True) -> 
     """
     outputs = [inputs]
     for weight, bias in zip(layers[::2], layers[1::2], strict=True):
-        sums = torch.baddbmm(bias.mT, weight.mT, outputs[-1].expand(len(weight), -1, -1))
+        sums = torch.baddbmm(bias.mT, weight.mT, outputs[-1].expand(weight.shape[0], -1, -1))
         outputs = [*outputs, sums, silu(sums)] if keep else [silu(sums, inplace=True)]
     return outputs
 

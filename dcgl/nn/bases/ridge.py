@@ -1,5 +1,7 @@
 """Ridge functions: smooth functions of a few projections, as in projection pursuit (Friedman and Stuetzle 1981)."""
 
+from math import log
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -50,9 +52,9 @@ def by_arm(gates: Tensor, features: Tensor) -> Tensor:
 def ridge_shapes(sums: Tensor) -> Tensor:
     """A line, a parabola, Gaussian kernels and exponentials: from [..., rows] to [..., SHAPES, rows]."""
     sums = sums[..., None, :]
-    kernels = -0.5 * (sums - sums.new_tensor(_KERNEL_CENTRES)[:, None]) ** 2
-    growths = (sums * sums.new_tensor(_RATES)[:, None]).clamp(max=5)
-    return torch.cat([sums, sums**2 / 2, kernels.exp_(), growths.exp_()], -2)
+    kernels = (sums - sums.new_tensor(_KERNEL_CENTRES)[:, None]).square().mul_(-0.5 / log(2))
+    growths = (sums * sums.new_tensor(_RATES)[:, None]).clamp(max=5).div_(log(2))
+    return torch.cat([sums, sums**2 / 2, kernels.exp2_(), growths.exp2_()], -2)  # exp2 is the quicker
 
 
 def _shape_slopes(sums: Tensor, shapes: Tensor) -> Tensor:
