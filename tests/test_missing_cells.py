@@ -78,6 +78,31 @@ def test_a_long_table_gets_imputations_that_follow_a_step(rng):
     assert ask(LINEAR + CONFOUNDED, gaps, query).value == pytest.approx(0.1, abs=0.04)
 
 
+def test_a_confounder_that_few_rows_have_gets_the_likeliest_answer(rng):
+    """A round of EM covers 4% of the way. No interval may be narrower than that of maximum likelihood."""
+    frame = confounded(rng, 4000)
+    frame["x"] = frame["x"].mask(rng.random(4000) < np.where(frame["y"] > 1, 0.97, 0.85))
+    answer, (effect, error) = ask(LINEAR + CONFOUNDED, frame, "ate(t, y)"), maximum_likelihood_effect(frame)
+    assert (answer.value, answer.flags) == (pytest.approx(effect, abs=error), ())
+    assert error <= half_width(answer) / 1.96 < 1.5 * error
+
+
+def test_an_imputation_that_cannot_converge_is_flagged_where_it_is_read(rng, tmp_path):
+    """With one treatment in 200 recorded, a round of EM covers about half a percent of the way."""
+    frame = pd.DataFrame(
+        [(0, 0, 60), (1, 0, 40), (0, 1, 30), (1, 1, 70), (None, 0, 2e4), (None, 1, 2e4)], columns=[*"tyn"]
+    )
+    frame = pd.concat([frame.assign(z=0), frame.assign(z=1)])
+    model = dcgl.parse('data "t.csv" weight n\nnode z\nnode t <- z\nnode y <- t')
+    fit = model.fit(frame)
+    answer = fit.query("ate(t, y)")
+    assert "poor-imputation" in answer.flags
+    assert any(line.startswith("convergence: the imputation of t ") for line in answer.assumptions)
+    assert fit.query("E(z)").flags == ()
+    fit.save(tmp_path / "fit.dcgf")
+    assert "poor-imputation" in model.load_fit(tmp_path / "fit.dcgf").query("P(t = 1)").flags
+
+
 def test_no_imputation_lies_far_beyond_a_sharp_end(rng):
     x = rng.exponential(size=2000) - 1
     t = coins(rng, expit(x))

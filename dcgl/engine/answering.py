@@ -99,6 +99,8 @@ class Answering:
             for name in staggered(self._without_designs, self.runner.store):
                 self.checks["staggered", name] = torch.ones(self.points.size, device=self.runner.store.device)
             self._add_gain_curves()
+        for name in filter(self.runner.store.is_unconverged, self._ancestors):
+            self.checks["unconverged", name] = torch.ones(self.points.size, device=self.runner.store.device)
         overall = {key: float(over_sweeps(share[None], self.axes)) for key, share in self.checks.items()}
         judgement = refused_past_follow_up(self.checks) or lowered(self.estimand.judgement, overall)
         if self.is_learned and not query.is_sample and not self.estimand.designs:
@@ -155,6 +157,13 @@ class Answering:
     def _without_designs(self) -> t.Term:
         """The query's term; or, if designs take some of its measures, the estimand's, which has only the others."""
         return self.estimand.term if self.estimand.term and self.estimand.designs else self.query.term
+
+    @property
+    def _ancestors(self) -> tuple[str, ...]:
+        """The nodes that the query names, and all that is upstream of them or of its `param`s."""
+        graph, names = self.runner.store.declared.graph, set(t.names_in(self._without_designs, ()))
+        has_params = any(isinstance(part, t.Param) for part in t.walk(self.query.term))
+        return graph.ordered(graph.ancestors(names & graph.nodes.keys() | (graph.parametric if has_params else set())))
 
     @cached_property
     def _checker(self) -> Checker:

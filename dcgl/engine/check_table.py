@@ -177,6 +177,13 @@ CHECKS = {
         "fill it in, as by carrying its last value forward; or if an event can come before it is measured, "
         "make the event a parent of {node}, and lag({node}) a parent of the event",
     ),
+    "unconverged": Check(
+        "poor-imputation",
+        0,
+        "the imputation of {node} does not converge, since the rows that lack it say too little about it",
+        "the answer may be further off than its interval allows; record {node} in more rows, or add what predicts it",
+        assumption="convergence: the imputation of {node} is near its maximum likelihood, although EM has not settled",
+    ),
     "stationarity": Check(
         "changes-over-time",
         0,

@@ -61,6 +61,8 @@ class Dataset:
     """For each node whose missing cells are imputed, the records in which they are. Their counts are fractions."""
     imputed_multipliers: Tensor | None = None
     """Takes the place of `multipliers` in a dataset that was `copied` from another."""
+    unconverged: frozenset[str] = frozenset()
+    """The nodes whose imputations come from models that EM has not settled."""
     cluster_nodes: frozenset[str] = frozenset()
     """The parents that label the clusters. If there are any, the folds cut across the clusters."""
     loadings: Tensor | None = None

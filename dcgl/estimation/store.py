@@ -253,13 +253,19 @@ class FactorStore:
             self._extents[node, when_set] = seen.unique() if closed else support(seen)
         return self._extents[node, when_set]
 
+    def is_unconverged(self, node: str) -> bool:
+        """Whether the node's cells have been imputed by models that EM did not settle."""
+        return ("unconverged", node) in self.learned.query_fits
+
     @cached_property
     def imputation_graph(self) -> ImputationGraph:
         return ImputationGraph.of(self.study)
 
     def _imputed(self, graph: ImputationGraph) -> Dataset:
         def fit() -> Dataset:
-            return imputed(graph, self.study, self.raw_dataset, self.options, self.progress)
+            dataset = imputed(graph, self.study, self.raw_dataset, self.options, self.progress)
+            self.learned.query_fits |= {("unconverged", name): True for name in sorted(dataset.unconverged)}
+            return dataset
 
         if not self.has_rows or self.study.graph.is_dynamic:
             return self.raw_dataset

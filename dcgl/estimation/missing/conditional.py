@@ -5,7 +5,7 @@ It is cheap enough to be fitted again at every round of EM. `forward_selection` 
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, reduce
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from torch.nn.functional import pad
 
 from dcgl.estimation.mestimator import Quadratic, maximise
 from dcgl.estimation.missing.distributions import Distribution, NormalMixture
-from dcgl.nn.chunks import chunks
+from dcgl.nn.chunks import RowIndex, chunks
+from dcgl.nn.encoding import Encoding
 
 RIDGE = 0.1
 """A weak Normal prior on the coefficients of standardised features. It keeps them finite under separation."""
@@ -36,17 +37,35 @@ NO_KNOT = -torch.inf
 
 @dataclass(frozen=True)
 class Observations:
-    """The predictors' features [rows, columns], and the node's states and weights [rows]."""
+    """The predictors' features [columns, rows], and the node's states and weights [rows]."""
 
     features: Features
     state: Tensor
     weight: Tensor
 
-    def design(self, terms: Sequence[Product], dtype: torch.dtype = torch.float64) -> Tensor:
-        """The design matrix, as [rows, terms]."""
-        constant = self.weight.new_ones(len(self.state), dtype=dtype)
-        columns = _columns(filter(None, terms), self.features, dtype)
-        return torch.stack([next(columns) if term else constant for term in terms]).T
+    def __getitem__(self, rows: RowIndex) -> "Observations":
+        return Observations(Rows(self.features, rows), self.state[rows], self.weight[rows])
+
+    def design(self, terms: Sequence[Product], as_factors: bool = False) -> Tensor:
+        """The design matrix, as [terms, rows]; or the terms `as_factors` of further products."""
+        columns = _columns(filter(None, terms), self.features, as_factors)
+        constant = torch.ones_like(self.state, dtype=torch.float32)
+        return torch.stack([next(columns) if term else constant for term in terms])
+
+
+class Rows(dict[str, Tensor]):
+    """Some rows, along the last axis, of each tensor. They are taken when it is first read."""
+
+    def __init__(self, columns: Mapping[str, Tensor], rows: RowIndex) -> None:
+        self.columns, self.rows = columns, rows
+
+    def __missing__(self, name: str) -> Tensor:
+        return self.setdefault(name, self.columns[name][..., self.rows])
+
+
+def features_of(encoding: Encoding, values: Tensor) -> Tensor:
+    """[columns, ...]: the encoded values, with 0 for any that is missing."""
+    return encoding(values).movedim(-1, 0).float().nan_to_num_(0, 0, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,28 +95,40 @@ class ImputationModel:
                 readers.setdefault(name, []).append(index)
         return readers
 
-    def raw(self, sample: Observations) -> Tensor:
-        return sample.design(self.terms) @ self.coefficients
+    @cached_property
+    def _moved_outputs(self) -> list[list[int]]:
+        """For each term, the outputs in which it has a coefficient."""
+        return [[output for output, is_free in enumerate(row) if is_free] for row in self.free.tolist()]
 
-    def contribution(self, features: Features, indices: list[int]) -> Tensor:
-        """What some terms add to the outputs. The features need only broadcast together."""
-        columns = torch.broadcast_tensors(*_columns((self.terms[index] for index in indices), features, torch.float64))
-        return torch.stack(columns, -1) @ self.coefficients[indices]
+    @cached_property
+    def _slopes(self) -> Tensor:
+        """[outputs, terms], in single precision."""
+        return self.coefficients.T.float()
+
+    def raw(self, sample: Observations) -> Tensor:
+        return self._slopes @ sample.design(self.terms)
+
+    def contribution(self, features: Features, indices: list[int]) -> dict[int, Tensor]:
+        """What some terms add to each output that they bear on."""
+        parts: dict[int, Tensor] = {}
+        for index, column in zip(indices, _columns((self.terms[index] for index in indices), features), strict=True):
+            for output in self._moved_outputs[index]:
+                slope = self._slopes[output, index]
+                parts[output] = torch.addcmul(parts[output], slope, column) if output in parts else slope * column
+        return parts
 
     def scores(self, sample: Observations) -> Tensor:
-        """[rows, free coefficients], float32: the gradient of each row's log-likelihood."""
+        """[free coefficients, rows]: the gradient of each row's log-likelihood."""
         design, (terms, outputs) = sample.design(self.terms), self.free.nonzero().T
-        score = self.distribution.score(design @ self.coefficients, sample.state)
-        return (design.T.float()[terms] * score.T.float()[outputs]).T
+        return design[terms].mul_(self.distribution.score(self._slopes @ design, sample.state)[outputs])
 
     def information(self, sample: Observations) -> Tensor:
         """The information in the free coefficients, without the ridge."""
-        return self._expand(sample.design(self.terms), sample).information[0]
+        return self._information(sample.design(self.terms), sample)
 
     def loglik(self, sample: Observations) -> float:
         """The weighted log-likelihood, less the ridge's penalty."""
-        loglk = self.distribution.loglk(self.raw(sample), sample.state)
-        return float(sample.weight @ loglk - RIDGE / 2 * self.coefficients.square().sum())
+        return float(self._loglik(self.raw(sample), sample) - RIDGE / 2 * self.coefficients.square().sum())
 
     def at(self, free_coefficients: Tensor) -> "ImputationModel":
         return replace(self, coefficients=self.coefficients.masked_scatter(self.free, free_coefficients))
@@ -107,7 +138,7 @@ class ImputationModel:
         design = sample.design(self.terms)
 
         def objective(points: Tensor, _: Tensor) -> Tensor:
-            return self.distribution.loglk(design @ self.at(points[0]).coefficients, sample.state)[None] @ sample.weight
+            return self._loglik(self.at(points[0])._slopes @ design, sample)[None]
 
         optimum = maximise(
             lambda points, _: self.at(points[0])._expand(design, sample, information),
@@ -138,35 +169,43 @@ class ImputationModel:
             best = richer
         return best
 
+    def _loglik(self, raw: Tensor, sample: Observations) -> Tensor:
+        return sample.weight @ self.distribution.loglk(raw, sample.state).double()
+
     def _expand(self, design: Tensor, sample: Observations, information: Tensor | None = None) -> Quadratic:
-        raw = design @ self.coefficients
-        score = self.distribution.score(raw, sample.state)
-        loglik = sample.weight @ self.distribution.loglk(raw, sample.state)
-        gradient = (design.T @ (sample.weight[:, None] * score))[self.free]
-        if information is None:
-            by_chunk = (
-                self.distribution.information(raw[rows], score[rows], design[rows], sample.weight[rows], self.free)
-                for rows in chunks(len(raw), len(gradient), least=2**12)
+        raw = self._slopes @ design
+        score = self.distribution.score(raw, sample.state) * sample.weight.float()
+        gradient = (score @ design.T).T[self.free].double()
+        information = self._information(design, sample) if information is None else information
+        return Quadratic(self._loglik(raw, sample)[None], gradient[None], information[None])
+
+    def _information(self, design: Tensor, sample: Observations) -> Tensor:
+        raw, size = self._slopes @ design, int(self.free.sum())
+        by_chunk = (
+            self.distribution.information(
+                raw[:, rows], sample.state[rows], design[:, rows], sample.weight[rows], self.free
             )
-            information = reduce(torch.add, by_chunk, gradient.new_zeros(len(gradient), len(gradient)))
-        return Quadratic(loglik[None], gradient[None], information[None])
+            for rows in chunks(len(sample.state), size, least=2**12)
+        )
+        return reduce(torch.add, by_chunk, sample.weight.new_zeros(size, size))
 
 
-def _columns(terms: Iterable[Product], features: Features, dtype: torch.dtype) -> Iterator[Tensor]:
+def _columns(terms: Iterable[Product], features: Features, as_factors: bool = False) -> Iterator[Tensor]:
     """The values of these terms, of which none is the constant."""
+    factors: dict[tuple[Hinge, bool], Tensor] = {}
 
-    @cache
     def factor(hinge: Hinge, is_in_product: bool) -> Tensor:
-        name, index, knot = hinge
-        column = features[name][..., index].to(dtype)
-        column = column.clamp(-REACH, REACH) if is_in_product else column
-        return column if knot == NO_KNOT else (column - knot).relu_()
+        if (hinge, is_in_product) not in factors:
+            name, index, knot = hinge
+            column = features[name][index].clamp(-REACH, REACH) if is_in_product else features[name][index]
+            factors[hinge, is_in_product] = column if knot == NO_KNOT else (column - knot).relu_()
+        return factors[hinge, is_in_product]
 
-    return (reduce(torch.mul, (factor(hinge, len(term) > 1) for hinge in term)) for term in terms)
+    return (reduce(torch.mul, (factor(hinge, as_factors or len(term) > 1) for hinge in term)) for term in terms)
 
 
 def _jarque_bera(distribution: NormalMixture, raw: Tensor, sample: Observations) -> float:
     weight = sample.weight * sample.state.isfinite()
-    residual = (sample.state.nan_to_num(posinf=0) - raw[:, 0]) / raw[:, distribution.main].exp()
+    residual = ((sample.state.nan_to_num(posinf=0) - raw[0]) / raw[distribution.main].exp()).double()
     skew, kurtosis = (weight @ residual**power / weight.sum() for power in (3, 4))
     return float(weight.sum() * (skew**2 / 6 + (kurtosis - 3) ** 2 / 24))

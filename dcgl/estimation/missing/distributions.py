@@ -2,17 +2,19 @@
 
 They are not the `dcgl.units`, which are fitted by regressions of moments. These give scores, information and proposals.
 
-A distribution describes a **state**, which gives a value. `raw` has its outputs along the last axis. The first
-`main` outputs follow the predictors from the start, and the first `varying` may come to.
+A distribution describes a **state**, which gives a value. `raw` has its outputs along the first axis. The first
+`main` outputs follow the predictors from the start, and the first `varying` may come to. All that has an entry for each
+row is in single precision, which is far finer than the noise of an imputation.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from math import inf
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from dcgl.data.table import FEW_WHOLE_LEVELS
 from dcgl.estimation.missing.transforms import Transform, transforms_for
@@ -29,13 +31,16 @@ TAIL_ROWS, TAIL_REACH = 10, 3.0
 """An imputation may pass the highest value by so many times the range of the ten highest: about 2.5 standard deviations
 in a Normal tail, and next to nothing at a sharp end."""
 
+Outputs = Tensor | Sequence[Tensor]
+"""[outputs, ...], or a tensor for each output. Those need only broadcast together."""
 Proposed = tuple[Tensor, Tensor]
-"""States as [rows, tries], and their log-weights before the likelihood of the node's children is added."""
+"""States as [tries, rows], of which the first is the present one, and their log-weights before the likelihood of the
+node's children is added."""
 
 
 @dataclass(frozen=True, eq=False)
 class Multinomial:
-    """Finitely many values, with logits `raw @ basis`. Many numeric ones are tilted by a parabola, as a Poisson is."""
+    """Finitely many values, with logits `basis.T @ raw`. Many numeric ones are tilted by a parabola, like a Poisson."""
 
     levels: Tensor
     basis: Tensor
@@ -44,12 +49,12 @@ class Multinomial:
 
     @classmethod
     def of(cls, levels: Tensor, values: Tensor, nominal: bool) -> "Multinomial":
-        identity = torch.eye(len(levels), dtype=levels.dtype, device=levels.device)
+        identity = torch.eye(len(levels), dtype=torch.float32, device=levels.device)
         if len(levels) == 2:
             return cls(levels, identity[1:], 1, 1)
         if nominal or len(levels) == 1:
             return cls(levels, identity, len(levels), len(levels))
-        scores = (levels - values.mean()) / values.std()
+        scores = ((levels - values.mean()) / values.std()).float()
         return cls(levels, torch.cat([torch.stack([scores, scores**2 / 2]), identity]), 1, min(2 + len(levels), 7))
 
     @property
@@ -62,42 +67,51 @@ class Multinomial:
     def value(self, state: Tensor) -> Tensor:
         return self.levels[state]
 
-    def loglk(self, raw: Tensor, state: Tensor) -> Tensor:
-        logits = raw @ self.basis
-        return logits.gather(-1, state.expand(logits.shape[:-1])[..., None])[..., 0] - _logsumexp(logits)
+    def loglk(self, raw: Outputs, state: Tensor) -> Tensor:
+        if len(self.levels) == 2:
+            return -softplus(raw[0] * (1 - 2 * state).float())
+        logits = self._logits(raw)
+        return logits.gather(0, state.expand(logits.shape[1:])[None])[0] - logits.logsumexp(0)
 
     def score(self, raw: Tensor, state: Tensor) -> Tensor:
-        """[rows, outputs]: the gradient of `loglk` in `raw`."""
-        return self.basis.T[state] - (raw @ self.basis).softmax(-1) @ self.basis.T
+        """[outputs, rows]: the gradient of `loglk` in `raw`."""
+        return self.basis.index_select(1, state) - self.basis @ self._logits(raw).softmax(0)
 
     def diagonal_information(self, raw: Tensor, score: Tensor) -> Tensor:
-        """[rows, outputs]: the variance of each output's score."""
-        chances = (raw @ self.basis).softmax(-1)
-        return chances @ self.basis.T**2 - (chances @ self.basis.T) ** 2
+        """[outputs, rows]: the variance of each output's score."""
+        chances = self._logits(raw).softmax(0)
+        return (self.basis**2 @ chances - (self.basis @ chances) ** 2).clamp(min=0)
 
-    def information(self, raw: Tensor, score: Tensor, design: Tensor, weight: Tensor, free: Tensor) -> Tensor:
+    def information(self, raw: Tensor, state: Tensor, design: Tensor, weight: Tensor, free: Tensor) -> Tensor:
         """The Fisher information in the coefficients that `free` [terms, outputs] marks."""
-        (terms, outputs), chances = free.nonzero().T, (raw @ self.basis).softmax(-1)
-        columns, means = design[:, terms], chances @ self.basis.T
-        centres = columns * means[:, outputs]
+        terms, outputs = free.nonzero().T
+        basis, columns, chances = self.basis.double(), design[terms].double(), self._logits(raw).double().softmax(0)
+        if len(self.levels) == 2:
+            return columns * (weight * chances.prod(0)) @ columns.T
+        centres = columns * (basis @ chances)[outputs]
         # The second moments: those with a constant all at once, and then those of each output that has other terms.
-        total = self.basis[outputs] @ ((weight[:, None] * chances).T @ columns * self.basis[outputs].T)
+        total = basis[outputs] @ (weight * chances @ columns.T * basis[outputs].T)
         for output in outputs[terms > 0].unique():
-            mine, moments = outputs == output, chances @ (self.basis[output] * self.basis).T
-            total[mine] = (weight[:, None] * columns[:, mine]).T @ (columns * moments[:, outputs])
-        return total - centres.T @ (weight[:, None] * centres)
+            mine, moments = outputs == output, basis[output] * basis @ chances
+            total[mine] = weight * columns[mine] @ (columns * moments[outputs]).T
+        return total - weight * centres @ centres.T
 
     def sample(self, raw: Tensor, rng: torch.Generator) -> Tensor:
-        return categorical_draw(raw @ self.basis, rng)
+        return categorical_draw(self._logits(raw), rng)
 
     def proposals(self, raw: Tensor, state: Tensor, rng: torch.Generator) -> Iterator[Proposed]:
         """Every level if they are few, and otherwise fresh draws."""
+        logits = self._logits(raw)
         if len(self.levels) <= 2 * TRIES:
-            yield torch.arange(len(self.levels), device=raw.device).expand(len(raw), -1), raw @ self.basis
+            levels = (state + torch.arange(len(self.levels), device=raw.device)[:, None]) % len(self.levels)
+            yield levels, logits.gather(0, levels)
         else:
-            chances = (raw @ self.basis).softmax(-1).cpu()
-            drawn = torch.multinomial(chances, TRIES, replacement=True, generator=rng).to(raw.device)
-            yield torch.cat([state[:, None], drawn], 1), raw.new_zeros(len(raw), 1 + TRIES)
+            drawn = torch.multinomial(logits.softmax(0).T.cpu(), TRIES, replacement=True, generator=rng)
+            yield torch.cat([state[None], drawn.T.to(raw.device)]), raw.new_zeros(1 + TRIES, len(state))
+
+    def _logits(self, raw: Outputs) -> Tensor:
+        stacked = raw if isinstance(raw, Tensor) else torch.stack(torch.broadcast_tensors(*raw))
+        return torch.tensordot(self.basis.T, stacked, 1)
 
 
 @dataclass(frozen=True)
@@ -132,73 +146,95 @@ class NormalMixture:
         return self.outputs
 
     def state(self, value: Tensor, rng: torch.Generator) -> Tensor:
-        state = self.transform(value + self.whole * (uniform(value.shape, rng, value) - 0.5))
+        state = self.transform(value + self.whole * (uniform(value.shape, rng, value) - 0.5)).float()
         return (state if self.spike is None else torch.where(value == self.spike, inf, state)).nan_to_num(0, inf, 0)
 
     def value(self, state: Tensor) -> Tensor:
-        value = self.transform.inverse(state)
+        value = self.transform.inverse(state.double())
         value = (value.round() if self.whole else value).clamp(*self.limits)
         return value if self.spike is None else torch.where(state == inf, self.spike, value)
 
-    def loglk(self, raw: Tensor, state: Tensor) -> Tensor:
+    def loglk(self, raw: Outputs, state: Tensor) -> Tensor:
         log_scale = self._log_scale(raw)
-        residual = (state.nan_to_num(posinf=0) - raw[..., 0]) / log_scale.exp()
+        residual = (state.nan_to_num(posinf=0) - raw[0]) / log_scale.exp()
         if self.components == 1:
-            smooth = -0.5 * residual**2 - log_scale
+            smooth = torch.addcmul(-log_scale, residual, residual, value=-0.5)
         else:
-            shares, means, widths = self._mixture(raw)
-            parts = shares - widths - 0.5 * ((residual[..., None] - means) / widths.exp()) ** 2
-            smooth = _logsumexp(parts) - log_scale
+            logits, means, widths = self._mixture(raw)
+            parts = (
+                logit - width - 0.5 * ((residual - mean) / width.exp()).square()
+                for logit, mean, width in zip(logits, means, widths, strict=True)
+            )
+            smooth = reduce(torch.logaddexp, parts) - (reduce(torch.logaddexp, logits) + log_scale)
         if self.spike is None:
             return smooth
         # The Normal's constant belongs to the smooth part alone, which matters once a state can leave the spike.
-        logits = torch.where(state == inf, raw[..., 1], smooth - LOG_ROOT_TWO_PI)
-        return logits - torch.nn.functional.softplus(raw[..., 1])
+        return torch.where(state == inf, raw[1], smooth - LOG_ROOT_TWO_PI) - softplus(raw[1])
 
-    @torch.enable_grad()
     def score(self, raw: Tensor, state: Tensor) -> Tensor:
-        raw = raw.detach().requires_grad_()
-        return torch.autograd.grad(self.loglk(raw, state).sum(), raw)[0]
+        """[outputs, rows]: the gradient of `loglk` in `raw`."""
+        scale, is_smooth = self._log_scale(raw).exp(), state != inf
+        residual = (state.nan_to_num(posinf=0) - raw[0]) / scale
+        slope, shape = residual, []
+        if self.components > 1:
+            logits, means, widths = map(torch.stack, self._mixture(raw))
+            distances = (residual - means) / widths.exp()
+            posterior = (logits - widths - 0.5 * distances.square()).softmax(0)
+            slopes = posterior * distances / widths.exp()
+            widening = posterior * (distances.square() - 1) * (widths > NARROWEST)
+            slope, shape = slopes.sum(0), [*posterior - logits.softmax(0), *slopes, *widening]
+        stretching = (slope * residual - 1) * (raw[self.main] == self._log_scale(raw))
+        if self.spike is None:
+            return torch.stack([slope / scale, stretching, *shape])
+        score = torch.stack([slope / scale, slope, stretching, *shape]) * is_smooth
+        score[1] = (~is_smooth).float() - raw[1].sigmoid()
+        return score
 
     def diagonal_information(self, raw: Tensor, score: Tensor) -> Tensor:
-        """[rows, outputs]: the variance of each output's score; for a mixture, the square of that score."""
+        """[outputs, rows]: the variance of each output's score; for a mixture, the square of that score."""
         variance = score**2
         if self.components == 1:
-            smooth = True if self.spike is None else score[:, 1] < 0
-            variance[:, 0], variance[:, self.main] = smooth * (-2 * self._log_scale(raw)).exp(), smooth * 2.0
+            smooth = True if self.spike is None else score[1] < 0
+            variance[0], variance[self.main] = smooth * (-2 * self._log_scale(raw)).exp(), smooth * 2.0
         if self.spike is not None:
-            variance[:, 1] = raw[:, 1].sigmoid() * (-raw[:, 1]).sigmoid()
+            variance[1] = raw[1].sigmoid() * (-raw[1]).sigmoid()
         return variance
 
-    def information(self, raw: Tensor, score: Tensor, design: Tensor, weight: Tensor, free: Tensor) -> Tensor:
+    def information(self, raw: Tensor, state: Tensor, design: Tensor, weight: Tensor, free: Tensor) -> Tensor:
         """Fisher's information in the `free` coefficients; for a mixture, the outer product of the scores (BHHH)."""
-        (terms, outputs), sizes = free.nonzero().T, self.diagonal_information(raw, score).sqrt()
-        coupled = (outputs != (-1 if self.spike is None else 1)) & (self.components > 1)
-        roots = design[:, terms] * torch.where(coupled, score[:, outputs], sizes[:, outputs])
-        return roots.T @ (weight[:, None] * roots) * ((outputs[:, None] == outputs) | (coupled[:, None] & coupled))
+        (terms, outputs), score = free.nonzero().T, self.score(raw, state)
+        every = torch.arange(self.outputs, device=raw.device)
+        coupled = (every != (-1 if self.spike is None else 1)) & (self.components > 1)
+        roots = torch.where(coupled[:, None], score, self.diagonal_information(raw, score).sqrt()) * weight.sqrt()
+        blocks, total = every.masked_fill(coupled, 0)[outputs], weight.new_zeros(len(terms), len(terms))
+        for block in blocks.unique():
+            mine = (blocks == block).nonzero()[:, 0]
+            columns = roots[outputs[mine]].mul_(design[terms[mine]])
+            total[mine[:, None], mine] = columns @ columns.T
+        return total
 
     def sample(self, raw: Tensor, rng: torch.Generator) -> Tensor:
-        residual = normal(raw.shape[:-1], rng, raw)
+        residual = normal(raw.shape[1:], rng, raw)
         if self.components > 1:
-            shares, means, widths = self._mixture(raw)
-            chosen = categorical_draw(shares, rng)[..., None]
-            residual = (means + widths.exp() * residual[..., None]).gather(-1, chosen)[..., 0]
-        state = raw[..., 0] + self._log_scale(raw).exp() * residual
+            logits, means, widths = map(torch.stack, self._mixture(raw))
+            chosen = categorical_draw(logits, rng)[None]
+            residual = means.gather(0, chosen)[0] + widths.gather(0, chosen)[0].exp() * residual
+        state = raw[0] + self._log_scale(raw).exp() * residual
         if self.spike is None:
             return state
-        return torch.where(uniform(state.shape, rng, raw) < raw[..., 1].sigmoid(), inf, state)
+        return torch.where(uniform(state.shape, rng, raw) < raw[1].sigmoid(), inf, state)
 
     def proposals(self, raw: Tensor, state: Tensor, rng: torch.Generator) -> Iterator[Proposed]:
         """Fresh draws, which cross between modes; then states nearby, which suit children that leave little room.
 
         The nearby ones are laid around a point near the state, so that none of them stands out (Tjelmeland 2004).
         """
-        fresh = torch.cat([state[:, None], self.sample(raw[:, None].expand(-1, TRIES, -1), rng)], 1)
+        fresh = torch.cat([state[None], self.sample(raw[:, None].expand(-1, TRIES, -1), rng)])
         yield fresh, torch.zeros_like(fresh)
         reach = self._log_scale(raw).exp() * 100 ** -uniform(state.shape, rng, raw)
-        steps = reach[:, None] * normal(fresh.shape, rng, raw)
-        near = state[:, None] + steps - steps[:, :1]
-        yield near, self.loglk(raw[:, None], near)
+        steps = reach * normal(fresh.shape, rng, raw)
+        near = state + (steps - steps[0])
+        yield near, self.loglk(raw, near)
 
     def split(self, shape: Tensor) -> tuple["NormalMixture", Tensor]:
         """With one more component, and a start for the outputs that describe them all."""
@@ -210,12 +246,13 @@ class NormalMixture:
         parts = torch.cat([parts[:, :chosen], halves, parts[:, chosen + 1 :]], 1)
         return replace(self, components=self.components + 1), parts.flatten()
 
-    def _log_scale(self, raw: Tensor) -> Tensor:
-        return raw[..., self.main].clamp(-9, 4)
+    def _log_scale(self, raw: Outputs) -> Tensor:
+        return raw[self.main].clamp(-9, 4)
 
-    def _mixture(self, raw: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits, means, widths = raw[..., self.shared :].tensor_split(3, -1)
-        return logits - _logsumexp(logits)[..., None], means, widths.clamp(min=NARROWEST)
+    def _mixture(self, raw: Outputs) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """Each component's logit, mean and log of a width."""
+        shape, count = list(raw[self.shared :]), self.components
+        return shape[:count], shape[count:-count], [width.clamp(min=NARROWEST) for width in shape[-count:]]
 
 
 Distribution = Multinomial | NormalMixture
@@ -247,11 +284,6 @@ def _upper_end(values: Tensor) -> float:
 
 
 def categorical_draw(log_weights: Tensor, rng: torch.Generator) -> Tensor:
-    """An index along the last axis, drawn by these weights; the first, if none has any."""
-    cumulative = log_weights.nan_to_num(-inf, -inf, -inf).softmax(-1).cumsum(-1)
-    return (cumulative[..., :-1] < uniform((*cumulative.shape[:-1], 1), rng, cumulative)).sum(-1)
-
-
-def _logsumexp(logs: Tensor) -> Tensor:
-    """`logsumexp` over the last axis. Where that is short, torch's own is several times slower."""
-    return reduce(torch.logaddexp, logs.unbind(-1)) if logs.shape[-1] <= 3 else logs.logsumexp(-1)
+    """An index along the first axis, drawn by these weights; the first, if none has any."""
+    cumulative = log_weights.nan_to_num(-inf, -inf, -inf).softmax(0).cumsum(0)
+    return (cumulative[:-1] < uniform(cumulative.shape[1:], rng, cumulative) * cumulative[-1]).sum(0)

@@ -3,30 +3,32 @@
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from math import prod
 
 import torch
 from torch import Tensor
 
 from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.missing.conditional import ImputationModel, Observations
+from dcgl.estimation.missing.conditional import ImputationModel, Observations, Rows, features_of
 from dcgl.estimation.missing.distributions import Distribution, Multinomial, categorical_draw
 from dcgl.estimation.missing.graph import ImputationGraph
 from dcgl.estimation.weighted import group_sums
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import evaluate_on
+from dcgl.nn.chunks import RowIndex
 from dcgl.nn.encoding import Encoding
 from dcgl.units.tensors import torch_on
 
 CHAINS = (2, 4, 10)
 """The least, the usual and the greatest number of chains for a row."""
-CHAINS_IN_ALL = (2000, 40_000)
+CHAINS_IN_ALL = (2000, 16_000)
 """A few rows get more chains, up to the first number in all; many get fewer, down to the second."""
 LEAST_ODDS = 1e-12
 """The least odds of an imputation against its row's likeliest. A count of 0 would make variances undefined."""
 MAX_SWEEPS = 20
 """The most sweeps of the Gibbs sampler in one burn-in."""
+MOST_STAYING = 0.35
+"""If no more than this share of the chains stay put when offered fresh draws, no other proposals are needed."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,14 @@ class ImputationLayout:
     """A record with few ways to be completed has an imputation for each. Any other has independent Markov chains."""
 
     source: Tensor
-    """The record of each imputation."""
+    """The record of each imputation. The records that have several come first."""
     turn: Tensor
     """Which of its record's imputations each is."""
     chains: Tensor
     """How many chains each imputation's record has: 0 if it is enumerated."""
+    multiple: slice
+    """The imputations that are not their record's only one."""
+    records: int
 
     @classmethod
     def of(cls, dataset: Dataset, distributions: Mapping[str, Distribution]) -> "ImputationLayout":
@@ -54,23 +59,12 @@ class ImputationLayout:
         chains = (per_row * dataset.count).round().clamp(min=least)
         enumerated = ways <= chains.clamp(min=usual)
         imputations = torch.where(enumerated, ways, chains).long()
-        source = torch.arange(len(dataset), device=dataset.device).repeat_interleave(imputations)
-        turn = torch.arange(len(source), device=dataset.device) - (imputations.cumsum(0) - imputations)[source]
-        return cls(source, turn, (chains * ~enumerated)[source])
-
-    @cached_property
-    def multiple(self) -> Tensor:
-        """The imputations that are not their record's only one."""
-        return (self.source.bincount() > 1)[self.source].nonzero()[:, 0]
-
-    @cached_property
-    def single(self) -> Tensor:
-        """The imputations that are their record's only one."""
-        return (self.source.bincount() == 1)[self.source].nonzero()[:, 0]
-
-    @property
-    def records(self) -> int:
-        return int(self.source[-1]) + 1
+        order = (imputations == 1).argsort(stable=True)
+        imputations = imputations[order]
+        source, ends = order.repeat_interleave(imputations), imputations.cumsum(0)
+        turn = torch.arange(len(source), device=dataset.device) - (ends - imputations).repeat_interleave(imputations)
+        multiple = slice(0, int(imputations[imputations > 1].sum()))
+        return cls(source, turn, (chains * ~enumerated)[source], multiple, len(dataset))
 
     def totals(self, parts: Tensor) -> Tensor:
         """For each record, the sum over its imputations."""
@@ -92,7 +86,7 @@ class Imputations:
         self.graph, self.distributions, self.encodings, self.rng = graph, distributions, encodings, rng
         self.layout = layout = ImputationLayout.of(dataset, {name: distributions[name] for name in graph.filled})
         source = layout.source
-        self.weight = dataset.weight[source]
+        self.weight, self.count = dataset.weight[source], dataset.count[source]
         self.share = 1 / layout.totals(dataset.weight.new_ones(len(source)))[source]
         names = {
             *encodings,
@@ -109,8 +103,8 @@ class Imputations:
         }
         """For each node, the mask of imputations in which its conditional holds, and has a value to explain."""
         self.states = {name: distribution.state(self.values[name], rng) for name, distribution in distributions.items()}
-        self.features = {name: encoding(self.values[name]).nan_to_num() for name, encoding in encodings.items()}
-        self.features |= {f"{name} set": mask.double()[:, None] for name, mask in was_set.items()}
+        self.features = {name: features_of(encoding, self.values[name]) for name, encoding in encodings.items()}
+        self.features |= {f"{name} set": mask.float()[None] for name, mask in was_set.items()}
         self.rows = {name: (self.missing[name] & (layout.chains > 0)).nonzero()[:, 0] for name in graph.filled}
         turn = layout.turn.clone()
         for name in graph.filled:
@@ -120,12 +114,10 @@ class Imputations:
                 turn[rows] //= len(distribution.levels)
             self._put(name, rows, self.states[name][rows])
 
-    def observations(self, name: str, rows: Tensor | slice = slice(None)) -> Observations:
+    def observations(self, name: str, rows: RowIndex = slice(None)) -> Observations:
         """What the node's imputation model is fitted to, in these imputations."""
-        features = _Rows(self.features, rows)
-        return Observations(
-            features, self.states[name][rows], (self.weight * self.share * self.informative[name])[rows]
-        )
+        weight = self.weight[rows] * self.share[rows] * self.informative[name][rows]
+        return Observations(Rows(self.features, rows), self.states[name][rows], weight)
 
     def start(self, fits: Mapping[str, ImputationModel]) -> None:
         """Draws each missing cell given what comes before it."""
@@ -144,55 +136,62 @@ class Imputations:
 
     def sweep(self, fits: Mapping[str, ImputationModel]) -> float:
         """Moves every chain once in each missing cell, and weighs the other imputations. Returns the log-likelihood."""
-        raws, layout = {name: fit.raw(self.observations(name)) for name, fit in fits.items()}, self.layout
+        layout, multiple = self.layout, self.layout.multiple
+        raws = {name: fit.raw(self.observations(name, multiple)) for name, fit in fits.items()}
         for name, rows in self.rows.items():
-            if len(rows):
-                self._move(name, rows, fits, raws)
-        logs = (
-            fit.distribution.loglk(raws[name], self.states[name]) * self.informative[name] for name, fit in fits.items()
-        )
-        total = torch.stack([*logs]).sum(0)
-        enumerated = total * (layout.chains == 0)
-        peak = layout.totals(enumerated).scatter_reduce_(0, layout.source, enumerated, "amax", include_self=False)
-        odds = (enumerated - peak[layout.source]).exp().clamp(min=LEAST_ODDS)
-        self.share = odds / layout.totals(odds)[layout.source]
-        return float((self.weight * self.share) @ total)
+            if not len(rows):
+                continue
+            state = self.states[name][rows]
+            for proposed, log_weight in fits[name].distribution.proposals(raws[name][:, rows], state, self.rng):
+                chosen = self._choose(name, proposed, log_weight, fits, raws)
+                # The next proposal is made from this state.
+                state.copy_(proposed.gather(0, chosen[None])[0])
+                if (chosen == 0).sum() <= MOST_STAYING * len(rows):
+                    break
+            self._put(name, rows, state)
+        total = self.weight.new_zeros(multiple.stop)
+        for name, fit in fits.items():
+            total += fit.distribution.loglk(raws[name], self.states[name][multiple]) * self.informative[name][multiple]
+        source, enumerated = layout.source[multiple], total * (layout.chains[multiple] == 0)
+        peak = total.new_zeros(layout.records).scatter_reduce_(0, source, enumerated, "amax", include_self=False)
+        odds = (enumerated - peak[source]).exp().clamp(min=LEAST_ODDS)
+        self.share[multiple] = odds / group_sums(odds, source, layout.records)[source]
+        return float((self.weight * self.share)[multiple] @ total)
 
-    def _move(self, name: str, rows: Tensor, fits: Mapping[str, ImputationModel], raws: dict[str, Tensor]) -> None:
-        """A multiple-proposal update of one node's cells, given its children. It keeps `raws` up to date."""
-        distribution, changing = fits[name].distribution, (name, *self.graph.filled[name])
-        here = _Rows(self.features, rows[:, None])
-        touched = {
-            child: indices
-            for child, fit in fits.items()
-            if (indices := sorted({index for node in changing for index in fit.reading.get(node, ())}))
-        }
-        rests = {
-            child: raws[child][rows, None] - fits[child].contribution(here, terms) for child, terms in touched.items()
-        }
-        state, line = self.states[name][rows], torch.arange(len(rows), device=rows.device)
-        for proposed, log_weight in distribution.proposals(raws[name][rows], state, self.rng):
-            values = self._with_formulas(name, rows[:, None], distribution.value(proposed))
-            tried = ChainMap(
-                {node: self.encodings[node](values[node]) for node in values if node in self.encodings}, here
-            )
-            moved = {child: rests[child] + fits[child].contribution(tried, terms) for child, terms in touched.items()}
-            for child, raw in moved.items():
-                loglk = fits[child].distribution.loglk(raw, self.states[child][rows, None])
-                log_weight = log_weight + torch.where(self.informative[child][rows, None], loglk, 0)
-            for node in values.keys() & self.encodings.keys():
-                log_weight = torch.where(values[node].isfinite(), log_weight, -torch.inf)
-            chosen = categorical_draw(log_weight, self.rng)
-            # The next proposal is made from this state.
-            state.copy_(proposed[line, chosen])
-        for child, raw in moved.items():
-            raws[child][rows] = raw[line, chosen].nan_to_num(0, 0, 0)
-        self._put(name, rows, state)
+    def _choose(
+        self,
+        name: str,
+        proposed: Tensor,
+        log_weight: Tensor,
+        fits: Mapping[str, ImputationModel],
+        raws: dict[str, Tensor],
+    ) -> Tensor:
+        """Which of the states `proposed` [tries, rows] each chain takes, given its children. It updates `raws`."""
+        rows = self.rows[name]
+        values = self._with_formulas(name, rows, self.distributions[name].value(proposed))
+        tried = Rows(self.features, rows)
+        for node in values.keys() & self.encodings.keys():
+            tried[node] = features_of(self.encodings[node], values[node])
+            log_weight = torch.where(values[node].isfinite(), log_weight, -torch.inf)
+        moved = []
+        for child, fit in fits.items():
+            if not (terms := sorted({index for node in values for index in fit.reading.get(node, ())})):
+                continue
+            raw = list(raws[child].index_select(1, rows))
+            for output, part in fit.contribution(tried, terms).items():
+                raw[output] = part + (raw[output] - part[0])
+                moved.append((raws[child][output], raw[output]))
+            loglk = fit.distribution.loglk(raw, self.states[child].index_select(0, rows))
+            log_weight = log_weight.addcmul(loglk, self.informative[child].index_select(0, rows))
+        chosen = categorical_draw(log_weight, self.rng)
+        for kept, options in moved:
+            kept.index_copy_(0, rows, options.gather(0, chosen[None])[0])
+        return chosen
 
     def _with_formulas(self, name: str, rows: Tensor, value: Tensor) -> dict[str, Tensor]:
         """This value of a node in these imputations, and those that its deterministic descendants then have."""
         values = {name: value}
-        columns = ChainMap(values, _Rows(self.values, rows))
+        columns = ChainMap(values, Rows(self.values, rows))
         for node in self.graph.filled[name]:
             values[node] = evaluate_on(columns, self.graph.formulas[node], torch_on(value.device))
         return values
@@ -202,14 +201,4 @@ class Imputations:
         for node, value in self._with_formulas(name, rows, self.distributions[name].value(state)).items():
             self.values[node][rows] = value.nan_to_num(torch.nan, torch.nan, torch.nan)
             if node in self.encodings:
-                self.features[node][rows] = self.encodings[node](value).nan_to_num(0, 0, 0)
-
-
-class _Rows(dict[str, Tensor]):
-    """Some rows of each column, taken when it is first read."""
-
-    def __init__(self, columns: Mapping[str, Tensor], rows: Tensor | slice) -> None:
-        self.columns, self.rows = columns, rows
-
-    def __missing__(self, name: str) -> Tensor:
-        return self.setdefault(name, self.columns[name][self.rows])
+                self.features[node][:, rows] = features_of(self.encodings[node], value)

@@ -6,6 +6,7 @@ run over the free coefficients of all the models, one model after another.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,13 +18,73 @@ from dcgl.estimation.weighted import group_sums
 from dcgl.nn.chunks import chunks
 from dcgl.nn.seeds import normal
 
-MAX_FRACTION_TO_ACCELERATE = 0.85
-MAX_FRACTION_IN_REPLICATES = 0.98
-"""Caps on the fraction of missing information in any direction, since noise can put its estimate over 1."""
-SWEEPS = 4
-"""Over so many sweeps of the Gibbs sampler, the replicates' scores and missing information are averaged."""
+MAX_EXTRAPOLATION = 2.0
+"""How far an accelerated step may go, as a multiple of the move that it extrapolates."""
+MAX_FRACTION = 0.98
+"""A cap on the fraction of missing information in any direction, since noise can put its estimate over 1."""
+FAST = 0.3
+"""With a smaller fraction than this, EM needs no acceleration."""
+NEGLIGIBLE = 0.05
+"""A distance from the estimate, in its standard errors."""
 
 Fits = Mapping[str, ImputationModel]
+
+
+@dataclass(frozen=True)
+class MissingInformation:
+    """The fractions of missing information: the generalised eigenvalues of the missing against the complete.
+
+    In a direction with a fraction f, each round of EM leaves f of the distance to the estimate.
+    """
+
+    fractions: Tensor
+    axes: Tensor
+    """The eigenvectors as columns, scaled so that `axes @ axes.T` is the inverse of the complete information."""
+    coordinates: Tensor
+    """The inverse of `axes`."""
+    at_least: Tensor
+    """A lower confidence bound of each fraction. Far from the estimate, or for a rare level, few rows measure it."""
+    slowest_node: str
+    """The node whose model has the most part in the direction with the greatest bound."""
+
+    @classmethod
+    def of(
+        cls, informations: Mapping[str, Tensor], missing: Tensor, deviations: Tensor, count: Tensor
+    ) -> "MissingInformation":
+        """From each model's complete-data information, and the missing information of them all.
+
+        That is a sum of squares, with terms like those of `deviations`, each of which is averaged from `count` others.
+        """
+        blocks = [block + (1e-10 * block.diagonal() + RIDGE).diag() for block in informations.values()]
+        roots = [torch.linalg.cholesky(block) for block in blocks]
+        whiten = torch.block_diag(*(root.inverse() for root in roots))
+        fractions, vectors = torch.linalg.eigh(whiten @ missing @ whiten.T)
+        axes = whiten.T @ vectors
+        is_slow, at_least = fractions > FAST, torch.zeros_like(fractions)
+        errors = ((axes.T[is_slow].float() @ deviations).double().square().square() @ (1 / count)).sqrt()
+        at_least[is_slow] = (fractions[is_slow].clamp(max=1) - 2 * errors).nan_to_num().clamp(min=0)
+        parts = vectors[:, at_least.argmax()].split([*map(len, blocks)])
+        _, node = max(zip((float(part.norm()) for part in parts), informations, strict=True))
+        coordinates = vectors.T @ torch.block_diag(*roots).T
+        return cls(fractions.clamp(0, MAX_FRACTION), axes, coordinates, at_least, node)
+
+    def limit(self, path: Tensor) -> Tensor:
+        """Where EM is heading, from its `path` [1 + rounds, coefficients]: the mean of each round's Aitken estimate."""
+        factors = (self.at_least / (1 - self.at_least) / (len(path) - 1)).clamp(max=MAX_EXTRAPOLATION)
+        return path[1:].mean(0) + self.axes @ (factors * (self.coordinates @ (path[-1] - path[0])))
+
+    def is_noise(self, move: Tensor, rounds: int, noise: float) -> bool:
+        """Whether a `move` of so many rounds is negligible, or within twice the variance of the Monte Carlo noise.
+
+        `noise` is 1 / chains. At the estimate, EM is an autoregression whose innovations have the variance f * noise.
+        """
+        fractions, covered = self.fractions, 1 - self.fractions**rounds
+        variances = 2 * noise * fractions * covered / (1 - fractions**2) + (NEGLIGIBLE * covered) ** 2 / (1 - fractions)
+        return bool(((self.coordinates @ move) ** 2 / variances).sum() < 2 * (len(move) + 4))
+
+    def in_errors(self, move: Tensor) -> Tensor:
+        """How many of its standard errors each coefficient has moved."""
+        return move.abs() / (self.axes**2 @ (1 / (1 - self.fractions))).sqrt()
 
 
 def complete_informations(imputations: Imputations, fits: Fits) -> dict[str, Tensor]:
@@ -31,89 +92,94 @@ def complete_informations(imputations: Imputations, fits: Fits) -> dict[str, Ten
     return {name: fit.information(imputations.observations(name)) for name, fit in fits.items()}
 
 
-def joint_information(informations: dict[str, Tensor]) -> Tensor:
-    """The block-diagonal matrix of the models' informations, with the ridge."""
-    joint = torch.block_diag(*informations.values())
-    joint.diagonal().mul_(1 + 1e-10).add_(RIDGE)
-    return joint
+def missing_information(imputations: Imputations, fits: Fits, informations: Mapping[str, Tensor]) -> MissingInformation:
+    """As the present imputations show it. `informations` are the models' complete-data ones."""
+    _, deviations = _deviations(imputations, _scores(imputations, fits, imputations.layout.multiple))
+    weighted = deviations.mul_(_root_weights(imputations))
+    return MissingInformation.of(informations, (weighted @ weighted.T).double(), weighted, _counts(imputations))
 
 
-def aitken_step(imputations: Imputations, fits: Fits, complete: Tensor, move: Tensor, rounds: int) -> Tensor:
-    """How much further EM would go, when its last `rounds` made this `move`. `complete` is the joint information.
-
-    In a direction with a fraction f of missing information, each round leaves f of the distance.
-    """
-    missing, _ = _missing_information(imputations, _scores(imputations, fits, imputations.layout.multiple))
-    fractions, axes = _missing_fractions(complete, missing)
-    left = fractions.clamp(0, MAX_FRACTION_TO_ACCELERATE) ** rounds
-    return (axes * left / (1 - left)) @ axes.T @ complete @ move
-
-
-def bootstrap_multipliers(imputations: Imputations, fits: Fits, dataset: Dataset) -> Tensor:
+def bootstrap_multipliers(
+    imputations: Imputations, fits: Fits, dataset: Dataset, sweeps: int
+) -> tuple[Tensor, MissingInformation]:
     """[replicates, imputations]: the bootstrap weights less 1, for the imputations of the records in `dataset`.
 
     A replicate moves the coefficients by one Newton step under the observed information, and so each imputation's
-    share of its record (Kim 2011). The chains are left some sweeps further on.
+    share of its record (Kim 2011). The scores and the information, which is returned too, are averaged over so many
+    `sweeps` of the chains.
     """
     layout, rng = imputations.layout, imputations.rng
-    multipliers = dataset.multipliers[:, layout.source]
-
-    def bootstrapped(rows: Tensor, scores: Tensor) -> Tensor:
-        return multipliers[:, rows] * (imputations.weight[rows] * imputations.share[rows]).float() @ scores
-
-    size = sum(int(fit.free.sum()) for fit in fits.values())
-    gradients = RIDGE**0.5 * normal((len(multipliers), size), rng, multipliers)
-    for chunk in chunks(len(layout.single), size, least=2**13):
-        gradients += bootstrapped(layout.single[chunk], _scores(imputations, fits, layout.single[chunk]))
-    sweeps = SWEEPS if layout.chains.any() else 1
-    missing = dataset.weight.new_zeros(size, size)
+    sweeps = sweeps if layout.chains.any() else 1
+    size, records = (
+        sum(int(fit.free.sum()) for fit in fits.values()),
+        layout.source[layout.multiple].unique_consecutive(),
+    )
+    scores, missing = dataset.multipliers.new_zeros(size, len(records)), dataset.weight.new_zeros(size, size)
+    informations = dict.fromkeys(fits, missing.new_zeros(()))
     for _ in range(sweeps):
         imputations.sweep(fits)
-        scores = _scores(imputations, fits, layout.multiple)
-        variance, deviations = _missing_information(imputations, scores)
-        gradients += bootstrapped(layout.multiple, scores) / sweeps
-        missing += variance / sweeps
-    fractions, axes = _missing_fractions(joint_information(complete_informations(imputations, fits)), missing)
-    inverse_observed = axes / (1 - fractions.clamp(0, MAX_FRACTION_IN_REPLICATES)) @ axes.T
-    moves = (gradients.double() @ inverse_observed).float()
-    multipliers.index_add_(1, layout.multiple, moves @ deviations.T)
+        means, deviations = _deviations(imputations, _scores(imputations, fits, layout.multiple))
+        scores += means / sweeps
+        weighted = deviations * _root_weights(imputations)
+        missing += weighted @ weighted.T / sweeps
+        for name, fit in fits.items():
+            informations[name] = (
+                informations[name] + fit.information(imputations.observations(name, layout.multiple)) / sweeps
+            )
+
+    def bootstrapped(records: Tensor, scores: Tensor) -> Tensor:
+        return dataset.multipliers[:, records] * dataset.weight[records].float() @ scores.T
+
+    gradients = bootstrapped(records, scores)
+    gradients += RIDGE**0.5 * normal(gradients.shape, rng, gradients)
+    for chunk in chunks(len(layout.source) - layout.multiple.stop, size, least=2**13):
+        rows = slice(layout.multiple.stop + chunk.start, layout.multiple.stop + chunk.stop)
+        gradients += bootstrapped(layout.source[rows], _scores(imputations, fits, rows))
+        for name, fit in fits.items():
+            informations[name] += fit.information(imputations.observations(name, rows))
+    lost = MissingInformation.of(informations, missing, weighted, sweeps * _counts(imputations))
+    moves = (gradients.double() @ (lost.axes / (1 - lost.fractions)) @ lost.axes.T).float()
+    multipliers = dataset.multipliers[:, layout.source]
+    multipliers[:, layout.multiple] += moves @ deviations * _bessel(imputations).float()
 
     # Where one chain stands for many rows, resampling those rows does not show its Monte Carlo error.
     unshown = (1 - layout.chains / dataset.count[layout.source]).clamp(min=0).sqrt().float() * (layout.chains > 0)
     if unshown.any():
         noise = unshown[:, None] * normal((len(unshown), len(multipliers)), rng, unshown)
         multipliers += (noise - layout.totals(imputations.share.float()[:, None] * noise)[layout.source]).T
-    return multipliers
+    return multipliers, lost
 
 
-def _scores(imputations: Imputations, fits: Fits, rows: Tensor) -> Tensor:
-    """[rows, coefficients], float32: the scores of these imputations."""
+def _scores(imputations: Imputations, fits: Fits, rows: slice) -> Tensor:
+    """[coefficients, rows]: the scores of these imputations."""
     parts = (
-        fit.scores(imputations.observations(name, rows)) * imputations.informative[name][rows, None]
+        fit.scores(imputations.observations(name, rows)).mul_(imputations.informative[name][rows])
         for name, fit in fits.items()
     )
-    return torch.cat(list(parts), 1)
+    return torch.cat(list(parts))
 
 
-def _missing_information(imputations: Imputations, scores: Tensor) -> tuple[Tensor, Tensor]:
-    """The variance of the score within the records, and each score's deviation from its record's mean.
-
-    `scores` are those of the imputations that are not their record's only one.
-    """
-    layout, multiple = imputations.layout, imputations.layout.multiple
-    records, record = layout.source[multiple].unique_consecutive(return_inverse=True)
-    share, chains = imputations.share[multiple, None].float(), layout.chains[multiple, None]
-    deviations = scores - group_sums(share * scores, record, len(records))[record]
-    # Bessel's correction, since chains are centred on their own mean.
-    corrected = deviations * torch.where(chains > 0, chains / (chains - 1), 1).float()
-    return (deviations.T @ (imputations.weight[multiple, None].float() * share * corrected)).double(), corrected
+def _deviations(imputations: Imputations, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """For the records with several imputations: each one's mean score, and each imputation's deviation from that."""
+    multiple = imputations.layout.multiple
+    records, record = imputations.layout.source[multiple].unique_consecutive(return_inverse=True)
+    means = group_sums(imputations.share[multiple].float() * scores, record, len(records), dim=1)
+    return means, scores.sub_(means.index_select(1, record))
 
 
-def _missing_fractions(complete: Tensor, missing: Tensor) -> tuple[Tensor, Tensor]:
-    """The fractions of missing information: the generalised eigenvalues of `missing` against `complete`.
+def _root_weights(imputations: Imputations) -> Tensor:
+    """What makes the squares of the deviations add up to the missing information."""
+    weight = (imputations.weight * imputations.share)[imputations.layout.multiple]
+    return (weight * _bessel(imputations)).sqrt().float()
 
-    Also returns their eigenvectors as columns, scaled so that `axes @ axes.T` is the inverse of `complete`.
-    """
-    whiten = torch.linalg.cholesky(complete).inverse()
-    fractions, axes = torch.linalg.eigh(whiten @ missing @ whiten.T)
-    return fractions, whiten.T @ axes
+
+def _counts(imputations: Imputations) -> Tensor:
+    """How many rows each imputation has exactly the deviation of: all its record's if it is enumerated, or else one."""
+    layout = imputations.layout
+    return torch.where(layout.chains > 0, 1, imputations.count)[layout.multiple]
+
+
+def _bessel(imputations: Imputations) -> Tensor:
+    """Bessel's correction, since chains are centred on their own mean."""
+    chains = imputations.layout.chains[imputations.layout.multiple]
+    return torch.where(chains > 0, chains / (chains - 1), 1)

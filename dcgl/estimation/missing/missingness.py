@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dcgl.data.study import Study
-from dcgl.estimation.dataset import Dataset
+from dcgl.estimation.dataset import LONG, Dataset
 from dcgl.estimation.learners.fits import RegressionFit
 from dcgl.estimation.learners.regression import Task
 from dcgl.estimation.learners.selection import regress
@@ -20,6 +20,10 @@ from dcgl.units import Moments
 def fit_missingness(key: FactorKey, study: Study, dataset: Dataset, options: Options, progress: Progress) -> Predictor:
     """The chances that a row lacks a cell that the factor needs and that it does not, given the predictors."""
     present, splines = dataset.measured(most_incomplete(study, key)), options.updated({"conditioner": "splines"})
+    if len(dataset) > LONG:
+        # It only has to show where next to no row is present, which a sample does.
+        records = dataset.sample(dataset.showing([]), LONG).sort().values
+        present, dataset = present[records], dataset.subset(records, dataset.multipliers[:, records])
     return regress_presence(str(key), present, key.predictors, study, dataset, splines, progress).finish()
 
 

@@ -3,25 +3,22 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from dcgl.data.study import Study
 from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.missing.conditional import NO_KNOT, Hinge, ImputationModel, Observations
+from dcgl.estimation.missing.conditional import NO_KNOT, Hinge, ImputationModel, Observations, features_of
 from dcgl.estimation.missing.distributions import Distribution, NormalMixture, distributions_for
 from dcgl.estimation.missing.forward_selection import hinges_at_quantiles, with_more_terms
 from dcgl.estimation.missing.graph import ImputationGraph
 from dcgl.estimation.missing.imputations import Imputations
 from dcgl.estimation.missing.level_features import leave_one_out_means
-from dcgl.nn.seeds import uniform
 
 ROWS_PER_TERM = 10
 """The usual rule of thumb for the size of a regression."""
 FEW_TERMS = 12
 """An input with more predictors than this reads only those that it needs, as does a node with too few rows for all."""
-MAX_TRANSFORM_RECORDS = 2**14
-MAX_SELECTION_ROWS = 2**17
-"""A node's transform, and its terms and their knots, are chosen on samples of at most these sizes, to save time."""
+MAX_TRANSFORM_RECORDS = 2**13
+"""A node's transform is chosen on a sample of at most this size, to save time."""
 
 
 class Specification:
@@ -56,7 +53,7 @@ class Specification:
     def hinges(self, dataset: Dataset) -> dict[str, list[Hinge]]:
         """The hinge functions of each numeric predictor, with knots among the cells that are present."""
         return {
-            name: hinges_at_quantiles(name, encoding(dataset.values[name][_present(dataset, name, MAX_SELECTION_ROWS)]))
+            name: hinges_at_quantiles(name, features_of(encoding, dataset.values[name][dataset.showing([], [name])]))
             for name, encoding in self.encodings.items()
             if not encoding.nominal and len(encoding.levels) != 2
         }
@@ -68,7 +65,7 @@ class Specification:
         read = [imputations.missing[node] for node in self.graph.predictors[name] if node in imputations.missing]
         complete = weight * ~torch.stack([imputations.missing[name], *read]).any(0)
         enough = complete.sum() >= (weight.sum() / 2).clamp(max=ROWS_PER_TERM * (1 + len(linear)))
-        sample = self._subsample(name, imputations, complete if enough else weight)
+        sample = _weighted(replace(imputations.observations(name), weight=complete if enough else weight))
         distribution = self.distributions[name]
         room = float(sample.weight.sum()) / ROWS_PER_TERM
         if len(linear) * distribution.main <= (min(room, FEW_TERMS) if self.nodes[name].is_input else room):
@@ -80,7 +77,7 @@ class Specification:
         self, name: str, fit: ImputationModel, imputations: Imputations, hinges: dict[str, list[Hinge]], shape: bool
     ) -> ImputationModel:
         """The fit with more terms for its mean, or for its `shape`; the same object if the rows call for none."""
-        sample = self._subsample(name, imputations, imputations.observations(name).weight)
+        sample = imputations.observations(name)
         nonlinear = [hinge for node in self.graph.predictors[name] for hinge in hinges.get(node, ())]
         outputs = range(fit.distribution.main, fit.distribution.varying) if shape else range(fit.distribution.main)
         fit = with_more_terms(fit, sample, self._linear_terms(name), nonlinear, outputs)
@@ -99,29 +96,22 @@ class Specification:
         if len(distributions) == 1:
             return distributions[0]
         linear = [term for term in self._linear_terms(name) if term[0] in self.encodings]
-        rows = _present(dataset, name, MAX_TRANSFORM_RECORDS)
-        features = {node: self.encodings[node](dataset.values[node][rows]).nan_to_num() for node, _, _ in linear}
+        rows = dataset.sample(dataset.showing([], [name]), MAX_TRANSFORM_RECORDS).sort().values
+        read = self.encodings.keys() & self.graph.predictors[name]
+        features = {node: features_of(self.encodings[node], dataset.values[node][rows]) for node in read}
 
         def loglik(distribution: Distribution) -> float:
             assert isinstance(distribution, NormalMixture)
             state = distribution.state(dataset.values[name][rows], self.rng)
             sample = Observations(features, state, dataset.weight[rows])
             smooth = state.isfinite()
-            log_jacobian = distribution.transform.log_jacobian(state[smooth])
+            log_jacobian = distribution.transform.log_jacobian(state[smooth].double())
             start = ImputationModel.linear(distribution, linear[: len(rows) // ROWS_PER_TERM], dataset.device)
             return start.maximised(sample, 10).loglik(sample) - float(sample.weight[smooth] @ log_jacobian)
 
         return max(distributions, key=loglik)
 
-    def _subsample(self, name: str, imputations: Imputations, weight: Tensor) -> Observations:
-        """Enough imputations to choose terms by. Those of one record stay together."""
-        rows = (weight > 0).nonzero()[:, 0]
-        if len(rows) > MAX_SELECTION_ROWS:
-            kept = uniform([imputations.layout.records], self.rng, weight) < MAX_SELECTION_ROWS / len(rows)
-            rows = rows[kept[imputations.layout.source[rows]]]
-        return replace(imputations.observations(name, rows), weight=weight[rows])
 
-
-def _present(dataset: Dataset, name: str, most: int) -> Tensor:
-    """The indices of at most so many of the records that have this node's cell."""
-    return dataset.sample(dataset.showing([], [name]), most).sort().values
+def _weighted(sample: Observations) -> Observations:
+    """The rows that have some weight."""
+    return sample[(sample.weight > 0).nonzero()[:, 0]]

@@ -4,7 +4,9 @@ Between runs of EM, `specification` adds terms to the models. `information` acce
 weights that pass on what is left uncertain.
 """
 
+from dataclasses import replace
 from itertools import count
+from math import ceil, log
 
 import torch
 from torch import Tensor
@@ -16,10 +18,9 @@ from dcgl.estimation.missing.graph import ImputationGraph, with_indicators
 from dcgl.estimation.missing.identities import solved
 from dcgl.estimation.missing.imputations import Imputations
 from dcgl.estimation.missing.information import (
-    aitken_step,
     bootstrap_multipliers,
     complete_informations,
-    joint_information,
+    missing_information,
 )
 from dcgl.estimation.missing.specification import Specification
 from dcgl.estimation.missing.weighting import reweighted
@@ -27,10 +28,17 @@ from dcgl.model.options import Options
 from dcgl.nn.seeds import generator
 from dcgl.parallel import Progress
 
-ROUNDS = 4
-"""A cycle is so many rounds of drawing and fitting, and then an accelerated step."""
-MAX_CYCLES_BETWEEN_SELECTIONS = 3
-MAX_FINAL_CYCLES = 8
+ROUNDS = (2, 128)
+"""A cycle is some rounds of drawing and fitting, and then an accelerated step. It has at least and at most so many."""
+LEFT = 0.05
+"""The share of the distance to the estimate that a cycle may leave."""
+MAX_SLOWEST = 0.985
+"""With a greater fraction of missing information than this, no cycle is long enough to tell whether EM has settled."""
+MAX_CYCLES = 3
+"""The most cycles before each selection of terms, and again at the end."""
+MAX_ROUNDS_BEFORE_SELECTION = 32
+MAX_DRIFT = 3.0
+"""EM has failed if its last cycle moves a coefficient by more standard errors than this, and by more than noise."""
 MAX_SELECTIONS = 3
 """How often terms are selected for the means, and again for the shapes."""
 PILOT_RECORDS = 2**13
@@ -55,6 +63,14 @@ class _StochasticEM:
         self.rng = generator(dataset.seed, "gaps")
         self.specification = Specification(graph, study, dataset, self.rng)
         self.fits: dict[str, ImputationModel] = {}
+        self.informations: dict[str, Tensor] = {}
+        """The complete-data informations, for those models that have not changed their terms since."""
+        self.rounds = ROUNDS[0]
+        """How many rounds a cycle needs, by the missing information that was last measured."""
+        self.limit: dict[str, Tensor] = {}
+        """The coefficients for which the last cycle was heading."""
+        self.drifting: set[str] = set()
+        """The models that the last cycle has moved far."""
 
     def run(self, progress: Progress) -> Dataset:
         """The table with its imputations."""
@@ -62,17 +78,27 @@ class _StochasticEM:
         self._lay_out(self.whole.sample(self.whole.showing([]), PILOT_RECORDS) if has_pilot else None)
         self.fits = {name: self.specification.initial_fit(name, self.imputations) for name in self.graph.predictors}
         self.imputations.start(self.fits)
-        converged = self._select_terms(MAX_CYCLES_BETWEEN_SELECTIONS, progress)
+        converged = self._select_terms(progress)
         if has_pilot:
             self._lay_out(None)
             self.imputations.start(self.fits)
-            converged = self._select_terms(1, progress)
+            converged = self._select_terms(progress)
         if not converged:
-            self._converge(MAX_FINAL_CYCLES)
+            self._converge(ROUNDS[1], least=2 * self.rounds)
+        self._move_to_limit()
         imputations = self.imputations
-        multipliers = bootstrap_multipliers(imputations, self.fits, self.dataset)
-        values = {name: imputations.values[name] for name in (*self.graph.filled, *self.graph.formulas)}
-        return self.dataset.copied(imputations.layout.source, imputations.share, values, multipliers)
+        multipliers, lost = bootstrap_multipliers(imputations, self.fits, self.dataset, self.rounds)
+        slow = {lost.slowest_node} if lost.at_least.max() > MAX_SLOWEST else set()
+        source, order = imputations.layout.source.sort(stable=True)
+        values = {name: imputations.values[name][order] for name in (*self.graph.filled, *self.graph.formulas)}
+        dataset = self.dataset.copied(source, imputations.share[order], values, multipliers[:, order])
+        return replace(dataset, unconverged=frozenset(map(self._most_missing, slow | self.drifting)))
+
+    def _most_missing(self, name: str) -> str:
+        """Of the imputed nodes that a node's model reads or describes, the one that lacks the most cells."""
+        read = {name, *self.graph.predictors[name]}
+        imputed_nodes = [node for node, formulas in self.graph.filled.items() if read & {node, *formulas}]
+        return max(imputed_nodes, key=lambda node: float(self.imputations.missing[node].sum()))
 
     def _lay_out(self, records: Tensor | None) -> None:
         """Goes on with new imputations of these records, or of all."""
@@ -84,17 +110,18 @@ class _StochasticEM:
         source = self.imputations.layout.source
         source = source if records is None else records[source]
         for name, columns in specification.level_features.items():
-            self.imputations.features[name] = columns.T[:, source].T  # Each column stays contiguous.
+            self.imputations.features[name] = columns.T.float()[:, source]
+        self.informations = {}
 
-    def _select_terms(self, max_cycles: int, progress: Progress) -> bool:
-        """Adds terms, with at most so many cycles of EM between two selections. Returns whether EM converged.
+    def _select_terms(self, progress: Progress) -> bool:
+        """Adds terms, with a run of EM before and after each selection. Returns whether EM converged.
 
         Terms are chosen on completed rows, since rows that were kept by their outcome show bends that are not there.
         Means come first, or a mixture would take the rows that a poor mean has completed for outliers.
         """
         steps = count()
         hinges = self.specification.hinges(self.dataset)
-        converged = self._converge(max_cycles)
+        converged = self._converge(MAX_ROUNDS_BEFORE_SELECTION)
         for shape in (False, True):
             for _ in range(MAX_SELECTIONS):
                 progress("filling missing cells", next(steps) / (2 * MAX_SELECTIONS))
@@ -104,43 +131,69 @@ class _StochasticEM:
                 }
                 if all(grown[name] is fit for name, fit in self.fits.items()):
                     break
+                self.informations = {name: self.informations[name] for name in grown if grown[name] is self.fits[name]}
                 self.fits = grown
-                converged = self._converge(max_cycles)
+                converged = self._converge(MAX_ROUNDS_BEFORE_SELECTION)
         return converged
 
-    def _converge(self, max_cycles: int) -> bool:
-        """Runs EM until the coefficients move no more than Monte Carlo noise moves them. Returns whether they did.
+    def _converge(self, most: int, least: int = 0) -> bool:
+        """Runs cycles of at `most` so many rounds, until one that is long enough moves no more than noise does.
 
-        The M-step is one step of Fisher scoring. The rounds of a cycle share one information, which costs more than
-        all else in a round.
+        Returns whether one did. It ends without an accelerated step, so that the fits are those of the imputations.
         """
-        imputations, chains = self.imputations, self.imputations.layout.chains
-        noise = float((imputations.weight * imputations.share / chains)[chains > 0].sum() / self.dataset.weight.sum())
-        informations = complete_informations(imputations, self.fits)
-        for _ in range(max_cycles):
-            path = [self._coefficients]
-            for turn in range(ROUNDS):
-                (imputations.sweep if turn else imputations.burn_in)(self.fits)
-                self.fits = {
-                    name: fit.maximised(imputations.observations(name), 1, informations[name])
-                    for name, fit in self.fits.items()
-                }
-                path.append(self._coefficients)
-            informations = complete_informations(imputations, self.fits)
-            complete = joint_information(informations)
-            move = path[-1] - path[0]
-            # From noise alone, each end of the move would add about `noise` for each coefficient.
-            if move @ complete @ move < 1e-4 + 2 * noise * (len(move) + 4):
-                self._set_coefficients(torch.stack(path[1:]).mean(0) if noise else path[-1])
-                return True
-            self._set_coefficients(path[-1] + aitken_step(imputations, self.fits, complete, move, ROUNDS))
+        for cycle in range(MAX_CYCLES):
+            if cycle:
+                self._move_to_limit()
+            rounds = min(max(self.rounds, least), most)
+            if self._cycle(rounds) and 2 * rounds > min(self.rounds, most):
+                return 2 * rounds > self.rounds
         return False
+
+    def _move_to_limit(self) -> None:
+        self.fits = {name: self.fits[name].at(part) for name, part in self.limit.items()}
+
+    def _cycle(self, rounds: int) -> bool:
+        """Runs so many rounds of EM. Returns whether they moved the coefficients no more than Monte Carlo noise does.
+
+        The M-step is one step of Fisher scoring. The rounds share one information, which costs more than all else.
+        """
+        imputations, path = self.imputations, [self._coefficients]
+        new = {name: fit for name, fit in self.fits.items() if name not in self.informations}
+        informations = self.informations | complete_informations(imputations, new)
+        for turn in range(rounds):
+            (imputations.sweep if turn else imputations.burn_in)(self.fits)
+            self.fits = {
+                name: fit.maximised(imputations.observations(name), 1, informations[name])
+                for name, fit in self.fits.items()
+            }
+            path.append(self._coefficients)
+        self.informations = complete_informations(imputations, self.fits)
+        lost = missing_information(imputations, self.fits, self.informations)
+        self.rounds = _rounds_needed(float(lost.at_least.max()))
+        move = path[-1] - path[0]
+        is_noise = lost.is_noise(move, rounds, self._noise)
+        distances = {} if is_noise else self._by_node(lost.in_errors(move))
+        self.drifting = {name for name, distance in distances.items() if distance.max() > MAX_DRIFT}
+        self.limit = self._by_node(lost.limit(torch.stack(path[rounds // 3 :])))
+        return is_noise
+
+    @property
+    def _noise(self) -> float:
+        """The mean of 1 / chains in the incomplete rows, times their sampling weight. Enumeration has no noise."""
+        imputations, layout = self.imputations, self.imputations.layout
+        weight = (imputations.weight * imputations.share)[layout.multiple]
+        noises = torch.where(layout.chains > 0, imputations.weight / layout.chains, 0)[layout.multiple]
+        return float((weight @ noises / weight.sum()).nan_to_num())
 
     @property
     def _coefficients(self) -> Tensor:
         return torch.cat([fit.coefficients[fit.free] for fit in self.fits.values()])
 
-    def _set_coefficients(self, coefficients: Tensor) -> None:
+    def _by_node(self, coefficients: Tensor) -> dict[str, Tensor]:
         parts = coefficients.split([int(fit.free.sum()) for fit in self.fits.values()])
-        for (name, fit), part in zip(self.fits.items(), parts, strict=True):
-            self.fits[name] = fit.at(part)
+        return dict(zip(self.fits, parts, strict=True))
+
+
+def _rounds_needed(fraction: float) -> int:
+    """How many rounds a cycle needs, where this fraction of the information is missing."""
+    return min(max(ceil(log(LEFT) / log(min(max(fraction, LEFT), MAX_SLOWEST))), ROUNDS[0]), ROUNDS[1])
