@@ -81,8 +81,10 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
                     replace(cells, rows=cells.rows[shown]), graph, as_read, expected, counts[shown], bool(known)
                 )
                 for column, read in columns.items():
-                    values[column] = np.full(len(cells.rows), np.nan)
-                    values[column][shown] = read
+                    values[column] = np.require(read, np.float64, "CW")
+                    if hiders:
+                        values[column] = np.full(len(cells.rows), np.nan)
+                        values[column][shown] = read
     if not known:
         check_statuses(graph, values, domains, log)
     numbers = sheet.rows[cells.rows]

@@ -136,8 +136,8 @@ def as_floats(array: Any) -> Floats:
     if array.null_count == len(array):
         return np.full(len(array), np.nan)
     array = array.cast(pa.float64(), safe=False)
-    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
-    values = np.frombuffer(array.buffers()[1], np.float64, len(array), 8 * array.offset).copy()
+    chunks = filter(len, array.chunks if isinstance(array, pa.ChunkedArray) else [array])
+    values = np.concatenate([np.frombuffer(it.buffers()[1], np.float64, len(it), 8 * it.offset) for it in chunks])
     if array.null_count:
         values[np.from_dlpack(pc.indices_nonzero(array.is_null())).astype(np.intp)] = np.nan
     return values

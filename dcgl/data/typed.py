@@ -29,7 +29,8 @@ def read_parquet(path: Path, wanted: Wanted, data: Data) -> Sheet:
         parts = [group.column(index) for group in groups for index in range(metadata.num_columns)]
         parts = [part for part in parts if part.path_in_schema in chosen]
         check_bytes(sum(part.total_uncompressed_size for part in parts), MAX_BYTES, name, span, "unpacks to")
-        with ParquetFile(path, read_dictionary=sorted({part.path_in_schema for part in parts})) as file:
+        coded = sorted({part.path_in_schema for part in parts})
+        with ParquetFile(path, read_dictionary=coded, pre_buffer=False) as file:  # or the whole file is held too
             table = file.read(chosen)
         pa.default_memory_pool().release_unused()
     except (pa.ArrowException, OSError) as failure:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from dcgl.engine.proposals import ImportanceProposal
-from dcgl.estimation.dataset import Dataset
+from dcgl.estimation.dataset import LONG, Dataset
 from dcgl.estimation.weighted import group_sums, quantiles
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator, uniform
@@ -34,9 +34,13 @@ class Population:
         """A value that an experiment has set is no draw of an input, so such rows are left out."""
         rows = dataset.showing(names)
         first, kind = dataset.distinct_in(names, rows)
+        values = {name: dataset.values[name] for name in names}
+        if len(first) == len(dataset) > LONG:  # All the records differ, so they need no copy.
+            kind = torch.arange(len(kind), device=kind.device)
+        else:
+            values = {name: column.index_select(0, first) for name, column in values.items()}
         totals = dataset.totals(kind.new_zeros(len(dataset)).masked_scatter(rows, kind), members, rows)
         counts = group_sums(dataset.count[rows], kind, len(first))
-        values = {name: dataset.values[name].index_select(0, first) for name in names}
         return cls(values, totals.div_(totals.sum(1, keepdim=True)).log_(), counts)
 
     @classmethod
@@ -135,7 +139,7 @@ def systematic(
         if copies > 1 and dimensions:
             uniforms = (((uniforms * _DIGITS).long() ^ shifts).double() + 0.5) / _DIGITS
         yield Particles(
-            {name: values[row].view(1, 1, -1) for name, values in population.values.items()},
+            {name: values.index_select(0, row).view(1, 1, -1) for name, values in population.values.items()},
             (population.log_shares[:, None, row] if log_weights is None else log_weights[..., index]) - log(repeats),
             torch.special.ndtri(uniforms.clamp(_EDGE, 1 - _EDGE))[:, None],
             seed,

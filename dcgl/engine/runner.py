@@ -104,7 +104,7 @@ class Runner:
         # A learned node's factor says how wide it is: a sparse one holds no number for each level.
         written = {number for number, step in plan.steps.items() if isinstance(step, Mechanism) and not step.factor}
         levels = [len(draw.levels) for draw in plan.draws if draw.gumbel or draw.mechanism in written]
-        widest = max([1, *widths, *levels])
+        widest = max([1, len(plan.cells), *widths, *levels])
         return min(CHUNK, 8 * CHUNK // widest, 2 * MAX_KEPT // (1 + len(plan.draws)))
 
     def outcomes(

@@ -238,7 +238,7 @@ class Predictor(nn.Module):
         shape = np.broadcast_shapes((1, 1, 1), *(values.shape for values in predictors))
         axis = 1 if shape[1] > shape[2] else 2
         # Most columns are single precision, and a call has a fixed cost.
-        slices = chunks(shape[axis], prod(shape) // shape[axis] * self._width // 8, least=1)
+        slices = chunks(shape[axis], prod(shape) // shape[axis] * self._width // 3, least=1)
         if len(slices) == 1:
             return raw_of(predictors, members)
 

@@ -44,7 +44,7 @@ class StageSums:
     @classmethod
     def of(cls, blocks: Iterable[Block], features: Features, shape: tuple[int, int], weight: Tensor) -> "StageSums":
         """`shape` is the bandwidths and the points."""
-        parts = []
+        columns: list[Tensor] = []
         for block in blocks:
 
             def summed(draws: Tensor, block: Block = block) -> Tensor:
@@ -64,9 +64,11 @@ class StageSums:
             if block.horizons:
                 drawn, weights = block.copies[1]
                 horizons = block.horizons(_weighted(features(drawn)[0], weights[:1])[0])
-            parts.append((block.rows, totals, mass, given_evidence, residuals, values, horizons.expand_as(values)))
-        rows, *columns = (torch.cat(pieces, -1) for pieces in zip(*parts, strict=True))
-        return cls(*(torch.empty_like(column).index_copy_(-1, rows, column) for column in columns))
+            parts = totals, mass, given_evidence, residuals, values, horizons.expand_as(values)
+            columns = columns or [part.new_empty(*part.shape[:-1], len(weight)) for part in parts]
+            for column, part in zip(columns, parts, strict=True):
+                column.index_copy_(-1, block.rows, part)
+        return cls(*columns)
 
 
 @dataclass(frozen=True)
