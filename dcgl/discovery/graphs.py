@@ -63,7 +63,7 @@ class LearnedGraph:
 
 def members(row: Adjacency) -> Parents:
     """The nodes that one row or column of a matrix marks."""
-    return frozenset(np.flatnonzero(row).tolist())
+    return frozenset(row.nonzero()[0].tolist())
 
 
 def pairs(marks: Adjacency) -> list[tuple[int, int]]:
@@ -80,7 +80,7 @@ def dag_of(parents: Sequence[Parents]) -> Adjacency:
 
 def descendants(marks: Adjacency, start: int) -> set[int]:
     """`start` and all that it reaches along the marks."""
-    return closure([start], lambda node: np.flatnonzero(marks[node]).tolist())
+    return closure([start], lambda node: marks[node].nonzero()[0].tolist())
 
 
 def topological_order(dag: Adjacency, preferred: Sequence[int] | None = None) -> list[int]:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from itertools import combinations
 
-import numpy as np
-
 from dcgl.discovery.boss import TIE
 from dcgl.discovery.graphs import Adjacency, Knowledge, Parents, cpdag, dag_extension, descendants, meek, members, pairs
 from dcgl.discovery.scores import Score
@@ -124,7 +122,7 @@ def _cliques(nodes: Parents, joined: Adjacency) -> list[Parents]:
 
 
 def _best_first(steps: Iterator[Move]) -> list[Move]:
-    return sorted(steps, key=lambda step: -np.round(step[0], 5))
+    return sorted(steps, key=lambda step: -round(float(step[0]), 5))
 
 
 def _applied(marks: Adjacency, step: Move) -> Adjacency:

@@ -30,7 +30,7 @@ from dcgl.nn.factor import Factor
 from dcgl.nn.members import Members
 from dcgl.nn.predictor import Predictor
 from dcgl.nn.written import written_of
-from dcgl.parallel import LocalCache, Progress, spread
+from dcgl.parallel import LocalCache, Progress, parallel_map
 from dcgl.planner.estimand import Slope
 from dcgl.planner.plan import FactorKey, Plan
 from dcgl.planner.planner import Planner
@@ -168,7 +168,7 @@ class FactorStore:
     def factors_for(self, keys: Iterable[FactorKey]) -> dict[FactorKey, Factor]:
         """The factors, in the order of their keys. Those that are new are fitted now, spread over the workers."""
         keys = sorted(keys)
-        for fits in spread(self._fit_alone, [key for key in keys if not self._serving_key(key)]):
+        for fits in parallel_map(self._fit_alone, [key for key in keys if not self._serving_key(key)].copy):
             self._keep(fits)
         serving = {key: self.resolved(key) for key in keys}
         return {key: self._dict_for(serving_key)[serving_key] for key, serving_key in serving.items()}
