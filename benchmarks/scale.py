@@ -113,9 +113,11 @@ def sweeps(folder, peers):
 def jobs(folder, peers):
     model, table = many_nodes(100, 5000)
     table.iloc[:, :40].to_csv(columns := folder / "columns.csv", index=False)
+    table.iloc[:, :15].to_csv(fewer := folder / "fewer.csv", index=False)
     commands = {
         "an effect through 100 nodes": run(folder, model, table, "shift(v1, v99)"),
         "discovery among 40 of them, 100 resamples": [*DCGL, "discover", columns, "--bootstrap", 100],
+        "PC among 15 of them, 10 resamples": [*DCGL, "discover", fewer, "--method", "pc", "--bootstrap", 10],
     }
     for label, command in commands.items():
         one, two = (timed(f"{label}, {jobs} jobs", [*command, "--jobs", jobs], 1, 1) for jobs in (1, 2))

@@ -35,12 +35,12 @@ class Population:
         rows = dataset.showing(names)
         first, kind = dataset.distinct_in(names, rows)
         values = {name: dataset.values[name] for name in names}
-        if len(first) == len(dataset) > LONG:  # All the records differ, so they need no copy.
-            kind = torch.arange(len(kind), device=kind.device)
+        if len(first) == len(dataset) > LONG:  # All the records differ, so none need be merged or copied.
+            totals, counts = torch.cat([*dataset.reweighed(dataset.weight, members)]), dataset.count
         else:
+            totals = dataset.totals(kind.new_zeros(len(dataset)).masked_scatter(rows, kind), members, rows)
+            counts = group_sums(dataset.count[rows], kind, len(first))
             values = {name: column.index_select(0, first) for name, column in values.items()}
-        totals = dataset.totals(kind.new_zeros(len(dataset)).masked_scatter(rows, kind), members, rows)
-        counts = group_sums(dataset.count[rows], kind, len(first))
         return cls(values, totals.div_(totals.sum(1, keepdim=True)).log_(), counts)
 
     @classmethod

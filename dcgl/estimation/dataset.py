@@ -299,7 +299,7 @@ def distinct_rows(columns: Iterable[Floats]) -> tuple[Indices, Indices]:
         key = np.nan_to_num(column[rows], nan=np.inf, posinf=np.inf, neginf=-np.inf)
         rising = np.argsort(key)  # It need not be stable, which would take five times as long.
         if column is not leading:
-            rising = rising[np.argsort(starts.cumsum()[tied][rising], kind="stable")]
+            rising = rising[np.argsort(starts.cumsum()[tied][rising] * len(rows) + np.arange(len(rows)))]
         order[tied], key = rows[rising], key[rising]
         starts[tied] |= np.r_[True, key[1:] != key[:-1]]
     kind = np.empty(len(order), dtype=np.intp)

@@ -15,7 +15,6 @@ from torch.nn.functional import pad
 
 from dcgl.estimation.glm import MAX_STEPS, TOLERANCE, GlmProblem
 from dcgl.estimation.mestimator import Quadratic, maximise, solve
-from dcgl.estimation.weighted import group_sums
 from dcgl.nn.chunks import chunks
 
 FIXED_RIDGE = 1e-6
@@ -41,8 +40,10 @@ class EffectsDesign:
 
     def totals(self, parts: Tensor, power: int = 1) -> Tensor:
         """The transpose of Z, with its entries raised to `power`, times `parts` [records, any]."""
-        pairs = zip(self.columns, self.values[..., None] ** power, strict=True)
-        return torch.stack([group_sums(parts * value, column, self.effects + 1) for column, value in pairs]).sum(0)[:-1]
+        totals = parts.new_zeros(parts.shape[1], self.effects + 1)
+        for column, value in zip(self.columns, self.values, strict=True):
+            totals.index_add_(1, column, (parts.T * (value if power == 1 else value**power)).contiguous())
+        return totals[:, :-1].T
 
     def gram(self, weight: Tensor) -> sparse.sparray:
         """Z'WZ, where W has the records' weights on its diagonal."""

@@ -55,7 +55,7 @@ class RandomEffects:
         first = 0
         for basis, width in widths.items():
             value = regression.features[:, basis.feature].float()
-            level = torch.searchsorted(basis.levels, value).clamp(max=len(basis.levels) - 1)
+            level = basis.place(value)
             has_effect = basis.levels[level] == value
             columns.append(torch.where(has_effect, first + level, sum(widths.values())))
             covariates = regression.features[:, :0] if regression.task.is_linear_mean else regression.features

@@ -31,9 +31,17 @@ class LevelEffects(Basis):
         """From features [..., features] to what multiplies the columns, [...]."""
         return torch.ones_like(inputs[..., 0]) if self.times is None else inputs[..., self.times]
 
+    def place(self, value: Tensor) -> Tensor:
+        """The index of the last level at or under each value, or 0. Levels at even steps need no search."""
+        levels = self.levels.float()
+        guess = ((value - levels[0]) / self.step).nan_to_num().round().clamp(0, len(levels) - 1).long()
+        if torch.equal(levels[guess], value):
+            return guess
+        return (torch.searchsorted(levels, value.contiguous(), right=True) - 1).clamp(min=0)
+
     def add_to(self, total: Tensor, inputs: Tensor, coefficients: Tensor) -> None:
         value, levels = inputs[..., self.feature].float().flatten(1), self.levels.float()
-        below = (torch.searchsorted(levels, value.contiguous(), right=True) - 1).clamp(0, len(levels) - 1)
+        below = self.place(value)
         multiplier = self.multiplier(inputs).flatten(1)
         shares = [(below, multiplier)]
         if value.requires_grad or not torch.equal(levels[below], value):
