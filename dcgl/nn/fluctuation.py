@@ -96,7 +96,6 @@ class TargetedPredictor(Predictor):
 
     def _fluctuated(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
         raw = self.initial._adjusted(self.initial._unadjusted, predictors, members)
-        total = self.moves.new_zeros(members.size, self.outputs, *raw.shape[1:3])
         blocks, shares = self.main_effects(predictors), self.shares(predictors)
         inputs = self.interacting(predictors)
         sizes = [
@@ -112,5 +111,5 @@ class TargetedPredictor(Predictor):
             else:
                 blocks.append(crossed(share, inputs))
                 coefficients.append(slopes)
-        add_products(total, blocks, torch.cat(coefficients, 1))
-        return raw.add_(total.movedim(1, -1))
+        add_products(raw.movedim(-1, 1), [block.double() for block in blocks], torch.cat(coefficients, 1).double())
+        return raw

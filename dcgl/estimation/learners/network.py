@@ -50,8 +50,6 @@ class Perceptron(Learner):
         regression = task.regression
         if task.high_capacity or regression.outputs > 1:
             return True
-        if regression.feature_count == 1:
-            return False  # Splines and ridge functions can follow any one curve.
         linear_fit, *others = task.candidates
         gains = (regression.gain(fit.validation_raw, linear_fit.validation_raw, fit.validation) for fit in others)
         return any(gain > NONLINEARITY for gain in gains) and not _is_additive_model_adequate(task)
