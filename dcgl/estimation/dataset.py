@@ -134,7 +134,7 @@ class Dataset:
         """The indices of `size` of the records in the mask `among`, or of all if there are fewer, in random order."""
         chosen = self._shuffled[:0]
         for chunk in self._shuffled.split(4 * size):
-            chosen = torch.cat([chosen, chunk[among[chunk]]])
+            chosen = torch.cat([chosen, chunk.masked_select(among.gather(0, chunk))])
             if len(chosen) >= size:
                 break
         return chosen[:size]

@@ -361,6 +361,8 @@ class FactorStore:
 
     def _fitter(self, keys: Iterable[FactorKey], dataset: Dataset) -> FactorFitter:
         options = {key: self.options.updated(self._node(key).settings) for key in keys}
+        quick = [key for key in options if key.quick and options[key].is_automatic]
+        options |= {key: options[key].updated({"conditioner": "splines"}) for key in quick}
         return FactorFitter(self.study, dataset, options, self.progress)
 
     def _written(self, key: FactorKey, dataset: Dataset) -> Written:

@@ -128,7 +128,9 @@ def _propensity(name: str, key: FactorKey, store: FactorStore) -> Propensity | N
     covariates = set(key.predictors) - graph.descendants([name]) - (time_nodes(graph) if is_series(graph) else set())
     given = store.own_keys.get(name)
     if not (given and covariates.issuperset(given.predictors)):
-        given = FactorKey(name, tuple(sorted(covariates)), rough=True, pooled=name in store.dataset.set_in)
+        # An input's is fitted in full for the check of overlap in any case.
+        is_pooled, is_quick = name in store.dataset.set_in, not graph.nodes[name].is_input
+        given = FactorKey(name, tuple(sorted(covariates)), rough=True, pooled=is_pooled, quick=is_quick)
     factor = store.get(replace(given, mean_only=True)) if given.predictors else None
     if factor is None or "mean" not in factor.predictors:
         return None

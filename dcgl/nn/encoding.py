@@ -165,7 +165,8 @@ class Encoding(nn.Module):
             columns += [*calendar_columns(torch, values, self.calendar.tolist()), values]
         elif not self.nominal:
             columns += [values, piecewise_linear(*ranks, values)] if (ranks := self.ranks) else [values]
-        return torch.stack(columns).movedim(0, -1).sub_(self.centre).div_(self.scale)
+        stacked = torch.stack(columns).movedim(0, -1) if len(columns) > 1 else columns[0].unsqueeze(-1)
+        return (stacked - self.centre).div_(self.scale)
 
     def index(self, values: Tensor) -> Tensor:
         """Which level each value is, or -1 if it is none."""

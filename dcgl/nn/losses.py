@@ -4,6 +4,7 @@
 """
 
 from abc import ABC, abstractmethod
+from math import log
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ class Loss(ABC):
 
     def mean(self, raw: Tensor) -> Tensor:
         """The inverse link."""
-        return raw.clamp(-_MAX_LOG, _MAX_LOG).exp()
+        return raw.clamp(-_MAX_LOG, _MAX_LOG).mul_(1 / log(2)).exp2_()  # which is quicker than exp
 
     def link(self, mean: Tensor) -> Tensor:
         return mean.clamp(min=_FLOOR).log()

@@ -113,7 +113,7 @@ SCHEMA = (
 
     # Factors
     Record("factor_key", FactorKey, "target given=predictors regime rough rich=high_capacity lean=fixed_capacity "
-           "pooled mean_only"),
+           "pooled mean_only quick"),
     Record("regime", Regime, "set=held not_set=free"),
     Record("factor", Factor, "family predictors levels residual_quantiles quality "
            "shape_model", residual_quantiles=lambda factor: factor.arguments[3]),
