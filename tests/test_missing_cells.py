@@ -78,6 +78,16 @@ def test_a_long_table_gets_imputations_that_follow_a_step(rng):
     assert ask(LINEAR + CONFOUNDED, gaps, query).value == pytest.approx(0.1, abs=0.04)
 
 
+def test_imputations_fall_on_the_right_side_of_a_jump(rng):
+    """Both children jump between two knots. An imputation on the wrong side of that leaves its row confounded."""
+    x, noise = rng.normal(size=(2, 12_000))
+    t = coins(rng, np.where(x > 0.5, 0.85, 0.15))
+    frame = hidden(rng, pd.DataFrame({"x": x, "t": t, "y": t + 4 * (x > 0.5) + noise / 4}), "x", most=0.5)
+    dataset = dcgl.parse(CONFOUNDED).fit(frame).store.dataset
+    is_wrong = (dataset.values["x"] > 0.5) != (dataset.values["y"] > 2.5)
+    assert dataset.weight @ is_wrong.double() < 5
+
+
 def test_a_confounder_that_few_rows_have_gets_the_likeliest_answer(rng):
     """A round of EM covers 4% of the way. No interval may be narrower than that of maximum likelihood."""
     frame = confounded(rng, 4000)

@@ -6,6 +6,7 @@ It is cheap enough to be fitted again at every round of EM. `forward_selection` 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,11 +29,20 @@ COMPONENT_GAIN = 8.0
 NORMAL_BELOW = 12.0
 """The Jarque-Bera statistic under which no mixture is tried."""
 
-Hinge = tuple[str, int, float]
-"""A node, a column of its features, and a knot past which that is read; or minus infinity, to read it as it is."""
+NO_KNOT = -torch.inf
+
+
+class Hinge(NamedTuple):
+    """How far a column of a node's features is past a knot; or for a step, whether it is. With no knot, the column."""
+
+    node: str
+    column: int
+    knot: float = NO_KNOT
+    is_step: bool = False
+
+
 Product = tuple[Hinge, ...]
 Features = Mapping[str, Tensor]
-NO_KNOT = -torch.inf
 
 
 @dataclass(frozen=True)
@@ -91,7 +101,7 @@ class ImputationModel:
         """The terms that read each node."""
         readers: dict[str, list[int]] = {}
         for index, term in enumerate(self.terms):
-            for name in {hinge[0] for hinge in term}:
+            for name in {hinge.node for hinge in term}:
                 readers.setdefault(name, []).append(index)
         return readers
 
@@ -190,15 +200,22 @@ class ImputationModel:
         return reduce(torch.add, by_chunk, sample.weight.new_zeros(size, size))
 
 
+def bend_(excess: Tensor, is_step: bool) -> Tensor:
+    """In place: a hinge function or a step, from how far the feature is past its knot."""
+    return excess.relu_().sign_() if is_step else excess.relu_()
+
+
 def _columns(terms: Iterable[Product], features: Features, as_factors: bool = False) -> Iterator[Tensor]:
     """The values of these terms, of which none is the constant."""
     factors: dict[tuple[Hinge, bool], Tensor] = {}
 
     def factor(hinge: Hinge, is_in_product: bool) -> Tensor:
         if (hinge, is_in_product) not in factors:
-            name, index, knot = hinge
-            column = features[name][index].clamp(-REACH, REACH) if is_in_product else features[name][index]
-            factors[hinge, is_in_product] = column if knot == NO_KNOT else (column - knot).relu_()
+            column = features[hinge.node][hinge.column]
+            column = column.clamp(-REACH, REACH) if is_in_product else column
+            if hinge.knot != NO_KNOT:
+                column = bend_(column - hinge.knot, hinge.is_step)
+            factors[hinge, is_in_product] = column
         return factors[hinge, is_in_product]
 
     return (reduce(torch.mul, (factor(hinge, as_factors or len(term) > 1) for hinge in term)) for term in terms)

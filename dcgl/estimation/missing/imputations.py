@@ -15,7 +15,7 @@ from dcgl.estimation.missing.graph import ImputationGraph
 from dcgl.estimation.weighted import group_sums
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import evaluate_on
-from dcgl.nn.chunks import RowIndex
+from dcgl.nn.chunks import RowIndex, chunks
 from dcgl.nn.encoding import Encoding
 from dcgl.units.tensors import torch_on
 
@@ -29,6 +29,10 @@ MAX_SWEEPS = 20
 """The most sweeps of the Gibbs sampler in one burn-in."""
 MOST_STAYING = 0.35
 """If no more than this share of the chains stay put when offered fresh draws, no other proposals are needed."""
+CHAIN_WIDTH = 32
+"""About how many numbers a chain needs at once while it moves."""
+
+Fits = Mapping[str, ImputationModel]
 
 
 @dataclass(frozen=True)
@@ -119,14 +123,14 @@ class Imputations:
         weight = self.weight[rows] * self.share[rows] * self.informative[name][rows]
         return Observations(Rows(self.features, rows), self.states[name][rows], weight)
 
-    def start(self, fits: Mapping[str, ImputationModel]) -> None:
+    def start(self, fits: Fits) -> None:
         """Draws each missing cell given what comes before it."""
         for name, rows in self.rows.items():
             self._put(
                 name, rows, self.distributions[name].sample(fits[name].raw(self.observations(name, rows)), self.rng)
             )
 
-    def burn_in(self, fits: Mapping[str, ImputationModel]) -> None:
+    def burn_in(self, fits: Fits) -> None:
         """Sweeps until the chains have caught up with these fits, and so their likelihood has stopped rising."""
         loglik = self.sweep(fits)
         for _ in range(MAX_SWEEPS if self.layout.chains.any() else 0):
@@ -134,21 +138,13 @@ class Imputations:
             if loglik <= before:
                 break
 
-    def sweep(self, fits: Mapping[str, ImputationModel]) -> float:
+    def sweep(self, fits: Fits) -> float:
         """Moves every chain once in each missing cell, and weighs the other imputations. Returns the log-likelihood."""
         layout, multiple = self.layout, self.layout.multiple
         raws = {name: fit.raw(self.observations(name, multiple)) for name, fit in fits.items()}
         for name, rows in self.rows.items():
-            if not len(rows):
-                continue
-            state = self.states[name][rows]
-            for proposed, log_weight in fits[name].distribution.proposals(raws[name][:, rows], state, self.rng):
-                chosen = self._choose(name, proposed, log_weight, fits, raws)
-                # The next proposal is made from this state.
-                state.copy_(proposed.gather(0, chosen[None])[0])
-                if (chosen == 0).sum() <= MOST_STAYING * len(rows):
-                    break
-            self._put(name, rows, state)
+            for chunk in chunks(len(rows), CHAIN_WIDTH):
+                self._move(name, rows[chunk], fits, raws)
         total = self.weight.new_zeros(multiple.stop)
         for name, fit in fits.items():
             total += fit.distribution.loglk(raws[name], self.states[name][multiple]) * self.informative[name][multiple]
@@ -158,16 +154,21 @@ class Imputations:
         self.share[multiple] = odds / group_sums(odds, source, layout.records)[source]
         return float((self.weight * self.share)[multiple] @ total)
 
+    def _move(self, name: str, rows: Tensor, fits: Fits, raws: dict[str, Tensor]) -> None:
+        """A multiple-proposal update of one node's cells, given its children. It keeps `raws` up to date."""
+        state = self.states[name][rows]
+        for proposed, log_weight in fits[name].distribution.proposals(raws[name][:, rows], state, self.rng):
+            chosen = self._choose(name, rows, proposed, log_weight, fits, raws)
+            # The next proposal is made from this state.
+            state.copy_(proposed.gather(0, chosen[None])[0])
+            if (chosen == 0).sum() <= MOST_STAYING * len(rows):
+                break
+        self._put(name, rows, state)
+
     def _choose(
-        self,
-        name: str,
-        proposed: Tensor,
-        log_weight: Tensor,
-        fits: Mapping[str, ImputationModel],
-        raws: dict[str, Tensor],
+        self, name: str, rows: Tensor, proposed: Tensor, log_weight: Tensor, fits: Fits, raws: dict[str, Tensor]
     ) -> Tensor:
-        """Which of the states `proposed` [tries, rows] each chain takes, given its children. It updates `raws`."""
-        rows = self.rows[name]
+        """Which of the states `proposed` [tries, rows] each chain takes."""
         values = self._with_formulas(name, rows, self.distributions[name].value(proposed))
         tried = Rows(self.features, rows)
         for node in values.keys() & self.encodings.keys():

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.missing.conditional import RIDGE, ImputationModel
-from dcgl.estimation.missing.imputations import Imputations
+from dcgl.estimation.missing.conditional import RIDGE
+from dcgl.estimation.missing.imputations import Fits, Imputations
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.chunks import chunks
 from dcgl.nn.seeds import normal
@@ -26,8 +26,6 @@ FAST = 0.3
 """With a smaller fraction than this, EM needs no acceleration."""
 NEGLIGIBLE = 0.05
 """A distance from the estimate, in its standard errors."""
-
-Fits = Mapping[str, ImputationModel]
 
 
 @dataclass(frozen=True)

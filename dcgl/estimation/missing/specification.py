@@ -6,7 +6,7 @@ import torch
 
 from dcgl.data.study import Study
 from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.missing.conditional import NO_KNOT, Hinge, ImputationModel, Observations, features_of
+from dcgl.estimation.missing.conditional import Hinge, ImputationModel, Observations, features_of
 from dcgl.estimation.missing.distributions import Distribution, NormalMixture, distributions_for
 from dcgl.estimation.missing.forward_selection import hinges_at_quantiles, with_more_terms
 from dcgl.estimation.missing.graph import ImputationGraph
@@ -88,14 +88,14 @@ class Specification:
         widths = {node: encoding.width for node, encoding in self.encodings.items()}
         widths |= {node: features.shape[1] for node, features in self.level_features.items()}
         predictors = self.graph.predictors[name]
-        columns = [(node, column, NO_KNOT) for node in predictors for column in range(widths.get(node, 0))]
-        return columns + [(f"{node} set", 0, NO_KNOT) for node in self.graph.beside[name]]
+        columns = [Hinge(node, column) for node in predictors for column in range(widths.get(node, 0))]
+        return columns + [Hinge(f"{node} set", 0) for node in self.graph.beside[name]]
 
     def _likeliest(self, name: str, distributions: list[Distribution], dataset: Dataset) -> Distribution:
         """The distribution under whose transform a linear model has the highest likelihood, as in Box-Cox."""
         if len(distributions) == 1:
             return distributions[0]
-        linear = [term for term in self._linear_terms(name) if term[0] in self.encodings]
+        linear = [term for term in self._linear_terms(name) if term.node in self.encodings]
         rows = dataset.sample(dataset.showing([], [name]), MAX_TRANSFORM_RECORDS).sort().values
         read = self.encodings.keys() & self.graph.predictors[name]
         features = {node: features_of(self.encodings[node], dataset.values[node][rows]) for node in read}

@@ -78,11 +78,11 @@ class _StochasticEM:
         self._lay_out(self.whole.sample(self.whole.showing([]), PILOT_RECORDS) if has_pilot else None)
         self.fits = {name: self.specification.initial_fit(name, self.imputations) for name in self.graph.predictors}
         self.imputations.start(self.fits)
-        converged = self._select_terms(progress)
+        converged = self._select_terms(MAX_CYCLES, progress)
         if has_pilot:
             self._lay_out(None)
             self.imputations.start(self.fits)
-            converged = self._select_terms(progress)
+            converged = self._select_terms(1, progress)
         if not converged:
             self._converge(ROUNDS[1], least=2 * self.rounds)
         self._move_to_limit()
@@ -113,8 +113,8 @@ class _StochasticEM:
             self.imputations.features[name] = columns.T.float()[:, source]
         self.informations = {}
 
-    def _select_terms(self, progress: Progress) -> bool:
-        """Adds terms, with a run of EM before and after each selection. Returns whether EM converged.
+    def _select_terms(self, cycles: int, progress: Progress) -> bool:
+        """Adds terms, with at most so many cycles of EM after each selection. Returns whether EM converged.
 
         Terms are chosen on completed rows, since rows that were kept by their outcome show bends that are not there.
         Means come first, or a mixture would take the rows that a poor mean has completed for outliers.
@@ -133,15 +133,15 @@ class _StochasticEM:
                     break
                 self.informations = {name: self.informations[name] for name in grown if grown[name] is self.fits[name]}
                 self.fits = grown
-                converged = self._converge(MAX_ROUNDS_BEFORE_SELECTION)
+                converged = self._converge(MAX_ROUNDS_BEFORE_SELECTION, cycles=cycles)
         return converged
 
-    def _converge(self, most: int, least: int = 0) -> bool:
+    def _converge(self, most: int, least: int = 0, cycles: int = MAX_CYCLES) -> bool:
         """Runs cycles of at `most` so many rounds, until one that is long enough moves no more than noise does.
 
         Returns whether one did. It ends without an accelerated step, so that the fits are those of the imputations.
         """
-        for cycle in range(MAX_CYCLES):
+        for cycle in range(cycles):
             if cycle:
                 self._move_to_limit()
             rounds = min(max(self.rounds, least), most)
