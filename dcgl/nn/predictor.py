@@ -1,6 +1,6 @@
 """A fitted regression, which gives one parameter of a node's distribution, such as its mean, from its parents."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -164,12 +164,14 @@ class Predictor(nn.Module):
 
     def is_smooth_in(self, index: int) -> bool:
         """Whether near values of that predictor have near effects: not so with level effects or a period."""
-        return index not in self.read_by(LevelEffects) | self.read_by(Harmonics)
+        periodic = (term.basis.feature for term in self.basis_terms if isinstance(term.basis, Harmonics))
+        return index not in self._owners(periodic).union(*self.groupings)
 
-    def read_by(self, kind: type[LevelEffects | Harmonics]) -> set[int]:
-        """The indices of the predictors that have a basis of this kind."""
-        owners = [index for index, encoding in enumerate(self.encodings) for _ in range(encoding.width)]
-        return {owners[term.basis.feature] for term in self.basis_terms if isinstance(term.basis, kind)}
+    @property
+    def groupings(self) -> set[frozenset[int]]:
+        """The indices of each predictor whose levels have effects, and of each pair whose combinations have."""
+        bases = (term.basis for term in self.basis_terms)
+        return {self._owners(basis.features) for basis in bases if isinstance(basis, LevelEffects)}
 
     def differs_among(self, folds: int) -> bool:
         """Whether the folds' own fits differ, as they do if each has learned its own basis."""
@@ -233,6 +235,11 @@ class Predictor(nn.Module):
             if 1.5 * passes <= members.size:
                 return interpolated(exact, self.encodings, predictors)
         return exact(predictors)
+
+    def _owners(self, features: Iterable[int]) -> frozenset[int]:
+        """The indices of the predictors that these features encode."""
+        owners = [index for index, encoding in enumerate(self.encodings) for _ in range(encoding.width)]
+        return frozenset(owners[feature] for feature in features)
 
     def _in_chunks(self, raw_of: RawFunction, predictors: Sequence[Tensor], members: Members) -> Tensor:
         shape = np.broadcast_shapes((1, 1, 1), *(values.shape for values in predictors))

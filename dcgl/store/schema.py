@@ -26,7 +26,7 @@ from dcgl.nn import losses
 from dcgl.nn.adjustments import ArmMixture, CandidateShift
 from dcgl.nn.bases.arms import Arms
 from dcgl.nn.bases.kernels import KernelFeatures
-from dcgl.nn.bases.levels import LevelEffects
+from dcgl.nn.bases.levels import CrossedEffects, LevelEffects
 from dcgl.nn.bases.network import Network
 from dcgl.nn.bases.periodic import Harmonics
 from dcgl.nn.bases.ridge import RidgeFunctions
@@ -148,6 +148,7 @@ SCHEMA = (
     Record("kernel_features", KernelFeatures, "features scales variances points projection"),
     Record("harmonics", Harmonics, "feature frequency count"),
     Record("level_effects", LevelEffects, "feature levels step times"),
+    Record("crossed_effects", CrossedEffects, "codes edges cells"),
     Record("arms", Arms, "first_feature=first levels"),
 
     # Instruments and latents

@@ -290,7 +290,7 @@ class Summand:
                 by_fold = group_sums(shares, dataset.fold, dataset.members.folds, -1)
                 checks[UNSUPPORTED] |= by_fold.amax(1) > IN_ONE_FOLD * covered
                 traits["partial"] |= covered < (1 - spread / 2).clamp(max=NEARLY_COVERED) / sides
-                traits["levels"] |= bool(self.nuisances.with_level_effects(stage))
+                traits["levels"] |= bool(self.nuisances.groupings(stage))
             if stage.period is not None and self.nuisances.store.has_rows:
                 follow_up = self.nuisances.follow_up(stage.followed[-1])
                 checks |= follow_up.checks(stage.nodes[0], sums.horizons, sums.mass[0], leverage.rows[0])

@@ -20,7 +20,6 @@ from dcgl.estimation.store import FactorStore
 from dcgl.estimation.weighted import centred_scores
 from dcgl.identify.formulas import Regime
 from dcgl.model.censoring import censored_in, hiding
-from dcgl.nn.bases.levels import LevelEffects
 from dcgl.nn.chunks import chunks
 from dcgl.nn.factor import Factor
 from dcgl.nn.members import Members
@@ -152,29 +151,31 @@ class Nuisances:
         ranks = replace(self, among=wanted)._held_out(key, self.factor, rank)[records]
         return torch.where(censored_in(self.dataset.values, [key.target])[records], (ranks + 1) / 2, ranks)
 
-    def with_level_effects(self, stage: Stage) -> set[str]:
-        """The predictors for each of whose many levels the mean of one of a stage's factors has an effect."""
+    def groupings(self, stage: Stage) -> set[tuple[str, ...]]:
+        """Each predictor, or pair of them, for whose many levels the mean of one of a stage's factors has effects."""
         factors = self.store.factors_for(map(self._fitted, stage.factors))
         means = ((key, factor.predictor("mean")) for key, factor in factors.items() if "mean" in factor.predictors)
-        return {key.predictors[index] for key, mean in means for index in mean.read_by(LevelEffects)}
+        return {
+            tuple(sorted(key.predictors[index] for index in indices))
+            for key, mean in means
+            for indices in mean.groupings
+        }
 
-    def strata(self, stage: Stage) -> list[str]:
-        """The predictors `with_level_effects` that confound the stage's arms, and whose levels have several rows."""
+    def strata(self, stage: Stage) -> list[tuple[str, ...]]:
+        """The `groupings` that confound the stage's arms, and whose levels have several rows."""
         treatments = tuple(treatment.node for treatment in stage.treatments)
         if not (treatments and all(self.store.study.domains[name].levels for name in treatments)):
             return []
         dataset = self.dataset
 
-        def is_stratum(name: str) -> bool:
-            level, scores = (
-                self.groups([name]),
-                centred_scores(self.groups(treatments)[:, None].double(), dataset.weight),
-            )
+        def is_stratum(names: tuple[str, ...]) -> bool:
+            level = self.groups(names)
+            scores = centred_scores(self.groups(treatments)[:, None].double(), dataset.weight)
             repeats = dataset.count.sum() >= MIN_ROWS_PER_VALUE * (level.max() + 1)
             return bool(repeats) and has_effects(level, scores, torch.arange(len(level), device=level.device), dataset)
 
-        names = sorted(self.with_level_effects(stage).difference(treatments))
-        return [name for name in names if self.once(("stratum", name, treatments), partial(is_stratum, name))]
+        untreated = sorted(names for names in self.groupings(stage) if set(names).isdisjoint(treatments))
+        return [names for names in untreated if self.once(("stratum", names, treatments), partial(is_stratum, names))]
 
     def groups(self, names: Iterable[str]) -> Tensor:
         """[records]: which combination of these nodes' values each has, numbered from 0."""

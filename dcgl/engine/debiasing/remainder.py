@@ -70,7 +70,7 @@ def remainder_p_values(
         return least
     dataset = nuisances.dataset
     # What the rows of a stratum share is taken out by `small_levels`.
-    strata = nuisances.strata(stage)
+    strata = {name for names in nuisances.strata(stage) for name in names}
     unbalanced = tuple(name for name in covariates if name not in strata)
     partitions = nuisances.once(("ties", unbalanced), lambda: _ties(unbalanced, dataset))
     estimates = [_among_ties(groups, dataset, excess, residuals, weights) for groups in partitions]

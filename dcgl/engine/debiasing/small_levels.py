@@ -44,20 +44,20 @@ def small_levels_correction(run: StageRun, first: StageSums, sums: StageSums, fe
         count=dataset.count,
         arm=nuisances.groups(treatment.node for treatment in run.stage.treatments),
     )
-    names = _finest(nuisances.strata(run.stage), nuisances)
-    return torch.stack([within(level=nuisances.groups([name])).correction() for name in names]).sum(0)
+    strata = _finest(nuisances.strata(run.stage), nuisances)
+    return torch.stack([within(level=nuisances.groups(names)).correction() for names in strata]).sum(0)
 
 
-def _finest(names: list[str], nuisances: Nuisances) -> list[str]:
-    """The names in which no other is nested. A comparison within stores is one within their districts already."""
+def _finest(strata: list[tuple[str, ...]], nuisances: Nuisances) -> list[tuple[str, ...]]:
+    """The strata in which no other is nested. A comparison within stores is one within their districts already."""
 
-    def count(*crossed: str) -> int:
-        return int(nuisances.groups(crossed).max())
+    def count(names: tuple[str, ...]) -> int:
+        return int(nuisances.groups(names).max())
 
-    kept: list[str] = []
-    for name in sorted(names, key=count, reverse=True):
-        if all(count(finer, name) > count(finer) for finer in kept):
-            kept.append(name)
+    kept: list[tuple[str, ...]] = []
+    for names in sorted(strata, key=count, reverse=True):
+        if all(count(finer + names) > count(finer) for finer in kept):
+            kept.append(names)
     return kept
 
 

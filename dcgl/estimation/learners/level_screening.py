@@ -35,14 +35,19 @@ def find_effects(number: DiscreteNumber, scores: Tensor, rows: Tensor, regressio
     """A basis for the values, if the residual `scores` [rows, outputs] show that they have effects."""
     if not has_effects(number.values, _without_null_heaps(number.values, scores), rows, regression.dataset):
         return None
-    used = regression.weight > 0
-    levels, level = regression.features[used, number.feature].float().unique(return_inverse=True)
-    gaps = levels.diff()
-    if regression.rows < MIN_ROWS_PER_VALUE * len(levels):
-        levels = levels[group_sums(regression.dataset.count[used], level, len(levels)) > MIN_ROWS_PER_VALUE]
-    if len(levels) < 2:
+    values = regression.features[regression.weight > 0, number.feature].float()
+    if len(levels := repeated_values(values, regression)) < 2:
         return None
-    return LevelEffects(number.feature, levels, 1 / number.scale if number.is_whole else float(gaps.min()))
+    step = 1 / number.scale if number.is_whole else float(values.unique().diff().min())
+    return LevelEffects(number.feature, levels, step)
+
+
+def repeated_values(values: Tensor, regression: Regression) -> Tensor:
+    """Which of the `values` of the records that have weight are to get an effect, in ascending order."""
+    levels, level = values.unique(return_inverse=True)
+    if regression.rows >= MIN_ROWS_PER_VALUE * len(levels):
+        return levels
+    return levels[group_sums(regression.dataset.count[regression.weight > 0], level, len(levels)) > MIN_ROWS_PER_VALUE]
 
 
 def one_for_each_grouping(numbers: dict[LevelEffects, DiscreteNumber]) -> dict[LevelEffects, DiscreteNumber]:

@@ -54,7 +54,7 @@ class RandomEffects:
         columns, means = [], []
         first = 0
         for basis, width in widths.items():
-            value = regression.features[:, basis.feature].float()
+            value = basis.value(regression.features)
             level = basis.place(value)
             has_effect = basis.levels[level] == value
             columns.append(torch.where(has_effect, first + level, sum(widths.values())))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dcgl.estimation.learners.base import LearningTask
+from dcgl.estimation.learners.crossed_levels import find_crossed_effects
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
 from dcgl.estimation.learners.fits import RegressionFit
 from dcgl.estimation.learners.level_screening import (
@@ -21,7 +22,7 @@ from dcgl.estimation.learners.periodogram import find_period
 from dcgl.estimation.learners.random_effects import RandomEffects
 from dcgl.estimation.learners.regression import DiscreteNumber, Regression
 from dcgl.estimation.learners.stacking import StackedFit
-from dcgl.nn.bases.levels import LevelEffects
+from dcgl.nn.bases.levels import CrossedEffects, LevelEffects
 from dcgl.nn.losses import MultinomialLoss
 
 # These are local heuristics, set by judgement.
@@ -29,6 +30,8 @@ MAX_ROWS = 2**17
 """In how many records' residuals to look."""
 MAX_PERIODS = 8
 """The most periods that one predictor gets."""
+MAX_CROSSINGS = 3
+"""The most pairs of predictors whose combinations get effects."""
 HARMONIC_RIDGE = 1.0
 """A prior worth about two rows, which keeps a harmonic that no row shows within the size of the noise."""
 
@@ -91,12 +94,12 @@ def _with_spread_effects(fit: RegressionFit, task: LearningTask, rows: Tensor) -
 def _with_mean_effects(
     fit: RegressionFit, task: LearningTask, numbers: list[DiscreteNumber], rows: Tensor
 ) -> RegressionFit:
-    """A mean, with the effects of all its indexed names. Those of the `numbers` and then random slopes are added if
-    the residuals of these records call for them, and they lower the held-out deviance."""
+    """A mean, with the effects of all its indexed names. Those of the `numbers`, random slopes, and those of crossed
+    levels are added in turn, if the residuals of these records call for them and they lower the held-out deviance."""
     regression = task.regression
     grouped_by = regression.indexed_names(rows)
     best = _with_effects(fit, task, list(grouped_by)) if grouped_by else fit
-    if not (task.allows_flexible and (grouped_by or numbers)):
+    if not (task.allows_flexible and (grouped_by or task.is_automatic)):
         return best
     scores = _scores(best, rows)
     of_numbers = {basis: number for number in numbers if (basis := find_effects(number, scores, rows, regression))}
@@ -109,8 +112,14 @@ def _with_mean_effects(
     slopes = [
         slope for basis, number in grouped_by.items() for slope in find_slopes(number, basis, scores, rows, regression)
     ]
-    if slopes and (with_slopes := _best_with_effects(fit, task, [*grouped_by, *slopes])).beats(best):
-        return with_slopes
+    bases = list(grouped_by)
+    if slopes and (wider := _best_with_effects(fit, task, bases + slopes)).beats(best):
+        best, bases, scores = wider, bases + slopes, _scores(wider, rows)
+    for _ in range(MAX_CROSSINGS if task.is_automatic else 0):
+        crossed = find_crossed_effects(regression, numbers, bases, scores, rows)
+        if not (crossed and (wider := _best_with_effects(fit, task, [*bases, crossed])).beats(best)):
+            break
+        best, bases, scores = wider, [*bases, crossed], _scores(wider, rows)
     return best
 
 
@@ -131,10 +140,10 @@ def _with_periods(fit: RegressionFit, task: LearningTask, number: DiscreteNumber
 def _best_with_effects(fit: RegressionFit, task: LearningTask, bases: list[LevelEffects]) -> StackedFit:
     """The better of this fit and the linear one, each with these effects.
 
-    A flexible fit may have won only by following the effects of a number that is a label.
+    A flexible fit may have won only by following the effects of a number that is a label, or of crossed levels.
     """
     wider = _with_effects(fit, task, bases)
-    if not task.labels or fit is task.linear_fit:
+    if not (task.labels or isinstance(bases[-1], CrossedEffects)) or fit is task.linear_fit:
         return wider
     plain = _with_effects(task.linear_fit, task, bases)
     return wider if wider.beats(plain) else plain

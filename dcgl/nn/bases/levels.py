@@ -27,6 +27,15 @@ class LevelEffects(Basis):
         self.step = step
         self.times = times
 
+    @property
+    def features(self) -> list[int]:
+        """The indices of the features that say which level a row has."""
+        return [self.feature]
+
+    def value(self, inputs: Tensor) -> Tensor:
+        """From features [..., features] to what is looked up among the `levels`, [...]."""
+        return inputs[..., self.feature].float()
+
     def multiplier(self, inputs: Tensor) -> Tensor:
         """From features [..., features] to what multiplies the columns, [...]."""
         return torch.ones_like(inputs[..., 0]) if self.times is None else inputs[..., self.times]
@@ -40,7 +49,7 @@ class LevelEffects(Basis):
         return (torch.searchsorted(levels, value.contiguous(), right=True) - 1).clamp(min=0)
 
     def add_to(self, total: Tensor, inputs: Tensor, coefficients: Tensor) -> None:
-        value, levels = inputs[..., self.feature].float().flatten(1), self.levels.float()
+        value, levels = self.value(inputs).flatten(1), self.levels.float()
         below = self.place(value)
         multiplier = self.multiplier(inputs).flatten(1)
         shares = [(below, multiplier)]
@@ -53,3 +62,30 @@ class LevelEffects(Basis):
         for column, share in shares:
             effects = coefficients.mT.gather(2, column[:, None].expand(*total.shape[:2], -1))
             total += (effects * share[:, None]).unflatten(2, inputs.shape[1:3])
+
+
+class CrossedEffects(LevelEffects):
+    """A column for each of some combinations of several predictors' values, then the spare ones."""
+
+    def __init__(self, codes: Tensor, edges: Tensor, cells: Tensor) -> None:
+        """The features times `codes` [features, predictors] give a number for each predictor's value. Its ascending
+        `edges` [predictors, edges] part those numbers. `cells` are the ascending `cells_of` that have an effect."""
+        super().__init__(0, torch.arange(len(cells), device=cells.device).float(), 1.0)
+        self.codes, self.edges, self.cells = map(nn.Buffer, (codes, edges, cells))
+
+    @property
+    def features(self) -> list[int]:
+        return self.codes.any(1).nonzero()[:, 0].tolist()
+
+    def value(self, inputs: Tensor) -> Tensor:
+        cell = self.cells_of(inputs.detach().to(self.codes.dtype) @ self.codes, self.edges)
+        place = torch.searchsorted(self.cells, cell).clamp(max=len(self.cells) - 1)
+        return torch.where(self.cells[place] == cell, place, len(self.cells) + cell % SPARE).float()
+
+    @staticmethod
+    def cells_of(values: Tensor, edges: Tensor) -> Tensor:
+        """From the predictors' numbers [..., predictors] to a whole number for each combination of their bins."""
+        cell = values.new_zeros(values.shape[:-1], dtype=torch.long)
+        for numbers, own_edges in zip(values.unbind(-1), edges, strict=True):
+            cell = cell * (len(own_edges) + 1) + torch.bucketize(numbers.contiguous(), own_edges)
+        return cell

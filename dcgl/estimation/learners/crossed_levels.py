@@ -1,0 +1,108 @@
+"""Finds two discrete predictors whose combinations have effects of their own, as each state may have in each year."""
+
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from dcgl.data.table import MAX_ONE_HOT_LEVELS
+from dcgl.estimation.learners.level_screening import has_effects, repeated_values
+from dcgl.estimation.learners.regression import DiscreteNumber, Regression, is_coarse
+from dcgl.nn.bases.levels import CrossedEffects, LevelEffects
+from dcgl.nn.chunks import chunks
+
+# These are local heuristics, set by judgement.
+MIN_CELLS = 20
+"""Fewer combinations are left to the learners, which can afford a term for each."""
+MAX_SCREENED, MIN_ROWS = 2**21, 2**11
+"""The pairs times the records that are screened, to bound the time; and the fewest records."""
+
+
+def find_crossed_effects(
+    regression: Regression,
+    numbers: list[DiscreteNumber],
+    present: list[LevelEffects],
+    scores: Tensor,
+    rows: Tensor,
+) -> CrossedEffects | None:
+    """A basis for the pair whose combinations differ most in the `scores` [rows, outputs], if not by chance.
+
+    The scores are residuals of these shuffled records, from a fit that has the `present` effects.
+    """
+    groupings = _groupings(regression, numbers, present, rows)
+    sizes = {place: int(level.max()) + 1 for place, level in groupings.items()}
+    pairs = [(first, second) for first, second in combinations(sizes, 2) if sizes[first] * sizes[second] >= MIN_CELLS]
+    if not pairs:
+        return None
+
+    def cells(pair: tuple[int, int], records: int) -> Tensor:
+        return groupings[pair[0]][:records] * sizes[pair[1]] + groupings[pair[1]][:records]
+
+    screened = min(len(rows), max(MIN_ROWS, MAX_SCREENED // len(pairs)))
+    count = regression.dataset.count[rows[:screened]]
+    statistics = [
+        _statistics(torch.stack([cells(pair, screened) for pair in pairs[chunk]]), scores[:screened], count)
+        for chunk in chunks(len(pairs), screened * scores.shape[1], least=1)
+    ]
+    best = pairs[int(torch.cat(statistics).argmax())]
+    return _basis(best, regression) if has_effects(cells(best, len(rows)), scores, rows, regression.dataset) else None
+
+
+def _groupings(
+    regression: Regression, numbers: list[DiscreteNumber], present: list[LevelEffects], rows: Tensor
+) -> dict[int, Tensor]:
+    """By their places, the predictors that can be crossed, with the level of each of these records numbered from 0.
+
+    They are the names, and the numbers that have few values or an effect for each.
+    """
+    discrete = {number.features for number in numbers}
+    with_effects = {feature for basis in present for feature in basis.features}
+    encodings, spans = regression.encodings, regression.spans
+    places = [place for place, span in enumerate(spans) if is_coarse(encodings[place]) or span in discrete]
+    if len(places) < 2:
+        return {}
+    groupings = {}
+    for place in places:
+        values, level = regression.dataset.values[regression.task.predictors[place]][rows].unique(return_inverse=True)
+        is_fine = len(values) > MAX_ONE_HOT_LEVELS and not encodings[place].nominal
+        if len(values) > 1 and not (is_fine and with_effects.isdisjoint(spans[place])):
+            groupings[place] = level
+    return groupings
+
+
+def _statistics(cells: Tensor, scores: Tensor, count: Tensor) -> Tensor:
+    """[pairs]: the score statistic of a variance component in each row of `cells` [pairs, records], as if the records
+    were independent. Where the cells outnumber the records, some share a total by their remainders."""
+    slots = min(int(cells.max()) + 1, 2 * len(scores) + 1)
+    index = (cells % slots)[:, None].expand(-1, scores.shape[1], -1)
+
+    def totals(parts: Tensor) -> Tensor:
+        return parts.new_zeros(*index.shape[:2], slots).scatter_add_(2, index, parts.expand_as(index))
+
+    squares = scores.T.square() / count
+    square_totals = totals(squares)
+    products = totals(scores.T).square().sum(2) - squares.sum(1)
+    variance = 2 * ((1 + 1e-9) * square_totals.square().sum(2) - (squares.square() / count).sum(1))
+    return (products / variance.sqrt()).nan_to_num(0).amax(1)
+
+
+def _basis(places: tuple[int, ...], regression: Regression) -> CrossedEffects | None:
+    """The effects of the combinations that the records have, or None if under two are repeated."""
+    used = regression.weight > 0
+    codes = regression.features.new_zeros(regression.feature_count, len(places))
+    for column, place in enumerate(places):
+        encoding, span = regression.encodings[place], regression.spans[place]
+        own = span[encoding.mean_columns :] if encoding.nominal else [span[encoding.value_column]]
+        own = own[:1] if encoding.is_indexed else own[: len(encoding.levels) or 1]
+        codes[list(own), column] = 1 + torch.arange(len(own)).to(codes)
+    values = (regression.features @ codes)[used]
+    edges = torch.nn.utils.rnn.pad_sequence([*map(_edges, values.T)], batch_first=True, padding_value=torch.inf)
+    cells = repeated_values(CrossedEffects.cells_of(values, edges), regression)
+    return CrossedEffects(codes, edges, cells) if len(cells) > 1 else None
+
+
+def _edges(codes: Tensor) -> Tensor:
+    """The points midway between the distinct codes, and as far beyond the first and the last."""
+    distinct = codes.float().unique().double()
+    middles = (distinct[1:] + distinct[:-1]) / 2
+    return torch.cat([2 * distinct[:1] - middles[:1], middles, 2 * distinct[-1:] - middles[-1:]])
