@@ -273,3 +273,20 @@ def test_a_sparse_table_keeps_its_gumbel_draws_in_the_module_and_in_an_attributi
 
     shares = fit.query("variance_due_to(n, y) for n in ancestors(y) with draws = 2048").value
     assert (sum(shares), shares[-1]) == pytest.approx((columns["y"].var(), 1), rel=0.1)
+
+
+@pytest.mark.parametrize("states", [60, 80])
+def test_a_shock_to_each_state_in_each_year_does_not_confound(rng, states, tmp_path):
+    """The standard error is 0.04. With an effect for each state and each year alone, the estimate is over 1.2."""
+    state, year = rng.integers(states, size=4000), rng.integers(10, size=4000)
+    shock = rng.normal(size=(states, 10))[state, year]
+    t = rng.random(4000) < expit(shock)
+    columns = {"state": named(state), "year": 2010 + year, "t": t * 1, "y": t + shock + rng.normal(size=4000)}
+    model = dcgl.parse("node state, year\nnode t <- state, year\nnode y ~ Normal <- t, state, year")
+    fit = model.fit(pd.DataFrame(columns))
+    answer = fit.query("ate(t, y)")
+    assert (answer.verdict, answer.value) == ("identified", pytest.approx(1, abs=0.12))
+    fit.save(tmp_path / "m.fit")
+    cell = f'E(y | t = 0, state = "s3", year = {2010 + year[state == 3][0]})'
+    stored = model.load_fit(tmp_path / "m.fit").query(cell).value
+    assert stored == pytest.approx(shock[state == 3][0], abs=4 / np.sqrt(400 / states))

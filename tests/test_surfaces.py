@@ -243,3 +243,20 @@ def test_the_best_candidate_is_judged_with_a_last_layer_from_more_rows_than_its_
     fitted(x, y := truth + rng.normal(size=len(x)))
     # 31 coefficients from 300 rows would add a tenth to the noise's variance of 1.
     assert 2 * min(candidate.validation_deviance for candidate in leaders) * y.var() < 1.06
+
+
+@pytest.mark.parametrize(
+    "passes",
+    [
+        lambda x: x[:, 0] / x[:, 1] > 1.5,
+        lambda x: np.log(x[:, :4]) @ [1, 0.7, -1, 0.5] > 0.5,
+    ],
+    ids=["ratio", "score"],
+)
+def test_a_threshold_on_several_columns_is_followed_exactly(rng, passes, tmp_path):
+    """An error of 0.2 is that of 1% of the rows on the wrong side. The other learners leave more."""
+    x, fresh = np.exp(rng.normal(size=(2, 3000, 6)))
+    fit, _ = fitted(x, 2 * passes(x) + 0.5 * rng.normal(size=3000))
+    assert error(fit, fresh, 2 * passes(fresh)) < 0.2
+    fit.save(tmp_path / "m.fit")
+    assert np.array_equal(members_at(model_of(x).load_fit(tmp_path / "m.fit"), fresh), members_at(fit, fresh))

@@ -18,6 +18,7 @@ LEARNER_CLASSES = {
     "linear": "linear:Linear",
     "splines": "mars:Mars",
     "index": "projection_pursuit:ProjectionPursuit",
+    "oblique": "oblique:Oblique",
     "varying": "varying_coefficients:VaryingCoefficientModel",
     "network": "network:Perceptron",
     "trees": "trees:Trees",

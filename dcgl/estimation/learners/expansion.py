@@ -39,15 +39,23 @@ class Expansion:
 
     def problem(self, regression: Regression) -> GlmProblem:
         """The last layer's GLM, on all the records."""
-        design = matrix(
-            lambda rows: self._design(regression.features_of(rows)), len(regression.target), len(self.ridge)
-        )
+        design = matrix(lambda rows: self.design(regression.features_of(rows)), len(regression.target), len(self.ridge))
         return GlmProblem(design, regression.target, regression.loss, self.ridge, self.prior)
+
+    def design(self, features: Tensor) -> Tensor:
+        """From [rows, features] to [rows, columns]."""
+        design = features.new_empty(len(self.ridge), len(features)).T
+        intercept, linear, *blocks = design.split([1, features.shape[1], *self.bases.values()], 1)
+        intercept.fill_(1)
+        linear.copy_(features)
+        for basis, block in zip(self.bases, blocks, strict=True):
+            block.copy_(basis(features))
+        return design
 
     def raw(self, features: Tensor) -> Tensor:
         """From [rows, features] to [rows, outputs]."""
         row_chunks = chunks(len(features), len(self.ridge)) or [slice(0)]
-        return torch.cat([self._design(features[rows]) @ self.coefficients.T for rows in row_chunks])
+        return torch.cat([self.design(features[rows]) @ self.coefficients.T for rows in row_chunks])
 
     def with_bases(self, bases: dict[Basis, int], ridge: Tensor) -> "Expansion":
         """With further columns, whose coefficients are 0 so far. `ridge` has an entry for each of them."""
@@ -89,15 +97,6 @@ class Expansion:
         whole = problem.solve(regression.weight[None], self.coefficients[None], bootstrap)
         weaker = replace(problem, ridge=weakened(self.ridge, whole.information, regression))
         return regression.members(weaker, whole, bootstrap, fold)
-
-    def _design(self, features: Tensor) -> Tensor:
-        design = features.new_empty(len(self.ridge), len(features)).T
-        intercept, linear, *blocks = design.split([1, features.shape[1], *self.bases.values()], 1)
-        intercept.fill_(1)
-        linear.copy_(features)
-        for basis, block in zip(self.bases, blocks, strict=True):
-            block.copy_(basis(features))
-        return design
 
 
 @dataclass(frozen=True)

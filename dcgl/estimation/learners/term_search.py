@@ -21,6 +21,7 @@ from dcgl.estimation.learners.expansion import Expansion
 from dcgl.estimation.learners.proposals import Proposals
 from dcgl.estimation.learners.spline_terms import LINE, STEP, Pieces, Term
 from dcgl.estimation.learners.stepwise import Pool
+from dcgl.nn.bases.splines import ObliqueSplines, with_sums
 from dcgl.nn.chunks import chunks
 from dcgl.nn.seeds import generator, uniform
 
@@ -70,6 +71,8 @@ class SearchJob:
     """The features that get no terms."""
     only_steps: bool
     high_capacity: bool
+    directions: Tensor | None = None
+    """[sums, features]: weighted sums that the pieces may read besides the features."""
 
 
 def search(job: SearchJob) -> Expansion:
@@ -98,14 +101,17 @@ class _TermSearch:
         self.linear_ridge = job.ridge
         self.dispersion = 1.0
         self.terms: list[Term] = []
-        self.pieces = Pieces(sample.features.index_fill(1, sample.groups.new_tensor(job.labels), 0), job.only_steps)
-        self.strength = job.slopes[1:].abs() * (sample.weights[0] @ sample.features.square()).sqrt()
+        self.directions = job.directions
+        inputs = with_sums(sample.features, job.directions)
+        self.pieces = Pieces(inputs.index_fill(1, sample.groups.new_tensor(job.labels), 0), job.only_steps)
+        strength = job.slopes[1:].abs() * (sample.weights[0] @ sample.features.square()).sqrt()
+        self.strength = pad(strength, (0, inputs.shape[1] - len(strength)), value=torch.inf)
         self.rng = generator("terms", job.fit)
 
     def run(self, sample: TrainingSample, rounds: int) -> float:
         """Each round selects terms on these rows' working problem of IRLS, and refits. Returns the net gain."""
         self.sample = sample
-        self.proposals = Proposals(self.pieces, sample.features, self.strength, self.rng)
+        self.proposals = Proposals(self.pieces, with_sums(sample.features, self.directions), self.strength, self.rng)
         self._refit(self.terms)
         total = 0.0
         for number in range(rounds):
@@ -157,8 +163,9 @@ class _TermSearch:
         return int(min(limit, float(self.sample.rows) / 4))
 
     def _expansion(self, coefficients: Tensor, ridge: Tensor, prior: Tensor) -> Expansion:
-        bases = [(self.pieces.basis(self.terms), len(self.terms))] if self.terms else []
-        return Expansion(dict(bases), coefficients[None], ridge, prior[None])
+        splines = self.pieces.basis(self.terms)
+        basis = splines if self.directions is None else ObliqueSplines(self.directions.float(), splines)
+        return Expansion({basis: len(self.terms)} if self.terms else {}, coefficients[None], ridge, prior[None])
 
     def _use(self, terms: list[Term]) -> None:
         """Takes these terms, of which the new ones start at 0."""

@@ -1,5 +1,6 @@
 """A tensor-product spline basis, as MARS (Friedman 1991) selects it."""
 
+import torch
 from torch import Tensor, nn
 
 from dcgl.nn.bases.basis import Basis
@@ -46,3 +47,23 @@ class Splines(Basis):
         for others in self.terms.T[1:]:
             values *= pieces.index_select(0, others)
         return values
+
+
+class ObliqueSplines(Basis):
+    """Splines of the features and of some weighted sums of them."""
+
+    def __init__(self, directions: Tensor, splines: Splines) -> None:
+        """`directions` is [sums, features]. The `splines` read the sums as further features."""
+        super().__init__()
+        self.directions = nn.Buffer(directions)
+        self.splines = splines
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.splines(with_sums(features, self.directions))
+
+
+def with_sums(features: Tensor, directions: Tensor | None) -> Tensor:
+    """The `features` [rows, features], followed by their sums weighted by `directions` [sums, features], if any."""
+    if directions is None:
+        return features
+    return torch.cat([features.T, directions.to(features.dtype) @ features.T]).T

@@ -1,0 +1,171 @@
+"""Finds a change plane (Fan, Song and Lu 2017): a weighted sum of features along which a fit's residuals jump.
+
+A threshold on the ratio or the difference of two columns is one. Steps in single features can only follow it as a
+staircase, and what that misses is the same in every node that the threshold affects, so it biases an effect.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dcgl.estimation.learners.empirical_bayes import TrainingSample
+from dcgl.estimation.weighted import whitening
+
+# These were set by hand, beside simulated surfaces.
+ANGLES = 24
+"""How many directions are screened in the plane of two features."""
+BINS, REACH = 64, 2.5
+"""Into how many bins a direction is divided, within so many standard deviations of its mean."""
+WINDOWS = (1, 2, 4)
+"""How many bins on each side of a cut are compared."""
+MIN_JUMP = 3.8
+"""The z statistic from which a cut is followed up."""
+STARTS = 3
+"""The most cuts that are followed up."""
+WIDTHS = (0.1, 0.1, 0.07, 0.07, 0.05, 0.05, 0.035, 0.035, 0.025, 0.025, 0.017, 0.012, 0.008, 0.005)
+"""The scale of the logistic curve that stands for the jump in each Gauss-Newton step, in standard deviations."""
+TILT_EVIDENCE = 2.0
+"""The z statistic from which a plane is tilted toward a further feature."""
+MIN_GAIN, WEIGHT_COST = 16.0, 4.0
+"""The chi-square that a plane must gain, and what each of its weights adds to that."""
+MIN_PROGRESS = 1.0
+"""Until it has that gain, what each step must add."""
+
+
+@dataclass(frozen=True)
+class ChangePlaneSearch:
+    sample: TrainingSample
+    """With one fit."""
+    design: Tensor
+    """[rows, columns] of the fit to improve on."""
+    raw: Tensor
+    """[rows]: that fit."""
+    read: Tensor
+    """The indices of the features that a plane may weigh."""
+
+    def best(self, pairs: list[tuple[int, int]], directions: Tensor) -> Tensor | None:
+        """[features]: the weights of the best plane, scaled to a sum of variance 1; or None if chance explains it.
+
+        It starts from the `pairs` of features, or from the `directions` [directions, features].
+        """
+        starts = self._screened(pairs, directions[:, self.read])
+        gain, weights = max(map(self._annealed, starts), key=lambda plane: plane[0], default=(0, None))
+        if weights is None or gain < MIN_GAIN:
+            return None
+        return weights.new_zeros(self.sample.features.shape[1]).index_copy_(0, self.read, weights)
+
+    def _screened(self, pairs: list[tuple[int, int]], directions: Tensor) -> list[Tensor]:
+        """A few planes, as an intercept and weights, where the residuals on the two sides of a cut differ most."""
+        places = {feature: place for place, feature in enumerate(self.read.tolist())}
+        families = [
+            *(self._rotations([places[first], places[second]]) for first, second in pairs),
+            *directions[directions.count_nonzero(1) > 1, None],
+        ]
+        best = []
+        for family in families:
+            family = family / self._deviation(family)[:, None]
+            statistic, place = self._jumps(family).flatten().max(0)
+            direction, edge = divmod(int(place), BINS - 1)
+            cut = (2 * (edge + 1) / BINS - 1) * REACH
+            best.append((float(statistic), pad(family[direction], (1, 0), value=-cut)))
+        best.sort(key=lambda start: -start[0])
+        return [plane for statistic, plane in best[:STARTS] if statistic > MIN_JUMP]
+
+    def _rotations(self, pair: list[int]) -> Tensor:
+        """[ANGLES, features read]: directions at even angles in the whitened plane of two features."""
+        angles = torch.arange(ANGLES).to(self.raw) * torch.pi / ANGLES
+        whiten = torch.linalg.cholesky(self._covariance[pair][:, pair]).inverse()
+        directions = angles.new_zeros(ANGLES, len(self.read))
+        directions[:, pair] = torch.stack([angles.cos(), angles.sin()], 1) @ whiten
+        return directions[1:]
+
+    def _jumps(self, directions: Tensor) -> Tensor:
+        """[directions, BINS - 1]: the greatest z statistic of a Haar wavelet of the residuals at each cut."""
+        weights, residuals = self._working
+        bins = (directions.float() @ self._features).mul_(BINS / 2 / REACH).add_(BINS / 2).clamp_(0, BINS - 1).long()
+        parts = weights, weights * residuals, (weights * residuals) ** 2 / self.sample.count.float()
+        totals = torch.stack(
+            [part.new_zeros(len(bins), BINS).scatter_add_(1, bins, part.expand_as(bins)) for part in parts]
+        )
+        cumulative, cuts = pad(totals.cumsum(2), (1, 0)), torch.arange(1, BINS, device=bins.device)
+        reach = cuts.new_tensor(WINDOWS)[:, None]
+        ends = cumulative[..., torch.stack([cuts - reach, cuts + 0 * reach, cuts + reach]).clamp(0, BINS)]
+        mass, score, squares = ends.diff(dim=2)
+        share = mass.flip(1) / mass.sum(1, keepdim=True)
+        statistics = (share * score).diff(dim=1)[:, 0].abs() / (share**2 * squares).sum(1).sqrt()
+        return statistics.nan_to_num(0, 0).amax(1)
+
+    def _annealed(self, plane: Tensor) -> tuple[float, Tensor]:
+        """The net gain and the weights of the best plane on the way, as a logistic curve is steepened to a step."""
+        inputs = pad(self._features, (0, 0, 1, 0), value=1.0)
+        best_gain, best, earlier_gain = 0.0, plane, -torch.inf
+        for width in WIDTHS:
+            curve = (plane.float() @ inputs / width).sigmoid()
+            gram, score, variance = self._partialled(torch.cat([curve[None], curve * (1 - curve) / width * inputs]))
+            weighed = int(plane[1:].count_nonzero())
+            gain = float(score[0] ** 2 / gram[0, 0].maximum(variance)) - WEIGHT_COST * weighed
+            if gain > best_gain and weighed > 1:
+                best_gain, best = gain, plane
+            plane = self._step(plane, gram, score, width)
+            plane = plane / self._deviation(plane[1:])
+            if not plane.isfinite().all() or gain < min(MIN_GAIN, earlier_gain + MIN_PROGRESS):
+                break
+            earlier_gain = gain
+        return best_gain, best[1:]
+
+    def _step(self, plane: Tensor, gram: Tensor, score: Tensor, width: float) -> Tensor:
+        """The plane after a Gauss-Newton step, with a weight for each feature that clearly needs one.
+
+        `gram` and `score` are those of the curve and its derivatives. A prior keeps the move to a few widths.
+        """
+        height = score[0] / gram[0, 0]
+        information = gram + torch.diag(pad(torch.ones_like(plane), (1, 0)) / (3 * width * height) ** 2)
+        inverse = torch.linalg.inv_ex(information).inverse
+        moved = plane + (inverse @ score)[1:] / height
+        is_idle = moved.abs() * height.abs() < TILT_EVIDENCE * inverse.diagonal()[1:].sqrt()
+        is_idle[0] = False
+        # The others make up for those that are set to 0, as far as their errors go together.
+        covariance = inverse[1:, 1:][:, is_idle]
+        moved = moved - covariance @ torch.linalg.solve_ex(covariance[is_idle], moved[is_idle]).result
+        return moved * ~is_idle
+
+    def _partialled(self, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For what the design leaves of `columns` [any, rows], in units of the dispersion: their Gram matrix, their
+        products with the residuals, and the sandwich variance of the first of those."""
+        weights, residuals = self._working
+        left = columns * weights.sqrt()
+        left -= left @ self._orthonormal @ self._orthonormal.T
+        pearson = residuals * weights.sqrt()
+        variance = ((left[0] * pearson).square() / self.sample.count).sum()
+        return (left @ left.T).double(), (left @ pearson).double(), variance
+
+    def _deviation(self, directions: Tensor) -> Tensor:
+        return ((directions @ self._covariance) * directions).sum(-1).sqrt()
+
+    @cached_property
+    def _working(self) -> tuple[Tensor, Tensor]:
+        """The working weights of IRLS over the dispersion, and the working residuals."""
+        (weights,), (residuals,) = self.sample.working(self.raw[None])
+        dispersion = self.sample.dispersion((weights @ residuals**2)[None], self.design.shape[1])
+        return (weights / dispersion).float(), residuals.float()
+
+    @cached_property
+    def _orthonormal(self) -> Tensor:
+        """[rows, rank]: an orthonormal basis for the design times the roots of the working weights."""
+        weighted = self.design * self._working[0].sqrt()[:, None]
+        weighted /= weighted.norm(dim=0).clamp(min=1e-30)
+        return (weighted @ whitening(weighted.T @ weighted)).float()
+
+    @cached_property
+    def _features(self) -> Tensor:
+        """[features read, rows], centred."""
+        features = self.sample.features.T[self.read].float()
+        return features - features.mean(1, keepdim=True)
+
+    @cached_property
+    def _covariance(self) -> Tensor:
+        features = self._features.double()
+        return features @ features.T / features.shape[1] + 1e-9 * torch.eye(len(features)).to(features)
