@@ -233,3 +233,20 @@ def test_a_saved_flow_gives_the_same_answer(rng, tmp_path):
     (fitted := model.fit(table)).save(tmp_path / "fit")
     question = "P(y < 1 | do(t = 1))"
     assert model.load_fit(tmp_path / "fit", table).query(question).interval == fitted.query(question).interval
+
+
+def test_noise_in_proportion_to_a_mean_that_falls_twentyfold_is_found_in_few_rows(rng):
+    """Least squares follows the large means, and misses the small ones by several times their noise."""
+    for _ in range(3):
+        x, t = rng.normal(size=250), rng.choice([0, 0.1, 0.3, 1, 3, 10, 30, 100], 250)
+        y = (5 + 95 / (1 + (t / 2) ** 1.3)) * np.exp(0.1 * x + 0.12 * rng.normal(size=250))
+        assert node_of(fit("node x, t\nnode y <- x, t", x=x, t=t, y=y), "y").family in ("LogNormal", "Gamma")
+
+
+def test_a_power_law_is_a_line_under_a_log_link_and_stops_near_the_greatest_value(rng):
+    """With noise of 5%, a line in the logarithm has a standard error of about 2% at half the least value of x."""
+    x = np.exp(0.4 * rng.normal(size=2000))
+    y = x**2 * rng.gamma(400, 1 / 400, 2000)
+    fitted = fit("node x\nnode y ~ Gamma <- x", x=x, y=y)
+    assert fitted.query("E(y | do(x = 0.12))").value == pytest.approx(0.12**2, rel=0.08)
+    assert fitted.query("E(y | do(x = 1000))").value < 1.66 * y.max()

@@ -62,3 +62,12 @@ def test_params_that_do_not_converge_are_an_error(monkeypatch):
     monkeypatch.setattr("dcgl.estimation.parameters.MAX_STEPS", 1)
     with pytest.raises(dcgl.DcglError, match="did not converge"):
         fitted_half_width(COUNTS, site=SITE, t=ARM, users=USERS, sales=USERS // 20)
+
+
+def test_the_means_of_skewed_subgroups_are_held(rng):
+    """Student's interval holds the mean of 100 such values 86% of the time. Here chance moves that by 1.5 points."""
+    held = []
+    for y in np.exp(1.5 * rng.normal(size=(12, 4000))):
+        answer = fit("node g\nnode y ~ LogNormal", g=np.arange(4000) % 40, y=y).query("E(y | g = k) for k in 0..39")
+        held += [low < np.exp(1.5**2 / 2) < high for low, high in (result.interval for result in answer.results)]
+    assert np.mean(held) > 0.9

@@ -20,6 +20,10 @@ MAX_RANKED = 2**15
 INDEX_STEP = 2.0**-40
 """What an indexed name's column rises by from one level to the next. Single precision holds the index exactly, for a
 basis to look up, and to any smooth function the column is 0."""
+CURVED_BELOW = 0.98
+"""The correlation between a column and its logarithm under which a log link gets that too. A judgement."""
+_LOG_KNOTS, _LOG_REACH = 257, 3.0
+"""How many knots the broken line from values to logarithms has, and how far in the logarithm it passes the data."""
 _KNOTS = 33
 """How many knots the broken line from values to normal scores has."""
 _INDICATOR_SCALE = 0.5
@@ -38,7 +42,7 @@ class Encoding(nn.Module):
     through `LevelEffects`, so a regression that has none must take `one_hot`, or absorb the levels itself.
 
     Standardising a very skewed column, or one with an outlier, squeezes most of its rows into a point. Such a column
-    can get a second one: the normal score of its rank.
+    can get a second one: the normal score of its rank, or under a log link its logarithm.
 
     A date gives its own levels if it repeats, then those of `calendar_columns` that vary, and last its trend.
 
@@ -75,7 +79,7 @@ class Encoding(nn.Module):
 
     @property
     def ranks(self) -> tuple[Tensor, Tensor] | None:
-        """Ascending values, and their normal scores."""
+        """Ascending values, and their normal scores or their logarithms."""
         return None if self.rank_table is None else (self.rank_table[0].double(), self.rank_table[1].double())
 
     @property
@@ -149,6 +153,22 @@ class Encoding(nn.Module):
         return Encoding(
             self.levels, self.nominal, centre, scale, self.ranks, self.calendar, self.is_indexed, (values, means)
         )
+
+    def with_logarithm(self, values: Tensor) -> "Encoding":
+        """With the logarithm as its second column, if it is of a positive number that these `values` show to be skewed.
+
+        Under a log link a power law, such as a count in proportion to a population, is then a line. Normal scores are
+        kept where the logarithm would be skewed too.
+        """
+        if self.nominal or self.calendar is not None or len(self.levels) in (1, 2) or not values.min() > 0:
+            return self
+        logs, own = values.log(), self(values)
+        with_value, *with_scores = torch.column_stack([logs, own]).T.corrcoef()[0, 1:].tolist()
+        if not with_value < CURVED_BELOW or min(with_scores, default=1) < SKEWED_BELOW:
+            return self
+        heights = torch.linspace(logs.min() - _LOG_REACH, logs.max() + _LOG_REACH, _LOG_KNOTS).to(logs)
+        centre, scale = torch.stack([self.centre[0], logs.mean()]), torch.stack([self.scale[0], logs.std()])
+        return Encoding(self.levels, False, centre, scale, (heights.exp(), heights))
 
     def forward(self, values: Tensor) -> Tensor:
         """The columns of float64 values, along a new last axis. Each column is contiguous."""

@@ -17,6 +17,7 @@ from dcgl.engine.debiasing.fold_dependence import with_fold_dependence
 from dcgl.engine.debiasing.functionals import UNSUPPORTED, Debiased, Summand
 from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.engine.debiasing.one_step import bias_allowance
+from dcgl.engine.debiasing.small_samples import with_long_tail
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.store import FactorStore
 from dcgl.identify.events import RowNodes
@@ -129,6 +130,7 @@ class _Estimator:
             summands = [self._summand(summand, nuisances, chunk, known.shape[1]) for summand in self.summands]
             parts.append(reduce(_sum, summands))
         estimate = _joined(parts, partial(torch.cat, dim=-1))
+        estimate = replace(estimate, moves=with_long_tail(estimate.moves).where(estimate.has("amount"), estimate.moves))
         estimate.checks[LACKS_ROWS] = torch.full_like(estimate.value, not self.store.has_rows, dtype=torch.bool)
         return estimate
 

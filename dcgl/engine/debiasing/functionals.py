@@ -16,7 +16,7 @@ from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.engine.debiasing.one_step import Features, OneStep, StageSums
 from dcgl.engine.debiasing.remainder import is_biased, remainder_p_values
 from dcgl.engine.debiasing.small_levels import small_levels_correction
-from dcgl.engine.debiasing.small_samples import effective_rows, mid_ranks, with_rare_events
+from dcgl.engine.debiasing.small_samples import effective_rows, is_indicator, mid_ranks, with_rare_events
 from dcgl.estimation.weighted import group_sums
 from dcgl.model import terms as t
 from dcgl.planner.influence.derivation import Influence
@@ -42,14 +42,15 @@ LEPSKI = 2.5
 UNSUPPORTED = ("unsupported", "")
 """The check that leaves a point to the model."""
 
-Trait = Literal["local", "ratio", "levels", "uncovered", "partial"]
-"""How an estimate was made at a point, which decides what the fitted model adds to it.
+Trait = Literal["local", "ratio", "levels", "uncovered", "partial", "amount"]
+"""How an estimate was made at a point, which decides what its interval allows for.
 
 - local: a kernel was used.
 - ratio: the value is a density's ratio to the model's.
 - levels: a corrected fit has an effect for each of many levels, whose error all the rows of a level share.
 - uncovered: rows are not few, but too much of the population has none like it. `UNSUPPORTED` then fails.
 - partial: the weights fall a little short of the population, so the correction leaves a part of the model's error.
+- amount: it is the mean of an outcome that is no indicator, and so may have a long tail.
 """
 
 
@@ -114,6 +115,7 @@ class Summand:
         sums, stage = one_step.stages[self.influence.outcome], self.influence.stages[self.influence.outcome]
         if self.influence.is_constant or not (stage.is_observed or stage.is_drawn):
             return estimate
+        estimate.traits["amount"] = ~is_indicator(sums.values.nan_to_num(0))
         weights, dataset = sums.given_evidence[0], self.nuisances.dataset
         rows = effective_rows(weights * self._censoring_weights(one_step), dataset)
         value, moves, events = with_rare_events(

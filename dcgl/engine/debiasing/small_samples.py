@@ -20,6 +20,11 @@ JEFFREYS = 0.5
 FEW_EVENTS = 100
 """Up to so many events, each replicate gets the half event of Jeffreys's prior. Beyond, that changes nothing."""
 
+TAIL_STRETCH, MAX_SKEWNESS = 0.75, 0.7
+"""By how much the replicates' long side is stretched for each unit of their skewness, and the most of it that counts.
+Hall's (1992) correction is half that, but a sample that lacks its large values understates its skewness too. Set by
+simulating means of LogNormal values."""
+
 
 @dataclass(frozen=True)
 class Leverage:
@@ -51,6 +56,18 @@ def effective_rows(weights: Tensor, dataset: Dataset) -> Tensor:
     return (1 / (shares * (shares / dataset.count)).sum(-1)).nan_to_num(0)
 
 
+def with_long_tail(moves: Tensor) -> Tensor:
+    """The `moves` [replicates, points] of a mean, stretched on their long side if they are clearly skewed.
+
+    A skewed sample whose mean is too low has too low a variance as well, so that its interval falls short.
+    """
+    centred = moves - moves.mean(0)
+    skewness = centred.pow(3).mean(0) / centred.square().mean(0) ** 1.5
+    # The non-negative garrote, at two standard errors of a Normal sample's skewness.
+    skewness = (skewness * (1 - 4 * 6 / len(moves) / skewness**2).clamp(min=0)).nan_to_num(0, 0, 0)
+    return moves * (1 + TAIL_STRETCH * (skewness * moves.sign()).clamp(0, MAX_SKEWNESS))
+
+
 def with_rare_events(
     value: Tensor,
     moves: Tensor,
@@ -75,11 +92,11 @@ def with_rare_events(
     is_event = outcomes != mode
     events = rows * (shares * is_event).sum(-1)
     # Where no record at all has an event, the outcome is taken to be an indicator if it can be one.
-    size = ((outcomes - mode).abs().sum(-1) / is_event.sum(-1)).nan_to_num(1) * (is_event.any(-1) | _is_indicator(mode))
+    size = ((outcomes - mode).abs().sum(-1) / is_event.sum(-1)).nan_to_num(1) * (is_event.any(-1) | is_indicator(mode))
     size = size if greatest is None else torch.where(is_event.any(-1), size, greatest)
 
     low, high = outcomes.aminmax(dim=-1)
-    value = torch.where(_is_indicator(outcomes), value.clamp(low, high), value)
+    value = torch.where(is_indicator(outcomes), value.clamp(low, high), value)
     value, moves = torch.where(events == 0, mode[:, 0], value), moves * (events > 0)
     if (is_rare := (events < FEW_EVENTS) & (events <= rows / 2)).any():
         ranks = _uniforms(weights, dataset)
@@ -89,7 +106,7 @@ def with_rare_events(
     return value + 0.0, moves, events
 
 
-def _is_indicator(outcomes: Tensor) -> Tensor:
+def is_indicator(outcomes: Tensor) -> Tensor:
     """Whether they are all 0 or 1 along the last axis; or 0 or -1, as in a summand that is subtracted."""
     return ((outcomes == 0) | (outcomes == 1)).all(-1) | ((outcomes == 0) | (outcomes == -1)).all(-1)
 

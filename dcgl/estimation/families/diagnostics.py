@@ -108,6 +108,15 @@ class ResidualDiagnostics:
         capped = capped - self._share @ capped
         return self._dependence(capped[:, None] / (self._share @ capped**2 + 1e-300).sqrt()) > 0
 
+    def looks_multiplicative(self) -> bool:
+        """Whether the residuals' variance grows faster than a positive value's mean does: Park's (1966) test."""
+        squares = (self.sample.value - self.centre) ** 2
+        if not self.varies(squares):
+            return False
+        logs = torch.stack([self.smoothed(self.sample.value), self.smoothed(squares)]).log()
+        covariance = logs.cov(aweights=self._share)
+        return bool(covariance[0, 1] > covariance[0, 0])
+
     def looks_normal(self) -> bool:
         """Whether the residuals, over their rough spread, show neither skewness nor excess kurtosis."""
         residual = self.sample.value - self.centre

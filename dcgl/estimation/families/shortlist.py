@@ -47,6 +47,10 @@ def shortlist(marginal: MarginalSample, diagnostics: ResidualDiagnostics) -> lis
     # A rough mean costs a family with no spread of its own the most, so a near miss gets a proper fit too.
     near = [family for family in scores if family.size < normal.size and scores[family] > scores[best] - DECISIVE_NATS]
     kept = dict.fromkeys([normal, best, *sorted(near, key=scores.__getitem__)[-1:]])
+    # The pilot is fitted to the large values, so its errors at the small ones can hide a family with a log link.
+    relative = [family for family in scores if family.base in ("LogNormal", "Gamma") and not family.mean_limits]
+    if relative and FAMILIES[best.base].support == "real" and diagnostics.looks_multiplicative():
+        kept[max(relative, key=scores.__getitem__)] = None
     return sorted(kept, key=lambda family: (family.size, family != normal))
 
 

@@ -70,7 +70,9 @@ def refined(fit: RegressionFit, task: LearningTask) -> RegressionFit:
     regression = task.regression
     if not (isinstance(fit, StackedFit) or fit is task.linear_fit):
         assert regression.original is regression, "a fit without the levels' effects must have a last layer for them"
-        return fit
+        # A table whose cells have few rows may have won only for want of their effects, which are better shrunk.
+        shrunk = refined(task.linear_fit, task) if task.is_automatic and task.is_flexible_mean else task.linear_fit
+        return shrunk if shrunk is not task.linear_fit and shrunk.beats(fit) else fit
     rows = regression.sample_rows(MAX_ROWS)
     if regression.task.is_spread:
         return _with_spread_effects(fit, task, rows)

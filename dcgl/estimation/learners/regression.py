@@ -20,7 +20,7 @@ from dcgl.estimation.weighted import centred_scores
 from dcgl.model.options import Options
 from dcgl.nn.bases.levels import LevelEffects
 from dcgl.nn.chunks import RowIndex, matrix
-from dcgl.nn.encoding import INDEX_STEP, Encoding, with_derived
+from dcgl.nn.encoding import INDEX_STEP, MAX_RANKED, Encoding, with_derived
 from dcgl.nn.losses import (
     BINOMIAL_LOSS,
     LOSSES,
@@ -121,7 +121,7 @@ class Regression:
         self.ridge_scale = 1.0
         """The linear fit lowers it if the target has next to no noise."""
         self._adjusted_from: Regression | None = None
-        self.encodings = [self._recoded(encoding) for encoding in encodings]
+        self.encodings = list(map(self._recoded, task.predictors, encodings))
         columns = self._encoded()
         self.fixed_by_levels: set[int] = set()
         """The places of the predictors that another's levels nearly fix."""
@@ -289,15 +289,21 @@ class Regression:
         return whole.coefficients + pad(moves, (0, 0, 0, 0, self.folds if fold is None else 1, 0))
 
     def confined(self, raw: Tensor, flexible: bool = False) -> Output:
-        """The output, with a log link clamped near the range of `raw`, so that a rare far draw is not blown up."""
+        """The output, with a log link clamped near the range of `raw`, so that a rare far draw is not blown up.
+
+        A row far out in a skewed predictor may be blown up in `raw` already, so the greatest target bounds it too.
+        """
         if not (self.task.is_spread or isinstance(self.loss, PoissonLoss | GammaLoss)):
             return self.output
         low, high = map(float, torch.where(self.weight[:, None] > 0, raw, raw[self.weight.argmax()]).aminmax())
+        greatest = float(self.original.target.max().clamp(min=1).log())
         if self.task.is_spread:
-            return replace(self.output, low=low - SPREAD_MARGIN, high=high + SPREAD_MARGIN)
+            return replace(self.output, low=low - SPREAD_MARGIN, high=min(high, greatest) + SPREAD_MARGIN)
         if self.task.options.is_linear:
             return self.output
-        return replace(self.output, high=high + (MEAN_MARGIN if flexible else max(SPREAD_MARGIN, high - low) / 2))
+        high += MEAN_MARGIN if flexible else max(SPREAD_MARGIN, high - low) / 2
+        may_overshoot = flexible or any(encoding.ranks for encoding in self.encodings)
+        return replace(self.output, high=min(high, greatest + MEAN_MARGIN) if may_overshoot else high)
 
     def gain(self, rich: Tensor, simple: Tensor, rows: Tensor | slice = slice(None), optimism: float = 0.0) -> float:
         """By how many standard errors the raw outputs `rich` of these records have less deviance than `simple`."""
@@ -308,13 +314,18 @@ class Regression:
     def _has_rows_for_cells(self) -> bool:
         return all(map(is_coarse, self.encodings)) and has_enough_rows(self.rows, self.cells)
 
-    def _recoded(self, encoding: Encoding) -> Encoding:
-        """The encoding that suits the task: one-hot for a user's learner, and indexed for many levels of few rows."""
+    def _recoded(self, name: str, encoding: Encoding) -> Encoding:
+        """The encoding that suits the task: one-hot for a user's learner, indexed for many levels of few rows, and
+        with a logarithm for a mean with a log link."""
         options, levels = self.task.options, len(encoding.levels)
         if options.is_custom and not self.task.is_spread:
             return encoding.one_hot
-        if encoding.is_indexed or not encoding.nominal or options.is_linear or options.is_table:
+        if encoding.is_indexed or options.is_linear or options.is_table:
             return encoding
+        if not encoding.nominal:
+            if self.task.is_spread or not isinstance(self.loss, PoissonLoss | GammaLoss):
+                return encoding
+            return encoding.with_logarithm(self.dataset.values[name][self.sample_rows(MAX_RANKED)])
         return encoding.indexed if has_many_levels(levels, self.rows) else encoding
 
     def _encoded(self) -> Tensor:
