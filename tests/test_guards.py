@@ -6,6 +6,7 @@ import pytest
 from scipy.special import expit
 
 import dcgl
+from dcgl.engine.execution import Execution
 
 LINEAR = "set conditioner = linear\n"
 DOSE = LINEAR + "node x\nnode t ~ Normal <- x\nnode y ~ Normal <- t, x\n"
@@ -122,3 +123,23 @@ def test_a_few_rows_that_lack_an_arm_are_flagged_once_they_could_outweigh_the_in
     table = pd.DataFrame({"x": x, "t": t, "y": x + t + rng.normal(size=3000)})
     answer = dcgl.parse("node x\nnode t <- x\nnode y <- t, x").fit(table).query("ate(t, y)")
     assert (answer.verdict, answer.flags) == ("identified", flags)
+
+
+def test_overlap_at_each_row_is_checked_without_pairing_all_the_rows(rng, monkeypatch):
+    x, z, noise = rng.normal(size=(3, 6000))
+    t = 1 * (rng.random(6000) < expit(2 * x + z))
+    model = dcgl.parse(LINEAR + "node x, z\nnode t <- x, z\nnode y ~ Normal <- t, x")
+    fit, pairs, run = model.fit(pd.DataFrame({"x": x, "z": z, "t": t, "y": t + x + noise})), [], Execution.run
+
+    def counted(execution):
+        outcome = run(execution)
+        pairs.append(outcome.log_weight[0].numel())
+        return outcome
+
+    monkeypatch.setattr(Execution, "run", counted)
+    answer = fit.query("E(y[t = 1] | r) for r in rows(x)")
+    is_flagged = np.array(["poor-overlap" in result.flags for result in answer.results])
+    # The propensity is under 1% where z < -4.6 - 2x: for 21% of z at x = -1.9, and next to none at x = -0.5.
+    assert is_flagged[x < -1.9].all()
+    assert not is_flagged[x > -0.5].any()
+    assert sum(pairs) < 6000**2 / 10

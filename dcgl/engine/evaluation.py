@@ -14,7 +14,7 @@ from dcgl.engine.debiasing import estimator as debiasing
 from dcgl.engine.designs.follow_up import censored_with_exact_values, past_last_follow_up, quantile_within_follow_up
 from dcgl.engine.designs.registry import ESTIMATORS
 from dcgl.engine.designs.task import DesignTask
-from dcgl.engine.guards import guard_checks, poor_fits
+from dcgl.engine.guards import FEW_POINTS, guard_checks, poor_fits
 from dcgl.engine.linear_programs import WORK_PER_PROGRAM, sharp_bound
 from dcgl.engine.plug_in import Effort, Evaluated, Trace, plug_in
 from dcgl.engine.reductions import Axis, Grid, reduced
@@ -105,7 +105,7 @@ class Evaluation:
         """The checks of overlap and of the data's range that a measure fails, if this pass is to run them."""
         if not self.guards:
             return {}
-        inner = Evaluation(self.runner, self.effort.without_replicates(4 if points.size <= 32 else 0))
+        inner = Evaluation(self.runner, self.effort.without_replicates(4 if points.size <= FEW_POINTS else 0))
         return guard_checks(strategy, points.size, self.runner, inner.effort, lambda it: inner.value(it, points, {}))
 
     def fit_checks(self, strategy: Strategy, points: Points) -> Checks:

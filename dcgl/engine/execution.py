@@ -7,7 +7,7 @@ share a node's noise give counterfactuals by abduction, action and prediction (P
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from math import prod
+from math import log, prod
 from statistics import NormalDist
 
 import numpy as np
@@ -24,6 +24,7 @@ from dcgl.nn.members import Members
 from dcgl.nn.written import gathered, is_list, out_of_range, require_valid, written_unit
 from dcgl.planner.plan import Beyond, Choice, Closed, Divisor, Draw, FactorKey, Given, InputCell, Mechanism, Plan
 from dcgl.units import Unit
+from dcgl.units.base import Ranked
 from dcgl.units.bernoulli import Bernoulli
 from dcgl.units.ordinal import Ordinal
 from dcgl.units.tensors import torch_on
@@ -236,13 +237,11 @@ class Execution:
             return unit.loglk(value) == -torch.inf
         if kind not in RARITIES:
             return unit.chance(kind, value)
-        low, high = unit.scores(value)
-        reach = NormalDist().inv_cdf(1 - RARITIES[kind] / 2)
-        outside = (high < -reach) | (low > reach)
-        if isinstance(unit, Bernoulli | Ordinal):
-            levels = unit.levels if isinstance(unit, Ordinal) else value.new_tensor([0, 1])
-            return torch.where(torch.isin(value, levels), unit.loglk(value).exp() < RARITIES[kind], outside)
-        return outside
+        if not isinstance(unit, Bernoulli | Ordinal):
+            return _is_in_tails(unit, value, RARITIES[kind])
+        is_level = torch.isin(value, unit.levels if isinstance(unit, Ordinal) else value.new_tensor([0, 1]))
+        is_rare = unit.loglk(value) < log(RARITIES[kind])
+        return is_rare if is_level.all() else torch.where(is_level, is_rare, _is_in_tails(unit, value, RARITIES[kind]))
 
     def _beyond(self, node: str, value: Tensor, when_set: bool, margin: float) -> Tensor:
         seen = self.store.extent(node, when_set)
@@ -252,6 +251,13 @@ class Execution:
         slack = margin * (ends[-1] - starts[0])
         begun = torch.bucketize(value.contiguous(), starts - slack, right=True)
         return begun == torch.bucketize(value.contiguous(), ends + slack)
+
+
+def _is_in_tails(unit: Ranked, value: Tensor, mass: float) -> Tensor:
+    """Whether the value lies in the two tails that hold this much between them."""
+    low, high = unit.scores(value)
+    reach = NormalDist().inv_cdf(1 - mass / 2)
+    return (high < -reach) | (low > reach)
 
 
 def _where_equal(pairs: list[tuple[Tensor, Tensor]]) -> Tensor | None:

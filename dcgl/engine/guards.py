@@ -1,6 +1,7 @@
 """Checks that the data supports a measure: positivity, the range of the data, and the quality of the fits."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -18,6 +19,9 @@ from dcgl.planner.plan import Closed, Mechanism, Plan, Strategy
 
 EXTRAPOLATION_ERROR = 4
 """By how many standard deviations of the noise a fit may be off where it has no rows. Set by judgement."""
+FEW_POINTS, MAX_PAIRS, LEAST_ROWS = 32, 2**20, 64
+"""A sweep of more points is checked on so many pairs of a point and a row, but on no fewer rows than that. Otherwise
+one over a table's own rows would take the square of its length. Set by judgement."""
 
 
 def guard_checks(
@@ -25,6 +29,8 @@ def guard_checks(
 ) -> Checks:
     """Runs the strategy's guards at so many points. `value` evaluates a known term there."""
     store, members = runner.store, effort.members
+    if (every_point := points * effort.chunks) > FEW_POINTS:
+        runner = replace(runner, most_rows=max(LEAST_ROWS, MAX_PAIRS // every_point))
     checks = Checks()
     for guard in strategy.guards:
         plan, known, shares = guard.plan, knowns(guard.plan, value), []

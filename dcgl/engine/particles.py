@@ -58,6 +58,14 @@ class Population:
         values = {other: column[rows] for other, column in self.values.items()}
         return Population(values, self.log_shares[:, rows], self.counts[rows]) if len(rows) else self
 
+    def thinned(self, size: int) -> "Population":
+        """A systematic resample of so many rows by the first member's shares, unless it has no more than that."""
+        if len(self) <= size:
+            return self
+        rows = self.row_at((torch.arange(size).to(self.log_shares) + 0.5) / size)
+        values = {name: column[rows] for name, column in self.values.items()}
+        return Population(values, torch.full_like(self.log_shares[:, :size], -log(size)), self.counts[rows])
+
     def row_at(self, uniforms: Tensor) -> Tensor:
         return inverse_cdf(self.log_shares[0].exp(), uniforms)
 

@@ -54,6 +54,8 @@ class Runner:
     """Whether the designs are to run all their tests."""
     uses_fold_rules: bool = False
     """Whether the query values a policy, so that each row is to get the rule that was learned without it."""
+    most_rows: int | None = None
+    """How many rows may stand for all, in a plan that has no replicates and does not pick among them."""
 
     @classmethod
     def of(cls, store: FactorStore) -> "Runner":
@@ -79,7 +81,8 @@ class Runner:
         """The rows from which the plan's inputs are resampled, with each member's weights."""
         if not plan.cells:
             return Population.blank(self.store.device)
-        return self.populations.of(plan.cells, members, self.subset(plan, members))
+        population = self.populations.of(plan.cells, members, self.subset(plan, members))
+        return population.thinned(self.most_rows) if self.most_rows and not plan.is_weighted else population
 
     def subset(self, plan: Plan, members: Members) -> RowSubset | None:
         """The part of a long table that this scramble reads. None for all of it."""
