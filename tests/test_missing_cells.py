@@ -88,6 +88,32 @@ def test_imputations_fall_on_the_right_side_of_a_jump(rng):
     assert dataset.weight @ is_wrong.double() < 5
 
 
+@pytest.mark.parametrize(("stores", "incomplete"), [(150, "t"), (150, "store"), (25, "store")])
+def test_a_store_number_confounds_the_rows_with_gaps_as_it_does_the_others(rng, stores, incomplete):
+    store, effects = rng.integers(stores, size=5000), rng.normal(size=stores)
+    t = coins(rng, expit(0.8 * effects[store]))
+    frame = pd.DataFrame({"store": store, "t": t, "y": t + 2 * effects[store] + 0.7 * rng.normal(size=5000)})
+    fit = dcgl.parse(CONFOUNDED.replace("x", "store")).fit(hidden(rng, frame, [incomplete], most=0.6))
+    assert_near(fit.query("ate(t, y)"), 1, widest=0.15)
+    assert fit.store.imputation_graph.labels == ("store",)
+
+
+def test_a_number_with_a_curved_effect_and_a_jump_is_imputed_as_a_number(rng):
+    age = rng.integers(18, 80, size=5000)
+    frame = pd.DataFrame({"age": age, "y": (age / 10) ** 2 + 5 * (age >= 65) + 0.01 * rng.normal(size=5000)})
+    graph = dcgl.parse("node age\nnode y <- age").fit(hidden(rng, frame, ["age"], most=0.5)).store.imputation_graph
+    assert ([*graph.filled], graph.labels) == (["age"], ())
+
+
+def test_a_slope_that_differs_by_level_is_kept_in_the_imputations(rng):
+    group, x = rng.integers(40, size=4000), rng.normal(size=4000)
+    frame = pd.DataFrame({"g": group.astype(str), "x": x, "y": (-1) ** group * x + 0.5 * rng.normal(size=4000)})
+    frame["g"] = "g" + frame["g"]
+    dataset = dcgl.parse("node g, x\nnode y <- g, x").fit(hidden(rng, frame, "x", most=0.5)).store.dataset
+    x, y = dataset.values["x"][dataset.imputed["x"]], dataset.values["y"][dataset.imputed["x"]]
+    assert np.corrcoef(x**2, y**2)[0, 1] > 0.65
+
+
 def test_a_confounder_that_few_rows_have_gets_the_likeliest_answer(rng):
     """A round of EM covers 4% of the way. No interval may be narrower than that of maximum likelihood."""
     frame = confounded(rng, 4000)

@@ -1,5 +1,6 @@
 """Forward selection of an imputation model's terms by score tests. The limits on the search are local heuristics."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, groupby
@@ -19,8 +20,8 @@ SHIFTS = tuple(sign * 0.3 * 0.6**power for sign in (-1, 1) for power in range(14
 place by the knots' spacing would leave a bias that shrinks no faster than the standard error."""
 MAX_DEGREE = 4
 """The most factors in a product."""
-PARTNERS = 8
-"""So many of the strongest terms are tried in products, each with three times as many of the strongest features."""
+BASES, PARTNERS = 8, 128
+"""So many of the strongest terms, and of the strongest numbers, are tried in products with so many features."""
 PICKS = 4
 """The most terms that one round adds to an output."""
 SHAPE_TRIES = 4
@@ -116,9 +117,12 @@ def _strongest(model: ImputationModel) -> list[Product]:
 def _factors(model: ImputationModel, linear: list[Hinge]) -> tuple[list[Product], list[Hinge]]:
     """What is tried in products: the model's strongest terms, and the strongest of the `linear` ones."""
     strong = _strongest(model)
-    partners = list(dict.fromkeys([*(term[0] for term in strong if term[0] in linear), *linear]))[: 3 * PARTNERS]
-    bases = dict.fromkeys([*strong[:PARTNERS], *((hinge,) for hinge in partners[:PARTNERS])])
-    return [term for term in bases if len(term) < MAX_DEGREE], partners
+    partners = list(dict.fromkeys([*(term[0] for term in strong if term[0] in linear), *linear]))
+    # A number whose slope differs by level may have none on average, so the levels must not crowd it out.
+    widths = Counter(hinge.node for hinge in linear)
+    numbers = sorted(partners, key=lambda hinge: widths[hinge.node] > 2)
+    bases = dict.fromkeys([*strong[:BASES], *((hinge,) for hinge in numbers[:BASES])])
+    return [term for term in bases if len(term) < MAX_DEGREE], partners[:PARTNERS]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dcgl.data.study import Study
 from dcgl.data.table import MAX_DENSE_LEVELS, MIN_ROWS
 from dcgl.estimation.learners.regression import has_many_levels
 from dcgl.estimation.missing.identities import collinear_inputs
+from dcgl.estimation.missing.labels import label_numbers
 from dcgl.identify.explicit import InputConfounder
 from dcgl.identify.projection import admg_of, project
 from dcgl.identify.tian import pillow
@@ -34,6 +35,8 @@ class ImputationGraph:
     """The inputs that count as formulas of other inputs."""
     weighted: tuple[str, ...] = ()
     """The nodes that are not imputed, since the rows that have them are weighted to stand for the others."""
+    labels: tuple[str, ...] = ()
+    """The numbers that count as names."""
 
     @classmethod
     def of(cls, study: Study, everything: bool = False) -> "ImputationGraph":
@@ -44,7 +47,8 @@ class ImputationGraph:
         graph, table, admg = study.graph, study.table, admg_of(study)
         assert table is not None
         shown = {name for name, values in table.values.items() if table.counts @ ~np.isnan(values) >= MIN_ROWS}
-        weighted = _weighted(study)
+        labels = label_numbers(study)
+        weighted = _weighted(study, labels)
         missing = {name: count for name, count in study.missing_cells.items() if name not in weighted}
         inputs = sorted(graph.inputs, key=lambda name: (missing.get(name, 0), name))
         collinear = collinear_inputs(study, inputs)
@@ -84,16 +88,19 @@ class ImputationGraph:
             {name: predictors[name] for name in incomplete if name not in filled},
             collinear,
             weighted,
+            labels,
         )
 
 
-def _weighted(study: Study) -> tuple[str, ...]:
+def _weighted(study: Study, labels: tuple[str, ...]) -> tuple[str, ...]:
     """The incomplete parents of many levels, and the incomplete parents of a node with too many for a multinomial."""
     graph, names = study.graph, set()
     assert study.table is not None
     for name, node in graph.nodes.items():
         domain = study.domains[name]
         if domain.nominal and graph.children[name] and has_many_levels(len(domain.levels), study.table.size):
+            names.add(name)
+        if name in labels and not (domain.levels or domain.date):
             names.add(name)
         if len(domain.levels) > MAX_DENSE_LEVELS:
             names |= {name} if node.is_input else graph.sources(node.parents)

@@ -12,6 +12,8 @@ from dcgl.estimation.missing.forward_selection import hinges_at_quantiles, with_
 from dcgl.estimation.missing.graph import ImputationGraph
 from dcgl.estimation.missing.imputations import Imputations
 from dcgl.estimation.missing.level_features import leave_one_out_means
+from dcgl.model.domains import Domain
+from dcgl.nn.encoding import Encoding
 
 ROWS_PER_TERM = 10
 """The usual rule of thumb for the size of a regression."""
@@ -33,21 +35,30 @@ class Specification:
         for name in modelled:
             hint = "give its empty cells a level of their own, or drop the incomplete rows with `where`"
             study.require_few_levels(name, "a node that is imputed, or follows one that is,", hint)
+        domains = {name: _domain(name, graph, study, dataset) for name in sorted(read | modelled)}
         encodings = {
-            name: dataset.encoding(name, study.domains[name])
-            for name in sorted(read | modelled)
+            name: dataset.encoding(name, domain)
+            if domain is study.domains[name]
+            else Encoding.of(domain, dataset.values[name], dataset.weight)
+            for name, domain in domains.items()
             if not dataset.values[name].isnan().all()
         }
         indexed = [name for name, encoding in encodings.items() if encoding.is_indexed and name not in modelled]
         dense = {name: encoding for name, encoding in encodings.items() if not encoding.is_indexed}
         self.level_features = {name: leave_one_out_means(name, dense, dataset) for name in indexed}
         """The features of the names of many levels, as [records, columns]."""
+        for name in self.level_features.keys() & graph.labels:
+            # A few rows to a level show little of a trend or a calendar, so a label keeps those too.
+            plain = dataset.encoding(name, study.domains[name])(dataset.values[name])
+            self.level_features[name] = torch.cat([self.level_features[name], plain], 1)
         self.encodings = {name: encodings[name].one_hot for name in read & encodings.keys() - {*indexed}}
         """The encodings of all the predictors but those names."""
         self.distributions: dict[str, Distribution] = {}
         for name in graph.predictors:
             values = dataset.values[name][dataset.showing([], [name])]
-            candidates = distributions_for(self.nodes[name], study.domains[name], values)
+            candidates = distributions_for(
+                self.nodes[name], domains[name] if name in graph.filled else study.domains[name], values
+            )
             self.distributions[name] = self._likeliest(name, candidates, dataset)
 
     def hinges(self, dataset: Dataset) -> dict[str, list[Hinge]]:
@@ -110,6 +121,15 @@ class Specification:
             return start.maximised(sample, 10).loglik(sample) - float(sample.weight[smooth] @ log_jacobian)
 
         return max(distributions, key=loglik)
+
+
+def _domain(name: str, graph: ImputationGraph, study: Study, dataset: Dataset) -> Domain:
+    """A node's domain; but for a label, that of a name. One that needs a model of its own must have few levels."""
+    domain = study.domains[name]
+    if name not in graph.labels or (name in graph.predictors and not domain.levels):
+        return domain
+    values = dataset.values[name]
+    return replace(domain, levels=tuple(values[~values.isnan()].unique().tolist()), nominal=True)
 
 
 def _weighted(sample: Observations) -> Observations:
