@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from dcgl.estimation.mestimator import Quadratic, maximise, solve, with_ridge
-from dcgl.estimation.weighted import multiplier_bootstrap
-from dcgl.nn.chunks import Lazy, RowIndex, chunks
+from dcgl.estimation.weighted import multiplier_bootstrap, symmetric_product
+from dcgl.nn.chunks import Lazy, RowIndex, chunks, rows_at
 from dcgl.nn.losses import Loss
 from dcgl.nn.seeds import normal, uniform
 
@@ -23,8 +23,6 @@ MAX_COUPLED = 600
 """With more coefficients than this, the Hessian is taken as block-diagonal in the classes, to save time."""
 SUBSAMPLE = 2**14
 """How many rows of a long table serve for a regression that has no noise."""
-BAND = 24
-"""How many rows of a Hessian one matrix product gives. This was the quickest, from 40 to 160 columns."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ class GlmProblem:
 
     def subset(self, rows: Tensor) -> "GlmProblem":
         """The problem on the rows with these indices."""
-        design = Lazy(lambda chunk: self.design[rows[chunk]])
+        design = Lazy(lambda chunk: rows_at(self.design, rows[chunk]))
         offset = None if self.offset is None else self.offset[rows]
         return GlmProblem(design, self.target[rows], self.loss, self.ridge, self.prior, offset)
 
@@ -209,14 +207,13 @@ class GlmProblem:
             loss = loss + (weight[..., 0] * self.loss.deviance(raw, target)).sum(1)
             gradient = gradient + (residual * weight).mT @ design
             weighted = (variance * weight).mT[:, :, None] * design.T
-            add_lower_triangle(blocks, weighted, design)
+            blocks += symmetric_product(weighted, design)
             if bootstrap:
                 bootstrap_gradient += bootstrap.gradient(rows, design)
             if coupled:
                 # The Hessian of a softmax is diag(p) - p p'. This is the second part.
                 by_class = (variance[..., None] * design[:, None]).flatten(2)
                 overlap = overlap + weighted.flatten(1, 2) @ by_class
-        blocks = blocks.tril() + blocks.tril(-1).mT
         if coupled:
             blocks = (torch.stack([torch.block_diag(*fit) for fit in blocks]) - overlap)[:, None]
         return Quadratic(-loss, -gradient.flatten(1), blocks), bootstrap_gradient if bootstrap else None
@@ -236,11 +233,3 @@ class GlmProblem:
 
     def _chunks(self) -> list[slice]:
         return chunks(len(self.target), max(8, len(self.ridge)))
-
-
-def add_lower_triangle(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Adds `left @ right` to `total` at least up to the diagonal, which is all that a symmetric product needs."""
-    for start in range(0, right.shape[1], BAND):
-        total[..., start : start + BAND, : start + BAND] += (
-            left[..., start : start + BAND, :] @ right[:, : start + BAND]
-        )

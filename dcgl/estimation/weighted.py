@@ -7,6 +7,8 @@ from dcgl.nn import sorting
 
 GAP_NEIGHBOURS = 20
 """Under a smooth density, one spacing exceeds the sum of so many others with a chance of about 2 to the minus that."""
+BAND = 24
+"""How many rows of a Gram matrix one matrix product gives. This was the quickest, from 40 to 160 columns."""
 
 
 def quantiles(values: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
@@ -47,6 +49,16 @@ def whitening(covariance: Tensor, ridge: float = 0.0) -> Tensor:
     variances, axes = torch.linalg.eigh(covariance)
     kept = variances + ridge > 1e-9
     return axes[:, kept] / (variances[kept] + ridge).sqrt()
+
+
+def symmetric_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, if that is known to be symmetric. A large one is worked out only up to the diagonal."""
+    if right.shape[-1] <= BAND or right.shape[-2] < BAND**2:
+        return left @ right
+    product = left.new_zeros(*left.shape[:-1], right.shape[-1])
+    for end in range(BAND, right.shape[-1] + BAND, BAND):
+        product[..., end - BAND : end, :end] = left[..., end - BAND : end, :] @ right[..., :end]
+    return product.tril() + product.tril(-1).mT
 
 
 def group_sums(values: Tensor, group: Tensor, groups: int, dim: int = 0) -> Tensor:

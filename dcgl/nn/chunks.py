@@ -37,4 +37,12 @@ def matrix(rows: Callable[[RowIndex], Tensor], height: int, width: int) -> Tenso
     """The [height, width] matrix with these rows: computed at once, or on demand if it has over `MAX_HELD` cells."""
     if height * width > MAX_HELD:
         return Lazy(rows)
-    return torch.cat([rows(chunk) for chunk in chunks(height, width)])
+    parts = [rows(chunk).T for chunk in chunks(height, width)]
+    return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).T
+
+
+def rows_at(matrix: Tensor | Lazy, rows: RowIndex) -> Tensor:
+    """`matrix[rows]`. Where each column is contiguous, to gather them one by one takes a third of the time."""
+    if isinstance(matrix, Lazy) or isinstance(rows, slice) or matrix.is_contiguous():
+        return matrix[rows]
+    return matrix.T.gather(1, rows.expand(matrix.shape[1], -1)).T

@@ -84,7 +84,7 @@ class LearningTask:
         groups = torch.where(sizes > MANY_LEVELS, 1 + (sizes > MANY_LEVELS).cumsum(0), 1)
         groups[0] = 0
         groups = pad(groups.repeat_interleave(sizes), (0, 1 + regression.feature_count - int(sizes.sum())), value=1)
-        data = regression.features[rows], regression.target[rows], weights, dataset.count[rows]
+        data = regression.features_of(rows), regression.target[rows], weights, dataset.count[rows]
         return TrainingSample(*data, regression.loss, groups)
 
     @cached_property

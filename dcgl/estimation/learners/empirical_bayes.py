@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot, pad
 
+from dcgl.estimation.weighted import symmetric_product
 from dcgl.nn.losses import BinomialLoss, Loss
 
 MAX_HALVINGS = 8
@@ -101,7 +102,7 @@ class TrainingSample:
         """
         weights, residuals = self.working(raw)
         weighted = jacobian.mT * weights[:, None]
-        gram, score = weighted @ jacobian, times(weighted, residuals)
+        gram, score = symmetric_product(weighted, jacobian), times(weighted, residuals)
         squares = (weights * residuals**2).sum(1)
         membership = one_hot(groups).double()
         mixtures = gram.new_ones(len(gram), membership.shape[1], len(PRIOR_VARIANCES))

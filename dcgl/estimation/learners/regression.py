@@ -19,7 +19,7 @@ from dcgl.estimation.learners import derived_features
 from dcgl.estimation.weighted import centred_scores
 from dcgl.model.options import Options
 from dcgl.nn.bases.levels import LevelEffects
-from dcgl.nn.chunks import RowIndex, matrix
+from dcgl.nn.chunks import RowIndex, matrix, rows_at
 from dcgl.nn.encoding import INDEX_STEP, MAX_RANKED, Encoding, with_derived
 from dcgl.nn.losses import (
     BINOMIAL_LOSS,
@@ -156,10 +156,8 @@ class Regression:
         return [range(start, stop) for start, stop in pairwise(ends)]
 
     def features_of(self, rows: RowIndex) -> Tensor:
-        """`features[rows]`, with each column contiguous. To gather them so takes a third of the time."""
-        if isinstance(rows, slice):
-            return self.features[rows]
-        return self.features.T.gather(1, rows.expand(self.feature_count, -1)).T
+        """`features[rows]`, with each column contiguous."""
+        return rows_at(self.features, rows)
 
     def sample_rows(self, size: int) -> Tensor:
         """The indices of up to `size` of the records that have weight, in a random order that is always the same."""

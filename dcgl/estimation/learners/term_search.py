@@ -21,6 +21,7 @@ from dcgl.estimation.learners.expansion import Expansion
 from dcgl.estimation.learners.proposals import Proposals
 from dcgl.estimation.learners.spline_terms import LINE, STEP, Pieces, Term
 from dcgl.estimation.learners.stepwise import Pool
+from dcgl.estimation.weighted import symmetric_product
 from dcgl.nn.bases.splines import ObliqueSplines, with_sums
 from dcgl.nn.chunks import chunks
 from dcgl.nn.seeds import generator, uniform
@@ -240,7 +241,7 @@ class _TermSearch:
         gram = -explained[kept] @ with_linear[kept].T
         for rows in chunks(len(weights), len(terms)):
             values = basis.across(self.proposals.columns[:, rows]).mul_(roots[rows])
-            gram += values @ values.T
+            gram += symmetric_product(values, values.T)
         return terms, Pool(gram, gram.diagonal(), with_target[kept], costs[kept], COLLINEAR * squares[kept])
 
     def _moments(self, terms: list[Term], weights: Tensor, residuals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
