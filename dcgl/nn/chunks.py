@@ -18,8 +18,9 @@ torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def chunks(rows: int, width: int, least: int = 256) -> list[slice]:
-    """Slices that divide the rows into chunks that fit the cache, if a row takes `width` numbers."""
-    size = max(least, CHUNK // max(1, width))
+    """Slices that divide the rows into even chunks that about fit the cache, if a row takes `width` numbers."""
+    count = max(1, round(rows / max(least, CHUNK // max(1, width))))
+    size = max(1, -(-rows // count))
     return [slice(start, min(rows, start + size)) for start in range(0, rows, size)]
 
 

@@ -19,6 +19,8 @@ NEAR = 0.5
 """The widest range that is interpolated, in standard deviations of the predictor."""
 STRAIGHT = 0.05
 """How far the middle may be from the straight line, as a share of how far the members are from one another."""
+LEAST_SAVED = 2**14
+"""How many evaluations it must save, to pay for its further calls."""
 _ROUNDING = 1e-5
 
 Exact = Callable[[Sequence[Tensor]], Tensor]

@@ -14,7 +14,7 @@ from dcgl.nn.bases.levels import LevelEffects
 from dcgl.nn.bases.periodic import Harmonics
 from dcgl.nn.chunks import chunks
 from dcgl.nn.encoding import Encoding, side_by_side, with_derived
-from dcgl.nn.interpolation import interpolated
+from dcgl.nn.interpolation import LEAST_SAVED, interpolated
 from dcgl.nn.losses import BinomialLoss, GammaLoss, Loss, MultinomialLoss
 from dcgl.nn.members import Members
 from dcgl.nn.products import add_products
@@ -232,7 +232,7 @@ class Predictor(nn.Module):
         varying = sum(len(values) > 1 for values in predictors)
         if members.rounds and varying:
             passes = (2 + varying) * (members.folds if self.differs_among(members.folds) else 1)
-            if 1.5 * passes <= members.size:
+            if (members.size - 1.5 * passes) * max(values[0].numel() for values in predictors) >= LEAST_SAVED:
                 return interpolated(exact, self.encodings, predictors)
         return exact(predictors)
 
