@@ -6,7 +6,7 @@ import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -63,7 +63,7 @@ class LocalCache(dict[Any, Any]):
 class _Pool:
     size: int
     run: Callable[[bytes, list[bytes]], Any]
-    """Generates the outcome of a pickled function for each pickled item, in order."""
+    """Generates None once the work has begun, and then a pickled function's outcome for each pickled item, in order."""
 
 
 _pool: ContextVar[_Pool | None] = ContextVar("pool", default=None)
@@ -99,10 +99,17 @@ def spread(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     if pool is None or len(items := list(items)) < 2:
         yield from map(function, items)
         return
-    torch = sys.modules.get("torch")
-    task = torch and (torch.get_num_threads(), torch.is_grad_enabled()), pickle.dumps(function)
-    with closing(pool.run(pickle.dumps(task), [pickle.dumps(item) for item in items])) as outcomes:
-        yield from map(pickle.loads, outcomes)
+    with _begun(pool, function, items) as results:
+        yield from results
+
+
+@contextmanager
+def importing(module: str) -> Iterator[None]:
+    """A block during which the workers import a module, so that they need not do so after the caller has."""
+    pool = _pool.get()
+    with _begun(pool, _import, [module] * pool.size) if pool else nullcontext(iter(())) as results:
+        yield
+        deque(results)
 
 
 def parallel_map(function: Callable[[T], R], items: Callable[[], Iterable[T]]) -> Iterator[R]:
@@ -112,6 +119,20 @@ def parallel_map(function: Callable[[T], R], items: Callable[[], Iterable[T]]) -
         return map(function, items())
     results = list(spread(partial(_every_nth, function, items, tasks), range(tasks)))
     return (results[index % tasks][index // tasks] for index in range(sum(map(len, results))))
+
+
+@contextmanager
+def _begun(pool: _Pool, function: Callable[[T], R], items: list[T]) -> Iterator[Iterator[R]]:
+    """The results to come. Leaving the block ends what is left of the work."""
+    torch = sys.modules.get("torch")
+    task = torch and (torch.get_num_threads(), torch.is_grad_enabled()), pickle.dumps(function)
+    with closing(pool.run(pickle.dumps(task), [pickle.dumps(item) for item in items])) as outcomes:
+        next(outcomes)
+        yield map(pickle.loads, outcomes)
+
+
+def _import(module: str) -> None:
+    import_module(module)
 
 
 def _every_nth(function: Callable[[T], R], items: Callable[[], Iterable[T]], step: int, start: int) -> list[R]:
@@ -150,7 +171,7 @@ def _deaf() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
 
 
-def _on_cores(jobs: int, task: bytes, items: list[bytes]) -> Iterator[bytes]:
+def _on_cores(jobs: int, task: bytes, items: list[bytes]) -> Iterator[bytes | None]:
     import warnings
     from concurrent.futures import BrokenExecutor
 
@@ -159,6 +180,7 @@ def _on_cores(jobs: int, task: bytes, items: list[bytes]) -> Iterator[bytes]:
     with _deaf():
         outcomes = Parallel(jobs, return_as="generator")(delayed(_perform)(task, item) for item in items)
     try:
+        yield None
         for outcome in outcomes:  # noqa: UP028 (closing it is left to the last clause)
             yield outcome
     except BrokenExecutor:
@@ -205,7 +227,7 @@ def _require_workers(client: Any) -> None:
         raise WorkersError(f"the Dask cluster has had no worker for {WORKER_SECONDS} seconds") from None
 
 
-def _on_cluster(client: Any, size: int, task: bytes, items: list[bytes]) -> Iterator[bytes]:
+def _on_cluster(client: Any, size: int, task: bytes, items: list[bytes]) -> Iterator[bytes | None]:
     """Each item goes with its own copy of the task, a few at a time, so that no worker waits on one that has died."""
     from concurrent.futures import CancelledError
 
@@ -214,6 +236,7 @@ def _on_cluster(client: Any, size: int, task: bytes, items: list[bytes]) -> Iter
     unsent = (client.submit(_perform, task, item, key=f"dcgl-{os.urandom(8).hex()}") for item in items)
     try:
         sent = deque(islice(unsent, 3 * size))
+        yield None
         while sent:
             with suppress(TimeoutError):
                 sent[0].exception(timeout=1)

@@ -74,6 +74,22 @@ def test_jobs_share_out_the_chunks_of_a_long_sweep(run, monkeypatch):
     assert shared
 
 
+def test_workers_import_while_the_caller_goes_on(tmp_path):
+    (tmp_path / "marking.py").write_text("open(__file__ + '.done', 'w').close()")
+    script = (
+        "import os, time; from dcgl.parallel import *\n"
+        "with workers(2), importing('marking'):\n"
+        "    while not os.path.exists('marking.py.done'): time.sleep(0.02)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, timeout=60, check=True)
+
+
+def test_an_error_in_the_table_ends_workers_that_are_starting(run):
+    Path("d.csv").write_text("kind,x\np,1\n")
+    result = run("--jobs", 2)
+    assert (result.exit_code, result.json["diagnostics"][0]["code"]) == (1, "unknown-column")
+
+
 def test_a_killed_job_is_an_error(tmp_path):
     with pytest.raises(parallel.WorkersError, match="was killed"), workers(2):
         list(spread(partial(die_once, tmp_path / "died"), range(6)))

@@ -9,7 +9,7 @@ import click
 
 from dcgl.cli.output import finish
 from dcgl.diagnostics import DcglError, Log, Source, error
-from dcgl.parallel import WorkersError, workers
+from dcgl.parallel import WorkersError, importing, workers
 from dcgl.report.summary import Report
 
 if TYPE_CHECKING:
@@ -81,9 +81,10 @@ def fitted(
     from dcgl.checked import Checked
     from dcgl.fit import Fit
 
-    if saved:
-        return Fit.restored(program, data, saved, log, progress, device)
-    return Fit.cached(Checked.of(program, data, None, log), cache if device == "cpu" else None, progress, device)
+    with importing("dcgl.estimation.store"):
+        if saved:
+            return Fit.restored(program, data, saved, log, progress, device)
+        return Fit.cached(Checked.of(program, data, None, log), cache if device == "cpu" else None, progress, device)
 
 
 def files_of(program: "Program") -> list[Path]:
