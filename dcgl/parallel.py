@@ -6,7 +6,7 @@ import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -106,8 +106,10 @@ def spread(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
 @contextmanager
 def importing(module: str) -> Iterator[None]:
     """A block during which the workers import a module, so that they need not do so after the caller has."""
-    pool = _pool.get()
-    with _begun(pool, _import, [module] * pool.size) if pool else nullcontext(iter(())) as results:
+    if (pool := _pool.get()) is None:
+        yield
+        return
+    with _begun(pool, _import, [module] * pool.size) as results:
         yield
         deque(results)
 
@@ -122,7 +124,7 @@ def parallel_map(function: Callable[[T], R], items: Callable[[], Iterable[T]]) -
 
 
 @contextmanager
-def _begun(pool: _Pool, function: Callable[[T], R], items: list[T]) -> Iterator[Iterator[R]]:
+def _begun(pool: _Pool, function: Callable[[T], R], items: Iterable[T]) -> Iterator[Iterator[R]]:
     """The results to come. Leaving the block ends what is left of the work."""
     torch = sys.modules.get("torch")
     task = torch and (torch.get_num_threads(), torch.is_grad_enabled()), pickle.dumps(function)

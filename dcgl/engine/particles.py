@@ -62,7 +62,7 @@ class Population:
         """A systematic resample of so many rows by the first member's shares, unless it has no more than that."""
         if len(self) <= size:
             return self
-        rows = self.row_at((torch.arange(size).to(self.log_shares) + 0.5) / size)
+        rows = self.row_at((torch.arange(size, dtype=torch.float64, device=self.counts.device) + 0.5) / size)
         values = {name: column[rows] for name, column in self.values.items()}
         return Population(values, torch.full_like(self.log_shares[:, :size], -log(size)), self.counts[rows])
 

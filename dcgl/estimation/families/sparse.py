@@ -58,7 +58,7 @@ def _is_saturated(problem: FactorProblem) -> bool:
 
 def _binned(values: Tensor, weight: Tensor) -> Tensor:
     """Each value, rounded down to one of `BINS` quantiles."""
-    edges = quantiles(values, weight, torch.arange(BINS).to(weight) / BINS)
+    edges = quantiles(values, weight, torch.arange(BINS, device=weight.device).to(weight) / BINS)
     return edges[torch.searchsorted(edges, values, right=True) - 1]
 
 

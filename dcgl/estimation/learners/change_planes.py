@@ -76,7 +76,7 @@ class ChangePlaneSearch:
 
     def _rotations(self, pair: list[int]) -> Tensor:
         """[ANGLES, features read]: directions at even angles in the whitened plane of two features."""
-        angles = torch.arange(ANGLES).to(self.raw) * torch.pi / ANGLES
+        angles = torch.arange(ANGLES, device=self.raw.device).to(self.raw) * torch.pi / ANGLES
         whiten = torch.linalg.cholesky(self._covariance[pair][:, pair]).inverse()
         directions = angles.new_zeros(ANGLES, len(self.read))
         directions[:, pair] = torch.stack([angles.cos(), angles.sin()], 1) @ whiten
@@ -168,4 +168,4 @@ class ChangePlaneSearch:
     @cached_property
     def _covariance(self) -> Tensor:
         features = self._features.double()
-        return features @ features.T / features.shape[1] + 1e-9 * torch.eye(len(features)).to(features)
+        return features @ features.T / features.shape[1] + torch.diag(torch.full_like(features[:, 0], 1e-9))

@@ -94,7 +94,7 @@ def _basis(places: tuple[int, ...], regression: Regression) -> CrossedEffects | 
         encoding, span = regression.encodings[place], regression.spans[place]
         own = span[encoding.mean_columns :] if encoding.nominal else [span[encoding.value_column]]
         own = own[:1] if encoding.is_indexed else own[: len(encoding.levels) or 1]
-        codes[list(own), column] = 1 + torch.arange(len(own)).to(codes)
+        codes[list(own), column] = 1 + torch.arange(len(own), device=codes.device).to(codes)
     values = (regression.features @ codes)[used]
     edges = torch.nn.utils.rnn.pad_sequence([*map(_edges, values.T)], batch_first=True, padding_value=torch.inf)
     cells = repeated_values(CrossedEffects.cells_of(values, edges), regression)
