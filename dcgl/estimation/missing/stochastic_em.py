@@ -14,6 +14,7 @@ from torch import Tensor
 from dcgl.data.study import Study
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.missing.conditional import ImputationModel
+from dcgl.estimation.missing.distributions import NormalMixture
 from dcgl.estimation.missing.graph import ImputationGraph, with_indicators
 from dcgl.estimation.missing.identities import solved
 from dcgl.estimation.missing.imputations import Imputations
@@ -36,7 +37,8 @@ MAX_SLOWEST = 0.985
 """With a greater fraction of missing information than this, no cycle is long enough to tell whether EM has settled."""
 MAX_CYCLES = 3
 """The most cycles before each selection of terms, and again at the end."""
-MAX_ROUNDS_BEFORE_SELECTION = 32
+SHORT_ROUNDS = 32
+"""The most rounds in a cycle before a selection; and in any with a mixture, whose components may wander for ever."""
 MAX_DRIFT = 3.0
 """EM has failed if its last cycle moves a coefficient by more standard errors than this, and by more than noise."""
 MAX_SELECTIONS = 3
@@ -83,11 +85,12 @@ class _StochasticEM:
             self._lay_out(None)
             self.imputations.start(self.fits)
             converged = self._select_terms(1, progress)
+        most = SHORT_ROUNDS if self._has_mixture else ROUNDS[1]
         if not converged:
-            self._converge(ROUNDS[1], least=2 * self.rounds)
+            self._converge(most, least=2 * self.rounds)
         self._move_to_limit()
         imputations = self.imputations
-        multipliers, lost = bootstrap_multipliers(imputations, self.fits, self.dataset, self.rounds)
+        multipliers, lost = bootstrap_multipliers(imputations, self.fits, self.dataset, min(self.rounds, most))
         slow = {lost.slowest_node} if lost.at_least.max() > MAX_SLOWEST else set()
         source, order = imputations.layout.source.sort(stable=True)
         values = {name: imputations.values[name][order] for name in (*self.graph.filled, *self.graph.formulas)}
@@ -121,7 +124,7 @@ class _StochasticEM:
         """
         steps = count()
         hinges = self.specification.hinges(self.dataset)
-        converged = self._converge(MAX_ROUNDS_BEFORE_SELECTION)
+        converged = self._converge(SHORT_ROUNDS)
         for shape in (False, True):
             for _ in range(MAX_SELECTIONS):
                 progress("filling missing cells", next(steps) / (2 * MAX_SELECTIONS))
@@ -133,7 +136,7 @@ class _StochasticEM:
                     break
                 self.informations = {name: self.informations[name] for name in grown if grown[name] is self.fits[name]}
                 self.fits = grown
-                converged = self._converge(MAX_ROUNDS_BEFORE_SELECTION, cycles=cycles)
+                converged = self._converge(SHORT_ROUNDS, cycles=1 if self._has_mixture else cycles)
         return converged
 
     def _converge(self, most: int, least: int = 0, cycles: int = MAX_CYCLES) -> bool:
@@ -176,6 +179,11 @@ class _StochasticEM:
         self.drifting = {name for name, distance in distances.items() if distance.max() > MAX_DRIFT}
         self.limit = self._by_node(lost.limit(torch.stack(path[rounds // 3 :])))
         return is_noise
+
+    @property
+    def _has_mixture(self) -> bool:
+        distributions = (fit.distribution for fit in self.fits.values())
+        return any(isinstance(one, NormalMixture) and one.components > 1 for one in distributions)
 
     @property
     def _noise(self) -> float:
