@@ -12,7 +12,7 @@ from torch import Tensor
 from dcgl.arrays import Indices
 from dcgl.diagnostics import Diagnostic, Log, listed
 from dcgl.engine.checks import ESTIMATOR, Checks, flags_of, lowered, over_sweeps, place, warnings_of
-from dcgl.engine.chunks import chunks
+from dcgl.engine.chunks import FEW_MEMBERS, chunks
 from dcgl.engine.dependence import serially_dependent, staggered
 from dcgl.engine.designs.feedback.tables import sample_histories
 from dcgl.engine.designs.follow_up import past_follow_up, refused_past_follow_up
@@ -209,7 +209,8 @@ class Answering:
         """The value, interval and band at every point of the sweep, from its chunks."""
         domain = self._checker.query(self.query)
         is_text = bool(self.estimand.term) and (domain.kind == "text" or domain.date)
-        pieces = chunks(self.points.size)
+        width = min(1, self.runner.store.dataset.members.size / FEW_MEMBERS) if self.is_learned else 1
+        pieces = chunks(self.points.size, width)
         parts = list(parallel_map(partial(self._chunk, self.monte_carlo.among(len(pieces)), is_text), pieces.copy))
         for part, places in zip(parts, pieces, strict=True):
             place(self.checks, part.checks, places, self.points.size)

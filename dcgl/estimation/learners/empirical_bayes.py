@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot, pad
+from torch.nn.functional import one_hot, pad
 
 from dcgl.estimation.weighted import symmetric_product
 from dcgl.nn.losses import BinomialLoss, Loss
@@ -150,7 +150,8 @@ def _shrinkage(estimate: Tensor, variance: Tensor, membership: Tensor, mixtures:
     total = variance[..., None] + prior_variances
     likelihood = (-0.5 * (estimate[..., None] ** 2 / total + total.log())).softmax(2)
     for _ in range(EM_STEPS):
-        responsibilities = normalize(likelihood * (membership @ mixtures), 1, 2)
+        responsibilities = likelihood * (membership @ mixtures)
+        responsibilities /= responsibilities.sum(2, keepdim=True)
         mixtures = membership.T @ responsibilities + 1 / len(prior_variances)
     return (responsibilities * prior_variances / total).sum(2), mixtures
 

@@ -104,12 +104,12 @@ class _MarginalLikelihood:
         factor, failed = torch.linalg.cholesky_ex(kernels.sum(0).addmm_(linear, linear.T) + torch.diag(noises))
         if failed:
             return torch.cat([0 * parameters[:-1], -parameters.new_ones(1)])
-        inverse = torch.cholesky_inverse(factor)
+        inverse = torch.cholesky_inverse(factor).T  # It is symmetric, and so lies row by row as the kernels do.
         dual = inverse @ self.target[rows].to(parameters)
         by_covariance = inverse.addr(dual, dual, alpha=-1)
         by_exponents = kernels.mul_(by_covariance)
         sums = by_exponents.sum(2)
-        by_scales = 2 * scales * (((by_exponents @ inputs) * inputs).sum(1) - sums @ inputs.square())
+        by_scales = 2 * scales * ((inputs.T @ by_exponents * inputs.T).sum(2) - sums @ inputs.square())
         penalty = SPARSITY * scales / (scales.square() + 1e-3).sqrt() / (RELAXATION + scales.abs())
         by_scales += penalty * len(rows) / len(self.inputs)
         by_noise = (by_covariance.diagonal() @ noises) * (1 - MIN_NOISE / noise)
