@@ -12,7 +12,10 @@ import dcgl
 from dcgl.estimation.crossfit import FoldedGlm
 from dcgl.estimation.dataset import distinct_rows
 from dcgl.estimation.glm import Bootstrap, GlmProblem
+from dcgl.estimation.learners import selection
 from dcgl.estimation.learners.batched_networks import RELAXATION, NetworkBatch, NetworkTask
+from dcgl.estimation.learners.stacking import StackedFit
+from dcgl.estimation.weighted import symmetric_product
 from dcgl.nn.chunks import Lazy
 from dcgl.nn.encoding import Encoding
 from dcgl.nn.interpolation import interpolated
@@ -200,3 +203,32 @@ def test_results_by_column_are_a_sequence():
     assert Results(1, {}, {"value": [1.0]}) == [dcgl.Result({}, 1.0)]
     with pytest.raises(IndexError):
         results[3]
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(50, 60), (700, 10), (700, 61)])
+def test_a_symmetric_product_is_the_whole_one(rng, rows, columns):
+    design, weights = rng.normal(size=(rows, columns)), rng.random((3, 1, rows))
+    product = symmetric_product(torch.tensor(design.T * weights), torch.tensor(design))
+    assert np.allclose(product, design.T * weights @ design)
+
+
+@pytest.mark.parametrize("rows", [600, 3000])
+def test_a_shift_of_the_stacking_weights_is_a_shift_toward_that_part(rng, monkeypatch, rows):
+    """The shorter table has a basis for each fold, and the longer one for all."""
+    found, stack = [], selection.stack
+    monkeypatch.setattr(selection, "stack", lambda candidates: found.append(candidates) or stack(candidates))
+    x = rng.normal(size=rows)
+    assert fit("node x\nnode y ~ Normal <- x", x=x, y=np.sin(2 * x) + 0.3 * rng.normal(size=rows)).nodes
+    line, splines, *_ = found[0]
+    stacked, members = StackedFit.of([(splines, 0.75), (line, 0.25)]), line.regression.dataset.members
+    multiples = torch.tensor(rng.normal(size=(2, members.size)))
+    multiples[:, : members.folds] = 0
+
+    def at_points(predictor):
+        return predictor([torch.linspace(-2, 2, 9).double()[None, None]], members)[:, 0].detach()
+
+    plain = at_points(stacked.finish())
+    parts = (at_points(StackedFit.of([(part, 1.0)]).finish()) for part in (splines, line))
+    gaps = torch.stack([(part - plain)[: members.folds].repeat(1 + members.rounds, 1) for part in parts])
+    expected = plain + (multiples[..., None] * gaps).sum(0)
+    assert torch.allclose(at_points(stacked.shifted(multiples)), expected, atol=1e-4)
