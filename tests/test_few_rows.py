@@ -71,3 +71,29 @@ def test_the_means_of_skewed_subgroups_are_held(rng):
         answer = fit("node g\nnode y ~ LogNormal", g=np.arange(4000) % 40, y=y).query("E(y | g = k) for k in 0..39")
         held += [low < np.exp(1.5**2 / 2) < high for low, high in (result.interval for result in answer.results)]
     assert np.mean(held) > 0.9
+
+
+def test_the_deviations_of_skewed_subgroups_are_mostly_held(rng):
+    """On the scale of the logarithm alone, the interval holds that of 200 such values 83% of the time, give or take 1."""
+    held, truth = [], stats.lognorm(0.8).std()
+    for y in np.exp(0.8 * rng.normal(size=(40, 4000))):
+        answer = fit("node g\nnode y ~ LogNormal", g=np.arange(4000) % 20, y=y).query("sd(y | g = k) for k in 0..19")
+        held += [low < truth < high for low, high in (result.interval for result in answer.results)]
+    assert np.mean(held) > 0.87
+
+
+def test_no_event_in_20_clusters_says_little_if_events_come_by_the_cluster():
+    """Three of 20 untreated herds fall ill whole. Clopper and Pearson's interval for none of 20 ends at 0.17."""
+    herd = np.arange(800) // 20
+    fitted = fit('data "t.csv" cluster herd\nnode t\nnode y <- t', herd=herd, t=(herd >= 20) * 1, y=(herd < 3) * 1)
+    assert 0.08 < fitted.query("P(y = 1 | do(t = 1))").interval[1] < 0.25
+
+
+def test_no_event_among_a_few_heavy_rows_says_little_of_those_they_stand_for():
+    """Ten of 150 frail patients are treated. A risk of 0.15 in them, 0.0225 in all, gives no event a fifth of the time."""
+    row = np.arange(1000)
+    frail = row < 150
+    t = np.where(frail, row < 10, row % 2)
+    y = np.where(frail, (t == 0) & (row % 4 == 0), row % 200 < 2)
+    answer = fit("node frail\nnode t <- frail\nnode y <- t, frail", frail=frail * 1, t=t, y=y * 1).query("E(y[t = 1])")
+    assert answer.interval[1] > answer.value + 0.0225

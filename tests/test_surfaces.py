@@ -250,8 +250,9 @@ def test_the_best_candidate_is_judged_with_a_last_layer_from_more_rows_than_its_
     [
         lambda x: x[:, 0] / x[:, 1] > 1.5,
         lambda x: np.log(x[:, :4]) @ [1, 0.7, -1, 0.5] > 0.5,
+        lambda x: x[:, 0] < x[:, 1:3].min(1),
     ],
-    ids=["ratio", "score"],
+    ids=["ratio", "score", "least"],
 )
 def test_a_threshold_on_several_columns_is_followed_exactly(rng, passes, tmp_path):
     """An error of 0.2 is that of 1% of the rows on the wrong side. The other learners leave more."""

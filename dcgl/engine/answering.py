@@ -308,7 +308,7 @@ def _limits(term: t.Term, checker: Checker) -> tuple[float, float]:
     match term:
         case t.Measure("P"):
             return 0.0, 1.0
-        case t.Measure("density" | "var" | "sd"):
+        case t.Measure("density" | "var" | "sd") | t.Op("exp" | "sqrt" | "abs"):
             return 0.0, inf
         case t.Measure("E" | "quantile", (t.In(_, body) | t.At(body), *rest)):
             return _limits(replace(term, args=(body, *rest)), checker)

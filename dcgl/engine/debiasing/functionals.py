@@ -16,7 +16,13 @@ from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.engine.debiasing.one_step import Features, OneStep, StageSums
 from dcgl.engine.debiasing.remainder import is_biased, remainder_p_values
 from dcgl.engine.debiasing.small_levels import small_levels_correction
-from dcgl.engine.debiasing.small_samples import effective_rows, is_indicator, mid_ranks, with_rare_events
+from dcgl.engine.debiasing.small_samples import (
+    effective_rows,
+    is_indicator,
+    mid_ranks,
+    with_long_tail,
+    with_rare_events,
+)
 from dcgl.estimation.weighted import group_sums
 from dcgl.model import terms as t
 from dcgl.planner.influence.derivation import Influence
@@ -50,7 +56,7 @@ Trait = Literal["local", "ratio", "levels", "uncovered", "partial", "amount"]
 - levels: a corrected fit has an effect for each of many levels, whose error all the rows of a level share.
 - uncovered: rows are not few, but too much of the population has none like it. `UNSUPPORTED` then fails.
 - partial: the weights fall a little short of the population, so the correction leaves a part of the model's error.
-- amount: it is the mean of an outcome that is no indicator, and so may have a long tail.
+- amount: it is a mean over rows or clusters whose totals are no indicators, and so may have a long tail.
 """
 
 
@@ -115,8 +121,8 @@ class Summand:
         sums, stage = one_step.stages[self.influence.outcome], self.influence.stages[self.influence.outcome]
         if self.influence.is_constant or not (stage.is_observed or stage.is_drawn):
             return estimate
-        estimate.traits["amount"] = ~is_indicator(sums.values.nan_to_num(0))
         weights, dataset = sums.given_evidence[0], self.nuisances.dataset
+        estimate.traits["amount"] = ~is_indicator(sums.values.nan_to_num(0)) | (dataset.cluster is not None)
         rows = effective_rows(weights * self._censoring_weights(one_step), dataset)
         value, moves, events = with_rare_events(
             estimate.value, estimate.moves, sums.values, weights, rows, dataset, self._greatest_event()
@@ -170,7 +176,7 @@ class Summand:
             estimate.checks["outlier", ""] = one_step.has_decisive_outlier(gradient)
         # On the scale of the logarithm a variance is nearer Normal, and stays positive.
         value, power = estimate.value.clamp(min=0), 1.0 if self.kind == "var" else 0.5
-        factors = (power * estimate.moves / value).nan_to_num(0, 0, 0).clamp(-5, 5).expm1()
+        factors = (power * with_long_tail(estimate.moves) / value).nan_to_num(0, 0, 0).clamp(-5, 5).expm1()
         estimate.checks[UNSUPPORTED] |= one_step.leverages[-1].rows[0] < LEAST_ROWS_FOR_VARIANCE
         # Rows that all agree do not show how seldom another would differ.
         sums, stage = one_step.stages[self.influence.outcome], self.influence.stages[self.influence.outcome]
@@ -222,11 +228,13 @@ class Summand:
         aim = level - (one_step.means - replace(one_step, small_levels=None).means)[0, 0].nan_to_num(0)
         # At a value with mass the distribution function may jump far past the level, and has another variance there.
         reached = estimate.value.clamp(1e-9, 1 - 1e-9)
-        rows = one_step.leverages[-1].rows[0]
-        binomial = torch.special.ndtri(mid_ranks(estimate.moves)) * (level * (1 - level) / rows).sqrt()
-        moves = torch.where(
-            reached > 1 - 1e-6, binomial, estimate.moves * (level * (1 - level) / (reached * (1 - reached))).sqrt()
-        )
+        rows, moves = one_step.leverages[-1].rows[0], estimate.moves
+        binomial = torch.special.ndtri(mid_ranks(moves)) * (level * (1 - level) / rows).sqrt()
+        if self.influence.stages[self.influence.outcome].is_observed:
+            sums = one_step.stages[self.influence.outcome]
+            is_below = (sums.values <= value).double()
+            _, moves, _ = with_rare_events(reached, moves, is_below, sums.given_evidence[0], rows, dataset)
+        moves = (moves * (level * (1 - level) / (reached * (1 - reached))).sqrt()).where(reached <= 1 - 1e-6, binomial)
         is_far = ~(rows * level.minimum(1 - level) >= LEAST_ROWS / 2)
         checks = estimate.checks | {UNSUPPORTED: estimate.checks[UNSUPPORTED] | is_far}
         return replace(estimate, value=inverse(aim), moves=inverse(aim - moves) - inverse(aim), checks=checks)

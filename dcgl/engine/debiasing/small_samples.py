@@ -39,13 +39,15 @@ class Leverage:
 
     @classmethod
     def of(cls, weights: Tensor, dataset: Dataset) -> "Leverage":
-        """Residuals are scaled as in HC2, and by Student's t at the effective units (Bell and McCaffrey 2002)."""
+        """Residuals are scaled as in HC2, and by Student's t at Satterthwaite's degrees of freedom, which a few
+        heavy units make low (Bell and McCaffrey 2002)."""
         shares = weights / weights.sum(-1, keepdim=True)
         leverage = shares / dataset.count
         if dataset.cluster is not None:
             leverage = group_sums(shares, dataset.cluster, dataset.units, -1)[..., dataset.cluster]
         units = (1 / (shares * leverage).sum(-1)).nan_to_num(0)
-        student = t_widening((units - 1).clamp(1, dataset.units - 1).cpu().numpy(), dataset.units - 1)
+        freedom = (units**-2 / (shares * leverage**3).sum(-1)).nan_to_num(0, 0, 0) - 1
+        student = t_widening(freedom.clamp(1, dataset.units - 1).cpu().numpy(), dataset.units - 1)
         inflation = units.new_tensor(student)[..., None] / (1 - leverage.clamp(0, MAX_LEVERAGE)).sqrt()
         return cls(effective_rows(weights, dataset), inflation, (units < FEW_CLUSTERS) & (dataset.cluster is not None))
 
@@ -57,7 +59,7 @@ def effective_rows(weights: Tensor, dataset: Dataset) -> Tensor:
 
 
 def with_long_tail(moves: Tensor) -> Tensor:
-    """The `moves` [replicates, points] of a mean, stretched on their long side if they are clearly skewed.
+    """The `moves` [replicates, points] of a moment, stretched on their long side if they are clearly skewed.
 
     A skewed sample whose mean is too low has too low a variance as well, so that its interval falls short.
     """
@@ -79,10 +81,11 @@ def with_rare_events(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A mean of outcomes that nearly all have one value, whose residuals therefore show too little variance.
 
-    Any other value is an event, and each replicate gains a random number of pseudo-events. `value` and the effective
-    `rows` are [points], `moves` is [replicates, points], and the others are [points, records]. Where no record has an
-    event, one is taken to be of the `greatest` size, [points], if that is known. Returns the value, which is exact
-    if the records that count all agree; the moves; and the effective number of events.
+    Any other value is an event. Each replicate gains a random number of pseudo-events, which are worth more if events
+    lie in few clusters or weights are uneven. `value` and the effective `rows` are [points], `moves` is [replicates,
+    points], and the others are [points, records]. Where no record has an event, one is taken to be of the `greatest`
+    size, [points], if that is known. Returns the value, which is exact if the records that count all agree; the moves;
+    and the effective number of events.
     """
     outcomes, shares = outcomes.nan_to_num(0), weights.abs() / weights.abs().sum(-1, keepdim=True)
     mean = (shares * outcomes).sum(-1, keepdim=True)
@@ -98,12 +101,31 @@ def with_rare_events(
     low, high = outcomes.aminmax(dim=-1)
     value = torch.where(is_indicator(outcomes), value.clamp(low, high), value)
     value, moves = torch.where(events == 0, mode[:, 0], value), moves * (events > 0)
-    if (is_rare := (events < FEW_EVENTS) & (events <= rows / 2)).any():
+    worth = _overdispersion(is_event, dataset) * _weight_ratio(shares, dataset)
+    if (is_rare := (events < FEW_EVENTS * worth) & (events <= rows / 2)).any():
         ranks = _uniforms(weights, dataset)
         prior = moves.new_tensor(gammaincinv(JEFFREYS, ranks.cpu().numpy())) * (mean - mode)[:, 0].sign()
         added = torch.where(events == 0, PSEUDO_EVENTS**0.5 * torch.special.ndtri(ranks), prior)
-        moves = moves + torch.where(is_rare, size * added / (rows + PSEUDO_EVENTS), 0)
+        moves = moves + torch.where(is_rare, size * added / (rows / worth + PSEUDO_EVENTS), 0)
     return value + 0.0, moves, events
+
+
+def _weight_ratio(shares: Tensor, dataset: Dataset) -> Tensor:
+    """[points]: the weight of the rows that give the most variance, over that of an effective row.
+
+    An event that happens to be lacking costs most among those rows (after Fay and Feuer 1997).
+    """
+    of_one_row = shares / dataset.count.clamp(min=1)
+    return ((shares * of_one_row**2).sum(-1) / (shares * of_one_row).sum(-1) ** 2).nan_to_num(1)
+
+
+def _overdispersion(is_event: Tensor, dataset: Dataset) -> Tensor | float:
+    """[points]: how many events come together, by the variance of the clusters' counts over their mean."""
+    if dataset.cluster is None:
+        return 1.0
+    counts, sizes = (group_sums(rows * dataset.count, dataset.cluster, dataset.units, -1) for rows in (is_event, 1))
+    total = counts.sum(-1, keepdim=True)
+    return ((counts - total * sizes / sizes.sum()).square() / total).sum(-1).nan_to_num(1).clamp(min=1)
 
 
 def is_indicator(outcomes: Tensor) -> Tensor:

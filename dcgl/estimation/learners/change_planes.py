@@ -16,7 +16,7 @@ from dcgl.estimation.weighted import whitening
 
 # These were set by hand, beside simulated surfaces.
 ANGLES = 24
-"""How many directions are screened in the plane of two features."""
+"""How many directions are screened in the plane of two columns."""
 BINS, REACH = 64, 2.5
 """Into how many bins a direction is divided, within so many standard deviations of its mean."""
 WINDOWS = (1, 2, 4)
@@ -28,7 +28,7 @@ STARTS = 3
 WIDTHS = (0.1, 0.1, 0.07, 0.07, 0.05, 0.05, 0.035, 0.035, 0.025, 0.025, 0.017, 0.012, 0.008, 0.005)
 """The scale of the logistic curve that stands for the jump in each Gauss-Newton step, in standard deviations."""
 TILT_EVIDENCE = 2.0
-"""The z statistic from which a plane is tilted toward a further feature."""
+"""The z statistic from which a plane is tilted toward a further column."""
 MIN_GAIN, WEIGHT_COST = 16.0, 4.0
 """The chi-square that a plane must gain, and what each of its weights adds to that."""
 MIN_PROGRESS = 1.0
@@ -43,29 +43,27 @@ class ChangePlaneSearch:
     """[rows, columns] of the fit to improve on."""
     raw: Tensor
     """[rows]: that fit."""
-    read: Tensor
-    """The indices of the features that a plane may weigh."""
+    columns: Tensor
+    """[columns, rows]: what a plane may weigh, each with a variance of 1."""
 
-    def best(self, pairs: list[tuple[int, int]], directions: Tensor) -> Tensor | None:
-        """[features]: the weights of the best plane, scaled to a sum of variance 1; or None if chance explains it.
+    def planes(self, pairs: list[tuple[int, int]], directions: Tensor) -> list[tuple[float, Tensor]]:
+        """The net gain and the weights [columns] of each plane that chance does not explain.
 
-        It starts from the `pairs` of features, or from the `directions` [directions, features].
+        The search starts from the `pairs` of columns, and from the `directions` [directions, columns]. A plane that
+        tilts toward further columns may be cutting the corner between several others, so it is also tried untilted.
         """
-        starts = self._screened(pairs, directions[:, self.read])
-        gain, weights = max(map(self._annealed, starts), key=lambda plane: plane[0], default=(0, None))
-        if weights is None or gain < MIN_GAIN:
-            return None
-        return weights.new_zeros(self.sample.features.shape[1]).index_copy_(0, self.read, weights)
+        planes = []
+        for start in self._screened(pairs, directions):
+            gain, weights = self._annealed(start, may_tilt=True)
+            planes.append((gain, weights))
+            if gain >= MIN_GAIN and weights[start[1:] == 0].any():
+                planes.append(self._annealed(start, may_tilt=False))
+        return [(gain, weights) for gain, weights in planes if gain >= MIN_GAIN]
 
     def _screened(self, pairs: list[tuple[int, int]], directions: Tensor) -> list[Tensor]:
         """A few planes, as an intercept and weights, where the residuals on the two sides of a cut differ most."""
-        places = {feature: place for place, feature in enumerate(self.read.tolist())}
-        families = [
-            *(self._rotations([places[first], places[second]]) for first, second in pairs),
-            *directions[directions.count_nonzero(1) > 1, None],
-        ]
         best = []
-        for family in families:
+        for family in (*map(self._rotations, pairs), *directions[directions.count_nonzero(1) > 1, None]):
             family = family / self._deviation(family)[:, None]
             statistic, place = self._jumps(family).flatten().max(0)
             direction, edge = divmod(int(place), BINS - 1)
@@ -74,18 +72,18 @@ class ChangePlaneSearch:
         best.sort(key=lambda start: -start[0])
         return [plane for statistic, plane in best[:STARTS] if statistic > MIN_JUMP]
 
-    def _rotations(self, pair: list[int]) -> Tensor:
-        """[ANGLES, features read]: directions at even angles in the whitened plane of two features."""
-        angles = torch.arange(ANGLES, device=self.raw.device).to(self.raw) * torch.pi / ANGLES
-        whiten = torch.linalg.cholesky(self._covariance[pair][:, pair]).inverse()
-        directions = angles.new_zeros(ANGLES, len(self.read))
+    def _rotations(self, pair: tuple[int, int]) -> Tensor:
+        """[ANGLES - 1, columns]: directions at even angles in the whitened plane of two columns."""
+        angles = torch.arange(1, ANGLES, device=self.raw.device).double() * torch.pi / ANGLES
+        whiten = torch.linalg.cholesky(self._covariance[[*pair]][:, pair]).inverse()
+        directions = angles.new_zeros(len(angles), len(self.columns))
         directions[:, pair] = torch.stack([angles.cos(), angles.sin()], 1) @ whiten
-        return directions[1:]
+        return directions
 
     def _jumps(self, directions: Tensor) -> Tensor:
         """[directions, BINS - 1]: the greatest z statistic of a Haar wavelet of the residuals at each cut."""
         weights, residuals = self._working
-        bins = (directions.float() @ self._features).mul_(BINS / 2 / REACH).add_(BINS / 2).clamp_(0, BINS - 1).long()
+        bins = (directions.float() @ self._centred).mul_(BINS / 2 / REACH).add_(BINS / 2).clamp_(0, BINS - 1).long()
         parts = weights, weights * residuals, (weights * residuals) ** 2 / self.sample.count.float()
         totals = torch.stack(
             [part.new_zeros(len(bins), BINS).scatter_add_(1, bins, part.expand_as(bins)) for part in parts]
@@ -98,9 +96,9 @@ class ChangePlaneSearch:
         statistics = (share * score).diff(dim=1)[:, 0].abs() / (share**2 * squares).sum(1).sqrt()
         return statistics.nan_to_num(0, 0).amax(1)
 
-    def _annealed(self, plane: Tensor) -> tuple[float, Tensor]:
+    def _annealed(self, plane: Tensor, may_tilt: bool) -> tuple[float, Tensor]:
         """The net gain and the weights of the best plane on the way, as a logistic curve is steepened to a step."""
-        inputs = pad(self._features, (0, 0, 1, 0), value=1.0)
+        inputs = pad(self._centred, (0, 0, 1, 0), value=1.0)
         best_gain, best, earlier_gain = 0.0, plane, -torch.inf
         for width in WIDTHS:
             curve = (plane.float() @ inputs / width).sigmoid()
@@ -109,15 +107,15 @@ class ChangePlaneSearch:
             gain = float(score[0] ** 2 / gram[0, 0].maximum(variance)) - WEIGHT_COST * weighed
             if gain > best_gain and weighed > 1:
                 best_gain, best = gain, plane
-            plane = self._step(plane, gram, score, width)
+            plane = self._step(plane, gram, score, width, may_tilt)
             plane = plane / self._deviation(plane[1:])
             if not plane.isfinite().all() or gain < min(MIN_GAIN, earlier_gain + MIN_PROGRESS):
                 break
             earlier_gain = gain
         return best_gain, best[1:]
 
-    def _step(self, plane: Tensor, gram: Tensor, score: Tensor, width: float) -> Tensor:
-        """The plane after a Gauss-Newton step, with a weight for each feature that clearly needs one.
+    def _step(self, plane: Tensor, gram: Tensor, score: Tensor, width: float, may_tilt: bool) -> Tensor:
+        """The plane after a Gauss-Newton step, with a weight for each column that clearly needs one.
 
         `gram` and `score` are those of the curve and its derivatives. A prior keeps the move to a few widths.
         """
@@ -126,6 +124,7 @@ class ChangePlaneSearch:
         inverse = torch.linalg.inv_ex(information).inverse
         moved = plane + (inverse @ score)[1:] / height
         is_idle = moved.abs() * height.abs() < TILT_EVIDENCE * inverse.diagonal()[1:].sqrt()
+        is_idle |= (plane == 0) & (not may_tilt)
         is_idle[0] = False
         # The others make up for those that are set to 0, as far as their errors go together.
         covariance = inverse[1:, 1:][:, is_idle]
@@ -160,12 +159,10 @@ class ChangePlaneSearch:
         return (weighted @ whitening(weighted.T @ weighted)).float()
 
     @cached_property
-    def _features(self) -> Tensor:
-        """[features read, rows], centred."""
-        features = self.sample.features.T[self.read].float()
-        return features - features.mean(1, keepdim=True)
+    def _centred(self) -> Tensor:
+        return self.columns - self.columns.mean(1, keepdim=True)
 
     @cached_property
     def _covariance(self) -> Tensor:
-        features = self._features.double()
+        features = self._centred.double()
         return features @ features.T / features.shape[1] + torch.diag(torch.full_like(features[:, 0], 1e-9))

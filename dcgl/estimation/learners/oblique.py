@@ -3,22 +3,32 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
+from math import isnan, nan
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dcgl.estimation.learners.base import MAX_SAMPLE, LearnerResult, LearningTask
 from dcgl.estimation.learners.change_planes import ChangePlaneSearch
+from dcgl.estimation.learners.empirical_bayes import TrainingSample
 from dcgl.estimation.learners.expansion import Expansion
 from dcgl.estimation.learners.mars import Mars, spline_bases
 from dcgl.estimation.learners.racing import race
 from dcgl.estimation.learners.term_search import SearchJob, search
 from dcgl.nn.bases.ridge import RidgeFunctions
+from dcgl.nn.bases.splines import ObliqueSplines, Sums
+from dcgl.nn.encoding import Encoding
 
-# These bound the time, and were set by judgement.
-MAX_PLANES = 3
+# These were set by judgement. Most bound the time.
+MAX_ROUNDS = 3
+"""How many times planes are looked for, each time in the residuals of the fit with the earlier ones."""
+MAX_NEW_PLANES = 4
+"""How many are offered to the search for terms in one round."""
 MAX_PAIRED, MAX_READ = 5, 12
-"""How many numeric predictors are screened in pairs, and how many a sum may weigh."""
+"""How many numeric predictors are screened in pairs, and how many predictors a sum may weigh."""
+SAME_PLANE = 0.998
+"""Two sums with a greater correlation are taken for one."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +36,12 @@ class ObliqueJob:
     search: SearchJob
     start: Expansion | None
     """The best fit so far, if there is any."""
-    numbers: list[range]
-    """The features of each numeric predictor, from the most promising on."""
+    sums: Sums
+    """With no weights yet. Its columns are some predictors' values, and then again those on a second scale."""
+    pairs: list[tuple[int, int]]
+    """The places of two of those predictors."""
     indices: Tensor
-    """[indices, features]: weighted sums in which to look for a jump, besides the pairs."""
+    """[indices, predictors]: weighted sums in which to look for a jump, besides the pairs."""
 
 
 class Oblique(Mars):
@@ -38,23 +50,31 @@ class Oblique(Mars):
     can_add_capacity = False
 
     def is_promising(self, task: LearningTask) -> bool:
-        return task.is_flexible_mean and len(_numbers(task)) > 1
+        encodings = task.regression.encodings
+        return task.is_flexible_mean and sum(not _is_binary(encodings[place]) for place in _ordered(task)) > 1
 
     def fit_task(self, task: LearningTask) -> LearnerResult:
         return race(self.name, task, self._oblique_job, _search, may_drop_out=False)
 
     def _oblique_job(self, task: LearningTask, fit: int) -> ObliqueJob:
-        job = self._job(task, fit)
+        job, regression = self._job(task, fit), task.regression
         slopes = job.slopes[1:]
         pieces = torch.zeros_like(slopes)
         for basis in spline_bases(task, fit):
             pieces += basis.features.bincount(minlength=len(slopes))
         promise = pieces + slopes.abs() / (slopes.abs().max() + 1e-30)
-        numbers = sorted(_numbers(task), key=lambda span: -float(promise[span].sum()))
+        spans = _ordered(task)
+        places = sorted(spans, key=lambda place: -float(promise[spans[place]].sum()))[:MAX_READ]
+        numbers = [rank for rank, place in enumerate(places) if not _is_binary(regression.encodings[place])]
         # A jump in a sum gives each of its features a linear slope in proportion to its weight (Brillinger 1982).
-        indices = [(slopes * (pieces > 0))[None], *_indices(task, fit)]
+        by_feature = torch.cat([(slopes * (pieces > 0))[None], *_indices(task, fit)])
+        indices = torch.stack([by_feature[:, spans[place]].sum(1) for place in places], 1)
+        of_numbers = torch.zeros_like(indices[:1])
+        of_numbers[:, numbers] = indices[:1, numbers]
+        indices = torch.cat([of_numbers, indices[1:]])
         start = task.leader.expansions[fit] if task.candidates else None
-        return ObliqueJob(job, start, numbers[:MAX_READ], torch.cat(indices))
+        sums = _two_scales(task, {place: spans[place] for place in places})
+        return ObliqueJob(job, start, sums, list(combinations(numbers[:MAX_PAIRED], 2)), indices)
 
 
 def _indices(task: LearningTask, fit: int) -> Iterator[Tensor]:
@@ -66,32 +86,85 @@ def _indices(task: LearningTask, fit: int) -> Iterator[Tensor]:
                 yield zeros.index_copy_(1, basis.read, basis.directions).double()
 
 
-def _numbers(task: LearningTask) -> list[range]:
-    """The features of each number or date that has over two values and is no label: its value, and any rank."""
+def _ordered(task: LearningTask) -> dict[int, range]:
+    """By their places, the numbers, dates and binary names that are no labels: the value's feature, and any rank's."""
     regression = task.regression
-    return [
-        span[encoding.value_column :]
-        for encoding, span in zip(regression.encodings, regression.spans, strict=True)
-        if (not encoding.nominal or encoding.calendar is not None)
-        and len(encoding.levels) not in (1, 2)
+    return {
+        place: span[encoding.value_column :]
+        for place, (encoding, span) in enumerate(zip(regression.encodings, regression.spans, strict=True))
+        if (not encoding.nominal or encoding.calendar is not None or _is_binary(encoding))
         and span[-1] not in task.labels
-    ]
+    }
+
+
+def _is_binary(encoding: Encoding) -> bool:
+    return 0 < len(encoding.levels) <= 2
+
+
+def _two_scales(task: LearningTask, spans: dict[int, range]) -> Sums:
+    """The columns of these predictors: their values, and then each one's logarithm, or else its rank or its value.
+
+    A product of powers, as in many a clinical score, is a plane in the logarithms.
+    """
+    features, origins = task.sample.features, []
+    for place, span in spans.items():
+        encoding = task.regression.encodings[place]
+        origin = float(-encoding.centre[encoding.value_column] / encoding.scale[encoding.value_column])
+        is_amount = not (encoding.nominal or encoding.calendar is not None or _is_binary(encoding))
+        origins.append(origin if is_amount and features[:, span[0]].min() > origin + 1e-6 else nan)
+    second = [span[-1] if isnan(origin) else span[0] for span, origin in zip(spans.values(), origins, strict=True)]
+    read = task.sample.groups.new_tensor([*(span[0] for span in spans.values()), *second])
+    return Sums(
+        read, features.new_tensor([nan] * len(spans) + origins).float(), features.new_zeros(0, len(read)).float()
+    )
 
 
 def _search(job: ObliqueJob) -> Expansion:
-    """Adds one change plane after another, each time searching afresh for the terms. If there is none, a fit that has
-    a `start` gets no basis in its first fold, and so drops out."""
+    """Looks for change planes and then afresh for the terms, in turn. With no plane, the first fit drops out."""
     sample = job.search.sample.only(job.search.fit, MAX_SAMPLE)
-    read = sample.groups.new_tensor([feature for span in job.numbers for feature in span])
-    # A ratio is a plane in the values, and for skewed columns it is more easily seen in their ranks.
-    paired = list(combinations(job.numbers[:MAX_PAIRED], 2))
-    pairs = list(dict.fromkeys((first[end], second[end]) for first, second in paired for end in (0, -1)))
-    expansion, planes = job.start or search(job.search), job.indices[:0]
-    while pairs and len(planes) < MAX_PLANES:
-        design = expansion.design(sample.features)
-        raw = design @ expansion.coefficients[0]
-        if (plane := ChangePlaneSearch(sample, design, raw, read).best(pairs, job.indices)) is None:
+    expansion, sums = job.start or search(job.search), job.sums
+    for _ in range(MAX_ROUNDS if job.pairs else 0):
+        offered = _with_further_planes(sums, expansion, sample, job)
+        if len(offered.weights) == len(sums.weights):
             break
-        planes = torch.cat([planes, plane[None]])
-        expansion = search(replace(job.search, directions=planes))
+        expansion = search(replace(job.search, sums=offered))
+        read = [basis.splines.features for basis in expansion.bases if isinstance(basis, ObliqueSplines)]
+        used = torch.cat([sums.read[:0], *read]).unique() - sample.features.shape[1]
+        if not (used >= len(sums.weights)).any():
+            break
+        sums = Sums(sums.read, sums.origins, offered.weights[used[used >= 0]])
     return replace(expansion, bases={}) if expansion is job.start and not job.search.fit else expansion
+
+
+def _with_further_planes(sums: Sums, expansion: Expansion, sample: TrainingSample, job: ObliqueJob) -> Sums:
+    """The sums, followed by the best new planes on either scale that the expansion's residuals show."""
+    design, columns = expansion.design(sample.features), sums.columns(sample.features)
+    raw, found = design @ expansion.coefficients[0], []
+    for scale in _scales(columns):
+        indices = pad(job.indices, (0, len(scale) - job.indices.shape[1]))
+        planes = ChangePlaneSearch(sample, design, raw, scale @ columns).planes(job.pairs, indices)
+        found += [(gain, plane.float() @ scale) for gain, plane in planes]
+    new = sums.weights[:0]
+    for _, plane in sorted(found, key=lambda each: -each[0]):
+        more = torch.cat([plane[None], new])
+        is_distinct = not len(new) or (more @ columns).corrcoef()[0, 1:].abs().max() < SAME_PLANE
+        new = more if is_distinct and len(more) <= MAX_NEW_PLANES else new
+    return Sums(sums.read, sums.origins, torch.cat([sums.weights, new]))
+
+
+def _scales(columns: Tensor) -> list[Tensor]:
+    """For each scale, what turns the `columns` of both into those of a search, [searched, columns].
+
+    Those are the predictors on that scale, and then what the other scale adds to each, so that a plane can bend. All
+    have a variance of 1.
+    """
+    covariance = columns.double().cov()
+    covariance.diagonal().clamp_(min=1e-12)
+    first, second = covariance.diagonal().rsqrt().diag().chunk(2)
+    correlations = ((first @ covariance) * second).sum(1, keepdim=True)
+    differs = (correlations[:, 0] > 0) & (correlations[:, 0] < 1 - 1e-5)
+    scales = []
+    for own, other in [(first, second), (second, first)][: 1 + bool(differs.any())]:
+        bends = (other - correlations * own) / (1 - correlations**2).sqrt()
+        scales.append(torch.cat([own, bends[differs]]).float())
+    return scales

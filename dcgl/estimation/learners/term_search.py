@@ -22,7 +22,7 @@ from dcgl.estimation.learners.proposals import Proposals
 from dcgl.estimation.learners.spline_terms import LINE, STEP, Pieces, Term
 from dcgl.estimation.learners.stepwise import Pool
 from dcgl.estimation.weighted import symmetric_product
-from dcgl.nn.bases.splines import ObliqueSplines, with_sums
+from dcgl.nn.bases.splines import ObliqueSplines, Sums
 from dcgl.nn.chunks import chunks
 from dcgl.nn.seeds import generator, uniform
 
@@ -72,8 +72,8 @@ class SearchJob:
     """The features that get no terms."""
     only_steps: bool
     high_capacity: bool
-    directions: Tensor | None = None
-    """[sums, features]: weighted sums that the pieces may read besides the features."""
+    sums: Sums | None = None
+    """What the pieces may read besides the features."""
 
 
 def search(job: SearchJob) -> Expansion:
@@ -102,8 +102,8 @@ class _TermSearch:
         self.linear_ridge = job.ridge
         self.dispersion = 1.0
         self.terms: list[Term] = []
-        self.directions = job.directions
-        inputs = with_sums(sample.features, job.directions)
+        self.sums = job.sums
+        inputs = self._inputs()
         self.pieces = Pieces(inputs.index_fill(1, sample.groups.new_tensor(job.labels), 0), job.only_steps)
         strength = job.slopes[1:].abs() * (sample.weights[0] @ sample.features.square()).sqrt()
         self.strength = pad(strength, (0, inputs.shape[1] - len(strength)), value=torch.inf)
@@ -112,7 +112,7 @@ class _TermSearch:
     def run(self, sample: TrainingSample, rounds: int) -> float:
         """Each round selects terms on these rows' working problem of IRLS, and refits. Returns the net gain."""
         self.sample = sample
-        self.proposals = Proposals(self.pieces, with_sums(sample.features, self.directions), self.strength, self.rng)
+        self.proposals = Proposals(self.pieces, self._inputs(), self.strength, self.rng)
         self._refit(self.terms)
         total = 0.0
         for number in range(rounds):
@@ -163,9 +163,13 @@ class _TermSearch:
         limit = max(MIN_TERM_LIMIT, TERMS_PER_ROOT * sqrt(len(self.sample.target)))
         return int(min(limit, float(self.sample.rows) / 4))
 
+    def _inputs(self) -> Tensor:
+        """[rows, inputs]: what the pieces may read."""
+        return self.sums(self.sample.features) if self.sums else self.sample.features
+
     def _expansion(self, coefficients: Tensor, ridge: Tensor, prior: Tensor) -> Expansion:
         splines = self.pieces.basis(self.terms)
-        basis = splines if self.directions is None else ObliqueSplines(self.directions.float(), splines)
+        basis = ObliqueSplines(self.sums, splines) if self.sums else splines
         return Expansion({basis: len(self.terms)} if self.terms else {}, coefficients[None], ridge, prior[None])
 
     def _use(self, terms: list[Term]) -> None:

@@ -49,21 +49,32 @@ class Splines(Basis):
         return values
 
 
-class ObliqueSplines(Basis):
-    """Splines of the features and of some weighted sums of them."""
+class Sums(nn.Module):
+    """Weighted sums of some features, or of their logarithms."""
 
-    def __init__(self, directions: Tensor, splines: Splines) -> None:
-        """`directions` is [sums, features]. The `splines` read the sums as further features."""
+    def __init__(self, read: Tensor, origins: Tensor, weights: Tensor) -> None:
+        """`read` [columns] indexes the features. A column with a finite entry in `origins` is the logarithm of how far
+        its feature is above that. `weights` is [sums, columns]."""
         super().__init__()
-        self.directions = nn.Buffer(directions)
+        self.read, self.origins, self.weights = map(nn.Buffer, (read, origins, weights))
+
+    def columns(self, features: Tensor) -> Tensor:
+        """From [rows, features] to [columns, rows]."""
+        columns, origins = features.T[self.read].to(self.weights.dtype), self.origins[:, None]
+        return torch.where(origins.isfinite(), (columns - origins.nan_to_num(0, 0, 0)).clamp(min=1e-7).log(), columns)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """The features, followed by the sums."""
+        return torch.cat([features.T, (self.weights @ self.columns(features)).to(features.dtype)]).T
+
+
+class ObliqueSplines(Basis):
+    """Splines that read the `sums` as further features."""
+
+    def __init__(self, sums: Sums, splines: Splines) -> None:
+        super().__init__()
+        self.sums = sums
         self.splines = splines
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.splines(with_sums(features, self.directions))
-
-
-def with_sums(features: Tensor, directions: Tensor | None) -> Tensor:
-    """The `features` [rows, features], followed by their sums weighted by `directions` [sums, features], if any."""
-    if directions is None:
-        return features
-    return torch.cat([features.T, directions.to(features.dtype) @ features.T]).T
+        return self.splines(self.sums(features))
