@@ -74,7 +74,7 @@ def test_the_means_of_skewed_subgroups_are_held(rng):
 
 
 def test_the_deviations_of_skewed_subgroups_are_mostly_held(rng):
-    """On the scale of the logarithm alone, the interval holds that of 200 such values 83% of the time, give or take 1."""
+    """On the scale of the logarithm alone, the interval holds that of 200 such values 83% of the time, within 1."""
     held, truth = [], stats.lognorm(0.8).std()
     for y in np.exp(0.8 * rng.normal(size=(40, 4000))):
         answer = fit("node g\nnode y ~ LogNormal", g=np.arange(4000) % 20, y=y).query("sd(y | g = k) for k in 0..19")
@@ -90,7 +90,7 @@ def test_no_event_in_20_clusters_says_little_if_events_come_by_the_cluster():
 
 
 def test_no_event_among_a_few_heavy_rows_says_little_of_those_they_stand_for():
-    """Ten of 150 frail patients are treated. A risk of 0.15 in them, 0.0225 in all, gives no event a fifth of the time."""
+    """Ten of 150 frail patients are treated. A risk of 0.15, which is 0.0225 in all, often gives no event."""
     row = np.arange(1000)
     frail = row < 150
     t = np.where(frail, row < 10, row % 2)

@@ -101,7 +101,8 @@ def with_rare_events(
     low, high = outcomes.aminmax(dim=-1)
     value = torch.where(is_indicator(outcomes), value.clamp(low, high), value)
     value, moves = torch.where(events == 0, mode[:, 0], value), moves * (events > 0)
-    worth = _overdispersion(is_event, dataset) * _weight_ratio(shares, dataset)
+    # The cells of a censored outcome are alike within a cluster whose follow-up ends early, with no bunching of events.
+    worth = _weight_ratio(shares, dataset) * (_overdispersion(is_event, dataset) if greatest is None else 1)
     if (is_rare := (events < FEW_EVENTS * worth) & (events <= rows / 2)).any():
         ranks = _uniforms(weights, dataset)
         prior = moves.new_tensor(gammaincinv(JEFFREYS, ranks.cpu().numpy())) * (mean - mode)[:, 0].sign()
