@@ -1,5 +1,6 @@
 """The steps that the commands have in common. A cached rerun imports this, so it imports little."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -81,10 +82,22 @@ def fitted(
     from dcgl.checked import Checked
     from dcgl.fit import Fit
 
-    with importing("dcgl.estimation.store"):
+    with importing("dcgl.estimation.store"), _uncollected():
         if saved:
             return Fit.restored(program, data, saved, log, progress, device)
         return Fit.cached(Checked.of(program, data, None, log), cache if device == "cpu" else None, progress, device)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A block that makes lasting objects, as importing torch does. They join the oldest generation unexamined."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()
+        gc.enable()
 
 
 def files_of(program: "Program") -> list[Path]:

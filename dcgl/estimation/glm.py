@@ -117,6 +117,12 @@ class GlmProblem:
         )
         return GlmSolution(optimum.point.unflatten(1, shape), optimum.information, bootstrap_gradient)
 
+    def newton_step(self, weight: Tensor, start: Tensor) -> Tensor:
+        """Where one unchecked step leads from `start` [outputs, columns]. For least squares that is the optimum."""
+        local = self.expand(start[None], weight[None])
+        gradient = self.ridge * (start - self.prior) - local.gradient.view_as(start)
+        return start + self._steps(GlmSolution(start[None], local.information), gradient[None])[0]
+
     def expand(self, coefficients: Tensor, weights: Tensor) -> Quadratic:
         """Minus the loss and its derivatives, without the ridge, for arguments shaped as those of `solve`."""
         return self._expand(coefficients, weights)[0]

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from dcgl.nn.chunks import chunks
+
 NEIGHBOURS = 5
 MAX_PAIRED = 2048
 """Up to so many points, to try every pair is no slower than a k-d tree."""
@@ -12,8 +14,12 @@ def nearest_neighbours(points: Tensor) -> Tensor:
     """From [points, coordinates] to [points, NEIGHBOURS]: the indices of each point's nearest others."""
     if len(points) <= MAX_PAIRED:
         # A squared distance, less the first point's own squared norm.
-        distances = points.square().sum(1).addmm(points, points.T, alpha=-2)
-        return distances.fill_diagonal_(torch.inf).topk(NEIGHBOURS, largest=False).indices
+        norms, nearest = points.square().sum(1), []
+        for rows in chunks(len(points), 4 * len(points), least=1):
+            distances = norms.addmm(points[rows], points.T, alpha=-2)
+            distances.diagonal(rows.start).fill_(torch.inf)
+            nearest.append(distances.topk(NEIGHBOURS, largest=False).indices)
+        return torch.cat(nearest)
     from scipy.spatial import KDTree
 
     array = points.cpu().numpy()

@@ -199,6 +199,8 @@ class Encoding(nn.Module):
 
     def _with_ranks(self, values: Tensor, share: Tensor) -> "Encoding":
         """With a column of normal scores, if that adds anything. An outlier elsewhere still shows in the scale."""
+        values, which = distinct_values(values)  # In ascending order, they are looked up faster too.
+        share = share.new_zeros(len(values)).index_add_(0, which, share)
         ranks = _ranks(values, share)
         if len(ranks[0]) <= 2:
             return self
@@ -258,10 +260,8 @@ def _between(knots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     return index, ((values - knots[index]) / gap.where(gap > 0, torch.inf)).nan_to_num().clamp(0, 1)
 
 
-def _ranks(values: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-    """Some of the values, ascending, and the normal scores of their mid-ranks. `share` [rows] sums to 1."""
-    distinct, which = distinct_values(values)
-    masses = share.new_zeros(len(distinct)).index_add_(0, which, share)
+def _ranks(distinct: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
+    """Some of these ascending values, and the normal scores of their mid-ranks. Their `masses` sum to 1."""
     scores = torch.special.ndtri(masses.cumsum(0) - masses / 2)
     wanted = torch.linspace(float(scores[0]), float(scores[-1]), _KNOTS, dtype=torch.float64, device=scores.device)
     kept = torch.searchsorted(scores, wanted).clamp(max=len(scores) - 1).unique()

@@ -21,6 +21,7 @@ from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.neighbours import MAX_PAIRED, NEIGHBOURS, nearest_neighbours
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.seeds import generator, normal, permutation
+from dcgl.nn.sorting import distinct_values
 from dcgl.planner.influence.plans import Stage
 from dcgl.stats.cells import cells_of
 
@@ -176,7 +177,8 @@ def _neighbours(names: tuple[str, ...], nuisances: Nuisances) -> tuple[Tensor, T
 
 def _coordinate(cells: Tensor, is_nominal: bool) -> Tensor:
     """Levels far apart, or else the Normal scores of the mid-ranks. A missing cell is the greatest value."""
-    _, places, counts = cells.nan_to_num(torch.inf).unique(return_inverse=True, return_counts=True)
+    _, places = distinct_values(cells.nan_to_num(torch.inf))
+    counts = places.bincount()
     if is_nominal:
         return 10.0 * places.double()
     return torch.special.ndtri((counts.cumsum(0) - counts.double() / 2) / len(cells))[places]

@@ -148,7 +148,9 @@ class LearningTask:
         rows = regression.dataset.sample((regression.weight > 0) & (regression.dataset.fold != 0), MAX_RECORDS)
         if len(rows) >= 2 * MAX_SAMPLE and len(leader.expansions) == 1 and len(self.candidates) > 1:
             place = next(place for place, candidate in enumerate(self.candidates) if candidate is leader)
-            self.candidates[place] = leader.on_more_rows(ascending(rows))
+            refitted = leader.on_more_rows(ascending(rows))
+            if refitted.validation_deviance <= leader.validation_deviance:  # or else the step has overshot
+                self.candidates[place] = refitted
 
     def candidate(
         self, name: str, expansions: list[Expansion], optimism: float = 0.0, arms: Arms = NO_ARMS

@@ -147,11 +147,11 @@ class BasisFit:
         return float(weight @ deviance / weight.sum())
 
     def on_more_rows(self, rows: Tensor) -> "BasisFit":
-        """A candidate with one expansion for all the folds, with its last layer fitted again to these records."""
+        """A candidate with one expansion for all the folds, after a Newton step of its last layer on these records."""
         (expansion,) = self.expansions
         problem = expansion.problem(self.regression).subset(rows)
-        solution = problem.solve(self.regression.weight[None, rows], expansion.coefficients[None])
-        return replace(self, expansions=[replace(expansion, coefficients=solution.coefficients[0])])
+        coefficients = problem.newton_step(self.regression.weight[rows], expansion.coefficients)
+        return replace(self, expansions=[replace(expansion, coefficients=coefficients)])
 
     def refitted(self, held_out: Tensor) -> "LastLayers":
         """Its last layers fitted to all the rows. The replicates use the residuals of the raw outputs `held_out`."""

@@ -22,7 +22,8 @@ class Histograms:
         self.columns = columns
         self.fine_bins = torch.searchsorted(pieces.cuts, columns)
         edges = self.fine_bins.new_tensor([[int(at * size) for at in EDGES] for size in pieces.sizes])
-        bins = torch.searchsorted(edges, self.fine_bins)
+        every_bin = torch.arange(pieces.cuts.shape[1] + 1, device=edges.device).repeat(len(edges), 1)
+        bins = torch.searchsorted(edges, every_bin).gather(1, self.fine_bins)
         counts = columns.new_zeros(len(columns), _BINS).scatter_add_(1, bins, torch.ones_like(columns))
         means = torch.zeros_like(counts).scatter_add_(1, bins, columns) / counts.clamp(min=1)
         modes = counts.argmax(1, keepdim=True)

@@ -181,7 +181,7 @@ class Regression:
                 continue
             cells = self.dataset.values[self.task.predictors[place]]
             first = cells[rows[:TIE_ROWS]]
-            is_whole = _are_whole(first) and _are_whole(cells[rows])
+            is_whole = _are_whole(first[:16]) and _are_whole(cells[rows])
             if is_whole or len(np.unique(first.cpu().numpy(), equal_nan=False)) < distinct_rows:
                 column = encoding.value_column
                 numbers.append(DiscreteNumber(cells[rows], span[column], float(encoding.scale[column]), span, is_whole))
