@@ -143,3 +143,12 @@ def test_overlap_at_each_row_is_checked_without_pairing_all_the_rows(rng, monkey
     assert is_flagged[x < -1.9].all()
     assert not is_flagged[x > -0.5].any()
     assert sum(pairs) < 6000**2 / 10
+
+
+def test_a_funnel_has_rows_for_all_that_its_spending_needs(rng):
+    """Those who do not buy spend 0, so the amount of a purchase is never asked of them."""
+    t = np.arange(800) % 2
+    buys = rng.random(800) < 0.1 + 0.1 * t
+    table = pd.DataFrame({"t": t, "buys": buys * 1, "y": buys * rng.lognormal(3, 1, 800)})
+    answer = dcgl.parse("node t\nnode buys <- t\nnode y <- t, buys").fit(table).query("ate(t, y)")
+    assert (answer.verdict, answer.flags) == ("identified", ())

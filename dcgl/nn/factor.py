@@ -20,6 +20,9 @@ from dcgl.units.fitted_mean import WithFittedMean
 
 QuantileKnots = tuple[Tensor, Tensor]
 
+NEGLIGIBLE = 0.01
+"""A judgement: a chance of leaving a point mass that does not matter."""
+
 
 @dataclass(frozen=True)
 class Quality:
@@ -168,10 +171,17 @@ class Factor(nn.Module):
         return Factor(family, predictors, levels, quantiles, quality, shape_model and shape_model.first_member())
 
     def lacks_rows(self, inputs: Sequence[Tensor]) -> Tensor:
-        """Whether the mean is a table, and is asked about a combination that the data does not have."""
-        if "mean" in self.predictors:
-            return self.predictor("mean").lacks_rows(inputs)
-        return next(self.parameters()).new_zeros(1, 1, 1, dtype=torch.bool)
+        """Whether the mean is a table, and is asked about a combination that the data does not have.
+
+        The mean beside a point mass needs no rows where the data shows nothing but that point.
+        """
+        if "mean" not in self.predictors:
+            return next(self.parameters()).new_zeros(1, 1, 1, dtype=torch.bool)
+        lacks = self.predictor("mean").lacks_rows(inputs)
+        if "spike" in self.predictors and lacks.any():
+            spike = self.predictor("spike")
+            lacks = lacks & (spike.lacks_rows(inputs) | (spike(inputs, Members())[..., 0] > NEGLIGIBLE))
+        return lacks
 
     @property
     def _is_standardised(self) -> bool:

@@ -56,7 +56,7 @@ Trait = Literal["local", "ratio", "levels", "uncovered", "partial", "amount"]
 - levels: a corrected fit has an effect for each of many levels, whose error all the rows of a level share.
 - uncovered: rows are not few, but too much of the population has none like it. `UNSUPPORTED` then fails.
 - partial: the weights fall a little short of the population, so the correction leaves a part of the model's error.
-- amount: it is a mean over rows or clusters whose totals are no indicators, and so may have a long tail.
+- amount: it is the mean of an outcome that is no indicator, and so may have a long tail.
 """
 
 
@@ -122,7 +122,7 @@ class Summand:
         if self.influence.is_constant or not (stage.is_observed or stage.is_drawn):
             return estimate
         weights, dataset = sums.given_evidence[0], self.nuisances.dataset
-        estimate.traits["amount"] = ~is_indicator(sums.values.nan_to_num(0)) | (dataset.cluster is not None)
+        estimate.traits["amount"] = ~is_indicator(sums.values.nan_to_num(0))
         rows = effective_rows(weights * self._censoring_weights(one_step), dataset)
         value, moves, events = with_rare_events(
             estimate.value, estimate.moves, sums.values, weights, rows, dataset, self._greatest_event()
