@@ -153,7 +153,7 @@ class Nuisances:
 
     def groupings(self, stage: Stage) -> set[tuple[str, ...]]:
         """Each predictor, or pair of them, for whose many levels the mean of one of a stage's factors has effects."""
-        factors = self.store.factors_for(map(self._fitted, stage.factors))
+        factors = self.store.factors_for(map(self._fitted, (*stage.factors, *stage.propensities)))
         means = ((key, factor.predictor("mean")) for key, factor in factors.items() if "mean" in factor.predictors)
         return {
             tuple(sorted(key.predictors[index] for index in indices))
