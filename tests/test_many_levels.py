@@ -290,3 +290,14 @@ def test_a_shock_to_each_state_in_each_year_does_not_confound(rng, states, tmp_p
     cell = f'E(y | t = 0, state = "s3", year = {2010 + year[state == 3][0]})'
     stored = model.load_fit(tmp_path / "m.fit").query(cell).value
     assert stored == pytest.approx(shock[state == 3][0], abs=4 / np.sqrt(400 / states))
+
+
+def test_shocks_that_only_the_propensity_can_see_are_balanced_too(rng):
+    """Four rows in a cell do not show the outcome's small shocks, which would add 0.15. The standard error is 0.04."""
+    state, year = rng.integers(70, size=5600), rng.integers(20, size=5600)
+    shock = rng.normal(size=(70, 20))[state, year]
+    t = rng.random(5600) < expit(1.5 * shock)
+    model = "node state, year\nnode t <- state, year\nnode y ~ Normal <- t, state, year"
+    y = t + 0.2 * shock + rng.normal(size=5600)
+    answer = fitted(model, state=named(state), year=year, t=t * 1, y=y).query("ate(t, y)")
+    assert (answer.verdict, answer.value) == ("identified", pytest.approx(1, abs=0.12))

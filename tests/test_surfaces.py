@@ -261,3 +261,21 @@ def test_a_threshold_on_several_columns_is_followed_exactly(rng, passes, tmp_pat
     assert error(fit, fresh, 2 * passes(fresh)) < 0.2
     fit.save(tmp_path / "m.fit")
     assert np.array_equal(members_at(model_of(x).load_fit(tmp_path / "m.fit"), fresh), members_at(fit, fresh))
+
+
+def test_paying_exactly_what_is_due_is_a_state_of_its_own(rng):
+    """An error of 0.1 is that of 1 row in 400 on the wrong side."""
+    due = rng.lognormal(5, 0.7, 4000).round(2)
+    x = np.column_stack([due, np.where(rng.random(4000) < 0.5, due, (due * rng.beta(6, 1, 4000)).round(2))])
+    truth = 2.0 * (x[:, 0] == x[:, 1])
+    fit, _ = fitted(x[:2000], truth[:2000] + 0.5 * rng.normal(size=2000))
+    assert error(fit, x[2000:], truth[2000:]) < 0.1
+
+
+def test_a_policy_that_aims_at_a_kink_between_two_amounts(rng):
+    """Stocking exactly the demand x earns 2 x."""
+    x = rng.lognormal(4, 0.5, 2000)
+    t = x * rng.lognormal(0, 0.2, 2000)
+    y = 5 * np.minimum(t, x) - 3 * t + 5 * rng.normal(size=2000)
+    fit = dcgl.parse("node x\nnode t <- x\nnode y ~ Normal <- t, x").fit(pd.DataFrame({"x": x, "t": t, "y": y}))
+    assert fit.query("E(y[t = x])").value == pytest.approx(2 * x.mean(), abs=1)

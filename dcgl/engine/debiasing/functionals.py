@@ -176,7 +176,10 @@ class Summand:
             estimate.checks["outlier", ""] = one_step.has_decisive_outlier(gradient)
         # On the scale of the logarithm a variance is nearer Normal, and stays positive.
         value, power = estimate.value.clamp(min=0), 1.0 if self.kind == "var" else 0.5
-        factors = (power * with_long_tail(estimate.moves) / value).nan_to_num(0, 0, 0).clamp(-5, 5).expm1()
+        # That suffices for Normal values, whose squared deviations have a variance of twice their squared mean.
+        excess_kurtosis = one_step.leverages[-1].rows[0] * estimate.moves.var(0) / value**2 - 2
+        moves = estimate.moves.lerp(with_long_tail(estimate.moves), (excess_kurtosis / 2).nan_to_num(0).clamp(0, 1))
+        factors = (power * moves / value).nan_to_num(0, 0, 0).clamp(-5, 5).expm1()
         estimate.checks[UNSUPPORTED] |= one_step.leverages[-1].rows[0] < LEAST_ROWS_FOR_VARIANCE
         # Rows that all agree do not show how seldom another would differ.
         sums, stage = one_step.stages[self.influence.outcome], self.influence.stages[self.influence.outcome]

@@ -25,7 +25,7 @@ MIN_JUMP = 3.8
 """The z statistic from which a cut is followed up."""
 STARTS = 3
 """The most cuts that are followed up."""
-WIDTHS = (0.1, 0.1, 0.07, 0.07, 0.05, 0.05, 0.035, 0.035, 0.025, 0.025, 0.017, 0.012, 0.008, 0.005)
+WIDTHS = [0.1 * 0.8**step for step in range(15)]
 """The scale of the logistic curve that stands for the jump in each Gauss-Newton step, in standard deviations."""
 TILT_EVIDENCE = 2.0
 """The z statistic from which a plane is tilted toward a further column."""

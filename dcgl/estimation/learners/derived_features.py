@@ -24,6 +24,13 @@ MIN_RESIDUAL_FREEDOM = 10
 """With fewer records to spare, columns may be collinear by chance."""
 MAX_SHARE_OF_LINE = 0.25
 """A number's levels count as fixing a feature only if they leave at most this share of what a line in it leaves."""
+COMPARED_ROWS, MAX_DIFFERENCES = 2**10, 4
+"""In how many records to compare columns, and the most pairs of them that get a difference."""
+MIN_SHARE, TIES_OVER_CHANCE = 0.03, 3
+"""The share of the rows in which each of two columns must be the greater; or in which they must be equal, beyond so
+many times the share by chance."""
+CLOSE = 0.6
+"""Two columns are close if their root mean square difference is under this share of each one's standard deviation."""
 _JITTER = 1e-11
 
 
@@ -73,25 +80,55 @@ def collinear_residuals(columns: Tensor, share: Tensor) -> Tensor:
     return residuals[:, share @ (centred @ residuals).square() > EXACTLY_COLLINEAR * residuals.square().sum(0)]
 
 
-def derive(encodings: Sequence[Encoding], columns: Tensor, weight: Tensor, sample: Tensor) -> Tensor | None:
-    """[1 + columns, derived features]: the residuals of nearly collinear numbers, or None if there are none.
+def comparable_pairs(values: Tensor) -> list[list[int]]:
+    """The places of a few pairs of `values` [columns, records] that are often equal, or close with either the greater.
 
-    They are found in the records `sample`. Each feature is standardised under `weight`, by the first row's constant.
+    They are amounts of one kind, such as those paid and due, and much may turn on the sign of their exact difference.
+    """
+    pairs, distances = torch.triu_indices(len(values), len(values), 1, device=values.device).T, []
+    deviations = values.std(1)
+    for place, column in enumerate(values):
+        others = values[place + 1 :]
+        tied, by_chance = ((others == cells).double().mean(1) for cells in (column, column.roll(1)))
+        crosses = torch.minimum((others > column).double().mean(1), (others < column).double().mean(1)) > MIN_SHARE
+        spread = (others - column).square().mean(1).sqrt() / deviations[place + 1 :].minimum(deviations[place])
+        is_tied = (tied > MIN_SHARE + TIES_OVER_CHANCE * by_chance) & (tied < 1)
+        distances.append(torch.where(is_tied, 0, spread.where(crosses, torch.inf)))
+    distance, order = torch.cat(distances).sort(stable=True)
+    return pairs[order[distance < CLOSE][:MAX_DIFFERENCES]].tolist()
+
+
+def derive(
+    encodings: Sequence[Encoding], columns: Tensor, weight: Tensor, sample: Tensor, cells: Sequence[Tensor]
+) -> Tensor | None:
+    """[1 + columns, derived features], or None if there are none.
+
+    They are the residuals of nearly collinear numbers; and if each predictor's `cells` are given, the differences of
+    comparable ones. They are found in the shuffled records `sample`. Each is standardised under `weight`, by the first
+    row's constant.
     """
     numbers: list[int] = []
+    amounts: dict[int, int] = {}
     first = 0
-    for encoding in encodings:
+    for place, encoding in enumerate(encodings):
         last = first + encoding.width
         if encoding.nominal or encoding.calendar is not None:
             numbers += range(first, first + encoding.mean_columns)
             numbers += [] if encoding.calendar is None else [last - 1]
         else:
             numbers += range(first, last)
+        if cells and (encoding.calendar is not None or not encoding.nominal) and len(encoding.levels) not in (1, 2):
+            amounts[first + encoding.value_column] = place
         first = last
     if len(numbers) < 2:
         return None
-    picks = torch.eye(first, dtype=columns.dtype, device=columns.device)[:, numbers]
-    combinations = picks @ collinear_residuals(columns[sample] @ picks, weight[sample] / weight[sample].sum())
+    picks = torch.eye(first, dtype=columns.dtype, device=columns.device)
+    shares = weight[sample] / weight[sample].sum()
+    combinations = picks[:, numbers] @ collinear_residuals(columns[sample] @ picks[:, numbers], shares)
+    if len(amounts) > 1:
+        in_own_units = (picks * torch.cat([encoding.scale for encoding in encodings]))[[*amounts]]
+        pairs = comparable_pairs(torch.stack([cells[place][sample[:COMPARED_ROWS]] for place in amounts.values()]))
+        combinations = torch.column_stack([combinations, *(in_own_units[a] - in_own_units[b] for a, b in pairs)])
     if not combinations.numel():
         return None
     values, share = columns @ combinations, weight / weight.sum()

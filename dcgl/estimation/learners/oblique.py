@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, product
 from math import isnan, nan
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dcgl.estimation.learners.base import MAX_SAMPLE, LearnerResult, LearningTask
+from dcgl.estimation.learners.base import MAX_SAMPLE, MIN_ROWS_FOR_FLEXIBLE, LearnerResult, LearningTask
 from dcgl.estimation.learners.change_planes import ChangePlaneSearch
 from dcgl.estimation.learners.empirical_bayes import TrainingSample
 from dcgl.estimation.learners.expansion import Expansion
@@ -17,7 +17,7 @@ from dcgl.estimation.learners.mars import Mars, spline_bases
 from dcgl.estimation.learners.racing import race
 from dcgl.estimation.learners.term_search import SearchJob, search
 from dcgl.nn.bases.ridge import RidgeFunctions
-from dcgl.nn.bases.splines import ObliqueSplines, Sums
+from dcgl.nn.bases.splines import ObliqueSplines, Splines, Sums
 from dcgl.nn.encoding import Encoding
 
 # These were set by judgement. Most bound the time.
@@ -27,6 +27,8 @@ MAX_NEW_PLANES = 4
 """How many are offered to the search for terms in one round."""
 MAX_PAIRED, MAX_READ = 5, 12
 """How many numeric predictors are screened in pairs, and how many predictors a sum may weigh."""
+MAX_SPLITS = 2
+"""On both sides of how many of a fit's sharp steps planes are looked for apart."""
 SAME_PLANE = 0.998
 """Two sums with a greater correlation are taken for one."""
 
@@ -42,6 +44,8 @@ class ObliqueJob:
     """The places of two of those predictors."""
     indices: Tensor
     """[indices, predictors]: weighted sums in which to look for a jump, besides the pairs."""
+    splines: list[Splines]
+    """What MARS has found."""
 
 
 class Oblique(Mars):
@@ -54,13 +58,13 @@ class Oblique(Mars):
         return task.is_flexible_mean and sum(not _is_binary(encodings[place]) for place in _ordered(task)) > 1
 
     def fit_task(self, task: LearningTask) -> LearnerResult:
-        return race(self.name, task, self._oblique_job, _search, may_drop_out=False)
+        return race(self.name, task, self._oblique_job, _search, may_drop_out=task.is_automatic)
 
     def _oblique_job(self, task: LearningTask, fit: int) -> ObliqueJob:
         job, regression = self._job(task, fit), task.regression
         slopes = job.slopes[1:]
         pieces = torch.zeros_like(slopes)
-        for basis in spline_bases(task, fit):
+        for basis in (splines := spline_bases(task, fit)):
             pieces += basis.features.bincount(minlength=len(slopes))
         promise = pieces + slopes.abs() / (slopes.abs().max() + 1e-30)
         spans = _ordered(task)
@@ -74,7 +78,7 @@ class Oblique(Mars):
         indices = torch.cat([of_numbers, indices[1:]])
         start = task.leader.expansions[fit] if task.candidates else None
         sums = _two_scales(task, {place: spans[place] for place in places})
-        return ObliqueJob(job, start, sums, list(combinations(numbers[:MAX_PAIRED], 2)), indices)
+        return ObliqueJob(job, start, sums, list(combinations(numbers[:MAX_PAIRED], 2)), indices, splines)
 
 
 def _indices(task: LearningTask, fit: int) -> Iterator[Tensor]:
@@ -122,27 +126,45 @@ def _two_scales(task: LearningTask, spans: dict[int, range]) -> Sums:
 def _search(job: ObliqueJob) -> Expansion:
     """Looks for change planes and then afresh for the terms, in turn. With no plane, the first fit drops out."""
     sample = job.search.sample.only(job.search.fit, MAX_SAMPLE)
-    expansion, sums = job.start or search(job.search), job.sums
+    expansion, splines = job.start or search(job.search), job.splines
+    sums = job.sums
     for _ in range(MAX_ROUNDS if job.pairs else 0):
-        offered = _with_further_planes(sums, expansion, sample, job)
+        offered = _with_further_planes(sums, expansion, sample, _sides(splines, sums(sample.features)), job)
         if len(offered.weights) == len(sums.weights):
             break
-        expansion = search(replace(job.search, sums=offered))
-        read = [basis.splines.features for basis in expansion.bases if isinstance(basis, ObliqueSplines)]
-        used = torch.cat([sums.read[:0], *read]).unique() - sample.features.shape[1]
+        richer = search(replace(job.search, sums=offered))
+        splines = [basis.splines for basis in richer.bases if isinstance(basis, ObliqueSplines)]
+        used = torch.cat([sums.read[:0], *(basis.features for basis in splines)]).unique() - sample.features.shape[1]
         if not (used >= len(sums.weights)).any():
             break
-        sums = Sums(sums.read, sums.origins, offered.weights[used[used >= 0]])
+        expansion, sums = richer, offered
     return replace(expansion, bases={}) if expansion is job.start and not job.search.fit else expansion
 
 
-def _with_further_planes(sums: Sums, expansion: Expansion, sample: TrainingSample, job: ObliqueJob) -> Sums:
-    """The sums, followed by the best new planes on either scale that the expansion's residuals show."""
+def _sides(splines: list[Splines], inputs: Tensor) -> list[Tensor]:
+    """Masks of the rows: all of them, and those on each side of the sharp steps that the most terms have.
+
+    The edge of a corner is only half a plane, and shows best on one side of the corner's other edge.
+    """
+    sides = [torch.ones_like(inputs[:, 0], dtype=torch.bool)]
+    for basis in splines[:1]:
+        uses = basis.terms.flatten().bincount(minlength=1 + len(basis.features))[1:] * basis.is_sharp
+        for piece in uses.argsort(descending=True, stable=True)[: min(MAX_SPLITS, int(uses.count_nonzero()))]:
+            is_above = inputs[:, basis.features[piece]] > basis.shapes[piece, 0]
+            sides += [side for side in (is_above, ~is_above) if side.sum() >= MIN_ROWS_FOR_FLEXIBLE]
+    return sides
+
+
+def _with_further_planes(
+    sums: Sums, expansion: Expansion, sample: TrainingSample, sides: list[Tensor], job: ObliqueJob
+) -> Sums:
+    """The sums, followed by the best new planes that the expansion's residuals show, on either scale and any side."""
     design, columns = expansion.design(sample.features), sums.columns(sample.features)
     raw, found = design @ expansion.coefficients[0], []
-    for scale in _scales(columns):
+    for scale, side in product(_scales(columns), sides):
         indices = pad(job.indices, (0, len(scale) - job.indices.shape[1]))
-        planes = ChangePlaneSearch(sample, design, raw, scale @ columns).planes(job.pairs, indices)
+        among = replace(sample, weights=sample.weights * side)
+        planes = ChangePlaneSearch(among, design, raw, scale @ columns).planes(job.pairs, indices)
         found += [(gain, plane.float() @ scale) for gain, plane in planes]
     new = sums.weights[:0]
     for _, plane in sorted(found, key=lambda each: -each[0]):

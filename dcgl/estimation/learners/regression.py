@@ -128,7 +128,8 @@ class Regression:
         if not task.options.is_linear and self._add_level_means(columns):
             columns = self._encoded()
         sample = self.sample_rows(derived_features.MAX_ROWS)
-        self.derived = derived_features.derive(self.encodings, columns, self.weight, sample)
+        cells = [] if task.options.is_linear else [dataset.values[name] for name in task.predictors]
+        self.derived = derived_features.derive(self.encodings, columns, self.weight, sample, cells)
         """[1 + encoded columns, derived features], or None if there are none."""
         self.features = with_derived(columns, self.derived)
         """[records, features]: the encoded columns, then the derived features, which are 0 in rows with no weight."""
