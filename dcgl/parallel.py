@@ -125,7 +125,7 @@ def parallel_map(function: Callable[[T], R], items: Callable[[], Iterable[T]]) -
 
 @contextmanager
 def _begun(pool: _Pool, function: Callable[[T], R], items: Iterable[T]) -> Iterator[Iterator[R]]:
-    """The results to come. Leaving the block ends what is left of the work."""
+    """Starts `function` on the items in the workers, and gives the results to come. An exit cancels the rest."""
     torch = sys.modules.get("torch")
     task = torch and (torch.get_num_threads(), torch.is_grad_enabled()), pickle.dumps(function)
     with closing(pool.run(pickle.dumps(task), [pickle.dumps(item) for item in items])) as outcomes:

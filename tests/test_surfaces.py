@@ -263,6 +263,14 @@ def test_a_threshold_on_several_columns_is_followed_exactly(rng, passes, tmp_pat
     assert np.array_equal(members_at(model_of(x).load_fit(tmp_path / "m.fit"), fresh), members_at(fit, fresh))
 
 
+def test_oblique_is_plain_splines_where_all_the_parents_are_names(rng):
+    """Each of the 5 levels has about 80 rows, so its mean has a standard error of 0.06."""
+    x = rng.integers(5, size=(400, 1))
+    names = np.array([*"abcde"])[x]
+    fit, _ = fitted(names, x[:, 0] + 0.5 * rng.normal(size=400), "with conditioner = oblique")
+    assert fit.query('E(y[x0 = "d"])').value == pytest.approx(3, abs=0.2)
+
+
 def test_paying_exactly_what_is_due_is_a_state_of_its_own(rng):
     """An error of 0.1 is that of 1 row in 400 on the wrong side."""
     due = rng.lognormal(5, 0.7, 4000).round(2)

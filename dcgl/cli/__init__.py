@@ -19,8 +19,11 @@ class _Commands(click.Group):
     """Imports a command only when it is called, so that none waits for what another needs."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """With no arguments it is the whole process. Imports make many objects and little garbage, so it then searches
-        them for that seldom, and ends without taking them apart, once all other exit handlers have run."""
+        """Runs the command. With no arguments the call is the whole process, which can then save time in two ways.
+
+        Imports make many objects and little garbage, so the garbage collector runs seldom. And the process ends without
+        the interpreter's teardown, after the exit handlers that are registered later. So close every file explicitly.
+        """
         if args or kwargs:
             return self.main(*args, **kwargs)
         gc.set_threshold(20_000, 50)
@@ -50,7 +53,7 @@ class _Commands(click.Group):
 
 
 def _exit(status: int) -> None:
-    """If the output cannot be flushed, Python's own exit follows, and reports that."""
+    """Flushes the output and ends the process at once. If flushing fails, Python's own exit follows, and says so."""
     with suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
         sys.stderr.flush()

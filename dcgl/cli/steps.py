@@ -82,14 +82,14 @@ def fitted(
     from dcgl.checked import Checked
     from dcgl.fit import Fit
 
-    with importing("dcgl.estimation.store"), _uncollected():
+    with importing("dcgl.estimation.store"), _without_garbage_collection():
         if saved:
             return Fit.restored(program, data, saved, log, progress, device)
         return Fit.cached(Checked.of(program, data, None, log), cache if device == "cpu" else None, progress, device)
 
 
 @contextmanager
-def _uncollected() -> Iterator[None]:
+def _without_garbage_collection() -> Iterator[None]:
     """A block that makes lasting objects, as importing torch does. They join the oldest generation unexamined."""
     gc.disable()
     try:

@@ -81,10 +81,11 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
                     replace(cells, rows=cells.rows[shown]), graph, as_read, expected, counts[shown], bool(known)
                 )
                 for column, read in columns.items():
-                    values[column] = np.require(read, np.float64, ["C", "W"])
                     if hiders:
                         values[column] = np.full(len(cells.rows), np.nan)
                         values[column][shown] = read
+                    else:
+                        values[column] = np.require(read, np.float64, ["C", "W"])
     if not known:
         check_statuses(graph, values, domains, log)
     numbers = sheet.rows[cells.rows]

@@ -20,8 +20,8 @@ from dcgl.planner.plan import Closed, Mechanism, Plan, Strategy
 EXTRAPOLATION_ERROR = 4
 """By how many standard deviations of the noise a fit may be off where it has no rows. Set by judgement."""
 FEW_POINTS, MAX_PAIRS, LEAST_ROWS = 32, 2**20, 64
-"""A sweep of more points is checked on so many pairs of a point and a row, but on no fewer rows than that. Otherwise
-one over a table's own rows would take the square of its length. Set by judgement."""
+"""A sweep of over `FEW_POINTS` is checked on a sample of the rows: enough for `MAX_PAIRS` of a point and a row, and at
+least `LEAST_ROWS`. Otherwise one over a table's own rows would take the square of its length. Set by judgement."""
 
 
 def guard_checks(

@@ -21,7 +21,7 @@ from dcgl.units.fitted_mean import WithFittedMean
 QuantileKnots = tuple[Tensor, Tensor]
 
 NEGLIGIBLE = 0.01
-"""A judgement: a chance of leaving a point mass that does not matter."""
+"""Where a value is off its point mass with no more than this chance, its mean there needs no rows. Set by judgement."""
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ class TargetedPredictor(Predictor):
         return features(self.encodings, predictors, (1, 1, 1)).float().clamp_(-REACH, REACH)
 
     def raw(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
-        return self._economically(self._fluctuated, predictors[: len(self.encodings)], members)
+        return self._interpolated_if_cheaper(self._fluctuated, predictors[: len(self.encodings)], members)
 
     @property
     def _width(self) -> int:

@@ -20,7 +20,7 @@ NEAR = 0.5
 STRAIGHT = 0.05
 """How far the middle may be from the straight line, as a share of how far the members are from one another."""
 LEAST_SAVED = 2**14
-"""How many evaluations it must save, to pay for its further calls."""
+"""How many evaluations interpolation must save, to pay for its further calls."""
 _ROUNDING = 1e-5
 
 Exact = Callable[[Sequence[Tensor]], Tensor]

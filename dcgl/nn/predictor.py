@@ -202,7 +202,7 @@ class Predictor(nn.Module):
 
     def raw(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
         """The linear predictor, [members, points, draws, outputs]."""
-        evaluate = self._economically if self.terms else self._in_chunks
+        evaluate = self._interpolated_if_cheaper if self.terms else self._in_chunks
         return self._adjusted(partial(evaluate, self._unadjusted), predictors[: len(self.encodings)], members)
 
     def lacks_rows(self, predictors: Sequence[Tensor]) -> Tensor:
@@ -226,7 +226,7 @@ class Predictor(nn.Module):
         dense = [term for term in self.basis_terms if not isinstance(term.basis, LevelEffects)]
         return max([self.coefficients.shape[1], *(term.coefficients.shape[1] for term in dense)])
 
-    def _economically(self, raw_of: RawFunction, predictors: Sequence[Tensor], members: Members) -> Tensor:
+    def _interpolated_if_cheaper(self, raw_of: RawFunction, predictors: Sequence[Tensor], members: Members) -> Tensor:
         """`raw_of`, interpolated among the replicates' own values of the predictors if that takes fewer passes."""
         exact = partial(self._in_chunks, raw_of, members=members)
         varying = sum(len(values) > 1 for values in predictors)

@@ -61,7 +61,7 @@ def effective_rows(weights: Tensor, dataset: Dataset) -> Tensor:
 def with_long_tail(moves: Tensor) -> Tensor:
     """The `moves` [replicates, points] of a moment, stretched on their long side if they are clearly skewed.
 
-    A skewed sample whose mean is too low has too low a variance as well, so that its interval falls short.
+    A skewed sample whose mean is too low has too low a variance as well, so that its interval would fall short.
     """
     centred = moves - moves.mean(0)
     skewness = centred.pow(3).mean(0) / centred.square().mean(0) ** 1.5
@@ -102,12 +102,12 @@ def with_rare_events(
     value = torch.where(is_indicator(outcomes), value.clamp(low, high), value)
     value, moves = torch.where(events == 0, mode[:, 0], value), moves * (events > 0)
     # The cells of a censored outcome are alike within a cluster whose follow-up ends early, with no bunching of events.
-    worth = _weight_ratio(shares, dataset) * (_overdispersion(is_event, dataset) if greatest is None else 1)
-    if (is_rare := (events < FEW_EVENTS * worth) & (events <= rows / 2)).any():
+    design_effect = _weight_ratio(shares, dataset) * (_overdispersion(is_event, dataset) if greatest is None else 1)
+    if (is_rare := (events < FEW_EVENTS * design_effect) & (events <= rows / 2)).any():
         ranks = _uniforms(weights, dataset)
         prior = moves.new_tensor(gammaincinv(JEFFREYS, ranks.cpu().numpy())) * (mean - mode)[:, 0].sign()
         added = torch.where(events == 0, PSEUDO_EVENTS**0.5 * torch.special.ndtri(ranks), prior)
-        moves = moves + torch.where(is_rare, size * added / (rows / worth + PSEUDO_EVENTS), 0)
+        moves = moves + torch.where(is_rare, size * added / (rows / design_effect + PSEUDO_EVENTS), 0)
     return value + 0.0, moves, events
 
 

@@ -72,7 +72,7 @@ class TrainedNetworks:
 
 
 class _Minibatch(NamedTuple):
-    """Some rows for each member, as [members, columns, rows]; and then its own numbers, as [members, 1, 1]."""
+    """Some rows for each member, as [members, columns, rows]. But `scale` and `lasso` are [members, 1, 1]."""
 
     features: Tensor
     squashed: Tensor

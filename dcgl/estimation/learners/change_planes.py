@@ -2,6 +2,9 @@
 
 A threshold on the ratio or the difference of two columns is one. Steps in single features can only follow it as a
 staircase, and what that misses is the same in every node that the threshold affects, so it biases an effect.
+
+Cuts along many directions are screened, and the best are refined as in smoothed threshold regression: the jump becomes
+a logistic curve, which is steepened between Gauss-Newton steps.
 """
 
 from dataclasses import dataclass
@@ -37,12 +40,14 @@ MIN_PROGRESS = 1.0
 
 @dataclass(frozen=True)
 class ChangePlaneSearch:
+    """The search in one fit's residuals. A `plane` is [1 + columns]: an intercept, and the centred columns' weights."""
+
     sample: TrainingSample
-    """With one fit."""
+    """The rows, with the weights of that one fit."""
     design: Tensor
     """[rows, columns] of the fit to improve on."""
     raw: Tensor
-    """[rows]: that fit."""
+    """[rows]: its linear predictor."""
     columns: Tensor
     """[columns, rows]: what a plane may weigh, each with a variance of 1."""
 
@@ -63,12 +68,13 @@ class ChangePlaneSearch:
     def _screened(self, pairs: list[tuple[int, int]], directions: Tensor) -> list[Tensor]:
         """A few planes, as an intercept and weights, where the residuals on the two sides of a cut differ most."""
         best = []
-        for family in (*map(self._rotations, pairs), *directions[directions.count_nonzero(1) > 1, None]):
-            family = family / self._deviation(family)[:, None]
-            statistic, place = self._jumps(family).flatten().max(0)
+        # A pair's rotations offer one start between them, and each of the other directions offers one of its own.
+        for group in (*map(self._rotations, pairs), *directions[directions.count_nonzero(1) > 1, None]):
+            group = group / self._deviation(group)[:, None]
+            statistic, place = self._jumps(group).flatten().max(0)
             direction, edge = divmod(int(place), BINS - 1)
             cut = (2 * (edge + 1) / BINS - 1) * REACH
-            best.append((float(statistic), pad(family[direction], (1, 0), value=-cut)))
+            best.append((float(statistic), pad(group[direction], (1, 0), value=-cut)))
         best.sort(key=lambda start: -start[0])
         return [plane for statistic, plane in best[:STARTS] if statistic > MIN_JUMP]
 
@@ -81,7 +87,8 @@ class ChangePlaneSearch:
         return directions
 
     def _jumps(self, directions: Tensor) -> Tensor:
-        """[directions, BINS - 1]: the greatest z statistic of a Haar wavelet of the residuals at each cut."""
+        """[directions, BINS - 1]: at each cut, the z statistic of the difference between the mean residuals in a window
+        on either side. It is the greatest over the `WINDOWS`."""
         weights, residuals = self._working
         bins = (directions.float() @ self._centred).mul_(BINS / 2 / REACH).add_(BINS / 2).clamp_(0, BINS - 1).long()
         parts = weights, weights * residuals, (weights * residuals) ** 2 / self.sample.count.float()
@@ -90,8 +97,8 @@ class ChangePlaneSearch:
         )
         cumulative, cuts = pad(totals.cumsum(2), (1, 0)), torch.arange(1, BINS, device=bins.device)
         reach = cuts.new_tensor(WINDOWS)[:, None]
-        ends = cumulative[..., torch.stack([cuts - reach, cuts + 0 * reach, cuts + reach]).clamp(0, BINS)]
-        mass, score, squares = ends.diff(dim=2)
+        ends = cumulative[..., torch.stack([cuts + side * reach for side in (-1, 0, 1)]).clamp(0, BINS)]
+        mass, score, squares = ends.diff(dim=2)  # Each is [directions, 2 sides, windows, cuts].
         share = mass.flip(1) / mass.sum(1, keepdim=True)
         statistics = (share * score).diff(dim=1)[:, 0].abs() / (share**2 * squares).sum(1).sqrt()
         return statistics.nan_to_num(0, 0).amax(1)
@@ -103,9 +110,9 @@ class ChangePlaneSearch:
         for width in WIDTHS:
             curve = (plane.float() @ inputs / width).sigmoid()
             gram, score, variance = self._partialled(torch.cat([curve[None], curve * (1 - curve) / width * inputs]))
-            weighed = int(plane[1:].count_nonzero())
-            gain = float(score[0] ** 2 / gram[0, 0].maximum(variance)) - WEIGHT_COST * weighed
-            if gain > best_gain and weighed > 1:
+            weight_count = int(plane[1:].count_nonzero())
+            gain = float(score[0] ** 2 / gram[0, 0].maximum(variance)) - WEIGHT_COST * weight_count
+            if gain > best_gain and weight_count > 1:
                 best_gain, best = gain, plane
             plane = self._step(plane, gram, score, width, may_tilt)
             plane = plane / self._deviation(plane[1:])
@@ -119,17 +126,17 @@ class ChangePlaneSearch:
 
         `gram` and `score` are those of the curve and its derivatives. A prior keeps the move to a few widths.
         """
-        height = score[0] / gram[0, 0]
-        information = gram + torch.diag(pad(torch.ones_like(plane), (1, 0)) / (3 * width * height) ** 2)
+        jump = score[0] / gram[0, 0]
+        information = gram + torch.diag(pad(torch.ones_like(plane), (1, 0)) / (3 * width * jump) ** 2)
         inverse = torch.linalg.inv_ex(information).inverse
-        moved = plane + (inverse @ score)[1:] / height
-        is_idle = moved.abs() * height.abs() < TILT_EVIDENCE * inverse.diagonal()[1:].sqrt()
-        is_idle |= (plane == 0) & (not may_tilt)
-        is_idle[0] = False
+        moved = plane + (inverse @ score)[1:] / jump
+        is_dropped = moved.abs() * jump.abs() < TILT_EVIDENCE * inverse.diagonal()[1:].sqrt()
+        is_dropped |= (plane == 0) & (not may_tilt)
+        is_dropped[0] = False
         # The others make up for those that are set to 0, as far as their errors go together.
-        covariance = inverse[1:, 1:][:, is_idle]
-        moved = moved - covariance @ torch.linalg.solve_ex(covariance[is_idle], moved[is_idle]).result
-        return moved * ~is_idle
+        covariance = inverse[1:, 1:][:, is_dropped]
+        moved = moved - covariance @ torch.linalg.solve_ex(covariance[is_dropped], moved[is_dropped]).result
+        return moved * ~is_dropped
 
     def _partialled(self, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For what the design leaves of `columns` [any, rows], in units of the dispersion: their Gram matrix, their
@@ -142,6 +149,7 @@ class ChangePlaneSearch:
         return (left @ left.T).double(), (left @ pearson).double(), variance
 
     def _deviation(self, directions: Tensor) -> Tensor:
+        """From weights [..., columns] to the standard deviation of their sum, [...]."""
         return ((directions @ self._covariance) * directions).sum(-1).sqrt()
 
     @cached_property

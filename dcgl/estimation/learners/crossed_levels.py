@@ -36,6 +36,7 @@ def find_crossed_effects(
         return None
 
     def cells(pair: tuple[int, int], records: int) -> Tensor:
+        """A number for the pair's combination in each of the first so many records."""
         return groupings[pair[0]][:records] * sizes[pair[1]] + groupings[pair[1]][:records]
 
     screened = min(len(rows), max(MIN_ROWS, MAX_SCREENED // len(pairs)))
@@ -71,8 +72,11 @@ def _groupings(
 
 
 def _statistics(cells: Tensor, scores: Tensor, count: Tensor) -> Tensor:
-    """[pairs]: the score statistic of a variance component in each row of `cells` [pairs, records], as if the records
-    were independent. Where the cells outnumber the records, some share a total by their remainders."""
+    """[pairs]: the z statistic of the score test for a variance component, in each row of `cells` [pairs, records].
+
+    It sums the products of different rows' `scores` within cells, and is the greatest over the outputs. It treats the
+    records as independent, so it only ranks the pairs. Cells that far outnumber the records are hashed into `slots`.
+    """
     slots = min(int(cells.max()) + 1, 2 * len(scores) + 1)
     index = (cells % slots)[:, None].expand(-1, scores.shape[1], -1)
 
@@ -87,14 +91,20 @@ def _statistics(cells: Tensor, scores: Tensor, count: Tensor) -> Tensor:
 
 
 def _basis(places: tuple[int, ...], regression: Regression) -> CrossedEffects | None:
-    """The effects of the combinations that the records have, or None if under two are repeated."""
+    """The basis with an effect for each combination of these predictors, or None if under two are repeated.
+
+    A basis sees only features, so `codes` [features, predictors] turns them back into a number for each predictor. A
+    name's indicators count 1, 2, 3 and so on, and an index or a value counts as itself.
+    """
     used = regression.weight > 0
     codes = regression.features.new_zeros(regression.feature_count, len(places))
     for column, place in enumerate(places):
         encoding, span = regression.encodings[place], regression.spans[place]
-        own = span[encoding.mean_columns :] if encoding.nominal else [span[encoding.value_column]]
-        own = own[:1] if encoding.is_indexed else own[: len(encoding.levels) or 1]
-        codes[list(own), column] = 1 + torch.arange(len(own), device=codes.device).to(codes)
+        if encoding.nominal:
+            read = span[encoding.mean_columns :][: 1 if encoding.is_indexed else len(encoding.levels) or 1]
+        else:
+            read = span[encoding.value_column :][:1]
+        codes[list(read), column] = 1 + torch.arange(len(read), device=codes.device).to(codes)
     values = (regression.features @ codes)[used]
     edges = torch.nn.utils.rnn.pad_sequence([*map(_edges, values.T)], batch_first=True, padding_value=torch.inf)
     cells = repeated_values(CrossedEffects.cells_of(values, edges), regression)

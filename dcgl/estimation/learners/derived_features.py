@@ -3,6 +3,7 @@
 They add nothing to what least squares can fit. But a ridge or a prior shrinks each coefficient apart, and so would
 remove an effect that needs many large ones, with its confounding. As a feature it needs one, and learners can bend it.
 A number that another predictor nearly fixes, as a store does its price, is collinear with its mean in each level.
+The difference of two amounts of one kind lets a step or a kink lie exactly where they are equal.
 """
 
 from collections.abc import Sequence
@@ -27,8 +28,8 @@ MAX_SHARE_OF_LINE = 0.25
 COMPARED_ROWS, MAX_DIFFERENCES = 2**10, 4
 """In how many records to compare columns, and the most pairs of them that get a difference."""
 MIN_SHARE, TIES_OVER_CHANCE = 0.03, 3
-"""The share of the rows in which each of two columns must be the greater; or in which they must be equal, beyond so
-many times the share by chance."""
+"""Two columns cross if each is the greater in over this share of the rows. They are often equal if their share of ties
+passes so many times the share by chance, by as much."""
 CLOSE = 0.6
 """Two columns are close if their root mean square difference is under this share of each one's standard deviation."""
 _JITTER = 1e-11
@@ -81,19 +82,21 @@ def collinear_residuals(columns: Tensor, share: Tensor) -> Tensor:
 
 
 def comparable_pairs(values: Tensor) -> list[list[int]]:
-    """The places of a few pairs of `values` [columns, records] that are often equal, or close with either the greater.
+    """The indices of a few pairs of `values` [columns, records] that are often equal, or that are close and cross.
 
     They are amounts of one kind, such as those paid and due, and much may turn on the sign of their exact difference.
+    Those that are often equal come first, and then the closest.
     """
-    pairs, distances = torch.triu_indices(len(values), len(values), 1, device=values.device).T, []
-    deviations = values.std(1)
+    deviations, distances = values.std(1), []
     for place, column in enumerate(values):
         others = values[place + 1 :]
-        tied, by_chance = ((others == cells).double().mean(1) for cells in (column, column.roll(1)))
+        tied = (others == column).double().mean(1)
+        tied_by_chance = (others == column.roll(1)).double().mean(1)
+        is_often_tied = (tied > MIN_SHARE + TIES_OVER_CHANCE * tied_by_chance) & (tied < 1)
         crosses = torch.minimum((others > column).double().mean(1), (others < column).double().mean(1)) > MIN_SHARE
-        spread = (others - column).square().mean(1).sqrt() / deviations[place + 1 :].minimum(deviations[place])
-        is_tied = (tied > MIN_SHARE + TIES_OVER_CHANCE * by_chance) & (tied < 1)
-        distances.append(torch.where(is_tied, 0, spread.where(crosses, torch.inf)))
+        gap = (others - column).square().mean(1).sqrt() / deviations[place + 1 :].minimum(deviations[place])
+        distances.append(torch.where(is_often_tied, 0, gap.where(crosses, torch.inf)))
+    pairs = torch.triu_indices(len(values), len(values), 1, device=values.device).T
     distance, order = torch.cat(distances).sort(stable=True)
     return pairs[order[distance < CLOSE][:MAX_DIFFERENCES]].tolist()
 
@@ -101,31 +104,19 @@ def comparable_pairs(values: Tensor) -> list[list[int]]:
 def derive(
     encodings: Sequence[Encoding], columns: Tensor, weight: Tensor, sample: Tensor, cells: Sequence[Tensor]
 ) -> Tensor | None:
-    """[1 + columns, derived features], or None if there are none.
+    """[1 + columns, derived features]: a constant and the weights of the encoded `columns`; or None if there are none.
 
-    They are the residuals of nearly collinear numbers; and if each predictor's `cells` are given, the differences of
-    comparable ones. They are found in the shuffled records `sample`. Each is standardised under `weight`, by the first
-    row's constant.
+    The features are the residuals of nearly collinear numbers, and the differences of comparable ones. The latter need
+    `cells`, each predictor's values before encoding, which may be left empty. Both kinds are found in the shuffled
+    records `sample`, and standardised under `weight`.
     """
-    numbers: list[int] = []
-    amounts: dict[int, int] = {}
-    first = 0
-    for place, encoding in enumerate(encodings):
-        last = first + encoding.width
-        if encoding.nominal or encoding.calendar is not None:
-            numbers += range(first, first + encoding.mean_columns)
-            numbers += [] if encoding.calendar is None else [last - 1]
-        else:
-            numbers += range(first, last)
-        if cells and (encoding.calendar is not None or not encoding.nominal) and len(encoding.levels) not in (1, 2):
-            amounts[first + encoding.value_column] = place
-        first = last
+    numbers, amounts = _numeric_columns(encodings)
     if len(numbers) < 2:
         return None
-    picks = torch.eye(first, dtype=columns.dtype, device=columns.device)
+    picks = torch.eye(columns.shape[1], dtype=columns.dtype, device=columns.device)
     shares = weight[sample] / weight[sample].sum()
     combinations = picks[:, numbers] @ collinear_residuals(columns[sample] @ picks[:, numbers], shares)
-    if len(amounts) > 1:
+    if cells and len(amounts) > 1:
         in_own_units = (picks * torch.cat([encoding.scale for encoding in encodings]))[[*amounts]]
         pairs = comparable_pairs(torch.stack([cells[place][sample[:COMPARED_ROWS]] for place in amounts.values()]))
         combinations = torch.column_stack([combinations, *(in_own_units[a] - in_own_units[b] for a, b in pairs)])
@@ -134,3 +125,22 @@ def derive(
     values, share = columns @ combinations, weight / weight.sum()
     centre = share @ values
     return torch.cat([-centre[None], combinations]) / (share @ (values - centre).square()).sqrt()
+
+
+def _numeric_columns(encodings: Sequence[Encoding]) -> tuple[list[int], dict[int, int]]:
+    """The encoded columns that are not indicators or seasons. And for each number or date with over two values, the
+    column of its value, which gives the predictor's index."""
+    numbers: list[int] = []
+    amounts: dict[int, int] = {}
+    first = 0
+    for place, encoding in enumerate(encodings):
+        last, is_date = first + encoding.width, encoding.calendar is not None
+        if encoding.nominal or is_date:
+            numbers += range(first, first + encoding.mean_columns)
+            numbers += [last - 1] if is_date else []
+        else:
+            numbers += range(first, last)
+        if (is_date or not encoding.nominal) and len(encoding.levels) not in (1, 2):
+            amounts[first + encoding.value_column] = place
+        first = last
+    return numbers, amounts

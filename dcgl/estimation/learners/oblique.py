@@ -1,9 +1,13 @@
-"""MARS with oblique splits: its pieces may also read a few weighted sums of features, in which the target jumps."""
+"""MARS with oblique splits: its pieces may also read a few weighted sums of features, in which the target jumps.
+
+`change_planes` finds the sums. A *place* is a predictor's index, and its *span* is the indices of its features.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 from math import isnan, nan
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -17,7 +21,7 @@ from dcgl.estimation.learners.mars import Mars, spline_bases
 from dcgl.estimation.learners.racing import race
 from dcgl.estimation.learners.term_search import SearchJob, search
 from dcgl.nn.bases.ridge import RidgeFunctions
-from dcgl.nn.bases.splines import ObliqueSplines, Splines, Sums
+from dcgl.nn.bases.splines import ObliqueSplines, Splines, WeightedSums
 from dcgl.nn.encoding import Encoding
 
 # These were set by judgement. Most bound the time.
@@ -35,17 +39,19 @@ SAME_PLANE = 0.998
 
 @dataclass(frozen=True)
 class ObliqueJob:
+    """What the search for one of the sample's fits needs."""
+
     search: SearchJob
     start: Expansion | None
     """The best fit so far, if there is any."""
-    sums: Sums
+    sums: WeightedSums
     """With no weights yet. Its columns are some predictors' values, and then again those on a second scale."""
     pairs: list[tuple[int, int]]
-    """The places of two of those predictors."""
+    """The pairs of those predictors that are screened, by their order in `sums`."""
     indices: Tensor
     """[indices, predictors]: weighted sums in which to look for a jump, besides the pairs."""
     splines: list[Splines]
-    """What MARS has found."""
+    """The bases that plain MARS has found."""
 
 
 class Oblique(Mars):
@@ -55,33 +61,40 @@ class Oblique(Mars):
 
     def is_promising(self, task: LearningTask) -> bool:
         encodings = task.regression.encodings
-        return task.is_flexible_mean and sum(not _is_binary(encodings[place]) for place in _ordered(task)) > 1
+        return task.is_flexible_mean and sum(not _is_binary(encodings[place]) for place in _summable(task)) > 1
 
     def fit_task(self, task: LearningTask) -> LearnerResult:
+        if not _summable(task):
+            return super().fit_task(task)
         return race(self.name, task, self._oblique_job, _search, may_drop_out=task.is_automatic)
 
     def _oblique_job(self, task: LearningTask, fit: int) -> ObliqueJob:
         job, regression = self._job(task, fit), task.regression
-        slopes = job.slopes[1:]
-        pieces = torch.zeros_like(slopes)
-        for basis in (splines := spline_bases(task, fit)):
-            pieces += basis.features.bincount(minlength=len(slopes))
-        promise = pieces + slopes.abs() / (slopes.abs().max() + 1e-30)
-        spans = _ordered(task)
-        places = sorted(spans, key=lambda place: -float(promise[spans[place]].sum()))[:MAX_READ]
+        slopes, splines = job.slopes[1:], spline_bases(task, fit)
+        piece_counts = torch.zeros_like(slopes)
+        for basis in splines:
+            piece_counts += basis.features.bincount(minlength=len(slopes))
+        # Features rank by how many spline pieces read them, and then by their linear slopes.
+        importance = piece_counts + slopes.abs() / (slopes.abs().max() + 1e-30)
+        spans = _summable(task)
+        places = sorted(spans, key=lambda place: -float(importance[spans[place]].sum()))[:MAX_READ]
         numbers = [rank for rank, place in enumerate(places) if not _is_binary(regression.encodings[place])]
         # A jump in a sum gives each of its features a linear slope in proportion to its weight (Brillinger 1982).
-        by_feature = torch.cat([(slopes * (pieces > 0))[None], *_indices(task, fit)])
-        indices = torch.stack([by_feature[:, spans[place]].sum(1) for place in places], 1)
-        of_numbers = torch.zeros_like(indices[:1])
-        of_numbers[:, numbers] = indices[:1, numbers]
-        indices = torch.cat([of_numbers, indices[1:]])
-        start = task.leader.expansions[fit] if task.candidates else None
-        sums = _two_scales(task, {place: spans[place] for place in places})
-        return ObliqueJob(job, start, sums, list(combinations(numbers[:MAX_PAIRED], 2)), indices, splines)
+        by_feature = torch.cat([(slopes * (piece_counts > 0))[None], *_pursuit_indices(task, fit)])
+        by_predictor = torch.stack([by_feature[:, spans[place]].sum(1) for place in places], 1)
+        linear_index = torch.zeros_like(by_predictor[:1])
+        linear_index[:, numbers] = by_predictor[:1, numbers]
+        return ObliqueJob(
+            search=job,
+            start=task.leader.expansions[fit] if task.candidates else None,
+            sums=_two_scales(task, {place: spans[place] for place in places}),
+            pairs=list(combinations(numbers[:MAX_PAIRED], 2)),
+            indices=torch.cat([linear_index, by_predictor[1:]]),
+            splines=splines,
+        )
 
 
-def _indices(task: LearningTask, fit: int) -> Iterator[Tensor]:
+def _pursuit_indices(task: LearningTask, fit: int) -> Iterator[Tensor]:
     """The weights that projection pursuit has found for one of the sample's fits, as [indices, features]."""
     for candidate in task.candidates:
         for basis in candidate.expansions[fit].bases:
@@ -90,8 +103,11 @@ def _indices(task: LearningTask, fit: int) -> Iterator[Tensor]:
                 yield zeros.index_copy_(1, basis.read, basis.directions).double()
 
 
-def _ordered(task: LearningTask) -> dict[int, range]:
-    """By their places, the numbers, dates and binary names that are no labels: the value's feature, and any rank's."""
+def _summable(task: LearningTask) -> dict[int, range]:
+    """The predictors that a sum may weigh: numbers, dates and binary names, but no number that acts as a name.
+
+    Each one's place gives the feature of its value, followed by that of any rank or logarithm.
+    """
     regression = task.regression
     return {
         place: span[encoding.value_column :]
@@ -105,26 +121,31 @@ def _is_binary(encoding: Encoding) -> bool:
     return 0 < len(encoding.levels) <= 2
 
 
-def _two_scales(task: LearningTask, spans: dict[int, range]) -> Sums:
-    """The columns of these predictors: their values, and then each one's logarithm, or else its rank or its value.
+def _two_scales(task: LearningTask, spans: dict[int, range]) -> WeightedSums:
+    """Sums with no weights yet, which read each of these predictors twice: as its value, and on a second scale.
 
-    A product of powers, as in many a clinical score, is a plane in the logarithms.
+    That is the logarithm if it is positive, or else any rank, or else the value again. A product of powers, as in many
+    a clinical score, is a plane in the logarithms.
     """
     features, origins = task.sample.features, []
     for place, span in spans.items():
         encoding = task.regression.encodings[place]
+        # Where the predictor's 0 lies among the standardised values of its feature.
         origin = float(-encoding.centre[encoding.value_column] / encoding.scale[encoding.value_column])
         is_amount = not (encoding.nominal or encoding.calendar is not None or _is_binary(encoding))
         origins.append(origin if is_amount and features[:, span[0]].min() > origin + 1e-6 else nan)
     second = [span[-1] if isnan(origin) else span[0] for span, origin in zip(spans.values(), origins, strict=True)]
     read = task.sample.groups.new_tensor([*(span[0] for span in spans.values()), *second])
-    return Sums(
+    return WeightedSums(
         read, features.new_tensor([nan] * len(spans) + origins).float(), features.new_zeros(0, len(read)).float()
     )
 
 
 def _search(job: ObliqueJob) -> Expansion:
-    """Looks for change planes and then afresh for the terms, in turn. With no plane, the first fit drops out."""
+    """Looks for change planes and then afresh for the terms, in turn, for as long as the terms use a new plane.
+
+    If the first fit finds no plane to improve on `job.start`, it has no bases, which makes `race` drop the learner.
+    """
     sample = job.search.sample.only(job.search.fit, MAX_SAMPLE)
     expansion, splines = job.start or search(job.search), job.splines
     sums = job.sums
@@ -134,8 +155,8 @@ def _search(job: ObliqueJob) -> Expansion:
             break
         richer = search(replace(job.search, sums=offered))
         splines = [basis.splines for basis in richer.bases if isinstance(basis, ObliqueSplines)]
-        used = torch.cat([sums.read[:0], *(basis.features for basis in splines)]).unique() - sample.features.shape[1]
-        if not (used >= len(sums.weights)).any():
+        first_new_input = sample.features.shape[1] + len(sums.weights)
+        if not any((basis.features >= first_new_input).any() for basis in splines):
             break
         expansion, sums = richer, offered
     return replace(expansion, bases={}) if expansion is job.start and not job.search.fit else expansion
@@ -156,29 +177,31 @@ def _sides(splines: list[Splines], inputs: Tensor) -> list[Tensor]:
 
 
 def _with_further_planes(
-    sums: Sums, expansion: Expansion, sample: TrainingSample, sides: list[Tensor], job: ObliqueJob
-) -> Sums:
+    sums: WeightedSums, expansion: Expansion, sample: TrainingSample, sides: list[Tensor], job: ObliqueJob
+) -> WeightedSums:
     """The sums, followed by the best new planes that the expansion's residuals show, on either scale and any side."""
     design, columns = expansion.design(sample.features), sums.columns(sample.features)
-    raw, found = design @ expansion.coefficients[0], []
+    raw, scored = design @ expansion.coefficients[0], []
     for scale, side in product(_scales(columns), sides):
         indices = pad(job.indices, (0, len(scale) - job.indices.shape[1]))
-        among = replace(sample, weights=sample.weights * side)
-        planes = ChangePlaneSearch(among, design, raw, scale @ columns).planes(job.pairs, indices)
-        found += [(gain, plane.float() @ scale) for gain, plane in planes]
-    new = sums.weights[:0]
-    for _, plane in sorted(found, key=lambda each: -each[0]):
-        more = torch.cat([plane[None], new])
-        is_distinct = not len(new) or (more @ columns).corrcoef()[0, 1:].abs().max() < SAME_PLANE
-        new = more if is_distinct and len(more) <= MAX_NEW_PLANES else new
-    return Sums(sums.read, sums.origins, torch.cat([sums.weights, new]))
+        one_side = replace(sample, weights=sample.weights * side)
+        planes = ChangePlaneSearch(one_side, design, raw, scale @ columns).planes(job.pairs, indices)
+        scored += [(gain, plane.float() @ scale) for gain, plane in planes]
+    kept = sums.weights[:0]
+    for _, plane in sorted(scored, key=itemgetter(0), reverse=True):
+        with_plane = torch.cat([plane[None], kept])
+        is_distinct = not len(kept) or (with_plane @ columns).corrcoef()[0, 1:].abs().max() < SAME_PLANE
+        if is_distinct and len(kept) < MAX_NEW_PLANES:
+            kept = with_plane
+    return WeightedSums(sums.read, sums.origins, torch.cat([sums.weights, kept]))
 
 
 def _scales(columns: Tensor) -> list[Tensor]:
-    """For each scale, what turns the `columns` of both into those of a search, [searched, columns].
+    """For each of the two scales, a matrix [searched, columns] that turns `columns` into those that a search weighs.
 
-    Those are the predictors on that scale, and then what the other scale adds to each, so that a plane can bend. All
-    have a variance of 1.
+    `columns` [columns, rows] has the predictors on the first scale and then on the second. A search weighs those on one
+    scale, and then the residuals of the other scale's on them, so that a plane can bend. All have a variance of 1. If
+    the scales are the same for every predictor, there is one matrix.
     """
     covariance = columns.double().cov()
     covariance.diagonal().clamp_(min=1e-12)

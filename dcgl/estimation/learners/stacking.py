@@ -38,7 +38,10 @@ class StackedFit(RegressionFit):
         return [candidate.refitted(self.raw) for candidate, _ in self.weighted]
 
     def shifted(self, multiples: Tensor) -> Predictor:
-        """The fit to all the rows. Each member is moved by `multiples` [candidates, members] of the gaps to those."""
+        """The fit to all the rows, with each member shifted toward each candidate in the stack.
+
+        `multiples` [candidates, members] says by what share of the difference between that candidate and the stack.
+        """
         layers = []
         for (candidate, share), refitted, own in zip(self.weighted, self.refitted, multiples, strict=True):
             moves = (own / share - multiples.sum(0)).view(-1, len(refitted.members), 1, 1).unbind(1)

@@ -17,6 +17,7 @@ from dcgl.estimation.missing.distributions import Distribution, NormalMixture
 from dcgl.nn.chunks import RowIndex, chunks
 from dcgl.nn.encoding import Encoding
 
+# These are local heuristics, set by judgement.
 RIDGE = 0.1
 """A weak Normal prior on the coefficients of standardised features. It keeps them finite under separation."""
 TOLERANCE = 0.02
@@ -42,7 +43,9 @@ class Hinge(NamedTuple):
 
 
 Product = tuple[Hinge, ...]
+"""A term of a model. The empty product is the constant."""
 Features = Mapping[str, Tensor]
+"""Each node's encoded values, as [columns, ...]."""
 
 
 @dataclass(frozen=True)
@@ -54,16 +57,16 @@ class Observations:
     weight: Tensor
 
     def __getitem__(self, rows: RowIndex) -> "Observations":
-        return Observations(Rows(self.features, rows), self.state[rows], self.weight[rows])
+        return Observations(LazyRows(self.features, rows), self.state[rows], self.weight[rows])
 
     def design(self, terms: Sequence[Product], as_factors: bool = False) -> Tensor:
-        """The design matrix, as [terms, rows]; or the terms `as_factors` of further products."""
+        """The design matrix, as [terms, rows]. Terms that serve `as_factors` of products read only up to `REACH`."""
         columns = _columns(filter(None, terms), self.features, as_factors)
         constant = torch.ones_like(self.state, dtype=torch.float32)
         return torch.stack([next(columns) if term else constant for term in terms])
 
 
-class Rows(dict[str, Tensor]):
+class LazyRows(dict[str, Tensor]):
     """Some rows, along the last axis, of each tensor. They are taken when it is first read."""
 
     def __init__(self, columns: Mapping[str, Tensor], rows: RowIndex) -> None:
@@ -116,10 +119,11 @@ class ImputationModel:
         return self.coefficients.T.float()
 
     def raw(self, sample: Observations) -> Tensor:
+        """[outputs, rows]: the linear predictors."""
         return self._slopes @ sample.design(self.terms)
 
     def contribution(self, features: Features, indices: list[int]) -> dict[int, Tensor]:
-        """What some terms add to each output that they bear on."""
+        """What the terms with these indices add to each output in which they have a coefficient."""
         parts: dict[int, Tensor] = {}
         for index, column in zip(indices, _columns((self.terms[index] for index in indices), features), strict=True):
             for output in self._moved_outputs[index]:
@@ -141,6 +145,7 @@ class ImputationModel:
         return float(self._loglik(self.raw(sample), sample) - RIDGE / 2 * self.coefficients.square().sum())
 
     def at(self, free_coefficients: Tensor) -> "ImputationModel":
+        """The same model with other values of its free coefficients."""
         return replace(self, coefficients=self.coefficients.masked_scatter(self.free, free_coefficients))
 
     def maximised(self, sample: Observations, steps: int, information: Tensor | None = None) -> "ImputationModel":
@@ -200,7 +205,12 @@ class ImputationModel:
         return reduce(torch.add, by_chunk, sample.weight.new_zeros(size, size))
 
 
-def bend_(excess: Tensor, is_step: bool) -> Tensor:
+def regularised(information: Tensor, ridge: float = RIDGE) -> Tensor:
+    """With a ridge on its diagonal, and a jitter in proportion to that diagonal, so that collinear terms do no harm."""
+    return information + (1e-10 * information.diagonal() + ridge).diag()
+
+
+def hinge_or_step_(excess: Tensor, is_step: bool) -> Tensor:
     """In place: a hinge function or a step, from how far the feature is past its knot."""
     return excess.relu_().sign_() if is_step else excess.relu_()
 
@@ -214,7 +224,7 @@ def _columns(terms: Iterable[Product], features: Features, as_factors: bool = Fa
             column = features[hinge.node][hinge.column]
             column = column.clamp(-REACH, REACH) if is_in_product else column
             if hinge.knot != NO_KNOT:
-                column = bend_(column - hinge.knot, hinge.is_step)
+                column = hinge_or_step_(column - hinge.knot, hinge.is_step)
             factors[hinge, is_in_product] = column
         return factors[hinge, is_in_product]
 

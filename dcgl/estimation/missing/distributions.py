@@ -23,6 +23,7 @@ from dcgl.model.graph import Node
 from dcgl.nn.seeds import normal, uniform
 from dcgl.units.scores import LOG_ROOT_TWO_PI
 
+# These are local heuristics, set by judgement.
 TRIES = 4
 """How many proposals a number gets at each move."""
 NARROWEST = -2.5
@@ -92,8 +93,8 @@ class Multinomial:
         # The second moments: those with a constant all at once, and then those of each output that has other terms.
         total = basis[outputs] @ (weight * chances @ columns.T * basis[outputs].T)
         for output in outputs[terms > 0].unique():
-            mine, moments = outputs == output, basis[output] * basis @ chances
-            total[mine] = weight * columns[mine] @ (columns * moments[outputs]).T
+            in_block, moments = outputs == output, basis[output] * basis @ chances
+            total[in_block] = weight * columns[in_block] @ (columns * moments[outputs]).T
         return total - weight * centres @ centres.T
 
     def sample(self, raw: Tensor, rng: torch.Generator) -> Tensor:
@@ -181,12 +182,12 @@ class NormalMixture:
             distances = (residual - means) / widths.exp()
             posterior = (logits - widths - 0.5 * distances.square()).softmax(0)
             slopes = posterior * distances / widths.exp()
-            widening = posterior * (distances.square() - 1) * (widths > NARROWEST)
-            slope, shape = slopes.sum(0), [*posterior - logits.softmax(0), *slopes, *widening]
-        stretching = (slope * residual - 1) * (raw[self.main] == self._log_scale(raw))
+            width_scores = posterior * (distances.square() - 1) * (widths > NARROWEST)
+            slope, shape = slopes.sum(0), [*posterior - logits.softmax(0), *slopes, *width_scores]
+        scale_score = (slope * residual - 1) * (raw[self.main] == self._log_scale(raw))
         if self.spike is None:
-            return torch.stack([slope / scale, stretching, *shape])
-        score = torch.stack([slope / scale, slope, stretching, *shape]) * is_smooth
+            return torch.stack([slope / scale, scale_score, *shape])
+        score = torch.stack([slope / scale, slope, scale_score, *shape]) * is_smooth
         score[1] = (~is_smooth).float() - raw[1].sigmoid()
         return score
 
@@ -203,14 +204,15 @@ class NormalMixture:
     def information(self, raw: Tensor, state: Tensor, design: Tensor, weight: Tensor, free: Tensor) -> Tensor:
         """Fisher's information in the `free` coefficients; for a mixture, the outer product of the scores (BHHH)."""
         (terms, outputs), score = free.nonzero().T, self.score(raw, state)
+        # The matrix has a block for each output, but a mixture's outputs other than the point mass's share one.
         every = torch.arange(self.outputs, device=raw.device)
         coupled = (every != (-1 if self.spike is None else 1)) & (self.components > 1)
         roots = torch.where(coupled[:, None], score, self.diagonal_information(raw, score).sqrt()) * weight.sqrt()
         blocks, total = every.masked_fill(coupled, 0)[outputs], weight.new_zeros(len(terms), len(terms))
         for block in blocks.unique():
-            mine = (blocks == block).nonzero()[:, 0]
-            columns = roots[outputs[mine]].mul_(design[terms[mine]])
-            total[mine[:, None], mine] = columns @ columns.T
+            in_block = (blocks == block).nonzero()[:, 0]
+            columns = roots[outputs[in_block]].mul_(design[terms[in_block]])
+            total[in_block[:, None], in_block] = columns @ columns.T
         return total
 
     def sample(self, raw: Tensor, rng: torch.Generator) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.missing.conditional import ImputationModel, Observations, Rows, features_of
+from dcgl.estimation.missing.conditional import ImputationModel, LazyRows, Observations, features_of
 from dcgl.estimation.missing.distributions import Distribution, Multinomial, categorical_draw
 from dcgl.estimation.missing.graph import ImputationGraph
 from dcgl.estimation.weighted import group_sums
@@ -19,6 +19,7 @@ from dcgl.nn.chunks import RowIndex, chunks
 from dcgl.nn.encoding import Encoding
 from dcgl.units.tensors import torch_on
 
+# These are local heuristics, set by judgement.
 CHAINS = (2, 4, 10)
 """The least, the usual and the greatest number of chains for a row."""
 CHAINS_IN_ALL = (2000, 16_000)
@@ -121,7 +122,7 @@ class Imputations:
     def observations(self, name: str, rows: RowIndex = slice(None)) -> Observations:
         """What the node's imputation model is fitted to, in these imputations."""
         weight = self.weight[rows] * self.share[rows] * self.informative[name][rows]
-        return Observations(Rows(self.features, rows), self.states[name][rows], weight)
+        return Observations(LazyRows(self.features, rows), self.states[name][rows], weight)
 
     def start(self, fits: Fits) -> None:
         """Draws each missing cell given what comes before it."""
@@ -168,9 +169,10 @@ class Imputations:
     def _choose(
         self, name: str, rows: Tensor, proposed: Tensor, log_weight: Tensor, fits: Fits, raws: dict[str, Tensor]
     ) -> Tensor:
-        """Which of the states `proposed` [tries, rows] each chain takes."""
+        """[rows]: which of the states `proposed` [tries, rows] each chain takes, by `log_weight` plus the children's
+        log-likelihood. The children's `raws` are updated in place."""
         values = self._with_formulas(name, rows, self.distributions[name].value(proposed))
-        tried = Rows(self.features, rows)
+        tried = LazyRows(self.features, rows)
         for node in values.keys() & self.encodings.keys():
             tried[node] = features_of(self.encodings[node], values[node])
             log_weight = torch.where(values[node].isfinite(), log_weight, -torch.inf)
@@ -185,19 +187,20 @@ class Imputations:
             loglk = fit.distribution.loglk(raw, self.states[child].index_select(0, rows))
             log_weight = log_weight.addcmul(loglk, self.informative[child].index_select(0, rows))
         chosen = categorical_draw(log_weight, self.rng)
-        for kept, options in moved:
-            kept.index_copy_(0, rows, options.gather(0, chosen[None])[0])
+        for stored, by_try in moved:
+            stored.index_copy_(0, rows, by_try.gather(0, chosen[None])[0])
         return chosen
 
     def _with_formulas(self, name: str, rows: Tensor, value: Tensor) -> dict[str, Tensor]:
         """This value of a node in these imputations, and those that its deterministic descendants then have."""
         values = {name: value}
-        columns = ChainMap(values, Rows(self.values, rows))
+        columns = ChainMap(values, LazyRows(self.values, rows))
         for node in self.graph.filled[name]:
             values[node] = evaluate_on(columns, self.graph.formulas[node], torch_on(value.device))
         return values
 
     def _put(self, name: str, rows: Tensor, state: Tensor) -> None:
+        """Gives the node this state in these imputations, with the values and features that follow from it."""
         self.states[name][rows] = state
         for node, value in self._with_formulas(name, rows, self.distributions[name].value(state)).items():
             self.values[node][rows] = value.nan_to_num(torch.nan, torch.nan, torch.nan)

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.missing.conditional import RIDGE
+from dcgl.estimation.missing.conditional import RIDGE, regularised
 from dcgl.estimation.missing.imputations import Fits, Imputations
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.chunks import chunks
 from dcgl.nn.seeds import normal
 
+# These are local heuristics, set by judgement.
 MAX_EXTRAPOLATION = 2.0
 """How far an accelerated step may go, as a multiple of the move that it extrapolates."""
 MAX_FRACTION = 0.98
@@ -25,7 +26,7 @@ MAX_FRACTION = 0.98
 FAST = 0.3
 """With a smaller fraction than this, EM needs no acceleration."""
 NEGLIGIBLE = 0.05
-"""A distance from the estimate, in its standard errors."""
+"""Within so many of its standard errors of the estimate, EM has converged."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class MissingInformation:
     """The eigenvectors as columns, scaled so that `axes @ axes.T` is the inverse of the complete information."""
     coordinates: Tensor
     """The inverse of `axes`."""
-    at_least: Tensor
+    lower_bounds: Tensor
     """A lower confidence bound of each fraction. Far from the estimate, or for a rare level, few rows measure it."""
     slowest_node: str
     """The node whose model has the most part in the direction with the greatest bound."""
@@ -51,24 +52,25 @@ class MissingInformation:
     ) -> "MissingInformation":
         """From each model's complete-data information, and the missing information of them all.
 
-        That is a sum of squares, with terms like those of `deviations`, each of which is averaged from `count` others.
+        The latter is a sum of outer products. Its sampling error is judged from one sweep's `deviations` [coefficients,
+        imputations], and the `count` [imputations] of independent terms that each of those stands for.
         """
-        blocks = [block + (1e-10 * block.diagonal() + RIDGE).diag() for block in informations.values()]
+        blocks = [regularised(block) for block in informations.values()]
         roots = [torch.linalg.cholesky(block) for block in blocks]
         whiten = torch.block_diag(*(root.inverse() for root in roots))
         fractions, vectors = torch.linalg.eigh(whiten @ missing @ whiten.T)
         axes = whiten.T @ vectors
-        is_slow, at_least = fractions > FAST, torch.zeros_like(fractions)
+        is_slow, lower_bounds = fractions > FAST, torch.zeros_like(fractions)
         errors = ((axes.T[is_slow].float() @ deviations).double().square().square() @ (1 / count)).sqrt()
-        at_least[is_slow] = (fractions[is_slow].clamp(max=1) - 2 * errors).nan_to_num().clamp(min=0)
-        parts = vectors[:, at_least.argmax()].split([*map(len, blocks)])
+        lower_bounds[is_slow] = (fractions[is_slow].clamp(max=1) - 2 * errors).nan_to_num().clamp(min=0)
+        parts = vectors[:, lower_bounds.argmax()].split([*map(len, blocks)])
         _, node = max(zip((float(part.norm()) for part in parts), informations, strict=True))
         coordinates = vectors.T @ torch.block_diag(*roots).T
-        return cls(fractions.clamp(0, MAX_FRACTION), axes, coordinates, at_least, node)
+        return cls(fractions.clamp(0, MAX_FRACTION), axes, coordinates, lower_bounds, node)
 
     def limit(self, path: Tensor) -> Tensor:
         """Where EM is heading, from its `path` [1 + rounds, coefficients]: the mean of each round's Aitken estimate."""
-        factors = (self.at_least / (1 - self.at_least) / (len(path) - 1)).clamp(max=MAX_EXTRAPOLATION)
+        factors = (self.lower_bounds / (1 - self.lower_bounds) / (len(path) - 1)).clamp(max=MAX_EXTRAPOLATION)
         return path[1:].mean(0) + self.axes @ (factors * (self.coordinates @ (path[-1] - path[0])))
 
     def is_noise(self, move: Tensor, rounds: int, noise: float) -> bool:
@@ -108,10 +110,8 @@ def bootstrap_multipliers(
     """
     layout, rng = imputations.layout, imputations.rng
     sweeps = sweeps if layout.chains.any() else 1
-    size, records = (
-        sum(int(fit.free.sum()) for fit in fits.values()),
-        layout.source[layout.multiple].unique_consecutive(),
-    )
+    size = sum(int(fit.free.sum()) for fit in fits.values())
+    records = layout.source[layout.multiple].unique_consecutive()
     scores, missing = dataset.multipliers.new_zeros(size, len(records)), dataset.weight.new_zeros(size, size)
     informations = dict.fromkeys(fits, missing.new_zeros(()))
     for _ in range(sweeps):
@@ -129,7 +129,8 @@ def bootstrap_multipliers(
         return dataset.multipliers[:, records] * dataset.weight[records].float() @ scores.T
 
     gradients = bootstrapped(records, scores)
-    gradients += RIDGE**0.5 * normal(gradients.shape, rng, gradients)
+    gradients += RIDGE**0.5 * normal(gradients.shape, rng, gradients)  # The prior's share of the variance.
+    # The records with one imputation are the same in every sweep.
     for chunk in chunks(len(layout.source) - layout.multiple.stop, size, least=2**13):
         rows = slice(layout.multiple.stop + chunk.start, layout.multiple.stop + chunk.stop)
         gradients += bootstrapped(layout.source[rows], _scores(imputations, fits, rows))
@@ -139,13 +140,17 @@ def bootstrap_multipliers(
     moves = (gradients.double() @ (lost.axes / (1 - lost.fractions)) @ lost.axes.T).float()
     multipliers = dataset.multipliers[:, layout.source]
     multipliers[:, layout.multiple] += moves @ deviations * _bessel(imputations).float()
+    _add_monte_carlo_error(multipliers, imputations, dataset)
+    return multipliers, lost
 
-    # Where one chain stands for many rows, resampling those rows does not show its Monte Carlo error.
+
+def _add_monte_carlo_error(multipliers: Tensor, imputations: Imputations, dataset: Dataset) -> None:
+    """In place. Where one chain stands for many rows, resampling those rows does not show its Monte Carlo error."""
+    layout, rng = imputations.layout, imputations.rng
     unshown = (1 - layout.chains / dataset.count[layout.source]).clamp(min=0).sqrt().float() * (layout.chains > 0)
     if unshown.any():
         noise = unshown[:, None] * normal((len(unshown), len(multipliers)), rng, unshown)
         multipliers += (noise - layout.totals(imputations.share.float()[:, None] * noise)[layout.source]).T
-    return multipliers, lost
 
 
 def _scores(imputations: Imputations, fits: Fits, rows: slice) -> Tensor:

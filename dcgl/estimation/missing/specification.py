@@ -76,7 +76,7 @@ class Specification:
         read = [imputations.missing[node] for node in self.graph.predictors[name] if node in imputations.missing]
         complete = weight * ~torch.stack([imputations.missing[name], *read]).any(0)
         enough = complete.sum() >= (weight.sum() / 2).clamp(max=ROWS_PER_TERM * (1 + len(linear)))
-        sample = _weighted(replace(imputations.observations(name), weight=complete if enough else weight))
+        sample = _rows_with_weight(replace(imputations.observations(name), weight=complete if enough else weight))
         distribution = self.distributions[name]
         room = float(sample.weight.sum()) / ROWS_PER_TERM
         if len(linear) * distribution.main <= (min(room, FEW_TERMS) if self.nodes[name].is_input else room):
@@ -132,6 +132,6 @@ def _domain(name: str, graph: ImputationGraph, study: Study, dataset: Dataset) -
     return replace(domain, levels=tuple(values[~values.isnan()].unique().tolist()), nominal=True)
 
 
-def _weighted(sample: Observations) -> Observations:
+def _rows_with_weight(sample: Observations) -> Observations:
     """The rows that have some weight."""
     return sample[(sample.weight > 0).nonzero()[:, 0]]

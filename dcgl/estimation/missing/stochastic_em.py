@@ -29,11 +29,12 @@ from dcgl.model.options import Options
 from dcgl.nn.seeds import generator
 from dcgl.parallel import Progress
 
-ROUNDS = (2, 128)
+# These are local heuristics, set by judgement.
+MIN_ROUNDS, MAX_ROUNDS = 2, 128
 """A cycle is some rounds of drawing and fitting, and then an accelerated step. It has at least and at most so many."""
-LEFT = 0.05
+SHARE_LEFT = 0.05
 """The share of the distance to the estimate that a cycle may leave."""
-MAX_SLOWEST = 0.985
+MAX_MISSING_FRACTION = 0.985
 """With a greater fraction of missing information than this, no cycle is long enough to tell whether EM has settled."""
 MAX_CYCLES = 3
 """The most cycles before each selection of terms, and again at the end."""
@@ -67,7 +68,7 @@ class _StochasticEM:
         self.fits: dict[str, ImputationModel] = {}
         self.informations: dict[str, Tensor] = {}
         """The complete-data informations, for those models that have not changed their terms since."""
-        self.rounds = ROUNDS[0]
+        self.rounds = MIN_ROUNDS
         """How many rounds a cycle needs, by the missing information that was last measured."""
         self.limit: dict[str, Tensor] = {}
         """The coefficients for which the last cycle was heading."""
@@ -85,13 +86,13 @@ class _StochasticEM:
             self._lay_out(None)
             self.imputations.start(self.fits)
             converged = self._select_terms(1, progress)
-        most = SHORT_ROUNDS if self._has_mixture else ROUNDS[1]
+        most = SHORT_ROUNDS if self._has_mixture else MAX_ROUNDS
         if not converged:
             self._converge(most, least=2 * self.rounds)
         self._move_to_limit()
         imputations = self.imputations
         multipliers, lost = bootstrap_multipliers(imputations, self.fits, self.dataset, min(self.rounds, most))
-        slow = {lost.slowest_node} if lost.at_least.max() > MAX_SLOWEST else set()
+        slow = {lost.slowest_node} if lost.lower_bounds.max() > MAX_MISSING_FRACTION else set()
         source, order = imputations.layout.source.sort(stable=True)
         values = {name: imputations.values[name][order] for name in (*self.graph.filled, *self.graph.formulas)}
         dataset = self.dataset.copied(source, imputations.share[order], values, multipliers[:, order])
@@ -153,6 +154,7 @@ class _StochasticEM:
         return False
 
     def _move_to_limit(self) -> None:
+        """The accelerated step: the fits take the coefficients for which the last cycle was heading."""
         self.fits = {name: self.fits[name].at(part) for name, part in self.limit.items()}
 
     def _cycle(self, rounds: int) -> bool:
@@ -164,7 +166,10 @@ class _StochasticEM:
         new = {name: fit for name, fit in self.fits.items() if name not in self.informations}
         informations = self.informations | complete_informations(imputations, new)
         for turn in range(rounds):
-            (imputations.sweep if turn else imputations.burn_in)(self.fits)
+            if turn == 0:
+                imputations.burn_in(self.fits)
+            else:
+                imputations.sweep(self.fits)
             self.fits = {
                 name: fit.maximised(imputations.observations(name), 1, informations[name])
                 for name, fit in self.fits.items()
@@ -172,7 +177,7 @@ class _StochasticEM:
             path.append(self._coefficients)
         self.informations = complete_informations(imputations, self.fits)
         lost = missing_information(imputations, self.fits, self.informations)
-        self.rounds = _rounds_needed(float(lost.at_least.max()))
+        self.rounds = _rounds_needed(float(lost.lower_bounds.max()))
         move = path[-1] - path[0]
         is_noise = lost.is_noise(move, rounds, self._noise)
         distances = {} if is_noise else self._by_node(lost.in_errors(move))
@@ -204,4 +209,5 @@ class _StochasticEM:
 
 def _rounds_needed(fraction: float) -> int:
     """How many rounds a cycle needs, where this fraction of the information is missing."""
-    return min(max(ceil(log(LEFT) / log(min(max(fraction, LEFT), MAX_SLOWEST))), ROUNDS[0]), ROUNDS[1])
+    rate = min(max(fraction, SHARE_LEFT), MAX_MISSING_FRACTION)
+    return min(max(ceil(log(SHARE_LEFT) / log(rate)), MIN_ROUNDS), MAX_ROUNDS)

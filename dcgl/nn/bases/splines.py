@@ -49,7 +49,7 @@ class Splines(Basis):
         return values
 
 
-class Sums(nn.Module):
+class WeightedSums(nn.Module):
     """Weighted sums of some features, or of their logarithms."""
 
     def __init__(self, read: Tensor, origins: Tensor, weights: Tensor) -> None:
@@ -71,7 +71,7 @@ class Sums(nn.Module):
 class ObliqueSplines(Basis):
     """Splines that read the `sums` as further features."""
 
-    def __init__(self, sums: Sums, splines: Splines) -> None:
+    def __init__(self, sums: WeightedSums, splines: Splines) -> None:
         super().__init__()
         self.sums = sums
         self.splines = splines
