@@ -336,3 +336,15 @@ def test_a_node_that_is_never_seen_with_its_parent_is_an_error(rng):
     frame.loc[:49, "x"] = frame.loc[50:, "y"] = np.nan
     with pytest.raises(DcglError, match="y, together with its parent x, has values in 0 rows"):
         dcgl.parse(CONFOUNDED).fit(frame)
+
+
+def test_an_amount_that_often_equals_another_is_not_drawn_from_a_density(rng):
+    """Drawn amounts would never be paid in full, which would leave a quarter of the rows confounded."""
+    due, other = rng.lognormal(size=(2, 1500))
+    in_full = rng.random(1500) < 0.5
+    t = coins(rng, np.where(in_full, 0.8, 0.2))
+    y = t + 2 * in_full + 0.5 * rng.normal(size=1500)
+    paid = np.where(rng.random(1500) < 0.15 + 0.2 * t, np.nan, np.where(in_full, due, other))
+    model = dcgl.parse("node due, paid\nnode t <- due, paid\nnode y <- t, due, paid")
+    answer = model.fit(pd.DataFrame({"due": due, "paid": paid, "t": t, "y": y})).query("ate(t, y)")
+    assert answer.value == pytest.approx(1, abs=3 * 0.5 / np.sqrt(1125 * 0.8 * 0.2))

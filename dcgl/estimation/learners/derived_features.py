@@ -81,6 +81,13 @@ def collinear_residuals(columns: Tensor, share: Tensor) -> Tensor:
     return residuals[:, share @ (centred @ residuals).square() > EXACTLY_COLLINEAR * residuals.square().sum(0)]
 
 
+def often_equal(column: Tensor, others: Tensor) -> Tensor:
+    """[others]: whether each of `others` [others, records] equals the `column` in many shuffled records, but not all."""
+    tied, by_chance = ((others == cells).double().mean(1) for cells in (column, column.roll(1)))
+    differs = ((others - column).abs() > 0).any(1)
+    return (tied > MIN_SHARE + TIES_OVER_CHANCE * by_chance) & differs
+
+
 def comparable_pairs(values: Tensor) -> list[list[int]]:
     """The indices of a few pairs of `values` [columns, records] that are often equal, or that are close and cross.
 
@@ -90,12 +97,9 @@ def comparable_pairs(values: Tensor) -> list[list[int]]:
     deviations, distances = values.std(1), []
     for place, column in enumerate(values):
         others = values[place + 1 :]
-        tied = (others == column).double().mean(1)
-        tied_by_chance = (others == column.roll(1)).double().mean(1)
-        is_often_tied = (tied > MIN_SHARE + TIES_OVER_CHANCE * tied_by_chance) & (tied < 1)
         crosses = torch.minimum((others > column).double().mean(1), (others < column).double().mean(1)) > MIN_SHARE
         gap = (others - column).square().mean(1).sqrt() / deviations[place + 1 :].minimum(deviations[place])
-        distances.append(torch.where(is_often_tied, 0, gap.where(crosses, torch.inf)))
+        distances.append(torch.where(often_equal(column, others), 0, gap.where(crosses, torch.inf)))
     pairs = torch.triu_indices(len(values), len(values), 1, device=values.device).T
     distance, order = torch.cat(distances).sort(stable=True)
     return pairs[order[distance < CLOSE][:MAX_DIFFERENCES]].tolist()

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from dcgl.data.study import Study
 from dcgl.data.table import MAX_DENSE_LEVELS, MIN_ROWS
+from dcgl.estimation.learners.derived_features import COMPARED_ROWS, often_equal
 from dcgl.estimation.learners.regression import has_many_levels
 from dcgl.estimation.missing.identities import collinear_inputs
 from dcgl.estimation.missing.labels import label_numbers
@@ -93,7 +95,8 @@ class ImputationGraph:
 
 
 def _weighted(study: Study, labels: tuple[str, ...]) -> tuple[str, ...]:
-    """The incomplete parents of many levels, and the incomplete parents of a node with too many for a multinomial."""
+    """The incomplete parents that have many levels or often equal another column, and those of a node with too many
+    levels for a multinomial."""
     graph, names = study.graph, set()
     assert study.table is not None
     for name, node in graph.nodes.items():
@@ -102,9 +105,24 @@ def _weighted(study: Study, labels: tuple[str, ...]) -> tuple[str, ...]:
             names.add(name)
         if name in labels and not (domain.levels or domain.date):
             names.add(name)
+        if name in study.missing_cells and graph.children[name] and _has_ties(name, study):
+            names.add(name)
         if len(domain.levels) > MAX_DENSE_LEVELS:
             names |= {name} if node.is_input else graph.sources(node.parents)
     return graph.ordered(names & study.missing_cells.keys())
+
+
+def _has_ties(name: str, study: Study) -> bool:
+    """Whether an amount often equals another, as no imputation from a density would. A point mass does not count."""
+    table, domain = study.table, study.domains[name]
+    assert table is not None
+    amounts = [other for other in study.graph.nodes if other in table.values and not study.domains[other].levels]
+    if name not in amounts or len(amounts) < 2 or study.graph.nodes[name].formula:
+        return False
+    present = np.flatnonzero(~np.isnan(table.values[name]) & (table.values[name] != domain.spike))
+    rows = np.random.default_rng(0).permutation(present)[:COMPARED_ROWS]
+    others = np.stack([table.values[other][rows] for other in amounts if not study.graph.nodes[other].formula])
+    return bool(often_equal(torch.from_numpy(table.values[name][rows]), torch.from_numpy(others)).any())
 
 
 def with_indicators(study: Study) -> Study:

@@ -1,8 +1,9 @@
-"""Inverse probability weighting for the rows that lack a name of many levels, in place of their imputation.
+"""Inverse probability weighting for the rows that lack a cell which no imputation could stand for.
 
-An imputed level would have to carry that level's own effects, of which a few rows say little. Any other leaves its row
-confounded. So the rows that have the name stand for those that lack it. Their weights are calibrated (Deville and
-Särndal 1992), so that every other column keeps the mean that it has in all the rows.
+An imputed level of a name with many would have to carry that level's own effects, of which a few rows say little. An
+amount that is drawn from a density never equals another, as the real ones may. Either leaves its row confounded. So the
+rows that have the cell stand for those that lack it. Their weights are calibrated (Deville and Särndal 1992), so that
+every other column keeps the mean that it has in all the rows.
 """
 
 from dataclasses import replace
@@ -51,7 +52,7 @@ def reweighted(names: tuple[str, ...], study: Study, dataset: Dataset, options: 
     if gaps[1:].gt(max(MAX_GAP, 2 / dataset.units**0.5)).any():
         unlike = sources[int(gaps[1:].argmax())]
         message = f"the rows that lack {listed(names)} differ in {unlike} from all the rows that could stand for them"
-        hint = "give the empty cells a level of their own, or drop those rows with `where`"
+        hint = "give the empty cells a value of their own, or drop those rows with `where`"
         raise error("missing-levels", nodes[names[0]].span, message, hint)
 
     # A replicate calibrates its own weights again, by one Newton step.
