@@ -82,7 +82,7 @@ def collinear_residuals(columns: Tensor, share: Tensor) -> Tensor:
 
 
 def often_equal(column: Tensor, others: Tensor) -> Tensor:
-    """[others]: whether each of `others` [others, records] equals the `column` in many shuffled records, but not all."""
+    """[others]: whether each of `others` [others, records] equals `column` in many shuffled records, but not all."""
     tied, by_chance = ((others == cells).double().mean(1) for cells in (column, column.roll(1)))
     differs = ((others - column).abs() > 0).any(1)
     return (tied > MIN_SHARE + TIES_OVER_CHANCE * by_chance) & differs
