@@ -97,3 +97,13 @@ def test_no_event_among_a_few_heavy_rows_says_little_of_those_they_stand_for():
     y = np.where(frail, (t == 0) & (row % 4 == 0), row % 200 < 2)
     answer = fit("node frail\nnode t <- frail\nnode y <- t, frail", frail=frail * 1, t=t, y=y * 1).query("E(y[t = 1])")
     assert answer.interval[1] > answer.value + 0.0225
+
+
+def test_a_quantile_whose_interval_passes_every_row_is_left_to_the_model(rng):
+    """The top hundredth lies among 20 treated rows that stand for 400, and so most likely beyond them all."""
+    slow = np.arange(1000) < 400
+    t = np.where(slow, np.arange(1000) % 20 == 0, np.arange(1000) % 20 > 0)
+    y = rng.exponential(1 + 4 * slow)
+    fitted = fit("node slow\nnode t <- slow\nnode y <- t, slow", slow=slow * 1, t=t * 1, y=y)
+    with pytest.warns(dcgl.DcglWarning):
+        assert "model-based" in fitted.query("quantile(y[t = 1], 0.97)").flags

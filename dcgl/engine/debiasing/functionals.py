@@ -38,6 +38,8 @@ NEARLY_COVERED = 0.95
 """A judgement: if they seem to add up to less than this, the model's own error is part of the interval."""
 IN_ONE_FOLD = 0.9
 """With this share of a stage's weight in one fold, there is nothing to cross-fit."""
+MAX_PAST_ROWS = 0.025
+"""The share of a quantile's replicates that may lie beyond every row: one tail of a 95% interval."""
 NARROWINGS = (1, 3, 9)
 """By what the bandwidth is divided, in search of a feature that the fit has smoothed away."""
 LEAST_LOCAL_ROWS = 20
@@ -238,7 +240,9 @@ class Summand:
             is_below = (sums.values <= value).double()
             _, moves, _ = with_rare_events(reached, moves, is_below, sums.given_evidence[0], rows, dataset)
         moves = (moves * (level * (1 - level) / (reached * (1 - reached))).sqrt()).where(reached <= 1 - 1e-6, binomial)
-        is_far = ~(rows * level.minimum(1 - level) >= LEAST_ROWS / 2)
+        # An interval whose end lies past all the rows would stop at the last of them.
+        is_past_rows = ((aim - moves - 0.5).abs() > 0.5).double().mean(0) > MAX_PAST_ROWS
+        is_far = ~(rows * level.minimum(1 - level) >= LEAST_ROWS / 2) | is_past_rows
         checks = estimate.checks | {UNSUPPORTED: estimate.checks[UNSUPPORTED] | is_far}
         return replace(estimate, value=inverse(aim), moves=inverse(aim - moves) - inverse(aim), checks=checks)
 

@@ -105,7 +105,9 @@ def _weighted(study: Study, labels: tuple[str, ...]) -> tuple[str, ...]:
             names.add(name)
         if name in labels and not (domain.levels or domain.date):
             names.add(name)
-        if name in study.missing_cells and graph.children[name] and _has_ties(name, study):
+        # The bias of a few imputed rows is small beside a standard error.
+        is_often_missing = study.missing_cells.get(name, 0) > study.table.size**0.5 / 4
+        if is_often_missing and graph.children[name] and _has_ties(name, study):
             names.add(name)
         if len(domain.levels) > MAX_DENSE_LEVELS:
             names |= {name} if node.is_input else graph.sources(node.parents)
