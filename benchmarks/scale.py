@@ -63,11 +63,9 @@ def run(folder, model, table, query):
 
 def covariates(folder, peers):
     for size in (100_000, 1_000_000):
-        ours = timed(
-            f"{size:,} rows, 20 covariates, ate", run(folder, *twenty_covariates(size), "ate(t, y)"), repeats=1
-        )
+        ours = timed(f"{size:,} rows, 20 covariates, ate", run(folder, *twenty_covariates(size), "ate(t, y)"))
         if peers:
-            theirs = timed("  DoubleML with LightGBM", [peers, DOUBLEML, folder / "table.parquet"], repeats=1)
+            theirs = timed("  DoubleML with LightGBM", [peers, DOUBLEML, folder / "table.parquet"])
             print(f"  dcgl is {theirs / ours:.1f} times as fast")
 
 
