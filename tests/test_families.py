@@ -250,3 +250,11 @@ def test_a_power_law_is_a_line_under_a_log_link_and_stops_near_the_greatest_valu
     fitted = fit("node x\nnode y ~ Gamma <- x", x=x, y=y)
     assert fitted.query("E(y | do(x = 0.12))").value == pytest.approx(0.12**2, rel=0.08)
     assert fitted.query("E(y | do(x = 1000))").value < 1.66 * y.max()
+
+
+def test_a_gap_in_the_values_is_not_left_to_a_shape_that_moves_with_the_mean(rng):
+    """A gauge shows a wind under 0.4 as under 0.1."""
+    x = rng.normal(size=3000)
+    wind = np.exp(0.5 * x) * rng.weibull(1.5, 3000) * 2
+    fitted = fit("node x\nnode y <- x", x=x, y=np.where(wind < 0.4, wind / 4, wind))
+    assert node_of(fitted, "y").family.startswith("Flow")

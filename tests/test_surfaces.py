@@ -9,6 +9,7 @@ from scipy.special import expit
 import dcgl
 from dcgl.engine.debiasing import remainder
 from dcgl.estimation.learners import base, gaussian_process, mars, network, selection, term_search
+from dcgl.estimation.learners.derived_features import often_equal
 from dcgl.estimation.learners.histograms import Histograms
 from dcgl.estimation.learners.registry import LEARNERS
 from dcgl.estimation.learners.spline_terms import STEP, Pieces
@@ -287,3 +288,9 @@ def test_a_policy_that_aims_at_a_kink_between_two_amounts(rng):
     y = 5 * np.minimum(t, x) - 3 * t + 5 * rng.normal(size=2000)
     fit = dcgl.parse("node x\nnode t <- x\nnode y ~ Normal <- t, x").fit(pd.DataFrame({"x": x, "t": t, "y": y}))
     assert fit.query("E(y[t = x])").value == pytest.approx(2 * x.mean(), abs=1)
+
+
+def test_amounts_that_share_only_a_floor_are_not_taken_to_be_often_equal(rng):
+    works = rng.random(1000) < 0.85
+    first, second = torch.tensor(works * rng.lognormal(size=(2, 1000)))
+    assert often_equal(first, torch.stack([second, second.where(second > 1, first)])).tolist() == [False, True]

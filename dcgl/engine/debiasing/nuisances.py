@@ -152,14 +152,10 @@ class Nuisances:
         return torch.where(censored_in(self.dataset.values, [key.target])[records], (ranks + 1) / 2, ranks)
 
     def groupings(self, stage: Stage) -> set[tuple[str, ...]]:
-        """Each predictor, or pair of them, for whose many levels the mean of one of a stage's factors has effects."""
-        factors = self.store.factors_for(map(self._fitted, (*stage.factors, *stage.propensities)))
-        means = ((key, factor.predictor("mean")) for key, factor in factors.items() if "mean" in factor.predictors)
-        return {
-            tuple(sorted(key.predictors[index] for index in indices))
-            for key, mean in means
-            for indices in mean.groupings
-        }
+        """Each predictor, or pair of them, for whose many levels one of a stage's outcome fits has effects; and each
+        such pair of its propensities. Those may have effects for single values only to follow a heap in an amount."""
+        pairs = {names for names in self._groupings(stage.propensities) if len(names) > 1}
+        return self._groupings(stage.factors) | pairs
 
     def strata(self, stage: Stage) -> list[tuple[str, ...]]:
         """The `groupings` that confound the stage's arms, and whose levels have several rows."""
@@ -195,6 +191,15 @@ class Nuisances:
             fixed_capacity=key in self.fixed_capacity,
             mean_only=key in self.means,
         )
+
+    def _groupings(self, keys: Iterable[FactorKey]) -> set[tuple[str, ...]]:
+        factors = self.store.factors_for(map(self._fitted, keys))
+        means = ((key, factor.predictor("mean")) for key, factor in factors.items() if "mean" in factor.predictors)
+        return {
+            tuple(sorted(key.predictors[index] for index in indices))
+            for key, mean in means
+            for indices in mean.groupings
+        }
 
     def _is_smooth(self, name: str) -> bool:
         """Whether every fit behind the measure is smooth in the node. A date has its weekday, whatever they found."""

@@ -13,6 +13,8 @@ from dcgl.stats.student import MAX_LEVERAGE, t_widening
 
 FEW_CLUSTERS = 2.5
 """Two clusters of equal weight are too few, and three are not."""
+LEAST_FREEDOM = 10
+"""A judgement: uneven weights alone take the degrees of freedom no lower, since the light rows show the noise too."""
 PSEUDO_EVENTS = 2.0
 """Where there is no event, the variance is that of so many, as in Agresti and Coull's interval (1998)."""
 JEFFREYS = 0.5
@@ -47,6 +49,7 @@ class Leverage:
             leverage = group_sums(shares, dataset.cluster, dataset.units, -1)[..., dataset.cluster]
         units = (1 / (shares * leverage).sum(-1)).nan_to_num(0)
         freedom = (units**-2 / (shares * leverage**3).sum(-1)).nan_to_num(0, 0, 0) - 1
+        freedom = freedom.maximum((units - 1).clamp(max=LEAST_FREEDOM))
         student = t_widening(freedom.clamp(1, dataset.units - 1).cpu().numpy(), dataset.units - 1)
         inflation = units.new_tensor(student)[..., None] / (1 - leverage.clamp(0, MAX_LEVERAGE)).sqrt()
         return cls(effective_rows(weights, dataset), inflation, (units < FEW_CLUSTERS) & (dataset.cluster is not None))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dcgl.data.table import FEW_LEVELS
 from dcgl.estimation.families.coarsening import Coarsening
+from dcgl.estimation.weighted import support
 from dcgl.model.domains import BINARY, Domain
 from dcgl.nn.family import UNBOUNDED, FamilySpec
 
@@ -121,6 +122,12 @@ class MarginalSample:
     def reaches_zero(self) -> bool:
         """Whether positive values come down to 0 as those of a Normal censored there do, and a LogNormal's do not."""
         return not self.is_coarse and self._central[0] < float(self.values.median()) / 3
+
+    @property
+    def has_gap(self) -> bool:
+        """Whether no value lies in some stretch within the central 90%."""
+        ends = support(self.values)[1, :-1]
+        return bool(((ends > self._central[0]) & (ends < self._central[1])).any())
 
     @cached_property
     def points(self) -> list[float]:

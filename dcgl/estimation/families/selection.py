@@ -248,7 +248,8 @@ class FamilySelection:
         is_far_from_simple = self._is_worth(gain, NATS_FOR_TRAINING) or self._is_poor(best, NATS_FOR_TRAINING)
         if is_far_from_simple and not marginal.winsor_limits and self._diagnose(marginal.point_mass).is_bimodal():
             best = best_of([best, (yield from self._fit_flexible([marginal.mixture()], simple))])
-        if self._is_poor(best, NATS_FOR_TRAINING):
+        # A shape of residuals moves with the mean, and so fills a gap in the values, which the ranks hardly show.
+        if self._is_poor(best, NATS_FOR_TRAINING) or (is_far_from_simple and marginal.has_gap):
             best = best_of([best, (yield from self._fit_flexible([marginal.flow()], simple))])
         return best
 

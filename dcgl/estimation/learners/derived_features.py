@@ -30,7 +30,7 @@ COMPARED_ROWS, MAX_DIFFERENCES = 2**10, 4
 MIN_SHARE, TIES_OVER_CHANCE = 0.03, 3
 """Two columns cross if each is the greater in over this share of the rows. They are often equal if their share of ties
 passes so many times the share by chance, by as much."""
-CLOSE = 0.6
+CLOSE = 0.5
 """Two columns are close if their root mean square difference is under this share of each one's standard deviation."""
 _JITTER = 1e-11
 
@@ -82,7 +82,11 @@ def collinear_residuals(columns: Tensor, share: Tensor) -> Tensor:
 
 
 def often_equal(column: Tensor, others: Tensor) -> Tensor:
-    """[others]: whether each of `others` [others, records] equals `column` in many shuffled records, but not all."""
+    """[others]: whether each of `others` [others, records] equals `column` in many shuffled records, but not all.
+
+    A floor or a cap that they share does not count.
+    """
+    column = column.where((column > column.min()) & (column < column.max()), torch.nan)
     tied, by_chance = ((others == cells).double().mean(1) for cells in (column, column.roll(1)))
     differs = ((others - column).abs() > 0).any(1)
     return (tied > MIN_SHARE + TIES_OVER_CHANCE * by_chance) & differs
