@@ -11,6 +11,7 @@ from scipy.special import expit
 
 import dcgl
 from dcgl import families, units
+from dcgl.estimation.families.selection import FamilySelection
 
 LINEAR = "set conditioner = linear\n"
 
@@ -252,9 +253,9 @@ def test_a_power_law_is_a_line_under_a_log_link_and_stops_near_the_greatest_valu
     assert fitted.query("E(y | do(x = 1000))").value < 1.66 * y.max()
 
 
-def test_a_gap_in_the_values_is_not_left_to_a_shape_that_moves_with_the_mean(rng):
-    """A gauge shows a wind under 0.4 as under 0.1."""
-    x = rng.normal(size=3000)
-    wind = np.exp(0.5 * x) * rng.weibull(1.5, 3000) * 2
-    fitted = fit("node x\nnode y <- x", x=x, y=np.where(wind < 0.4, wind / 4, wind))
-    assert node_of(fitted, "y").family.startswith("Flow")
+def test_values_with_a_gap_get_a_flow_although_the_ranks_show_nothing_more_to_gain(rng, monkeypatch):
+    is_poor = FamilySelection._is_poor
+    monkeypatch.setattr(FamilySelection, "_is_poor", lambda own, fit, nats: nats < 50 and is_poor(own, fit, nats))
+    x = rng.normal(size=1500)
+    wind = 3 + 0.3 * x + rng.exponential(size=1500)
+    assert node_of(fit("node x\nnode y <- x", x=x, y=wind + 0.5 * (wind > 4)), "y").family == "Flow"
