@@ -257,5 +257,5 @@ def test_values_with_a_gap_get_a_flow_although_the_ranks_show_nothing_more_to_ga
     is_poor = FamilySelection._is_poor
     monkeypatch.setattr(FamilySelection, "_is_poor", lambda own, fit, nats: nats < 50 and is_poor(own, fit, nats))
     x = rng.normal(size=1500)
-    wind = 3 + 0.3 * x + rng.exponential(size=1500)
-    assert node_of(fit("node x\nnode y <- x", x=x, y=wind + 0.5 * (wind > 4)), "y").family == "Flow"
+    wind = 3 + 0.3 * x + rng.gamma(2, 0.6, 1500)
+    assert node_of(fit("node x\nnode y <- x", x=x, y=wind + (wind > 4)), "y").family == "Flow"
