@@ -277,7 +277,7 @@ def test_a_sparse_table_keeps_its_gumbel_draws_in_the_module_and_in_an_attributi
 
 @pytest.mark.parametrize("states", [60, 80])
 def test_a_shock_to_each_state_in_each_year_does_not_confound(rng, states, tmp_path):
-    """The standard error is 0.04. With an effect for each state and each year alone, the estimate is over 1.2."""
+    """The standard error is 0.04. An effect for each state and one for each year cannot absorb such shocks."""
     state, year = rng.integers(states, size=4000), rng.integers(10, size=4000)
     shock = rng.normal(size=(states, 10))[state, year]
     t = rng.random(4000) < expit(shock)

@@ -201,7 +201,7 @@ class Dataset:
         """[members, groups]: the weight in each group of records. Only those in the mask `rows` count."""
         size = int(group.max()) + 1
         chunks = self.reweighed(self.weight if rows is None else self.weight * rows, members)
-        return torch.cat([weights.new_zeros(len(weights), size).index_add_(1, group, weights) for weights in chunks])
+        return torch.cat([group_sums(weights, group, size, dim=1) for weights in chunks])
 
     def of_rows(self, rows: Tensor, members: Members) -> Tensor:
         """[members, rows]: the bootstrap weights of these rows of the table."""

@@ -89,6 +89,11 @@ class Encoding(nn.Module):
         return self.mean_key_bits.view(torch.float64), self.mean_table.double()
 
     @property
+    def is_binary(self) -> bool:
+        """Whether the node has at most two levels, and so no shape to fit."""
+        return 0 < len(self.levels) <= 2
+
+    @property
     def width(self) -> int:
         """How many columns it gives."""
         return len(self.centre)
@@ -160,7 +165,7 @@ class Encoding(nn.Module):
         Under a log link a power law, such as a count in proportion to a population, is then a line. Normal scores are
         kept where the logarithm would be skewed too.
         """
-        if self.nominal or self.calendar is not None or len(self.levels) in (1, 2) or not values.min() > 0:
+        if self.nominal or self.calendar is not None or self.is_binary or not values.min() > 0:
             return self
         logs, own = values.log(), self(values)
         with_value, *with_scores = torch.column_stack([logs, own]).T.corrcoef()[0, 1:].tolist()

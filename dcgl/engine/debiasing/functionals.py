@@ -50,7 +50,7 @@ LEPSKI = 2.5
 UNSUPPORTED = ("unsupported", "")
 """The check that leaves a point to the model."""
 
-Trait = Literal["local", "ratio", "levels", "uncovered", "partial", "amount"]
+Trait = Literal["local", "ratio", "levels", "uncovered", "partial", "non_binary"]
 """How an estimate was made at a point, which decides what its interval allows for.
 
 - local: a kernel was used.
@@ -58,7 +58,7 @@ Trait = Literal["local", "ratio", "levels", "uncovered", "partial", "amount"]
 - levels: a corrected fit has an effect for each of many levels, whose error all the rows of a level share.
 - uncovered: rows are not few, but too much of the population has none like it. `UNSUPPORTED` then fails.
 - partial: the weights fall a little short of the population, so the correction leaves a part of the model's error.
-- amount: it is the mean of an outcome that is no indicator, and so may have a long tail.
+- non_binary: it is the mean of an outcome that is no indicator, and so may have a long tail.
 """
 
 
@@ -124,7 +124,7 @@ class Summand:
         if self.influence.is_constant or not (stage.is_observed or stage.is_drawn):
             return estimate
         weights, dataset = sums.given_evidence[0], self.nuisances.dataset
-        estimate.traits["amount"] = ~is_indicator(sums.values.nan_to_num(0))
+        estimate.traits["non_binary"] = ~is_indicator(sums.values.nan_to_num(0))
         rows = effective_rows(weights * self._censoring_weights(one_step), dataset)
         value, moves, events = with_rare_events(
             estimate.value, estimate.moves, sums.values, weights, rows, dataset, self._greatest_event()

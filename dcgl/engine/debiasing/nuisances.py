@@ -152,8 +152,10 @@ class Nuisances:
         return torch.where(censored_in(self.dataset.values, [key.target])[records], (ranks + 1) / 2, ranks)
 
     def groupings(self, stage: Stage) -> set[tuple[str, ...]]:
-        """Each predictor, or pair of them, for whose many levels one of a stage's outcome fits has effects; and each
-        such pair of its propensities. Those may have effects for single values only to follow a heap in an amount."""
+        """The grouping factors of the random effects in a stage's fits, each as one predictor or a crossed pair.
+
+        Of a propensity only the pairs count. It may give a single number effects just to follow a heap, as at 0.
+        """
         pairs = {names for names in self._groupings(stage.propensities) if len(names) > 1}
         return self._groupings(stage.factors) | pairs
 

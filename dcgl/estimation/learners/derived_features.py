@@ -148,7 +148,7 @@ def _numeric_columns(encodings: Sequence[Encoding]) -> tuple[list[int], dict[int
             numbers += [last - 1] if is_date else []
         else:
             numbers += range(first, last)
-        if (is_date or not encoding.nominal) and len(encoding.levels) not in (1, 2):
+        if (is_date or not encoding.nominal) and not encoding.is_binary:
             amounts[first + encoding.value_column] = place
         first = last
     return numbers, amounts

@@ -22,7 +22,6 @@ from dcgl.estimation.learners.racing import race
 from dcgl.estimation.learners.term_search import SearchJob, search
 from dcgl.nn.bases.ridge import RidgeFunctions
 from dcgl.nn.bases.splines import ObliqueSplines, Splines, WeightedSums
-from dcgl.nn.encoding import Encoding
 
 # These were set by judgement. Most bound the time.
 MAX_ROUNDS = 3
@@ -61,7 +60,7 @@ class Oblique(Mars):
 
     def is_promising(self, task: LearningTask) -> bool:
         encodings = task.regression.encodings
-        return task.is_flexible_mean and sum(not _is_binary(encodings[place]) for place in _summable(task)) > 1
+        return task.is_flexible_mean and sum(not encodings[place].is_binary for place in _summable(task)) > 1
 
     def fit_task(self, task: LearningTask) -> LearnerResult:
         if not _summable(task):
@@ -78,7 +77,7 @@ class Oblique(Mars):
         importance = piece_counts + slopes.abs() / (slopes.abs().max() + 1e-30)
         spans = _summable(task)
         places = sorted(spans, key=lambda place: -float(importance[spans[place]].sum()))[:MAX_READ]
-        numbers = [rank for rank, place in enumerate(places) if not _is_binary(regression.encodings[place])]
+        numbers = [rank for rank, place in enumerate(places) if not regression.encodings[place].is_binary]
         # A jump in a sum gives each of its features a linear slope in proportion to its weight (Brillinger 1982).
         by_feature = torch.cat([(slopes * (piece_counts > 0))[None], *_pursuit_indices(task, fit)])
         by_predictor = torch.stack([by_feature[:, spans[place]].sum(1) for place in places], 1)
@@ -112,13 +111,8 @@ def _summable(task: LearningTask) -> dict[int, range]:
     return {
         place: span[encoding.value_column :]
         for place, (encoding, span) in enumerate(zip(regression.encodings, regression.spans, strict=True))
-        if (not encoding.nominal or encoding.calendar is not None or _is_binary(encoding))
-        and span[-1] not in task.labels
+        if (not encoding.nominal or encoding.calendar is not None or encoding.is_binary) and span[-1] not in task.labels
     }
-
-
-def _is_binary(encoding: Encoding) -> bool:
-    return 0 < len(encoding.levels) <= 2
 
 
 def _two_scales(task: LearningTask, spans: dict[int, range]) -> WeightedSums:
@@ -132,7 +126,7 @@ def _two_scales(task: LearningTask, spans: dict[int, range]) -> WeightedSums:
         encoding = task.regression.encodings[place]
         # Where the predictor's 0 lies among the standardised values of its feature.
         origin = float(-encoding.centre[encoding.value_column] / encoding.scale[encoding.value_column])
-        is_amount = not (encoding.nominal or encoding.calendar is not None or _is_binary(encoding))
+        is_amount = not (encoding.nominal or encoding.calendar is not None or encoding.is_binary)
         origins.append(origin if is_amount and features[:, span[0]].min() > origin + 1e-6 else nan)
     second = [span[-1] if isnan(origin) else span[0] for span, origin in zip(spans.values(), origins, strict=True)]
     read = task.sample.groups.new_tensor([*(span[0] for span in spans.values()), *second])

@@ -82,7 +82,7 @@ class MissingInformation:
         variances = 2 * noise * fractions * covered / (1 - fractions**2) + (NEGLIGIBLE * covered) ** 2 / (1 - fractions)
         return bool(((self.coordinates @ move) ** 2 / variances).sum() < 2 * (len(move) + 4))
 
-    def in_errors(self, move: Tensor) -> Tensor:
+    def in_standard_errors(self, move: Tensor) -> Tensor:
         """How many of its standard errors each coefficient has moved."""
         return move.abs() / (self.axes**2 @ (1 / (1 - self.fractions))).sqrt()
 

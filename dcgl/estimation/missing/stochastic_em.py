@@ -180,7 +180,7 @@ class _StochasticEM:
         self.rounds = _rounds_needed(float(lost.lower_bounds.max()))
         move = path[-1] - path[0]
         is_noise = lost.is_noise(move, rounds, self._noise)
-        distances = {} if is_noise else self._by_node(lost.in_errors(move))
+        distances = {} if is_noise else self._by_node(lost.in_standard_errors(move))
         self.drifting = {name for name, distance in distances.items() if distance.max() > MAX_DRIFT}
         self.limit = self._by_node(lost.limit(torch.stack(path[rounds // 3 :])))
         return is_noise
