@@ -20,6 +20,7 @@ from dcgl.nn.chunks import Lazy
 from dcgl.nn.encoding import Encoding
 from dcgl.nn.interpolation import interpolated
 from dcgl.nn.losses import BINOMIAL_LOSS, LOSSES
+from dcgl.nn.members import Members
 from dcgl.planner.results import Results
 
 PLAIN = Encoding(torch.zeros(0), False, torch.zeros(1).double(), torch.ones(1).double())
@@ -75,29 +76,35 @@ def test_a_level_with_two_rows_in_a_long_table_is_as_unsure_as_two_rows_are(rng)
 
 
 def test_interpolation_is_exact_for_a_plane_and_for_values_far_apart(rng):
-    slopes = torch.tensor(rng.normal(size=(2, 30, 1, 1)))
+    """Each fold has slopes of its own, and each member its own intercept."""
+    slopes, intercepts = (
+        torch.tensor(rng.normal(size=(2, 3, 1, 1))).repeat(1, 10, 1, 1),
+        torch.arange(30.0)[:, None, None],
+    )
     first, second = (torch.tensor(rng.normal(size=(1, 4, 50)) + 0.02 * rng.normal(size=(30, 4, 50))) for _ in range(2))
     first[7, :, :5] += 3
     asked = []
 
-    def exact(values):
+    def exact(values, members):
         asked.append(values[0].numel())
-        return (slopes[0] * values[0] + slopes[1] * values[1] + (values[0] > 100) + values[2] ** 2)[..., None]
+        plane = (slopes[0] * values[0] + slopes[1] * values[1] + intercepts)[: members.size]
+        return (plane + (values[0] > 100) + values[2] ** 2)[..., None]
 
     values = [first, second, torch.tensor(rng.normal(size=(1, 1, 50)))]
     first[7, :, :2] += 200
-    found = interpolated(exact, [PLAIN] * 3, values)
+    found = interpolated(exact, [PLAIN] * 3, values, Members(3, 9), Members(3))
     assert sum(asked) <= first.numel() / 4
-    assert torch.allclose(found, exact(values))
+    assert torch.allclose(found, exact(values, Members(3, 9)))
 
 
 def test_a_threshold_among_the_members_is_not_interpolated():
     values = torch.linspace(-0.01, 0.03, 21).double()[:, None, None] + torch.tensor([-1, 0, 1])
 
-    def exact(each):
-        return (each[0] + 5 * (each[0] > 0)).expand(21, -1, -1)[..., None].clone()
+    def exact(predictors, members):
+        return (predictors[0] + 5 * (predictors[0] > 0)).expand(members.size, -1, -1)[..., None].clone()
 
-    assert torch.allclose(interpolated(exact, [PLAIN], [values]), exact([values]))
+    members = Members(1, 20)
+    assert torch.allclose(interpolated(exact, [PLAIN], [values], members, Members()), exact([values], members))
 
 
 def test_a_long_table_of_few_clusters_is_as_unsure_as_their_means(rng, tmp_path):

@@ -63,7 +63,7 @@ def _interval(value: Tensor, replicates: Tensor, mc_error: Tensor, level: float,
     deviation = standard_deviation(moves)
     half = critical * deviation.hypot(mc_error)
     ends = torch.stack([-half, half], 1)
-    skewness = ((moves - moves.nanmean(0)) ** 3).nanmean(0) / deviation**3
+    skewness = _mean((moves - _mean(moves)).pow_(3)) / deviation**3
     has_steps = ((moves == 0).sum(0) > TIED * count) & (deviation > 0) & (mc_error == 0)
     if (skewed := has_steps | ~(skewness.abs() <= max(0.5, 3 * sqrt(6 / count)))).any():
         reach = min(float(stdtrit(units - 1, (1 + level) / 2)), float(ndtri(count / (count + 1))))
@@ -106,8 +106,8 @@ def t_statistics(moves: Tensor, value: Tensor) -> Tensor:
     squares = moves.nan_to_num(0, 0, 0).square_()
     total = squares.sum(0)
     is_moving = total > len(moves) * (ROUNDING * value) ** 2
-    others = squares.neg_().add_(total).div_(len(moves) - 1).sqrt_()
-    return (moves / others).nan_to_num_(0, 1e9, -1e9).mul_(is_moving)
+    others = squares.neg_().add_(total).div_(len(moves) - 1)
+    return others.rsqrt_().mul_(moves).nan_to_num_(0, 1e9, -1e9).mul_(is_moving)
 
 
 def sup_t_critical(sups: Tensor, level: float, tests: int | Tensor, sides: int, units: int) -> Tensor:
@@ -138,8 +138,17 @@ def band(centre: Tensor, ends: Tensor, sups: Tensor, level: float, units: int) -
 
 def standard_deviation(values: Tensor) -> Tensor:
     """Along the first axis, leaving out NaNs."""
-    count = (~values.isnan()).sum(0)
+    count = _count(values)
     return ((values - values.nansum(0) / count).square_().nansum(0) / (count - 1).clamp(min=1)).sqrt()
+
+
+def _mean(values: Tensor) -> Tensor:
+    return values.nansum(0) / _count(values)
+
+
+def _count(values: Tensor) -> Tensor:
+    """How many along the first axis are not NaN. A sum shows that none is, in a tenth of the time of a count."""
+    return (~values.isnan()).sum(0) if values.sum().isnan() else values.new_tensor(len(values))
 
 
 def _degrees_of_freedom(replicates: int, units: int) -> float:

@@ -165,7 +165,7 @@ def _residual_slope_variances(
     for rows in chunks(len(dataset), 3 * columns.coefficients.shape[1]):
         values = [column[..., rows] for column in predictors]
         shares = torch.cat(columns.shares(values), -1)[0, 0].T.double()
-        inputs = columns.interacting(values)[0, 0].double()
+        inputs = columns.interacting(values)[0, 0]
         powers = torch.cat([torch.ones_like(inputs[:, :1]), inputs, inputs**2], 1)
         moments = moments + (by_row[:, :, None, rows] * torch.stack([shares, shares, shares**2])[:, None]) @ powers
     # The first axis of each runs over the score, the information and the squared score.
@@ -199,7 +199,7 @@ def _main_effects(
 
     def design(rows: RowIndex) -> Tensor:
         blocks = [block[0, 0] for block in columns.main_effects([values[..., rows] for values in predictors])]
-        return torch.cat([torch.ones_like(blocks[0][:, :1]), *blocks], 1).double()
+        return torch.cat([torch.ones_like(blocks[0][:, :1]), *blocks], 1)
 
     offset = offsets(slice(None), Members(members.folds if initial.differs_among(members.folds) else 1)).mean(0)
     # Unlike the Gamma loss, the Poisson one makes the residuals add up to 0 in the target's own units.

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from dcgl.nn.encoding import Encoding
+from dcgl.nn.interpolation import RawFunction
 from dcgl.nn.members import Members
-from dcgl.nn.predictor import Adjustment, Output, Predictor, RawFunction
+from dcgl.nn.predictor import Adjustment, Output, Predictor
 
 
 class ArmMixture(Adjustment):

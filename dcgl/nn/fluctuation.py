@@ -73,16 +73,14 @@ class TargetedPredictor(Predictor):
     def main_effects(self, predictors: Sequence[Tensor]) -> list[Tensor]:
         """The columns of the treatments and of the propensities."""
         treatments = [self.encodings[strata.position](predictors[strata.position]) for strata in self.strata]
-        return [
-            columns.float() for columns in (*treatments, *(propensity(predictors) for propensity in self.propensities))
-        ]
+        return [*treatments, *(propensity(predictors) for propensity in self.propensities)]
 
     def shares(self, predictors: Sequence[Tensor]) -> list[Tensor]:
         return [strata(self.encodings[strata.position], predictors[strata.position]) for strata in self.strata]
 
     def interacting(self, predictors: Sequence[Tensor]) -> Tensor:
         """The features as they multiply the strata."""
-        return features(self.encodings, predictors, (1, 1, 1)).float().clamp_(-REACH, REACH)
+        return features(self.encodings, predictors, (1, 1, 1)).clamp_(-REACH, REACH)
 
     def raw(self, predictors: Sequence[Tensor], members: Members) -> Tensor:
         return self._interpolated_if_cheaper(self._fluctuated, predictors[: len(self.encodings)], members)
@@ -111,5 +109,5 @@ class TargetedPredictor(Predictor):
             else:
                 blocks.append(crossed(share, inputs))
                 coefficients.append(slopes)
-        add_products(raw.movedim(-1, 1), [block.double() for block in blocks], torch.cat(coefficients, 1).double())
+        add_products(raw.movedim(-1, 1), blocks, torch.cat(coefficients, 1).double())
         return raw

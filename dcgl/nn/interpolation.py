@@ -1,19 +1,21 @@
 """Evaluates a predictor for all the replicates at the price of a few.
 
 Replicates that have drawn a parent each hold their own value of it, so that each would need its own pass through the
-bases. But the values lie close together. The predictor is evaluated at the ends of their range, which all the members
-share, and is taken to be linear in between: the same first order to which the replicates themselves are right. Where
-the middle of the range shows that it is not, as at a threshold, each replicate gets its own pass after all. This is a
-local heuristic, and its limits were set by judgement.
+bases. But the values lie close together. So all the members are evaluated at the middle of their range, and each is
+moved from there along the chord of the fit itself: the same first order to which the replicates are right. Where the
+middle is off that chord, as at a threshold, each replicate gets its own pass after all. This is a local heuristic, and
+its limits were set by judgement.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import starmap
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dcgl.nn.encoding import Encoding
+from dcgl.nn.members import Members
 
 NEAR = 0.5
 """The widest range that is interpolated, in standard deviations of the predictor."""
@@ -23,38 +25,44 @@ LEAST_SAVED = 2**14
 """How many evaluations interpolation must save, to pay for its further calls."""
 _ROUNDING = 1e-5
 
-Exact = Callable[[Sequence[Tensor]], Tensor]
+RawFunction = Callable[[Sequence[Tensor], Members], Tensor]
+"""From the predictors' values to a linear predictor, [members, points, draws, outputs]."""
 
 
-def interpolated(exact: Exact, encodings: Sequence[Encoding], predictors: Sequence[Tensor]) -> Tensor:
-    """`exact` takes predictors as [members or 1, points or 1, draws or 1], and adds an axis of outputs."""
+def interpolated(
+    exact: RawFunction, encodings: Sequence[Encoding], predictors: Sequence[Tensor], members: Members, own: Members
+) -> Tensor:
+    """`exact` at predictors of [members or 1, points or 1, draws or 1]. The chords are those of the `own` members: one
+    for each fold, or one for all."""
     _, points, draws = np.broadcast_shapes(*(values.shape for values in predictors))
-    lows = [values.amin(0, keepdim=True) if len(values) > 1 else values for values in predictors]
-    highs = {place: values.amax(0, keepdim=True) for place, values in enumerate(predictors) if len(values) > 1}
-    near = lows[0].new_ones(points, draws, dtype=torch.bool)
-    for place, high in highs.items():
-        if encodings[place].nominal:
-            near &= (high == lows[place])[0]
-        else:
-            near &= (encodings[place](high) - encodings[place](lows[place])).abs().amax(-1)[0] <= NEAR
+    ends = {place: (values.amin(0), values.amax(0)) for place, values in enumerate(predictors) if len(values) > 1}
+    near = predictors[0].new_ones(points, draws, dtype=torch.bool)
+    for place, (low, high) in ends.items():
+        encoding = encodings[place]
+        near &= high == low if encoding.nominal else (encoding(high) - encoding(low)).abs().amax(-1) <= NEAR
     if 2 * near.count_nonzero() < near.numel():
-        return exact(predictors)
+        return exact(predictors, members)
 
-    def at_corners(place: int, low: Tensor) -> Tensor:
-        if place not in highs and low.shape[1] == 1:
-            return low
-        ends = [low, *(high if other == place else low for other, high in highs.items())]
-        ends.append(low.lerp(highs.get(place, low), 0.5))
-        return torch.cat([end.expand(-1, points, -1) for end in ends], 1)
+    def at_corners(place: int, values: Tensor) -> Tensor:
+        """[1, corners or 1, points * draws or 1]: at the low end, but in the predictor's own corner at the high."""
+        if place in ends:
+            values = torch.stack([ends[place][other == place] for other in (None, *ends)])
+        return values if values.numel() == 1 else values.expand(-1, points, draws).flatten(1)[None]
 
-    base, *raised, middle = exact([at_corners(place, low) for place, low in enumerate(lows)]).split(points, 1)
-    raw, rises = base, [corner.sub_(base) for corner in raised]
-    middle = middle.sub_(base)
-    for (place, high), rise in zip(highs.items(), rises, strict=True):
-        onward = (predictors[place] - lows[place]).div_((high - lows[place]).clamp_(min=1e-300))
-        raw.addcmul_(rise, onward[..., None])
-        middle.sub_(rise, alpha=0.5)
-    near &= (middle.abs_().amax(0) <= STRAIGHT * (raw.amax(0) - raw.amin(0)) + _ROUNDING).all(-1)
+    middles = [
+        ends[at][0].lerp(ends[at][1], 0.5)[None] if at in ends else values for at, values in enumerate(predictors)
+    ]
+    raw = exact(middles, members)
+    base, *raised = exact([*starmap(at_corners, enumerate(predictors))], own).unflatten(2, (points, draws)).unbind(1)
+    off_chord = raw[: own.size] - base
+    for (place, (low, high)), corner in zip(ends.items(), raised, strict=True):
+        rise = corner - base
+        off_chord.sub_(rise, alpha=0.5)
+        slope = rise / (high - low).clamp_(min=1e-100)[..., None]
+        moves = (predictors[place] - middles[place])[..., None]
+        raw.unflatten(0, (-1, own.size)).addcmul_(slope, moves.unflatten(0, (-1, own.size)))
+    near &= (off_chord.abs_().amax(0) <= STRAIGHT * (raw.amax(0) - raw.amin(0)) + _ROUNDING).all(-1)
     if not near.all():
-        raw[:, ~near] = exact([values.expand(-1, points, draws)[:, ~near][:, None] for values in predictors])[:, 0]
+        apart = [values.expand(-1, points, draws)[:, ~near][:, None] for values in predictors]
+        raw[:, ~near] = exact(apart, members)[:, 0]
     return raw

@@ -1,6 +1,6 @@
 """A fitted regression, which gives one parameter of a node's distribution, such as its mean, from its parents."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -14,7 +14,7 @@ from dcgl.nn.bases.levels import LevelEffects
 from dcgl.nn.bases.periodic import Harmonics
 from dcgl.nn.chunks import chunks
 from dcgl.nn.encoding import Encoding, side_by_side, with_derived
-from dcgl.nn.interpolation import LEAST_SAVED, interpolated
+from dcgl.nn.interpolation import LEAST_SAVED, RawFunction, interpolated
 from dcgl.nn.losses import BinomialLoss, GammaLoss, Loss, MultinomialLoss
 from dcgl.nn.members import Members
 from dcgl.nn.products import add_products
@@ -93,10 +93,6 @@ class BasisTerm(nn.Module):
     def _numbers(self) -> list[tuple[nn.Module, str]]:
         attributes = ((module, name, value) for module in self.basis.modules() for name, value in vars(module).items())
         return [(module, name) for module, name, value in attributes if type(value) in (int, float)]
-
-
-RawFunction = Callable[[Sequence[Tensor], Members], Tensor]
-"""From the predictors' values to a linear predictor, [members, points, draws, outputs]."""
 
 
 class Adjustment(nn.Module):
@@ -228,13 +224,14 @@ class Predictor(nn.Module):
 
     def _interpolated_if_cheaper(self, raw_of: RawFunction, predictors: Sequence[Tensor], members: Members) -> Tensor:
         """`raw_of`, interpolated among the replicates' own values of the predictors if that takes fewer passes."""
-        exact = partial(self._in_chunks, raw_of, members=members)
+        exact = partial(self._in_chunks, raw_of)
         varying = sum(len(values) > 1 for values in predictors)
         if members.rounds and varying:
-            passes = (2 + varying) * (members.folds if self.differs_among(members.folds) else 1)
+            own = Members(members.folds if self.differs_among(members.folds) else 1)
+            passes = (2 + varying) * own.size
             if (members.size - 1.5 * passes) * max(values[0].numel() for values in predictors) >= LEAST_SAVED:
-                return interpolated(exact, self.encodings, predictors)
-        return exact(predictors)
+                return interpolated(exact, self.encodings, predictors, members, own)
+        return exact(predictors, members)
 
     def _owners(self, features: Iterable[int]) -> frozenset[int]:
         """The indices of the predictors that these features encode."""

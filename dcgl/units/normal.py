@@ -15,7 +15,7 @@ class Normal(Continuous):
     scale: Tensor
 
     def sample(self, noise: Tensor) -> Tensor:
-        return self.loc + self.scale * noise
+        return self.loc.addcmul(self.scale, noise)
 
     def score(self, value: Tensor) -> Tensor:
         return (value - self.loc) / self.scale

@@ -42,7 +42,7 @@ class Splines(Basis):
         if (is_step := (ceiling[:, 0] == 1) & (slope[:, 0].abs() <= 1)).any():
             ramps = pieces[is_step]
             pieces[is_step] = ramps.square() * (3 - 2 * ramps)
-        pieces = nn.functional.pad(pieces, (0, 0, 1, 0), value=1.0)
+        pieces = torch.cat([pieces.new_ones(1, pieces.shape[1]), pieces])
         values = pieces.index_select(0, self.terms[:, 0])
         for others in self.terms.T[1:]:
             values *= pieces.index_select(0, others)
