@@ -6,6 +6,7 @@ import pytest
 import torch
 from conftest import fit as fitted
 from conftest import half_width
+from scipy import sparse
 from scipy.special import expit, ndtr
 
 import dcgl
@@ -13,7 +14,9 @@ from dcgl.data.table import MAX_ONE_HOT_LEVELS
 from dcgl.data.whole import read_whole
 from dcgl.diagnostics import Log
 from dcgl.engine.execution import Execution
-from dcgl.estimation.learners.mixed_model import MAX_ITERATIONS, absorbed
+from dcgl.estimation.learners.mixed_model import absorbed
+from dcgl.estimation.learners.random_effects import RandomEffects
+from dcgl.estimation.learners.sparse_solver import MAX_ITERATIONS, solve_sparse
 from dcgl.nn.members import Members
 from dcgl.stats.conditional import IndependenceTests
 from dcgl.units.sparse import SparseCategorical, SparseOrdinal
@@ -80,6 +83,31 @@ def test_levels_that_are_linked_only_in_a_long_chain_are_absorbed(rng):
     wages = torch.tensor(np.sin(worker / 500) + rng.normal(size=len(worker))[firm])[:, None]
     groupings = [torch.tensor(grouping).double() for grouping in (worker, firm)]
     assert absorbed(wages, groupings, torch.ones(len(wages)).double()) == pytest.approx(0, abs=1e-4)
+
+
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_only_levels_that_are_crossed_at_random_need_conjugate_gradients(rng, is_nested, monkeypatch):
+    """Weights as uneven as those of a rare event, and a weak ridge, would stall them on nested levels."""
+    person, others = np.arange(40_000) % 2000, rng.integers(2000, size=(2, 40_000))
+    groupings = (person, person // 2, person // 8) if is_nested else (person, *others)
+    design = sparse.hstack([sparse.eye_array(index.max() + 1, format="csr")[index] for index in groupings])
+    gram = design.T @ sparse.diags_array(np.exp(3 * is_nested * rng.normal(size=2000))[person]) @ design
+    matrix, expected = gram + 0.01 * sparse.eye_array(gram.shape[0]), rng.normal(size=(gram.shape[0], 2))
+    runs, cg = [], sparse.linalg.cg
+    monkeypatch.setattr(sparse.linalg, "cg", lambda *args, **options: runs.append(args) or cg(*args, **options))
+    assert matrix @ solve_sparse(matrix, matrix @ expected) == pytest.approx(matrix @ expected, abs=1e-3)
+    assert len(runs) == (0 if is_nested else 1)
+
+
+def test_a_persons_height_gets_neither_effects_nor_slopes_beside_the_persons_own(rng, monkeypatch):
+    person = np.arange(6000) % 2000
+    family, height = rng.permutation(500)[person // 4], rng.normal(size=2000).round(3)[person]
+    y = rng.normal(size=2000)[person] + rng.normal(size=500)[family] + rng.normal(size=6000)
+    tried, of = [], RandomEffects.of
+    monkeypatch.setattr(RandomEffects, "of", lambda bases, *rest: tried.append(bases) or of(bases, *rest))
+    model = "node person, family, height\nnode y ~ Normal <- person, family, height"
+    fitted(model, person=rng.permutation(2000)[person], family=family, height=height, y=y).query("E(y)")
+    assert {tuple(sorted(len(basis.levels) for basis in bases)) for bases in tried} == {(500, 2000)}
 
 
 def test_an_instrument_is_compared_within_a_store(rng):

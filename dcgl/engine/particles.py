@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from math import log
 
 import torch
@@ -36,7 +37,9 @@ class Population:
         first, kind = dataset.distinct_in(names, rows)
         values = {name: dataset.values[name] for name in names}
         if len(first) == len(dataset) > LONG:  # All the records differ, so none need be merged or copied.
-            totals, counts = torch.cat([*dataset.reweighed(dataset.weight, members)]), dataset.count
+            totals, counts = dataset.weight.new_empty(members.size, len(dataset)), dataset.count
+            for member, weights in enumerate(chain.from_iterable(dataset.reweighed(dataset.weight, members))):
+                totals[member] = weights
         else:
             totals = dataset.totals(kind.new_zeros(len(dataset)).masked_scatter(rows, kind), members, rows)
             counts = group_sums(dataset.count[rows], kind, len(first))

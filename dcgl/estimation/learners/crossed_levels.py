@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from dcgl.data.table import MAX_ONE_HOT_LEVELS
-from dcgl.estimation.learners.level_screening import has_effects, repeated_values
+from dcgl.estimation.learners.level_screening import VarianceTest, has_effects, repeated_values
 from dcgl.estimation.learners.regression import DiscreteNumber, Regression, is_coarse
 from dcgl.nn.bases.levels import CrossedEffects, LevelEffects
-from dcgl.nn.chunks import chunks
 
 # These are local heuristics, set by judgement.
 MIN_CELLS = 20
@@ -39,13 +38,13 @@ def find_crossed_effects(
         """A number for the pair's combination in each of the first so many records."""
         return groupings[pair[0]][:records] * sizes[pair[1]] + groupings[pair[1]][:records]
 
-    screened = min(len(rows), max(MIN_ROWS, MAX_SCREENED // len(pairs)))
-    count = regression.dataset.count[rows[:screened]]
-    statistics = [
-        _statistics(torch.stack([cells(pair, screened) for pair in pairs[chunk]]), scores[:screened], count)
-        for chunk in chunks(len(pairs), screened * scores.shape[1], least=1)
-    ]
-    best = pairs[int(torch.cat(statistics).argmax())]
+    def statistic(pair: tuple[int, int]) -> float:
+        """Of the first records. Cells that far outnumber those are hashed into fewer."""
+        screened = min(len(rows), max(MIN_ROWS, MAX_SCREENED // len(pairs)))
+        level = cells(pair, screened) % (2 * screened + 1)
+        return float(VarianceTest.of(level, scores[:screened], rows[:screened], regression.dataset).statistic.max())
+
+    best = max(pairs, key=statistic)
     return _basis(best, regression) if has_effects(cells(best, len(rows)), scores, rows, regression.dataset) else None
 
 
@@ -69,25 +68,6 @@ def _groupings(
         if len(values) > 1 and not (is_fine and with_effects.isdisjoint(spans[place])):
             groupings[place] = level
     return groupings
-
-
-def _statistics(cells: Tensor, scores: Tensor, count: Tensor) -> Tensor:
-    """[pairs]: the z statistic of the score test for a variance component, in each row of `cells` [pairs, records].
-
-    It sums the products of different rows' `scores` within cells, and is the greatest over the outputs. It treats the
-    records as independent, so it only ranks the pairs. Cells that far outnumber the records are hashed into `slots`.
-    """
-    slots = min(int(cells.max()) + 1, 2 * len(scores) + 1)
-    index = (cells % slots)[:, None].expand(-1, scores.shape[1], -1)
-
-    def totals(parts: Tensor) -> Tensor:
-        return parts.new_zeros(*index.shape[:2], slots).scatter_add_(2, index, parts.expand_as(index))
-
-    squares = scores.T.square() / count
-    square_totals = totals(squares)
-    products = totals(scores.T).square().sum(2) - squares.sum(1)
-    variance = 2 * ((1 + 1e-9) * square_totals.square().sum(2) - (squares.square() / count).sum(1))
-    return (products / variance.sqrt()).nan_to_num(0).amax(1)
 
 
 def _basis(places: tuple[int, ...], regression: Regression) -> CrossedEffects | None:

@@ -1,6 +1,8 @@
 """Score tests on a fit's residuals: which predictors' values need random effects or slopes, and which are labels."""
 
-import numpy as np
+from math import log
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -26,9 +28,45 @@ MAX_AUTOCORRELATION = 0.3
 """A number is a label if its values' effects have less autocorrelation at each lag. A smooth function's is near 1."""
 
 
-def has_effects(values: Tensor, scores: Tensor, rows: Tensor, dataset: Dataset) -> bool:
+class VarianceTest(NamedTuple):
+    """The score test of a variance component (Lin 1997), with a standard error that allows for uneven noise."""
+
+    products: Tensor
+    """[outputs]: the sum of the products of two independent scores with the same level."""
+    statistic: Tensor
+    """[outputs]: its z statistic."""
+    of_levels: Tensor
+    """[levels, outputs]: each level's own z statistic."""
+
+    @classmethod
+    def of(
+        cls, level: Tensor, scores: Tensor, rows: Tensor, dataset: Dataset, cluster: Tensor | None = None
+    ) -> "VarianceTest":
+        """From the `level` [rows], numbered from 0, and the centred `scores` [rows, outputs] of these records.
+
+        The scores of one `cluster` [rows] are not independent. By default the clusters are the dataset's.
+        """
+        levels, count = int(level.max()) + 1, dataset.count[rows, None]
+        if cluster is None and dataset.cluster is not None and not dataset.cluster_nodes:
+            cluster = dataset.cluster[rows]
+        if cluster is not None:
+            pairs, pair = (cluster * levels + level).unique(return_inverse=True)
+            scores, level, count = group_sums(scores, pair, len(pairs)), pairs % levels, count.new_ones(())
+        own_squares = scores.square() / count
+        sums, squares = (group_sums(parts.T, level, levels, dim=1).T for parts in (scores, own_squares))
+        products = (sums.square() - squares).sum(0)
+        variance = 2 * ((1 + 1e-9) * squares.square().sum(0) - (own_squares.square() / count).sum(0))
+        return cls(products, (products / variance.sqrt()).nan_to_num(0), sums / (squares + 1e-300).sqrt())
+
+    @property
+    def is_clear(self) -> Tensor:
+        """[outputs]: whether chance does not explain the products."""
+        return self.statistic > EVIDENCE
+
+
+def has_effects(values: Tensor, scores: Tensor, rows: Tensor, dataset: Dataset, cluster: Tensor | None = None) -> bool:
     """Whether the centred `scores` [rows, outputs] of records with equal `values` are alike by more than chance."""
-    return bool(_variance_component(values, scores, rows, dataset)[0].any())
+    return bool(VarianceTest.of(_numbered(values), scores, rows, dataset, cluster).is_clear.any())
 
 
 def find_effects(number: DiscreteNumber, scores: Tensor, rows: Tensor, regression: Regression) -> LevelEffects | None:
@@ -50,13 +88,20 @@ def repeated_values(values: Tensor, regression: Regression) -> Tensor:
     return levels[group_sums(regression.dataset.count[regression.weight > 0], level, len(levels)) > MIN_ROWS_PER_VALUE]
 
 
-def one_for_each_grouping(numbers: dict[LevelEffects, DiscreteNumber]) -> dict[LevelEffects, DiscreteNumber]:
-    """The first of the numbers that divide the rows alike, as all the measurements of a household do."""
-    kept: dict[bytes, LevelEffects] = {}
-    for basis, number in numbers.items():
-        _, first, level = np.unique(number.values.cpu().numpy(), return_index=True, return_inverse=True)
-        kept.setdefault(first[level].tobytes(), basis)
-    return {basis: numbers[basis] for basis in kept.values()}
+def distinct_groupings(
+    numbers: dict[LevelEffects, DiscreteNumber], scores: Tensor, rows: Tensor, dataset: Dataset
+) -> dict[LevelEffects, DiscreteNumber]:
+    """The numbers whose values have effects beyond those of each finer one, by the residual `scores` [rows, outputs].
+
+    Every measurement of a person who has several rows seems to have effects, but they are all the person's.
+    """
+    levels = {basis: _numbered(number.values) for basis, number in numbers.items()}
+    kept: list[LevelEffects] = []
+    for basis in sorted(numbers, key=lambda basis: float(levels[basis].bincount().square().sum())):
+        without_heaps = _without_null_heaps(levels[basis], scores)
+        if all(has_effects(levels[basis], without_heaps, rows, dataset, levels[finer]) for finer in kept):
+            kept.append(basis)
+    return {basis: number for basis, number in numbers.items() if basis in kept}
 
 
 def find_slopes(
@@ -71,10 +116,16 @@ def find_slopes(
     ]
     if not features:
         return []
-    columns = regression.features[:, features][rows]
-    slope_scores = columns[..., None] * scores[:, None]
-    products, _ = _variance_component(number.values, slope_scores.flatten(1), rows, regression.dataset)
-    strengths = products.view(len(features), -1).sum(1) + _slope_trends(number.values, columns, scores)
+    columns, level = regression.features[:, features][rows], _numbered(number.values)
+    means = (group_sums(columns, level, int(level.max()) + 1) / level.bincount()[:, None])[level]
+    # What is left of the levels' own effects, or their overfit, can pass one of these tests. Only slopes pass both.
+    overall, within = (
+        VarianceTest.of(level, (parts[..., None] * scores[:, None]).flatten(1), rows, regression.dataset)
+        for parts in (columns, columns - means)
+    )
+    is_clear = overall.is_clear & (within.statistic > TREND_EVIDENCE)
+    strengths = (overall.products * is_clear).view(len(features), -1).sum(1)
+    strengths += _slope_trends(level, (columns - means) * means, scores)
     strengths, places = strengths.topk(min(MAX_SLOPES, len(features)))
     return [
         LevelEffects(effects.feature, effects.levels, effects.step, features[place])
@@ -87,10 +138,11 @@ def is_label(number: DiscreteNumber, scores: Tensor, rows: Tensor, dataset: Data
 
     Each value counts by its z statistic, or a measurement that is heaped at round numbers would pass for a label.
     """
-    products, statistics = _variance_component(number.values, scores, rows, dataset)
-    shares = number.values.unique(return_counts=True)[1] / len(rows)
-    if len(shares) < MIN_LABELS or 1 / shares.square().sum() < MIN_LABELS / 2 or not products.all():
+    level = _numbered(number.values)
+    test, shares = VarianceTest.of(level, scores, rows, dataset), level.bincount() / len(rows)
+    if len(shares) < MIN_LABELS or 1 / shares.square().sum() < MIN_LABELS / 2 or not test.is_clear.all():
         return False
+    statistics = test.of_levels
     neighbours = torch.stack([(statistics[lag:] * statistics[:-lag]).sum(0) for lag in LAGS])
     return bool((neighbours.abs() < MAX_AUTOCORRELATION * (statistics.square() - 1).sum(0)).all())
 
@@ -104,28 +156,17 @@ def _without_null_heaps(values: Tensor, scores: Tensor) -> Tensor:
     return scores * ~is_null[level]
 
 
-def _slope_trends(values: Tensor, columns: Tensor, scores: Tensor) -> Tensor:
+def _slope_trends(level: Tensor, trends: Tensor, scores: Tensor) -> Tensor:
     """[columns]: the squared score statistic for a slope in each column that goes with the column's mean in the level,
-    or 0 if chance explains it. Such a trend biases an average effect, even where the slopes vary too little to show."""
-    levels, level = values.unique(return_inverse=True)
-    means = (group_sums(columns, level, len(levels)) / level.bincount()[:, None])[level]
-    parts = group_sums(((columns - means) * means)[..., None] * scores[:, None], level, len(levels))
-    squares = (parts.sum(0).square() / (parts.square().sum(0) + 1e-12)).amax(1)
-    return squares * (squares > TREND_EVIDENCE**2)
+    or 0 if chance explains it. Such a trend biases an average effect, even where the slopes vary too little to show.
 
-
-def _variance_component(values: Tensor, scores: Tensor, rows: Tensor, dataset: Dataset) -> tuple[Tensor, Tensor]:
-    """The score test of a variance component (Lin 1997), with a standard error that allows for uneven noise.
-
-    Returns, for each output, the sum of the products of two independent scores with the same value, or 0 if chance
-    explains it; and each value's z statistic [values, outputs].
+    `trends` [rows, columns] are the products of those means and the deviations from them.
     """
-    levels, level = values.unique(return_inverse=True)
-    count = dataset.count[rows, None]
-    if dataset.cluster is not None and not dataset.cluster_nodes:
-        pairs, pair = (level * dataset.units + dataset.cluster[rows]).unique(return_inverse=True)
-        scores, level, count = group_sums(scores, pair, len(pairs)), pairs // dataset.units, count.new_ones(())
-    sums, squares = group_sums(scores, level, len(levels)), group_sums(scores**2 / count, level, len(levels))
-    products = (sums**2 - squares).sum(0)
-    variance = 2 * ((1 + 1e-9) * squares.square().sum(0) - (scores**4 / count**3).sum(0))
-    return products * (products > EVIDENCE * variance.sqrt()), sums / (squares + 1e-300).sqrt()
+    parts = group_sums(trends[..., None] * scores[:, None], level, int(level.max()) + 1)
+    squares = (parts.sum(0).square() / (parts.square().sum(0) + 1e-12)).amax(1)
+    return squares * (squares > TREND_EVIDENCE**2 + 2 * log(len(squares)))  # Bonferroni's correction, roughly.
+
+
+def _numbered(values: Tensor) -> Tensor:
+    """The rank of each value among the distinct ones."""
+    return values.unique(return_inverse=True)[1]

@@ -14,14 +14,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.estimation.glm import MAX_STEPS, TOLERANCE, GlmProblem
+from dcgl.estimation.learners.sparse_solver import solve_sparse
 from dcgl.estimation.mestimator import Quadratic, maximise, solve
+from dcgl.estimation.weighted import symmetric_product
 from dcgl.nn.chunks import chunks
 
 FIXED_RIDGE = 1e-6
 """The ridge on fixed effects in least squares. It only keeps them apart from the intercept, and from one another."""
-RESIDUAL_TOLERANCE = 1e-7
-MAX_ITERATIONS = 2000
-"""When conjugate gradients stop. These are judgements: levels that are crossed at random take about 20 iterations."""
 
 
 @dataclass(frozen=True)
@@ -52,28 +51,10 @@ class EffectsDesign:
         return self._matrix.T @ _diagonal(weight) @ self._matrix
 
     def solve(self, gram: sparse.sparray, ridge: Tensor, right: Tensor) -> Tensor:
-        """The inverse of `gram` with `ridge` on its diagonal, times `right` [effects, count].
-
-        One basis makes it diagonal. Crossed ones would make its Cholesky factor dense, so conjugate gradients solve
-        for all the columns at once, in the units in which the diagonal is 1 (Jacobi's preconditioner). They stall
-        where few records link the levels, and just then the factor is sparse.
-        """
-        diagonal = (ridge + ridge.new_tensor(gram.diagonal()))[:, None]
+        """The inverse of `gram` with `ridge` on its diagonal, times `right` [effects, count]."""
         if len(self.columns) == 1:
-            return right / diagonal
-        unit = diagonal.rsqrt()
-        block = (_diagonal(unit[:, 0]) @ (gram + _diagonal(ridge)) @ _diagonal(unit[:, 0])).tocsr()
-        norms = (unit * right).norm(dim=0).clamp(min=1e-300)
-        stacked = sparse.linalg.LinearOperator(
-            (right.numel(),) * 2, lambda flat: (block @ flat.reshape(right.shape)).ravel(), dtype=float
-        )
-        scaled = (unit * right / norms).cpu().numpy().ravel()
-        solution, has_stalled = sparse.linalg.cg(stacked, scaled, rtol=RESIDUAL_TOLERANCE, maxiter=MAX_ITERATIONS)
-        if has_stalled:
-            block.setdiag(1 + 1e-13)  # Fixed effects are collinear, and rounding may have lost their ridge.
-            factor = sparse.linalg.splu(block.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0)
-            solution = factor.solve(scaled.reshape(right.shape)).ravel()
-        return right.new_tensor(solution).view(right.shape) * unit * norms
+            return right / (ridge + ridge.new_tensor(gram.diagonal()))[:, None]
+        return torch.from_numpy(solve_sparse(gram + _diagonal(ridge), right.cpu().numpy())).to(right)
 
     @cached_property
     def _matrix(self) -> sparse.csr_array:
@@ -134,7 +115,7 @@ class MixedModel:
             start.reshape(1, -1),
             max_steps=max_steps,
             tolerance=torch.inf if loss.is_quadratic else 1e-12,
-            relative_tolerance=TOLERANCE / weight.sum(),
+            relative_tolerance=TOLERANCE * self.random.effects / weight.sum(),
             ridge=ridge.repeat(len(start)),
             prior=pad(self.fixed.prior, (0, len(ridge) - len(self.fixed.ridge))).flatten(),
             solver=step,
@@ -151,7 +132,7 @@ class MixedModel:
             gradient = gradients[:, output]
             right = torch.cat([cross, gradient[:, dense:].T], 1)
             loadings, alone = self.random.solve(of_effects, ridge[dense:], right).split([dense, len(gradient)], 1)
-            complement = gram + torch.diag(ridge[:dense]) - cross.T @ loadings
+            complement = gram + torch.diag(ridge[:dense]) - symmetric_product(cross.T, loadings)
             fixed = solve(complement[None], (gradient[:, :dense] - alone.T @ cross)[None])[0]
             steps[:, output] = torch.cat([fixed, alone.T - fixed @ loadings.T], 1)
         return steps
@@ -166,7 +147,7 @@ class MixedModel:
         for rows in chunks(len(weight), width):
             design = self.fixed.design[rows]
             weighted = (weight[rows, None] * design).contiguous()
-            gram += weighted.T @ design
+            gram += symmetric_product(weighted.T, design)
             for column, value in zip(self.random.columns, self.random.values, strict=True):
                 cross.index_add_(0, column[rows], weighted * value[rows, None])
         of_effects = self.random.gram(weight)

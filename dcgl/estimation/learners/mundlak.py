@@ -10,16 +10,21 @@ F_RATIO_EVIDENCE = 2.0
 """By how many standard errors a feature's F ratio between the levels must exceed 1, for its means to be used."""
 MIN_CORRELATION, CORRELATION_EVIDENCE = 0.05, 3.0
 """For a feature to count as going with another: the least correlation, and by how many standard errors."""
+MAX_RELATED = 8
+"""How many such features a random slope may follow."""
 MIN_PRIOR_ROWS = 1.0
 """By how many rows at the overall mean a level's mean is shrunk, at the least."""
 
 
-def mundlak_covariates(features: Tensor, weight: Tensor, rows: int, level: Tensor, levels: int) -> Tensor:
+def mundlak_covariates(
+    features: Tensor, weight: Tensor, rows: int, level: Tensor, levels: int, times: int | None
+) -> Tensor:
     """[levels, covariates]: each level's centred means of the `features` that differ both between and within levels.
 
     A mean of few rows says less of its level, so each comes a second time as the posterior mean of the level's own
     effect on the feature. Features that are correlated with these get a mean too: many treated rows say less of a
-    level whose rows had other reasons to be treated.
+    level whose rows had other reasons to be treated. Slopes in the feature `times` follow only that one, and those
+    that are most correlated with it.
     """
     sizes = group_sums(weight, level, levels)[:, None]
     total = sizes.sum()
@@ -36,10 +41,14 @@ def mundlak_covariates(features: Tensor, weight: Tensor, rows: int, level: Tenso
     f_ratio = (between / (seen - 1)) / (within / max(1, rows - seen))
     varies = within > 1e-10 * squares
     kept = varies & (f_ratio > 1 + F_RATIO_EVIDENCE * (2 / (seen - 1)) ** 0.5)
+    if times is not None:
+        kept &= torch.arange(len(kept), device=kept.device) == times
 
     products = (features[:, kept].T * weight) @ features - total * centre[kept, None] * centre
     squared_correlations = products**2 / ((within + between)[kept, None] * (within + between))
     is_related = varies & (squared_correlations > max(MIN_CORRELATION**2, CORRELATION_EVIDENCE**2 / rows)).any(0)
+    if times is not None:
+        is_related &= (squared_correlations.sum(0) * is_related).argsort(descending=True).argsort() <= MAX_RELATED
 
     prior_rows = (total / seen / (f_ratio[kept] - 1)).clamp(min=MIN_PRIOR_ROWS)
     posterior = sums[:, kept] / (sizes + prior_rows)

@@ -59,7 +59,8 @@ class RandomEffects:
             has_effect = basis.levels[level] == value
             columns.append(torch.where(has_effect, first + level, sum(widths.values())))
             covariates = regression.features[:, :0] if regression.task.is_linear_mean else regression.features
-            means.append(mundlak_covariates(covariates, regression.weight * has_effect, regression.rows, level, width))
+            weight = regression.weight * has_effect
+            means.append(mundlak_covariates(covariates, weight, regression.rows, level, width, basis.times))
             first += width
         effects = cls(widths, torch.stack(columns), torch.block_diag(*means), regression.weight.new_ones(first))
         if regression.task.is_linear_mean:

@@ -12,11 +12,11 @@ from dcgl.estimation.learners.crossed_levels import find_crossed_effects
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
 from dcgl.estimation.learners.fits import RegressionFit
 from dcgl.estimation.learners.level_screening import (
+    distinct_groupings,
     find_effects,
     find_slopes,
     has_effects,
     is_label,
-    one_for_each_grouping,
 )
 from dcgl.estimation.learners.periodogram import find_period
 from dcgl.estimation.learners.random_effects import RandomEffects
@@ -105,12 +105,12 @@ def _with_mean_effects(
         return best
     scores = _scores(best, rows)
     of_numbers = {basis: number for number in numbers if (basis := find_effects(number, scores, rows, regression))}
-    of_numbers = one_for_each_grouping(of_numbers)
+    of_numbers = distinct_groupings(of_numbers, scores, rows, regression.dataset)
     if of_numbers:
         grouped_by |= of_numbers
         wider = _best_with_effects(fit, task, list(grouped_by))
-        scores = _scores(wider, rows)
-        best = wider if wider.beats(best) else best
+        if wider.beats(best):
+            best, scores = wider, _scores(wider, rows)
     slopes = [
         slope for basis, number in grouped_by.items() for slope in find_slopes(number, basis, scores, rows, regression)
     ]
