@@ -96,10 +96,13 @@ class GlmProblem:
         raws = ((self._raw(coefficients, self.design[rows], rows), fold[None, rows, None]) for rows in self._chunks())
         return torch.cat([raw.take_along_dim(folds, 0)[0] for raw, folds in raws])
 
-    def solve(self, weights: Tensor, start: Tensor, bootstrap: Bootstrap | None = None) -> GlmSolution:
+    def solve(
+        self, weights: Tensor, start: Tensor, bootstrap: Bootstrap | None = None, negligible: float = 1e-12
+    ) -> GlmSolution:
         """A fit for each row of `weights` [fits, rows], from `start` [fits or 1, outputs, columns].
 
         If the design is not held, the gradients of a `bootstrap` are summed during the first step, to save a pass.
+        A step that promises to lower the loss by no more than `negligible` is the last.
         """
         at_start, bootstrap_gradient = self._expand(
             start, weights, bootstrap if isinstance(self.design, Lazy) else None
@@ -108,7 +111,7 @@ class GlmProblem:
         optimum = maximise(
             lambda points, fits: self.expand(points.unflatten(1, shape), weights[fits]),
             start.flatten(1).expand(len(weights), -1),
-            tolerance=torch.inf if self.loss.is_quadratic else 1e-12,
+            tolerance=torch.inf if self.loss.is_quadratic else negligible,
             relative_tolerance=TOLERANCE / weights.sum(1) + 1e-12,
             max_steps=MAX_STEPS,
             ridge=self._flat_ridge,

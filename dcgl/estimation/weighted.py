@@ -78,4 +78,4 @@ def multiplier_bootstrap(multipliers: Tensor, influence: Tensor) -> Tensor:
 
     `multipliers` is [replicates, rows] and `influence` is [..., rows]. Returns [replicates, ...] in double precision.
     """
-    return torch.inner(multipliers, influence.to(multipliers.dtype).contiguous()).double()
+    return torch.inner(multipliers, influence.to(multipliers.dtype, memory_format=torch.contiguous_format)).double()

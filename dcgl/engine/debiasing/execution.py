@@ -73,7 +73,9 @@ class StageRun:
         dimensions = sum(draw.uniforms for draw in plan.draws)
         shifts = uniform((len(nuisances.dataset), 1, dimensions), rng, nuisances.dataset.weight)
         weights = nuisances.weights(self.stage)
-        for fold, rows in nuisances.blocks(self.points * self._draws * max(1, inner, dimensions // 4)):
+        for fold, rows in nuisances.blocks(
+            self.points * self._draws * max(1, inner, (dimensions + len(plan.cells)) // 4)
+        ):
             rows = rows[:most_rows]
             yield self._block(self._executed(fold, rows, shifts[rows]), rows, weights[rows, None])
 

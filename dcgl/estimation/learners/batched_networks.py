@@ -148,6 +148,7 @@ class NetworkBatch:
 
         A member's optimism is what it would lose by stopping where the other folds do best.
         """
+        self._streams.clear()  # They refer to the batch, whose records would then wait for the garbage collector.
         deviances = curves.nan_to_num(1e6, 1e6) * self.start_deviance[:, None]
         by_task = self.tasks, weights.split(self.folds), deviances.split(self.folds), self.output_scale[:: self.folds]
         networks = []

@@ -20,7 +20,7 @@ from dcgl.estimation.learners.empirical_bayes import RidgeFit, TrainingSample
 from dcgl.estimation.learners.expansion import Expansion
 from dcgl.estimation.learners.proposals import Proposals
 from dcgl.estimation.learners.spline_terms import LINE, STEP, Pieces, Term
-from dcgl.estimation.learners.stepwise import Pool
+from dcgl.estimation.learners.stepwise import MIN_GAIN, Pool
 from dcgl.estimation.weighted import symmetric_product
 from dcgl.nn.bases.splines import ObliqueSplines, WeightedSums
 from dcgl.nn.chunks import chunks
@@ -55,8 +55,8 @@ LINE_SHARE, STEP_SHARE = 0.25, 1.5
 """What a line and a sharp step cost beside another knot. A step's many distinct cuts gain more by chance."""
 COLLINEAR = 1e-4
 """The share of a term's sum of squares that the other terms must leave."""
-PERTURBED_SEARCHES = 10
-"""Over how many sets of rules trees are averaged."""
+PERTURBED_SEARCHES, SEARCHES_PER_POOL = 12, 4
+"""Over how many sets of rules trees are averaged, and how many in a row are chosen from one pool of proposals."""
 
 
 @dataclass(frozen=True)
@@ -139,14 +139,15 @@ class _TermSearch:
         self._shrink(10)
         linear = len(self.linear_ridge)
         draws = defaultdict(list)
-        for _ in range(PERTURBED_SEARCHES):
+        for _ in range(PERTURBED_SEARCHES // SEARCHES_PER_POOL):
             terms, pool = self._pool()
-            gumbel = -(-uniform(pool.costs.shape, self.rng, pool.costs).log()).log()
-            perturbed = replace(pool, costs=pool.costs - 2 * gumbel)
-            chosen, _, _ = perturbed.improved(list(range(len(self.terms))), MAX_MOVES, self._term_limit)
+            chosen = list(range(len(self.terms)))
+            for gumbel in -(-uniform((SEARCHES_PER_POOL, len(terms)), self.rng, pool.costs).log()).log():
+                perturbed = replace(pool, costs=pool.costs - 2 * gumbel)
+                chosen, slopes, _ = perturbed.improved(chosen, MAX_MOVES, self._term_limit)
+                for place, slope in zip(chosen, slopes.tolist(), strict=True):
+                    draws[terms[place]].append(slope)
             self._refit([terms[place] for place in chosen])
-            for term, slope in zip(self.terms, self.coefficients[linear:].tolist(), strict=True):
-                draws[term].append(slope)
         means = self.design.new_tensor([sum(slopes) / PERTURBED_SEARCHES for slopes in draws.values()])
         squares = self.design.new_tensor(
             [sum(slope**2 for slope in slopes) / PERTURBED_SEARCHES for slopes in draws.values()]
@@ -191,7 +192,9 @@ class _TermSearch:
 
     def _solve(self, ridge: Tensor, prior: Tensor) -> None:
         problem = GlmProblem(self.design, self.sample.target, self.sample.loss, ridge, prior[None])
-        self.coefficients = problem.solve(self.sample.weights, self.coefficients[None, None]).coefficients[0, 0]
+        negligible = MIN_GAIN * self.dispersion
+        solution = problem.solve(self.sample.weights, self.coefficients[None, None], negligible=negligible)
+        self.coefficients = solution.coefficients[0, 0]
 
     def _shrink(self, rounds: int) -> RidgeFit:
         """The fit under priors by empirical Bayes, of which those of the linear columns are kept."""
