@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from conftest import fit
 from scipy.special import expit
 
 import dcgl
@@ -294,3 +295,18 @@ def test_amounts_that_share_only_a_floor_are_not_taken_to_be_often_equal(rng):
     works = rng.random(1000) < 0.85
     first, second = torch.tensor(works * rng.lognormal(size=(2, 1000)))
     assert often_equal(first, torch.stack([second, second.where(second > 1, first)])).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(("ripple", "conditioner"), [(0.3, "splines + curves"), (0, "splines")])
+def test_a_long_table_shows_a_ripple_too_fine_for_splines(rng, ripple, conditioner):
+    """The error of 100 free coefficients would be 100 / rows. The ripple's own mean square is 2,250 / rows."""
+    x, other, noise = rng.normal(size=(3, 50_000))
+
+    def curve(x):
+        return np.abs(x) + ripple * np.sin(9 * x)
+
+    fitted = fit("node x, other\nnode y ~ Normal <- x, other", x=x, other=other, y=curve(x) + other + noise)
+    at = torch.tensor(np.quantile(x, np.linspace(0.001, 0.999, 500)))
+    mean = fitted.module({"x": at, "other": 0 * at})["y"].mean.detach().mean(0)[0].numpy()
+    assert np.mean((mean - curve(at.numpy())) ** 2) < 100 / len(x)
+    assert fitted.nodes[-1].conditioner == conditioner

@@ -9,6 +9,7 @@ import torch
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.learners.arms import with_arms
 from dcgl.estimation.learners.base import MIN_ROWS_FOR_FLEXIBLE, Learner, LearningTask
+from dcgl.estimation.learners.curves import with_curves
 from dcgl.estimation.learners.expansion import BasisFit
 from dcgl.estimation.learners.fits import LinearFit, RegressionFit
 from dcgl.estimation.learners.refinement import label_features, refined, without_level_effects
@@ -111,6 +112,8 @@ def _select(task: LearningTask) -> RegressionFit:
     if not task.candidates:
         return task.baseline
     task.refit_leader()
+    if task.is_automatic and task.is_flexible_mean and (curved := with_curves(task)):
+        task.candidates.append(curved)
     stacked, optimism = stack(task.candidates)
     return stacked if not task.is_automatic or stacked.beats(task.baseline, optimism) else task.baseline
 
