@@ -2,11 +2,13 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import dcgl
 from dcgl.diagnostics import DcglError, Source
 from dcgl.formats.bif import from_bif
+from dcgl.identify.worlds import Worlds
 
 VARIABLES = """\
 variable rain { type discrete [ 2 ] { no, yes }; }
@@ -149,3 +151,19 @@ def test_bnlearn_networks_become_models(shared, name):
     assert re.findall(r'node (\S+) ~ Categorical\(\["([^"]+)"', text) == variables
     node, state = variables[-1]
     assert dcgl.parse(f'{text}query q = P({node} = "{state}")').check()["q"].verdict == "specified"
+
+
+def test_a_table_of_constants_adds_no_step_for_each_entry():
+    """Or a query on one of bnlearn's largest tables would take minutes."""
+    rng = np.random.default_rng(0)
+    prior, table = rng.dirichlet(np.ones(40)), rng.dirichlet(np.ones(10), 40)
+    rows = ", ".join(f"[{level}, {table[level].tolist()}]" for level in rng.permutation(40))
+    model = dcgl.parse(
+        f"node a ~ Categorical({list(range(40))}, {prior.tolist()})\n"
+        f"node b ~ Categorical({list(range(10))}, lookup([a], [{rows}])) <- a"
+    )
+    fit = model.fit()
+    assert fit.query("P(a = 7 | b = 3)").value == pytest.approx(prior[7] * table[7, 3] / (prior @ table[:, 3]))
+    worlds = Worlds(fit.checked.program.graph)
+    worlds.value("b")
+    assert len(worlds.steps) < 100

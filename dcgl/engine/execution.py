@@ -90,12 +90,8 @@ class Execution:
                     values[number] = self._branch(levels)
                 case Divisor(inner):
                     values[number] = (-self._log_total(inner, {arg: values[arg] for arg in step.args})).exp()
-                case Apply(_, args, keys) if keys:
-                    width = len(keys.rows[0])
-                    entries = [
-                        values[arg].squeeze() if values[arg].numel() == 1 else values[arg] for arg in args[width:]
-                    ]
-                    values[number] = look_up(xp, keys, [values[arg] for arg in args[:width]], entries)
+                case Apply(_, args, keys, constants) if keys:
+                    values[number] = look_up(xp, keys, [values[arg] for arg in args], constants)
                 case Apply(name, args) if name.startswith(RULE):
                     policy = self.store.policies[name.removeprefix(RULE)]
                     rule = policy.rule if self.rule_fold is None else policy.folds[self.rule_fold]

@@ -264,7 +264,7 @@ def _arithmetic(term: t.Op | t.Lookup, parts: list[Estimate]) -> Estimate:
         values = values if changed is None else [*values[:index], changed, *values[index + 1 :]]
         if isinstance(term, t.Op):
             return apply(xp, term.name, values)
-        return look_up(xp, term.keys, values[: len(term.args)], values[len(term.args) :])
+        return look_up(xp, term.keys, values)
 
     count = min(len(part.replicates) for part in parts)
     values, replicates = [part.value for part in parts], [part.replicates[:count] for part in parts]

@@ -242,5 +242,4 @@ def _applied(step: Apply, args: list[Floats]) -> Floats:
     with np.errstate(all="ignore"):
         if step.keys is None:
             return np.asarray(apply(np, step.name, args))
-        width = len(step.keys.rows[0])
-        return look_up(np, step.keys, args[:width], args[width:])
+        return look_up(np, step.keys, args, step.constants)

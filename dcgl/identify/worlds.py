@@ -11,7 +11,7 @@ from functools import partial
 from dcgl.diagnostics import Span
 from dcgl.identify.explicit import InputConfounder
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import fold
+from dcgl.model.arithmetic import encode, fold
 from dcgl.model.graph import Graph, closure
 
 ACTUAL: t.World = ()
@@ -33,6 +33,8 @@ class Apply:
     args: tuple[int, ...]
     keys: t.Keys | None = None
     """For a lookup, whose arguments are its nodes and then the value of each row."""
+    constants: tuple[float, ...] = ()
+    """The rows' values in place of those arguments, if all are constant. A large table is then one step."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,10 @@ class Worlds:
             case t.Op(name, args):
                 return self.apply(name, *[self.compute(arg, read) for arg in args])
             case t.Lookup(args, keys, values):
-                return self.add(Apply("lookup", tuple([self.compute(arg, read) for arg in args + values]), keys))
+                constants = tuple(encode(value.value) for value in values if isinstance(value, t.Const))
+                if len(constants) < len(values):
+                    args, constants = args + values, ()
+                return self.add(Apply("lookup", tuple([self.compute(arg, read) for arg in args]), keys, constants))
         return self.add(Known(term))
 
     def _reading(self, world: t.World) -> _Reading:

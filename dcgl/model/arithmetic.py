@@ -4,8 +4,9 @@ Every value is a float64. Truth is 1 or 0, NaN is "unknown" and spreads, and a t
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from hashlib import blake2b
+from math import prod
 from typing import Any
 
 from dcgl.arrays import np
@@ -100,23 +101,34 @@ def apply(xp: Any, name: str, args: Sequence[Array]) -> Array:
     return date_part(xp, name, a) if name in PARTS else getattr(xp, name)(a)
 
 
-def look_up(xp: Any, keys: t.Keys, args: Sequence[Array], values: Sequence[Array]) -> Array:
-    """The value in the row whose keys match, or NaN. The checker has seen to it that every combination has a row."""
-    columns = np.array([[encode(key.value) for key in row] for row in keys.rows]).T
-    position = array(xp, 0)
+def look_up(xp: Any, keys: t.Keys, args: Sequence[Array], constants: Sequence[float] = ()) -> Array:
+    """The value in the row whose keys match, or NaN. The checker has seen to it that every combination has a row.
+
+    `args` has a value for each column of the keys, and then that of each row, unless those are `constants`.
+    """
+    columns, order = _grid_of(keys)
+    position = xp.asarray(0)
     has_row = array(xp, 1) > 0
-    place = np.zeros(len(keys.rows))
-    for column, arg in zip(columns, args, strict=True):
-        levels, digits = np.unique(column, return_inverse=True)
-        place = place * len(levels) + digits
-        position = position * len(levels) + sum((arg == level) * digit for digit, level in enumerate(levels.tolist()))
-        has_row = has_row & reduce(xp.logical_or, [arg == level for level in levels.tolist()])
-    ordered = [values[row] for row in np.argsort(place)]
-    if all(value.ndim == 0 for value in ordered):
-        chosen = xp.stack(ordered)[xp.asarray(position, dtype=xp.int64)]
+    for column, arg in zip(columns, args, strict=False):
+        levels = array(xp, column)
+        digit = xp.searchsorted(levels[:-1], xp.ravel(arg)).reshape(arg.shape)
+        position = position * len(levels) + digit
+        has_row = has_row & (levels[digit] == arg)
+    values = args[len(columns) :]
+    if constants:
+        chosen = array(xp, np.array(constants)[order])[position]
+    elif all(prod(value.shape) == 1 for value in values):
+        chosen = xp.stack([values[row].reshape(()) for row in order])[position]
     else:
-        chosen = sum(xp.where(position == row, value, 0.0) for row, value in enumerate(ordered))
+        chosen = sum(xp.where(position == place, values[row], 0.0) for place, row in enumerate(order))
     return xp.where(has_row, chosen, np.nan)
+
+
+@lru_cache(maxsize=256)
+def _grid_of(keys: t.Keys) -> tuple[list[Array], Array]:
+    """Each column's codes in ascending order, and the rows in the lexicographic order of those."""
+    columns = np.array([[encode(key.value) for key in row] for row in keys.rows], dtype=np.float64).T
+    return [*map(np.unique, columns)], np.lexsort(columns[::-1])
 
 
 def evaluate(xp: Any, term: t.Term, leaf: Callable[[t.Term], Array]) -> Array:
@@ -132,7 +144,7 @@ def evaluate(xp: Any, term: t.Term, leaf: Callable[[t.Term], Array]) -> Array:
             case t.Op(name, args):
                 return apply(xp, name, every(args))
             case t.Lookup(args, keys, values):
-                return look_up(xp, keys, every(args), every(values))
+                return look_up(xp, keys, every(args + values))
     return leaf(term)
 
 

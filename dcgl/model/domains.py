@@ -63,9 +63,9 @@ DATE = Domain("discrete", date=True)
 BINARY = Domain("discrete", (0.0, 1.0), closed=True)
 
 
-def of_levels(levels: tuple[t.Level, ...], nominal: bool = False) -> Domain:
+def of_levels(levels: tuple[t.Level, ...], nominal: bool = False, closed: bool = True) -> Domain:
     text, date = isinstance(levels[0], str), isinstance(levels[0], Date)
-    return Domain("text" if text else "discrete", levels, closed=True, nominal=text or nominal, date=date)
+    return Domain("text" if text else "discrete", levels, closed=closed, nominal=text or nominal, date=date)
 
 
 def of_distribution(distribution: t.Distribution | None) -> Domain:

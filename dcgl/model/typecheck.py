@@ -91,7 +91,7 @@ class Checker:
     def _domain(self, term: t.Term) -> Domain:
         match term:
             case t.Const(value):
-                return replace(of_levels((value,)), closed=False)
+                return of_levels((value,), closed=False)
             case t.Lag(name, node):
                 return self.domains.get(name) or self.domains.get(node, UNKNOWN)
             case t.Var(name):

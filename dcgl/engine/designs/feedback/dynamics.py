@@ -140,7 +140,7 @@ class Dynamics:
         for step in unfolded.worlds.steps:
             match step:
                 case Apply():
-                    step = Apply(step.name, renumbered(step.args), step.keys)
+                    step = replace(step, args=renumbered(step.args))
                 case Instance():
                     written = tuple((name, renumbered(steps)) for name, steps in step.written)
                     step = Instance(step.node, renumbered(step.parents), written, step.distribution, step.fresh)

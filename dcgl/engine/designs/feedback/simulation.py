@@ -145,9 +145,8 @@ class Simulation:
                 return like.new_full((1, 1, 1), encode(level))
             case Known(t.Param(name)):
                 return self.params[name].view(1, 1, 1)
-            case Apply(_, args, keys) if keys:
-                values, width = [self.values[arg] for arg in args], len(keys.rows[0])
-                return look_up(xp, keys, values[:width], values[width:])
+            case Apply(_, args, keys, constants) if keys:
+                return look_up(xp, keys, [self.values[arg] for arg in args], constants)
             case Apply(name, args):
                 return apply(xp, name, [self.values[arg] for arg in args])
         assert isinstance(step, Instance)
