@@ -55,7 +55,7 @@ class Encoding(nn.Module):
         nominal: bool,
         centre: Tensor,
         scale: Tensor,
-        ranks: tuple[Tensor, Tensor] | None = None,
+        transform: tuple[Tensor, Tensor] | None = None,
         calendar: Tensor | None = None,
         is_indexed: bool = False,
         level_means: tuple[Tensor, Tensor] | None = None,
@@ -69,7 +69,7 @@ class Encoding(nn.Module):
         self.mean_table = None if level_means is None else nn.Buffer(level_means[1])
         self.level_bits = level_buffer(levels)
         self.centre, self.scale = nn.Buffer(centre), nn.Buffer(scale)
-        self.rank_table = None if ranks is None else nn.Buffer(torch.stack(ranks))
+        self.transform_table = None if transform is None else nn.Buffer(torch.stack(transform))
         self.calendar = None if calendar is None else nn.Buffer(calendar)
 
     @property
@@ -78,9 +78,13 @@ class Encoding(nn.Module):
         return self.level_bits.view(torch.float64)
 
     @property
-    def ranks(self) -> tuple[Tensor, Tensor] | None:
-        """Ascending values, and their normal scores or their logarithms."""
-        return None if self.rank_table is None else (self.rank_table[0].double(), self.rank_table[1].double())
+    def transform(self) -> tuple[Tensor, Tensor] | None:
+        """The knots of its second column: ascending values, and their normal scores or their logarithms."""
+        return (
+            None
+            if self.transform_table is None
+            else (self.transform_table[0].double(), self.transform_table[1].double())
+        )
 
     @property
     def level_means(self) -> tuple[Tensor, Tensor] | None:
@@ -106,7 +110,7 @@ class Encoding(nn.Module):
     @property
     def value_column(self) -> int:
         """Which column of a number or a date is the standardised value."""
-        return self.width - (2 if self.ranks else 1)
+        return self.width - (2 if self.transform else 1)
 
     @classmethod
     def of(cls, domain: Domain, values: Tensor, weight: Tensor, ranked: bool = False) -> "Encoding":
@@ -133,8 +137,8 @@ class Encoding(nn.Module):
 
     @property
     def straight(self) -> "Encoding":
-        """The encoding without its column of normal scores."""
-        return Encoding(self.levels, False, self.centre[:1], self.scale[:1]) if self.ranks else self
+        """The encoding without its transformed column."""
+        return Encoding(self.levels, False, self.centre[:1], self.scale[:1]) if self.transform else self
 
     @property
     def indexed(self) -> "Encoding":
@@ -156,7 +160,7 @@ class Encoding(nn.Module):
         """With further columns, which are `means` [values, columns] at these ascending values, and linear between."""
         centre, scale = pad(self.centre, (means.shape[1], 0)), pad(self.scale, (means.shape[1], 0), value=1.0)
         return Encoding(
-            self.levels, self.nominal, centre, scale, self.ranks, self.calendar, self.is_indexed, (values, means)
+            self.levels, self.nominal, centre, scale, self.transform, self.calendar, self.is_indexed, (values, means)
         )
 
     def with_logarithm(self, values: Tensor) -> "Encoding":
@@ -189,7 +193,7 @@ class Encoding(nn.Module):
         if self.calendar is not None:
             columns += [*calendar_columns(torch, values, self.calendar.tolist()), values]
         elif not self.nominal:
-            columns += [values, piecewise_linear(*ranks, values)] if (ranks := self.ranks) else [values]
+            columns += [values, piecewise_linear(*knots, values)] if (knots := self.transform) else [values]
         stacked = torch.stack(columns).movedim(0, -1) if len(columns) > 1 else columns[0].unsqueeze(-1)
         return (stacked - self.centre).div_(self.scale)
 

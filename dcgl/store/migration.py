@@ -35,7 +35,7 @@ _CLASSES = {
     "Framing": "standardisation around_centre=anchored loc scale centre_loc=origin centre_scale=reach knots",
     "Head": "predictor learner=conditioner encodings link=output coefficients terms=addends cell_effects=table "
     "empty_cells=unseen residuals=noise",
-    "Encoding": "encoding levels nominal centre scale normal_scores=ranks",
+    "Encoding": "encoding levels nominal centre scale transform=ranks",
     "Output": "link loss centre scale low high",
     "Squared": "squared_loss",
     "Count": "poisson_loss",

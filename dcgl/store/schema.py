@@ -131,7 +131,7 @@ SCHEMA = (
            coefficients=_coefficients),
     Record("arm_mixture", ArmMixture, "position encoding level reference_level=reference fits effects shares"),
     Record("candidate_shift", CandidateShift, "predictor multiples"),
-    Record("encoding", Encoding, "levels nominal centre scale normal_scores=ranks calendar indexed=is_indexed "
+    Record("encoding", Encoding, "levels nominal centre scale transform calendar indexed=is_indexed "
            "level_means"),
     Record("link", Output, "loss centre scale low high"),
     Record("squared_loss", losses.SquaredLoss, ""),

@@ -34,8 +34,8 @@ def features(encoding, value):
     levels, columns = encoding["levels"], [value]
     if encoding["nominal"]:
         columns = value == (levels[1:] if len(levels) == 2 else levels)
-    elif encoding["normal_scores"]:
-        columns = [value, np.interp(value, *encoding["normal_scores"])]
+    elif encoding["transform"]:
+        columns = [value, np.interp(value, *encoding["transform"])]
     return (columns - encoding["centre"]) / encoding["scale"]
 
 

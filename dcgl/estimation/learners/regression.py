@@ -301,7 +301,7 @@ class Regression:
         if self.task.options.is_linear:
             return self.output
         high += MEAN_MARGIN if flexible else max(SPREAD_MARGIN, high - low) / 2
-        may_overshoot = flexible or any(encoding.ranks for encoding in self.encodings)
+        may_overshoot = flexible or any(encoding.transform for encoding in self.encodings)
         return replace(self.output, high=min(high, greatest + MEAN_MARGIN) if may_overshoot else high)
 
     def gain(self, rich: Tensor, simple: Tensor, rows: Tensor | slice = slice(None), optimism: float = 0.0) -> float:
