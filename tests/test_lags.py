@@ -353,6 +353,18 @@ def test_init_suggests_lags_and_events_that_can_be_pasted(cli):
     assert "the g-formula gives it" in answers["effect"].reason
 
 
+def test_init_keeps_its_suggestion_short_for_many_columns(cli, rng):
+    table = cohort(300).rename(columns={"t": "month"})
+    table = table.assign(**{f"measure_{index}": rng.normal(size=len(table)) for index in range(30)})
+    table.to_csv("t.csv", index=False)
+    header = cli("init", "t.csv", "--treatment", "drug", "--outcome", "died").stdout.split("\n\n")[0]
+    assert len(header) < 1500 and "# ... and so on for the rest of changing" in header
+    suggested = "\n".join(line[2:] for line in header.splitlines()[3:] if not line.startswith("# ..."))
+    rest = ", ".join(table.columns[-28:])
+    answers = dcgl.parse(f'data "t.csv" panel id time month\nnode month, {rest}\n{suggested}').check(table)
+    assert "the g-formula gives it" in answers["effect"].reason
+
+
 def test_diagnose_finds_a_lag_that_is_left_out():
     with pytest.warns(dcgl.DcglWarning):
         diagnosis = dcgl.parse(LINEAR.replace("lag(a), ", "")).fit(linear_panel(300)).diagnose()

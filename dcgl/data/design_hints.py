@@ -10,15 +10,19 @@ import numpy as np
 from dcgl.arrays import Flags, Floats, Indices
 from dcgl.data.table import MIN_ROWS, Table
 from dcgl.data.whole import Whole
-from dcgl.formats.model_text import comment, written
+from dcgl.formats.diagram import fresh
+from dcgl.formats.model_text import comment, listing, written
 from dcgl.model.dates import Date
 from dcgl.model.domains import Domain
 from dcgl.model.printer import roundest, show_level
 from dcgl.model.terms import Level
+from dcgl.syntax.formatter import format_text
 
 _TIME = re.compile(r"(?i)(.*[\W_])?(year|quarter|month|week|day|hour|date|time|period|wave|visit|t0)")
 LEAST_FILLED = 0.25
 """The share of all pairs of a unit and a time that a panel's rows must fill. Set by judgement."""
+MAX_LISTED = 3
+"""More columns than this become a group in a suggestion, and only so many of them get a line."""
 MIN_VALUES = 10
 """How many distinct values a score must have on each side of a threshold. A judgement: with fewer, a column may split
 the arms by chance, or only rename them."""
@@ -56,7 +60,7 @@ class LongTable:
             lines.append(f"To compare before and after, then add `assume parallel({arrow})`, and ask for att.")
         elif effect:
             lines.append("If the treatment responds to what it affects, then use these nodes and this query instead:")
-            lines += self._feedback(*effect)
+            return [*map(comment, lines), *(f"# {line}" for line in "\n".join(self._feedback(*effect)).splitlines())]
         else:
             lines += [
                 f"{name} ends a unit's rows, so then write: node {written(name)} ~ Event" for name in self._events
@@ -71,13 +75,27 @@ class LongTable:
         def node(name: str, parents: list[str]) -> str:
             return f"node {written(name)}{' ~ Event' * (name in self._events)} <- {', '.join(parents)}"
 
+        def grouped(title: str, names: list[str]) -> tuple[list[str], list[str]]:
+            """What stands for these names, and the statement of their group if they need one."""
+            if len(names) <= MAX_LISTED:
+                return list(map(written, names)), []
+            group = fresh(title, self.table.values)
+            return [group], [format_text(listing(f"group {group} =", names)).rstrip()]
+
         named = (self.panel, self.time, treatment, outcome, *self._events)
         covariates = [name for name in self._changing if name not in named]
-        earlier = [written(name) for name in self.table.values if name not in (*named, *covariates)]
-        earlier += [written(self.time)]
-        lagged = [name for name in (treatment, outcome) if name in self._changing]
-        lags = [f"lag({written(name)})" for name in (*covariates, *lagged)]
-        for name in (*covariates, treatment, *(event for event in self._events if event != outcome), outcome):
+        fixed, fixed_lines = grouped("fixed", [name for name in self.table.values if name not in (*named, *covariates)])
+        changing, changing_lines = grouped("changing", covariates)
+        yield from (*fixed_lines, *changing_lines)
+        earlier = [*fixed, written(self.time)]
+        lagged = [written(name) for name in (treatment, outcome) if name in self._changing]
+        lags = [f"lag({name})" for name in (*changing, *lagged)]
+        for place, name in enumerate(covariates[:MAX_LISTED]):
+            yield node(name, [*earlier, *map(written, covariates[:place]), *lags])
+        if changing_lines:
+            yield f"... and so on for the rest of {changing[0]}, each with those before it as parents"
+        earlier += changing
+        for name in (treatment, *(event for event in self._events if event != outcome), outcome):
             yield node(name, [*earlier, *lags] if name != treatment or name in self._changing else earlier)
             earlier.append(written(name))
         last = float(self.table.values[self.time].max())
