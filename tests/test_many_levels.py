@@ -110,6 +110,24 @@ def test_a_persons_height_gets_neither_effects_nor_slopes_beside_the_persons_own
     assert {tuple(sorted(len(basis.levels) for basis in bases)) for bases in tried} == {(500, 2000)}
 
 
+def test_a_heap_inside_a_range_gets_an_indicator_and_no_effect_for_each_value(rng, monkeypatch):
+    monkeypatch.setattr(RandomEffects, "of", None)
+    monkeypatch.setattr("dcgl.estimation.learners.selection.LEARNERS", {})
+    profit = rng.normal(size=4000).round(3) * (rng.random(4000) < 0.8)
+    t = 1 * (rng.random(4000) < 0.3 + 0.5 * (profit == 0))
+    y = t + profit + 2 * (profit == 0) + rng.normal(size=4000)
+    fit = fitted("node profit, t\nnode y ~ Normal <- t, profit", profit=profit, t=t, y=y)
+    assert fit.query("E(y[t = 1, profit = 0]) - E(y[t = 0, profit = 0.01])").value == pytest.approx(3, abs=0.15)
+
+
+def test_a_treatment_that_a_plan_decides_gets_no_effects_for_the_plans_prices(rng, monkeypatch):
+    monkeypatch.setattr(RandomEffects, "of", None)
+    plan = rng.integers(4, size=3000)
+    price = 40 * plan + rng.integers(40, size=3000)
+    fit = fitted("node plan, price\nnode t <- plan, price", plan=named(plan), price=price, t=plan % 2)
+    assert fit.query("E(t)").value == pytest.approx(0.5, abs=0.03)
+
+
 def test_an_instrument_is_compared_within_a_store(rng):
     """Across stores it would give 2.9. The standard error is 0.07."""
     store, (confounder, *noise) = np.arange(1200) % 300, rng.normal(size=(4, 1200))

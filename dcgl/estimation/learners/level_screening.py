@@ -1,6 +1,6 @@
 """Score tests on a fit's residuals: which predictors' values need random effects or slopes, and which are labels."""
 
-from math import log
+from math import inf, log
 from typing import NamedTuple
 
 import torch
@@ -10,13 +10,17 @@ from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.learners.regression import MAX_COARSE_LEVELS, MIN_LABELS, DiscreteNumber, Regression
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.bases.levels import LevelEffects
+from dcgl.nn.bases.splines import Splines
 
 # These are local heuristics, set by judgement.
 EVIDENCE = 4.0
 """The z statistic from which effects are tried. With 200 values, effects too small to reach it have a variance of under
 0.4 times the sampling variance of one value's mean."""
 HEAP_SIZE, HEAP_EVIDENCE = 50, 5.0
-"""A value with so many times the average rows, such as an income of 0, counts only at so many standard errors."""
+"""A value with so many times the average rows, such as an income of 0, gets an indicator at so many standard
+errors. It says nothing of the other values."""
+HEAP_WIDTH, SHARP = 1e-5, 1e6
+"""How far the two steps of that indicator lie from the value, in standard deviations; and their slope."""
 MIN_ROWS_PER_VALUE = 1.5
 """With fewer on average, a value that occurs once gets no effect, so that a fit has no entry for each row."""
 TREND_EVIDENCE = 2.5
@@ -71,13 +75,30 @@ def has_effects(values: Tensor, scores: Tensor, rows: Tensor, dataset: Dataset, 
 
 def find_effects(number: DiscreteNumber, scores: Tensor, rows: Tensor, regression: Regression) -> LevelEffects | None:
     """A basis for the values, if the residual `scores` [rows, outputs] show that they have effects."""
-    if not has_effects(number.values, _without_null_heaps(number.values, scores), rows, regression.dataset):
+    if not has_effects(number.values, _without_heaps(_numbered(number.values), scores), rows, regression.dataset):
         return None
     values = regression.features[regression.weight > 0, number.feature].float()
     if len(levels := repeated_values(values, regression)) < 2:
         return None
     step = 1 / number.scale if number.is_whole else float(values.unique().diff().min())
     return LevelEffects(number.feature, levels, step)
+
+
+def find_heaps(numbers: list[DiscreteNumber], scores: Tensor, rows: Tensor, regression: Regression) -> Splines | None:
+    """An indicator for each heap that has an effect of its own, by the residual `scores` [rows, outputs]."""
+    features, shapes = [], []
+    for number in numbers:
+        level = _numbered(number.values)
+        if not (is_heap := _are_heaps(level)).any():
+            continue
+        statistics = VarianceTest.of(level, scores, rows, regression.dataset).of_levels.abs().amax(1)
+        for heap in (is_heap & (statistics > HEAP_EVIDENCE)).nonzero()[:, 0]:
+            value = float(regression.features[rows[level == heap][0], number.feature])
+            width = HEAP_WIDTH * max(1, abs(value))
+            features += [number.feature] * 2
+            shapes += [[value - sign * width, -inf, inf, sign * SHARP, 0.5, 0, 1] for sign in (1, -1)]
+    terms = 1 + torch.arange(len(features), device=rows.device).view(-1, 2)
+    return Splines(rows.new_tensor(features), scores.new_tensor(shapes).float(), terms) if features else None
 
 
 def repeated_values(values: Tensor, regression: Regression) -> Tensor:
@@ -98,7 +119,7 @@ def distinct_groupings(
     levels = {basis: _numbered(number.values) for basis, number in numbers.items()}
     kept: list[LevelEffects] = []
     for basis in sorted(numbers, key=lambda basis: float(levels[basis].bincount().square().sum())):
-        without_heaps = _without_null_heaps(levels[basis], scores)
+        without_heaps = _without_heaps(levels[basis], scores)
         if all(has_effects(levels[basis], without_heaps, rows, dataset, levels[finer]) for finer in kept):
             kept.append(basis)
     return {basis: number for basis, number in numbers.items() if basis in kept}
@@ -147,13 +168,15 @@ def is_label(number: DiscreteNumber, scores: Tensor, rows: Tensor, dataset: Data
     return bool((neighbours.abs() < MAX_AUTOCORRELATION * (statistics.square() - 1).sum(0)).all())
 
 
-def _without_null_heaps(values: Tensor, scores: Tensor) -> Tensor:
-    """The scores, with 0 at each heap that has no clear effect. One heap would otherwise decide the test for all."""
-    levels, level = values.unique(return_inverse=True)
+def _are_heaps(level: Tensor) -> Tensor:
+    """[levels]: whether each is a heap."""
     sizes = level.bincount()
-    sums, squares = (group_sums(parts, level, len(levels)) for parts in (scores, scores**2))
-    is_null = (sizes[:, None] > HEAP_SIZE * len(values) / len(levels)) & (sums**2 < HEAP_EVIDENCE**2 * squares)
-    return scores * ~is_null[level]
+    return sizes > HEAP_SIZE * len(level) / len(sizes)
+
+
+def _without_heaps(level: Tensor, scores: Tensor) -> Tensor:
+    """The scores, with 0 at each heap. One heap would otherwise decide the test for all."""
+    return scores * ~_are_heaps(level)[level, None]
 
 
 def _slope_trends(level: Tensor, trends: Tensor, scores: Tensor) -> Tensor:

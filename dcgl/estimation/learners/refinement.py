@@ -14,6 +14,7 @@ from dcgl.estimation.learners.fits import RegressionFit
 from dcgl.estimation.learners.level_screening import (
     distinct_groupings,
     find_effects,
+    find_heaps,
     find_slopes,
     has_effects,
     is_label,
@@ -22,6 +23,7 @@ from dcgl.estimation.learners.periodogram import find_period
 from dcgl.estimation.learners.random_effects import RandomEffects
 from dcgl.estimation.learners.regression import DiscreteNumber, Regression
 from dcgl.estimation.learners.stacking import StackedFit
+from dcgl.nn.bases.basis import Basis
 from dcgl.nn.bases.levels import CrossedEffects, LevelEffects
 from dcgl.nn.losses import MultinomialLoss
 
@@ -32,7 +34,7 @@ MAX_PERIODS = 8
 """The most periods that one predictor gets."""
 MAX_CROSSINGS = 3
 """The most pairs of predictors whose combinations get effects."""
-HARMONIC_RIDGE = 1.0
+ADDED_RIDGE = 1.0
 """A prior worth about two rows, which keeps a harmonic that no row shows within the size of the noise."""
 
 
@@ -76,9 +78,12 @@ def refined(fit: RegressionFit, task: LearningTask) -> RegressionFit:
     rows = regression.sample_rows(MAX_ROWS)
     if regression.task.is_spread:
         return _with_spread_effects(fit, task, rows)
-    numbers = regression.discrete_numbers(rows) if task.is_automatic and task.allows_flexible else []
+    is_searched = task.is_automatic and task.allows_flexible and not _is_separated(fit, rows)
+    numbers = regression.discrete_numbers(rows) if is_searched else []
     for number in numbers:
         fit = _with_periods(fit, task, number, rows)
+    if numbers and (heaps := find_heaps(numbers, _scores(fit, rows), rows, regression)):
+        fit = _with_basis(fit, task, heaps, len(heaps.terms), "levels")
     return _with_mean_effects(fit, task, numbers, rows)
 
 
@@ -101,7 +106,7 @@ def _with_mean_effects(
     regression = task.regression
     grouped_by = regression.indexed_names(rows)
     best = _with_effects(fit, task, list(grouped_by)) if grouped_by else fit
-    if not (task.allows_flexible and (grouped_by or task.is_automatic)):
+    if not (task.allows_flexible and (grouped_by or task.is_automatic)) or _is_separated(best, rows):
         return best
     scores = _scores(best, rows)
     of_numbers = {basis: number for number in numbers if (basis := find_effects(number, scores, rows, regression))}
@@ -130,13 +135,18 @@ def _with_periods(fit: RegressionFit, task: LearningTask, number: DiscreteNumber
     for _ in range(MAX_PERIODS if number.is_whole else 0):
         if not (basis := find_period(number, _scores(fit, rows))):
             break
-        ridge = fit.raw.new_full((2 * basis.count,), HARMONIC_RIDGE * task.regression.ridge_scale)
-        widen = partial(Expansion.with_bases, bases={basis: len(ridge)}, ridge=ridge)
-        wider = _widened(_stack_parts(fit, task), task.regression, "periods", widen)
-        if not wider.beats(fit):
+        if (wider := _with_basis(fit, task, basis, 2 * basis.count, "periods")) is fit:
             break
         fit = wider
     return fit
+
+
+def _with_basis(fit: RegressionFit, task: LearningTask, basis: Basis, width: int, what: str) -> RegressionFit:
+    """With so many further columns, if they lower the held-out deviance; or else the same object."""
+    ridge = fit.raw.new_full((width,), ADDED_RIDGE * task.regression.ridge_scale)
+    widen = partial(Expansion.with_bases, bases={basis: width}, ridge=ridge)
+    wider = _widened(_stack_parts(fit, task), task.regression, what, widen)
+    return wider if wider.beats(fit) else fit
 
 
 def _best_with_effects(fit: RegressionFit, task: LearningTask, bases: list[LevelEffects]) -> StackedFit:
@@ -162,6 +172,12 @@ def _with_effects(fit: RegressionFit, task: LearningTask, bases: list[LevelEffec
 def _scores(fit: RegressionFit, rows: Tensor) -> Tensor:
     """[rows, outputs]: the weighted out-of-fold residuals, centred."""
     return fit.regression.scores(fit.raw[rows], rows)
+
+
+def _is_separated(fit: RegressionFit, rows: Tensor) -> bool:
+    """Whether classes are predicted so well that all the residuals amount to less than one row's. Score tests take no
+    account of their size, and would find effects in them."""
+    return isinstance(fit.regression.loss, MultinomialLoss) and bool(_scores(fit, rows).square().sum() < 1)
 
 
 def _stack_parts(fit: RegressionFit, task: LearningTask) -> list[tuple[BasisFit, float]]:
