@@ -9,6 +9,7 @@ from scipy.special import expit, logsumexp
 
 import dcgl
 from dcgl.diagnostics import DcglError
+from dcgl.estimation.missing.specification import Specification
 from dcgl.estimation.missing.stochastic_em import PILOT_RECORDS
 from dcgl.report.wording import stated
 
@@ -160,6 +161,33 @@ def test_an_exact_twin_gives_the_missing_cells_back(rng, twins):
     answer, best = (ask(model, each, "ate(t, y)") for each in (hidden(rng, whole, "x"), whole))
     assert answer.value == pytest.approx(np.linalg.lstsq(whole[["t", "x"]].assign(one=1), whole["y"])[0][0], abs=0.005)
     assert np.diff(answer.interval) == pytest.approx(np.diff(best.interval), rel=0.1)
+
+
+def test_a_twin_is_found_beside_columns_that_are_collinear_themselves(rng):
+    whole = confounded(rng, 1000).assign(a=rng.normal(size=1000)).eval("w = 32 + 1.8 * x").eval("b = 2 * a")
+    model = LINEAR + "node a, b, w, x\nnode t <- x\nnode y <- t, x"
+    answer, best = (ask(model, frame, "ate(t, y)") for frame in (hidden(rng, whole, "x"), whole))
+    assert answer.value == pytest.approx(np.linalg.lstsq(whole[["t", "x"]].assign(one=1), whole["y"])[0][0], abs=1e-3)
+    assert answer.interval == pytest.approx(best.interval, abs=1e-4)
+
+
+@pytest.mark.parametrize(("gaps", "searched"), [(5, set()), (50, {"x", "t", "y"})])
+def test_no_terms_are_searched_for_the_sake_of_a_handful_of_cells(rng, gaps, searched, monkeypatch):
+    frame, names, grown = confounded(rng, 1000), set(), Specification.grown
+    monkeypatch.setattr(Specification, "grown", lambda self, name, *rest: names.add(name) or grown(self, name, *rest))
+    frame.loc[: gaps - 1, "x"] = np.nan
+    effect, error = maximum_likelihood_effect(frame)
+    assert ask(LINEAR + CONFOUNDED, frame, "ate(t, y)").value == pytest.approx(effect, abs=error / 4)
+    assert names == searched
+
+
+def test_a_wide_table_has_short_cycles_and_still_follows_a_bend(rng, monkeypatch):
+    monkeypatch.setattr("dcgl.estimation.missing.stochastic_em.WORK", 0)
+    frame = pd.DataFrame(rng.normal(size=(2000, 50))).add_prefix("x")
+    frame["t"] = coins(rng, expit(frame["x0"] ** 2 - 1))
+    frame["y"] = frame["t"] + frame["x0"] ** 2 + rng.normal(size=2000) / 2
+    model = "node x0..x49\nnode t <- x0..x49\nnode y ~ Normal <- t, x0..x49 with conditioner = splines"
+    assert ask(model, hidden(rng, frame, ["x0"], most=0.5), "ate(t, y)").value == pytest.approx(1, abs=0.1)
 
 
 def test_twins_that_are_both_missing_are_filled_in_together(rng):

@@ -24,6 +24,8 @@ TOLERANCE = 0.02
 """The gain in log-likelihood, in nats over all the rows, below which Fisher scoring stops."""
 REACH = 4.0
 """A product of features reads each only up to this size, so that it cannot run away from the data."""
+MANY_SLOPES = 40
+"""A mean with more is held while the shape is searched for. EM then fits both."""
 MAX_COMPONENTS = 3
 COMPONENT_GAIN = 8.0
 """The nats that one more component must gain."""
@@ -116,11 +118,11 @@ class ImputationModel:
     @cached_property
     def _slopes(self) -> Tensor:
         """[outputs, terms], in single precision."""
-        return self.coefficients.T.float()
+        return self.coefficients.T.float().contiguous()
 
     def raw(self, sample: Observations) -> Tensor:
         """[outputs, rows]: the linear predictors."""
-        return self._slopes @ sample.design(self.terms)
+        return torch.cat([self._slopes @ part.design(self.terms) for part in self._chunks(sample)], 1)
 
     def contribution(self, features: Features, indices: list[int]) -> dict[int, Tensor]:
         """What the terms with these indices add to each output in which they have a coefficient."""
@@ -134,11 +136,12 @@ class ImputationModel:
     def scores(self, sample: Observations) -> Tensor:
         """[free coefficients, rows]: the gradient of each row's log-likelihood."""
         design, (terms, outputs) = sample.design(self.terms), self.free.nonzero().T
-        return design[terms].mul_(self.distribution.score(self._slopes @ design, sample.state)[outputs])
+        score = self.distribution.score(self._slopes @ design, sample.state)
+        return design.index_select(0, terms).mul_(score.index_select(0, outputs))
 
     def information(self, sample: Observations) -> Tensor:
         """The information in the free coefficients, without the ridge."""
-        return self._information(sample.design(self.terms), sample)
+        return reduce(torch.add, (self._information(part.design(self.terms), part) for part in self._chunks(sample)))
 
     def loglik(self, sample: Observations) -> float:
         """The weighted log-likelihood, less the ridge's penalty."""
@@ -150,13 +153,14 @@ class ImputationModel:
 
     def maximised(self, sample: Observations, steps: int, information: Tensor | None = None) -> "ImputationModel":
         """After at most so many steps of Fisher scoring. Any `information` that is given is used in each."""
-        design = sample.design(self.terms)
+        parts = [(part, part.design(self.terms)) for part in self._chunks(sample)]
 
         def objective(points: Tensor, _: Tensor) -> Tensor:
-            return self._loglik(self.at(points[0])._slopes @ design, sample)[None]
+            slopes = self.at(points[0])._slopes
+            return reduce(torch.add, (self._loglik(slopes @ design, part) for part, design in parts))[None]
 
         optimum = maximise(
-            lambda points, _: self.at(points[0])._expand(design, sample, information),
+            lambda points, _: self.at(points[0])._expand(parts, information),
             self.coefficients[self.free][None],
             max_steps=steps,
             tolerance=TOLERANCE,
@@ -164,6 +168,14 @@ class ImputationModel:
             objective=objective,
         )
         return self.at(optimum.point[0])
+
+    def maximised_from(self, first_output: int, sample: Observations, steps: int) -> "ImputationModel":
+        """With the slopes of the earlier outputs held, if they are so many that they would take most of the time."""
+        if self.free[1:, :first_output].sum() <= MANY_SLOPES:
+            return self.maximised(sample, steps)
+        free = self.free.clone()
+        free[1:, :first_output] = False
+        return replace(replace(self, free=free).maximised(sample, steps), free=self.free)
 
     def with_more_components(self, sample: Observations) -> "ImputationModel":
         """The model with as many Normal components as its residuals call for."""
@@ -178,7 +190,8 @@ class ImputationModel:
             distribution, shape = best.distribution.split(best.coefficients[0, kept:])
             free, coefficients = (pad(old[:, :kept], (0, len(shape))) for old in (best.free, best.coefficients))
             free[0], coefficients[0, kept:] = True, shape
-            richer = ImputationModel(distribution, best.terms, free, coefficients).maximised(sample, 25)
+            richer = ImputationModel(distribution, best.terms, free, coefficients)
+            richer = richer.maximised_from(distribution.main, sample, 25).maximised(sample, 2)
             if richer.loglik(sample) < best.loglik(sample) + COMPONENT_GAIN:
                 break
             best = richer
@@ -187,12 +200,21 @@ class ImputationModel:
     def _loglik(self, raw: Tensor, sample: Observations) -> Tensor:
         return sample.weight @ self.distribution.loglk(raw, sample.state).double()
 
-    def _expand(self, design: Tensor, sample: Observations, information: Tensor | None = None) -> Quadratic:
-        raw = self._slopes @ design
-        score = self.distribution.score(raw, sample.state) * sample.weight.float()
-        gradient = (score @ design.T).T[self.free].double()
-        information = self._information(design, sample) if information is None else information
-        return Quadratic(self._loglik(raw, sample)[None], gradient[None], information[None])
+    def _chunks(self, sample: Observations) -> list[Observations]:
+        """The rows in parts, since a long design matrix would take new memory each time."""
+        slices = chunks(len(sample.state), len(self.terms), least=2**15)
+        return [sample[rows] for rows in slices] if len(slices) > 1 else [sample]
+
+    def _expand(self, parts: list[tuple[Observations, Tensor]], information: Tensor | None) -> Quadratic:
+        """From parts of the rows, each with its design matrix."""
+        loglik, gradient = self.coefficients.new_zeros(1), torch.zeros_like(self.coefficients)
+        for part, design in parts:
+            raw = self._slopes @ design
+            loglik += self._loglik(raw, part)
+            gradient += (self.distribution.score(raw, part.state) * part.weight.float() @ design.T).T
+        if information is None:
+            information = reduce(torch.add, (self._information(design, part) for part, design in parts))
+        return Quadratic(loglik, gradient[self.free][None], information[None])
 
     def _information(self, design: Tensor, sample: Observations) -> Tensor:
         raw, size = self._slopes @ design, int(self.free.sum())

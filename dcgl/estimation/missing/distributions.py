@@ -18,6 +18,7 @@ from torch.nn.functional import softplus
 
 from dcgl.data.table import FEW_WHOLE_LEVELS
 from dcgl.estimation.missing.transforms import Transform, transforms_for
+from dcgl.estimation.weighted import symmetric_product
 from dcgl.model.domains import Domain
 from dcgl.model.graph import Node
 from dcgl.nn.seeds import normal, uniform
@@ -88,14 +89,14 @@ class Multinomial:
         terms, outputs = free.nonzero().T
         basis, columns, chances = self.basis.double(), design[terms].double(), self._logits(raw).double().softmax(0)
         if len(self.levels) == 2:
-            return columns * (weight * chances.prod(0)) @ columns.T
+            return symmetric_product(columns * (weight * chances.prod(0)), columns.T)
         centres = columns * (basis @ chances)[outputs]
         # The second moments: those with a constant all at once, and then those of each output that has other terms.
         total = basis[outputs] @ (weight * chances @ columns.T * basis[outputs].T)
         for output in outputs[terms > 0].unique():
             in_block, moments = outputs == output, basis[output] * basis @ chances
             total[in_block] = weight * columns[in_block] @ (columns * moments[outputs]).T
-        return total - weight * centres @ centres.T
+        return total - symmetric_product(weight * centres, centres.T)
 
     def sample(self, raw: Tensor, rng: torch.Generator) -> Tensor:
         return categorical_draw(self._logits(raw), rng)
@@ -212,7 +213,7 @@ class NormalMixture:
         for block in blocks.unique():
             in_block = (blocks == block).nonzero()[:, 0]
             columns = roots[outputs[in_block]].mul_(design[terms[in_block]])
-            total[in_block[:, None], in_block] = columns @ columns.T
+            total[in_block[:, None], in_block] = symmetric_product(columns, columns.T)
         return total
 
     def sample(self, raw: Tensor, rng: torch.Generator) -> Tensor:

@@ -39,6 +39,8 @@ class ImputationGraph:
     """The nodes that are not imputed, since the rows that have them are weighted to stand for the others."""
     labels: tuple[str, ...] = ()
     """The numbers that count as names."""
+    minor: tuple[str, ...] = ()
+    """The nodes whose conditionals bear on so few missing cells that a first linear fit will do."""
 
     @classmethod
     def of(cls, study: Study, everything: bool = False) -> "ImputationGraph":
@@ -82,6 +84,7 @@ class ImputationGraph:
         changing = set(filled).union(*filled.values())
         modelled = {name: given for name, given in predictors.items() if changing.intersection([name, *given])}
         beside = {name: admg.district({name} & admg.parents.keys()) & table.set_in.keys() - {name} for name in modelled}
+        often = {node for name in filled if _is_often_missing(name, study) for node in (name, *filled[name])}
         return cls(
             filled,
             {name: formula for name, formula in formulas.items() if name in changing},
@@ -91,7 +94,14 @@ class ImputationGraph:
             collinear,
             weighted,
             labels,
+            tuple(name for name, given in modelled.items() if often.isdisjoint([name, *given])),
         )
+
+
+def _is_often_missing(name: str, study: Study) -> bool:
+    """If not, even the bias of poor imputations is small beside a standard error."""
+    assert study.table is not None
+    return bool(study.missing_cells.get(name, 0) > study.table.size**0.5 / 4)
 
 
 def _weighted(study: Study, labels: tuple[str, ...]) -> tuple[str, ...]:
@@ -105,9 +115,7 @@ def _weighted(study: Study, labels: tuple[str, ...]) -> tuple[str, ...]:
             names.add(name)
         if name in labels and not (domain.levels or domain.date):
             names.add(name)
-        # The bias of a few imputed rows is small beside a standard error.
-        is_often_missing = study.missing_cells.get(name, 0) > study.table.size**0.5 / 4
-        if is_often_missing and graph.children[name] and _has_ties(name, study):
+        if _is_often_missing(name, study) and graph.children[name] and _has_ties(name, study):
             names.add(name)
         if len(domain.levels) > MAX_DENSE_LEVELS:
             names |= {name} if node.is_input else graph.sources(node.parents)

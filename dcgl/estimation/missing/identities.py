@@ -2,17 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import compress
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dcgl.data.identities import as_formula
 from dcgl.data.study import Study
+from dcgl.data.table import Table
 from dcgl.diagnostics import Log
 from dcgl.estimation.dataset import Dataset
 from dcgl.model import terms as t
 from dcgl.model.arithmetic import evaluate_on
 from dcgl.units.tensors import torch_on
+
+MAX_ROWS, ROUNDING = 2**11, 1e-9
+"""On about so many rows, a column is linear in others if they leave less than this share of its norm."""
 
 
 def collinear_inputs(study: Study, inputs: list[str]) -> dict[str, t.Term]:
@@ -20,12 +26,24 @@ def collinear_inputs(study: Study, inputs: list[str]) -> dict[str, t.Term]:
     assert study.table is not None
     collinear: dict[str, t.Term] = {}
     for place, name in enumerate(inputs):
-        earlier = tuple(other for other in inputs[:place] if other not in collinear)
-        node = replace(study.graph.nodes[name], parents=earlier)
-        exact = as_formula(node, study.table, study.domains, Log()) if name in study.missing_cells else None
+        if name not in study.missing_cells:
+            continue
+        earlier = [other for other in inputs[:place] if other not in collinear and not study.domains[other].nominal]
+        node = replace(study.graph.nodes[name], parents=_independent(earlier, name, study.table))
+        exact = as_formula(node, study.table, study.domains, Log())
         if exact and exact.formula and exact.parents:
             collinear[name] = exact.formula
     return collinear
+
+
+def _independent(names: list[str], beside: str, table: Table) -> tuple[str, ...]:
+    """Those that are not linear in earlier ones, in the rows that have them all and the node `beside`."""
+    names = [name for name in names if name in table.values]
+    rows = np.flatnonzero(~np.isnan(sum(table.values[name] for name in (*names, beside))))
+    rows = rows[:: 1 + len(rows) // MAX_ROWS]
+    design = np.column_stack([np.ones(len(rows)), *(table.values[name][rows] for name in names)])
+    left = np.abs(np.diagonal(np.linalg.qr(design / (np.linalg.norm(design, axis=0) + 1e-300), "r")))
+    return tuple(compress(names, left[1:] > ROUNDING))
 
 
 def solved(collinear: Mapping[str, t.Term], study: Study, dataset: Dataset) -> Dataset:

@@ -14,7 +14,7 @@ from torch import Tensor
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.missing.conditional import RIDGE, regularised
 from dcgl.estimation.missing.imputations import Fits, Imputations
-from dcgl.estimation.weighted import group_sums
+from dcgl.estimation.weighted import group_sums, symmetric_product
 from dcgl.nn.chunks import chunks
 from dcgl.nn.seeds import normal
 
@@ -82,9 +82,13 @@ class MissingInformation:
         variances = 2 * noise * fractions * covered / (1 - fractions**2) + (NEGLIGIBLE * covered) ** 2 / (1 - fractions)
         return bool(((self.coordinates @ move) ** 2 / variances).sum() < 2 * (len(move) + 4))
 
-    def in_standard_errors(self, move: Tensor) -> Tensor:
-        """How many of its standard errors each coefficient has moved."""
-        return move.abs() / (self.axes**2 @ (1 / (1 - self.fractions))).sqrt()
+    def drift(self, move: Tensor) -> Tensor:
+        """In standard errors of each coefficient, the part of a `move` that comes back through the imputations.
+
+        The rest, such as the wandering of a mixture's components in rows that are complete, hardly changes them.
+        """
+        echo = self.axes @ (self.fractions * (self.coordinates @ move))
+        return echo.abs() / (self.axes**2 @ (1 / (1 - self.fractions))).sqrt()
 
 
 def complete_informations(imputations: Imputations, fits: Fits) -> dict[str, Tensor]:
@@ -96,33 +100,37 @@ def missing_information(imputations: Imputations, fits: Fits, informations: Mapp
     """As the present imputations show it. `informations` are the models' complete-data ones."""
     _, deviations = _deviations(imputations, _scores(imputations, fits, imputations.layout.multiple))
     weighted = deviations.mul_(_root_weights(imputations))
-    return MissingInformation.of(informations, (weighted @ weighted.T).double(), weighted, _counts(imputations))
+    missing = symmetric_product(weighted, weighted.T).double()
+    return MissingInformation.of(informations, missing, weighted, _counts(imputations))
 
 
 def bootstrap_multipliers(
-    imputations: Imputations, fits: Fits, dataset: Dataset, sweeps: int
+    imputations: Imputations, fits: Fits, dataset: Dataset, sweeps: int, measured: int
 ) -> tuple[Tensor, MissingInformation]:
     """[replicates, imputations]: the bootstrap weights less 1, for the imputations of the records in `dataset`.
 
     A replicate moves the coefficients by one Newton step under the observed information, and so each imputation's
-    share of its record (Kim 2011). The scores and the information, which is returned too, are averaged over so many
-    `sweeps` of the chains.
+    share of its record (Kim 2011). The scores are averaged over so many `sweeps` of the chains. The information,
+    which costs more and is returned too, is averaged over the last `measured` of them.
     """
     layout, rng = imputations.layout, imputations.rng
     sweeps = sweeps if layout.chains.any() else 1
+    measured = min(measured, sweeps)
     size = sum(int(fit.free.sum()) for fit in fits.values())
     records = layout.source[layout.multiple].unique_consecutive()
     scores, missing = dataset.multipliers.new_zeros(size, len(records)), dataset.weight.new_zeros(size, size)
     informations = dict.fromkeys(fits, missing.new_zeros(()))
-    for _ in range(sweeps):
+    for sweep in range(sweeps):
         imputations.sweep(fits)
         means, deviations = _deviations(imputations, _scores(imputations, fits, layout.multiple))
-        scores += means / sweeps
+        scores.add_(means, alpha=1 / sweeps)
+        if sweep < sweeps - measured:
+            continue
         weighted = deviations * _root_weights(imputations)
-        missing += weighted @ weighted.T / sweeps
+        missing += symmetric_product(weighted, weighted.T) / measured
         for name, fit in fits.items():
             informations[name] = (
-                informations[name] + fit.information(imputations.observations(name, layout.multiple)) / sweeps
+                informations[name] + fit.information(imputations.observations(name, layout.multiple)) / measured
             )
 
     def bootstrapped(records: Tensor, scores: Tensor) -> Tensor:
@@ -136,7 +144,7 @@ def bootstrap_multipliers(
         gradients += bootstrapped(layout.source[rows], _scores(imputations, fits, rows))
         for name, fit in fits.items():
             informations[name] += fit.information(imputations.observations(name, rows))
-    lost = MissingInformation.of(informations, missing, weighted, sweeps * _counts(imputations))
+    lost = MissingInformation.of(informations, missing, weighted, measured * _counts(imputations))
     moves = (gradients.double() @ (lost.axes / (1 - lost.fractions)) @ lost.axes.T).float()
     multipliers = dataset.multipliers[:, layout.source]
     multipliers[:, layout.multiple] += moves @ deviations * _bessel(imputations).float()
@@ -155,19 +163,25 @@ def _add_monte_carlo_error(multipliers: Tensor, imputations: Imputations, datase
 
 def _scores(imputations: Imputations, fits: Fits, rows: slice) -> Tensor:
     """[coefficients, rows]: the scores of these imputations."""
-    parts = (
-        fit.scores(imputations.observations(name, rows)).mul_(imputations.informative[name][rows])
-        for name, fit in fits.items()
-    )
-    return torch.cat(list(parts))
+    sizes, count = [int(fit.free.sum()) for fit in fits.values()], rows.stop - rows.start
+    scores = imputations.weight.new_empty(sum(sizes), count, dtype=torch.float32)
+    for name, block in zip(fits, scores.split(sizes), strict=True):
+        for chunk in chunks(count, len(block), least=2**13):
+            part = slice(rows.start + chunk.start, rows.start + chunk.stop)
+            informative = imputations.informative[name][part].float()
+            torch.mul(fits[name].scores(imputations.observations(name, part)), informative, out=block[:, chunk])
+    return scores
 
 
 def _deviations(imputations: Imputations, scores: Tensor) -> tuple[Tensor, Tensor]:
     """For the records with several imputations: each one's mean score, and each imputation's deviation from that."""
     multiple = imputations.layout.multiple
     records, record = imputations.layout.source[multiple].unique_consecutive(return_inverse=True)
-    means = group_sums(imputations.share[multiple].float() * scores, record, len(records), dim=1)
-    return means, scores.sub_(means.index_select(1, record))
+    share, means = imputations.share[multiple].float(), scores.new_empty(len(scores), len(records))
+    for block in chunks(len(scores), len(record), least=1):
+        means[block] = group_sums(share * scores[block], record, len(records), dim=1)
+        scores[block] -= means[block].gather(1, record.expand(len(means[block]), -1))
+    return means, scores
 
 
 def _root_weights(imputations: Imputations) -> Tensor:

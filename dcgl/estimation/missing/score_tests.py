@@ -17,6 +17,7 @@ from dcgl.estimation.missing.conditional import (
     hinge_or_step_,
     regularised,
 )
+from dcgl.estimation.weighted import symmetric_product
 from dcgl.nn.chunks import chunks
 
 PICKS = 4
@@ -131,8 +132,8 @@ class ScoreTest:
         for rows in chunks(len(self.score), size, least=2**12):
             columns = torch.cat([self.basis[:, rows], self.sample[rows].design(terms)]).double()
             weighted = self.sample.weight[rows] * self.score[rows]
-            expected += columns * self.information[rows] @ columns.T
-            empirical += columns * (weighted * self.score[rows]) @ columns.T
+            expected += symmetric_product(columns * self.information[rows], columns.T)
+            empirical += symmetric_product(columns * (weighted * self.score[rows]), columns.T)
             gradient += columns @ weighted
         kept, picks, discounts = list(range(len(self.basis))), [], gradient.new_tensor([*shortlist.values()])
         for _ in range(PICKS):

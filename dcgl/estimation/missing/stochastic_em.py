@@ -42,8 +42,14 @@ SHORT_ROUNDS = 32
 """The most rounds in a cycle before a selection; and in any with a mixture, whose components may wander for ever."""
 MAX_DRIFT = 3.0
 """EM has failed if its last cycle moves a coefficient by more standard errors than this, and by more than noise."""
-MAX_SELECTIONS = 3
+SELECTIONS = 3
 """How often terms are selected for the means, and again for the shapes."""
+WORK, FEW_ROUNDS = 2**26, 8
+"""Rounds times imputations times coefficients, for about a second's work. Where that affords few rounds, EM runs to
+convergence only at the end, and the cycles before each selection are cut short, though not below `FEW_ROUNDS`."""
+WIDE = 100
+"""Costly models with more coefficients than this get a selection fewer. After a pilot they get one, for children's
+means. A real table of many columns always shows some further term, and none is then worth the search."""
 PILOT_RECORDS = 2**13
 """On a table with over twice as many records, the models are first chosen and fitted on so many."""
 
@@ -81,17 +87,19 @@ class _StochasticEM:
         self._lay_out(self.whole.sample(self.whole.showing([]), PILOT_RECORDS) if has_pilot else None)
         self.fits = {name: self.specification.initial_fit(name, self.imputations) for name in self.graph.predictors}
         self.imputations.start(self.fits)
-        converged = self._select_terms(MAX_CYCLES, progress)
+        converged = self._select_terms(progress, follows_pilot=False)
         if has_pilot:
             self._lay_out(None)
             self.imputations.start(self.fits)
-            converged = self._select_terms(1, progress)
+            converged = self._select_terms(progress, follows_pilot=True)
         most = SHORT_ROUNDS if self._has_mixture else MAX_ROUNDS
         if not converged:
-            self._converge(most, least=2 * self.rounds)
+            self._converge(most, least=min(2 * self.rounds, self._affordable))
         self._move_to_limit()
-        imputations = self.imputations
-        multipliers, lost = bootstrap_multipliers(imputations, self.fits, self.dataset, min(self.rounds, most))
+        imputations, rounds = self.imputations, min(self.rounds, most)
+        sweeps = min(rounds, max(rounds // 2, self._short_rounds, self._affordable))
+        measured = max(self._affordable, FEW_ROUNDS // 2)
+        multipliers, lost = bootstrap_multipliers(imputations, self.fits, self.dataset, sweeps, measured)
         slow = {lost.slowest_node} if lost.lower_bounds.max() > MAX_MISSING_FRACTION else set()
         source, order = imputations.layout.source.sort(stable=True)
         values = {name: imputations.values[name][order] for name in (*self.graph.filled, *self.graph.formulas)}
@@ -117,27 +125,33 @@ class _StochasticEM:
             self.imputations.features[name] = columns.T.float()[:, source]
         self.informations = {}
 
-    def _select_terms(self, cycles: int, progress: Progress) -> bool:
-        """Adds terms, with at most so many cycles of EM after each selection. Returns whether EM converged.
+    def _select_terms(self, progress: Progress, follows_pilot: bool) -> bool:
+        """Adds terms, with some cycles of EM after each selection. Returns whether EM converged.
 
         Terms are chosen on completed rows, since rows that were kept by their outcome show bends that are not there.
         Means come first, or a mixture would take the rows that a poor mean has completed for outliers.
         """
-        steps = count()
-        hinges = self.specification.hinges(self.dataset)
-        converged = self._converge(SHORT_ROUNDS)
-        for shape in (False, True):
-            for _ in range(MAX_SELECTIONS):
-                progress("filling missing cells", next(steps) / (2 * MAX_SELECTIONS))
-                grown = {
-                    name: self.specification.grown(name, fit, self.imputations, hinges, shape)
-                    for name, fit in self.fits.items()
+        steps, specification = count(), self.specification
+        hinges = specification.hinges(self.dataset)
+        converged = self._converge(self._short_rounds, cycles=max(2, self._short_cycles))
+        children = [name for name in self._major if not specification.nodes[name].is_input]
+        is_brief = follows_pilot and self._is_wide
+        for shape in (False,) if is_brief else (False, True):
+            growing = children if is_brief else list(self._major)
+            for _ in range(1 if is_brief else SELECTIONS - self._is_wide):
+                progress("filling missing cells", next(steps) / (2 * SELECTIONS))
+                fits = {
+                    name: specification.grown(name, self.fits[name], self.imputations, hinges, shape)
+                    for name in growing
                 }
-                if all(grown[name] is fit for name, fit in self.fits.items()):
+                if not (grown := {name: fit for name, fit in fits.items() if fit is not self.fits[name]}):
                     break
-                self.informations = {name: self.informations[name] for name in grown if grown[name] is self.fits[name]}
-                self.fits = grown
-                converged = self._converge(SHORT_ROUNDS, cycles=1 if self._has_mixture else cycles)
+                # New imputations may show more of a child. They seldom change what an input needs.
+                growing = [name for name in growing if name in grown or name in children]
+                self.informations = {name: kept for name, kept in self.informations.items() if name not in grown}
+                self.fits |= grown
+                cycles = 1 if self._has_mixture or follows_pilot else self._short_cycles
+                converged = self._converge(self._short_rounds, cycles=cycles)
         return converged
 
     def _converge(self, most: int, least: int = 0, cycles: int = MAX_CYCLES) -> bool:
@@ -149,8 +163,10 @@ class _StochasticEM:
             if cycle:
                 self._move_to_limit()
             rounds = min(max(self.rounds, least), most)
-            if self._cycle(rounds) and 2 * rounds > min(self.rounds, most):
-                return 2 * rounds > self.rounds
+            is_noise = self._cycle(rounds)
+            is_enough = is_noise or (self._is_wide and not self.drifting)
+            if is_enough and 2 * rounds > min(self.rounds, most):
+                return is_noise and 2 * rounds > self.rounds
         return False
 
     def _move_to_limit(self) -> None:
@@ -170,20 +186,43 @@ class _StochasticEM:
                 imputations.burn_in(self.fits)
             else:
                 imputations.sweep(self.fits)
-            self.fits = {
+            self.fits |= {
                 name: fit.maximised(imputations.observations(name), 1, informations[name])
-                for name, fit in self.fits.items()
+                for name, fit in self._major.items()
             }
             path.append(self._coefficients)
-        self.informations = complete_informations(imputations, self.fits)
+        informations |= complete_informations(imputations, self._major)
+        self.informations = {name: informations[name] for name in self.fits}
         lost = missing_information(imputations, self.fits, self.informations)
         self.rounds = _rounds_needed(float(lost.lower_bounds.max()))
         move = path[-1] - path[0]
         is_noise = lost.is_noise(move, rounds, self._noise)
-        distances = {} if is_noise else self._by_node(lost.in_standard_errors(move))
+        distances = {} if is_noise else self._by_node(lost.drift(move))
         self.drifting = {name for name, distance in distances.items() if distance.max() > MAX_DRIFT}
         self.limit = self._by_node(lost.limit(torch.stack(path[rounds // 3 :])))
         return is_noise
+
+    @property
+    def _major(self) -> dict[str, ImputationModel]:
+        """The fits that EM updates."""
+        return {name: fit for name, fit in self.fits.items() if name not in self.graph.minor}
+
+    @property
+    def _affordable(self) -> int:
+        """How many rounds `WORK` pays for."""
+        return WORK // (len(self.imputations.share) * len(self._coefficients))
+
+    @property
+    def _is_wide(self) -> bool:
+        return len(self._coefficients) > WIDE and self._affordable < SHORT_ROUNDS
+
+    @property
+    def _short_rounds(self) -> int:
+        return min(max(self._affordable, FEW_ROUNDS), SHORT_ROUNDS)
+
+    @property
+    def _short_cycles(self) -> int:
+        return min(1 + self._affordable // SHORT_ROUNDS, MAX_CYCLES)
 
     @property
     def _has_mixture(self) -> bool:
