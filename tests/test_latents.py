@@ -257,12 +257,24 @@ def test_nonlinear_front_door(rng):
     assert (fitted.district.converged, fitted.district.falls_short) == (True, False)
 
 
-def test_on_a_long_table_one_network_serves_all_the_folds_and_replicates(rng, monkeypatch):
-    monkeypatch.setattr(fitting, "LONG", 1500)
+@pytest.mark.parametrize("limits", [{"LONG": 1500}, {"FEW_ROWS": 1000, "MAX_POINTS_BY_FOLD": 5000}])
+def test_on_a_long_table_one_network_serves_all_the_folds_and_replicates(rng, monkeypatch, limits):
+    for name, limit in limits.items():
+        monkeypatch.setattr(fitting, name, limit)
     fitted, effects = nonlinear_front_door(rng)
     assert effects[1:3] == pytest.approx([effects[0]] * 2)
     assert abs(effects[0] - np.tanh(1) - 0.8 * np.tanh(1) ** 2) < 3 * effects[3:].std() < 0.25
     assert not fitted.district.falls_short
+
+
+def test_spreads_that_stand_in_for_a_curve_do_not_keep_networks_out(monkeypatch):
+    """On this table no network trains from the linear means with varying spreads. The effect is 2 ** 2."""
+    monkeypatch.setattr(fitting, "LONG", 500)
+    u, x, *noise = np.random.default_rng(0).normal(size=(6, 1500))
+    m = np.sin(1.5 * x) + u + 0.5 * noise[0]
+    model = dcgl.parse("node x\nnode m <- x\nnode y <- m\nconfounder m <-> y")
+    fit = model.fit(pd.DataFrame({"x": x, "m": m, "y": m**2 + u + noise[1]}))
+    assert fit.query("E(y[m = 2] | m = 0, y = 0) assuming model").value == pytest.approx(4, abs=0.6)
 
 
 def test_a_fit_that_is_too_simple_falls_short(rng):

@@ -31,6 +31,9 @@ from dcgl.planner.plan import FactorKey
 
 SAMPLE = 1000
 """How many records serve to compare starts and quadrature rules."""
+MAX_POINTS_BY_FOLD, FEW_ROWS = 5 * LONG, 6000
+"""With more quadrature points than this in all the records, and more than a few records, one fit serves all the folds.
+It is validated on the first. A single latent has five points to begin with."""
 FINE = 0.01
 """The gain, in nats over all the rows, that is not worth another step."""
 ROUGH = 0.5
@@ -76,8 +79,11 @@ class _Stage:
     """A cross-fitted candidate for a district."""
 
     by_fold: MarginalLikelihood
+    """A member without each fold, or on a long table one without the first."""
     held_out: Tensor
-    """[records]: the log-likelihood under the member that left each one out; 0 in those that are not searched."""
+    """[records]: the log-likelihood under the member that left each one out, or 0."""
+    is_validated: Tensor
+    """[records]: which have such a log-likelihood."""
     converged: bool
     """Whether any networks stopped improving."""
 
@@ -98,8 +104,7 @@ class _DistrictFitter:
         self.progress = partial(progress, f"fitting {listed(district.hidden, 3)}")
         self.sample = dataset.sample(dataset.showing([]), SAMPLE)
         self.rows = dataset.sample(dataset.showing([]), LONG).sort().values
-        """The records on which the candidates are compared. Only the chosen one is fitted to all of a long table."""
-        self.is_searched = torch.zeros_like(dataset.weight).index_fill_(0, self.rows, 1)
+        """The records to which the candidates are fitted. Only the chosen one is fitted to all of a long table."""
 
     def add_to(self, fit: LatentFit) -> None:
         district, dataset, graph = self.district, self.dataset, self.district.graph
@@ -115,19 +120,20 @@ class _DistrictFitter:
         whole = oriented(whole)
         determined = self._is_determined(whole)
         # The folds start from one fit, so that they agree on what each latent means.
-        linear = self._on_folds(whole.at(whole.coefficients.expand(dataset.members.folds, -1)))
+        is_long = len(dataset) > min(LONG, max(FEW_ROWS, MAX_POINTS_BY_FOLD / whole.rule.size / whole.combinations))
+        linear = self._on_folds(whole.at(whole.coefficients.expand(1 if is_long else dataset.members.folds, -1)))
         varying = self._with_spreads(linear, encodings)
         stage = self._with_networks(varying)
+        if stage is varying is not linear and self._shortfall(varying) > SHORTFALL:
+            # Spreads that stand in for curved means can be so small in places that no network trains from there.
+            deep = self._with_networks(linear)
+            stage = varying if deep is linear else self._better(varying, deep)
         if stage is not varying:
             # The misfit of linear means can hide how a spread varies.
             stage = self._with_spreads(stage, encodings)
-        is_long = len(self.rows) < len(dataset)
         if stage is not linear:
-            # On a long table, the first fold's networks serve all the folds.
-            whole = (
-                stage.by_fold if stage.by_fold.is_deep and not is_long else stage.by_fold.only(self.rows.new_zeros(1))
-            )
-        if stage is not linear or is_long:
+            whole = stage.by_fold if stage.by_fold.is_deep else stage.by_fold.only(self.rows.new_zeros(1))
+        if stage is not linear or len(self.rows) < len(dataset):
             whole, converged = self._on_rows(whole, whole.all_rows)
         members = with_replicates(whole)
         # A long table's own rows flatter a fit by next to nothing, and all of them may show a misfit that some do not.
@@ -175,7 +181,7 @@ class _DistrictFitter:
 
     def _on_folds(self, start: MarginalLikelihood) -> _Stage:
         tolerance = max(ROUGH, ROUGH_PER_RECORD * len(self.rows))
-        weights = self.dataset.training(self.dataset.weight)
+        weights = self.dataset.training(self.dataset.weight)[: len(start.coefficients)]
         return self._stage(start.at(maximum_of(start, self.rows, weights, tolerance).point))
 
     def _with_networks(self, stage: _Stage) -> _Stage:
@@ -216,19 +222,21 @@ class _DistrictFitter:
 
     def _stage(self, by_fold: MarginalLikelihood, converged: bool = True) -> _Stage:
         by_fold, _ = with_accurate_quadrature(by_fold, self.sample)
-        held_out, folds = torch.zeros_like(self.dataset.weight), self.dataset.fold[self.rows]
+        dataset = self.dataset
+        validation = dataset.sample(dataset.fold < len(by_fold.coefficients), LONG).sort().values
+        held_out, folds = torch.zeros_like(dataset.weight), dataset.fold[validation]
         for fold in folds.unique():
-            rows = self.rows[folds == fold]
+            rows = validation[folds == fold]
             held_out[rows] = _finite(by_fold.only(fold[None]).loglk(rows)[0])
-        return _Stage(by_fold, held_out, converged)
+        return _Stage(by_fold, held_out, torch.zeros_like(held_out).index_fill_(0, validation, 1), converged)
 
     def _better(self, simple: _Stage, rich: _Stage) -> _Stage:
-        gain = self.dataset.z_statistic(rich.held_out - simple.held_out, self.dataset.weight * self.is_searched)
+        gain = self.dataset.z_statistic(rich.held_out - simple.held_out, self.dataset.weight * rich.is_validated)
         return rich if gain > EVIDENCE else simple
 
     def _shortfall(self, stage: _Stage) -> float:
         """By how many standard errors the baseline is better."""
-        return self.dataset.z_statistic(self.baseline.loglk - stage.held_out, self.baseline.weight * self.is_searched)
+        return self.dataset.z_statistic(self.baseline.loglk - stage.held_out, self.baseline.weight * stage.is_validated)
 
     def _is_determined(self, whole: MarginalLikelihood) -> bool:
         """Whether the latents leave no direction flat. A flat `param` is an error, since a query can read it."""
