@@ -359,6 +359,7 @@ class FamilySelection:
             self.problem.options,
             high_capacity=key.high_capacity,
             fixed_capacity=key.fixed_capacity,
+            quick=key.quick,
         )
 
     def _levels(self, candidate: FamilySpec) -> dict[str, Tensor]:

@@ -69,7 +69,7 @@ class LearningTask:
     @cached_property
     def sample(self) -> TrainingSample:
         """The rows to learn a basis from: with weights that leave out each fold, or on a long table just the first."""
-        return self.sample_of(MAX_SAMPLE)
+        return self.sample_of(MAX_SAMPLE // 4 if self.regression.task.quick else MAX_SAMPLE)
 
     def sample_of(self, size: int) -> TrainingSample:
         """The rows to learn a basis from, with up to `size` records of a long table, in a fixed random order."""

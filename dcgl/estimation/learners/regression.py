@@ -79,6 +79,8 @@ class Task:
     """Whether to try candidates of more capacity beside the ordinary ones."""
     fixed_capacity: bool = False
     """Whether no learner may add capacity unasked."""
+    quick: bool = False
+    """Whether a rough basis will do, so that a long table's is learned on a quarter of the usual sample."""
 
     @property
     def is_linear_mean(self) -> bool:
