@@ -90,7 +90,7 @@ def test_crossed_random_effects_are_the_ridge_fit_on_their_indicators(rng):
     expected = whole.solve(weight[None], zeros[None]).coefficients[0]
     assert torch.allclose(mixed.solve(weight, zeros, ridge), expected, atol=1e-4)
     information = whole.design.T * weight @ whole.design + ridge.diag()
-    step = mixed.steps(weight[:, None], ridge, torch.ones(1, 1, 25).double())[0, 0]
+    step = mixed.solver(weight[:, None], ridge)(torch.ones(1, 1, 25).double())[0, 0]
     assert information @ step == pytest.approx(1, abs=1e-4)
 
 

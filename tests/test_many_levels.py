@@ -128,6 +128,16 @@ def test_a_treatment_that_a_plan_decides_gets_no_effects_for_the_plans_prices(rn
     assert fit.query("E(t)").value == pytest.approx(0.5, abs=0.03)
 
 
+def test_steps_that_share_an_information_reach_the_same_fit(rng, monkeypatch):
+    store, effect, t = small_stores(rng, 300, 6)
+    y = 1 * (rng.random(len(t)) < expit(effect + t - 2))
+    model = "node store, t\nnode y <- t, store"
+    newton = fitted(model, store=store, t=t, y=y).query("ate(t, y)")
+    monkeypatch.setattr("dcgl.estimation.learners.mixed_model.WIDE", 0)
+    chord = fitted(model, store=store, t=t, y=y).query("ate(t, y)")
+    assert 0 < abs(chord.value - newton.value) < half_width(newton) / 20
+
+
 def test_an_instrument_is_compared_within_a_store(rng):
     """Across stores it would give 2.9. The standard error is 0.07."""
     store, (confounder, *noise) = np.arange(1200) % 300, rng.normal(size=(4, 1200))

@@ -25,8 +25,8 @@ MIN_ROWS_PER_VALUE = 1.5
 """With fewer on average, a value that occurs once gets no effect, so that a fit has no entry for each row."""
 TREND_EVIDENCE = 2.5
 """The z statistic from which slopes are tried because they go with the levels' means."""
-MAX_SLOPES = 3
-"""In how many features the values of one predictor may have slopes of their own."""
+MAX_SLOPES, ROWS_PER_SLOPE = 3, 2
+"""In how many features the values of one predictor may have slopes of their own; and how many rows each needs."""
 LAGS = (1, 2, 3)
 MAX_AUTOCORRELATION = 0.3
 """A number is a label if its values' effects have less autocorrelation at each lag. A smooth function's is near 1."""
@@ -147,7 +147,8 @@ def find_slopes(
     is_clear = overall.is_clear & (within.statistic > TREND_EVIDENCE)
     strengths = (overall.products * is_clear).view(len(features), -1).sum(1)
     strengths += _slope_trends(level, (columns - means) * means, scores)
-    strengths, places = strengths.topk(min(MAX_SLOPES, len(features)))
+    room = max(1, regression.rows // (ROWS_PER_SLOPE * len(effects.levels)))
+    strengths, places = strengths.topk(min(MAX_SLOPES, room, len(features)))
     return [
         LevelEffects(effects.feature, effects.levels, effects.step, features[place])
         for place in places[strengths > 0].tolist()

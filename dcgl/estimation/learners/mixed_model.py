@@ -3,9 +3,10 @@
 See Breslow and Clayton (1993). The effects' indicators are never dense, so thousands of effects cost little.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import cycle
 
 import numpy as np
 import torch
@@ -21,6 +22,9 @@ from dcgl.nn.chunks import chunks
 
 FIXED_RIDGE = 1e-6
 """The ridge on fixed effects in least squares. It only keeps them apart from the intercept, and from one another."""
+WIDE, CHORD_STEPS = 128, 5
+"""With more dense columns than this, one information serves for so many steps (Shamanskii's method), since it costs
+dozens of times as much as a gradient. These are judgements."""
 
 
 @dataclass(frozen=True)
@@ -100,15 +104,20 @@ class MixedModel:
         loss, target, design = self.fixed.loss, self.fixed.target, self.fixed.design
 
         def expand(point: Tensor, _: Tensor) -> Quadratic:
-            """In place of the information it gives each record's Hessian, from which `steps` builds that."""
+            """In place of the information it gives each record's Hessian, from which `solver` builds that."""
             raw = self.raw(point.view_as(start))
             residuals, hessian = (weight[:, None] * part for part in loss.derivatives(raw, target))
             by_chunk = [residuals[rows].T @ design[rows] for rows in chunks(len(weight), len(self.fixed.ridge))]
             gradient = self.gradient(torch.stack(by_chunk).sum(0), self.random.totals(residuals).T)
             return Quadratic(-(weight @ loss.deviance(raw, target))[None], -gradient.view(1, -1), hessian[None])
 
+        turns, solver = cycle(range(CHORD_STEPS if self.dense > WIDE else 1)), None
+
         def step(hessian: Tensor, _: Tensor, gradient: Tensor) -> Tensor:
-            return self.steps(hessian[0], ridge, gradient.view(1, *start.shape)).flatten(1)
+            nonlocal solver
+            if next(turns) == 0 or solver is None:
+                solver = self.solver(hessian[0], ridge)
+            return solver(gradient.view(1, *start.shape)).flatten(1)
 
         return maximise(
             expand,
@@ -121,20 +130,26 @@ class MixedModel:
             solver=step,
         ).point.view_as(start)
 
-    def steps(self, hessian: Tensor, ridge: Tensor, gradients: Tensor) -> Tensor:
-        """Solves Henderson's mixed-model equations for `gradients` [count, outputs, columns], one output at a time.
+    def solver(self, hessian: Tensor, ridge: Tensor) -> Callable[[Tensor], Tensor]:
+        """What solves Henderson's mixed-model equations for gradients [count, outputs, columns], output by output.
 
         `hessian` [records, outputs] is weighted. The effects are eliminated first, which leaves the Schur complement.
         """
-        steps, dense = torch.empty_like(gradients), self.dense
-        for output, weight in enumerate(hessian.T):
+        dense, eliminated = self.dense, []
+        for weight in hessian.T:
             gram, cross, of_effects = self.information(weight)
-            gradient = gradients[:, output]
-            right = torch.cat([cross, gradient[:, dense:].T], 1)
-            loadings, alone = self.random.solve(of_effects, ridge[dense:], right).split([dense, len(gradient)], 1)
+            loadings = self.random.solve(of_effects, ridge[dense:], cross)
             complement = gram + torch.diag(ridge[:dense]) - symmetric_product(cross.T, loadings)
-            fixed = solve(complement[None], (gradient[:, :dense] - alone.T @ cross)[None])[0]
-            steps[:, output] = torch.cat([fixed, alone.T - fixed @ loadings.T], 1)
+            eliminated.append((of_effects, loadings, complement))
+
+        def steps(gradients: Tensor) -> Tensor:
+            by_output = []
+            for gradient, (of_effects, loadings, complement) in zip(gradients.unbind(1), eliminated, strict=True):
+                alone = self.random.solve(of_effects, ridge[dense:], gradient[:, dense:].T)
+                fixed = solve(complement[None], (gradient[:, :dense] - gradient[:, dense:] @ loadings)[None])[0]
+                by_output.append(torch.cat([fixed, alone.T - fixed @ loadings.T], 1))
+            return torch.stack(by_output, 1)
+
         return steps
 
     def information(self, weight: Tensor) -> tuple[Tensor, Tensor, sparse.sparray]:

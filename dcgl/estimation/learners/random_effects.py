@@ -149,7 +149,7 @@ class MixedExpansion(Expansion):
         ridge[: model.dense] = weakened(ridge[: model.dense], information, regression)
         rng = generator(regression.dataset.seed, regression.task.name, fold)
         gradients += normal(gradients.shape, rng, ridge) * (bootstrap.dispersion * ridge).sqrt()
-        moves = pad(model.steps(hessian, ridge, gradients), (0, 0, 0, 0, regression.folds if fold is None else 1, 0))
+        moves = pad(model.solver(hessian, ridge)(gradients), (0, 0, 0, 0, regression.folds if fold is None else 1, 0))
         return model.merged(whole - moves)
 
     @cached_property

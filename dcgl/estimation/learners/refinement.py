@@ -111,11 +111,8 @@ def _with_mean_effects(
     scores = _scores(best, rows)
     of_numbers = {basis: number for number in numbers if (basis := find_effects(number, scores, rows, regression))}
     of_numbers = distinct_groupings(of_numbers, scores, rows, regression.dataset)
-    if of_numbers:
-        grouped_by |= of_numbers
-        wider = _best_with_effects(fit, task, list(grouped_by))
-        if wider.beats(best):
-            best, scores = wider, _scores(wider, rows)
+    if of_numbers and (wider := _best_with_effects(fit, task, [*grouped_by, *of_numbers])).beats(best):
+        best, grouped_by, scores = wider, grouped_by | of_numbers, _scores(wider, rows)
     slopes = [
         slope for basis, number in grouped_by.items() for slope in find_slopes(number, basis, scores, rows, regression)
     ]

@@ -15,9 +15,9 @@ MAX_DEGREE = 10
 """The most entries in the row of an unknown that is eliminated. The fill grows as their square."""
 LEAST_SHARE = 0.05
 """Elimination stops once a round would remove a smaller share of the unknowns."""
-ITERATIONS_COST = 1000
+ITERATIONS_COST = 5000
 """A dense solution is taken to cost the cube of the size, and conjugate gradients this much for each entry and
-right-hand side: about 30 iterations, at a thirtieth of the speed."""
+right-hand side: about 100 iterations, at a fiftieth of the speed."""
 MAX_DENSE = 2**12
 RESIDUAL_TOLERANCE = 1e-7
 MAX_ITERATIONS = 2000
