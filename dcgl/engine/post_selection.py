@@ -36,8 +36,9 @@ of `abs` it is only √2 - 1 of the true one, and at the jump of a comparison it
 
 
 def selects(term: t.Term) -> bool:
-    """Whether the term picks among estimates, has a measure that reads such a pick, or adds up biases."""
-    return any(_is_extreme(part) or _choice_in(part) or _adds_biases(part) for part in t.walk(term, _ESTIMATED))
+    """Whether the term picks among estimates or signs, has a measure that reads such a pick, or adds up biases."""
+    parts = t.walk(term, _ESTIMATED)
+    return any(_is_extreme(part) or _drops_sign(part) or _choice_in(part) or _adds_biases(part) for part in parts)
 
 
 def _choice_in(term: t.Term) -> t.Reduce | None:
@@ -53,6 +54,18 @@ def _is_extreme(term: t.Term) -> bool:
     if isinstance(term, t.Reduce):
         return term.kind not in ("sum", "mean") and _is_estimated(term.body)
     return isinstance(term, t.Op) and term.name in ("min", "max") and sum(map(_is_estimated, term.args)) > 1
+
+
+def _drops_sign(term: t.Term) -> bool:
+    """Whether it is an estimate's absolute value, or an even power of it."""
+    match term:
+        case t.Op("abs", (estimate,)):
+            return _is_estimated(estimate)
+        case t.Op("pow", (estimate, t.Const(float(power)))):
+            return power > 0 and power % 2 == 0 and _is_estimated(estimate)
+        case t.Op("mul", (estimate, other)):
+            return estimate == other and _is_estimated(estimate)
+    return False
 
 
 def _adds_biases(term: t.Term) -> bool:
@@ -99,6 +112,8 @@ class Selection:
         parts = [self.estimate(child, points, checks) for child in t.children(term)]
         if isinstance(term, t.Op) and _is_extreme(term):
             return self._extreme(term.name, _joined([*map(_two_sided, parts)], partial(torch.stack, dim=-1)))
+        if _drops_sign(term):
+            parts[0] = _stopping_at_zero(parts[0])
         return _arithmetic(term, parts)
 
     def _at_candidates(self, measure: t.Term, choice: t.Reduce, points: Points, checks: Checks) -> Estimate:
@@ -292,6 +307,12 @@ def _taken(tensor: Tensor, indices: Tensor) -> Tensor:
 
 def _two_sided(estimate: Estimate) -> Estimate:
     return replace(estimate, variants=torch.stack(estimate.sides), band=None)
+
+
+def _stopping_at_zero(estimate: Estimate) -> Estimate:
+    """With variants in which a replicate that has passed 0 is 0. Folded back, none would show that 0 is possible."""
+    sides = torch.stack(estimate.sides)
+    return replace(estimate, variants=torch.cat([sides, sides * (sides * estimate.value > 0)]))
 
 
 def _allowing_for_bias(estimate: Estimate) -> Estimate:

@@ -18,6 +18,7 @@ Array = Any
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+STEP_FUNCTIONS = (*COMPARISONS, "in", "floor", "round")
 LOGICAL = ("and", "or", "not")
 ON_DATES = ("lt", "le", "gt", "ge", "add", "sub", "min", "max", *PARTS)
 """The operators that take dates, and no text."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from math import log2, prod
 
 import torch
@@ -18,7 +18,7 @@ from dcgl.model import terms as t
 from dcgl.nn.factor import Factor
 from dcgl.nn.members import Members
 from dcgl.nn.seeds import generator, uniform
-from dcgl.planner.influence.plans import Integrand, Stage
+from dcgl.planner.influence.plans import Integrand, Stage, Treatment
 from dcgl.planner.plan import Divisor, FactorKey
 
 DRAWS = (4, 16)
@@ -172,6 +172,28 @@ class StageRun:
         horizons = None if stage.plan.is_random else partial(last.horizons, period)
         return replace(block, scales=(at_row, followed * last.period_scales[rows][:, period]), horizons=horizons)
 
+    def _kernel(self, treatment: Treatment, rows: Tensor, step: Callable[[int], Tensor]) -> Tensor:
+        """How far each record counts as having the value that it is assigned. `step` gives the values of a step.
+
+        Where a rule assigns a constant, as a floor does, the weights are those of that fixed dose. At its other atoms
+        the kernel is narrowed as a fixed dose's is.
+        """
+        marginal, assigned = self.nuisances.marginal(treatment.node, self.stage), step(treatment.value)
+        cells = self.nuisances.cells(treatment.node, rows)[None, :, None]
+        if treatment.is_fixed:
+            return marginal.fixed_kernel(cells, assigned[:, :1, :1], self.widths)
+        kernel = marginal.moving_kernel(cells, assigned)
+        if marginal.domain.levels:
+            return kernel
+        if treatment.atoms:
+            narrowings = (self.widths[0] / self.widths).flatten().tolist()
+            narrowed = torch.stack([marginal.moving_kernel(cells, assigned, by) for by in narrowings])
+            is_atom = reduce(torch.logical_or, (assigned == step(number) for number in treatment.atoms))
+            kernel = torch.where(is_atom, narrowed, kernel)
+        for dose in (step(number)[:, :1, :1] for number in treatment.constants):
+            kernel = torch.where(assigned == dose, marginal.fixed_kernel(cells, dose, self.widths), kernel)
+        return kernel
+
     def _block(self, execution: Execution, rows: Tensor, weights: Tensor) -> Block:
         stage, nuisances = self.stage, self.nuisances
 
@@ -197,12 +219,7 @@ class StageRun:
 
         representer = weights
         for treatment in stage.treatments:
-            marginal, targets = nuisances.marginal(treatment.node, stage), step(treatment.value)
-            cells = nuisances.cells(treatment.node, rows)[None, :, None]
-            if treatment.is_fixed:
-                representer = representer * marginal.fixed_kernel(cells, targets[:, :1, :1], self.widths)
-            else:
-                representer = representer * marginal.moving_kernel(cells, targets)
+            representer = representer * self._kernel(treatment, rows, step)
 
         log_chance = by_point(execution.log_weight) - sum(nuisances.loglk(key)[rows, None] for key in stage.ratios)
         most = 1 / truncation(nuisances.dataset.count.sum())

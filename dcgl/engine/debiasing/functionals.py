@@ -318,7 +318,7 @@ class Summand:
                 excess = shares / covered[:, None] - population
                 p_values = remainder_p_values(stage, self.nuisances, excess, residuals, sums.residuals[-1], error)
                 checks["remainder", stage.nodes[-1]] = is_biased(run, p_values, error, self.sweep_size)
-        traits["local"] = self._any_smoothed(self._is_smoothed)
+        traits["local"] = self._any_smoothed(self._is_smoothed) | bool(self._set_at_atoms)
         return checks, traits
 
     @cached_property
@@ -346,6 +346,13 @@ class Summand:
             for name, step, is_point in run.stage.fixed_values
         }
 
+    @cached_property
+    def _set_at_atoms(self) -> set[str]:
+        """The numeric nodes that a rule sets to values which depend on the row, and not smoothly on their own."""
+        treatments = (treatment for stage in self.influence.stages for treatment in stage.treatments)
+        domains = self.nuisances.store.study.domains
+        return {treatment.node for treatment in treatments if treatment.atoms and not domains[treatment.node].levels}
+
     def _where_evidence_is_smoothed(self, values: Tensor) -> Tensor:
         """These values, and NaN at the other points. A kernel blurs nothing if the first stage reads no other node."""
         first = self.influence.stages[0]
@@ -369,7 +376,7 @@ class Summand:
         """[bandwidths, 1, 1, 1]. A quantile has one, since its equation is solved for each."""
         dataset, domains = self.nuisances.dataset, self.nuisances.store.study.domains
         names = {name for stage in self.influence.stages for name, *_ in stage.fixed_values if not domains[name].levels}
-        narrowings = NARROWINGS if names and self.kind != "quantile" else NARROWINGS[:1]
+        narrowings = NARROWINGS if (names or self._set_at_atoms) and self.kind != "quantile" else NARROWINGS[:1]
         widest = bandwidth(float(dataset.count.sum()), len(names))
         return widest / dataset.weight.new_tensor(narrowings).view(-1, 1, 1, 1)
 

@@ -23,7 +23,7 @@ LEAST_WIDTH = 0.25
 ENOUGH_TIES = 20
 HEAP = 0.01
 """Judgements: no kernel is used for a value that `ENOUGH_TIES` rows have, if it is whole or has a share of `HEAP`."""
-_BINS_PER_SCORE = 64
+_BINS_PER_SCORE = 128
 
 
 def bandwidth(rows: float, dimensions: int) -> float:
@@ -94,14 +94,15 @@ class Marginal:
         weights.nan_to_num_(0, 0, 0)
         return torch.where(is_exact, self.indicator(values, targets), weights) if is_exact.any() else weights
 
-    def moving_kernel(self, values: Tensor, targets: Tensor) -> Tensor:
+    def moving_kernel(self, values: Tensor, targets: Tensor, narrowing: float = 1) -> Tensor:
         """The weights of a local constant fit at targets that differ from row to row, as those of a shift do."""
         if self.domain.levels:
             return self.indicator(values, targets)
         scores, centres = (
             self.scores(each).clamp(-self._greatest_score, self._greatest_score) for each in (values, targets)
         )
-        weights = _epanechnikov((scores - centres) / self._width) / piecewise_linear(*self._kernel_totals, centres)
+        width = self._width / narrowing
+        weights = _epanechnikov((scores - centres) / width) / piecewise_linear(*self._kernel_totals(width), centres)
         return weights.nan_to_num(0, 0, 0)
 
     def scores(self, values: Tensor) -> Tensor:
@@ -123,16 +124,14 @@ class Marginal:
         """`moving_kernel` pools the rows beyond this score. One by one, they would get weights that decide all."""
         return min(GRID_SCORES[-1], -NormalDist().inv_cdf(min(0.1, ENOUGH_TIES / float(self.counts.sum()))))
 
-    @cached_property
-    def _kernel_totals(self) -> tuple[Tensor, Tensor]:
+    def _kernel_totals(self, width: float) -> list[Tensor]:
         """Scores that the rows have, and the kernel's mean over the rows when it is centred there."""
-        places, which = (
-            (self._scores.clamp(-self._greatest_score, self._greatest_score) * _BINS_PER_SCORE)
-            .round()
-            .unique(return_inverse=True)
-        )
-        places = places / _BINS_PER_SCORE
-        return places, _epanechnikov((places[:, None] - places) / self._width) @ which.bincount(self.shares)
+        if width not in self._moments:
+            bins = (self._scores.clamp(-self._greatest_score, self._greatest_score) * _BINS_PER_SCORE).round()
+            places, which = (bins / _BINS_PER_SCORE).unique(return_inverse=True)
+            totals = _epanechnikov((places[:, None] - places) / width) @ which.bincount(self.shares)
+            self._moments[width] = [places, totals]
+        return self._moments[width]
 
     def _window_moments(self, targets: Tensor, widths: Tensor) -> list[Tensor]:
         """Each kernel's mean over all the rows, times the powers 0, 1 and 2 of their distance from its target.

@@ -16,6 +16,8 @@ SCREENED = 96
 """How many lone pieces, and how many products, are proposed in a round."""
 LONE_STEPS = 38
 """How many lone steps are proposed besides: all those of two features."""
+HINGED_FEATURES = 2
+"""How many features are given a lone hinge at many knots: those whose lone pieces gain most."""
 MAX_PARTNERS = 32
 """How many features are tried in pairs with every piece, though they may have no term of their own."""
 MAX_REVISED = 40
@@ -77,6 +79,9 @@ class Proposals:
         gains = torch.where(gains >= best_of_kind[:, self.kinds], gains, 0)
         # The linear fit has taken most of a lone piece, so that its gain here says too little.
         lone = torch.cat([gains[0].topk(min(SCREENED, best_of_kind.shape[1])).indices, steps])
+        # It takes most from a hinge in the middle, so the knot is left for the exact gains to choose.
+        features = dict.fromkeys(self.pieces.coarse[index][0] for index in lone.tolist())
+        yield from ((hinge,) for feature in [*features][:HINGED_FEATURES] for hinge in self.pieces.hinges(feature))
         joint = gains[1:].flatten().topk(min(SCREENED, best_of_kind[1:].numel())).indices + gains.shape[1]
         for index in torch.cat([lone, joint]).tolist():
             row, column = divmod(index, gains.shape[1])

@@ -18,6 +18,8 @@ Term = tuple[SplinePiece, ...]
 MAX_CUTS = 512
 STRIDES = 160
 """Into how many strides a feature's cuts are divided, for moving a knot."""
+HINGE_MOVES = (1, 4, 14, 48)
+"""By how many cuts a hinge's knot is moved, if its feature has `MAX_CUTS`. A kink must be placed closely."""
 MIN_RANGE = 1e-6
 """A feature that varies less, such as the column that indexes a name's levels, gets no cuts."""
 MARGIN = 0.15
@@ -59,9 +61,10 @@ class Pieces:
         ascending = sorting.ascending(features.float().T.contiguous())
         margin = MARGIN * (ascending[:, -1] - ascending[:, 0])
         self.ranges = torch.stack([ascending[:, 0] - margin, ascending[:, -1] + margin], 1)
-        cuts = list(map(_cuts, ascending))
-        self.sizes = list(map(len, cuts))
-        self.cuts = nn.utils.rnn.pad_sequence(cuts, batch_first=True, padding_value=inf)
+        gaps = list(map(_gaps, ascending))
+        self.sizes = list(map(len, gaps))
+        self.gaps = nn.utils.rnn.pad_sequence(gaps, batch_first=True, padding_value=inf)
+        self.cuts = self.gaps.mean(-1)
         self.only_steps = only_steps
 
     @cached_property
@@ -73,13 +76,21 @@ class Pieces:
             pieces += [(feature, kind, int(at * size)) for kind, places in kinds.items() for at in places if size]
         return list(dict.fromkeys(pieces))
 
+    def hinges(self, feature: int) -> list[SplinePiece]:
+        """One at each of the `EDGES`, if the feature can have any."""
+        size = self.sizes[feature]
+        return [(feature, HINGE, int(at * size)) for at in EDGES if size > 1 and not self.only_steps]
+
+    def is_straight(self, term: Term) -> bool:
+        """Whether it has lines and hinges alone, as in Friedman's MARS, besides any steps in features of two values."""
+        return all(kind < STEP or self.sizes[feature] == 1 for feature, kind, _ in term)
+
     def near(self, piece: SplinePiece) -> Iterator[SplinePiece]:
         """The pieces that might serve better in this one's place."""
         (feature, kind, place), size = piece, self.sizes[piece[0]]
         if kind != LINE:
             yield feature, kind ^ 1, place
-            strides = (3,) if is_step(piece) else (1, 3, 9) if size < 40 else (5, 16)
-            moves = [sign * stride * max(1, size // STRIDES) for stride in strides for sign in (-1, 1)]
+            moves = [sign * distance for distance in _distances(piece, size) for sign in (-1, 1)]
             yield from ((feature, kind, place + move) for move in moves if 0 <= place + move < size)
         if size > 1 and not self.only_steps:
             yield feature, LINE, 0
@@ -92,7 +103,9 @@ class Pieces:
         uses = [[(*piece, len(term) > 1) for piece in term] for term in terms]
         numbers = {use: number for number, use in enumerate(dict.fromkeys(chain(*uses)), 1)}
         feature, kind, place, multiplied = torch.tensor(list(numbers), dtype=torch.long, device=device).view(-1, 4).T
-        knots = torch.where(kind == LINE, 0, self.cuts[feature, place])
+        # A step lies in the middle of a gap. A hinge lies on a value, such as a whole number of hours.
+        knots = torch.where(kind < STEP, self.gaps[feature, place, kind % 2], self.cuts[feature, place])
+        knots = knots.where(kind != LINE, 0)
         ranges = torch.where(multiplied[:, None] > 0, self.ranges[feature], knots.new_tensor([-inf, inf]))
         order = max(map(len, terms), default=0) or 1
         padded = [[numbers[use] for use in term] + [0] * (order - len(term)) for term in uses]
@@ -104,15 +117,27 @@ def is_step(piece: SplinePiece) -> bool:
     return piece[1] in (STEP, STEP + 1)
 
 
+def is_ramp(piece: SplinePiece) -> bool:
+    return piece[1] >= RAMP
+
+
 def product(term: Term, piece: SplinePiece) -> Term:
     """The term times one more piece. A step times itself is that step."""
     return term if is_step(piece) and piece in term else tuple(sorted((*term, piece)))
 
 
-def _cuts(ascending: Tensor) -> Tensor:
-    """Points midway between neighbouring values, at even steps in rank."""
+def _distances(piece: SplinePiece, cuts: int) -> list[int]:
+    """By how many of its feature's `cuts` a piece's knot is moved."""
+    if piece[1] in (HINGE, HINGE + 1):
+        return sorted({max(1, round(move * max(cuts, 100) / MAX_CUTS)) for move in HINGE_MOVES})
+    strides = (3,) if is_step(piece) else (1, 3, 9) if cuts < 40 else (5, 16)
+    return [stride * max(1, cuts // STRIDES) for stride in strides]
+
+
+def _gaps(ascending: Tensor) -> Tensor:
+    """[cuts, 2]: pairs of neighbouring values, at even steps in rank."""
     gaps = ((ascending.diff() > 0) & (ascending[-1] - ascending[0] > MIN_RANGE)).nonzero()[:, 0]
     if len(gaps) > MAX_CUTS:
         ranks = torch.linspace(0, len(ascending), MAX_CUTS + 2, device=gaps.device)[1:-1]
         gaps = gaps[torch.searchsorted(gaps, ranks).clamp(max=len(gaps) - 1).unique()]
-    return (ascending[gaps] + ascending[gaps + 1]) / 2
+    return torch.stack([ascending[gaps], ascending[gaps + 1]], 1)

@@ -19,7 +19,7 @@ from dcgl.estimation.learners.base import MAX_ROWS_BY_FOLD, MAX_SAMPLE
 from dcgl.estimation.learners.empirical_bayes import RidgeFit, TrainingSample
 from dcgl.estimation.learners.expansion import Expansion
 from dcgl.estimation.learners.proposals import Proposals
-from dcgl.estimation.learners.spline_terms import LINE, STEP, Pieces, Term
+from dcgl.estimation.learners.spline_terms import LINE, STEP, Pieces, Term, is_ramp
 from dcgl.estimation.learners.stepwise import MIN_GAIN, Pool
 from dcgl.estimation.weighted import symmetric_product
 from dcgl.nn.bases.splines import ObliqueSplines, WeightedSums
@@ -34,6 +34,9 @@ MIN_STAGE_GAIN = 0.01
 """The chi-square a row that a stage of over `MAX_SAMPLE` records must gain, for the search to go on."""
 MAX_ROUNDS, MAX_LATER_ROUNDS = 12, 5
 """The most rounds in the first stage, and in each later one."""
+HINGE_ROUNDS, HINGE_SHARE = 3, 0.5
+"""In so many of the first rounds, a ramp is held back if lines and hinges have that share of its gain. A ramp that has
+rounded a kink is seldom swapped for the hinge, whereas ramps readily take over from the hinges along a curve."""
 MAX_MOVES = 32
 """The most additions, drops and swaps in one round."""
 MIN_ROUND_GAIN, MIN_ROUND_SHARE = 6.0, 1e-3
@@ -115,8 +118,9 @@ class _TermSearch:
         self.proposals = Proposals(self.pieces, self._inputs(), self.strength, self.rng)
         self._refit(self.terms)
         total = 0.0
+        hinge_rounds = 0 if self.terms else HINGE_ROUNDS
         for number in range(rounds):
-            terms, pool = self._pool()
+            terms, pool = self._pool(prefers_hinges=number < hinge_rounds)
             chosen, _, gain = pool.improved(list(range(len(self.terms))), MAX_MOVES, self._term_limit)
             if not gain:
                 break
@@ -222,7 +226,7 @@ class _TermSearch:
             ]
         )
 
-    def _pool(self) -> tuple[list[Term], Pool]:
+    def _pool(self, prefers_hinges: bool = False) -> tuple[list[Term], Pool]:
         """The present terms and then the best proposals, in the working problem with its linear part partialled out."""
         sample, linear, present = self.sample, len(self.linear_ridge), len(self.terms)
         (weights,), (residuals,) = sample.working((self.design @ self.coefficients)[None])
@@ -240,7 +244,7 @@ class _TermSearch:
         with_target = with_residuals[:, 0] + with_present @ slopes
         gains, _ = Pool(with_present, with_self, with_target, costs, COLLINEAR * squares).gains(list(range(present)))
 
-        best = gains[present:-1].amax(1).argsort(descending=True)[: SHORTLIST + present]
+        best = self._ranked(terms[present:], gains[present:-1].amax(1), prefers_hinges)[: SHORTLIST + present]
         kept = torch.cat([torch.arange(present, device=best.device), present + best])
         terms = [terms[place] for place in kept.tolist()]
         basis = self.pieces.basis(terms)
@@ -250,6 +254,14 @@ class _TermSearch:
             values = basis.across(self.proposals.columns[:, rows]).mul_(roots[rows])
             gram += symmetric_product(values, values.T)
         return terms, Pool(gram, gram.diagonal(), with_target[kept], costs[kept], COLLINEAR * squares[kept])
+
+    def _ranked(self, terms: list[Term], gains: Tensor, prefers_hinges: bool) -> Tensor:
+        """The places of the proposed terms, best first. If a ramp leads, the straight terms alone may be preferred."""
+        order = gains.argsort(descending=True)
+        if not (prefers_hinges and terms and any(map(is_ramp, terms[order[0]]))):
+            return order
+        straight = order[order.new_tensor([*map(self.pieces.is_straight, terms)], dtype=torch.bool)[order]]
+        return straight if (gains[straight] > max(MIN_ROUND_GAIN, HINGE_SHARE * gains.max())).any() else order
 
     def _moments(self, terms: list[Term], weights: Tensor, residuals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each term's weighted products with the design's columns and the residuals, its sum of squares, and its cost.

@@ -7,12 +7,10 @@ from functools import cache, cached_property
 from dcgl.arrays import Floats, np
 from dcgl.data.study import Study
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import COMPARISONS, MIRRORED, decode, encode, evaluate_on, fold
+from dcgl.model.arithmetic import COMPARISONS, MIRRORED, STEP_FUNCTIONS, decode, encode, evaluate_on, fold
 from dcgl.model.graph import Node, closure
 from dcgl.planner.estimand import rewritten
 from dcgl.planner.term_builder import at_nodes
-
-_STEP_OPERATORS = (*COMPARISONS, "in", "floor", "round")
 
 
 def nudge(value: float) -> float:
@@ -33,7 +31,7 @@ def _is_function_of(term: t.Term, name: str) -> bool:
 
 
 def _is_step(term: t.Term) -> bool:
-    return isinstance(term, t.Op) and term.name in _STEP_OPERATORS
+    return isinstance(term, t.Op) and term.name in STEP_FUNCTIONS
 
 
 def _inputs(node: Node) -> list[t.Term]:

@@ -9,7 +9,7 @@ from dcgl.data.study import Study
 from dcgl.identify.formulas import Regime
 from dcgl.identify.worlds import Apply, Known
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import RULE, encode
+from dcgl.model.arithmetic import RULE, STEP_FUNCTIONS, encode
 from dcgl.model.censoring import hiding
 from dcgl.model.graph import closure
 from dcgl.planner.builder import Builder
@@ -57,8 +57,16 @@ class Treatment:
 
     node: str
     value: int
-    is_fixed: bool
+    constants: tuple[int, ...]
+    """The steps of the fixed values that it can be given: `value` itself, or those of a floor, a cap or a branch."""
+    atoms: tuple[int, ...]
+    """Those of the other values that it has a probability of being given, in one row: `2 * x` or `round(t)`, but not
+    `t + 1`. As at a fixed dose, smoothing there leaves a bias."""
     propensity: FactorKey
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.constants == (self.value,)
 
 
 @dataclass(frozen=True)
@@ -123,8 +131,8 @@ class Stage:
     def fixed_values(self) -> list[tuple[str, int, bool]]:
         """Each node that a row must have a fixed value of, the step of that value, and whether it is a density's."""
         equalities = [(equal.node, equal.target, not equal.is_evidence) for equal in self.observed.equalities]
-        fixed = [(treatment.node, treatment.value, False) for treatment in self.treatments if treatment.is_fixed]
-        return equalities + fixed
+        doses = [(treatment.node, step, False) for treatment in self.treatments for step in treatment.constants]
+        return equalities + doses
 
 
 def grid_of(study: Study, name: str) -> tuple[float, ...]:
@@ -148,10 +156,7 @@ def stage_of(matching: Matching, integrand: Integrand, baseline: Integrand, is_f
 
     ratios = [name for name in matching.history if name in matching.matched and not matching.cancels(name)]
     likelihoods = [_likelihood(builder, name, matching.matched[name], at_row) for name in ratios]
-    treatments = tuple(
-        Treatment(name, at_row[step], step in builder.fixed, matching.conditional(name))
-        for name, step in matching.assigned.items()
-    )
+    treatments = tuple(_treatment(matching, name, at_row[step]) for name, step in matching.assigned.items())
     agreements = tuple(
         builder.add(Apply("eq", (builder.add(InputCell(name)), at_row[step])))
         for name, step in matching.implied.items()
@@ -188,6 +193,29 @@ def stage_of(matching: Matching, integrand: Integrand, baseline: Integrand, is_f
         tuple(filter(None, map(instances.factor, censored))),
         period,
     )
+
+
+def _treatment(matching: Matching, name: str, value: int) -> Treatment:
+    """The node as it is set to the step `value`."""
+    builder = matching.instances.builder
+
+    def choices(number: int) -> tuple[int, ...]:
+        """The arguments of which a step returns one."""
+        step = builder.step(number)
+        if number in builder.fixed or not isinstance(step, Apply):
+            return ()
+        return step.args[1:] if step.name == "if" else step.args if step.name in ("same", "min", "max") else ()
+
+    def is_atom(number: int) -> bool:
+        step = builder.step(number)
+        if isinstance(step, Apply):
+            return step.name in STEP_FUNCTIONS or all(map(is_atom, step.args))
+        return not isinstance(step, Draw)
+
+    ends = sorted(number for number in closure([value], choices) if not choices(number))
+    constants = tuple(number for number in ends if number in builder.fixed)
+    atoms = tuple(number for number in ends if number not in builder.fixed and is_atom(number))
+    return Treatment(name, value, constants, atoms, matching.conditional(name))
 
 
 def _summed_over_periods(plan: Plan, study: Study, corrected: int | None) -> Plan:
