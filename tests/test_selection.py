@@ -171,3 +171,15 @@ def test_a_mean_of_many_nonlinear_summands_allows_for_their_biases(summand):
     """Every arm's mean is 0.1, which is one standard error, so a sixth of the estimates are negative."""
     answer = arms([0.1] * 120).query(f"mean({summand.format(ARM)} {ARMS})")
     assert holds(answer.interval, 0) and answer.interval[1] < 0.8
+
+
+@pytest.mark.parametrize("size", ["abs({})", "({}) ^ 2", "sqrt(({0}) * ({0}))"])
+def test_the_size_of_an_effect_may_be_0_just_where_the_effect_may(tied, size):
+    """Effects within 1.5 standard errors of 0, or beyond 2.5, are clear cases."""
+    effects = "ate(t, y, a, 'a0')"
+    for fit in tied[:2]:
+        signed, unsigned = (fit.query(f"{term} {ARMS}") for term in (effects, size.format(effects)))
+        scores = np.abs(signed.value)[1:] / np.sqrt(2 / 100)
+        holds_zero = np.asarray(unsigned.interval)[1:, 0] <= 0
+        assert holds_zero[scores < 1.5].all()
+        assert not holds_zero[scores > 2.5].any()

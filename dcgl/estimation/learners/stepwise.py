@@ -33,15 +33,19 @@ class Pool:
         """
         places = self.gram.new_tensor(chosen, dtype=torch.long)
         with_chosen = self.gram.index_select(1, places)
-        inverse = torch.linalg.inv(with_chosen[places] + torch.diag(1e-2 * self.least[places]))
+        ridge = 1e-2 * self.least
+        inverse = torch.linalg.inv(with_chosen[places] + torch.diag(ridge[places]))
         slopes, loadings = inverse @ self.with_target[places], with_chosen @ inverse
-        unexplained, scores = self.squares - (loadings * with_chosen).sum(1), self.with_target - with_chosen @ slopes
-        adding = pad(torch.where(unexplained > self.least, scores**2 / unexplained - self.costs, -torch.inf), (0, 1))
-        unexplained = pad(unexplained.maximum(self.least), (0, 1), value=1.0)
-        scores, loadings = pad(scores, (0, 1)), pad(loadings, (0, 0, 0, 1))
-        slopes_after = slopes - loadings * (scores / unexplained)[:, None]
-        dropping = self.costs[places] - slopes_after**2 / (inverse.diagonal() + loadings**2 / unexplained[:, None])
-        return (adding[:, None] + pad(dropping, (0, 1))).nan_to_num(-torch.inf, -torch.inf), slopes
+        unexplained = self.squares + ridge - (loadings * with_chosen).sum(1)
+        scores = self.with_target - with_chosen @ slopes
+        # A column is dropped first, so that one which is nearly the same can take its place.
+        freed = pad(loadings / inverse.diagonal(), (0, 1))
+        unexplained = unexplained[:, None] + freed * pad(loadings, (0, 1))
+        scores = scores[:, None] + freed * pad(slopes, (0, 1))
+        adding = (scores**2 / unexplained - self.costs[:, None]).where(unexplained > self.least[:, None], -torch.inf)
+        dropping = self.costs[places] - slopes**2 / inverse.diagonal()
+        gains = pad(adding.index_fill(0, places, -torch.inf), (0, 0, 0, 1)) + pad(dropping, (0, 1))
+        return gains.nan_to_num(-torch.inf, -torch.inf), slopes
 
     def improved(self, chosen: list[int], moves: int, most: int) -> tuple[list[int], Tensor, float]:
         """After greedy additions, drops and swaps: at `most` so many columns, their coefficients, and the net gain."""
