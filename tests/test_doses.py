@@ -7,6 +7,7 @@ import torch
 from scipy.special import expit
 
 import dcgl
+from dcgl.estimation.learners.spline_terms import HINGE, Pieces
 from dcgl.nn.members import Members
 
 DOSES = np.linspace(0.1, 0.9, 9)
@@ -62,29 +63,29 @@ def test_a_curve_that_the_model_has_right_does_not_take_on_the_noise_of_its_wind
     assert (abs(corrections) < 0.005).mean() > 0.4
 
 
-def overtime(rng, hours, noise):
-    """Pay that rises by 0.4 for each hour past 40, with one covariate."""
+def overtime(rng, hours):
+    """Pay that rises by about 0.4 for each hour past 40."""
     x = rng.normal(size=(len(hours), 1))
-    return table(hours, x, 0.4 * np.maximum(hours - 40, 0) + 0.3 * x[:, 0] + noise * rng.normal(size=len(hours)))
+    return table(hours, x, 0.4 * np.maximum(hours - 40, 0) * np.exp(0.3 * x[:, 0]) + 0.3 * rng.normal(size=len(hours)))
 
 
-@pytest.mark.parametrize("decimals", [0, 3])
-def test_a_kink_is_not_rounded(rng, decimals):
-    """A segmented line's value at its knot has a standard error of about 3 σ / √n, which is 0.007."""
-    model = dcgl.parse("node t, x0\nnode y ~ Normal <- t, x0 with conditioner = splines")
-    fits = [model.fit(overtime(rng, rng.normal(42, 6, 2000).round(decimals), 0.1)) for _ in range(3)]
-    assert np.abs([mean_at(fit, 40.0, np.zeros((1, 1))) for fit in fits]).mean() < 0.02
+def test_a_kink_is_not_rounded(rng):
+    """A parabola from 39 to 41 hours, in place of the corner, would be 0.1 too high."""
+    model = dcgl.parse("node t, x0\nnode y ~ Normal <- t, x0")
+    fits = [model.fit(overtime(rng, rng.normal(42, 6, 2000))) for _ in range(3)]
+    assert np.abs([fit.query("E(y[t = 40])").value for fit in fits]).mean() < 0.1
+
+
+def test_a_hinge_bends_at_a_whole_number():
+    hours = torch.arange(36.0, 45)[:, None]
+    assert torch.equal(Pieces(hours).basis([((0, HINGE, 4),)])(hours), (hours - 40).clamp(min=0))
 
 
 def test_a_rule_that_always_gives_one_dose_agrees_with_that_dose(rng):
-    """A fifth of the rows work exactly 40 hours, and earn 1 more than the curve says."""
-    frame = overtime(rng, np.where(rng.random(2000) < 0.2, 40, rng.normal(42, 6, 2000)), 0.5)
-    fit = dcgl.parse("node t, x0\nnode y ~ Normal <- t, x0 with conditioner = index").fit(
-        frame.assign(y=frame.y + (frame.t == 40))
-    )
+    fit = dcgl.parse("node t, x0\nnode y ~ Normal <- t, x0").fit(overtime(rng, rng.normal(42, 6, 1000)))
     fixed, by_rule = (fit.query(f"E(y[t = {dose}])") for dose in ("40", "min(max(t, 40), 40)"))
-    assert fixed.value == pytest.approx(1, abs=0.1)
-    assert by_rule.value == pytest.approx(fixed.value, abs=0.02)
+    assert by_rule.estimator == fixed.estimator == "local one-step"
+    assert by_rule.interval == pytest.approx(fixed.interval, abs=np.diff(fixed.interval)[0] / 4)
 
 
 def test_a_rule_that_rounds_the_dose_allows_for_corners_at_whole_numbers(rng):

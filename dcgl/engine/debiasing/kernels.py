@@ -102,7 +102,8 @@ class Marginal:
             self.scores(each).clamp(-self._greatest_score, self._greatest_score) for each in (values, targets)
         )
         width = self._width / narrowing
-        weights = _epanechnikov((scores - centres) / width) / piecewise_linear(*self._kernel_totals(width), centres)
+        places, totals = self._kernel_totals(width)
+        weights = _epanechnikov((scores - centres) / width) / piecewise_linear(places, totals, centres)
         return weights.nan_to_num(0, 0, 0)
 
     def scores(self, values: Tensor) -> Tensor:

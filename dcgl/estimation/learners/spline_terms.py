@@ -18,7 +18,7 @@ Term = tuple[SplinePiece, ...]
 MAX_CUTS = 512
 STRIDES = 160
 """Into how many strides a feature's cuts are divided, for moving a knot."""
-HINGE_MOVES = (1, 4, 14, 48)
+HINGE_MOVES = (2, 5, 9, 16, 40)
 """By how many cuts a hinge's knot is moved, if its feature has `MAX_CUTS`. A kink must be placed closely."""
 MIN_RANGE = 1e-6
 """A feature that varies less, such as the column that indexes a name's levels, gets no cuts."""
@@ -80,10 +80,6 @@ class Pieces:
         """One at each of the `EDGES`, if the feature can have any."""
         size = self.sizes[feature]
         return [(feature, HINGE, int(at * size)) for at in EDGES if size > 1 and not self.only_steps]
-
-    def is_straight(self, term: Term) -> bool:
-        """Whether it has lines and hinges alone, as in Friedman's MARS, besides any steps in features of two values."""
-        return all(kind < STEP or self.sizes[feature] == 1 for feature, kind, _ in term)
 
     def near(self, piece: SplinePiece) -> Iterator[SplinePiece]:
         """The pieces that might serve better in this one's place."""

@@ -35,8 +35,8 @@ MIN_STAGE_GAIN = 0.01
 MAX_ROUNDS, MAX_LATER_ROUNDS = 12, 5
 """The most rounds in the first stage, and in each later one."""
 HINGE_ROUNDS, HINGE_SHARE = 3, 0.5
-"""In so many of the first rounds, a ramp is held back if lines and hinges have that share of its gain. A ramp that has
-rounded a kink is seldom swapped for the hinge, whereas ramps readily take over from the hinges along a curve."""
+"""In so many of the first rounds, ramps are held back if another term has that share of the best gain. A ramp that
+has rounded a kink is seldom swapped for the hinge, whereas ramps readily take over from the hinges along a curve."""
 MAX_MOVES = 32
 """The most additions, drops and swaps in one round."""
 MIN_ROUND_GAIN, MIN_ROUND_SHARE = 6.0, 1e-3
@@ -244,7 +244,7 @@ class _TermSearch:
         with_target = with_residuals[:, 0] + with_present @ slopes
         gains, _ = Pool(with_present, with_self, with_target, costs, COLLINEAR * squares).gains(list(range(present)))
 
-        best = self._ranked(terms[present:], gains[present:-1].amax(1), prefers_hinges)[: SHORTLIST + present]
+        best = _ranked(terms[present:], gains[present:-1].amax(1), prefers_hinges)[: SHORTLIST + present]
         kept = torch.cat([torch.arange(present, device=best.device), present + best])
         terms = [terms[place] for place in kept.tolist()]
         basis = self.pieces.basis(terms)
@@ -254,14 +254,6 @@ class _TermSearch:
             values = basis.across(self.proposals.columns[:, rows]).mul_(roots[rows])
             gram += symmetric_product(values, values.T)
         return terms, Pool(gram, gram.diagonal(), with_target[kept], costs[kept], COLLINEAR * squares[kept])
-
-    def _ranked(self, terms: list[Term], gains: Tensor, prefers_hinges: bool) -> Tensor:
-        """The places of the proposed terms, best first. If a ramp leads, the straight terms alone may be preferred."""
-        order = gains.argsort(descending=True)
-        if not (prefers_hinges and terms and any(map(is_ramp, terms[order[0]]))):
-            return order
-        straight = order[order.new_tensor([*map(self.pieces.is_straight, terms)], dtype=torch.bool)[order]]
-        return straight if (gains[straight] > max(MIN_ROUND_GAIN, HINGE_SHARE * gains.max())).any() else order
 
     def _moments(self, terms: list[Term], weights: Tensor, residuals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each term's weighted products with the design's columns and the residuals, its sum of squares, and its cost.
@@ -289,3 +281,13 @@ class _TermSearch:
         bounds = -effective_rows * torch.expm1(-lengths / (effective_rows - 2).clamp(min=1e-3))
         costs = lengths.maximum(bounds * score_variances / (squares + 1e-30))
         return products, squares, costs.where(support >= MIN_SUPPORT, 1e30)
+
+
+def _ranked(terms: list[Term], gains: Tensor, prefers_hinges: bool) -> Tensor:
+    """The places of the proposed terms, best first. If it `prefers_hinges`, those with a ramp may be left out."""
+    order = gains.argsort(descending=True)
+    if not prefers_hinges:
+        return order
+    has_ramp = order.new_tensor([any(map(is_ramp, term)) for term in terms], dtype=torch.bool)
+    others = order[~has_ramp[order]]
+    return others if len(others) and gains[others[0]] > max(MIN_ROUND_GAIN, HINGE_SHARE * float(gains.max())) else order
