@@ -50,6 +50,8 @@ SHORTLIST = 96
 """How many of a round's proposals enter its pool, besides one for each present term."""
 SHRINK_EVERY = 3
 """After so many rounds the priors of the linear columns are fitted again, since terms take over from them."""
+MAX_FIRST_RIDGE = 0.01
+"""The most ridge on a linear column until then, for each row. A V is a hinge plus a line that has no use alone."""
 MIN_SUPPORT = 4
 """In how many rows a term must differ from 0."""
 TERM_COST, KNOT_COST, FEATURE_COST = 2.0, 2.0, 0.8
@@ -102,7 +104,7 @@ class _TermSearch:
         self.sample = sample = job.sample.only(job.fit, MAX_SAMPLE)
         self.design = sample.design
         self.coefficients = job.slopes
-        self.linear_ridge = job.ridge
+        self.linear_ridge = job.ridge.clamp(max=MAX_FIRST_RIDGE * float(sample.weights.sum()))
         self.dispersion = 1.0
         self.terms: list[Term] = []
         self.sums = job.sums
