@@ -95,3 +95,11 @@ def test_a_rule_that_rounds_the_dose_allows_for_corners_at_whole_numbers(rng):
     answer = dcgl.parse("node t, x0\nnode y ~ Normal <- t, x0").fit(frame).query("E(y[t = round(t)] - y)")
     assert answer.estimator == "local one-step"
     assert answer.value == pytest.approx(-0.5, abs=answer.interval[1] - answer.interval[0])
+
+
+def test_a_v_is_found_though_no_line_fits_it(rng):
+    """The best parabola is 0.4 too high at the corner. A segmented line has a standard error there of about 0.03."""
+    t, x = rng.normal(size=1500), rng.normal(size=(1500, 1))
+    model = dcgl.parse("node t, x0\nnode y ~ Normal <- t, x0 with conditioner = splines")
+    fit = model.fit(table(t, x, np.abs(t) + x[:, 0] + 0.4 * rng.normal(size=1500)))
+    assert mean_at(fit, 0.0, np.zeros((1, 1))) == pytest.approx(0, abs=0.1)

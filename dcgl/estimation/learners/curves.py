@@ -21,9 +21,9 @@ from dcgl.nn.sorting import ascending
 
 # These were set by judgement.
 BINS = 256
-MIN_EXCESS = 200.0
+MIN_EXCESS = 100.0
 """By how much the bins' chi-square must exceed its mean under chance, for a curve to be worth its time. In 100,000 rows
-that is a squared error of 0.2% of the noise's variance."""
+that is a squared error of 0.1% of the noise's variance."""
 MAX_CURVES = 4
 KERNEL_COUNTS = (12, 24, 48, 96)
 
