@@ -99,7 +99,8 @@ def test_a_rule_that_rounds_the_dose_allows_for_corners_at_whole_numbers(rng):
 
 def test_a_v_is_found_though_no_line_fits_it(rng):
     """The best parabola is 0.4 too high at the corner. A segmented line has a standard error there of about 0.03."""
-    t, x = rng.normal(size=1500), rng.normal(size=(1500, 1))
     model = dcgl.parse("node t, x0\nnode y ~ Normal <- t, x0 with conditioner = splines")
-    fit = model.fit(table(t, x, np.abs(t) + x[:, 0] + 0.4 * rng.normal(size=1500)))
-    assert mean_at(fit, 0.0, np.zeros((1, 1))) == pytest.approx(0, abs=0.1)
+    fits = [
+        model.fit(table(t, x[:, None], np.abs(t) + x + 0.4 * noise)) for t, x, noise in rng.normal(size=(4, 3, 1500))
+    ]
+    assert np.abs([mean_at(fit, 0.0, np.zeros((1, 1))) for fit in fits]).mean() < 2 * 0.03

@@ -113,10 +113,6 @@ def is_step(piece: SplinePiece) -> bool:
     return piece[1] in (STEP, STEP + 1)
 
 
-def is_ramp(piece: SplinePiece) -> bool:
-    return piece[1] >= RAMP
-
-
 def product(term: Term, piece: SplinePiece) -> Term:
     """The term times one more piece. A step times itself is that step."""
     return term if is_step(piece) and piece in term else tuple(sorted((*term, piece)))

@@ -19,7 +19,7 @@ from dcgl.estimation.learners.base import MAX_ROWS_BY_FOLD, MAX_SAMPLE
 from dcgl.estimation.learners.empirical_bayes import RidgeFit, TrainingSample
 from dcgl.estimation.learners.expansion import Expansion
 from dcgl.estimation.learners.proposals import Proposals
-from dcgl.estimation.learners.spline_terms import LINE, STEP, Pieces, Term, is_ramp
+from dcgl.estimation.learners.spline_terms import HINGE, LINE, RAMP, STEP, Pieces, Term
 from dcgl.estimation.learners.stepwise import MIN_GAIN, Pool
 from dcgl.estimation.weighted import symmetric_product
 from dcgl.nn.bases.splines import ObliqueSplines, WeightedSums
@@ -35,7 +35,7 @@ MIN_STAGE_GAIN = 0.01
 MAX_ROUNDS, MAX_LATER_ROUNDS = 12, 5
 """The most rounds in the first stage, and in each later one."""
 HINGE_ROUNDS, HINGE_SHARE = 3, 0.5
-"""In so many of the first rounds, ramps are held back if another term has that share of the best gain. A ramp that
+"""In so many of the first rounds, a feature's ramps are held back if a hinge has that share of their gain. A ramp that
 has rounded a kink is seldom swapped for the hinge, whereas ramps readily take over from the hinges along a curve."""
 MAX_MOVES = 32
 """The most additions, drops and swaps in one round."""
@@ -246,9 +246,12 @@ class _TermSearch:
         with_target = with_residuals[:, 0] + with_present @ slopes
         gains, _ = Pool(with_present, with_self, with_target, costs, COLLINEAR * squares).gains(list(range(present)))
 
-        best = _ranked(terms[present:], gains[present:-1].amax(1), prefers_hinges)[: SHORTLIST + present]
-        kept = torch.cat([torch.arange(present, device=best.device), present + best])
-        terms = [terms[place] for place in kept.tolist()]
+        gains = gains[:-1].amax(1)
+        best = (present + gains[present:].argsort(descending=True)).tolist()
+        if prefers_hinges:
+            best = _without_rounding_ramps(terms, gains.tolist(), best)
+        kept = [*range(present), *best[: SHORTLIST + present]]
+        terms = [terms[place] for place in kept]
         basis = self.pieces.basis(terms)
         roots = weights.sqrt().float()
         gram = -explained[kept] @ with_linear[kept].T
@@ -285,11 +288,16 @@ class _TermSearch:
         return products, squares, costs.where(support >= MIN_SUPPORT, 1e30)
 
 
-def _ranked(terms: list[Term], gains: Tensor, prefers_hinges: bool) -> Tensor:
-    """The places of the proposed terms, best first. If it `prefers_hinges`, those with a ramp may be left out."""
-    order = gains.argsort(descending=True)
-    if not prefers_hinges:
-        return order
-    has_ramp = order.new_tensor([any(map(is_ramp, term)) for term in terms], dtype=torch.bool)
-    others = order[~has_ramp[order]]
-    return others if len(others) and gains[others[0]] > max(MIN_ROUND_GAIN, HINGE_SHARE * float(gains.max())) else order
+def _without_rounding_ramps(terms: list[Term], gains: list[float], places: list[int]) -> list[int]:
+    """The `places` of the terms, less those with a ramp in a feature where a hinge gains nearly as much."""
+    of_hinges, of_ramps = defaultdict[int, float](float), defaultdict[int, float](float)
+    for term, gain in zip(terms, gains, strict=True):
+        for feature, kind, _ in term:
+            if kind >= RAMP:
+                of_ramps[feature] = max(of_ramps[feature], gain)
+            elif kind in (HINGE, HINGE + 1):
+                of_hinges[feature] = max(of_hinges[feature], gain)
+    hinged = {feature for feature, gain in of_hinges.items() if gain > HINGE_SHARE * of_ramps[feature]}
+    return [
+        place for place in places if not any(kind >= RAMP and feature in hinged for feature, kind, _ in terms[place])
+    ]
