@@ -184,6 +184,15 @@ def test_the_cheaper_draw_has_the_same_distribution(name):
     assert (drawn[:, None] <= values).mean(0) == pytest.approx(reference.cdf(values), abs=1e-3)
 
 
+def test_a_compound_of_like_parts_is_inverted_in_three_passes(monkeypatch):
+    scales, sizes, newton = np.linspace(0.8, 1.2, 16), [], Compound._newton
+    monkeypatch.setattr(Compound, "_newton", lambda dcu, at, noise: sizes.append(len(at)) or newton(dcu, at, noise))
+    compound = Compound(tensor([1 / 16] * 16), unit("StudentT", df=4, loc=0, scale=scales))
+    values = compound.sample(tensor(SCORES)).numpy()
+    assert stats.t.cdf(values[:, None] / scales, 4).mean(1) == pytest.approx(stats.norm.cdf(SCORES), rel=1e-9)
+    assert sum(sizes) <= 3 * len(SCORES)
+
+
 @pytest.mark.parametrize("name", [name for name in CASES if name != "Rounded"])
 def test_mean(name):
     dcu, reference = CASES[name]

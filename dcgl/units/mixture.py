@@ -57,7 +57,7 @@ class Mixed(Ranked):
     def _quantile(self, noise: Tensor) -> Tensor:
         """Newton's method on the score, from a `draw`. Where a step cannot be trusted, a bracket is halved instead."""
         noise = noise.clamp(-MAX_NOISE, MAX_NOISE)
-        result = self.draw(noise)
+        result = self._guess(noise)
         done = ~result.isfinite()
         for atom in self.atoms:
             result, done = self._at_atom(atom, noise, result, done)
@@ -104,6 +104,10 @@ class Mixed(Ranked):
     def mean(self) -> Tensor:
         means = self._by_part(lambda part, zero: part.mean + zero, self.weights.new_zeros(()))
         return (self.weights * means.where(self.weights > 0, 0)).sum(-1)
+
+    def _guess(self, noise: Tensor) -> Tensor:
+        """Where the search for the quantile starts."""
+        return self.draw(noise)
 
     def _bracket(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The value lies among those that the parts give for this noise. They can cost more than all the steps."""
@@ -181,6 +185,10 @@ class Compound(Mixed):
             return pick(tensor.expand(*tensor.shape[:-1], self.weights.shape[-1]), part)
 
         return mapped(self.family, chosen).sample(noise)
+
+    def _guess(self, noise: Tensor) -> Tensor:
+        """The family's quantile at its average parameters."""
+        return mapped(self.family, lambda tensor, _: (self.weights * tensor).sum(-1)).sample(noise)
 
     @property
     def is_discrete(self) -> bool:
