@@ -277,6 +277,20 @@ def test_spreads_that_stand_in_for_a_curve_do_not_keep_networks_out(monkeypatch)
     assert fit.query("E(y[m = 2] | m = 0, y = 0) assuming model").value == pytest.approx(4, abs=0.6)
 
 
+@pytest.mark.parametrize("interaction", [0.0, 0.8])
+def test_among_several_latents_a_network_reads_them_only_if_that_is_better(rng, monkeypatch, interaction):
+    """The slope of y in u is 1 + interaction * tanh(x)."""
+    monkeypatch.setattr(fitting, "LONG", 2900)
+    u, v, x, *noise = rng.normal(size=(6, 3000))
+    y = np.sin(2 * x) + u * (1 + interaction * np.tanh(x)) + v + 0.5 * noise[0]
+    text = "latent u, v\nnode x\nnode a ~ Normal(u, 0.5)\nnode b ~ Normal(v, 0.5)\nnode y ~ Normal <- u, v, x"
+    fitted = Fitted(text, x=x, a=u + 0.5 * noise[1], b=v + 0.5 * noise[2], y=y)
+    means = fitted.unit("y", [-1, -1, 1, 1], [-1, 1, -1, 1], [0] * 4).mean[0].view(2, 2).numpy()
+    assert means.mean(1) == pytest.approx(np.sin([-2, 2]), abs=0.25)
+    left, right = np.diff(means)[:, 0] / 2
+    assert right - left == pytest.approx(2 * interaction * np.tanh(1), rel=0.25, abs=1e-5)
+
+
 def test_a_fit_that_is_too_simple_falls_short(rng):
     a = rng.normal(size=600)
     fitted = Fitted(LINEAR + "latent u\nnode a, b ~ Normal <- u", a=a, b=a + a**2 + 0.3 * rng.normal(size=600))

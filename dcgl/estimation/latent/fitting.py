@@ -103,8 +103,6 @@ class _DistrictFitter:
         self.baseline = Baseline.of(district, dataset, options, progress)
         self.progress = partial(progress, f"fitting {listed(district.hidden, 3)}")
         self.sample = dataset.sample(dataset.showing([]), SAMPLE)
-        self.rows = dataset.sample(dataset.showing([]), LONG).sort().values
-        """The records to which the candidates are fitted. Only the chosen one is fitted to all of a long table."""
 
     def add_to(self, fit: LatentFit) -> None:
         district, dataset, graph = self.district, self.dataset, self.district.graph
@@ -116,11 +114,12 @@ class _DistrictFitter:
         }
         start, encodings = linear_start(district, dataset, self.baseline.families | families)
         self.progress(0.0)
-        whole, converged = self._on_rows(self._best_start(start), self.rows)
+        rows = self._rows_for(start)
+        whole, converged = self._on_rows(self._best_start(start), rows)
         whole = oriented(whole)
         determined = self._is_determined(whole)
         # The folds start from one fit, so that they agree on what each latent means.
-        is_long = len(dataset) > min(LONG, max(FEW_ROWS, MAX_POINTS_BY_FOLD / whole.rule.size / whole.combinations))
+        is_long = len(self._rows_for(whole)) < len(dataset)
         linear = self._on_folds(whole.at(whole.coefficients.expand(1 if is_long else dataset.members.folds, -1)))
         varying = self._with_spreads(linear, encodings)
         stage = self._with_networks(varying)
@@ -132,8 +131,8 @@ class _DistrictFitter:
             # The misfit of linear means can hide how a spread varies.
             stage = self._with_spreads(stage, encodings)
         if stage is not linear:
-            whole = stage.by_fold if stage.by_fold.is_deep else stage.by_fold.only(self.rows.new_zeros(1))
-        if stage is not linear or len(self.rows) < len(dataset):
+            whole = stage.by_fold if stage.by_fold.is_deep else stage.by_fold.only(rows.new_zeros(1))
+        if stage is not linear or len(rows) < len(dataset):
             whole, converged = self._on_rows(whole, whole.all_rows)
         members = with_replicates(whole)
         # A long table's own rows flatter a fit by next to nothing, and all of them may show a misfit that some do not.
@@ -154,6 +153,11 @@ class _DistrictFitter:
         short = dataset.z_statistic(self.baseline.loglk - loglk, self.baseline.weight) > SHORTFALL
         converged = converged and stage.converged
         fit.districts.append(DistrictFit(district.nodes, held_out, factorised, short, converged, determined))
+
+    def _rows_for(self, candidate: MarginalLikelihood) -> Tensor:
+        """The records to which a candidate is fitted. Only the chosen one is fitted to all of a long table."""
+        affordable = MAX_POINTS_BY_FOLD // (candidate.rule.size * candidate.combinations)
+        return self.dataset.sample(self.dataset.showing([]), min(LONG, max(FEW_ROWS, affordable))).sort().values
 
     def _best_start(self, start: MarginalLikelihood) -> MarginalLikelihood:
         """The best of several local maxima on a sample of the records; of those within a nat, the first."""
@@ -180,27 +184,35 @@ class _DistrictFitter:
             start = fitted
 
     def _on_folds(self, start: MarginalLikelihood) -> _Stage:
-        tolerance = max(ROUGH, ROUGH_PER_RECORD * len(self.rows))
+        rows = self._rows_for(start)
+        tolerance = max(ROUGH, ROUGH_PER_RECORD * len(rows))
         weights = self.dataset.training(self.dataset.weight)[: len(start.coefficients)]
-        return self._stage(start.at(maximum_of(start, self.rows, weights, tolerance).point))
+        return self._stage(start.at(maximum_of(start, rows, weights, tolerance).point))
 
     def _with_networks(self, stage: _Stage) -> _Stage:
-        """The stage with networks, if they are asked for or better. Newton's method finishes any that fall short."""
-        dataset, nodes = self.dataset, self.district.graph.nodes
+        """The stage with networks, if they are asked for or better. Newton's method finishes any that fall short.
+
+        Several continuous latents take many quadrature points. So the networks first read the recorded parents alone,
+        and run once a row. They then train on with the latents too, which they keep if that is better.
+        """
+        dataset, nodes, regressions = self.dataset, self.district.graph.nodes, stage.by_fold.regressions
         wanted = ("network", "auto") if dataset.count.sum() >= MIN_ROWS_FOR_FLEXIBLE else ("network",)
         options = {
             (name, role): settings
-            for (name, role), regression in stage.by_fold.regressions.items()
+            for (name, role), regression in regressions.items()
             if role in ("mean", "spike") and regression.encodings
             if (settings := self.options.updated(nodes[name].settings)).conditioner in wanted
         }
         optional = all(settings.is_automatic for settings in options.values())
         if not options or (optional and self.baseline.is_linear and self._shortfall(stage) < MATCH):
             return stage
-        rich = self._stage(*trained(stage.by_fold, options, self.progress))
-        if optional and self._better(stage, rich) is stage:
-            return stage
-        if self._shortfall(rich) <= SHORTFALL:
+        has_several = optional and stage.by_fold.rule.dimensions > 1
+        rich = stage
+        for reads in (self.district.recorded, nodes.keys()) if has_several else (nodes.keys(),):
+            if reading := {slot: options[slot] for slot in options if regressions[slot].encodings.keys() & reads}:
+                candidate = self._stage(*trained(rich.by_fold, reading, frozenset(reads), self.progress))
+                rich = self._better(rich, candidate) if optional else candidate
+        if rich is stage or self._shortfall(rich) <= SHORTFALL:
             return rich
         return self._better(rich, replace(self._on_folds(rich.by_fold), converged=rich.converged))
 

@@ -1,7 +1,7 @@
 """Adds networks to a district's linear means, and trains every fold's together on the marginal likelihood."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import replace
 
 import torch
@@ -28,11 +28,14 @@ SCHEDULE = Schedule(0.01, steps=25, checks=120, patience=5, slow_every=2, slowin
 
 @torch.enable_grad()
 def trained(
-    linear: MarginalLikelihood, options: Mapping[Slot, Options], progress: Callable[[float], None]
+    simple: MarginalLikelihood, options: Mapping[Slot, Options], reads: Set[str], progress: Callable[[float], None]
 ) -> tuple[MarginalLikelihood, bool]:
-    """From each fold's linear fit to its networks, and whether all of them stopped improving on their own fold."""
-    dataset, folds = linear.dataset, linear.dataset.members.folds
-    start, rng = _deepened(linear, options), generator(dataset.seed, linear.district.nodes, "batches")
+    """From each fold's fit so far to its networks, and whether all of them stopped improving on their own fold.
+
+    The networks read the parents in `reads`. The means stay linear in the others.
+    """
+    dataset, folds = simple.dataset, simple.dataset.members.folds
+    start, rng = _deepened(simple, options, reads), generator(dataset.seed, simple.district.nodes, "batches")
     tensors = [start.coefficients, *(layer for slot in options for layer in start.regressions[slot].layers)]
     stack = torch.cat([tensor.flatten(1).double() for tensor in tensors], 1)
     scale = torch.ones_like(stack[0])
@@ -96,11 +99,11 @@ def _gradient(
     return gradient
 
 
-def _deepened(linear: MarginalLikelihood, options: Mapping[Slot, Options]) -> MarginalLikelihood:
-    regressions, device = dict(linear.regressions), linear.dataset.device
+def _deepened(simple: MarginalLikelihood, options: Mapping[Slot, Options], reads: Set[str]) -> MarginalLikelihood:
+    regressions, device = dict(simple.regressions), simple.dataset.device
     for slot, settings in options.items():
         members, outputs, columns = regressions[slot].coefficients.shape
         shape = LayerSizes(columns - 1, settings.width, settings.depth, outputs)
         layers = shape.unpack(shape.initial(members, shape.inputs, generator(settings.seed, slot), device))[:-3]
-        regressions[slot] = regressions[slot].deepened(layers, HIDDEN_RIDGE)
-    return replace(linear, regressions=regressions)
+        regressions[slot] = regressions[slot].deepened(layers, HIDDEN_RIDGE, reads)
+    return replace(simple, regressions=regressions)

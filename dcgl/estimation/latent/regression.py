@@ -1,6 +1,6 @@
 """A predictor of a district's node, in the form in which the marginal likelihood fits it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -24,6 +24,8 @@ class LatentRegression:
     """For each column, the precision with which its coefficients are pulled toward the prior."""
     encodings: Mapping[str, Encoding]
     layers: tuple[Tensor, ...] = ()
+    reads: Set[str] = frozenset()
+    """The predictors that the network reads. Its weights on the others are 0."""
 
     @property
     def prior(self) -> Tensor:
@@ -51,9 +53,13 @@ class LatentRegression:
         columns = sum(encoding.width for encoding in encodings.values())
         return replace(self._widened(columns, ridge), encodings=encodings)
 
-    def deepened(self, layers: list[Tensor], ridge: float) -> "LatentRegression":
-        """A linear function with a network that so far adds nothing."""
-        return replace(self._widened(layers[-1].shape[-1], ridge), layers=tuple(layers))
+    def deepened(self, layers: list[Tensor], ridge: float, reads: Set[str]) -> "LatentRegression":
+        """With a network that may read these predictors: its own, or else a new one that so far adds nothing."""
+        if self.layers:
+            return replace(self, reads=reads)
+        is_read = [name in reads for name, encoding in self.encodings.items() for _ in range(encoding.width)]
+        first = layers[0] * layers[0].new_tensor(is_read)[:, None]
+        return replace(self._widened(layers[-1].shape[-1], ridge), layers=(first, *layers[1:]), reads=reads)
 
     def only(self, members: Tensor) -> "LatentRegression":
         layers = tuple(layer[members] for layer in self.layers)
@@ -87,7 +93,11 @@ class LatentRegression:
         inputs = [encoding(values[name]) for name, encoding in self.encodings.items()]
         if not self.layers:
             return [constant, *inputs]
-        squashed = _side_by_side([*map(squash, inputs)]).expand(len(constant), -1, -1, -1)
+        read = (
+            block if name in self.reads else block.new_zeros(1, 1, 1, block.shape[-1])
+            for name, block in zip(self.encodings, inputs, strict=True)
+        )
+        squashed = _side_by_side([*map(squash, read)]).expand(len(constant), -1, -1, -1)
         units = hidden(list(self.layers), squashed.flatten(1, 2))
         return [constant, *inputs, units.unflatten(1, squashed.shape[1:3])]
 
