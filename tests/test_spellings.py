@@ -63,3 +63,24 @@ def test_subgroups_average_to_the_whole(fitted):
 def test_a_sweep_gives_what_its_points_give_alone(fitted):
     swept = fitted.query("cate(t, y, g = k) for k in levels(g)")
     assert_same(fitted.query('cate(t, y, g = "c")'), swept.results[2], 1e-3)
+
+
+@pytest.fixture(scope="module")
+def stock():
+    """Sales are the lesser of the stock t and the demand, whose logarithms are standard Normal and independent."""
+    t, demand = np.random.default_rng(0).lognormal(size=(2, 1500))
+    return fit("node t\nnode y <- t\nnode sold_out = y >= t", t=t, y=np.minimum(t, demand))
+
+
+@pytest.mark.parametrize(
+    ("query", "truth"),
+    [
+        ("E(sold_out[t = 1.1 * t])", 0.473),
+        ("P(y[t = 1.1 * t] >= 1.1 * t)", 0.473),
+        ("P(y >= t | do(t = 1))", 0.5),
+        ("P(y >= t | t = 1)", 0.5),
+    ],
+)
+def test_a_row_is_compared_with_its_own_dose(stock, query, truth):
+    """The first truth is Φ(-log(1.1) / √2). A window has about 500 rows, and so a standard error of 0.025."""
+    assert stock.query(query).value == pytest.approx(truth, abs=0.075)

@@ -90,7 +90,9 @@ class StageRun:
         }
         if all(nuisances.marginal(name).is_exact(target).all() for name, target in targets.items()):
             return self
-        names = [name for name in self.stage.nodes if name not in targets and nuisances.marginal(name).is_continuous]
+        # What the expression compares with the evidence's own cell must stay beside that cell.
+        kept = targets.keys() | (self.stage.measured if targets.keys() & self.stage.measured else set())
+        names = [name for name in self.stage.nodes if name not in kept and nuisances.marginal(name).is_continuous]
         if not names:
             return self
         weights = dataset.weight.new_zeros(self.points, len(dataset))

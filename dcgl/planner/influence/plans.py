@@ -14,6 +14,7 @@ from dcgl.model.censoring import hiding
 from dcgl.model.graph import closure
 from dcgl.planner.builder import Builder
 from dcgl.planner.closed_form import RaoBlackwelliser
+from dcgl.planner.influence.own_values import OwnValues, own_values
 from dcgl.planner.influence.periods import periods_of
 from dcgl.planner.influence.stages import Matching
 from dcgl.planner.plan import Closed, Divisor, Draw, FactorKey, Given, InputCell, Mechanism, Plan, Step
@@ -151,8 +152,13 @@ def stage_of(matching: Matching, integrand: Integrand, baseline: Integrand, is_f
     }
     history |= _unmatched_inputs(matching) | _natural_treatment(matching)
     binned = _bin_natural_treatment(matching, history)
-    at_row = _substituted(matching, history | {n: builder.add(InputCell(instances.nodes[n])) for n in matching.members})
-    drawn = None if is_first else _substituted(matching, history | _drawn_members(matching))
+    given = {equal.node: equal.target for equal in integrand.equalities if equal.is_evidence}
+    own = own_values(
+        matching, integrand.value, matching.assigned | {n: given[n] for n in matching.matched if n in given}
+    )
+    cells = {number: builder.add(InputCell(instances.nodes[number])) for number in matching.members}
+    at_row = _substituted(matching, history | cells, own)
+    drawn = None if is_first else _substituted(matching, history | _drawn_members(matching), own)
 
     ratios = [name for name in matching.history if name in matching.matched and not matching.cancels(name)]
     likelihoods = [_likelihood(builder, name, matching.matched[name], at_row) for name in ratios]
@@ -298,13 +304,16 @@ def _likelihood(builder: Builder, name: str, number: int, numbers: Mapping[int, 
     return builder.add(Draw(numbers[draw.mechanism], ("likelihood", name), "observe", builder.add(InputCell(name))))
 
 
-def _substituted(matching: Matching, replaced: Mapping[int, int]) -> dict[int, int]:
-    """The number of each step, once some have been replaced by others."""
+def _substituted(matching: Matching, replaced: Mapping[int, int], own: OwnValues | None = None) -> dict[int, int]:
+    """The number of each step, once some have been replaced by others, and some arguments by the row's `own` cells."""
     builder, numbers = matching.instances.builder, dict[int, int]()
     for number in matching.instances.steps:
         step = builder.step(number)
         if number in replaced:
             numbers[number] = replaced[number]
+        elif own and own.get(number):
+            cells = {arg: builder.add(InputCell(name)) for arg, name in own[number].items()}
+            numbers[number] = builder.add(_reading(step, numbers | cells))
         elif all(numbers[arg] == arg for arg in step.args):
             numbers[number] = number
         else:
