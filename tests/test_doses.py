@@ -104,3 +104,25 @@ def test_a_v_is_found_though_no_line_fits_it(rng):
         model.fit(table(t, x[:, None], np.abs(t) + x + 0.4 * noise)) for t, x, noise in rng.normal(size=(4, 3, 1500))
     ]
     assert np.abs([mean_at(fit, 0.0, np.zeros((1, 1))) for fit in fits]).mean() < 2 * 0.03
+
+
+def test_the_night_shift_in_a_timestamp_is_adjusted_for(rng):
+    """The stamp counts days. Without the period the effect would be 0.65, and with it its standard error is 0.04."""
+    stamp = 45_000 + rng.uniform(0, 90, 3000)
+    is_night = (stamp + 0.15) % 1 < 0.45
+    t = rng.random(3000) < 0.3 + 0.35 * is_night
+    fit = dcgl.parse("node x0\nnode t <- x0\nnode y <- t, x0").fit(
+        table(t, stamp[:, None], 0.3 * t + is_night + rng.normal(size=3000))
+    )
+    assert fit.query("ate(t, y)").value == pytest.approx(0.3, abs=0.12)
+
+
+def test_a_dose_with_a_period_is_still_smoothed(rng):
+    """Demand falls by 0.6 at each whole price. A line would give 0.24 between these two."""
+    price, x = rng.lognormal(2.3, 0.35, 3000), rng.normal(size=(3000, 1))
+    fit = dcgl.parse("node t, x0\nnode y <- t, x0").fit(
+        table(price, x, 0.5 * rng.normal(size=3000) - 0.6 * (price // 1))
+    )
+    answer = fit.query("E(y[t = 9.8] - y[t = 10.2])")
+    assert answer.estimator == "local one-step"
+    assert answer.value == pytest.approx(0.6, abs=0.2)

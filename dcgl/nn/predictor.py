@@ -158,10 +158,11 @@ class Predictor(nn.Module):
     def adjusted_by(self) -> list[Adjustment]:
         return [adjustment for adjustment in self.adjustments if isinstance(adjustment, Adjustment)]
 
-    def is_smooth_in(self, index: int) -> bool:
-        """Whether near values of that predictor have near effects: not so with level effects or a period."""
+    def is_smooth_in(self, index: int, is_whole: bool) -> bool:
+        """Whether near values of that predictor have near effects: not so with level effects, or a period in whole
+        numbers."""
         periodic = (term.basis.feature for term in self.basis_terms if isinstance(term.basis, Harmonics))
-        return index not in self._owners(periodic).union(*self.groupings)
+        return index not in self._owners(periodic if is_whole else ()).union(*self.groupings)
 
     @property
     def groupings(self) -> set[frozenset[int]]:

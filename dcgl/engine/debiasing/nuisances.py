@@ -211,7 +211,7 @@ class Nuisances:
         behind = graph.ancestors(graph.nodes.keys() & self.named)
         readers = [key for target, key in store.own_keys.items() if target in behind and name in key.predictors]
         return all(
-            module.is_smooth_in(key.predictors.index(name))
+            module.is_smooth_in(key.predictors.index(name), is_whole=store.study.domains[name].kind == "discrete")
             for key, factor in store.factors_for(replace(key, mean_only=True) for key in readers).items()
             for module in factor.modules()
             if isinstance(module, Predictor)

@@ -1,29 +1,47 @@
-"""Finds a period that hides in a whole-number predictor, such as the week in a count of days."""
+"""Finds a period that hides in a numeric predictor, such as the week in a count of days, or the day in a timestamp."""
 
+from collections.abc import Iterator
 from math import ceil, log, tau
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dcgl.estimation.learners.regression import DiscreteNumber
+from dcgl.estimation.learners.regression import TIE_ROWS, DiscreteNumber, Regression, is_coarse
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.bases.periodic import Harmonics
 
 # These are local heuristics, set by judgement.
 FALSE_ALARMS = 1e-3
 """About how often a predictor with no period is given one to try."""
-MIN_CYCLES = 3
+MIN_CYCLES, MIN_CYCLES_ON_GRID = 3, 6
 """A slower wave is left to the smooth learners."""
+MAX_GRID_STEPS, GRID_TAIL = 16_000, 0.005
+"""A number that is not whole is rounded to a grid, with as many steps as rows but no more than this. The grid leaves
+out that share of the rows at each end."""
 MAX_BINS = 2**16
 """A wider range of values is binned, which hides only its shortest periods."""
 OVERSAMPLING = 4
 MAX_WHOLE_PERIOD = 31
 """A period of up to so many steps gets all its harmonics, and so any shape."""
-HARMONICS = 3
-"""How many harmonics a period gets if it is not whole, or is longer."""
+HARMONICS, HARMONIC_COST = (3, 12), 2.0
+"""The fewest and the most harmonics of a period that is not whole, or is longer; and the power that each must add."""
 POWER_SLACK = 3.0
 """A whole period is taken if its power is within this of the peak's, which is a log-likelihood ratio."""
+
+
+def on_grids(regression: Regression, rows: Tensor, whole: list[DiscreteNumber]) -> Iterator[DiscreteNumber]:
+    """The numeric predictors other than the `whole` ones, each rounded to a grid in these shuffled records."""
+    steps = min(len(rows), MAX_GRID_STEPS)
+    for encoding, span in zip(regression.encodings, regression.spans, strict=True):
+        if is_coarse(encoding) or any(number.features == span for number in whole):
+            continue
+        feature = span[encoding.value_column]
+        values = regression.features[:, feature][rows]
+        low, high = values[:TIE_ROWS].quantile(values.new_tensor([GRID_TAIL, 1 - GRID_TAIL])).tolist()
+        if high > low:
+            scale = steps / (high - low)
+            yield DiscreteNumber((values.clamp(low, high) * scale).round(), feature, scale, span, is_whole=False)
 
 
 def find_period(number: DiscreteNumber, scores: Tensor) -> Harmonics | None:
@@ -45,7 +63,7 @@ def find_period(number: DiscreteNumber, scores: Tensor) -> Harmonics | None:
         return None  # No frequency could reach it.
     length = 2 ** (OVERSAMPLING * bins - 1).bit_length()
     periodogram = torch.fft.rfft(sums, length, dim=0).abs().square().amax(1)
-    periodogram[: MIN_CYCLES * length // bins] = 0
+    periodogram[: (MIN_CYCLES if number.is_whole else MIN_CYCLES_ON_GRID) * length // bins] = 0
     if periodogram.max() < threshold:
         return None
 
@@ -56,8 +74,11 @@ def find_period(number: DiscreteNumber, scores: Tensor) -> Harmonics | None:
     nearby = (periodogram.argmax() + torch.linspace(-1, 1, 65, dtype=sums.dtype, device=sums.device)) / length
     peak, place = power(nearby).max(0)
     frequency = float(nearby[place])
-    for period in range(2, min(MAX_WHOLE_PERIOD, bins // MIN_CYCLES) + 1):
+    for period in range(2, min(MAX_WHOLE_PERIOD, bins // MIN_CYCLES) + 1) if number.is_whole else ():
         harmonic = round(frequency * period) / period
         if abs(harmonic - frequency) * bins < 0.5 and power(sums.new_tensor([harmonic])) > peak - POWER_SLACK:
             return Harmonics(number.feature, number.scale / (period * step), period // 2)
-    return Harmonics(number.feature, number.scale * frequency / step, HARMONICS)
+    fewest, most = HARMONICS
+    multiples = frequency * torch.arange(1, most + 1, dtype=sums.dtype, device=sums.device)
+    gains = torch.where(multiples < 0.5, power(multiples), 0) - HARMONIC_COST
+    return Harmonics(number.feature, number.scale * frequency / step, max(fewest, 1 + int(gains.cumsum(0).argmax())))

@@ -1,8 +1,9 @@
-"""Adds to a fit what smooth functions miss: periods in whole numbers, and an effect for each of many levels."""
+"""Adds to a fit what smooth functions miss: periods, and an effect for each of many levels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from dcgl.estimation.learners.level_screening import (
     has_effects,
     is_label,
 )
-from dcgl.estimation.learners.periodogram import find_period
+from dcgl.estimation.learners.periodogram import find_period, on_grids
 from dcgl.estimation.learners.random_effects import RandomEffects
 from dcgl.estimation.learners.regression import DiscreteNumber, Regression
 from dcgl.estimation.learners.stacking import StackedFit
@@ -80,8 +81,9 @@ def refined(fit: RegressionFit, task: LearningTask) -> RegressionFit:
         return _with_spread_effects(fit, task, rows)
     is_searched = task.is_automatic and task.allows_flexible and not _is_separated(fit, rows)
     numbers = regression.discrete_numbers(rows) if is_searched else []
-    for number in numbers:
-        fit = _with_periods(fit, task, number, rows)
+    if is_searched:
+        whole = [number for number in numbers if number.is_whole]
+        fit = _with_periods(fit, task, chain(whole, on_grids(regression, rows, whole)), rows)
     if numbers and (heaps := find_heaps(numbers, _scores(fit, rows), rows, regression)):
         fit = _with_basis(fit, task, heaps, len(heaps.terms), "levels")
     return _with_mean_effects(fit, task, numbers, rows)
@@ -127,14 +129,17 @@ def _with_mean_effects(
     return best
 
 
-def _with_periods(fit: RegressionFit, task: LearningTask, number: DiscreteNumber, rows: Tensor) -> RegressionFit:
-    """With the harmonics of each period that the residuals of these records show in a whole number."""
-    for _ in range(MAX_PERIODS if number.is_whole else 0):
-        if not (basis := find_period(number, _scores(fit, rows))):
-            break
-        if (wider := _with_basis(fit, task, basis, 2 * basis.count, "periods")) is fit:
-            break
-        fit = wider
+def _with_periods(
+    fit: RegressionFit, task: LearningTask, numbers: Iterable[DiscreteNumber], rows: Tensor
+) -> RegressionFit:
+    """With the harmonics of each period that the residuals of these records show in one of the numbers."""
+    scores = _scores(fit, rows)
+    for number in numbers:
+        for _ in range(MAX_PERIODS):
+            basis = find_period(number, scores)
+            if not basis or (wider := _with_basis(fit, task, basis, 2 * basis.count, "periods")) is fit:
+                break
+            fit, scores = wider, _scores(wider, rows)
     return fit
 
 

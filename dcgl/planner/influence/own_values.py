@@ -1,7 +1,7 @@
 """Where a measure's expression is to read a row's own value of a node that the query fixes.
 
-A kernel lets a row stand for a value that it does not quite have. Its outcome belongs with the value that it has: to ask
-whether the stock sold out, a row's sales must be compared with its own stock, and not with the one that is assigned.
+A kernel lets a row stand for a value that it does not quite have. Its outcome belongs with the value that it has. To
+ask whether the stock sold out, a row's sales must be compared with its own stock, and not with the assigned one.
 """
 
 from collections.abc import Mapping
