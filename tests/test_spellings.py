@@ -79,6 +79,7 @@ def stock():
         ("P(y[t = 1.1 * t] >= 1.1 * t)", 0.473),
         ("P(y >= t | do(t = 1))", 0.5),
         ("P(y >= t | t = 1)", 0.5),
+        ("P(y >= t and t >= 1 | do(t = 1))", 0.5),
     ],
 )
 def test_a_row_is_compared_with_its_own_dose(stock, query, truth):

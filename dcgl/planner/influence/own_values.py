@@ -7,7 +7,7 @@ ask whether the stock sold out, a row's sales must be compared with its own stoc
 from collections.abc import Mapping
 
 from dcgl.identify.worlds import Apply
-from dcgl.model.arithmetic import STEP_FUNCTIONS
+from dcgl.model.arithmetic import RULE
 from dcgl.model.graph import closure
 from dcgl.planner.influence.stages import Matching
 
@@ -19,17 +19,17 @@ def own_values(matching: Matching, root: int, fixed: Mapping[str, int]) -> OwnVa
     """The replacements to make in the expression at the step `root`.
 
     `fixed` has the step of each node that is assigned, or known exactly. There are none while a node is
-    still to be drawn, since it is drawn at those values. A test of the fixed values alone, as in `t >= 10`, keeps them.
+    still to be drawn, since it is drawn at those values. A policy's rule keeps them, as does `t >= 10`, which
+    reads no outcome.
     """
     instances, builder = matching.instances, matching.instances.builder
     smoothed = {name: step for name, step in fixed.items() if not builder.study.domains[name].levels}
 
     def arguments(number: int) -> tuple[int, ...]:
         step = builder.step(number)
-        if not isinstance(step, Apply) or number in fixed.values():
+        if not isinstance(step, Apply) or number in fixed.values() or step.name.startswith(RULE):
             return ()
-        is_test = step.name in STEP_FUNCTIONS and builder.upstream([number]).isdisjoint(matching.members)
-        return () if is_test else step.args
+        return () if builder.upstream([number]).isdisjoint(matching.members) else step.args
 
     def stands_for(name: str, number: int) -> bool:
         """A constant or another node may only happen to be the value, so that it has to be written as the name."""
