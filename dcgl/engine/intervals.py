@@ -143,11 +143,12 @@ def standard_deviation(values: Tensor) -> Tensor:
 
 
 def _mean(values: Tensor) -> Tensor:
+    """Along the first axis, leaving out NaNs."""
     return values.nansum(0) / _count(values)
 
 
 def _count(values: Tensor) -> Tensor:
-    """How many along the first axis are not NaN. A sum shows that none is, in a tenth of the time of a count."""
+    """How many along the first axis are not NaN. Their total rules out NaNs in a tenth of the time of a count."""
     return (~values.isnan()).sum(0) if values.sum().isnan() else values.new_tensor(len(values))
 
 

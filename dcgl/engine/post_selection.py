@@ -310,7 +310,10 @@ def _two_sided(estimate: Estimate) -> Estimate:
 
 
 def _stopping_at_zero(estimate: Estimate) -> Estimate:
-    """With variants in which a replicate that has passed 0 is 0. Folded back, none would show that 0 is possible."""
+    """The estimate with further variants, in which each replicate of the opposite sign is 0.
+
+    `abs` would make those replicates positive, and its interval would then leave out 0.
+    """
     sides = torch.stack(estimate.sides)
     return replace(estimate, variants=torch.cat([sides, sides * (sides * estimate.value > 0)]))
 

@@ -89,7 +89,7 @@ class Worlds:
     origins: dict[int, Origin] = field(default_factory=dict)
     """The node and world for which a step was first made, to name it by."""
     mentions: set[tuple[int, int, str]] = field(default_factory=set)
-    """Each operation, the step of an argument that was written as a node's name, and that name."""
+    """Where an argument was written as a node's name: the operation's step, the argument's step, and the name."""
     _numbers: dict[Step, int] = field(default_factory=dict)
     _readings: dict[t.World, _Reading] = field(default_factory=dict)
 

@@ -105,7 +105,7 @@ def apply(xp: Any, name: str, args: Sequence[Array]) -> Array:
 def look_up(xp: Any, keys: t.Keys, args: Sequence[Array], constants: Sequence[float] = ()) -> Array:
     """The value in the row whose keys match, or NaN. The checker has seen to it that every combination has a row.
 
-    `args` has a value for each column of the keys, and then that of each row, unless those are `constants`.
+    `args` has the value to match in each column of the keys. The rows' values come next, or else are the `constants`.
     """
     columns, order = _grid_of(keys)
     position = xp.asarray(0)

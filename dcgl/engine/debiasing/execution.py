@@ -73,9 +73,8 @@ class StageRun:
         dimensions = sum(draw.uniforms for draw in plan.draws)
         shifts = uniform((len(nuisances.dataset), 1, dimensions), rng, nuisances.dataset.weight)
         weights = nuisances.weights(self.stage)
-        for fold, rows in nuisances.blocks(
-            self.points * self._draws * max(1, inner, (dimensions + len(plan.cells)) // 4)
-        ):
+        cost_per_row = self.points * self._draws * max(1, inner, (dimensions + len(plan.cells)) // 4)
+        for fold, rows in nuisances.blocks(cost_per_row):
             rows = rows[:most_rows]
             yield self._block(self._executed(fold, rows, shifts[rows]), rows, weights[rows, None])
 
@@ -90,7 +89,7 @@ class StageRun:
         }
         if all(nuisances.marginal(name).is_exact(target).all() for name, target in targets.items()):
             return self
-        # What the expression compares with the evidence's own cell must stay beside that cell.
+        # If the expression reads a node of the evidence, as `y < x` does given x, moving y alone breaks their ties.
         kept = targets.keys() | (self.stage.measured if targets.keys() & self.stage.measured else set())
         names = [name for name in self.stage.nodes if name not in kept and nuisances.marginal(name).is_continuous]
         if not names:
@@ -177,8 +176,8 @@ class StageRun:
     def _kernel(self, treatment: Treatment, rows: Tensor, step: Callable[[int], Tensor]) -> Tensor:
         """How far each record counts as having the value that it is assigned. `step` gives the values of a step.
 
-        Where a rule assigns a constant, as a floor does, the weights are those of that fixed dose. At its other atoms
-        the kernel is narrowed as a fixed dose's is.
+        Where a rule assigns a constant, as a floor does, the weights are those of that fixed dose. At its other point
+        masses the kernel is narrowed for each of Lepski's bandwidths, as a fixed dose's is.
         """
         marginal, assigned = self.nuisances.marginal(treatment.node, self.stage), step(treatment.value)
         cells = self.nuisances.cells(treatment.node, rows)[None, :, None]

@@ -348,7 +348,7 @@ class Summand:
 
     @cached_property
     def _set_at_atoms(self) -> set[str]:
-        """The numeric nodes that a rule sets to values which depend on the row, and not smoothly on their own."""
+        """The numeric nodes that a rule sets to point masses which differ by row, as `round(t)` and `2 * x` do."""
         treatments = (treatment for stage in self.influence.stages for treatment in stage.treatments)
         domains = self.nuisances.store.study.domains
         return {treatment.node for treatment in treatments if treatment.atoms and not domains[treatment.node].levels}

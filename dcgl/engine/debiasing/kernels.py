@@ -24,6 +24,7 @@ ENOUGH_TIES = 20
 HEAP = 0.01
 """Judgements: no kernel is used for a value that `ENOUGH_TIES` rows have, if it is whole or has a share of `HEAP`."""
 _BINS_PER_SCORE = 128
+"""How finely the scores are binned to normalise a moving kernel. The narrowest one spans at least 7 bins."""
 
 
 def bandwidth(rows: float, dimensions: int) -> float:
@@ -95,7 +96,10 @@ class Marginal:
         return torch.where(is_exact, self.indicator(values, targets), weights) if is_exact.any() else weights
 
     def moving_kernel(self, values: Tensor, targets: Tensor, narrowing: float = 1) -> Tensor:
-        """The weights of a local constant fit at targets that differ from row to row, as those of a shift do."""
+        """The weights of a local constant fit at targets that differ from row to row, as those of a shift do.
+
+        The kernel's width is divided by `narrowing`.
+        """
         if self.domain.levels:
             return self.indicator(values, targets)
         scores, centres = (

@@ -12,27 +12,30 @@ from dcgl.model.graph import closure
 from dcgl.planner.influence.stages import Matching
 
 OwnValues = dict[int, dict[int, str]]
-"""For some operations: the steps among their arguments that give way to a cell, and its node."""
+"""By an operation's step and then an argument's: the node whose cell is read in place of that argument."""
 
 
 def own_values(matching: Matching, root: int, fixed: Mapping[str, int]) -> OwnValues:
     """The replacements to make in the expression at the step `root`.
 
-    `fixed` has the step of each node that is assigned, or known exactly. There are none while a node is
-    still to be drawn, since it is drawn at those values. A policy's rule keeps them, as does `t >= 10`, which
-    reads no outcome.
+    `fixed` has the step of each node that is assigned, or known exactly. Such a value is replaced only where it is an
+    argument of an operation that also reads an outcome of the stage: in `y >= t`, but not in `t >= 10`, in the `log(t)`
+    of `log(y) >= log(t)`, or in a policy's rule. Nothing is replaced if the expression reads a node that is still to be
+    drawn, since that is drawn at the fixed values.
     """
     instances, builder = matching.instances, matching.instances.builder
     smoothed = {name: step for name, step in fixed.items() if not builder.study.domains[name].levels}
 
     def arguments(number: int) -> tuple[int, ...]:
+        """Those of an operation that reads an outcome of the stage, and otherwise none."""
         step = builder.step(number)
         if not isinstance(step, Apply) or number in fixed.values() or step.name.startswith(RULE):
             return ()
         return () if builder.upstream([number]).isdisjoint(matching.members) else step.args
 
     def stands_for(name: str, number: int) -> bool:
-        """A constant or another node may only happen to be the value, so that it has to be written as the name."""
+        """Whether the operation reads the node's fixed value. If that is a constant or another node, which the query
+        could mean for its own sake, it must have been written as this node's name."""
         step = smoothed[name]
         is_rule = step not in builder.fixed and step not in instances.nodes
         return step in arguments(number) and (is_rule or (number, step, name) in builder.unfolded.worlds.mentions)

@@ -59,10 +59,10 @@ class Treatment:
     node: str
     value: int
     constants: tuple[int, ...]
-    """The steps of the fixed values that it can be given: `value` itself, or those of a floor, a cap or a branch."""
+    """The steps of the constants that it can be set to: a fixed dose, or the 40 in `max(hours, 40)`."""
     atoms: tuple[int, ...]
-    """Those of the other values that it has a probability of being given, in one row: `2 * x` or `round(t)`, but not
-    `t + 1`. As at a fixed dose, smoothing there leaves a bias."""
+    """The steps of the other point masses of the assigned value, given a row's history: `2 * x` or `round(t)`, but not
+    `t + 1`, which has a density. As at a fixed dose, smoothing there leaves a bias."""
     propensity: FactorKey
 
     @property
@@ -153,9 +153,8 @@ def stage_of(matching: Matching, integrand: Integrand, baseline: Integrand, is_f
     history |= _unmatched_inputs(matching) | _natural_treatment(matching)
     binned = _bin_natural_treatment(matching, history)
     given = {equal.node: equal.target for equal in integrand.equalities if equal.is_evidence}
-    own = own_values(
-        matching, integrand.value, matching.assigned | {n: given[n] for n in matching.matched if n in given}
-    )
+    fixed = matching.assigned | {name: given[name] for name in matching.matched if name in given}
+    own = own_values(matching, integrand.value, fixed)
     cells = {number: builder.add(InputCell(instances.nodes[number])) for number in matching.members}
     at_row = _substituted(matching, history | cells, own)
     drawn = None if is_first else _substituted(matching, history | _drawn_members(matching), own)
@@ -202,25 +201,28 @@ def stage_of(matching: Matching, integrand: Integrand, baseline: Integrand, is_f
 
 
 def _treatment(matching: Matching, name: str, value: int) -> Treatment:
-    """The node as it is set to the step `value`."""
+    """The node set to the step `value`, with the constants and other point masses among the values that it gives."""
     builder = matching.instances.builder
 
     def choices(number: int) -> tuple[int, ...]:
-        """The arguments of which a step returns one."""
+        """The arguments among which a step picks, such as the two branches of an `if`."""
         step = builder.step(number)
         if number in builder.fixed or not isinstance(step, Apply):
             return ()
-        return step.args[1:] if step.name == "if" else step.args if step.name in ("same", "min", "max") else ()
+        if step.name == "if":
+            return step.args[1:]
+        return step.args if step.name in ("same", "min", "max") else ()
 
     def is_atom(number: int) -> bool:
+        """Whether a step reads no draw, other than through a step function."""
         step = builder.step(number)
         if isinstance(step, Apply):
             return step.name in STEP_FUNCTIONS or all(map(is_atom, step.args))
         return not isinstance(step, Draw)
 
-    ends = sorted(number for number in closure([value], choices) if not choices(number))
-    constants = tuple(number for number in ends if number in builder.fixed)
-    atoms = tuple(number for number in ends if number not in builder.fixed and is_atom(number))
+    leaves = sorted(number for number in closure([value], choices) if not choices(number))
+    constants = tuple(number for number in leaves if number in builder.fixed)
+    atoms = tuple(number for number in leaves if number not in builder.fixed and is_atom(number))
     return Treatment(name, value, constants, atoms, matching.conditional(name))
 
 
