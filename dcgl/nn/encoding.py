@@ -80,11 +80,8 @@ class Encoding(nn.Module):
     @property
     def transform(self) -> tuple[Tensor, Tensor] | None:
         """The knots of its second column: ascending values, and their normal scores or their logarithms."""
-        return (
-            None
-            if self.transform_table is None
-            else (self.transform_table[0].double(), self.transform_table[1].double())
-        )
+        table = self.transform_table
+        return None if table is None else (table[0].double(), table[1].double())
 
     @property
     def level_means(self) -> tuple[Tensor, Tensor] | None:

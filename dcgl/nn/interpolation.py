@@ -32,8 +32,10 @@ RawFunction = Callable[[Sequence[Tensor], Members], Tensor]
 def interpolated(
     exact: RawFunction, encodings: Sequence[Encoding], predictors: Sequence[Tensor], members: Members, own: Members
 ) -> Tensor:
-    """`exact` at predictors of [members or 1, points or 1, draws or 1]. The chords are those of the `own` members: one
-    for each fold, or one for all."""
+    """Approximates `exact(predictors, members)`, where each predictor is [members or 1, points or 1, draws or 1].
+
+    The chords are those of the `own` members, which have no replicates: one for each fold, or one for all.
+    """
     _, points, draws = np.broadcast_shapes(*(values.shape for values in predictors))
     ends = {place: (values.amin(0), values.amax(0)) for place, values in enumerate(predictors) if len(values) > 1}
     near = predictors[0].new_ones(points, draws, dtype=torch.bool)

@@ -32,8 +32,9 @@ from dcgl.planner.plan import FactorKey
 SAMPLE = 1000
 """How many records serve to compare starts and quadrature rules."""
 MAX_POINTS_BY_FOLD, FEW_ROWS = 5 * LONG, 6000
-"""With more quadrature points than this in all the records, and more than a few records, one fit serves all the folds.
-It is validated on the first. A single latent has five points to begin with."""
+"""A table is long if it has over `LONG` records, or over `FEW_ROWS` with more than `MAX_POINTS_BY_FOLD` quadrature
+points in all. One fit, validated on the first fold, then serves all the folds. The 5 is the size of a single latent's
+first rule, and `FEW_ROWS` is a judgement."""
 FINE = 0.01
 """The gain, in nats over all the rows, that is not worth another step."""
 ROUGH = 0.5
@@ -83,7 +84,7 @@ class _Stage:
     held_out: Tensor
     """[records]: the log-likelihood under the member that left each one out, or 0."""
     is_validated: Tensor
-    """[records]: which have such a log-likelihood."""
+    """[records]: 1 where `held_out` has a log-likelihood, and 0 elsewhere."""
     converged: bool
     """Whether any networks stopped improving."""
 
@@ -123,7 +124,7 @@ class _DistrictFitter:
         linear = self._on_folds(whole.at(whole.coefficients.expand(1 if is_long else dataset.members.folds, -1)))
         varying = self._with_spreads(linear, encodings)
         stage = self._with_networks(varying)
-        if stage is varying is not linear and self._shortfall(varying) > SHORTFALL:
+        if stage is varying and varying is not linear and self._shortfall(varying) > SHORTFALL:
             # Spreads that stand in for curved means can be so small in places that no network trains from there.
             deep = self._with_networks(linear)
             stage = varying if deep is linear else self._better(varying, deep)
@@ -206,9 +207,9 @@ class _DistrictFitter:
         optional = all(settings.is_automatic for settings in options.values())
         if not options or (optional and self.baseline.is_linear and self._shortfall(stage) < MATCH):
             return stage
-        has_several = optional and stage.by_fold.rule.dimensions > 1
+        has_several_latents = optional and stage.by_fold.rule.dimensions > 1
         rich = stage
-        for reads in (self.district.recorded, nodes.keys()) if has_several else (nodes.keys(),):
+        for reads in (self.district.recorded, nodes.keys()) if has_several_latents else (nodes.keys(),):
             if reading := {slot: options[slot] for slot in options if regressions[slot].encodings.keys() & reads}:
                 candidate = self._stage(*trained(rich.by_fold, reading, frozenset(reads), self.progress))
                 rich = self._better(rich, candidate) if optional else candidate

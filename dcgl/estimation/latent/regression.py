@@ -54,7 +54,10 @@ class LatentRegression:
         return replace(self._widened(columns, ridge), encodings=encodings)
 
     def deepened(self, layers: list[Tensor], ridge: float, reads: Set[str]) -> "LatentRegression":
-        """With a network that may read these predictors: its own, or else a new one that so far adds nothing."""
+        """The regression with a network on the predictors in `reads`.
+
+        It keeps any network that it has. Otherwise it gets these `layers`, which so far add nothing to the mean.
+        """
         if self.layers:
             return replace(self, reads=reads)
         is_read = [name in reads for name, encoding in self.encodings.items() for _ in range(encoding.width)]

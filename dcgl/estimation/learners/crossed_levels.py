@@ -39,7 +39,7 @@ def find_crossed_effects(
         return groupings[pair[0]][:records] * sizes[pair[1]] + groupings[pair[1]][:records]
 
     def statistic(pair: tuple[int, int]) -> float:
-        """Of the first records. Cells that far outnumber those are hashed into fewer."""
+        """The z statistic of the pair's variance component in the first records, with any excess of cells hashed."""
         screened = min(len(rows), max(MIN_ROWS, MAX_SCREENED // len(pairs)))
         level = cells(pair, screened) % (2 * screened + 1)
         return float(VarianceTest.of(level, scores[:screened], rows[:screened], regression.dataset).statistic.max())

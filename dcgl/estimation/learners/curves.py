@@ -25,7 +25,9 @@ MIN_EXCESS = 100.0
 """By how much the bins' chi-square must exceed its mean under chance, for a curve to be worth its time. In 100,000 rows
 that is a squared error of 0.1% of the noise's variance."""
 MAX_CURVES = 4
+"""How many features may get a curve: those with the greatest excess."""
 KERNEL_COUNTS = (12, 24, 48, 96)
+"""The sizes of basis that are tried for each."""
 
 
 def with_curves(task: LearningTask) -> BasisFit | None:
@@ -63,8 +65,11 @@ class _Bins:
     feature: int
     centres: Tensor
     scores: Tensor
+    """The sums of the rows' weighted residuals."""
     variances: Tensor
+    """The empirical variances of those sums."""
     information: Tensor
+    """The sums of the rows' Fisher information, times the dispersion."""
     dispersion: float
 
     @property
@@ -73,17 +78,18 @@ class _Bins:
         return float((self.scores**2 / self.variances - 1).nansum())
 
     def curve(self, count: int) -> _Curve:
-        """So many kernels, with the likeliest variance for their coefficients."""
+        """A basis of `count` kernels, with the prior variance of their coefficients chosen by empirical Bayes."""
         centres = self.centres
         points = torch.linspace(centres[0], centres[-1], count, device=centres.device)[:, None]
-        scale, identity = 1 / (points[1:2] - points[:1]), torch.eye(count, device=centres.device)
+        scale = 1 / (points[1:2] - points[:1])
         design = ((centres[:, None] - points.T) * scale).double().square().div(-2).exp()
         eigenvalues, vectors = torch.linalg.eigh(design.T * self.information @ design / self.dispersion)
         squares = (self.scores @ design @ vectors / self.dispersion) ** 2
+        # The prior variances that are tried give the best-seen direction a signal-to-noise ratio of 0.1 to 10 million.
         priors = torch.logspace(-1, 7, 33).to(squares)[:, None] / eigenvalues[-1]
         evidence = (priors * squares / (1 + priors * eigenvalues) - (priors * eigenvalues).log1p()).sum(1)
         feature = torch.tensor([self.feature], device=centres.device)
-        basis = KernelFeatures(feature, scale, points.new_ones(1), points, identity)
+        basis = KernelFeatures(feature, scale, points.new_ones(1), points, torch.eye(count, device=centres.device))
         return _Curve(basis, (self.dispersion / priors[evidence.argmax()]).repeat(count), float(evidence.max()))
 
 
@@ -93,7 +99,8 @@ def _binned(fit: BasisFit, rows: Tensor) -> list[_Bins]:
     raw = fit.raw[rows]
     weight, scores = regression.weight[rows], regression.scores(raw, rows)[:, 0]
     dispersion = regression.loss.dispersion(raw, regression.target[rows], weight)
-    parts = scores, scores**2 / regression.dataset.count[rows], weight * regression.loss.information(raw)[:, 0]
+    squares = scores**2 / regression.dataset.count[rows]
+    row_information = weight * regression.loss.information(raw)[:, 0]
     binned = []
     (basis,) = fit.expansions[0].bases
     assert isinstance(basis, Splines)
@@ -103,6 +110,6 @@ def _binned(fit: BasisFit, rows: Tensor) -> list[_Bins]:
         step = (high - low) / BINS
         place = ((values - low) / step).long().clamp_(0, BINS - 1)
         centres = low + step * (torch.arange(BINS, device=rows.device) + 0.5)
-        sums, variances, information = (group_sums(part, place, BINS) for part in parts)
+        sums, variances, information = (group_sums(part, place, BINS) for part in (scores, squares, row_information))
         binned.append(_Bins(feature, centres, sums, variances, information, dispersion))
     return binned

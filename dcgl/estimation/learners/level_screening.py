@@ -17,14 +17,15 @@ EVIDENCE = 4.0
 """The z statistic from which effects are tried. With 200 values, effects too small to reach it have a variance of under
 0.4 times the sampling variance of one value's mean."""
 HEAP_SIZE, HEAP_EVIDENCE = 50, 5.0
-"""A value with so many times the average rows, such as an income of 0, gets an indicator at so many standard
-errors. It says nothing of the other values."""
+"""A heap, such as an income of 0, is a value with `HEAP_SIZE` times the average rows. It gets an indicator if its z
+statistic exceeds `HEAP_EVIDENCE`, and is left out of the test of the other values."""
 HEAP_WIDTH, SHARP = 1e-5, 1e6
 """How far the two steps of that indicator lie from the value, in standard deviations; and their slope."""
 MIN_ROWS_PER_VALUE = 1.5
 """With fewer on average, a value that occurs once gets no effect, so that a fit has no entry for each row."""
 TREND_EVIDENCE = 2.5
-"""The z statistic from which slopes are tried because they go with the levels' means."""
+"""The z statistic from which slopes are tried because they go with the levels' means. Slopes that vary must also reach
+it within the levels."""
 MAX_SLOPES, ROWS_PER_SLOPE = 3, 2
 """In how many features the values of one predictor may have slopes of their own; and how many rows each needs."""
 LAGS = (1, 2, 3)

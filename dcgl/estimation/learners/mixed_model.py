@@ -23,8 +23,8 @@ from dcgl.nn.chunks import chunks
 FIXED_RIDGE = 1e-6
 """The ridge on fixed effects in least squares. It only keeps them apart from the intercept, and from one another."""
 WIDE, CHORD_STEPS = 128, 5
-"""With more dense columns than this, one information serves for so many steps (Shamanskii's method), since it costs
-dozens of times as much as a gradient. These are judgements."""
+"""With over `WIDE` dense columns, one information matrix serves for `CHORD_STEPS` Newton steps (Shamanskii's method),
+since it costs dozens of times as much as a gradient. These are judgements."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class MixedModel:
         ).point.view_as(start)
 
     def solver(self, hessian: Tensor, ridge: Tensor) -> Callable[[Tensor], Tensor]:
-        """What solves Henderson's mixed-model equations for gradients [count, outputs, columns], output by output.
+        """A function from gradients [count, outputs, columns] to the steps that solve Henderson's equations for them.
 
         `hessian` [records, outputs] is weighted. The effects are eliminated first, which leaves the Schur complement.
         """

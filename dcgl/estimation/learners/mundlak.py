@@ -23,8 +23,8 @@ def mundlak_covariates(
 
     A mean of few rows says less of its level, so each comes a second time as the posterior mean of the level's own
     effect on the feature. Features that are correlated with these get a mean too: many treated rows say less of a
-    level whose rows had other reasons to be treated. Slopes in the feature `times` follow only that one, and those
-    that are most correlated with it.
+    level whose rows had other reasons to be treated. For random slopes, `times` is the feature that they multiply:
+    only it and the `MAX_RELATED` features most correlated with it get means.
     """
     sizes = group_sums(weight, level, levels)[:, None]
     total = sizes.sum()

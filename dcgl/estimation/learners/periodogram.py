@@ -15,7 +15,7 @@ from dcgl.nn.bases.periodic import Harmonics
 FALSE_ALARMS = 1e-3
 """About how often a predictor with no period is given one to try."""
 MIN_CYCLES, MIN_CYCLES_ON_GRID = 3, 6
-"""A slower wave is left to the smooth learners."""
+"""How often a wave must repeat in a whole number, and in any other. A slower one is left to the smooth learners."""
 MAX_GRID_STEPS, GRID_TAIL = 16_000, 0.005
 """A number that is not whole is rounded to a grid, with as many steps as rows but no more than this. The grid leaves
 out that share of the rows at each end."""
@@ -24,8 +24,10 @@ MAX_BINS = 2**16
 OVERSAMPLING = 4
 MAX_WHOLE_PERIOD = 31
 """A period of up to so many steps gets all its harmonics, and so any shape."""
-HARMONICS, HARMONIC_COST = (3, 12), 2.0
-"""The fewest and the most harmonics of a period that is not whole, or is longer; and the power that each must add."""
+MIN_HARMONICS, MAX_HARMONICS = 3, 12
+"""How many harmonics a period gets if it is not whole, or is longer."""
+HARMONIC_COST = 2.0
+"""The power that each further harmonic must add on average: Akaike's penalty for its two coefficients."""
 POWER_SLACK = 3.0
 """A whole period is taken if its power is within this of the peak's, which is a log-likelihood ratio."""
 
@@ -78,7 +80,7 @@ def find_period(number: DiscreteNumber, scores: Tensor) -> Harmonics | None:
         harmonic = round(frequency * period) / period
         if abs(harmonic - frequency) * bins < 0.5 and power(sums.new_tensor([harmonic])) > peak - POWER_SLACK:
             return Harmonics(number.feature, number.scale / (period * step), period // 2)
-    fewest, most = HARMONICS
-    multiples = frequency * torch.arange(1, most + 1, dtype=sums.dtype, device=sums.device)
+    multiples = frequency * torch.arange(1, MAX_HARMONICS + 1, dtype=sums.dtype, device=sums.device)
     gains = torch.where(multiples < 0.5, power(multiples), 0) - HARMONIC_COST
-    return Harmonics(number.feature, number.scale * frequency / step, max(fewest, 1 + int(gains.cumsum(0).argmax())))
+    count = max(MIN_HARMONICS, 1 + int(gains.cumsum(0).argmax()))
+    return Harmonics(number.feature, number.scale * frequency / step, count)

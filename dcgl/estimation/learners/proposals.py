@@ -79,7 +79,7 @@ class Proposals:
         gains = torch.where(gains >= best_of_kind[:, self.kinds], gains, 0)
         # The linear fit has taken most of a lone piece, so that its gain here says too little.
         lone = torch.cat([gains[0].topk(min(SCREENED, best_of_kind.shape[1])).indices, steps])
-        # It takes most from a hinge in the middle, so the knot is left for the exact gains to choose.
+        # The linear fit takes most from a hinge with a central knot, so all the knots are proposed, for exact gains.
         features = dict.fromkeys(self.pieces.coarse[index][0] for index in lone.tolist())
         yield from ((hinge,) for feature in [*features][:HINGED_FEATURES] for hinge in self.pieces.hinges(feature))
         joint = gains[1:].flatten().topk(min(SCREENED, best_of_kind[1:].numel())).indices + gains.shape[1]

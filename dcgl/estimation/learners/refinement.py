@@ -36,7 +36,7 @@ MAX_PERIODS = 8
 MAX_CROSSINGS = 3
 """The most pairs of predictors whose combinations get effects."""
 ADDED_RIDGE = 1.0
-"""A prior worth about two rows, which keeps a harmonic that no row shows within the size of the noise."""
+"""The ridge on a harmonic or a heap's indicator. It keeps one that no row shows within the size of the noise."""
 
 
 def label_features(linear_fit: RegressionFit) -> list[int]:
@@ -144,7 +144,7 @@ def _with_periods(
 
 
 def _with_basis(fit: RegressionFit, task: LearningTask, basis: Basis, width: int, what: str) -> RegressionFit:
-    """With so many further columns, if they lower the held-out deviance; or else the same object."""
+    """The fit with the basis's `width` columns, shown as `+ what`, if they lower the held-out deviance; or `fit`."""
     ridge = fit.raw.new_full((width,), ADDED_RIDGE * task.regression.ridge_scale)
     widen = partial(Expansion.with_bases, bases={basis: width}, ridge=ridge)
     wider = _widened(_stack_parts(fit, task), task.regression, what, widen)

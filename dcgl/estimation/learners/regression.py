@@ -90,7 +90,7 @@ class Task:
 
 @dataclass(frozen=True)
 class DiscreteNumber:
-    """A numeric predictor whose values are all whole, or repeat; or the index of a name's levels."""
+    """A numeric predictor whose values are whole, repeat, or lie on a grid; or the index of a name's levels."""
 
     values: Tensor
     """In some rows."""

@@ -19,6 +19,7 @@ ITERATIONS_COST = 5000
 """A dense solution is taken to cost the cube of the size, and conjugate gradients this much for each entry and
 right-hand side: about 100 iterations, at a fiftieth of the speed."""
 MAX_DENSE = 2**12
+"""The most unknowns that are solved for densely, whose matrix then takes 128 MiB."""
 RESIDUAL_TOLERANCE = 1e-7
 MAX_ITERATIONS = 2000
 """When conjugate gradients stop. Levels that are crossed at random take about 20 iterations."""
@@ -34,8 +35,10 @@ def solve_sparse(matrix: sparse.sparray, right: Floats) -> Floats:
 
 
 def _by_elimination(matrix: sparse.csr_array, right: Floats) -> Floats:
-    """Eliminates the unknowns that have fewer neighbours than each of their neighbours has, and so on in the Schur
-    complement. No two of those are neighbours, so their block is diagonal."""
+    """Solves by eliminating the unknowns whose degree is a local minimum, and recursing on the Schur complement.
+
+    Ties are broken at random, so no two of those unknowns are neighbours, and their block is diagonal.
+    """
     degree = np.diff(matrix.indptr)
     rank = degree + np.random.default_rng(0).random(len(degree))
     is_leaf = (rank == np.minimum.reduceat(rank[matrix.indices], matrix.indptr[:-1])) & (degree <= MAX_DEGREE)
@@ -55,8 +58,11 @@ def _by_elimination(matrix: sparse.csr_array, right: Floats) -> Floats:
 
 
 def _solve_core(matrix: sparse.csr_array, right: Floats) -> Floats:
-    """Densely if that is cheaper, or else by conjugate gradients with Jacobi's preconditioner for all the columns at
-    once. If those still stall then few records link the levels, and just then the LU factors are sparse."""
+    """Solves what elimination has left: densely if that is cheaper, or else by conjugate gradients.
+
+    Those take all the columns at once, with Jacobi's preconditioner. They stall only if few records link the levels,
+    in which case the LU factors are sparse and are used instead.
+    """
     size, count = right.shape
     if size <= MAX_DENSE and size**3 < ITERATIONS_COST * matrix.nnz * count:
         return np.linalg.solve(matrix.toarray(), right)

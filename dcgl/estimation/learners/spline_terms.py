@@ -19,7 +19,7 @@ MAX_CUTS = 512
 STRIDES = 160
 """Into how many strides a feature's cuts are divided, for moving a knot."""
 HINGE_MOVES = (2, 5, 9, 16, 40)
-"""By how many cuts a hinge's knot is moved, if its feature has `MAX_CUTS`. A kink must be placed closely."""
+"""By how many cuts a hinge's knot is moved, if its feature has `MAX_CUTS`. Set by hand, to place a kink closely."""
 MIN_RANGE = 1e-6
 """A feature that varies less, such as the column that indexes a name's levels, gets no cuts."""
 MARGIN = 0.15
@@ -77,7 +77,7 @@ class Pieces:
         return list(dict.fromkeys(pieces))
 
     def hinges(self, feature: int) -> list[SplinePiece]:
-        """One at each of the `EDGES`, if the feature can have any."""
+        """A rising hinge at each of the `EDGES`, or none if the feature can have only steps."""
         size = self.sizes[feature]
         return [(feature, HINGE, int(at * size)) for at in EDGES if size > 1 and not self.only_steps]
 
@@ -109,6 +109,14 @@ class Pieces:
         return Splines(feature, shapes, feature.new_tensor(padded).view(-1, order))
 
 
+def is_hinge(piece: SplinePiece) -> bool:
+    return piece[1] in (HINGE, HINGE + 1)
+
+
+def is_ramp(piece: SplinePiece) -> bool:
+    return piece[1] >= RAMP
+
+
 def is_step(piece: SplinePiece) -> bool:
     return piece[1] in (STEP, STEP + 1)
 
@@ -120,7 +128,7 @@ def product(term: Term, piece: SplinePiece) -> Term:
 
 def _distances(piece: SplinePiece, cuts: int) -> list[int]:
     """By how many of its feature's `cuts` a piece's knot is moved."""
-    if piece[1] in (HINGE, HINGE + 1):
+    if is_hinge(piece):
         return sorted({max(1, round(move * max(cuts, 100) / MAX_CUTS)) for move in HINGE_MOVES})
     strides = (3,) if is_step(piece) else (1, 3, 9) if cuts < 40 else (5, 16)
     return [stride * max(1, cuts // STRIDES) for stride in strides]

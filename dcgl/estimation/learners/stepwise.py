@@ -38,7 +38,8 @@ class Pool:
         slopes, loadings = inverse @ self.with_target[places], with_chosen @ inverse
         unexplained = self.squares + ridge - (loadings * with_chosen).sum(1)
         scores = self.with_target - with_chosen @ slopes
-        # A column is dropped first, so that one which is nearly the same can take its place.
+        # A swap drops first, so that a column which is nearly the same can take the place. Dropping a chosen column
+        # gives back to each other one the sum of squares and the score that it had explained.
         freed = pad(loadings / inverse.diagonal(), (0, 1))
         unexplained = unexplained[:, None] + freed * pad(loadings, (0, 1))
         scores = scores[:, None] + freed * pad(slopes, (0, 1))

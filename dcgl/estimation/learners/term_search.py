@@ -19,7 +19,7 @@ from dcgl.estimation.learners.base import MAX_ROWS_BY_FOLD, MAX_SAMPLE
 from dcgl.estimation.learners.empirical_bayes import RidgeFit, TrainingSample
 from dcgl.estimation.learners.expansion import Expansion
 from dcgl.estimation.learners.proposals import Proposals
-from dcgl.estimation.learners.spline_terms import HINGE, LINE, RAMP, STEP, Pieces, Term
+from dcgl.estimation.learners.spline_terms import LINE, STEP, Pieces, Term, is_hinge, is_ramp
 from dcgl.estimation.learners.stepwise import MIN_GAIN, Pool
 from dcgl.estimation.weighted import symmetric_product
 from dcgl.nn.bases.splines import ObliqueSplines, WeightedSums
@@ -51,7 +51,8 @@ SHORTLIST = 96
 SHRINK_EVERY = 3
 """After so many rounds the priors of the linear columns are fitted again, since terms take over from them."""
 MAX_FIRST_RIDGE = 0.01
-"""The most ridge on a linear column until then, for each row. A V is a hinge plus a line that has no use alone."""
+"""The most ridge on a linear column, for each row, until its prior is first fitted again. A V is a hinge plus a line,
+and the linear fit, which had no use for that line, would have shrunk it away."""
 MIN_SUPPORT = 4
 """In how many rows a term must differ from 0."""
 TERM_COST, KNOT_COST, FEATURE_COST = 2.0, 2.0, 0.8
@@ -61,7 +62,7 @@ LINE_SHARE, STEP_SHARE = 0.25, 1.5
 COLLINEAR = 1e-4
 """The share of a term's sum of squares that the other terms must leave."""
 PERTURBED_SEARCHES, SEARCHES_PER_POOL = 12, 4
-"""Over how many sets of rules trees are averaged, and how many in a row are chosen from one pool of proposals."""
+"""Over how many sets of rules trees are averaged, and how many successive sets come from one pool of proposals."""
 
 
 @dataclass(frozen=True)
@@ -289,15 +290,14 @@ class _TermSearch:
 
 
 def _without_rounding_ramps(terms: list[Term], gains: list[float], places: list[int]) -> list[int]:
-    """The `places` of the terms, less those with a ramp in a feature where a hinge gains nearly as much."""
+    """The `places` of the terms, less those with a ramp in a feature where a hinge has `HINGE_SHARE` of its gain."""
     of_hinges, of_ramps = defaultdict[int, float](float), defaultdict[int, float](float)
     for term, gain in zip(terms, gains, strict=True):
-        for feature, kind, _ in term:
-            if kind >= RAMP:
+        for piece in term:
+            feature = piece[0]
+            if is_ramp(piece):
                 of_ramps[feature] = max(of_ramps[feature], gain)
-            elif kind in (HINGE, HINGE + 1):
+            elif is_hinge(piece):
                 of_hinges[feature] = max(of_hinges[feature], gain)
     hinged = {feature for feature, gain in of_hinges.items() if gain > HINGE_SHARE * of_ramps[feature]}
-    return [
-        place for place in places if not any(kind >= RAMP and feature in hinged for feature, kind, _ in terms[place])
-    ]
+    return [place for place in places if not any(is_ramp(piece) and piece[0] in hinged for piece in terms[place])]
