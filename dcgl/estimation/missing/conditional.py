@@ -30,7 +30,7 @@ MAX_COMPONENTS = 3
 COMPONENT_GAIN = 8.0
 """The nats that one more component must gain."""
 NORMAL_BELOW = 12.0
-"""The Jarque-Bera statistic under which no mixture is tried."""
+"""The Jarque-Bera statistic under which no mixture is tried. Censored residuals have none."""
 
 NO_KNOT = -torch.inf
 
@@ -180,9 +180,9 @@ class ImputationModel:
     def with_more_components(self, sample: Observations) -> "ImputationModel":
         """The model with as many Normal components as its residuals call for."""
         best = self
-        if (
-            not isinstance(self.distribution, NormalMixture)
-            or _jarque_bera(self.distribution, self.raw(sample), sample) < NORMAL_BELOW
+        if not isinstance(self.distribution, NormalMixture) or (
+            not self.distribution.is_censored
+            and _jarque_bera(self.distribution, self.raw(sample), sample) < NORMAL_BELOW
         ):
             return self
         while isinstance(best.distribution, NormalMixture) and best.distribution.components < MAX_COMPONENTS:

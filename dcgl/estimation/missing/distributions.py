@@ -10,11 +10,12 @@ row is in single precision, which is far finer than the noise of an imputation.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from math import inf
+from math import inf, pi, sqrt
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
+from torch.special import erfcx, log_ndtr
 
 from dcgl.data.table import FEW_WHOLE_LEVELS
 from dcgl.estimation.missing.transforms import Transform, transforms_for
@@ -32,6 +33,8 @@ NARROWEST = -2.5
 TAIL_ROWS, TAIL_REACH = 10, 3.0
 """An imputation may pass the highest value by so many times the range of the ten highest: about 2.5 standard deviations
 in a Normal tail, and next to nothing at a sharp end."""
+PILE_ROWS, PILE_HEIGHT = 10, 2.0
+"""Values pile up at an end if so many rows have it, and so many times as many as have each of the next few values."""
 
 Outputs = Tensor | Sequence[Tensor]
 """[outputs, ...], or a tensor for each output. Those need only broadcast together."""
@@ -121,14 +124,25 @@ class NormalMixture:
     """A location and a scale on a mixture of Normals, of the transformed value, beside a point mass (`spike`) if any.
 
     The outputs are the location, the spike's logit, the log of the scale, and for each of several components a logit, a
-    mean and the log of a width. The state of the spike is infinite.
+    mean and the log of a width. The state of the spike is infinite. The mixture may be censored, as in a Tobit model:
+    a state at one of the `bounds` then stands for the whole tail beyond, and gives the value at that end of `limits`.
     """
 
     transform: Transform
     whole: bool
     limits: tuple[float, float]
     spike: float | None
+    bounds: tuple[float, float] = (-inf, inf)
     components: int = 1
+
+    @property
+    def is_censored(self) -> bool:
+        return self.bounds != (-inf, inf)
+
+    @property
+    def is_normal(self) -> bool:
+        """Whether, but for the spike, it is one whole Normal, whose information is known."""
+        return self.components == 1 and not self.is_censored
 
     @property
     def main(self) -> int:
@@ -149,43 +163,47 @@ class NormalMixture:
 
     def state(self, value: Tensor, rng: torch.Generator) -> Tensor:
         state = self.transform(value + self.whole * (uniform(value.shape, rng, value) - 0.5)).float()
+        state = state.clamp(*self.bounds)
         return (state if self.spike is None else torch.where(value == self.spike, inf, state)).nan_to_num(0, inf, 0)
 
     def value(self, state: Tensor) -> Tensor:
         value = self.transform.inverse(state.double())
         value = (value.round() if self.whole else value).clamp(*self.limits)
+        if self.is_censored:
+            value = value.masked_fill(state <= self.bounds[0], self.limits[0])
+            value = value.masked_fill(state >= self.bounds[1], self.limits[1])
         return value if self.spike is None else torch.where(state == inf, self.spike, value)
 
     def loglk(self, raw: Outputs, state: Tensor) -> Tensor:
-        log_scale = self._log_scale(raw)
+        log_scale, side = self._log_scale(raw), self._side(state)
         residual = (state.nan_to_num(posinf=0) - raw[0]) / log_scale.exp()
         if self.components == 1:
-            smooth = torch.addcmul(-log_scale, residual, residual, value=-0.5)
+            smooth = _normal_loglk(residual, log_scale, side)
         else:
             logits, means, widths = self._mixture(raw)
             parts = (
-                logit - width - 0.5 * ((residual - mean) / width.exp()).square()
+                logit + _normal_loglk((residual - mean) / width.exp(), width + log_scale, side)
                 for logit, mean, width in zip(logits, means, widths, strict=True)
             )
-            smooth = reduce(torch.logaddexp, parts) - (reduce(torch.logaddexp, logits) + log_scale)
-        if self.spike is None:
-            return smooth
-        # The Normal's constant belongs to the smooth part alone, which matters once a state can leave the spike.
-        return torch.where(state == inf, raw[1], smooth - LOG_ROOT_TWO_PI) - softplus(raw[1])
+            smooth = reduce(torch.logaddexp, parts) - reduce(torch.logaddexp, logits)
+        return smooth if self.spike is None else torch.where(state == inf, raw[1], smooth) - softplus(raw[1])
 
     def score(self, raw: Tensor, state: Tensor) -> Tensor:
         """[outputs, rows]: the gradient of `loglk` in `raw`."""
-        scale, is_smooth = self._log_scale(raw).exp(), state != inf
+        scale, is_smooth, side = self._log_scale(raw).exp(), state != inf, self._side(state)
         residual = (state.nan_to_num(posinf=0) - raw[0]) / scale
-        slope, shape = residual, []
-        if self.components > 1:
+        has_density = 1 if side is None else 1 - side.abs()
+        if self.components == 1:
+            slope, shape = _generalised_residual(residual, side), []
+        else:
             logits, means, widths = map(torch.stack, self._mixture(raw))
             distances = (residual - means) / widths.exp()
-            posterior = (logits - widths - 0.5 * distances.square()).softmax(0)
-            slopes = posterior * distances / widths.exp()
-            width_scores = posterior * (distances.square() - 1) * (widths > NARROWEST)
+            posterior = (logits + _normal_loglk(distances, widths, side)).softmax(0)
+            pulls = _generalised_residual(distances, side)
+            slopes = posterior * pulls / widths.exp()
+            width_scores = posterior * (pulls * distances - has_density) * (widths > NARROWEST)
             slope, shape = slopes.sum(0), [*posterior - logits.softmax(0), *slopes, *width_scores]
-        scale_score = (slope * residual - 1) * (raw[self.main] == self._log_scale(raw))
+        scale_score = (slope * residual - has_density) * (raw[self.main] == self._log_scale(raw))
         if self.spike is None:
             return torch.stack([slope / scale, scale_score, *shape])
         score = torch.stack([slope / scale, slope, scale_score, *shape]) * is_smooth
@@ -193,9 +211,9 @@ class NormalMixture:
         return score
 
     def diagonal_information(self, raw: Tensor, score: Tensor) -> Tensor:
-        """[outputs, rows]: the variance of each output's score; for a mixture, the square of that score."""
+        """[outputs, rows]: the variance of each output's score; unless `is_normal`, the square of that score."""
         variance = score**2
-        if self.components == 1:
+        if self.is_normal:
             smooth = True if self.spike is None else score[1] < 0
             variance[0], variance[self.main] = smooth * (-2 * self._log_scale(raw)).exp(), smooth * 2.0
         if self.spike is not None:
@@ -203,11 +221,11 @@ class NormalMixture:
         return variance
 
     def information(self, raw: Tensor, state: Tensor, design: Tensor, weight: Tensor, free: Tensor) -> Tensor:
-        """Fisher's information in the `free` coefficients; for a mixture, the outer product of the scores (BHHH)."""
+        """Fisher's information in the `free` coefficients; unless `is_normal`, the scores' outer product (BHHH)."""
         (terms, outputs), score = free.nonzero().T, self.score(raw, state)
-        # The matrix has a block for each output, but a mixture's outputs other than the point mass's share one.
+        # The matrix has a block for each output, but in an outer product all but the point mass's share one.
         every = torch.arange(self.outputs, device=raw.device)
-        coupled = (every != (-1 if self.spike is None else 1)) & (self.components > 1)
+        coupled = (every != (-1 if self.spike is None else 1)) & (not self.is_normal)
         roots = torch.where(coupled[:, None], score, self.diagonal_information(raw, score).sqrt()) * weight.sqrt()
         blocks, total = every.masked_fill(coupled, 0)[outputs], weight.new_zeros(len(terms), len(terms))
         for block in blocks.unique():
@@ -222,7 +240,7 @@ class NormalMixture:
             logits, means, widths = map(torch.stack, self._mixture(raw))
             chosen = categorical_draw(logits, rng)[None]
             residual = means.gather(0, chosen)[0] + widths.gather(0, chosen)[0].exp() * residual
-        state = raw[0] + self._log_scale(raw).exp() * residual
+        state = (raw[0] + self._log_scale(raw).exp() * residual).clamp(*self.bounds)
         if self.spike is None:
             return state
         return torch.where(uniform(state.shape, rng, raw) < raw[1].sigmoid(), inf, state)
@@ -237,7 +255,12 @@ class NormalMixture:
         reach = self._log_scale(raw).exp() * 100 ** -uniform(state.shape, rng, raw)
         steps = reach * normal(fresh.shape, rng, raw)
         near = state + (steps - steps[0])
-        yield near, self.loglk(raw, near)
+        if (side := self._side(state)) is None:
+            yield near, self.loglk(raw, near)
+        else:
+            # A mass cannot be weighed against a density, so only fresh draws reach a bound or leave one.
+            near = torch.where(side == 0, near, state)
+            yield near, torch.where(side == self._side(near), self.loglk(raw, near), -inf)
 
     def split(self, shape: Tensor) -> tuple["NormalMixture", Tensor]:
         """With one more component, and a start for the outputs that describe them all."""
@@ -249,6 +272,10 @@ class NormalMixture:
         parts = torch.cat([parts[:, :chosen], halves, parts[:, chosen + 1 :]], 1)
         return replace(self, components=self.components + 1), parts.flatten()
 
+    def _side(self, state: Tensor) -> Tensor | None:
+        """1 at the upper bound, -1 at the lower and 0 between; None if there are no bounds."""
+        return (state >= self.bounds[1]).float() - (state <= self.bounds[0]).float() if self.is_censored else None
+
     def _log_scale(self, raw: Outputs) -> Tensor:
         return raw[self.main].clamp(-9, 4)
 
@@ -256,6 +283,19 @@ class NormalMixture:
         """Each component's logit, mean and log of a width."""
         shape, count = list(raw[self.shared :]), self.components
         return shape[:count], shape[count:-count], [width.clamp(min=NARROWEST) for width in shape[-count:]]
+
+
+def _normal_loglk(distance: Tensor, log_width: Tensor, side: Tensor | None) -> Tensor:
+    """The log-density so many widths from the mean; or where `side` is not 0, the log-probability of that tail."""
+    density = torch.addcmul(-LOG_ROOT_TWO_PI - log_width, distance, distance, value=-0.5)
+    return density if side is None else torch.where(side == 0, density, log_ndtr(-side * distance))
+
+
+def _generalised_residual(distance: Tensor, side: Tensor | None) -> Tensor:
+    """Minus the derivative of `_normal_loglk` in the distance. For a tail, that is the inverse Mills ratio."""
+    if side is None:
+        return distance
+    return torch.where(side == 0, distance, side * sqrt(2 / pi) / erfcx(side * distance / sqrt(2)))
 
 
 Distribution = Multinomial | NormalMixture
@@ -266,15 +306,32 @@ def distributions_for(node: Node, domain: Domain, values: Tensor) -> list[Distri
     levels = values.unique()
     if domain.levels or len(levels) <= (FEW_WHOLE_LEVELS if node.family == "Poisson" else 2):
         return [Multinomial.of(levels, values, domain.nominal)]
-    rest = values if domain.spike is None or len(levels) < 4 else values[values != domain.spike]
+    spike = domain.spike if len(levels) >= 4 else None
+    # A point mass at an end may have causes of its own (a hurdle), or be the tail of the other values.
+    spikes = [spike, None] if spike in _piled_ends(values) and spike is not None else [spike]
+    return [mixture for spike in spikes for mixture in _mixtures(node, values, spike)]
+
+
+def _mixtures(node: Node, values: Tensor, spike: float | None) -> Iterator[NormalMixture]:
+    """One for each transform. They are censored at any end, other than the `spike`, where the values pile up."""
+    rest = values if spike is None else values[values != spike]
     low, high, whole = float(rest.min()), float(rest.max()), bool((values == values.round()).all())
+    has_floor, has_cap = (end in _piled_ends(values) for end in (low, high))
     open_ended = node.family in (None, "Input", "Normal")
     limits = (
-        -_upper_end(-rest) if open_ended and low < 0 else low,
-        _upper_end(rest) if open_ended and not 0 <= low <= high <= 1 else high,
+        -_upper_end(-rest) if open_ended and low < 0 and not has_floor else low,
+        _upper_end(rest) if open_ended and not 0 <= low <= high <= 1 and not has_cap else high,
     )
-    spike = None if rest is values else domain.spike
-    return [NormalMixture(transform, whole, limits, spike) for transform in transforms_for(rest)]
+    for transform in transforms_for(rest):
+        floor, cap = transform(values.new_tensor([low + whole / 2, high - whole / 2])).float().tolist()
+        yield NormalMixture(transform, whole, limits, spike, (floor if has_floor else -inf, cap if has_cap else inf))
+
+
+def _piled_ends(values: Tensor) -> list[float]:
+    """Those of the least and the greatest value at which the values pile up."""
+    levels, counts = values.unique(return_counts=True)
+    ends = (levels[0], counts[:5]), (levels[-1], counts[-5:].flip(0))
+    return [float(end) for end, tally in ends if tally[0] >= max(PILE_ROWS, PILE_HEIGHT * int(tally[1:].max()))]
 
 
 def _upper_end(values: Tensor) -> float:

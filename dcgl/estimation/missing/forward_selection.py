@@ -24,9 +24,6 @@ SHAPE_TRIES = 4
 """For a term of the scale or the shape, Bonferroni's correction counts each candidate so many times."""
 MAX_ROUNDS = 6
 """How many times terms are added and the model is fitted again."""
-MANY_FEATURES, SHAPE_ROUNDS, SHAPE_OUTPUTS = 16, 3, 2
-"""With more features than the first, a shape gets fewer rounds, and terms for only so many outputs in each. Its outputs
-are so alike that one misfit shows in all of them, and a wide table has a candidate for every misfit."""
 LEAST_WALD = 6.0
 """The chi-square statistic that keeps a term in the model. It is well under what lets one in."""
 SHORTLIST = 32
@@ -43,12 +40,10 @@ def with_more_terms(
     The candidates are the `linear` terms and, unless `hinges` is None, those hinge functions and products.
     """
     start = model
-    is_brief = outputs.start > 0 and len(linear) > MANY_FEATURES
-    rounds, most_outputs = (SHAPE_ROUNDS, SHAPE_OUTPUTS) if is_brief else (MAX_ROUNDS, len(outputs))
-    for _ in range(rounds if outputs else 0):
+    for _ in range(MAX_ROUNDS if outputs else 0):
         bases, partners = ([], []) if hinges is None else _factors(model, linear)
         candidates = CandidateTerms([*linear, *(hinges or ())], _shifted_steps(model), bases, partners)
-        if not (picks := _picks(model, sample, candidates, outputs, most_outputs) if candidates.hinges else []):
+        if not (picks := _picks(model, sample, candidates, outputs) if candidates.hinges else []):
             break
         terms = tuple(dict.fromkeys([*model.terms, *(term for term, _ in picks)]))
         free, coefficients = (pad(old, (0, 0, 0, len(terms) - len(old))) for old in (model.free, model.coefficients))
@@ -128,10 +123,9 @@ def _factors(model: ImputationModel, linear: list[Hinge]) -> tuple[list[Product]
 
 
 def _picks(
-    model: ImputationModel, sample: Observations, candidates: CandidateTerms, outputs: range, most_outputs: int
+    model: ImputationModel, sample: Observations, candidates: CandidateTerms, outputs: range
 ) -> list[tuple[Product, int]]:
-    """One round's new terms, each with its output. All the candidates are screened, and a shortlist is tested for
-    the outputs in which they do best."""
+    """One round's new terms, each with its output. All the candidates are screened, and a shortlist is tested."""
     design, share = sample.design(model.terms), sample.weight.float()
     raw = model.coefficients.T.float() @ design
     scores = model.distribution.score(raw, sample.state)
@@ -141,16 +135,14 @@ def _picks(
     # The risk inflation criterion (Foster and George 1994), on top of Akaike's 2.
     threshold = 2 + 2 * log(len(candidates.discounts) * len(outputs) * (SHAPE_TRIES if outputs.start else 1))
     discounts = squares.new_tensor([candidates.discounts[term] for term in candidates.terms])
-    tests, screened, picks = {}, {}, []
+    picks = []
     for place, output in enumerate(outputs):
         basis = design if model.free[:, output].all() else design[model.free[:, output]]
-        tests[output] = ScoreTest(sample, basis, scores[place], informations[place])
-        screened[output] = tests[output].screen(candidates, gradients[place], squares[place]) * discounts
-    strongest = sorted(outputs, key=lambda output: -float(screened[output].max()))
-    for output in sorted(strongest[:most_outputs]):
-        statistics, order = screened[output].sort(descending=True, stable=True)
+        test = ScoreTest(sample, basis, scores[place], informations[place])
+        screened = test.screen(candidates, gradients[place], squares[place]) * discounts
+        statistics, order = screened.sort(descending=True, stable=True)
         passed = [*dict.fromkeys(candidates.terms[at] for at in order[statistics > SCREEN_SLACK * threshold].tolist())]
         # The very best are all alike, so a long list is thinned evenly.
         shortlist = {term: candidates.discounts[term] for term in passed[:: 1 + len(passed) // SHORTLIST]}
-        picks += [(term, output) for term in tests[output].select(shortlist, threshold)] if passed else []
+        picks += [(term, output) for term in test.select(shortlist, threshold)] if passed else []
     return picks

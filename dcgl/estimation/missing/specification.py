@@ -1,6 +1,7 @@
 """What the nodes' imputation models are made of: each node's distribution, and the terms that it may come to read."""
 
 from dataclasses import replace
+from math import log
 
 import torch
 
@@ -20,7 +21,7 @@ ROWS_PER_TERM = 10
 FEW_TERMS = 12
 """An input with more predictors than this reads only those that it needs, as does a node with too few rows for all."""
 MAX_TRANSFORM_RECORDS = 2**13
-"""A node's transform is chosen on a sample of at most this size, to save time."""
+"""A node's distribution is chosen on a sample of at most this size, to save time."""
 
 
 class Specification:
@@ -103,7 +104,7 @@ class Specification:
         return columns + [Hinge(f"{node} set", 0) for node in self.graph.beside[name]]
 
     def _likeliest(self, name: str, distributions: list[Distribution], dataset: Dataset) -> Distribution:
-        """The distribution under whose transform a linear model has the highest likelihood, as in Box-Cox."""
+        """The distribution whose linear model has the best BIC. Among transforms, that is Box-Cox's choice."""
         if len(distributions) == 1:
             return distributions[0]
         linear = [term for term in self._linear_terms(name) if term.node in self.encodings]
@@ -111,16 +112,17 @@ class Specification:
         read = self.encodings.keys() & self.graph.predictors[name]
         features = {node: features_of(self.encodings[node], dataset.values[node][rows]) for node in read}
 
-        def loglik(distribution: Distribution) -> float:
+        def criterion(distribution: Distribution) -> float:
             assert isinstance(distribution, NormalMixture)
             state = distribution.state(dataset.values[name][rows], self.rng)
             sample = Observations(features, state, dataset.weight[rows])
-            smooth = state.isfinite()
+            smooth = (state > distribution.bounds[0]) & (state < distribution.bounds[1])
             log_jacobian = distribution.transform.log_jacobian(state[smooth].double())
             start = ImputationModel.linear(distribution, linear[: len(rows) // ROWS_PER_TERM], dataset.device)
-            return start.maximised(sample, 10).loglik(sample) - float(sample.weight[smooth] @ log_jacobian)
+            loglik = start.maximised(sample, 25).loglik(sample) - float(sample.weight[smooth] @ log_jacobian)
+            return loglik - int(start.free.sum()) * log(len(rows)) / 2
 
-        return max(distributions, key=loglik)
+        return max(distributions, key=criterion)
 
 
 def _domain(name: str, graph: ImputationGraph, study: Study, dataset: Dataset) -> Domain:
