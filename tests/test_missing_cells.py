@@ -3,14 +3,18 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from conftest import assert_near, half_width
 from scipy.optimize import minimize
 from scipy.special import expit, logsumexp
+from scipy.stats import norm
 
 import dcgl
 from dcgl.diagnostics import DcglError
+from dcgl.estimation.missing.distributions import NormalMixture
 from dcgl.estimation.missing.specification import Specification
 from dcgl.estimation.missing.stochastic_em import PILOT_RECORDS
+from dcgl.estimation.missing.transforms import Transform
 from dcgl.report.wording import stated
 
 LINEAR = "set conditioner = linear\n"
@@ -196,6 +200,37 @@ def test_twins_that_are_both_missing_are_filled_in_together(rng):
     effect, error = maximum_likelihood_effect(frame.fillna({"x": (frame["w"] - 32) / 1.8})[["x", "t", "y"]])
     assert answer.value == pytest.approx(effect, abs=error)
     assert (answer.interval[1] - answer.interval[0]) / 3.92 == pytest.approx(error, rel=0.2)
+
+
+def test_near_twins_that_are_both_missing_follow_the_outcome(rng):
+    frame = confounded(rng, 4000)
+    frame["w"] = frame["x"] + 0.02 * rng.normal(size=4000)
+    model = LINEAR + CONFOUNDED.replace("node x", "node x, w")
+    assert_near(ask(model, hidden(rng, frame, "xw"), "ate(t, y)"), 2, widest=0.25)
+
+
+def test_an_outcome_with_a_floor_and_a_cap(rng):
+    x, noise = rng.normal(size=(2, 8000))
+    t, untreated = coins(rng, expit(x)), 1.5 * x + noise
+    frame = pd.DataFrame({"x": x, "t": t, "y": (t + untreated).clip(-1, 2)})
+    grid = 3.25**0.5 * norm.ppf((np.arange(10_000) + 0.5) / 10_000)
+    effect = ((1 + grid).clip(-1, 2) - grid.clip(-1, 2)).mean()
+    assert_near(ask(CONFOUNDED, hidden(rng, frame, "x"), "ate(t, y)"), effect, widest=0.15)
+
+
+@pytest.mark.parametrize("spike", [None, 0.0])
+@pytest.mark.parametrize("components", [1, 3])
+def test_a_censored_mixture_has_the_score_and_the_masses_of_its_draws(spike, components):
+    generator = torch.Generator().manual_seed(0)
+    mixture = NormalMixture(Transform("line"), False, (-0.5, 1.0), spike, (-0.5, 1.0), components)
+    raw = 0.5 * torch.randn(mixture.outputs, 1, generator=generator).expand(-1, 40_000)
+    state = mixture.sample(raw, generator)
+    assert torch.equal(mixture.state(mixture.value(state), generator), state)
+    loglk = mixture.loglk(raw.requires_grad_(), state)
+    torch.testing.assert_close(mixture.score(raw, state), torch.autograd.grad(loglk.sum(), raw)[0])
+    for bound in mixture.bounds:
+        share = (state == bound).double().mean().item()
+        assert loglk[state == bound][0].exp().item() == pytest.approx(share, abs=0.01)
 
 
 def test_a_table_of_counts_has_the_likeliest_answer_and_its_error():

@@ -17,6 +17,7 @@ from dcgl.model import terms as t
 from dcgl.model.arithmetic import evaluate_on
 from dcgl.nn.chunks import RowIndex, chunks
 from dcgl.nn.encoding import Encoding
+from dcgl.nn.seeds import uniform
 from dcgl.units.tensors import torch_on
 
 # These are local heuristics, set by judgement.
@@ -111,6 +112,9 @@ class Imputations:
         self.features = {name: features_of(encoding, self.values[name]) for name, encoding in encodings.items()}
         self.features |= {f"{name} set": mask.float()[None] for name, mask in was_set.items()}
         self.rows = {name: (self.missing[name] & (layout.chains > 0)).nonzero()[:, 0] for name in graph.filled}
+        gaps = torch.stack([self.missing[name] for name in graph.filled]).sum(0)
+        self.joint_rows = ((gaps > 1) & (layout.chains > 0)).nonzero()[:, 0]
+        """The chains that have several missing cells."""
         turn = layout.turn.clone()
         for name in graph.filled:
             rows = self.missing[name].nonzero()[:, 0]
@@ -124,12 +128,12 @@ class Imputations:
         weight = self.weight[rows] * self.share[rows] * self.informative[name][rows]
         return Observations(LazyRows(self.features, rows), self.states[name][rows], weight)
 
-    def start(self, fits: Fits) -> None:
-        """Draws each missing cell given what comes before it."""
-        for name, rows in self.rows.items():
-            self._put(
-                name, rows, self.distributions[name].sample(fits[name].raw(self.observations(name, rows)), self.rng)
-            )
+    def start(self, fits: Fits, chains: Tensor | None = None) -> None:
+        """Draws each missing cell, of these chains or of all, given what comes before it."""
+        for name, every in self.rows.items():
+            rows = every if chains is None else chains[self.missing[name][chains]]
+            raw = fits[name].raw(self.observations(name, rows))
+            self._put(name, rows, self.distributions[name].sample(raw, self.rng))
 
     def burn_in(self, fits: Fits) -> None:
         """Sweeps until the chains have caught up with these fits, and so their likelihood has stopped rising."""
@@ -143,6 +147,8 @@ class Imputations:
         """Moves every chain once in each missing cell, and weighs the other imputations. Returns the log-likelihood."""
         layout, multiple = self.layout, self.layout.multiple
         raws = {name: fit.raw(self.observations(name, multiple)) for name, fit in fits.items()}
+        if len(self.joint_rows):
+            self._move_jointly(self.joint_rows, fits, raws)
         for name, rows in self.rows.items():
             for chunk in chunks(len(rows), CHAIN_WIDTH):
                 self._move(name, rows[chunk], fits, raws)
@@ -154,6 +160,31 @@ class Imputations:
         odds = (enumerated - peak[source]).exp().clamp(min=LEAST_ODDS)
         self.share[multiple] = odds / group_sums(odds, source, layout.records)[source]
         return float((self.weight * self.share)[multiple] @ total)
+
+    def _move_jointly(self, rows: Tensor, fits: Fits, raws: dict[str, Tensor]) -> None:
+        """A Metropolis-Hastings update that proposes fresh draws of all a chain's cells. It keeps `raws` up to date.
+
+        Near twins that are both missing hold each other in place, so moves of one cell at a time would leave them
+        where they started.
+        """
+        before = {name: self.states[name][rows] for name in self.rows}
+        self.start(fits, rows)
+        proposed = {name: fit.raw(self.observations(name, rows)) for name, fit in fits.items()}
+        # The missing cells' own conditionals cancel against the proposal's.
+        gain = self.weight.new_zeros(len(rows))
+        for name, fit in fits.items():
+            new, old = (
+                fit.distribution.loglk(raw, self.states[name][rows]) for raw in (proposed[name], raws[name][:, rows])
+            )
+            gain += torch.where(self.informative[name][rows] & ~self.missing[name][rows], new - old, 0)
+        accepted = uniform(gain.shape, self.rng, gain).log() < gain
+        for name in self.graph.formulas.keys() & self.encodings.keys():
+            accepted &= self.values[name][rows].isfinite()
+        for name, state in before.items():
+            undone = ~accepted & self.missing[name][rows]
+            self._put(name, rows[undone], state[undone])
+        for name, raw in proposed.items():
+            raws[name][:, rows[accepted]] = raw[:, accepted]
 
     def _move(self, name: str, rows: Tensor, fits: Fits, raws: dict[str, Tensor]) -> None:
         """A multiple-proposal update of one node's cells, given its children. It keeps `raws` up to date."""
