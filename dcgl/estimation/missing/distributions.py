@@ -192,7 +192,7 @@ class NormalMixture:
         """[outputs, rows]: the gradient of `loglk` in `raw`."""
         scale, is_smooth, side = self._log_scale(raw).exp(), state != inf, self._side(state)
         residual = (state.nan_to_num(posinf=0) - raw[0]) / scale
-        has_density = 1 if side is None else 1 - side.abs()
+        uncensored = 1 if side is None else 1 - side.abs()
         if self.components == 1:
             slope, shape = _generalised_residual(residual, side), []
         else:
@@ -201,9 +201,9 @@ class NormalMixture:
             posterior = (logits + _normal_loglk(distances, widths, side)).softmax(0)
             pulls = _generalised_residual(distances, side)
             slopes = posterior * pulls / widths.exp()
-            width_scores = posterior * (pulls * distances - has_density) * (widths > NARROWEST)
+            width_scores = posterior * (pulls * distances - uncensored) * (widths > NARROWEST)
             slope, shape = slopes.sum(0), [*posterior - logits.softmax(0), *slopes, *width_scores]
-        scale_score = (slope * residual - has_density) * (raw[self.main] == self._log_scale(raw))
+        scale_score = (slope * residual - uncensored) * (raw[self.main] == self._log_scale(raw))
         if self.spike is None:
             return torch.stack([slope / scale, scale_score, *shape])
         score = torch.stack([slope / scale, slope, scale_score, *shape]) * is_smooth
@@ -254,13 +254,13 @@ class NormalMixture:
         yield fresh, torch.zeros_like(fresh)
         reach = self._log_scale(raw).exp() * 100 ** -uniform(state.shape, rng, raw)
         steps = reach * normal(fresh.shape, rng, raw)
-        near = state + (steps - steps[0])
-        if (side := self._side(state)) is None:
-            yield near, self.loglk(raw, near)
-        else:
-            # A mass cannot be weighed against a density, so only fresh draws reach a bound or leave one.
-            near = torch.where(side == 0, near, state)
-            yield near, torch.where(side == self._side(near), self.loglk(raw, near), -inf)
+        # A mass cannot be weighed against a density, so only fresh draws reach a bound or leave one.
+        near = torch.where(self.has_density(state), state + (steps - steps[0]), state)
+        yield near, self.loglk(raw, near).masked_fill(self.has_density(near) != self.has_density(state), -inf)
+
+    def has_density(self, state: Tensor) -> Tensor:
+        """Whether the state is neither the spike nor at a bound."""
+        return (state > self.bounds[0]) & (state < self.bounds[1])
 
     def split(self, shape: Tensor) -> tuple["NormalMixture", Tensor]:
         """With one more component, and a start for the outputs that describe them all."""

@@ -116,7 +116,7 @@ class Specification:
             assert isinstance(distribution, NormalMixture)
             state = distribution.state(dataset.values[name][rows], self.rng)
             sample = Observations(features, state, dataset.weight[rows])
-            smooth = (state > distribution.bounds[0]) & (state < distribution.bounds[1])
+            smooth = distribution.has_density(state)
             log_jacobian = distribution.transform.log_jacobian(state[smooth].double())
             start = ImputationModel.linear(distribution, linear[: len(rows) // ROWS_PER_TERM], dataset.device)
             loglik = start.maximised(sample, 25).loglik(sample) - float(sample.weight[smooth] @ log_jacobian)
