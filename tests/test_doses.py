@@ -126,3 +126,11 @@ def test_a_dose_with_a_period_is_still_smoothed(rng):
     answer = fit.query("E(y[t = 9.8] - y[t = 10.2])")
     assert answer.estimator == "local one-step"
     assert answer.value == pytest.approx(0.6, abs=0.2)
+
+
+def test_a_period_in_a_rounded_dose_is_not_taken_for_its_alias(rng):
+    """An alias fits every row as well, and has the opposite sign midway between two of their doses."""
+    model = dcgl.parse("node t\nnode y ~ Normal <- t")
+    for t in (2 * rng.uniform(0, 200, (4, 3000))).round() / 2:
+        fit = model.fit(pd.DataFrame({"t": t, "y": 0.5 * np.sin(2 * np.pi * t / 3.3) + rng.normal(size=3000)}))
+        assert mean_at(fit, 30.75, np.zeros((1, 0))) == pytest.approx(0.45, abs=0.25)

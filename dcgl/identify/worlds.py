@@ -88,8 +88,8 @@ class Worlds:
     """Steps that evidence has shown to equal a fixed step, which is read in their place from then on."""
     origins: dict[int, Origin] = field(default_factory=dict)
     """The node and world for which a step was first made, to name it by."""
-    mentions: set[tuple[int, int, str]] = field(default_factory=set)
-    """Where an argument was written as a node's name: the operation's step, the argument's step, and the name."""
+    spellings: dict[tuple[int, int], list[tuple[t.Term, Callable[[str], int]]]] = field(default_factory=dict)
+    """By an operation's step and an argument's: each way that it was written, and what gives a name's step there."""
     _numbers: dict[Step, int] = field(default_factory=dict)
     _readings: dict[t.World, _Reading] = field(default_factory=dict)
 
@@ -164,8 +164,8 @@ class Worlds:
             case t.Op(name, args):
                 steps = [self.compute(arg, read) for arg in args]
                 number = self.apply(name, *steps)
-                named = ((step, _name_of(arg)) for step, arg in zip(steps, args, strict=True))
-                self.mentions.update((number, step, node) for step, node in named if node)
+                for step, arg in zip(steps, args, strict=True):
+                    self.spellings.setdefault((number, step), []).append((arg, read))
                 return number
             case t.Lookup(args, keys, values):
                 constants = tuple(encode(value.value) for value in values if isinstance(value, t.Const))
@@ -232,8 +232,3 @@ class Worlds:
     def _named(self, step: int, name: str, reading: _Reading) -> int:
         self.origins.setdefault(step, (name, reading.world if name in reading.reached else ACTUAL))
         return step
-
-
-def _name_of(term: t.Term) -> str | None:
-    """The node that a term is, in whatever world."""
-    return _name_of(term.body) if isinstance(term, t.In) else term.name if isinstance(term, t.Var) else None

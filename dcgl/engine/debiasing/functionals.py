@@ -340,11 +340,12 @@ class Summand:
     @cached_property
     def _is_smoothed(self) -> dict[tuple[str, bool], Tensor]:
         """For each node with a fixed value, and whether that is a density's point: where a kernel stands in for it."""
-        return {
-            (name, is_point): ~self.nuisances.marginal(name).is_exact(run.fixed(step))
-            for run in self._runs
-            for name, step, is_point in run.stage.fixed_values
-        }
+        is_smoothed: dict[tuple[str, bool], Tensor] = {}
+        for run in self._runs:
+            for name, step, is_point in run.stage.fixed_values:
+                is_exact = self.nuisances.marginal(name).is_exact(run.fixed(step))
+                is_smoothed[name, is_point] = ~is_exact | is_smoothed.get((name, is_point), False)
+        return is_smoothed
 
     @cached_property
     def _set_at_atoms(self) -> set[str]:

@@ -42,8 +42,10 @@ def on_grids(regression: Regression, rows: Tensor, whole: list[DiscreteNumber]) 
         values = regression.features[:, feature][rows]
         low, high = values[:TIE_ROWS].quantile(values.new_tensor([GRID_TAIL, 1 - GRID_TAIL])).tolist()
         if high > low:
-            scale = steps / (high - low)
-            yield DiscreteNumber((values.clamp(low, high) * scale).round(), feature, scale, span, is_whole=False)
+            # On a grid finer than the values' own spacing, a period could not be told from its aliases.
+            scale = min(steps / (high - low), 1 / float(values[:TIE_ROWS].unique().diff().median()))
+            places = ((values.clamp(low, high) - low) * scale).round()
+            yield DiscreteNumber(places, feature, scale, span, is_whole=False)
 
 
 def find_period(number: DiscreteNumber, scores: Tensor) -> Harmonics | None:

@@ -4,27 +4,36 @@ A kernel lets a row stand for a value that it does not quite have. Its outcome b
 ask whether the stock sold out, a row's sales must be compared with its own stock, and not with the assigned one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
-from dcgl.identify.worlds import Apply
-from dcgl.model.arithmetic import RULE
+from dcgl.identify.worlds import Apply, Worlds
+from dcgl.model import terms as t
+from dcgl.model.arithmetic import RULE, STEP_FUNCTIONS
 from dcgl.model.graph import closure
 from dcgl.planner.influence.stages import Matching
 
-OwnValues = dict[int, dict[int, str]]
-"""By an operation's step and then an argument's: the node whose cell is read in place of that argument."""
+OwnValues = dict[int, dict[int, t.Term]]
+"""By an operation's step and then an argument's: the term to evaluate on the row's cells in place of that argument."""
 
 
 def own_values(matching: Matching, root: int, fixed: Mapping[str, int]) -> OwnValues:
     """The replacements to make in the expression at the step `root`.
 
-    `fixed` has the step of each node that is assigned, or known exactly. Such a value is replaced only where it is an
-    argument of an operation that also reads an outcome of the stage: in `y >= t`, but not in `t >= 10`, in the `log(t)`
-    of `log(y) >= log(t)`, or in a policy's rule. Nothing is replaced if the expression reads a node that is still to be
-    drawn, since that is drawn at the fixed values.
+    `fixed` has the step of each node that is assigned, or known exactly. Such a value, or a smooth function of it, is
+    replaced where it is an argument of an operation that also reads an outcome of the stage: in `y >= 0.9 * t`, but not
+    in `t >= 10` or in a policy's rule. Nothing is replaced if the expression reads a node that is still to be drawn,
+    since that is drawn at the fixed values.
     """
     instances, builder = matching.instances, matching.instances.builder
+    worlds = builder.unfolded.worlds
     smoothed = {name: step for name, step in fixed.items() if not builder.study.domains[name].levels}
+    # A constant or another node may only happen to equal the value, so those count by how they were written.
+    rules = {
+        step: t.Var(name, span=instances.graph.nodes[name].span)
+        for name, step in smoothed.items()
+        if step not in builder.fixed and step not in instances.nodes
+    }
 
     def arguments(number: int) -> tuple[int, ...]:
         """Those of an operation that reads an outcome of the stage, and otherwise none."""
@@ -33,14 +42,27 @@ def own_values(matching: Matching, root: int, fixed: Mapping[str, int]) -> OwnVa
             return ()
         return () if builder.upstream([number]).isdisjoint(matching.members) else step.args
 
-    def stands_for(name: str, number: int) -> bool:
-        """Whether the operation reads the node's fixed value. If that is a constant or another node, which the query
-        could mean for its own sake, it must have been written as this node's name."""
-        step = smoothed[name]
-        is_rule = step not in builder.fixed and step not in instances.nodes
-        return step in arguments(number) and (is_rule or (number, step, name) in builder.unfolded.worlds.mentions)
+    def replacement(number: int, argument: int) -> t.Term | None:
+        spellings = worlds.spellings.get((number, argument), ())
+        terms = (_function_of(smoothed, term, read, worlds) for term, read in spellings)
+        return rules.get(argument) or next(filter(None, terms), None)
 
     expression = closure([root], arguments) if smoothed else set()
     if not expression & instances.nodes.keys() <= {*matching.matched.values(), *fixed.values()}:
         return {}
-    return {number: {smoothed[name]: name for name in smoothed if stands_for(name, number)} for number in expression}
+    return {
+        number: {argument: term for argument in arguments(number) if (term := replacement(number, argument))}
+        for number in expression
+    }
+
+
+def _function_of(fixed: Mapping[str, int], term: t.Term, read: Callable[[str], int], worlds: Worlds) -> t.Term | None:
+    """The term without its world, if it is a smooth function of the `fixed` nodes alone, read at those steps."""
+    if isinstance(term, t.In):
+        return _function_of(fixed, term.body, partial(worlds.value, world=term.world), worlds)
+    is_smooth = all(
+        isinstance(part, t.Var | t.Const | t.Swept) or (isinstance(part, t.Op) and part.name not in STEP_FUNCTIONS)
+        for part in t.walk(term)
+    )
+    names = t.names_in(term) if is_smooth else ()
+    return term if names and all(name in fixed and fixed[name] == read(name) for name in names) else None

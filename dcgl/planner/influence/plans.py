@@ -314,7 +314,10 @@ def _substituted(matching: Matching, replaced: Mapping[int, int], own: OwnValues
         if number in replaced:
             numbers[number] = replaced[number]
         elif own and own.get(number):
-            cells = {arg: builder.add(InputCell(name)) for arg, name in own[number].items()}
+            cells = {
+                arg: _computed(builder, term, lambda name: builder.add(InputCell(name)))
+                for arg, term in own[number].items()
+            }
             numbers[number] = builder.add(_reading(step, numbers | cells))
         elif all(numbers[arg] == arg for arg in step.args):
             numbers[number] = number
