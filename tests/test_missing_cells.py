@@ -210,12 +210,14 @@ def test_near_twins_that_are_both_missing_follow_the_outcome(rng):
 
 
 def test_an_outcome_with_a_floor_and_a_cap(rng):
-    x, noise = rng.normal(size=(2, 8000))
-    t, untreated = coins(rng, expit(x)), 1.5 * x + noise
-    frame = pd.DataFrame({"x": x, "t": t, "y": (t + untreated).clip(-1, 2)})
-    grid = 3.25**0.5 * norm.ppf((np.arange(10_000) + 0.5) / 10_000)
-    effect = ((1 + grid).clip(-1, 2) - grid.clip(-1, 2)).mean()
-    assert_near(ask(CONFOUNDED, hidden(rng, frame, "x"), "ate(t, y)"), effect, widest=0.15)
+    x, noise = rng.normal(size=(2, 3000))
+    t = coins(rng, expit(x))
+    frame = pd.DataFrame({"x": x, "t": t, "y": (t + 2 * x + noise / 2).clip(-0.5, 1.5)})
+    untreated = 4.25**0.5 * norm.ppf((np.arange(10_000) + 0.5) / 10_000)
+    effect = ((1 + untreated).clip(-0.5, 1.5) - untreated.clip(-0.5, 1.5)).mean()
+    answer = ask(CONFOUNDED, hidden(rng, frame, "x"), "ate(t, y)")
+    assert_near(answer, effect, widest=0.1)
+    assert not answer.flags
 
 
 @pytest.mark.parametrize("spike", [None, 0.0])
