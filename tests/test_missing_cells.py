@@ -209,6 +209,14 @@ def test_near_twins_that_are_both_missing_follow_the_outcome(rng):
     assert_near(ask(model, hidden(rng, frame, "xw"), "ate(t, y)"), 2, widest=0.25)
 
 
+def test_the_imputations_of_a_row_do_not_make_its_rounded_numbers_into_levels(rng):
+    """A few chance ties beside many copies would look like levels that nearly fix the other columns."""
+    frame = confounded(rng, 2000).assign(u=rng.normal(size=2000).round(5), v=rng.normal(size=2000))
+    assert frame["u"].duplicated().any()
+    store = dcgl.parse(CONFOUNDED.replace("x", "x, u, v")).fit(hidden(rng, frame, "x")).store
+    assert not any(encoding.mean_columns for encoding in store.get(store.own_keys["t"]).predictor("mean").inputs)
+
+
 def test_an_outcome_with_a_floor_and_a_cap(rng):
     x, noise = rng.normal(size=(2, 3000))
     t = coins(rng, expit(x))

@@ -340,6 +340,8 @@ class Regression:
     def _add_level_means(self, columns: Tensor) -> bool:
         """Gives each encoding its levels' means of the numbers that they nearly fix. Returns whether any got some."""
         rows = self.sample_rows(TIE_ROWS)
+        # One record of each row, since its imputations agree in all its other cells whether or not a level fixes them.
+        rows = rows[np.sort(np.unique(self.dataset.distinct_of_record[rows].cpu().numpy(), return_index=True)[1])]
         spans = self.spans
         numbers = [place for place, encoding in enumerate(self.encodings) if not encoding.nominal]
         value_columns = {place: spans[place][self.encodings[place].value_column] for place in numbers}
