@@ -81,6 +81,11 @@ def test_a_hinge_bends_at_a_whole_number():
     assert torch.equal(Pieces(hours).basis([((0, HINGE, 4),)])(hours), (hours - 40).clamp(min=0))
 
 
+@pytest.mark.parametrize(("features", "is_offered"), [(32, True), (33, False)])
+def test_hinges_are_offered_at_many_knots_only_among_few_features(rng, features, is_offered):
+    assert bool(Pieces(torch.tensor(rng.normal(size=(100, features)))).hinges(0)) == is_offered
+
+
 def test_a_rule_that_always_gives_one_dose_agrees_with_that_dose(rng):
     fit = dcgl.parse("node t, x0\nnode y ~ Normal <- t, x0").fit(overtime(rng, rng.normal(42, 6, 1000)))
     fixed, by_rule = (fit.query(f"E(y[t = {dose}])") for dose in ("40", "min(max(t, 40), 40)"))

@@ -20,6 +20,8 @@ STRIDES = 160
 """Into how many strides a feature's cuts are divided, for moving a knot."""
 HINGE_MOVES = (2, 5, 9, 16, 40)
 """By how many cuts a hinge's knot is moved, if its feature has `MAX_CUTS`. Set by hand, to place a kink closely."""
+MAX_FEATURES_FOR_KINKS = 32
+"""With more, hinges are not favoured: on ACIC's 80 features that raised the error of unit effects by about a tenth."""
 MIN_RANGE = 1e-6
 """A feature that varies less, such as the column that indexes a name's levels, gets no cuts."""
 MARGIN = 0.15
@@ -66,6 +68,7 @@ class Pieces:
         self.gaps = nn.utils.rnn.pad_sequence(gaps, batch_first=True, padding_value=inf)
         self.cuts = self.gaps.mean(-1)
         self.only_steps = only_steps
+        self.seeks_kinks = not only_steps and len(gaps) <= MAX_FEATURES_FOR_KINKS
 
     @cached_property
     def coarse(self) -> list[SplinePiece]:
@@ -79,7 +82,7 @@ class Pieces:
     def hinges(self, feature: int) -> list[SplinePiece]:
         """A rising hinge at each of the `EDGES`, or none if the feature can have only steps."""
         size = self.sizes[feature]
-        return [(feature, HINGE, int(at * size)) for at in EDGES if size > 1 and not self.only_steps]
+        return [(feature, HINGE, int(at * size)) for at in EDGES if size > 1 and self.seeks_kinks]
 
     def near(self, piece: SplinePiece) -> Iterator[SplinePiece]:
         """The pieces that might serve better in this one's place."""

@@ -34,7 +34,7 @@ MIN_STAGE_GAIN = 0.01
 """The chi-square a row that a stage of over `MAX_SAMPLE` records must gain, for the search to go on."""
 MAX_ROUNDS, MAX_LATER_ROUNDS = 12, 5
 """The most rounds in the first stage, and in each later one."""
-HINGE_ROUNDS, HINGE_SHARE = 3, 0.5
+HINGE_ROUNDS, HINGE_SHARE = 3, 0.85
 """In so many of the first rounds, a feature's ramps are held back if a hinge has that share of their gain. A ramp that
 has rounded a kink is seldom swapped for the hinge, whereas ramps readily take over from the hinges along a curve."""
 MAX_MOVES = 32
@@ -121,7 +121,7 @@ class _TermSearch:
         self.proposals = Proposals(self.pieces, self._inputs(), self.strength, self.rng)
         self._refit(self.terms)
         total = 0.0
-        hinge_rounds = 0 if self.terms else HINGE_ROUNDS
+        hinge_rounds = HINGE_ROUNDS if self.pieces.seeks_kinks and not self.terms else 0
         for number in range(rounds):
             terms, pool = self._pool(prefers_hinges=number < hinge_rounds)
             chosen, _, gain = pool.improved(list(range(len(self.terms))), MAX_MOVES, self._term_limit)
