@@ -51,8 +51,8 @@ SHORTLIST = 96
 SHRINK_EVERY = 3
 """After so many rounds the priors of the linear columns are fitted again, since terms take over from them."""
 MAX_FIRST_RIDGE = 0.01
-"""The most ridge on a linear column, for each row, until its prior is first fitted again. A V is a hinge plus a line,
-and the linear fit, which had no use for that line, would have shrunk it away."""
+"""Under least squares, the most ridge a row on a linear column, until its prior is fitted again. A V is a hinge plus a
+line, and the linear fit, which had no use for that line, would have shrunk it away."""
 MIN_SUPPORT = 4
 """In how many rows a term must differ from 0."""
 TERM_COST, KNOT_COST, FEATURE_COST = 2.0, 2.0, 0.8
@@ -105,7 +105,8 @@ class _TermSearch:
         self.sample = sample = job.sample.only(job.fit, MAX_SAMPLE)
         self.design = sample.design
         self.coefficients = job.slopes
-        self.linear_ridge = job.ridge.clamp(max=MAX_FIRST_RIDGE * float(sample.weights.sum()))
+        most_ridge = MAX_FIRST_RIDGE * float(sample.weights.sum()) if sample.loss.is_quadratic else torch.inf
+        self.linear_ridge = job.ridge.clamp(max=most_ridge)
         self.dispersion = 1.0
         self.terms: list[Term] = []
         self.sums = job.sums
