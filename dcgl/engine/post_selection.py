@@ -81,7 +81,7 @@ def _is_nonlinear(term: t.Term) -> bool:
     if not isinstance(term, t.Op) or term.name in ("add", "sub", "neg") or _is_extreme(term):
         return False
     if term.name == "mul":
-        return _is_estimated(term) and term.args[0] == term.args[1]
+        return _drops_sign(term)
     return any(map(_is_estimated, term.args[1:] if term.name == "div" else term.args))
 
 

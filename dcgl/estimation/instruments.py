@@ -150,9 +150,9 @@ def _partialled_out(
         Task(f"{slope} {index}", slope.covariates, Moments("squared", target), weight, flexible)
         for index, target in enumerate(targets.T)
     ]
-    has_ranks = any(encodings[name].transform for name in slope.covariates)
+    has_transforms = any(encodings[name].transform for name in slope.covariates)
     for index, fit in enumerate(regress(tasks, encodings, dataset, progress)):
-        if has_ranks or fit.conditioner != ("linear + levels" if groupings else "linear"):
+        if has_transforms or fit.conditioner != ("linear + levels" if groupings else "linear"):
             residuals[:, index] = absorbed((targets[:, index] - fit.held_out)[:, None], groupings, weight)[:, 0]
     return residuals
 

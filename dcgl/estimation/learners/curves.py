@@ -33,10 +33,11 @@ KERNEL_COUNTS = (12, 24, 48, 96)
 def with_curves(task: LearningTask) -> BasisFit | None:
     """A further candidate: the splines with a curve in each of their features where they lack fit."""
     regression = task.regression
-    rows = ascending(regression.dataset.sample((regression.weight > 0) & (regression.dataset.fold != 0), MAX_ROWS))
+    is_training = (regression.weight > 0) & (regression.dataset.fold != 0)
     splines = next((candidate for candidate in reversed(task.candidates) if candidate.conditioner == "splines"), None)
-    if not splines or len(rows) < 2 * MAX_SAMPLE:
+    if not splines or is_training.count_nonzero() < 2 * MAX_SAMPLE:
         return None
+    rows = ascending(regression.dataset.sample(is_training, MAX_ROWS))
     lacking = [bins for bins in _binned(splines, rows) if bins.excess > MIN_EXCESS]
     if not (worst := sorted(lacking, key=lambda bins: -bins.excess)[:MAX_CURVES]):
         return None

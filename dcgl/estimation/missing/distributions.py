@@ -199,9 +199,9 @@ class NormalMixture:
             logits, means, widths = map(torch.stack, self._mixture(raw))
             distances = (residual - means) / widths.exp()
             posterior = (logits + _normal_loglk(distances, widths, side)).softmax(0)
-            pulls = _generalised_residual(distances, side)
-            slopes = posterior * pulls / widths.exp()
-            width_scores = posterior * (pulls * distances - uncensored) * (widths > NARROWEST)
+            generalised = _generalised_residual(distances, side)
+            slopes = posterior * generalised / widths.exp()
+            width_scores = posterior * (generalised * distances - uncensored) * (widths > NARROWEST)
             slope, shape = slopes.sum(0), [*posterior - logits.softmax(0), *slopes, *width_scores]
         scale_score = (slope * residual - uncensored) * (raw[self.main] == self._log_scale(raw))
         if self.spike is None:
@@ -316,7 +316,8 @@ def _mixtures(node: Node, values: Tensor, spike: float | None) -> Iterator[Norma
     """One for each transform. They are censored at any end, other than the `spike`, where the values pile up."""
     rest = values if spike is None else values[values != spike]
     low, high, whole = float(rest.min()), float(rest.max()), bool((values == values.round()).all())
-    has_floor, has_cap = (end in _piled_ends(values) for end in (low, high))
+    piled = _piled_ends(values)
+    has_floor, has_cap = low in piled, high in piled
     open_ended = node.family in (None, "Input", "Normal")
     limits = (
         -_upper_end(-rest) if open_ended and low < 0 and not has_floor else low,

@@ -87,8 +87,8 @@ class MissingInformation:
 
         The rest, such as the wandering of a mixture's components in rows that are complete, hardly changes them.
         """
-        echo = self.axes @ (self.fractions * (self.coordinates @ move))
-        return echo.abs() / (self.axes**2 @ (1 / (1 - self.fractions))).sqrt()
+        fed_back = self.axes @ (self.fractions * (self.coordinates @ move))
+        return fed_back.abs() / (self.axes**2 @ (1 / (1 - self.fractions))).sqrt()
 
 
 def complete_informations(imputations: Imputations, fits: Fits) -> dict[str, Tensor]:

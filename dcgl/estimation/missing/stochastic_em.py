@@ -138,7 +138,8 @@ class _StochasticEM:
         is_brief = follows_pilot and self._is_wide
         for shape in (False,) if is_brief else (False, True):
             growing = children if is_brief else list(self._major)
-            for _ in range(1 if is_brief else SELECTIONS - self._is_wide):
+            selections = SELECTIONS - 1 if self._is_wide else SELECTIONS
+            for _ in range(1 if is_brief else selections):
                 progress("filling missing cells", next(steps) / (2 * SELECTIONS))
                 fits = {
                     name: specification.grown(name, self.fits[name], self.imputations, hinges, shape)
