@@ -107,7 +107,8 @@ def test_a_persons_height_gets_neither_effects_nor_slopes_beside_the_persons_own
     monkeypatch.setattr(RandomEffects, "of", lambda bases, *rest: tried.append(bases) or of(bases, *rest))
     model = "node person, family, height\nnode y ~ Normal <- person, family, height"
     fitted(model, person=rng.permutation(2000)[person], family=family, height=height, y=y).query("E(y)")
-    assert {tuple(sorted(len(basis.levels) for basis in bases)) for bases in tried} == {(500, 2000)}
+    assert {(len(basis.levels), basis.times) for bases in tried for basis in bases} == {(500, None), (2000, None)}
+    assert len(tried[-1]) == 2
 
 
 def test_a_heap_inside_a_range_gets_an_indicator_and_no_effect_for_each_value(rng, monkeypatch):

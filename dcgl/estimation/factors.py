@@ -131,7 +131,8 @@ class FactorFitter:
         encodings = [self.encodings[name] for name in key.predictors]
         is_coarse = MarginalSample(sample.value, sample.weight).is_coarse
         written = self.written.get(key, {})
-        problem = FactorProblem(key, self.options[key], encodings, weight, sample, written, is_coarse)
+        caused = frozenset(key.predictors).difference(self.study.graph.inputs)
+        problem = FactorProblem(key, self.options[key], encodings, weight, sample, written, is_coarse, caused)
         if self.study.graph.nodes[key.target].censored:
             problem = replace(problem, is_censored=censored_in(dataset.values, [key.target]))
         domain = self.study.domains[key.target]

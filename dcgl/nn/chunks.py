@@ -8,7 +8,7 @@ from torch import Tensor
 
 CHUNK = 2**19
 """How many numbers a tensor holds, if it is to stay in the cache beside a few others."""
-MAX_HELD = 2**22
+MAX_HELD = 2**23
 """The most cells in a design matrix that is held whole."""
 
 RowIndex = slice | Tensor

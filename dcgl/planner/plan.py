@@ -28,7 +28,7 @@ class FactorKey:
     pooled: bool = field(default=False, repr=False)
     """Whether the rows in which an experiment sets the target count too, as they do for its propensity."""
     mean_only: bool = field(default=False, repr=False)
-    """Whether only its mean is read, so that the best simple family serves even if its shape fits poorly."""
+    """Whether only its mean is read, so that a simple family serves even if its shape fits poorly."""
     quick: bool = field(default=False, repr=False)
     """Whether its mean is only one column of a fluctuation, so that `splines` serve in place of `auto`."""
 

@@ -50,6 +50,10 @@ class MarginalSample:
         off = self.values != (torch.nan if point_mass is None else point_mass)
         return replace(self, values=self.values[off], counts=self.counts[off], point_mass=point_mass)
 
+    @property
+    def unheaped(self) -> "MarginalSample":
+        return replace(self, grids=self.grids[:1]) if self.grids[1:] else self
+
     def simple(self) -> list[FamilySpec]:
         """The simple families that suit the support. The first is Normal, whose residuals serve to screen the rest."""
         low, high = float(self.values.min()), float(self.values.max())
@@ -122,6 +126,11 @@ class MarginalSample:
     def reaches_zero(self) -> bool:
         """Whether positive values come down to 0 as those of a Normal censored there do, and a LogNormal's do not."""
         return not self.is_coarse and self._central[0] < float(self.values.median()) / 3
+
+    @property
+    def is_dispersed(self) -> bool:
+        """Whether no value is negative, and their coefficient of variation is over a half."""
+        return bool(self.values.min() >= 0 and 2 * self.values.std() > self.values.mean())
 
     @property
     def has_gap(self) -> bool:

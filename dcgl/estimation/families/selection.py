@@ -1,13 +1,14 @@
 """Model selection among one factor's families, by cross-validated likelihood, from the cheapest to the costliest.
 
 1. A pilot mean is fitted by least squares. Around it, every simple family that suits the support is screened.
-2. The best of those is fitted properly, beside the Normal.
-3. If the held-out ranks of the winner are not uniform, or depend on the parents, Empirical shapes are tried.
-4. If that leaves much to gain, a Flow is trained; or a Mixture, if there are two modes.
+2. The best of those is fitted properly, beside the Normal. Whoever reads only the mean stops here, or even before.
+3. Heaps are judged, and if they are kept every candidate has them.
+4. If the held-out ranks of the winner are not uniform, or depend on the parents, whole numbers are tried with a point
+   mass, and then Empirical shapes are.
+5. If that leaves much to gain, a Flow is trained; or a Mixture, if there are two modes.
 
-Heaps are judged before the first step, and if they are kept every candidate has them. A node with a floor or a cap goes
-from the second step to censored families, and one with a further point mass to a Mixture. Whoever reads only the mean
-can stop after the second step.
+A node with a floor or a cap gets censored families in place of Empirical shapes, and one with a further point mass a
+Mixture.
 """
 
 from collections.abc import Generator
@@ -32,6 +33,7 @@ from dcgl.estimation.families.diagnostics import MAX_ROWS, STRONG_MISFIT, Misfit
 from dcgl.estimation.families.fits import FactorProblem, FamilyFit, best_of
 from dcgl.estimation.families.shortlist import shortlist
 from dcgl.estimation.families.sparse import needs_sparse_table, sparse_factor
+from dcgl.estimation.learners.base import MAX_ROWS_BY_FOLD
 from dcgl.estimation.learners.fits import RegressionFit
 from dcgl.estimation.learners.level_screening import has_effects
 from dcgl.estimation.learners.regression import Task
@@ -70,7 +72,7 @@ class FamilySelection:
     """Every regression that has been fitted, by its task's name."""
     simple_only: bool = False
     simple_factor: CrossFit[Factor] | None = None
-    """The winner of the second step, if the selection has had to go on from there."""
+    """What serves for the mean alone, if the selection has had to go on from there."""
     _diagnostics: dict[float | None, ResidualDiagnostics] = field(default_factory=dict)
     _misfits: dict[FamilyFit, Misfit] = field(default_factory=dict)
 
@@ -112,7 +114,9 @@ class FamilySelection:
             return {}
         if self.declared and self.declared.family != "Empirical":
             return self._mean_tasks(self.family)
-        pilot = self._mean_tasks(self.marginals[0].adapted(FamilySpec("Normal"))) if self.marginals else {}
+        pilot = {}
+        if self.marginals:
+            pilot = self._rough_pilot(self.marginals[0]) or self._pilot_tasks(self.marginals[0].unheaped)
         return pilot | ({"levels": self._mean_tasks(self.finite)["mean"]} if self.finite else {})
 
     def run(self) -> Requesting[CrossFit[Factor]]:
@@ -121,13 +125,23 @@ class FamilySelection:
             return CrossFit(sparse_factor(self.problem, self.domain))
         if self.declared:
             return self._finished((yield from self._as_declared()))
-        best, further_steps = yield from self._best_simple()
-        if further_steps is None:
+        finite = (yield from self._fit_simple([self.finite])) if self.finite else []
+        if not self.marginals:
+            return self._finished(finite[0])
+        marginal = self.marginals[0].unheaped
+        families = yield from self._shortlist(marginal)
+        if not finite and (pilot := (yield from self._pilot_alone(marginal, families))):
+            self.simple_factor = self._finished(pilot)
+            if self.problem.key.mean_only:
+                return self.simple_factor
+        fits = yield from self._fit_simple(families)
+        best = best_of((finite if self.is_finite_first else []) + fits + finite)
+        if best.candidate.is_finite or not (self.coarsening.grids[1:] or self._is_lacking(marginal, best)):
             return self._finished(best)
-        self.simple_factor = self._finished(best)
+        self.simple_factor = self.simple_factor or self._finished(best)
         if self.problem.key.mean_only:
             return self.simple_factor
-        return self._finished((yield from further_steps))
+        return self._finished((yield from self._further_steps(fits)))
 
     def _finished(self, best: FamilyFit) -> CrossFit[Factor]:
         misfit = Misfit() if best.candidate.is_finite else self._misfit(best)
@@ -169,34 +183,39 @@ class FamilySelection:
             fits.append((yield from self._fit_flexible([self.family], None)))
         return best_of(fits)
 
-    def _best_simple(self) -> Requesting[tuple[FamilyFit, Requesting[FamilyFit] | None]]:
-        """The first two steps: their winner, and unless that will do, the further steps, not yet begun."""
-        finite = (yield from self._fit_simple([self.finite])) if self.finite else []
-        if not self.marginals:
-            return finite[0], None
-        if self.coarsening.grids[1:] and not (yield from self._has_heaps(self.marginals[0])):
-            self._adopt(replace(self.coarsening, grids=self.coarsening.grids[:1]))
-        fits = [*finite] if self.is_finite_first else []
-        for marginal in self.marginals:
-            yield [*self._mean_tasks(marginal.adapted(FamilySpec("Normal"))).values()]
-            fits += yield from self._fit_simple(shortlist(marginal, self._diagnose(marginal.point_mass)))
-            best = best_of(fits + finite)
-            if best.candidate.is_finite:
-                return best, None
-            if self._may_be_censored(marginal, best):
-                if marginal is self.marginals[-1]:
-                    break
-            elif marginal.points and self._may_train(marginal):
-                break
-            elif not self._lacks_shape(marginal, best):
-                return best, None
-        multiplicative = any(fit.candidate.base == "LogNormal" and not fit.candidate.mean_limits for fit in fits)
-        return best, self._beyond_simple(marginal, best, multiplicative)
+    def _shortlist(self, marginal: MarginalSample) -> Requesting[list[FamilySpec]]:
+        """The first step, for one way to read the values. A rough pilot will do if no family on its list needs one."""
+        if rough := self._rough_pilot(marginal):
+            yield [rough["mean"]]
+            centre = self.regressions[rough["mean"].name].held_out
+            families = shortlist(marginal, self._diagnostics_around(centre, marginal.point_mass))
+            if not any(_is_real(family) or family.mean_limits for family in families):
+                return families
+        yield [*self._pilot_tasks(marginal).values()]
+        return shortlist(marginal, self._diagnose(marginal.point_mass))
 
-    def _beyond_simple(
-        self, marginal: MarginalSample, simple: FamilyFit, multiplicative: bool
-    ) -> Requesting[FamilyFit]:
-        """A censored family, else a flow around further point masses, else the best free form."""
+    def _pilot_alone(self, marginal: MarginalSample, families: list[FamilySpec]) -> Requesting[FamilyFit | None]:
+        """A Normal with a constant spread, if all the `families` have the pilot's mean and a spread is costly."""
+        if not all(map(_is_real, families)):
+            return None
+        normal, tasks = marginal.adapted(FamilySpec("Normal")), self._pilot_tasks(marginal)
+        (spread,) = self._spread_task(normal, tasks).values()
+        if not spread.predictors:
+            return None
+        yield [constant := replace(spread, name=f"{spread.name} constant", predictors=())]
+        return self._with_regressions(normal, tasks | {"spread": constant})
+
+    def _further_steps(self, fits: list[FamilyFit]) -> Requesting[FamilyFit]:
+        """The best family, after the `fits` of the first two steps."""
+        if self.coarsening.grids[1:]:
+            if not (yield from self._has_heaps(self.marginals[0])):
+                self._adopt(replace(self.coarsening, grids=self.coarsening.grids[:1]))
+            fits = yield from self._fit_simple((yield from self._shortlist(self.marginals[0])))
+        marginal = self.marginals[0]
+        if self.marginals[1:] and self._is_lacking(marginal, best_of(fits)):
+            marginal = self.marginals[1]
+            fits = fits + (yield from self._fit_simple((yield from self._shortlist(marginal))))
+        simple = best_of(fits)
         if self._may_be_censored(marginal, simple) and (censored := (yield from self._censored(simple))):
             return censored
         if marginal.points and self._may_train(marginal):
@@ -204,7 +223,13 @@ class FamilySelection:
             return (yield from self._fit_flexible([marginal.flow()], simple))
         if not self._lacks_shape(marginal, simple):
             return simple
+        multiplicative = any(fit.candidate.base == "LogNormal" and not fit.candidate.mean_limits for fit in fits)
         return (yield from self._free_form(marginal, simple, multiplicative))
+
+    def _is_lacking(self, marginal: MarginalSample, simple: FamilyFit) -> bool:
+        """Whether the values may have bounds, further point masses or a shape that the simple family has not."""
+        has_points = bool(marginal.points) and self._may_train(marginal)
+        return self._may_be_censored(marginal, simple) or has_points or self._lacks_shape(marginal, simple)
 
     def _lacks_shape(self, marginal: MarginalSample, simple: FamilyFit) -> bool:
         return self._is_poor(simple, NATS_FOR_EMPIRICAL) or bool(marginal.winsor_limits)
@@ -293,6 +318,18 @@ class FamilySelection:
             return replace(best, candidate=replace(candidate, matched=diagnostics.is_biased(unit.mean)))
         return best
 
+    def _pilot_tasks(self, marginal: MarginalSample) -> dict[str, Task]:
+        return self._mean_tasks(marginal.adapted(FamilySpec("Normal")))
+
+    def _rough_pilot(self, marginal: MarginalSample) -> dict[str, Task]:
+        """A quick pilot mean, on a long table whose values may well call for a log link. Otherwise none."""
+        options = self.problem.options
+        if not (options.is_automatic and len(marginal.values) > MAX_ROWS_BY_FOLD and marginal.is_dispersed):
+            return {}
+        task = self._task(f"rough {marginal.point_mass}", Moments("squared", self.value), marginal.point_mass)
+        splines = options.updated({"conditioner": "splines"})
+        return {"mean": replace(task, options=splines, high_capacity=False, fixed_capacity=True, quick=True)}
+
     def _mean_tasks(self, candidate: FamilySpec) -> dict[str, Task]:
         """By their roles: the regressions of the mean, a winsorised centre, a point mass and heaps."""
         value, problem, point, limits = self.value, self.problem, candidate.point_mass, candidate.winsor_limits
@@ -360,6 +397,7 @@ class FamilySelection:
             high_capacity=key.high_capacity,
             fixed_capacity=key.fixed_capacity,
             quick=key.quick,
+            caused=self.problem.caused,
         )
 
     def _levels(self, candidate: FamilySpec) -> dict[str, Tensor]:
@@ -374,13 +412,16 @@ class FamilySelection:
     def _diagnose(self, point_mass: float | None, mean: Tensor | None = None) -> ResidualDiagnostics:
         """The diagnostics of the rows off a point mass: around the pilot mean, or if there is none around `mean`."""
         if point_mass not in self._diagnostics:
-            sample = self.problem.sample.without(point_mass)[:MAX_ROWS]
             pilot = self.regressions.get(f"{self.problem.key} squared {point_mass}")
             mean = pilot.held_out if pilot else self.problem.written.get("loc") if mean is None else mean
-            centre = mean.view(len(mean), -1)[sample.rows, -1] if mean is not None and mean.ndim else 0 * sample.value
-            rng = generator(sample.dataset.seed, self.problem.key)
-            self._diagnostics[point_mass] = ResidualDiagnostics(sample, self.problem.features(sample), centre, rng)
+            self._diagnostics[point_mass] = self._diagnostics_around(mean, point_mass)
         return self._diagnostics[point_mass]
+
+    def _diagnostics_around(self, mean: Tensor | None, point_mass: float | None) -> ResidualDiagnostics:
+        sample = self.problem.sample.without(point_mass)[:MAX_ROWS]
+        centre = mean.view(len(mean), -1)[sample.rows, -1] if mean is not None and mean.ndim else 0 * sample.value
+        rng = generator(sample.dataset.seed, self.problem.key)
+        return ResidualDiagnostics(sample, self.problem.features(sample), centre, rng)
 
     def _misfit(self, fit: FamilyFit) -> Misfit:
         if fit not in self._misfits:
@@ -395,3 +436,8 @@ class FamilySelection:
 
     def _is_worth(self, nats_a_row: float, nats_in_all: float) -> bool:
         return nats_a_row > max(LEAST_NATS_A_ROW, nats_in_all / self.problem.sample.effective_size)
+
+
+def _is_real(family: FamilySpec) -> bool:
+    """Whether its support is the whole line, so that its mean is fitted by least squares."""
+    return FAMILIES[family.base].support == "real"

@@ -155,14 +155,16 @@ class _ArmProblem:
     def _separate_fits(self, additive: Tensor) -> list[RegressionFit]:
         """The arm's plain mean and its own line, or in place of the line whatever a search finds to beat it.
 
-        A search is worth its time only if the line beats the raw outputs `additive` of a constant effect. A filled
-        table would not be cross-fitted.
+        A search is worth its time only if the line beats the raw outputs `additive` of a constant effect, and the arm
+        is not a mere covariate's. A filled table would not be cross-fitted.
         """
-        moments = self.pooled.regression.task.moments
+        whole, moments = self.pooled.regression.task, self.pooled.regression.task.moments
+        is_covariate = bool(whole.caused) and whole.predictors[self.arm.position] not in whole.caused
         task = self._task("separate", replace(moments, target=moments.target[self.arm.rows]), self._weight)
         constant, line = self._constant_and_line(task)
         gain = self.pooled.regression.gain(self.pooled.output.link(line.held_out), additive, self.arm.rows)
-        if gain > 0 and task.regression.rows >= MIN_ROWS_FOR_FLEXIBLE and not task.regression.fills_table:
+        has_rows = task.regression.rows >= MIN_ROWS_FOR_FLEXIBLE and not task.regression.fills_table
+        if gain > 0 and has_rows and not is_covariate:
             return [constant, self.search(replace(task, baseline=line))]
         return [constant, line]
 

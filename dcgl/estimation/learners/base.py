@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.special import entr
 
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.learners.empirical_bayes import RidgeFit, TrainingSample
@@ -16,6 +17,7 @@ from dcgl.estimation.learners.fits import LinearFit, RegressionFit
 from dcgl.estimation.learners.regression import Regression
 from dcgl.model.options import MAX_HEADS
 from dcgl.nn.bases.arms import NO_ARMS, Arms
+from dcgl.nn.losses import BinomialLoss
 from dcgl.nn.sorting import ascending
 from dcgl.parallel import Progress
 
@@ -29,6 +31,8 @@ MAX_RECORDS = 2**18
 MAX_VALIDATION_ROWS = 65_536
 MIN_ROWS_FOR_FLEXIBLE = 50
 """With fewer rows than this, no flexible fit is tried unasked."""
+SEPARATED = 0.01
+"""Two classes count as separated by a candidate that leaves under this share of their entropy, on held-out rows."""
 MAX_ARMS = 5
 """A parent with at most so many levels may get a function for each, unasked."""
 MANY_LEVELS = 8
@@ -138,6 +142,15 @@ class LearningTask:
     def leader(self) -> BasisFit:
         """The candidate with the least validation deviance so far."""
         return min(self.candidates, key=lambda candidate: candidate.validation_deviance)
+
+    @property
+    def is_separated(self) -> bool:
+        """Whether a candidate tells two classes apart, so that further searches have next to nothing left to find."""
+        regression, weight = self.regression, self.regression.weight
+        if not (self.candidates and isinstance(regression.loss, BinomialLoss)):
+            return False
+        share = weight @ regression.target[:, 0] / weight.sum()
+        return self.leader.validation_deviance < SEPARATED * float(entr(share) + entr(1 - share))
 
     def refit_leader(self) -> None:
         """Where the table is much longer than the sample, gives the best candidate's last layer more of its rows.

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.estimation.learners.empirical_bayes import TrainingSample
-from dcgl.estimation.weighted import whitening
+from dcgl.estimation.weighted import symmetric_product, whitening
 
 # These were set by hand, beside simulated surfaces.
 ANGLES = 24
@@ -39,17 +39,50 @@ MIN_PROGRESS = 1.0
 
 
 @dataclass(frozen=True)
+class WorkingResiduals:
+    """What a fit leaves in some rows, as its working problem of IRLS in units of the dispersion."""
+
+    weights: Tensor
+    residuals: Tensor
+    count: Tensor
+    """[rows], like the two above: how many of the table's rows each record stands for."""
+    design: Tensor
+    """[rows, columns] of the fit."""
+
+    @classmethod
+    def of(cls, sample: TrainingSample, design: Tensor, raw: Tensor) -> "WorkingResiduals":
+        """For a sample with one fit, whose linear predictor is `raw` [rows]."""
+        (weights,), (residuals,) = sample.working(raw[None])
+        dispersion = sample.dispersion((weights @ residuals**2)[None], design.shape[1])
+        return cls((weights / dispersion).float(), residuals.float(), sample.count.float(), design)
+
+    def partialled(self, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For what the design leaves of `columns` [any, rows]: their Gram matrix, their products with the residuals,
+        and the sandwich variance of the first of those."""
+        left = columns * self.weights.sqrt()
+        left -= left @ self._orthonormal @ self._orthonormal.T
+        pearson = self.residuals * self.weights.sqrt()
+        variance = ((left[0] * pearson).square() / self.count).sum()
+        return (left @ left.T).double(), (left @ pearson).double(), variance
+
+    @cached_property
+    def _orthonormal(self) -> Tensor:
+        """[rows, rank]: an orthonormal basis for the design times the roots of the weights."""
+        weighted = self.design * self.weights.sqrt()[:, None]
+        gram = symmetric_product(weighted.T, weighted)
+        unit = gram.diagonal().clamp(min=1e-60).rsqrt()
+        return (weighted @ (unit[:, None] * whitening(unit[:, None] * gram * unit))).float()
+
+
+@dataclass(frozen=True)
 class ChangePlaneSearch:
     """The search in one fit's residuals. A `plane` is [1 + columns]: an intercept, and the centred columns' weights."""
 
-    sample: TrainingSample
-    """The rows, with the weights of that one fit."""
-    design: Tensor
-    """[rows, columns] of the fit to improve on."""
-    raw: Tensor
-    """[rows]: its linear predictor."""
+    working: WorkingResiduals
     columns: Tensor
-    """[columns, rows]: what a plane may weigh, each with a variance of 1."""
+    """[columns, rows]: what a plane may weigh, each with a mean of 0 and a variance of 1 in the whole sample."""
+    covariance: Tensor
+    """[columns, columns]: theirs in the whole sample."""
 
     def planes(self, pairs: list[tuple[int, int]], directions: Tensor) -> list[tuple[float, Tensor]]:
         """The net gain and the weights [columns] of each plane that chance does not explain.
@@ -80,8 +113,8 @@ class ChangePlaneSearch:
 
     def _rotations(self, pair: tuple[int, int]) -> Tensor:
         """[ANGLES - 1, columns]: directions at even angles in the whitened plane of two columns."""
-        angles = torch.arange(1, ANGLES, device=self.raw.device).double() * torch.pi / ANGLES
-        whiten = torch.linalg.cholesky(self._covariance[[*pair]][:, pair]).inverse()
+        angles = torch.arange(1, ANGLES, device=self.columns.device).double() * torch.pi / ANGLES
+        whiten = torch.linalg.cholesky(self.covariance[[*pair]][:, pair]).inverse()
         directions = angles.new_zeros(len(angles), len(self.columns))
         directions[:, pair] = torch.stack([angles.cos(), angles.sin()], 1) @ whiten
         return directions
@@ -89,9 +122,9 @@ class ChangePlaneSearch:
     def _jumps(self, directions: Tensor) -> Tensor:
         """[directions, BINS - 1]: at each cut, the z statistic of the difference between the mean residuals in a window
         on either side. It is the greatest over the `WINDOWS`."""
-        weights, residuals = self._working
-        bins = (directions.float() @ self._centred).mul_(BINS / 2 / REACH).add_(BINS / 2).clamp_(0, BINS - 1).long()
-        parts = weights, weights * residuals, (weights * residuals) ** 2 / self.sample.count.float()
+        weights, residuals = self.working.weights, self.working.residuals
+        bins = (directions.float() @ self.columns).mul_(BINS / 2 / REACH).add_(BINS / 2).clamp_(0, BINS - 1).long()
+        parts = weights, weights * residuals, (weights * residuals) ** 2 / self.working.count
         totals = torch.stack(
             [part.new_zeros(len(bins), BINS).scatter_add_(1, bins, part.expand_as(bins)) for part in parts]
         )
@@ -105,11 +138,13 @@ class ChangePlaneSearch:
 
     def _annealed(self, plane: Tensor, may_tilt: bool) -> tuple[float, Tensor]:
         """The net gain and the weights of the best plane on the way, as a logistic curve is steepened to a step."""
-        inputs = pad(self._centred, (0, 0, 1, 0), value=1.0)
+        inputs = pad(self.columns, (0, 0, 1, 0), value=1.0)
         best_gain, best, earlier_gain = 0.0, plane, -torch.inf
         for width in WIDTHS:
             curve = (plane.float() @ inputs / width).sigmoid()
-            gram, score, variance = self._partialled(torch.cat([curve[None], curve * (1 - curve) / width * inputs]))
+            gram, score, variance = self.working.partialled(
+                torch.cat([curve[None], curve * (1 - curve) / width * inputs])
+            )
             weight_count = int(plane[1:].count_nonzero())
             gain = float(score[0] ** 2 / gram[0, 0].maximum(variance)) - WEIGHT_COST * weight_count
             if gain > best_gain and weight_count > 1:
@@ -138,39 +173,6 @@ class ChangePlaneSearch:
         moved = moved - covariance @ torch.linalg.solve_ex(covariance[is_dropped], moved[is_dropped]).result
         return moved * ~is_dropped
 
-    def _partialled(self, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For what the design leaves of `columns` [any, rows], in units of the dispersion: their Gram matrix, their
-        products with the residuals, and the sandwich variance of the first of those."""
-        weights, residuals = self._working
-        left = columns * weights.sqrt()
-        left -= left @ self._orthonormal @ self._orthonormal.T
-        pearson = residuals * weights.sqrt()
-        variance = ((left[0] * pearson).square() / self.sample.count).sum()
-        return (left @ left.T).double(), (left @ pearson).double(), variance
-
     def _deviation(self, directions: Tensor) -> Tensor:
         """From weights [..., columns] to the standard deviation of their sum, [...]."""
-        return ((directions @ self._covariance) * directions).sum(-1).sqrt()
-
-    @cached_property
-    def _working(self) -> tuple[Tensor, Tensor]:
-        """The working weights of IRLS over the dispersion, and the working residuals."""
-        (weights,), (residuals,) = self.sample.working(self.raw[None])
-        dispersion = self.sample.dispersion((weights @ residuals**2)[None], self.design.shape[1])
-        return (weights / dispersion).float(), residuals.float()
-
-    @cached_property
-    def _orthonormal(self) -> Tensor:
-        """[rows, rank]: an orthonormal basis for the design times the roots of the working weights."""
-        weighted = self.design * self._working[0].sqrt()[:, None]
-        weighted /= weighted.norm(dim=0).clamp(min=1e-30)
-        return (weighted @ whitening(weighted.T @ weighted)).float()
-
-    @cached_property
-    def _centred(self) -> Tensor:
-        return self.columns - self.columns.mean(1, keepdim=True)
-
-    @cached_property
-    def _covariance(self) -> Tensor:
-        features = self._centred.double()
-        return features @ features.T / features.shape[1] + torch.diag(torch.full_like(features[:, 0], 1e-9))
+        return ((directions @ self.covariance) * directions).sum(-1).sqrt()

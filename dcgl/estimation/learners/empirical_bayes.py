@@ -59,8 +59,10 @@ class TrainingSample:
 
     def only(self, fit: int, size: int | None = None) -> "TrainingSample":
         """With one of the fits, and only the records that it sees, or the first `size` of those."""
-        rows = (self.weights[fit] > 0).nonzero()[:size, 0]
-        weights = self.weights[fit, None, rows]
+        return replace(self, weights=self.weights[fit, None]).subset((self.weights[fit] > 0).nonzero()[:size, 0])
+
+    def subset(self, rows: Tensor) -> "TrainingSample":
+        weights = self.weights[:, rows]
         return replace(
             self, features=self.features[rows], target=self.target[rows], weights=weights, count=self.count[rows]
         )

@@ -5,7 +5,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import combinations, product
+from itertools import combinations
 from math import isnan, nan
 from operator import itemgetter
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.estimation.learners.base import MAX_SAMPLE, MIN_ROWS_FOR_FLEXIBLE, LearnerResult, LearningTask
-from dcgl.estimation.learners.change_planes import ChangePlaneSearch
+from dcgl.estimation.learners.change_planes import ChangePlaneSearch, WorkingResiduals
 from dcgl.estimation.learners.empirical_bayes import TrainingSample
 from dcgl.estimation.learners.expansion import Expansion
 from dcgl.estimation.learners.mars import Mars, spline_bases
@@ -22,6 +22,7 @@ from dcgl.estimation.learners.racing import race
 from dcgl.estimation.learners.term_search import SearchJob, search
 from dcgl.nn.bases.ridge import RidgeFunctions
 from dcgl.nn.bases.splines import ObliqueSplines, Splines, WeightedSums
+from dcgl.nn.chunks import rows_at
 
 # These were set by judgement. Most bound the time.
 MAX_ROUNDS = 3
@@ -176,11 +177,15 @@ def _with_further_planes(
     """The sums, followed by the best new planes that the expansion's residuals show, on either scale and any side."""
     design, columns = expansion.design(sample.features), sums.columns(sample.features)
     raw, scored = design @ expansion.coefficients[0], []
-    for scale, side in product(_scales(columns), sides):
-        indices = pad(job.indices, (0, len(scale) - job.indices.shape[1]))
-        one_side = replace(sample, weights=sample.weights * side)
-        planes = ChangePlaneSearch(one_side, design, raw, scale @ columns).planes(job.pairs, indices)
-        scored += [(gain, plane.float() @ scale) for gain, plane in planes]
+    columns, covariance = columns - columns.mean(1, keepdim=True), columns.double().cov(correction=0)
+    for side in sides:
+        rows = side.nonzero()[:, 0]
+        working = WorkingResiduals.of(sample.subset(rows), rows_at(design, rows), raw[rows])
+        for scale in _scales(covariance):
+            indices = pad(job.indices, (0, len(scale) - job.indices.shape[1]))
+            on_scale = scale.double() @ covariance @ scale.double().T + 1e-9 * torch.eye(len(scale), device=rows.device)
+            planes = ChangePlaneSearch(working, scale @ columns[:, rows], on_scale).planes(job.pairs, indices)
+            scored += [(gain, plane.float() @ scale) for gain, plane in planes]
     kept = sums.weights[:0]
     for _, plane in sorted(scored, key=itemgetter(0), reverse=True):
         with_plane = torch.cat([plane[None], kept])
@@ -190,16 +195,14 @@ def _with_further_planes(
     return WeightedSums(sums.read, sums.origins, torch.cat([sums.weights, kept]))
 
 
-def _scales(columns: Tensor) -> list[Tensor]:
-    """For each of the two scales, a matrix [searched, columns] that turns `columns` into those that a search weighs.
+def _scales(covariance: Tensor) -> list[Tensor]:
+    """For each of the two scales, a matrix [searched, columns] that turns the columns into those that a search weighs.
 
-    `columns` [columns, rows] has the predictors on the first scale and then on the second. A search weighs those on one
+    `covariance` is that of the predictors on the first scale and then on the second. A search weighs those on one
     scale, and then the residuals of the other scale's on them, so that a plane can bend. All have a variance of 1. If
     the scales are the same for every predictor, there is one matrix.
     """
-    covariance = columns.double().cov()
-    covariance.diagonal().clamp_(min=1e-12)
-    first, second = covariance.diagonal().rsqrt().diag().chunk(2)
+    first, second = covariance.diagonal().clamp(min=1e-12).rsqrt().diag().chunk(2)
     correlations = ((first @ covariance) * second).sum(1, keepdim=True)
     differs = (correlations[:, 0] > 0) & (correlations[:, 0] < 1 - 1e-5)
     scales = []

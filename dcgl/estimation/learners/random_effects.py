@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dcgl.estimation.glm import Bootstrap
+from dcgl.estimation.glm import Bootstrap, GlmProblem
 from dcgl.estimation.learners.expansion import Expansion, weakened
 from dcgl.estimation.learners.mixed_model import FIXED_RIDGE, EffectsDesign, MixedModel
 from dcgl.estimation.learners.mundlak import mundlak_covariates
@@ -48,8 +48,11 @@ class RandomEffects:
     """[effects]: the dispersion over the prior variance."""
 
     @classmethod
-    def of(cls, bases: Sequence[LevelEffects], expansion: Expansion, regression: Regression) -> "RandomEffects":
-        """The effects of these bases, with prior variances that are estimated beside the terms of `expansion`."""
+    def of(
+        cls, bases: Sequence[LevelEffects], fixed: GlmProblem, start: Tensor, regression: Regression
+    ) -> "RandomEffects":
+        """The effects of these bases, with prior variances that are estimated beside the `fixed` terms, whose
+        coefficients are near `start`."""
         widths = {basis: len(basis.levels) + SPARE for basis in bases}
         columns, means = [], []
         first = 0
@@ -66,20 +69,32 @@ class RandomEffects:
         if regression.task.is_linear_mean:
             ridge = FIXED_RIDGE if regression.loss.is_quadratic else regression.loss.ridge
             return replace(effects, ridge=ridge * effects.ridge)
-        return effects._with_variances(expansion, regression)
+        return effects._with_variances(fixed, start, regression)
 
     def added_to(self, expansion: Expansion) -> "MixedExpansion":
         """The expansion with a column for each effect, whose coefficient starts at 0."""
         wider = expansion.with_bases(dict(self.bases.items()), self.ridge)
         return MixedExpansion(wider.bases, wider.coefficients, wider.ridge, wider.prior, self)
 
-    def _with_variances(self, expansion: Expansion, regression: Regression) -> "RandomEffects":
+    def model(self, fixed: GlmProblem, start: Tensor, regression: Regression) -> tuple[MixedModel, Tensor, Tensor]:
+        """The model with these effects beside the `fixed` terms, and its start and ridge. `start` has the coefficients
+        of those terms, followed by any of the effects."""
+        covariates, (of_fixed, of_effects) = self.means.shape[1], start.tensor_split([len(fixed.ridge)], 1)
+        values = torch.stack([basis.multiplier(regression.features) for basis in self.bases])
+        model = MixedModel(fixed, EffectsDesign(self.columns, len(self.ridge), values), self.means)
+        start = torch.cat(
+            [pad(of_fixed, (0, covariates)), pad(of_effects, (0, len(self.ridge) - len(of_effects.T)))], 1
+        )
+        ridge = pad(fixed.ridge, (0, covariates), value=MEANS_RIDGE * regression.ridge_scale)
+        return model, start, torch.cat([ridge, self.ridge])
+
+    def _with_variances(self, fixed: GlmProblem, start: Tensor, regression: Regression) -> "RandomEffects":
         """With each basis's variance component estimated by Schall's (1991) updates.
 
         A value that was never seen has no Mundlak covariates either, so its variance includes their part.
         """
         weight, loss, widths = regression.weight, regression.loss, list(self.bases.values())
-        model, coefficients, ridge = self.added_to(expansion).model(regression)
+        model, coefficients, ridge = self.model(fixed, start, regression)
         for _ in range(VARIANCE_UPDATES):
             coefficients = model.solve(weight, coefficients, ridge, STEPS_PER_UPDATE)
             raw = model.raw(coefficients)
@@ -107,13 +122,7 @@ class MixedExpansion(Expansion):
 
     def model(self, regression: Regression) -> tuple[MixedModel, Tensor, Tensor]:
         """The last layer's model, with a start and a ridge."""
-        effects, covariates = self.effects, self.effects.means.shape[1]
-        values = torch.stack([basis.multiplier(regression.features) for basis in effects.bases])
-        random = EffectsDesign(effects.columns, len(effects.ridge), values)
-        start = torch.cat([pad(self._fixed.coefficients, (0, covariates)), self._effect_coefficients], 1)
-        ridge = pad(self._fixed.ridge, (0, covariates), value=MEANS_RIDGE * regression.ridge_scale)
-        model = MixedModel(self._fixed.problem(regression), random, effects.means)
-        return model, start, torch.cat([ridge, effects.ridge])
+        return self.effects.model(self._fixed.problem(regression), self.coefficients, regression)
 
     def raw(self, features: Tensor) -> Tensor:
         return self._fixed.raw(features) + self.level_effects(features)
@@ -161,6 +170,19 @@ class MixedExpansion(Expansion):
     @property
     def _effect_coefficients(self) -> Tensor:
         return self.coefficients[:, len(self._fixed.ridge) :]
+
+
+def backfitted(basis: LevelEffects, offset: Tensor, regression: Regression) -> Tensor:
+    """The raw outputs `offset` [records, outputs], plus the basis's effects as fitted without each record's fold."""
+    zeros, dataset = offset.new_zeros(regression.outputs, 1), regression.dataset
+    fixed = GlmProblem(
+        torch.ones_like(offset[:, :1]), regression.target, regression.loss, regression.ridge(1), zeros, offset
+    )
+    model, start, ridge = RandomEffects.of([basis], fixed, zeros, regression).model(fixed, zeros, regression)
+    raw = torch.empty_like(offset)
+    for rows, weight in zip(dataset.fold_records, dataset.training(regression.weight), strict=True):
+        raw[rows] = model.raw(model.solve(weight, start, ridge))[rows]
+    return raw
 
 
 def _bootstrap(

@@ -11,7 +11,7 @@ from torch import Tensor
 from dcgl.estimation.learners.base import LearningTask
 from dcgl.estimation.learners.crossed_levels import find_crossed_effects
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
-from dcgl.estimation.learners.fits import RegressionFit
+from dcgl.estimation.learners.fits import MEAN_EVIDENCE, RegressionFit
 from dcgl.estimation.learners.level_screening import (
     distinct_groupings,
     find_effects,
@@ -21,7 +21,7 @@ from dcgl.estimation.learners.level_screening import (
     is_label,
 )
 from dcgl.estimation.learners.periodogram import find_period, on_grids
-from dcgl.estimation.learners.random_effects import RandomEffects
+from dcgl.estimation.learners.random_effects import RandomEffects, backfitted
 from dcgl.estimation.learners.regression import DiscreteNumber, Regression
 from dcgl.estimation.learners.stacking import StackedFit
 from dcgl.nn.bases.basis import Basis
@@ -60,7 +60,7 @@ def without_level_effects(regression: Regression) -> Regression:
     if not (bases and is_searched) or isinstance(regression.loss, MultinomialLoss):
         return regression
     line = _line(regression.target.new_zeros(1, 1), regression)
-    pilot = RandomEffects.of(bases, line, regression).added_to(line).solved(regression, regression.weight)
+    pilot = _effects_beside(line, bases, regression).added_to(line).solved(regression, regression.weight)
     return regression.without_effects(pilot.level_effects(regression.features))
 
 
@@ -113,20 +113,40 @@ def _with_mean_effects(
     scores = _scores(best, rows)
     of_numbers = {basis: number for number in numbers if (basis := find_effects(number, scores, rows, regression))}
     of_numbers = distinct_groupings(of_numbers, scores, rows, regression.dataset)
-    if of_numbers and (wider := _best_with_effects(fit, task, [*grouped_by, *of_numbers])).beats(best):
-        best, grouped_by, scores = wider, grouped_by | of_numbers, _scores(wider, rows)
-    slopes = [
-        slope for basis, number in grouped_by.items() for slope in find_slopes(number, basis, scores, rows, regression)
-    ]
     bases = list(grouped_by)
-    if slopes and (wider := _best_with_effects(fit, task, bases + slopes)).beats(best):
-        best, bases, scores = wider, bases + slopes, _scores(wider, rows)
+
+    def adds(offered: Iterable[LevelEffects]) -> bool:
+        """Whether `best` has become a better fit with some of these effects."""
+        nonlocal best, scores
+        if not (useful := _useful(offered, best)):
+            return False
+        if not (wider := _best_with_effects(fit, task, bases + useful)).beats(best):
+            return False
+        best, scores = wider, _scores(wider, rows)
+        bases.extend(useful)
+        return True
+
+    adds(of_numbers)
+    grouped_by |= {basis: number for basis, number in of_numbers.items() if basis in bases}
+    adds(
+        slope for basis, number in grouped_by.items() for slope in find_slopes(number, basis, scores, rows, regression)
+    )
     for _ in range(MAX_CROSSINGS if task.is_automatic else 0):
-        crossed = find_crossed_effects(regression, numbers, bases, scores, rows)
-        if not (crossed and (wider := _best_with_effects(fit, task, [*bases, crossed])).beats(best)):
+        if not ((crossed := find_crossed_effects(regression, numbers, bases, scores, rows)) and adds([crossed])):
             break
-        best, bases, scores = wider, [*bases, crossed], _scores(wider, rows)
     return best
+
+
+def _useful(offered: Iterable[LevelEffects], fit: RegressionFit) -> list[LevelEffects]:
+    """The bases whose effects lower the held-out deviance when each in turn is fitted to what is left: one pass of
+    backfitting, which costs a fraction of a refit of the stack."""
+    regression, raw, useful = fit.regression, fit.raw, []
+    for basis in offered:
+        wider = backfitted(basis, raw, regression)
+        if regression.gain(wider, raw) > MEAN_EVIDENCE:
+            useful.append(basis)
+            raw = wider
+    return useful
 
 
 def _with_periods(
@@ -168,7 +188,11 @@ def _with_effects(fit: RegressionFit, task: LearningTask, bases: list[LevelEffec
     regression = task.regression.original
     weighted = _stack_parts(fit, task)
     leader, _ = weighted[0]
-    return _widened(weighted, regression, "levels", RandomEffects.of(bases, leader.expansions[0], regression).added_to)
+    return _widened(weighted, regression, "levels", _effects_beside(leader.expansions[0], bases, regression).added_to)
+
+
+def _effects_beside(expansion: Expansion, bases: list[LevelEffects], regression: Regression) -> RandomEffects:
+    return RandomEffects.of(bases, expansion.problem(regression), expansion.coefficients, regression)
 
 
 def _scores(fit: RegressionFit, rows: Tensor) -> Tensor:

@@ -81,6 +81,8 @@ class Task:
     """Whether no learner may add capacity unasked."""
     quick: bool = False
     """Whether a rough basis will do, so that a long table's is learned on a quarter of the usual sample."""
+    caused: frozenset[str] = frozenset()
+    """The predictors that have causes in the model. If there are any, the others are likely to be mere covariates."""
 
     @property
     def is_linear_mean(self) -> bool:

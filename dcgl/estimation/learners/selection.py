@@ -104,6 +104,8 @@ def _suits(learner: Learner, task: LearningTask) -> bool:
         return False
     if not task.is_automatic:
         return learner is _requested(task.regression)
+    if task.is_separated and not task.regression.task.high_capacity:
+        return False
     return (learner.is_multiclass or task.regression.outputs == 1) and learner.is_promising(task)
 
 
@@ -134,7 +136,7 @@ def _finished(task: LearningTask, encodings: dict[str, Encoding]) -> RegressionF
     if task.is_automatic and task.is_flexible_mean:
         # After a refinement, the other candidates lack what it has added.
         fit = with_selection_uncertainty(fit, task.candidates if fit is selected else [])
-        fit = with_arms(fit, task, encodings, _searched)
+        fit = fit if task.is_separated else with_arms(fit, task, encodings, _searched)
     is_grown = any(candidate.is_grown for candidate in task.candidates)
     return replace(fit, is_selected=task.allows_flexible, is_grown=is_grown)
 
