@@ -11,9 +11,10 @@ from scipy.stats import norm
 
 import dcgl
 from dcgl.diagnostics import DcglError
+from dcgl.estimation.missing.budget import PILOT_RECORDS
+from dcgl.estimation.missing.conditional import Hinge, ImputationModel, Observations
 from dcgl.estimation.missing.distributions import NormalMixture
 from dcgl.estimation.missing.specification import Specification
-from dcgl.estimation.missing.stochastic_em import PILOT_RECORDS
 from dcgl.estimation.missing.transforms import Transform
 from dcgl.report.wording import stated
 
@@ -185,8 +186,10 @@ def test_no_terms_are_searched_for_the_sake_of_a_handful_of_cells(rng, gaps, sea
     assert names == searched
 
 
-def test_a_wide_table_has_short_cycles_and_still_follows_a_bend(rng, monkeypatch):
-    monkeypatch.setattr("dcgl.estimation.missing.stochastic_em.WORK", 0)
+@pytest.mark.parametrize("pilot", [PILOT_RECORDS, 900])
+def test_a_wide_table_has_short_cycles_and_still_follows_a_bend(rng, pilot, monkeypatch):
+    monkeypatch.setattr("dcgl.estimation.missing.stochastic_em.PILOT_RECORDS", pilot)
+    monkeypatch.setattr("dcgl.estimation.missing.budget.LARGE_CELLS", 0)
     frame = pd.DataFrame(rng.normal(size=(2000, 50))).add_prefix("x")
     frame["t"] = coins(rng, expit(frame["x0"] ** 2 - 1))
     frame["y"] = frame["t"] + frame["x0"] ** 2 + rng.normal(size=2000) / 2
@@ -241,6 +244,26 @@ def test_a_censored_mixture_has_the_score_and_the_masses_of_its_draws(spike, com
     for bound in mixture.bounds:
         share = (state == bound).double().mean().item()
         assert loglk[state == bound][0].exp().item() == pytest.approx(share, abs=0.01)
+
+
+def test_a_mixture_is_fitted_under_an_information_that_is_out_of_date():
+    """As in a cycle of EM, where the imputations change. The steps must not run along the mixture's ridge."""
+    generator = torch.Generator().manual_seed(0)
+
+    def sample(slope, width):
+        x, noise, side = torch.randn(3, 20_000, generator=generator)
+        return Observations({"x": x[None]}, slope * x + 2 * (side > 0.5) + width * noise, torch.ones_like(x).double())
+
+    normal = NormalMixture(Transform("line"), False, (-9, 9), None)
+    model = ImputationModel.linear(normal, [Hinge("x", 0)], torch.device("cpu"))
+    old, new = sample(1.0, 0.5), sample(1.05, 0.6)
+    model = model.maximised(old, 25).with_more_components(old)
+    information = model.information(old)
+    for _ in range(5):
+        model = model.maximised(new, 1, information)
+    assert model.distribution.components == 2
+    assert model.coefficients[1, 0].item() == pytest.approx(1.05, abs=0.015)
+    assert model.loglik(new) > model.maximised(new, 50).loglik(new) - 2
 
 
 def test_a_table_of_counts_has_the_likeliest_answer_and_its_error():

@@ -181,7 +181,8 @@ CHECKS = {
         "poor-imputation",
         0,
         "the imputation of {node} does not converge, since the rows that lack it say too little about it",
-        "the answer may be further off than its interval allows; record {node} in more rows, or add what predicts it",
+        "the answer may be further off than its interval allows; record {node} in more rows, or add what predicts it; "
+        "or if it does not apply to those rows, write a constant there and add a column that marks them",
         assumption="convergence: the imputation of {node} is near its maximum likelihood, although EM has not settled",
     ),
     "stationarity": Check(

@@ -1,5 +1,11 @@
 """Integrates missing cells out, by putting several weighted imputations in the place of each record that has any.
 
 This is fractional imputation (Kim 2011). What learns from the records needs to know nothing of it.
-`stochastic_em` has the procedure. The tuning constants here are local heuristics, set by judgement.
+
+- Which cells to impute: `graph`, with `labels`. `identities` and `weighting` deal with the others.
+- A node's model: `conditional`, with `distributions`, `transforms` and `level_features`.
+- Choosing the models: `specification`, with `forward_selection` and `score_tests`.
+- Fitting them: `stochastic_em`, within a `budget`. `imputations` draws the cells, and `information` measures the loss.
+
+The tuning constants here are local heuristics, set by judgement, unless their docstrings give a source.
 """

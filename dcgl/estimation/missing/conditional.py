@@ -17,11 +17,10 @@ from dcgl.estimation.missing.distributions import Distribution, NormalMixture
 from dcgl.nn.chunks import RowIndex, chunks
 from dcgl.nn.encoding import Encoding
 
-# These are local heuristics, set by judgement.
 RIDGE = 0.1
 """A weak Normal prior on the coefficients of standardised features. It keeps them finite under separation."""
-TOLERANCE = 0.02
-"""The gain in log-likelihood, in nats over all the rows, below which Fisher scoring stops."""
+TOLERANCE = 0.005
+"""The gain in log-likelihood, in nats a coefficient, at which Fisher scoring stops: a tenth of a standard error."""
 REACH = 4.0
 """A product of features reads each only up to this size, so that it cannot run away from the data."""
 MANY_SLOPES = 40
@@ -102,6 +101,11 @@ class ImputationModel:
         return cls(distribution, ((), *((hinge,) for hinge in hinges)), free, torch.zeros_like(free).double())
 
     @cached_property
+    def size(self) -> int:
+        """How many coefficients are free."""
+        return int(self.free.sum())
+
+    @cached_property
     def reading(self) -> dict[str, list[int]]:
         """The terms that read each node."""
         readers: dict[str, list[int]] = {}
@@ -122,7 +126,7 @@ class ImputationModel:
 
     def raw(self, sample: Observations) -> Tensor:
         """[outputs, rows]: the linear predictors."""
-        return torch.cat([self._slopes @ part.design(self.terms) for part in self._chunks(sample)], 1)
+        return torch.cat([self._slopes @ design for _, design in self._designs(sample)], 1)
 
     def contribution(self, features: Features, indices: list[int]) -> dict[int, Tensor]:
         """What the terms with these indices add to each output in which they have a coefficient."""
@@ -141,7 +145,7 @@ class ImputationModel:
 
     def information(self, sample: Observations) -> Tensor:
         """The information in the free coefficients, without the ridge."""
-        return reduce(torch.add, (self._information(part.design(self.terms), part) for part in self._chunks(sample)))
+        return self._information(self._designs(sample))
 
     def loglik(self, sample: Observations) -> float:
         """The weighted log-likelihood, less the ridge's penalty."""
@@ -153,7 +157,7 @@ class ImputationModel:
 
     def maximised(self, sample: Observations, steps: int, information: Tensor | None = None) -> "ImputationModel":
         """After at most so many steps of Fisher scoring. Any `information` that is given is used in each."""
-        parts = [(part, part.design(self.terms)) for part in self._chunks(sample)]
+        parts = list(self._designs(sample))
 
         def objective(points: Tensor, _: Tensor) -> Tensor:
             slopes = self.at(points[0])._slopes
@@ -163,7 +167,7 @@ class ImputationModel:
             lambda points, _: self.at(points[0])._expand(parts, information),
             self.coefficients[self.free][None],
             max_steps=steps,
-            tolerance=TOLERANCE,
+            tolerance=TOLERANCE * self.size,
             ridge=RIDGE,
             objective=objective,
         )
@@ -200,31 +204,28 @@ class ImputationModel:
     def _loglik(self, raw: Tensor, sample: Observations) -> Tensor:
         return sample.weight @ self.distribution.loglk(raw, sample.state).double()
 
-    def _chunks(self, sample: Observations) -> list[Observations]:
-        """The rows in parts, since a long design matrix would take new memory each time."""
+    def _designs(self, sample: Observations) -> Iterator[tuple[Observations, Tensor]]:
+        """The rows in parts, each with its design matrix, since a long one would take new memory each time."""
         slices = chunks(len(sample.state), len(self.terms), least=2**15)
-        return [sample[rows] for rows in slices] if len(slices) > 1 else [sample]
+        parts = (sample[rows] for rows in slices) if len(slices) > 1 else [sample]
+        return ((part, part.design(self.terms)) for part in parts)
 
     def _expand(self, parts: list[tuple[Observations, Tensor]], information: Tensor | None) -> Quadratic:
-        """From parts of the rows, each with its design matrix."""
         loglik, gradient = self.coefficients.new_zeros(1), torch.zeros_like(self.coefficients)
         for part, design in parts:
             raw = self._slopes @ design
             loglik += self._loglik(raw, part)
             gradient += (self.distribution.score(raw, part.state) * part.weight.float() @ design.T).T
-        if information is None:
-            information = reduce(torch.add, (self._information(design, part) for part, design in parts))
+        information = self._information(parts) if information is None else information
         return Quadratic(loglik, gradient[self.free][None], information[None])
 
-    def _information(self, design: Tensor, sample: Observations) -> Tensor:
-        raw, size = self._slopes @ design, int(self.free.sum())
-        by_chunk = (
-            self.distribution.information(
-                raw[:, rows], sample.state[rows], design[:, rows], sample.weight[rows], self.free
-            )
-            for rows in chunks(len(sample.state), size, least=2**12)
-        )
-        return reduce(torch.add, by_chunk, sample.weight.new_zeros(size, size))
+    def _information(self, parts: Iterable[tuple[Observations, Tensor]]) -> Tensor:
+        total = self.coefficients.new_zeros(self.size, self.size)
+        for part, design in parts:
+            for rows in chunks(len(part.state), self.size, least=2**12):
+                raw, state, weight = self._slopes @ design[:, rows], part.state[rows], part.weight[rows]
+                total += self.distribution.information(raw, state, design[:, rows], weight, self.free)
+        return total
 
 
 def regularised(information: Tensor, ridge: float = RIDGE) -> Tensor:

@@ -25,11 +25,13 @@ from dcgl.model.graph import Node
 from dcgl.nn.seeds import normal, uniform
 from dcgl.units.scores import LOG_ROOT_TWO_PI
 
-# These are local heuristics, set by judgement.
 TRIES = 4
 """How many proposals a number gets at each move."""
 NARROWEST = -2.5
 """The logarithm of the least width of a component, as a share of the scale. Tied values would take it to 0."""
+DAMPING = 0.003
+"""Marquardt's damping of the components' information. They can undo any change in the location and the scale, and an
+undamped step along that curved ridge is halved until nothing else moves either."""
 TAIL_ROWS, TAIL_REACH = 10, 3.0
 """An imputation may pass the highest value by so many times the range of the ten highest: about 2.5 standard deviations
 in a Normal tail, and next to nothing at a sharp end."""
@@ -157,9 +159,7 @@ class NormalMixture:
     def outputs(self) -> int:
         return self.shared + (3 * self.components if self.components > 1 else 0)
 
-    @property
-    def varying(self) -> int:
-        return self.outputs
+    varying = outputs
 
     def state(self, value: Tensor, rng: torch.Generator) -> Tensor:
         state = self.transform(value + self.whole * (uniform(value.shape, rng, value) - 0.5)).float()
@@ -232,7 +232,7 @@ class NormalMixture:
             in_block = (blocks == block).nonzero()[:, 0]
             columns = roots[outputs[in_block]].mul_(design[terms[in_block]])
             total[in_block[:, None], in_block] = symmetric_product(columns, columns.T)
-        return total
+        return total + (DAMPING * total.diagonal() * (outputs >= self.shared)).diag()
 
     def sample(self, raw: Tensor, rng: torch.Generator) -> Tensor:
         residual = normal(raw.shape[1:], rng, raw)

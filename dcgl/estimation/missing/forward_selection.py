@@ -1,4 +1,4 @@
-"""Forward selection of an imputation model's terms by score tests. The limits on the search are local heuristics."""
+"""Forward selection of an imputation model's terms by score tests."""
 
 from collections import Counter
 from itertools import compress

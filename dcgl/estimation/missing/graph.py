@@ -9,6 +9,7 @@ from dcgl.data.study import Study
 from dcgl.data.table import MAX_DENSE_LEVELS, MIN_ROWS
 from dcgl.estimation.learners.derived_features import COMPARED_ROWS, often_equal
 from dcgl.estimation.learners.regression import has_many_levels
+from dcgl.estimation.missing.budget import is_often_missing
 from dcgl.estimation.missing.identities import collinear_inputs
 from dcgl.estimation.missing.labels import label_numbers
 from dcgl.identify.explicit import InputConfounder
@@ -84,7 +85,7 @@ class ImputationGraph:
         changing = set(filled).union(*filled.values())
         modelled = {name: given for name, given in predictors.items() if changing.intersection([name, *given])}
         beside = {name: admg.district({name} & admg.parents.keys()) & table.set_in.keys() - {name} for name in modelled}
-        often = {node for name in filled if _is_often_missing(name, study) for node in (name, *filled[name])}
+        often = {node for name in filled if is_often_missing(name, study) for node in (name, *filled[name])}
         return cls(
             filled,
             {name: formula for name, formula in formulas.items() if name in changing},
@@ -98,12 +99,6 @@ class ImputationGraph:
         )
 
 
-def _is_often_missing(name: str, study: Study) -> bool:
-    """If not, even the bias of poor imputations is small beside a standard error."""
-    assert study.table is not None
-    return bool(study.missing_cells.get(name, 0) > study.table.size**0.5 / 4)
-
-
 def _weighted(study: Study, labels: tuple[str, ...]) -> tuple[str, ...]:
     """The incomplete parents that have many levels or often equal another column, and those of a node with too many
     levels for a multinomial."""
@@ -115,7 +110,7 @@ def _weighted(study: Study, labels: tuple[str, ...]) -> tuple[str, ...]:
             names.add(name)
         if name in labels and not (domain.levels or domain.date):
             names.add(name)
-        if _is_often_missing(name, study) and graph.children[name] and _has_ties(name, study):
+        if is_often_missing(name, study) and graph.children[name] and _has_ties(name, study):
             names.add(name)
         if len(domain.levels) > MAX_DENSE_LEVELS:
             names |= {name} if node.is_input else graph.sources(node.parents)

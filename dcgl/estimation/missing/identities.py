@@ -50,18 +50,15 @@ def solved(collinear: Mapping[str, t.Term], study: Study, dataset: Dataset) -> D
     """The dataset with every cell filled in that is the only one missing from a linear formula."""
     values = dict(dataset.values)
     formulas = {**collinear, **{name: node.formula for name, node in study.graph.nodes.items() if node.formula}}
-    known = {name: term for name, term in formulas.items() if values.keys() >= {name, *t.names_in(term)}}
-    before, missing = None, _count_missing(known, values)
-    while missing and missing != before:
-        for name, formula in known.items():
-            _solve(name, formula, values, study)
-        before, missing = missing, _count_missing(known, values)
-    return dataset if before is None else replace(dataset, values=values)
-
-
-def _count_missing(formulas: Mapping[str, t.Term], values: Mapping[str, Tensor]) -> int:
-    names = set(formulas).union(*map(t.names_in, formulas.values()))
-    return sum(int(values[name].isnan().sum()) for name in names)
+    nodes = {name: {name, *t.names_in(formula)} for name, formula in formulas.items()}
+    unsolved = [name for name, read in nodes.items() if read <= values.keys() and not dataset.showing([], read).all()]
+    while unsolved:
+        before = dict(values)
+        for name in unsolved:
+            _solve(name, formulas[name], values, study)
+        if all(values[name] is before[name] for name in values):
+            return replace(dataset, values=values)
+    return dataset
 
 
 def _solve(name: str, formula: t.Term, values: dict[str, Tensor], study: Study) -> None:

@@ -20,9 +20,8 @@ from dcgl.nn.encoding import Encoding
 from dcgl.nn.seeds import uniform
 from dcgl.units.tensors import torch_on
 
-# These are local heuristics, set by judgement.
-CHAINS = (2, 4, 10)
-"""The least, the usual and the greatest number of chains for a row."""
+MIN_CHAINS, USUAL_CHAINS, MAX_CHAINS = 2, 4, 10
+"""For a row."""
 CHAINS_IN_ALL = (2000, 16_000)
 """A few rows get more chains, up to the first number in all; many get fewer, down to the second."""
 LEAST_ODDS = 1e-12
@@ -52,18 +51,18 @@ class ImputationLayout:
     records: int
 
     @classmethod
-    def of(cls, dataset: Dataset, distributions: Mapping[str, Distribution]) -> "ImputationLayout":
-        """`distributions` are those of the nodes to fill in."""
+    def of(cls, dataset: Dataset, distributions: Mapping[str, Distribution], sampled: float) -> "ImputationLayout":
+        """`distributions` are those of the nodes to fill in. The `dataset` is the share `sampled` of the table."""
         sizes = {
             name: len(distribution.levels) if isinstance(distribution, Multinomial) else torch.inf
             for name, distribution in distributions.items()
         }
         ways = prod(torch.where(dataset.values[name].isnan(), float(size), 1.0) for name, size in sizes.items())
         assert isinstance(ways, Tensor)
-        rows, (least, usual, most) = float(dataset.count[ways > 1].sum()) or 1.0, CHAINS
-        per_row = min(most, max(CHAINS_IN_ALL[0], min(usual * rows, CHAINS_IN_ALL[1])) / rows)
-        chains = (per_row * dataset.count).round().clamp(min=least)
-        enumerated = ways <= chains.clamp(min=usual)
+        rows = float(dataset.count[ways > 1].sum()) / sampled or 1.0
+        per_row = min(MAX_CHAINS, max(CHAINS_IN_ALL[0], min(USUAL_CHAINS * rows, CHAINS_IN_ALL[1])) / rows)
+        chains = (per_row * dataset.count).round().clamp(min=MIN_CHAINS)
+        enumerated = ways <= chains.clamp(min=USUAL_CHAINS)
         imputations = torch.where(enumerated, ways, chains).long()
         order = (imputations == 1).argsort(stable=True)
         imputations = imputations[order]
@@ -73,8 +72,8 @@ class ImputationLayout:
         return cls(source, turn, (chains * ~enumerated)[source], multiple, len(dataset))
 
     def totals(self, parts: Tensor) -> Tensor:
-        """For each record, the sum over its imputations."""
-        return group_sums(parts, self.source, self.records)
+        """For each imputation, the sum over all those of its record."""
+        return group_sums(parts, self.source, self.records)[self.source]
 
 
 class Imputations:
@@ -87,19 +86,17 @@ class Imputations:
         distributions: dict[str, Distribution],
         encodings: dict[str, Encoding],
         rng: torch.Generator,
+        sampled: float,
     ) -> None:
         """The chains start at the state 0, until `start` draws them."""
         self.graph, self.distributions, self.encodings, self.rng = graph, distributions, encodings, rng
-        self.layout = layout = ImputationLayout.of(dataset, {name: distributions[name] for name in graph.filled})
+        self.dataset = dataset
+        filled = {name: distributions[name] for name in graph.filled}
+        self.layout = layout = ImputationLayout.of(dataset, filled, sampled)
         source = layout.source
         self.weight, self.count = dataset.weight[source], dataset.count[source]
-        self.share = 1 / layout.totals(dataset.weight.new_ones(len(source)))[source]
-        names = {
-            *encodings,
-            *distributions,
-            *graph.formulas,
-            *(name for formula in graph.formulas.values() for name in t.names_in(formula)),
-        }
+        self.share = 1 / layout.totals(dataset.weight.new_ones(len(source)))
+        names = {*encodings, *distributions, *graph.formulas}.union(*map(t.names_in, graph.formulas.values()))
         self.values = {name: dataset.values[name][source] for name in names}
         self.missing = {name: column.isnan() for name, column in self.values.items()}
         was_set = {name: mask[source] for name, mask in dataset.set_in.items()}
@@ -128,6 +125,20 @@ class Imputations:
         weight = self.weight[rows] * self.share[rows] * self.informative[name][rows]
         return Observations(LazyRows(self.features, rows), self.states[name][rows], weight)
 
+    @property
+    def noise(self) -> float:
+        """The mean of 1 / chains in the incomplete rows, times their sampling weight. Enumeration has no noise."""
+        layout = self.layout
+        weight = (self.weight * self.share)[layout.multiple]
+        noises = torch.where(layout.chains > 0, self.weight / layout.chains, 0)[layout.multiple]
+        return float((weight @ noises / weight.sum()).nan_to_num())
+
+    def as_dataset(self, multipliers: Tensor) -> Dataset:
+        """With a record for each imputation, and these bootstrap weights [replicates, imputations]."""
+        source, order = self.layout.source.sort(stable=True)
+        values = {name: self.values[name][order] for name in (*self.graph.filled, *self.graph.formulas)}
+        return self.dataset.copied(source, self.share[order], values, multipliers[:, order])
+
     def start(self, fits: Fits, chains: Tensor | None = None) -> None:
         """Draws each missing cell, of these chains or of all, given what comes before it."""
         for name, every in self.rows.items():
@@ -135,31 +146,41 @@ class Imputations:
             raw = fits[name].raw(self.observations(name, rows))
             self._put(name, rows, self.distributions[name].sample(raw, self.rng))
 
-    def burn_in(self, fits: Fits) -> None:
-        """Sweeps until the chains have caught up with these fits, and so their likelihood has stopped rising."""
-        loglik = self.sweep(fits)
-        for _ in range(MAX_SWEEPS if self.layout.chains.any() else 0):
-            before, loglik = loglik, self.sweep(fits)
-            if loglik <= before:
-                break
+    def sweep(self, fits: Fits, burn_in: bool = False) -> None:
+        """Moves every chain once in each missing cell, and weighs the enumerated imputations by their likelihood.
 
-    def sweep(self, fits: Fits) -> float:
-        """Moves every chain once in each missing cell, and weighs the other imputations. Returns the log-likelihood."""
+        A `burn_in` goes on until the chains have caught up with the fits: until a sweep gains under a standard error.
+        """
         layout, multiple = self.layout, self.layout.multiple
-        raws = {name: fit.raw(self.observations(name, multiple)) for name, fit in fits.items()}
-        if len(self.joint_rows):
-            self._move_jointly(self.joint_rows, fits, raws)
-        for name, rows in self.rows.items():
-            for chunk in chunks(len(rows), CHAIN_WIDTH):
-                self._move(name, rows[chunk], fits, raws)
-        total = self.weight.new_zeros(multiple.stop)
-        for name, fit in fits.items():
-            total += fit.distribution.loglk(raws[name], self.states[name][multiple]) * self.informative[name][multiple]
-        source, enumerated = layout.source[multiple], total * (layout.chains[multiple] == 0)
-        peak = total.new_zeros(layout.records).scatter_reduce_(0, source, enumerated, "amax", include_self=False)
+        raws = self._raws(fits, multiple)
+        logliks = self._logliks(fits, raws) if burn_in else self.weight.new_zeros(())
+        for _ in range(MAX_SWEEPS if burn_in else 1):
+            if len(self.joint_rows):
+                self._move_jointly(self.joint_rows, fits, raws)
+            for name, rows in self.rows.items():
+                for chunk in chunks(len(rows), CHAIN_WIDTH):
+                    self._move(name, rows[chunk], fits, raws)
+            before, logliks = logliks, self._logliks(fits, raws)
+            gains = (logliks - before) * (self.weight * self.share)[multiple]
+            if not gains.sum() > gains.norm():
+                break
+        source, enumerated = layout.source[multiple], logliks * (layout.chains[multiple] == 0)
+        peak = logliks.new_zeros(layout.records).scatter_reduce_(0, source, enumerated, "amax", include_self=False)
         odds = (enumerated - peak[source]).exp().clamp(min=LEAST_ODDS)
         self.share[multiple] = odds / group_sums(odds, source, layout.records)[source]
-        return float((self.weight * self.share)[multiple] @ total)
+
+    def _raws(self, fits: Fits, rows: RowIndex) -> dict[str, Tensor]:
+        """Each model's linear predictors in these imputations, as [outputs, rows]."""
+        features, weight = LazyRows(self.features, rows), self.weight[rows]
+        return {name: fit.raw(Observations(features, self.states[name][rows], weight)) for name, fit in fits.items()}
+
+    def _logliks(self, fits: Fits, raws: dict[str, Tensor]) -> Tensor:
+        """The log-likelihood of each imputation that is not its record's only one."""
+        rows = self.layout.multiple
+        total = self.weight.new_zeros(rows.stop)
+        for name, raw in raws.items():
+            total += fits[name].distribution.loglk(raw, self.states[name][rows]) * self.informative[name][rows]
+        return total
 
     def _move_jointly(self, rows: Tensor, fits: Fits, raws: dict[str, Tensor]) -> None:
         """A Metropolis-Hastings update that proposes fresh draws of all a chain's cells. It keeps `raws` up to date.
@@ -169,13 +190,12 @@ class Imputations:
         """
         before = {name: self.states[name][rows] for name in self.rows}
         self.start(fits, rows)
-        proposed = {name: fit.raw(self.observations(name, rows)) for name, fit in fits.items()}
+        proposed = self._raws(fits, rows)
         # The missing cells' own conditionals cancel against the proposal's.
         gain = self.weight.new_zeros(len(rows))
         for name, fit in fits.items():
-            new, old = (
-                fit.distribution.loglk(raw, self.states[name][rows]) for raw in (proposed[name], raws[name][:, rows])
-            )
+            both = torch.stack([proposed[name], raws[name][:, rows]], 1)
+            new, old = fit.distribution.loglk(both, self.states[name][rows])
             gain += torch.where(self.informative[name][rows] & ~self.missing[name][rows], new - old, 0)
         accepted = uniform(gain.shape, self.rng, gain).log() < gain
         for name in self.graph.formulas.keys() & self.encodings.keys():

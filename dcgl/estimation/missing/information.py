@@ -11,14 +11,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.missing.conditional import RIDGE, regularised
 from dcgl.estimation.missing.imputations import Fits, Imputations
 from dcgl.estimation.weighted import group_sums, symmetric_product
 from dcgl.nn.chunks import chunks
 from dcgl.nn.seeds import normal
 
-# These are local heuristics, set by judgement.
 MAX_EXTRAPOLATION = 2.0
 """How far an accelerated step may go, as a multiple of the move that it extrapolates."""
 MAX_FRACTION = 0.98
@@ -91,9 +89,9 @@ class MissingInformation:
         return fed_back.abs() / (self.axes**2 @ (1 / (1 - self.fractions))).sqrt()
 
 
-def complete_informations(imputations: Imputations, fits: Fits) -> dict[str, Tensor]:
-    """Each model's complete-data information."""
-    return {name: fit.information(imputations.observations(name)) for name, fit in fits.items()}
+def complete_informations(imputations: Imputations, fits: Fits, rows: slice = slice(None)) -> dict[str, Tensor]:
+    """Each model's complete-data information in these imputations."""
+    return {name: fit.information(imputations.observations(name, rows)) for name, fit in fits.items()}
 
 
 def missing_information(imputations: Imputations, fits: Fits, informations: Mapping[str, Tensor]) -> MissingInformation:
@@ -101,25 +99,25 @@ def missing_information(imputations: Imputations, fits: Fits, informations: Mapp
     _, deviations = _deviations(imputations, _scores(imputations, fits, imputations.layout.multiple))
     weighted = deviations.mul_(_root_weights(imputations))
     missing = symmetric_product(weighted, weighted.T).double()
-    return MissingInformation.of(informations, missing, weighted, _counts(imputations))
+    return MissingInformation.of({name: informations[name] for name in fits}, missing, weighted, _counts(imputations))
 
 
 def bootstrap_multipliers(
-    imputations: Imputations, fits: Fits, dataset: Dataset, sweeps: int, measured: int
+    imputations: Imputations, fits: Fits, sweeps: int, measured: int
 ) -> tuple[Tensor, MissingInformation]:
-    """[replicates, imputations]: the bootstrap weights less 1, for the imputations of the records in `dataset`.
+    """[replicates, imputations]: the bootstrap weights less 1.
 
     A replicate moves the coefficients by one Newton step under the observed information, and so each imputation's
     share of its record (Kim 2011). The scores are averaged over so many `sweeps` of the chains. The information,
     which costs more and is returned too, is averaged over the last `measured` of them.
     """
-    layout, rng = imputations.layout, imputations.rng
+    dataset, layout, rng = imputations.dataset, imputations.layout, imputations.rng
     sweeps = sweeps if layout.chains.any() else 1
     measured = min(measured, sweeps)
-    size = sum(int(fit.free.sum()) for fit in fits.values())
+    size = sum(fit.size for fit in fits.values())
     records = layout.source[layout.multiple].unique_consecutive()
     scores, missing = dataset.multipliers.new_zeros(size, len(records)), dataset.weight.new_zeros(size, size)
-    informations = dict.fromkeys(fits, missing.new_zeros(()))
+    informations = {name: missing.new_zeros(fit.size, fit.size) for name, fit in fits.items()}
     for sweep in range(sweeps):
         imputations.sweep(fits)
         means, deviations = _deviations(imputations, _scores(imputations, fits, layout.multiple))
@@ -128,10 +126,8 @@ def bootstrap_multipliers(
             continue
         weighted = deviations * _root_weights(imputations)
         missing += symmetric_product(weighted, weighted.T) / measured
-        for name, fit in fits.items():
-            informations[name] = (
-                informations[name] + fit.information(imputations.observations(name, layout.multiple)) / measured
-            )
+        for name, information in complete_informations(imputations, fits, layout.multiple).items():
+            informations[name] += information / measured
 
     def bootstrapped(records: Tensor, scores: Tensor) -> Tensor:
         return dataset.multipliers[:, records] * dataset.weight[records].float() @ scores.T
@@ -142,28 +138,28 @@ def bootstrap_multipliers(
     for chunk in chunks(len(layout.source) - layout.multiple.stop, size, least=2**13):
         rows = slice(layout.multiple.stop + chunk.start, layout.multiple.stop + chunk.stop)
         gradients += bootstrapped(layout.source[rows], _scores(imputations, fits, rows))
-        for name, fit in fits.items():
-            informations[name] += fit.information(imputations.observations(name, rows))
+        for name, information in complete_informations(imputations, fits, rows).items():
+            informations[name] += information
     lost = MissingInformation.of(informations, missing, weighted, measured * _counts(imputations))
     moves = (gradients.double() @ (lost.axes / (1 - lost.fractions)) @ lost.axes.T).float()
     multipliers = dataset.multipliers[:, layout.source]
     multipliers[:, layout.multiple] += moves @ deviations * _bessel(imputations).float()
-    _add_monte_carlo_error(multipliers, imputations, dataset)
+    _add_monte_carlo_error(multipliers, imputations)
     return multipliers, lost
 
 
-def _add_monte_carlo_error(multipliers: Tensor, imputations: Imputations, dataset: Dataset) -> None:
+def _add_monte_carlo_error(multipliers: Tensor, imputations: Imputations) -> None:
     """In place. Where one chain stands for many rows, resampling those rows does not show its Monte Carlo error."""
     layout, rng = imputations.layout, imputations.rng
-    unshown = (1 - layout.chains / dataset.count[layout.source]).clamp(min=0).sqrt().float() * (layout.chains > 0)
+    unshown = (1 - layout.chains / imputations.count).clamp(min=0).sqrt().float() * (layout.chains > 0)
     if unshown.any():
         noise = unshown[:, None] * normal((len(unshown), len(multipliers)), rng, unshown)
-        multipliers += (noise - layout.totals(imputations.share.float()[:, None] * noise)[layout.source]).T
+        multipliers += (noise - layout.totals(imputations.share.float()[:, None] * noise)).T
 
 
 def _scores(imputations: Imputations, fits: Fits, rows: slice) -> Tensor:
     """[coefficients, rows]: the scores of these imputations."""
-    sizes, count = [int(fit.free.sum()) for fit in fits.values()], rows.stop - rows.start
+    sizes, count = [fit.size for fit in fits.values()], rows.stop - rows.start
     scores = imputations.weight.new_empty(sum(sizes), count, dtype=torch.float32)
     for name, block in zip(fits, scores.split(sizes), strict=True):
         for chunk in chunks(count, len(block), least=2**13):

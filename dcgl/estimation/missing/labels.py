@@ -5,7 +5,6 @@ import numpy as np
 from dcgl.arrays import Floats
 from dcgl.data.study import Study
 
-# These are local heuristics, set by judgement.
 MIN_LEVELS = 8
 """With fewer levels, hinges can follow each."""
 ROUGH_ABOVE = 5.0

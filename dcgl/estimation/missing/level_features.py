@@ -10,7 +10,7 @@ from dcgl.estimation.weighted import group_sums
 from dcgl.nn.encoding import Encoding
 
 PRIOR_ROWS = 1.0
-"""By how many rows at the overall mean a level's mean is shrunk. Set by judgement."""
+"""By how many rows at the overall mean a level's mean is shrunk."""
 
 
 def leave_one_out_means(name: str, encodings: Mapping[str, Encoding], dataset: Dataset) -> Tensor:

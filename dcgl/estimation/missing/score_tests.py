@@ -1,4 +1,4 @@
-"""Rao's score tests of many candidate terms for an imputation model at once. The limits are local heuristics."""
+"""Rao's score tests of many candidate terms for an imputation model at once."""
 
 from dataclasses import dataclass
 from functools import cached_property

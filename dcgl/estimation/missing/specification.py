@@ -4,6 +4,7 @@ from dataclasses import replace
 from math import log
 
 import torch
+from torch import Tensor
 
 from dcgl.data.study import Study
 from dcgl.estimation.dataset import Dataset
@@ -30,6 +31,7 @@ class Specification:
     def __init__(self, graph: ImputationGraph, study: Study, dataset: Dataset, rng: torch.Generator) -> None:
         self.graph = graph
         self.nodes = study.graph.nodes
+        self.dataset = dataset
         self.rng = rng
         read = set().union(*graph.predictors.values())
         modelled = {*graph.predictors, *graph.formulas}
@@ -62,6 +64,16 @@ class Specification:
             )
             self.distributions[name] = self._likeliest(name, candidates, dataset)
 
+    def imputations(self, records: Tensor | None) -> Imputations:
+        """New imputations of these records, or of all."""
+        whole = self.dataset
+        dataset = whole if records is None else whole.subset(records, whole.multipliers[:, records])
+        sampled = len(dataset) / len(whole)
+        imputations = Imputations(self.graph, dataset, self.distributions, self.encodings, self.rng, sampled)
+        source = imputations.layout.source if records is None else records[imputations.layout.source]
+        imputations.features |= {name: columns.T.float()[:, source] for name, columns in self.level_features.items()}
+        return imputations
+
     def hinges(self, dataset: Dataset) -> dict[str, list[Hinge]]:
         """The hinge functions of each numeric predictor, with knots among the cells that are present."""
         return {
@@ -70,14 +82,18 @@ class Specification:
             if not encoding.nominal and len(encoding.levels) != 2
         }
 
-    def initial_fit(self, name: str, imputations: Imputations) -> ImputationModel:
-        """A first linear fit, from the complete cases if there are enough."""
+    def initial_fits(self, imputations: Imputations) -> dict[str, ImputationModel]:
+        """Each node's first linear fit, from the complete cases if there are enough."""
+        return {name: self._initial_fit(name, imputations) for name in self.graph.predictors}
+
+    def _initial_fit(self, name: str, imputations: Imputations) -> ImputationModel:
         linear = self._linear_terms(name)
         weight = imputations.observations(name).weight * ~imputations.missing[name]
         read = [imputations.missing[node] for node in self.graph.predictors[name] if node in imputations.missing]
         complete = weight * ~torch.stack([imputations.missing[name], *read]).any(0)
         enough = complete.sum() >= (weight.sum() / 2).clamp(max=ROWS_PER_TERM * (1 + len(linear)))
-        sample = _rows_with_weight(replace(imputations.observations(name), weight=complete if enough else weight))
+        weight = complete if enough else weight
+        sample = replace(imputations.observations(name), weight=weight)[weight.nonzero()[:, 0]]
         distribution = self.distributions[name]
         room = float(sample.weight.sum()) / ROWS_PER_TERM
         if len(linear) * distribution.main <= (min(room, FEW_TERMS) if self.nodes[name].is_input else room):
@@ -120,7 +136,7 @@ class Specification:
             log_jacobian = distribution.transform.log_jacobian(state[smooth].double())
             start = ImputationModel.linear(distribution, linear[: len(rows) // ROWS_PER_TERM], dataset.device)
             loglik = start.maximised(sample, 25).loglik(sample) - float(sample.weight[smooth] @ log_jacobian)
-            return loglik - int(start.free.sum()) * log(len(rows)) / 2
+            return loglik - start.size * log(len(rows)) / 2
 
         return max(distributions, key=criterion)
 
@@ -132,8 +148,3 @@ def _domain(name: str, graph: ImputationGraph, study: Study, dataset: Dataset) -
         return domain
     values = dataset.values[name]
     return replace(domain, levels=tuple(values[~values.isnan()].unique().tolist()), nominal=True)
-
-
-def _rows_with_weight(sample: Observations) -> Observations:
-    """The rows that have some weight."""
-    return sample[(sample.weight > 0).nonzero()[:, 0]]

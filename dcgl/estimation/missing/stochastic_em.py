@@ -1,11 +1,11 @@
 """Stochastic EM (Celeux and Diebolt 1985): fits the imputation models and draws the missing cells in turn.
 
-Between runs of EM, `specification` adds terms to the models. `information` accelerates EM, and gives the bootstrap
-weights that pass on what is left uncertain.
+A **round** draws the cells and takes one step of Fisher scoring. A **cycle** is as many rounds as the fraction of
+missing information calls for, and then a step of Aitken's acceleration. Cycles alternate with the selection of terms,
+as far as the `budget` allows, and then go on until EM has converged.
 """
 
 from dataclasses import replace
-from itertools import count
 from math import ceil, log
 
 import torch
@@ -13,45 +13,32 @@ from torch import Tensor
 
 from dcgl.data.study import Study
 from dcgl.estimation.dataset import Dataset
+from dcgl.estimation.missing.budget import PILOT_RECORDS, Budget, budget_for
 from dcgl.estimation.missing.conditional import ImputationModel
 from dcgl.estimation.missing.distributions import NormalMixture
 from dcgl.estimation.missing.graph import ImputationGraph, with_indicators
 from dcgl.estimation.missing.identities import solved
-from dcgl.estimation.missing.imputations import Imputations
-from dcgl.estimation.missing.information import (
-    bootstrap_multipliers,
-    complete_informations,
-    missing_information,
-)
+from dcgl.estimation.missing.information import bootstrap_multipliers, complete_informations, missing_information
 from dcgl.estimation.missing.specification import Specification
 from dcgl.estimation.missing.weighting import reweighted
 from dcgl.model.options import Options
 from dcgl.nn.seeds import generator
 from dcgl.parallel import Progress
 
-# These are local heuristics, set by judgement.
-MIN_ROUNDS, MAX_ROUNDS = 2, 128
-"""A cycle is some rounds of drawing and fitting, and then an accelerated step. It has at least and at most so many."""
 SHARE_LEFT = 0.05
 """The share of the distance to the estimate that a cycle may leave."""
+MIN_ROUNDS, MAX_ROUNDS = 2, 128
+MAX_MIXTURE_ROUNDS = 32
+"""What takes the place of `MAX_ROUNDS` with a mixture, whose components may wander for ever."""
+FINAL_CYCLES = 3
+"""The most cycles in the run to convergence."""
+SETTLED_DRIFT, FAILED_DRIFT = 1.0, 3.0
+"""In standard errors. EM has settled if a cycle's drift is under the first, and failed if it ends over the second."""
 MAX_MISSING_FRACTION = 0.985
 """With a greater fraction of missing information than this, no cycle is long enough to tell whether EM has settled."""
-MAX_CYCLES = 3
-"""The most cycles before each selection of terms, and again at the end."""
-SHORT_ROUNDS = 32
-"""The most rounds in a cycle before a selection; and in any with a mixture, whose components may wander for ever."""
-MAX_DRIFT = 3.0
-"""EM has failed if its last cycle moves a coefficient by more standard errors than this, and by more than noise."""
-SELECTIONS = 3
-"""How often terms are selected for the means, and again for the shapes."""
-WORK, FEW_ROUNDS = 2**26, 8
-"""Rounds times imputations times coefficients, for about a second's work. Where that affords few rounds, EM runs to
-convergence only at the end, and the cycles before each selection are cut short, though not below `FEW_ROUNDS`."""
-WIDE = 100
-"""Costly models with more coefficients than this get a selection fewer. After a pilot they get one, for children's
-means. A real table of many columns always shows some further term, and none is then worth the search."""
-PILOT_RECORDS = 2**13
-"""On a table with over twice as many records, the models are first chosen and fitted on so many."""
+
+_Measurement = tuple[dict[str, ImputationModel], dict[str, float]]
+"""The fits for which a cycle was heading; and each one's greatest drift, unless all moved no more than noise does."""
 
 
 def imputed(graph: ImputationGraph, study: Study, dataset: Dataset, options: Options, progress: Progress) -> Dataset:
@@ -60,87 +47,51 @@ def imputed(graph: ImputationGraph, study: Study, dataset: Dataset, options: Opt
     if not any(dataset.values[name].isnan().any() for name in graph.filled):
         return dataset
     with torch.no_grad():
-        return _StochasticEM(graph, with_indicators(study), dataset).run(progress)
+        specification = Specification(graph, with_indicators(study), dataset, generator(dataset.seed, "gaps"))
+        pilot = None
+        if len(dataset) > 2 * PILOT_RECORDS:
+            pilot = _StochasticEM(specification, dataset.sample(dataset.showing([]), PILOT_RECORDS))
+            pilot.select_terms(progress)
+        em = _StochasticEM(specification, pilot=pilot)
+        em.select_terms(progress)
+        return em.finish()
 
 
 class _StochasticEM:
-    """One run. It holds the `imputations` of the records in `dataset`, and in `fits` each node's imputation model."""
+    """A run on some records, or on all. It holds their `imputations`, and in `fits` each node's imputation model."""
 
-    def __init__(self, graph: ImputationGraph, study: Study, dataset: Dataset) -> None:
-        self.graph = graph
-        self.whole = self.dataset = dataset
-        self.rng = generator(dataset.seed, "gaps")
-        self.specification = Specification(graph, study, dataset, self.rng)
-        self.fits: dict[str, ImputationModel] = {}
+    def __init__(
+        self, specification: Specification, records: Tensor | None = None, pilot: "_StochasticEM | None" = None
+    ) -> None:
+        self.specification = specification
+        self.graph = specification.graph
+        self.follows_pilot = pilot is not None
+        self.imputations = specification.imputations(records)
+        self.fits: dict[str, ImputationModel] = pilot.fits if pilot else specification.initial_fits(self.imputations)
+        self.imputations.start(self.fits)
         self.informations: dict[str, Tensor] = {}
         """The complete-data informations, for those models that have not changed their terms since."""
-        self.rounds = MIN_ROUNDS
+        self.rounds_needed: int = pilot.rounds_needed if pilot else MIN_ROUNDS
         """How many rounds a cycle needs, by the missing information that was last measured."""
-        self.limit: dict[str, Tensor] = {}
-        """The coefficients for which the last cycle was heading."""
-        self.drifting: set[str] = set()
-        """The models that the last cycle has moved far."""
+        self.path: list[Tensor] = []
+        """The coefficients before the last cycle, and after each of its rounds."""
+        self.measurement: _Measurement | None = None
 
-    def run(self, progress: Progress) -> Dataset:
-        """The table with its imputations."""
-        has_pilot = len(self.whole) > 2 * PILOT_RECORDS
-        self._lay_out(self.whole.sample(self.whole.showing([]), PILOT_RECORDS) if has_pilot else None)
-        self.fits = {name: self.specification.initial_fit(name, self.imputations) for name in self.graph.predictors}
-        self.imputations.start(self.fits)
-        converged = self._select_terms(progress, follows_pilot=False)
-        if has_pilot:
-            self._lay_out(None)
-            self.imputations.start(self.fits)
-            converged = self._select_terms(progress, follows_pilot=True)
-        most = SHORT_ROUNDS if self._has_mixture else MAX_ROUNDS
-        if not converged:
-            self._converge(most, least=min(2 * self.rounds, self._affordable))
-        self._move_to_limit()
-        imputations, rounds = self.imputations, min(self.rounds, most)
-        sweeps = min(rounds, max(rounds // 2, self._short_rounds, self._affordable))
-        measured = max(self._affordable, FEW_ROUNDS // 2)
-        multipliers, lost = bootstrap_multipliers(imputations, self.fits, self.dataset, sweeps, measured)
-        slow = {lost.slowest_node} if lost.lower_bounds.max() > MAX_MISSING_FRACTION else set()
-        source, order = imputations.layout.source.sort(stable=True)
-        values = {name: imputations.values[name][order] for name in (*self.graph.filled, *self.graph.formulas)}
-        dataset = self.dataset.copied(source, imputations.share[order], values, multipliers[:, order])
-        return replace(dataset, unconverged=frozenset(map(self._most_missing, slow | self.drifting)))
-
-    def _most_missing(self, name: str) -> str:
-        """Of the imputed nodes that a node's model reads or describes, the one that lacks the most cells."""
-        read = {name, *self.graph.predictors[name]}
-        imputed_nodes = [node for node, formulas in self.graph.filled.items() if read & {node, *formulas}]
-        return max(imputed_nodes, key=lambda node: float(self.imputations.missing[node].sum()))
-
-    def _lay_out(self, records: Tensor | None) -> None:
-        """Goes on with new imputations of these records, or of all."""
-        whole, specification = self.whole, self.specification
-        self.dataset = whole if records is None else whole.subset(records, whole.multipliers[:, records])
-        self.imputations = Imputations(
-            self.graph, self.dataset, specification.distributions, specification.encodings, self.rng
-        )
-        source = self.imputations.layout.source
-        source = source if records is None else records[source]
-        for name, columns in specification.level_features.items():
-            self.imputations.features[name] = columns.T.float()[:, source]
-        self.informations = {}
-
-    def _select_terms(self, progress: Progress, follows_pilot: bool) -> bool:
-        """Adds terms, with some cycles of EM after each selection. Returns whether EM converged.
+    def select_terms(self, progress: Progress) -> None:
+        """Adds terms to the models, with some cycles of EM before the first selection and after each.
 
         Terms are chosen on completed rows, since rows that were kept by their outcome show bends that are not there.
         Means come first, or a mixture would take the rows that a poor mean has completed for outliers.
         """
-        steps, specification = count(), self.specification
-        hinges = specification.hinges(self.dataset)
-        converged = self._converge(self._short_rounds, cycles=max(2, self._short_cycles))
+        specification, budget = self.specification, self._budget
+        hinges = specification.hinges(self.imputations.dataset)
         children = [name for name in self._major if not specification.nodes[name].is_input]
-        is_brief = follows_pilot and self._is_wide
-        for shape in (False,) if is_brief else (False, True):
-            growing = children if is_brief else list(self._major)
-            selections = SELECTIONS - 1 if self._is_wide else SELECTIONS
-            for _ in range(1 if is_brief else selections):
-                progress("filling missing cells", next(steps) / (2 * SELECTIONS))
+        # The first cycle of all only measures the missing information.
+        self._converge(budget.cycles + (not self.follows_pilot), budget.rounds)
+        for shape, selections in zip((False, True), budget.selections, strict=True):
+            growing = list(self._major) if budget.searches_inputs else children
+            for selection in range(selections):
+                progress("filling missing cells", (shape + selection / selections) / 2)
                 fits = {
                     name: specification.grown(name, self.fits[name], self.imputations, hinges, shape)
                     for name in growing
@@ -151,57 +102,80 @@ class _StochasticEM:
                 growing = [name for name in growing if name in grown or name in children]
                 self.informations = {name: kept for name, kept in self.informations.items() if name not in grown}
                 self.fits |= grown
-                cycles = 1 if self._has_mixture or follows_pilot else self._short_cycles
-                converged = self._converge(self._short_rounds, cycles=cycles)
-        return converged
+                self._converge(self._budget.cycles, self._budget.rounds)
 
-    def _converge(self, most: int, least: int = 0, cycles: int = MAX_CYCLES) -> bool:
-        """Runs cycles of at `most` so many rounds, until one that is long enough moves no more than noise does.
+    def finish(self) -> Dataset:
+        """Runs EM to convergence. Returns the imputed dataset, whose bootstrap allows for the models' error."""
+        distributions = [fit.distribution for fit in self.fits.values()]
+        has_mixture = any(isinstance(one, NormalMixture) and one.components > 1 for one in distributions)
+        max_rounds = MAX_MIXTURE_ROUNDS if has_mixture else MAX_ROUNDS
+        budget = self._budget
+        # The cycles of the search had no margin.
+        if not self._has_settled(max_rounds, budget.margin) or budget.margin > 1:
+            self._converge(FINAL_CYCLES, max_rounds, budget.margin)
+        fits, drifts = self._measured()
+        sweeps = min(self.rounds_needed, max(budget.rounds, self._length(max_rounds, budget.margin) // 2))
+        multipliers, lost = bootstrap_multipliers(self.imputations, fits, sweeps, budget.measured_sweeps)
+        failed = {name for name, drift in drifts.items() if drift > FAILED_DRIFT}
+        if lost.lower_bounds.max() > MAX_MISSING_FRACTION:
+            failed.add(lost.slowest_node)
+        dataset = self.imputations.as_dataset(multipliers)
+        return replace(dataset, unconverged=frozenset(map(self._most_missing, failed)))
 
-        Returns whether one did. It ends without an accelerated step, so that the fits are those of the imputations.
-        """
-        for cycle in range(cycles):
-            if cycle:
-                self._move_to_limit()
-            rounds = min(max(self.rounds, least), most)
-            is_noise = self._cycle(rounds)
-            is_enough = is_noise or (self._is_wide and not self.drifting)
-            if is_enough and 2 * rounds > min(self.rounds, most):
-                return is_noise and 2 * rounds > self.rounds
-        return False
+    def _converge(self, cycles: int, max_rounds: int, margin: int = 1) -> None:
+        """Runs at most so many cycles. The last is not accelerated, so that the fits are those of the imputations."""
+        self._cycle(self._length(max_rounds, margin))
+        for _ in range(cycles - 1):
+            if self._has_settled(max_rounds, margin):
+                break
+            self.fits, _ = self._measured()
+            self._cycle(self._length(max_rounds, margin))
 
-    def _move_to_limit(self) -> None:
-        """The accelerated step: the fits take the coefficients for which the last cycle was heading."""
-        self.fits = {name: self.fits[name].at(part) for name, part in self.limit.items()}
+    def _length(self, max_rounds: int, margin: int) -> int:
+        return min(margin * self.rounds_needed, max_rounds)
 
-    def _cycle(self, rounds: int) -> bool:
-        """Runs so many rounds of EM. Returns whether they moved the coefficients no more than Monte Carlo noise does.
+    def _has_settled(self, max_rounds: int, margin: int) -> bool:
+        """Whether the last cycle drifted little, and was over half as long as the next would be."""
+        _, drifts = self._measured()
+        is_long = 2 * (len(self.path) - 1) > self._length(max_rounds, margin)
+        return is_long and all(drift < SETTLED_DRIFT for drift in drifts.values())
 
-        The M-step is one step of Fisher scoring. The rounds share one information, which costs more than all else.
-        """
-        imputations, path = self.imputations, [self._coefficients]
+    def _cycle(self, rounds: int) -> None:
+        """Runs so many rounds. They share one information, which is costly."""
         new = {name: fit for name, fit in self.fits.items() if name not in self.informations}
-        informations = self.informations | complete_informations(imputations, new)
+        self.informations |= complete_informations(self.imputations, new)
+        self.path = [self._coefficients]
         for turn in range(rounds):
-            if turn == 0:
-                imputations.burn_in(self.fits)
-            else:
-                imputations.sweep(self.fits)
-            self.fits |= {
-                name: fit.maximised(imputations.observations(name), 1, informations[name])
-                for name, fit in self._major.items()
-            }
-            path.append(self._coefficients)
-        informations |= complete_informations(imputations, self._major)
-        self.informations = {name: informations[name] for name in self.fits}
-        lost = missing_information(imputations, self.fits, self.informations)
-        self.rounds = _rounds_needed(float(lost.lower_bounds.max()))
-        move = path[-1] - path[0]
-        is_noise = lost.is_noise(move, rounds, self._noise)
-        distances = {} if is_noise else self._by_node(lost.drift(move))
-        self.drifting = {name for name, distance in distances.items() if distance.max() > MAX_DRIFT}
-        self.limit = self._by_node(lost.limit(torch.stack(path[rounds // 3 :])))
-        return is_noise
+            self.imputations.sweep(self.fits, burn_in=turn == 0)
+            for name, fit in self._major.items():
+                self.fits[name] = fit.maximised(self.imputations.observations(name), 1, self.informations[name])
+            self.path.append(self._coefficients)
+        self.measurement = None
+
+    def _measured(self) -> _Measurement:
+        """Measures the last cycle, and brings `rounds_needed` up to date. That costs as much as a short cycle."""
+        if self.measurement:
+            return self.measurement
+        self.informations |= complete_informations(self.imputations, self._major)
+        lost = missing_information(self.imputations, self.fits, self.informations)
+        fraction = float(lost.lower_bounds.max().clamp(SHARE_LEFT, MAX_MISSING_FRACTION))
+        self.rounds_needed = min(max(ceil(log(SHARE_LEFT) / log(fraction)), MIN_ROUNDS), MAX_ROUNDS)
+        move, rounds = self.path[-1] - self.path[0], len(self.path) - 1
+        drifts = {} if lost.is_noise(move, rounds, self.imputations.noise) else self._by_node(lost.drift(move))
+        limits = self._by_node(lost.limit(torch.stack(self.path[rounds // 3 :])))
+        accelerated = {name: self.fits[name].at(limit) for name, limit in limits.items()}
+        self.measurement = accelerated, {name: float(drift.max()) for name, drift in drifts.items()}
+        return self.measurement
+
+    def _most_missing(self, name: str) -> str:
+        """Of the imputed nodes that a node's model reads or describes, the one that lacks the most cells."""
+        read = {name, *self.graph.predictors[name]}
+        imputed_nodes = [node for node, formulas in self.graph.filled.items() if read & {node, *formulas}]
+        return max(imputed_nodes, key=lambda node: float(self.imputations.missing[node].sum()))
+
+    @property
+    def _budget(self) -> Budget:
+        return budget_for(len(self.imputations.share), len(self._coefficients), self.follows_pilot)
 
     @property
     def _major(self) -> dict[str, ImputationModel]:
@@ -209,45 +183,8 @@ class _StochasticEM:
         return {name: fit for name, fit in self.fits.items() if name not in self.graph.minor}
 
     @property
-    def _affordable(self) -> int:
-        """How many rounds `WORK` pays for."""
-        return WORK // (len(self.imputations.share) * len(self._coefficients))
-
-    @property
-    def _is_wide(self) -> bool:
-        return len(self._coefficients) > WIDE and self._affordable < SHORT_ROUNDS
-
-    @property
-    def _short_rounds(self) -> int:
-        return min(max(self._affordable, FEW_ROUNDS), SHORT_ROUNDS)
-
-    @property
-    def _short_cycles(self) -> int:
-        return min(1 + self._affordable // SHORT_ROUNDS, MAX_CYCLES)
-
-    @property
-    def _has_mixture(self) -> bool:
-        distributions = (fit.distribution for fit in self.fits.values())
-        return any(isinstance(one, NormalMixture) and one.components > 1 for one in distributions)
-
-    @property
-    def _noise(self) -> float:
-        """The mean of 1 / chains in the incomplete rows, times their sampling weight. Enumeration has no noise."""
-        imputations, layout = self.imputations, self.imputations.layout
-        weight = (imputations.weight * imputations.share)[layout.multiple]
-        noises = torch.where(layout.chains > 0, imputations.weight / layout.chains, 0)[layout.multiple]
-        return float((weight @ noises / weight.sum()).nan_to_num())
-
-    @property
     def _coefficients(self) -> Tensor:
         return torch.cat([fit.coefficients[fit.free] for fit in self.fits.values()])
 
     def _by_node(self, coefficients: Tensor) -> dict[str, Tensor]:
-        parts = coefficients.split([int(fit.free.sum()) for fit in self.fits.values()])
-        return dict(zip(self.fits, parts, strict=True))
-
-
-def _rounds_needed(fraction: float) -> int:
-    """How many rounds a cycle needs, where this fraction of the information is missing."""
-    rate = min(max(fraction, SHARE_LEFT), MAX_MISSING_FRACTION)
-    return min(max(ceil(log(SHARE_LEFT) / log(rate)), MIN_ROUNDS), MAX_ROUNDS)
+        return dict(zip(self.fits, coefficients.split([fit.size for fit in self.fits.values()]), strict=True))

@@ -20,7 +20,6 @@ from dcgl.model.options import Options
 from dcgl.nn.encoding import Encoding
 from dcgl.parallel import Progress
 
-# These are local heuristics, set by judgement.
 RIDGE = 1.0
 """On the calibration's slopes. It keeps them finite where a few rows that lack the name are unlike all the others."""
 MAX_STEPS = 50
