@@ -96,14 +96,15 @@ class MonteCarlo:
         first = run(Members(folds) if learned and not is_long else Members(), 0, guards=learned)
         current = _refined(run, first, lambda _: 0)
         _require_evidence(current)
-        moves, standard_error = first.values.new_zeros(0, points.size), first.values.new_zeros(points.size)
+        moves = first.values.new_zeros(0, points.size)
         if learned and replicated:
             affordable = REPLICATE_WORK // (folds * max(1, current.work) * self.chunks)
             members = Members(folds, min(store.dataset.members.rounds, max(ceil(MIN_REPLICATES / folds), affordable)))
             bootstrap = _refined(run, run(members, current.level), _noise_in_replicates)
             moves = central_value(bootstrap.values, jumps)[folds:] - central_value(bootstrap.values[:, 0], jumps)
-            standard_error = standard_deviation(moves)
-        current = _refined(run, current, partial(_noise_in_value, standard_error=standard_error))
+        if current.traces:
+            standard_error = standard_deviation(moves) if len(moves) else moves.new_zeros(points.size)
+            current = _refined(run, current, partial(_noise_in_value, standard_error=standard_error))
 
         merge(checks, {key: share for key, share in first.checks.items() if key[0] not in ("draws", "rows")})
         merge(checks, current.checks)

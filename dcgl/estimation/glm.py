@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dcgl.estimation.mestimator import Quadratic, maximise, solve, with_ridge
 from dcgl.estimation.weighted import multiplier_bootstrap, symmetric_product
-from dcgl.nn.chunks import Lazy, RowIndex, chunks, rows_at
+from dcgl.nn.chunks import Lazy, RowIndex, chunks, matrix, rows_at
 from dcgl.nn.losses import Loss
 from dcgl.nn.seeds import normal, uniform
 
@@ -86,6 +86,10 @@ class GlmProblem:
         design = Lazy(lambda chunk: rows_at(self.design, rows[chunk]))
         offset = None if self.offset is None else self.offset[rows]
         return GlmProblem(design, self.target[rows], self.loss, self.ridge, self.prior, offset)
+
+    def held(self) -> "GlmProblem":
+        """With a lazy design worked out once and for all, if it is small enough. That pays from the second pass."""
+        return replace(self, design=matrix(self.design.__getitem__, len(self.target), len(self.ridge)))
 
     def raw(self, coefficients: Tensor) -> Tensor:
         """The linear predictor [rows, outputs] of one fit."""

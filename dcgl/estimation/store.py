@@ -13,8 +13,8 @@ from torch import Tensor
 from dcgl.data.history import without_first_period
 from dcgl.diagnostics import DcglError, Span, error, listed
 from dcgl.estimation.crossfit import CrossFit
-from dcgl.estimation.dataset import Dataset, dataset_of
-from dcgl.estimation.factors import FactorFitter
+from dcgl.estimation.dataset import LONG, Dataset, dataset_of
+from dcgl.estimation.factors import FactorFitter, rows_of
 from dcgl.estimation.instruments import SlopeEstimate, estimate_slope
 from dcgl.estimation.latent.fitting import DistrictFit, fit_latents
 from dcgl.estimation.missing.graph import ImputationGraph
@@ -328,6 +328,10 @@ class FactorStore:
         is_own = self.is_own(replace(key, high_capacity=False, fixed_capacity=False, mean_only=False))
         needs_imputed = set(unimputed.get(key.target, ())) - {*key.predictors} or unimputed.keys() & key.predictors
         dataset = self.full_dataset if needs_imputed and not is_own else self.dataset
+        if key.quick and len(dataset) > LONG:
+            # Its replicates are never read, and one round is the fewest that a fit can have.
+            rows, members = dataset.sample(rows_of(key, self.study, dataset), LONG), Members(dataset.members.folds, 1)
+            dataset = replace(dataset.subset(rows, dataset.multipliers[: members.replicates, rows]), members=members)
         fitter = self._fitter([key], dataset)
         fitter.written = {key: self._written(key, dataset)} if is_own else {}
         whole_key = replace(key, mean_only=False)

@@ -38,8 +38,14 @@ def matrix(rows: Callable[[RowIndex], Tensor], height: int, width: int) -> Tenso
     """The [height, width] matrix with these rows: computed at once, or on demand if it has over `MAX_HELD` cells."""
     if height * width > MAX_HELD:
         return Lazy(rows)
-    parts = [rows(chunk).T for chunk in chunks(height, width)]
-    return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).T
+    first, *others = chunks(height, width)
+    whole = rows(first)
+    if others:
+        whole, part = whole.new_empty(width, height).T, whole
+        whole[first] = part
+        for chunk in others:
+            whole[chunk] = rows(chunk)
+    return whole
 
 
 def rows_at(matrix: Tensor | Lazy, rows: RowIndex) -> Tensor:

@@ -4,7 +4,7 @@
 """
 
 from abc import ABC, abstractmethod
-from math import log
+from math import log, log2
 
 import torch
 from torch import Tensor
@@ -12,6 +12,12 @@ from torch.nn.functional import softplus
 
 _MAX_LOG = 40.0
 _FLOOR = 1e-15
+
+
+def scaled_exp(raw: Tensor, scale: float = 1.0, low: float = -_MAX_LOG, high: float = _MAX_LOG) -> Tensor:
+    """`scale` times the exponential of `raw`, clamped. It makes one new tensor, and `exp2` is quicker than `exp`."""
+    power = raw.clamp(max(low, -_MAX_LOG), min(high, _MAX_LOG)).mul_(1 / log(2))
+    return (power if scale == 1 else power.add_(log2(scale))).exp2_()
 
 
 class Loss(ABC):
@@ -41,7 +47,7 @@ class Loss(ABC):
 
     def mean(self, raw: Tensor) -> Tensor:
         """The inverse link."""
-        return raw.clamp(-_MAX_LOG, _MAX_LOG).mul_(1 / log(2)).exp2_()  # which is quicker than exp
+        return scaled_exp(raw)
 
     def link(self, mean: Tensor) -> Tensor:
         return mean.clamp(min=_FLOOR).log()

@@ -15,7 +15,7 @@ from dcgl.nn.bases.periodic import Harmonics
 from dcgl.nn.chunks import chunks
 from dcgl.nn.encoding import Encoding, side_by_side, with_derived
 from dcgl.nn.interpolation import LEAST_SAVED, RawFunction, interpolated
-from dcgl.nn.losses import BinomialLoss, GammaLoss, Loss, MultinomialLoss
+from dcgl.nn.losses import BinomialLoss, GammaLoss, Loss, MultinomialLoss, scaled_exp
 from dcgl.nn.members import Members
 from dcgl.nn.products import add_products
 
@@ -33,10 +33,11 @@ class Output:
 
     def __call__(self, raw: Tensor) -> Tensor:
         """From [..., outputs] to the mean, [...]; or for classes to their probabilities, [..., classes]."""
-        mean = self.loss.mean(self.confined(raw))
         if isinstance(self.loss, MultinomialLoss):
-            return mean
-        return torch.add(mean.new_tensor(self.centre), mean[..., 0], alpha=self.scale)
+            return self.loss.mean(self.confined(raw))
+        if self.loss.is_quadratic:
+            return torch.add(raw.new_tensor(self.centre), self.confined(raw)[..., 0], alpha=self.scale)
+        return scaled_exp(raw[..., 0], self.scale, self.low, self.high)
 
     def link(self, mean: Tensor) -> Tensor:
         """The linear predictor that gives this mean."""

@@ -13,12 +13,15 @@ from dcgl.estimation.glm import GlmProblem
 from dcgl.estimation.learners.regression import Regression
 from dcgl.nn.bases.arms import NO_ARMS, Arms
 from dcgl.nn.bases.basis import Basis
-from dcgl.nn.chunks import chunks, matrix
+from dcgl.nn.chunks import Lazy, chunks
 from dcgl.nn.predictor import BasisTerm
 
 MAX_PRIOR_WEIGHT = 1.0
 """In the replicates no prior weighs more than this many times the data, so that what was shrunk away stays uncertain.
 A local heuristic."""
+LAST_STEP = 0.02
+"""The gain in nats from which a last layer's Newton step is its last. That step is 0.2 standard errors long, and what
+it leaves is about the square of that."""
 
 Layer = tuple[Tensor, list[BasisTerm]]
 """A last layer as a `Predictor` takes it: linear coefficients [members, outputs, 1 + features], and basis terms."""
@@ -38,8 +41,8 @@ class Expansion:
     """[outputs, columns]: what the ridge pulls the coefficients toward."""
 
     def problem(self, regression: Regression) -> GlmProblem:
-        """The last layer's GLM, on all the records."""
-        design = matrix(lambda rows: self.design(regression.features_of(rows)), len(regression.target), len(self.ridge))
+        """The last layer's GLM, on all the records. Its design is lazy."""
+        design = Lazy(lambda rows: self.design(regression.features_of(rows)))
         return GlmProblem(design, regression.target, regression.loss, self.ridge, self.prior)
 
     def design(self, features: Tensor) -> Tensor:
@@ -64,7 +67,7 @@ class Expansion:
 
     def solved(self, regression: Regression, weight: Tensor) -> "Expansion":
         """With the last layer fitted again, under these weights of the records."""
-        solution = self.problem(regression).solve(weight[None], self.coefficients[None])
+        solution = self.problem(regression).held().solve(weight[None], self.coefficients[None])
         return replace(self, coefficients=solution.coefficients[0])
 
     def without_folds(self, regression: Regression) -> list["Expansion"]:
@@ -78,7 +81,7 @@ class Expansion:
 
         The replicates are a one-step bootstrap from the residuals of the raw outputs `held_out`.
         """
-        return self._members(self.problem(regression), regression, held_out, fold)
+        return self._members(self.problem(regression).held(), regression, held_out, fold)
 
     def cross_fitted(self, regression: Regression, held_out: Tensor) -> tuple[Tensor, list["Expansion"]]:
         """The `members` of all the folds, and the last layer without each fold, from the same passes over the rows."""
@@ -94,7 +97,9 @@ class Expansion:
 
     def _members(self, problem: GlmProblem, regression: Regression, held_out: Tensor, fold: int | None) -> Tensor:
         bootstrap = regression.bootstrap(problem, held_out, fold)
-        whole = problem.solve(regression.weight[None], self.coefficients[None], bootstrap)
+        whole = problem.solve(
+            regression.weight[None], self.coefficients[None], bootstrap, LAST_STEP * bootstrap.dispersion
+        )
         weaker = replace(problem, ridge=weakened(self.ridge, whole.information, regression))
         return regression.members(weaker, whole, bootstrap, fold)
 
@@ -139,7 +144,7 @@ class BasisFit:
             return self.expansions[0].raw(self.regression.features_of(self.validation))
         return self.raw[self.validation]
 
-    @property
+    @cached_property
     def validation_deviance(self) -> float:
         """The mean deviance of the validation rows."""
         regression, weight = self.regression, self.regression.weight[self.validation]

@@ -1,6 +1,7 @@
 """Finds a period that hides in a numeric predictor, such as the week in a count of days, or the day in a timestamp."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from math import ceil, log, tau
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from dcgl.estimation.learners.regression import TIE_ROWS, DiscreteNumber, Regression, is_coarse
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.bases.periodic import Harmonics
+from dcgl.nn.sorting import ascending
 
 # These are local heuristics, set by judgement.
 FALSE_ALARMS = 1e-3
@@ -32,32 +34,49 @@ POWER_SLACK = 3.0
 """A whole period is taken if its power is within this of the peak's, which is a log-likelihood ratio."""
 
 
-def on_grids(regression: Regression, rows: Tensor, whole: list[DiscreteNumber]) -> Iterator[DiscreteNumber]:
-    """The numeric predictors other than the `whole` ones, each rounded to a grid in these shuffled records."""
+@dataclass(frozen=True)
+class Axis:
+    """A numeric predictor in whole steps, along which to look for periods."""
+
+    places: Tensor
+    """In some rows."""
+    feature: int
+    scale: float
+    """How many steps one unit of that feature is."""
+    min_cycles: int = MIN_CYCLES
+    max_whole_period: int = MAX_WHOLE_PERIOD
+    """0 if the steps mean nothing, so that a whole number of them is no likelier a period than any other."""
+
+
+def axes(regression: Regression, rows: Tensor, numbers: list[DiscreteNumber]) -> Iterator[Axis]:
+    """The numeric predictors in these shuffled records: the whole ones of the `numbers`, then the others on grids."""
+    whole = [number for number in numbers if number.is_whole]
+    yield from (Axis(number.values, number.feature, number.scale) for number in whole)
     steps = min(len(rows), MAX_GRID_STEPS)
     for encoding, span in zip(regression.encodings, regression.spans, strict=True):
         if is_coarse(encoding) or any(number.features == span for number in whole):
             continue
         feature = span[encoding.value_column]
-        values = regression.features[:, feature][rows]
-        low, high = values[:TIE_ROWS].quantile(values.new_tensor([GRID_TAIL, 1 - GRID_TAIL])).tolist()
+        values = regression.features[:, feature].index_select(0, rows)
+        first = ascending(values[:TIE_ROWS])
+        tail = int(GRID_TAIL * len(first))
+        low, high = float(first[tail]), float(first[-1 - tail])
         if high > low:
             # On a grid finer than the values' own spacing, a period could not be told from its aliases.
-            scale = min(steps / (high - low), 1 / float(values[:TIE_ROWS].unique().diff().median()))
-            places = ((values.clamp(low, high) - low) * scale).round()
-            yield DiscreteNumber(places, feature, scale, span, is_whole=False)
+            scale = min(steps / (high - low), 1 / float(first.unique_consecutive().diff().median()))
+            yield Axis(values.clamp_(low, high).sub_(low).mul_(scale).round_(), feature, scale, MIN_CYCLES_ON_GRID, 0)
 
 
-def find_period(number: DiscreteNumber, scores: Tensor) -> Harmonics | None:
+def find_period(axis: Axis, scores: Tensor) -> Harmonics | None:
     """The strongest period in the residual `scores` [rows, outputs], if it is more than chance.
 
     The scores are summed by value, and their periodogram is divided by those sums' squares. Without a period, its
     height at each frequency is then about standard exponential, whatever noise the rows of one value share. The peak
     must pass Bonferroni's bound for the number of frequencies, as in Fisher's test (1929).
     """
-    values = number.values.cpu().numpy()
+    values = axis.places.cpu().numpy()
     offsets = (values - values.min()).astype(np.int64)
-    step = max(1, int(np.gcd.reduce(offsets)))
+    step = 1 if np.gcd.reduce(offsets[:64]) == 1 else max(1, int(np.gcd.reduce(offsets)))
     step *= ceil((offsets.max() // step + 1) / MAX_BINS)
     bins = int(offsets.max()) // step + 1
     sums = group_sums(scores, torch.as_tensor(offsets // step, device=scores.device), bins)
@@ -66,8 +85,9 @@ def find_period(number: DiscreteNumber, scores: Tensor) -> Harmonics | None:
     if sums.abs().sum(0).max() ** 2 < threshold:
         return None  # No frequency could reach it.
     length = 2 ** (OVERSAMPLING * bins - 1).bit_length()
-    periodogram = torch.fft.rfft(sums, length, dim=0).abs().square().amax(1)
-    periodogram[: (MIN_CYCLES if number.is_whole else MIN_CYCLES_ON_GRID) * length // bins] = 0
+    transform = torch.fft.rfft(sums.T.float(), length)
+    periodogram = (transform.real.square() + transform.imag.square()).amax(0)
+    periodogram[: axis.min_cycles * length // bins] = 0
     if periodogram.max() < threshold:
         return None
 
@@ -78,11 +98,11 @@ def find_period(number: DiscreteNumber, scores: Tensor) -> Harmonics | None:
     nearby = (periodogram.argmax() + torch.linspace(-1, 1, 65, dtype=sums.dtype, device=sums.device)) / length
     peak, place = power(nearby).max(0)
     frequency = float(nearby[place])
-    for period in range(2, min(MAX_WHOLE_PERIOD, bins // MIN_CYCLES) + 1) if number.is_whole else ():
+    for period in range(2, min(axis.max_whole_period, bins // MIN_CYCLES) + 1):
         harmonic = round(frequency * period) / period
         if abs(harmonic - frequency) * bins < 0.5 and power(sums.new_tensor([harmonic])) > peak - POWER_SLACK:
-            return Harmonics(number.feature, number.scale / (period * step), period // 2)
+            return Harmonics(axis.feature, axis.scale / (period * step), period // 2)
     multiples = frequency * torch.arange(1, MAX_HARMONICS + 1, dtype=sums.dtype, device=sums.device)
     gains = torch.where(multiples < 0.5, power(multiples), 0) - HARMONIC_COST
     count = max(MIN_HARMONICS, 1 + int(gains.cumsum(0).argmax()))
-    return Harmonics(number.feature, number.scale * frequency / step, count)
+    return Harmonics(axis.feature, axis.scale * frequency / step, count)

@@ -122,7 +122,7 @@ class MixedExpansion(Expansion):
 
     def model(self, regression: Regression) -> tuple[MixedModel, Tensor, Tensor]:
         """The last layer's model, with a start and a ridge."""
-        return self.effects.model(self._fixed.problem(regression), self.coefficients, regression)
+        return self.effects.model(self._fixed.problem(regression).held(), self.coefficients, regression)
 
     def raw(self, features: Tensor) -> Tensor:
         return self._fixed.raw(features) + self.level_effects(features)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -20,7 +19,7 @@ from dcgl.estimation.learners.level_screening import (
     has_effects,
     is_label,
 )
-from dcgl.estimation.learners.periodogram import find_period, on_grids
+from dcgl.estimation.learners.periodogram import Axis, axes, find_period
 from dcgl.estimation.learners.random_effects import RandomEffects, backfitted
 from dcgl.estimation.learners.regression import DiscreteNumber, Regression
 from dcgl.estimation.learners.stacking import StackedFit
@@ -82,8 +81,7 @@ def refined(fit: RegressionFit, task: LearningTask) -> RegressionFit:
     is_searched = task.is_automatic and task.allows_flexible and not _is_separated(fit, rows)
     numbers = regression.discrete_numbers(rows) if is_searched else []
     if is_searched:
-        whole = [number for number in numbers if number.is_whole]
-        fit = _with_periods(fit, task, chain(whole, on_grids(regression, rows, whole)), rows)
+        fit = _with_periods(fit, task, axes(regression, rows, numbers), rows)
     if numbers and (heaps := find_heaps(numbers, _scores(fit, rows), rows, regression)):
         fit = _with_basis(fit, task, heaps, len(heaps.terms), "levels")
     return _with_mean_effects(fit, task, numbers, rows)
@@ -149,14 +147,12 @@ def _useful(offered: Iterable[LevelEffects], fit: RegressionFit) -> list[LevelEf
     return useful
 
 
-def _with_periods(
-    fit: RegressionFit, task: LearningTask, numbers: Iterable[DiscreteNumber], rows: Tensor
-) -> RegressionFit:
-    """With the harmonics of each period that the residuals of these records show in one of the numbers."""
+def _with_periods(fit: RegressionFit, task: LearningTask, along: Iterable[Axis], rows: Tensor) -> RegressionFit:
+    """With the harmonics of each period that the residuals of these records show along one of the axes."""
     scores = _scores(fit, rows)
-    for number in numbers:
+    for axis in along:
         for _ in range(MAX_PERIODS):
-            basis = find_period(number, scores)
+            basis = find_period(axis, scores)
             if not basis or (wider := _with_basis(fit, task, basis, 2 * basis.count, "periods")) is fit:
                 break
             fit, scores = wider, _scores(wider, rows)
@@ -192,7 +188,7 @@ def _with_effects(fit: RegressionFit, task: LearningTask, bases: list[LevelEffec
 
 
 def _effects_beside(expansion: Expansion, bases: list[LevelEffects], regression: Regression) -> RandomEffects:
-    return RandomEffects.of(bases, expansion.problem(regression), expansion.coefficients, regression)
+    return RandomEffects.of(bases, expansion.problem(regression).held(), expansion.coefficients, regression)
 
 
 def _scores(fit: RegressionFit, rows: Tensor) -> Tensor:

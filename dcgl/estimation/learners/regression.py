@@ -92,7 +92,7 @@ class Task:
 
 @dataclass(frozen=True)
 class DiscreteNumber:
-    """A numeric predictor whose values are whole, repeat, or lie on a grid; or the index of a name's levels."""
+    """A numeric predictor whose values are whole or repeat; or the index of a name's levels."""
 
     values: Tensor
     """In some rows."""
