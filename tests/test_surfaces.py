@@ -216,7 +216,7 @@ def test_an_interval_allows_for_the_bias_that_added_capacity_takes_out(rng, monk
 
 @pytest.mark.parametrize(("ripple", "is_trained"), [(0, False), (1, True)])
 def test_no_network_is_trained_where_curves_that_add_up_leave_no_pattern(rng, monkeypatch, ripple, is_trained):
-    monkeypatch.setattr(Splines, "is_additive", True)
+    monkeypatch.setattr(Splines, "is_interaction", property(lambda basis: basis.terms[:, 0] < 0))
     trained, train = [], network.train
     monkeypatch.setattr(network, "train", lambda tasks, *rest: trained.extend(tasks) or train(tasks, *rest))
     x = rng.uniform(-2, 2, size=(800, 2))

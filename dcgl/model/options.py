@@ -23,6 +23,7 @@ LEARNER_CLASSES = {
     "network": "network:Perceptron",
     "trees": "trees:Trees",
     "kernel": "gaussian_process:GaussianProcess",
+    "boundary": "boundary:Boundary",
     "heads": "network:MultiHeaded",
     "shared": "network:SharedTrunk",
 }

@@ -30,7 +30,7 @@ from dcgl.nn.bases.levels import CrossedEffects, LevelEffects
 from dcgl.nn.bases.network import Network
 from dcgl.nn.bases.periodic import Harmonics
 from dcgl.nn.bases.ridge import RidgeFunctions
-from dcgl.nn.bases.splines import ObliqueSplines, Splines, WeightedSums
+from dcgl.nn.bases.splines import ObliqueSplines, Splines, Transitions, WeightedSums
 from dcgl.nn.bases.varying import VaryingCoefficients
 from dcgl.nn.encoding import Encoding
 from dcgl.nn.factor import Factor, Quality
@@ -144,6 +144,7 @@ SCHEMA = (
     Record("splines", Splines, "features atoms=shapes products=terms"),
     Record("oblique_splines", ObliqueSplines, "sums splines"),
     Record("sums", WeightedSums, "features=read origins weights"),
+    Record("transitions", Transitions, "splines weights"),
     Record("ridge_functions", RidgeFunctions, "arms features=read directions limits coefficients=heights"),
     Record("network", Network, "layers arms"),
     Record("varying_coefficients", VaryingCoefficients, "smooth limits length modifiers index"),

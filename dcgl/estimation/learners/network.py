@@ -140,7 +140,7 @@ def _is_additive_model_adequate(task: LearningTask) -> bool:
     regression, rows = task.regression, task.validation
     if regression.feature_count > FEW_FEATURES or len(regression.dataset) > MAX_NETWORK_ROWS_BY_FOLD:
         return False
-    if not all(basis.is_additive for basis in spline_bases(task)):
+    if any(basis.is_interaction.any() for basis in spline_bases(task)):
         return False
     residuals = regression.loss.derivatives(task.leader.validation_raw, regression.target[rows])[0][:, 0]
     return morans_z(regression.features[rows], residuals) < MAX_MORANS_Z

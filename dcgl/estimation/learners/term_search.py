@@ -22,7 +22,7 @@ from dcgl.estimation.learners.proposals import Proposals
 from dcgl.estimation.learners.spline_terms import LINE, STEP, Pieces, Term, is_hinge, is_ramp
 from dcgl.estimation.learners.stepwise import MIN_GAIN, Pool
 from dcgl.estimation.weighted import symmetric_product
-from dcgl.nn.bases.splines import ObliqueSplines, WeightedSums
+from dcgl.nn.bases.splines import ObliqueSplines, Transitions, WeightedSums
 from dcgl.nn.chunks import chunks
 from dcgl.nn.seeds import generator, uniform
 
@@ -78,7 +78,7 @@ class SearchJob:
     """The features that get no terms."""
     only_steps: bool
     high_capacity: bool
-    sums: WeightedSums | None = None
+    sums: WeightedSums | Transitions | None = None
     """What the pieces may read besides the features."""
 
 

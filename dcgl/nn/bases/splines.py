@@ -1,5 +1,7 @@
 """A tensor-product spline basis, as MARS (Friedman 1991) selects it."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -22,10 +24,10 @@ class Splines(Basis):
         return self.shapes[:, 3].abs() > 1
 
     @property
-    def is_additive(self) -> bool:
-        """Whether the pieces of each product all read one feature."""
+    def is_interaction(self) -> Tensor:
+        """[columns]: whether each reads several features."""
         read = nn.functional.pad(self.features, (1, 0), value=-1)[self.terms]
-        return bool(((read == read.amax(1, keepdim=True)) | (read < 0)).all())
+        return ((read != read.amax(1, keepdim=True)) & (read >= 0)).any(1)
 
     def counts(self, marked: Tensor) -> Tensor:
         """[columns]: how many of each one's pieces are in the mask `marked` [pieces]."""
@@ -68,10 +70,28 @@ class WeightedSums(nn.Module):
         return torch.cat([features.T, (self.weights @ self.columns(features)).to(features.dtype)]).T
 
 
-class ObliqueSplines(Basis):
-    """Splines that read the `sums` as further features."""
+class Transitions(nn.Module):
+    """Logistic functions of scores. Each score weighs a constant, the features and the columns of its own splines."""
 
-    def __init__(self, sums: WeightedSums, splines: Splines) -> None:
+    def __init__(self, splines: Sequence[Splines], weights: Sequence[Tensor]) -> None:
+        """Each of the `weights` is [1 + features + columns]."""
+        super().__init__()
+        self.splines = nn.ModuleList(splines)
+        self.weights = nn.ParameterList(nn.Parameter(own, requires_grad=False) for own in weights)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """The features, followed by the transitions."""
+        scores = [
+            weights[0] + weights[1:] @ torch.cat([features.T.to(weights.dtype), splines(features).T])
+            for splines, weights in zip(self.splines, self.weights, strict=True)
+        ]
+        return torch.cat([features.T, torch.stack(scores).sigmoid().to(features.dtype)]).T
+
+
+class ObliqueSplines(Basis):
+    """Splines that read the `sums`, or the transitions in their place, as further features."""
+
+    def __init__(self, sums: WeightedSums | Transitions, splines: Splines) -> None:
         super().__init__()
         self.sums = sums
         self.splines = splines
