@@ -335,10 +335,10 @@ def test_only_an_alphabetical_order_is_made_natural():
 
 
 def test_the_evidence_comes_from_the_richer_fits_where_the_answer_does(monkeypatch):
-    from dcgl.engine.debiasing import functionals
+    from dcgl.engine.debiasing import support
     from dcgl.engine.row_scores import row_scores
 
-    monkeypatch.setattr(functionals, "is_biased", lambda *_: torch.tensor([True]))
+    monkeypatch.setattr(support, "is_biased", lambda *_: torch.tensor([True]))
     x, noise, draw = np.random.default_rng(0).normal(size=(3, 150))
     table = pd.DataFrame({"x": x, "t": (x + draw > 0) * 1, "y": np.sin(3 * x) + 0.3 * noise})
     fit = dcgl.parse(GRAPH + "query q = E(y[t = 1])").fit(table)

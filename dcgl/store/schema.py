@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from dcgl.engine.debiasing.functionals import Debiased
+from dcgl.engine.debiasing.debiased import Debiased
 from dcgl.engine.designs.threshold import ThresholdFit
 from dcgl.estimation.instruments import SlopeEstimate
 from dcgl.estimation.latent.fitting import DistrictFit

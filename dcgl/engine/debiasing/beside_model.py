@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.engine.checks import ESTIMATOR, Checks, merge
-from dcgl.engine.debiasing.functionals import UNSUPPORTED, Debiased
+from dcgl.engine.debiasing.debiased import UNSUPPORTED, Debiased
 from dcgl.engine.debiasing.one_step import bias_allowance
 from dcgl.estimation.dataset import Dataset
 from dcgl.nn.members import Members

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from dcgl.engine.checks import Checks
 from dcgl.engine.debiasing.beside_model import LACKS_ROWS, BesideModel, PlugIn
+from dcgl.engine.debiasing.debiased import UNSUPPORTED, Debiased
 from dcgl.engine.debiasing.fold_dependence import with_fold_dependence
-from dcgl.engine.debiasing.functionals import UNSUPPORTED, Debiased, Summand
+from dcgl.engine.debiasing.functionals import Summand
 from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.engine.debiasing.one_step import bias_allowance
 from dcgl.engine.debiasing.small_samples import with_long_tail

@@ -1,20 +1,18 @@
 """One summand of a measure by its one-step estimator: a mean, a variance, a quantile or a density."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from math import prod
-from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
-from dcgl.engine.checks import REJECTION_SCORE, Checks
+from dcgl.engine.checks import REJECTION_SCORE
+from dcgl.engine.debiasing.debiased import UNSUPPORTED, Debiased
 from dcgl.engine.debiasing.execution import Block, StageRun
-from dcgl.engine.debiasing.kernels import bandwidth
 from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.engine.debiasing.one_step import Features, OneStep, StageSums
-from dcgl.engine.debiasing.remainder import is_biased, remainder_p_values
 from dcgl.engine.debiasing.small_levels import small_levels_correction
 from dcgl.engine.debiasing.small_samples import (
     effective_rows,
@@ -23,61 +21,16 @@ from dcgl.engine.debiasing.small_samples import (
     with_long_tail,
     with_rare_events,
 )
-from dcgl.estimation.weighted import group_sums
+from dcgl.engine.debiasing.smoothing import Smoothing, bandwidths, by_lepski
+from dcgl.engine.debiasing.support import LEAST_ROWS, Support
 from dcgl.model import terms as t
 from dcgl.planner.influence.derivation import Influence
 from dcgl.planner.influence.plans import Stage
 
-LEAST_ROWS = 5
-"""A judgement: with fewer effective rows than this, the model answers."""
 LEAST_ROWS_FOR_VARIANCE = 30
 """With fewer effective rows, fourth moments are too uncertain to give an interval."""
-LEAST_COVERED = 2 / 3
-"""If the weights add up to clearly less than this, too much of the population has no row like it."""
-NEARLY_COVERED = 0.95
-"""A judgement: if they seem to add up to less than this, the model's own error is part of the interval."""
-IN_ONE_FOLD = 0.9
-"""With this share of a stage's weight in one fold, there is nothing to cross-fit."""
 MAX_PAST_ROWS = 0.025
 """The share of a quantile's replicates that may lie beyond every row: one tail of a 95% interval."""
-NARROWINGS = (1, 3, 9)
-"""By what the bandwidth is divided, in search of a feature that the fit has smoothed away."""
-LEAST_LOCAL_ROWS = 20
-"""A judgement: a narrower window with fewer effective rows is not compared with the wider one."""
-LEPSKI = 2.5
-"""By how many standard errors a narrower window must differ from a wider one, before it has any say."""
-
-UNSUPPORTED = ("unsupported", "")
-"""The check that leaves a point to the model."""
-
-Trait = Literal["local", "ratio", "levels", "uncovered", "partial", "non_binary"]
-"""How an estimate was made at a point, which decides what its interval allows for.
-
-- local: a kernel was used.
-- ratio: the value is a density's ratio to the model's.
-- levels: a corrected fit has an effect for each of many levels, whose error all the rows of a level share.
-- uncovered: rows are not few, but too much of the population has none like it. `UNSUPPORTED` then fails.
-- partial: the weights fall a little short of the population, so the correction leaves a part of the model's error.
-- non_binary: it is the mean of an outcome that is no indicator, and so may have a long tail.
-"""
-
-
-@dataclass(frozen=True)
-class Debiased:
-    """An estimate at some points."""
-
-    value: Tensor
-    """[points]"""
-    moves: Tensor
-    """[replicates, points]: how far each bootstrap replicate is from it."""
-    checks: Checks
-    smoothed: Tensor
-    """[points]: its first stage alone, where a kernel stands in for exact evidence there; and NaN elsewhere."""
-    traits: dict[Trait, Tensor] = field(default_factory=dict)
-    """For some traits, the mask of the points that have it."""
-
-    def has(self, trait: Trait) -> Tensor:
-        return self.traits.get(trait, torch.zeros_like(self.value, dtype=torch.bool))
 
 
 @dataclass(frozen=True)
@@ -99,7 +52,7 @@ class Summand:
         estimate = methods.get(self.kind, self._mean)()
         if len(self.influence.stages) > 1:
             return estimate
-        return replace(estimate, smoothed=self._where_evidence_is_smoothed(estimate.value))
+        return replace(estimate, smoothed=estimate.value.where(self._smoothing.of_evidence, torch.nan))
 
     def has_biased_residuals(self, stage: Stage) -> Tensor:
         """[points]: whether the stage's weighted residuals differ from 0 by more than chance."""
@@ -117,7 +70,7 @@ class Summand:
         one_step = self.of_mean()
         estimate = self._feature_mean(one_step)
         if len(one_step.stages) > 1:
-            smoothed = self._where_evidence_is_smoothed(one_step.plug_in[0, 0])
+            smoothed = one_step.plug_in[0, 0].where(self._smoothing.of_evidence, torch.nan)
             estimate = replace(estimate, value=self._shrunk(estimate.value, one_step), smoothed=smoothed)
             estimate.checks["outlier", ""] = one_step.has_decisive_outlier(torch.ones_like(one_step.means))
         sums, stage = one_step.stages[self.influence.outcome], self.influence.stages[self.influence.outcome]
@@ -159,11 +112,9 @@ class Summand:
         (Breiman 1995), which leaves a clear correction nearly whole. Elsewhere only an outlying term is trimmed. The
         replicates keep the variance of all of it.
         """
-        treatments = (treatment for stage in self.influence.stages for treatment in stage.treatments)
-        is_dose = self._any_smoothed((treatment.node, False) for treatment in treatments if treatment.is_fixed)
         correction = value - one_step.plug_in[0, 0]
         noise = correction * (one_step.correction_variance() / correction**2).nan_to_num(0).clamp(max=1)
-        return value - torch.where(is_dose, noise, one_step.outlying_term())
+        return value - torch.where(self._smoothing.of_doses, noise, one_step.outlying_term())
 
     def _variance(self) -> Debiased:
         # Squares about a value that occurs lose no precision, however far from 0 the values lie.
@@ -264,71 +215,12 @@ class Summand:
         return self._delta_method(one_step, one_step.means[0], torch.ones_like(one_step.means))
 
     def _delta_method(self, one_step: OneStep, values: Tensor, gradient: Tensor) -> Debiased:
-        """A smooth function of the means, given its values at each bandwidth and its gradient.
-
-        From the narrowest window up, each wider one is taken unless the narrower differs by more than chance (Lepski
-        1991). The choice is made gradually, so that a curve has no jumps, and the variance moves first, so that the
-        interval allows for a bias that is only suspected.
-        """
-        moves = one_step.moves(gradient)
+        """A smooth function of the means, given its values at each bandwidth and its gradient."""
         rows = reduce(torch.minimum, (leverage.rows for leverage in one_step.leverages))
-        value, narrower, is_usable = values[-1], moves[:, -1], rows[-1] >= LEAST_LOCAL_ROWS
-        for wider in reversed(range(len(values) - 1)):
-            difference, noise = value - values[wider], narrower - moves[:, wider]
-            evidence = (difference.abs() / (LEPSKI * noise.std(0))).nan_to_num(0, 0, 0) * is_usable
-            value = values[wider] + ((1 - evidence**-2).clamp(min=0) * difference).nan_to_num(0)
-            narrower = moves[:, wider] + (evidence.clamp(max=1) * noise).nan_to_num(0)
-            is_usable = rows[wider] >= LEAST_LOCAL_ROWS
-        checks, traits = self._examined(one_step, gradient, narrower.std(0))
-        checks[UNSUPPORTED] |= ~(rows[0] >= LEAST_ROWS)
-        return Debiased(value, narrower, checks, torch.full_like(value, torch.nan), traits)
-
-    def _examined(self, one_step: OneStep, gradient: Tensor, error: Tensor) -> tuple[Checks, dict[Trait, Tensor]]:
-        """The checks and the traits of an estimate with this standard `error`, gathered over its stages."""
-        dataset, population = self.nuisances.dataset, one_step.stages[0].mass[0] / one_step.masses[0][0, :, None]
-        checks = {UNSUPPORTED: torch.zeros_like(error, dtype=torch.bool)}
-        traits: dict[Trait, Tensor] = {trait: torch.zeros_like(error, dtype=torch.bool) for trait in get_args(Trait)}
-        for run, sums, leverage in zip(self._runs, one_step.stages, one_step.leverages, strict=True):
-            stage = run.stage
-            shares = sums.mass[0] / one_step.masses[0][0, :, None]
-            covered = shares.sum(-1)
-            spread = ((shares - covered[:, None] * population) ** 2 / dataset.count).sum(-1).sqrt()
-            # Beside a threshold, only the half of a window that lies on the evidence's side has comparable rows.
-            sides = 1 + self._any_smoothed((equality.node, False) for equality in stage.baseline.equalities)
-            is_uncovered = ~(covered >= (1 - 3 * spread).clamp(max=LEAST_COVERED) / sides)
-            checks[UNSUPPORTED] |= is_uncovered
-            traits["uncovered"] |= is_uncovered & (leverage.rows[0] >= LEAST_ROWS)
-            if (is_few := leverage.has_few_clusters[0]).any():
-                # A question about one named cluster is a question about its rows.
-                is_named = one_step.leverages[0].has_few_clusters[0] & self._names_clusters
-                checks["clusters", ""] = checks.get(("clusters", ""), False) | (is_few & ~is_named)
-            if stage.expected:
-                # The fit without that fold lacks what all the others have, and its residuals would add it again.
-                by_fold = group_sums(shares, dataset.fold, dataset.members.folds, -1)
-                checks[UNSUPPORTED] |= by_fold.amax(1) > IN_ONE_FOLD * covered
-                traits["partial"] |= covered < (1 - spread / 2).clamp(max=NEARLY_COVERED) / sides
-                traits["levels"] |= bool(self.nuisances.groupings(stage))
-            if stage.period is not None and self.nuisances.store.has_rows:
-                follow_up = self.nuisances.follow_up(stage.followed[-1])
-                checks |= follow_up.checks(stage.nodes[0], sums.horizons, sums.mass[0], leverage.rows[0])
-            if stage.expected and self.nuisances.store.has_rows:
-                # The assigned arm's residuals are the ones that matter; those of all arms show a shared error better.
-                kinds = sums.totals[:, 0], sums.residuals[:-1]
-                residuals = torch.stack([OneStep.centred(kind, gradient[:, 0], one_step.means[:, 0]) for kind in kinds])
-                excess = shares / covered[:, None] - population
-                p_values = remainder_p_values(stage, self.nuisances, excess, residuals, sums.residuals[-1], error)
-                checks["remainder", stage.nodes[-1]] = is_biased(run, p_values, error, self.sweep_size)
-        traits["local"] = self._any_smoothed(self._is_smoothed) | bool(self._set_at_atoms)
-        return checks, traits
-
-    @cached_property
-    def _names_clusters(self) -> bool:
-        """Whether the first stage reads which cluster a row is in."""
-        dataset = self.nuisances.dataset
-        assert dataset.cluster is not None
-        columns = (dataset.values[name] for name in self.influence.stages[0].nodes)
-        pairs = (torch.stack([column, dataset.cluster]).unique(dim=1) for column in columns)
-        return any(pair.shape[1] == len(pair[0].unique()) == dataset.units for pair in pairs)
+        value, moves = by_lepski(values, one_step.moves(gradient), rows)
+        support = Support(self._runs, one_step, self._smoothing)
+        checks = support.checks() | support.remainders(gradient, moves.std(0), self.sweep_size)
+        return Debiased(value, moves, checks, torch.full_like(value, torch.nan), support.traits())
 
     @cached_property
     def _runs(self) -> list[StageRun]:
@@ -336,34 +228,6 @@ class Summand:
             StageRun(stage, self.nuisances, self.known, self.points, self._widths) for stage in self.influence.stages
         )
         return [first.regression_adjusted(), *later]
-
-    @cached_property
-    def _is_smoothed(self) -> dict[tuple[str, bool], Tensor]:
-        """For each node with a fixed value, and whether that is a density's point: where a kernel stands in for it."""
-        is_smoothed: dict[tuple[str, bool], Tensor] = {}
-        for run in self._runs:
-            for name, step, is_point in run.stage.fixed_values:
-                is_exact = self.nuisances.marginal(name).is_exact(run.fixed(step))
-                is_smoothed[name, is_point] = ~is_exact | is_smoothed.get((name, is_point), False)
-        return is_smoothed
-
-    @cached_property
-    def _set_at_atoms(self) -> set[str]:
-        """The numeric nodes that a rule sets to point masses which differ by row, as `round(t)` and `2 * x` do."""
-        treatments = (treatment for stage in self.influence.stages for treatment in stage.treatments)
-        domains = self.nuisances.store.study.domains
-        return {treatment.node for treatment in treatments if treatment.atoms and not domains[treatment.node].levels}
-
-    def _where_evidence_is_smoothed(self, values: Tensor) -> Tensor:
-        """These values, and NaN at the other points. A kernel blurs nothing if the first stage reads no other node."""
-        first = self.influence.stages[0]
-        given = {equality.node for equality in first.observed.equalities if equality.is_evidence}
-        is_smoothed = self._any_smoothed((name, False) for name in given if set(first.nodes) - given)
-        return torch.where(is_smoothed, values, torch.nan)
-
-    def _any_smoothed(self, keys: Iterable[tuple[str, bool]]) -> Tensor:
-        nowhere = self.nuisances.dataset.weight.new_zeros(self.points, dtype=torch.bool)
-        return reduce(torch.logical_or, (self._is_smoothed[key] for key in keys), nowhere)
 
     @cached_property
     def _has_mass(self) -> Tensor:
@@ -375,11 +239,12 @@ class Summand:
     @cached_property
     def _widths(self) -> Tensor:
         """[bandwidths, 1, 1, 1]. A quantile has one, since its equation is solved for each."""
-        dataset, domains = self.nuisances.dataset, self.nuisances.store.study.domains
-        names = {name for stage in self.influence.stages for name, *_ in stage.fixed_values if not domains[name].levels}
-        narrowings = NARROWINGS if (names or self._set_at_atoms) and self.kind != "quantile" else NARROWINGS[:1]
-        widest = bandwidth(float(dataset.count.sum()), len(names))
-        return widest / dataset.weight.new_tensor(narrowings).view(-1, 1, 1, 1)
+        widths = bandwidths(self.influence.stages, self.nuisances)
+        return widths[:1] if self.kind == "quantile" else widths
+
+    @cached_property
+    def _smoothing(self) -> Smoothing:
+        return Smoothing(self._runs)
 
 
 def _weighted_values(block: Block) -> Tensor:

@@ -42,6 +42,7 @@ class Marginal:
     counts: Tensor
     is_smooth: bool
     """Whether rows with near values may speak for each other. Those of neighbouring store numbers may not."""
+    _totals: dict[float, list[Tensor]] = field(default_factory=dict)
     _moments: dict[object, list[Tensor]] = field(default_factory=dict)
 
     @classmethod
@@ -131,12 +132,12 @@ class Marginal:
 
     def _kernel_totals(self, width: float) -> list[Tensor]:
         """Scores that the rows have, and the kernel's mean over the rows when it is centred there."""
-        if width not in self._moments:
+        if width not in self._totals:
             bins = (self._scores.clamp(-self._greatest_score, self._greatest_score) * _BINS_PER_SCORE).round()
             places, which = (bins / _BINS_PER_SCORE).unique(return_inverse=True)
             totals = _epanechnikov((places[:, None] - places) / width) @ which.bincount(self.shares)
-            self._moments[width] = [places, totals]
-        return self._moments[width]
+            self._totals[width] = [places, totals]
+        return self._totals[width]
 
     def _window_moments(self, targets: Tensor, widths: Tensor) -> list[Tensor]:
         """Each kernel's mean over all the rows, times the powers 0, 1 and 2 of their distance from its target.

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dcgl.diagnostics import error
 from dcgl.engine.checks import Checks
+from dcgl.engine.debiasing.debiased import Debiased
 from dcgl.engine.debiasing.estimator import MAX_POINTS
-from dcgl.engine.debiasing.functionals import Debiased
 from dcgl.engine.designs.panel_summary import summary_of
 from dcgl.engine.designs.task import DesignTask
 from dcgl.engine.designs.treated_rows import NO_ROWS, TreatedRows

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from dcgl.arrays import Floats, Indices
-from dcgl.engine.debiasing.functionals import Debiased
+from dcgl.engine.debiasing.debiased import Debiased
 from dcgl.engine.designs.treated_rows import TreatedRows
 from dcgl.engine.intervals import t_critical
 from dcgl.estimation.panel.pre_trends import pre_trend_p_value

@@ -17,7 +17,7 @@ from dcgl.data.adoption import Adoption
 from dcgl.data.roles import panel_nodes, time_nodes
 from dcgl.data.study import Study
 from dcgl.diagnostics import error
-from dcgl.engine.debiasing.functionals import Debiased
+from dcgl.engine.debiasing.debiased import Debiased
 from dcgl.engine.debiasing.small_samples import FEW_CLUSTERS
 from dcgl.engine.designs.local_linear import local_linear_weights
 from dcgl.estimation.dataset import Dataset

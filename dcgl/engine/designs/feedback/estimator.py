@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dcgl.diagnostics import Log
 from dcgl.engine.checks import Checks, merge
-from dcgl.engine.debiasing.functionals import Debiased
+from dcgl.engine.debiasing.debiased import Debiased
 from dcgl.engine.designs.feedback.correction import Correction
 from dcgl.engine.designs.feedback.curves import Curves
 from dcgl.engine.designs.feedback.dynamics import Dynamics
