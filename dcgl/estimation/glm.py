@@ -19,6 +19,8 @@ MAX_STEPS = 40
 """The most steps of IRLS. This and the other limits here are set by judgement."""
 TOLERANCE = 5e-4
 """The gain, as a share of a row's mean loss, at which a fit stops: that of a move of about 0.02 standard errors."""
+ROUGH = 0.04
+"""The same for a fit that only predicts: a last step of 0.2 standard errors, which leaves about the square of that."""
 MAX_COUPLED = 600
 """With more coefficients than this, the Hessian is taken as block-diagonal in the classes, to save time."""
 SUBSAMPLE = 2**14
@@ -101,12 +103,18 @@ class GlmProblem:
         return torch.cat([raw.take_along_dim(folds, 0)[0] for raw, folds in raws])
 
     def solve(
-        self, weights: Tensor, start: Tensor, bootstrap: Bootstrap | None = None, negligible: float = 1e-12
+        self,
+        weights: Tensor,
+        start: Tensor,
+        bootstrap: Bootstrap | None = None,
+        tolerance: float = TOLERANCE,
+        negligible: float = 1e-12,
     ) -> GlmSolution:
         """A fit for each row of `weights` [fits, rows], from `start` [fits or 1, outputs, columns].
 
         If the design is not held, the gradients of a `bootstrap` are summed during the first step, to save a pass.
-        A step that promises to lower the loss by no more than `negligible` is the last.
+        A step that promises to lower the loss by no more than `negligible`, plus `tolerance` times a row's mean loss,
+        is the last.
         """
         at_start, bootstrap_gradient = self._expand(
             start, weights, bootstrap if isinstance(self.design, Lazy) else None
@@ -116,7 +124,7 @@ class GlmProblem:
             lambda points, fits: self.expand(points.unflatten(1, shape), weights[fits]),
             start.flatten(1).expand(len(weights), -1),
             tolerance=torch.inf if self.loss.is_quadratic else negligible,
-            relative_tolerance=TOLERANCE / weights.sum(1) + 1e-12,
+            relative_tolerance=tolerance / weights.sum(1) + 1e-12,
             max_steps=MAX_STEPS,
             ridge=self._flat_ridge,
             prior=self.prior.flatten(),

@@ -14,7 +14,7 @@ from dcgl.estimation.learners.expansion import BasisFit
 from dcgl.estimation.learners.term_search import MAX_ROWS
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.bases.basis import Basis
-from dcgl.nn.bases.kernels import KernelFeatures
+from dcgl.nn.bases.kernels import KernelFeatures, gaussian_kernels
 from dcgl.nn.bases.network import squash
 from dcgl.nn.bases.splines import Splines
 from dcgl.nn.sorting import ascending
@@ -83,7 +83,7 @@ class _Bins:
         centres = self.centres
         points = torch.linspace(centres[0], centres[-1], count, device=centres.device)[:, None]
         scale = 1 / (points[1:2] - points[:1])
-        design = ((centres[:, None] - points.T) * scale).double().square().div(-2).exp()
+        design = gaussian_kernels(centres[:, None], points, scale, points.new_ones(1))[0].double()
         eigenvalues, vectors = torch.linalg.eigh(design.T * self.information @ design / self.dispersion)
         squares = (self.scores @ design @ vectors / self.dispersion) ** 2
         # The prior variances that are tried give the best-seen direction a signal-to-noise ratio of 0.1 to 10 million.

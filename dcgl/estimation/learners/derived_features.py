@@ -35,18 +35,19 @@ CLOSE = 0.5
 _JITTER = 1e-11
 
 
-def fixed_features(level: Tensor, columns: Tensor, trend: Tensor | None) -> Tensor:
+def fixed_features(level: Tensor, columns: Tensor, variances: Tensor, trend: Tensor | None) -> Tensor:
     """[columns]: which of the standardised `columns` [records, columns] vary within the levels, but hardly.
 
-    `level` [records] is numbered from 0. If the levels are numbers, `trend` has their standardised values.
+    `level` [records] is numbered from 0, and `variances` are the columns'. If the levels are numbers, `trend` has
+    their standardised values.
     """
     sizes = level.bincount()
     freedom = len(level) - len(sizes)
     if freedom < MIN_RESIDUAL_FREEDOM:
         return columns.new_zeros(columns.shape[1], dtype=torch.bool)
-    means = group_sums(columns, level, len(sizes)) / sizes[:, None]
-    within = (columns - means[level]).square().sum(0) / freedom
-    is_fixed = (within > EXACTLY_COLLINEAR) & (within < NEARLY_COLLINEAR * columns.var(0))
+    means = group_sums(columns, level, len(sizes)).div_(sizes[:, None])
+    within = means.index_select(0, level).sub_(columns).square_().sum(0) / freedom
+    is_fixed = (within > EXACTLY_COLLINEAR) & (within < NEARLY_COLLINEAR * variances)
     if trend is None:
         return is_fixed
     for column in is_fixed.nonzero()[:, 0].tolist():

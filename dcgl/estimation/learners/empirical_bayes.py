@@ -16,6 +16,8 @@ EM_STEPS = 4
 PRIOR_VARIANCES = [10 ** (power / 2) for power in range(-12, 3)]
 """The variances of the prior's components: from nothing to far more than a standardised coefficient has."""
 _TINY = 1e-14
+ROUNDING = {torch.float64: 1e-9, torch.float32: 1e-5}
+"""The least ridge that outweighs a Gram matrix's rounding errors, as a share of its diagonal."""
 SATURATED_DISPERSION = 0.05
 """The least dispersion of a standardised target where the columns could pass through every row, so that residuals
 cannot show the noise. Set by judgement."""
@@ -56,6 +58,11 @@ class TrainingSample:
     def rows(self) -> Tensor:
         """[fits]: how many of the table's rows each fit sees."""
         return (self.weights > 0).double() @ self.count
+
+    @property
+    def precision(self) -> torch.dtype:
+        """That of its Gram matrices. Single is twice as quick, and only least squares can be too exact for it."""
+        return torch.float64 if self.loss.is_quadratic else torch.float32
 
     def only(self, fit: int, size: int | None = None) -> "TrainingSample":
         """With one of the fits, and only the records that it sees, or the first `size` of those."""
@@ -103,12 +110,14 @@ class TrainingSample:
         `jacobian` is that of `raw`, shaped like a design. `damping` [fits, columns, columns] penalises the step.
         """
         weights, residuals = self.working(raw)
-        weighted = jacobian.mT * weights[:, None]
-        gram, score = symmetric_product(weighted, jacobian), times(weighted, residuals)
+        jacobian = jacobian.to(self.precision)
+        weighted = jacobian.mT * weights[:, None].to(jacobian)
+        gram, score = symmetric_product(weighted, jacobian).double(), times(weighted, residuals)
         squares = (weights * residuals**2).sum(1)
         membership = one_hot(groups).double()
         mixtures = gram.new_ones(len(gram), membership.shape[1], len(PRIOR_VARIANCES))
-        least = 1e-9 * gram.diagonal(dim1=1, dim2=2) + self.loss.ridge * (not self.loss.is_quadratic) + _TINY
+        least = ROUNDING[self.precision] * gram.diagonal(dim1=1, dim2=2) + _TINY
+        least += 0 if self.loss.is_quadratic else self.loss.ridge
         least_dispersion = SATURATED_DISPERSION * (self.rows <= len(groups) + 1).double()
         proposal = fit.ridge
         for _ in range(rounds):
@@ -160,4 +169,5 @@ def _shrinkage(estimate: Tensor, variance: Tensor, membership: Tensor, mixtures:
 
 def times(matrices: Tensor, vectors: Tensor) -> Tensor:
     """One matrix, or a matrix for each fit, times each fit's vector."""
-    return vectors @ matrices.T if matrices.ndim == 2 else (vectors[:, None] @ matrices.mT)[:, 0]
+    vectors = vectors.to(matrices)
+    return (vectors @ matrices.T if matrices.ndim == 2 else (vectors[:, None] @ matrices.mT)[:, 0]).double()

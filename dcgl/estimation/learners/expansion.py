@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.estimation.crossfit import FoldedGlm
-from dcgl.estimation.glm import GlmProblem
+from dcgl.estimation.glm import ROUGH, GlmProblem
 from dcgl.estimation.learners.regression import Regression
 from dcgl.nn.bases.arms import NO_ARMS, Arms
 from dcgl.nn.bases.basis import Basis
@@ -19,9 +19,6 @@ from dcgl.nn.predictor import BasisTerm
 MAX_PRIOR_WEIGHT = 1.0
 """In the replicates no prior weighs more than this many times the data, so that what was shrunk away stays uncertain.
 A local heuristic."""
-LAST_STEP = 0.02
-"""The gain in nats from which a last layer's Newton step is its last. That step is 0.2 standard errors long, and what
-it leaves is about the square of that."""
 
 Layer = tuple[Tensor, list[BasisTerm]]
 """A last layer as a `Predictor` takes it: linear coefficients [members, outputs, 1 + features], and basis terms."""
@@ -67,13 +64,13 @@ class Expansion:
 
     def solved(self, regression: Regression, weight: Tensor) -> "Expansion":
         """With the last layer fitted again, under these weights of the records."""
-        solution = self.problem(regression).held().solve(weight[None], self.coefficients[None])
+        solution = self.problem(regression).held().solve(weight[None], self.coefficients[None], tolerance=ROUGH)
         return replace(self, coefficients=solution.coefficients[0])
 
     def without_folds(self, regression: Regression) -> list["Expansion"]:
-        """From a last layer that is fitted to all the rows, the one without each fold."""
-        problem = FoldedGlm.of(self.problem(regression), regression.dataset)
-        problem.expand(self.coefficients[None], regression.weight[None])
+        """With the last layer fitted again without each fold, by way of the one that is fitted to all the rows."""
+        problem = FoldedGlm.of(self.problem(regression).held(), regression.dataset)
+        problem.solve(regression.weight[None], self.coefficients[None], tolerance=ROUGH)
         return [replace(self, coefficients=coefficients) for coefficients in problem.without_folds()]
 
     def members(self, regression: Regression, held_out: Tensor, fold: int | None) -> Tensor:
@@ -97,9 +94,7 @@ class Expansion:
 
     def _members(self, problem: GlmProblem, regression: Regression, held_out: Tensor, fold: int | None) -> Tensor:
         bootstrap = regression.bootstrap(problem, held_out, fold)
-        whole = problem.solve(
-            regression.weight[None], self.coefficients[None], bootstrap, LAST_STEP * bootstrap.dispersion
-        )
+        whole = problem.solve(regression.weight[None], self.coefficients[None], bootstrap, ROUGH)
         weaker = replace(problem, ridge=weakened(self.ridge, whole.information, regression))
         return regression.members(weaker, whole, bootstrap, fold)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dcgl.estimation.crossfit import CrossFit, FoldedGlm
 from dcgl.estimation.dataset import LONG
-from dcgl.estimation.glm import GlmSolution
+from dcgl.estimation.glm import ROUGH, GlmSolution
 from dcgl.estimation.learners.regression import Regression
 from dcgl.estimation.leverage_correction import glm_replicates
 from dcgl.estimation.weighted import group_sums
@@ -103,7 +103,7 @@ class LinearFit(RegressionFit):
         fit = cls("linear" if columns else "constant", regression, raw, regression.confined(raw), columns, whole, None)
         if regression.rows > LONG and _leverage(regression, columns, raw) <= NO_LEVERAGE:
             return fit
-        by_fold = problem.solve(dataset.training(weight), whole.coefficients).coefficients
+        by_fold = problem.solve(dataset.training(weight), whole.coefficients, tolerance=ROUGH).coefficients
         return replace(fit, raw=problem.held_out(by_fold, dataset.fold), by_fold=by_fold)
 
     @property

@@ -1,6 +1,6 @@
 """Score tests on a fit's residuals: which predictors' values need random effects or slopes, and which are labels."""
 
-from math import inf, log
+from math import log
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.learners.regression import MAX_COARSE_LEVELS, MIN_LABELS, DiscreteNumber, Regression
+from dcgl.estimation.learners.spline_terms import step_shape
 from dcgl.estimation.weighted import group_sums
 from dcgl.nn.bases.levels import LevelEffects
 from dcgl.nn.bases.splines import Splines
@@ -19,8 +20,8 @@ EVIDENCE = 4.0
 HEAP_SIZE, HEAP_EVIDENCE = 50, 5.0
 """A heap, such as an income of 0, is a value with `HEAP_SIZE` times the average rows. It gets an indicator if its z
 statistic exceeds `HEAP_EVIDENCE`, and is left out of the test of the other values."""
-HEAP_WIDTH, SHARP = 1e-5, 1e6
-"""How far the two steps of that indicator lie from the value, in standard deviations; and their slope."""
+HEAP_WIDTH = 1e-5
+"""How far the two steps of that indicator lie from the value, in standard deviations."""
 MIN_ROWS_PER_VALUE = 1.5
 """With fewer on average, a value that occurs once gets no effect, so that a fit has no entry for each row."""
 TREND_EVIDENCE = 2.5
@@ -97,7 +98,7 @@ def find_heaps(numbers: list[DiscreteNumber], scores: Tensor, rows: Tensor, regr
             value = float(regression.features[rows[level == heap][0], number.feature])
             width = HEAP_WIDTH * max(1, abs(value))
             features += [number.feature] * 2
-            shapes += [[value - sign * width, -inf, inf, sign * SHARP, 0.5, 0, 1] for sign in (1, -1)]
+            shapes += [step_shape(value - width, rises=True), step_shape(value + width, rises=False)]
     terms = 1 + torch.arange(len(features), device=rows.device).view(-1, 2)
     return Splines(rows.new_tensor(features), scores.new_tensor(shapes).float(), terms) if features else None
 

@@ -27,6 +27,8 @@ from dcgl.nn.chunks import rows_at
 # These were set by judgement. Most bound the time.
 MAX_ROUNDS = 3
 """How many times planes are looked for, each time in the residuals of the fit with the earlier ones."""
+MIN_ROUND_GAIN = 0.005
+"""The chi-square a row that a round's best plane must gain, for there to be another round."""
 MAX_NEW_PLANES = 4
 """How many are offered to the search for terms in one round."""
 MAX_PAIRED, MAX_READ = 5, 12
@@ -145,7 +147,7 @@ def _search(job: ObliqueJob) -> Expansion:
     expansion, splines = job.start or search(job.search), job.splines
     sums = job.sums
     for _ in range(MAX_ROUNDS if job.pairs else 0):
-        offered = _with_further_planes(sums, expansion, sample, _sides(splines, sums(sample.features)), job)
+        offered, gain = _with_further_planes(sums, expansion, sample, _sides(splines, sums(sample.features)), job)
         if len(offered.weights) == len(sums.weights):
             break
         richer = search(replace(job.search, sums=offered))
@@ -154,6 +156,8 @@ def _search(job: ObliqueJob) -> Expansion:
         if not any((basis.features >= first_new_input).any() for basis in splines):
             break
         expansion, sums = richer, offered
+        if gain < MIN_ROUND_GAIN * sample.rows:
+            break
     return replace(expansion, bases={}) if expansion is job.start and not job.search.fit else expansion
 
 
@@ -173,8 +177,11 @@ def _sides(splines: list[Splines], inputs: Tensor) -> list[Tensor]:
 
 def _with_further_planes(
     sums: WeightedSums, expansion: Expansion, sample: TrainingSample, sides: list[Tensor], job: ObliqueJob
-) -> WeightedSums:
-    """The sums, followed by the best new planes that the expansion's residuals show, on either scale and any side."""
+) -> tuple[WeightedSums, float]:
+    """The sums, followed by the best new planes that the expansion's residuals show, on either scale and any side.
+
+    Also the chi-square that the best of them gains.
+    """
     design, columns = expansion.design(sample.features), sums.columns(sample.features)
     raw, scored = design @ expansion.coefficients[0], []
     columns, covariance = columns - columns.mean(1, keepdim=True), columns.double().cov(correction=0)
@@ -192,7 +199,8 @@ def _with_further_planes(
         is_distinct = not len(kept) or (with_plane @ columns).corrcoef()[0, 1:].abs().max() < SAME_PLANE
         if is_distinct and len(kept) < MAX_NEW_PLANES:
             kept = with_plane
-    return WeightedSums(sums.read, sums.origins, torch.cat([sums.weights, kept]))
+    best_gain = max((gain for gain, _ in scored), default=0.0)
+    return WeightedSums(sums.read, sums.origins, torch.cat([sums.weights, kept])), best_gain
 
 
 def _scales(covariance: Tensor) -> list[Tensor]:

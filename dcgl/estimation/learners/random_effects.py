@@ -141,8 +141,8 @@ class MixedExpansion(Expansion):
 
     def without_folds(self, regression: Regression) -> list[Expansion]:
         model, start, ridge = self.model(regression)
-        weights = regression.dataset.training(regression.weight)
-        return [replace(self, coefficients=model.merged(model.solve(weight, start, ridge))) for weight in weights]
+        whole, weights = model.solve(regression.weight, start, ridge), regression.dataset.training(regression.weight)
+        return [replace(self, coefficients=model.merged(model.solve(weight, whole, ridge))) for weight in weights]
 
     def members(self, regression: Regression, held_out: Tensor, fold: int | None) -> Tensor:
         model, start, ridge = self.model(regression)

@@ -222,7 +222,7 @@ def _widened(
     wider = []
     for candidate, share in weighted:
         if candidate.shares_bases:
-            expansions = widen(candidate.expansions[0]).solved(regression, regression.weight).without_folds(regression)
+            expansions = widen(candidate.expansions[0]).without_folds(regression)
         else:
             folds = zip(candidate.expansions, regression.dataset.training(regression.weight), strict=True)
             expansions = [widen(expansion).solved(regression, weight) for expansion, weight in folds]

@@ -348,13 +348,14 @@ class Regression:
         numbers = [place for place, encoding in enumerate(self.encodings) if not encoding.nominal]
         value_columns = {place: spans[place][self.encodings[place].value_column] for place in numbers}
         values = columns[rows][:, list(value_columns.values())]
+        variances = (values - values.mean(0)).square().mean(0)
         repeating = {number.features.start for number in self.discrete_numbers(rows)}
         for place, (name, encoding) in enumerate(zip(self.task.predictors, list(self.encodings), strict=True)):
             if not (numbers and (spans[place].start in repeating or len(encoding.levels) > 2)):
                 continue
             level = self.dataset.values[name][rows].unique(return_inverse=True)[1]
             trend = None if encoding.nominal else values[:, numbers.index(place)]
-            is_fixed = derived_features.fixed_features(level, values, trend)
+            is_fixed = derived_features.fixed_features(level, values, variances, trend)
             if fixed := list(compress(numbers, is_fixed.tolist())):
                 means_of = columns[:, [value_columns[other] for other in fixed]]
                 self.encodings[place] = derived_features.with_level_means(

@@ -112,6 +112,11 @@ class Pieces:
         return Splines(feature, shapes, feature.new_tensor(padded).view(-1, order))
 
 
+def step_shape(knot: float, rises: bool) -> list[float]:
+    """A sharp step at this value of a feature, as one of the `shapes` that `Splines` takes."""
+    return [knot, -inf, inf, *_SHAPES[STEP if rises else STEP + 1]]
+
+
 def is_hinge(piece: SplinePiece) -> bool:
     return piece[1] in (HINGE, HINGE + 1)
 

@@ -18,7 +18,7 @@ from dcgl.estimation.learners.base import LearnerResult, LearningTask, SingleTas
 from dcgl.estimation.learners.empirical_bayes import RidgeFit, TrainingSample, times
 from dcgl.estimation.learners.expansion import Expansion
 from dcgl.estimation.learners.regression import is_coarse
-from dcgl.estimation.weighted import quantiles
+from dcgl.estimation.weighted import quantiles, symmetric_product
 from dcgl.nn.bases.network import squash
 from dcgl.nn.bases.varying import CURVE_WAVES, SLOPE_WAVES, VaryingCoefficients
 
@@ -158,7 +158,7 @@ def _fitted(sample: TrainingSample, slopes: Tensor, basis: VaryingCoefficients) 
     The dose's own slope is hardly shrunk, and the other linear ones share their groups' priors.
     """
     blocks = basis.blocks(sample.features)
-    design = torch.cat([sample.design, *blocks], 1)
+    design = torch.cat([sample.design.T, *(block.T for block in blocks)]).T
     linear_groups = sample.groups.index_fill(0, 1 + basis.smooth[:1], 0)
     first = int(linear_groups.max()) + 1
     widths = linear_groups.new_tensor([block.shape[1] for block in blocks])
@@ -171,7 +171,7 @@ def _fitted(sample: TrainingSample, slopes: Tensor, basis: VaryingCoefficients) 
         raw = times(design, fit.coefficients)
         (weights,), (residuals,) = sample.working(raw)
         target, weighted = raw[0] + residuals, design.T * weights
-        gram, score, squares = weighted @ design, weighted @ target, weights @ target**2
+        gram, score, squares = symmetric_product(weighted, design), weighted @ target, weights @ target**2
         for _ in range(UPDATES // steps):
             ridge = torch.where(groups > 0, precisions[groups], sample.loss.ridge) + 1e-9 * gram.diagonal()
             root = torch.linalg.cholesky(gram + ridge.diag())
