@@ -137,7 +137,7 @@ class TransitionSearch:
         The level is what the fit misses of the earlier one, plus the additive columns times these slopes.
         """
         level = self._earlier_raw - fit.raw + fit.additive @ slopes
-        cuts = level.quantile(torch.linspace(0.05, 0.95, CUTS).to(level))
+        cuts = level.quantile(torch.linspace(0.05, 0.95, CUTS, dtype=level.dtype, device=level.device))
         curves = ((level[:, None] - cuts) / (WIDTH * level.std())).nan_to_num(0).sigmoid()
         gram, products = self._partialled(curves, torch.column_stack([fit.additive, *fit.curves]), fit.raw)
         return curves[:, (products / gram.diagonal().sqrt()).nan_to_num(0).argmax()]
