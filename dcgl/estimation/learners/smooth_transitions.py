@@ -33,6 +33,8 @@ ITERATIONS, LATER_ROUNDS = 4, 3
 """How many Gauss-Newton steps make a round, and how many more rounds the best start gets."""
 FREEDOM_COST, MIN_GAIN = 3.0, 20.0
 """In units of chi-square: the cost of each effective parameter, and what a transition must gain beyond that."""
+CHOOSING_ROWS = 4096
+"""On how many rows the transitions are chosen. They are then sharpened on all."""
 SCALE = 10
 """What a score's columns are multiplied by, so that the widest prior allows a sharp jump."""
 START_RIDGE, DAMPING = 3.0, 0.5
@@ -100,6 +102,8 @@ class TransitionSearch:
     """The best fit so far, whose level sets are the first guesses at a boundary."""
     splines: Splines
     """What MARS has found. Its additive terms are kept, and the scores bend in the features that it reads most."""
+    whole: "TransitionSearch | None" = None
+    """If it has only some of another search's rows, that one, whose cuts it shares."""
 
     def is_promising(self) -> bool:
         """Whether the best start for a first transition already adds to the earlier fit."""
@@ -107,6 +111,17 @@ class TransitionSearch:
 
     def transitions(self) -> Transitions | None:
         """Those that pay for themselves, if any do."""
+        some = replace(self, sample=self.sample.only(0, CHOOSING_ROWS), whole=self)
+        fit = some._chosen()
+        if fit.scores and len(self.sample.target) > CHOOSING_ROWS:
+            fit = _Fit(self._additive_fit.additive, [self._score(score.terms) for score in fit.scores], fit.solution)
+            for _ in range(LATER_ROUNDS):
+                fit = self._after_round(fit)
+        bases = [self._pieces.basis(score.terms) for score in fit.scores]
+        return Transitions(bases, [SCALE * part[1:].float() for part in fit.parts[1:]]) if bases else None
+
+    def _chosen(self) -> _Fit:
+        """The additive fit, with one transition after another for as long as each pays for itself."""
         fit = self._additive_fit
         for _ in range(MAX_TRANSITIONS if self._read else 0):
             best = self._best_start(fit)
@@ -115,8 +130,7 @@ class TransitionSearch:
             if not (best.are_jumps and self._criterion(best) < self._criterion(fit) - MIN_GAIN):
                 break
             fit = best
-        bases = [self._pieces.basis(score.terms) for score in fit.scores]
-        return Transitions(bases, [SCALE * part[1:].float() for part in fit.parts[1:]]) if bases else None
+        return fit
 
     def _best_start(self, fit: _Fit) -> _Fit:
         """The fit with one more transition, of the kind that does best in a round.
@@ -244,7 +258,7 @@ class TransitionSearch:
 
     @cached_property
     def _pieces(self) -> Pieces:
-        return Pieces(self.sample.features)
+        return self.whole._pieces if self.whole else Pieces(self.sample.features)
 
     @cached_property
     def _read(self) -> list[int]:
