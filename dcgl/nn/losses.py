@@ -129,7 +129,8 @@ class BinomialLoss(MultinomialLoss):
         return (softplus(raw) - target * raw)[..., 0]
 
     def derivatives(self, raw: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        return raw.sigmoid() - target, self.information(raw)
+        chance = raw.sigmoid()
+        return chance - target, chance * (-raw).sigmoid()
 
     def information(self, raw: Tensor) -> Tensor:
         return raw.sigmoid() * (-raw).sigmoid()

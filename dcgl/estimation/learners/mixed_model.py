@@ -5,7 +5,7 @@ See Breslow and Clayton (1993). The effects' indicators are never dense, so thou
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import cycle
 
 import numpy as np
@@ -39,7 +39,11 @@ class EffectsDesign:
 
     def times(self, coefficients: Tensor) -> Tensor:
         """Z times `coefficients` [effects, any]."""
-        return (pad(coefficients, (0, 0, 0, 1))[self.columns] * self.values[..., None]).sum(0)
+        padded = pad(coefficients.T, (0, 1))
+        by_basis = (
+            padded.index_select(1, column) * value for column, value in zip(self.columns, self.values, strict=True)
+        )
+        return reduce(torch.add, by_basis).T
 
     def totals(self, parts: Tensor, power: int = 1) -> Tensor:
         """The transpose of Z, with its entries raised to `power`, times `parts` [records, any]."""
@@ -158,15 +162,15 @@ class MixedModel:
         The entries of g follow from those of u, so that only X takes a pass over the records.
         """
         width = len(self.fixed.ridge)
-        gram, cross = weight.new_zeros(width, width), weight.new_zeros(self.random.effects + 1, width)
+        gram, cross = weight.new_zeros(width, width), weight.new_zeros(width, self.random.effects + 1)
         for rows in chunks(len(weight), width):
             design = self.fixed.design[rows]
-            weighted = (weight[rows, None] * design).contiguous()
-            gram += symmetric_product(weighted.T, design)
+            weighted = (design.T * weight[rows]).contiguous()
+            gram += symmetric_product(weighted, design)
             for column, value in zip(self.random.columns, self.random.values, strict=True):
-                cross.index_add_(0, column[rows], weighted * value[rows, None])
+                cross.index_add_(1, column[rows], weighted * value[rows])
         of_effects = self.random.gram(weight)
-        cross = torch.cat([cross[:-1], weight.new_tensor(of_effects @ self.means.cpu().numpy())], 1)
+        cross = torch.cat([cross.T[:-1], weight.new_tensor(of_effects @ self.means.cpu().numpy())], 1)
         of_means = self.means.T @ cross
         return torch.cat([torch.cat([gram, of_means[:, :width].T], 1), of_means]), cross, of_effects
 
