@@ -18,6 +18,7 @@ LEARNER_CLASSES = {
     "linear": "linear:Linear",
     "splines": "mars:Mars",
     "index": "projection_pursuit:ProjectionPursuit",
+    "anova": "anova:Anova",
     "oblique": "oblique:Oblique",
     "varying": "varying_coefficients:VaryingCoefficientModel",
     "network": "network:Perceptron",

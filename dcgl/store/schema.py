@@ -24,6 +24,7 @@ from dcgl.model.options import Options
 from dcgl.model.timeline import Timeline
 from dcgl.nn import losses
 from dcgl.nn.adjustments import ArmMixture, CandidateShift
+from dcgl.nn.bases.anova import AnovaBasis
 from dcgl.nn.bases.arms import Arms
 from dcgl.nn.bases.kernels import KernelFeatures
 from dcgl.nn.bases.levels import CrossedEffects, LevelEffects
@@ -145,6 +146,7 @@ SCHEMA = (
     Record("oblique_splines", ObliqueSplines, "sums splines"),
     Record("sums", WeightedSums, "features=read origins weights"),
     Record("transitions", Transitions, "splines weights"),
+    Record("anova", AnovaBasis, "curved crossed"),
     Record("ridge_functions", RidgeFunctions, "arms features=read directions limits coefficients=heights"),
     Record("network", Network, "layers arms"),
     Record("varying_coefficients", VaryingCoefficients, "smooth limits length modifiers index"),

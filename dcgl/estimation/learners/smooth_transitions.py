@@ -107,7 +107,11 @@ class TransitionSearch:
 
     def is_promising(self) -> bool:
         """Whether the best start for a first transition already adds to the earlier fit."""
-        return bool(self._read) and self._gain_over_earlier(self._best_start(self._additive_fit)) > MIN_GAIN
+        if not self._read:
+            return False
+        (curve,) = self._best_start(self._additive_fit).curves
+        design = self.earlier.design(self.sample.features)
+        return bool(self._score_tests(curve[:, None], design, self._earlier_raw) ** 2 > MIN_GAIN)
 
     def transitions(self) -> Transitions | None:
         """Those that pay for themselves, if any do."""
@@ -153,8 +157,7 @@ class TransitionSearch:
         level = self._earlier_raw - fit.raw + fit.additive @ slopes
         cuts = level.quantile(torch.linspace(0.05, 0.95, CUTS, dtype=level.dtype, device=level.device))
         curves = ((level[:, None] - cuts) / (WIDTH * level.std())).nan_to_num(0).sigmoid()
-        gram, products = self._partialled(curves, torch.column_stack([fit.additive, *fit.curves]), fit.raw)
-        return curves[:, (products / gram.diagonal().sqrt()).nan_to_num(0).argmax()]
+        return curves[:, self._score_tests(curves, torch.column_stack([fit.additive, *fit.curves]), fit.raw).argmax()]
 
     def _steps(self, guess: Tensor) -> list[Term]:
         """Steps in each feature that is read, placed in turn where they best split what is left of the guess."""
@@ -216,20 +219,18 @@ class TransitionSearch:
         knots = sum(is_step(term[0]) for score in fit.scores for term in score.terms)
         return misfit + FREEDOM_COST * (fit.solution.degrees_of_freedom + knots)
 
-    def _gain_over_earlier(self, fit: _Fit) -> float:
-        """The chi-square of a score test for adding the transitions to the earlier fit's columns."""
-        design = self.earlier.design(self.sample.features)
-        gram, products = self._partialled(torch.column_stack(fit.curves), design, self._earlier_raw)
-        return float(products @ torch.linalg.pinv(gram, hermitian=True) @ products) / self._dispersion
+    def _score_tests(self, columns: Tensor, design: Tensor, raw: Tensor) -> Tensor:
+        """The z statistic for adding each of `columns` [rows, any] to a fit with this design and linear predictor.
 
-    def _partialled(self, columns: Tensor, design: Tensor, raw: Tensor) -> tuple[Tensor, Tensor]:
-        """For what the design leaves of `columns` [rows, any], in the working problem at `raw`: their Gram matrix, and
-        their products with the residuals."""
+        Its variance is the greater of the model's and the sandwich, since a transition may isolate a few outliers.
+        """
         (weights,), (residuals,) = self.sample.working(raw[None])
         design, columns = (part * weights.sqrt()[:, None] for part in (design, columns))
         whiten = whitening(design.T @ design)
         left = columns - design @ (whiten @ (whiten.T @ (design.T @ columns)))
-        return left.T @ left, left.T @ (weights.sqrt() * residuals)
+        scores = left.T * (weights.sqrt() * residuals)
+        variances = (scores**2 / self.sample.count).sum(1).maximum(self._dispersion * left.square().sum(0))
+        return (scores.sum(1) / variances.sqrt()).nan_to_num(0)
 
     def _groups(self, additive: Tensor, scores: list[_Score]) -> Tensor:
         """[coefficients]: the group whose prior each shares. The scores' weights have groups of their own."""

@@ -1,0 +1,37 @@
+"""The basis of a functional ANOVA: a smooth curve for each of some features, and the products of pairs."""
+
+import torch
+from torch import Tensor, nn
+
+from dcgl.nn.bases.basis import Basis
+from dcgl.nn.bases.network import squash
+
+CURVE_COLUMNS = 3
+
+
+class AnovaBasis(Basis):
+    """The columns are the `curves` of the `curved` features, and then the products of each pair of `crossed` ones."""
+
+    def __init__(self, curved: Tensor, crossed: Tensor) -> None:
+        super().__init__()
+        self.curved, self.crossed = map(nn.Buffer, (curved, crossed))
+
+    @property
+    def block_sizes(self) -> list[int]:
+        """The number of columns for each shape of curve, and then for the products."""
+        return [len(self.curved)] * CURVE_COLUMNS + [len(self.crossed) * (len(self.crossed) - 1) // 2]
+
+    def forward(self, features: Tensor) -> Tensor:
+        factors = squash(features[:, self.crossed]).T
+        first, second = torch.triu_indices(len(factors), len(factors), 1, device=features.device)
+        return torch.cat([curves(features[:, self.curved]).flatten(0, 1), factors[first] * factors[second]]).T
+
+
+def curves(features: Tensor) -> Tensor:
+    """From [rows, features] to [CURVE_COLUMNS, features, rows]: a bowl, an S and a bump.
+
+    For a standard Normal feature each has a variance of about 1, and is nearly uncorrelated with a line.
+    """
+    values = squash(features).T
+    squares = values.square()
+    return torch.stack([squares - 0.8, 3 * (1.5 * values).sin() - 1.8 * values, 1.5 * (2.5 * values).cos()])
