@@ -309,6 +309,17 @@ def test_an_experiment_among_observations(rng):
     assert dcgl.parse(f'data "t.csv" regime how\n{BOW}').fit(frame[randomised]).query("E(y)").verdict == "refused"
 
 
+@pytest.mark.parametrize(("hidden", "query"), [(1, "att(t, y)"), (1, "atc(t, y)"), (0, "E(y[t = 1] - y) / P(t = 0)")])
+def test_a_trial_that_enrols_younger_people_speaks_of_the_same_population(rng, hidden, query):
+    """The effect is 1 for everyone. To take the factual terms from the observational rows alone puts it off by 0.8."""
+    age, health, noise, enrolment, choice = rng.normal(size=(5, 8000))
+    in_trial = enrolment > 0.6 + 0.5 * age
+    t = np.where(in_trial, choice, choice + 0.6 * (age + hidden * health)) > 0
+    table = {"age": age, "t": t * 1, "y": 2 * age + health + t + noise, "set": np.where(in_trial, "t", "")}
+    model = 'data "d.csv" regime set\nnode age\nnode t <- age\nnode y <- t, age' + "\nconfounder t <-> y" * hidden
+    assert dcgl.parse(model).fit(pd.DataFrame(table)).query(query).value == pytest.approx(1, abs=0.3)
+
+
 def test_an_experiment_speaks_only_of_the_values_that_it_tried(rng):
     model, how = f'data "t.csv" regime how\n{BOW}', ["t", ""] * 100
     t = rng.normal(size=200) * np.tile([0.1, 3], 100)

@@ -118,8 +118,7 @@ class Nuisances:
         """
         dataset, in_regime = self.dataset, self._in_regime(stage)
         is_shown = reduce(torch.logical_and, map(self._is_recorded, stage.plan.cells), in_regime)
-        weights = is_shown / (dataset.weight @ in_regime.double())
-        weights = weights * dataset.weight.sum()
+        weights = is_shown / self.once(("regime", stage.regime), partial(self._chance_of_regime, stage))
         for name in stage.nodes:
             if not (is_recorded := self._is_recorded(name)).all():
                 chance = self.once(("recorded", name, stage.history), partial(self._recorded, name, stage.history))
@@ -222,6 +221,27 @@ class Nuisances:
         for name in stage.regime.free if stage else ():
             rows &= ~self.dataset.set_in[name]
         return rows
+
+    def _chance_of_regime(self, stage: Stage) -> Tensor:
+        """The chance that a record is in a stage's regime, given the complete nodes that no experiment affects.
+
+        Those who enter an experiment may differ from the others, and every stage must stand for all the rows.
+        """
+        store, dataset, in_regime = self.store, self.dataset, self._in_regime(stage)
+        graph, share = store.study.graph, dataset.weight @ in_regime.double() / dataset.weight.sum()
+        if in_regime.all() or not store.has_rows:
+            return share
+        unaffected = (graph.nodes.keys() & dataset.values.keys()) - graph.descendants(dataset.set_in)
+        given = tuple(sorted(name for name in unaffected if dataset.showing([], [name]).all()))
+
+        def chances() -> Tensor:
+            options = store.options.updated({"conditioner": "auto"})
+            fit = regress_presence(str(stage.regime), in_regime, given, store.study, dataset, options, store.progress)
+            if fit.regression.gain(fit.raw, share.logit().expand_as(fit.raw)) <= 0:
+                return share
+            return fit.held_out[:, 1].clamp(min=share * truncation(dataset.count @ in_regime.double()))
+
+        return store.once(("regime", stage.regime, dataset is store.dataset), chances, saved=False) if given else share
 
     def _recorded(self, name: str, given: tuple[str, ...]) -> Tensor:
         """The chance that a record has a node's cell: being recorded is one more treatment."""
