@@ -24,6 +24,8 @@ REPLICATE_ROWS = 2**10
 """How many rows in each scramble show how far the replicates are from the fit."""
 FEW_NODES, LEAST_ROWS = 8, 64
 """A plan that costs more than so many simple nodes reads fewer rows in proportion, but no fewer than that."""
+MANY_NODES = 64
+"""For a plan that costs more than so many, a table counts as long that much sooner, down to a quarter of `LONG`."""
 DRAWS_PER_ROW = 4
 """Replicates reweigh the rows, and would take the noise of a row's only draw for a difference between rows."""
 WITH_EVIDENCE = 4
@@ -57,7 +59,8 @@ class Populations:
         nodes = max(FEW_NODES, len(plan.draws), cost_of(plan, self.store.factors_of(plan)) // LEARNED_COST)
         wanted = REPLICATE_ROWS * (WITH_EVIDENCE if plan.is_weighted else 1)
         enough = max(LEAST_ROWS, wanted * FEW_NODES // nodes) << level
-        if rows <= (min(enough, LONG) if members.rounds else LONG):
+        longest = max(LONG // 4, LONG * MANY_NODES // max(nodes, MANY_NODES))
+        if rows <= (min(enough, longest) if members.rounds else longest):
             return None
         return RowSubset(scramble, min(1 / SCRAMBLES, enough / rows) if members.rounds else 1 / SCRAMBLES)
 

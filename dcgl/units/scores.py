@@ -6,7 +6,7 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from dcgl.units.special import either, special
+from dcgl.units.special import special
 
 LOG_ROOT_TWO_PI = 0.5 * log(2 * pi)
 MAX_SCORE = 38.0
@@ -45,10 +45,11 @@ def score_of_logs(under: Tensor, over: Tensor) -> Tensor:
 
 
 def gamma_score(shape: Tensor, size: Tensor) -> Tensor:
-    """The score of a value under a Gamma with rate 1, from the tail on its own side of the mean."""
-    lower = size < shape
-    tail = either(lower, scipy.special.gammainc, scipy.special.gammaincc, shape, size)
-    return torch.where(lower, 1, -1) * score_of(tail, 1 - tail)
+    """The score of a value under a Gamma with rate 1. The upper tail is worked out apart only where it is small."""
+    shape, size = torch.broadcast_tensors(shape, size)
+    under = special(scipy.special.gammainc, shape, size)
+    far = under > 0.999
+    return score_of(under, (1 - under).masked_scatter(far, special(scipy.special.gammaincc, shape[far], size[far])))
 
 
 def beta_score(a: Tensor, b: Tensor, value: Tensor, rest: Tensor) -> Tensor:

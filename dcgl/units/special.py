@@ -39,15 +39,10 @@ class _Special(torch.autograd.Function):
         return None, *(slope(index) if needed else None for index, needed in enumerate(ctx.needs_input_grad[1:]))
 
 
-def either(lower: Tensor, under: Callable[..., Any], over: Callable[..., Any], *args: Tensor) -> Tensor:
-    """One function where `lower` holds and the other elsewhere. Each is worked out only where it serves."""
-    lower, *whole = torch.broadcast_tensors(lower, *args)
-    value = torch.empty_like(whole[0])
-    for function, rows in ((under, lower), (over, ~lower)):
-        value[rows] = special(function, *(arg[rows] for arg in whole))
-    return value
-
-
 def quantile(under: Callable[..., Any], over: Callable[..., Any], noise: Tensor, *parameters: Tensor) -> Tensor:
     """The quantile at a Normal score, by the inverse of whichever tail that is in; the other has no precision there."""
-    return either(noise < 0, under, over, *parameters, torch.special.log_ndtr(-noise.abs()).exp())
+    lower, *args = torch.broadcast_tensors(noise < 0, *parameters, torch.special.log_ndtr(-noise.abs()).exp())
+    value = torch.empty_like(args[0])
+    for function, rows in ((under, lower), (over, ~lower)):
+        value[rows] = special(function, *(arg[rows] for arg in args))
+    return value
