@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import study_of
+from conftest import assert_near, study_of
 from scipy import integrate, stats
 from scipy.special import expit
 
@@ -84,6 +84,7 @@ def test_quadrature_of_sharp_and_of_two_peaked_integrands(order, power, value):
 @pytest.mark.parametrize(("noise", "searched"), [(0.7, 1500), (0.1, 1500), (0.7, 300)])
 def test_linear_factor_model(rng, noise, searched, monkeypatch):
     monkeypatch.setattr(fitting, "LONG", searched)
+    monkeypatch.setattr(fitting, "FEW_ROWS", searched)
     data = rng.normal(size=(1500, 1)) * [-1.0, 0.8, -1.5] + noise * rng.normal(size=(1500, 3)) + [1, 2, 3]
     fitted = Fitted(LINEAR + "latent u\nnode a, b, c ~ Normal <- u", **dict(zip("abc", data.T, strict=True)))
     covariance = np.cov(data.T, bias=True)
@@ -257,10 +258,11 @@ def test_nonlinear_front_door(rng):
     assert (fitted.district.converged, fitted.district.falls_short) == (True, False)
 
 
-@pytest.mark.parametrize("limits", [{"LONG": 1500}, {"FEW_ROWS": 1000, "MAX_POINTS_BY_FOLD": 5000}])
-def test_on_a_long_table_one_network_serves_all_the_folds_and_replicates(rng, monkeypatch, limits):
-    for name, limit in limits.items():
-        monkeypatch.setattr(fitting, name, limit)
+@pytest.mark.parametrize("columns", [0, fitting.MAX_SPLINE_COLUMNS], ids=["network", "splines"])
+def test_on_a_long_table_one_fit_serves_all_the_folds_and_replicates(rng, monkeypatch, columns):
+    monkeypatch.setattr(fitting, "FEW_ROWS", 1000)
+    monkeypatch.setattr(fitting, "LONG", 1500)
+    monkeypatch.setattr(fitting, "MAX_SPLINE_COLUMNS", columns)
     fitted, effects = nonlinear_front_door(rng)
     assert effects[1:3] == pytest.approx([effects[0]] * 2)
     assert abs(effects[0] - np.tanh(1) - 0.8 * np.tanh(1) ** 2) < 3 * effects[3:].std() < 0.25
@@ -270,6 +272,8 @@ def test_on_a_long_table_one_network_serves_all_the_folds_and_replicates(rng, mo
 def test_spreads_that_stand_in_for_a_curve_do_not_keep_networks_out(monkeypatch):
     """On this table no network trains from the linear means with varying spreads. The effect is 2 ** 2."""
     monkeypatch.setattr(fitting, "LONG", 500)
+    monkeypatch.setattr(fitting, "FEW_ROWS", 500)
+    monkeypatch.setattr(fitting, "MAX_SPLINE_COLUMNS", 0)
     u, x, *noise = np.random.default_rng(0).normal(size=(6, 1500))
     m = np.sin(1.5 * x) + u + 0.5 * noise[0]
     model = dcgl.parse("node x\nnode m <- x\nnode y <- m\nconfounder m <-> y")
@@ -280,7 +284,7 @@ def test_spreads_that_stand_in_for_a_curve_do_not_keep_networks_out(monkeypatch)
 @pytest.mark.parametrize("interaction", [0.0, 0.8])
 def test_among_several_latents_a_network_reads_them_only_if_that_is_better(rng, monkeypatch, interaction):
     """The slope of y in u is 1 + interaction * tanh(x)."""
-    monkeypatch.setattr(fitting, "LONG", 2900)
+    monkeypatch.setattr(fitting, "FEW_ROWS", 2900)
     u, v, x, *noise = rng.normal(size=(6, 3000))
     y = np.sin(2 * x) + u * (1 + interaction * np.tanh(x)) + v + 0.5 * noise[0]
     text = "latent u, v\nnode x\nnode a ~ Normal(u, 0.5)\nnode b ~ Normal(v, 0.5)\nnode y ~ Normal <- u, v, x"
@@ -289,6 +293,23 @@ def test_among_several_latents_a_network_reads_them_only_if_that_is_better(rng, 
     assert means.mean(1) == pytest.approx(np.sin([-2, 2]), abs=0.25)
     left, right = np.diff(means)[:, 0] / 2
     assert right - left == pytest.approx(2 * interaction * np.tanh(1), rel=0.25, abs=1e-5)
+
+
+@pytest.mark.parametrize(("interaction", "leak"), [(0.0, 0.0), (0.4, 0.0), (0.4, 0.8)])
+def test_a_curved_fit_of_a_long_table_is_flagged_only_if_its_graph_is_wrong(rng, tmp_path, interaction, leak):
+    """With a `leak`, the noise of one indicator also moves y, which the graph leaves out."""
+    u, x, *noise = rng.normal(size=(6, 8000))
+    t = np.sin(1.5 * x) + u + noise[0]
+    y = 2 * np.tanh(t) + np.sin(2 * x) + u * (1 + interaction * np.tanh(x)) + noise[1] + leak * noise[2]
+    frame = pd.DataFrame({"x": x, "t": t, "a": u + 0.6 * noise[2], "b": u + 0.6 * noise[3], "y": y})
+    model = dcgl.parse("latent u\nnode x\nnode a, b ~ Normal(u, 0.6)\nnode t <- x, u\nnode y <- t, x, u")
+    fit, query = model.fit(frame), "E(y[t = 1] - y[t = -1]) assuming model"
+    answer = fit.query(query)
+    assert ("poor-fit" in answer.flags) == (leak > 0)
+    if not leak:
+        assert_near(answer, 4 * np.tanh(1), widest=0.5)
+        fit.save(tmp_path / "fit")
+        assert model.load_fit(tmp_path / "fit").query(query).value == pytest.approx(answer.value, abs=0.01)
 
 
 def test_a_fit_that_is_too_simple_falls_short(rng):

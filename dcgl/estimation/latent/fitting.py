@@ -1,4 +1,4 @@
-"""Fits each district: linear means first, then varying spreads and networks, each kept if it is better held out."""
+"""Fits each district: linear means first, then splines, varying spreads and networks, if they are better held out."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -31,10 +31,10 @@ from dcgl.planner.plan import FactorKey
 
 SAMPLE = 1000
 """How many records serve to compare starts and quadrature rules."""
-MAX_POINTS_BY_FOLD, FEW_ROWS = 5 * LONG, 6000
-"""A table is long if it has over `LONG` records, or over `FEW_ROWS` with more than `MAX_POINTS_BY_FOLD` quadrature
-points in all. One fit, validated on the first fold, then serves all the folds. The 5 is the size of a single latent's
-first rule, and `FEW_ROWS` is a judgement."""
+FEW_ROWS = 6000
+"""A table with more records is long. One fit, validated on the first fold, then serves all the folds."""
+MAX_CANDIDATE_POINTS = 5 * LONG
+"""The quadrature points that a candidate may take over all its records, if that leaves `FEW_ROWS` to `LONG` of them."""
 FINE = 0.01
 """The gain, in nats over all the rows, that is not worth another step."""
 ROUGH = 0.5
@@ -47,6 +47,11 @@ MATCH = 1.0
 """Within how many standard errors of a linear baseline the linear fit must be, for networks not to be tried."""
 SHORTFALL = 3.0
 """By how many standard errors the baseline must win, for the fit of the latents to count as poor."""
+CURVE_ERROR = 0.0015
+"""The nats a row that splines or a network may lose by approximating a mean, as they did in simulations."""
+SPLINE_RIDGE = 0.3
+MAX_SPLINE_COLUMNS = 200
+"""With more, Newton's method would take longer than networks do."""
 
 
 @dataclass(frozen=True)
@@ -120,14 +125,15 @@ class _DistrictFitter:
         whole = oriented(whole)
         determined = self._is_determined(whole)
         # The folds start from one fit, so that they agree on what each latent means.
-        is_long = len(self._rows_for(whole)) < len(dataset)
+        is_long = len(dataset) > FEW_ROWS
         linear = self._on_folds(whole.at(whole.coefficients.expand(1 if is_long else dataset.members.folds, -1)))
-        varying = self._with_spreads(linear, encodings)
+        additive = self._with_splines(linear) if is_long else linear
+        varying = self._with_spreads(additive, encodings)
         stage = self._with_networks(varying)
-        if stage is varying and varying is not linear and self._shortfall(varying) > SHORTFALL:
+        if stage is varying and varying is not additive and self._shortfall(varying) > SHORTFALL:
             # Spreads that stand in for curved means can be so small in places that no network trains from there.
-            deep = self._with_networks(linear)
-            stage = varying if deep is linear else self._better(varying, deep)
+            deep = self._with_networks(additive)
+            stage = varying if deep is additive else self._better(varying, deep)
         if stage is not varying:
             # The misfit of linear means can hide how a spread varies.
             stage = self._with_spreads(stage, encodings)
@@ -136,10 +142,13 @@ class _DistrictFitter:
         if stage is not linear or len(rows) < len(dataset):
             whole, converged = self._on_rows(whole, whole.all_rows)
         members = with_replicates(whole)
-        # A long table's own rows flatter a fit by next to nothing, and all of them may show a misfit that some do not.
-        loglk = _finite(whole.loglk(whole.all_rows)[0]) if is_long else stage.held_out
+        if is_long and not whole.is_deep:
+            # Akaike's correction stands in for holding rows out, so that all of them can show a misfit.
+            optimism = (whole.ridge < FIXED).sum() / dataset.count.sum()
+            loglk = _finite(whole.loglk(whole.all_rows)[0]) - optimism
+            stage = _Stage(whole, loglk, torch.ones_like(loglk), stage.converged)
 
-        quality = Quality(float(dataset.weight @ loglk / dataset.weight.sum()), 0.0)
+        quality = Quality(_mean(stage.held_out, dataset.weight * stage.is_validated), 0.0)
         for name in district.nodes:
             regressions = members.regressions.items()
             if predictors := {role: fitted.predictor() for (node, role), fitted in regressions if node == name}:
@@ -149,15 +158,15 @@ class _DistrictFitter:
                 fit.factors[key] = Factor(spec, predictors, levels, None, quality)
         if district.params:
             fit.params.update(zip(district.params, members.regressions[PARAMS].coefficients[..., 0].T, strict=True))
-        share = self.baseline.weight / self.baseline.weight.sum()
-        held_out, factorised = float(share @ loglk), float(share @ self.baseline.loglk)
-        short = dataset.z_statistic(self.baseline.loglk - loglk, self.baseline.weight) > SHORTFALL
+        weight = self.baseline.weight * stage.is_validated
+        held_out, factorised = _mean(stage.held_out, weight), _mean(self.baseline.loglk, weight)
+        short = self._shortfall(stage) > SHORTFALL
         converged = converged and stage.converged
         fit.districts.append(DistrictFit(district.nodes, held_out, factorised, short, converged, determined))
 
     def _rows_for(self, candidate: MarginalLikelihood) -> Tensor:
         """The records to which a candidate is fitted. Only the chosen one is fitted to all of a long table."""
-        affordable = MAX_POINTS_BY_FOLD // (candidate.rule.size * candidate.combinations)
+        affordable = MAX_CANDIDATE_POINTS // (candidate.rule.size * candidate.combinations)
         return self.dataset.sample(self.dataset.showing([]), min(LONG, max(FEW_ROWS, affordable))).sort().values
 
     def _best_start(self, start: MarginalLikelihood) -> MarginalLikelihood:
@@ -189,6 +198,25 @@ class _DistrictFitter:
         tolerance = max(ROUGH, ROUGH_PER_RECORD * len(rows))
         weights = self.dataset.training(self.dataset.weight)[: len(start.coefficients)]
         return self._stage(start.at(maximum_of(start, rows, weights, tolerance).point))
+
+    def _with_splines(self, stage: _Stage) -> _Stage:
+        """The stage with additive splines in the recorded numbers, if that is better.
+
+        A network smooths a curve by more than a long table's standard error, and its replicates do not show that.
+        """
+        dataset, regressions = self.dataset, dict(stage.by_fold.regressions)
+        per_side = round(0.8 * len(dataset) ** 0.2)
+        for (name, role), regression in stage.by_fold.regressions.items():
+            numbers = [
+                x for x, encoding in regression.encodings.items() if encoding.width == 1 and not encoding.is_binary
+            ]
+            knots = {x: _knots(dataset.values[x], per_side) for x in numbers if x in self.district.recorded}
+            if role == "mean" and knots and self.options.updated(self.district.graph.nodes[name].settings).is_automatic:
+                regressions[name, role] = regression.with_splines(knots, SPLINE_RIDGE)
+        curved = replace(stage.by_fold, regressions=regressions)
+        if not 0 < len(curved.ridge) - len(stage.by_fold.ridge) <= MAX_SPLINE_COLUMNS:
+            return stage
+        return self._better(stage, self._on_folds(curved))
 
     def _with_networks(self, stage: _Stage) -> _Stage:
         """The stage with networks, if they are asked for or better. Newton's method finishes any that fall short.
@@ -248,8 +276,16 @@ class _DistrictFitter:
         return rich if gain > EVIDENCE else simple
 
     def _shortfall(self, stage: _Stage) -> float:
-        """By how many standard errors the baseline is better."""
-        return self.dataset.z_statistic(self.baseline.loglk - stage.held_out, self.baseline.weight * stage.is_validated)
+        """By how many standard errors the baseline is better held out, beyond what even a true model would lose.
+
+        That is half a nat in all for each coefficient, by Wilks's theorem, and `CURVE_ERROR` for each curved mean.
+        """
+        regressions = stage.by_fold.regressions.values()
+        coefficients = sum(fit.coefficients.shape[1] * fit.spline_columns.stop for fit in regressions)
+        curves = sum(bool(fit.layers or fit.splines) for fit in regressions)
+        allowance = coefficients / 2 / self.dataset.count.sum() + curves * CURVE_ERROR
+        gaps = self.baseline.loglk - stage.held_out - allowance
+        return self.dataset.z_statistic(gaps, self.baseline.weight * stage.is_validated)
 
     def _is_determined(self, whole: MarginalLikelihood) -> bool:
         """Whether the latents leave no direction flat. A flat `param` is an error, since a query can read it."""
@@ -260,6 +296,18 @@ class _DistrictFitter:
             hint = "fix one to a number, or give the latent more children"
             require_determined(self.district.graph, self.district.params, shares, hint)
         return not unseen.numel()
+
+
+def _knots(values: Tensor, per_side: int) -> Tensor:
+    """The median, and so many knots on each side of it, evenly spaced as far as the first and the last percentile."""
+    ascending = values[~values.isnan()].sort().values
+    low, middle, high = (ascending[len(ascending) * percent // 100] for percent in (1, 50, 99))
+    steps = torch.linspace(0, 1, per_side + 1).to(values)
+    return torch.cat([low.lerp(middle, steps), middle.lerp(high, steps[1:])])
+
+
+def _mean(loglk: Tensor, weight: Tensor) -> float:
+    return float(weight @ loglk / weight.sum())
 
 
 def _finite(loglk: Tensor) -> Tensor:

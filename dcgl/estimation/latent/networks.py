@@ -14,7 +14,8 @@ from dcgl.model.options import Options
 from dcgl.nn.bases.network import LayerSizes
 from dcgl.nn.seeds import generator, permutation
 
-BATCH = 128
+BATCH, LONE_BATCH = 128, 256
+"""How many records a step reads: for a network on each fold, and for a single one, whose steps are mostly overhead."""
 HIDDEN_RIDGE = 10.0
 """The ridge that holds the last layer near its trained weights, when it is fitted again on all the rows."""
 MAX_VALIDATION = 4096
@@ -40,6 +41,8 @@ def trained(
     stack = torch.cat([tensor.flatten(1).double() for tensor in tensors], 1)
     scale = torch.ones_like(stack[0])
     scale[: len(start.ridge)] = start.ridge < FIXED
+    for slot, place in start.places.items():
+        scale[place[:, start.regressions[slot].spline_columns]] = 0
     if PARAMS in start.places:
         scale[start.places[PARAMS]] = stack[0, start.places[PARAMS]].abs().clamp(max=1)
 
@@ -65,11 +68,12 @@ def trained(
         return torch.stack(scores)
 
     batches: deque[Placement] = deque()
+    batch_size = BATCH if len(stack) > 1 else LONE_BATCH
 
     def gradient(stack: Tensor, members: Tensor) -> Tensor:
         if not batches or len(batches[0].noise) != len(members):
             batches.clear()
-            batches.extend(_batches(unpacked(stack), rng))
+            batches.extend(_batches(unpacked(stack), batch_size, rng))
         return -_gradient(unpacked, stack, batches.popleft(), training[members] > 0)
 
     worthwhile = max(PROGRESS, PROGRESS_IN_FOLD * folds / float(dataset.count.sum()))
@@ -79,13 +83,13 @@ def trained(
     return unpacked(descent.best), descent.converged
 
 
-def _batches(likelihood: MarginalLikelihood, rng: torch.Generator) -> Iterator[Placement]:
+def _batches(likelihood: MarginalLikelihood, size: int, rng: torch.Generator) -> Iterator[Placement]:
     """Minibatches of records, drawn by weight, with their quadrature points."""
     weight = likelihood.dataset.weight
-    drawn = torch.multinomial(weight.cpu(), PLACE_EVERY * BATCH, replacement=True, generator=rng).to(weight.device)
+    drawn = torch.multinomial(weight.cpu(), PLACE_EVERY * size, replacement=True, generator=rng).to(weight.device)
     rows, index = drawn.unique(return_inverse=True)
     placement = Placement.joined([*map(likelihood.placed, rows.split(likelihood.capacity))])
-    return (placement[batch] for batch in index.split(BATCH))
+    return (placement[batch] for batch in index.split(size))
 
 
 def _gradient(
@@ -93,17 +97,17 @@ def _gradient(
 ) -> Tensor:
     stack, gradient = stack.detach().requires_grad_(), torch.zeros_like(stack)
     likelihood = unpacked(stack)
-    for some in torch.arange(BATCH, device=stack.device).split(likelihood.capacity):
+    for some in torch.arange(len(batch.rows), device=stack.device).split(likelihood.capacity):
         loglk = likelihood.loglk_at(batch[some]) * used[:, batch.rows[some]]
-        gradient += torch.autograd.grad(loglk.sum() / BATCH, stack, retain_graph=True)[0]
+        gradient += torch.autograd.grad(loglk.sum() / len(batch.rows), stack, retain_graph=True)[0]
     return gradient
 
 
 def _deepened(simple: MarginalLikelihood, options: Mapping[Slot, Options], reads: Set[str]) -> MarginalLikelihood:
     regressions, device = dict(simple.regressions), simple.dataset.device
     for slot, settings in options.items():
-        members, outputs, columns = regressions[slot].coefficients.shape
-        shape = LayerSizes(columns - 1, settings.width, settings.depth, outputs)
+        members, outputs, _ = regressions[slot].coefficients.shape
+        shape = LayerSizes(regressions[slot].spline_columns.start - 1, settings.width, settings.depth, outputs)
         layers = shape.unpack(shape.initial(members, shape.inputs, generator(settings.seed, slot), device))[:-3]
         regressions[slot] = regressions[slot].deepened(layers, HIDDEN_RIDGE, reads)
     return replace(simple, regressions=regressions)
