@@ -312,6 +312,14 @@ def test_a_curved_fit_of_a_long_table_is_flagged_only_if_its_graph_is_wrong(rng,
         assert model.load_fit(tmp_path / "fit").query(query).value == pytest.approx(answer.value, abs=0.01)
 
 
+def test_a_treatment_of_two_levels_with_a_latent_parent(rng):
+    u, x, *noise = rng.normal(size=(5, 1000))
+    t = 1 * (rng.random(1000) < expit(x + u))
+    frame = pd.DataFrame({"x": x, "t": t, "a": u + noise[0] / 2, "b": u + noise[1] / 2, "y": t + x + u + noise[2]})
+    model = dcgl.parse(LINEAR + "latent u\nnode x\nnode a, b <- u\nnode t <- x, u\nnode y <- t, x, u")
+    assert_near(model.fit(frame).query("ate(t, y) assuming model"), 1, widest=0.4)
+
+
 def test_a_fit_that_is_too_simple_falls_short(rng):
     a = rng.normal(size=600)
     fitted = Fitted(LINEAR + "latent u\nnode a, b ~ Normal <- u", a=a, b=a + a**2 + 0.3 * rng.normal(size=600))

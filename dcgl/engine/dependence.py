@@ -36,6 +36,8 @@ def is_determined(key: FactorKey, store: FactorStore) -> bool:
 
     def test() -> bool:
         dataset, nuisances = store.dataset, Nuisances(store, store.dataset)
+        if not dataset.values.keys() >= {key.target, *key.predictors}:  # A latent has no column to predict from.
+            return False
         counts = dataset.count * dataset.showing([key.target], key.predictors)
         mispredicted = counts @ (nuisances.loglk(key).exp() < LIKELIEST).double()
         arms = dataset.values[key.target].nan_to_num().unique(return_inverse=True)[1].bincount(counts)
