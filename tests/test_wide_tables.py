@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 from conftest import fit
 from scipy.special import expit
 
 from dcgl.estimation import factors
 from dcgl.estimation.learners import refinement, selection
+from dcgl.estimation.learners.change_planes import ChangePlaneSearch, WorkingResiduals
 from dcgl.estimation.learners.registry import LEARNERS
 
 
@@ -67,3 +69,11 @@ def test_the_arm_of_a_mere_covariate_gets_no_search(rng, monkeypatch, nodes, sea
         f"{nodes}\nnode y ~ Normal <- x, t, g", x=x, t=t, g=g, y=t + x * (1 - 2 * g) + rng.normal(size=2000)
     ).nodes
     assert len(tasks) == searches
+
+
+def test_a_plane_beyond_all_the_rows_gains_nothing(rng):
+    columns, ones = torch.tensor(rng.uniform(-0.1, 0.1, size=(2, 500))).float(), torch.ones(500)
+    working = WorkingResiduals(ones, torch.tensor(rng.normal(size=500)).float(), ones, ones[:, None].double())
+    search = ChangePlaneSearch(working, columns, torch.eye(2).double())
+    gain, _ = search._annealed(torch.tensor([-6.5, 0.7, 0.7]).double(), may_tilt=True)
+    assert gain == 0

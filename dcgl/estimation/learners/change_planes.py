@@ -36,6 +36,8 @@ MIN_GAIN, WEIGHT_COST = 16.0, 4.0
 """The chi-square that a plane must gain, and what each of its weights adds to that."""
 MIN_PROGRESS = 1.0
 """Until it has that gain, what each step must add."""
+LEAST_INFORMATION = 1e-12
+"""On a jump. That of a plane beyond all the rows underflows to 0, and would make its gain infinite."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +148,8 @@ class ChangePlaneSearch:
                 torch.cat([curve[None], curve * (1 - curve) / width * inputs])
             )
             weight_count = int(plane[1:].count_nonzero())
-            gain = float(score[0] ** 2 / gram[0, 0].maximum(variance)) - WEIGHT_COST * weight_count
+            information = max(float(gram[0, 0]), float(variance), LEAST_INFORMATION)
+            gain = float(score[0]) ** 2 / information - WEIGHT_COST * weight_count
             if gain > best_gain and weight_count > 1:
                 best_gain, best = gain, plane
             plane = self._step(plane, gram, score, width, may_tilt)
