@@ -60,7 +60,8 @@ CHECKS = {
         "poor-overlap",
         0.05,
         "{node} or a parent of it is nearly always missing in rows like {share} of the population asked about",
-        "for them the answer is extrapolated; ask about a population in which they are recorded",
+        "for them the answer is extrapolated; ask about a population in which they are recorded; "
+        "or if a column does not apply to those rows, write a constant there",
         assumption="extrapolation: the fit of {node} holds where it is hardly ever recorded together with its parents",
     ),
     "unfollowed": Check(
