@@ -3,7 +3,7 @@
 This is fractional imputation (Kim 2011). What learns from the records needs to know nothing of it.
 
 - Which cells to impute: `graph`, with `labels`. `identities` and `weighting` deal with the others.
-- A node's model: `conditional`, with `distributions`, `transforms` and `level_features`.
+- A node's model: `conditional`, with `distributions` and `transforms`.
 - Choosing the models: `specification`, with `forward_selection` and `score_tests`.
 - Fitting them: `stochastic_em`, within a `budget`. `imputations` draws the cells, and `information` measures the loss.
 

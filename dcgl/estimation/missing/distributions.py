@@ -53,6 +53,7 @@ class Multinomial:
     basis: Tensor
     main: int
     varying: int
+    components = 1
 
     @classmethod
     def of(cls, levels: Tensor, values: Tensor, nominal: bool) -> "Multinomial":

@@ -13,7 +13,7 @@ from dcgl.estimation.missing.distributions import Distribution, NormalMixture, d
 from dcgl.estimation.missing.forward_selection import hinges_at_quantiles, with_more_terms
 from dcgl.estimation.missing.graph import ImputationGraph
 from dcgl.estimation.missing.imputations import Imputations
-from dcgl.estimation.missing.level_features import leave_one_out_means
+from dcgl.estimation.weighted import group_sums
 from dcgl.model.domains import Domain
 from dcgl.nn.encoding import Encoding
 
@@ -23,6 +23,8 @@ FEW_TERMS = 12
 """An input with more predictors than this reads only those that it needs, as does a node with too few rows for all."""
 MAX_TRANSFORM_RECORDS = 2**13
 """A node's distribution is chosen on a sample of at most this size, to save time."""
+PRIOR_ROWS = 1.0
+"""By how many rows at the overall mean a level's mean is shrunk."""
 
 
 class Specification:
@@ -48,7 +50,7 @@ class Specification:
         }
         indexed = [name for name, encoding in encodings.items() if encoding.is_indexed and name not in modelled]
         dense = {name: encoding for name, encoding in encodings.items() if not encoding.is_indexed}
-        self.level_features = {name: leave_one_out_means(name, dense, dataset) for name in indexed}
+        self.level_features = {name: _leave_one_out_means(name, dense, dataset) for name in indexed}
         """The features of the names of many levels, as [records, columns]."""
         for name in self.level_features.keys() & graph.labels:
             # A few rows to a level show little of a trend or a calendar, so a label keeps those too.
@@ -82,11 +84,8 @@ class Specification:
             if not encoding.nominal and len(encoding.levels) != 2
         }
 
-    def initial_fits(self, imputations: Imputations) -> dict[str, ImputationModel]:
-        """Each node's first linear fit, from the complete cases if there are enough."""
-        return {name: self._initial_fit(name, imputations) for name in self.graph.predictors}
-
-    def _initial_fit(self, name: str, imputations: Imputations) -> ImputationModel:
+    def initial_fit(self, name: str, imputations: Imputations) -> ImputationModel:
+        """A first linear fit, from the complete cases if there are enough."""
         linear = self._linear_terms(name)
         weight = imputations.observations(name).weight * ~imputations.missing[name]
         read = [imputations.missing[node] for node in self.graph.predictors[name] if node in imputations.missing]
@@ -148,3 +147,20 @@ def _domain(name: str, graph: ImputationGraph, study: Study, dataset: Dataset) -
         return domain
     values = dataset.values[name]
     return replace(domain, levels=tuple(values[~values.isnan()].unique().tolist()), nominal=True)
+
+
+def _leave_one_out_means(name: str, encodings: dict[str, Encoding], dataset: Dataset) -> Tensor:
+    """[records, columns]: the mean of each encoded column over the other rows that have the record's level of `name`.
+
+    They stand for a name of too many levels for a column each: a random effect's best linear prediction is linear in
+    them. With the row's own cells in them they would predict the cells that are present better than the missing ones.
+    """
+    levels, level = dataset.values[name].unique(return_inverse=True)
+    means = []
+    for other, encoding in encodings.items():
+        values = dataset.values[other]
+        weight = (dataset.weight * ~values.isnan())[:, None]
+        parts = torch.cat([weight, weight * encoding(values).nan_to_num()], 1)
+        others = group_sums(parts, level, len(levels))[level] - parts / dataset.count[:, None]
+        means.append(others[:, 1:] / (others[:, :1] + PRIOR_ROWS))
+    return torch.cat(means, 1)

@@ -15,7 +15,6 @@ from dcgl.data.study import Study
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.missing.budget import PILOT_RECORDS, Budget, budget_for
 from dcgl.estimation.missing.conditional import ImputationModel
-from dcgl.estimation.missing.distributions import NormalMixture
 from dcgl.estimation.missing.graph import ImputationGraph, with_indicators
 from dcgl.estimation.missing.identities import solved
 from dcgl.estimation.missing.information import bootstrap_multipliers, complete_informations, missing_information
@@ -67,7 +66,8 @@ class _StochasticEM:
         self.graph = specification.graph
         self.follows_pilot = pilot is not None
         self.imputations = specification.imputations(records)
-        self.fits: dict[str, ImputationModel] = pilot.fits if pilot else specification.initial_fits(self.imputations)
+        initial = ((name, specification.initial_fit(name, self.imputations)) for name in self.graph.predictors)
+        self.fits: dict[str, ImputationModel] = pilot.fits if pilot else dict(initial)
         self.imputations.start(self.fits)
         self.informations: dict[str, Tensor] = {}
         """The complete-data informations, for those models that have not changed their terms since."""
@@ -106,8 +106,7 @@ class _StochasticEM:
 
     def finish(self) -> Dataset:
         """Runs EM to convergence. Returns the imputed dataset, whose bootstrap allows for the models' error."""
-        distributions = [fit.distribution for fit in self.fits.values()]
-        has_mixture = any(isinstance(one, NormalMixture) and one.components > 1 for one in distributions)
+        has_mixture = any(fit.distribution.components > 1 for fit in self.fits.values())
         max_rounds = MAX_MIXTURE_ROUNDS if has_mixture else MAX_ROUNDS
         budget = self._budget
         # The cycles of the search had no margin.
