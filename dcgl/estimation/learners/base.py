@@ -155,12 +155,18 @@ class LearningTask:
     def refit_leader(self) -> None:
         """Where the table is much longer than the sample, gives the best candidate's last layer more of its rows.
 
-        Otherwise it would be stacked with worse ones only to average out noise that its final fit will not have.
+        Otherwise it would be stacked with worse ones only to average out noise that its final fit will not have. The
+        refit decides a close race, so it goes to the first, and simplest, within a standard error of the best.
         """
-        regression, leader = self.regression, self.leader
+        regression, best = self.regression, self.leader.validation_raw
         rows = regression.dataset.sample((regression.weight > 0) & (regression.dataset.fold != 0), MAX_RECORDS)
-        if len(rows) >= 2 * MAX_SAMPLE and len(leader.expansions) == 1 and len(self.candidates) > 1:
-            place = next(place for place, candidate in enumerate(self.candidates) if candidate is leader)
+        if len(rows) >= 2 * MAX_SAMPLE and len(self.leader.expansions) == 1 and len(self.candidates) > 1:
+            place, leader = next(
+                (place, candidate)
+                for place, candidate in enumerate(self.candidates)
+                if len(candidate.expansions) == 1
+                and (candidate is self.leader or regression.gain(best, candidate.validation_raw, self.validation) < 1)
+            )
             refitted = leader.on_more_rows(ascending(rows))
             if refitted.validation_deviance <= leader.validation_deviance:  # or else the step has overshot
                 self.candidates[place] = refitted
