@@ -51,7 +51,7 @@ class BesideModel:
         if self.kind in ("E", "P") and (where := estimate.has("uncovered") & is_unsupported & ~is_local).any():
             # Poorer overlap must not make an answer surer, so the interval keeps the error of the rows' own estimate.
             moves = self._of_members(estimate.moves[:, where])
-            values[:, where] += _residualised(moves, values[:, where] - values[0, where])
+            values[:, where] += self._unexplained(moves, values[:, where] - values[0, where])
         if (where := lacks_rows & ~is_unsupported).any():
             values[:, where] = self._model(where, checks)
             if self.estimator == ONE_STEP and not self.kind.endswith("density"):
@@ -79,7 +79,7 @@ class BesideModel:
             fitted = fitted.log() if self.kind == "density" else fitted
             allowance = self._of_members(bias_allowance(self.dataset))
             values[:, where] += torch.where(is_ratio[where], fitted[0], 0)
-            values[:, where] += _residualised(fitted - fitted[0], moves[:, where]) * is_assisted[where]
+            values[:, where] += self._unexplained(fitted - fitted[0], moves[:, where]) * is_assisted[where]
             values[:, where] += (estimate.smoothed[where] - fitted[0]).nan_to_num(0, 0, 0) * allowance
             if self.kind in ("E", "P"):
                 # The rows of a level are in one another's fits, so influence values miss most of the correction's
@@ -100,14 +100,22 @@ class BesideModel:
         """From [replicates, points] to [members, points]. The members of the fit itself do not move."""
         return pad(moves[: self.members.size - self.members.folds], (0, 0, self.members.folds, 0))
 
+    def _unexplained(self, moves: Tensor, others: Tensor) -> Tensor:
+        """The part of some moves that the `others` do not follow, as independent noise. Both are [members, points].
+
+        A kernel corrects the mean of the fitted curve over its window, and leaves the curve's shape within it. So the
+        part of the model's error that the correction does not follow stays in the estimate. It is nearly all the error
+        of a contrast between near doses. A part also stays where a small level's weights do not add up to its rows, as
+        in a store where no one was treated, and where poor overlap leaves an arm with no rows.
+
+        Each replicate takes that part from the one before. Its own would cancel the rows' noise in a contrast, wherever
+        the model pools what the rows show apart, as it may two arms' variances.
+        """
+        of_fit, of_replicates = _residualised(moves, others).tensor_split([self.members.folds])
+        return _residualised(torch.cat([of_fit, of_replicates.roll(1, 0)]), others)
+
 
 def _residualised(moves: Tensor, others: Tensor) -> Tensor:
-    """What is left of one estimate's moves after a regression on another's. Both are [members, points].
-
-    A kernel corrects the mean of the fitted curve over its window, and leaves the curve's shape within it. So the part
-    of the model's error that the correction does not follow stays in the estimate. It is nearly all the error of a
-    contrast between near doses. A part also stays where a small level's weights do not add up to its rows, as in a
-    store where no one was treated, and where poor overlap leaves an arm with no rows.
-    """
+    """What is left of each column of `moves` after a regression on that of `others`."""
     slope = (moves * others).sum(0) / others.square().sum(0)
     return (moves - slope.nan_to_num(0, 0, 0) * others).nan_to_num(0, 0, 0)
