@@ -88,6 +88,7 @@ class Smoothing:
 
 
 def _sets_atoms(stages: Sequence[Stage], nuisances: Nuisances) -> bool:
-    """Whether a rule sets a number to point masses that differ by row, as `round(t)` and `2 * x` do."""
-    treatments = (treatment for stage in stages for treatment in stage.treatments)
-    return any(treatment.atoms and not nuisances.store.study.domains[treatment.node].levels for treatment in treatments)
+    """Whether a rule sets a number to point masses besides constants: `round(t)` does, as does a shift of a heap."""
+    treatments = (treatment for stage in stages for treatment in stage.treatments if not treatment.is_fixed)
+    numbers = (treatment for treatment in treatments if not nuisances.store.study.domains[treatment.node].levels)
+    return any(number.atoms or nuisances.marginal(number.node).has_large_heap for number in numbers)
