@@ -139,3 +139,15 @@ def test_a_period_in_a_rounded_dose_is_not_taken_for_its_alias(rng):
     for t in (2 * rng.uniform(0, 200, (4, 3000))).round() / 2:
         fit = model.fit(pd.DataFrame({"t": t, "y": 0.5 * np.sin(2 * np.pi * t / 3.3) + rng.normal(size=3000)}))
         assert mean_at(fit, 30.75, np.zeros((1, 0))) == pytest.approx(0.45, abs=0.25)
+
+
+def test_a_shifted_heap_is_a_point_on_the_curve(rng):
+    """Half the rows move from 0. Under 1% of the others lie below 3, and 12% below 10."""
+    x = rng.normal(size=3000)
+    t = (rng.random(3000) < 0.5) * np.exp(3 + 0.6 * rng.normal(size=3000))
+    y = x + 0.5 * np.log1p(t) + 0.7 * rng.normal(size=3000)
+    fit = dcgl.parse("node x\nnode t <- x\nnode y <- t, x").fit(pd.DataFrame({"x": x, "t": t, "y": y}))
+    assert "poor-overlap" in fit.query("shift(t, y, 3)").flags
+    shift = fit.query("shift(t, y, 10)")
+    assert (shift.estimator, shift.flags) == ("local one-step", ())
+    assert shift.interval[0] < 0.5 * np.mean(np.log1p(t + 10) - np.log1p(t)) < shift.interval[1]

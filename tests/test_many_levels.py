@@ -358,3 +358,12 @@ def test_shocks_that_only_the_propensity_can_see_are_balanced_too(rng):
     y = t + 0.2 * shock + rng.normal(size=5600)
     answer = fitted(model, state=named(state), year=year, t=t * 1, y=y).query("ate(t, y)")
     assert (answer.verdict, answer.value) == ("identified", pytest.approx(1, abs=0.12))
+
+
+def test_a_ratio_of_variances_keeps_the_noise_of_both_arms(rng):
+    """With known school effects of variance 4, each row's term has a deviation of about 8.5. The variance is 5."""
+    school, t = rng.integers(300, size=1500), rng.integers(2, size=1500)
+    y = 0.5 * t + 2 * rng.normal(size=300)[school] + rng.normal(size=1500)
+    table = pd.DataFrame({"school": [f"s{number}" for number in school], "t": t, "y": y})
+    fit = dcgl.parse("node school\nnode t <- school\nnode y <- t, school").fit(table)
+    assert half_width(fit.query("var(y[t = 1]) / var(y[t = 0])")) > 0.8 * 1.96 * 8.5 / 5 / np.sqrt(1500)

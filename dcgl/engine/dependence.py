@@ -126,7 +126,7 @@ def _has_serial_noise(name: str, treatments: tuple[str, ...], store: FactorStore
     # Rows that are grouped by how their follow-up ended are in the order of their outcome, and not of time.
     if not store.study.graph.nodes[name].is_learned or is_grouped(censored_in(table.values, [name])):
         return False
-    needed = (name, *treatments, *store.imputation_graph.weighted)
+    needed = (name, *treatments, *dataset.weighted)
     is_whole = ~np.isnan([table.values[node] for node in needed]).any(0)
     rows = np.flatnonzero(is_whole)[:MAX_SERIES]
     first = torch.searchsorted(

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from math import log, prod
-from statistics import NormalDist
 
 import numpy as np
 import torch
@@ -27,6 +26,7 @@ from dcgl.units import Unit
 from dcgl.units.base import Ranked
 from dcgl.units.bernoulli import Bernoulli
 from dcgl.units.ordinal import Ordinal
+from dcgl.units.scores import below
 from dcgl.units.tensors import torch_on
 
 INNER_DRAWS = 64
@@ -250,10 +250,17 @@ class Execution:
 
 
 def _is_in_tails(unit: Ranked, value: Tensor, mass: float) -> Tensor:
-    """Whether the value lies in the two tails that hold this much between them."""
+    """Whether the value lies in the two tails that hold this much between them.
+
+    A point mass further out does not count. Spending of 3 is rare if people spend either nothing or far more.
+    """
     low, high = unit.scores(value)
-    reach = NormalDist().inv_cdf(1 - mass / 2)
-    return (high < -reach) | (low > reach)
+    under, over = below(high), below(-low)
+    is_in_tails = under.minimum(over) < mass / 2
+    for atom in unit.atoms:
+        tail = torch.where(atom < value, under, over) - unit.logmass(atom).exp()
+        is_in_tails = is_in_tails | ((tail < mass / 2) & (atom != value))
+    return is_in_tails
 
 
 def _where_equal(pairs: list[tuple[Tensor, Tensor]]) -> Tensor | None:

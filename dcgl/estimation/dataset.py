@@ -61,6 +61,8 @@ class Dataset:
     """For each node whose missing cells are imputed, the records in which they are. Their counts are fractions."""
     imputed_multipliers: Tensor | None = None
     """Takes the place of `multipliers` in a dataset that was `copied` from another."""
+    weighted: tuple[str, ...] = ()
+    """The nodes for which the records that have them are weighted to stand for the others, which are left out."""
     unconverged: frozenset[str] = frozenset()
     """The nodes whose imputations come from models that EM has not settled."""
     cluster_nodes: frozenset[str] = frozenset()

@@ -26,10 +26,11 @@ def nearest_neighbours(points: Tensor) -> Tensor:
     return torch.as_tensor(KDTree(array).query(array, 1 + NEIGHBOURS, eps=0.5)[1][:, 1:], device=points.device)
 
 
-def morans_z(points: Tensor, residuals: Tensor) -> float:
-    """The z statistic of Moran's I: how far the residuals [points] agree with those of their nearest neighbours."""
+def morans_i(points: Tensor, residuals: Tensor) -> tuple[float, float]:
+    """How far the residuals [points] agree with those of their nearest neighbours: Moran's I, and its z statistic."""
     if len(points) <= NEIGHBOURS:
-        return 0.0
+        return 0.0, 0.0
     products = residuals * residuals[nearest_neighbours(points)].mean(1)
     # Most pairs are counted from both ends, which doubles the variance.
-    return float(products.sum() / (2 * products.square().sum() + 1e-300).sqrt())
+    total, deviation = products.sum(), (2 * products.square().sum() + 1e-300).sqrt()
+    return float(total / (residuals.square().sum() + 1e-300)), float(total / deviation)

@@ -122,7 +122,7 @@ class Methods:
                 return
             if imputed := self.store.dataset.imputed.keys() & read:
                 yield f"We used fractional imputation (Kim 2011) for {_names(study.graph.ordered(imputed))}"
-        if weighted := self.store.imputation_graph.weighted:
+        if weighted := self.store.dataset.weighted:
             yield f"The rows that have {_names(weighted)} were weighted to stand for all, by calibrated propensities"
 
     def _identification(self) -> Iterator[str]:
@@ -251,7 +251,7 @@ class Methods:
         if not self._is_debiased:
             return []
         store, weights = self.store, []
-        missing = store.study.missing_cells.keys() - {*store.dataset.imputed, *store.imputation_graph.weighted}
+        missing = store.study.missing_cells.keys() - {*store.dataset.imputed, *store.dataset.weighted}
         for measure, rows in self._cases:
             summands = store.planner_for(()).influences(measure, rows, store.options)
             given = {name for event in measure.evidence for name in t.names_in(event, ())}

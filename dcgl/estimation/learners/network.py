@@ -14,7 +14,7 @@ from dcgl.estimation.learners.batched_networks import NetworkTask, TrainedNetwor
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
 from dcgl.estimation.learners.mars import spline_bases
 from dcgl.estimation.learners.training import train
-from dcgl.estimation.neighbours import morans_z
+from dcgl.estimation.neighbours import morans_i
 from dcgl.model.options import Options
 from dcgl.nn.bases.arms import NO_ARMS, Arms
 from dcgl.nn.bases.network import Network
@@ -143,7 +143,7 @@ def _is_additive_model_adequate(task: LearningTask) -> bool:
     if any(basis.is_interaction.any() for basis in spline_bases(task)):
         return False
     residuals = regression.loss.derivatives(task.leader.validation_raw, regression.target[rows])[0][:, 0]
-    return morans_z(regression.features[rows], residuals) < MAX_MORANS_Z
+    return morans_i(regression.features[rows], residuals)[1] < MAX_MORANS_Z
 
 
 class MultiHeaded(Perceptron):

@@ -5,6 +5,7 @@ missing information calls for, and then a step of Aitken's acceleration. Cycles 
 as far as the `budget` allows, and then go on until EM has converged.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from math import ceil, log
 
@@ -12,12 +13,14 @@ import torch
 from torch import Tensor
 
 from dcgl.data.study import Study
+from dcgl.diagnostics import DcglError
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.missing.budget import PILOT_RECORDS, Budget, budget_for
 from dcgl.estimation.missing.conditional import ImputationModel
 from dcgl.estimation.missing.graph import ImputationGraph, with_indicators
 from dcgl.estimation.missing.identities import solved
 from dcgl.estimation.missing.information import bootstrap_multipliers, complete_informations, missing_information
+from dcgl.estimation.missing.lack_of_fit import poorly_imputed
 from dcgl.estimation.missing.specification import Specification
 from dcgl.estimation.missing.weighting import reweighted
 from dcgl.model.options import Options
@@ -53,6 +56,10 @@ def imputed(graph: ImputationGraph, study: Study, dataset: Dataset, options: Opt
             pilot.select_terms(progress)
         em = _StochasticEM(specification, pilot=pilot)
         em.select_terms(progress)
+        if names := poorly_imputed(em.imputations, em.fits):
+            # If no weights can make the complete rows stand for the others, the imputations must serve.
+            with suppress(DcglError):
+                return imputed(replace(graph, weighted=names), study, dataset, options, progress)
         return em.finish()
 
 

@@ -60,7 +60,7 @@ def reweighted(names: tuple[str, ...], study: Study, dataset: Dataset, options: 
     multipliers = dataset.multipliers[:, kept] + moves.T.float() @ ((odds / (1 + odds))[:, None] * columns).T.float()
     subset = dataset.copied(kept, weight.new_ones(()), {}, multipliers)
     weight = weight * (1 + odds)
-    return replace(subset, weight=weight * (subset.count.sum() / weight.sum()))
+    return replace(subset, weight=weight * (subset.count.sum() / weight.sum()), weighted=(*dataset.weighted, *names))
 
 
 def _design(names: list[str], study: Study, dataset: Dataset) -> tuple[Tensor, list[str]]:

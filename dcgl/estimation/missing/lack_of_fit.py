@@ -1,0 +1,65 @@
+"""Finds the nodes whose imputations cannot be trusted, because a child's model misses how it depends on them.
+
+Debiasing guards against a wrong outcome or propensity model, but not against a wrong imputation. One on the wrong side
+of a cutoff leaves its row confounded. Weighting the complete rows needs no such model, but is less precise.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from math import sqrt
+
+import torch
+
+from dcgl.estimation.missing.conditional import NO_KNOT, ImputationModel
+from dcgl.estimation.missing.imputations import Imputations
+from dcgl.estimation.neighbours import morans_i
+from dcgl.nn.seeds import generator, normal, permutation, uniform
+
+# These were set by judgement.
+MAX_ROWS, NEAR_IN = 8192, 4
+"""How many rows are tested, and in how many of a model's predictors their neighbours are near."""
+EVIDENCE = 4.0
+"""The z statistic of Moran's I from which a model lacks fit."""
+MATERIAL = 1.0
+"""The least bias that matters, in standard errors. It is about Moran's I, times the share imputed, times √rows."""
+MAX_LEFT_OUT = 0.4
+"""The greatest share of the rows that weighting may leave out."""
+
+
+def poorly_imputed(imputations: Imputations, fits: Mapping[str, ImputationModel]) -> tuple[str, ...]:
+    """The imputed nodes that are read by a model which lacks fit; or none, if too few rows have them all."""
+    shares = imputations.weight * imputations.share / (imputations.weight @ imputations.share)
+    rows, names = float(imputations.dataset.count.sum()), set[str]()
+
+    def share_lacking(nodes: set[str]) -> float:
+        return float(shares @ torch.stack([imputations.missing[node] for node in nodes]).any(0).double())
+
+    for name, fit in fits.items():
+        read = _nonlinear_in(fit)
+        if imputed := imputations.graph.filled.keys() & read:
+            index, statistic = _autocorrelation(imputations, name, fit, read)
+            if statistic > EVIDENCE and index * share_lacking(imputed) * sqrt(rows) > MATERIAL:
+                names |= imputed
+    return tuple(sorted(names)) if names and share_lacking(names) <= MAX_LEFT_OUT else ()
+
+
+def _nonlinear_in(fit: ImputationModel) -> list[str]:
+    """The nodes that the model's bends and products read most."""
+    terms = (term for term in fit.terms if len(term) > 1 or any(hinge.knot != NO_KNOT for hinge in term))
+    return [node for node, _ in Counter(hinge.node for term in terms for hinge in term).most_common(NEAR_IN)]
+
+
+def _autocorrelation(imputations: Imputations, name: str, fit: ImputationModel, read: list[str]) -> tuple[float, float]:
+    """Moran's I of a model's residuals in the nodes `read`, and its z statistic.
+
+    It takes one imputation for a record, at random, since the complete rows alone may be selected by their outcome.
+    """
+    layout, rng = imputations.layout, generator(imputations.dataset.seed, "lack of fit")
+    reached = imputations.share.cumsum(0)
+    # A record's imputations lie together and their shares add up to 1, so each unit interval is one record's.
+    offsets = permutation(layout.records, rng, reached.device)[:MAX_ROWS]
+    rows = torch.searchsorted(reached, offsets + uniform(offsets.shape, rng, reached)).clamp(max=len(reached) - 1)
+    sample = imputations.observations(name, rows[imputations.informative[name][rows]])
+    residuals = fit.distribution.score(fit.raw(sample), sample.state)[0].double()
+    places = torch.cat([sample.features[node] for node in read]).T.double()
+    return morans_i(places + 1e-4 * normal(places.shape, rng, places), residuals - residuals.mean())
