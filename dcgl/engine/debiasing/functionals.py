@@ -217,7 +217,8 @@ class Summand:
     def _delta_method(self, one_step: OneStep, values: Tensor, gradient: Tensor) -> Debiased:
         """A smooth function of the means, given its values at each bandwidth and its gradient."""
         rows = reduce(torch.minimum, (leverage.rows for leverage in one_step.leverages))
-        value, moves = by_lepski(values, one_step.moves(gradient), rows)
+        correction = (gradient * (one_step.means - one_step.plug_in)).sum(0)[0]
+        value, moves = by_lepski(values, one_step.moves(gradient), rows, correction)
         support = Support(self._runs, one_step, self._smoothing)
         checks = support.checks() | support.remainders(gradient, moves.std(0), self.sweep_size)
         return Debiased(value, moves, checks, torch.full_like(value, torch.nan), support.traits())

@@ -18,6 +18,8 @@ LEAST_LOCAL_ROWS = 20
 """A judgement: a narrower window with fewer effective rows is not compared with the wider one."""
 LEPSKI = 2.5
 """By how many standard errors a narrower window must differ from a wider one, before it has any say."""
+GROSS_MISFIT = 4.0
+"""A judgement: a model that is off by more standard errors in the widest window has no shape to be trusted there."""
 
 
 def bandwidths(stages: Sequence[Stage], nuisances: Nuisances) -> Tensor:
@@ -29,17 +31,22 @@ def bandwidths(stages: Sequence[Stage], nuisances: Nuisances) -> Tensor:
     return widest / dataset.weight.new_tensor(narrowings).view(-1, 1, 1, 1)
 
 
-def by_lepski(values: Tensor, moves: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+def by_lepski(values: Tensor, moves: Tensor, rows: Tensor, misfit: Tensor) -> tuple[Tensor, Tensor]:
     """The value [points] and its moves [replicates, points], from those at each bandwidth, by Lepski's method (1991).
 
     From the narrowest window up, each wider one is taken unless the narrower differs by more than chance. The choice is
     made gradually, so that a curve has no jumps, and the variance moves first, so that the interval allows for a bias
     that is only suspected. `values` and the effective `rows` are [bandwidths, points].
+
+    A window keeps the fitted curve's shape within it. So a gross `misfit` [points] of that curve is evidence against
+    the widest window too.
     """
     value, chosen_moves = values[-1], moves[:, -1]
     for wider in reversed(range(len(values) - 1)):
         difference, noise = value - values[wider], chosen_moves - moves[:, wider]
         evidence = (difference.abs() / (LEPSKI * noise.std(0))).nan_to_num(0, 0, 0)
+        if wider == 0:
+            evidence = evidence.maximum((misfit.abs() / (GROSS_MISFIT * moves[:, 0].std(0))).nan_to_num(0, 0, 0))
         evidence = evidence * (rows[wider + 1] >= LEAST_LOCAL_ROWS)
         value = values[wider] + ((1 - evidence**-2).clamp(min=0) * difference).nan_to_num(0)
         chosen_moves = moves[:, wider] + (evidence.clamp(max=1) * noise).nan_to_num(0)
