@@ -320,6 +320,15 @@ def test_a_trial_that_enrols_younger_people_speaks_of_the_same_population(rng, h
     assert dcgl.parse(model).fit(pd.DataFrame(table)).query(query).value == pytest.approx(1, abs=0.3)
 
 
+def test_the_observational_rows_cannot_stand_for_those_whom_a_rule_enrols(rng):
+    """Their own mean is about -0.7, and that of the population 0.5."""
+    age, noise, t = *rng.normal(size=(2, 2000)), rng.integers(2, size=2000)
+    table = pd.DataFrame({"age": age, "t": t, "y": 2 * age + t + noise, "set": np.where(age > 0.5, "t", "")})
+    answer = dcgl.parse('data "d.csv" regime set\nnode age\nnode t <- age\nnode y <- t, age').fit(table).query("E(y)")
+    assert "model-based" in answer.flags
+    assert answer.value == pytest.approx(0.5, abs=0.2)
+
+
 def test_an_experiment_speaks_only_of_the_values_that_it_tried(rng):
     model, how = f'data "t.csv" regime how\n{BOW}', ["t", ""] * 100
     t = rng.normal(size=200) * np.tile([0.1, 3], 100)

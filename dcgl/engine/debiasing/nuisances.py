@@ -118,7 +118,7 @@ class Nuisances:
         """
         dataset, in_regime = self.dataset, self._in_regime(stage)
         is_shown = reduce(torch.logical_and, map(self._is_recorded, stage.plan.cells), in_regime)
-        weights = is_shown / self.once(("regime", stage.regime), partial(self._chance_of_regime, stage))
+        weights = is_shown / self._chance_of_regime(stage).clamp(min=self._least_chance_of_regime(stage))
         for name in stage.nodes:
             if not (is_recorded := self._is_recorded(name)).all():
                 chance = self.once(("recorded", name, stage.history), partial(self._recorded, name, stage.history))
@@ -126,6 +126,11 @@ class Nuisances:
         for treatment in stage.treatments:
             weights = weights / self.once(treatment.propensity, partial(self._propensity, treatment.propensity, stage))
         return weights.nan_to_num(0, 0)
+
+    def share_outside_regime(self, stage: Stage) -> Tensor:
+        """The share of the rows that had next to no chance of being in a stage's regime, as under a rule of entry."""
+        is_outside = self._chance_of_regime(stage) < self._least_chance_of_regime(stage)
+        return (self.dataset.weight * is_outside).sum() / self.dataset.weight.sum()
 
     def loglk(self, key: FactorKey) -> Tensor:
         """[records]: the log-likelihood of each record's own cell."""
@@ -239,9 +244,13 @@ class Nuisances:
             fit = regress_presence(str(stage.regime), in_regime, given, store.study, dataset, options, store.progress)
             if fit.regression.gain(fit.raw, share.logit().expand_as(fit.raw)) <= 0:
                 return share
-            return fit.held_out[:, 1].clamp(min=share * truncation(dataset.count @ in_regime.double()))
+            return fit.held_out[:, 1]
 
         return store.once(("regime", stage.regime, dataset is store.dataset), chances, saved=False) if given else share
+
+    def _least_chance_of_regime(self, stage: Stage) -> Tensor:
+        dataset, in_regime = self.dataset, self._in_regime(stage).double()
+        return dataset.weight @ in_regime / dataset.weight.sum() * truncation(dataset.count @ in_regime)
 
     def _recorded(self, name: str, given: tuple[str, ...]) -> Tensor:
         """The chance that a record has a node's cell: being recorded is one more treatment."""
