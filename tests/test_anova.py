@@ -1,7 +1,9 @@
 """Many weak bends and interactions, none of which stands out on its own."""
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 from test_surfaces import error, fitted, members_at, model_of
 
 
@@ -34,3 +36,12 @@ def test_it_can_be_asked_for_with_one_parent(rng):
     fit, predictor = fitted(x, x[:, 0] ** 2 + 0.5 * rng.normal(size=500), "with conditioner = anova")
     assert predictor.conditioner == "anova"
     assert error(fit, x, x[:, 0] ** 2) < 0.3
+
+
+def test_its_module_runs_in_double_and_in_single_precision(rng):
+    x = rng.normal(size=(500, 2))
+    fit, _ = fitted(x, x[:, 0] * x[:, 1] + 0.5 * rng.normal(size=500), "with conditioner = anova")
+    rows = pd.DataFrame({"x0": [1.0, -1.0], "x1": 1.0, "y": 0.0})
+    for dtype in (torch.float64, torch.float32):
+        moved = fit.module.to(dtype).counterfactual(rows, {"x1": 0.0})["y"]
+        assert moved.tolist() == pytest.approx([-1, 1], abs=0.25)

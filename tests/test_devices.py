@@ -79,12 +79,20 @@ CASES = {
         "set conditioner = linear\nnode x\nnode d ~ Normal <- x\nnode o ~ Normal <- d\nconfounder d <-> o",
         ["ate(d, o) assuming linear(d -> o)", "ate(d, o) assuming model"],
     ),
+    "latent splines": (
+        "node x\nnode d ~ Normal <- x\nnode o ~ Normal <- d\nconfounder d <-> o",
+        ["ate(d, o) assuming model"],
+    ),
+    "anova": ("node x, d\nnode y ~ Normal <- x, d with conditioner = anova", ["E(y[x = 1])"]),
+    "boundary": ("node x, d\nnode y ~ Normal <- x, d with conditioner = boundary", ["E(y[x = 1])"]),
 }
 
 
 @pytest.mark.parametrize(("model", "queries"), CASES.values(), ids=CASES)
-def test_no_tensor_is_made_on_the_default_device(model, queries, tmp_path):
+def test_no_tensor_is_made_on_the_default_device(model, queries, tmp_path, monkeypatch):
     """With meta as the default, a tensor that does not take its device from the data is made there."""
+    if model is CASES["latent splines"][0]:
+        monkeypatch.setattr("dcgl.estimation.latent.fitting.FEW_ROWS", 100)
     model, frame = dcgl.parse(model), mixed_table()
     with torch.device("meta"), NoMetaTensors():
         fit = model.fit(frame)

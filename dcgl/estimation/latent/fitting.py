@@ -50,8 +50,9 @@ SHORTFALL = 3.0
 CURVE_ERROR = 0.0015
 """The nats a row that splines or a network may lose by approximating a mean, as they did in simulations."""
 SPLINE_RIDGE = 0.3
+"""On each spline column. It is a judgement, and keeps the fit finite where knots coincide."""
 MAX_SPLINE_COLUMNS = 200
-"""With more, Newton's method would take longer than networks do."""
+"""The most in a district. With more, Newton's method would take longer than networks do."""
 
 
 @dataclass(frozen=True)
@@ -205,7 +206,7 @@ class _DistrictFitter:
         A network smooths a curve by more than a long table's standard error, and its replicates do not show that.
         """
         dataset, regressions = self.dataset, dict(stage.by_fold.regressions)
-        per_side = round(0.8 * len(dataset) ** 0.2)
+        per_side = round(0.8 * len(dataset) ** 0.2)  # Knots grow as the fifth root of the rows.
         for (name, role), regression in stage.by_fold.regressions.items():
             numbers = [
                 x for x, encoding in regression.encodings.items() if encoding.width == 1 and not encoding.is_binary
@@ -302,7 +303,7 @@ def _knots(values: Tensor, per_side: int) -> Tensor:
     """The median, and so many knots on each side of it, evenly spaced as far as the first and the last percentile."""
     ascending = values[~values.isnan()].sort().values
     low, middle, high = (ascending[len(ascending) * percent // 100] for percent in (1, 50, 99))
-    steps = torch.linspace(0, 1, per_side + 1).to(values)
+    steps = torch.linspace(0, 1, per_side + 1, device=values.device).to(values)
     return torch.cat([low.lerp(middle, steps), middle.lerp(high, steps[1:])])
 
 

@@ -7,12 +7,14 @@ from dcgl.nn.bases.basis import Basis
 from dcgl.nn.bases.network import squash
 
 CURVE_COLUMNS = 3
+"""How many columns `curves` gives for each feature."""
 
 
 class AnovaBasis(Basis):
     """The columns are the `curves` of the `curved` features, and then the products of each pair of `crossed` ones."""
 
     def __init__(self, curved: Tensor, crossed: Tensor) -> None:
+        """`curved` and `crossed` index the features."""
         super().__init__()
         self.curved, self.crossed = map(nn.Buffer, (curved, crossed))
 
@@ -24,11 +26,12 @@ class AnovaBasis(Basis):
     def forward(self, features: Tensor) -> Tensor:
         factors = squash(features[:, self.crossed]).T
         first, second = torch.triu_indices(len(factors), len(factors), 1, device=features.device)
-        return torch.cat([curves(features[:, self.curved]).flatten(0, 1), factors[first] * factors[second]]).T
+        columns = torch.cat([curves(features[:, self.curved]).flatten(0, 1), factors[first] * factors[second]])
+        return columns.T.to(features.dtype)
 
 
 def curves(features: Tensor) -> Tensor:
-    """From [rows, features] to [CURVE_COLUMNS, features, rows]: a bowl, an S and a bump.
+    """From [rows, features] to [CURVE_COLUMNS, features, rows]: a quadratic, a sine and a cosine.
 
     For a standard Normal feature each has a variance of about 1, and is nearly uncorrelated with a line.
     """
