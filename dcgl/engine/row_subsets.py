@@ -25,7 +25,7 @@ REPLICATE_ROWS = 2**10
 FEW_NODES, LEAST_ROWS = 8, 64
 """A plan that costs more than so many simple nodes reads fewer rows in proportion, but no fewer than that."""
 MANY_NODES = 64
-"""For a plan that costs more than so many, a table counts as long that much sooner, down to a quarter of `LONG`."""
+"""For a plan that costs more than so many simple nodes, `LONG` is lowered in proportion, down to a quarter."""
 DRAWS_PER_ROW = 4
 """Replicates reweigh the rows, and would take the noise of a row's only draw for a difference between rows."""
 WITH_EVIDENCE = 4

@@ -20,7 +20,7 @@ MAX_STEPS = 40
 TOLERANCE = 5e-4
 """The gain, as a share of a row's mean loss, at which a fit stops: that of a move of about 0.02 standard errors."""
 ROUGH = 0.04
-"""The same for a fit that only predicts: a last step of 0.2 standard errors, which leaves about the square of that."""
+"""The same for a fold's fit or a learner's last layer: a last step of 0.2 standard errors, which leaves about 0.04."""
 MAX_COUPLED = 600
 """With more coefficients than this, the Hessian is taken as block-diagonal in the classes, to save time."""
 SUBSAMPLE = 2**14

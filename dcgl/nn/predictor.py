@@ -26,6 +26,7 @@ class Output:
 
     loss: Loss
     centre: float
+    """0 unless the loss is squared."""
     scale: float
     low: float = -torch.inf
     high: float = torch.inf

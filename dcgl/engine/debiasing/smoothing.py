@@ -61,10 +61,12 @@ class Smoothing:
 
     @property
     def of_anything(self) -> Tensor:
+        """Where any kernel is used."""
         return self._any(self._is_smoothed) | _sets_atoms([run.stage for run in self.runs], self.runs[0].nuisances)
 
     @property
     def of_doses(self) -> Tensor:
+        """Where a kernel stands in for the value to which a treatment is set."""
         treatments = (treatment for run in self.runs for treatment in run.stage.treatments)
         return self.of_nodes(treatment.node for treatment in treatments if treatment.is_fixed)
 
@@ -85,7 +87,7 @@ class Smoothing:
 
     @cached_property
     def _is_smoothed(self) -> dict[tuple[str, bool], Tensor]:
-        """By each node with a fixed value, and whether that is a density's point."""
+        """Where a kernel stands in for a node's fixed value, by the node and whether that is a density's point."""
         is_smoothed: dict[tuple[str, bool], Tensor] = {}
         for run in self.runs:
             for name, step, is_point in run.stage.fixed_values:

@@ -80,7 +80,7 @@ class Support:
 
     @cached_property
     def _rows(self) -> Tensor:
-        """[stages, points]: the effective number."""
+        """[stages, points]: the effective sample size."""
         return torch.stack([leverage.rows[0] for leverage in self.one_step.leverages])
 
     @cached_property
@@ -102,8 +102,8 @@ class Support:
 
     @cached_property
     def _reachable(self) -> Tensor:
-        """[stages, points]: the share that can be asked for. Beside a threshold, only the half of a window that lies on
-        the evidence's side has comparable rows."""
+        """[stages, points]: the most that `_covered` can be expected to reach. It is a half beside a threshold, where
+        only the side of a window on which the evidence lies has comparable rows."""
         evidence = ([equality.node for equality in run.stage.baseline.equalities] for run in self.runs)
         return 1 / (1 + torch.stack([*map(self.smoothing.of_nodes, evidence)]).double())
 
@@ -113,7 +113,10 @@ class Support:
 
     @property
     def _is_in_one_fold(self) -> Tensor:
-        """The fit without such a fold lacks what all the others have, and its residuals would add it again."""
+        """[stages, points]: whether a stage that corrects a fit has nearly all its weight in one fold.
+
+        The fit without that fold lacks what all the others have, and its residuals would add it again.
+        """
         dataset = self.one_step.dataset
         by_fold = torch.stack([group_sums(shares, dataset.fold, dataset.members.folds, -1) for shares in self._shares])
         return (by_fold.amax(-1) > IN_ONE_FOLD * self._covered) & self._corrects

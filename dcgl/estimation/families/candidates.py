@@ -52,6 +52,7 @@ class MarginalSample:
 
     @property
     def unheaped(self) -> "MarginalSample":
+        """With only its finest grid, and so no heaps."""
         return replace(self, grids=self.grids[:1]) if self.grids[1:] else self
 
     def simple(self) -> list[FamilySpec]:

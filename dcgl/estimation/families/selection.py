@@ -195,7 +195,10 @@ class FamilySelection:
         return shortlist(marginal, self._diagnose(marginal.point_mass))
 
     def _pilot_alone(self, marginal: MarginalSample, families: list[FamilySpec]) -> Requesting[FamilyFit | None]:
-        """A Normal with a constant spread, if all the `families` have the pilot's mean and a spread is costly."""
+        """A Normal with a constant spread, to serve for the mean alone.
+
+        None if some of the `families` would fit a mean other than the pilot, or if no spread needs a regression anyway.
+        """
         if not all(map(_is_real, families)):
             return None
         normal, tasks = marginal.adapted(FamilySpec("Normal")), self._pilot_tasks(marginal)
@@ -206,7 +209,7 @@ class FamilySelection:
         return self._with_regressions(normal, tasks | {"spread": constant})
 
     def _further_steps(self, fits: list[FamilyFit]) -> Requesting[FamilyFit]:
-        """The best family, after the `fits` of the first two steps."""
+        """The best family by steps 3 to 5, given the `fits` of the first two."""
         if self.coarsening.grids[1:]:
             if not (yield from self._has_heaps(self.marginals[0])):
                 self._adopt(replace(self.coarsening, grids=self.coarsening.grids[:1]))

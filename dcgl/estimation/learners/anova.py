@@ -30,9 +30,15 @@ MIN_FEATURES = 4
 """With fewer, MARS can weigh every term on its own."""
 EVIDENCE = 3.0
 """The z statistic from which `auto` fits the curves, or the products."""
-FEW_TERMS, MAX_CHI_SQUARE = 4, 16.0
-"""So few terms are left to MARS, and so is what one term gains beyond this."""
-WHITENING_RIDGE, ROUNDS = 0.1, 6
+FEW_TERMS = 4
+"""How many of the strongest terms the test of the linear fit leaves out, since MARS finds so few on its own."""
+CLEAR_CHI_SQUARE = 16.0
+"""A term with a greater statistic stands out. It counts for no more in the omnibus test, and a term of MARS needs so
+much to be kept beside the ridge fit."""
+WHITENING_RIDGE = 0.1
+"""It keeps nearly collinear features from being blown up before their products are tested."""
+PRIOR_UPDATES = 6
+"""How many times empirical Bayes updates the ridges in one fit."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,7 @@ class Anova(SingleTaskLearner):
     def fit_task(self, task: LearningTask) -> LearnerResult:
         curved, crossed = _features(task)
         if task.is_automatic:
-            curved, crossed = _called_for(task, curved, crossed)
+            curved, crossed = _screened(task, curved, crossed)
         basis = AnovaBasis(curved, crossed)
 
         def job(task: LearningTask, fit: int) -> _Job:
@@ -68,7 +74,7 @@ class Anova(SingleTaskLearner):
 def _features(task: LearningTask) -> tuple[Tensor, Tensor]:
     """The features that may have curves, and those that may be multiplied, in the order of their slopes.
 
-    A number that has a rank's score is read by that alone.
+    A number with a second feature, the normal score of its rank or its logarithm, is read by that one alone.
     """
     regression = task.regression
     numbers: list[int] = []
@@ -79,15 +85,15 @@ def _features(task: LearningTask) -> tuple[Tensor, Tensor]:
         elif span[-1] not in task.labels:
             numbers.append(span[-1])
     slopes = task.shrunk.coefficients[:, 1:].mean(0).abs().tolist()
-    curved, crossed = (sorted(features, key=lambda it: -slopes[it]) for features in (numbers, numbers + others))
+    curved, crossed = (sorted(features, key=lambda f: -slopes[f]) for features in (numbers, numbers + others))
     return task.validation.new_tensor(curved[:MAX_CURVED]), task.validation.new_tensor(crossed[:MAX_CROSSED])
 
 
-def _called_for(task: LearningTask, curved: Tensor, crossed: Tensor) -> tuple[Tensor, Tensor]:
-    """The two sets of features, each emptied unless many of its columns go with the held-out residuals.
+def _screened(task: LearningTask, curved: Tensor, crossed: Tensor) -> tuple[Tensor, Tensor]:
+    """The two sets of features, each emptied unless an omnibus score test of its columns is significant.
 
-    Those of the best candidate show what MARS has missed. Those of the linear fit show what it has found, but only one
-    term at a time and so with more noise.
+    The held-out residuals of the best candidate show what MARS has missed. Those of the linear fit, which is the first
+    candidate, also show what MARS has found one term at a time, and so with more noise than a shared prior leaves.
     """
     regression, thinned = task.regression, slice(None, None, 1 + len(task.validation) // MAX_SAMPLE)
     rows = task.validation[thinned]
@@ -112,7 +118,7 @@ def _called_for(task: LearningTask, curved: Tensor, crossed: Tensor) -> tuple[Te
 
 def _omnibus_z(statistics: Tensor, skipped: int) -> float:
     """By how many standard errors some chi-squares exceed what chance gives, without the `skipped` greatest."""
-    statistics = statistics.nan_to_num(1).sort(descending=True).values[skipped:].clamp(max=MAX_CHI_SQUARE)
+    statistics = statistics.nan_to_num(1).sort(descending=True).values[skipped:].clamp(max=CLEAR_CHI_SQUARE)
     return float((statistics - 1).sum()) / sqrt(2 * max(1, len(statistics)))
 
 
@@ -121,14 +127,18 @@ def _expansion(job: _Job) -> Expansion:
     sample, basis = job.sample, job.basis
     blocks = torch.repeat_interleave(sample.groups.new_tensor(basis.block_sizes))
     groups = torch.cat([sample.groups, sample.groups.max() + 1 + blocks])
-    design, bases = torch.cat([sample.design, basis(sample.features)], 1), dict[Basis, int]({basis: len(blocks)})
-    solution = sample.regress(design, groups, rounds=ROUNDS)
+    design = torch.cat([sample.design, basis(sample.features)], 1)
+    bases: dict[Basis, int] = {basis: len(blocks)}
+    solution = sample.regress(design, groups, rounds=PRIOR_UPDATES)
     for splines in job.splines:
-        if count := len(terms := splines.terms[_is_needed(splines, sample, times(design, solution.coefficients))]):
-            bases[needed := Splines(splines.features, splines.shapes, terms)] = count
+        terms = splines.terms[_is_needed(splines, sample, times(design, solution.coefficients))]
+        if count := len(terms):
+            needed = Splines(splines.features, splines.shapes, terms)
+            bases[needed] = count
+            groups = pad(groups, (0, count), value=int(groups.max()) + 1)
             design = torch.cat([design, needed(sample.features)], 1)
             start = RidgeFit(pad(solution.coefficients, (0, count)), pad(solution.ridge, (0, count), value=0.1))
-            solution = sample.regress(design, pad(groups, (0, count), value=int(groups.max()) + 1), start, ROUNDS)
+            solution = sample.regress(design, groups, start, PRIOR_UPDATES)
     return Expansion(bases, solution.coefficients, solution.ridge[0], torch.zeros_like(solution.coefficients))
 
 
@@ -139,4 +149,4 @@ def _is_needed(splines: Splines, sample: TrainingSample, raw: Tensor) -> Tensor:
     covariance = torch.linalg.pinv(design.T * weights @ design, hermitian=True)
     slopes = covariance @ (weights * residuals @ design)
     dispersion = sample.dispersion((weights @ residuals**2)[None], 0)
-    return (slopes**2 > MAX_CHI_SQUARE * dispersion * covariance.diagonal())[sample.design.shape[1] :]
+    return (slopes**2 > CLEAR_CHI_SQUARE * dispersion * covariance.diagonal())[sample.design.shape[1] :]

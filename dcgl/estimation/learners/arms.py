@@ -156,7 +156,7 @@ class _ArmProblem:
         """The arm's plain mean and its own line, or in place of the line whatever a search finds to beat it.
 
         A search is worth its time only if the line beats the raw outputs `additive` of a constant effect, and the arm
-        is not a mere covariate's. A filled table would not be cross-fitted.
+        is not a level of a covariate. A filled table would not be cross-fitted.
         """
         whole, moments = self.pooled.regression.task, self.pooled.regression.task.moments
         is_covariate = bool(whole.caused) and whole.predictors[self.arm.position] not in whole.caused

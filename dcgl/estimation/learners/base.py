@@ -31,6 +31,8 @@ MAX_RECORDS = 2**18
 MAX_VALIDATION_ROWS = 65_536
 MIN_ROWS_FOR_FLEXIBLE = 50
 """With fewer rows than this, no flexible fit is tried unasked."""
+TIE = 1.0
+"""A candidate within so many standard errors of the best ties with it: the one-standard-error rule."""
 SEPARATED = 0.01
 """Two classes count as separated by a candidate that leaves under this share of their entropy, on held-out rows."""
 MAX_ARMS = 5
@@ -156,19 +158,22 @@ class LearningTask:
         """Where the table is much longer than the sample, gives the best candidate's last layer more of its rows.
 
         Otherwise it would be stacked with worse ones only to average out noise that its final fit will not have. The
-        refit decides a close race, so it goes to the first, and simplest, within a standard error of the best.
+        refit decides a close race, so among candidates that tie it goes to the first, which is the simplest.
         """
-        regression, best = self.regression, self.leader.validation_raw
+        regression, leader = self.regression, self.leader
         rows = regression.dataset.sample((regression.weight > 0) & (regression.dataset.fold != 0), MAX_RECORDS)
-        if len(rows) >= 2 * MAX_SAMPLE and len(self.leader.expansions) == 1 and len(self.candidates) > 1:
-            place, leader = next(
+        if len(rows) >= 2 * MAX_SAMPLE and len(leader.expansions) == 1 and len(self.candidates) > 1:
+
+            def ties(candidate: BasisFit) -> bool:
+                return regression.gain(leader.validation_raw, candidate.validation_raw, self.validation) < TIE
+
+            place, simplest = next(
                 (place, candidate)
                 for place, candidate in enumerate(self.candidates)
-                if len(candidate.expansions) == 1
-                and (candidate is self.leader or regression.gain(best, candidate.validation_raw, self.validation) < 1)
+                if candidate is leader or (len(candidate.expansions) == 1 and ties(candidate))
             )
-            refitted = leader.on_more_rows(ascending(rows))
-            if refitted.validation_deviance <= leader.validation_deviance:  # or else the step has overshot
+            refitted = simplest.on_more_rows(ascending(rows))
+            if refitted.validation_deviance <= simplest.validation_deviance:  # or else the step has overshot
                 self.candidates[place] = refitted
 
     def candidate(

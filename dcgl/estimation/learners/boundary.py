@@ -17,9 +17,9 @@ from dcgl.nn.bases.splines import Splines
 
 # These were set by judgement, to bound the time.
 MIN_TERMS = 2
-"""How many terms of MARS must be steps or interactions for a boundary to be sought, unless another learner leads."""
+"""How many terms of MARS must be steps or interactions for a boundary to be sought, unless a later learner leads."""
 TRIAL_ROWS = 2048
-"""In how many rows the first look is taken."""
+"""On how many rows `auto` tests for a first transition."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class BoundaryJob:
     earlier: Expansion
     """The best fit so far."""
     splines: list[Splines]
-    """What MARS has found, if anything."""
+    """What MARS, and then trees, have found. Only the first is read, and without it nothing is sought."""
 
     def transition_search(self, rows: int) -> TransitionSearch:
         return TransitionSearch(self.search.sample.only(self.search.fit, rows), self.earlier, self.splines[0])

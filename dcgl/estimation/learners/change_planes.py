@@ -37,17 +37,19 @@ MIN_GAIN, WEIGHT_COST = 16.0, 4.0
 MIN_PROGRESS = 1.0
 """Until it has that gain, what each step must add."""
 LEAST_INFORMATION = 1e-12
-"""On a jump. That of a plane beyond all the rows underflows to 0, and would make its gain infinite."""
+"""A floor on the information in a jump. For a plane beyond all the rows it underflows to 0, and the gain overflows."""
 
 
 @dataclass(frozen=True)
 class WorkingResiduals:
-    """What a fit leaves in some rows, as its working problem of IRLS in units of the dispersion."""
+    """A fit's working weights and residuals of IRLS in some rows, for score tests of further columns."""
 
     weights: Tensor
+    """[rows]: the working weights, over the dispersion."""
     residuals: Tensor
+    """[rows]"""
     count: Tensor
-    """[rows], like the two above: how many of the table's rows each record stands for."""
+    """[rows]: how many of the table's rows each record stands for."""
     design: Tensor
     """[rows, columns] of the fit."""
 
@@ -59,8 +61,8 @@ class WorkingResiduals:
         return cls((weights / dispersion).float(), residuals.float(), sample.count.float(), design)
 
     def partialled(self, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For what the design leaves of `columns` [any, rows]: their Gram matrix, their products with the residuals,
-        and the sandwich variance of the first of those."""
+        """For `columns` [any, rows] with the design partialled out: their Gram matrix, their scores, and the sandwich
+        variance of the first score."""
         left = columns * self.weights.sqrt()
         left -= left @ self._orthonormal @ self._orthonormal.T
         pearson = self.residuals * self.weights.sqrt()

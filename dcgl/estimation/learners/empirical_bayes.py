@@ -61,7 +61,7 @@ class TrainingSample:
 
     @property
     def precision(self) -> torch.dtype:
-        """That of its Gram matrices. Single is twice as quick, and only least squares can be too exact for it."""
+        """The dtype of Gram matrices. Single is twice as quick, but least squares can fit too exactly for it."""
         return torch.float64 if self.loss.is_quadratic else torch.float32
 
     def only(self, fit: int, size: int | None = None) -> "TrainingSample":

@@ -28,7 +28,7 @@ from dcgl.nn.chunks import rows_at
 MAX_ROUNDS = 3
 """How many times planes are looked for, each time in the residuals of the fit with the earlier ones."""
 MIN_ROUND_GAIN = 0.005
-"""The chi-square a row that a round's best plane must gain, for there to be another round."""
+"""What a round's best plane must gain, in chi-square per row, for there to be another round."""
 MAX_NEW_PLANES = 4
 """How many are offered to the search for terms in one round."""
 MAX_PAIRED, MAX_READ = 5, 12
@@ -139,7 +139,8 @@ def _two_scales(task: LearningTask, spans: dict[int, range]) -> WeightedSums:
 
 
 def _search(job: ObliqueJob) -> Expansion:
-    """Looks for change planes and then afresh for the terms, in turn, for as long as the terms use a new plane.
+    """Looks for change planes and then afresh for the terms, in turn, for as long as the terms use a new plane
+    that gains `MIN_ROUND_GAIN`.
 
     If the first fit finds no plane to improve on `job.start`, it has no bases, which makes `race` drop the learner.
     """

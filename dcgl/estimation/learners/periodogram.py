@@ -39,7 +39,7 @@ class Axis:
     """A numeric predictor in whole steps, along which to look for periods."""
 
     places: Tensor
-    """In some rows."""
+    """[rows]: the predictor's values, counted in steps."""
     feature: int
     scale: float
     """How many steps one unit of that feature is."""
@@ -76,6 +76,7 @@ def find_period(axis: Axis, scores: Tensor) -> Harmonics | None:
     """
     values = axis.places.cpu().numpy()
     offsets = (values - values.min()).astype(np.int64)
+    # The first few offsets nearly always show that there is no common divisor.
     step = 1 if np.gcd.reduce(offsets[:64]) == 1 else max(1, int(np.gcd.reduce(offsets)))
     step *= ceil((offsets.max() // step + 1) / MAX_BINS)
     bins = int(offsets.max()) // step + 1

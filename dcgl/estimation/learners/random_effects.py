@@ -79,7 +79,8 @@ class RandomEffects:
     def model(self, fixed: GlmProblem, start: Tensor, regression: Regression) -> tuple[MixedModel, Tensor, Tensor]:
         """The model with these effects beside the `fixed` terms, and its start and ridge. `start` has the coefficients
         of those terms, followed by any of the effects."""
-        covariates, (of_fixed, of_effects) = self.means.shape[1], start.tensor_split([len(fixed.ridge)], 1)
+        covariates = self.means.shape[1]
+        of_fixed, of_effects = start.tensor_split([len(fixed.ridge)], 1)
         values = torch.stack([basis.multiplier(regression.features) for basis in self.bases])
         model = MixedModel(fixed, EffectsDesign(self.columns, len(self.ridge), values), self.means)
         start = torch.cat(

@@ -113,8 +113,8 @@ def _with_mean_effects(
     of_numbers = distinct_groupings(of_numbers, scores, rows, regression.dataset)
     bases = list(grouped_by)
 
-    def adds(offered: Iterable[LevelEffects]) -> bool:
-        """Whether `best` has become a better fit with some of these effects."""
+    def try_adding(offered: Iterable[LevelEffects]) -> bool:
+        """Refits `best` with the useful ones of these effects, if that is better. Returns whether it was."""
         nonlocal best, scores
         if not (useful := _useful(offered, best)):
             return False
@@ -124,13 +124,14 @@ def _with_mean_effects(
         bases.extend(useful)
         return True
 
-    adds(of_numbers)
+    try_adding(of_numbers)
     grouped_by |= {basis: number for basis, number in of_numbers.items() if basis in bases}
-    adds(
+    try_adding(
         slope for basis, number in grouped_by.items() for slope in find_slopes(number, basis, scores, rows, regression)
     )
     for _ in range(MAX_CROSSINGS if task.is_automatic else 0):
-        if not ((crossed := find_crossed_effects(regression, numbers, bases, scores, rows)) and adds([crossed])):
+        crossed = find_crossed_effects(regression, numbers, bases, scores, rows)
+        if not (crossed and try_adding([crossed])):
             break
     return best
 

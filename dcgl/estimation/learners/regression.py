@@ -82,7 +82,7 @@ class Task:
     quick: bool = False
     """Whether a rough basis will do, so that a long table's is learned on a quarter of the usual sample."""
     caused: frozenset[str] = frozenset()
-    """The predictors that have causes in the model. If there are any, the others are likely to be mere covariates."""
+    """The predictors that are not inputs. If there are any, the inputs are taken for covariates, not treatments."""
 
     @property
     def is_linear_mean(self) -> bool:

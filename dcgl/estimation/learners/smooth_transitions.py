@@ -1,9 +1,10 @@
 """Finds jumps across curved boundaries, by smooth transition regression (Teräsvirta 1994).
 
-The model is an additive one plus a few transitions. Each is a jump times the logistic function of a score. A score is
-linear in the features, plus one of three kinds of term: steps, as when points are added up; a quadratic, as in a
-distance; or a surface in two features, as on a map. Its weights have priors by empirical Bayes, so a transition grows
-only as sharp as the rows can place it. Transitions are added one at a time, and all are fitted by Gauss-Newton steps.
+The model is an additive one plus a few transitions. Each is a jump times the logistic function of a *score*, in the
+sense of a risk score; the literature calls it the transition variable. A score is linear in the features, plus one of
+three kinds of term: steps, as when points are added up; a quadratic, as in a distance; or a surface in two features, as
+on a map. Its weights have priors by empirical Bayes, so a transition grows only as sharp as the rows can place it.
+Transitions are added one at a time, and all are fitted by Gauss-Newton steps.
 """
 
 from dataclasses import dataclass, replace
@@ -27,10 +28,11 @@ MAX_TRANSITIONS = 3
 MAX_READ, MAX_CROSSED = 12, 4
 """How many features a score may bend in, and how many of those a quadratic may multiply."""
 STEPS_PER_FEATURE, RAMPS_PER_FEATURE = 2, 6
+"""In a score that is a sum of steps, and in one that is a surface."""
 CUTS, WIDTH = 13, 0.25
 """At how many quantiles of the earlier fit a transition is tried, and its scale there, in standard deviations."""
 ITERATIONS, LATER_ROUNDS = 4, 3
-"""How many Gauss-Newton steps make a round, and how many more rounds the best start gets."""
+"""How many Gauss-Newton steps make a round, and how many more rounds the best start gets, and the sharpening."""
 FREEDOM_COST, MIN_GAIN = 3.0, 20.0
 """In units of chi-square: the cost of each effective parameter, and what a transition must gain beyond that."""
 CHOOSING_ROWS = 4096
@@ -45,9 +47,11 @@ COMPLETE = 0.9
 
 @dataclass(frozen=True)
 class _Score:
+    """What one transition variable is linear in. Its weights are in a `_Fit`."""
+
     terms: list[Term]
     columns: Tensor
-    """[rows, columns]: the intercept, the features and the terms."""
+    """[rows, columns]: the intercept, the features and the terms, all times `SCALE`."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ class _Fit:
 
     @property
     def are_jumps(self) -> bool:
-        """Whether each transition is completed. The tail of a huge one would extrapolate wildly."""
+        """Whether each logistic function runs from near 0 to near 1. The tail of a huge one extrapolates wildly."""
         return all(curve.max() > COMPLETE and curve.min() < 1 - COMPLETE for curve in self.curves)
 
     def jacobian(self) -> Tensor:
@@ -114,9 +118,8 @@ class TransitionSearch:
         return bool(self._score_tests(curve[:, None], design, self._earlier_raw) ** 2 > MIN_GAIN)
 
     def transitions(self) -> Transitions | None:
-        """Those that pay for themselves, if any do."""
-        some = replace(self, sample=self.sample.only(0, CHOOSING_ROWS), whole=self)
-        fit = some._chosen()
+        """The transitions that each lower the information criterion by `MIN_GAIN`, if any do."""
+        fit = replace(self, sample=self.sample.only(0, CHOOSING_ROWS), whole=self)._chosen()
         if fit.scores and len(self.sample.target) > CHOOSING_ROWS:
             fit = _Fit(self._additive_fit.additive, [self._score(score.terms) for score in fit.scores], fit.solution)
             for _ in range(LATER_ROUNDS):
@@ -125,7 +128,7 @@ class TransitionSearch:
         return Transitions(bases, [SCALE * part[1:].float() for part in fit.parts[1:]]) if bases else None
 
     def _chosen(self) -> _Fit:
-        """The additive fit, with one transition after another for as long as each pays for itself."""
+        """Forward selection of transitions, from the additive fit."""
         fit = self._additive_fit
         for _ in range(MAX_TRANSITIONS if self._read else 0):
             best = self._best_start(fit)
@@ -150,13 +153,13 @@ class TransitionSearch:
         return min((self._after_round(self._with_transition(fit, *start)) for start in starts), key=self._criterion)
 
     def _guess(self, fit: _Fit, slopes: Tensor) -> Tensor:
-        """[rows]: a first guess at a transition, which is the cut of a level that would improve the fit most.
+        """[rows]: a first guess at a transition, as the smoothed cut of a surface with the greatest score test.
 
-        The level is what the fit misses of the earlier one, plus the additive columns times these slopes.
+        That surface is what the fit misses of the earlier one, plus the additive columns times these slopes.
         """
-        level = self._earlier_raw - fit.raw + fit.additive @ slopes
-        cuts = level.quantile(torch.linspace(0.05, 0.95, CUTS, dtype=level.dtype, device=level.device))
-        curves = ((level[:, None] - cuts) / (WIDTH * level.std())).nan_to_num(0).sigmoid()
+        surface = self._earlier_raw - fit.raw + fit.additive @ slopes
+        cuts = surface.quantile(torch.linspace(0.05, 0.95, CUTS, dtype=surface.dtype, device=surface.device))
+        curves = ((surface[:, None] - cuts) / (WIDTH * surface.std())).nan_to_num(0).sigmoid()
         return curves[:, self._score_tests(curves, torch.column_stack([fit.additive, *fit.curves]), fit.raw).argmax()]
 
     def _steps(self, guess: Tensor) -> list[Term]:
@@ -182,8 +185,8 @@ class TransitionSearch:
         groups = pad(self._groups(fit.additive, []), (0, 1 + len(fit.scores)))
         linear = self.sample.regress(design, groups, rounds=4)
         slopes, *jumps = linear.coefficients[0].split([width, *[1] * (1 + len(fit.scores))])
-        every_weights = [*(part[1:] for part in fit.parts[1:]), weights]
-        coefficients = torch.cat([slopes, *chain(*zip(jumps, every_weights, strict=True))])
+        weights_by_score = [*(part[1:] for part in fit.parts[1:]), weights]
+        coefficients = torch.cat([slopes, *chain(*zip(jumps, weights_by_score, strict=True))])
         ridge = torch.cat([linear.ridge[0, :width], fit.solution.ridge[0, width:]])
         ridge = pad(ridge, (0, 1 + len(weights)), value=START_RIDGE * self._dispersion)
         return _Fit(fit.additive, [*fit.scores, score], RidgeFit(coefficients[None], ridge[None]))
@@ -233,13 +236,13 @@ class TransitionSearch:
         return (scores.sum(1) / variances.sqrt()).nan_to_num(0)
 
     def _groups(self, additive: Tensor, scores: list[_Score]) -> Tensor:
-        """[coefficients]: the group whose prior each shares. The scores' weights have groups of their own."""
+        """[coefficients]: the group whose prior each shares. The scores share groups that nothing else has."""
         linear = self.sample.groups
         count = int(linear.max()) + 1
         groups = [pad(linear, (0, additive.shape[1] - len(linear)), value=count)]
         for score in scores:
-            own = pad(linear, (0, len(score.terms)), value=count)
-            groups.append(pad(torch.where(own > 0, own + count, 0), (1, 0)))
+            by_column = pad(linear, (0, len(score.terms)), value=count)
+            groups.append(pad(torch.where(by_column > 0, by_column + count, 0), (1, 0)))
         return torch.cat(groups)
 
     def _score(self, terms: list[Term]) -> _Score:
@@ -277,6 +280,7 @@ class TransitionSearch:
 
     @cached_property
     def _quadratics(self) -> list[Term]:
+        """The square of each feature that is read, and the products of those that are read most."""
         lines = [(feature, LINE, 0) for feature in self._read]
         return [*combinations_with_replacement(lines[:MAX_CROSSED], 2), *((line, line) for line in lines[MAX_CROSSED:])]
 

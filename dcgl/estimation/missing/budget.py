@@ -11,13 +11,15 @@ from dcgl.data.study import Study
 PILOT_RECORDS = 2**13
 """On a table with over twice as many records, the models are first chosen and fitted on so many."""
 LARGE_CELLS = 2**21
-"""A problem is large if its imputations times its coefficients are more, or if it follows a pilot."""
+"""A problem is large if its imputations times its coefficients exceed this, or if it follows a pilot."""
 WIDE_COEFFICIENTS = 100
-"""A large problem is wide if it has more. Its many columns always show some further term, so the search must be cut."""
+"""A large problem with more coefficients is wide. Its many columns always show a further term, so its search is cut."""
 
 
 @dataclass(frozen=True)
 class Budget:
+    """Limits on the work of `stochastic_em`, which defines cycles and rounds."""
+
     selections: tuple[int, int]
     """How often terms are selected for the means, and then for the scales and shapes."""
     searches_inputs: bool
@@ -27,7 +29,7 @@ class Budget:
     rounds: int
     """The most rounds in one of those cycles."""
     margin: int
-    """How many times as long as seems needed the last cycles are. Few rows understate the missing information."""
+    """By what the length of the last cycles is multiplied, since few rows understate the missing information."""
     measured_sweeps: int
     """The most sweeps of the chains over which the final information is averaged."""
 
@@ -47,5 +49,8 @@ def budget_for(imputations: int, coefficients: int, follows_pilot: bool) -> Budg
 
 
 def is_often_missing(name: str, study: Study) -> bool:
-    """If not, even the bias of poor imputations is small beside a standard error, and a first linear fit will do."""
+    """Whether a node lacks over √rows / 4 cells.
+
+    If not, even the bias of poor imputations is small beside a standard error, and a first linear fit will do.
+    """
     return study.table is not None and study.missing_cells.get(name, 0) > study.table.size**0.5 / 4

@@ -51,14 +51,15 @@ def solved(collinear: Mapping[str, t.Term], study: Study, dataset: Dataset) -> D
     values = dict(dataset.values)
     formulas = {**collinear, **{name: node.formula for name, node in study.graph.nodes.items() if node.formula}}
     nodes = {name: {name, *t.names_in(formula)} for name, formula in formulas.items()}
-    unsolved = [name for name, read in nodes.items() if read <= values.keys() and not dataset.showing([], read).all()]
-    while unsolved:
+    incomplete = [name for name, read in nodes.items() if read <= values.keys() and not dataset.showing([], read).all()]
+    if not incomplete:
+        return dataset
+    while True:
         before = dict(values)
-        for name in unsolved:
+        for name in incomplete:
             _solve(name, formulas[name], values, study)
-        if all(values[name] is before[name] for name in values):
+        if all(values[name] is before[name] for name in values):  # A column is replaced only if a cell is filled.
             return replace(dataset, values=values)
-    return dataset
 
 
 def _solve(name: str, formula: t.Term, values: dict[str, Tensor], study: Study) -> None:

@@ -21,7 +21,7 @@ from dcgl.nn.seeds import uniform
 from dcgl.units.tensors import torch_on
 
 MIN_CHAINS, USUAL_CHAINS, MAX_CHAINS = 2, 4, 10
-"""For a row."""
+"""How many Markov chains impute one row."""
 CHAINS_IN_ALL = (2000, 16_000)
 """A few rows get more chains, up to the first number in all; many get fewer, down to the second."""
 LEAST_ODDS = 1e-12

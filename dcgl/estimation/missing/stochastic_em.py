@@ -30,6 +30,7 @@ from dcgl.parallel import Progress
 SHARE_LEFT = 0.05
 """The share of the distance to the estimate that a cycle may leave."""
 MIN_ROUNDS, MAX_ROUNDS = 2, 128
+"""The limits on the length of a cycle."""
 MAX_MIXTURE_ROUNDS = 32
 """What takes the place of `MAX_ROUNDS` with a mixture, whose components may wander for ever."""
 FINAL_CYCLES = 3
@@ -40,7 +41,8 @@ MAX_MISSING_FRACTION = 0.985
 """With a greater fraction of missing information than this, no cycle is long enough to tell whether EM has settled."""
 
 _Measurement = tuple[dict[str, ImputationModel], dict[str, float]]
-"""The fits for which a cycle was heading; and each one's greatest drift, unless all moved no more than noise does."""
+"""By node: the fit after Aitken's acceleration of a cycle, and the greatest drift of its coefficients in standard
+errors. There are no drifts if the cycle moved no more than Monte Carlo noise does."""
 
 
 def imputed(graph: ImputationGraph, study: Study, dataset: Dataset, options: Options, progress: Progress) -> Dataset:

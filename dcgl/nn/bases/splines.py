@@ -77,7 +77,7 @@ class Transitions(nn.Module):
         """Each of the `weights` is [1 + features + columns]."""
         super().__init__()
         self.splines = nn.ModuleList(splines)
-        self.weights = nn.ParameterList(nn.Parameter(own, requires_grad=False) for own in weights)
+        self.weights = nn.ParameterList(nn.Parameter(row, requires_grad=False) for row in weights)
 
     def forward(self, features: Tensor) -> Tensor:
         """The features, followed by the transitions."""
