@@ -38,7 +38,7 @@ class Support:
         one_step, nuisances = self.one_step, self.runs[0].nuisances
         has_few_rows = ~(self._rows >= LEAST_ROWS)
         checks = {UNSUPPORTED: (has_few_rows | self._is_uncovered | self._is_in_one_fold).any(0)}
-        # The first stage is weighted and no more, so nothing makes up for the rows that it cannot stand for.
+        # The first stage has weights but no fit, so nothing makes up for the rows that it cannot stand for.
         if nuisances.store.study.regimes != [frozenset()]:
             checks[UNSUPPORTED] |= nuisances.share_outside_regime(self.runs[0].stage) > 1 - NEARLY_COVERED
         has_few_clusters = torch.stack([leverage.has_few_clusters[0] for leverage in one_step.leverages])

@@ -16,8 +16,8 @@ from dcgl.estimation.neighbours import morans_i
 from dcgl.nn.seeds import generator, normal, permutation, uniform
 
 # These were set by judgement.
-MAX_ROWS, NEAR_IN = 8192, 4
-"""How many rows are tested, and in how many of a model's predictors their neighbours are near."""
+MAX_ROWS, MAX_NODES = 8192, 4
+"""How many rows are tested, and how many of a model's predictors decide which rows are neighbours."""
 EVIDENCE = 4.0
 """The z statistic of Moran's I from which a model lacks fit."""
 MATERIAL = 1.0
@@ -46,7 +46,7 @@ def poorly_imputed(imputations: Imputations, fits: Mapping[str, ImputationModel]
 def _nonlinear_in(fit: ImputationModel) -> list[str]:
     """The nodes that the model's bends and products read most."""
     terms = (term for term in fit.terms if len(term) > 1 or any(hinge.knot != NO_KNOT for hinge in term))
-    return [node for node, _ in Counter(hinge.node for term in terms for hinge in term).most_common(NEAR_IN)]
+    return [node for node, _ in Counter(hinge.node for term in terms for hinge in term).most_common(MAX_NODES)]
 
 
 def _autocorrelation(imputations: Imputations, name: str, fit: ImputationModel, read: list[str]) -> tuple[float, float]:
