@@ -9,6 +9,7 @@ from scipy import stats
 from scipy.special import expit
 
 from dcgl.engine.debiasing.nuisances import Nuisances
+from dcgl.engine.debiasing.support import Support
 
 TRIAL = "node x, t\nnode y <- t, x"
 ADJUSTED = "node x\nnode t <- x\nnode y <- t, x"
@@ -453,3 +454,13 @@ def test_a_variance_that_one_fitted_value_decides_is_flagged_and_is_not_zero(rng
     assert treated.value > 0 and treated.flags and untreated.flags
     rest, lognormal_variance = fitted.query("var(y | do(t = 1), x < 100)"), np.expm1(0.25) * np.exp(0.25)
     assert rest.flags == () and rest.value == pytest.approx(lognormal_variance + 0.25, abs=0.2)
+
+
+def test_the_subgroups_of_a_trial_are_seldom_taken_to_lack_overlap(rng, monkeypatch):
+    """An arm falls two standard errors short in 2.3% of them, and half of one in 31%. That widens the interval."""
+    seen, traits = [], Support.traits
+    monkeypatch.setattr(Support, "traits", lambda support: seen.append(traits(support)) or seen[-1])
+    state, t, noise = rng.integers(50, size=3000), rng.integers(2, size=3000), rng.normal(size=3000)
+    fitted = fit(TRIAL, x=[f"s{number}" for number in state], t=t, y=t + noise)
+    fitted.query("cate(t, y, x = s) for s in levels(x)")
+    assert np.concatenate([own["partial"] for own in seen]).mean() < 0.1

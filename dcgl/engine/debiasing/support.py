@@ -21,6 +21,8 @@ LEAST_COVERED = 2 / 3
 """If the weights add up to clearly less than this, too much of the population has no row like it."""
 NEARLY_COVERED = 0.95
 """A judgement: if they seem to add up to less than this, the model's own error is part of the interval."""
+EVEN_WEIGHTS = 0.9
+"""A judgement: weights are even if their effective rows are more than this share of the rows that have any."""
 IN_ONE_FOLD = 0.9
 """With this share of a stage's weight in one fold, there is nothing to cross-fit."""
 
@@ -53,12 +55,11 @@ class Support:
 
     def traits(self) -> dict[Trait, Tensor]:
         nowhere = torch.zeros_like(self._is_uncovered[0])
-        falls_short = self._covered < (1 - self._covered_error / 2).clamp(max=NEARLY_COVERED) * self._reachable
         has_levels = any(run.stage.expected and run.nuisances.groupings(run.stage) for run in self.runs)
         return {
             "local": self.smoothing.of_anything,
             "uncovered": (self._is_uncovered & (self._rows >= LEAST_ROWS)).any(0),
-            "partial": (falls_short & self._corrects).any(0),
+            "partial": (self._falls_short & self._corrects).any(0),
             "levels": nowhere | has_levels,
         }
 
@@ -110,6 +111,15 @@ class Support:
     @cached_property
     def _is_uncovered(self) -> Tensor:
         return ~(self._covered >= (1 - 3 * self._covered_error).clamp(max=LEAST_COVERED) * self._reachable)
+
+    @property
+    def _falls_short(self) -> Tensor:
+        """Uneven weights hint at poor overlap, so half a standard error of shortfall counts. Even ones, as in a
+        subgroup of a trial, must fall short by two."""
+        count = self.one_step.dataset.count
+        weighted_rows = torch.stack([(shares != 0).double() @ count for shares in self._shares])
+        errors = torch.where(self._rows > EVEN_WEIGHTS * weighted_rows, 2.0, 0.5)
+        return self._covered < (1 - errors * self._covered_error).clamp(max=NEARLY_COVERED) * self._reachable
 
     @property
     def _is_in_one_fold(self) -> Tensor:
