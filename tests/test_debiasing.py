@@ -460,7 +460,7 @@ def test_the_subgroups_of_a_trial_are_seldom_taken_to_lack_overlap(rng, monkeypa
     """An arm falls two standard errors short in 2.3% of them, and half of one in 31%. That widens the interval."""
     seen, traits = [], Support.traits
     monkeypatch.setattr(Support, "traits", lambda support: seen.append(traits(support)) or seen[-1])
-    state, t, noise = rng.integers(50, size=3000), rng.integers(2, size=3000), rng.normal(size=3000)
-    fitted = fit(TRIAL, x=[f"s{number}" for number in state], t=t, y=t + noise)
-    fitted.query("cate(t, y, x = s) for s in levels(x)")
+    state, t, (x, noise) = rng.integers(50, size=4000), rng.integers(2, size=4000), rng.normal(size=(2, 4000))
+    fitted = fit("node g, x, t\nnode y <- t, g, x", g=[f"s{number}" for number in state], x=x, t=t, y=t + x + noise)
+    fitted.query("cate(t, y, g = s) for s in levels(g)")
     assert np.concatenate([own["partial"] for own in seen]).mean() < 0.1

@@ -446,12 +446,13 @@ def test_an_amount_that_often_equals_another_is_not_drawn_from_a_density(rng):
     assert answer.value == pytest.approx(1, abs=3 * 0.5 / np.sqrt(1125 * 0.8 * 0.2))
 
 
-def test_rows_are_weighted_where_imputations_would_land_on_the_wrong_side_of_a_cutoff(rng):
+@pytest.mark.parametrize("read", ["b", "twice"])
+def test_rows_are_weighted_where_imputations_would_land_on_the_wrong_side_of_a_cutoff(rng, read):
     """Imputation leaves a bias of about 0.15. The complete rows have a standard error of 0.028."""
     a, b = rng.normal(size=(2, 3000))
     is_over = a + 0.5 * b > 0.3
     t = rng.random(3000) < 0.2 + 0.6 * is_over
     y = 3 * is_over + t + 0.5 * rng.normal(size=3000)
     table = pd.DataFrame({"a": a, "b": np.where(rng.random(3000) < 0.25, np.nan, b), "t": t * 1, "y": y})
-    answer = dcgl.parse("node a, b\nnode t <- a, b\nnode y <- t, a, b").fit(table).query("ate(t, y)")
-    assert answer.value == pytest.approx(1, abs=0.085)
+    model = f"node a, b\nnode twice = 2 * b\nnode t <- a, {read}\nnode y <- t, a, {read}"
+    assert dcgl.parse(model).fit(table).query("ate(t, y)").value == pytest.approx(1, abs=0.085)

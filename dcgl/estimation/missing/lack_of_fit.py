@@ -36,7 +36,7 @@ def poorly_imputed(imputations: Imputations, fits: Mapping[str, ImputationModel]
 
     for name, fit in fits.items():
         read = _nonlinear_in(fit)
-        if imputed := imputations.graph.filled.keys() & read:
+        if imputed := {node for node, formulas in imputations.graph.filled.items() if {node, *formulas} & {*read}}:
             index, statistic = _autocorrelation(imputations, name, fit, read)
             if statistic > EVIDENCE and index * share_lacking(imputed) * sqrt(rows) > MATERIAL:
                 names |= imputed
