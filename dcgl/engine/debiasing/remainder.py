@@ -26,11 +26,11 @@ from dcgl.planner.influence.plans import Stage
 from dcgl.stats.cells import cells_of
 
 FEW_COVARIATES = 6
-MAX_IN_TREE = 2**15
-"""How many rows are searched together, if the covariates are few. With more, a k-d tree is no faster than trying
-every pair, and `MAX_PAIRED` rows are. It bounds the time, and was set by judgement."""
+MAX_IN_TREE = 2**17
+"""How many rows are searched if the covariates are few. They form one pool, since nearer neighbours show more."""
 MAX_POOLS = 5
-"""How many random pools of rows are searched in a long table. A judgement, to bound the time."""
+"""With more covariates a k-d tree is no faster than trying every pair, so this many pools of `MAX_PAIRED` rows are
+searched. These limits bound the time, and were set by judgement."""
 LEVEL, LEVEL_IF_KNOWN = 0.0005, 0.05
 """The chance of a false alarm, which is shared among the estimates (Bonferroni). The second serves once a bias has been
 found: it is then for the richer fits, or for a subgroup, to show that they are free of it."""
@@ -160,12 +160,12 @@ def _ties(names: tuple[str, ...], dataset: Dataset) -> list[Tensor]:
 
 
 def _neighbours(names: tuple[str, ...], nuisances: Nuisances) -> tuple[Tensor, Tensor]:
-    """Some records, and each one's nearest others, as [records, neighbours]. A long table is searched in pools."""
+    """Some records, and each one's nearest others, as [records, neighbours]. A wide table is searched in pools."""
     dataset, rng = nuisances.dataset, generator(nuisances.dataset.seed, "neighbours")
-    most = MAX_PAIRED if len(names) > FEW_COVARIATES else MAX_IN_TREE
+    most, pools = (MAX_PAIRED, MAX_POOLS) if len(names) > FEW_COVARIATES else (MAX_IN_TREE, 1)
     searched, neighbours = [dataset.fold[:0]], [dataset.fold.new_zeros(0, NEIGHBOURS)]
     records = torch.cat(nuisances.folds)
-    records = records[permutation(len(records), rng, records.device)[: MAX_POOLS * most]]
+    records = records[permutation(len(records), rng, records.device)[: pools * most]]
     for rows in records.tensor_split(ceil(len(records) / most)) if len(records) > NEIGHBOURS else ():
         domains = nuisances.store.study.domains
         points = torch.stack([_coordinate(dataset.values[name][rows], domains[name].nominal) for name in names], 1)
