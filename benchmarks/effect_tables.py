@@ -56,6 +56,8 @@ def scores(name, estimate, test, truth):
         return {"ATT error": abs(effects[truth][t].mean() - y[t].mean() + y[~t].mean()), "policy risk": risk}
     average = estimate.get("average", effects.mean())
     result = {"root PEHE": np.sqrt(np.mean((effects - truth) ** 2)), "ATE error": abs(average - truth.mean())}
+    if "interval" in estimate:
+        result["ATE intervals that hold"] = float(estimate["interval"][0] <= truth.mean() <= estimate["interval"][1])
     if "intervals" in estimate:
         low, high = np.transpose(estimate["intervals"])
         result["unit intervals that hold"] = np.mean((low <= truth) & (truth <= high))

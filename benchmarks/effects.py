@@ -31,7 +31,8 @@ def with_dcgl(name, train, test, folder):
     units = fit.query(f"E(y[t = 1] - y[t = 0] | r) for r in rows('{rows}', {names})")
     estimates = {"dcgl": {"effects": units.value, "seconds": time.process_time() - start, "intervals": units.interval}}
     if name not in ("ihdp", "jobs"):
-        estimates["dcgl"]["average"] = fit.query("ate(t, y)").value
+        average = fit.query("ate(t, y)")
+        estimates["dcgl"] |= {"average": average.value, "interval": average.interval}
         return estimates
     estimates["dcgl, with the factual outcome"] = {
         "effects": fit.query(f"E(y[t = 1] - y[t = 0] | r) for r in rows('{rows}')").value
