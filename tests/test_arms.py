@@ -9,7 +9,7 @@ import torch
 from scipy.special import expit
 
 import dcgl
-from dcgl.estimation.learners import selection
+from dcgl.estimation.learners import arm_screening, selection
 from dcgl.estimation.learners.base import Learner
 from dcgl.estimation.learners.empirical_bayes import TrainingSample
 from dcgl.nn.bases.basis import Basis
@@ -172,3 +172,15 @@ def test_a_line_through_fewer_rows_than_columns_is_not_taken_for_an_exact_fit(rn
     target, ones = x[:, :4].sum(1, keepdim=True) / 2, torch.ones(1, 18).double()
     sample = TrainingSample(x, target, ones, ones[0], SquaredLoss(), torch.arange(81).clamp(max=1))
     assert sample.regress(sample.design, sample.groups, rounds=40).ridge[0, 1:].min() > SquaredLoss.ridge
+
+
+def test_a_randomised_arm_with_a_gentler_response_does_not_lack_overlap(rng, monkeypatch):
+    """Its outcomes vary far less than the controls', but its rows are just like theirs."""
+    x, t = rng.normal(size=(800, 10)), rng.random(800) < 0.2
+    index = 0.3 * x[:, :5].sum(1)
+    y = np.where(t, 4 + index, 3 * np.exp(index)) + rng.normal(size=800)
+    table = pd.DataFrame(x).add_prefix("x").assign(t=t * 1, y=y)
+    ratios, ratio = [], arm_screening._prognostic_distance
+    monkeypatch.setattr(arm_screening, "_prognostic_distance", lambda *it: ratios.append(ratio(*it)) or ratios[-1])
+    assert dcgl.parse("node x0..x9, t\nnode y ~ Normal <- t, x0..x9").fit(table).nodes
+    assert 0 < ratios[0] < arm_screening.POOR_OVERLAP

@@ -1,8 +1,8 @@
 """Finds the arms that a fit to all the rows may serve badly. An arm is a level of any parent that has few levels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from heapq import nlargest
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from dcgl.estimation.learners.base import MAX_ARMS, LearningTask
 from dcgl.estimation.learners.fits import RegressionFit
 from dcgl.estimation.learners.regression import Regression
+from dcgl.estimation.learners.stacking import StackedFit
 from dcgl.estimation.weighted import group_sums
 
 # These are local heuristics, set beside simulated tables and the benchmarks.
@@ -56,7 +57,8 @@ def doubtful_arms(fit: RegressionFit, task: LearningTask) -> list[Arm]:
     slopes = (task.linear_fit.whole.coefficients[0] if is_unshrunk else task.shrunk.coefficients).mean(0)[1:]
     noise = _noise(fit, population)
     arms = list(_arms(regression))
-    distances = {arm: _prognostic_distance(fit, slopes, arm, population, noise) for arm in arms}
+    scores = partial(_prognostic_scores, fit, slopes)
+    distances = {arm: _prognostic_distance(fit, partial(scores, arm), arm, population, noise) for arm in arms}
     misfits = {arm: _lack_of_fit(fit, arm.sample) for arm in arms}
     doubtful = _worst(distances, POOR_OVERLAP, MAX_POOR_OVERLAP) + _worst(misfits, LACK_OF_FIT, MAX_LACK_OF_FIT)
     return sorted(dict.fromkeys(doubtful), key=lambda arm: -len(arm.rows))
@@ -90,18 +92,32 @@ def _noise(fit: RegressionFit, rows: Tensor) -> float:
     return loss.dispersion(raw, fit.regression.target[rows], weight) / max(information, 1e-12)
 
 
-def _prognostic_distance(fit: RegressionFit, slopes: Tensor, arm: Arm, population: Tensor, noise: float) -> float:
-    """The mean squared distance from the arm's mean prognostic score (Hansen 2008): the population's over the arm's.
+def _prognostic_scores(fit: RegressionFit, slopes: Tensor, arm: Arm, rows: Tensor) -> Tensor:
+    """What the fit predicts for these records at the arm's reference level, up to a constant (Hansen 2008).
 
-    The score is the fit less the linear effect, by `slopes` [features], of the arm's predictor. `population` has the
-    indices of some records. It is 0 if their distance is small beside the variance of the `noise`.
+    That is the fit less the linear effect, by `slopes` [features], of the arm's predictor; unless the best candidate
+    has a function for each of its levels.
     """
     regression = fit.regression
-    span = regression.spans[arm.position]
-    columns = slice(span.start, span.stop)
-    in_arm, overall = (
-        fit.raw[rows, 0] - regression.features[rows, columns] @ slopes[columns] for rows in (arm.sample, population)
-    )
+    span, features = regression.spans[arm.position], regression.features_of(rows)
+    leader = fit.weighted[0][0] if isinstance(fit, StackedFit) else None
+    if leader and leader.arms and leader.arms.first == span.start:
+        encoding = regression.encodings[arm.position]
+        features = features.clone()
+        features[:, span.start : span.stop] = encoding(encoding.levels[arm.reference])
+        return leader.expansions[0].raw(features)[:, 0]
+    return fit.raw[rows, 0] - features[:, span.start : span.stop] @ slopes[span.start : span.stop]
+
+
+def _prognostic_distance(
+    fit: RegressionFit, scores_of: Callable[[Tensor], Tensor], arm: Arm, population: Tensor, noise: float
+) -> float:
+    """The mean squared distance from the arm's mean prognostic score: the population's over the arm's.
+
+    `population` has the indices of some records. It is 0 if their distance is small beside the variance of the `noise`.
+    """
+    regression = fit.regression
+    in_arm, overall = scores_of(arm.sample), scores_of(population)
     arm_weight, overall_weight = regression.weight[arm.sample], regression.weight[population]
     centre = arm_weight @ in_arm / arm_weight.sum()
     within = float(arm_weight @ (in_arm - centre) ** 2 / arm_weight.sum())
