@@ -2,16 +2,12 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from test_surfaces import error, fitted
 
-from dcgl.estimation.learners import base, oblique, projection_pursuit, selection
-from dcgl.estimation.learners.empirical_bayes import TrainingSample
+from dcgl.estimation.learners import base, oblique, selection
 from dcgl.estimation.learners.expansion import BasisFit
-from dcgl.nn.bases.arms import NO_ARMS
-from dcgl.nn.losses import LOSSES
 
 
 @pytest.mark.parametrize(("deficit", "expected"), [(0.5, "simple"), (2.0, "best")])
@@ -48,18 +44,3 @@ def test_planes_are_sought_again_only_after_a_round_that_gains_enough(rng, monke
     fit, _ = fitted(x, jump + 0.5 * rng.normal(size=1000), "with conditioner = oblique")
     assert ([job.search.fit for job in rounds].count(0) > 1) == goes_on
     assert error(fit, x, jump) < 0.3
-
-
-@pytest.mark.parametrize(("criteria", "kept"), [([9, 5, 6, 0], 1), ([9, 5, 4.9, 0], 2), ([9, 5, np.nan, 0], 1)])
-def test_projection_pursuit_stops_once_a_step_gains_little_and_keeps_its_best(rng, monkeypatch, criteria, kept):
-    x, ones = torch.tensor(rng.normal(size=(200, 2))), torch.ones(200).double()
-    sample = TrainingSample(
-        x, x.sum(1, keepdim=True).tanh(), ones[None], ones, LOSSES["squared"], torch.tensor([0, 1, 1])
-    )
-    model, fits = projection_pursuit._IndexModel(sample, NO_ARMS, torch.arange(2)), []
-    monkeypatch.setattr(
-        projection_pursuit, "_criterion", lambda *given: fits.append(given[-1]) or criteria[len(fits) - 1]
-    )
-    best = model.optimised(model.with_index(None, x.new_tensor([[1.0, 0.5]])), steps=4)
-    assert len(fits) == 3
-    assert best is fits[kept]

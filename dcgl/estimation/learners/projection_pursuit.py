@@ -29,7 +29,7 @@ FREEDOM_COST = 2.5
 HOPELESS = 1.1
 """The search ends if the trial's deviance is over this many times that of the best earlier candidate."""
 TOLERANCE = 0.3
-"""By how much a step must lower the information criterion, in units of chi-square, for there to be another."""
+"""The change in deviance, in units of chi-square, at which the steps end."""
 MARGIN = 0.5
 """How many standard deviations beyond its range an index's function is followed. From there it goes straight on."""
 
@@ -130,13 +130,13 @@ class _IndexModel:
         directions = torch.cat([fit.coefficients[:, cut:], direction], 1)
         columns = free.ridge.shape[1]
         design = self._jacobian(torch.cat([free.coefficients, directions], 1))[..., :columns]
-        free = self.sample.regress(design, self._groups[:columns], free, 1 if self.sample.loss.is_quadratic else 6)
+        free = self.sample.regress(design, self._groups[:columns], free, 1 if self.sample.loss.is_quadratic else 10)
         ridge = torch.cat([free.ridge, fit.ridge[:, cut:], torch.ones_like(direction)], 1)
         return RidgeFit(torch.cat([free.coefficients, directions], 1), ridge)
 
     def optimised(self, fit: RidgeFit, steps: int) -> RidgeFit:
-        """The best fit in at most so many Gauss-Newton steps in all the coefficients, with priors fitted at each."""
-        sample, raw, best, lowest = self.sample, self.raw(fit.coefficients), fit, inf
+        """After at most so many Gauss-Newton steps in all the coefficients, with their priors fitted at each."""
+        sample, raw = self.sample, self.raw(fit.coefficients)
         for _ in range(steps):
             # An index keeps its variance of 1, or its weights would shrink to nothing while its function grew.
             normals = self.parts(fit.coefficients)[2] @ self.covariance
@@ -145,12 +145,10 @@ class _IndexModel:
             damping = 1e3 * sample.rows[:, None, None] * constraints.mT @ constraints
             goal = sample.shrunk_step(self._jacobian(fit.coefficients), raw, fit, self._groups, 3, damping)
             fit = sample.line_search(self.raw, fit.coefficients, goal)
-            raw = self.raw(fit.coefficients)
-            if (gain := lowest - (criterion := _criterion(sample, raw, fit))) > 0:
-                best, lowest = fit, criterion
-            if not gain > TOLERANCE:
+            before, raw = raw, self.raw(fit.coefficients)
+            if abs(_criterion(sample, before, fit) - _criterion(sample, raw, fit)) < TOLERANCE:
                 break
-        return best
+        return fit
 
     def hessian_direction(self, fit: RidgeFit) -> Tensor | None:
         """[fits, features read]: the residuals' principal Hessian direction (Li 1992), if it is more than chance."""
@@ -182,10 +180,10 @@ class _IndexModel:
 
     def _jacobian(self, coefficients: Tensor) -> Tensor:
         """[fits, rows, coefficients]"""
-        _, heights, directions = self.parts(coefficients.to(self.sample.precision))
+        _, heights, directions = self.parts(coefficients)
         basis = RidgeFunctions(self.arms, self.read, directions, directions.new_tensor([-inf, inf]), heights)
         columns = basis(self.sample.features)
-        return torch.cat([self.sample.design.T.to(columns).expand(len(columns), -1, -1), columns.mT], 1).mT
+        return torch.cat([self.sample.design.T.expand(len(columns), -1, -1), columns.mT], 1).mT
 
 
 def _criterion(sample: TrainingSample, raw: Tensor, fit: RidgeFit) -> float:
