@@ -217,7 +217,7 @@ class Summand:
     def _delta_method(self, one_step: OneStep, values: Tensor, gradient: Tensor) -> Debiased:
         """A smooth function of the means, given its values at each bandwidth and its gradient."""
         rows = reduce(torch.minimum, (leverage.rows for leverage in one_step.leverages))
-        correction = (gradient * (one_step.means - one_step.plug_in)).sum(0)[0]
+        correction = (one_step.means - one_step.plug_in)[0, 0] * (self.kind in ("E", "P"))
         value, moves = by_lepski(values, one_step.moves(gradient), rows, correction)
         support = Support(self._runs, one_step, self._smoothing)
         checks = support.checks() | support.remainders(gradient, moves.std(0), self.sweep_size)
