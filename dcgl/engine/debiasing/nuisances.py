@@ -118,7 +118,8 @@ class Nuisances:
         """
         dataset, in_regime = self.dataset, self._in_regime(stage)
         is_shown = reduce(torch.logical_and, map(self._is_recorded, stage.plan.cells), in_regime)
-        weights = is_shown / self._chance_of_regime(stage).clamp(min=self._least_chance_of_regime(stage))
+        of_regime, least = self._chance_of_regime(stage.regime, in_regime)
+        weights = is_shown / of_regime.clamp(min=least)
         for name in stage.nodes:
             if not (is_recorded := self._is_recorded(name)).all():
                 chance = self.once(("recorded", name, stage.history), partial(self._recorded, name, stage.history))
@@ -129,8 +130,8 @@ class Nuisances:
 
     def share_outside_regime(self, stage: Stage) -> Tensor:
         """The share of the rows that had next to no chance of being in a stage's regime, as under a rule of entry."""
-        is_outside = self._chance_of_regime(stage) < self._least_chance_of_regime(stage)
-        return (self.dataset.weight * is_outside).sum() / self.dataset.weight.sum()
+        chance, least = self._chance_of_regime(stage.regime, self._in_regime(stage))
+        return (self.dataset.weight * (chance < least)).sum() / self.dataset.weight.sum()
 
     def loglk(self, key: FactorKey) -> Tensor:
         """[records]: the log-likelihood of each record's own cell."""
@@ -227,30 +228,29 @@ class Nuisances:
             rows &= ~self.dataset.set_in[name]
         return rows
 
-    def _chance_of_regime(self, stage: Stage) -> Tensor:
-        """The chance that a record is in a stage's regime, given the complete nodes that no experiment affects.
+    def _chance_of_regime(self, regime: Regime, in_regime: Tensor) -> tuple[Tensor, Tensor]:
+        """The propensity to be among the records `in_regime`, given the complete nodes that no experiment affects; and
+        the bound at which it is to be truncated.
 
         Those who enter an experiment may differ from the others, and every stage must stand for all the rows.
         """
-        store, dataset, in_regime = self.store, self.dataset, self._in_regime(stage)
+        store, dataset = self.store, self.dataset
         graph, share = store.study.graph, dataset.weight @ in_regime.double() / dataset.weight.sum()
+        least = share * truncation(dataset.count @ in_regime.double())
         if in_regime.all() or not store.has_rows:
-            return share
+            return share, least
         unaffected = (graph.nodes.keys() & dataset.values.keys()) - graph.descendants(dataset.set_in)
         given = tuple(sorted(name for name in unaffected if dataset.showing([], [name]).all()))
 
         def chances() -> Tensor:
             options = store.options.updated({"conditioner": "auto"})
-            fit = regress_presence(str(stage.regime), in_regime, given, store.study, dataset, options, store.progress)
+            fit = regress_presence(str(regime), in_regime, given, store.study, dataset, options, store.progress)
             if fit.regression.gain(fit.raw, share.logit().expand_as(fit.raw)) <= 0:
                 return share
             return fit.held_out[:, 1]
 
-        return store.once(("regime", stage.regime, dataset is store.dataset), chances, saved=False) if given else share
-
-    def _least_chance_of_regime(self, stage: Stage) -> Tensor:
-        dataset, in_regime = self.dataset, self._in_regime(stage).double()
-        return dataset.weight @ in_regime / dataset.weight.sum() * truncation(dataset.count @ in_regime)
+        key = "regime", regime, dataset is store.dataset
+        return store.once(key, chances, saved=False) if given else share, least
 
     def _recorded(self, name: str, given: tuple[str, ...]) -> Tensor:
         """The chance that a record has a node's cell: being recorded is one more treatment."""

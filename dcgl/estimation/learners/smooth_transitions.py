@@ -145,10 +145,10 @@ class TransitionSearch:
         Curves in other features may hide a sum of points, so that is also guessed from the additive steps alone.
         """
         is_step_term = self.splines.counts(self.splines.is_sharp)[~self.splines.is_interaction] > 0
-        of_steps = fit.parts[0] * pad(is_step_term, (self.sample.design.shape[1], 0))
-        guess, from_steps = self._guess(fit, fit.parts[0]), self._guess(fit, of_steps)
+        guess = self._guess(fit, fit.parts[0])
         starts = [(terms, guess) for terms in (self._steps(guess), self._quadratics, self._surface)]
         if is_step_term.any():
+            from_steps = self._guess(fit, fit.parts[0] * pad(is_step_term, (self.sample.design.shape[1], 0)))
             starts.append((self._steps(from_steps), from_steps))
         return min((self._after_round(self._with_transition(fit, *start)) for start in starts), key=self._criterion)
 
@@ -214,7 +214,7 @@ class TransitionSearch:
                 place = int(self._below_cuts(feature, sample.weights[0] * (low - high)).argmin())
                 total = total + weight * (self._bins[feature] > place)
                 terms[number] = ((feature, STEP, place),)
-        return replace(fit, scores=[*fit.scores[:-1], self._score(terms)])
+        return fit if terms == score.terms else replace(fit, scores=[*fit.scores[:-1], self._score(terms)])
 
     def _criterion(self, fit: _Fit) -> float:
         """An information criterion, in units of chi-square."""
