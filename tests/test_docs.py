@@ -38,6 +38,12 @@ def test_each_link_in_the_manual_leads_to_a_file_and_a_heading(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+def test_each_source_file_that_the_development_page_names_exists():
+    paths = re.findall(r"`([\w/]+(?:/|\.py|\.dcg|\.lark))`", prose(ROOT / "docs/development.md"))
+    assert len(paths) > 40
+    assert [path for path in paths if not ((ROOT / path).exists() or (ROOT / "dcgl" / path).exists())] == []
+
+
 @pytest.mark.parametrize("text", blocks("dcg"))
 def test_a_model_in_the_manual_has_no_error_and_no_refusal(text, monkeypatch):
     monkeypatch.chdir(ROOT / "examples")

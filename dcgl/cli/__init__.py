@@ -1,4 +1,4 @@
-"""The `dcgl` command."""
+"""The `dcgl` command. Each subcommand has a file in `commands`, and `steps` has what they share."""
 
 import atexit
 import gc
