@@ -16,8 +16,10 @@ from scipy import stats
 from scipy.special import expit
 
 import dcgl
+from dcgl.diagnose.evidence.methods import _LEARNERS
 from dcgl.diagnostics import listed
 from dcgl.engine.intervals import p_values
+from dcgl.model.options import LEARNER_CLASSES
 from dcgl.planner.results import Results
 from dcgl.report.answer import Answers
 from dcgl.report.evidence import Balance
@@ -198,6 +200,15 @@ def test_methods_say_what_was_done(rng):
         assert words in debiased
     assert "plug-in" in linear and "linear conditioner" in linear
     assert not re.search("doubly|folds|stacked|inverse probability", linear)
+
+
+def test_methods_name_each_learner_in_a_papers_words(rng):
+    x, noise = rng.normal(size=(2, 300))
+    t = (rng.random(300) < expit(x)) * 1
+    model = "node x\nnode t <- x\nnode y <- t, x with conditioner = anova\nquery a = ate(t, y)"
+    evidence = dcgl.parse(model).fit(pd.DataFrame({"x": x, "t": t, "y": x**2 + t + noise})).evidence()
+    assert "by a functional ANOVA model" in evidence["a"].methods
+    assert LEARNER_CLASSES.keys() <= _LEARNERS.keys()
 
 
 def test_methods_name_the_weights_of_each_estimand_and_a_dates_balance_is_in_dates(rng):

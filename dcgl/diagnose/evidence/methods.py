@@ -41,7 +41,10 @@ _LEARNERS = {
     "linear": "a generalised linear model",
     "table": "cell means",
     "splines": "adaptive regression splines (MARS)",
+    "oblique": "adaptive regression splines on weighted sums of the covariates",
+    "boundary": "adaptive regression splines on logistic transitions",
     "index": "projection pursuit",
+    "anova": "a functional ANOVA model",
     "varying": "a varying-coefficient model",
     "network": "a neural network",
     "trees": "a rule ensemble",
@@ -51,7 +54,9 @@ _LEARNERS = {
     "arms": "adjustments for each arm",
     "levels": "random effects of repeated values",
     "periods": "periodic terms",
+    "curves": "Gaussian radial basis functions",
 }
+"""In a paper's words: each built-in learner, and then each addition that may follow a + in a fit's name."""
 _AT_THRESHOLD = (
     "We used local linear regression on each side of the threshold, with a triangular kernel at the bandwidth of "
     "least mean squared error"
