@@ -58,8 +58,8 @@ def peer(method, table, discrete=False):
         if done.returncode > 0:
             sys.exit(f"causal-learn's {method} failed")
         path.write_bytes(done.stdout or b"null")
-    found = json.loads(path.read_text()) if path.exists() else None
-    return found and (np.array(found["marks"]), found["seconds"])
+    result = json.loads(path.read_text()) if path.exists() else None
+    return result and (np.array(result["marks"]), result["seconds"])
 
 
 def compare(label, cases, discrete=False, either=False):
@@ -69,14 +69,14 @@ def compare(label, cases, discrete=False, either=False):
         **{method: [peer(method, table, discrete) for _, table in cases] for method in ("pc", "ges")},
     }
     means, cells = {}, []
-    for method, found in runs.items():
-        if all(found):
+    for method, results in runs.items():
+        if all(results):
             means[method] = np.mean(
-                [errors(marks, dag, either) for (marks, _), (dag, _) in zip(found, cases, strict=True)]
+                [errors(marks, dag, either) for (marks, _), (dag, _) in zip(results, cases, strict=True)]
             )
         cells.append(
-            f"{method} {means[method]:5.1f} ({np.mean([s for _, s in found]):5.1f} s)"
-            if all(found)
+            f"{method} {means[method]:5.1f} ({np.mean([s for _, s in results]):5.1f} s)"
+            if all(results)
             else f"{method} none"
         )
     best = min((means[method] for method in ("pc", "ges") if method in means), default=0)
@@ -130,7 +130,7 @@ def sachs():
             runs[method], runs[f"{method} on logs"] = (
                 peer(method, f(frame[names].to_numpy())) for f in (np.array, np.log)
             )
-        for title, (marks, seconds) in ((title, found) for title, found in runs.items() if found):
+        for title, (marks, seconds) in ((title, run) for title, run in runs.items() if run):
             joined = np.triu(marks | marks.T)
             right = (joined & (dag | dag.T)).sum()
             print(

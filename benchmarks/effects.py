@@ -72,8 +72,8 @@ def main():
         if len(trees := lines[lines.method == "boosted trees"]) and name != "jobs":
             lines["over boosted trees"] = lines["root PEHE"] / lines.number.map(trees.set_index("number")["root PEHE"])
         groups = lines.drop(columns="number").groupby("method", sort=False)
-        main = "ATT error" if name == "jobs" else "root PEHE"
-        means = groups.mean().assign(**{"tables": groups.size(), f"its standard error ({main})": groups[main].sem()})
+        metric = "ATT error" if name == "jobs" else "root PEHE"
+        means = groups.mean().assign(tables=groups.size(), **{f"its standard error ({metric})": groups[metric].sem()})
         print(f"\n{name}\n{means.round(3).to_string()}")
 
 

@@ -5,13 +5,13 @@ Each study's answers are added to the log as they come, so a run that was stoppe
 
 import argparse
 import json
-import subprocess
 import warnings
 from pathlib import Path
 from time import process_time
 
 import numpy as np
 import pandas as pd
+from harness import run_peer
 from paths import DATA
 from result_log import log_studies
 from scipy.special import expit
@@ -150,15 +150,12 @@ def coverage(first, studies, confounded, log):
 def public_tables(folder, peers):
     dcgl.parse("node x ~ Normal(0, 1)").fit().query("E(x)")  # neither tool's imports are timed
     for name, competing in (("basicdata_nocomp.csv", ""), ("basicdata.csv", "node D ~ Event <- A, L1, L2, L3, t0")):
-        model, start = (
-            GFORMULA.format(path=folder / name, competing=competing, earlier="D, " * bool(competing)),
-            process_time(),
-        )
+        model = GFORMULA.format(path=folder / name, competing=competing, earlier="D, " * bool(competing))
+        start = process_time()
         risks = dcgl.parse(model).fit().run()["risk"].to_frame()
         print(f"{name}: dcgl, {process_time() - start:.1f} s\n{risks.round(3).to_string()}")
         if peers:
-            command = [peers, Path(__file__).with_name("feedback_peers.py"), folder / name]
-            peer = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+            peer = json.loads(run_peer(peers, "feedback_peers.py", folder / name))
             print(f"pygformula, {peer['seconds']:.1f} s\n{pd.DataFrame(peer['results']).to_string()}")
 
 

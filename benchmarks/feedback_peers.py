@@ -57,7 +57,6 @@ def risks(table):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    start = time.process_time()
     with contextlib.redirect_stdout(sys.stderr):
         seconds, results = risks(pd.read_csv(sys.argv[1]))
     print(json.dumps({"seconds": seconds, "results": results.astype(str).to_dict("records")}))

@@ -147,9 +147,8 @@ def simulate(name, studies, seed):
                 continue
             answer = fit.query(query)
             low, high = answer.interval or (np.nan, np.nan)
-            results.append(
-                (query, answer.verdict == "refused", (answer.value or np.nan) - truth, low - truth, high - truth)
-            )
+            value = np.nan if answer.value is None else answer.value
+            results.append((query, answer.verdict == "refused", value - truth, low - truth, high - truth))
     for query, rows in pd.DataFrame(results, columns=["query", "rejected", "error", "low", "high"]).groupby("query"):
         answered = rows.dropna()
         held, error = ((answered.low <= 0) & (answered.high >= 0)).mean(), np.sqrt((answered.error**2).mean())

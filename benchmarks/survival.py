@@ -3,7 +3,6 @@
 Usage: survival.py tables | survival.py coverage FIRST_SEED STUDIES LOG | survival.py speed ROWS PEER_PYTHON
 """
 
-import json
 import sys
 import tempfile
 import warnings
@@ -14,6 +13,7 @@ import numpy as np
 import pandas as pd
 from harness import run_peer
 from paths import DATA
+from result_log import log_studies
 from survival_studies import SurvivalStudy
 
 import dcgl
@@ -64,10 +64,7 @@ def answers(seed):
 
 def coverage(first, studies, log):
     """Each study's answers are added to the log, and the figures are those of the whole log."""
-    for seed in range(int(first), int(first) + int(studies)):
-        lines = [json.dumps(result) + "\n" for result in answers(seed)]
-        with Path(log).open("a") as file:
-            file.writelines(lines)
+    log_studies(Path(log), range(int(first), int(first) + int(studies)), answers)
     results = pd.read_json(log, lines=True)
     figures = {"answers": ("holds", "count"), "hold": ("holds", "mean"), "mean_z": ("z", "mean"), "sd_z": ("z", "std")}
     print(pd.concat([results, results.assign(kind="all")]).groupby("kind", sort=False).agg(**figures).round(3))
