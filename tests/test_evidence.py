@@ -208,6 +208,7 @@ def test_methods_name_each_learner_in_a_papers_words(rng):
     model = "node x\nnode t <- x\nnode y <- t, x with conditioner = anova\nquery a = ate(t, y)"
     evidence = dcgl.parse(model).fit(pd.DataFrame({"x": x, "t": t, "y": x**2 + t + noise})).evidence()
     assert "by a functional ANOVA model" in evidence["a"].methods
+    assert "y has an anova conditioner" in evidence["a"].methods
     assert LEARNER_CLASSES.keys() <= _LEARNERS.keys()
 
 

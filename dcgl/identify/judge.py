@@ -95,7 +95,8 @@ class Judge:
                 fixed.append(f"{node.name} ~ {show(node.distribution)}")
             options = self.options.updated(node.settings)
             if not options.is_automatic and node.parents and not node.is_written:
-                fixed.append(f"{node.name} has a {options.conditioner} conditioner")
+                article = "an" if options.conditioner[0] in "aeiou" else "a"
+                fixed.append(f"{node.name} has {article} {options.conditioner} conditioner")
         read = (name for node in nodes for name in (node.name, *node.parents))
         censoring = tuple(
             f"independent censoring: given its parents, when {name} is censored is independent of its true value"
