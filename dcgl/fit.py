@@ -1,7 +1,7 @@
 """A fitted model and what can be asked of it. Torch is imported only once one is made."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -177,20 +177,22 @@ class Fit:
         settings = {"draws": n} if seed is None else {"draws": n, "seed": seed}
         answer = self._ask(replace(query, settings=settings), log, synthetic=not self.checked.program.graph.is_dynamic)
         self._update_cache()
-        chosen = [f"the rows are drawn under one {text}" for text in answer.assumptions if text.startswith(CHOSEN)]
-        notes = [Diagnostic("open-edges", query.span, message, severity="warning") for message in chosen]
-        graph, domains = self.checked.program.graph, self.store.study.domains
-        for name in (
-            name for name, node in graph.nodes.items() if node.censored and domains[name].follow_up is not None
-        ):
-            if EXTRAPOLATION + (end := last_follow_up(name, domains[name])) in answer.assumptions:
-                message = f"values past {end}, are extrapolated"
-                notes.append(Diagnostic("extrapolation", graph.nodes[name].span, message, severity="warning"))
+        return replace(answer, diagnostics=(*answer.diagnostics, *self._sample_warnings(query, answer.assumptions)))
+
+    def _sample_warnings(self, query: Query, assumptions: Sequence[str]) -> Iterator[Diagnostic]:
+        """What drawn rows rest on. A table of them has no place for an answer's assumptions."""
+        graph = self.checked.program.graph
+        domains = self.store.study.domains
+        for chosen in (text for text in assumptions if text.startswith(CHOSEN)):
+            yield Diagnostic("open-edges", query.span, f"the rows are drawn under one {chosen}", severity="warning")
+        for name, node in graph.nodes.items():
+            has_follow_up = node.censored and domains[name].follow_up is not None
+            if has_follow_up and EXTRAPOLATION + (end := last_follow_up(name, domains[name])) in assumptions:
+                yield Diagnostic("extrapolation", node.span, f"values past {end}, are extrapolated", severity="warning")
         has_table = self.store.study.table and self.store.has_rows
         if graph.data and (column := graph.data.time or graph.data.panel) and not (graph.is_dynamic or has_table):
             message = "without the data, each row is drawn on its own, and the rows do not follow units over time"
-            notes.append(Diagnostic("independent-rows", column.span, message, "pass --data", severity="warning"))
-        return replace(answer, diagnostics=(*answer.diagnostics, *notes))
+            yield Diagnostic("independent-rows", column.span, message, "pass --data", severity="warning")
 
     def evidence(self) -> dict[str, QueryEvidence]:
         """For each of the model's queries: its arms, their balance, other estimators, its sensitivity and methods."""

@@ -92,7 +92,7 @@ CASES = {
 def test_no_tensor_is_made_on_the_default_device(model, queries, tmp_path, monkeypatch):
     """With meta as the default, a tensor that does not take its device from the data is made there."""
     if model is CASES["latent splines"][0]:
-        monkeypatch.setattr("dcgl.estimation.latent.fitting.FEW_ROWS", 100)
+        monkeypatch.setattr("dcgl.estimation.latent.fitting.MAX_ROWS_BY_FOLD", 100)
     model, frame = dcgl.parse(model), mixed_table()
     with torch.device("meta"), NoMetaTensors():
         fit = model.fit(frame)

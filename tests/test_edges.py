@@ -127,3 +127,4 @@ def test_a_draw_names_the_orientation_that_it_takes() -> None:
     answer = dcgl.parse("node t, w\nnode y <- t\nedge y -- w\nset conditioner = linear").fit(frame).simulate(5)
     assert answer.verdict == "assumed"
     assert any(assumption.startswith("orientation") for assumption in answer.assumptions)
+    assert "open-edges" in [warning.code for warning in answer.diagnostics]

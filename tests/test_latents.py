@@ -84,7 +84,7 @@ def test_quadrature_of_sharp_and_of_two_peaked_integrands(order, power, value):
 @pytest.mark.parametrize(("noise", "searched"), [(0.7, 1500), (0.1, 1500), (0.7, 300)])
 def test_linear_factor_model(rng, noise, searched, monkeypatch):
     monkeypatch.setattr(fitting, "LONG", searched)
-    monkeypatch.setattr(fitting, "FEW_ROWS", searched)
+    monkeypatch.setattr(fitting, "MAX_ROWS_BY_FOLD", searched)
     data = rng.normal(size=(1500, 1)) * [-1.0, 0.8, -1.5] + noise * rng.normal(size=(1500, 3)) + [1, 2, 3]
     fitted = Fitted(LINEAR + "latent u\nnode a, b, c ~ Normal <- u", **dict(zip("abc", data.T, strict=True)))
     covariance = np.cov(data.T, bias=True)
@@ -260,7 +260,7 @@ def test_nonlinear_front_door(rng):
 
 @pytest.mark.parametrize("columns", [0, fitting.MAX_SPLINE_COLUMNS], ids=["network", "splines"])
 def test_on_a_long_table_one_fit_serves_all_the_folds_and_replicates(rng, monkeypatch, columns):
-    monkeypatch.setattr(fitting, "FEW_ROWS", 1000)
+    monkeypatch.setattr(fitting, "MAX_ROWS_BY_FOLD", 1000)
     monkeypatch.setattr(fitting, "LONG", 1500)
     monkeypatch.setattr(fitting, "MAX_SPLINE_COLUMNS", columns)
     fitted, effects = nonlinear_front_door(rng)
@@ -272,7 +272,7 @@ def test_on_a_long_table_one_fit_serves_all_the_folds_and_replicates(rng, monkey
 def test_spreads_that_stand_in_for_a_curve_do_not_keep_networks_out(monkeypatch):
     """On this table no network trains from the linear means with varying spreads. The effect is 2 ** 2."""
     monkeypatch.setattr(fitting, "LONG", 500)
-    monkeypatch.setattr(fitting, "FEW_ROWS", 500)
+    monkeypatch.setattr(fitting, "MAX_ROWS_BY_FOLD", 500)
     monkeypatch.setattr(fitting, "MAX_SPLINE_COLUMNS", 0)
     u, x, *noise = np.random.default_rng(0).normal(size=(6, 1500))
     m = np.sin(1.5 * x) + u + 0.5 * noise[0]
@@ -284,7 +284,7 @@ def test_spreads_that_stand_in_for_a_curve_do_not_keep_networks_out(monkeypatch)
 @pytest.mark.parametrize("interaction", [0.0, 0.8])
 def test_among_several_latents_a_network_reads_them_only_if_that_is_better(rng, monkeypatch, interaction):
     """The slope of y in u is 1 + interaction * tanh(x)."""
-    monkeypatch.setattr(fitting, "FEW_ROWS", 2900)
+    monkeypatch.setattr(fitting, "MAX_ROWS_BY_FOLD", 2900)
     u, v, x, *noise = rng.normal(size=(6, 3000))
     y = np.sin(2 * x) + u * (1 + interaction * np.tanh(x)) + v + 0.5 * noise[0]
     text = "latent u, v\nnode x\nnode a ~ Normal(u, 0.5)\nnode b ~ Normal(v, 0.5)\nnode y ~ Normal <- u, v, x"

@@ -106,6 +106,14 @@ def test_independent_rows_keep_their_interval(rng):
     assert half_width(answer) == pytest.approx(1.96 / 50, rel=0.15)
 
 
+def test_a_saved_fit_warns_that_without_its_data_it_draws_independent_rows(rng, tmp_path):
+    model = dcgl.parse('data "d.csv" panel id time time\nnode y')
+    fitted = model.fit(pd.DataFrame(long_columns(30) | {"y": rng.normal(size=60)}))
+    fitted.save(path := tmp_path / "d.fit")
+    assert not fitted.simulate(5).diagnostics
+    assert [warning.code for warning in model.load_fit(path).simulate(5).diagnostics] == ["independent-rows"]
+
+
 def test_a_switchback_may_be_adjusted_for_its_dates(rng):
     """Alternate weeks are treated, so the date determines the treatment. The error is that of least squares."""
     days = pd.date_range("2020-01-06", periods=420)

@@ -8,9 +8,7 @@ from dcgl.arrays import Flags, Floats, Indices
 from dcgl.data.cells import Cells
 from dcgl.data.censoring import check_censoring, check_statuses, with_follow_up
 from dcgl.data.column_text import Column
-from dcgl.data.inferred_domains import (
-    inferred_domain,
-)
+from dcgl.data.inferred_domains import inferred_domain
 from dcgl.data.periods import check_pairs, period_numbers, read_times
 from dcgl.data.roles import period_nodes, unit_nodes
 from dcgl.data.sheet import Sheet
@@ -52,8 +50,6 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
         raise error("no-rows", data.where.span if data.where else data.span, message, cell=Cell(sheet.name))
 
     clusters = panel = times = periods = None
-    values: dict[str, Floats] = {}
-    domains: dict[str, Domain] = {}
     with log.catching():
         panel = _names(cells, data.panel, "panel", "unit") if data.panel else None
     with log.catching():
@@ -68,10 +64,28 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
         set_in = _experiments(cells, graph, data.regime) if data.regime else {}
     # Dates that repeat have effects of their own already.
     named = unit_nodes(graph) | (set() if times and times.domain.date else period_nodes(graph))
+    values, domains = _read_nodes(cells, graph, counts, needed, known, named)
+    if not known:
+        check_statuses(graph, values, domains, log)
+    numbers = sheet.rows[cells.rows]
+    table = Table(
+        sheet.name, values, domains, cells.rows, numbers, counts, survey, clusters, set_in, panel, excluded=excluded
+    )
+    if times is None:
+        return table
+    return replace(table, times=times.values, periods=periods, times_are_dates=times.domain.date)
+
+
+def _read_nodes(
+    cells: Cells, graph: Graph, counts: Floats, needed: set[str], known: dict[str, Domain], named: set[str]
+) -> tuple[dict[str, Floats], dict[str, Domain]]:
+    """Each node's values and domain. Those `named` are categorical unless they declare a family. Faults are logged."""
+    values: dict[str, Floats] = {}
+    domains: dict[str, Domain] = {}
     for name, node in graph.nodes.items():
-        has_columns = all(column in sheet.columns for column in columns_of(node))
+        has_columns = all(column in cells.sheet.columns for column in columns_of(node))
         if not (node.latent or node.lag or node.policy) and (name in needed or has_columns):
-            with log.catching():
+            with cells.log.catching():
                 expected = known.get(name) or of_distribution(node.distribution)
                 is_name = name in named and not node.family
                 as_read = replace(node, distribution=t.Distribution("Categorical", span=node.span)) if is_name else node
@@ -86,15 +100,7 @@ def read_table(sheet: Sheet, graph: Graph, data: Data, needed: set[str], log: Lo
                         values[column][shown] = read
                     else:
                         values[column] = np.require(read, np.float64, ["C", "W"])
-    if not known:
-        check_statuses(graph, values, domains, log)
-    numbers = sheet.rows[cells.rows]
-    table = Table(
-        sheet.name, values, domains, cells.rows, numbers, counts, survey, clusters, set_in, panel, excluded=excluded
-    )
-    if times is None:
-        return table
-    return replace(table, times=times.values, periods=periods, times_are_dates=times.domain.date)
+    return values, domains
 
 
 def _read_columns(

@@ -1,6 +1,6 @@
 """The values of a model's nodes, row by row, and the columns that they come from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -69,6 +69,13 @@ class Table:
         """The weighted quantiles of a value for each row, leaving out NaNs. Each is a value that occurs."""
         present = ~np.isnan(column)
         return np.quantile(column[present], levels, weights=self.weights[present], method="inverted_cdf")
+
+    def observational(self, names: Iterable[str]) -> Flags:
+        """The rows in which no experiment sets any of these nodes."""
+        rows = np.ones(len(self.counts), dtype=bool)
+        for name in self.set_in.keys() & names:
+            rows &= ~self.set_in[name]
+        return rows
 
     def cell(self, row: int, column: str | None = None) -> Cell:
         return Cell(self.name, int(self.numbers[row]), column)

@@ -12,7 +12,7 @@ from dcgl.arrays import Floats
 from dcgl.data.study import Study
 from dcgl.data.table import Table
 from dcgl.diagnose.findings import Calibration
-from dcgl.diagnose.predictions import cdf_limits, observational, showing, unit_given
+from dcgl.diagnose.predictions import cdf_limits, showing, unit_given
 from dcgl.estimation.dataset import distinct_rows
 from dcgl.estimation.store import FactorStore
 from dcgl.model.censoring import censored_in
@@ -76,7 +76,7 @@ def _calibration(
     names = [key.target, *key.predictors]
     if not set(names) <= table.values.keys() or not len(table.counts):
         return None
-    tests = IndependenceTests(table, study.domains, observational(table, (key.target, *key.regime.free)))
+    tests = IndependenceTests(table, study.domains, table.observational([key.target, *key.regime.free]))
     variables, design = tests.complete_cases(names)
     if not variables or design.units < MIN_ROWS:
         return None

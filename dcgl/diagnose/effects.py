@@ -59,9 +59,7 @@ class Effect:
         table = study.table
         assert table is not None
         values, domains = dict(table.values), dict(study.domains)
-        rows = np.ones(len(table.counts), dtype=bool)
-        for name in study.graph.ancestors(t.names_in(self.outcome)).intersection(table.set_in):
-            rows &= ~table.set_in[name]
+        rows = table.observational(study.graph.ancestors(t.names_in(self.outcome)))
         if not isinstance(self.outcome, t.Var):
             values[self.outcome_label], domains[self.outcome_label] = evaluate_on(values, self.outcome), BINARY
         if self.levels:

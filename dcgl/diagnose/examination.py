@@ -1,6 +1,6 @@
 """Runs every check on a fit, and says in a warning what to do about each that fails."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -9,7 +9,7 @@ from dcgl.data.study import Study
 from dcgl.diagnose.calibration import calibrations
 from dcgl.diagnose.censoring import with_censored_imputed
 from dcgl.diagnose.diagnosis import Diagnosis
-from dcgl.diagnose.effects import effects_in
+from dcgl.diagnose.effects import Effect, effects_in
 from dcgl.diagnose.evidence.gathering import sensitivity_of
 from dcgl.diagnose.findings import Relation, Suggestion
 from dcgl.diagnose.further_lags import with_further_lags
@@ -25,7 +25,7 @@ from dcgl.model.graph import Graph, Query
 from dcgl.model.printer import show, show_name
 from dcgl.planner.estimand import Estimand
 from dcgl.planner.policies import gain_query
-from dcgl.report.evidence import QueryEvidence
+from dcgl.report.evidence import QueryEvidence, Sensitivity
 from dcgl.stats.relations import exact_relations
 
 MAX_PLACEBO_FITS = 6
@@ -61,8 +61,8 @@ def examine(
     queries = [query for query in queries if query.name not in by_design and not study.graph.is_dynamic]
     queries += [gain_query(name, study.graph) for name in study.graph.policies]
     effects = effects_in(queries, study)
-    hidden = {effect for effect in effects if censored_above(study.graph, t.names_in(effect.outcome))}
-    uncensored_effects = [effect for effect in effects if effect not in hidden]
+    censored = {effect for effect in effects if censored_above(study.graph, t.names_in(effect.outcome))}
+    uncensored_effects = [effect for effect in effects if effect not in censored]
     adjusted = [effect for effect in uncensored_effects if effect.given is not None]
     with skipped.catching():
         diagnosis.calibration = calibrations(store, diagnosis.level)
@@ -71,27 +71,40 @@ def examine(
     diagnosis.placebos = placebos(store, adjusted[:MAX_PLACEBO_FITS], level, skipped)
     with skipped.catching():
         diagnosis.heterogeneity = heterogeneities(store, uncensored_effects, diagnosis.level)
-    comparisons = (comparison for entry in evidence for comparison in entry.comparisons)
-    diagnosis.sensitivity = [comparison.sensitivity for comparison in comparisons if comparison.sensitivity]
-    done = {result.query for result in diagnosis.sensitivity}
-    covered = effects_in([query for query in queries if query.name in done], study)
-    for effect, span in effects.items():
-        if effect in covered or replace(effect, levels=effect.levels[::-1]) in covered:
-            continue
-        if effect in hidden:
-            what = f"the placebos, sensitivity and modifiers of the effect of {effect.cause} on {effect.outcome_label}"
-            skipped.warn("", span, f"{what}: they do not allow for censoring")
-        elif effect.given is not None and (result := sensitivity_of(effect, store, skipped)):
-            diagnosis.sensitivity.append(result)
-        else:
-            why = "no adjustment identifies it" if effect.given is None else "its covariates leave nothing to compare"
-            skipped.warn("", span, f"the sensitivity of the effect of {effect.cause} on {effect.outcome_label}: {why}")
+    diagnosis.sensitivity = _sensitivities(store, queries, evidence, effects, censored, skipped)
     notes = [
         replace(note, code="not-checked", message=f"a check was left out: {note.message}", severity="warning")
         for note in skipped
     ]
     diagnosis.diagnostics = [*_warnings(diagnosis, study.graph), *notes]
     return diagnosis
+
+
+def _sensitivities(
+    store: FactorStore,
+    queries: Sequence[Query],
+    evidence: list[QueryEvidence],
+    effects: Mapping[Effect, Span],
+    censored: Collection[Effect],
+    skipped: Log,
+) -> list[Sensitivity]:
+    """The analyses that the queries' evidence holds, and one for each other effect that allows it."""
+    comparisons = (comparison for entry in evidence for comparison in entry.comparisons)
+    results = [comparison.sensitivity for comparison in comparisons if comparison.sensitivity]
+    done = {result.query for result in results}
+    covered = effects_in([query for query in queries if query.name in done], store.study)
+    for effect, span in effects.items():
+        if effect in covered or replace(effect, levels=effect.levels[::-1]) in covered:
+            continue
+        if effect in censored:
+            what = f"the placebos, sensitivity and modifiers of the effect of {effect.cause} on {effect.outcome_label}"
+            skipped.warn("", span, f"{what}: they do not allow for censoring")
+        elif effect.given is not None and (result := sensitivity_of(effect, store, skipped)):
+            results.append(result)
+        else:
+            why = "no adjustment identifies it" if effect.given is None else "its covariates leave nothing to compare"
+            skipped.warn("", span, f"the sensitivity of the effect of {effect.cause} on {effect.outcome_label}: {why}")
+    return results
 
 
 def _relations(study: Study) -> list[Relation]:

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
-import numpy as np
-
 from dcgl.data.study import Study
 from dcgl.diagnose.findings import Independence, Suggestion
 from dcgl.diagnostics import in_natural_order
@@ -84,8 +82,7 @@ class Independences:
         assert table is not None
         natural = claim.natural.intersection(table.set_in)
         if natural not in self._tests:
-            rows = ~np.any([table.set_in[name] for name in natural], axis=0) if natural else None
-            self._tests[natural] = IndependenceTests(table, self.study.domains, rows)
+            self._tests[natural] = IndependenceTests(table, self.study.domains, table.observational(natural))
         return self._tests[natural].dependence(claim.a, claim.b, claim.given)
 
     def _failures(self, admg: Admg, pairs: list[Pair], threshold: float) -> list[Pair]:

@@ -1,6 +1,6 @@
 """A fit's distributions in the rows of a table."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,14 +16,9 @@ from dcgl.planner.plan import FactorKey
 from dcgl.units import Unit
 
 
-def observational(table: Table, names: Iterable[str]) -> Flags:
-    """The rows in which no experiment sets any of these nodes."""
-    return ~np.any([table.counts < 0, *(table.set_in[name] for name in names if name in table.set_in)], axis=0)
-
-
 def showing(table: Table, name: str, given: Sequence[str]) -> Flags:
     """The rows in which the node arose by itself, and none of these cells is missing."""
-    return observational(table, [name]) & ~np.isnan([table.values[column] for column in (name, *given)]).any(axis=0)
+    return table.observational([name]) & ~np.isnan([table.values[column] for column in (name, *given)]).any(axis=0)
 
 
 def unit_given(store: FactorStore, key: FactorKey, table: Table) -> Unit:

@@ -17,7 +17,7 @@ from dcgl.estimation.latent.likelihood import PARAMS, MarginalLikelihood
 from dcgl.estimation.latent.networks import trained
 from dcgl.estimation.latent.optimisation import maximum_of, with_accurate_quadrature, with_replicates
 from dcgl.estimation.latent.start import FIXED, linear_start, oriented, scattered
-from dcgl.estimation.learners.base import MIN_ROWS_FOR_FLEXIBLE
+from dcgl.estimation.learners.base import MAX_ROWS_BY_FOLD, MIN_ROWS_FOR_FLEXIBLE
 from dcgl.estimation.learners.regression import SPREAD_RIDGE
 from dcgl.estimation.mestimator import Optimum
 from dcgl.estimation.parameters import impossible, require_determined
@@ -31,10 +31,8 @@ from dcgl.planner.plan import FactorKey
 
 SAMPLE = 1000
 """How many records serve to compare starts and quadrature rules."""
-FEW_ROWS = 6000
-"""A table with more records is long. One fit, validated on the first fold, then serves all the folds."""
 MAX_CANDIDATE_POINTS = 5 * LONG
-"""The quadrature points that a candidate may take over all its records, if that leaves `FEW_ROWS` to `LONG` of them."""
+"""How many quadrature points a candidate may take over all its records."""
 FINE = 0.01
 """The gain, in nats over all the rows, that is not worth another step."""
 ROUGH = 0.5
@@ -126,18 +124,9 @@ class _DistrictFitter:
         whole = oriented(whole)
         determined = self._is_determined(whole)
         # The folds start from one fit, so that they agree on what each latent means.
-        is_long = len(dataset) > FEW_ROWS
+        is_long = len(dataset) > MAX_ROWS_BY_FOLD
         linear = self._on_folds(whole.at(whole.coefficients.expand(1 if is_long else dataset.members.folds, -1)))
-        additive = self._with_splines(linear) if is_long else linear
-        varying = self._with_spreads(additive, encodings)
-        stage = self._with_networks(varying)
-        if stage is varying and varying is not additive and self._shortfall(varying) > SHORTFALL:
-            # Spreads that stand in for curved means can be so small in places that no network trains from there.
-            deep = self._with_networks(additive)
-            stage = varying if deep is additive else self._better(varying, deep)
-        if stage is not varying:
-            # The misfit of linear means can hide how a spread varies.
-            stage = self._with_spreads(stage, encodings)
+        stage = self._selected(linear, encodings, is_long)
         if stage is not linear:
             whole = stage.by_fold if stage.by_fold.is_deep else stage.by_fold.only(rows.new_zeros(1))
         if stage is not linear or len(rows) < len(dataset):
@@ -165,10 +154,25 @@ class _DistrictFitter:
         converged = converged and stage.converged
         fit.districts.append(DistrictFit(district.nodes, held_out, factorised, short, converged, determined))
 
+    def _selected(self, linear: _Stage, encodings: Mapping[str, Encoding], is_long: bool) -> _Stage:
+        """The linear fit, with whichever of splines, varying spreads and networks are better on held-out rows."""
+        additive = self._with_splines(linear) if is_long else linear
+        varying = self._with_spreads(additive, encodings)
+        stage = self._with_networks(varying)
+        if stage is varying and varying is not additive and self._shortfall(varying) > SHORTFALL:
+            # Spreads that stand in for curved means can be so small in places that no network trains from there.
+            deep = self._with_networks(additive)
+            stage = varying if deep is additive else self._better(varying, deep)
+        if stage is not varying:
+            # The misfit of linear means can hide how a spread varies.
+            stage = self._with_spreads(stage, encodings)
+        return stage
+
     def _rows_for(self, candidate: MarginalLikelihood) -> Tensor:
         """The records to which a candidate is fitted. Only the chosen one is fitted to all of a long table."""
         affordable = MAX_CANDIDATE_POINTS // (candidate.rule.size * candidate.combinations)
-        return self.dataset.sample(self.dataset.showing([]), min(LONG, max(FEW_ROWS, affordable))).sort().values
+        size = min(LONG, max(MAX_ROWS_BY_FOLD, affordable))
+        return self.dataset.sample(self.dataset.showing([]), size).sort().values
 
     def _best_start(self, start: MarginalLikelihood) -> MarginalLikelihood:
         """The best of several local maxima on a sample of the records; of those within a nat, the first."""
