@@ -62,7 +62,7 @@ class Model:
         warn(log)
 
     def check(self, data: Any = None) -> dict[str, Answer]:
-        """Each query's verdict, with no training and no numbers."""
+        """Each query's verdict, with no fitting and no numbers."""
         return Answers.of(self._study(data).report().answers)
 
     def fit(self, data: Any = None, device: str = "cpu") -> "Fit":

@@ -20,7 +20,7 @@ else:
 
     class _NumPy:
         def __getattr__(self, name):
-            found = vars(self)[name] = getattr(import_module("numpy"), name)
-            return found
+            value = vars(self)[name] = getattr(import_module("numpy"), name)
+            return value
 
     np, Floats, Indices, Flags = _NumPy(), Any, Any, Any

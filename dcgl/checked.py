@@ -1,4 +1,4 @@
-"""A program joined with its data and judged: all that can be known before training."""
+"""A program joined with its data and judged: all that can be known before fitting."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

@@ -98,7 +98,7 @@ def width(text: str) -> int:
     """How many places the text takes in a terminal."""
     if text.isascii():
         return len(text)
-    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text if not unicodedata.combining(each))
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text if not unicodedata.combining(char))
 
 
 class DcglError(Exception):
@@ -135,13 +135,13 @@ class Log:
         return self._errors > 0
 
     def add(self, *diagnostics: Diagnostic) -> None:
-        for each in diagnostics:
-            key = (each.code, each.span, each.cell) if each.severity == "error" else each
-            self._errors += each.severity == "error" and key not in self._seen
+        for diagnostic in diagnostics:
+            key = (diagnostic.code, diagnostic.span, diagnostic.cell) if diagnostic.severity == "error" else diagnostic
+            self._errors += diagnostic.severity == "error" and key not in self._seen
             if self._errors > MAX_ERRORS:
-                last = Diagnostic("limit", each.span, f"there are over {MAX_ERRORS} errors, and no more are looked for")
-                raise Halt(*self, last)
-            self._seen.setdefault(key, each)
+                message = f"there are over {MAX_ERRORS} errors, and no more are looked for"
+                raise Halt(*self, Diagnostic("limit", diagnostic.span, message))
+            self._seen.setdefault(key, diagnostic)
 
     def error(self, code: str, span: Span, message: str, hint: str | None = None, cell: Cell | None = None) -> None:
         self.add(Diagnostic(code, span, message, hint, cell))

@@ -161,7 +161,7 @@ def _perform(task: bytes, item: bytes) -> bytes:
 
 
 @contextmanager
-def _deaf() -> Iterator[None]:
+def _ignoring_interrupts() -> Iterator[None]:
     """Ctrl-C reaches every process of the terminal. Those that start in this block leave it to their parent."""
     if current_thread() is not main_thread():
         yield
@@ -179,7 +179,7 @@ def _on_cores(jobs: int, task: bytes, items: list[bytes]) -> Iterator[bytes | No
 
     from joblib import Parallel, delayed
 
-    with _deaf():
+    with _ignoring_interrupts():
         outcomes = Parallel(jobs, return_as="generator")(delayed(_perform)(task, item) for item in items)
     try:
         yield None

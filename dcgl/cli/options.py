@@ -24,7 +24,7 @@ query = click.option(
     metavar="EXPR",
     help="Ask this in place of the model's queries. Repeatable.",
 )
-fit = click.option("--fit", "saved", type=FILE, metavar="FILE", help="Use this saved fit, and do not train.")
+fit = click.option("--fit", "saved", type=FILE, metavar="FILE", help="Use this saved fit, and fit nothing.")
 no_cache = click.option("--no-cache", is_flag=True, help="Neither read nor write the cache.")
 jobs = click.option(
     "-j", "--jobs", type=click.IntRange(1, MAX_JOBS), default=1, metavar="N", help="Work in this many processes."

@@ -9,7 +9,7 @@ import numpy as np
 
 from dcgl.arrays import Flags, Floats, Indices
 from dcgl.data.table import MIN_ROWS, Table
-from dcgl.data.whole import Whole
+from dcgl.data.whole import WholeTable
 from dcgl.formats.diagram import fresh
 from dcgl.formats.model_text import comment, listing, written
 from dcgl.model.dates import Date
@@ -45,7 +45,7 @@ class LongTable:
     """[rows - 1]: whether each row in that order is followed by another of its unit."""
 
     @classmethod
-    def of(cls, whole: Whole, effect: tuple[str, str] | None) -> "LongTable | None":
+    def of(cls, whole: WholeTable, effect: tuple[str, str] | None) -> "LongTable | None":
         for time, period in _times(whole.table, effect):
             if unit_column := _unit_column(whole, period):
                 order = np.lexsort((period, unit_column[1]))
@@ -143,7 +143,7 @@ def _times(table: Table, effect: tuple[str, str] | None) -> Iterator[tuple[str, 
             yield name, np.unique(table.values[name], return_inverse=True)[1]
 
 
-def _unit_column(whole: Whole, period: Indices) -> tuple[str, Indices] | None:
+def _unit_column(whole: WholeTable, period: Indices) -> tuple[str, Indices] | None:
     """The column of names or whole numbers with the fewest values, of those in which none repeats within a period."""
     table, periods, candidates = whole.table, period.max() + 1, []
     for name, stored in whole.sheet.columns.items():

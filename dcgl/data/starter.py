@@ -8,7 +8,7 @@ import numpy as np
 from dcgl.data.column_text import ANSWERS
 from dcgl.data.design_hints import LongTable, censoring_hints, series_hints, threshold_hints
 from dcgl.data.table import Table
-from dcgl.data.whole import Whole, data_statement
+from dcgl.data.whole import WholeTable, data_statement
 from dcgl.diagnostics import Log, Span, listed
 from dcgl.formats.diagram import Diagram, fresh
 from dcgl.formats.model_text import comment, effect_queries, listing, written
@@ -21,7 +21,7 @@ CONTROLS = ("control", "placebo", "untreated", "unexposed", "none", "baseline", 
 """Names of a treatment's level that `init` takes for the untreated one, where the file gives the levels no order."""
 
 
-def starter(whole: Whole, model: Path | None, effect: tuple[str, str] | None, log: Log) -> str:
+def starter(whole: WholeTable, model: Path | None, effect: tuple[str, str] | None, log: Log) -> str:
     """`effect` is a treatment and an outcome. Every other column is then drawn as a cause of both."""
     table = whole.table
     answers = [name for name, domain in table.domains.items() if _is_yes_or_no(domain)]

@@ -29,7 +29,7 @@ _COUNTER = re.compile(r"(?i)index|idx|rows?|row.?(names?|number|no)|obs|nr|no\.?
 
 
 @dataclass(frozen=True)
-class Whole:
+class WholeTable:
     table: Table
     data: Data
     """The clauses under which a model reads the same table."""
@@ -60,7 +60,7 @@ def read_whole(
     weight: str | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
-) -> Whole:
+) -> WholeTable:
     """A path or a frame. Each column that is left out gets a warning."""
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     span = Span(Source(str(path or "<frame>"), ""))
@@ -90,7 +90,7 @@ def read_whole(
         raise error("no-nodes", span, f"no column of {raw.name} can be a node", reasons or None, Cell(raw.name))
     table = read_table(raw, Graph(span.source, nodes, (), {}, data, Options()), data, set(nodes), log, {})
     log.stop_if_failed()
-    return Whole(table, data, skipped, raw)
+    return WholeTable(table, data, skipped, raw)
 
 
 def _column(sheet: Sheet, name: str | None, span: Span) -> t.Var | None:

@@ -10,7 +10,7 @@ import numpy as np
 from dcgl.data.notation import MISSING
 from dcgl.data.study import join
 from dcgl.data.table import Table
-from dcgl.data.whole import Whole, read_whole
+from dcgl.data.whole import WholeTable, read_whole
 from dcgl.diagnostics import Diagnostic, Log, Source, Span, error, listed, nearest
 from dcgl.discovery.data import SearchData
 from dcgl.discovery.graphs import Knowledge
@@ -102,14 +102,8 @@ def problem_of(
     program = build(Source(known.name, text), log)
     log.stop_if_failed()
     graph = program.graph
-    data = _data(whole, program.graph.data, options.regime)
-    if inner := next((node for node in graph.nodes.values() if node.latent and node.parents), None):
-        message = f"a search cannot place {inner.name}, which is a latent with parents"
-        raise error("knowledge", inner.span, message, "add it to the model afterwards")
-
-    if censored := next((node for node in graph.nodes.values() if node.censored), None):
-        message = f"a search cannot place {censored.name}, since its tests would take censored values for true ones"
-        raise error("knowledge", censored.span, message, "ignore its columns, and add it to the model afterwards")
+    data = _data(whole, graph.data, options.regime)
+    _require_searchable(graph)
 
     table = _table(source, graph, data) if statements or data.regime else whole.table
     names = [name for name in graph.nodes if name in table.values]
@@ -123,11 +117,20 @@ def problem_of(
     return SearchProblem(program, statements, data, sample, table.size, formulas, skipped)
 
 
+def _require_searchable(graph: Graph) -> None:
+    if inner := next((node for node in graph.nodes.values() if node.latent and node.parents), None):
+        message = f"a search cannot place {inner.name}, which is a latent with parents"
+        raise error("knowledge", inner.span, message, "add it to the model afterwards")
+    if censored := next((node for node in graph.nodes.values() if node.censored), None):
+        message = f"a search cannot place {censored.name}, since its tests would take censored values for true ones"
+        raise error("knowledge", censored.span, message, "ignore its columns, and add it to the model afterwards")
+
+
 def _words(syntax: Syntax) -> list[Syntax]:
     return [syntax] if syntax.kind == "name" else [word for child in syntax.children for word in _words(child)]
 
 
-def _data(whole: Whole, declared: Data | None, regime: str | None) -> Data:
+def _data(whole: WholeTable, declared: Data | None, regime: str | None) -> Data:
     data = whole.data
     if declared:
         data = replace(declared, path=data.path, weight=data.weight, sheet=data.sheet, encoding=data.encoding)

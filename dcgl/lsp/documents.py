@@ -62,7 +62,7 @@ class Documents(LanguageServer):
                 again = False
             return Analysis(Source(uri, ""), [])
 
-    async def glance(self, uri: str) -> None:
+    async def show_quick_errors(self, uri: str) -> None:
         """Show a large model's quick errors now, if the analysis of an earlier text would keep them waiting."""
         last = self._analyses.get(uri)
         if last and last.is_large and self._turn.locked():

@@ -43,7 +43,7 @@ async def opened(params: types.DidOpenTextDocumentParams) -> None:
 
 @server.feature(types.TEXT_DOCUMENT_DID_CHANGE)
 async def changed(params: types.DidChangeTextDocumentParams) -> None:
-    await server.glance(params.text_document.uri)
+    await server.show_quick_errors(params.text_document.uri)
     await server.analysis(params.text_document.uri)
 
 

@@ -130,12 +130,12 @@ class Symbols:
         head, *arguments = call.children
         yield from self._callee(head, variables)
         definition, family = self.definitions.get(head.text), FAMILIES.get(head.text)
-        own = _variables([label for label, *_ in parameters_of(definition.statement)]) if definition else {}
+        parameters = _variables([label for label, *_ in parameters_of(definition.statement)]) if definition else {}
         for argument in arguments:
             label = argument.children[0] if argument.kind == "named" else None
-            if label and label.text in own:
-                yield label.span, own[label.text]
-            binds = label and label.text in (own if definition or not family else family.parameters)
+            if label and label.text in parameters:
+                yield label.span, parameters[label.text]
+            binds = label and label.text in (parameters if definition or not family else family.parameters)
             yield from self._within(argument.children[1] if binds else argument, variables, columns)
 
     def _callee(self, name: Syntax, variables: _Variables) -> _Mentions:

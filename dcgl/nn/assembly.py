@@ -18,7 +18,7 @@ from dcgl.nn.family import POINTS, UNBOUNDED, FamilySpec
 from dcgl.units import BUILT_IN, UNITS, Moments, Ranked, Unit
 from dcgl.units.base import Written
 from dcgl.units.censored import Censored
-from dcgl.units.coarsened import Coarsened, Decimal, grid_weights
+from dcgl.units.coarsened import Coarsened, FixedPrecision, grid_weights
 from dcgl.units.empirical import Empirical
 from dcgl.units.fitted_mean import WithFittedMean
 from dcgl.units.flow import Affine, Flow, Spline, Squash, Step
@@ -102,7 +102,7 @@ def wrapped(spec: FamilySpec, unit: Unit, spiking: Tensor | None, heaping: Tenso
     rounded = _with_masses(spec, rounded, (low, high), spiking).ranked
     if grids[0].is_integer():
         return rounded
-    return Decimal(_with_masses(spec, unit, spec.bounds, spiking).ranked, rounded)
+    return FixedPrecision(_with_masses(spec, unit, spec.bounds, spiking).ranked, rounded)
 
 
 def _beside_point_mass(spec: FamilySpec, unit: Ranked) -> Ranked:

@@ -96,7 +96,7 @@ def grid_weights(steps: tuple[float, ...], shares: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Decimal(Ranked):
+class FixedPrecision(Ranked):
     """A continuous node that is recorded to some decimals.
 
     Its draws and the probabilities of comparisons are those of `rounded`. Its density, and the noise that is abducted

@@ -21,7 +21,7 @@ from dcgl.report.summary import Report
 def check(
     models: tuple[Path, ...], data: Path | None, asked: tuple[str, ...], settings: tuple[str, ...], as_json: bool
 ) -> None:
-    """Report errors and verdicts, without training."""
+    """Report errors and verdicts, without fitting."""
     reports = []
     for model in models:
         try:

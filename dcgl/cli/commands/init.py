@@ -9,7 +9,7 @@ from dcgl.cli import options, steps
 from dcgl.cli.output import check_output, writing
 from dcgl.data.sheet import plain
 from dcgl.data.starter import starter
-from dcgl.data.whole import Whole, read_whole
+from dcgl.data.whole import WholeTable, read_whole
 from dcgl.diagnostics import Log, listed, nearest
 from dcgl.report.printing import print_diagnostics
 
@@ -53,9 +53,9 @@ def init(
     print_diagnostics(list(log), sys.stderr)
 
 
-def _node(whole: Whole, given: str, option: str) -> str:
+def _node(whole: WholeTable, given: str, option: str) -> str:
     names = [*whole.table.values, *whole.skipped]
-    name = given if given in names else next((each for each in names if plain(each) == plain(given)), None)
+    name = given if given in names else next((column for column in names if plain(column) == plain(given)), None)
     if name is None:
         hint = nearest(given, names) or f"the columns are {listed(names)}"
         raise click.BadParameter(f"there is no column called {given}; {hint}", param_hint=option)

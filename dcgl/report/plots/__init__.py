@@ -13,7 +13,7 @@ from dcgl.planner.answer import AnswerData
 from dcgl.planner.caption import MAX_PANELS
 from dcgl.report.plots.design import design_panel
 from dcgl.report.plots.draws import draws
-from dcgl.report.plots.numbers import MAX_FOREST, curves, forest, heat_map, ranked, shares, strands
+from dcgl.report.plots.numbers import MAX_FOREST, curves, forest, heat_map, ranked, shares, unit_curves
 from dcgl.report.plots.points import PlotPoints
 from dcgl.report.plots.style import SERIES, Legend, Plot, image, styled, text
 from dcgl.report.tables import in_figures, numbers_of, spaced
@@ -150,7 +150,7 @@ def _chart(points: PlotPoints) -> tuple[Chart, list[str]]:
         if size <= (8 if traced else len(SERIES) if kind != "number" else 3 if sizes[along] > 6 else 2):
             return curves, [along, others[0]]
         if kind == "row" and points.answer.verdict != "bounded" and not points.choices:
-            return strands, [along, others[0]]
+            return unit_curves, [along, others[0]]
         return heat_map, [name for name in sizes if name in (along, others[0])]
     if len(points) <= MAX_FOREST:
         return forest, list(sizes)

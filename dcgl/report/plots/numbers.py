@@ -27,7 +27,7 @@ from dcgl.report.tables import in_figures, numbers_of, show_cell, spaced
 
 MAX_FOREST = 30
 MAX_RANKS = 600
-MAX_STRANDS = 150
+MAX_UNIT_CURVES = 150
 MAX_CURVE_BINS = 400
 """A longer curve is drawn by its extremes in so many bins, each about a pixel wide."""
 
@@ -98,12 +98,12 @@ def curves(axes: Axes, points: PlotPoints, whole: PlotPoints, names: list[str], 
     _sweep_axis(axes.xaxis, points, along)
 
 
-def strands(axes: Axes, points: PlotPoints, whole: PlotPoints, names: list[str], legend: Legend) -> None:
+def unit_curves(axes: Axes, points: PlotPoints, whole: PlotPoints, names: list[str], legend: Legend) -> None:
     """Along the first variable, a thin curve for each row of the second, and their mean."""
     along, row = names
     rows = [part.sorted_by(along) for part in points.split([row])]
     x = np.array(rows[0].at(along), dtype=float)
-    shown = [rows[index] for index in spaced(len(rows), MAX_STRANDS)]
+    shown = [rows[index] for index in spaced(len(rows), MAX_UNIT_CURVES)]
     lines = axes.plot(x, np.array([part.value for part in shown]).T, color=BLUE, linewidth=0.5, alpha=0.3)
     legend.add("each row" if len(shown) == len(rows) else f"{len(shown)} of the {len(rows):,} rows", lines[0])
     mean = np.ma.masked_invalid([part.value for part in rows]).mean(0)
