@@ -446,13 +446,24 @@ def test_an_amount_that_often_equals_another_is_not_drawn_from_a_density(rng):
     assert answer.value == pytest.approx(1, abs=3 * 0.5 / np.sqrt(1125 * 0.8 * 0.2))
 
 
-@pytest.mark.parametrize("read", ["b", "twice"])
-def test_rows_are_weighted_where_imputations_would_land_on_the_wrong_side_of_a_cutoff(rng, read):
-    """Imputation leaves a bias of about 0.15. The complete rows have a standard error of 0.028."""
+def beside_a_cutoff(rng, missing, read="b"):
+    """An effect of 1, confounded by a cutoff on a score of two covariates."""
     a, b = rng.normal(size=(2, 3000))
     is_over = a + 0.5 * b > 0.3
     t = rng.random(3000) < 0.2 + 0.6 * is_over
     y = 3 * is_over + t + 0.5 * rng.normal(size=3000)
-    table = pd.DataFrame({"a": a, "b": np.where(rng.random(3000) < 0.25, np.nan, b), "t": t * 1, "y": y})
+    table = pd.DataFrame({"a": a, "b": np.where(rng.random(3000) < missing, np.nan, b), "t": t * 1, "y": y})
     model = f"node a, b\nnode twice = 2 * b\nnode t <- a, {read}\nnode y <- t, a, {read}"
-    assert dcgl.parse(model).fit(table).query("ate(t, y)").value == pytest.approx(1, abs=0.085)
+    return dcgl.parse(model).fit(table).query("ate(t, y)")
+
+
+@pytest.mark.parametrize(("missing", "read", "error"), [(0.25, "b", 0.028), (0.25, "twice", 0.028), (0.7, "b", 0.05)])
+def test_rows_are_weighted_where_imputations_would_land_on_the_wrong_side_of_a_cutoff(rng, missing, read, error):
+    """Imputation leaves a bias of about 0.6 times the share missing. The complete rows have this standard `error`."""
+    assert beside_a_cutoff(rng, missing, read).value == pytest.approx(1, abs=3 * error)
+
+
+@pytest.mark.filterwarnings("ignore:.*poor-imputation")
+def test_imputations_that_lack_fit_are_flagged_if_too_few_rows_are_complete(rng, monkeypatch):
+    monkeypatch.setattr("dcgl.estimation.missing.stochastic_em.MIN_COMPLETE", 3000)
+    assert "poor-imputation" in beside_a_cutoff(rng, 0.25).flags

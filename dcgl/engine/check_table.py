@@ -181,10 +181,10 @@ CHECKS = {
     "unconverged": Check(
         "poor-imputation",
         0,
-        "the imputation of {node} does not converge, since the rows that lack it say too little about it",
+        "the imputation of {node} does not converge or fits poorly, since too few rows tell about it",
         "the answer may be further off than its interval allows; record {node} in more rows, or add what predicts it; "
         "or if it does not apply to those rows, write a constant there and add a column that marks them",
-        assumption="convergence: the imputation of {node} is near its maximum likelihood, although EM has not settled",
+        assumption="convergence: the imputation of {node} is near the right distribution, although a check has failed",
     ),
     "stationarity": Check(
         "changes-over-time",

@@ -64,7 +64,7 @@ class Dataset:
     weighted: tuple[str, ...] = ()
     """The nodes for which the records that have them are weighted to stand for the others, which are left out."""
     unconverged: frozenset[str] = frozenset()
-    """The nodes whose imputations come from models that EM has not settled."""
+    """The nodes whose imputations come from models that EM has not settled, or that lack fit."""
     cluster_nodes: frozenset[str] = frozenset()
     """The parents that label the clusters. If there are any, the folds cut across the clusters."""
     loadings: Tensor | None = None

@@ -20,14 +20,15 @@ MAX_ROWS, MAX_NODES = 8192, 4
 """How many rows are tested, and how many of a model's predictors decide which rows are neighbours."""
 EVIDENCE = 4.0
 """The z statistic of Moran's I from which a model lacks fit."""
+MANY_TERMS, UNSEEN = 16, 2.0
+"""A model with so many terms in those nodes only approximates them. It is taken to lack as much fit as the test could
+miss, which is `UNSEEN` over √rows, or three standard errors: imputed rows fit it by construction, and hide the rest."""
 MATERIAL = 1.0
 """The least bias that matters, in standard errors. It is about Moran's I, times the share imputed, times √rows."""
-MAX_LEFT_OUT = 0.4
-"""The greatest share of the rows that weighting may leave out."""
 
 
 def poorly_imputed(imputations: Imputations, fits: Mapping[str, ImputationModel]) -> tuple[str, ...]:
-    """The imputed nodes that are read by a model which lacks fit; or none, if too few rows have them all."""
+    """The imputed nodes that are read by a model which lacks fit."""
     shares = imputations.weight * imputations.share / (imputations.weight @ imputations.share)
     rows, names = float(imputations.dataset.count.sum()), set[str]()
 
@@ -38,9 +39,11 @@ def poorly_imputed(imputations: Imputations, fits: Mapping[str, ImputationModel]
         read = _nonlinear_in(fit)
         if imputed := {node for node, formulas in imputations.graph.filled.items() if {node, *formulas} & {*read}}:
             index, statistic = _autocorrelation(imputations, name, fit, read)
-            if statistic > EVIDENCE and index * share_lacking(imputed) * sqrt(rows) > MATERIAL:
+            is_intricate = sum(any(hinge.node in read for hinge in term) for term in fit.terms) >= MANY_TERMS
+            misfit = max(index * (statistic > EVIDENCE), (index + UNSEEN / sqrt(min(rows, MAX_ROWS))) * is_intricate)
+            if misfit * share_lacking(imputed) * sqrt(rows) > MATERIAL:
                 names |= imputed
-    return tuple(sorted(names)) if names and share_lacking(names) <= MAX_LEFT_OUT else ()
+    return tuple(sorted(names))
 
 
 def _nonlinear_in(fit: ImputationModel) -> list[str]:

@@ -39,6 +39,8 @@ SETTLED_DRIFT, FAILED_DRIFT = 1.0, 3.0
 """In standard errors. EM has settled if a cycle's drift is under the first, and failed if it ends over the second."""
 MAX_MISSING_FRACTION = 0.985
 """With a greater fraction of missing information than this, no cycle is long enough to tell whether EM has settled."""
+MIN_COMPLETE = 200
+"""A judgement: fewer rows than this cannot be weighted to stand for those whose imputations lack fit."""
 
 _Measurement = tuple[dict[str, ImputationModel], dict[str, float]]
 """By node: the fit after Aitken's acceleration of a cycle, and the greatest drift of its coefficients in standard
@@ -58,11 +60,13 @@ def imputed(graph: ImputationGraph, study: Study, dataset: Dataset, options: Opt
             pilot.select_terms(progress)
         em = _StochasticEM(specification, pilot=pilot)
         em.select_terms(progress)
-        if names := poorly_imputed(em.imputations, em.fits):
-            # If no weights can make the complete rows stand for the others, the imputations must serve.
+        names = poorly_imputed(em.imputations, em.fits)
+        if names and dataset.count @ dataset.showing([], names).double() >= MIN_COMPLETE:
             with suppress(DcglError):
                 return imputed(replace(graph, weighted=names), study, dataset, options, progress)
-        return em.finish()
+        # If no weights can make the complete rows stand for the others, the imputations must serve, and are flagged.
+        finished = em.finish()
+        return replace(finished, unconverged=finished.unconverged.union(names))
 
 
 class _StochasticEM:
