@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from conftest import fit
 from scipy.special import expit
 
 import dcgl
@@ -151,3 +152,20 @@ def test_a_shifted_heap_is_a_point_on_the_curve(rng):
     shift = fit.query("shift(t, y, 10)")
     assert (shift.estimator, shift.flags) == ("local one-step", ())
     assert shift.interval[0] < 0.5 * np.mean(np.log1p(t + 10) - np.log1p(t)) < shift.interval[1]
+
+
+@pytest.mark.parametrize("query", ["E(y | do(t = {}))", "median(y | do(t = {}))", "E(y | t = {})"])
+def test_a_dose_at_a_jump_may_belong_to_either_side(rng, query):
+    for t in rng.normal(size=(3, 1500)):
+        fitted = fit("node t\nnode y <- t", t=t, y=2 * (t >= 0.4) + rng.normal(size=1500))
+        low, high = fitted.query(query.format(0.4)).interval
+        assert low < 0 and high > 2
+        assert fitted.query(query.format(0.7)).interval[0] > 1
+
+
+def test_a_number_that_equals_the_dose_is_the_cap_that_rows_often_meet(rng):
+    stock, demand = rng.normal(10, 2, size=(2, 1500))
+    fitted = fit("node stock\nnode sales <- stock", stock=stock, sales=np.minimum(stock, demand))
+    answer = fitted.query("P(sales >= 10 | do(stock = 10))")
+    assert answer.interval[0] < 0.5 < answer.interval[1]
+    assert answer.value == pytest.approx(fitted.query("P(sales >= stock | do(stock = 10))").value)

@@ -73,13 +73,13 @@ def test_the_means_of_skewed_subgroups_are_held(rng):
     assert np.mean(held) > 0.9
 
 
-def test_the_deviations_of_skewed_subgroups_are_mostly_held(rng):
+def test_the_deviations_of_skewed_subgroups_are_held(rng):
     """On the scale of the logarithm alone, the interval holds that of 200 such values 83% of the time, within 1."""
     held, truth = [], stats.lognorm(0.8).std()
     for y in np.exp(0.8 * rng.normal(size=(40, 4000))):
         answer = fit("node g\nnode y ~ LogNormal", g=np.arange(4000) % 20, y=y).query("sd(y | g = k) for k in 0..19")
         held += [low < truth < high for low, high in (result.interval for result in answer.results)]
-    assert np.mean(held) > 0.87
+    assert np.mean(held) > 0.925
 
 
 def test_no_event_in_20_clusters_says_little_if_events_come_by_the_cluster():
@@ -107,3 +107,40 @@ def test_a_quantile_whose_interval_passes_every_row_is_left_to_the_model(rng):
     fitted = fit("node slow\nnode t <- slow\nnode y <- t, slow", slow=slow * 1, t=t * 1, y=y)
     with pytest.warns(dcgl.DcglWarning):
         assert "model-based" in fitted.query("quantile(y[t = 1], 0.97)").flags
+
+
+def test_a_case_control_study_is_as_sure_as_woolf_says():
+    counts = np.array([300, 200, 200, 400])
+    t, y = np.repeat([1, 0, 1, 0], counts), np.repeat([1, 1, 0, 0], counts)
+    fitted = fit('data "t.csv" survey w\nnode t\nnode y <- t', t=t, y=y, w=np.where(y, 1, 200))
+    low, high = np.log(fitted.query("odds_ratio(t, y)").interval)
+    assert (high - low) / 3.92 == pytest.approx(np.sqrt((1 / counts).sum()), rel=0.15)
+
+
+def test_no_event_in_a_stratum_that_is_seldom_sampled_says_little_of_it():
+    """Clopper and Pearson's interval for none of its 200 rows ends at 0.018."""
+    row = np.arange(1000)
+    answer = fit('data "t.csv" survey w\nnode y', y=(row < 200) * 1, w=np.where(row < 800, 1, 200)).query("E(y)")
+    assert answer.interval[1] > answer.value + 0.009
+
+
+def test_the_deviation_under_uneven_weights_is_held(rng):
+    """Rows are sampled 16 times as often at one end. On the log scale alone the interval holds 89%, within 1."""
+    held = []
+    for x in rng.normal(size=(30, 30_000)):
+        chance = 0.12 * np.exp(0.7 * x.clip(-2, 2))
+        kept = rng.random(len(x)) < chance
+        table = {"g": np.arange(kept.sum()) % 24, "y": x[kept], "w": 1 / chance[kept]}
+        answer = fit('data "t.csv" survey w\nnode g\nnode y ~ Normal', **table).query("sd(y | g = k) for k in 0..23")
+        held += [low < 1 < high for low, high in (result.interval for result in answer.results)]
+    assert np.mean(held) > 0.925
+
+
+@pytest.mark.parametrize("is_chance", [True, False])
+def test_a_subgroup_without_huge_claims_allows_for_them_if_it_may_be_chance(rng, is_chance):
+    """Claims of 100 come to 1 row in 100: to any row, or only to those with the least x."""
+    x, row = np.sort(rng.normal(size=3000)), np.arange(3000)
+    has_claim = (row % 100 == 0) & (x < 1.7) if is_chance else row < 30
+    y = rng.normal(5, 1, 3000) + 100 * has_claim
+    answer = fit("node x\nnode y <- x", x=x, y=y).query("E(y | x > 1.7)")
+    assert answer.interval[1] > 6 if is_chance else half_width(answer) < 0.3

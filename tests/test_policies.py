@@ -13,7 +13,7 @@ import dcgl
 from dcgl.diagnose.diagnosis import Diagnosis
 from dcgl.diagnose.findings import Heterogeneity, Modifier, Subgroup
 from dcgl.diagnose.heterogeneity import Covariate, ModifierSearch
-from dcgl.engine.debiasing.fold_dependence import with_fold_dependence
+from dcgl.engine.debiasing.allowances import fold_dependence
 from dcgl.engine.row_scores import row_scores
 from dcgl.estimation.policies.flexible import budget_threshold
 from dcgl.estimation.policies.splits import BinnedNode
@@ -132,7 +132,7 @@ def test_the_interval_holds_with_no_effect_where_plain_cross_fitting_does_not(rn
         own, following = (torch.tensor(scores * rules[(fold + shift) % 5, np.arange(200)]) for shift in (0, 1))
         moves, rotated = (multipliers @ (values - values.mean()) for values in (own, following))
         covered.append(
-            [own.sum().abs() < 1.96 * each.std() for each in (moves, with_fold_dependence(moves, rotated, 5))]
+            [own.sum().abs() < 1.96 * each.std() for each in (moves, moves + fold_dependence(moves, rotated, 5))]
         )
     plain, widened = np.mean(covered, 0)
     assert plain < 0.92

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dcgl.engine.debiasing.fold_dependence import with_fold_dependence
+from dcgl.engine.debiasing.allowances import fold_dependence
 from dcgl.engine.intervals import Estimate, band, interval, t_statistics
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.policies.learned import LearnedPolicy
@@ -34,7 +34,7 @@ def gain_curve(expected: list[Tensor], rewards: Tensor, weight: Tensor, dataset:
         return gains, multiplier_bootstrap(dataset.multipliers, influence)
 
     gains, moves = estimate(0)
-    return gains, with_fold_dependence(moves, estimate(1)[1], len(expected))
+    return gains, moves + fold_dependence(moves, estimate(1)[1], len(expected))
 
 
 def _shares(like: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.engine.checks import ESTIMATOR, Checks, merge
+from dcgl.engine.debiasing.allowances import Z, spanned, unexplained
 from dcgl.engine.debiasing.debiased import UNSUPPORTED, Debiased
-from dcgl.engine.debiasing.one_step import bias_allowance
 from dcgl.estimation.dataset import Dataset
 from dcgl.nn.members import Members
 from dcgl.planner.influence.derivation import LOCAL, ONE_STEP, PLUG_IN
@@ -18,6 +18,8 @@ from dcgl.planner.sweeps import Points
 LACKS_ROWS = ("stand-in", "")
 _OF_DEBIASED = ("eventless", "outlier", "remainder", "disagrees", "outlasting")
 """The checks of a debiased estimate, which are dropped at a point that the model answers."""
+OUTLIER_MARGIN = 1.5
+"""A judgement: how many times the gap to the model's value is spanned, since that rests on few outliers too."""
 
 
 class PlugIn(Protocol):
@@ -45,13 +47,12 @@ class BesideModel:
         lacks_rows = estimate.checks[LACKS_ROWS] > 0
         is_debiased = ~(is_unsupported | lacks_rows)
         checks = {key: share * (is_debiased | (key[0] not in _OF_DEBIASED)) for key, share in estimate.checks.items()}
-        values = self._with_local_errors(estimate, is_debiased)
+        values = self._with_model_errors(estimate, is_debiased)
         if is_unsupported.any():
             values[:, is_unsupported] = self._model(is_unsupported, checks, targeted=True)
         if self.kind in ("E", "P") and (where := estimate.has("uncovered") & is_unsupported & ~is_local).any():
             # Poorer overlap must not make an answer surer, so the interval keeps the error of the rows' own estimate.
-            moves = self._of_members(estimate.moves[:, where])
-            values[:, where] += self._unexplained(moves, values[:, where] - values[0, where])
+            values[:, where] += self._of_members(unexplained(estimate.moves[:, where], self._moves(values[:, where])))
         if (where := lacks_rows & ~is_unsupported).any():
             values[:, where] = self._model(where, checks)
             if self.estimator == ONE_STEP and not self.kind.endswith("density"):
@@ -61,33 +62,37 @@ class BesideModel:
         names = {PLUG_IN: ~is_debiased, LOCAL: is_local & is_debiased, self.estimator: ~is_local & is_debiased}
         return values, checks | {(ESTIMATOR, name): where.float() for name, where in names.items() if where.any()}
 
-    def _with_local_errors(self, estimate: Debiased, is_debiased: Tensor) -> Tensor:
-        """[members, points]: the estimate, with the errors that a kernel's influence values leave out.
+    def _with_model_errors(self, estimate: Debiased, is_debiased: Tensor) -> Tensor:
+        """[members, points]: the estimate, with the errors that only the model shows. A density's are of its log.
 
-        A smoothed first stage differs from the model's value by the bias of one of them. The rows cannot tell which,
-        so the interval spans the gap. A density is worked on as its logarithm.
+        A kernel corrects the mean of the fitted curve over its window, and leaves the curve's shape within it. So the
+        part of the model's error that the correction does not follow stays in the estimate. It is nearly all the error
+        of a contrast between near doses. A part also stays where weights do not add up to the rows that they stand for.
         """
-        centre, moves = estimate.value, self._of_members(estimate.moves)
+        centre, moves = estimate.value.clone(), estimate.moves.clone()
         if self.kind.endswith("density"):
             centre, moves = centre.log(), (moves / centre).nan_to_num(0, 0, 0)
-        values, is_ratio = centre + moves, estimate.has("ratio")
+        is_ratio, lacks_outliers = estimate.has("ratio"), estimate.has("lacks_outliers")
         leaves_error = estimate.has("local") | estimate.has("partial") | estimate.has("levels")
-        is_assisted = is_ratio | (leaves_error & (self.estimator == ONE_STEP))
+        is_assisted = is_ratio | (leaves_error & (self.estimator == ONE_STEP)) | lacks_outliers
         if (where := is_debiased & (is_assisted | estimate.smoothed.isfinite())).any():
             # Where the model only moves the replicates, a pass without them is needed just to learn its cost.
             fitted = self._model(where, {}, traced=bool(self.members.rounds or is_ratio[where].any()))
             fitted = fitted.log() if self.kind == "density" else fitted
-            allowance = self._of_members(bias_allowance(self.dataset))
-            values[:, where] += torch.where(is_ratio[where], fitted[0], 0)
-            values[:, where] += self._unexplained(fitted - fitted[0], moves[:, where]) * is_assisted[where]
-            values[:, where] += (estimate.smoothed[where] - fitted[0]).nan_to_num(0, 0, 0) * allowance
+            own, gap = moves[:, where], fitted[0] - centre[where]
+            # A smoothed first stage differs from the model's value by the bias of one. The rows cannot tell which.
+            bias = (estimate.smoothed[where] - fitted[0]).nan_to_num(0, 0, 0)
             if self.kind in ("E", "P"):
                 # The rows of a level are in one another's fits, so influence values miss most of the correction's
                 # noise. Its square stands for its variance, up to theirs: a local heuristic.
-                is_grouped = estimate.has("levels") & is_assisted
-                correction = ((centre[where] - fitted[0]) * is_grouped[where]).nan_to_num(0, 0, 0)
-                error = moves[:, where].square().mean(0).sqrt()
-                values[:, where] += 1.96 * correction.clamp(-error, error) * allowance
+                error, is_grouped = own.square().mean(0).sqrt(), (estimate.has("levels") & is_assisted)[where]
+                bias -= Z * gap.nan_to_num(0, 0, 0).clamp(-error, error) * is_grouped
+            # The model knows whether outliers come to rows like these.
+            lacking = spanned(OUTLIER_MARGIN * gap * lacks_outliers[where], self.dataset, "outliers", one_sided=True)
+            moves[:, where] += (spanned(bias, self.dataset) + lacking)[: len(own)]
+            moves[:, where] += unexplained(self._moves(fitted), own) * is_assisted[where]
+            centre[where] += torch.where(is_ratio[where], fitted[0], 0)
+        values = centre + self._of_members(moves)
         return values.exp() if self.kind == "density" else values
 
     def _model(self, where: Tensor, checks: Checks, targeted: bool = False, traced: bool = True) -> Tensor:
@@ -96,26 +101,10 @@ class BesideModel:
         merge(checks, {key: (0.0 * where).masked_scatter(where, share.float()) for key, share in failures.items()})
         return fitted.expand(self.members.size, -1)
 
+    def _moves(self, values: Tensor) -> Tensor:
+        """From [members, points] to [replicates, points]."""
+        return values[self.members.folds :] - values[0]
+
     def _of_members(self, moves: Tensor) -> Tensor:
         """From [replicates, points] to [members, points]. The members of the fit itself do not move."""
-        return pad(moves[: self.members.size - self.members.folds], (0, 0, self.members.folds, 0))
-
-    def _unexplained(self, moves: Tensor, others: Tensor) -> Tensor:
-        """The part of some moves that the `others` do not follow, as independent noise. Both are [members, points].
-
-        A kernel corrects the mean of the fitted curve over its window, and leaves the curve's shape within it. So the
-        part of the model's error that the correction does not follow stays in the estimate. It is nearly all the error
-        of a contrast between near doses. A part also stays where a small level's weights do not add up to its rows, as
-        in a store where no one was treated, and where poor overlap leaves an arm with no rows.
-
-        Each replicate takes that part from the one before. Its own would cancel the rows' noise in a contrast, wherever
-        the model pools what the rows show apart, as it may two arms' variances.
-        """
-        of_fit, of_replicates = _residualised(moves, others).tensor_split([self.members.folds])
-        return _residualised(torch.cat([of_fit, of_replicates.roll(1, 0)]), others)
-
-
-def _residualised(moves: Tensor, others: Tensor) -> Tensor:
-    """What is left of each column of `moves` after a regression on that of `others`."""
-    slope = (moves * others).sum(0) / others.square().sum(0)
-    return (moves - slope.nan_to_num(0, 0, 0) * others).nan_to_num(0, 0, 0)
+        return pad(moves, (0, 0, self.members.folds, 0))

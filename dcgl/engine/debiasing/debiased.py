@@ -1,6 +1,6 @@
 """A debiased estimate: its value and replicates, and what is known of how it was made."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -11,7 +11,7 @@ from dcgl.engine.checks import Checks
 UNSUPPORTED = ("unsupported", "")
 """The check that leaves a point to the model."""
 
-Trait = Literal["local", "ratio", "levels", "uncovered", "partial", "non_binary"]
+Trait = Literal["local", "ratio", "levels", "uncovered", "partial", "non_binary", "lacks_outliers"]
 """How an estimate was made at a point, which decides what its interval allows for.
 
 - local: a kernel was used.
@@ -20,6 +20,7 @@ Trait = Literal["local", "ratio", "levels", "uncovered", "partial", "non_binary"
 - uncovered: rows are not few, but too much of the population has none like it. `UNSUPPORTED` then fails.
 - partial: the weights fall a little short of the population, so the correction leaves a part of the model's error.
 - non_binary: it is the mean of an outcome that is no indicator, and so may have a long tail.
+- lacks_outliers: its rows have less than their share of the table's rare, huge outcomes, perhaps by chance.
 """
 
 
@@ -39,3 +40,6 @@ class Debiased:
 
     def has(self, trait: Trait) -> Tensor:
         return self.traits.get(trait, torch.zeros_like(self.value, dtype=torch.bool))
+
+    def widened(self, moves: Tensor) -> "Debiased":
+        return replace(self, moves=self.moves + moves)

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from dcgl.engine.checks import Checks
+from dcgl.engine.debiasing.allowances import fold_dependence, spanned
 from dcgl.engine.debiasing.beside_model import LACKS_ROWS, BesideModel, PlugIn
 from dcgl.engine.debiasing.debiased import UNSUPPORTED, Debiased
-from dcgl.engine.debiasing.fold_dependence import with_fold_dependence
 from dcgl.engine.debiasing.functionals import Summand
 from dcgl.engine.debiasing.nuisances import Nuisances
-from dcgl.engine.debiasing.one_step import bias_allowance
 from dcgl.engine.debiasing.small_samples import with_long_tail
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.store import FactorStore
@@ -151,8 +150,7 @@ class _Estimator:
             richer, is_biased = remedy
             estimate = _joined([self._estimate(richer), estimate], lambda pair: pair[0].where(is_biased, pair[1]))
         if leaner or remedy:
-            change = (estimate.value - first_value).nan_to_num(0, 0, 0)
-            estimate = replace(estimate, moves=estimate.moves + change * bias_allowance(nuisances.dataset))
+            estimate = estimate.widened(spanned(estimate.value - first_value, nuisances.dataset))
         if influence.residuals and self.store.has_rows:
             estimate.checks["disagrees", influence.irrelevant] = summand.has_biased_residuals(influence.residuals)
         return estimate
@@ -164,7 +162,7 @@ class _Estimator:
         if not (self.uses_fold_rules and any(isinstance(step, Apply) and step.name.startswith(RULE) for step in steps)):
             return estimate
         rotated = replace(summand, nuisances=summand.nuisances.with_next_rules()).estimate()
-        return replace(estimate, moves=with_fold_dependence(estimate.moves, rotated.moves, self.store.options.folds))
+        return estimate.widened(fold_dependence(estimate.moves, rotated.moves, self.store.options.folds))
 
 
 def with_richer_fits(summand: Summand, estimate: Debiased) -> tuple[Summand, Tensor] | None:

@@ -177,8 +177,7 @@ class StageRun:
         """How far each record counts as having the value that it is assigned. `step` gives the values of a step.
 
         Where a rule assigns a constant, as a floor does, the weights are those of that fixed dose. At its other point
-        masses the kernel is narrowed for each of Lepski's bandwidths, as a fixed dose's is; and everywhere, if the rule
-        moves a heap.
+        masses the kernel is narrowed for each of Lepski's bandwidths, as a fixed dose's is.
         """
         marginal, assigned = self.nuisances.marginal(treatment.node, self.stage), step(treatment.value)
         cells = self.nuisances.cells(treatment.node, rows)[None, :, None]
@@ -187,11 +186,10 @@ class StageRun:
         kernel = marginal.moving_kernel(cells, assigned)
         if marginal.domain.levels:
             return kernel
-        if treatment.atoms or marginal.has_large_heap:
+        if treatment.atoms:
             narrowings = (self.widths[0] / self.widths).flatten().tolist()
             narrowed = torch.stack([marginal.moving_kernel(cells, assigned, by) for by in narrowings])
-            atoms = (assigned == step(number) for number in treatment.atoms)
-            is_atom = reduce(torch.logical_or, atoms, assigned.new_tensor(marginal.has_large_heap, dtype=torch.bool))
+            is_atom = reduce(torch.logical_or, (assigned == step(number) for number in treatment.atoms))
             kernel = torch.where(is_atom, narrowed, kernel)
         for dose in (step(number)[:, :1, :1] for number in treatment.constants):
             kernel = torch.where(assigned == dose, marginal.fixed_kernel(cells, dose, self.widths), kernel)

@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from dcgl.engine.checks import REJECTION_SCORE
+from dcgl.engine.debiasing.allowances import Z, spanned
 from dcgl.engine.debiasing.debiased import UNSUPPORTED, Debiased
 from dcgl.engine.debiasing.execution import Block, StageRun
+from dcgl.engine.debiasing.jumps import jumps_at
 from dcgl.engine.debiasing.nuisances import Nuisances
 from dcgl.engine.debiasing.one_step import Features, OneStep, StageSums
 from dcgl.engine.debiasing.small_levels import small_levels_correction
 from dcgl.engine.debiasing.small_samples import (
     effective_rows,
     is_indicator,
+    lacks_outliers,
     mid_ranks,
     with_long_tail,
     with_rare_events,
@@ -68,7 +71,7 @@ class Summand:
 
     def _mean(self) -> Debiased:
         one_step = self.of_mean()
-        estimate = self._feature_mean(one_step)
+        estimate = self._beside_jumps(self._feature_mean(one_step), one_step)
         if len(one_step.stages) > 1:
             smoothed = one_step.plug_in[0, 0].where(self._smoothing.of_evidence, torch.nan)
             estimate = replace(estimate, value=self._shrunk(estimate.value, one_step), smoothed=smoothed)
@@ -77,8 +80,11 @@ class Summand:
         if self.influence.is_constant or not (stage.is_observed or stage.is_drawn):
             return estimate
         weights, dataset = sums.given_evidence[0], self.nuisances.dataset
-        estimate.traits["non_binary"] = ~is_indicator(sums.values.nan_to_num(0))
         rows = effective_rows(weights * self._censoring_weights(one_step), dataset)
+        estimate.traits["non_binary"] = non_binary = ~is_indicator(sums.values.nan_to_num(0))
+        if non_binary.any():
+            error = estimate.moves.std(0)
+            estimate.traits["lacks_outliers"] = non_binary & lacks_outliers(sums.values, weights, rows, error, dataset)
         value, moves, events = with_rare_events(
             estimate.value, estimate.moves, sums.values, weights, rows, dataset, self._greatest_event()
         )
@@ -122,17 +128,15 @@ class Summand:
         one_step = self._one_step(lambda values: [values - centre, (values - centre) ** 2])
         first, second = one_step.means
         variance, gradient = second - first**2, torch.stack([-2 * first, torch.ones_like(first)])
-        estimate = self._delta_method(one_step, variance, gradient)
+        estimate = self._beside_jumps(self._delta_method(one_step, variance, gradient), one_step, gradient)
         # A correction that makes a variance negative, by more than rounding, is too noisy to use.
         estimate.checks[UNSUPPORTED] |= estimate.value < -1e-9 * first[0] ** 2
         if len(one_step.stages) > 1:
             estimate.checks["outlier", ""] = one_step.has_decisive_outlier(gradient)
-        # On the scale of the logarithm a variance is nearer Normal, and stays positive.
         value, power = estimate.value.clamp(min=0), 1.0 if self.kind == "var" else 0.5
-        # That suffices for Normal values, whose squared deviations have a variance of twice their squared mean.
-        excess_kurtosis = one_step.leverages[-1].rows[0] * estimate.moves.var(0) / value**2 - 2
-        moves = estimate.moves.lerp(with_long_tail(estimate.moves), (excess_kurtosis / 2).nan_to_num(0).clamp(0, 1))
-        factors = (power * moves / value).nan_to_num(0, 0, 0).clamp(-5, 5).expm1()
+        # Only upward moves are on the log scale. Skewed replicates already fall short on the way down.
+        relative = (with_long_tail(estimate.moves) / value).nan_to_num(0, 0, 0).clamp(-0.99, 5)
+        factors = torch.where(relative > 0, relative.exp(), 1 + relative) ** power - 1
         estimate.checks[UNSUPPORTED] |= one_step.leverages[-1].rows[0] < LEAST_ROWS_FOR_VARIANCE
         # Rows that all agree do not show how seldom another would differ.
         sums, stage = one_step.stages[self.influence.outcome], self.influence.stages[self.influence.outcome]
@@ -195,13 +199,14 @@ class Summand:
         is_past_rows = ((aim - moves - 0.5).abs() > 0.5).double().mean(0) > MAX_PAST_ROWS
         is_far = ~(rows * level.minimum(1 - level) >= LEAST_ROWS / 2) | is_past_rows
         checks = estimate.checks | {UNSUPPORTED: estimate.checks[UNSUPPORTED] | is_far}
-        return replace(estimate, value=inverse(aim), moves=inverse(aim - moves) - inverse(aim), checks=checks)
+        estimate = replace(estimate, value=inverse(aim), moves=inverse(aim - moves) - inverse(aim), checks=checks)
+        return self._beside_jumps(estimate, pilot)
 
     def _one_step(self, features: Features, blocks: list[list[Block]] | None = None) -> OneStep:
         dataset, shape = self.nuisances.dataset, (len(self._widths), self.points)
         every: Sequence[Iterable[Block]] = blocks or [run.blocks() for run in self._runs]
         stages = [StageSums.of(stage, features, shape, dataset.weight) for stage in every]
-        return OneStep(stages, dataset, self._small_levels(stages, features))
+        return OneStep(stages, features, dataset, self._small_levels(stages, features))
 
     def _small_levels(self, stages: list[StageSums], features: Features) -> Tensor | None:
         """The correction for small levels, in the last stage whose fit compares arms within many, if any does."""
@@ -222,6 +227,19 @@ class Summand:
         support = Support(self._runs, one_step, self._smoothing)
         checks = support.checks() | support.remainders(gradient, moves.std(0), self.sweep_size)
         return Debiased(value, moves, checks, torch.full_like(value, torch.nan), support.traits())
+
+    def _beside_jumps(self, estimate: Debiased, one_step: OneStep, gradient: Tensor | None = None) -> Debiased:
+        """The estimate, spanning any jump that the mean has at a smoothed value; or a function with this `gradient`."""
+        index, dataset = self.influence.outcome, self.nuisances.dataset
+        run, gradient = self._runs[index], torch.ones_like(one_step.means) if gradient is None else gradient
+        for name, step, _ in run.stage.fixed_values if run.stage.is_observed and not run.stage.followed else ():
+            if (is_smoothed := self._smoothing.of_nodes([name])).any():
+                targets, weights = run.fixed(step), one_step.stages[index].given_evidence[0] * is_smoothed[:, None]
+                sizes = jumps_at(targets, dataset.values[name], one_step.departures(index, gradient), weights, dataset)
+                wanting = sizes**2 - Z**2 * estimate.moves.var(0)
+                for at in (wanting > 0).nonzero()[:, 0]:
+                    estimate.moves[:, at] += spanned(wanting[at].sqrt(), dataset, f"jump at {float(targets[at])}")
+        return estimate
 
     @cached_property
     def _runs(self) -> list[StageRun]:

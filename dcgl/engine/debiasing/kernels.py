@@ -23,8 +23,6 @@ LEAST_WIDTH = 0.25
 ENOUGH_TIES = 20
 HEAP = 0.01
 """Judgements: no kernel is used for a value that `ENOUGH_TIES` rows have, if it is whole or has a share of `HEAP`."""
-LARGE_HEAP = 0.1
-"""A judgement: a rule that moves so large a share of the rows from one value sets a point on a dose curve."""
 _BINS_PER_SCORE = 128
 """How finely the scores are binned to normalise a moving kernel. The narrowest one spans at least 7 bins."""
 
@@ -59,11 +57,6 @@ class Marginal:
     def is_continuous(self) -> bool:
         """Whether no value has a mass of its own."""
         return self.domain.kind == "continuous" and not self.is_exact(self.values).any()
-
-    @cached_property
-    def has_large_heap(self) -> bool:
-        """Whether many rows have one value of a number with many, as when half of them spend nothing."""
-        return not self.domain.levels and bool(self.shares.max() >= LARGE_HEAP)
 
     def is_exact(self, targets: Tensor) -> Tensor:
         """Whether only rows with the very value count."""

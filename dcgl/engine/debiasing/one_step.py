@@ -11,6 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from dcgl.engine.debiasing.allowances import Z, spanned
 from dcgl.engine.debiasing.execution import Block
 from dcgl.engine.debiasing.small_samples import Leverage
 from dcgl.estimation.dataset import Dataset
@@ -74,6 +75,7 @@ class StageSums:
 @dataclass(frozen=True)
 class OneStep:
     stages: Sequence[StageSums]
+    features: Features
     dataset: Dataset
     small_levels: Tensor | None = None
     """[2, 1 + features, points]: what `small_levels_correction` adds to the totals, and its standard error."""
@@ -129,6 +131,12 @@ class OneStep:
         of_one_row = influence / self._rows_in_record
         return of_one_row.gather(1, outlier)[:, 0].square() > (of_one_row * influence).sum(-1) / 2
 
+    def departures(self, stage: int, gradient: Tensor) -> Tensor:
+        """[points, records]: how far a stage's own cells are from what the first stage fits for each record."""
+        first = self.stages[0].totals[:, 0]
+        observed = torch.stack(self.features(self.stages[stage].values))
+        return (gradient[:, 0, :, None] * (observed - (first[1:] / first[0]).nan_to_num(0, 0, 0))).sum(0).nan_to_num(0)
+
     def moves(self, gradient: Tensor) -> Tensor:
         """[replicates, bandwidths, points]: how far each bootstrap replicate moves a function of the `means`.
 
@@ -149,7 +157,7 @@ class OneStep:
             moves += multiplier_bootstrap(noise, of_rows / self.dataset.count.sqrt())
         if self.small_levels is not None:
             error = self.centred(self.small_levels[1, :, None, :, None], gradient, self.means)[..., 0] / self._totals[0]
-            moves += 1.96 * error.nan_to_num(0, 0, 0) * bias_allowance(self.dataset, "small levels")[..., None]
+            moves += spanned(Z * error, self.dataset, "small levels")
         return moves
 
     @staticmethod
@@ -179,14 +187,6 @@ class OneStep:
     def _totals(self) -> Tensor:
         parts = [stage.totals.sum(-1) / mass for stage, mass in zip(self.stages, self.masses, strict=True)]
         return torch.stack(parts).sum(0) + (0 if self.small_levels is None else self.small_levels[0, :, None])
-
-
-def bias_allowance(dataset: Dataset, cause: str = "bias") -> Tensor:
-    """[replicates, 1]: what a possible bias is multiplied by, for a 95% interval to span it.
-
-    All measures share the draws for one cause, so that in a contrast the allowances cancel as the biases do.
-    """
-    return normal((len(dataset.multipliers), 1), generator(dataset.seed, cause), dataset.weight) / 1.96
 
 
 def _weighted(values: Tensor, weights: Tensor) -> Tensor:

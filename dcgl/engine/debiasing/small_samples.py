@@ -21,11 +21,15 @@ JEFFREYS = 0.5
 """The shape of Jeffreys's Gamma prior for a rate: half an event."""
 FEW_EVENTS = 100
 """Up to so many events, each replicate gets the half event of Jeffreys's prior. Beyond, that changes nothing."""
+BY_OUTCOME = 0.8
+"""A judgement: if this share of the lightest rows are events, the rows were sampled by their outcome."""
+OUTLYING, FEW_OUTLIERS = 4.0, 10
+"""Judgements: an outlier's distance in standard deviations, and how many a subgroup must expect to be sure of some."""
 
-TAIL_STRETCH, MAX_SKEWNESS = 0.75, 0.7
+TAIL_STRETCH, MAX_SKEWNESS = 0.75, 1.2
 """By how much the replicates' long side is stretched for each unit of their skewness, and the most of it that counts.
 Hall's (1992) correction is half that, but a sample that lacks its large values understates its skewness too. Set by
-simulating means of LogNormal values."""
+simulating means and variances of LogNormal values."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,19 @@ def with_long_tail(moves: Tensor) -> Tensor:
     return moves * (1 + TAIL_STRETCH * (skewness * moves.sign()).clamp(0, MAX_SKEWNESS))
 
 
+def lacks_outliers(outcomes: Tensor, weights: Tensor, rows: Tensor, error: Tensor, dataset: Dataset) -> Tensor:
+    """[points]: whether a mean may have missed the table's outliers by chance, which would cost over its `error`.
+
+    `outcomes` and the mean's `weights` are [points, records], and `rows` is its effective number of rows.
+    """
+    shares, of_table = weights / weights.sum(-1, keepdim=True), dataset.weight / dataset.weight.sum()
+    deviations = outcomes.nan_to_num(0, 0, 0)
+    deviations = deviations - (deviations @ of_table)[:, None]
+    outliers = deviations.abs() * (deviations.square() > OUTLYING**2 * (deviations.square() @ of_table)[:, None])
+    shortfall = outliers @ of_table - (shares * outliers).sum(-1)
+    return (shortfall > error) & (rows * ((outliers > 0).double() @ of_table) < FEW_OUTLIERS)
+
+
 def with_rare_events(
     value: Tensor,
     moves: Tensor,
@@ -105,7 +122,8 @@ def with_rare_events(
     value = torch.where(is_indicator(outcomes), value.clamp(low, high), value)
     value, moves = torch.where(events == 0, mode[:, 0], value), moves * (events > 0)
     # The cells of a censored outcome are alike within a cluster whose follow-up ends early, with no bunching of events.
-    design_effect = _weight_ratio(shares, dataset) * (_overdispersion(is_event, dataset) if greatest is None else 1)
+    design_effect = _weight_ratio(shares, is_event, dataset)
+    design_effect *= _overdispersion(is_event, dataset) if greatest is None else 1
     if (is_rare := (events < FEW_EVENTS * design_effect) & (events <= rows / 2)).any():
         ranks = _uniforms(weights, dataset)
         prior = moves.new_tensor(gammaincinv(JEFFREYS, ranks.cpu().numpy())) * (mean - mode)[:, 0].sign()
@@ -114,13 +132,20 @@ def with_rare_events(
     return value + 0.0, moves, events
 
 
-def _weight_ratio(shares: Tensor, dataset: Dataset) -> Tensor:
-    """[points]: the weight of the rows that give the most variance, over that of an effective row.
+def _weight_ratio(shares: Tensor, is_event: Tensor, dataset: Dataset) -> Tensor:
+    """[points]: the weight of an event that happens to be lacking, over that of an effective row.
 
-    An event that happens to be lacking costs most among those rows (after Fay and Feuer 1997).
+    It costs most among the rows that give the most variance (after Fay and Feuer 1997). But in a case-control study a
+    row that had an event would have been sampled as a case, with a case's weight.
     """
-    of_one_row = shares / dataset.count.clamp(min=1)
-    return ((shares * of_one_row**2).sum(-1) / (shares * of_one_row).sum(-1) ** 2).nan_to_num(1)
+    of_one_row = as_event = shares / dataset.count.clamp(min=1)
+    sampling = dataset.weight / dataset.count
+    if sampling.max() > 2 * sampling.min():
+        heaviest = (sampling * is_event).amax(-1, keepdim=True) * (1 + 1e-9)
+        events, light = ((rows * dataset.count).sum(-1, keepdim=True) for rows in (is_event, sampling <= heaviest))
+        as_event = of_one_row * torch.where(events > BY_OUTCOME * (light + 1), heaviest / sampling, 1).clamp(max=1)
+    lacking = (shares * as_event**2).sum(-1) / (shares * as_event).sum(-1)
+    return (lacking / (shares * of_one_row).sum(-1)).nan_to_num(1)
 
 
 def _overdispersion(is_event: Tensor, dataset: Dataset) -> Tensor | float:

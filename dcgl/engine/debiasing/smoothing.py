@@ -26,7 +26,7 @@ def bandwidths(stages: Sequence[Stage], nuisances: Nuisances) -> Tensor:
     """[bandwidths, 1, 1, 1], widest first. There is only one if the stages give no number an exact value."""
     dataset, domains = nuisances.dataset, nuisances.store.study.domains
     names = {name for stage in stages for name, *_ in stage.fixed_values if not domains[name].levels}
-    narrowings = NARROWINGS if names or _sets_atoms(stages, nuisances) else NARROWINGS[:1]
+    narrowings = NARROWINGS if names or _sets_atoms(stages) else NARROWINGS[:1]
     widest = bandwidth(float(dataset.count.sum()), len(names))
     return widest / dataset.weight.new_tensor(narrowings).view(-1, 1, 1, 1)
 
@@ -62,7 +62,7 @@ class Smoothing:
     @property
     def of_anything(self) -> Tensor:
         """Where any kernel is used."""
-        return self._any(self._is_smoothed) | _sets_atoms([run.stage for run in self.runs], self.runs[0].nuisances)
+        return self._any(self._is_smoothed) | _sets_atoms(run.stage for run in self.runs)
 
     @property
     def of_doses(self) -> Tensor:
@@ -96,8 +96,5 @@ class Smoothing:
         return is_smoothed
 
 
-def _sets_atoms(stages: Sequence[Stage], nuisances: Nuisances) -> bool:
-    """Whether a rule sets a number to point masses besides constants: `round(t)` does, as does a shift of a heap."""
-    treatments = (treatment for stage in stages for treatment in stage.treatments if not treatment.is_fixed)
-    numbers = (treatment for treatment in treatments if not nuisances.store.study.domains[treatment.node].levels)
-    return any(number.atoms or nuisances.marginal(number.node).has_large_heap for number in numbers)
+def _sets_atoms(stages: Iterable[Stage]) -> bool:
+    return any(treatment.atoms for stage in stages for treatment in stage.treatments)

@@ -13,6 +13,9 @@ from dcgl.model.arithmetic import RULE, STEP_FUNCTIONS
 from dcgl.model.graph import closure
 from dcgl.planner.influence.stages import Matching
 
+TIED = 0.02
+"""A judgement: two numbers that are equal in this share of the rows are so by more than chance."""
+
 OwnValues = dict[int, dict[int, t.Term]]
 """By an operation's step and then an argument's: the term to evaluate on the row's cells in place of that argument."""
 
@@ -28,11 +31,18 @@ def own_values(matching: Matching, root: int, fixed: Mapping[str, int]) -> OwnVa
     instances, builder = matching.instances, matching.instances.builder
     worlds = builder.unfolded.worlds
     smoothed = {name: step for name, step in fixed.items() if not builder.study.domains[name].levels}
-    # A constant or another node may only happen to equal the value, so those count by how they were written.
+
+    def is_often_met(name: str) -> bool:
+        """Whether an outcome often equals the node, as sales do their stock."""
+        columns = builder.study.table.values if builder.study.table else {}
+        outcomes = {instances.nodes[number] for number in matching.members} - {name}
+        return name in columns and any((columns[other] == columns[name]).mean() > TIED for other in outcomes)
+
+    # A constant or another node may only happen to equal the value, so those otherwise count by how they were written.
     rules = {
         step: t.Var(name, span=instances.graph.nodes[name].span)
         for name, step in smoothed.items()
-        if step not in builder.fixed and step not in instances.nodes
+        if step not in instances.nodes and (step not in builder.fixed or is_often_met(name))
     }
 
     def arguments(number: int) -> tuple[int, ...]:

@@ -21,6 +21,8 @@ from dcgl.planner.plan import Closed, Divisor, Draw, FactorKey, Given, InputCell
 
 GRID_SCORES = [step / 8 for step in range(-24, 25)]
 """The Normal scores of the quantiles at which a node with many values is binned. A step is half a kernel's width."""
+LARGE_HEAP = 10
+"""A judgement: a rule that moves this percentage of the rows from one value sets a point on a dose curve."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,8 @@ class Treatment:
     constants: tuple[int, ...]
     """The steps of the constants that it can be set to: a fixed dose, or the 40 in `max(hours, 40)`."""
     atoms: tuple[int, ...]
-    """The steps of the other point masses of the assigned value, given a row's history: `2 * x` or `round(t)`, but not
-    `t + 1`, which has a density. As at a fixed dose, smoothing there leaves a bias."""
+    """The steps that give a number other point masses, given a row's history: `2 * x` or `round(t)`, but `t + 1` only
+    if many rows share one t. As at a fixed dose, smoothing there leaves a bias."""
     propensity: FactorKey
 
     @property
@@ -222,8 +224,15 @@ def _treatment(matching: Matching, name: str, value: int) -> Treatment:
 
     leaves = sorted(number for number in closure([value], choices) if not choices(number))
     constants = tuple(number for number in leaves if number in builder.fixed)
-    atoms = tuple(number for number in leaves if number not in builder.fixed and is_atom(number))
+    rules = () if builder.study.domains[name].levels else (number for number in leaves if number not in constants)
+    atoms = tuple(number for number in rules if is_atom(number) or _has_large_heap(builder.study, name))
     return Treatment(name, value, constants, atoms, matching.conditional(name))
+
+
+def _has_large_heap(study: Study, name: str) -> bool:
+    assert study.table is not None
+    percentiles = study.table.quantiles(study.table.values[name], list(np.linspace(0, 1, 101)))
+    return bool((percentiles[LARGE_HEAP:] == percentiles[:-LARGE_HEAP]).any())
 
 
 def _summed_over_periods(plan: Plan, study: Study, corrected: int | None) -> Plan:

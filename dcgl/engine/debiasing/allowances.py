@@ -1,0 +1,55 @@
+"""The two ways in which an interval allows for an error that influence values do not show.
+
+An error of unknown size, such as a fit's, has replicates of its own, which are added `as_independent`. A bias that is
+suspected, such as the gap between two estimates of which either may be right, is `spanned`. Both add to the moves of
+the replicates, [replicates, points], so they carry through arithmetic as sampling error does.
+"""
+
+from math import sqrt
+
+from torch import Tensor
+
+from dcgl.estimation.dataset import Dataset
+from dcgl.nn.seeds import generator, normal
+
+Z = 1.96
+"""How many standard errors a 95% interval spans on each side."""
+
+
+def spanned(bias: Tensor, dataset: Dataset, cause: str = "bias", one_sided: bool = False) -> Tensor:
+    """[replicates, ...]: moves whose 95% interval just holds ± `bias`, [...]; or if `one_sided`, 0 and `bias`.
+
+    All measures share the draws for one cause, so that in a contrast the allowances cancel as the biases do.
+    """
+    draws = normal((len(dataset.multipliers), *[1] * bias.dim()), generator(dataset.seed, cause), dataset.weight) / Z
+    return bias.nan_to_num(0, 0, 0) * (draws.clamp(min=0) if one_sided else draws)
+
+
+def as_independent(moves: Tensor) -> Tensor:
+    """Each replicate with the move of the one before, which cannot cancel its own. All measures do so alike."""
+    return moves.nan_to_num(0, 0, 0).roll(1, 0)
+
+
+def unexplained(moves: Tensor, others: Tensor) -> Tensor:
+    """The part of some moves that the `others` do not follow, as independent noise.
+
+    Left in place, it would cancel the rows' noise in a contrast, wherever the model pools what the rows show apart, as
+    it may two arms' variances.
+    """
+    return _residualised(as_independent(_residualised(moves, others)), others)
+
+
+def fold_dependence(moves: Tensor, with_next_rule: Tensor, folds: int) -> Tensor:
+    """What the value of a learned rule must add, from how its moves change if each fold takes the next fold's rule.
+
+    Each fold is valued with a rule that the other folds chose, so a pair of rows counts twice, and the variance that
+    comes from the rule is up to twice what the influence values show. The factor is the jackknife's. This is a local
+    method, checked by simulation: Luedtke and van der Laan (2016a) validate sequentially, on rules from far fewer rows.
+    """
+    return sqrt((folds - 1) / 2) * as_independent(moves - with_next_rule)
+
+
+def _residualised(moves: Tensor, others: Tensor) -> Tensor:
+    """What is left of each column of `moves` after a regression on that of `others`."""
+    slope = (moves * others).sum(0) / others.square().sum(0)
+    return (moves - slope.nan_to_num(0, 0, 0) * others).nan_to_num(0, 0, 0)
