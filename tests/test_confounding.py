@@ -140,6 +140,17 @@ def test_natural_bounds_with_a_continuous_covariate(rng):
     assert (answer.verdict, answer.bounds) == ("bounded", pytest.approx((low, low + 1), abs=0.02))
 
 
+def test_an_idle_instrument_does_not_narrow_the_interval_of_the_bounds_by_chance(rng):
+    """The true lower bound is the natural one, 0.3 - 0.8. The estimated one lies about four standard errors above."""
+    model = "node x, z\nnode t <- z, x\nnode y <- t, x\nconfounder t <-> y"
+    held = []
+    for _ in range(5):
+        x, z, t = (rng.integers(levels, size=1000) for levels in (4, 5, 2))
+        fitted = fit(model, x=x, z=z, t=t, y=rng.random(1000) < 0.6)
+        held.append(fitted.query("ate(t, y)").interval[0] < -0.5)
+    assert sum(held) >= 4
+
+
 def test_bounds_do_not_take_the_greatest_count_in_the_data_for_the_greatest_there_is(rng):
     t = rng.random(400) < 0.3
     frame = pd.DataFrame({"t": t, "y": rng.poisson(1 + t)})

@@ -10,7 +10,7 @@ from dcgl.engine.checks import REJECTION_SCORE, Checks, merge
 from dcgl.engine.discontinuities import bias_corrected, with_fieller_intervals
 from dcgl.engine.intervals import Estimate, interval, t_statistics
 from dcgl.engine.monte_carlo import MonteCarlo
-from dcgl.engine.post_selection import Selection, selects
+from dcgl.engine.post_selection import Selection, allowing_for_bias, selects
 from dcgl.estimation.instruments import WEAK_BELOW
 from dcgl.model import terms as t
 from dcgl.planner.designs.summary import DesignSummary
@@ -55,6 +55,8 @@ def inferred(estimand: Estimand, points: Points, monte_carlo: MonteCarlo, sweep_
         columns["bounds"] = _outward(low.value, high.value).sort(1).values
         columns["mc_error"] = low.mc_error.maximum(high.mc_error)
         if monte_carlo.is_learned and term is None:
+            # Each bound takes the tightest of several noisy constraints, which biases it inward.
+            low, high = allowing_for_bias(low, 1), allowing_for_bias(high, -1)
             columns["interval"] = _outward(banded_interval(low)[:, 0], banded_interval(high)[:, 1])
     if term is None:
         return result

@@ -163,7 +163,7 @@ class Selection:
         store = self.monte_carlo.runner.store
         folds, sums, totals = store.options.folds, [], []
         for places in pieces:
-            part = _allowing_for_bias(body(places)) if _adds_biases(grid.term) else body(places)
+            part = allowing_for_bias(body(places)) if _adds_biases(grid.term) else body(places)
             members = Members(folds, len(part.replicates) // folds)
             weights = grid.weights(places, store, members).expand(members.size, -1)[:, None]
             sums.append(_mapped(_scaled(part, weights[0], weights[folds:]), partial(torch.sum, dim=-1)))
@@ -318,8 +318,10 @@ def _stopping_at_zero(estimate: Estimate) -> Estimate:
     return replace(estimate, variants=torch.cat([sides, sides * (sides * estimate.value > 0)]))
 
 
-def _allowing_for_bias(estimate: Estimate) -> Estimate:
-    bias = BIAS_FACTOR * (estimate.replicates.nanmean(0) - estimate.value).abs().nan_to_num(0, 0, 0)
+def allowing_for_bias(estimate: Estimate, sign: int = 0) -> Estimate:
+    """The estimate with variants that allow for its bootstrap bias; with a `sign`, only for such a one."""
+    bias = BIAS_FACTOR * (estimate.replicates.nanmean(0) - estimate.value).nan_to_num(0, 0, 0)
+    bias = (sign * bias).clamp(min=0) if sign else bias.abs()
     low, high = estimate.sides
     return replace(estimate, variants=torch.stack([low - bias, high + bias]))
 
