@@ -84,6 +84,16 @@ def test_workers_import_while_the_caller_goes_on(tmp_path):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, timeout=60, check=True)
 
 
+def test_large_systems_are_solved_after_the_number_of_threads_is_set():
+    """As every worker sets it. From then on, torch's LU fails or hangs on a batch of large matrices."""
+    script = (
+        "import torch; from dcgl.estimation.mestimator import solve; torch.set_num_threads(2)\n"
+        "roots, steps = torch.randn(5, 260, 600).double(), torch.randn(5, 1, 260).double()\n"
+        "assert torch.allclose(solve(roots @ roots.mT, steps @ roots @ roots.mT), steps, atol=1e-6)"
+    )
+    subprocess.run([sys.executable, "-c", script], timeout=60, check=True)
+
+
 def test_an_error_in_the_table_ends_workers_that_are_starting(run):
     Path("d.csv").write_text("kind,x\np,1\n")
     result = run("--jobs", 2)

@@ -17,6 +17,7 @@ from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.learners.mixed_model import absorbed
 from dcgl.estimation.learners.regression import Task
 from dcgl.estimation.learners.selection import regress
+from dcgl.estimation.mestimator import solve, with_ridge
 from dcgl.estimation.weighted import multiplier_bootstrap, whitening
 from dcgl.identify.verdict import REJECTION_LEVEL
 from dcgl.model.arithmetic import encode
@@ -172,4 +173,4 @@ def _rank_statistic(contrasts: Tensor, moments: Tensor, covariance: Tensor) -> T
     variance = torch.einsum("ga,aibj,gb->gij", combination, covariance, combination)
     ridge = 1e-12 * variance.diagonal(dim1=1, dim2=2).amax(1, keepdim=True).abs() + 1e-300
     score = combination @ moments
-    return (score * torch.linalg.solve(variance + torch.diag_embed(ridge.expand_as(score)), score)).sum(1)
+    return (score * solve(with_ridge(variance, ridge.expand_as(score)), score[:, None])[:, 0]).sum(1)

@@ -179,7 +179,20 @@ def solve(information: Tensor, gradients: Tensor) -> Tensor:
     blocks = information.reshape(len(information), -1, *information.shape[-2:]).clone()
     blocks.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-11)  # Collinear columns must not make it singular.
     columns = gradients.reshape(*gradients.shape[:2], *blocks.shape[1:3]).permute(0, 2, 3, 1)
-    return (torch.linalg.inv(blocks) @ columns).permute(0, 3, 1, 2).reshape(gradients.shape)
+    factor, failed = torch.linalg.cholesky_ex(blocks)
+    steps = positive_inverse(blocks) @ columns if failed.any() else torch.cholesky_solve(columns, factor)
+    return steps.permute(0, 3, 1, 2).reshape(gradients.shape)
+
+
+def positive_inverse(information: Tensor) -> Tensor:
+    """The inverse of each positive matrix in [..., size, size]; or `absolute_inverse`, if rounding has spoilt one.
+
+    LU would take twice as long. And on a batch of large matrices torch's LU fails, after any call of `set_num_threads`.
+    """
+    factor, failed = torch.linalg.cholesky_ex(information)
+    if failed.any():
+        return absolute_inverse(information, information.diagonal(dim1=-2, dim2=-1).abs())
+    return torch.cholesky_inverse(factor)
 
 
 def absolute_inverse(information: Tensor, scale: Tensor, damping: Tensor | None = None) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
+from dcgl.estimation.mestimator import positive_inverse
 from dcgl.estimation.weighted import symmetric_product
 from dcgl.nn.losses import BinomialLoss, Loss
 
@@ -124,7 +125,7 @@ class TrainingSample:
             ridge = torch.where(groups > 0, proposal.maximum(least), least)
             information = gram + damping + torch.diag_embed(ridge)
             information.diagonal(dim1=1, dim2=2).mul_(1 + 1e-13)  # A heavy damping must not make it singular.
-            inverse = torch.linalg.inv(information)
+            inverse = positive_inverse(information)
             step = times(inverse, score - ridge * fit.coefficients)
             variance = inverse.diagonal(dim1=1, dim2=2)
             freedom = (1 - ridge * variance).clamp(1e-9, 1)
