@@ -356,3 +356,20 @@ def test_counts_with_a_wide_range_of_rates_are_found_to_be_poisson():
     """The table was drawn from examples/pricing_truth.dcg."""
     model = "node season\nnode price <- season\nnode units <- price, season"
     assert node_of(dcgl.parse(model).fit(ROOT / "examples/pricing.csv"), "units").family == "Poisson"
+
+
+def test_the_counterfactuals_of_a_rare_count_show_its_effect_and_their_doubt(rng):
+    x = rng.normal(size=6000)
+    t = 1 * (rng.random(6000) < expit(x))
+    untreated, treated = np.exp(-4 + 0.3 * x), np.exp(-3.5 + 0.3 * x)
+    y = rng.poisson(np.where(t, treated, untreated))
+    answer = fit("node x\nnode t <- x\nnode y ~ Poisson <- t, x", x=x, t=t, y=y).query(
+        "E(y[t = 1] - y[t = 0] | r) for r in rows()"
+    )
+    # A row with no event keeps its rank, and so has one if that rank is beyond the treated chance of none.
+    rows = (t == 0) & (y == 0)
+    ranks = stats.poisson.cdf(np.arange(10)[:, None], treated[rows]) / np.exp(-untreated[rows])
+    truth = (1 - ranks).clip(0).sum(0)
+    low, high = np.array(answer.interval)[rows].T
+    assert np.mean((low <= truth) & (truth <= high)) > 0.9
+    assert np.corrcoef(np.array(answer.value)[rows], truth)[0, 1] > 0.9

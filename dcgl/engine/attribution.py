@@ -78,19 +78,19 @@ def attributed(term: t.Attribution, points: Points, runner: Runner, effort: Effo
     centre = value[:folds].mean(0)
     measure = t.Measure("var", (term.target,), term.events, span=term.span)
     trace = Trace(measure, points, centre, spread[case_of], effective_size[case_of], draws, is_capped)
-    checks["draws", ""] = (effective_size * SCRAMBLES < FEW_DRAWS).float()
+    checks["draws", ""] = (effective_size * effort.scrambles < FEW_DRAWS).float()
     value = torch.cat([centre.expand(folds, -1), value[folds:]])
     checks = {key: share[case_of] for key, share in checks.items()}
-    return Evaluated(value, checks, [trace], cost * cases.size * draws * SCRAMBLES)
+    return Evaluated(value, checks, [trace], cost * cases.size * draws * effort.scrambles)
 
 
 def _draws(game: Game, effort: Effort, cost: int) -> tuple[int, bool]:
     """How many a scramble gets, and whether more effort would get it no more."""
     if effort.draws:
-        return ceil(effort.draws / SCRAMBLES), True
+        return ceil(effort.draws / effort.scrambles), True
     most = max(LEAST_DRAWS, 1 << int(log2(max(1, MAX_WORK / (effort.members.size * cost)))))
     wanted = (2048 if not game.is_learned else 32 if game.term.kind == "anomaly" else 128) << effort.level
-    return min(wanted, most), wanted >= most
+    return min(wanted, most) * SCRAMBLES // effort.scrambles, wanted >= most
 
 
 @dataclass

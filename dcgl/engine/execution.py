@@ -204,7 +204,11 @@ class Execution:
         else:
             for comparison, bound in draw.bounds:
                 self._weigh(noise.confine(unit.ranked.where(comparison, self.values[bound])))
-            value = noise.sample(draw, unit)
+            if noise.may_oversample(draw, unit):
+                value, log_weight = noise.oversampled(unit.ranked)
+                self._weigh(log_weight)
+            else:
+                value = noise.sample(draw, unit)
             # Equal parents and equal noise give an equal value; rounding must not make `y[t = 1] > y` true.
             for mechanism, earlier in self.earlier[draw.noise]:
                 pairs = zip(self.plan.steps[mechanism].args, self.plan.steps[draw.mechanism].args, strict=True)

@@ -34,6 +34,9 @@ REPLICATE_TOLERANCE = 0.3
 """The error of a replicate's move, as a share of the standard error. It adds at most 5% to an interval."""
 REPLICATE_WORK = 2**25
 """The draws of nodes that all the replicates together may take, unless that leaves too few of them."""
+MANY_POINTS, FEW_SCRAMBLES = 2**10, 2
+"""Over so many points, the replicates' draws are pooled into so few scrambles. Each scramble repeats all that takes no
+draws, which with a draw or two for each point is most of the work; and the many points show the error well enough."""
 UNSEEN_EVENT_DRAWS = 2**18
 """How long to look for an event that has not occurred yet."""
 
@@ -54,6 +57,11 @@ class _Round:
     @property
     def rounding(self) -> Tensor:
         return ROUNDING * self.values[:, 0].nanmean(0).abs()
+
+    @property
+    def reads_subsets(self) -> bool:
+        """Whether the scrambles read different rows."""
+        return any(traces[0].reads_subset for traces in self.traces)
 
 
 @dataclass(frozen=True)
@@ -100,7 +108,9 @@ class MonteCarlo:
         if learned and replicated:
             affordable = REPLICATE_WORK // (folds * max(1, current.work) * self.chunks)
             members = Members(folds, min(store.dataset.members.rounds, max(ceil(MIN_REPLICATES / folds), affordable)))
-            bootstrap = _refined(run, run(members, current.level), _noise_in_replicates)
+            may_pool = points.size > MANY_POINTS and not current.reads_subsets and not jumps
+            run_replicates = partial(run, scrambles=FEW_SCRAMBLES if may_pool else SCRAMBLES)
+            bootstrap = _refined(run_replicates, run_replicates(members, current.level), _noise_in_replicates)
             moves = central_value(bootstrap.values, jumps)[folds:] - central_value(bootstrap.values[:, 0], jumps)
         if current.traces:
             standard_error = standard_deviation(moves) if len(moves) else moves.new_zeros(points.size)
@@ -114,7 +124,14 @@ class MonteCarlo:
         return Estimate(value, error * (error > current.rounding), value + moves)
 
     def _run(
-        self, term: t.Term, points: Points, may_split: bool, members: Members, level: int, guards: bool = False
+        self,
+        term: t.Term,
+        points: Points,
+        may_split: bool,
+        members: Members,
+        level: int,
+        guards: bool = False,
+        scrambles: int = SCRAMBLES,
     ) -> _Round:
         """The term under each scramble, or under one if it takes no random numbers. Each `level` doubles the draws.
 
@@ -123,14 +140,14 @@ class MonteCarlo:
         passes = []
         values = []
         checks = Checks()
-        for scramble in range(SCRAMBLES):
+        for scramble in range(scrambles):
             runner = replace(self.runner, turn=(scramble, level) if may_split else None)
             seed = generator(self.options.seed, scramble).initial_seed()
-            effort = Effort(members, seed, level, self.options.draws, self.chunks)
+            effort = Effort(members, seed, level, self.options.draws, self.chunks, scrambles)
             passes.append(Evaluation(runner, effort, guards and not scramble, self.cache))
             values.append(passes[-1].value(term, points, checks).expand(members.size, points.size))
             if self.progress:
-                self.progress((scramble + 1) / SCRAMBLES)
+                self.progress((scramble + 1) / scrambles)
             if not passes[-1].traces or (len(passes) == SCRAMBLES // 2 and _half_will_do(passes[0])):
                 break
         traces = list(zip(*(evaluation.traces for evaluation in passes), strict=True))
@@ -141,8 +158,7 @@ def _refined(run: Callable[[Members, int], _Round], current: _Round, excess: Cal
     """Runs more draws while `excess`, the Monte Carlo error over its tolerance, is above 1 and the budget lasts."""
     while not all(traces[0].is_capped for traces in current.traces):
         # Scrambles that read different rows differ by their rows, which no more draws would mend.
-        reads_subsets = any(traces[0].reads_subset for traces in current.traces)
-        if (ratio := max(0 if reads_subsets else excess(current), _lack_of_draws(current))) <= 1:
+        if (ratio := max(0 if current.reads_subsets else excess(current), _lack_of_draws(current))) <= 1:
             break
         current = run(current.members, current.level + min(4, ceil(1.3 * log2(min(ratio, 100)))))
     return current
@@ -190,11 +206,11 @@ def _lack_of_draws(current: _Round) -> float:
     """Above 1 while the effective sample size is too small, or an event that is asked about has never occurred."""
     ratios = [0.0]
     for traces in current.traces:
-        effective_size = torch.stack([trace.effective_size for trace in traces]).amin(0) * SCRAMBLES
+        effective_size = torch.stack([trace.effective_size for trace in traces]).amin(0) * len(traces)
         ratios.append(float((4 * FEW_DRAWS / effective_size).max().sqrt()))
         never = (torch.stack([trace.spread for trace in traces]) == 0).all()
         if never and traces[0].measure.kind in ("P", "density", "E"):
-            ratios.append(sqrt(UNSEEN_EVENT_DRAWS / (traces[0].particles * traces[0].points.size * SCRAMBLES)))
+            ratios.append(sqrt(UNSEEN_EVENT_DRAWS / (traces[0].particles * traces[0].points.size * len(traces))))
     return max(ratios)
 
 

@@ -8,10 +8,14 @@ from torch import Tensor
 from dcgl.engine.particles import Particles
 from dcgl.planner.plan import Draw
 from dcgl.units import Unit
+from dcgl.units.base import Ranked
 from dcgl.units.categorical import gumbel
 from dcgl.units.scores import MAX_SCORE, between, log_mass
 
 Interval = tuple[Tensor, Tensor]
+
+NO_CHANGE = 1e-9
+"""A counterfactual with a smaller chance than this of differing from the fact is taken not to."""
 
 
 @dataclass
@@ -24,13 +28,15 @@ class Noise:
     particles: Particles
     interval: Interval | None = None
     gumbels: Tensor | None = None
-    is_abducted: bool = False
-    """Whether it was inferred from a value. The counterfactuals of that value are not rounded to its decimals."""
+    fact: Tensor | None = None
+    """The value that it was inferred from, if any. The counterfactuals of that are not rounded to its decimals."""
+    uniform: Tensor | None = None
+    """The random number that `oversampled` has taken. It is still unused wherever the interval is still open."""
 
     def abduct(self, unit: Unit, value: Tensor) -> None:
         """Sets the interval to the ranks that give this value."""
         self.interval = unit.ranked.scores(value)
-        self.is_abducted = True
+        self.fact = value
 
     def observe(self, draw: Draw, unit: Unit, value: Tensor) -> Tensor:
         """The log-likelihood of the value, given what is known already."""
@@ -69,4 +75,32 @@ class Noise:
             score = between(*self.interval, self.particles.random(1)[..., 0]) if draw.uniforms else self.interval[0]
             score = score.nan_to_num(0, MAX_SCORE, -MAX_SCORE)
         self.interval = score, score
-        return (unit.ranked if self.is_abducted else unit.ranked.recorded).sample(score)
+        return (unit.ranked.recorded if self.fact is None else unit.ranked).sample(score)
+
+    def may_oversample(self, draw: Draw, unit: Unit) -> bool:
+        """Whether the draw is a counterfactual that may equal the fact, among particles that suit `oversampled`."""
+        if self.uniform is not None:
+            return True
+        return bool(draw.uniforms and self.fact is not None and self.particles.is_stratified and unit.ranked.has_mass)
+
+    def oversampled(self, unit: Ranked) -> tuple[Tensor, Tensor]:
+        """As `sample`, but a rare change from the fact gets half of the draws. Returns the value and its log-weight.
+
+        A small effect on a count, or on an amount that is mostly 0, changes it only at the very ends of its interval.
+        A few even draws would miss those, and so show neither the effect nor its uncertainty.
+        """
+        assert self.interval is not None and self.fact is not None
+        self.uniform = uniform = self.particles.random(1)[..., 0] if self.uniform is None else self.uniform
+        (low, high), (start, end) = self.interval, unit.scores(self.fact)
+        total = log_mass(low, high)
+        falls = (log_mass(low, high.minimum(start)) - total).exp()
+        changes = falls + (log_mass(low.maximum(end), high) - total).exp()
+        is_unchanged = changes < NO_CHANGE
+        is_rare = (changes < 0.5) & ~is_unchanged
+        at_ends = (2 * uniform - 1) * changes
+        at_ends = torch.where(at_ends < falls, at_ends, at_ends + 1 - changes)
+        place = torch.where(uniform < 0.5, falls + 2 * uniform * (1 - changes), at_ends)
+        weight = 2 * torch.where(uniform < 0.5, 1 - changes, changes)
+        score = between(low, high, torch.where(is_rare, place, uniform)).nan_to_num(0, MAX_SCORE, -MAX_SCORE)
+        self.interval = torch.where(is_unchanged, low, score), torch.where(is_unchanged, high, score)
+        return unit.sample(score), torch.where(is_rare, weight, 1).log()

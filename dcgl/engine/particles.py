@@ -92,6 +92,8 @@ class Particles:
     """Whether only their weighted sum is wanted, so that those without weight may be dropped."""
     from_proposal: bool = False
     """Whether they are drawn toward the evidence, and so may reach where plain ones never do."""
+    is_stratified: bool = False
+    """Whether just one noise is drawn, by random numbers that are under their median in half of every row's draws."""
 
     def __len__(self) -> int:
         return self.scores.shape[2]
@@ -143,6 +145,7 @@ def systematic(
     dimensions = sum(draw.uniforms for draw in plan.draws) + bool(proposal)
     shifts = torch.randint(_DIGITS, (copies, 1, dimensions), generator=rng, device=rng.device).to(device)
     total = len(population) * branches * repeats
+    has_one_noise = len({draw.noise for draw in plan.draws if draw.uniforms}) == 1
     for start, uniforms in zip(range(0, total, chunk), sobol(total, dimensions, seed, chunk, device), strict=True):
         index = torch.arange(start, start + len(uniforms), device=device) // repeats
         row = index // branches if plan.reads_rows else index.new_zeros(1)
@@ -158,6 +161,7 @@ def systematic(
             population.counts[row],
             row if plan.reads_rows else None,
             plan.reads_rows and log_weights is None,
+            is_stratified=has_one_noise and repeats % 2 == 0 and not proposal,
         ).drawn_from(proposal)
 
 

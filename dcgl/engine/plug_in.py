@@ -46,6 +46,8 @@ class Effort:
     """The number of draws, if the user has fixed it."""
     chunks: int = 1
     """How many chunks of a sweep share the budget."""
+    scrambles: int = SCRAMBLES
+    """How many passes there are. With fewer than `SCRAMBLES`, each takes more draws to make up."""
 
     def repeats(self, plan: Plan, strata: int, points: int, cost: int) -> tuple[int, bool]:
         """How many draws each row and branch gets, and whether more effort would get it no more.
@@ -55,17 +57,17 @@ class Effort:
         if not any(draw.uniforms for draw in plan.draws):
             return 1, True
         if self.draws:
-            return ceil(self.draws / SCRAMBLES / strata), True
+            return ceil(self.draws / self.scrambles / strata), True
         points *= self.chunks
         # Replicates share their draws with the fit, so that most of the noise cancels in how far they are from it.
         start = 8192 if self.members.folds == 1 else 32 if self.members.rounds and not plan.has_varying_weights else 128
         least = 32 if any(draw.bounds for draw in plan.draws) or plan.filters else 2
         first = _power_of_two(max(least, min(start, 128 * start / points)) / strata)
         most = _power_of_two(min(MAX_PARTICLES, MAX_WORK / (points * cost)) / strata)
-        return max(first, min(first << self.level, most)), first << self.level >= most
+        return max(first, min(first << self.level, most)) * SCRAMBLES // self.scrambles, first << self.level >= most
 
     def without_replicates(self, level: int) -> "Effort":
-        return replace(self, members=Members(self.members.folds), level=level, draws=None)
+        return replace(self, members=Members(self.members.folds), level=level, draws=None, scrambles=SCRAMBLES)
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,7 @@ def plug_in(
         spread = spread[:folds].mean(0)
         layout = bool(runner.subset(plan, members) or runner.subset(last, members)), runner.copies(plan, members)
         traces.append(Trace(measure, points, centre, spread, size, joint.particles, is_capped, *layout))
-        merge(checks, {("draws", ""): size * SCRAMBLES < FEW_DRAWS})
+        merge(checks, {("draws", ""): size * effort.scrambles < FEW_DRAWS})
     if plan.reads_rows and plan.is_weighted and measure.evidence:
         merge(checks, {("rows", ""): given.effective_rows[:folds].mean(0) < FEW_ROWS})
     return Evaluated(torch.cat([centre.expand(folds, -1), value[folds:]]), checks, traces, work)
@@ -196,7 +198,7 @@ def _run(kind: str, plan: Plan, known: Knowns, points: int, runner: Runner, effo
 
     value, spread, log_total, effective_size, effective_rows = columns
     work = strata * repeats * cost + (plan.elimination.size if plan.elimination else 0)
-    work *= points * (SCRAMBLES if plan.is_random else 1)
+    work *= points * (effort.scrambles if plan.is_random else 1)
     return _Statistics(value, spread, log_total, effective_size, effective_rows, strata * repeats, is_capped, work)
 
 
