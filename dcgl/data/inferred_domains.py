@@ -66,7 +66,9 @@ def _of_dates(distinct: Floats, tally: np.ndarray, is_automatic: bool) -> Domain
 def _tallied(values: Floats, counts: Floats) -> tuple[Floats, np.ndarray]:
     """The distinct values, ascending, and how many rows have each."""
     if (counts == 1).all():  # sorting the values is several times quicker than sorting their places
-        return np.unique(values, return_counts=True)
+        ascending = np.sort(values)
+        has_ties = (ascending[1:] == ascending[:-1]).any()
+        return np.unique(ascending, return_counts=True) if has_ties else (ascending, counts)
     distinct, index = np.unique(values, return_inverse=True)
     return distinct, np.bincount(index, counts)
 

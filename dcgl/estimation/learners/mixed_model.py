@@ -4,7 +4,7 @@ See Breslow and Clayton (1993). The effects' indicators are never dense, so thou
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from itertools import cycle
 
@@ -25,6 +25,9 @@ FIXED_RIDGE = 1e-6
 WIDE, CHORD_STEPS = 128, 5
 """With over `WIDE` dense columns, one information matrix serves for `CHORD_STEPS` Newton steps (Shamanskii's method),
 since it costs dozens of times as much as a gradient. These are judgements."""
+
+Information = tuple[Tensor, Tensor, sparse.sparray]
+"""In blocks: [dense, dense], [effects, dense] and [effects, effects]."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,8 @@ class MixedModel:
     random: EffectsDesign
     means: Tensor
     """M, as [effects, covariates]."""
+    _latest: list[tuple[Tensor, Information]] = field(default_factory=list)
+    """The last weights that `information` was given, and its result. Under least squares they often come again."""
 
     @property
     def dense(self) -> int:
@@ -156,21 +161,24 @@ class MixedModel:
 
         return steps
 
-    def information(self, weight: Tensor) -> tuple[Tensor, Tensor, sparse.sparray]:
-        """One output's information in blocks: [dense, dense], [effects, dense] and [effects, effects].
+    def information(self, weight: Tensor) -> Information:
+        """One output's information, given each record's Hessian."""
+        if not (self._latest and torch.equal(self._latest[0][0], weight)):
+            self._latest[:] = [(weight, self._information(weight))]
+        return self._latest[0][1]
 
-        The entries of g follow from those of u, so that only X takes a pass over the records.
-        """
+    def _information(self, weight: Tensor) -> Information:
+        """The entries of g follow from those of u, so that only X takes a pass over the records."""
         width = len(self.fixed.ridge)
-        gram, cross = weight.new_zeros(width, width), weight.new_zeros(width, self.random.effects + 1)
+        gram, cross = weight.new_zeros(width, width), weight.new_zeros(self.random.effects + 1, width)
         for rows in chunks(len(weight), width):
             design = self.fixed.design[rows]
-            weighted = (design.T * weight[rows]).contiguous()
-            gram += symmetric_product(weighted, design)
+            weighted = (design * weight[rows, None]).contiguous()
+            gram += symmetric_product(weighted.T, design)
             for column, value in zip(self.random.columns, self.random.values, strict=True):
-                cross.index_add_(1, column[rows], weighted * value[rows])
+                cross.index_add_(0, column[rows], weighted * value[rows, None])
         of_effects = self.random.gram(weight)
-        cross = torch.cat([cross.T[:-1], weight.new_tensor(of_effects @ self.means.cpu().numpy())], 1)
+        cross = torch.cat([cross[:-1], weight.new_tensor(of_effects @ self.means.cpu().numpy())], 1)
         of_means = self.means.T @ cross
         return torch.cat([torch.cat([gram, of_means[:, :width].T], 1), of_means]), cross, of_effects
 

@@ -142,8 +142,10 @@ class MixedExpansion(Expansion):
 
     def without_folds(self, regression: Regression) -> list[Expansion]:
         model, start, ridge = self.model(regression)
-        whole, weights = model.solve(regression.weight, start, ridge), regression.dataset.training(regression.weight)
-        return [replace(self, coefficients=model.merged(model.solve(weight, whole, ridge))) for weight in weights]
+        if not regression.loss.is_quadratic:  # Least squares takes one step from anywhere.
+            start = model.solve(regression.weight, start, ridge)
+        weights = regression.dataset.training(regression.weight)
+        return [replace(self, coefficients=model.merged(model.solve(weight, start, ridge))) for weight in weights]
 
     def members(self, regression: Regression, held_out: Tensor, fold: int | None) -> Tensor:
         model, start, ridge = self.model(regression)
