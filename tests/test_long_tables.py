@@ -1,6 +1,7 @@
 """What saves work on long tables and sweeps changes no answer."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -44,7 +45,9 @@ def test_a_design_that_is_never_held_gives_least_squares_and_its_bootstrap(rng):
         assert np.allclose(moves, np.linalg.lstsq(design, (excess * noise).T)[0].T, atol=1e-7)
 
 
-def test_the_pass_for_the_whole_fit_gives_least_squares_without_each_fold(rng):
+@pytest.mark.parametrize("chunk", [2**19, 300], ids=["at once", "in stretches"])
+def test_the_pass_for_the_whole_fit_gives_least_squares_without_each_fold(rng, monkeypatch, chunk):
+    monkeypatch.setattr("dcgl.nn.chunks.CHUNK", chunk)
     design, noise, excess = (torch.tensor(rng.normal(size=size)) for size in [(900, 4), 900, (3, 900)])
     target, fold, weight = design.sum(1) + noise, torch.tensor(rng.integers(3, size=900)), torch.ones(900).double()
     folds = [(fold == k).nonzero()[:, 0] for k in range(3)]
@@ -223,7 +226,7 @@ def test_a_symmetric_product_is_the_whole_one(rng, rows, columns):
 def test_a_shift_of_the_stacking_weights_is_a_shift_toward_that_part(rng, monkeypatch, rows):
     """The shorter table has a basis for each fold, and the longer one for all."""
     found, stack = [], selection.stack
-    monkeypatch.setattr(selection, "stack", lambda candidates: found.append(candidates) or stack(candidates))
+    monkeypatch.setattr(selection, "stack", lambda candidates, _: found.append(candidates) or stack(candidates))
     x = rng.normal(size=rows)
     assert fit("node x\nnode y ~ Normal <- x", x=x, y=np.sin(2 * x) + 0.3 * rng.normal(size=rows)).nodes
     line, splines, *_ = found[0]
@@ -239,3 +242,16 @@ def test_a_shift_of_the_stacking_weights_is_a_shift_toward_that_part(rng, monkey
     gaps = torch.stack([(part - plain)[: members.folds].repeat(1 + members.rounds, 1) for part in parts])
     expected = plain + (multiples[..., None] * gaps).sum(0)
     assert torch.allclose(at_points(stacked.shifted(multiples)), expected, atol=1e-4)
+
+
+def test_a_favourite_gives_way_only_to_a_clear_gain(rng, monkeypatch):
+    found, stack = [], selection.stack
+    monkeypatch.setattr(selection, "stack", lambda candidates, _: found.append(candidates) or stack(candidates))
+    x = rng.normal(size=3000)
+    assert fit("node x\nnode y ~ Normal <- x", x=x, y=np.sin(2 * x) + 0.3 * rng.normal(size=3000)).nodes
+    line, splines, *_ = found[0]
+    twin = replace(splines)
+    assert stack([line, splines], line)[0].conditioner == "splines"
+    for favourite in (splines, twin):
+        ((chosen, _),) = stack([line, splines, twin], favourite)[0].weighted
+        assert chosen is favourite

@@ -239,7 +239,7 @@ def test_the_best_candidate_is_judged_with_a_last_layer_from_more_rows_than_its_
     x = rng.normal(size=(20_000, 30))
     truth = x @ rng.normal(size=30) + 2 * np.abs(x[:, 0])
     leaders, stack = [], selection.stack
-    monkeypatch.setattr(selection, "stack", lambda candidates: leaders.extend(candidates) or stack(candidates))
+    monkeypatch.setattr(selection, "stack", lambda candidates, _: leaders.extend(candidates) or stack(candidates))
     monkeypatch.setattr(LEARNERS["network"], "is_promising", lambda task: False)
     monkeypatch.setattr(LEARNERS["splines"], "needs_more_rows", lambda task: False)
     fitted(x, y := truth + rng.normal(size=len(x)))

@@ -50,6 +50,36 @@ def test_the_search_ends_once_two_classes_are_separated(rng, monkeypatch):
     assert fitted.query("E(t | plan = 1)").value == pytest.approx(1, abs=0.01)
 
 
+def test_a_few_exceptions_to_a_rule_cost_no_search_for_effects(rng, monkeypatch):
+    monkeypatch.setattr(refinement, "find_crossed_effects", None)
+    plan, age = rng.integers(4, size=8000), rng.normal(size=8000)
+    t = plan % 2 ^ (np.arange(8000) < 3)
+    fitted = fit("node plan, age\nnode t <- plan, age", plan=plan, age=age, t=t)
+    assert fitted.query("E(t | plan = 1)").value == pytest.approx(1, abs=0.01)
+
+
+def test_the_inputs_density_keeps_their_curves_without_the_slow_learners(rng, monkeypatch):
+    monkeypatch.setattr(LEARNERS["index"], "fit", None)
+    a, b = rng.normal(size=(2, 2000))
+    drawn = fit("node a, b, c", a=a, b=b, c=a * b + np.abs(a) + 0.3 * rng.normal(size=2000)).sample(4000)
+    assert (drawn.c - drawn.a * drawn.b - drawn.a.abs()).std() == pytest.approx(0.3, rel=0.15)
+
+
+def test_heaps_get_no_search_for_periods(rng, monkeypatch):
+    names, with_periods = [], refinement._with_periods
+    monkeypatch.setattr(
+        refinement,
+        "_with_periods",
+        lambda fit, *rest: names.append(fit.regression.task.name) or with_periods(fit, *rest),
+    )
+    x = rng.normal(size=3000)
+    y = 300 * x + 200 * rng.normal(size=3000)
+    y = np.where(rng.random(3000) < expit(2 * x), y.round(-2), y.round())
+    drawn = fit("node x\nnode y <- x", x=x, y=y).sample(4000, do="x = 1")
+    assert np.mean(drawn.y % 100 == 0) == pytest.approx(expit(2), abs=0.05)
+    assert names and not any("heaps" in name for name in names)
+
+
 def test_effects_that_do_not_help_the_residuals_cost_no_refit(rng, monkeypatch):
     monkeypatch.setattr("dcgl.estimation.learners.level_screening.EVIDENCE", -np.inf)
     monkeypatch.setattr(refinement, "_with_effects", None)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.glm import Bootstrap, GlmProblem
 from dcgl.estimation.mestimator import Quadratic, solve, with_ridge
+from dcgl.nn.chunks import chunks
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -54,14 +55,16 @@ class FoldedGlm(GlmProblem):
     def _expand(
         self, coefficients: Tensor, weights: Tensor, bootstrap: Bootstrap | None = None
     ) -> tuple[Quadratic, Tensor | None]:
-        by_fold = [
+        # The folds take turns in each stretch of the table, which is then read from memory only once.
+        stretches = len(chunks(len(self.target), len(self.ridge) // len(self.folds)))
+        parts = [
             self.subset(rows)._expand(coefficients, weights[:, rows], bootstrap and bootstrap.subset(rows))
-            for rows in self.folds
+            for stretch in zip(*(rows.tensor_split(stretches) for rows in self.folds), strict=True)
+            for rows in stretch
         ]
-        values = torch.cat([local.value for local, _ in by_fold])
-        gradients = torch.cat([local.gradient for local, _ in by_fold])
-        informations = torch.cat([local.information for local, _ in by_fold])
+        sums = zip(*((local.value, local.gradient, local.information) for local, _ in parts), strict=True)
+        values, gradients, informations = (torch.cat(part).unflatten(0, (stretches, -1)).sum(0) for part in sums)
         self._passes.append((coefficients, gradients, informations))
         total = Quadratic(*(parts.sum(0, keepdim=True) for parts in (values, gradients, informations)))
-        bootstrap_gradients = [gradient for _, gradient in by_fold if gradient is not None]
+        bootstrap_gradients = [gradient for _, gradient in parts if gradient is not None]
         return total, torch.stack(bootstrap_gradients).sum(0) if bootstrap else None

@@ -131,8 +131,12 @@ class FactorFitter:
         encodings = [self.encodings[name] for name in key.predictors]
         is_coarse = MarginalSample(sample.value, sample.weight).is_coarse
         written = self.written.get(key, {})
-        caused = frozenset(key.predictors).difference(self.study.graph.inputs)
-        problem = FactorProblem(key, self.options[key], encodings, weight, sample, written, is_coarse, caused)
+        inputs = self.study.graph.inputs
+        endogenous = frozenset(key.predictors).difference(inputs)
+        # The inputs' joint density takes a factor for each of them, and no debiased answer rests on it.
+        quick = key.quick or (key.target in inputs and not (endogenous or key.rough or key.high_capacity))
+        options = self.options[key]
+        problem = FactorProblem(key, options, encodings, weight, sample, written, is_coarse, endogenous, quick)
         if self.study.graph.nodes[key.target].censored:
             problem = replace(problem, is_censored=censored_in(dataset.values, [key.target]))
         domain = self.study.domains[key.target]

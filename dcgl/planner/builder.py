@@ -111,7 +111,7 @@ class Builder:
         for name, others in layout.fitted.items():
             values = [worlds.pins.get(inputs[other], inputs[other]) for other in others]
             self._steps[inputs[name]] = Draw(
-                self.conditional(FactorKey(name, others, rough=rough), values),
+                self.conditional(FactorKey(name, others, rough=rough, quick=rough), values),
                 worlds.instances([inputs[name]])[inputs[name]].noise,
             )
         taken = {inputs[name] for name in layout.taken_as_given}

@@ -30,7 +30,7 @@ class FactorKey:
     mean_only: bool = field(default=False, repr=False)
     """Whether only its mean is read, so that a simple family serves even if its shape fits poorly."""
     quick: bool = field(default=False, repr=False)
-    """Whether its mean is only one column of a fluctuation, so that `splines` on some rows serve for `auto`."""
+    """Whether it only serves a guard or a column of a fluctuation, so that `splines` on some rows will do."""
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,10 @@ class FactorProblem:
     written: Written
     is_coarse: bool
     """Whether the values are whole numbers so close together that a density could not be trained on them."""
-    caused: frozenset[str]
+    endogenous: frozenset[str]
     """The predictors that are not inputs."""
+    quick: bool
+    """Whether rough regressions will do."""
     is_censored: Tensor | None = None
     """[records], for a censored node. Its family is then fitted by maximum likelihood alone, however simple."""
 

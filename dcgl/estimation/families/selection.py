@@ -330,8 +330,7 @@ class FamilySelection:
         if not (options.is_automatic and len(marginal.values) > MAX_ROWS_BY_FOLD and marginal.is_dispersed):
             return {}
         task = self._task(f"rough {marginal.point_mass}", Moments("squared", self.value), marginal.point_mass)
-        splines = options.updated({"conditioner": "splines"})
-        return {"mean": replace(task, options=splines, high_capacity=False, fixed_capacity=True, quick=True)}
+        return {"mean": _rough(task)}
 
     def _mean_tasks(self, candidate: FamilySpec) -> dict[str, Task]:
         """By their roles: the regressions of the mean, a winsorised centre, a point mass and heaps."""
@@ -365,7 +364,7 @@ class FamilySelection:
         task = self._task(f"heaps {point_mass}", Moments("class", classes), point_mass)
         floor, cap = self.coarsening.bounds
         measured = self.problem.sample.dataset.measured([self.problem.key.target])
-        return replace(task, weight=task.weight * (measured & (self.value > floor) & (self.value < cap)))
+        return _rough(replace(task, weight=task.weight * (measured & (self.value > floor) & (self.value < cap))))
 
     def _spread_task(self, candidate: FamilySpec, mean_tasks: dict[str, Task]) -> dict[str, Task]:
         """The regression of the spread, if the family has one: on a constant, unless a test shows that it varies."""
@@ -399,8 +398,8 @@ class FamilySelection:
             self.problem.options,
             high_capacity=key.high_capacity,
             fixed_capacity=key.fixed_capacity,
-            quick=key.quick,
-            caused=self.problem.caused,
+            quick=self.problem.quick,
+            endogenous=self.problem.endogenous,
         )
 
     def _levels(self, candidate: FamilySpec) -> dict[str, Tensor]:
@@ -439,6 +438,14 @@ class FamilySelection:
 
     def _is_worth(self, nats_a_row: float, nats_in_all: float) -> bool:
         return nats_a_row > max(LEAST_NATS_A_ROW, nats_in_all / self.problem.sample.effective_size)
+
+
+def _rough(task: Task) -> Task:
+    """The task with one quick search for splines in place of `auto`, for a regression that no mean rests on."""
+    if not task.options.is_automatic:
+        return task
+    splines = task.options.updated({"conditioner": "splines"})
+    return replace(task, options=splines, high_capacity=False, fixed_capacity=True, quick=True)
 
 
 def _is_real(family: FamilySpec) -> bool:

@@ -47,7 +47,7 @@ class _Job:
 
     sample: TrainingSample
     basis: AnovaBasis
-    splines: list[Splines]
+    splines: Splines | None
     """What MARS has found, if anything."""
 
 
@@ -66,7 +66,7 @@ class Anova(SingleTaskLearner):
         basis = AnovaBasis(curved, crossed)
 
         def job(task: LearningTask, fit: int) -> _Job:
-            return _Job(task.sample.only(fit), basis, spline_bases(task, fit)[:1])
+            return _Job(task.sample.only(fit), basis, next(iter(spline_bases(task, fit)), None))
 
         return race(self.name, task, job, _expansion) if any(basis.block_sizes) else None
 
@@ -98,7 +98,7 @@ def _screened(task: LearningTask, curved: Tensor, crossed: Tensor) -> tuple[Tens
     regression, thinned = task.regression, slice(None, None, 1 + len(task.validation) // MAX_SAMPLE)
     rows = task.validation[thinned]
     features = regression.features_of(rows)
-    columns, factors = curves(features[:, curved]), squash(features[:, crossed])
+    columns, factors = torch.stack(curves(features.T[curved])), squash(features[:, crossed])
     columns -= columns.mean(2, keepdim=True)
     factors -= factors.mean(0)
     # Whitening makes the statistics independent. The symmetric kind keeps one product from showing as many.
@@ -130,7 +130,7 @@ def _expansion(job: _Job) -> Expansion:
     design = torch.cat([sample.design, basis(sample.features)], 1)
     bases: dict[Basis, int] = {basis: len(blocks)}
     solution = sample.regress(design, groups, rounds=PRIOR_UPDATES)
-    for splines in job.splines:
+    if splines := job.splines:
         terms = splines.terms[_is_needed(splines, sample, times(design, solution.coefficients))]
         if count := len(terms):
             needed = Splines(splines.features, splines.shapes, terms)

@@ -159,7 +159,7 @@ class _ArmProblem:
         is not a level of a covariate. A filled table would not be cross-fitted.
         """
         whole, moments = self.pooled.regression.task, self.pooled.regression.task.moments
-        is_covariate = bool(whole.caused) and whole.predictors[self.arm.position] not in whole.caused
+        is_covariate = bool(whole.endogenous) and whole.predictors[self.arm.position] not in whole.endogenous
         task = self._task("separate", replace(moments, target=moments.target[self.arm.rows]), self._weight)
         constant, line = self._constant_and_line(task)
         gain = self.pooled.regression.gain(self.pooled.output.link(line.held_out), additive, self.arm.rows)

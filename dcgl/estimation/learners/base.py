@@ -8,7 +8,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.special import entr
 
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.learners.empirical_bayes import RidgeFit, TrainingSample
@@ -17,7 +16,6 @@ from dcgl.estimation.learners.fits import LinearFit, RegressionFit
 from dcgl.estimation.learners.regression import Regression
 from dcgl.model.options import MAX_HEADS
 from dcgl.nn.bases.arms import NO_ARMS, Arms
-from dcgl.nn.losses import BinomialLoss
 from dcgl.nn.sorting import ascending
 from dcgl.parallel import Progress
 
@@ -31,10 +29,6 @@ MAX_RECORDS = 2**18
 MAX_VALIDATION_ROWS = 65_536
 MIN_ROWS_FOR_FLEXIBLE = 50
 """With fewer rows than this, no flexible fit is tried unasked."""
-TIE = 1.0
-"""A candidate within so many standard errors of the best ties with it: the one-standard-error rule."""
-SEPARATED = 0.01
-"""Two classes count as separated by a candidate that leaves under this share of their entropy, on held-out rows."""
 MAX_ARMS = 5
 """A parent with at most so many levels may get a function for each, unasked."""
 MANY_LEVELS = 8
@@ -147,34 +141,35 @@ class LearningTask:
 
     @property
     def is_separated(self) -> bool:
-        """Whether a candidate tells two classes apart, so that further searches have next to nothing left to find."""
-        regression, weight = self.regression, self.regression.weight
-        if not (self.candidates and isinstance(regression.loss, BinomialLoss)):
-            return False
-        share = weight @ regression.target[:, 0] / weight.sum()
-        return self.leader.validation_deviance < SEPARATED * float(entr(share) + entr(1 - share))
+        """Whether a candidate tells the classes apart."""
+        return bool(self.candidates) and self.regression.is_separated_by(self.leader.validation_raw, self.validation)
 
-    def refit_leader(self) -> None:
-        """Where the table is much longer than the sample, gives the best candidate's last layer more of its rows.
-
-        Otherwise it would be stacked with worse ones only to average out noise that its final fit will not have. The
-        refit decides a close race, so among candidates that tie it goes to the first, which is the simplest.
-        """
-        regression, leader = self.regression, self.leader
+    @cached_property
+    def further_rows(self) -> Tensor | None:
+        """Where the table is much longer than the sample, more of the records outside the first fold, ascending."""
+        regression = self.regression
         rows = regression.dataset.sample((regression.weight > 0) & (regression.dataset.fold != 0), MAX_RECORDS)
-        if len(rows) >= 2 * MAX_SAMPLE and len(leader.expansions) == 1 and len(self.candidates) > 1:
+        return ascending(rows) if len(rows) >= 2 * MAX_SAMPLE else None
 
-            def ties(candidate: BasisFit) -> bool:
-                return regression.gain(leader.validation_raw, candidate.validation_raw, self.validation) < TIE
+    @property
+    def simplest_of_best(self) -> BasisFit:
+        """The first candidate that ties with the leader. Those that come earlier are the simpler."""
+        best = self.leader.validation_raw
+        return next(candidate for candidate in self.candidates if candidate.ties_with(best))
 
-            place, simplest = next(
-                (place, candidate)
-                for place, candidate in enumerate(self.candidates)
-                if candidate is leader or (len(candidate.expansions) == 1 and ties(candidate))
-            )
-            refitted = simplest.on_more_rows(ascending(rows))
-            if refitted.validation_deviance <= simplest.validation_deviance:  # or else the step has overshot
-                self.candidates[place] = refitted
+    def refit_best(self) -> None:
+        """Gives the last layer of `simplest_of_best` the `further_rows`, if there are any.
+
+        Otherwise it would be stacked with worse ones only to average out noise that its final fit will not have.
+        """
+        if self.further_rows is None or len(self.candidates) == 1:
+            return
+        best = self.simplest_of_best
+        if len(best.expansions) > 1:
+            return
+        refitted = best.on_more_rows(self.further_rows)
+        if refitted.validation_deviance <= best.validation_deviance:  # or else the step has overshot
+            self.candidates[:] = [refitted if candidate is best else candidate for candidate in self.candidates]
 
     def candidate(
         self, name: str, expansions: list[Expansion], optimism: float = 0.0, arms: Arms = NO_ARMS

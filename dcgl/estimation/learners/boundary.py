@@ -17,7 +17,7 @@ from dcgl.nn.bases.splines import Splines
 
 # These were set by judgement, to bound the time.
 MIN_TERMS = 2
-"""How many terms of MARS must be steps or interactions for a boundary to be sought, unless a later learner leads."""
+"""How many terms of MARS must be steps or interactions for a boundary to be sought, if no later learner wins."""
 TRIAL_ROWS = 2048
 """On how many rows `auto` tests for a first transition."""
 
@@ -29,11 +29,12 @@ class BoundaryJob:
     search: SearchJob
     earlier: Expansion
     """The best fit so far."""
-    splines: list[Splines]
-    """What MARS, and then trees, have found. Only the first is read, and without it nothing is sought."""
+    splines: Splines | None
+    """What MARS has found. Without that, nothing is sought."""
 
     def transition_search(self, rows: int) -> TransitionSearch:
-        return TransitionSearch(self.search.sample.only(self.search.fit, rows), self.earlier, self.splines[0])
+        assert self.splines is not None
+        return TransitionSearch(self.search.sample.only(self.search.fit, rows), self.earlier, self.splines)
 
 
 class Boundary(Mars):
@@ -46,7 +47,7 @@ class Boundary(Mars):
             return False
         steps, _ = piece_counts(task)
         is_plain = (bases[0].is_interaction | (steps > 0)).sum() < MIN_TERMS
-        if is_plain and task.leader.conditioner in ("linear", "splines"):
+        if is_plain and task.simplest_of_best.conditioner in ("linear", "splines"):
             return False
         return self._boundary_job(task, 0).transition_search(TRIAL_ROWS).is_promising()
 
@@ -59,7 +60,8 @@ class Boundary(Mars):
         return race(self.name, task, self._boundary_job, _search)
 
     def _boundary_job(self, task: LearningTask, fit: int) -> BoundaryJob:
-        return BoundaryJob(self._job(task, fit), task.leader.expansions[fit], spline_bases(task, fit))
+        splines = next(iter(spline_bases(task, fit)), None)
+        return BoundaryJob(self._job(task, fit), task.leader.expansions[fit], splines)
 
 
 def _search(job: BoundaryJob) -> Expansion:

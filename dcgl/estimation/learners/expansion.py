@@ -19,6 +19,9 @@ from dcgl.nn.predictor import BasisTerm
 MAX_PRIOR_WEIGHT = 1.0
 """In the replicates no prior weighs more than this many times the data, so that what was shrunk away stays uncertain.
 A local heuristic."""
+TIE = 1.0
+"""By how many standard errors a candidate's held-out deviance may exceed that of a fit with which it ties: the
+one-standard-error rule of Breiman, Friedman, Olshen and Stone (1984)."""
 
 Layer = tuple[Tensor, list[BasisTerm]]
 """A last layer as a `Predictor` takes it: linear coefficients [members, outputs, 1 + features], and basis terms."""
@@ -145,6 +148,10 @@ class BasisFit:
         regression, weight = self.regression, self.regression.weight[self.validation]
         deviance = regression.loss.deviance(self.validation_raw, regression.target[self.validation])
         return float(weight @ deviance / weight.sum())
+
+    def ties_with(self, validation_raw: Tensor, optimism: float = 0.0) -> bool:
+        """Whether another fit, whose deviance a row is too low by `optimism`, does not clearly do better."""
+        return not self.regression.gain(validation_raw, self.validation_raw, self.validation, optimism) > TIE
 
     def on_more_rows(self, rows: Tensor) -> "BasisFit":
         """A candidate with one expansion for all the folds, after a Newton step of its last layer on these records."""

@@ -35,7 +35,7 @@ POWER_SLACK = 3.0
 
 
 @dataclass(frozen=True)
-class Axis:
+class PeriodAxis:
     """A numeric predictor in whole steps, along which to look for periods."""
 
     places: Tensor
@@ -48,10 +48,10 @@ class Axis:
     """0 if the steps mean nothing, so that a whole number of them is no likelier a period than any other."""
 
 
-def axes(regression: Regression, rows: Tensor, numbers: list[DiscreteNumber]) -> Iterator[Axis]:
+def axes(regression: Regression, rows: Tensor, numbers: list[DiscreteNumber]) -> Iterator[PeriodAxis]:
     """The numeric predictors in these shuffled records: the whole ones of the `numbers`, then the others on grids."""
     whole = [number for number in numbers if number.is_whole]
-    yield from (Axis(number.values, number.feature, number.scale) for number in whole)
+    yield from (PeriodAxis(number.values, number.feature, number.scale) for number in whole)
     steps = min(len(rows), MAX_GRID_STEPS)
     for encoding, span in zip(regression.encodings, regression.spans, strict=True):
         if is_coarse(encoding) or any(number.features == span for number in whole):
@@ -64,10 +64,11 @@ def axes(regression: Regression, rows: Tensor, numbers: list[DiscreteNumber]) ->
         if high > low:
             # On a grid finer than the values' own spacing, a period could not be told from its aliases.
             scale = min(steps / (high - low), 1 / float(first.unique_consecutive().diff().median()))
-            yield Axis(values.clamp_(low, high).sub_(low).mul_(scale).round_(), feature, scale, MIN_CYCLES_ON_GRID, 0)
+            places = values.clamp_(low, high).sub_(low).mul_(scale).round_()
+            yield PeriodAxis(places, feature, scale, MIN_CYCLES_ON_GRID, 0)
 
 
-def find_period(axis: Axis, scores: Tensor) -> Harmonics | None:
+def find_period(axis: PeriodAxis, scores: Tensor) -> Harmonics | None:
     """The strongest period in the residual `scores` [rows, outputs], if it is more than chance.
 
     The scores are summed by value, and their periodogram is divided by those sums' squares. Without a period, its

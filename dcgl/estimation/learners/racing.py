@@ -22,11 +22,14 @@ def race(
 ) -> BasisFit | None:
     """A candidate with an expansion for each fit of the task's sample, or None if the first finds no basis or trails.
 
-    `job_of` gives what `learn` needs for one of those fits. The later fits are spread over the workers.
+    `job_of` gives what `learn` needs for one of those fits. The later fits are spread over the workers. For a `quick`
+    task they keep the first's basis.
     """
     first = learn(job_of(task, 0))
     if not first.bases or (may_drop_out and _trails(first, task)):
         return None
+    if task.regression.task.quick and len(task.sample.weights) > 1:
+        return task.candidate(name, first.without_folds(task.regression))
     later = spread(learn, (job_of(task, fit) for fit in range(1, len(task.sample.weights))))
     return task.candidate(name, [first, *later])
 

@@ -19,7 +19,7 @@ from dcgl.estimation.learners.level_screening import (
     has_effects,
     is_label,
 )
-from dcgl.estimation.learners.periodogram import Axis, axes, find_period
+from dcgl.estimation.learners.periodogram import PeriodAxis, axes, find_period
 from dcgl.estimation.learners.random_effects import RandomEffects, backfitted
 from dcgl.estimation.learners.regression import DiscreteNumber, Regression
 from dcgl.estimation.learners.stacking import StackedFit
@@ -148,7 +148,7 @@ def _useful(offered: Iterable[LevelEffects], fit: RegressionFit) -> list[LevelEf
     return useful
 
 
-def _with_periods(fit: RegressionFit, task: LearningTask, along: Iterable[Axis], rows: Tensor) -> RegressionFit:
+def _with_periods(fit: RegressionFit, task: LearningTask, along: Iterable[PeriodAxis], rows: Tensor) -> RegressionFit:
     """With the harmonics of each period that the residuals of these records show along one of the axes."""
     scores = _scores(fit, rows)
     for axis in along:
@@ -198,9 +198,10 @@ def _scores(fit: RegressionFit, rows: Tensor) -> Tensor:
 
 
 def _is_separated(fit: RegressionFit, rows: Tensor) -> bool:
-    """Whether classes are predicted so well that all the residuals amount to less than one row's. Score tests take no
-    account of their size, and would find effects in them."""
-    return isinstance(fit.regression.loss, MultinomialLoss) and bool(_scores(fit, rows).square().sum() < 1)
+    """Whether classes are told apart, or all the residuals amount to less than one row's. Score tests take no account
+    of their size, and would find effects in them."""
+    has_no_errors = isinstance(fit.regression.loss, MultinomialLoss) and bool(_scores(fit, rows).square().sum() < 1)
+    return has_no_errors or fit.regression.is_separated_by(fit.raw[rows], rows)
 
 
 def _stack_parts(fit: RegressionFit, task: LearningTask) -> list[tuple[BasisFit, float]]:

@@ -49,6 +49,8 @@ MIN_LABELS = 30
 """So many levels or values are taken for the labels of groups."""
 MAX_ROWS_PER_LEVEL = 50
 """The effects of smaller levels are shrunk enough to need the prior means that sparse effects have."""
+SEPARATED = 0.01
+"""Classes count as separated by a fit that leaves under this share of their entropy, on held-out rows."""
 TIE_ROWS = 2**13
 """In how many records to look for a repeated value. They show about 30 ties if a million rows come in pairs."""
 
@@ -80,8 +82,9 @@ class Task:
     fixed_capacity: bool = False
     """Whether no learner may add capacity unasked."""
     quick: bool = False
-    """Whether a rough basis will do, so that a long table's is learned on a quarter of the usual sample."""
-    caused: frozenset[str] = frozenset()
+    """Whether a rough basis will do. Only the cheap learners are then tried unasked, one basis serves all the folds,
+    and on a long table it is learned on a quarter of the usual sample."""
+    endogenous: frozenset[str] = frozenset()
     """The predictors that are not inputs. If there are any, the inputs are taken for covariates, not treatments."""
 
     @property
@@ -308,6 +311,15 @@ class Regression:
         may_overshoot = flexible or any(encoding.transform for encoding in self.encodings)
         return replace(self.output, high=min(high, greatest + MEAN_MARGIN) if may_overshoot else high)
 
+    def is_separated_by(self, raw: Tensor, rows: Tensor) -> bool:
+        """Whether the raw outputs of these records tell the classes apart, so that next to nothing is left to find."""
+        if not isinstance(self.loss, MultinomialLoss):
+            return False
+        weight, target = self.weight[rows], self.target[rows]
+        constant = self.loss.link(_class_shares(weight @ target / weight.sum())).expand_as(raw)
+        entropy = weight @ self.loss.deviance(constant, target)
+        return bool(weight @ self.loss.deviance(raw, target) < SEPARATED * entropy)
+
     def gain(self, rich: Tensor, simple: Tensor, rows: Tensor | slice = slice(None), optimism: float = 0.0) -> float:
         """By how many standard errors the raw outputs `rich` of these records have less deviance than `simple`."""
         saved = self.loss.deviance(simple, self.target[rows]) - self.loss.deviance(rich, self.target[rows])
@@ -363,6 +375,11 @@ class Regression:
                 )
                 self.fixed_by_levels.update(fixed)
         return bool(self.fixed_by_levels)
+
+
+def _class_shares(mean_target: Tensor) -> Tensor:
+    """[classes], from the mean of a target, which for two classes has only the second."""
+    return mean_target if len(mean_target) > 1 else torch.cat([1 - mean_target, mean_target])
 
 
 def _are_whole(values: Tensor) -> bool:

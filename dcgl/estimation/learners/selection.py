@@ -13,7 +13,7 @@ from dcgl.estimation.learners.curves import with_curves
 from dcgl.estimation.learners.expansion import BasisFit
 from dcgl.estimation.learners.fits import LinearFit, RegressionFit
 from dcgl.estimation.learners.refinement import label_features, refined, without_level_effects
-from dcgl.estimation.learners.registry import LEARNERS, MULTICLASS_FALLBACK
+from dcgl.estimation.learners.registry import LEARNERS, MULTICLASS_FALLBACK, QUICK_LEARNERS
 from dcgl.estimation.learners.regression import Regression, Task
 from dcgl.estimation.learners.selection_uncertainty import with_selection_uncertainty
 from dcgl.estimation.learners.stacking import stack
@@ -106,17 +106,21 @@ def _suits(learner: Learner, task: LearningTask) -> bool:
         return learner is _requested(task.regression)
     if task.is_separated and not task.regression.task.high_capacity:
         return False
-    return (learner.is_multiclass or task.regression.outputs == 1) and learner.is_promising(task)
+    has_classes = task.regression.outputs > 1
+    is_quick = learner in QUICK_LEARNERS or (has_classes and learner is MULTICLASS_FALLBACK)
+    if task.regression.task.quick and not is_quick:
+        return False
+    return (learner.is_multiclass or not has_classes) and learner.is_promising(task)
 
 
 def _select(task: LearningTask) -> RegressionFit:
     """The stack of the candidates, if it was asked for or beats the baseline."""
     if not task.candidates:
         return task.baseline
-    task.refit_leader()
+    task.refit_best()
     if task.is_automatic and task.is_flexible_mean and (curved := with_curves(task)):
         task.candidates.append(curved)
-    stacked, optimism = stack(task.candidates)
+    stacked, optimism = stack(task.candidates, None if task.further_rows is None else task.simplest_of_best)
     return stacked if not task.is_automatic or stacked.beats(task.baseline, optimism) else task.baseline
 
 
@@ -133,7 +137,7 @@ def _finished(task: LearningTask, encodings: dict[str, Encoding]) -> RegressionF
     """
     selected = _select(task)
     fit = refined(selected, task)
-    if task.is_automatic and task.is_flexible_mean:
+    if task.is_automatic and task.is_flexible_mean and not task.regression.task.quick:
         # After a refinement, the other candidates lack what it has added.
         fit = with_selection_uncertainty(fit, task.candidates if fit is selected else [])
         fit = fit if task.is_separated else with_arms(fit, task, encodings, _searched)

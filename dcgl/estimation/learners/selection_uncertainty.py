@@ -16,9 +16,6 @@ from dcgl.nn.adjustments import CandidateShift
 from dcgl.nn.predictor import Predictor
 from dcgl.nn.seeds import generator, normal
 
-EQUALLY_GOOD = 1.0
-"""By how many standard errors a candidate's held-out deviance may exceed the chosen fit's: the one-standard-error rule
-of Breiman, Friedman, Olshen and Stone (1984)."""
 NORMAL_QUANTILE = 1.96
 
 
@@ -29,15 +26,10 @@ def with_selection_uncertainty(fit: RegressionFit, candidates: Sequence[BasisFit
     """
     parts = [part for part, _ in fit.weighted] if isinstance(fit, StackedFit) else []
     unused = [candidate for candidate in candidates if all(candidate is not part for part in parts)]
-    plausible = [candidate for candidate in unused if _is_as_good(candidate, fit)]
+    plausible = [other for other in unused if other.ties_with(fit.raw[other.validation], -other.optimism)]
     if not plausible and len(parts) < 2:
         return fit
     return ShiftedFit(fit.conditioner, fit.regression, fit.raw, fit.output, fit, plausible)
-
-
-def _is_as_good(candidate: BasisFit, fit: RegressionFit) -> bool:
-    rows = candidate.validation
-    return fit.regression.gain(fit.raw[rows], candidate.validation_raw, rows, -candidate.optimism) <= EQUALLY_GOOD
 
 
 @dataclass(frozen=True)

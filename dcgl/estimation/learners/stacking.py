@@ -17,6 +17,8 @@ PARTS = 4
 """The weights are multiples of one over this. A local heuristic: finer ones would fit the held-out rows' noise."""
 CANDIDATE_COST = 1.0
 """The cost in nats of each candidate after the first: Akaike's charge for one more parameter."""
+CLEAR_GAIN = 2.0
+"""In standard errors. One would be too few, since the stack is the best of dozens on the same rows."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,12 @@ class StackedFit(RegressionFit):
         return self.regression.predictor(self.conditioner, self.output, torch.stack(linear).sum(0), list(chain(*terms)))
 
 
-def stack(candidates: Sequence[BasisFit]) -> tuple[StackedFit, float]:
-    """Convex weights that minimise validation deviance. Returns the stacked fit and its optimism per row."""
+def stack(candidates: Sequence[BasisFit], favourite: BasisFit | None = None) -> tuple[StackedFit, float]:
+    """Convex weights that minimise validation deviance. Returns the stacked fit and its optimism per row.
+
+    A `favourite` is taken alone unless the stack is clearly better. That suits a long table, where a stack averages out
+    noise that a fit to all the rows does not have, and each part costs passes over them.
+    """
     regression, rows = candidates[0].regression, candidates[0].validation
     weight, target = regression.weight[rows], regression.target[rows]
     raws = [candidate.validation_raw for candidate in candidates]
@@ -72,10 +78,17 @@ def stack(candidates: Sequence[BasisFit]) -> tuple[StackedFit, float]:
     def optimism(parts: tuple[int, ...]) -> float:
         return sum(candidates[part].optimism for part in parts) / PARTS + CANDIDATE_COST * nat * (len(set(parts)) - 1)
 
+    def raw_of(parts: tuple[int, ...]) -> Tensor:
+        return torch.stack([raws[part] for part in parts]).mean(0)
+
     def cost(parts: tuple[int, ...]) -> float:
-        deviance = regression.loss.deviance(torch.stack([raws[part] for part in parts]).mean(0), target)
+        deviance = regression.loss.deviance(raw_of(parts), target)
         return float((weight @ deviance / weight.sum()).nan_to_num(torch.inf)) + optimism(parts)
 
     best = min(combinations_with_replacement(range(len(candidates)), PARTS), key=cost)
+    if favourite:
+        alone = PARTS * tuple(index for index, candidate in enumerate(candidates) if candidate is favourite)
+        gain = regression.gain(raw_of(best), raw_of(alone), rows, optimism(best) - optimism(alone))
+        best = best if gain > CLEAR_GAIN else alone
     weighted = [(candidates[index], count / PARTS) for index, count in Counter(best).most_common()]
     return StackedFit.of(weighted), optimism(best)

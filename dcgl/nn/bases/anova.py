@@ -24,17 +24,16 @@ class AnovaBasis(Basis):
         return [len(self.curved)] * CURVE_COLUMNS + [len(self.crossed) * (len(self.crossed) - 1) // 2]
 
     def forward(self, features: Tensor) -> Tensor:
-        factors = squash(features[:, self.crossed]).T
+        factors = squash(features.T.index_select(0, self.crossed))
         first, second = torch.triu_indices(len(factors), len(factors), 1, device=features.device)
-        columns = torch.cat([curves(features[:, self.curved]).flatten(0, 1), factors[first] * factors[second]])
-        return columns.T.to(features.dtype)
+        products = factors.index_select(0, first) * factors.index_select(0, second)
+        return torch.cat([*curves(features.T.index_select(0, self.curved)), products]).T.to(features.dtype)
 
 
-def curves(features: Tensor) -> Tensor:
-    """From [rows, features] to [CURVE_COLUMNS, features, rows]: a quadratic, a sine and a cosine.
+def curves(columns: Tensor) -> list[Tensor]:
+    """A quadratic, a sine and a cosine of the features. Like `columns`, each is [features, rows].
 
     For a standard Normal feature each has a variance of about 1, and is nearly uncorrelated with a line.
     """
-    values = squash(features).T
-    squares = values.square()
-    return torch.stack([squares - 0.8, 3 * (1.5 * values).sin() - 1.8 * values, 1.5 * (2.5 * values).cos()])
+    values = squash(columns)
+    return [values.square() - 0.8, (3 * (1.5 * values).sin()).sub_(values, alpha=1.8), 1.5 * (2.5 * values).cos()]
