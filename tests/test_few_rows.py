@@ -144,3 +144,10 @@ def test_a_subgroup_without_huge_claims_allows_for_them_if_it_may_be_chance(rng,
     y = rng.normal(5, 1, 3000) + 100 * has_claim
     answer = fit("node x\nnode y <- x", x=x, y=y).query("E(y | x > 1.7)")
     assert answer.interval[1] > 6 if is_chance else half_width(answer) < 0.3
+
+
+def test_one_heavy_row_is_no_sign_of_a_long_tail(rng):
+    """It has a tenth of the weight, and a value of 2. Its greatest likely bootstrap weight moves the mean by 0.6."""
+    y, w = np.r_[2, rng.normal(size=900)], np.r_[100, np.ones(900)]
+    answer = fit('data "t.csv" survey w\nnode y', y=y, w=w).query("E(y)")
+    assert answer.interval[1] - answer.value < 0.8

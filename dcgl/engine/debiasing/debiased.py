@@ -11,7 +11,7 @@ from dcgl.engine.checks import Checks
 UNSUPPORTED = ("unsupported", "")
 """The check that leaves a point to the model."""
 
-Trait = Literal["local", "ratio", "levels", "uncovered", "partial", "non_binary", "lacks_outliers"]
+Trait = Literal["local", "ratio", "levels", "uncovered", "partial", "skewed", "lacks_outliers"]
 """How an estimate was made at a point, which decides what its interval allows for.
 
 - local: a kernel was used.
@@ -19,7 +19,7 @@ Trait = Literal["local", "ratio", "levels", "uncovered", "partial", "non_binary"
 - levels: a corrected fit has an effect for each of many levels, whose error all the rows of a level share.
 - uncovered: rows are not few, but too much of the population has none like it. `UNSUPPORTED` then fails.
 - partial: the weights fall a little short of the population, so the correction leaves a part of the model's error.
-- non_binary: it is the mean of an outcome that is no indicator, and so may have a long tail.
+- skewed: it is the mean of an outcome that is no indicator, and whose residuals have a long tail.
 - lacks_outliers: its rows have less than their share of the table's rare, huge outcomes, perhaps by chance.
 """
 

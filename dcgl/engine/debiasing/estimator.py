@@ -130,7 +130,7 @@ class _Estimator:
             summands = [self._summand(summand, nuisances, chunk, known.shape[1]) for summand in self.summands]
             parts.append(reduce(_sum, summands))
         estimate = _joined(parts, partial(torch.cat, dim=-1))
-        moves = torch.where(estimate.has("non_binary"), with_long_tail(estimate.moves), estimate.moves)
+        moves = torch.where(estimate.has("skewed"), with_long_tail(estimate.moves), estimate.moves)
         estimate = replace(estimate, moves=moves)
         estimate.checks[LACKS_ROWS] = torch.full_like(estimate.value, not self.store.has_rows, dtype=torch.bool)
         return estimate

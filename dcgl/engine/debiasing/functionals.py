@@ -19,6 +19,7 @@ from dcgl.engine.debiasing.small_levels import small_levels_correction
 from dcgl.engine.debiasing.small_samples import (
     effective_rows,
     is_indicator,
+    is_skewed,
     lacks_outliers,
     mid_ranks,
     with_long_tail,
@@ -81,9 +82,10 @@ class Summand:
             return estimate
         weights, dataset = sums.given_evidence[0], self.nuisances.dataset
         rows = effective_rows(weights * self._censoring_weights(one_step), dataset)
-        estimate.traits["non_binary"] = non_binary = ~is_indicator(sums.values.nan_to_num(0))
-        if non_binary.any():
+        if (non_binary := ~is_indicator(sums.values.nan_to_num(0))).any():
             error = estimate.moves.std(0)
+            # One heavy weight skews the replicates too, but shows no tail.
+            estimate.traits["skewed"] = non_binary & is_skewed(sums.residuals[1] / sums.residuals[-1])
             estimate.traits["lacks_outliers"] = non_binary & lacks_outliers(sums.values, weights, rows, error, dataset)
         value, moves, events = with_rare_events(
             estimate.value, estimate.moves, sums.values, weights, rows, dataset, self._greatest_event()

@@ -26,6 +26,8 @@ BY_OUTCOME = 0.8
 OUTLYING, FEW_OUTLIERS = 4.0, 10
 """Judgements: an outlier's distance in standard deviations, and how many a subgroup must expect to be sure of some."""
 
+SKEWED = 0.5
+"""A judgement: residuals with less skewness than this have no tail that a sample could lack."""
 TAIL_STRETCH, MAX_SKEWNESS = 0.75, 1.2
 """By how much the replicates' long side is stretched for each unit of their skewness, and the most of it that counts.
 Hall's (1992) correction is half that, but a sample that lacks its large values understates its skewness too. Set by
@@ -70,11 +72,20 @@ def with_long_tail(moves: Tensor) -> Tensor:
 
     A skewed sample whose mean is too low has too low a variance as well, so that its interval would fall short.
     """
-    centred = moves - moves.mean(0)
-    skewness = centred.pow(3).mean(0) / centred.square().mean(0) ** 1.5
+    skewness = _skewness(moves)
     # The non-negative garrote, at two standard errors of a Normal sample's skewness.
     skewness = (skewness * (1 - 4 * 6 / len(moves) / skewness**2).clamp(min=0)).nan_to_num(0, 0, 0)
     return moves * (1 + TAIL_STRETCH * (skewness * moves.sign()).clamp(0, MAX_SKEWNESS))
+
+
+def is_skewed(residuals: Tensor) -> Tensor:
+    """From [points, records] to [points]. Those that are not finite are left out."""
+    return _skewness(residuals.where(residuals.isfinite(), torch.nan).T).abs() > SKEWED
+
+
+def _skewness(values: Tensor) -> Tensor:
+    centred = values - values.nanmean(0)
+    return centred.pow(3).nanmean(0) / centred.square().nanmean(0) ** 1.5
 
 
 def lacks_outliers(outcomes: Tensor, weights: Tensor, rows: Tensor, error: Tensor, dataset: Dataset) -> Tensor:
