@@ -16,13 +16,13 @@ Z = 1.96
 """How many standard errors a 95% interval spans on each side."""
 
 
-def spanned(bias: Tensor, dataset: Dataset, cause: str = "bias", one_sided: bool = False) -> Tensor:
-    """[replicates, ...]: moves whose 95% interval just holds ± `bias`, [...]; or if `one_sided`, 0 and `bias`.
+def spanned(bias: Tensor, dataset: Dataset, cause: str = "bias") -> Tensor:
+    """[replicates, ...]: moves whose 95% interval just holds ± `bias`, [...].
 
     All measures share the draws for one cause, so that in a contrast the allowances cancel as the biases do.
     """
     draws = normal((len(dataset.multipliers), *[1] * bias.dim()), generator(dataset.seed, cause), dataset.weight) / Z
-    return bias.nan_to_num(0, 0, 0) * (draws.clamp(min=0) if one_sided else draws)
+    return bias.nan_to_num(0, 0, 0) * draws
 
 
 def as_independent(moves: Tensor) -> Tensor:
