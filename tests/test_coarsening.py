@@ -155,3 +155,13 @@ def test_a_few_whole_numbers_among_fine_decimals_are_no_heap(rng):
     values = rng.uniform(0, 20_000, size=5000).round(6)
     values[:5] = 2 * rng.integers(10_000, size=5)
     assert screen(values).grids == (1e-6,)
+
+
+@pytest.mark.parametrize("steps", [(1.0, 5.0), (1.0, 10.0, 100.0, 1000.0), (0.1, 0.5, 1.0, 5.0, 10.0)])
+def test_a_heaped_quantile_has_the_rank_that_it_was_asked_for(rng, steps):
+    """Whether the spread is far under the steps or far over them, and in the tails too."""
+    loc, scale = torch.tensor(rng.uniform(0, 100, 5000)), torch.tensor(rng.uniform(-2, 6, 5000)).exp()
+    noise = torch.tensor(3 * rng.normal(size=5000))
+    unit = Coarsened(Normal(loc, scale), steps, torch.tensor(3 * rng.normal(size=(5000, len(steps)))).softmax(1))
+    low, high = unit.scores(unit.sample(noise))
+    assert ((low - 1e-7 <= noise) & (noise <= high + 1e-7)).all()

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.units.base import Discrete, Ranked
-from dcgl.units.scores import below, log_mass, score_of
+from dcgl.units.scores import MAX_NOISE, below, log_mass, score_of
 from dcgl.units.tensors import LIST, piece_of
 
 LEAST_WEIGHT = 1e-4
@@ -31,15 +31,9 @@ class Coarsened(Discrete):
     """[..., steps]: the probability of each grid. None if there is one."""
 
     def sample(self, noise: Tensor) -> Tensor:
-        """With heaps, by bisection: the quantile is within half the largest step of the latent one."""
-        index = self._nearest(self.latent.sample(noise), 1)
         if self.weights is None:
-            return self._value(index)
-        halvings = (self._multiples[-1] + 2).bit_length()
-        under = index - 2 ** (halvings - 1)
-        for power in reversed(range(halvings)):
-            under = under + 2**power * (self._up_to(under + 2**power) < noise)
-        return self._value(under + 1)
+            return self._value(self._nearest(self.latent.sample(noise), 1))
+        return self._value(self._quantile(below(noise), below(-noise), self.weights))
 
     def draw(self, noise: Tensor) -> Tensor:
         if self.weights is None:
@@ -74,14 +68,37 @@ class Coarsened(Discrete):
         step = Fraction(str(self.steps[0]))
         return index * step.numerator / index.new_tensor(step.denominator) + 0.0
 
+    def _quantile(self, under: Tensor, over: Tensor, weights: Tensor) -> Tensor:
+        """The point of the finest grid with this much mass under and over it, among the grids that have `weights`.
+
+        It lies within a step of the coarsest grid's own quantile. On either side of that heap the coarsest grid's part
+        is constant, which leaves the same problem for the finer grids.
+        """
+        grids, total = weights.shape[-1], weights.sum(-1)
+        multiple = self._multiples[grids - 1]
+        noise = score_of(under / total, over / total).clamp(-MAX_NOISE, MAX_NOISE)
+        heap = self._nearest(self.latent.sample(noise), multiple)
+        if grids == 1:
+            return heap
+        scores = self._scores_up_to(heap, grids)
+        up_to, beyond = ((weights * below(side * scores)).sum(-1) for side in (1, -1))
+        is_above = torch.where(under < over, under > up_to, over < beyond)
+        edge = torch.where(is_above, scores[..., -1], self.latent.scores((heap - multiple / 2) * self.steps[0])[1])
+        under, over = under - weights[..., -1] * below(edge), over - weights[..., -1] * below(-edge)
+        finer = self._quantile(under.clamp(min=0), over.clamp(min=0), weights[..., :-1])
+        return torch.where(is_above, finer.fmax(heap + 1), finer.fmin(heap).where(over > 0, heap))
+
     def _up_to(self, index: Tensor) -> Tensor:
         """The normal score of the probability of this point of the finest grid or a lower one."""
-        edges = [((index / multiple).floor() + 0.5) * multiple * self.steps[0] for multiple in self._multiples]
-        scores = [self.latent.scores(edge)[1] for edge in edges]
+        scores = self._scores_up_to(index, len(self.steps))
         if self.weights is None:
-            return scores[0]
-        stacked = torch.stack(scores, -1)
-        return score_of((self.weights * below(stacked)).sum(-1), (self.weights * below(-stacked)).sum(-1))
+            return scores[..., 0]
+        return score_of((self.weights * below(scores)).sum(-1), (self.weights * below(-scores)).sum(-1))
+
+    def _scores_up_to(self, index: Tensor, grids: int) -> Tensor:
+        """[..., grids]: the same under each of the first grids alone."""
+        edges = (((index / size).floor() + 0.5) * size * self.steps[0] for size in self._multiples[:grids])
+        return torch.stack([self.latent.scores(edge)[1] for edge in edges], -1)
 
 
 def grid_weights(steps: tuple[float, ...], shares: Tensor) -> Tensor:
