@@ -217,6 +217,8 @@ class GlmProblem:
         """The expansion of minus the loss, and the bootstrap's gradients, in one pass over the design."""
         fits, outputs, width = len(weights), self.target.shape[1], len(self.ridge)
         coupled = 1 < outputs <= MAX_COUPLED // width
+        # A Hessian that leaves out the classes' coupling is rough in any case, and single precision is twice as quick.
+        precision = torch.float32 if outputs > 1 and not coupled else coefficients.dtype
         loss = gradient = overlap = coefficients.new_zeros(())
         blocks = coefficients.new_zeros(fits, outputs, width, width)
         replicates = len(bootstrap.multipliers) if bootstrap else 0
@@ -227,14 +229,14 @@ class GlmProblem:
             residual, variance = self.loss.derivatives(raw, target)
             loss = loss + (weight[..., 0] * self.loss.deviance(raw, target)).sum(1)
             gradient = gradient + (residual * weight).mT @ design
-            weighted = (variance * weight).mT[:, :, None] * design.T
-            blocks += symmetric_product(weighted, design)
+            weighted = (variance * weight).mT[:, :, None].to(precision) * (columns := design.to(precision)).T
+            blocks += symmetric_product(weighted, columns)
             if bootstrap:
                 bootstrap_gradient += bootstrap.gradient(rows, design)
             if coupled:
                 # The Hessian of a softmax is diag(p) - p p'. This is the second part.
-                by_class = (variance[..., None] * design[:, None]).flatten(2)
-                overlap = overlap + weighted.flatten(1, 2) @ by_class
+                by_class = (variance.mT[:, :, None] * design.T).flatten(1, 2)
+                overlap = overlap + symmetric_product(weighted.flatten(1, 2), by_class.mT)
         if coupled:
             blocks = (torch.stack([torch.block_diag(*fit) for fit in blocks]) - overlap)[:, None]
         return Quadratic(-loss, -gradient.flatten(1), blocks), bootstrap_gradient if bootstrap else None

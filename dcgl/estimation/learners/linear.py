@@ -5,14 +5,14 @@ from dataclasses import replace
 import torch
 from torch.nn.functional import pad
 
-from dcgl.estimation.glm import GlmProblem
+from dcgl.estimation.glm import ROUGH, GlmProblem
 from dcgl.estimation.learners.base import LearnerResult, LearningTask, SingleTaskLearner
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
 
 NEGLIGIBLE_SHARE = 0.005
 """With fewer coefficients than this share of the rows, a multinomial fit has too little noise to be worth shrinking."""
-RIDGE_UPDATES = 6
-"""How many of MacKay's updates set the multinomial ridge. Both numbers here are set by judgement."""
+RIDGE_UPDATES, SETTLED = 6, 0.2
+"""The most of MacKay's updates of the multinomial ridge, and the relative change that ends them. All by judgement."""
 
 
 class Linear(SingleTaskLearner):
@@ -41,17 +41,20 @@ def _multinomial_ridge(task: LearningTask) -> BasisFit:
     """A multinomial GLM with one ridge for its slopes, set by MacKay's (1992) updates of the marginal likelihood."""
     sample, regression = task.sample, task.regression
     weak = regression.ridge(1 + regression.feature_count)
-    coefficients = weak.new_zeros(1, regression.outputs, len(weak))
-    problem = GlmProblem(sample.design, sample.target, sample.loss, weak, coefficients[0])
+    coefficients = task.linear_fit.starts[:1]
+    problem = GlmProblem(sample.design, sample.target, sample.loss, weak, torch.zeros_like(coefficients[0]))
     precision = 1.0
     for _ in range(RIDGE_UPDATES):
         ridge = weak + pad(torch.full_like(weak[1:], precision), (1, 0))
-        solution = replace(problem, ridge=ridge).solve(sample.weights[:1], coefficients)
+        solution = replace(problem, ridge=ridge).solve(sample.weights[:1], coefficients, tolerance=ROUGH)
         coefficients = solution.coefficients
         slopes = (torch.arange(solution.hessian.shape[-1], device=weak.device) % len(weak)).nonzero()[:, 0]
         eigenvalues = torch.linalg.eigvalsh(solution.hessian[0][:, slopes][..., slopes]).clamp(min=0)
         freedom = (eigenvalues / (eigenvalues + precision)).sum()
+        before = precision
         precision = float((freedom / (coefficients[..., 1:].square().sum() + 1e-12)).clamp(1e-6, 1e6))
+        if abs(precision / before - 1) < SETTLED:
+            break
     # With so many coefficients, even a long table needs a fit without each fold.
     line = Expansion({}, coefficients[0], ridge, problem.prior)
     return task.candidate("linear", line.without_folds(regression))

@@ -78,7 +78,7 @@ def refined(fit: RegressionFit, task: LearningTask) -> RegressionFit:
     rows = regression.sample_rows(MAX_ROWS)
     if regression.task.is_spread:
         return _with_spread_effects(fit, task, rows)
-    is_searched = task.is_automatic and task.allows_flexible and not _is_separated(fit, rows)
+    is_searched = task.is_automatic and _may_search(task, fit, rows)
     numbers = regression.discrete_numbers(rows) if is_searched else []
     if is_searched:
         fit = _with_periods(fit, task, axes(regression, rows, numbers), rows)
@@ -106,7 +106,7 @@ def _with_mean_effects(
     regression = task.regression
     grouped_by = regression.indexed_names(rows)
     best = _with_effects(fit, task, list(grouped_by)) if grouped_by else fit
-    if not (task.allows_flexible and (grouped_by or task.is_automatic)) or _is_separated(best, rows):
+    if not ((grouped_by or task.is_automatic) and _may_search(task, best, rows)):
         return best
     scores = _scores(best, rows)
     of_numbers = {basis: number for number in numbers if (basis := find_effects(number, scores, rows, regression))}
@@ -195,6 +195,12 @@ def _effects_beside(expansion: Expansion, bases: list[LevelEffects], regression:
 def _scores(fit: RegressionFit, rows: Tensor) -> Tensor:
     """[rows, outputs]: the weighted out-of-fold residuals, centred."""
     return fit.regression.scores(fit.raw[rows], rows)
+
+
+def _may_search(task: LearningTask, fit: RegressionFit, rows: Tensor) -> bool:
+    """Whether to look for more in the residuals of these records. Each class multiplies the cost of what is found."""
+    is_too_costly = task.regression.task.quick and task.regression.outputs > 1
+    return task.allows_flexible and not is_too_costly and not _is_separated(fit, rows)
 
 
 def _is_separated(fit: RegressionFit, rows: Tensor) -> bool:
