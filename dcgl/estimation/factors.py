@@ -15,8 +15,8 @@ from dcgl.estimation.families.selection import FamilySelection
 from dcgl.estimation.families.subsample import Subsample
 from dcgl.estimation.hazards import HazardProblem
 from dcgl.estimation.learners.fits import RegressionFit
-from dcgl.estimation.learners.regression import Task
 from dcgl.estimation.learners.selection import regress
+from dcgl.estimation.learners.task import Task
 from dcgl.model.censoring import censored_in, hiding
 from dcgl.model.options import Options
 from dcgl.nn.factor import Factor

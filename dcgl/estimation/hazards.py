@@ -19,8 +19,8 @@ from dcgl.data.study import Study
 from dcgl.estimation.baseline_hazard import BaselineHazard
 from dcgl.estimation.crossfit import CrossFit
 from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.learners.regression import Task
 from dcgl.estimation.learners.selection import regress
+from dcgl.estimation.learners.task import Task
 from dcgl.model.censoring import censored_in, indicator_of
 from dcgl.model.domains import CONTINUOUS, of_levels
 from dcgl.model.options import Options

@@ -15,8 +15,8 @@ from dcgl.data.study import Study
 from dcgl.diagnostics import error, listed
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.learners.mixed_model import absorbed
-from dcgl.estimation.learners.regression import Task
 from dcgl.estimation.learners.selection import regress
+from dcgl.estimation.learners.task import Task
 from dcgl.estimation.mestimator import solve, with_ridge
 from dcgl.estimation.weighted import multiplier_bootstrap, whitening
 from dcgl.identify.verdict import REJECTION_LEVEL

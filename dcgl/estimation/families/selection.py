@@ -16,9 +16,7 @@ from dataclasses import dataclass, field, replace
 from math import inf, isfinite
 from typing import TypeVar
 
-import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from dcgl.estimation.crossfit import CrossFit
 from dcgl.estimation.families.candidates import (
@@ -28,25 +26,22 @@ from dcgl.estimation.families.candidates import (
     is_only_finite,
     marginals,
 )
-from dcgl.estimation.families.coarsening import Coarsening, coarsest_grid
+from dcgl.estimation.families.coarsening import Coarsening
 from dcgl.estimation.families.diagnostics import MAX_ROWS, STRONG_MISFIT, Misfit, ResidualDiagnostics
 from dcgl.estimation.families.fits import FactorProblem, FamilyFit, best_of
 from dcgl.estimation.families.shortlist import shortlist
 from dcgl.estimation.families.sparse import needs_sparse_table, sparse_factor
-from dcgl.estimation.learners.base import MAX_ROWS_BY_FOLD
+from dcgl.estimation.families.tasks import FamilyTasks
 from dcgl.estimation.learners.fits import RegressionFit
-from dcgl.estimation.learners.level_screening import has_effects
-from dcgl.estimation.learners.regression import Task
-from dcgl.estimation.weighted import centred_scores
+from dcgl.estimation.learners.task import Task
 from dcgl.families import FAMILIES
 from dcgl.model import terms as t
-from dcgl.model.arithmetic import encode
 from dcgl.model.domains import Domain
 from dcgl.nn.assembly import own_mean
 from dcgl.nn.factor import Factor
 from dcgl.nn.family import UNBOUNDED, FamilySpec
 from dcgl.nn.seeds import generator
-from dcgl.units import UNITS, Moments
+from dcgl.units import UNITS
 
 MIN_ROWS_FOR_SHAPE = 50
 LEAST_NATS_A_ROW = 0.005
@@ -113,11 +108,11 @@ class FamilySelection:
         if self._is_sparse:
             return {}
         if self.declared and self.declared.family != "Empirical":
-            return self._mean_tasks(self.family)
+            return self._tasks.of_means(self.family)
         pilot = {}
         if self.marginals:
-            pilot = self._rough_pilot(self.marginals[0]) or self._pilot_tasks(self.marginals[0].unheaped)
-        return pilot | ({"levels": self._mean_tasks(self.finite)["mean"]} if self.finite else {})
+            pilot = self._tasks.rough_pilot(self.marginals[0]) or self._tasks.pilot(self.marginals[0].unheaped)
+        return pilot | ({"levels": self._tasks.of_means(self.finite)["mean"]} if self.finite else {})
 
     def run(self) -> Requesting[CrossFit[Factor]]:
         """The chosen family, finished. `first_tasks` must have been fitted."""
@@ -147,6 +142,10 @@ class FamilySelection:
         misfit = Misfit() if best.candidate.is_finite else self._misfit(best)
         severity = max(misfit.distance, misfit.conditional if misfit.conditional > STRONG_MISFIT else 0.0)
         return best.factor(self._with_decimals(best.candidate), severity)
+
+    @property
+    def _tasks(self) -> FamilyTasks:
+        return FamilyTasks(self.problem, self.domain, self.finite, self.coarsening.bounds)
 
     @property
     def _is_sparse(self) -> bool:
@@ -185,13 +184,13 @@ class FamilySelection:
 
     def _shortlist(self, marginal: MarginalSample) -> Requesting[list[FamilySpec]]:
         """The first step, for one way to read the values. A rough pilot will do if no family on its list needs one."""
-        if rough := self._rough_pilot(marginal):
+        if rough := self._tasks.rough_pilot(marginal):
             yield [rough["mean"]]
             centre = self.regressions[rough["mean"].name].held_out
             families = shortlist(marginal, self._diagnostics_around(centre, marginal.point_mass))
             if not any(_is_real(family) or family.mean_limits for family in families):
                 return families
-        yield [*self._pilot_tasks(marginal).values()]
+        yield [*self._tasks.pilot(marginal).values()]
         return shortlist(marginal, self._diagnose(marginal.point_mass))
 
     def _pilot_alone(self, marginal: MarginalSample, families: list[FamilySpec]) -> Requesting[FamilyFit | None]:
@@ -201,7 +200,7 @@ class FamilySelection:
         """
         if not all(map(_is_real, families)):
             return None
-        normal, tasks = marginal.adapted(FamilySpec("Normal")), self._pilot_tasks(marginal)
+        normal, tasks = marginal.adapted(FamilySpec("Normal")), self._tasks.pilot(marginal)
         (spread,) = self._spread_task(normal, tasks).values()
         if not spread.predictors:
             return None
@@ -289,7 +288,7 @@ class FamilySelection:
 
     def _fit_simple(self, candidates: list[FamilySpec]) -> Requesting[list[FamilyFit]]:
         """Families that are fitted by regression: of the mean, and then of the spread."""
-        tasks = [self._mean_tasks(candidate) for candidate in candidates]
+        tasks = [self._tasks.of_means(candidate) for candidate in candidates]
         yield [task for by_role in tasks for task in by_role.values()]
         for candidate, by_role in zip(candidates, tasks, strict=True):
             by_role |= self._spread_task(candidate, by_role)
@@ -302,7 +301,7 @@ class FamilySelection:
 
         The fit keeps the mean of the `incumbent`, which it is to be compared with.
         """
-        tasks = [self._mean_tasks(candidate) for candidate in candidates]
+        tasks = [self._tasks.of_means(candidate) for candidate in candidates]
         yield [task for by_role in tasks for task in by_role.values()]
         starts = []
         for fit in map(self._with_regressions, candidates, tasks):
@@ -321,51 +320,6 @@ class FamilySelection:
             return replace(best, candidate=replace(candidate, matched=diagnostics.is_biased(unit.mean)))
         return best
 
-    def _pilot_tasks(self, marginal: MarginalSample) -> dict[str, Task]:
-        return self._mean_tasks(marginal.adapted(FamilySpec("Normal")))
-
-    def _rough_pilot(self, marginal: MarginalSample) -> dict[str, Task]:
-        """A quick pilot mean, on a long table whose values may well call for a log link. Otherwise none."""
-        options = self.problem.options
-        if not (options.is_automatic and len(marginal.values) > MAX_ROWS_BY_FOLD and marginal.is_dispersed):
-            return {}
-        task = self._task(f"rough {marginal.point_mass}", Moments("squared", self.value), marginal.point_mass)
-        return {"mean": _rough(task)}
-
-    def _mean_tasks(self, candidate: FamilySpec) -> dict[str, Task]:
-        """By their roles: the regressions of the mean, a winsorised centre, a point mass and heaps."""
-        value, problem, point, limits = self.value, self.problem, candidate.point_mass, candidate.winsor_limits
-        mean = None
-        if candidate.mean_limits:
-            mean = Moments("squared", value)
-        elif not candidate.is_flexible:
-            mean = UNITS[candidate.base].mean_of(value, {**problem.written, **self._levels(candidate)})
-        elif not problem.written and (not problem.options.is_linear or candidate.is_free_form or candidate.censoring):
-            mean = Moments("squared", value)
-        tasks = {}
-        if mean:
-            tasks["mean"] = self._task("levels" if candidate is self.finite else f"{mean.loss} {point}", mean, point)
-        if limits and (problem.is_deep or not candidate.is_flexible):
-            tasks["centre"] = self._task(f"centre {point}", Moments("squared", value.clamp(*limits)), point)
-        elif candidate.is_flexible and problem.is_deep and not mean:
-            tasks["centre"] = self._task(f"squared {point}", Moments("squared", value), point)
-        if problem.is_censored is not None:
-            tasks = {}  # Those regressions would take the recorded values for true ones.
-        if point is not None:
-            classes = torch.stack([value != point, value == point], 1).double()
-            tasks["spike"] = self._task(f"spike {point}", Moments("class", classes), None)
-        if candidate.grids[1:]:
-            tasks["heaps"] = self._heaps_task(candidate.grids, point)
-        return tasks
-
-    def _heaps_task(self, grids: tuple[float, ...], point_mass: float | None) -> Task:
-        """The regression of the coarsest grid that a measured value lies on, off any bounds and point mass."""
-        classes = one_hot(coarsest_grid(self.value, grids), len(grids)).double()
-        task = self._task(f"heaps {point_mass}", Moments("class", classes), point_mass)
-        floor, cap = self.coarsening.bounds
-        measured = self.problem.sample.dataset.measured([self.problem.key.target])
-        return _rough(replace(task, weight=task.weight * (measured & (self.value > floor) & (self.value < cap))))
-
     def _spread_task(self, candidate: FamilySpec, mean_tasks: dict[str, Task]) -> dict[str, Task]:
         """The regression of the spread, if the family has one: on a constant, unless a test shows that it varies."""
         centre, point = mean_tasks.get("centre", mean_tasks.get("mean")), candidate.point_mass
@@ -373,42 +327,13 @@ class FamilySelection:
         mean = own_mean(candidate, self.regressions[centre.name].held_out) if centre else None
         if not (moments := UNITS[candidate.base].spread_of(value, mean, self.problem.written)):
             return {}
-        task = self._task(f"spread {candidate.base} {point} {candidate.winsor_limits}", moments, point)
+        task = self._tasks.task(f"spread {candidate.base} {point} {candidate.winsor_limits}", moments, point)
         diagnostics = self._diagnose(point, mean)
-        varies = diagnostics.varies(moments.target[diagnostics.sample.rows]) or self._differs_by_level(task)
+        varies = diagnostics.varies(moments.target[diagnostics.sample.rows]) or self._tasks.differs_by_level(task)
         return {"spread": replace(task, is_spread=True, predictors=task.predictors if varies else ())}
 
-    def _differs_by_level(self, task: Task) -> bool:
-        """Whether the task's target differs among the levels of an indexed name, which no feature would show."""
-        encodings = zip(task.predictors, self.problem.encodings, strict=True)
-        if not (names := [name for name, encoding in encodings if encoding.is_indexed]):
-            return False
-        dataset, rows = self.problem.sample.dataset, (task.weight > 0).nonzero()[:, 0]
-        scores = centred_scores(task.moments.target[rows, None], task.weight[rows])
-        return any(has_effects(dataset.values[name][rows], scores, rows, dataset) for name in names)
-
-    def _task(self, name: str, moments: Moments, point_mass: float | None) -> Task:
-        key, weight = self.problem.key, self.problem.weight
-        weight = weight if point_mass is None else weight * (self.value != point_mass)
-        return Task(
-            f"{key} {name}",
-            key.predictors,
-            moments,
-            weight,
-            self.problem.options,
-            high_capacity=key.high_capacity,
-            fixed_capacity=key.fixed_capacity,
-            quick=self.problem.quick,
-            endogenous=self.problem.endogenous,
-        )
-
-    def _levels(self, candidate: FamilySpec) -> dict[str, Tensor]:
-        if FAMILIES[candidate.base].support != "levels":
-            return {}
-        return {"levels": self.value.new_tensor([*map(encode, self.domain.levels)])}
-
     def _with_regressions(self, candidate: FamilySpec, tasks: dict[str, Task]) -> FamilyFit:
-        problem = replace(self.problem, written={**self.problem.written, **self._levels(candidate)})
+        problem = replace(self.problem, written={**self.problem.written, **self._tasks.levels(candidate)})
         return FamilyFit(problem, candidate, {role: self.regressions[task.name] for role, task in tasks.items()})
 
     def _diagnose(self, point_mass: float | None, mean: Tensor | None = None) -> ResidualDiagnostics:
@@ -438,14 +363,6 @@ class FamilySelection:
 
     def _is_worth(self, nats_a_row: float, nats_in_all: float) -> bool:
         return nats_a_row > max(LEAST_NATS_A_ROW, nats_in_all / self.problem.sample.effective_size)
-
-
-def _rough(task: Task) -> Task:
-    """The task with one quick search for splines in place of `auto`, for a regression that no mean rests on."""
-    if not task.options.is_automatic:
-        return task
-    splines = task.options.updated({"conditioner": "splines"})
-    return replace(task, options=splines, high_capacity=False, fixed_capacity=True, quick=True)
 
 
 def _is_real(family: FamilySpec) -> bool:

@@ -1,4 +1,4 @@
-"""A regression to be fitted: the request, and the standardised problem that every learner works on."""
+"""The standardised problem that every learner works on."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -16,8 +16,8 @@ from dcgl.data.table import MAX_ONE_HOT_LEVELS, MAX_TABLE_ENTRIES
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.glm import Bootstrap, GlmProblem, GlmSolution
 from dcgl.estimation.learners import derived_features
+from dcgl.estimation.learners.task import Task
 from dcgl.estimation.weighted import centred_scores
-from dcgl.model.options import Options
 from dcgl.nn.bases.levels import LevelEffects
 from dcgl.nn.chunks import RowIndex, matrix, rows_at
 from dcgl.nn.encoding import INDEX_STEP, MAX_RANKED, Encoding, with_derived
@@ -34,7 +34,6 @@ from dcgl.nn.losses import (
 from dcgl.nn.predictor import BasisTerm, Output, Predictor
 from dcgl.nn.seeds import generator
 from dcgl.planner.inputs import FEW_CELLS, has_enough_rows
-from dcgl.units import Moments
 
 # These limits are local heuristics, set by judgement.
 SPREAD_RIDGE = 1.0
@@ -63,34 +62,6 @@ def has_many_levels(levels: int, rows: int) -> bool:
 def is_coarse(encoding: Encoding) -> bool:
     """Whether it is of a name, or of a number with too few values for a curve."""
     return encoding.nominal or 0 < len(encoding.levels) <= MAX_COARSE_LEVELS
-
-
-@dataclass(frozen=True)
-class Task:
-    """A request for the conditional mean of `moments.target` given some nodes."""
-
-    name: str
-    """It seeds the fit."""
-    predictors: tuple[str, ...]
-    moments: Moments
-    weight: Tensor
-    """[records], and 0 in those to leave out."""
-    options: Options
-    is_spread: bool = False
-    high_capacity: bool = False
-    """Whether to try candidates of more capacity beside the ordinary ones."""
-    fixed_capacity: bool = False
-    """Whether no learner may add capacity unasked."""
-    quick: bool = False
-    """Whether a rough basis will do. Only the cheap learners are then tried unasked, one basis serves all the folds,
-    and on a long table it is learned on a quarter of the usual sample."""
-    endogenous: frozenset[str] = frozenset()
-    """The predictors that are not inputs. If there are any, the inputs are taken for covariates, not treatments."""
-
-    @property
-    def is_linear_mean(self) -> bool:
-        """Whether it is a mean that the model declares to be linear. Nothing in it is then shrunk."""
-        return self.options.is_linear and not self.is_spread
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,10 @@ from dcgl.estimation.learners.expansion import BasisFit
 from dcgl.estimation.learners.fits import LinearFit, RegressionFit
 from dcgl.estimation.learners.refinement import label_features, refined, without_level_effects
 from dcgl.estimation.learners.registry import LEARNERS, MULTICLASS_FALLBACK, QUICK_LEARNERS
-from dcgl.estimation.learners.regression import Regression, Task
+from dcgl.estimation.learners.regression import Regression
 from dcgl.estimation.learners.selection_uncertainty import with_selection_uncertainty
 from dcgl.estimation.learners.stacking import stack
+from dcgl.estimation.learners.task import Task
 from dcgl.nn.encoding import Encoding
 from dcgl.parallel import Progress
 

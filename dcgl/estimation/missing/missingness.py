@@ -6,8 +6,8 @@ from torch import Tensor
 from dcgl.data.study import Study
 from dcgl.estimation.dataset import LONG, Dataset
 from dcgl.estimation.learners.fits import RegressionFit
-from dcgl.estimation.learners.regression import Task
 from dcgl.estimation.learners.selection import regress
+from dcgl.estimation.learners.task import Task
 from dcgl.model.options import Options
 from dcgl.nn.encoding import Encoding
 from dcgl.nn.predictor import Predictor

@@ -14,8 +14,8 @@ from dcgl.arrays import Flags, Floats, Indices
 from dcgl.data.table import Table
 from dcgl.estimation.dataset import dataset_of
 from dcgl.estimation.learners.base import MIN_ROWS_FOR_FLEXIBLE
-from dcgl.estimation.learners.regression import Task
 from dcgl.estimation.learners.selection import regress
+from dcgl.estimation.learners.task import Task
 from dcgl.estimation.panel.rows import PanelRows
 from dcgl.estimation.panel.two_way import CovariateTerms, TwoWayFit
 from dcgl.model.domains import CONTINUOUS, Domain

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from dcgl.estimation.dataset import Dataset
-from dcgl.estimation.learners.regression import Task
 from dcgl.estimation.learners.selection import regress
+from dcgl.estimation.learners.task import Task
 from dcgl.model.options import Options
 from dcgl.nn.encoding import Encoding
 from dcgl.nn.members import Members
