@@ -151,3 +151,10 @@ def test_one_heavy_row_is_no_sign_of_a_long_tail(rng):
     y, w = np.r_[2, rng.normal(size=900)], np.r_[100, np.ones(900)]
     answer = fit('data "t.csv" survey w\nnode y', y=y, w=w).query("E(y)")
     assert answer.interval[1] - answer.value < 0.8
+
+
+def test_outliers_that_the_evidence_rules_out_are_not_allowed_for(rng):
+    x, y = rng.normal(size=600), np.floor(np.exp(1.2 * rng.normal(size=600)))
+    among = y[(x > 0.5) & (y < 2)]
+    answer = fit("node x\nnode y <- x", x=x, y=y).query("E(y | x > 0.5, y < 2)")
+    assert half_width(answer) == pytest.approx(1.96 * stats.sem(among), rel=0.1)

@@ -83,10 +83,11 @@ class Summand:
         weights, dataset = sums.given_evidence[0], self.nuisances.dataset
         rows = effective_rows(weights * self._censoring_weights(one_step), dataset)
         if (non_binary := ~is_indicator(sums.values.nan_to_num(0))).any():
-            error = estimate.moves.std(0)
             # One heavy weight skews the replicates too, but shows no tail.
             estimate.traits["skewed"] = non_binary & is_skewed(sums.residuals[1] / sums.residuals[-1])
-            estimate.traits["lacks_outliers"] = non_binary & lacks_outliers(sums.values, weights, rows, error, dataset)
+            if not stage.selects_by_outcome:
+                is_short = lacks_outliers(sums.values, weights, rows, estimate.moves.std(0), dataset)
+                estimate.traits["lacks_outliers"] = non_binary & is_short
         value, moves, events = with_rare_events(
             estimate.value, estimate.moves, sums.values, weights, rows, dataset, self._greatest_event()
         )

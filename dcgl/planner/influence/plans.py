@@ -117,12 +117,19 @@ class Stage:
     @property
     def measured(self) -> set[str]:
         """The nodes whose cells the expression reads, other than through the rule of a policy."""
+        return self._cells_read([self.observed.value])
 
+    @property
+    def selects_by_outcome(self) -> bool:
+        """Whether the evidence reads a node that the expression does."""
+        return not self.measured.isdisjoint(self._cells_read(self.observed.steps[1:]))
+
+    def _cells_read(self, roots: Iterable[int]) -> set[str]:
         def arguments(number: int) -> tuple[int, ...]:
             step = self.plan.steps[number]
             return () if isinstance(step, Apply) and step.name.startswith(RULE) else step.args
 
-        steps = map(self.plan.steps.get, closure([self.observed.value], arguments))
+        steps = map(self.plan.steps.get, closure(roots, arguments))
         return {step.node for step in steps if isinstance(step, InputCell)}
 
     @property
