@@ -158,3 +158,10 @@ def test_outliers_that_the_evidence_rules_out_are_not_allowed_for(rng):
     among = y[(x > 0.5) & (y < 2)]
     answer = fit("node x\nnode y <- x", x=x, y=y).query("E(y | x > 0.5, y < 2)")
     assert half_width(answer) == pytest.approx(1.96 * stats.sem(among), rel=0.1)
+
+
+@pytest.mark.parametrize(("events", "is_bounded"), [(215, False), (300, True)])
+def test_the_number_needed_to_treat_has_no_limit_if_the_effect_may_be_zero(events, is_bounded):
+    row = np.arange(1000)
+    fitted = fit("node t\nnode y <- t", t=np.repeat([0, 1], 1000), y=np.r_[row < 200, row < events] * 1)
+    assert np.isfinite(fitted.query("1 / ate(t, y)").interval).all() == is_bounded

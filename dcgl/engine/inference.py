@@ -13,6 +13,7 @@ from dcgl.engine.monte_carlo import MonteCarlo
 from dcgl.engine.post_selection import Selection, allowing_for_bias, selects
 from dcgl.estimation.instruments import WEAK_BELOW
 from dcgl.model import terms as t
+from dcgl.planner.captioning import no_effect
 from dcgl.planner.designs.summary import DesignSummary
 from dcgl.planner.estimand import Estimand, Slope, TestableImplication, rewritten
 from dcgl.planner.sweeps import Points
@@ -80,6 +81,7 @@ def inferred(estimand: Estimand, points: Points, monte_carlo: MonteCarlo, sweep_
             ends = torch.stack([low.fmin(estimate.value), high.fmax(estimate.value)], 1)
         else:
             ends = banded_interval(estimate)
+            zero_divisors += [_may_be_zero(effect, points, monte_carlo) for effect in _effects_that_divide(term)]
         columns["interval"] = _with_weak_instruments(term, ends, points, monte_carlo, checks)
         for may_be_zero in zero_divisors:
             columns["interval"][may_be_zero] = estimate.value.new_tensor([-inf, inf])
@@ -133,6 +135,19 @@ def _tested(implication: TestableImplication, points: Points, monte_carlo: Monte
         return torch.zeros_like(score, dtype=torch.bool)
     merge(checks, {("weak", "the treatment"): score**2 < WEAK_BELOW})
     return _interval(estimate, monte_carlo)[:, 0] <= 0
+
+
+def _effects_that_divide(term: t.Term) -> list[t.Term]:
+    """The divisors that are differences, as in the number needed to treat or the share that is mediated."""
+    parts = t.walk(term, (t.Reduce, t.Measure))
+    divisors = dict.fromkeys(part.args[1] for part in parts if isinstance(part, t.Op) and part.name == "div")
+    return [divisor for divisor in divisors if no_effect(divisor) == 0]
+
+
+def _may_be_zero(divisor: t.Term, points: Points, monte_carlo: MonteCarlo) -> Tensor:
+    """The points at which its interval has both signs. Fieller's interval for the ratio has no end there."""
+    low, high = _interval(monte_carlo.estimate(divisor, points, {}), monte_carlo).T
+    return (low < 0) & (high > 0)
 
 
 def _outward(low: Tensor, high: Tensor) -> Tensor:
