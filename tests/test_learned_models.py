@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import CAUSED, ROOT, assert_near, fit, node_of
-from scipy import stats
+from scipy import optimize, stats
 from scipy.special import expit
 
 import dcgl
@@ -373,3 +373,21 @@ def test_the_counterfactuals_of_a_rare_count_show_its_effect_and_their_doubt(rng
     low, high = np.array(answer.interval)[rows].T
     assert np.mean((low <= truth) & (truth <= high)) > 0.9
     assert np.corrcoef(np.array(answer.value)[rows], truth)[0, 1] > 0.9
+
+
+def test_a_pass_mark_is_as_steep_and_as_unsure_as_the_likelihood_says(rng):
+    """Some 70 rows lie near the mark, so one table's width is noisy."""
+    relative_widths = []
+    for x in rng.normal(size=(7, 3000)):
+        y = 1 * (rng.random(3000) < expit(x / 0.012))
+        design, point = np.column_stack([np.ones(3000), x / 0.012]), np.ones(2)
+        best = optimize.minimize(lambda b, X, y: (np.logaddexp(0, X @ b) - y * (X @ b)).sum(), [0, 1], (design, y)).x
+        chances, chance = expit(design @ best), expit(point @ best)
+        information = design.T * chances * (1 - chances) @ design
+        error = chance * (1 - chance) * np.sqrt(point @ np.linalg.solve(information, point))
+        fitted = fit("node x\nnode y <- x", x=x, y=y)
+        linear = fitted.query("P(y = 1 | do(x = 0.012)) with conditioner = linear")
+        assert linear.value == pytest.approx(chance, abs=0.01)
+        low, high = fitted.query("P(y = 1 | do(x = 0.012))").interval
+        relative_widths.append((high - low) / (3.92 * error))
+    assert np.median(relative_widths) > 0.7

@@ -34,9 +34,10 @@ def unexplained(moves: Tensor, others: Tensor) -> Tensor:
     """The part of some moves that the `others` do not follow, as independent noise.
 
     Left in place, it would cancel the rows' noise in a contrast, wherever the model pools what the rows show apart, as
-    it may two arms' variances.
+    it may two arms' variances. The `others` stand for no more variance than they have, however closely they follow.
     """
-    return _residualised(as_independent(_residualised(moves, others)), others)
+    excess = (_slope(moves, others).square() - 1).clamp(min=0).sqrt() * others.nan_to_num(0, 0, 0)
+    return _residualised(as_independent(_residualised(moves, others) + excess), others)
 
 
 def fold_dependence(moves: Tensor, with_next_rule: Tensor, folds: int) -> Tensor:
@@ -51,5 +52,8 @@ def fold_dependence(moves: Tensor, with_next_rule: Tensor, folds: int) -> Tensor
 
 def _residualised(moves: Tensor, others: Tensor) -> Tensor:
     """What is left of each column of `moves` after a regression on that of `others`."""
-    slope = (moves * others).sum(0) / others.square().sum(0)
-    return (moves - slope.nan_to_num(0, 0, 0) * others).nan_to_num(0, 0, 0)
+    return (moves - _slope(moves, others) * others).nan_to_num(0, 0, 0)
+
+
+def _slope(moves: Tensor, others: Tensor) -> Tensor:
+    return ((moves * others).sum(0) / others.square().sum(0)).nan_to_num(0, 0, 0)

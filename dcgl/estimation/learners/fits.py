@@ -13,6 +13,7 @@ from dcgl.estimation.glm import ROUGH, GlmSolution
 from dcgl.estimation.learners.regression import Regression
 from dcgl.estimation.leverage_correction import glm_replicates
 from dcgl.estimation.weighted import group_sums
+from dcgl.nn.losses import MultinomialLoss
 from dcgl.nn.predictor import Output, Predictor, ResidualSummary
 from dcgl.nn.seeds import generator
 
@@ -22,6 +23,9 @@ MEAN_EVIDENCE, SPREAD_EVIDENCE = 0.25, 2.0
 effect, while one that is too rich only widens the intervals."""
 LOW_NOISE = 1e-3
 """Under this share of the target's variance, the ridge shrinks with the noise, so that it biases no exact fit."""
+STEEP = 2.0
+"""A slope of a logit whose square is so many prior variances gets a wider prior, as does the intercept that goes with
+it. A pass mark on a score would otherwise be flattened."""
 NO_LEVERAGE = 2e-3
 """If no row or cluster has a greater share in any column, a linear fit is judged on its own rows."""
 
@@ -99,6 +103,11 @@ class LinearFit(RegressionFit):
             noise = regression.loss.dispersion(raw, regression.target, weight) * regression.rows / degrees_of_freedom
             if noise < LOW_NOISE:
                 regression.ridge_scale = max(noise / LOW_NOISE, 1e-9)
+                return cls.of(regression, columns)
+        if isinstance(regression.loss, MultinomialLoss) and not regression.steep:
+            is_steep = (problem.ridge * whole.coefficients[0].square()).amax(0) > STEEP
+            if is_steep[1:].any():
+                regression.steep = [0, *(1 + is_steep[1:].nonzero()[:, 0]).tolist()]
                 return cls.of(regression, columns)
         fit = cls("linear" if columns else "constant", regression, raw, regression.confined(raw), columns, whole, None)
         if regression.rows > LONG and _leverage(regression, columns, raw) <= NO_LEVERAGE:

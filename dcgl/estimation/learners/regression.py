@@ -38,6 +38,8 @@ from dcgl.planner.inputs import FEW_CELLS, has_enough_rows
 # These limits are local heuristics, set by judgement.
 SPREAD_RIDGE = 1.0
 """The prior precision of a slope in the logarithm of a spread."""
+STEEP_RIDGE_SHARE = 1e-4
+"""What is left of the prior precision of a steep slope. It still keeps the fit to separated classes finite."""
 SPREAD_MARGIN = 2.0
 """How far the logarithm of a spread may go beyond the range that it has in the data."""
 MEAN_MARGIN = 0.5
@@ -98,6 +100,8 @@ class Regression:
         self.target = self.output.standardised(target, self.weight)
         self.ridge_scale = 1.0
         """The linear fit lowers it if the target has next to no noise."""
+        self.steep: list[int] = []
+        """The columns of the linear fit whose slopes it has found to be far beyond their prior, which is widened."""
         self._adjusted_from: Regression | None = None
         self.encodings = list(map(self._recoded, task.predictors, encodings))
         columns = self._encoded()
@@ -242,6 +246,7 @@ class Regression:
         """The weak prior precisions of an intercept and `columns` - 1 slopes."""
         ridge = self.target.new_full((columns,), SPREAD_RIDGE if self.task.is_spread else self.loss.ridge)
         ridge[0] = self.loss.ridge / 10
+        ridge[[column for column in self.steep if column < columns]] *= STEEP_RIDGE_SHARE
         return ridge * self.ridge_scale
 
     def linear_problem(self, columns: int) -> GlmProblem:
