@@ -82,10 +82,10 @@ class LearningTask:
             weights = dataset.training(regression.weight)[:, rows]
         sizes = rows.new_tensor([1, *(encoding.width for encoding in regression.encodings)])
         groups = torch.where(sizes > MANY_LEVELS, 1 + (sizes > MANY_LEVELS).cumsum(0), 1)
-        groups[0] = 0
         groups = pad(groups.repeat_interleave(sizes), (0, 1 + regression.feature_count - int(sizes.sum())), value=1)
+        groups[[0, *regression.steep]] = 0
         data = regression.features_of(rows), regression.target[rows], weights, dataset.count[rows]
-        return TrainingSample(*data, regression.loss, groups)
+        return TrainingSample(*data, regression.loss, groups, regression.steep)
 
     @cached_property
     def shrunk(self) -> RidgeFit:

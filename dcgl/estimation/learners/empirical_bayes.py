@@ -1,6 +1,6 @@
 """The rows on which a basis is learned, and a ridge regression on them with penalties chosen by empirical Bayes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
+from dcgl.estimation.learners.regression import STEEP_RIDGE_SHARE
 from dcgl.estimation.mestimator import positive_inverse
 from dcgl.estimation.weighted import symmetric_product
 from dcgl.nn.losses import BinomialLoss, Loss
@@ -49,6 +50,8 @@ class TrainingSample:
     loss: Loss
     groups: Tensor
     """[1 + features]: for the intercept and each feature, the group whose prior it shares."""
+    steep: Sequence[int] = ()
+    """The linear columns that are spared even the loss's weak ridge: see `Regression.steep`."""
 
     @cached_property
     def design(self) -> Tensor:
@@ -118,7 +121,9 @@ class TrainingSample:
         membership = one_hot(groups).double()
         mixtures = gram.new_ones(len(gram), membership.shape[1], len(PRIOR_VARIANCES))
         least = ROUNDING[self.precision] * gram.diagonal(dim1=1, dim2=2) + _TINY
-        least += 0 if self.loss.is_quadratic else self.loss.ridge
+        weak = gram.new_full((len(groups),), 0 if self.loss.is_quadratic else self.loss.ridge)
+        weak[list(self.steep)] *= STEEP_RIDGE_SHARE
+        least += weak
         least_dispersion = SATURATED_DISPERSION * (self.rows <= len(groups) + 1).double()
         proposal = fit.ridge
         for _ in range(rounds):
