@@ -29,7 +29,7 @@ def test_the_refit_goes_to_the_first_candidate_within_a_standard_error(rng, monk
     task.candidates = [candidate("simple", 2 * deficit * residuals.std() / len(residuals) ** 0.5), candidate("best", 0)]
     refitted = []
     monkeypatch.setattr(BasisFit, "on_more_rows", lambda fit, rows: refitted.append(fit.conditioner) or fit)
-    task.refit_leader()
+    task.refit_best()
     assert refitted == [expected]
 
 
