@@ -180,7 +180,7 @@ class Fit:
         return replace(answer, diagnostics=(*answer.diagnostics, *self._sample_warnings(query, answer.assumptions)))
 
     def _sample_warnings(self, query: Query, assumptions: Sequence[str]) -> Iterator[Diagnostic]:
-        """What drawn rows rest on. A table of them has no place for an answer's assumptions."""
+        """Warnings of what drawn rows rest on, since a table of them has no place for an answer's assumptions."""
         graph = self.checked.program.graph
         domains = self.store.study.domains
         for chosen in (text for text in assumptions if text.startswith(CHOSEN)):

@@ -358,7 +358,7 @@ def test_counts_with_a_wide_range_of_rates_are_found_to_be_poisson():
     assert node_of(dcgl.parse(model).fit(ROOT / "examples/pricing.csv"), "units").family == "Poisson"
 
 
-def test_the_counterfactuals_of_a_rare_count_show_its_effect_and_their_doubt(rng):
+def test_the_counterfactuals_of_a_rare_count_show_its_effect_and_their_uncertainty(rng):
     x = rng.normal(size=6000)
     t = 1 * (rng.random(6000) < expit(x))
     untreated, treated = np.exp(-4 + 0.3 * x), np.exp(-3.5 + 0.3 * x)

@@ -45,7 +45,7 @@ def test_a_design_that_is_never_held_gives_least_squares_and_its_bootstrap(rng):
         assert np.allclose(moves, np.linalg.lstsq(design, (excess * noise).T)[0].T, atol=1e-7)
 
 
-@pytest.mark.parametrize("chunk", [2**19, 300], ids=["at once", "in stretches"])
+@pytest.mark.parametrize("chunk", [2**19, 300], ids=["at once", "in chunks"])
 def test_the_pass_for_the_whole_fit_gives_least_squares_without_each_fold(rng, monkeypatch, chunk):
     monkeypatch.setattr("dcgl.nn.chunks.CHUNK", chunk)
     design, noise, excess = (torch.tensor(rng.normal(size=size)) for size in [(900, 4), 900, (3, 900)])
@@ -244,7 +244,7 @@ def test_a_shift_of_the_stacking_weights_is_a_shift_toward_that_part(rng, monkey
     assert torch.allclose(at_points(stacked.shifted(multiples)), expected, atol=1e-4)
 
 
-def test_a_favourite_gives_way_only_to_a_clear_gain(rng, monkeypatch):
+def test_a_preferred_candidate_gives_way_only_to_a_clear_gain(rng, monkeypatch):
     found, stack = [], selection.stack
     monkeypatch.setattr(selection, "stack", lambda candidates, _: found.append(candidates) or stack(candidates))
     x = rng.normal(size=3000)
@@ -252,6 +252,6 @@ def test_a_favourite_gives_way_only_to_a_clear_gain(rng, monkeypatch):
     line, splines, *_ = found[0]
     twin = replace(splines)
     assert stack([line, splines], line)[0].conditioner == "splines"
-    for favourite in (splines, twin):
-        ((chosen, _),) = stack([line, splines, twin], favourite)[0].weighted
-        assert chosen is favourite
+    for preferred in (splines, twin):
+        ((chosen, _),) = stack([line, splines, twin], preferred)[0].weighted
+        assert chosen is preferred

@@ -35,8 +35,8 @@ REPLICATE_TOLERANCE = 0.3
 REPLICATE_WORK = 2**25
 """The draws of nodes that all the replicates together may take, unless that leaves too few of them."""
 MANY_POINTS, FEW_SCRAMBLES = 2**10, 2
-"""Over so many points, the replicates' draws are pooled into so few scrambles. Each scramble repeats all that takes no
-draws, which with a draw or two for each point is most of the work; and the many points show the error well enough."""
+"""With over `MANY_POINTS`, the replicates' draws are pooled into `FEW_SCRAMBLES`. Each scramble repeats the work that
+needs no draws, which is most of it if a point has only a draw or two. The many points show the error well enough."""
 UNSEEN_EVENT_DRAWS = 2**18
 """How long to look for an event that has not occurred yet."""
 

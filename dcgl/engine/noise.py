@@ -84,10 +84,10 @@ class Noise:
         return bool(draw.uniforms and self.fact is not None and self.particles.is_stratified and unit.ranked.has_mass)
 
     def oversampled(self, unit: Ranked) -> tuple[Tensor, Tensor]:
-        """As `sample`, but a rare change from the fact gets half of the draws. Returns the value and its log-weight.
+        """Importance sampling that gives a rare change from the fact half the draws. Returns a value and log-weight.
 
         A small effect on a count, or on an amount that is mostly 0, changes it only at the very ends of its interval.
-        A few even draws would miss those, and so show neither the effect nor its uncertainty.
+        A few plain draws would miss those, and so show neither the effect nor its uncertainty.
         """
         assert self.interval is not None and self.fact is not None
         self.uniform = uniform = self.particles.random(1)[..., 0] if self.uniform is None else self.uniform

@@ -319,7 +319,7 @@ def _stopping_at_zero(estimate: Estimate) -> Estimate:
 
 
 def allowing_for_bias(estimate: Estimate, sign: int = 0) -> Estimate:
-    """The estimate with variants that allow for its bootstrap bias; with a `sign`, only for such a one."""
+    """The estimate with variants that allow for its bootstrap bias. A bias opposite to `sign` is ignored."""
     bias = BIAS_FACTOR * (estimate.replicates.nanmean(0) - estimate.value).nan_to_num(0, 0, 0)
     bias = (sign * bias).clamp(min=0) if sign else bias.abs()
     low, high = estimate.sides

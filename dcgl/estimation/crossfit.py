@@ -55,15 +55,15 @@ class FoldedGlm(GlmProblem):
     def _expand(
         self, coefficients: Tensor, weights: Tensor, bootstrap: Bootstrap | None = None
     ) -> tuple[Quadratic, Tensor | None]:
-        # The folds take turns in each stretch of the table, which is then read from memory only once.
-        stretches = len(chunks(len(self.target), len(self.ridge) // len(self.folds)))
+        # The folds take turns in each chunk of the table, which is then read from memory only once.
+        chunk_count = len(chunks(len(self.target), len(self.ridge) // len(self.folds)))
         parts = [
             self.subset(rows)._expand(coefficients, weights[:, rows], bootstrap and bootstrap.subset(rows))
-            for stretch in zip(*(rows.tensor_split(stretches) for rows in self.folds), strict=True)
-            for rows in stretch
+            for chunk in zip(*(rows.tensor_split(chunk_count) for rows in self.folds), strict=True)
+            for rows in chunk
         ]
         sums = zip(*((local.value, local.gradient, local.information) for local, _ in parts), strict=True)
-        values, gradients, informations = (torch.cat(part).unflatten(0, (stretches, -1)).sum(0) for part in sums)
+        values, gradients, informations = (torch.cat(part).unflatten(0, (chunk_count, -1)).sum(0) for part in sums)
         self._passes.append((coefficients, gradients, informations))
         total = Quadratic(*(parts.sum(0, keepdim=True) for parts in (values, gradients, informations)))
         bootstrap_gradients = [gradient for _, gradient in parts if gradient is not None]

@@ -12,7 +12,7 @@ from torch import Tensor
 from dcgl.estimation.dataset import Dataset
 from dcgl.nn.seeds import generator, normal
 
-Z = 1.96
+Z_95 = 1.96
 """How many standard errors a 95% interval spans on each side."""
 
 
@@ -21,7 +21,7 @@ def spanned(bias: Tensor, dataset: Dataset, cause: str = "bias") -> Tensor:
 
     All measures share the draws for one cause, so that in a contrast the allowances cancel as the biases do.
     """
-    draws = normal((len(dataset.multipliers), *[1] * bias.dim()), generator(dataset.seed, cause), dataset.weight) / Z
+    draws = normal((len(dataset.multipliers), *[1] * bias.dim()), generator(dataset.seed, cause), dataset.weight) / Z_95
     return bias.nan_to_num(0, 0, 0) * draws
 
 
@@ -31,17 +31,17 @@ def as_independent(moves: Tensor) -> Tensor:
 
 
 def unexplained(moves: Tensor, others: Tensor) -> Tensor:
-    """The part of some moves that the `others` do not follow, as independent noise.
+    """The part of `moves` that a regression on `others` leaves, as independent noise. All are [replicates, points].
 
     Left in place, it would cancel the rows' noise in a contrast, wherever the model pools what the rows show apart, as
-    it may two arms' variances. The `others` stand for no more variance than they have, however closely they follow.
+    it may two arms' variances. `others` can explain at most their own variance, so a slope over 1 leaves the excess.
     """
     excess = (_slope(moves, others).square() - 1).clamp(min=0).sqrt() * others.nan_to_num(0, 0, 0)
     return _residualised(as_independent(_residualised(moves, others) + excess), others)
 
 
 def fold_dependence(moves: Tensor, with_next_rule: Tensor, folds: int) -> Tensor:
-    """What the value of a learned rule must add, from how its moves change if each fold takes the next fold's rule.
+    """The moves to add for a learned rule's value, from how `moves` change if each fold takes the next fold's rule.
 
     Each fold is valued with a rule that the other folds chose, so a pair of rows counts twice, and the variance that
     comes from the rule is up to twice what the influence values show. The factor is the jackknife's. This is a local
@@ -56,4 +56,5 @@ def _residualised(moves: Tensor, others: Tensor) -> Tensor:
 
 
 def _slope(moves: Tensor, others: Tensor) -> Tensor:
+    """[points]: the slope of that regression, which has no intercept."""
     return ((moves * others).sum(0) / others.square().sum(0)).nan_to_num(0, 0, 0)

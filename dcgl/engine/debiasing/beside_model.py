@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.engine.checks import ESTIMATOR, Checks, merge
-from dcgl.engine.debiasing.allowances import Z, spanned, unexplained
+from dcgl.engine.debiasing.allowances import Z_95, spanned, unexplained
 from dcgl.engine.debiasing.debiased import UNSUPPORTED, Debiased
 from dcgl.estimation.dataset import Dataset
 from dcgl.nn.members import Members
@@ -79,18 +79,20 @@ class BesideModel:
             # Where the model only moves the replicates, a pass without them is needed just to learn its cost.
             fitted = self._model(where, {}, traced=bool(self.members.rounds or is_ratio[where].any()))
             fitted = fitted.log() if self.kind == "density" else fitted
-            own, gap = moves[:, where], (fitted[0] - centre[where]).nan_to_num(0, 0, 0)
+            sampling_moves = moves[:, where]
+            gap = (fitted[0] - centre[where]).nan_to_num(0, 0, 0)
             # A smoothed first stage differs from the model's value by the bias of one. The rows cannot tell which.
             bias = (estimate.smoothed[where] - fitted[0]).nan_to_num(0, 0, 0)
             if self.kind in ("E", "P"):
                 # The rows of a level are in one another's fits, so influence values miss most of the correction's
                 # noise. Its square stands for its variance, up to theirs: a local heuristic.
-                error, is_grouped = own.square().mean(0).sqrt(), (estimate.has("levels") & is_assisted)[where]
-                bias -= Z * gap.clamp(-error, error) * is_grouped
+                error = sampling_moves.square().mean(0).sqrt()
+                is_grouped = (estimate.has("levels") & is_assisted)[where]
+                bias -= Z_95 * gap.clamp(-error, error) * is_grouped
             # The model knows whether outliers come to rows like these.
             bias -= OUTLIER_MARGIN * gap * lacks_outliers[where]
-            moves[:, where] += spanned(bias, self.dataset)[: len(own)]
-            moves[:, where] += unexplained(self._moves(fitted), own) * is_assisted[where]
+            moves[:, where] += spanned(bias, self.dataset)[: len(sampling_moves)]
+            moves[:, where] += unexplained(self._moves(fitted), sampling_moves) * is_assisted[where]
             centre[where] += torch.where(is_ratio[where], fitted[0], 0)
         values = centre + self._of_members(moves)
         return values.exp() if self.kind == "density" else values

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dcgl.engine.checks import REJECTION_SCORE
-from dcgl.engine.debiasing.allowances import Z, spanned
+from dcgl.engine.debiasing.allowances import Z_95, spanned
 from dcgl.engine.debiasing.debiased import UNSUPPORTED, Debiased
 from dcgl.engine.debiasing.execution import Block, StageRun
 from dcgl.engine.debiasing.jumps import jumps_at
@@ -72,7 +72,7 @@ class Summand:
 
     def _mean(self) -> Debiased:
         one_step = self.of_mean()
-        estimate = self._beside_jumps(self._feature_mean(one_step), one_step)
+        estimate = self._spanning_jumps(self._feature_mean(one_step), one_step)
         if len(one_step.stages) > 1:
             smoothed = one_step.plug_in[0, 0].where(self._smoothing.of_evidence, torch.nan)
             estimate = replace(estimate, value=self._shrunk(estimate.value, one_step), smoothed=smoothed)
@@ -86,8 +86,8 @@ class Summand:
             # One heavy weight skews the replicates too, but shows no tail.
             estimate.traits["skewed"] = non_binary & is_skewed(sums.residuals[1] / sums.residuals[-1])
             if not stage.selects_by_outcome:
-                is_short = lacks_outliers(sums.values, weights, rows, estimate.moves.std(0), dataset)
-                estimate.traits["lacks_outliers"] = non_binary & is_short
+                may_lack = lacks_outliers(sums.values, weights, rows, estimate.moves.std(0), dataset)
+                estimate.traits["lacks_outliers"] = non_binary & may_lack
         value, moves, events = with_rare_events(
             estimate.value, estimate.moves, sums.values, weights, rows, dataset, self._greatest_event()
         )
@@ -131,7 +131,7 @@ class Summand:
         one_step = self._one_step(lambda values: [values - centre, (values - centre) ** 2])
         first, second = one_step.means
         variance, gradient = second - first**2, torch.stack([-2 * first, torch.ones_like(first)])
-        estimate = self._beside_jumps(self._delta_method(one_step, variance, gradient), one_step, gradient)
+        estimate = self._spanning_jumps(self._delta_method(one_step, variance, gradient), one_step, gradient)
         # A correction that makes a variance negative, by more than rounding, is too noisy to use.
         estimate.checks[UNSUPPORTED] |= estimate.value < -1e-9 * first[0] ** 2
         if len(one_step.stages) > 1:
@@ -203,7 +203,7 @@ class Summand:
         is_far = ~(rows * level.minimum(1 - level) >= LEAST_ROWS / 2) | is_past_rows
         checks = estimate.checks | {UNSUPPORTED: estimate.checks[UNSUPPORTED] | is_far}
         estimate = replace(estimate, value=inverse(aim), moves=inverse(aim - moves) - inverse(aim), checks=checks)
-        return self._beside_jumps(estimate, pilot)
+        return self._spanning_jumps(estimate, pilot)
 
     def _one_step(self, features: Features, blocks: list[list[Block]] | None = None) -> OneStep:
         dataset, shape = self.nuisances.dataset, (len(self._widths), self.points)
@@ -231,17 +231,25 @@ class Summand:
         checks = support.checks() | support.remainders(gradient, moves.std(0), self.sweep_size)
         return Debiased(value, moves, checks, torch.full_like(value, torch.nan), support.traits())
 
-    def _beside_jumps(self, estimate: Debiased, one_step: OneStep, gradient: Tensor | None = None) -> Debiased:
-        """The estimate, spanning any jump that the mean has at a smoothed value; or a function with this `gradient`."""
+    def _spanning_jumps(self, estimate: Debiased, one_step: OneStep, gradient: Tensor | None = None) -> Debiased:
+        """Widens the estimate's moves in place, until its interval spans any jump at a value that is smoothed.
+
+        The jump is sought in the mean, or in a function of the features' means with this `gradient`.
+        """
         index, dataset = self.influence.outcome, self.nuisances.dataset
-        run, gradient = self._runs[index], torch.ones_like(one_step.means) if gradient is None else gradient
-        for name, step, _ in run.stage.fixed_values if run.stage.is_observed and not run.stage.followed else ():
+        run = self._runs[index]
+        if not run.stage.is_observed or run.stage.followed:
+            return estimate
+        gradient = torch.ones_like(one_step.means) if gradient is None else gradient
+        for name, step, _ in run.stage.fixed_values:
             if (is_smoothed := self._smoothing.of_nodes([name])).any():
-                targets, weights = run.fixed(step), one_step.stages[index].given_evidence[0] * is_smoothed[:, None]
-                sizes = jumps_at(targets, dataset.values[name], one_step.departures(index, gradient), weights, dataset)
-                wanting = sizes**2 - Z**2 * estimate.moves.var(0)
-                for at in (wanting > 0).nonzero()[:, 0]:
-                    estimate.moves[:, at] += spanned(wanting[at].sqrt(), dataset, f"jump at {float(targets[at])}")
+                targets = run.fixed(step)
+                weights = one_step.stages[index].given_evidence[0] * is_smoothed[:, None]
+                residuals = one_step.plug_in_residuals(index, gradient)
+                sizes = jumps_at(targets, dataset.values[name], residuals, weights, dataset)
+                shortfall = sizes**2 - Z_95**2 * estimate.moves.var(0)
+                for at in (shortfall > 0).nonzero()[:, 0]:
+                    estimate.moves[:, at] += spanned(shortfall[at].sqrt(), dataset, f"jump at {float(targets[at])}")
         return estimate
 
     @cached_property

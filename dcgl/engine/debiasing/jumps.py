@@ -11,8 +11,8 @@ from dcgl.estimation.dataset import Dataset
 
 EVIDENCE = 3.5
 """A judgement: the z statistic from which there is a step."""
-PLACE = 13.0
-"""The greatest likelihood ratio against a step's place. Its tail is about 2 exp(-x / 2), or 0.3% here."""
+MAX_LIKELIHOOD_RATIO = 13.0
+"""The likelihood-ratio statistic that rejects a place for the step. Its tail is about 2 exp(-x / 2), or 0.3% here."""
 
 
 def jumps_at(targets: Tensor, cells: Tensor, outcomes: Tensor, weights: Tensor, dataset: Dataset) -> Tensor:
@@ -32,7 +32,7 @@ def jumps_at(targets: Tensor, cells: Tensor, outcomes: Tensor, weights: Tensor, 
 
 
 def _jump(offsets: Tensor, outcomes: Tensor, weights: Tensor, rows: Tensor, dataset: Dataset) -> Tensor:
-    """The same for the `rows` of one window, in ascending order of their `offsets` from the target."""
+    """One entry of `jumps_at`, from the `rows` of its window, in ascending order of their `offsets` from the target."""
     root = (weights / weights.sum()).sqrt()
     basis = torch.linalg.qr(root[:, None] * torch.linalg.vander(offsets / offsets.std(), N=3)).Q
     residuals = root * outcomes - basis @ (basis.T @ (root * outcomes))
@@ -47,5 +47,6 @@ def _jump(offsets: Tensor, outcomes: Tensor, weights: Tensor, rows: Tensor, data
     influence = step * (residuals - size * step) / information[last]
     error = dataset.covariance(influence[:, None], weights, rows).squeeze().sqrt()
     statistic = (size / error) ** 2
-    is_here = (statistic > EVIDENCE**2) & (statistic * (gains.max() / gains[last] - 1) < PLACE)
+    likelihood_ratio = statistic * (gains.max() / gains[last] - 1)
+    is_here = (statistic > EVIDENCE**2) & (likelihood_ratio < MAX_LIKELIHOOD_RATIO)
     return torch.where(is_here, size.abs() + 2 * error, 0)

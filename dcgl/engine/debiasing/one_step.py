@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from dcgl.engine.debiasing.allowances import Z, spanned
+from dcgl.engine.debiasing.allowances import Z_95, spanned
 from dcgl.engine.debiasing.execution import Block
 from dcgl.engine.debiasing.small_samples import Leverage
 from dcgl.estimation.dataset import Dataset
@@ -131,8 +131,8 @@ class OneStep:
         of_one_row = influence / self._rows_in_record
         return of_one_row.gather(1, outlier)[:, 0].square() > (of_one_row * influence).sum(-1) / 2
 
-    def departures(self, stage: int, gradient: Tensor) -> Tensor:
-        """[points, records]: how far a stage's own cells are from what the first stage fits for each record."""
+    def plug_in_residuals(self, stage: int, gradient: Tensor) -> Tensor:
+        """[points, records]: a stage's observed features less the first stage's fitted ones, along the `gradient`."""
         first = self.stages[0].totals[:, 0]
         observed = torch.stack(self.features(self.stages[stage].values))
         return (gradient[:, 0, :, None] * (observed - (first[1:] / first[0]).nan_to_num(0, 0, 0))).sum(0).nan_to_num(0)
@@ -157,7 +157,7 @@ class OneStep:
             moves += multiplier_bootstrap(noise, of_rows / self.dataset.count.sqrt())
         if self.small_levels is not None:
             error = self.centred(self.small_levels[1, :, None, :, None], gradient, self.means)[..., 0] / self._totals[0]
-            moves += spanned(Z * error, self.dataset, "small levels")
+            moves += spanned(Z_95 * error, self.dataset, "small levels")
         return moves
 
     @staticmethod

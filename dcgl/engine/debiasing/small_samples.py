@@ -79,7 +79,7 @@ def with_long_tail(moves: Tensor) -> Tensor:
 
 
 def is_skewed(residuals: Tensor) -> Tensor:
-    """From [points, records] to [points]. Those that are not finite are left out."""
+    """[points]: whether the finite `residuals`, [points, records], have a skewness beyond ± `SKEWED`."""
     return _skewness(residuals.where(residuals.isfinite(), torch.nan).T).abs() > SKEWED
 
 
@@ -144,19 +144,19 @@ def with_rare_events(
 
 
 def _weight_ratio(shares: Tensor, is_event: Tensor, dataset: Dataset) -> Tensor:
-    """[points]: the weight of an event that happens to be lacking, over that of an effective row.
+    """[points]: the weight of an event that the sample missed by chance, over that of an effective row.
 
-    It costs most among the rows that give the most variance (after Fay and Feuer 1997). But in a case-control study a
-    row that had an event would have been sampled as a case, with a case's weight.
+    A missed event costs most among the rows that give the most variance (after Fay and Feuer 1997). But in a
+    case-control study a row that had an event would have been sampled as a case, with a case's weight.
     """
-    of_one_row = as_event = shares / dataset.count.clamp(min=1)
+    of_one_row = if_event = shares / dataset.count.clamp(min=1)
     sampling = dataset.weight / dataset.count
     if sampling.max() > 2 * sampling.min():
-        heaviest = (sampling * is_event).amax(-1, keepdim=True) * (1 + 1e-9)
-        events, light = ((rows * dataset.count).sum(-1, keepdim=True) for rows in (is_event, sampling <= heaviest))
-        as_event = of_one_row * torch.where(events > BY_OUTCOME * (light + 1), heaviest / sampling, 1).clamp(max=1)
-    lacking = (shares * as_event**2).sum(-1) / (shares * as_event).sum(-1)
-    return (lacking / (shares * of_one_row).sum(-1)).nan_to_num(1)
+        case_weight = (sampling * is_event).amax(-1, keepdim=True) * (1 + 1e-9)
+        events, light = ((rows * dataset.count).sum(-1, keepdim=True) for rows in (is_event, sampling <= case_weight))
+        if_event = of_one_row * torch.where(events > BY_OUTCOME * (light + 1), case_weight / sampling, 1).clamp(max=1)
+    of_missed_event = (shares * if_event**2).sum(-1) / (shares * if_event).sum(-1)
+    return (of_missed_event / (shares * of_one_row).sum(-1)).nan_to_num(1)
 
 
 def _overdispersion(is_event: Tensor, dataset: Dataset) -> Tensor | float:

@@ -97,4 +97,5 @@ class Smoothing:
 
 
 def _sets_atoms(stages: Iterable[Stage]) -> bool:
+    """Whether a rule sets a number to point masses besides constants: see `Treatment.atoms`."""
     return any(treatment.atoms for stage in stages for treatment in stage.treatments)

@@ -56,7 +56,7 @@ class FactorProblem:
     endogenous: frozenset[str]
     """The predictors that are not inputs."""
     quick: bool
-    """Whether rough regressions will do."""
+    """Whether its regressions get the shorter search: see `Task.quick`."""
     is_censored: Tensor | None = None
     """[records], for a censored node. Its family is then fitted by maximum likelihood alone, however simple."""
 

@@ -38,7 +38,7 @@ class FamilyTasks:
         return self._dataset.values[self.problem.key.target]
 
     def pilot(self, marginal: MarginalSample) -> dict[str, Task]:
-        """Those of a Normal: the least-squares mean around which the families are screened."""
+        """The tasks of a Normal: the least-squares mean around which the families are screened."""
         return self.of_means(marginal.adapted(FamilySpec("Normal")))
 
     def rough_pilot(self, marginal: MarginalSample) -> dict[str, Task]:
@@ -47,7 +47,7 @@ class FamilyTasks:
         if not (options.is_automatic and len(marginal.values) > MAX_ROWS_BY_FOLD and marginal.is_dispersed):
             return {}
         task = self.task(f"rough {marginal.point_mass}", Moments("squared", self.value), marginal.point_mass)
-        return {"mean": _rough(task)}
+        return {"mean": _quick(task)}
 
     def of_means(self, candidate: FamilySpec) -> dict[str, Task]:
         """By their roles: the regressions of the mean, a winsorised centre, a point mass and heaps."""
@@ -81,7 +81,7 @@ class FamilyTasks:
         task = self.task(f"heaps {point_mass}", Moments("class", classes), point_mass)
         floor, cap = self.bounds
         measured = self._dataset.measured([self.problem.key.target])
-        return _rough(replace(task, weight=task.weight * (measured & (self.value > floor) & (self.value < cap))))
+        return _quick(replace(task, weight=task.weight * (measured & (self.value > floor) & (self.value < cap))))
 
     def differs_by_level(self, task: Task) -> bool:
         """Whether the task's target differs among the levels of an indexed name, which no feature would show."""
@@ -119,7 +119,7 @@ class FamilyTasks:
         return self.problem.sample.dataset
 
 
-def _rough(task: Task) -> Task:
+def _quick(task: Task) -> Task:
     """The task with one quick search for splines in place of `auto`, for a regression that no mean rests on."""
     if not task.options.is_automatic:
         return task

@@ -32,7 +32,7 @@ from dcgl.planner.plan import FactorKey
 SAMPLE = 1000
 """How many records serve to compare starts and quadrature rules."""
 MAX_CANDIDATE_POINTS = 5 * LONG
-"""How many quadrature points a candidate may take over all its records."""
+"""How many quadrature points a candidate may take over all its records, within the limits of `_rows_for`."""
 FINE = 0.01
 """The gain, in nats over all the rows, that is not worth another step."""
 ROUGH = 0.5

@@ -14,7 +14,7 @@ from torch.nn.functional import normalize, pad
 from dcgl.estimation.learners.base import MAX_SAMPLE, LearnerResult, LearningTask, SingleTaskLearner
 from dcgl.estimation.learners.empirical_bayes import RidgeFit, TrainingSample, times
 from dcgl.estimation.learners.expansion import Expansion
-from dcgl.estimation.learners.mars import spline_bases
+from dcgl.estimation.learners.mars import mars_basis
 from dcgl.estimation.learners.racing import race
 from dcgl.estimation.learners.regression import is_coarse
 from dcgl.estimation.weighted import whitening
@@ -66,7 +66,7 @@ class Anova(SingleTaskLearner):
         basis = AnovaBasis(curved, crossed)
 
         def job(task: LearningTask, fit: int) -> _Job:
-            return _Job(task.sample.only(fit), basis, next(iter(spline_bases(task, fit)), None))
+            return _Job(task.sample.only(fit), basis, mars_basis(task, fit))
 
         return race(self.name, task, job, _expansion) if any(basis.block_sizes) else None
 

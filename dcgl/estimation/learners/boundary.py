@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from dcgl.estimation.learners.base import MAX_SAMPLE, LearnerResult, LearningTask
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
-from dcgl.estimation.learners.mars import Mars, piece_counts, spline_bases
+from dcgl.estimation.learners.mars import Mars, mars_basis, piece_counts, spline_bases
 from dcgl.estimation.learners.racing import race
 from dcgl.estimation.learners.smooth_transitions import TransitionSearch
 from dcgl.estimation.learners.term_search import SearchJob, search
@@ -60,8 +60,7 @@ class Boundary(Mars):
         return race(self.name, task, self._boundary_job, _search)
 
     def _boundary_job(self, task: LearningTask, fit: int) -> BoundaryJob:
-        splines = next(iter(spline_bases(task, fit)), None)
-        return BoundaryJob(self._job(task, fit), task.leader.expansions[fit], splines)
+        return BoundaryJob(self._job(task, fit), task.leader.expansions[fit], mars_basis(task, fit))
 
 
 def _search(job: BoundaryJob) -> Expansion:

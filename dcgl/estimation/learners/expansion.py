@@ -150,7 +150,7 @@ class BasisFit:
         return float(weight @ deviance / weight.sum())
 
     def ties_with(self, validation_raw: Tensor, optimism: float = 0.0) -> bool:
-        """Whether another fit, whose deviance a row is too low by `optimism`, does not clearly do better."""
+        """Whether another fit's raw outputs do no better by over `TIE`, once charged their `optimism` per row."""
         return not self.regression.gain(validation_raw, self.validation_raw, self.validation, optimism) > TIE
 
     def on_more_rows(self, rows: Tensor) -> "BasisFit":

@@ -24,8 +24,8 @@ effect, while one that is too rich only widens the intervals."""
 LOW_NOISE = 1e-3
 """Under this share of the target's variance, the ridge shrinks with the noise, so that it biases no exact fit."""
 STEEP = 2.0
-"""A slope of a logit whose square is so many prior variances gets a wider prior, as does the intercept that goes with
-it. A pass mark on a score would otherwise be flattened."""
+"""A logit's slope is steep if its square is over this many prior variances. It then gets a wider prior, as does the
+intercept. A pass mark on a score would otherwise be flattened."""
 NO_LEVERAGE = 2e-3
 """If no row or cluster has a greater share in any column, a linear fit is judged on its own rows."""
 

@@ -53,6 +53,11 @@ def spline_bases(task: LearningTask, fit: int = 0) -> list[Splines]:
     return [basis for expansion in expansions for basis in expansion.bases if isinstance(basis, Splines)]
 
 
+def mars_basis(task: LearningTask, fit: int) -> Splines | None:
+    """The first of `spline_bases`, if there is one."""
+    return next(iter(spline_bases(task, fit)), None)
+
+
 def piece_counts(task: LearningTask) -> tuple[Tensor, Tensor]:
     """[terms] each: how many sharp steps each term of MARS has, and how many smooth pieces.
 

@@ -204,8 +204,10 @@ def _may_search(task: LearningTask, fit: RegressionFit, rows: Tensor) -> bool:
 
 
 def _is_separated(fit: RegressionFit, rows: Tensor) -> bool:
-    """Whether classes are told apart, or all the residuals amount to less than one row's. Score tests take no account
-    of their size, and would find effects in them."""
+    """Whether the fit separates the classes, or all its residuals amount to less than one row's.
+
+    Score tests take no account of the residuals' size, and would find effects in them.
+    """
     has_no_errors = isinstance(fit.regression.loss, MultinomialLoss) and bool(_scores(fit, rows).square().sum() < 1)
     return has_no_errors or fit.regression.is_separated_by(fit.raw[rows], rows)
 

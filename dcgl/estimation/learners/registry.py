@@ -11,4 +11,4 @@ LEARNERS: dict[str, Learner] = {
 MULTICLASS_FALLBACK = LEARNERS["network"]
 """It stands in for a learner that is asked for three or more classes and cannot fit them."""
 QUICK_LEARNERS = [LEARNERS[name] for name in ("table", "linear", "splines")]
-"""All that `auto` tries for a `quick` task, besides that stand-in."""
+"""All that `auto` tries for a `quick` task, besides `MULTICLASS_FALLBACK`."""

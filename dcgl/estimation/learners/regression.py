@@ -101,7 +101,7 @@ class Regression:
         self.ridge_scale = 1.0
         """The linear fit lowers it if the target has next to no noise."""
         self.steep: list[int] = []
-        """The columns of the linear fit whose slopes it has found to be far beyond their prior, which is widened."""
+        """The linear columns whose prior is widened: the intercept and any slopes that `LinearFit.of` finds steep."""
         self._adjusted_from: Regression | None = None
         self.encodings = list(map(self._recoded, task.predictors, encodings))
         columns = self._encoded()

@@ -18,7 +18,8 @@ PARTS = 4
 CANDIDATE_COST = 1.0
 """The cost in nats of each candidate after the first: Akaike's charge for one more parameter."""
 CLEAR_GAIN = 2.0
-"""In standard errors. One would be too few, since the stack is the best of dozens on the same rows."""
+"""By how many standard errors a stack must beat a preferred candidate. One would be too few, since the stack is the
+best of dozens on the same rows."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,11 @@ class StackedFit(RegressionFit):
         return self.regression.predictor(self.conditioner, self.output, torch.stack(linear).sum(0), list(chain(*terms)))
 
 
-def stack(candidates: Sequence[BasisFit], favourite: BasisFit | None = None) -> tuple[StackedFit, float]:
+def stack(candidates: Sequence[BasisFit], preferred: BasisFit | None = None) -> tuple[StackedFit, float]:
     """Convex weights that minimise validation deviance. Returns the stacked fit and its optimism per row.
 
-    A `favourite` is taken alone unless the stack is clearly better. That suits a long table, where a stack averages out
-    noise that a fit to all the rows does not have, and each part costs passes over them.
+    A `preferred` candidate is taken alone unless the stack is clearly better. That suits a long table, where a stack
+    averages out noise that a fit to all the rows does not have, and each part costs passes over them.
     """
     regression, rows = candidates[0].regression, candidates[0].validation
     weight, target = regression.weight[rows], regression.target[rows]
@@ -86,8 +87,8 @@ def stack(candidates: Sequence[BasisFit], favourite: BasisFit | None = None) -> 
         return float((weight @ deviance / weight.sum()).nan_to_num(torch.inf)) + optimism(parts)
 
     best = min(combinations_with_replacement(range(len(candidates)), PARTS), key=cost)
-    if favourite:
-        alone = PARTS * tuple(index for index, candidate in enumerate(candidates) if candidate is favourite)
+    if preferred:
+        alone = PARTS * tuple(index for index, candidate in enumerate(candidates) if candidate is preferred)
         gain = regression.gain(raw_of(best), raw_of(alone), rows, optimism(best) - optimism(alone))
         best = best if gain > CLEAR_GAIN else alone
     weighted = [(candidates[index], count / PARTS) for index, count in Counter(best).most_common()]

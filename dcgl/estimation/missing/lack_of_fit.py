@@ -20,9 +20,11 @@ MAX_ROWS, MAX_NODES = 8192, 4
 """How many rows are tested, and how many of a model's predictors decide which rows are neighbours."""
 EVIDENCE = 4.0
 """The z statistic of Moran's I from which a model lacks fit."""
-MANY_TERMS, UNSEEN = 16, 2.0
-"""A model with so many terms in those nodes only approximates them. It is taken to lack as much fit as the test could
-miss, which is `UNSEEN` over √rows, or three standard errors: imputed rows fit it by construction, and hide the rest."""
+MANY_TERMS = 16
+"""A model with this many terms in those nodes only approximates them. It is taken to lack as much fit as the test could
+miss, since imputed rows fit it by construction and hide the rest."""
+UNDETECTABLE = 2.0
+"""The Moran's I that the test could miss, times √rows. That is three standard errors."""
 MATERIAL = 1.0
 """The least bias that matters, in standard errors. It is about Moran's I, times the share imputed, times √rows."""
 
@@ -39,8 +41,9 @@ def poorly_imputed(imputations: Imputations, fits: Mapping[str, ImputationModel]
         read = _nonlinear_in(fit)
         if imputed := {node for node, formulas in imputations.graph.filled.items() if {node, *formulas} & {*read}}:
             index, statistic = _autocorrelation(imputations, name, fit, read)
-            is_intricate = sum(any(hinge.node in read for hinge in term) for term in fit.terms) >= MANY_TERMS
-            misfit = max(index * (statistic > EVIDENCE), (index + UNSEEN / sqrt(min(rows, MAX_ROWS))) * is_intricate)
+            has_many_terms = sum(any(hinge.node in read for hinge in term) for term in fit.terms) >= MANY_TERMS
+            possible = index + UNDETECTABLE / sqrt(min(rows, MAX_ROWS))
+            misfit = max(index * (statistic > EVIDENCE), possible * has_many_terms)
             if misfit * share_lacking(imputed) * sqrt(rows) > MATERIAL:
                 names |= imputed
     return tuple(sorted(names))

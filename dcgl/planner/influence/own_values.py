@@ -32,17 +32,18 @@ def own_values(matching: Matching, root: int, fixed: Mapping[str, int]) -> OwnVa
     worlds = builder.unfolded.worlds
     smoothed = {name: step for name, step in fixed.items() if not builder.study.domains[name].levels}
 
-    def is_often_met(name: str) -> bool:
+    def often_equals_outcome(name: str) -> bool:
         """Whether an outcome often equals the node, as sales do their stock."""
         columns = builder.study.table.values if builder.study.table else {}
         outcomes = {instances.nodes[number] for number in matching.members} - {name}
         return name in columns and any((columns[other] == columns[name]).mean() > TIED for other in outcomes)
 
-    # A constant or another node may only happen to equal the value, so those otherwise count by how they were written.
+    # Another node may equal the value only by chance, as may a constant unless the outcome often ties with the node.
+    # Those count by how they were written.
     rules = {
         step: t.Var(name, span=instances.graph.nodes[name].span)
         for name, step in smoothed.items()
-        if step not in instances.nodes and (step not in builder.fixed or is_often_met(name))
+        if step not in instances.nodes and (step not in builder.fixed or often_equals_outcome(name))
     }
 
     def arguments(number: int) -> tuple[int, ...]:

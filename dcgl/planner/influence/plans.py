@@ -237,6 +237,7 @@ def _treatment(matching: Matching, name: str, value: int) -> Treatment:
 
 
 def _has_large_heap(study: Study, name: str) -> bool:
+    """Whether about `LARGE_HEAP` percent of the rows or more share one value of the node."""
     assert study.table is not None
     percentiles = study.table.quantiles(study.table.values[name], list(np.linspace(0, 1, 101)))
     return bool((percentiles[LARGE_HEAP:] == percentiles[:-LARGE_HEAP]).any())
