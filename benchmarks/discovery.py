@@ -44,16 +44,16 @@ def ours(frame, names=None, **options):
     return marks, time.process_time() - start
 
 
-def peer(method, table, discrete=False):
+def peer(args, method, table, discrete=False):
     """A peer's graph and its CPU seconds, or None if it passes the time limit."""
-    key = hashlib.sha256(np.ascontiguousarray(table).tobytes() + f"{method} {ARGS.limit}".encode()).hexdigest()[:20]
-    path = Path(ARGS.cache or SCRATCH.name) / f"{key}.json"
-    if ARGS.peers and not path.exists():
-        np.save(saved := Path(SCRATCH.name) / "table.npy", table)
+    key = hashlib.sha256(np.ascontiguousarray(table).tobytes() + f"{method} {args.limit}".encode()).hexdigest()[:20]
+    path = Path(args.cache or args.scratch) / f"{key}.json"
+    if args.peers and not path.exists():
+        np.save(saved := args.scratch / "table.npy", table)
         done = subprocess.run(
-            [ARGS.peers, ROOT / "benchmarks/discovery_peers.py", method, saved, str(discrete)],
+            [args.peers, ROOT / "benchmarks/discovery_peers.py", method, saved, str(discrete)],
             stdout=subprocess.PIPE,
-            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_CPU, (ARGS.limit, ARGS.limit)),
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_CPU, (args.limit, args.limit)),
         )
         if done.returncode > 0:
             sys.exit(f"causal-learn's {method} failed")
@@ -62,11 +62,11 @@ def peer(method, table, discrete=False):
     return result and (np.array(result["marks"]), result["seconds"])
 
 
-def compare(label, cases, discrete=False, either=False):
+def compare(args, label, cases, discrete=False, either=False):
     """Each case is a graph and a table. Prints the mean errors and seconds of each method."""
     runs = {
-        "dcgl": [ours(frame_of(table), **ARGS.options) for _, table in cases],
-        **{method: [peer(method, table, discrete) for _, table in cases] for method in ("pc", "ges")},
+        "dcgl": [ours(frame_of(table), **args.options) for _, table in cases],
+        **{method: [peer(args, method, table, discrete) for _, table in cases] for method in ("pc", "ges")},
     }
     means, cells = {}, []
     for method, results in runs.items():
@@ -87,7 +87,7 @@ def compare(label, cases, discrete=False, either=False):
     )
 
 
-def oracle():
+def oracle(_args):
     rng, exact = np.random.default_rng(0), 0
     for _ in range(200):
         dag = random_dag(rng, rng.integers(4, 13), rng.uniform(0.5, 1.5))
@@ -96,39 +96,39 @@ def oracle():
     print(f"PC with an oracle: the exact CPDAG of {exact} of 200 random graphs")
 
 
-def simulated():
-    for nodes in ARGS.nodes:
-        for kind in ARGS.kinds:
-            cases = [simulate(kind, nodes, ARGS.rows, seed) for seed in range(ARGS.seeds)]
-            compare(f"{kind}, {nodes} nodes", cases, either=kind != "linear")
+def simulated(args):
+    for nodes in args.nodes:
+        for kind in args.kinds:
+            cases = [simulate(kind, nodes, args.rows, seed) for seed in range(args.seeds)]
+            compare(args, f"{kind}, {nodes} nodes", cases, either=kind != "linear")
 
 
-def networks():
+def networks(args):
     for path in sorted((SHARED / "cases/bnlearn").glob("*.bif")):
         model = dcgl.parse(from_bif(read_source(path)))
         fit = model.fit()
-        tables = [fit.sample(5000, seed=seed) for seed in range(min(ARGS.seeds, 3))]
+        tables = [fit.sample(5000, seed=seed) for seed in range(min(args.seeds, 3))]
         names, arrows = list(tables[0].columns), fit.checked.program.graph.arrows
         dag = np.array([[(a, b) in arrows for b in names] for a in names])
         codes = [np.column_stack([pd.factorize(table[name], sort=True)[0] for name in names]) for table in tables]
-        compare(f"{path.stem}, 5,000 rows", [(dag, table) for table in codes], discrete=True)
+        compare(args, f"{path.stem}, 5,000 rows", [(dag, table) for table in codes], discrete=True)
 
 
-def sachs():
+def sachs(args):
     truth = json.loads((DATA / "sachs/consensus_graph.json").read_text())
     names = truth["nodes"]
     dag = np.array([[[a, b] in truth["edges"] for b in names] for a in names])
     for label in ("observational", "interventional"):
         frame = pd.read_csv(DATA / f"sachs/{label}.csv")
-        runs = {"dcgl": ours(frame[names], **ARGS.options)}
+        runs = {"dcgl": ours(frame[names], **args.options)}
         if "target" in frame:
             for title, imperfect in (("dcgl --regime", False), ("dcgl --regime --imperfect", True)):
                 runs[title] = ours(
-                    frame[[*names, "target"]], names, regime="target", imperfect=imperfect, **ARGS.options
+                    frame[[*names, "target"]], names, regime="target", imperfect=imperfect, **args.options
                 )
         for method in ("pc", "ges"):
             runs[method], runs[f"{method} on logs"] = (
-                peer(method, f(frame[names].to_numpy())) for f in (np.array, np.log)
+                peer(args, method, f(frame[names].to_numpy())) for f in (np.array, np.log)
             )
         for title, (marks, seconds) in ((title, run) for title, run in runs.items() if run):
             joined = np.triu(marks | marks.T)
@@ -139,7 +139,7 @@ def sachs():
             )
 
 
-def pairs():
+def pairs(_args):
     saved = dict(np.load(DATA / "tuebingen/pairs.npz"))
     weights, swaps = saved["weight"] / saved["weight"].sum(), np.random.default_rng(0).random(99) < 0.5
     for method in ("anm", "lsnm", "auto"):
@@ -153,7 +153,7 @@ def pairs():
         print(f"Tübingen, {method:5}right {right:.3f}, wrong {wrong:.3f}; with an open edge as half, {accuracy:.3f}")
 
 
-def unfaithful():
+def unfaithful(_args):
     """X causes Z directly and through Y, and the two effects cancel."""
     x, e, f = np.random.default_rng(0).normal(size=(3, 5000))
     frame = pd.DataFrame({"X": x, "Y": x + e, "Z": x - (x + e) + f})
@@ -162,32 +162,40 @@ def unfaithful():
         print(f"unfaithful, {method:8}{', '.join(f'{link.a} {link.kind} {link.b}' for link in links)}")
 
 
-def speed():
+def speed(args):
     """The whole command, with its bootstrap, against the peer's search alone."""
-    for kind in (kind for kind in ("linear", "additive") if kind in ARGS.kinds):
+    for kind in (kind for kind in ("linear", "additive") if kind in args.kinds):
         _, table = simulate(kind, 50, 10_000, 0)
-        frame_of(table).to_csv(path := Path(SCRATCH.name) / "table.csv", index=False)
+        frame_of(table).to_csv(path := args.scratch / "table.csv", index=False)
         run = measured("dcgl discover", [*DCGL, "discover", path, "-o", path.with_suffix(".dcg")])
-        theirs = peer("ges", table)
+        theirs = peer(args, "ges", table)
         print(
             f"{kind}, 50 nodes, 10,000 rows: dcgl {run.cpu_seconds:.1f} CPU s and"
-            f" {run.megabytes:.0f} MB; GES {f'{theirs[1]:.1f} s' if theirs else f'none in {ARGS.limit} s'}"
+            f" {run.megabytes:.0f} MB; GES {f'{theirs[1]:.1f} s' if theirs else f'none in {args.limit} s'}"
         )
 
 
 PARTS = {part.__name__: part for part in (oracle, simulated, networks, sachs, pairs, unfaithful, speed)}
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("peers", nargs="?", help="a Python that has causal-learn")
-parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
-parser.add_argument("--nodes", nargs="+", type=int, default=[10, 50])
-parser.add_argument("--rows", type=int, default=1000)
-parser.add_argument("--seeds", type=int, default=5)
-parser.add_argument("--options", type=json.loads, default={}, help='keywords for dcgl, as {"method": "pc"}')
-parser.add_argument("--limit", type=int, default=600, help="CPU seconds for one run of a peer")
-parser.add_argument("--cache", help="a folder that keeps the peers' results between runs")
-ARGS = parser.parse_args()
-warnings.simplefilter("ignore", dcgl.DcglWarning)
-with (SCRATCH := tempfile.TemporaryDirectory()):
-    for name in ARGS.parts:
-        PARTS[name]()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", nargs="?", help="a Python that has causal-learn")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument("--nodes", nargs="+", type=int, default=[10, 50])
+    parser.add_argument("--rows", type=int, default=1000)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--options", type=json.loads, default={}, help='keywords for dcgl, as {"method": "pc"}')
+    parser.add_argument("--limit", type=int, default=600, help="CPU seconds for one run of a peer")
+    parser.add_argument("--cache", help="a folder that keeps the peers' results between runs")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore", dcgl.DcglWarning)
+    with tempfile.TemporaryDirectory() as scratch:
+        args.scratch = Path(scratch)
+        for name in args.parts:
+            PARTS[name](args)
+
+
+if __name__ == "__main__":
+    main()

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pandas as pd
 from dose_tables import tables
-from harness import run_peer, use_one_core
+from harness import adjusted_model, run_peer, use_one_core
 
 import dcgl
 
@@ -18,7 +18,7 @@ def scored(table):
     """The curve's mean squared error, the share of its pointwise intervals that hold, and the CPU time."""
     names = ", ".join(column for column in table.frame if column not in ("t", "y"))
     start = time.process_time()
-    fit = dcgl.parse(f"node {names}\nnode t <- {names}\nnode y <- t, {names}").fit(table.frame)
+    fit = dcgl.parse(adjusted_model(names)).fit(table.frame)
     answer = fit.query(f"E(y | do(t = dose)) for dose in {table.doses.tolist()}")
     low, high = np.transpose(answer.interval)
     return {

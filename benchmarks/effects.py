@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 from effect_tables import SIZES, numbers, scores, table
-from harness import run_peer, use_one_core
+from harness import adjusted_model, run_peer, use_one_core
 from result_log import ResultLog
 
 import dcgl
@@ -24,7 +24,7 @@ def with_dcgl(name, train, test, folder):
     """Each way of estimating the test rows' effects, and the time of a fit with the first of them."""
     names = ", ".join(column for column in train if column not in ("t", "y"))
     model, rows = Path(folder, "model.dcg"), Path(folder, "test.csv")
-    model.write_text(f"node {names}\nnode t <- {names}\nnode y <- t, {names}\n")
+    model.write_text(adjusted_model(names))
     test.to_csv(rows, index=False)
     start = time.process_time()
     fit = dcgl.load(model).fit(train)

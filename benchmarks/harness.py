@@ -1,4 +1,4 @@
-"""What the benchmarks share: the timing of whole processes, and the running of other tools."""
+"""What the benchmarks share: a model, the timing of whole processes, and the running of other tools."""
 
 import os
 import subprocess
@@ -57,6 +57,11 @@ def use_one_core():
     """So that CPU times are comparable. dcgl's warnings are silenced too."""
     warnings.simplefilter("ignore", dcgl.DcglWarning)
     torch.set_num_threads(1)
+
+
+def adjusted_model(names):
+    """The text of a model in which the covariates, listed in `names`, confound the effect of t on y."""
+    return f"node {names}\nnode t <- {names}\nnode y <- t, {names}\n"
 
 
 def run_peer(python, script, *arguments):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from harness import DCGL, measured
+from harness import DCGL, adjusted_model, measured
 from scipy.special import expit, ndtr
 
 import dcgl
@@ -52,7 +52,7 @@ def simulated(seed, levels, rows, confounding=1, variation=0, log_odds=0, outcom
     y = mean + rng.normal(size=rows) if outcome == "number" else 1 * (rng.random(rows) < mean)
     table = pd.DataFrame({"t": t * 1, "x": x, "y": y, **names})
     inputs = ", ".join(["x", *names])
-    return table, f"node {inputs}\nnode t <- {inputs}\nnode y <- t, {inputs}\n", np.mean(treated - untreated)
+    return table, adjusted_model(inputs), np.mean(treated - untreated)
 
 
 def whole_process(name, command):

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import pandas as pd
-from harness import run_peer, use_one_core
+from harness import adjusted_model, run_peer, use_one_core
 from overlap_tables import SIZES, scores, study
 from result_log import ResultLog
 
@@ -22,7 +22,7 @@ import dcgl
 def with_dcgl(table, folder):
     """The time is that of the fit to all the rows, with its average effect."""
     names = ", ".join(column for column in table.rows if column not in ("t", "y"))
-    model, rows = dcgl.parse(f"node {names}\nnode t <- {names}\nnode y <- t, {names}\n"), Path(folder, "test.csv")
+    model, rows = dcgl.parse(adjusted_model(names)), Path(folder, "test.csv")
     table.test.to_csv(rows, index=False)
     start = time.process_time()
     fit = model.fit(table.rows)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from harness import run_peer, use_one_core
+from harness import adjusted_model, run_peer, use_one_core
 from policy_tables import CUSTOMER, EMAILS, SHAPES, hillstrom_halves, qini, share_of_best_gain, simulated
 
 import dcgl
@@ -25,7 +25,7 @@ RULES = {"flexible": "", "tree": "with depth = 2", "budget": "with depth = 2, sh
 def model(table, rules, queries=""):
     names = ", ".join(table.columns.drop(["t", "y"]))
     policies = "".join(f"policy {name} = best(t, y) <- {names} {RULES[name]}\n" for name in rules)
-    return dcgl.parse(f"node {names}\nnode t <- {names}\nnode y <- t, {names}\n{policies}{queries}")
+    return dcgl.parse(adjusted_model(names) + f"{policies}{queries}")
 
 
 def regret(seed):
