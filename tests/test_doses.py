@@ -169,3 +169,10 @@ def test_a_number_that_equals_the_dose_is_the_cap_that_rows_often_meet(rng):
     answer = fitted.query("P(sales >= 10 | do(stock = 10))")
     assert answer.interval[0] < 0.5 < answer.interval[1]
     assert answer.value == pytest.approx(fitted.query("P(sales >= stock | do(stock = 10))").value)
+
+
+def test_a_jump_in_the_mean_is_not_taken_for_variance(rng):
+    for t, noise in rng.normal(size=(3, 2, 1500)):
+        answer = fit("node t\nnode y <- t", t=t, y=3 * (t >= 0.4) + noise).query("var(y | do(t = 0.4))")
+        assert answer.value == pytest.approx(1, abs=0.25)
+        assert "model-based" in answer.flags

@@ -1,6 +1,6 @@
 """One summand of a measure by its one-step estimator: a mean, a variance, a quantile or a density."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from math import prod
@@ -132,6 +132,9 @@ class Summand:
         first, second = one_step.means
         variance, gradient = second - first**2, torch.stack([-2 * first, torch.ones_like(first)])
         estimate = self._spanning_jumps(self._delta_method(one_step, variance, gradient), one_step, gradient)
+        # Where the mean jumps, a window mixes its two sides, and takes their gap for spread.
+        for _, sizes in self._jumps(one_step, torch.stack([torch.ones_like(first), torch.zeros_like(first)])):
+            estimate.checks[UNSUPPORTED] |= sizes != 0
         # A correction that makes a variance negative, by more than rounding, is too noisy to use.
         estimate.checks[UNSUPPORTED] |= estimate.value < -1e-9 * first[0] ** 2
         if len(one_step.stages) > 1:
@@ -236,21 +239,23 @@ class Summand:
 
         The jump is sought in the mean, or in a function of the features' means with this `gradient`.
         """
+        dataset = self.nuisances.dataset
+        for targets, sizes in self._jumps(one_step, torch.ones_like(one_step.means) if gradient is None else gradient):
+            shortfall = sizes**2 - Z_95**2 * estimate.moves.var(0)
+            for at in (shortfall > 0).nonzero()[:, 0]:
+                estimate.moves[:, at] += spanned(shortfall[at].sqrt(), dataset, f"jump at {float(targets[at])}")
+        return estimate
+
+    def _jumps(self, one_step: OneStep, gradient: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each node that is smoothed: its values [points], and the size of any jump there along the `gradient`."""
         index, dataset = self.influence.outcome, self.nuisances.dataset
         run = self._runs[index]
-        if not run.stage.is_observed or run.stage.followed:
-            return estimate
-        gradient = torch.ones_like(one_step.means) if gradient is None else gradient
-        for name, step, _ in run.stage.fixed_values:
+        for name, step, _ in run.stage.fixed_values if run.stage.is_observed and not run.stage.followed else ():
             if (is_smoothed := self._smoothing.of_nodes([name])).any():
                 targets = run.fixed(step)
                 weights = one_step.stages[index].given_evidence[0] * is_smoothed[:, None]
                 residuals = one_step.plug_in_residuals(index, gradient)
-                sizes = jumps_at(targets, dataset.values[name], residuals, weights, dataset)
-                shortfall = sizes**2 - Z_95**2 * estimate.moves.var(0)
-                for at in (shortfall > 0).nonzero()[:, 0]:
-                    estimate.moves[:, at] += spanned(shortfall[at].sqrt(), dataset, f"jump at {float(targets[at])}")
-        return estimate
+                yield targets, jumps_at(targets, dataset.values[name], residuals, weights, dataset)
 
     @cached_property
     def _runs(self) -> list[StageRun]:
