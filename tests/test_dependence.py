@@ -43,6 +43,12 @@ def test_sorting_is_not_serial_dependence(rng, by, coarse):
         assert not is_serially_dependent(table.e.to_numpy(), table.y.to_numpy(), contrast, others)
 
 
+@pytest.mark.parametrize(("memory", "flags"), [(0.0, ()), (0.9, ("serial-dependence",))])
+def test_zeros_that_stand_together_at_the_end_are_not_serial_dependence(rng, memory, flags):
+    amounts = np.exp(0.2 * signal.lfilter([1], [1, -memory], rng.normal(size=1000)))
+    assert fit("node y", y=np.r_[amounts, np.zeros(2000)]).query("E(y)").flags == flags
+
+
 def test_an_effect_that_differs_between_the_groups_of_a_sorted_table_is_not_serial_dependence(rng):
     day, t = np.arange(6000) // 200, rng.integers(2, size=6000)
     y = rng.normal(size=30)[day] * (t - 0.5) + rng.normal(size=6000)

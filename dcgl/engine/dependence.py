@@ -18,7 +18,7 @@ from dcgl.model import terms as t
 from dcgl.model.arithmetic import encode
 from dcgl.model.censoring import censored_in
 from dcgl.planner.plan import FactorKey
-from dcgl.stats.serial import is_grouped, is_serially_dependent
+from dcgl.stats.serial import is_grouped, is_in_end_block, is_serially_dependent
 
 FEW_MISPREDICTED = 0.04
 """A treatment counts as determined if it is mispredicted in fewer rows than this share of those outside its largest
@@ -128,7 +128,10 @@ def _has_serial_noise(name: str, treatments: tuple[str, ...], store: FactorStore
         return False
     needed = (name, *treatments, *dataset.weighted)
     is_whole = ~np.isnan([table.values[node] for node in needed]).any(0)
-    rows = np.flatnonzero(is_whole)[:MAX_SERIES]
+    rows = np.flatnonzero(is_whole)
+    rows = rows[~is_in_end_block(table.values[name][rows])][:MAX_SERIES]
+    if not len(rows):
+        return False
     first = torch.searchsorted(
         dataset.distinct_of_record.contiguous(), dataset.distinct_of_row[torch.as_tensor(rows, device=store.device)]
     )

@@ -48,6 +48,14 @@ def is_grouped(flags: Flags) -> bool:
     return bool(np.count_nonzero(np.diff(flags)) < FEW_RUNS * 2 * len(flags) * flags.var())
 
 
+def is_in_end_block(values: Floats) -> Flags:
+    """Marks the rows of any value that occurs only in one run at the table's start or end, as when all the rows with an
+    amount come before those with none. They were put there for their value, so their order says nothing of time."""
+    runs = (values == end for end in (values[:1], values[-1:]))
+    blocks = [run for run in runs if run.sum() > 1 and np.count_nonzero(np.diff(run)) == 1]
+    return np.any([np.zeros(len(values), dtype=bool), *blocks], axis=0)
+
+
 def _share_of_descents(column: Floats) -> float:
     """The share of the steps from row to row that go the less common way, up or down."""
     steps = np.diff(column)
