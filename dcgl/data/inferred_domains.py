@@ -42,7 +42,7 @@ def inferred_domain(node: Node, column: Column, counts: Floats, graph: Graph) ->
         return of_levels(tuple(distinct.tolist()), nominal=node.family == "Categorical")
     if np.isin(distinct, (0, 1)).all() and FAMILIES[node.family or "Input"].support != "count":
         return BINARY
-    whole = bool((distinct == np.round(distinct)).all())
+    whole = distinct[0].is_integer() and bool((distinct == np.round(distinct)).all())
     few = len(distinct) <= min(FEW_WHOLE_LEVELS if whole else FEW_LEVELS, tally.sum() / 4)
     spike = None if few and len(distinct) <= FEW_LEVELS else _spike(distinct, tally, whole)
     is_censored = node.family in (None, "Input") and not whole and np.isfinite(piles(distinct, tally)).any()
@@ -79,6 +79,6 @@ def _spike(distinct: Floats, tally: np.ndarray, whole: bool) -> float | None:
     The thresholds are set by judgement.
     """
     common = max(10, 0.05 * tally.sum())
-    if tally.max() >= max(common, 3 * np.sort(tally)[-5:][0]):
+    if tally.max() >= common and tally.max() >= 3 * np.sort(tally)[-5:][0]:
         return float(distinct[tally.argmax()])
     return 0.0 if whole and distinct[0] == 0 and tally[0] >= common else None

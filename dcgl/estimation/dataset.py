@@ -273,7 +273,7 @@ def dataset_of(
     tensor = partial(torch.as_tensor, device=device)
     loadings = tensor(input_loadings(table, graph)[rows]) if clusters and graph and is_series(graph) else None
     return Dataset(
-        {name: tensor(values[rows]) for name, values in table.values.items()},
+        {name: tensor(values.take(rows)) for name, values in table.values.items()},
         tensor(count),
         tensor(weight * (count.sum() / weight.sum())),
         tensor(fold),

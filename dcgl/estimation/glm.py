@@ -229,7 +229,9 @@ class GlmProblem:
             residual, variance = self.loss.derivatives(raw, target)
             loss = loss + (weight[..., 0] * self.loss.deviance(raw, target)).sum(1)
             gradient = gradient + (residual * weight).mT @ design
-            weighted = (variance * weight).mT[:, :, None].to(precision) * (columns := design.to(precision)).T
+            # A product with four axes would be laid out channels last, which slows a narrow Gram matrix fivefold.
+            columns, row_weights = design.to(precision), (variance * weight).mT.flatten(0, 1).to(precision)
+            weighted = (columns.T * row_weights[:, None]).unflatten(0, (fits, outputs))
             blocks += symmetric_product(weighted, columns)
             if bootstrap:
                 bootstrap_gradient += bootstrap.gradient(rows, design)

@@ -173,10 +173,11 @@ class MixedModel:
         gram, cross = weight.new_zeros(width, width), weight.new_zeros(self.random.effects + 1, width)
         for rows in chunks(len(weight), width):
             design = self.fixed.design[rows]
-            weighted = (design * weight[rows, None]).contiguous()
-            gram += symmetric_product(weighted.T, design)
+            weighted = design.T * weight[rows]
+            gram += symmetric_product(weighted, design)
+            by_record = weighted.T.contiguous()
             for column, value in zip(self.random.columns, self.random.values, strict=True):
-                cross.index_add_(0, column[rows], weighted * value[rows, None])
+                cross.index_add_(0, column[rows], by_record * value[rows, None])
         of_effects = self.random.gram(weight)
         cross = torch.cat([cross[:-1], weight.new_tensor(of_effects @ self.means.cpu().numpy())], 1)
         of_means = self.means.T @ cross
