@@ -15,7 +15,7 @@ from dcgl.units.scores import MAX_SCORE, between, log_mass
 Interval = tuple[Tensor, Tensor]
 
 NO_CHANGE = 1e-9
-"""A counterfactual with a smaller chance than this of differing from the fact is taken not to."""
+"""A counterfactual with a smaller chance than this of differing from the factual value is taken not to."""
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Noise:
     particles: Particles
     interval: Interval | None = None
     gumbels: Tensor | None = None
-    fact: Tensor | None = None
+    factual: Tensor | None = None
     """The value that it was inferred from, if any. The counterfactuals of that are not rounded to its decimals."""
     uniform: Tensor | None = None
     """The random number that `oversampled` has taken. It is still unused wherever the interval is still open."""
@@ -36,7 +36,7 @@ class Noise:
     def abduct(self, unit: Unit, value: Tensor) -> None:
         """Sets the interval to the ranks that give this value."""
         self.interval = unit.ranked.scores(value)
-        self.fact = value
+        self.factual = value
 
     def observe(self, draw: Draw, unit: Unit, value: Tensor) -> Tensor:
         """The log-likelihood of the value, given what is known already."""
@@ -75,23 +75,24 @@ class Noise:
             score = between(*self.interval, self.particles.random(1)[..., 0]) if draw.uniforms else self.interval[0]
             score = score.nan_to_num(0, MAX_SCORE, -MAX_SCORE)
         self.interval = score, score
-        return (unit.ranked.recorded if self.fact is None else unit.ranked).sample(score)
+        return (unit.ranked.recorded if self.factual is None else unit.ranked).sample(score)
 
     def may_oversample(self, draw: Draw, unit: Unit) -> bool:
-        """Whether the draw is a counterfactual that may equal the fact, among particles that suit `oversampled`."""
+        """Whether the draw is a counterfactual that may equal the factual value, and the particles are stratified."""
         if self.uniform is not None:
             return True
-        return bool(draw.uniforms and self.fact is not None and self.particles.is_stratified and unit.ranked.has_mass)
+        is_counterfactual = bool(draw.uniforms) and self.factual is not None
+        return is_counterfactual and self.particles.is_stratified and unit.ranked.has_mass
 
     def oversampled(self, unit: Ranked) -> tuple[Tensor, Tensor]:
-        """Importance sampling that gives a rare change from the fact half the draws. Returns a value and log-weight.
+        """Importance sampling that gives a rare change of the value half the draws. Returns a value and log-weight.
 
         A small effect on a count, or on an amount that is mostly 0, changes it only at the very ends of its interval.
         A few plain draws would miss those, and so show neither the effect nor its uncertainty.
         """
-        assert self.interval is not None and self.fact is not None
+        assert self.interval is not None and self.factual is not None
         self.uniform = uniform = self.particles.random(1)[..., 0] if self.uniform is None else self.uniform
-        (low, high), (start, end) = self.interval, unit.scores(self.fact)
+        (low, high), (start, end) = self.interval, unit.scores(self.factual)
         total = log_mass(low, high)
         falls = (log_mass(low, high.minimum(start)) - total).exp()
         changes = falls + (log_mass(low.maximum(end), high) - total).exp()

@@ -65,6 +65,6 @@ class FoldedGlm(GlmProblem):
         sums = zip(*((local.value, local.gradient, local.information) for local, _ in parts), strict=True)
         values, gradients, informations = (torch.cat(part).unflatten(0, (chunk_count, -1)).sum(0) for part in sums)
         self._passes.append((coefficients, gradients, informations))
-        total = Quadratic(*(parts.sum(0, keepdim=True) for parts in (values, gradients, informations)))
+        total = Quadratic(*(by_fold.sum(0, keepdim=True) for by_fold in (values, gradients, informations)))
         bootstrap_gradients = [gradient for _, gradient in parts if gradient is not None]
         return total, torch.stack(bootstrap_gradients).sum(0) if bootstrap else None

@@ -4,6 +4,8 @@ from scipy.special import stdtrit
 
 from dcgl.arrays import Floats
 
+Z_95 = 1.96
+"""How many standard errors a 95% interval spans on each side, with many observations."""
 MAX_LEVERAGE = 0.75
 """Where leverage is capped in HC2's factor 1 / √(1 - leverage), so that it at most doubles a residual. A judgement."""
 

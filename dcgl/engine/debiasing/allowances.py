@@ -11,9 +11,7 @@ from torch import Tensor
 
 from dcgl.estimation.dataset import Dataset
 from dcgl.nn.seeds import generator, normal
-
-Z_95 = 1.96
-"""How many standard errors a 95% interval spans on each side."""
+from dcgl.stats.student import Z_95
 
 
 def spanned(bias: Tensor, dataset: Dataset, cause: str = "bias") -> Tensor:

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dcgl.engine.checks import ESTIMATOR, Checks, merge
-from dcgl.engine.debiasing.allowances import Z_95, spanned, unexplained
+from dcgl.engine.debiasing.allowances import spanned, unexplained
 from dcgl.engine.debiasing.debiased import UNSUPPORTED, Debiased
 from dcgl.estimation.dataset import Dataset
 from dcgl.nn.members import Members
 from dcgl.planner.influence.derivation import LOCAL, ONE_STEP, PLUG_IN
 from dcgl.planner.sweeps import Points
+from dcgl.stats.student import Z_95
 
 LACKS_ROWS = ("stand-in", "")
 _OF_DEBIASED = ("eventless", "outlier", "remainder", "disagrees", "outlasting")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dcgl.engine.checks import REJECTION_SCORE
-from dcgl.engine.debiasing.allowances import Z_95, spanned
+from dcgl.engine.debiasing.allowances import spanned
 from dcgl.engine.debiasing.debiased import UNSUPPORTED, Debiased
 from dcgl.engine.debiasing.execution import Block, StageRun
 from dcgl.engine.debiasing.jumps import jumps_at
@@ -30,6 +30,7 @@ from dcgl.engine.debiasing.support import LEAST_ROWS, Support
 from dcgl.model import terms as t
 from dcgl.planner.influence.derivation import Influence
 from dcgl.planner.influence.plans import Stage
+from dcgl.stats.student import Z_95
 
 LEAST_ROWS_FOR_VARIANCE = 30
 """With fewer effective rows, fourth moments are too uncertain to give an interval."""

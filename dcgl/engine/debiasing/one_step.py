@@ -11,12 +11,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from dcgl.engine.debiasing.allowances import Z_95, spanned
+from dcgl.engine.debiasing.allowances import spanned
 from dcgl.engine.debiasing.execution import Block
 from dcgl.engine.debiasing.small_samples import Leverage
 from dcgl.estimation.dataset import Dataset
 from dcgl.estimation.weighted import multiplier_bootstrap
 from dcgl.nn.seeds import generator, normal
+from dcgl.stats.student import Z_95
 
 HEAVY = 10
 """A judgement: a row with so many times the mean weight of its arm stands for too many others to decide alone."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from dcgl.estimation.learners.base import MAX_SAMPLE, LearnerResult, LearningTask
 from dcgl.estimation.learners.expansion import BasisFit, Expansion
-from dcgl.estimation.learners.mars import Mars, mars_basis, piece_counts, spline_bases
+from dcgl.estimation.learners.mars import Mars, mars_basis, piece_counts
 from dcgl.estimation.learners.racing import race
 from dcgl.estimation.learners.smooth_transitions import TransitionSearch
 from dcgl.estimation.learners.term_search import SearchJob, search
@@ -43,10 +43,10 @@ class Boundary(Mars):
     can_add_capacity = False
 
     def is_promising(self, task: LearningTask) -> bool:
-        if not (task.is_flexible_mean and (bases := spline_bases(task))):
+        if not (task.is_flexible_mean and (basis := mars_basis(task, 0))):
             return False
         steps, _ = piece_counts(task)
-        is_plain = (bases[0].is_interaction | (steps > 0)).sum() < MIN_TERMS
+        is_plain = (basis.is_interaction | (steps > 0)).sum() < MIN_TERMS
         if is_plain and task.simplest_of_best.conditioner in ("linear", "splines"):
             return False
         return self._boundary_job(task, 0).transition_search(TRIAL_ROWS).is_promising()

@@ -64,8 +64,8 @@ def piece_counts(task: LearningTask) -> tuple[Tensor, Tensor]:
     A feature with two values counts as neither, since it has no shape.
     """
     features = task.sample.features
-    if not (bases := spline_bases(task)):
+    if not (basis := mars_basis(task, 0)):
         return features[:0, 0], features[:0, 0]
-    basis, (lowest, highest) = bases[0], features.aminmax(dim=0)
+    lowest, highest = features.aminmax(dim=0)
     has_shape = ((features > lowest) & (features < highest)).any(0)[basis.features]
     return basis.counts(has_shape & basis.is_sharp), basis.counts(has_shape & ~basis.is_sharp)

@@ -15,8 +15,7 @@ from dcgl.estimation.learners.stacking import StackedFit
 from dcgl.nn.adjustments import CandidateShift
 from dcgl.nn.predictor import Predictor
 from dcgl.nn.seeds import generator, normal
-
-NORMAL_QUANTILE = 1.96
+from dcgl.stats.student import Z_95
 
 
 def with_selection_uncertainty(fit: RegressionFit, candidates: Sequence[BasisFit]) -> RegressionFit:
@@ -48,7 +47,7 @@ class ShiftedFit(RegressionFit):
         rng = generator(self.regression.dataset.seed, self.regression.task.name, "rivals")  # The label seeds the draws.
 
         def multiples() -> Tensor:
-            draws = normal((members.size,), rng, self.raw) / NORMAL_QUANTILE
+            draws = normal((members.size,), rng, self.raw) / Z_95
             draws[: members.folds] = 0
             return draws
 
